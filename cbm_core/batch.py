@@ -1,0 +1,76 @@
+"""One rank's share of a global batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B images with their R >= B annotation rows, grouped by image.
+
+    The weights are one over a count in the *global* batch. A weighted sum is therefore this part's
+    share of the global mean, however the batch is cut between ranks and micro-batches.
+    """
+
+    image: Tensor  # (B, 3, H, W) uint8 or uint16; or (B, D), a frozen backbone's stored features
+    sample: Tensor  # (B,) each image's position in its split
+    owner: Tensor  # (R,) each row's image, as a position in this batch
+    row: Tensor  # (R,) each row's position in its split
+    label: Tensor  # (R,) class index or real value
+    concepts: Tensor  # (R, k) 0 or 1, category index or z-score; NaN where missing
+    privileged: Tensor  # (R, p) category or bin index; -1 where missing or unseen in training
+    row_weight: Tensor  # (R,)
+    concept_weight: Tensor  # (R, k) zero where missing
+    global_size: int  # images on all ranks together
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+    def per_row(self, per_image: Tensor) -> Tensor:
+        """Repeat each image's value for each of its rows."""
+        return per_image if len(self.owner) == len(self) else per_image.index_select(0, self.owner)
+
+    def mean(self, per_row: Tensor) -> Tensor:
+        """This part's share of the mean over all rows of the global batch."""
+        return (per_row * self.row_weight).sum()
+
+    def concept_means(self, per_row_and_concept: Tensor) -> Tensor:
+        """The same for each concept, over the rows where that concept is known."""
+        return (per_row_and_concept * self.concept_weight).sum(0)
+
+    def to(self, device: torch.device) -> Self:
+        if device == self.image.device:
+            return self
+        return replace(self, **{k: v.to(device, non_blocking=True) for k, v in self._tensors().items()})
+
+    def slice(self, start: int, stop: int) -> Self:
+        """The images from `start` to `stop`, with their rows."""
+        first, last = torch.searchsorted(self.owner, torch.tensor([start, stop])).tolist()
+        parts = {
+            name: tensor[start:stop] if name in ("image", "sample") else tensor[first:last]
+            for name, tensor in self._tensors().items()
+        }
+        return replace(self, **{**parts, "owner": parts["owner"] - start})
+
+    def split(self, parts: int) -> list[Self]:
+        """Cut into nearly equal parts, some of which may be empty."""
+        if parts == 1:
+            return [self]
+        cuts = (-(-len(self) * part // parts) for part in range(parts + 1))
+        return [self.slice(start, stop) for start, stop in pairwise(cuts)]
+
+    def _tensors(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "global_size"}
+
+
+class BatchSource(Protocol):
+    """What the loop needs of a loader. Every rank gets the same number of batches."""
+
+    def __len__(self) -> int: ...
+
+    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]: ...

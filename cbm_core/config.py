@@ -1,0 +1,114 @@
+"""The typed config of a run. docs/config.md describes each key."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
+
+from cbm_core.methods import MethodConfig, method_type
+from cbm_core.schema import Record
+
+SMALL_CNN = "small-cnn"
+Augment = Literal["none", "flip", "shift-flip", "crop-flip"]
+Precision = Literal["auto", "bf16", "fp32"]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+# These change how a run is carried out and watched, not what it learns, so a resume may alter them.
+OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
+
+
+def default_crop_fraction(augment: str) -> float:
+    """Random crops enlarge objects, so a model trained on them is tested on a centre crop."""
+    return 0.875 if augment == "crop-flip" else 1.0
+
+
+class BackboneConfig(Record):
+    name: str = "resnet18.a1_in1k"
+    pretrained: bool = Field(default_factory=lambda known: known["name"] != SMALL_CNN)
+    frozen: bool = False
+    train_from: str | None = None
+    norm: Literal["batch", "sync", "group"] = "batch"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.pretrained and self.name == SMALL_CNN:
+            raise ValueError(f"{SMALL_CNN} has no pretrained weights; set backbone.pretrained=false")
+        if self.frozen and self.train_from:
+            raise ValueError("frozen=true trains none of the backbone and train_from part of it; set only one")
+        if self.frozen and self.pretrained and self.norm == "group":
+            raise ValueError("norm=group changes what pretrained weights compute, so they cannot stay frozen")
+        return self
+
+
+class OptimizerConfig(Record):
+    name: Literal["sgd", "adam", "adamw"] = "adamw"
+    lr: PositiveFloat = 1e-3
+    weight_decay: float = Field(ge=0, default_factory=lambda known: 0.01 if known["name"] == "adamw" else 0.0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    nesterov: bool = False
+    eps: PositiveFloat = 1e-8
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.nesterov and (self.name != "sgd" or self.momentum == 0):
+            raise ValueError("nesterov needs optimizer.name=sgd and a momentum above 0")
+        return self
+
+
+class ScheduleConfig(Record):
+    name: Literal["cosine", "constant", "step"] = "cosine"
+    warmup_epochs: float = Field(0, ge=0)
+    every: PositiveInt | None = None
+    milestones: tuple[PositiveInt, ...] = ()
+    factor: float = Field(0.1, gt=0, le=1)
+    min_lr: float = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name == "step" and bool(self.every) == bool(self.milestones):
+            raise ValueError("a step schedule needs either schedule.every or schedule.milestones")
+        if self.name != "step" and (self.every or self.milestones):
+            raise ValueError("every and milestones need schedule.name=step")
+        return self
+
+
+class RunConfig(Record):
+    method: SerializeAsAny[MethodConfig]
+    backbone: BackboneConfig = BackboneConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    seed: Seed = 0
+    epochs: PositiveInt = 30
+    patience: PositiveInt | None = None
+    select: Literal["auto", "last", "accuracy", "nll", "rmse", "mae", "concept_error", "concept_rmse"] = "auto"
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    drop_last: bool = False
+    streams: PositiveInt = 64
+    image_size: int = Field(224, ge=8, le=4096)
+    augment: Augment = "crop-flip"
+    crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
+    loader: Literal["webdataset"] = "webdataset"
+    precision: Precision = "auto"
+    deterministic: bool = False
+    compile: bool = False
+    checkpoint_seconds: float = Field(60, ge=0)
+    log_every: PositiveInt = 50
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _as_its_own_type(cls, value: Any) -> Any:
+        if isinstance(value, Mapping) and isinstance(value.get("name"), str):
+            return method_type(value["name"]).Config.model_validate(value)
+        return value
+
+    def identity(self) -> dict[str, Any]:
+        """The keys that determine the result, flattened to dotted names."""
+        return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS)))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat

@@ -1,0 +1,87 @@
+"""From YAML and KEY=VALUE text to a checked config, with messages that name the key."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from cbm_core.config import RunConfig, flatten
+from cbm_core.errors import UserError, suggest
+from cbm_core.methods import method_names
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, which would drop a setting silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(content: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(content, _UniqueKeyLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key and equals and value):
+            raise UserError(f"Expected KEY=VALUE, such as epochs=10, but got {assignment!r}.")
+        overrides[key] = parse_yaml(value, f"The value of {key}")
+    return overrides
+
+
+def build_config(*layers: Mapping[str, Any]) -> RunConfig:
+    """Merge nested or dotted settings, later layers winning, and check them."""
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in flatten(layer).items():
+            _assign(tree, key, copy.copy(value))
+    if "name" not in tree.get("method", {}):
+        raise UserError(f"The config has no method.name. {suggest('', method_names())}")
+    try:
+        return RunConfig.model_validate(tree)
+    except ValidationError as error:
+        problems = [
+            _describe(problem, tree["method"]["name"])
+            for problem in error.errors()
+            if problem["type"] != "default_factory_not_called"
+        ]
+        raise UserError("\n".join(problems)) from None
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    if key in ("method", "backbone", "optimizer", "schedule"):
+        raise UserError(f"{key} is a section of the config. Did you mean {key}.name={value}?")
+    *sections, leaf = key.split(".")
+    for section in sections:
+        tree = tree.setdefault(section, {})
+        if not isinstance(tree, dict):
+            raise UserError(f"Unknown config key {key!r}: {section} is a single value, not a section.")
+    tree[leaf] = value
+
+
+def _describe(problem: Mapping[str, Any], method: object) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}."
+    if problem["type"] != "extra_forbidden":
+        return f"{key}={problem['input']!r}: {problem['msg']}."
+    key = next(iter(flatten({key: problem["input"]})))
+    named = method if isinstance(method, str) else "baseline"
+    known = flatten(RunConfig.model_validate({"method": {"name": named}}).model_dump())
+    if key.startswith("method."):
+        own = [name.removeprefix("method.") for name in known if name.startswith("method.")]
+        return f"Unknown config key {key!r} for {named}. {suggest(key.removeprefix('method.'), own)}"
+    in_a_section = [name for name in known if name.endswith(f".{key}")]
+    return f"Unknown config key {key!r}. {suggest(in_a_section[0] if in_a_section else key, known)}"

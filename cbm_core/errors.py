@@ -1,0 +1,31 @@
+"""The failures that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CbmError(Exception):
+    """A failure whose message is the whole story."""
+
+
+class UserError(CbmError):
+    """A mistake in the user's arguments, config or files."""
+
+
+class Diverged(CbmError):
+    """Training produced a value that is not finite."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or else lists a few."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from {some(by_lower.values(), 20)}."
+
+
+def some(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, and how many were left out."""
+    names = list(names)
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

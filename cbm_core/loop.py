@@ -1,0 +1,151 @@
+"""The training loop. It knows no method's name, and nothing of Ray or MLflow."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from cbm_core.batch import BatchSource
+from cbm_core.checkpoints import Checkpoint, Checkpoints, Cursor
+from cbm_core.config import RunConfig
+from cbm_core.errors import Diverged, UserError
+from cbm_core.events import Emit, Notice, Point, Progress
+from cbm_core.meter import Meter
+from cbm_core.method import Method
+from cbm_core.metrics import HIGHER_IS_BETTER, Metrics, evaluate, selection_metric
+from cbm_core.optimization import learning_rate
+from cbm_core.ranks import Ranks
+from cbm_core.schema import Schema
+from cbm_core.stepper import Stepper
+from cbm_core.tensor_files import Tensors, snapshot
+
+# Epochs on stored features can be shorter than a checkpoint's write.
+MOST_TIME_ON_CHECKPOINTS = 0.05
+
+
+@dataclass(frozen=True)
+class Splits:
+    schema: Schema
+    train: BatchSource
+    val: BatchSource | None
+
+
+class Loop:
+    def __init__(
+        self, method: Method[Any], config: RunConfig, data: Splits, checkpoints: Checkpoints, ranks: Ranks, emit: Emit
+    ) -> None:
+        self.method, self.config, self.data = method, config, data
+        self.checkpoints, self.ranks, self.emit = checkpoints, ranks, emit
+        self.metric = selection_metric(config, data.schema, method.predictor) if data.val else None
+        self.stepper = Stepper(method, config, ranks)
+        self.meter = Meter(ranks)
+        self.cursor = Cursor()
+        self.best: Tensors = {}
+        self.steps_per_epoch = len(data.train)
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = 0.0
+
+    def run(self) -> Cursor:
+        """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
+        self._resume()
+        while not self._is_over():
+            epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
+            loss = self._train_epoch(epoch, start)
+            self._close_epoch(epoch + 1, loss)
+            self._save_if_older_than(self._seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
+        if self.best:
+            self.method.load_state_dict(self.best)
+        return self.cursor
+
+    def _resume(self) -> None:
+        checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
+        if checkpoint is None:
+            return
+        self.cursor, self.best = checkpoint.cursor, checkpoint.best
+        self.method.load_state_dict(checkpoint.model)
+        self.stepper.load_optimizer_state(checkpoint.optimizer)
+        self.emit(Notice(f"Resuming after step {self.cursor.step:,}."))
+
+    def _is_over(self) -> bool:
+        epochs_done = self.cursor.step // self.steps_per_epoch
+        patience = self.config.patience if self.metric else None
+        is_stale = patience is not None and epochs_done - self.cursor.improved_epoch >= patience
+        return is_stale or epochs_done >= self.config.epochs
+
+    def _train_epoch(self, epoch: int, start: int) -> float:
+        """Return the last logged loss."""
+        cursor, config = self.cursor, self.config
+        self.method.train()
+        self.meter.restart()
+        for batch in self.meter.timed(self.data.train.batches(epoch, start)):
+            lr = learning_rate(config, cursor.step, self.steps_per_epoch)
+            self.meter.add(self.stepper.step(batch, cursor.step, lr), batch.global_size)
+            cursor.step += 1
+            detail = f"epoch {epoch + 1}/{config.epochs}, {self.meter.images_per_second:,.0f} images/s"
+            self.emit(Progress(config.method.name, cursor.step, config.epochs * self.steps_per_epoch, detail))
+
+            ends_epoch = cursor.step % self.steps_per_epoch == 0
+            logs = ends_epoch or cursor.step % config.log_every == 0
+            if logs or self.ranks.device.type == "cpu":  # a GPU would have to finish its queue first
+                self._stop_if_diverged()
+            if logs:
+                values = self.meter.read()
+                self._record({**values, "train/lr": lr, "train/epoch": cursor.step / self.steps_per_epoch})
+            if not ends_epoch:  # the last step is saved together with its validation
+                self._save_if_older_than(config.checkpoint_seconds)
+        return values["train/loss"]
+
+    def _close_epoch(self, epoch: int, loss: float) -> None:
+        summary = f"epoch {epoch:>{len(str(self.config.epochs))}}/{self.config.epochs}  loss {loss:.4f}"
+        self.ranks.share_buffers(self.method)
+        if not self._weights_are_finite():
+            raise self._diverged()
+        if self.data.val:
+            metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks)
+            del metrics["count"]
+            self._record({f"val_curve/{name}": value for name, value in metrics.items()})
+            summary += "  val " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            if self.metric:
+                self._keep_if_best(epoch, self.metric, metrics)
+        if not self.metric:
+            self.cursor.kept_epoch = epoch
+        self.emit(Notice(summary))
+
+    def _keep_if_best(self, epoch: int, metric: str, metrics: Metrics) -> None:
+        if metric not in metrics:
+            raise UserError(f"select={metric}, but the validation split has no known value of those concepts.")
+        score = metrics[metric] if metric in HIGHER_IS_BETTER else -metrics[metric]
+        if self.cursor.best_score is None or score > self.cursor.best_score:
+            self.cursor.best_score, self.cursor.improved_epoch = score, epoch
+        if score == self.cursor.best_score:  # of equals, the one that trained longest
+            self.cursor.kept_epoch, self.best = epoch, snapshot(self.method.state_dict())
+
+    def _record(self, values: dict[str, float]) -> None:
+        point = Point(self.cursor.step, time.time(), values)
+        self.cursor.history.append(point)
+        self.emit(point)
+
+    def _save_if_older_than(self, seconds: float) -> None:
+        """All ranks hold the same state, so the leader decides and writes alone."""
+        started = time.monotonic()
+        if not self.ranks.leads or started - self._saved_at < min(seconds, self.config.checkpoint_seconds):
+            return
+        if self.stepper.non_finite or not self._weights_are_finite():
+            return  # every rank stops at the next check that they make together
+        self.checkpoints.save(
+            Checkpoint(self.cursor, self.method.state_dict(), self.stepper.optimizer_state(), self.best)
+        )
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - started
+
+    def _weights_are_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.method.state_dict().values())
+
+    def _stop_if_diverged(self) -> None:
+        if self.stepper.non_finite:
+            raise self._diverged()
+
+    def _diverged(self) -> Diverged:
+        return Diverged(
+            f"Training diverged by step {self.cursor.step:,}: the loss or its gradient is not finite. "
+            "Nothing non-finite was saved. Try a lower optimizer.lr, with a new --out."
+        )

@@ -1,0 +1,66 @@
+"""A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cbm_core.config import RunConfig
+from cbm_core.encoder import Encoder
+from cbm_core.errors import UserError
+from cbm_core.files import PathLike, local_path, read_versioned, write_json
+from cbm_core.method import Method, Predictor
+from cbm_core.methods import method_type
+from cbm_core.schema import Schema
+from cbm_core.tensor_files import load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+
+
+def create_method(config: RunConfig, schema: Schema, fetch_weights: bool = True) -> Method[Any]:
+    """The same seed gives the same initial weights on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        encoder = Encoder(config.backbone, config.image_size, fetch_weights)
+        return method_type(config.method.name)(config.method, schema, encoder)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    predictor: Predictor
+    schema: Schema
+    config: RunConfig
+    epoch: int
+
+    def save(self, folder: Path) -> None:
+        encoder = self.predictor.encoder
+        save_tensors(folder / "model.safetensors", self.predictor.state_dict())
+        card = {
+            "format_version": FORMAT_VERSION,
+            "epoch": self.epoch,
+            "preprocessing": {
+                "image_size": self.config.image_size,
+                "crop_fraction": self.config.crop_fraction,
+                "interpolation": "bicubic",
+                "mean": [round(value, 6) for value in encoder.pixel_mean.flatten().tolist()],
+                "std": [round(value, 6) for value in encoder.pixel_std.flatten().tolist()],
+            },
+            "config": self.config.model_dump(mode="json"),
+            "schema": self.schema.model_dump(mode="json"),
+        }
+        write_json(folder / "model.json", card)
+
+
+def load_model(run: PathLike) -> SavedModel:
+    """Open a finished run's model on the CPU, in evaluation mode, with no download."""
+    folder = local_path(run)
+    if not (folder / "model.json").is_file():
+        if (folder / "run.json").is_file():
+            raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
+        raise UserError(f"{run} holds no trained model: there is no model.json.")
+    card = read_versioned(folder / "model.json", FORMAT_VERSION)
+    config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
+    predictor = create_method(config, schema, fetch_weights=False).predictor
+    predictor.load_state_dict(load_tensors(folder / "model.safetensors"))
+    return SavedModel(predictor.eval(), schema, config, card["epoch"])

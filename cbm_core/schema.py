@@ -1,0 +1,85 @@
+"""What a data set's columns mean. The schema travels with the data and with every model."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from cbm_core.errors import UserError, some
+
+ConceptKind = Literal["binary", "categorical", "real"]
+PrivilegedKind = Literal["categorical", "numeric"]
+
+
+class Record(BaseModel):
+    """An immutable document that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Label(Record):
+    """A class label or, with no classes, a real one with its training mean and spread."""
+
+    name: str
+    classes: tuple[str, ...] = ()
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def is_real(self) -> bool:
+        return not self.classes
+
+
+class Concept(Record):
+    name: str
+    kind: ConceptKind
+    group: str
+    categories: tuple[str, ...] = ()
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def width(self) -> int:
+        """How many units of the bottleneck it takes."""
+        return len(self.categories) or 1
+
+
+class Privileged(Record):
+    """A column of privileged information, one-hot over its training categories or quantile bins."""
+
+    name: str
+    kind: PrivilegedKind
+    categories: tuple[str, ...] = ()
+    edges: tuple[float, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) if self.kind == "categorical" else len(self.edges) + 1
+
+
+class Schema(Record):
+    label: Label
+    concepts: tuple[Concept, ...] = ()
+    privileged: tuple[Privileged, ...] = ()
+
+
+def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool) -> Schema:
+    """The model's own encoding, applied to other data. Classes and concepts are matched by name."""
+    if model.label.is_real != data.label.is_real:
+        raise UserError("The model and the data differ in their label: one has classes, the other real values.")
+    if unknown := [name for name in data.label.classes if name not in model.label.classes]:
+        raise UserError(f"The data has classes that the model does not know: {some(unknown)}.")
+    if not (with_concepts and data.concepts):
+        return Schema(label=model.label)
+    ours, theirs = ({concept.name: concept for concept in schema.concepts} for schema in (model, data))
+    differences = {
+        "only in the model": [name for name in ours if name not in theirs],
+        "only in the data": [name for name in theirs if name not in ours],
+        "of another kind, or with new categories": [
+            name
+            for name, own in ours.items()
+            if (other := theirs.get(name)) and (other.kind != own.kind or {*other.categories} - {*own.categories})
+        ],
+    }
+    if found := [f"{how}: {some(names)}" for how, names in differences.items() if names]:
+        raise UserError(f"The data's concepts differ from the model's; {'; '.join(found)}.")
+    return Schema(label=model.label, concepts=model.concepts)

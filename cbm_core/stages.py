@@ -1,0 +1,59 @@
+"""The store of stages: results named by a hash of what determines them, and built only once."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cbm_core.events import Emit, Notice
+from cbm_core.files import digest, read_versioned, write_json
+from cbm_core.ranks import Ranks
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    store: Path
+    name: str
+    inputs: Mapping[str, Any]  # everything that determines the result
+
+    @property
+    def key(self) -> str:
+        return digest(self.inputs)
+
+    @property
+    def folder(self) -> Path:
+        return self.store / f"{self.name}-{self.key}"
+
+    @property
+    def scratch(self) -> Path:
+        """Work in progress: it outlives a crash, and goes when the stage is finished."""
+        return self.folder / "unfinished"
+
+    def ensure(self, build: Callable[[], dict[str, Any]], ranks: Ranks, emit: Emit) -> dict[str, Any]:
+        """Return what `build` returned on the leader, calling it on all ranks unless that was done before."""
+        record = self.folder / "stage.json"
+        lock = FileLock(self.store / f".{self.folder.name}.lock")
+        if ranks.leads:
+            self.store.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                emit(Notice(f"Waiting for another process that is building {self.folder}."))
+                lock.acquire()
+        try:
+            if ranks.from_leader(record.exists()):
+                emit(Notice(f"Reusing the finished stage {self.folder.name}."))
+            else:
+                result = build()
+                if ranks.leads:
+                    write_json(record, {"format_version": FORMAT_VERSION, "inputs": self.inputs, "result": result})
+                    shutil.rmtree(self.scratch, ignore_errors=True)
+            stored: dict[str, Any] = read_versioned(record, FORMAT_VERSION)["result"] if ranks.leads else {}
+            return ranks.from_leader(stored)
+        finally:
+            lock.release()
