@@ -1,0 +1,108 @@
+"""Works out what kind of values a column of text holds, and parses them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.schema import ConceptKind, PrivilegedKind
+from cbm_shards.problems import EXAMPLES, Problems
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
+TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+MEANT_AS_NUMBER = re.compile(r"[-+−($€£\s]*[0-9.,][0-9.,'’\s]*([eE][+-]?[0-9]+)?[-)%$€£\s]*")
+IDENTIFIER = re.compile(r"(^|[\W_])(ids?|annotator|rater|worker|labell?er|reader|user|site|model)$", re.IGNORECASE)
+LARGEST = 1e30  # leaves float32 room for a square root of the variance
+
+
+def number(text: str) -> float | None:
+    return float(text) if NUMBER.fullmatch(text) and abs(float(text)) < LARGEST else None
+
+
+def truth(text: str) -> float | None:
+    value = TRUTH.get(text.lower(), number(text))
+    return value if value in (0, 1) else None
+
+
+def is_missing(text: str) -> bool:
+    return text.lower() in MISSING
+
+
+def concept_kind(column: pd.Series) -> ConceptKind:
+    """A column that is nearly of one kind is given that kind, so that its odd cells get reported."""
+    counts = _known_counts(column)
+    if all(truth(text) is not None or number(text) == -1 for text in counts.index):
+        return "binary"
+    if all(MEANT_AS_NUMBER.fullmatch(text) for text in counts.index):
+        return "real"
+    if _most(counts, lambda text: truth(text) is not None):
+        return "binary"
+    return "real" if _most(counts, MEANT_AS_NUMBER.fullmatch) else "categorical"
+
+
+def privileged_kind(column: pd.Series) -> PrivilegedKind:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(column.name))
+    if IDENTIFIER.search(words):
+        return "categorical"
+    return "numeric" if _most(_known_counts(column), MEANT_AS_NUMBER.fullmatch) else "categorical"
+
+
+def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:
+    """A concept or privileged column, with NaN where it is missing."""
+    if kind == "categorical":
+        known = column.cat.remove_categories([text for text in column.cat.categories if is_missing(text)])
+        check_spellings(known, problems)
+        return known
+    expected = "0/1, yes/no or true/false" if kind == "binary" else "a plain number, such as 1234.5"
+    remedy = f"Leave unknown values blank, or state the column's kind, as in --kind '{column.name}=categorical'."
+    values = parse_reals(column, truth if kind == "binary" else number, expected, remedy, problems)
+    return values.astype("Int8") if kind == "binary" else values
+
+
+def parse_reals(
+    column: pd.Series, read: Callable[[str], float | None], expected: str, remedy: str, problems: Problems
+) -> pd.Series:
+    by_code = {text: math.nan if is_missing(text) else read(text) for text in column.cat.categories}
+    unreadable = [text for text, value in by_code.items() if value is None]
+    report(column, column.isin(unreadable), f"{column.name} is not {expected}", remedy, problems)
+    return pd.Series(np.array(list(by_code.values()), np.float64)[column.cat.codes], index=column.index)
+
+
+def check_spellings(column: pd.Series, problems: Problems) -> None:
+    """`Cat` beside `cat`, or `1.0` beside `1`, would become two categories."""
+    first: dict[str, str] = {}
+    for text in column.dropna().unique():
+        other = first.setdefault(re.sub(r"(?<=[0-9])\.0+$", "", text.casefold()), text)
+        if other != text:
+            problems.add(
+                f"{column.name} has both {other!r} (row {(column == other).idxmax()}) and {text!r} "
+                f"(row {(column == text).idxmax()}). Spell them alike, or make them plainly different."
+            )
+
+
+def report(column: pd.Series, is_wrong: pd.Series, fault: str, remedy: str, problems: Problems) -> None:
+    wrong = column[is_wrong]
+    cases = [f"row {row} ({text[:120]!r})" if text else f"row {row}" for row, text in wrong[:EXAMPLES].items()]
+    problems.add_cases(fault, cases, len(wrong), remedy)
+
+
+def rename_values(column: pd.Series, rename: Callable[[str], str]) -> pd.Series:
+    """Apply `rename` once per distinct value. Values may merge."""
+    codes, names = pd.factorize(pd.Index([rename(text) for text in column.cat.categories]))
+    return pd.Series(pd.Categorical.from_codes(codes[column.cat.codes], names), column.index, name=column.name)
+
+
+def _known_counts(column: pd.Series) -> pd.Series:
+    counts = column.value_counts()
+    return counts[_flags(counts.index, lambda text: not is_missing(text)) & (counts > 0)]
+
+
+def _most(counts: pd.Series, holds: Callable[[str], object]) -> bool:
+    return bool(counts[_flags(counts.index, holds)].sum() >= 0.8 * counts.sum())
+
+
+def _flags(texts: Iterable[str], holds: Callable[[str], object]) -> np.ndarray:
+    return np.array([bool(holds(text)) for text in texts], bool)

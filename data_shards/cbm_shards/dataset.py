@@ -1,0 +1,94 @@
+"""A packed data set, opened for reading."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.events import Emit, Progress, ignore
+from cbm_core.files import PathLike, file_checksum, local_path
+from cbm_core.schema import Schema
+from cbm_shards.annotations import Annotations
+from cbm_shards.manifest import Split, StoredFile, read_manifest
+
+# One entry per image. Width and height are as stored, before the EXIF orientation is applied.
+INDEX_FIELDS = np.dtype(
+    [
+        ("shard", np.int32),
+        ("offset", np.int64),
+        ("size", np.int64),
+        ("crc32", np.uint32),
+        ("width", np.int32),
+        ("height", np.int32),
+        ("orientation", np.int8),
+        ("height_offset", np.int32),  # where a plain JPEG's header states its height; 0 for any other image
+    ]
+)
+
+
+@dataclass(frozen=True)
+class SplitTables:
+    index: NDArray[np.void]
+    annotations: Annotations
+
+
+class Dataset:
+    def __init__(self, path: PathLike, schema: Schema | None = None) -> None:
+        """Given a model's schema, annotations are encoded as that model knows them."""
+        self.folder = local_path(path)
+        self.manifest = read_manifest(self.folder)
+        self.schema = schema or self.manifest.columns
+        self._tables: dict[str, SplitTables] = {}
+
+    def split(self, name: str) -> Split:
+        if name not in self.manifest.splits:
+            raise UserError(f"{self.folder} has no {name!r} split. {suggest(name, self.manifest.splits)}")
+        return self.manifest.splits[name]
+
+    def tables(self, name: str) -> SplitTables:
+        """The index and the encoded annotations, read once and shared by all loaders and threads."""
+        if name not in self._tables:
+            split = self.split(name)
+            stored = pq.read_table(self._checked(split.index), columns=list(INDEX_FIELDS.names or ()))
+            index = np.empty(split.images, INDEX_FIELDS)
+            for field in stored.column_names:
+                index[field] = stored[field].to_numpy()
+            annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
+            self._tables[name] = SplitTables(index, annotations)
+        return self._tables[name]
+
+    def image_names(self, name: str) -> pa.ChunkedArray:
+        return pq.read_table(self._checked(self.split(name).index), columns=["image"])["image"]
+
+    def rows(self, name: str) -> pa.Table:
+        """The annotations as stored: names and raw values, not codes."""
+        return pq.read_table(self._checked(self.split(name).annotations))
+
+    def verify(self, checksums: bool, emit: Emit = ignore) -> None:
+        """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""
+        files = [file for split in self.manifest.splits.values() for file in split.files]
+        faults = []
+        for done, file in enumerate(files, start=1):
+            faults.append(self._fault(file, checksums))
+            emit(Progress("verifying", done, len(files)))
+        if any(faults):
+            raise UserError("\n".join(filter(None, faults)))
+
+    def _checked(self, file: StoredFile) -> Path:
+        if fault := self._fault(file, checksums=True):
+            raise UserError(fault)
+        return self.folder / file.path
+
+    def _fault(self, file: StoredFile, checksums: bool) -> str | None:
+        path = self.folder / file.path
+        if not path.is_file():
+            return f"{path} is missing."
+        if (size := path.stat().st_size) != file.bytes:
+            return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
+        if checksums and file_checksum(path) != file.sha256:
+            return f"{path} is damaged: its checksum differs from the manifest's."
+        return None

@@ -1,0 +1,108 @@
+"""The stage that passes each image through a frozen backbone once."""
+
+import math
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cbm_core.config import RunConfig
+from cbm_core.encoder import Encoder
+from cbm_core.events import Emit, Progress
+from cbm_core.files import atomic
+from cbm_core.ranks import Ranks
+from cbm_core.stages import Stage
+from cbm_core.tensor_files import tensors_checksum
+from cbm_shards.dataset import Dataset
+from cbm_shards.loader import ChosenSamples
+
+VERSION = 1
+# Both are fixed, so that the features are the same whatever the run's batch size and workers.
+BATCH_SIZE = 32
+BATCHES_PER_PART = 8
+
+Features = NDArray[np.float32]
+
+
+def stored_features(
+    encoder: Encoder,
+    config: RunConfig,
+    dataset: Dataset,
+    split: str,
+    store: Path,
+    ranks: Ranks,
+    threads: int,
+    emit: Emit,
+) -> Features:
+    """The backbone's output for every image of the split, mapped from disk."""
+    inputs = {
+        "version": VERSION,
+        "images": dataset.split(split).images_fingerprint,
+        "backbone": config.backbone.name,
+        "weights": tensors_checksum(encoder.network.state_dict()),
+        "image_size": config.image_size,
+        "crop_fraction": config.crop_fraction,
+        "bf16": encoder.bf16,
+    }
+    stage = Stage(store, f"features-{split}", inputs)
+    count = dataset.split(split).images
+    part_size = BATCH_SIZE * BATCHES_PER_PART
+    parts = {start: stage.scratch / f"{start:09d}.npy" for start in range(0, count, part_size)}
+
+    @torch.no_grad()
+    def build() -> dict[str, Any]:
+        left = ranks.from_leader([start for start, path in parts.items() if not path.exists()])
+        own = left[ranks.rank :: ranks.size]
+        loader = ChosenSamples(
+            dataset,
+            split,
+            image_size=config.image_size,
+            crop_fraction=config.crop_fraction,
+            threads=threads,
+            pin_memory=ranks.device.type == "cuda",
+        )
+        batches = loader.read(
+            np.arange(first, min(first + BATCH_SIZE, count))
+            for start in own
+            for first in range(start, min(start + part_size, count), BATCH_SIZE)
+        )
+        encoder.eval()
+        done = (len(parts) - len(left)) * part_size
+        for start in own:
+            outputs = []
+            for batch in islice(batches, BATCHES_PER_PART):
+                outputs.append(encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
+                done += len(batch) * ranks.size
+                emit(Progress(f"{split} features", min(done, count - 1), count))
+            with atomic(parts[start]) as scratch, scratch.open("wb") as file:
+                np.save(file, torch.cat(outputs).cpu().numpy())
+        ranks.barrier()
+        if ranks.leads:
+            _join(parts, stage.folder / "features.npy", (count, encoder.width))
+        emit(Progress(f"{split} features", count, count))
+        return {"images": count}
+
+    stage.ensure(build, ranks, emit)
+    features: Features = np.load(stage.folder / "features.npy", mmap_mode="r")
+    return features
+
+
+def _join(parts: dict[int, Path], path: Path, shape: tuple[int, int]) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        for part in parts.values():
+            file.write(np.load(part).astype("<f4").tobytes())
+
+
+def standardise(encoder: Encoder, train: Features) -> None:
+    """Give the encoder the training features' mean and spread, which are then saved with the model."""
+    blocks = np.array_split(train, math.ceil(len(train) / 4096))
+    mean = np.sum([block.sum(0, dtype=np.float64) for block in blocks], axis=0) / len(train)
+    std = np.sqrt(np.sum([np.square(block - mean).sum(0) for block in blocks], axis=0) / len(train))
+    # A unit that is all but dead in training must not be magnified when it fires on a new image.
+    floor = 1e-2 * std.mean() or 1.0
+    encoder.feature_mean.copy_(torch.from_numpy(mean))
+    encoder.feature_std.copy_(torch.from_numpy(np.maximum(std, floor)))

@@ -1,0 +1,63 @@
+"""Reads images from their shards by offset, and renders their views into a batch."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from cbm_core.errors import UserError
+from cbm_shards.augment import View
+from cbm_shards.decoding import Pixels, decode, decode_top
+from cbm_shards.resizing import centre_view
+
+
+class ImageReader:
+    def __init__(self, shard_paths: Sequence[str], crop_fraction: float) -> None:
+        self.shard_paths, self.crop_fraction = shard_paths, crop_fraction
+
+    def render_all(self, entries: Sequence[Any], views: Sequence[View], out: Pixels) -> None:
+        """`entries` are rows of the index, as tuples."""
+        for entry, view, target in zip(entries, views, out, strict=True):
+            self._render(entry, view, target)
+
+    def _render(self, entry: Any, view: View, out: Pixels) -> None:
+        shard, offset, size, crc32, _, stored_height, orientation, height_offset = entry
+        content = self._read(self.shard_paths[shard], offset, size, crc32)
+        if view.crop is None:
+            pixels = centre_view(decode(content, height_offset, orientation), len(out), self.crop_fraction)
+        else:
+            left, top, width, height = view.crop
+            if height_offset and orientation == 1:
+                whole = decode_top(content, height_offset, stored_height, top + height)
+            else:
+                whole = decode(content, height_offset, orientation)
+            crop = whole[top : top + height, left : left + width]
+            pixels = cv2.resize(crop, out.shape[:2], interpolation=cv2.INTER_LINEAR)
+        if pixels.dtype != out.dtype:  # an 8-bit image among 16-bit ones: white stays white
+            pixels = pixels.astype(np.uint16) * 257
+        if view.shift:
+            translation = np.array([[1, 0, view.shift[0]], [0, 1, view.shift[1]]], np.float32)
+            pixels = cv2.warpAffine(pixels, translation, out.shape[:2], flags=cv2.INTER_NEAREST)
+        if view.flip:
+            cv2.flip(pixels, 1, dst=out)
+        else:
+            out[...] = pixels
+
+    @staticmethod
+    def _read(path: str, offset: int, size: int, crc32: int) -> bytes:
+        # Opening costs microseconds, and ImageNet has more shards than a process may keep open.
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise UserError(f"{path} is missing.") from None
+        try:
+            content = os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
+        if len(content) < size or zlib.crc32(content) != crc32:
+            fault = "is cut short" if len(content) < size else "differs from what was packed"
+            raise UserError(f"{path} is damaged: the image at byte {offset:,} {fault}. Pack or copy it again.")
+        return content

@@ -1,0 +1,1 @@
+"""Readers of other people's layouts. Each gives a `Source` for `pack`."""

@@ -1,0 +1,167 @@
+"""A table with one row per annotation, and a column of image paths."""
+
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import pandas as pd
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.schema import ConceptKind, PrivilegedKind
+from cbm_shards import cells
+from cbm_shards.manifest import SPLITS
+from cbm_shards.problems import Problems
+from cbm_shards.source import Source, concept_column, fit_schema, privileged_column
+from cbm_shards.splits import draw_splits
+from cbm_shards.table_files import TextTable, read_table
+
+SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    image: str
+    label: str
+    root: Path | None = None
+    split: str | None = None
+    group: str | None = None
+    concepts: Sequence[str] = ()
+    privileged: Sequence[str] = ()
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    regression: bool = False
+    val_fraction: float | None = None
+    test_fraction: float | None = None
+    seed: int = 0
+
+
+def import_table(path: Path, options: TableOptions) -> Source:
+    table, problems = read_table(path), Problems(str(path))
+    concepts, privileged = _assign_columns(table, options, problems)
+    problems.raise_if_any()
+
+    root = options.root or path.parent
+    images, total_bytes = _images(table.column(options.image), root, problems)
+    columns = {"image": images, "label": _labels(table.column(options.label), options.regression, problems)}
+    for kinds, stored_name in ((concepts, concept_column), (privileged, privileged_column)):
+        for name, kind in kinds.items():
+            columns[stored_name(name)] = cells.parse(table.column(name), kind, problems)
+
+    units = images
+    if options.group:
+        units = table.column(options.group)
+        cells.report(units, units == "", f"{options.group} is blank", "Every row needs its group.", problems)
+        _check_together(images, units, "An image is in two groups", problems)
+    given = _given_splits(table.column(options.split), problems) if options.split else None
+    if given is not None:
+        _check_together(images, given, "An image is in two splits", problems)
+        if options.group:
+            _check_together(units, given, f"A value of {options.group} is in two splits", problems)
+    problems.raise_if_any()
+
+    rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
+    schema = fit_schema(rows, options.label, concepts, privileged)
+    return Source(rows, schema, lambda name: (root / name).read_bytes(), total_bytes)
+
+
+def _assign_columns(
+    table: TextTable, options: TableOptions, problems: Problems
+) -> tuple[dict[str, ConceptKind], dict[str, PrivilegedKind]]:
+    roles = {"--image": options.image, "--label": options.label, "--split": options.split, "--group": options.group}
+    for flag, header in roles.items():
+        if header is not None and (fault := table.fault(header)):
+            problems.add(f"{flag}: {fault}")
+    if options.image == options.label:
+        problems.add(f"--image and --label both name {options.image!r}.")
+
+    def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
+        kinds = {}
+        for pattern in patterns:
+            # A glob passes over the columns that already have a role, so that '*' means all the others.
+            for header in [h for h in table.matching(pattern) if h not in roles.values()] or [pattern]:
+                if fault := table.fault(header):
+                    problems.add(f"{flag}: {fault}")
+                elif header in (options.image, options.label, options.split):
+                    problems.add(f"{flag}: {header!r} is already the image, label or split column.")
+                else:
+                    kinds[header] = options.kinds.get(header) or guess(table.column(header))
+                    if kinds[header] not in allowed:
+                        problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
+        return kinds
+
+    privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), cells.privileged_kind)
+    roles.update({header: header for header in privileged})
+    concepts = kinds_of("--concepts", options.concepts, get_args(ConceptKind), cells.concept_kind)
+    for header in options.kinds.keys() - concepts.keys() - privileged.keys():
+        hint = suggest(header, [*concepts, *privileged]) if concepts or privileged else ""
+        problems.add(f"--kind: {header!r} is not among the concepts or privileged columns. {hint}")
+    return concepts, privileged
+
+
+def _images(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.Series, int]:
+    """Normalised paths, so that `./a.jpg` and `a.jpg` are one image, and their total size."""
+    cells.report(column, column == "", f"{column.name} is blank", "", problems)
+    images = cells.rename_values(column, lambda text: text and os.path.normpath(text.replace("\\", "/")))
+    sizes = {name: _file_size(root / name) for name in images.unique() if name}
+    absent = [name for name, size in sizes.items() if size is None]
+    remedy = f"Paths are taken from {root}; --root names another folder."
+    cells.report(images, images.isin(absent), "No such image file", remedy, problems)
+    return images, sum(filter(None, sizes.values()))
+
+
+def _file_size(path: Path) -> int | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Series:
+    # Among classes only a blank is missing: `NA` and `None` are names like any other.
+    missing = [text for text in column.cat.categories if (cells.is_missing(text) if regression else not text)]
+    cells.report(column, column.isin(missing), f"{column.name} is missing", "Every row needs a label.", problems)
+    if regression:
+        return cells.parse_reals(column, cells.number, "a number", "Drop --regression for classes.", problems)
+    cells.check_spellings(column, problems)
+    numbers = [cells.number(text) for text in column.unique() if text]
+    if len(numbers) > 20 and None not in numbers and any(value and value % 1 for value in numbers):
+        problems.add(f"{column.name} holds {len(numbers):,} different real numbers. Add --regression.")
+    return column
+
+
+def _given_splits(column: pd.Series, problems: Problems) -> pd.Series:
+    splits = cells.rename_values(column, lambda text: SPLIT_ALIASES.get(text.lower(), text.lower()))
+    cells.report(column, ~splits.isin(SPLITS), f"{column.name} is not train, val or test", "", problems)
+    return splits.cat.set_categories(SPLITS)
+
+
+def _check_together(keys: pd.Series, values: pd.Series, fault: str, problems: Problems) -> None:
+    pairs = pd.DataFrame({"key": keys, "value": values}).dropna().drop_duplicates()
+    divided = pairs[pairs["key"].duplicated(keep=False) & (pairs["key"] != "")]
+    cases = [
+        f"{key!r} is in " + " and ".join(f"{value} (row {row})" for row, value in found["value"].items())
+        for key, found in divided.groupby("key", observed=True)
+    ]
+    problems.add_cases(fault, cases)
+
+
+def _final_splits(given: pd.Series | None, units: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:
+    asked = {"val": options.val_fraction, "test": options.test_fraction}
+    defaults = DEFAULT_FRACTIONS if given is None else dict.fromkeys(asked, 0.0)
+    fractions = {name: defaults[name] if part is None else part for name, part in asked.items()}
+    if not (all(part >= 0 for part in fractions.values()) and sum(fractions.values()) < 1):
+        stated = " and ".join(f"--{name}-fraction {part}" for name, part in fractions.items())
+        raise UserError(f"{stated} must each be at least 0, and add up to less than 1.")
+    if given is None:
+        return draw_splits(units, labels, fractions, options.seed)
+    for name, part in fractions.items():
+        if part and (given == name).any():
+            raise UserError(f"The table already has a {name} split. Drop --{name}-fraction.")
+    is_train, splits = given == "train", given.copy()
+    if any(fractions.values()) and is_train.any():
+        splits[is_train] = draw_splits(units[is_train], labels[is_train], fractions, options.seed)
+    return splits

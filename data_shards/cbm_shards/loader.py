@@ -1,0 +1,136 @@
+"""The loader: planned order, reads by offset, and decoding on threads while the model computes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import cast, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cbm_core.batch import Batch
+from cbm_core.config import Augment, default_crop_fraction
+from cbm_core.errors import UserError, suggest
+from cbm_core.files import PathLike
+from cbm_shards.augment import plan_views
+from cbm_shards.dataset import Dataset
+from cbm_shards.draws import Indices
+from cbm_shards.image_reader import ImageReader
+from cbm_shards.order import EpochPlan, share, shuffled_order, stream_count
+from cbm_shards.parallel import run_ahead, usable_cores
+
+BATCHES_AHEAD = 3
+Job = tuple[Batch, list[Callable[[], None]]]
+
+
+class Loader:
+    """Batches of one split of a packed data set. Each `for` over it is the next epoch.
+
+    `batch_size` is global: each of `world_size` ranks gets its share of every batch, which in the last
+    batch may be empty. Only the train split is shuffled, unless `shuffle` says otherwise.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | Dataset,
+        split: str = "train",
+        *,
+        batch_size: int = 64,
+        image_size: int = 224,
+        augment: str = "none",
+        seed: int = 0,
+        threads: int | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        crop_fraction: float | None = None,
+        streams: int = 64,
+        rank: int = 0,
+        world_size: int = 1,
+        pin_memory: bool = False,
+    ) -> None:
+        if augment not in get_args(Augment):
+            raise UserError(f"Unknown augment {augment!r}. {suggest(augment, get_args(Augment))}")
+        self._threads = usable_cores() if threads is None else threads
+        crop_fraction = default_crop_fraction(augment) if crop_fraction is None else crop_fraction
+        sizes = {"batch_size": batch_size, "image_size": image_size, "threads": self._threads, "streams": streams}
+        for name, size in sizes.items():
+            if size < 1:
+                raise UserError(f"{name} must be at least 1, not {size}.")
+        if not 0 <= rank < world_size:
+            raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0.")
+        if not 0 < crop_fraction <= 1:
+            raise UserError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}.")
+
+        dataset = data if isinstance(data, Dataset) else Dataset(data)
+        shards = dataset.split(split).shards
+        self._tables = dataset.tables(split)
+        self._shard_sizes = [shard.images for shard in shards]
+        self._reader = ImageReader([str(dataset.folder / shard.path) for shard in shards], crop_fraction)
+        self._dtype = torch.uint16 if dataset.manifest.bit_depth == 16 else torch.uint8
+        self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)
+        self._seed, self._rank, self._world_size, self._pin_memory = seed, rank, world_size, pin_memory
+        self._shuffle = split == "train" if shuffle is None else shuffle
+        self._streams = stream_count(streams, len(shards), batch_size)
+        self._next_epoch = 0
+
+        images = len(self._tables.index)
+        self._steps = images // batch_size if drop_last else math.ceil(images / batch_size)
+        if not self._steps:
+            raise UserError(f"drop_last leaves nothing: batch_size is {batch_size}, and {split} has {images} images.")
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._next_epoch += 1
+        return self.batches(self._next_epoch - 1)
+
+    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        """The epoch's batches from step `start` on. These two numbers are all the state there is."""
+        if self._shuffle:
+            order = shuffled_order(self._shard_sizes, self._streams, self._seed, epoch)
+            plan = EpochPlan(order, self._batch_size, self._streams)
+        else:
+            plan = EpochPlan(np.arange(len(self._tables.index)), self._batch_size)
+        return self._load(map(plan.global_batch, range(start, self._steps)), epoch)
+
+    def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
+        jobs = (self._job(global_batch, epoch) for global_batch in global_batches)
+        for batch, _ in run_ahead(jobs, self._threads, BATCHES_AHEAD):
+            yield batch
+
+    def _job(self, global_batch: Indices, epoch: int) -> Job:
+        """A batch whose pixels are still to come, and the tasks that fill them in."""
+        samples, size = share(global_batch, self._rank, self._world_size), self._image_size
+        entries = self._tables.index[samples]
+        on_its_side = entries["orientation"] >= 5
+        widths = np.where(on_its_side, entries["height"], entries["width"]).astype(np.int64)
+        heights = np.where(on_its_side, entries["width"], entries["height"]).astype(np.int64)
+        views = plan_views(self._augment, size, self._seed, epoch, samples, widths, heights)
+
+        # A new buffer every time, so that callers may keep a batch.
+        pixels = torch.empty(len(samples), size, size, 3, dtype=self._dtype, pin_memory=self._pin_memory)
+        each = max(1, math.ceil(len(samples) / self._threads))
+        parts = [slice(start, start + each) for start in range(0, len(samples), each)]
+        batch = self._tables.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
+        render = self._reader.render_all
+        return batch, [partial(render, entries[part].tolist(), views[part], pixels.numpy()[part]) for part in parts]
+
+
+class ChosenSamples(Loader):
+    """For jobs that divide the work themselves."""
+
+    def read(self, batches: Iterable[Indices]) -> Iterator[Batch]:
+        return self._load(batches, epoch=0)
+
+
+class FeatureLoader(Loader):
+    """The same batches in the same order, with a frozen backbone's stored output in place of the pixels."""
+
+    features: NDArray[np.float32]
+
+    def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
+        for global_batch in global_batches:
+            samples = share(global_batch, self._rank, self._world_size)
+            yield self._tables.annotations.batch(torch.from_numpy(self.features[samples]), samples, global_batch)

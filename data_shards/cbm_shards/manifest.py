@@ -1,0 +1,67 @@
+"""`manifest.json`: written last, so a folder that has one is a whole data set."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from cbm_core.errors import UserError
+from cbm_core.files import digest, read_versioned
+from cbm_core.schema import Record, Schema
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED_MARK = "UNFINISHED"
+SPLITS = ("train", "val", "test")
+
+
+class StoredFile(Record):
+    path: str  # relative to the manifest
+    bytes: int
+    sha256: str
+
+
+class Shard(StoredFile):
+    images: int
+
+
+class Split(Record):
+    images: int
+    rows: int
+    shards: tuple[Shard, ...]
+    index: StoredFile
+    annotations: StoredFile
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [*self.shards, self.index, self.annotations]
+
+    @property
+    def images_fingerprint(self) -> str:
+        return digest([shard.sha256 for shard in self.shards])
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    bit_depth: Literal[8, 16]
+    splits: dict[str, Split]
+    columns: Schema
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the content, wherever it lies."""
+        checksums = {name: [file.sha256 for file in split.files] for name, split in self.splits.items()}
+        return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / UNFINISHED_MARK).exists():
+            raise UserError(f"Packing {folder} did not finish. Run its `cbm pack` command again.")
+        fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
+    try:
+        return Manifest.model_validate(read_versioned(path, FORMAT_VERSION))
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged: {error}") from None

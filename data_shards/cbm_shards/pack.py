@@ -1,0 +1,131 @@
+"""Turns a `Source` into a data set. The same source and seed give the same bytes."""
+
+import math
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from cbm_core.errors import UserError
+from cbm_core.events import Emit, Progress, ignore
+from cbm_core.files import write_json
+from cbm_shards.draws import permutation
+from cbm_shards.intake import StoredImage, UnusableImage, take_in
+from cbm_shards.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, Manifest
+from cbm_shards.parallel import run_ahead, usable_cores
+from cbm_shards.problems import listing
+from cbm_shards.shard_writer import FOLDERS, write_split
+from cbm_shards.source import Source
+
+SHARD_BYTES = 128 * 2**20
+SHARD_IMAGES = 10_000
+IMAGES_PER_TASK = 16
+
+
+def pack(
+    source: Source,
+    out: Path,
+    max_side: int | None = None,
+    seed: int = 0,
+    emit: Emit = ignore,
+    shard_images: int = SHARD_IMAGES,
+) -> Manifest:
+    """Shuffle each split, since tables usually come sorted by class, and write it."""
+    if max_side is not None and max_side < 1:
+        raise UserError(f"--max-side must be at least 1, not {max_side}.")
+    rows = source.rows.assign(source_row=np.arange(len(source.rows)))
+    by_split = {split: _shuffled(part, seed) for split in SPLITS if len(part := rows[rows["split"] == split])}
+    all_names = [name for names, _ in by_split.values() for name in names]
+    images_per_shard = max(1, min(shard_images, SHARD_BYTES * len(all_names) // max(1, source.total_bytes)))
+    intake = _Intake(source, max_side, emit)
+
+    with _claim(out), closing(intake.images(all_names)) as images:
+        splits = {}
+        for split, (names, table) in by_split.items():
+            own = (next(images) for _ in names)
+            splits[split] = write_split(out, split, names, table, own, math.ceil(len(names) / images_per_shard))
+        manifest = Manifest(bit_depth=16 if intake.has_16_bits else 8, splits=splits, columns=source.schema)
+        write_json(out / MANIFEST, manifest.model_dump(mode="json"))
+    return manifest
+
+
+def check_destination(out: Path) -> None:
+    if (out / MANIFEST).exists():
+        raise UserError(f"{out} already holds a data set. Remove it, or choose another --out.")
+    if out.exists() and not (out / UNFINISHED_MARK).exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder. Choose another --out.")
+
+
+@contextmanager
+def _claim(out: Path) -> Iterator[None]:
+    """The mark says that what lies in `out` is our unfinished work, and its lock that we are still at it."""
+    check_destination(out)
+    mark = out / UNFINISHED_MARK
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(mark).acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is packing {out}.") from None
+    with lock:
+        try:
+            _clear(out)
+            yield
+        except BaseException:
+            _clear(out)
+            raise
+        finally:
+            mark.unlink()
+
+
+def _clear(out: Path) -> None:
+    (out / MANIFEST).unlink(missing_ok=True)
+    for folder in FOLDERS:
+        shutil.rmtree(out / folder, ignore_errors=True)
+
+
+def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
+    """The split's image names in their stored order, and its rows sorted to match."""
+    images = rows["image"].cat.remove_unused_categories()
+    by_name = sorted(images.cat.categories)
+    names = [by_name[position] for position in permutation(len(by_name), "pack", seed)]
+    sample = images.cat.reorder_categories(names).cat.codes.astype(np.int32)
+    ordered = rows.drop(columns=["image", "split"]).assign(sample=sample).sort_values("sample", kind="stable")
+    return names, pa.Table.from_pandas(ordered, preserve_index=False).replace_schema_metadata()
+
+
+class _Intake:
+    def __init__(self, source: Source, max_side: int | None, emit: Emit) -> None:
+        self.source, self.max_side, self.emit = source, max_side, emit
+        self.has_16_bits = False
+
+    def images(self, names: list[str]) -> Generator[StoredImage, None, None]:
+        """After an unusable image nothing more is yielded, but the rest are checked, to name them all."""
+        starts = range(0, len(names), IMAGES_PER_TASK)
+        jobs = ((start, [partial(self._take, names[start : start + IMAGES_PER_TASK])]) for start in starts)
+        threads = usable_cores()
+        faults: list[str] = []
+        for start, (results,) in run_ahead(jobs, threads, depth=2 * threads):
+            self.emit(Progress("packing", start + len(results), len(names)))
+            for result in results:
+                if isinstance(result, str):
+                    faults.append(result)
+                elif not faults:
+                    self.has_16_bits |= result.bit_depth == 16
+                    yield result
+        if faults:
+            raise UserError(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))
+
+    def _take(self, names: list[str]) -> list[StoredImage | str]:
+        results: list[StoredImage | str] = []
+        for name in names:
+            try:
+                results.append(take_in(self.source.read_image(name), self.max_side))
+            except (UnusableImage, OSError) as error:
+                results.append(f"{name}: {error}")
+        return results

@@ -1,0 +1,94 @@
+"""What an importer hands to `pack`, and how a schema is fitted to it."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import UserError
+from cbm_core.schema import Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
+
+QUANTILE_BINS = 10
+GROUP_SEPARATOR = "::"
+
+
+def concept_column(name: str) -> str:
+    return f"concept/{name}"
+
+
+def privileged_column(name: str) -> str:
+    return f"privileged/{name}"
+
+
+@dataclass(frozen=True)
+class Source:
+    """`rows` has image, split, label and the schema's columns. Text is categorical, and missing is NaN."""
+
+    rows: pd.DataFrame
+    schema: Schema
+    read_image: Callable[[str], bytes]
+    total_bytes: int
+
+
+def fit_schema(
+    rows: pd.DataFrame, label_name: str, concepts: Mapping[str, ConceptKind], privileged: Mapping[str, PrivilegedKind]
+) -> Schema:
+    """Names of classes and concept categories come from all rows; every statistic from training rows alone."""
+    is_train = rows["split"] == "train"
+    if not is_train.any():
+        counts = ", ".join(f"{count:,} {name}" for name, count in rows["split"].value_counts().items() if count)
+        raise UserError(f"The train split is empty: the rows are {counts}.")
+    if isinstance(rows["label"].dtype, pd.CategoricalDtype):
+        label = Label(name=label_name, classes=_names(rows["label"]))
+        if len(label.classes) < 2:
+            raise UserError(f"{label_name} has the one class {label.classes[0]!r}. At least two are needed.")
+    else:
+        mean, std = _mean_and_std(rows["label"][is_train])
+        label = Label(name=label_name, mean=mean, std=std)
+    return Schema(
+        label=label,
+        concepts=tuple(_concept(name, kind, rows[concept_column(name)], is_train) for name, kind in concepts.items()),
+        privileged=tuple(
+            _privileged(name, kind, rows[privileged_column(name)][is_train]) for name, kind in privileged.items()
+        ),
+    )
+
+
+def _concept(name: str, kind: ConceptKind, values: pd.Series, is_train: pd.Series) -> Concept:
+    if values.isna().all() and kind == "categorical":
+        raise UserError(f"The categorical concept {name} has no value in any row.")
+    mean, std = _mean_and_std(values[is_train]) if kind == "real" else (0.0, 1.0)
+    categories = _names(values) if kind == "categorical" else ()
+    group = name.partition(GROUP_SEPARATOR)[0]
+    return Concept(name=name, kind=kind, group=group, categories=categories, mean=mean, std=std)
+
+
+def _privileged(name: str, kind: PrivilegedKind, train: pd.Series) -> Privileged:
+    known = train.dropna()
+    if known.empty:
+        raise UserError(f"The privileged column {name} has no value in the train split.")
+    if kind == "categorical":
+        return Privileged(name=name, kind=kind, categories=_names(known))
+    # A bin includes its upper edge. Tied quantiles merge, and no bin is empty in training.
+    quantiles = np.quantile(known, np.arange(1, QUANTILE_BINS) / QUANTILE_BINS, method="inverted_cdf")
+    below_top = known[known < known.max()]
+    edges = np.unique(np.minimum(quantiles, below_top.max())) if len(below_top) else []
+    return Privileged(name=name, kind=kind, edges=tuple(float(edge) for edge in edges))
+
+
+def _mean_and_std(values: pd.Series) -> tuple[float, float]:
+    known = np.sort(values.dropna().to_numpy())  # sorted, so that the rows' order does not round differently
+    if not len(known):
+        return 0.0, 1.0
+    return float(known.mean()), float(known.std()) if known[0] < known[-1] else 1.0
+
+
+def _names(values: pd.Series) -> tuple[str, ...]:
+    return tuple(natural_sorted(values.dropna().unique()))
+
+
+def natural_sorted(names: Iterable[str]) -> list[str]:
+    """2 comes before 10, so that classes named by their index keep it."""
+    return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda run: run[0].zfill(20), name), name))
