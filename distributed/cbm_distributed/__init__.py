@@ -1,0 +1,1 @@
+"""Workers, Ray and MLflow. Nothing here is public: call the jobs in `cbm_jobs`."""

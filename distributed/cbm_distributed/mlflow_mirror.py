@@ -1,0 +1,104 @@
+"""Makes an MLflow run match a run's folder. Any delivery can be repeated without doubling anything."""
+
+import json
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+
+from cbm_distributed.run_folder import RunFolder, RunRecord
+from cbm_distributed.tracking import sqlite_path
+
+RUN_TAG = "cbm.run_id"
+ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
+
+
+class Mirror:
+    def __init__(self, folder: RunFolder, uri: str) -> None:
+        self.folder, self.uri = folder, uri
+        self._opened: tuple[MlflowClient, str] | None = None
+        self._delivered: dict[str, set[int]] = defaultdict(set)
+        self._offset = 0
+
+    def deliver(self, is_last: bool) -> None:
+        record = self.folder.record()
+        if record is None:
+            return
+        # Forgotten until this delivery succeeds: after an error only the server knows what arrived.
+        opened, self._opened = self._opened, None
+        client, run_id = opened or self._open(record)
+        points, offset = self.folder.history(self._offset)
+        self._log(client, run_id, [(p.step, p.time, p.values) for p in points])
+        self._offset = offset
+        if is_last:
+            self._close(client, run_id, record)
+        self._opened = client, run_id
+
+    def _open(self, record: RunRecord) -> tuple[MlflowClient, str]:
+        database = sqlite_path(self.uri)
+        # Processes that create the same database or experiment at once crash.
+        with FileLock(f"{database}.lock") if database else nullcontext():
+            client = MlflowClient(self.uri)
+            experiment = self._experiment(client, record.experiment)
+        found = client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{record.id}'")
+        run = (
+            found[0] if found else client.create_run(experiment, _ms(record.started), {RUN_TAG: record.id}, record.name)
+        )
+        run_id = run.info.run_id
+        if record.status == "RUNNING":
+            client.update_run(run_id, "RUNNING")
+
+        tags = {"mlflow.source.name": "cbm train", "run_folder": str(self.folder.path), **record.environment}
+        params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
+        client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
+        if not (run.inputs and run.inputs.dataset_inputs):
+            source = json.dumps({"uri": record.data})
+            dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], "local", source)
+            client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
+        client.log_artifact(run_id, str(self.folder.path / "config.yaml"))
+        for key in run.data.metrics:
+            self._delivered[key] = {metric.step for metric in client.get_metric_history(run_id, key)}
+        return client, run_id
+
+    def _experiment(self, client: MlflowClient, name: str) -> str:
+        if (experiment := client.get_experiment_by_name(name)) is None:
+            database = sqlite_path(self.uri)
+            artifacts = (database.parent / "mlruns").as_uri() if database else None
+            # The kind opens the UI on the table of runs, not on the pages for language models.
+            return str(client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"}))
+        if experiment.lifecycle_stage == "deleted":
+            client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    def _log(self, client: MlflowClient, run_id: str, points: list[tuple[int, float, dict[str, float]]]) -> None:
+        metrics = [
+            Metric(key, value, _ms(moment), step)
+            for step, moment, values in points
+            for key, value in values.items()
+            if step not in self._delivered[key]
+        ]
+        if metrics:
+            client.log_batch(run_id, metrics)
+        for metric in metrics:
+            self._delivered[metric.key].add(metric.step)
+
+    def _close(self, client: MlflowClient, run_id: str, record: RunRecord) -> None:
+        ended = record.ended or time.time()
+        if (results := self.folder.metrics()) is not None:
+            final = {f"{split}/{name}": value for split, values in results.items() for name, value in values.items()}
+            self._log(client, run_id, [(0, ended, final)])
+            for name, folder in ARTIFACTS.items():
+                client.log_artifact(run_id, str(self.folder.path / name), folder)
+        if record.error:
+            client.set_tag(run_id, "error", record.error[:2000])
+        elif "error" in client.get_run(run_id).data.tags:
+            client.delete_tag(run_id, "error")
+        # A driver that is gone and still says RUNNING had no chance to say otherwise.
+        client.set_terminated(run_id, "KILLED" if record.status == "RUNNING" else record.status, _ms(ended))
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

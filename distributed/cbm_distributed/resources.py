@@ -1,0 +1,71 @@
+"""How many workers, what each gets, and whether that takes Ray."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from cbm_core.errors import UserError
+from cbm_core.events import Emit
+from cbm_core.ranks import Ranks
+from cbm_distributed.worker import Worker
+from cbm_shards.parallel import usable_cores
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int
+    cpus_per_worker: int
+    gpus_per_worker: float
+
+    def __str__(self) -> str:
+        gpus = f" and {self.gpus_per_worker:g} GPU" if self.gpus_per_worker else ""
+        workers = "1 worker with" if self.workers == 1 else f"{self.workers} workers, each with"
+        return f"{workers} {self.cpus_per_worker} CPU{'s' * (self.cpus_per_worker > 1)}{gpus}"
+
+
+def is_connected() -> bool:
+    """Whether this process has joined Ray already, found out without importing it."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None) -> Resources:
+    for flag, count in (("--workers", workers), ("--cpus-per-worker", cpus_per_worker)):
+        if count is not None and count < 1:
+            raise UserError(f"{flag} must be at least 1, not {count}.")
+    if gpus_per_worker is not None and not 0 <= gpus_per_worker <= 1:
+        raise UserError(f"--gpus-per-worker must be from 0 to 1, not {gpus_per_worker:g}. For more GPUs, add workers.")
+    if os.environ.get("RAY_ADDRESS"):
+        if gpus_per_worker is None:
+            raise UserError(
+                "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."
+            )
+        return Resources(workers, cpus_per_worker or 1, gpus_per_worker)
+
+    present = torch.cuda.device_count()
+    gpus = float(present > 0) if gpus_per_worker is None else gpus_per_worker
+    if gpus and workers > present:  # NCCL refuses two ranks on one GPU
+        raise UserError(
+            f"Each worker needs a GPU of its own: --workers is {workers}, and this machine has {present}. "
+            "--gpus-per-worker 0 trains on CPUs."
+        )
+    return Resources(workers, cpus_per_worker or max(1, usable_cores() // workers), gpus)
+
+
+def run_on_workers(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
+    """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
+    if resources.workers == 1 and not os.environ.get("RAY_ADDRESS"):
+        device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
+        return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit))
+
+    from cbm_distributed.cluster import ray_session
+
+    with ray_session(resources, emit):
+        from cbm_distributed.ray_train import run_with_ray_train  # Ray reads its settings when imported
+
+        return run_with_ray_train(job, resources, emit)

@@ -1,0 +1,26 @@
+"""The jobs behind the `cbm` command, as functions. Only the names in `__all__` are public."""
+
+from typing import TYPE_CHECKING
+
+from cbm_core.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from cbm_jobs.demo import run_demo
+    from cbm_jobs.evaluation import evaluate
+    from cbm_jobs.inspection import inspect
+    from cbm_jobs.packing import pack_table
+    from cbm_jobs.training import train
+    from cbm_jobs.ui import serve_ui
+
+__all__ = ["evaluate", "inspect", "pack_table", "run_demo", "serve_ui", "train"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "evaluate": "evaluation",
+        "inspect": "inspection",
+        "pack_table": "packing",
+        "run_demo": "demo",
+        "serve_ui": "ui",
+        "train": "training",
+    },
+)

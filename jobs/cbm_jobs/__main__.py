@@ -1,0 +1,3 @@
+from cbm_jobs.cli import main
+
+main()

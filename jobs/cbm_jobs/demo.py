@@ -1,0 +1,80 @@
+"""`cbm demo`."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+from cbm_core.events import Notice
+from cbm_core.files import PathLike, local_path
+from cbm_core.metrics import Metrics
+from cbm_distributed.cluster import ray_session
+from cbm_distributed.resources import resolve_resources
+from cbm_distributed.tracking import tracking_uri
+from cbm_jobs import synthetic
+from cbm_jobs.packing import pack_table
+from cbm_jobs.tables import print_table
+from cbm_jobs.terminal import terminal
+from cbm_jobs.training import train
+from cbm_shards.manifest import MANIFEST
+
+WORKERS = 2
+SETTINGS = {"backbone.name": "small-cnn", "image_size": synthetic.IMAGE_SIZE, "augment": "none", "epochs": 12}
+SIDE_INFORMATION = {"baseline": "none", "joint": "concepts", "tram": "who gave each label"}
+
+
+def run_demo(out: PathLike = "cbm-demo", *, quiet: bool = False) -> dict[str, dict[str, Metrics]]:
+    """Draw a synthetic data set, train three methods on it with Ray Train, and return their metrics."""
+    folder = local_path(out)
+    data = folder / "synthetic-shapes"
+    # The demo is local even where a cluster or a team's server is set up, and keeps to its own folder.
+    with terminal(quiet) as emit, patch.dict(os.environ):
+        for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+            os.environ.pop(name, None)
+        os.environ["MLFLOW_TRACKING_URI"] = tracking_uri(folder)
+        if not (data / MANIFEST).exists():
+            emit(Notice(f"Drawing and packing {sum(synthetic.COUNTS.values()):,} synthetic images."))
+            table = synthetic.draw_table(folder / "synthetic-source")
+            pack_table(
+                table,
+                data,
+                image="image",
+                label="label",
+                split="split",
+                concepts="*",
+                privileged="annotator",
+                quiet=quiet,
+            )
+        with ray_session(resolve_resources(WORKERS, 1, 0), emit):
+            return {
+                recipe: train(
+                    recipe,
+                    data,
+                    folder / "runs" / recipe,
+                    SETTINGS,
+                    workers=WORKERS,
+                    cpus_per_worker=1,
+                    gpus_per_worker=0,
+                    quiet=quiet,
+                )
+                for recipe in SIDE_INFORMATION
+            }
+
+
+def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> None:
+    baseline = results["baseline"]["test"]["accuracy"]
+    rows = []
+    for recipe, metrics in results.items():
+        test = metrics["test"]
+        gain = f"{100 * (test['accuracy'] - baseline):+.1f} points" if recipe != "baseline" else ""
+        concepts = f"{test['concept_error']:.1%}" if "concept_error" in test else ""
+        rows.append([recipe, SIDE_INFORMATION[recipe], f"{test['accuracy']:.1%}", gain, concepts])
+    print(
+        f"\nSynthetic shapes, labelled by {synthetic.ANNOTATORS} simulated annotators, {synthetic.CARELESS} of them careless."
+    )
+    print("Each model is tested on images alone, against the true labels.")
+    print_table(["method", "side information", "accuracy", "gain", "concept error"], rows)
+    command = "cbm" if shutil.which("cbm") else os.path.relpath(Path(sys.executable).with_name("cbm"))
+    print(f"\nCompare the runs in MLflow:  {shlex.join([command, 'ui', str(out)])}")

@@ -1,0 +1,53 @@
+"""Draws the demo's synthetic images, with true concepts and simulated annotators."""
+
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+IMAGE_SIZE = 32
+OVERSAMPLING = 3
+COLOURS = {"red": (210, 60, 50), "green": (60, 180, 80), "blue": (70, 100, 220)}
+CORNERS = {"triangle": 3, "square": 4, "circle": 40}
+CLASSES = [f"{colour} {shape}" for colour in COLOURS for shape in CORNERS]
+ANNOTATORS, CARELESS = 10, 6
+CARELESS_RATE = 0.9
+COUNTS = {"train": 3000, "val": 500, "test": 1000}
+
+
+def draw_table(folder: Path, seed: int = 0) -> Path:
+    """Careless annotators mostly answer with a favourite class. Val and test labels are the true ones."""
+    random = np.random.default_rng(seed)
+    favourites = random.permutation(CLASSES)[:CARELESS]
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    table = folder / "labels.csv"
+    with table.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["image", "label", "split", "annotator", "colour", "shape", "hollow", "radius"])
+        for split, count in COUNTS.items():
+            for number in range(count):
+                label = CLASSES[number % len(CLASSES)]
+                colour, shape = label.split()
+                hollow, radius = int(random.integers(2)), round(random.uniform(9, 14), 1)
+                name = f"images/{split}-{number:04d}.png"
+                _draw(random, colour, shape, hollow, radius).save(folder / name)
+                annotator = int(random.integers(ANNOTATORS))
+                if split == "train" and annotator < CARELESS and random.random() < CARELESS_RATE:
+                    label = favourites[annotator]
+                who = f"simulated-{annotator}" if split == "train" else ""
+                writer.writerow([name, label, split, who, colour, shape, hollow, radius])
+    return table
+
+
+def _draw(random: np.random.Generator, colour: str, shape: str, hollow: int, radius: float) -> Image.Image:
+    side = IMAGE_SIZE * OVERSAMPLING
+    canvas = Image.new("RGB", (side, side), tuple(random.integers(10, 70, 3).tolist()))
+    centre = side / 2 + random.uniform(-2, 2, 2) * OVERSAMPLING
+    angles = random.uniform(-0.3, 0.3) + 2 * math.pi * (np.arange(CORNERS[shape]) + 0.5) / CORNERS[shape]
+    corners = centre + radius * OVERSAMPLING * np.stack([np.sin(angles), np.cos(angles)], axis=1)
+    ink = tuple((COLOURS[colour] + random.integers(-35, 35, 3)).tolist())
+    ImageDraw.Draw(canvas).polygon(corners.ravel().tolist(), None if hollow else ink, ink, 2 * OVERSAMPLING)
+    pixels = np.asarray(canvas.reduce(OVERSAMPLING)) + random.normal(0, 15, (IMAGE_SIZE, IMAGE_SIZE, 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

@@ -1,0 +1,34 @@
+"""Tables for people, on standard output."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_format(value) for value in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    console.print()
+    console.print(table)
+
+
+def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float]]) -> None:
+    columns = list(dict.fromkeys(column for metrics in metrics_by_name.values() for column in metrics))
+    rows = [[name, *map(metrics.get, columns)] for name, metrics in metrics_by_name.items()]
+    if rows:
+        print_table([heading, *columns], rows)
+
+
+def _format(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
