@@ -55,7 +55,7 @@ def _from_timm(name: str, pretrained: bool, image_size: int) -> Backbone:
     sized: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
     with _fetching_weights(name, pretrained):
         network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
-    statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined]
+    statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
     return Backbone(network, statistics["mean"], statistics["std"])
 
 

@@ -44,7 +44,7 @@ class OptimizerConfig(Record):
     name: Literal["sgd", "adam", "adamw"] = "adamw"
     lr: PositiveFloat = 1e-3
     weight_decay: float = Field(ge=0, default_factory=lambda known: 0.01 if known["name"] == "adamw" else 0.0)
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     nesterov: bool = False
     eps: PositiveFloat = 1e-8
 
@@ -57,11 +57,11 @@ class OptimizerConfig(Record):
 
 class ScheduleConfig(Record):
     name: Literal["cosine", "constant", "step"] = "cosine"
-    warmup_epochs: float = Field(0, ge=0)
+    warmup_epochs: float = Field(default=0, ge=0)
     every: PositiveInt | None = None
     milestones: tuple[PositiveInt, ...] = ()
-    factor: float = Field(0.1, gt=0, le=1)
-    min_lr: float = Field(0, ge=0)
+    factor: float = Field(default=0.1, gt=0, le=1)
+    min_lr: float = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -85,14 +85,14 @@ class RunConfig(Record):
     micro_batch_size: PositiveInt | None = None
     drop_last: bool = False
     streams: PositiveInt = 64
-    image_size: int = Field(224, ge=8, le=4096)
+    image_size: int = Field(default=224, ge=8, le=4096)
     augment: Augment = "crop-flip"
     crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
     loader: Literal["webdataset"] = "webdataset"
     precision: Precision = "auto"
     deterministic: bool = False
     compile: bool = False
-    checkpoint_seconds: float = Field(60, ge=0)
+    checkpoint_seconds: float = Field(default=60, ge=0)
     log_every: PositiveInt = 50
 
     @field_validator("method", mode="before")

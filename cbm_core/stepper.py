@@ -65,7 +65,7 @@ class Stepper:
         is_deferred = isinstance(model, DistributedDataParallel) and not synchronise
         with model.no_sync() if is_deferred else nullcontext():  # type: ignore[operator]
             losses = model(batch.to(self.ranks.device))
-            total = sum(loss.weight * loss.value for loss in losses.values())
+            total = torch.stack([loss.weight * loss.value for loss in losses.values()]).sum()
             # DDP averages where the shares must be added. A non-finite loss poisons its own gradients,
             # which carry the news to every rank without another collective.
             total.backward(torch.where(total.isfinite(), float(self.ranks.size), math.nan))

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ def usable_cores() -> int:
 
 
 def run_ahead(
-    jobs: Iterable[tuple[T, list[Callable[[], R]]]], threads: int, depth: int
+    jobs: Iterable[tuple[T, Sequence[Callable[[], R]]]], threads: int, depth: int
 ) -> Generator[tuple[T, list[R]], None, None]:
     """Yield each job's tag with its tasks' results, while the next `depth` jobs are under way."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="cbm-images")

@@ -74,8 +74,8 @@ def _privileged(name: str, kind: PrivilegedKind, train: pd.Series) -> Privileged
     # A bin includes its upper edge. Tied quantiles merge, and no bin is empty in training.
     quantiles = np.quantile(known, np.arange(1, QUANTILE_BINS) / QUANTILE_BINS, method="inverted_cdf")
     below_top = known[known < known.max()]
-    edges = np.unique(np.minimum(quantiles, below_top.max())) if len(below_top) else []
-    return Privileged(name=name, kind=kind, edges=tuple(float(edge) for edge in edges))
+    edges = np.unique(np.minimum(quantiles, below_top.max())).tolist() if len(below_top) else []
+    return Privileged(name=name, kind=kind, edges=tuple(edges))
 
 
 def _mean_and_std(values: pd.Series) -> tuple[float, float]:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 from cbm_core.errors import UserError
@@ -22,6 +24,8 @@ EMBEDDED = {
     EMBEDDED_MARK: "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this puts every listener on 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # else Ray writes one to ~/.ray
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
@@ -43,7 +47,9 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
     settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
     with patch.dict(os.environ, settings):
         import ray
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+        AuthenticationTokenLoader.instance().reset_cache()  # an earlier connection may have had another token
         emit(Notice("Connecting to Ray." if address else "Starting Ray."))
         try:
             if address:
@@ -53,6 +59,7 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _join(address: str) -> None:
@@ -66,18 +73,26 @@ def _join(address: str) -> None:
 
 def _start_embedded(resources: Resources) -> None:
     import ray
-    from ray._private import ray_constants
-    from ray._private.node import Node
+    from ray._private import ray_constants, services
+
+    start_process = services.start_ray_process
+
+    # Even with the dashboard and usage statistics off, Ray's API server loads a module that asks cloud
+    # metadata addresses which cloud it is on, and no option prevents it. Ray Train needs only StateHead.
+    def without_usage_module(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+            command = [*command, "--modules-to-load=StateHead"]
+        return start_process(command, process_type, *args, **kwargs)
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before we set the variable
-    # Even with the dashboard and usage statistics off, the API server asks cloud metadata addresses which
-    # cloud it is on. No option prevents that, and training does not need the server.
-    with patch.object(Node, "start_api_server"):
+    with patch.object(services, "start_ray_process", without_usage_module):
         ray.init(
             "local",
             num_cpus=resources.workers * resources.cpus_per_worker,
             object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
+            include_dashboard=True,
+            dashboard_host="127.0.0.1",
+            dashboard_port=0,
             log_to_driver=False,
             logging_level=logging.ERROR,
         )

@@ -21,7 +21,9 @@ from ray.train.torch.config import _TorchBackend
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Progress, ignore
 from cbm_core.ranks import Ranks
+from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.cluster import is_embedded
+from cbm_distributed.mailbox import Mailbox
 from cbm_distributed.resources import Resources
 from cbm_distributed.worker import Worker
 
@@ -32,7 +34,7 @@ POLL_SECONDS = 0.25
 def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
     _check_capacity(resources)
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()  # type: ignore[call-overload]
+    mailbox: Any = ray.remote(num_cpus=0)(Mailbox).remote()
     is_over = threading.Event()
     relay = threading.Thread(target=_relay, args=(mailbox, emit, is_over), daemon=True)
     relay.start()
@@ -52,7 +54,7 @@ def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: E
         )
         try:
             trainer.fit()
-        except ray.train.TrainingFailedError as error:  # type: ignore[attr-defined]
+        except ray.train.TrainingFailedError as error:
             failure = error
         finally:
             is_over.set()
@@ -75,29 +77,6 @@ def _check_capacity(resources: Resources) -> None:
             raise UserError(f"{resources} need {needs} CPUs, and the running Ray has {has:g}.")
 
 
-class _Mailbox:
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-        self.result: object = None
-        self.error: Exception | None = None
-
-    def post(self, event: Event) -> None:
-        self.events.append(event)
-
-    def collect(self) -> list[Event]:
-        events, self.events = self.events, []
-        return events
-
-    def succeed(self, result: object) -> None:
-        self.result = result
-
-    def fail(self, error: Exception) -> None:
-        self.error = self.error or error  # the first is the cause
-
-    def outcome(self) -> tuple[object, Exception | None]:
-        return self.result, self.error
-
-
 def _relay(mailbox: Any, emit: Emit, is_over: threading.Event) -> None:
     is_last_round = False
     while not is_last_round:
@@ -111,6 +90,7 @@ def _relay(mailbox: Any, emit: Emit, is_over: threading.Event) -> None:
 
 
 def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -> None:
+    keep_freed_memory()
     context = ray.train.get_context()
     device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")
     ranks = Ranks(context.get_world_rank(), context.get_world_size(), device)

@@ -58,7 +58,7 @@ def train_run(config: RunConfig, data: Path, run: Path, store: Path, worker: Wor
         for point in cursor.history:  # some may be from before a crash, or from another run
             worker.emit(point)
         worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
-        metrics = {
+        metrics: dict[str, Metrics] = {
             split: evaluate(method.predictor, dataset.schema, feed.evaluation(split), worker.ranks, worker.emit, split)
             for split in ("val", "test")
             if split in dataset.manifest.splits

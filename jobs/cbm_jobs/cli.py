@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 import cbm_jobs
 from cbm_core.errors import CbmError, UserError
+from cbm_distributed.allocator import keep_freed_memory
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -202,6 +203,7 @@ def main() -> None:
             signal.signal(ending, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.getLogger("timm").setLevel(logging.ERROR)
+    keep_freed_memory()
     try:
         app(prog_name="cbm")
     except (CbmError, OSError) as error:

@@ -21,7 +21,14 @@ from cbm_jobs.training import train
 from cbm_shards.manifest import MANIFEST
 
 WORKERS = 2
-SETTINGS = {"backbone.name": "small-cnn", "image_size": synthetic.IMAGE_SIZE, "augment": "none", "epochs": 12}
+SETTINGS = {
+    "backbone.name": "small-cnn",
+    "image_size": synthetic.IMAGE_SIZE,
+    "augment": "none",
+    "epochs": 10,
+    "optimizer.lr": 0.003,
+}
+OWN_SETTINGS = {"joint": {"method.concept_weight": 1.0}}  # λ multiplies a sum, and here are only four concepts
 SIDE_INFORMATION = {"baseline": "none", "joint": "concepts", "tram": "who gave each label"}
 
 
@@ -53,7 +60,7 @@ def run_demo(out: PathLike = "cbm-demo", *, quiet: bool = False) -> dict[str, di
                     recipe,
                     data,
                     folder / "runs" / recipe,
-                    SETTINGS,
+                    {**SETTINGS, **OWN_SETTINGS.get(recipe, {})},
                     workers=WORKERS,
                     cpus_per_worker=1,
                     gpus_per_worker=0,
@@ -71,9 +78,8 @@ def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> N
         gain = f"{100 * (test['accuracy'] - baseline):+.1f} points" if recipe != "baseline" else ""
         concepts = f"{test['concept_error']:.1%}" if "concept_error" in test else ""
         rows.append([recipe, SIDE_INFORMATION[recipe], f"{test['accuracy']:.1%}", gain, concepts])
-    print(
-        f"\nSynthetic shapes, labelled by {synthetic.ANNOTATORS} simulated annotators, {synthetic.CARELESS} of them careless."
-    )
+    annotators = f"{synthetic.ANNOTATORS} simulated annotators, {synthetic.CARELESS} of them careless"
+    print(f"\nSynthetic shapes, labelled by {annotators}.")
     print("Each model is tested on images alone, against the true labels.")
     print_table(["method", "side information", "accuracy", "gain", "concept error"], rows)
     command = "cbm" if shutil.which("cbm") else os.path.relpath(Path(sys.executable).with_name("cbm"))

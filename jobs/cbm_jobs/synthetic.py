@@ -12,9 +12,9 @@ OVERSAMPLING = 3
 COLOURS = {"red": (210, 60, 50), "green": (60, 180, 80), "blue": (70, 100, 220)}
 CORNERS = {"triangle": 3, "square": 4, "circle": 40}
 CLASSES = [f"{colour} {shape}" for colour in COLOURS for shape in CORNERS]
-ANNOTATORS, CARELESS = 10, 6
+ANNOTATORS, CARELESS = 10, 8
 CARELESS_RATE = 0.9
-COUNTS = {"train": 3000, "val": 500, "test": 1000}
+COUNTS = {"train": 2000, "val": 500, "test": 1000}
 
 
 def draw_table(folder: Path, seed: int = 0) -> Path:
