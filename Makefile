@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALLED = $(VENV)/.installed
+
+.PHONY: demo test test-full test-slow lint install constraints
+
+demo: $(INSTALLED)
+	$(BIN)/cbm demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not full"
+
+test-full: test test-slow
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m full
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@echo "Installing into $(VENV). The first time, PyTorch makes this a download of some gigabytes."
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+constraints:
+	(head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | grep ==) > constraints.new
+	mv constraints.new constraints.txt

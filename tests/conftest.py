@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import toy
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_machine(tmp_path_factory):
+    """Even if the product's own guards broke, no test would reach a cluster, a server or a metadata address."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # with this file, Ray does not probe for its cloud
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")))
+        patch.setenv("HOME", str(home))
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
+        for name, value in {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }.items():
+            patch.setenv(name, value)
+        for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """49 training images in 5 shards, so that batches of 16 leave one over; 11 val and 13 test images."""
+    return toy.packed(tmp_path_factory.mktemp("toy"), shard_images=10)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real images and labels, for the tests marked `full`."""
+    folder = os.environ.get("CBM_TEST_DATA")
+    if not folder:
+        pytest.skip("set CBM_TEST_DATA to the folder that holds birds/, cifar10/ and imagenet/")
+    return Path(folder).resolve()

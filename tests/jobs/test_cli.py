@@ -1,0 +1,156 @@
+"""The command line, through its real entry point."""
+
+import csv
+import io
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+import pytest
+from filelock import FileLock
+
+import toy
+from cbm_jobs import cli
+from cbm_jobs.recipe_files import load_config, recipe_names
+
+
+@pytest.fixture
+def cbm(monkeypatch, capsys):
+    """Runs `cbm` in this process, which saves importing PyTorch each time."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cbm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return subprocess.CompletedProcess(arguments, end.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI")
+        done = toy.cbm("train", "joint", "--data", data, "--out", "run", "--json", *toy.assignments(), cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == json.loads((folder / "run/metrics.json").read_text())
+    return folder / "run"
+
+
+def test_pack_and_inspect(cbm, tmp_path):
+    rows = toy.rich_rows(8, 2, 3)
+    table = shutil.move(toy.write_table(tmp_path / "images", rows), tmp_path)
+    roles = ["--image", "image", "--label", "label", "--split", "split", "--concepts", "is_*", "--concepts", "tone"]
+    packed = cbm(
+        "pack",
+        "table",
+        table,
+        *roles,
+        "--privileged",
+        "annotator",
+        "--root",
+        tmp_path / "images",
+        "--out",
+        tmp_path / "d",
+    )
+    assert (packed.returncode, "categorical: cold, fresh, warm" in packed.stdout) == (0, True)
+
+    summary = json.loads(cbm("inspect", tmp_path / "d", "--json", "--verify").stdout)
+    assert summary["splits"]["train"] == {"images": 8, "rows": 10}
+    assert [summary[key] for key in ("classes", "concepts", "privileged")] == [
+        ["blue", "green", "red"],
+        ["is_red", "tone"],
+        ["annotator"],
+    ]
+    understood = list(csv.DictReader(io.StringIO(cbm("inspect", tmp_path / "d", "--rows").stdout)))
+    assert understood == [{k: str(v) for k, v in row.items() if k not in ("level", "seconds")} for row in rows]
+
+
+def test_a_run_stands_alone_and_its_config_is_a_recipe(cbm, run, tmp_path):
+    moved = shutil.copytree(run, tmp_path / "moved", ignore=shutil.ignore_patterns("stages"))
+    assert load_config(moved / "config.yaml") == toy.config("joint")
+    expected = json.loads((run / "metrics.json").read_text())["val"]
+    assert json.loads(cbm("evaluate", moved, "--split", "val", "--json").stdout) == pytest.approx(expected)
+
+
+def test_other_data_is_matched_by_name(cbm, run, data, tmp_path):
+    shutil.copytree(data.parent / "source", tmp_path / "source")
+    rows = [row for row in toy.rich_rows() if row["split"] == "test" or row["label"] != "blue"]
+    other = toy.packed(tmp_path, rows, split="split", concepts=["level", "tone", "is_red"])
+    expected = json.loads((run / "metrics.json").read_text())["test"]
+    assert json.loads(cbm("evaluate", run, "--data", other, "--json").stdout) == pytest.approx(expected)
+
+    fewer = toy.packed(tmp_path / "fewer", toy.rich_rows(3, 1, 1), split="split", concepts=["tone", "level"])
+    assert "only in the model: is_red" in cbm("evaluate", run, "--data", fewer).stderr
+
+
+def test_the_same_out_with_other_settings_is_refused_naming_them(cbm, run, data, tmp_path):
+    before = {path: path.read_bytes() for path in run.glob("*.*") if path.is_file()}
+    refused = cbm("train", "joint", "--data", data, "--out", run, *toy.assignments({"optimizer.lr": 0.5}))
+    assert (refused.returncode, "optimizer.lr: 0.001 there, 0.5 now" in refused.stderr) == (2, True)
+    refused = cbm("train", "joint", "--data", toy.packed(tmp_path), "--out", run, *toy.assignments())
+    assert (refused.returncode, "data.fingerprint" in refused.stderr) == (2, True)
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
+    with FileLock(tmp_path / ".lock"):
+        refused = cbm("train", "tram", "--data", data, "--out", tmp_path, *toy.assignments())
+    assert (refused.returncode, "Another process" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train jiont --data {data} --out {out}", "Did you mean 'joint'"),
+        ("train mine.yaml --data {data} --out {out}", "no recipe file"),
+        ("train tram --data {data} --out {out} epoch=1", "Did you mean 'epochs'"),
+        ("train tram --data {out} --out {out}", "cbm pack"),
+        ("train tram --data {data} --out {data}", "neither a run nor an empty folder"),
+        ("train tram --data {data} --out s3://bucket/run", "is a URL"),
+        ("train tram --data {data} --out {out} --workers 0", "at least 1"),
+        ("train tram --data {data} --out {out} backbone.name=small-cnn select=rmse", "not measured"),
+        ("evaluate {out}", "no trained model"),
+        ("evaluate {run} --split tset", "Did you mean 'test'"),
+        ("pack table {out}.csv --image a --label b --out {out}", "is not a file"),
+        ("ui {out}", "Train a run here first"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cbm, run, data, tmp_path, arguments, message):
+    done = cbm(*(word.format(data=data, run=run, out=tmp_path / "out") for word in arguments.split()))
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_built_in_recipes_are_valid(name):
+    assert load_config(name).method.name
+
+
+def test_help_imports_nothing_heavy():
+    heavy = "{'torch', 'ray', 'mlflow', 'pandas', 'numpy'}"
+    probe = f"import sys, cbm_jobs.cli, cbm_shards; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
+
+
+def test_ui_serves_the_runs_on_loopback_and_ends_with_its_processes(run):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arguments = toy.command("ui", run.parent, "--port", port, "--no-browser")
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as ui:
+        try:
+            assert any(f"http://127.0.0.1:{port}" in line for line in ui.stderr)
+            url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=data"
+            assert json.load(build_opener(ProxyHandler({})).open(url))["experiment"]["name"] == "data"
+            children = psutil.Process(ui.pid).children(recursive=True)
+            assert {s.laddr.ip for child in children for s in child.net_connections()} == {"127.0.0.1"}
+        finally:
+            ui.terminate()
+    assert [child for child in psutil.wait_procs(children, timeout=15)[1] if child.status() != "zombie"] == []

@@ -1,0 +1,68 @@
+"""The documented results, through the installed command."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import toy
+
+pytestmark = pytest.mark.full
+CHECKOUT = Path(__file__).parents[2]
+
+
+def cbm_json(*arguments):
+    done = toy.cbm(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def birds(real_data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("packed") / "birds"
+    roles = ["--image", "image", "--label", "species", "--split", "split", "--concepts", "has_*"]
+    cbm_json("pack", "table", real_data / "birds/labels.csv", *roles, "--out", out)
+    return out
+
+
+def test_joint_on_frozen_features_of_the_birds(birds, tmp_path):
+    settings = "backbone.name=resnet18.a1_in1k backbone.pretrained=true backbone.frozen=true image_size=224"
+    settings += " augment=none method.concept_weight=0.1"
+    arguments = ["--data", birds, "--out", tmp_path, "--workers", 2, "--gpus-per-worker", 0, *settings.split()]
+    test = cbm_json("train", "joint", *arguments)["test"]
+    assert test["count"] == 2903
+    assert test["accuracy"] >= 0.79
+    assert test["concept_error"] <= 0.17
+
+
+def test_tram_beats_the_baseline_on_simulated_annotators(real_data, tmp_path):
+    roles = ["--image", "image", "--label", "label", "--split", "split", "--privileged", "annotator"]
+    cbm_json("pack", "table", real_data / "cifar10/simulated-annotators.csv", *roles, "--out", tmp_path / "data")
+    settings = ["--data", tmp_path / "data", "backbone.name=small-cnn", "image_size=32", "augment=none", "epochs=10"]
+    baseline, tram = (cbm_json("train", name, "--out", tmp_path / name, *settings) for name in ("baseline", "tram"))
+    assert tram["test"]["accuracy"] >= baseline["test"]["accuracy"] + 0.03
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    """The new environment borrows this one's libraries, but not its editable install."""
+    venv.create(tmp_path / "env", with_pip=False)
+    python = tmp_path / "env/bin/python"
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT], check=True)
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    installed = {path.name for path in packages.iterdir() if not path.name.endswith(".dist-info")}
+    assert installed == {"cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs"}  # Dask owns `distributed`
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    demo = [tmp_path / "env/bin/cbm", "demo", "--json"]
+    results = json.loads(subprocess.check_output(demo, cwd=tmp_path, env=environment, timeout=900))
+    accuracy = {name: metrics["test"]["accuracy"] for name, metrics in results.items()}
+    assert min(accuracy["joint"], accuracy["tram"]) >= accuracy["baseline"] + 0.05
+    assert (tmp_path / "cbm-demo/mlflow.db").is_file()

@@ -1,0 +1,50 @@
+"""Real DDP over gloo without Ray, which takes 20 seconds to start a group."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from cbm_core.events import Progress, ignore
+from cbm_core.ranks import Ranks
+from cbm_distributed.cluster import LOOPBACK
+from cbm_distributed.worker import Worker
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["cbm_distributed.worker", "torch._dynamo"])
+
+
+class Crash(Exception):
+    pass
+
+
+@dataclass
+class CrashAt:
+    """An event listener that ends the run once a task has done so much."""
+
+    task: str
+    done: int
+
+    def __call__(self, event):
+        if isinstance(event, Progress) and event.task == self.task and event.done >= self.done:
+            raise Crash
+
+
+def on_ranks(size, job, emit=ignore):
+    """Each rank's result, or the exception that it raised."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT) as pool:
+        futures = [pool.submit(_one_rank, job, emit, rank, size, folder) for rank in range(size)]
+        return [future.exception() or future.result() for future in futures]
+
+
+def _one_rank(job, emit, rank, size, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    dist.init_process_group("gloo", f"file://{folder}/ranks", timedelta(seconds=60), size, rank)
+    try:
+        return job(Worker(Ranks(rank, size), 1, emit))
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,110 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import toy
+from cbm_core import UserError
+from cbm_shards import Loader
+from cbm_shards.augment import random_crops
+from cbm_shards.dataset import Dataset
+
+
+def loader(data, **options):
+    return Loader(data, **{"batch_size": 16, "image_size": 16, "augment": "crop-flip", **options})
+
+
+def by_sample(batches):
+    return {int(sample): image for batch in batches for sample, image in zip(batch.sample, batch.image, strict=True)}
+
+
+def test_an_epoch_holds_each_image_once_with_its_own_rows(data):
+    dataset, batches = Dataset(data), list(loader(data))
+    assert [batch.image.shape for batch in batches] == [(16, 3, 16, 16)] * 3 + [(1, 3, 16, 16)]
+    assert batches[0].image.dtype == torch.uint8
+    names, schema = dataset.image_names("train").to_pylist(), dataset.schema
+    found = []
+    for batch in batches:
+        for owner, label, codes in zip(batch.owner, batch.label, batch.privileged, strict=True):
+            colour = toy.CLASSES[batch.image[owner].float().mean((1, 2)).argmax()]
+            assert colour == schema.label.classes[label]
+            found.append((names[batch.sample[owner]], colour, int(schema.privileged[0].categories[codes[0]])))
+    rows = [row for row in toy.rich_rows() if row["split"] == "train"]
+    assert sorted(found) == sorted((row["image"], row["label"], row["annotator"]) for row in rows)
+
+
+def test_values_are_encoded_by_the_schema(data):
+    dataset, batch = Dataset(data), next(iter(loader(data, batch_size=49)))
+    row = batch.sample[batch.owner].tolist().index(dataset.image_names("train").to_pylist().index("train/5.png"))
+    levels = [row["level"] for row in toy.rich_rows() if row["split"] == "train" and row["level"] != ""]
+    expected = [np.nan, 0, (20 - np.mean(levels)) / np.std(levels)]  # blank; "cold" sorts first; a z-score
+    np.testing.assert_allclose(batch.concepts[row], expected, rtol=1e-6)
+    assert batch.privileged[row].tolist() == [1, 1]  # annotator "1"; 7.5 s is in the second tenth
+    assert (next(iter(loader(data, split="test"))).privileged == -1).all()
+
+
+@pytest.mark.parametrize("augment", ["none", "flip", "shift-flip", "crop-flip"])
+@pytest.mark.parametrize("ranks", [2, 7])
+def test_any_number_of_ranks_and_threads_sees_the_same_samples_and_pixels(data, augment, ranks):
+    alone = loader(data, augment=augment, threads=1).batches(epoch=3)
+    together = [loader(data, augment=augment, threads=3, rank=r, world_size=ranks).batches(3) for r in range(ranks)]
+    for whole, *shares in zip(alone, *together, strict=True):
+        for field in ("sample", "image", "label", "row_weight", "concept_weight"):
+            assert torch.equal(torch.cat([getattr(part, field) for part in shares]), getattr(whole, field))
+
+
+def test_a_cursor_continues_the_epoch_and_each_pass_is_a_new_one(data):
+    source = loader(data)
+    first, second = by_sample(source), by_sample(source)
+    assert list(first) != list(second)
+    assert not any(torch.equal(first[sample], second[sample]) for sample in first)
+    rest = by_sample(source.batches(epoch=1, start=2))
+    assert list(rest) == list(second)[32:]
+    assert all(torch.equal(rest[sample], second[sample]) for sample in rest)
+
+
+def test_crops_and_flips_show_the_planned_part_of_the_upright_image(tmp_path):
+    (tmp_path / "source").mkdir()
+    across, down = np.meshgrid(np.arange(120), np.arange(250))
+    ramp = Image.fromarray(np.stack([across * 2, down, down * 0], -1).astype(np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    ramp.save(tmp_path / "source/plain.jpg", quality=95)
+    ramp.rotate(90, expand=True).save(tmp_path / "source/turned.jpg", quality=95, exif=exif)
+    rows = [{"image": name, "label": name, "split": "train"} for name in ("plain.jpg", "turned.jpg")]
+    source, flips = loader(toy.packed(tmp_path, rows, split="split")), []
+    for epoch in range(20):
+        images = by_sample(source.batches(epoch))
+        for sample, box in enumerate(random_crops(0, epoch, np.arange(2), np.full(2, 120), np.full(2, 250))):
+            expected = np.asarray(ramp.crop((*box[:2], *box[:2] + box[2:])).resize((16, 16)), int)
+            image = images[sample].permute(1, 2, 0).numpy()
+            flips.append(image[0, 0, 0] > image[0, -1, 0])
+            np.testing.assert_allclose(image[:, ::-1] if flips[-1] else image, expected, atol=6)
+    assert 10 < sum(flips) < 30
+
+
+@pytest.mark.parametrize("augment", ["none", "crop-flip"])
+def test_sixteen_bit_data_gives_uint16_batches(tmp_path, augment):
+    (tmp_path / "source").mkdir()
+    Image.fromarray(np.full((20, 20), 1234, np.uint16)).save(tmp_path / "source/deep.png")
+    Image.new("L", (20, 20), 255).save(tmp_path / "source/white.png")
+    rows = [{"image": name, "label": name, "split": "train"} for name in ("deep.png", "white.png")]
+    (batch,) = loader(toy.packed(tmp_path, rows, split="split"), augment=augment)
+    assert batch.image.dtype == torch.uint16
+    assert np.unique(batch.image.numpy()).tolist() == [1234, 65535]
+
+
+def test_drop_last(data):
+    assert [len(batch) for batch in loader(data, drop_last=True)] == [16] * 3
+    with pytest.raises(UserError, match="drop_last leaves nothing"):
+        loader(data, drop_last=True, batch_size=50)
+
+
+def test_leaving_a_loop_ends_its_threads(data):
+    before = threading.active_count()
+    for _ in loader(data, batch_size=2, threads=3):
+        assert threading.active_count() > before
+        break
+    assert threading.active_count() == before

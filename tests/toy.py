@@ -1,0 +1,103 @@
+"""Small generated tables and runs for the tests."""
+
+import csv
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+from safetensors.torch import load_file
+
+from cbm_core.config_parsing import build_config
+from cbm_core.events import ignore
+from cbm_core.ranks import Ranks
+from cbm_distributed.worker import Worker, train_run
+from cbm_shards.importers.table import TableOptions, import_table
+from cbm_shards.pack import pack
+
+CLASSES = ["red", "green", "blue"]
+SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}
+ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
+
+
+def write_table(folder, rows, name="labels.csv"):
+    """Write the rows, and an image for each that has none yet, tinted by its label where that is a colour."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    for row in rows:
+        path = folder / row["image"]
+        if row["image"] and not path.exists():
+            pixels = random.integers(0, 120, (*random.integers(18, 30, 2), 3), np.uint8)
+            if row.get("label") in CLASSES:
+                pixels[..., CLASSES.index(row["label"])] += 120
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)
+    with (folder / name).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return folder / name
+
+
+def rich_rows(train=49, val=11, test=13):
+    """Every kind of column, with blank cells, and a second row for each fourth training image."""
+    rows = []
+    for split, count in {"train": train, "val": val, "test": test}.items():
+        for number in range(count):
+            for repeat in range(2 if split == "train" and number % 4 == 0 else 1):
+                rows.append(
+                    {
+                        "image": f"{split}/{number}.{'png' if number % 2 else 'jpg'}",
+                        "label": CLASSES[number % 3],
+                        "split": split,
+                        "is_red": "" if number % 5 == 0 else int(number % 3 == 0),
+                        "tone": "" if number % 7 == 0 else ["warm", "fresh", "cold"][number % 3],
+                        "level": "" if number % 2 == 0 else 10.0 * (number % 3),
+                        "annotator": (number + repeat) % 4 if split == "train" else "",
+                        "seconds": number * 1.5 if split == "train" else "",
+                    }
+                )
+    return rows
+
+
+def source(folder, rows, **roles):
+    return import_table(write_table(folder, rows), TableOptions(**{"image": "image", "label": "label", **roles}))
+
+
+def packed(folder, rows=None, shard_images=1000, max_side=None, **roles):
+    rows, roles = (rich_rows(), {**ROLES, **roles}) if rows is None else (rows, roles)
+    pack(source(folder / "source", rows, **roles), folder / "data", max_side, shard_images=shard_images)
+    return folder / "data"
+
+
+def die_while_packing(table, out):
+    whole = import_table(table, TableOptions("image", "label", **ROLES))
+    dying = replace(whole, read_image=lambda name: os._exit(9) if name == "test/0.jpg" else whole.read_image(name))
+    pack(dying, out, shard_images=2)
+
+
+def config(method="baseline", settings=None):
+    return build_config({"method.name": method, **SETTINGS}, settings or {})
+
+
+def train_here(run_config, data, run, emit=ignore, store=None):
+    """One worker in this process, with neither Ray nor MLflow."""
+    return train_run(run_config, data, run, store or run / "stages", Worker(Ranks(), 1, emit))
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "cbm_jobs", *map(str, arguments)]
+
+
+def cbm(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=900, **options)
+
+
+def assignments(settings=None):
+    return [f"{key}={value}" for key, value in {**SETTINGS, **(settings or {})}.items()]
