@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -66,6 +68,13 @@ class Batch:
 
     def _tensors(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "global_size"}
+
+
+class Rows(Protocol):
+    """All the annotation rows of a split, coded as in a batch."""
+
+    @property
+    def concepts(self) -> NDArray[np.float32]: ...
 
 
 class BatchSource(Protocol):

@@ -76,6 +76,16 @@ class ConceptLayout(nn.Module):
             losses[:, position] = F.cross_entropy(logits[:, units], target[:, position].long(), reduction="none")
         return losses
 
+    def prior_logits(self, target: Tensor) -> Tensor:
+        """The units that predict each concept's smoothed frequency among these rows."""
+        logits = torch.zeros(self.width)
+        positives, negatives = (target == 1).sum(0), (target == 0).sum(0)
+        logits[self.first_unit.cpu()] = ((positives + 1) / (negatives + 1)).log() * self.is_binary.cpu()
+        for position, units in self.categorical.items():
+            counts = (target[:, position, None] == torch.arange(units.stop - units.start)).sum(0) + 1
+            logits[units] = (counts / counts.float().mean()).log()
+        return logits
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """Sigmoid of binary concepts and softmax of categorical ones; real ones pass through."""
         result = torch.where(self.unit_is_binary, logits.sigmoid(), logits)

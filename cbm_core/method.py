@@ -4,7 +4,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from cbm_core.batch import Batch
+from cbm_core.batch import Batch, Rows
 from cbm_core.encoder import Encoder
 from cbm_core.errors import UserError
 from cbm_core.methods import MethodConfig
@@ -60,6 +60,9 @@ class Method(nn.Module, Generic[ConfigT]):
                 f"{config.name} needs privileged information, and the data has none. Pack it with --privileged."
             )
         self.config = config
+
+    def prepare(self, train: Rows) -> None:
+        """Set initial weights or buffers from the training annotations, before the first step."""
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         raise NotImplementedError

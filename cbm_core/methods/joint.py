@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from cbm_core.batch import Batch
+from cbm_core.batch import Batch, Rows
 from cbm_core.encoder import Encoder
 from cbm_core.heads import ConceptLayout, LabelHead
 from cbm_core.method import Loss, Method, Prediction, Predictor
@@ -45,6 +46,12 @@ class Joint(Method[JointConfig]):
     def __init__(self, config: JointConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.predictor = Bottleneck(encoder, schema, config)
+
+    def prepare(self, train: Rows) -> None:
+        # A bias moves by about the learning rate per step, so a rare concept's would take most of a run to arrive.
+        self.predictor.concept_head.bias.data.copy_(
+            self.predictor.layout.prior_logits(torch.from_numpy(train.concepts))
+        )
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         output, concept_logits = map(batch.per_row, self.predictor(batch.image))

@@ -101,6 +101,7 @@ def _fit(method: Method[Any], feed: "_Feed", stage: Stage) -> dict[str, Any]:
     config, dataset, worker = feed.config, feed.dataset, feed.worker
     if config.backbone.frozen:
         standardise(method.predictor.encoder, feed.features("train"))
+    method.prepare(dataset.tables("train").annotations)
     val = feed.evaluation("val") if "val" in dataset.manifest.splits else None
     splits = Splits(dataset.schema, feed.training(), val)
     cursor = Loop(method, config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit).run()
