@@ -10,10 +10,20 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from cbm_distributed.run_folder import RunFolder, RunRecord
-from cbm_distributed.tracking import sqlite_path
+from cbm_distributed.tracking import SAVED_VIEW, sqlite_path
 
 RUN_TAG = "cbm.run_id"
 ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
+COLUMNS = [
+    "params.`method.name`",
+    "params.`backbone.name`",
+    *(f"metrics.`{split}/{name}`" for split in ("val", "test") for name in ("accuracy", "rmse")),
+    *(f"metrics.`test/{name}`" for name in ("nll", "concept_error", "concept_rmse")),
+]
+EXPERIMENT_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",
+    f"mlflow.sharedViewState.{SAVED_VIEW}": json.dumps({"selectedColumns": COLUMNS}),
+}
 
 
 class Mirror:
@@ -67,8 +77,7 @@ class Mirror:
         if (experiment := client.get_experiment_by_name(name)) is None:
             database = sqlite_path(self.uri)
             artifacts = (database.parent / "mlruns").as_uri() if database else None
-            # The kind opens the UI on the table of runs, not on the pages for language models.
-            return str(client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"}))
+            return str(client.create_experiment(name, artifacts, EXPERIMENT_TAGS))
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)

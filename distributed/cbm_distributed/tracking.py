@@ -17,7 +17,13 @@ from pathlib import Path
 from cbm_core.events import Emit, Notice
 
 SQLITE = "sqlite:///"
-NO_OUTSIDE_CONTACT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+SAVED_VIEW = "cbm"  # the table of runs, with the columns that matter
+NO_OUTSIDE_CONTACT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+}
 # With MLflow's defaults, one call to a server that is down blocks for four minutes.
 FAIL_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 

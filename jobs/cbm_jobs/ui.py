@@ -1,5 +1,6 @@
 """`cbm ui`."""
 
+import json
 import os
 import signal
 import socket
@@ -8,13 +9,13 @@ import sys
 import tempfile
 import time
 import webbrowser
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
-from cbm_distributed.tracking import NO_OUTSIDE_CONTACT, SQLITE, sqlite_path, tracking_uri, without_password
+from cbm_distributed.tracking import NO_OUTSIDE_CONTACT, SAVED_VIEW, SQLITE, sqlite_path, tracking_uri, without_password
 from cbm_jobs.terminal import terminal
 
 HOST = "127.0.0.1"
@@ -45,11 +46,12 @@ def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool 
                 start_new_session=True,  # a group of its own, so that its workers end with it
             )
             try:
-                while server.poll() is None and not _answers(port):
+                while server.poll() is None and (page := _first_page(port)) is None:
                     time.sleep(0.3)
                 if server.poll() is None:
-                    emit(Notice(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)."))
-                    _open(f"http://{HOST}:{port}/#/experiments", browser)
+                    url = f"http://{HOST}:{port}/#{page}"
+                    emit(Notice(f"MLflow is at {url}\nCtrl-C stops it."))
+                    _open(url, browser)
                 server.wait()
             except KeyboardInterrupt:
                 return
@@ -68,15 +70,19 @@ def _check_port(port: int) -> None:
         raise UserError(f"Cannot listen on port {port}: {error}. Choose another with --port.") from None
 
 
-def _answers(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=2)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except OSError:
-        return False
-    finally:
-        connection.close()
+def _first_page(port: int) -> str | None:
+    """The newest experiment's runs, or None until the server answers."""
+    with closing(HTTPConnection(HOST, port, timeout=30)) as connection:
+        try:
+            connection.request("GET", "/api/2.0/mlflow/experiments/search?max_results=100")
+            experiments = json.load(connection.getresponse()).get("experiments", [])
+        except (OSError, ValueError):
+            return None
+    mode = "workflowType=machine_learning"  # the default mode is for language models, and hides the runs
+    for experiment in experiments:
+        if any(tag["key"] == f"mlflow.sharedViewState.{SAVED_VIEW}" for tag in experiment.get("tags", [])):
+            return f"/experiments/{experiment['experiment_id']}/runs?{mode}&viewStateShareKey={SAVED_VIEW}"
+    return f"/experiments?{mode}"
 
 
 def _open(url: str, browser: bool) -> None:

@@ -108,6 +108,15 @@ def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
     assert sum(total(method(part)) for part in parts).item() == pytest.approx(total(method(batch)).item(), rel=1e-5)
 
 
+def test_concept_biases_start_at_the_training_frequencies(data):
+    method, known = built(data, "joint"), [row for row in toy.rich_rows() if row["split"] == "train"]
+    method.prepare(Dataset(data).tables("train").annotations)
+    red = np.array([sum(row["is_red"] == value for row in known) + 1 for value in (0, 1)])
+    tones = np.array([sum(row["tone"] == tone for row in known) + 1 for tone in ("cold", "fresh", "warm")])
+    start = method.predictor.layout.probabilities(method.predictor.concept_head.bias.detach()[None])[0]
+    np.testing.assert_allclose(start, [red[1] / red.sum(), *tones / tones.sum(), 0], rtol=1e-5)
+
+
 def test_a_real_label_is_predicted_in_its_units_and_scored_in_standard_deviations():
     head = LabelHead(1, Label(name="price", mean=100, std=20))
     torch.nn.init.ones_(head.layers[0].weight)
