@@ -1,5 +1,6 @@
 """Feature extractors by name: timm's, torchvision's and `small-cnn`."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,15 +11,17 @@ from cbm_core.config import SMALL_CNN
 from cbm_core.errors import UserError, suggest
 
 TORCHVISION_PREFIX = "torchvision/"
+INCEPTION_TOWER_WIDTH = 768
 
 
 class Backbone(NamedTuple):
     network: nn.Module  # normalised images to (B, D) features
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    auxiliary_width: int = 0  # while `network.aux_logits` is set, it also returns features of this width
 
 
-def create_backbone(name: str, pretrained: bool, image_size: int) -> Backbone:
+def create_backbone(name: str, pretrained: bool, image_size: int, auxiliary: bool) -> Backbone:
     if name == SMALL_CNN:
         return Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
     # Imported here because they take seconds, and a config check needs neither.
@@ -26,7 +29,7 @@ def create_backbone(name: str, pretrained: bool, image_size: int) -> Backbone:
     import torchvision
 
     if timm.is_model(name):
-        return _from_timm(name, pretrained, image_size)
+        return _from_timm(name, pretrained, image_size, auxiliary)
     torchvision_names = torchvision.models.list_models(torchvision.models)
     if name.removeprefix(TORCHVISION_PREFIX) in torchvision_names:
         return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, image_size)
@@ -44,7 +47,7 @@ def _small_cnn() -> nn.Module:
     return network
 
 
-def _from_timm(name: str, pretrained: bool, image_size: int) -> Backbone:
+def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) -> Backbone:
     import timm
 
     try:
@@ -52,11 +55,16 @@ def _from_timm(name: str, pretrained: bool, image_size: int) -> Backbone:
     except RuntimeError:
         tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
         raise UserError(f"timm has no weights named {name!r}. {suggest(name, tags)}") from None
-    sized: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
-    with _fetching_weights(name, pretrained):
-        network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+    options: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
+    if has_tower := auxiliary and name.partition(".")[0] == "inception_v3":
+        options["aux_logits"] = True
+    with _fetching_weights(name, pretrained), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element")  # the tower's classifier of no classes
+        network = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
-    return Backbone(network, statistics["mean"], statistics["std"])
+    if has_tower:
+        network.set_submodule("AuxLogits.fc", nn.Identity())
+    return Backbone(network, statistics["mean"], statistics["std"], INCEPTION_TOWER_WIDTH if has_tower else 0)
 
 
 def _from_torchvision(name: str, pretrained: bool, image_size: int) -> Backbone:

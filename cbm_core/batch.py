@@ -74,6 +74,9 @@ class Rows(Protocol):
     """All the annotation rows of a split, coded as in a batch."""
 
     @property
+    def label(self) -> NDArray[Any]: ...
+
+    @property
     def concepts(self) -> NDArray[np.float32]: ...
 
 

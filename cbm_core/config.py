@@ -9,7 +9,7 @@ from cbm_core.methods import MethodConfig, method_type
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
-Augment = Literal["none", "flip", "shift-flip", "crop-flip"]
+Augment = Literal["none", "flip", "shift", "shift-flip", "crop-flip", "jitter-crop-flip"]
 Precision = Literal["auto", "bf16", "fp32"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -19,7 +19,7 @@ OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
 
 def default_crop_fraction(augment: str) -> float:
     """Random crops enlarge objects, so a model trained on them is tested on a centre crop."""
-    return 0.875 if augment == "crop-flip" else 1.0
+    return 0.875 if "crop" in augment else 1.0
 
 
 class BackboneConfig(Record):
@@ -28,6 +28,8 @@ class BackboneConfig(Record):
     frozen: bool = False
     train_from: str | None = None
     norm: Literal["batch", "sync", "group"] = "batch"
+    auxiliary_weight: float = Field(default=0, ge=0)
+    pixel_statistics: Literal["weights", "data"] = "weights"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -72,15 +74,28 @@ class ScheduleConfig(Record):
         return self
 
 
+class SubsetConfig(Record):
+    fraction: float = Field(default=1, gt=0, le=1)
+    per_class: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.fraction < 1 and self.per_class:
+            raise ValueError("set only one of subset.fraction and subset.per_class")
+        return self
+
+
 class RunConfig(Record):
     method: SerializeAsAny[MethodConfig]
     backbone: BackboneConfig = BackboneConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    subset: SubsetConfig = SubsetConfig()
     seed: Seed = 0
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
     select: Literal["auto", "last", "accuracy", "nll", "rmse", "mae", "concept_error", "concept_rmse"] = "auto"
+    retrain: bool = False
     batch_size: PositiveInt = 64
     micro_batch_size: PositiveInt | None = None
     drop_last: bool = False

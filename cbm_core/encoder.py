@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from cbm_core.backbones import create_backbone
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
-from cbm_core.norms import BatchNorm, use_group_norm, use_sync_norm
+from cbm_core.norms import running_statistics, use_group_norm, use_sync_norm
+
+
+def unit_range(image: Tensor) -> Tensor:
+    return image.float() / _white(image)
+
+
+def _white(image: Tensor) -> int:
+    """Integer pixels span their type's range, and floating-point ones 0 to 1."""
+    return 1 if image.is_floating_point() else torch.iinfo(image.dtype).max
 
 
 class Encoder(nn.Module):
@@ -22,8 +31,9 @@ class Encoder(nn.Module):
         self.config = config
         self.bf16 = False
         self._synced = False
-        backbone = create_backbone(config.name, config.pretrained and fetch_weights, image_size)
-        self.network = backbone.network
+        auxiliary = config.auxiliary_weight > 0 and not config.frozen
+        backbone = create_backbone(config.name, config.pretrained and fetch_weights, image_size, auxiliary)
+        self.network, self.auxiliary_width = backbone.network, backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
         self.width = self._measure_width(image_size)
@@ -31,8 +41,14 @@ class Encoder(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(backbone.std).view(3, 1, 1))
         self.register_buffer("feature_mean", torch.zeros(self.width))
         self.register_buffer("feature_std", torch.ones(self.width))
-        self._frozen_modules = self._freeze()
-        self.train()
+        self._freeze(self._paths() if config.frozen else self._paths_before(config.train_from))
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(p.requires_grad for p in self.network.parameters())
+
+    def freeze(self) -> None:
+        self._freeze(self._paths())
 
     def place(self, device: torch.device, precision: Precision, ranks: int) -> None:
         """Adapt to the hardware. The names and shapes of the weights stay as they are."""
@@ -54,27 +70,31 @@ class Encoder(nn.Module):
         features = image if image.ndim == 2 else self.backbone_output(image)
         return (features - self.feature_mean) / self.feature_std
 
-    def backbone_output(self, image: Tensor) -> Tensor:
-        """Integer pixels span their type's range, and floating-point ones 0 to 1."""
-        if image.shape[0] >= 2 or self._synced:
-            return self._run(image)
-        # One image has no batch statistics, and many networks refuse none at all.
-        norms = [module for module in self.network.modules() if isinstance(module, BatchNorm) and module.training]
-        for norm in norms:
-            norm.training = False
-        features = self._run(image if len(image) else image.new_zeros(1, *image.shape[1:]))
-        for norm in norms:
-            norm.training = True
-        return features[: len(image)]
+    def with_auxiliary(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The features, and those of the auxiliary tower if there is one."""
+        if not self.auxiliary_width:
+            return self(image), None
+        features, auxiliary = self._run(image, auxiliary=True)
+        return features, auxiliary
 
-    def _run(self, image: Tensor) -> Tensor:
-        white = 1 if image.is_floating_point() else torch.iinfo(image.dtype).max
-        scale = 1 / (white * self.pixel_std)
+    def backbone_output(self, image: Tensor) -> Tensor:
+        return self._run(image, auxiliary=False)[0]
+
+    def _run(self, image: Tensor, auxiliary: bool) -> list[Tensor]:
+        count = image.shape[0]
+        if not count and not self._synced:  # many networks refuse an empty batch
+            image = image.new_zeros(1, *image.shape[1:])
+        scale = 1 / (_white(image) * self.pixel_std)
         pixels = torch.addcmul(-self.pixel_mean / self.pixel_std, image.float(), scale)
-        # Only the backbone runs in bf16: heads and losses cost little and need the precision.
-        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
-            features: Tensor = self.network(pixels.contiguous(memory_format=torch.channels_last))
-        return features.float()
+        if self.auxiliary_width:
+            self.network.aux_logits = auxiliary  # type: ignore[assignment]
+        with (
+            running_statistics(self.network, when=count < 2 and not self._synced),
+            # Only the backbone runs in bf16: heads and losses cost little and need the precision.
+            torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16),
+        ):
+            output = self.network(pixels.contiguous(memory_format=torch.channels_last))
+        return [features[:count].float() for features in (output if auxiliary else [output])]
 
     def _measure_width(self, image_size: int) -> int:
         try:
@@ -82,19 +102,24 @@ class Encoder(nn.Module):
                 output = self.network.eval()(torch.zeros(1, 3, image_size, image_size))
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"{self.config.name} does not take image_size={image_size}: {error}") from None
+        output = output[0] if self.auxiliary_width else output
         if output.ndim != 2:
             raise UserError(f"{self.config.name} gives a feature map, not one pooled vector per image.")
         return int(output.shape[1])
 
-    def _freeze(self) -> list[str]:
-        """Freeze all modules, or those before `train_from`, and return their paths."""
-        paths = [path for path, _ in self.network.named_modules()]
-        start = self.config.train_from
+    def _paths(self) -> list[str]:
+        return [path for path, _ in self.network.named_modules()]
+
+    def _paths_before(self, start: str | None) -> list[str]:
+        paths = self._paths()
         if start is not None and start not in paths:
             blocks = [path for path in paths if path and path.count(".") <= start.count(".")]
             raise UserError(f"backbone.train_from: {self.config.name} has no {start!r}. {suggest(start, blocks)}")
-        frozen = paths if self.config.frozen else paths[: paths.index(start or "")]
-        for path in frozen:
+        return paths[: paths.index(start or "")]
+
+    def _freeze(self, paths: list[str]) -> None:
+        self._frozen_modules = paths
+        for path in paths:
             for parameter in self.network.get_submodule(path).parameters(recurse=False):
                 parameter.requires_grad_(False)
-        return frozen
+        self.train()

@@ -20,6 +20,7 @@ from cbm_core.tensor_files import Tensors, snapshot
 
 # Epochs on stored features can be shorter than a checkpoint's write.
 MOST_TIME_ON_CHECKPOINTS = 0.05
+UNSHOWN = ("concept_f1", "concept_auc")  # to keep an epoch on one line
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,9 @@ class Loop:
         self._saved_at = time.monotonic()
         self._seconds_to_save = 0.0
 
-    def run(self) -> Cursor:
+    def run(self, stop_after: int | None = None) -> Cursor:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
+        self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
         while not self._is_over():
             epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
@@ -69,7 +71,7 @@ class Loop:
         epochs_done = self.cursor.step // self.steps_per_epoch
         patience = self.config.patience if self.metric else None
         is_stale = patience is not None and epochs_done - self.cursor.improved_epoch >= patience
-        return is_stale or epochs_done >= self.config.epochs
+        return is_stale or epochs_done >= self.epochs
 
     def _train_epoch(self, epoch: int, start: int) -> float:
         """Return the last logged loss."""
@@ -80,8 +82,8 @@ class Loop:
             lr = learning_rate(config, cursor.step, self.steps_per_epoch)
             self.meter.add(self.stepper.step(batch, cursor.step, lr), batch.global_size)
             cursor.step += 1
-            detail = f"epoch {epoch + 1}/{config.epochs}, {self.meter.images_per_second:,.0f} images/s"
-            self.emit(Progress(config.method.name, cursor.step, config.epochs * self.steps_per_epoch, detail))
+            detail = f"epoch {epoch + 1}/{self.epochs}, {self.meter.images_per_second:,.0f} images/s"
+            self.emit(Progress(config.method.name, cursor.step, self.epochs * self.steps_per_epoch, detail))
 
             ends_epoch = cursor.step % self.steps_per_epoch == 0
             logs = ends_epoch or cursor.step % config.log_every == 0
@@ -95,15 +97,17 @@ class Loop:
         return values["train/loss"]
 
     def _close_epoch(self, epoch: int, loss: float) -> None:
-        summary = f"epoch {epoch:>{len(str(self.config.epochs))}}/{self.config.epochs}  loss {loss:.4f}"
+        summary = f"epoch {epoch:>{len(str(self.epochs))}}/{self.epochs}  loss {loss:.4f}"
         self.ranks.share_buffers(self.method)
         if not self._weights_are_finite():
             raise self._diverged()
         if self.data.val:
-            metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks)
+            metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks).metrics
             del metrics["count"]
             self._record({f"val_curve/{name}": value for name, value in metrics.items()})
-            summary += "  val " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            summary += "  val " + "  ".join(
+                f"{name} {value:.4f}" for name, value in metrics.items() if name not in UNSHOWN
+            )
             if self.metric:
                 self._keep_if_best(epoch, self.metric, metrics)
         if not self.metric:

@@ -1,7 +1,8 @@
 """Replacements for batch norm that do not depend on how a batch is cut between ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-__all__ = ["BatchNorm", "use_group_norm", "use_sync_norm"]
+__all__ = ["BatchNorm", "running_statistics", "use_group_norm", "use_sync_norm"]
 
 
 class _FusedActivation(nn.Module):
@@ -78,6 +79,19 @@ class _CpuSyncNorm(BatchNorm, _FusedActivation):
         centred = inputs.movedim(1, -1) - mean.float()
         normalised = centred * (self.weight * (variance + self.eps).rsqrt().float()) + self.bias
         return self._activate(normalised.movedim(-1, 1).to(inputs.dtype))
+
+
+@contextmanager
+def running_statistics(network: nn.Module, when: bool) -> Iterator[None]:
+    """For a batch of one image, which has no statistics of its own."""
+    norms = [m for m in network.modules() if isinstance(m, BatchNorm) and m.training] if when else []
+    for norm in norms:
+        norm.training = False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.training = True
 
 
 def use_group_norm(network: nn.Module) -> None:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from cbm_core.events import Emit, ignore
+
 T = TypeVar("T")
 
 
@@ -47,3 +49,12 @@ class Ranks:
         if self.size > 1:
             for buffer in module.buffers():
                 dist.broadcast(buffer, src=0)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a job is given on each rank."""
+
+    ranks: Ranks
+    threads: int
+    emit: Emit = ignore

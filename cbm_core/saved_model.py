@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
@@ -12,10 +13,17 @@ from cbm_core.errors import UserError
 from cbm_core.files import PathLike, local_path, read_versioned, write_json
 from cbm_core.method import Method, Predictor
 from cbm_core.methods import method_type
+from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 from cbm_core.tensor_files import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
+
+
+def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
+    for encoder in [module for module in model.modules() if isinstance(module, Encoder)]:
+        encoder.place(ranks.device, config.precision, ranks.size)
+    model.to(ranks.device)
 
 
 def create_method(config: RunConfig, schema: Schema, fetch_weights: bool = True) -> Method[Any]:
@@ -48,6 +56,7 @@ class SavedModel:
             },
             "config": self.config.model_dump(mode="json"),
             "schema": self.schema.model_dump(mode="json"),
+            **self.predictor.card(),
         }
         write_json(folder / "model.json", card)
 

@@ -10,9 +10,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from cbm_core.events import Progress, ignore
-from cbm_core.ranks import Ranks
+from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.cluster import LOOPBACK
-from cbm_distributed.worker import Worker
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["cbm_distributed.worker", "torch._dynamo"])

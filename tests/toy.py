@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore
-from cbm_core.ranks import Ranks
-from cbm_distributed.worker import Worker, train_run
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.worker import train_run
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.pack import pack
 

@@ -1,23 +1,28 @@
 """A backbone and one linear output: the papers' "no bottleneck" and "no PI"."""
 
+from torch import Tensor
+
 from cbm_core.batch import Batch
 from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor
-from cbm_core.method import Loss, Method
+from cbm_core.heads import DirectPredictor, LabelHead, label_loss
+from cbm_core.method import Loss, Prediction, Supervised
 from cbm_core.methods import MethodConfig
 from cbm_core.schema import Schema
 
 
-class Baseline(Method[MethodConfig]):
-    predictor: DirectPredictor
-
+class Baseline(Supervised[MethodConfig]):
     def __init__(self, config: MethodConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
+        self.label = schema.label
         self.predictor = DirectPredictor(encoder, schema.label)
+        if encoder.auxiliary_width:
+            self.auxiliary = LabelHead(encoder.auxiliary_width, schema.label)
 
-    def forward(self, batch: Batch) -> dict[str, Loss]:
-        output = batch.per_row(self.predictor(batch.image).label)
-        return {"label": Loss(batch.mean(self.predictor.head.loss(output, batch.label)))}
+    def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        return {"label": Loss(label_loss(self.label, rows.label, batch))}
+
+    def from_auxiliary(self, features: Tensor) -> Prediction:
+        return Prediction(self.auxiliary(features))
 
 
 METHOD = Baseline

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from cbm_core.batch import Batch
 from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, LabelHead, OneHot
+from cbm_core.heads import DirectPredictor, LabelHead, OneHot, label_loss
 from cbm_core.method import Loss, Method
 from cbm_core.methods import MethodConfig
 from cbm_core.schema import Schema
@@ -52,8 +52,8 @@ class Tram(Method[TramConfig]):
         with_privileged = self.tower(batch.per_row(features), batch.privileged)
         image_only = batch.per_row(head(features.detach()))
         return {
-            "tower": Loss(batch.mean(head.loss(with_privileged, batch.label))),
-            "label": Loss(batch.mean(head.loss(image_only, batch.label)), self.config.head_weight),
+            "tower": Loss(label_loss(head.label, with_privileged, batch)),
+            "label": Loss(label_loss(head.label, image_only, batch), self.config.head_weight),
         }
 
 

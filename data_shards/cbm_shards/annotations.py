@@ -63,6 +63,19 @@ class Annotations:
                 privileged[np.isnan(reals), position] = UNKNOWN
         return cls(first_row, label, concepts, privileged)
 
+    def take(self, samples: Indices) -> "Annotations":
+        owner, rows = self._rows_of(samples)
+        first_row = np.searchsorted(owner, np.arange(len(samples) + 1))
+        return Annotations(first_row, self.label[rows], self.concepts[rows], self.privileged[rows])
+
+    def followed_by(self, other: "Annotations") -> "Annotations":
+        return Annotations(
+            np.concatenate([self.first_row, other.first_row[1:] + self.first_row[-1]]),
+            np.concatenate([self.label, other.label]),
+            np.concatenate([self.concepts, other.concepts]),
+            np.concatenate([self.privileged, other.privileged]),
+        )
+
     def batch(self, image: torch.Tensor, samples: Indices, global_batch: Indices) -> Batch:
         """Every rank holds all annotations, so it counts the global batch's without asking the others."""
         owner, rows = self._rows_of(samples)

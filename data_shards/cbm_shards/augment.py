@@ -5,34 +5,44 @@ from typing import NamedTuple
 import numpy as np
 
 from cbm_core.config import Augment
-from cbm_shards.draws import Indices, uniform
+from cbm_shards.draws import Indices, Reals, uniform
 
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
-MOST_SHIFT = 1 / 8
+MOST_SHIFT = {"shift": 0.05, "shift-flip": 1 / 8}
+BRIGHTNESS = (1 - 32 / 255, 1 + 32 / 255)
+SATURATION = (0.5, 1.5)
+LUMA = np.array([0.299, 0.587, 0.114])
 
 
 class View(NamedTuple):
     crop: tuple[int, int, int, int] | None  # left, top, width, height; None is the evaluation view
     shift: tuple[int, int] | None  # right and down, in output pixels
     flip: bool
+    colour: Reals | None  # a 3×3 map of RGB
 
 
 def plan_views(
     augment: Augment, size: int, seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices
 ) -> list[View]:
-    if augment == "none":
-        return [View(None, None, False)] * len(samples)
+    steps = augment.split("-")
     crops = shifts = [None] * len(samples)
-    if augment == "crop-flip":
+    flips: list[bool] = [False] * len(samples)
+    colours: list[Reals | None] = [None] * len(samples)
+    if "crop" in steps:
         crops = random_crops(seed, epoch, samples, widths, heights).tolist()
-    if augment == "shift-flip":
-        reach = round(size * MOST_SHIFT)
+    if "shift" in steps:
+        reach = round(size * MOST_SHIFT[augment])
         draws = uniform("shift", seed, epoch, samples[:, None], np.arange(2))
         shifts = ((draws * (2 * reach + 1)).astype(int) - reach).tolist()
-    flips = (uniform("flip", seed, epoch, samples) < 0.5).tolist()
-    return list(map(View, crops, shifts, flips))
+    if "flip" in steps:
+        flips = (uniform("flip", seed, epoch, samples) < 0.5).tolist()
+    if "jitter" in steps:
+        brightness = np.interp(uniform("brightness", seed, epoch, samples), (0, 1), BRIGHTNESS)
+        saturation = np.interp(uniform("saturation", seed, epoch, samples), (0, 1), SATURATION)
+        colours = [b * (s * np.eye(3) + (1 - s) * LUMA) for b, s in zip(brightness, saturation, strict=True)]
+    return list(map(View, crops, shifts, flips, colours))
 
 
 def random_crops(seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices) -> Indices:

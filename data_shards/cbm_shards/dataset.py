@@ -1,6 +1,5 @@
 """A packed data set, opened for reading."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,26 +13,8 @@ from cbm_core.files import PathLike, file_checksum, local_path
 from cbm_core.schema import Schema
 from cbm_shards.annotations import Annotations
 from cbm_shards.manifest import Split, StoredFile, read_manifest
-
-# One entry per image. Width and height are as stored, before the EXIF orientation is applied.
-INDEX_FIELDS = np.dtype(
-    [
-        ("shard", np.int32),
-        ("offset", np.int64),
-        ("size", np.int64),
-        ("crc32", np.uint32),
-        ("width", np.int32),
-        ("height", np.int32),
-        ("orientation", np.int8),
-        ("height_offset", np.int32),  # where a plain JPEG's header states its height; 0 for any other image
-    ]
-)
-
-
-@dataclass(frozen=True)
-class SplitTables:
-    index: NDArray[np.void]
-    annotations: Annotations
+from cbm_shards.samples import INDEX_FIELDS, Samples
+from cbm_shards.source import visibility_column
 
 
 class Dataset:
@@ -42,24 +23,25 @@ class Dataset:
         self.folder = local_path(path)
         self.manifest = read_manifest(self.folder)
         self.schema = schema or self.manifest.columns
-        self._tables: dict[str, SplitTables] = {}
+        self._samples: dict[str, Samples] = {}
 
     def split(self, name: str) -> Split:
         if name not in self.manifest.splits:
             raise UserError(f"{self.folder} has no {name!r} split. {suggest(name, self.manifest.splits)}")
         return self.manifest.splits[name]
 
-    def tables(self, name: str) -> SplitTables:
+    def samples(self, name: str) -> Samples:
         """The index and the encoded annotations, read once and shared by all loaders and threads."""
-        if name not in self._tables:
+        if name not in self._samples:
             split = self.split(name)
             stored = pq.read_table(self._checked(split.index), columns=list(INDEX_FIELDS.names or ()))
             index = np.empty(split.images, INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
             annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
-            self._tables[name] = SplitTables(index, annotations)
-        return self._tables[name]
+            paths = [str(self.folder / shard.path) for shard in split.shards]
+            self._samples[name] = Samples(index, annotations, paths, self.manifest.bit_depth)
+        return self._samples[name]
 
     def image_names(self, name: str) -> pa.ChunkedArray:
         return pq.read_table(self._checked(self.split(name).index), columns=["image"])["image"]
@@ -67,6 +49,15 @@ class Dataset:
     def rows(self, name: str) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""
         return pq.read_table(self._checked(self.split(name).annotations))
+
+    def is_invisible(self, name: str) -> NDArray[np.bool_]:
+        """(rows, concepts): where the concept is known not to be visible in the image."""
+        rows = self.rows(name)
+        flags = np.zeros((len(rows), len(self.schema.concepts)), np.bool_)
+        for position, concept in enumerate(self.schema.concepts):
+            if (column := visibility_column(concept.name)) in rows.column_names:
+                flags[:, position] = rows[column].fill_null(1).to_numpy() == 0
+        return flags
 
     def verify(self, checksums: bool, emit: Emit = ignore) -> None:
         """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""

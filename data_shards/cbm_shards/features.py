@@ -7,42 +7,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
-from cbm_core.events import Emit, Progress
+from cbm_core.events import Progress
 from cbm_core.files import atomic
-from cbm_core.ranks import Ranks
+from cbm_core.ranks import Worker
 from cbm_core.stages import Stage
 from cbm_core.tensor_files import tensors_checksum
 from cbm_shards.dataset import Dataset
 from cbm_shards.loader import ChosenSamples
+from cbm_shards.samples import Features
 
 VERSION = 1
 # Both are fixed, so that the features are the same whatever the run's batch size and workers.
 BATCH_SIZE = 32
 BATCHES_PER_PART = 8
 
-Features = NDArray[np.float32]
-
 
 def stored_features(
-    encoder: Encoder,
-    config: RunConfig,
-    dataset: Dataset,
-    split: str,
-    store: Path,
-    ranks: Ranks,
-    threads: int,
-    emit: Emit,
+    encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Path, worker: Worker
 ) -> Features:
     """The backbone's output for every image of the split, mapped from disk."""
+    ranks, emit = worker.ranks, worker.emit
     inputs = {
         "version": VERSION,
         "images": dataset.split(split).images_fingerprint,
         "backbone": config.backbone.name,
         "weights": tensors_checksum(encoder.network.state_dict()),
+        "pixels": [encoder.pixel_mean.tolist(), encoder.pixel_std.tolist()],
         "image_size": config.image_size,
         "crop_fraction": config.crop_fraction,
         "bf16": encoder.bf16,
@@ -57,11 +50,10 @@ def stored_features(
         left = ranks.from_leader([start for start, path in parts.items() if not path.exists()])
         own = left[ranks.rank :: ranks.size]
         loader = ChosenSamples(
-            dataset,
-            split,
+            dataset.samples(split),
             image_size=config.image_size,
             crop_fraction=config.crop_fraction,
-            threads=threads,
+            threads=worker.threads,
             pin_memory=ranks.device.type == "cuda",
         )
         batches = loader.read(

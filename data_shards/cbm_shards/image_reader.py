@@ -38,6 +38,8 @@ class ImageReader:
             pixels = cv2.resize(crop, out.shape[:2], interpolation=cv2.INTER_LINEAR)
         if pixels.dtype != out.dtype:  # an 8-bit image among 16-bit ones: white stays white
             pixels = pixels.astype(np.uint16) * 257
+        if view.colour is not None:
+            pixels = cv2.transform(pixels, view.colour)
         if view.shift:
             translation = np.array([[1, 0, view.shift[0]], [0, 1, view.shift[1]]], np.float32)
             pixels = cv2.warpAffine(pixels, translation, out.shape[:2], flags=cv2.INTER_NEAREST)

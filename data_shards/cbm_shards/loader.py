@@ -7,7 +7,6 @@ from typing import cast, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from cbm_core.batch import Batch
 from cbm_core.config import Augment, default_crop_fraction
@@ -19,6 +18,7 @@ from cbm_shards.draws import Indices
 from cbm_shards.image_reader import ImageReader
 from cbm_shards.order import EpochPlan, share, shuffled_order, stream_count
 from cbm_shards.parallel import run_ahead, usable_cores
+from cbm_shards.samples import Samples
 
 BATCHES_AHEAD = 3
 Job = tuple[Batch, list[Callable[[], None]]]
@@ -33,7 +33,7 @@ class Loader:
 
     def __init__(
         self,
-        data: PathLike | Dataset,
+        data: PathLike | Samples,
         split: str = "train",
         *,
         batch_size: int = 64,
@@ -62,19 +62,17 @@ class Loader:
         if not 0 < crop_fraction <= 1:
             raise UserError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}.")
 
-        dataset = data if isinstance(data, Dataset) else Dataset(data)
-        shards = dataset.split(split).shards
-        self._tables = dataset.tables(split)
-        self._shard_sizes = [shard.images for shard in shards]
-        self._reader = ImageReader([str(dataset.folder / shard.path) for shard in shards], crop_fraction)
-        self._dtype = torch.uint16 if dataset.manifest.bit_depth == 16 else torch.uint8
+        self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
+        self._shard_sizes = np.bincount(self._samples.index["shard"]).tolist()
+        self._reader = ImageReader(self._samples.shard_paths, crop_fraction)
+        self._dtype = torch.uint16 if self._samples.bit_depth == 16 else torch.uint8
         self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)
         self._seed, self._rank, self._world_size, self._pin_memory = seed, rank, world_size, pin_memory
         self._shuffle = split == "train" if shuffle is None else shuffle
-        self._streams = stream_count(streams, len(shards), batch_size)
+        self._streams = stream_count(streams, len(self._shard_sizes), batch_size)
         self._next_epoch = 0
 
-        images = len(self._tables.index)
+        images = len(self._samples.index)
         self._steps = images // batch_size if drop_last else math.ceil(images / batch_size)
         if not self._steps:
             raise UserError(f"drop_last leaves nothing: batch_size is {batch_size}, and {split} has {images} images.")
@@ -92,10 +90,15 @@ class Loader:
             order = shuffled_order(self._shard_sizes, self._streams, self._seed, epoch)
             plan = EpochPlan(order, self._batch_size, self._streams)
         else:
-            plan = EpochPlan(np.arange(len(self._tables.index)), self._batch_size)
+            plan = EpochPlan(np.arange(len(self._samples.index)), self._batch_size)
         return self._load(map(plan.global_batch, range(start, self._steps)), epoch)
 
     def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
+        if (features := self._samples.features) is not None:
+            for global_batch in global_batches:
+                samples = share(global_batch, self._rank, self._world_size)
+                yield self._samples.annotations.batch(torch.from_numpy(features[samples]), samples, global_batch)
+            return
         jobs = (self._job(global_batch, epoch) for global_batch in global_batches)
         for batch, _ in run_ahead(jobs, self._threads, BATCHES_AHEAD):
             yield batch
@@ -103,7 +106,7 @@ class Loader:
     def _job(self, global_batch: Indices, epoch: int) -> Job:
         """A batch whose pixels are still to come, and the tasks that fill them in."""
         samples, size = share(global_batch, self._rank, self._world_size), self._image_size
-        entries = self._tables.index[samples]
+        entries = self._samples.index[samples]
         on_its_side = entries["orientation"] >= 5
         widths = np.where(on_its_side, entries["height"], entries["width"]).astype(np.int64)
         heights = np.where(on_its_side, entries["width"], entries["height"]).astype(np.int64)
@@ -113,7 +116,7 @@ class Loader:
         pixels = torch.empty(len(samples), size, size, 3, dtype=self._dtype, pin_memory=self._pin_memory)
         each = max(1, math.ceil(len(samples) / self._threads))
         parts = [slice(start, start + each) for start in range(0, len(samples), each)]
-        batch = self._tables.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
+        batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
         render = self._reader.render_all
         return batch, [partial(render, entries[part].tolist(), views[part], pixels.numpy()[part]) for part in parts]
 
@@ -123,14 +126,3 @@ class ChosenSamples(Loader):
 
     def read(self, batches: Iterable[Indices]) -> Iterator[Batch]:
         return self._load(batches, epoch=0)
-
-
-class FeatureLoader(Loader):
-    """The same batches in the same order, with a frozen backbone's stored output in place of the pixels."""
-
-    features: NDArray[np.float32]
-
-    def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
-        for global_batch in global_batches:
-            samples = share(global_batch, self._rank, self._world_size)
-            yield self._tables.annotations.batch(torch.from_numpy(self.features[samples]), samples, global_batch)

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbm_core.files import atomic, file_checksum
-from cbm_shards.dataset import INDEX_FIELDS
 from cbm_shards.intake import StoredImage
 from cbm_shards.manifest import Shard, Split, StoredFile
+from cbm_shards.samples import INDEX_FIELDS
 
 FOLDERS = ("shards", "index", "annotations")
 
@@ -78,7 +78,7 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
     for column, value in row.items():
         role, name = column.split("/", 1)
         is_missing = isinstance(value, float) and math.isnan(value)
-        annotation["concepts" if role == "concept" else role][name] = None if is_missing else value
+        annotation.setdefault("concepts" if role == "concept" else role, {})[name] = None if is_missing else value
     return annotation
 
 

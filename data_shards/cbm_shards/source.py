@@ -22,6 +22,10 @@ def privileged_column(name: str) -> str:
     return f"privileged/{name}"
 
 
+def visibility_column(name: str) -> str:
+    return f"visible/{name}"
+
+
 @dataclass(frozen=True)
 class Source:
     """`rows` has image, split, label and the schema's columns. Text is categorical, and missing is NaN."""
@@ -30,19 +34,24 @@ class Source:
     schema: Schema
     read_image: Callable[[str], bytes]
     total_bytes: int
+    notes: tuple[str, ...] = ()  # what the importer left out or filled in, for the user to read
 
 
 def fit_schema(
-    rows: pd.DataFrame, label_name: str, concepts: Mapping[str, ConceptKind], privileged: Mapping[str, PrivilegedKind]
+    rows: pd.DataFrame,
+    label_name: str,
+    concepts: Mapping[str, ConceptKind],
+    privileged: Mapping[str, PrivilegedKind],
+    test_only: bool = False,
 ) -> Schema:
     """Names of classes and concept categories come from all rows; every statistic from training rows alone."""
-    is_train = rows["split"] == "train"
+    is_train = rows["split"] == ("test" if test_only else "train")  # a test set is scored by its model's statistics
     if not is_train.any():
         counts = ", ".join(f"{count:,} {name}" for name, count in rows["split"].value_counts().items() if count)
-        raise UserError(f"The train split is empty: the rows are {counts}.")
+        raise UserError(f"The train split is empty: the rows are {counts}. For a test set alone, use --test-only.")
     if isinstance(rows["label"].dtype, pd.CategoricalDtype):
         label = Label(name=label_name, classes=_names(rows["label"]))
-        if len(label.classes) < 2:
+        if len(label.classes) < 2 and not test_only:
             raise UserError(f"{label_name} has the one class {label.classes[0]!r}. At least two are needed.")
     else:
         mean, std = _mean_and_std(rows["label"][is_train])

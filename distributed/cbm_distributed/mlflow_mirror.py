@@ -4,11 +4,13 @@ import json
 import time
 from collections import defaultdict
 from contextlib import nullcontext
+from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
+from cbm_core.events import Point
 from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking import SAVED_VIEW, sqlite_path
 
@@ -41,7 +43,7 @@ class Mirror:
         opened, self._opened = self._opened, None
         client, run_id = opened or self._open(record)
         points, offset = self.folder.history(self._offset)
-        self._log(client, run_id, [(p.step, p.time, p.values) for p in points])
+        self._log(client, run_id, points)
         self._offset = offset
         if is_last:
             self._close(client, run_id, record)
@@ -61,10 +63,10 @@ class Mirror:
         if record.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
 
-        tags = {"mlflow.source.name": "cbm train", "run_folder": str(self.folder.path), **record.environment}
+        tags = {"mlflow.source.name": "cbm", "run_folder": str(self.folder.path), **record.environment}
         params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
-        if not (run.inputs and run.inputs.dataset_inputs):
+        if record.data and not (run.inputs and run.inputs.dataset_inputs):
             source = json.dumps({"uri": record.data})
             dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], "local", source)
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
@@ -82,12 +84,12 @@ class Mirror:
             client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
 
-    def _log(self, client: MlflowClient, run_id: str, points: list[tuple[int, float, dict[str, float]]]) -> None:
+    def _log(self, client: MlflowClient, run_id: str, points: list[Point]) -> None:
         metrics = [
-            Metric(key, value, _ms(moment), step)
-            for step, moment, values in points
-            for key, value in values.items()
-            if step not in self._delivered[key]
+            Metric(key, value, _ms(point.time), point.step)
+            for point in points
+            for key, value in point.values.items()
+            if point.step not in self._delivered[key]
         ]
         if metrics:
             client.log_batch(run_id, metrics)
@@ -98,9 +100,15 @@ class Mirror:
         ended = record.ended or time.time()
         if (results := self.folder.metrics()) is not None:
             final = {f"{split}/{name}": value for split, values in results.items() for name, value in values.items()}
-            self._log(client, run_id, [(0, ended, final)])
+            self._log(client, run_id, [Point(0, ended, final)])
             for name, folder in ARTIFACTS.items():
-                client.log_artifact(run_id, str(self.folder.path / name), folder)
+                path = self.folder.path / name
+                sizes = {Path(file.path).name: file.file_size for file in client.list_artifacts(run_id, folder)}
+                if sizes.get(name) != path.stat().st_size:  # each analysis ends here too, and a model is large
+                    client.log_artifact(run_id, str(path), folder)
+        if self.folder.analyses.is_dir():
+            self._log(client, run_id, self.folder.analysis_points())
+            client.log_artifacts(run_id, str(self.folder.analyses), "analyses")
         if record.error:
             client.set_tag(run_id, "error", record.error[:2000])
         elif "error" in client.get_run(run_id).data.tags:

@@ -20,12 +20,11 @@ from ray.train.torch.config import _TorchBackend
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Progress, ignore
-from cbm_core.ranks import Ranks
+from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.cluster import is_embedded
 from cbm_distributed.mailbox import Mailbox
 from cbm_distributed.resources import Resources
-from cbm_distributed.worker import Worker
 
 T = TypeVar("T")
 POLL_SECONDS = 0.25

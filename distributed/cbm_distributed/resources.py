@@ -10,8 +10,7 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.ranks import Ranks
-from cbm_distributed.worker import Worker
+from cbm_core.ranks import Ranks, Worker
 from cbm_shards.parallel import usable_cores
 
 T = TypeVar("T")

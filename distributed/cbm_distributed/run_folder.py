@@ -20,7 +20,8 @@ class RunRecord(Record):
     experiment: str
     started: float
     settings: dict[str, Any]  # the config's identity, the data's fingerprint and the weights' checksum
-    data: str
+    data: str | None = None
+    stages: str | None = None  # the store, where it lies outside the run
     environment: dict[str, str]
     status: Status = "RUNNING"
     ended: float | None = None
@@ -42,6 +43,14 @@ class RunFolder:
         """None until the run is finished."""
         path = self.path / "metrics.json"
         return read_json(path) if path.is_file() else None
+
+    @property
+    def analyses(self) -> Path:
+        return self.path / "analyses"
+
+    def analysis_points(self) -> list[Point]:
+        documents = [read_versioned(path, FORMAT_VERSION) for path in sorted(self.analyses.glob("*.json"))]
+        return [Point(**point) for document in documents for point in document["points"]]
 
     def history(self, offset: int = 0) -> tuple[list[Point], int]:
         """The whole lines after a byte offset, and the offset after them."""

@@ -12,10 +12,10 @@ import toy
 from cbm_core import Diverged, UserError, load_model
 from cbm_core.encoder import Encoder
 from cbm_core.events import Notice, Point
-from cbm_core.ranks import Ranks
+from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import create_method
 from cbm_core.stepper import Stepper
-from cbm_distributed.worker import Worker, train_run
+from cbm_distributed.worker import train_run
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 from local_ranks import Crash, CrashAt

@@ -110,7 +110,7 @@ def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
 
 def test_concept_biases_start_at_the_training_frequencies(data):
     method, known = built(data, "joint"), [row for row in toy.rich_rows() if row["split"] == "train"]
-    method.prepare(Dataset(data).tables("train").annotations)
+    method.prepare(Dataset(data).samples("train").annotations)
     red = np.array([sum(row["is_red"] == value for row in known) + 1 for value in (0, 1)])
     tones = np.array([sum(row["tone"] == tone for row in known) + 1 for tone in ("cold", "fresh", "warm")])
     start = method.predictor.layout.probabilities(method.predictor.concept_head.bias.detach()[None])[0]

@@ -57,7 +57,7 @@ def test_max_side_shrinks_only_larger_images(tmp_path):
     data = toy.packed(tmp_path, rows, max_side=50, split="split")
     stored = {json.loads(sample["json"])["image"]: sample["jpg"] for sample in stock_reader(data, "train")}
     assert stored["small.jpg"] == (tmp_path / "source/small.jpg").read_bytes()
-    assert (50, 25) in Dataset(data).tables("train").index[["width", "height"]].tolist()
+    assert (50, 25) in Dataset(data).samples("train").index[["width", "height"]].tolist()
 
 
 def test_every_unreadable_image_is_named_and_nothing_is_left(tmp_path):

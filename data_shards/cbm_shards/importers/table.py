@@ -36,6 +36,7 @@ class TableOptions:
     val_fraction: float | None = None
     test_fraction: float | None = None
     seed: int = 0
+    test_only: bool = False
 
 
 def import_table(path: Path, options: TableOptions) -> Source:
@@ -44,7 +45,7 @@ def import_table(path: Path, options: TableOptions) -> Source:
     problems.raise_if_any()
 
     root = options.root or path.parent
-    images, total_bytes = _images(table.column(options.image), root, problems)
+    images, total_bytes = image_paths(table.column(options.image), root, problems)
     columns = {"image": images, "label": _labels(table.column(options.label), options.regression, problems)}
     for kinds, stored_name in ((concepts, concept_column), (privileged, privileged_column)):
         for name, kind in kinds.items():
@@ -63,7 +64,7 @@ def import_table(path: Path, options: TableOptions) -> Source:
     problems.raise_if_any()
 
     rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
-    schema = fit_schema(rows, options.label, concepts, privileged)
+    schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
     return Source(rows, schema, lambda name: (root / name).read_bytes(), total_bytes)
 
 
@@ -101,7 +102,7 @@ def _assign_columns(
     return concepts, privileged
 
 
-def _images(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.Series, int]:
+def image_paths(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.Series, int]:
     """Normalised paths, so that `./a.jpg` and `a.jpg` are one image, and their total size."""
     cells.report(column, column == "", f"{column.name} is blank", "", problems)
     images = cells.rename_values(column, lambda text: text and os.path.normpath(text.replace("\\", "/")))
@@ -150,6 +151,10 @@ def _check_together(keys: pd.Series, values: pd.Series, fault: str, problems: Pr
 
 
 def _final_splits(given: pd.Series | None, units: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:
+    if options.test_only:
+        if given is not None or options.val_fraction or options.test_fraction:
+            raise UserError("--test-only puts every row in the test split. Drop --split and the fractions.")
+        return pd.Series("test", units.index, pd.CategoricalDtype(SPLITS))
     asked = {"val": options.val_fraction, "test": options.test_fraction}
     defaults = DEFAULT_FRACTIONS if given is None else dict.fromkeys(asked, 0.0)
     fractions = {name: defaults[name] if part is None else part for name, part in asked.items()}

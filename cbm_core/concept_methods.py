@@ -1,0 +1,100 @@
+"""What the methods that learn from concepts share: the joint objective, and training in two stages."""
+
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import nn
+
+from cbm_core.batch import Batch, Rows
+from cbm_core.bottleneck import Bottleneck, Connection, Hidden
+from cbm_core.concepts import ConceptConfig, ConceptLoss
+from cbm_core.config import RunConfig
+from cbm_core.encoder import Encoder
+from cbm_core.heads import label_loss
+from cbm_core.method import Loss, Method, Parents, Prediction, Supervised
+from cbm_core.schema import Schema
+
+
+class WeightedConfig(ConceptConfig):
+    concept_weight: NonNegativeFloat = 0.1
+
+
+WeightedT = TypeVar("WeightedT", bound=WeightedConfig)
+
+
+class LabelAndConcepts(Supervised[WeightedT]):
+    """(L_y + λ Σ_j L_cj) / (1 + λk)"""
+
+    needs_concepts = True
+
+    def __init__(self, config: WeightedT, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.concept_loss = ConceptLoss(schema.concepts, config.imbalance)
+        self.total_weight = config.concept_weight * len(schema.concepts)
+
+    def concept_heads(self) -> list[nn.Linear | None]:
+        return []
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        if self.total_weight:  # with λ = 0 not even the concepts' frequencies may enter
+            self.concept_loss.prepare(train, *self.concept_heads())
+
+    def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        scale = 1 / (1 + self.total_weight)
+        return {
+            "label": Loss(label_loss(self.label, rows.label, batch), scale),
+            "concept": Loss(self.concept_loss(rows.concept_logits, batch), self.total_weight * scale),
+        }
+
+
+def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
+    return nn.Linear(encoder.auxiliary_width, width) if encoder.auxiliary_width else None
+
+
+class TwoStageConfig(ConceptConfig):
+    hidden: Hidden = ()
+    head_lr: PositiveFloat | None = None
+    head_weight_decay: NonNegativeFloat | None = None
+    head_epochs: PositiveInt | None = None
+
+
+class TwoStage(Method[TwoStageConfig]):
+    """The run's settings train x→c. This stage freezes that network, and trains the label head."""
+
+    Config = TwoStageConfig
+    needs_concepts = True
+    takes_auxiliary_tower = True
+    connection: ClassVar[Connection]
+    predictor: Bottleneck
+
+    def __init__(self, config: TwoStageConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden)
+        encoder.freeze()
+        self.predictor.concept_head.requires_grad_(False)
+
+    @classmethod
+    def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        own: Any = run.method
+        select = run.select if run.select == "last" or run.select.startswith("concept") else "auto"
+        method = ConceptConfig(name="concepts", imbalance=own.imbalance)
+        return {"concepts": run.model_copy(update={"method": method, "select": select})}
+
+    @classmethod
+    def own_stage(cls, run: RunConfig) -> RunConfig:
+        own: Any = run.method
+        given = {"lr": own.head_lr, "weight_decay": own.head_weight_decay}
+        changes = {
+            "optimizer": run.optimizer.model_copy(update={k: v for k, v in given.items() if v is not None}),
+            "epochs": own.head_epochs or run.epochs,
+            "select": "auto" if run.select.startswith("concept") else run.select,
+            "augment": "none",  # so each image passes through the frozen network once
+        }
+        return run.model_copy(update=changes)
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        trained = parents["concepts"].predictor
+        for name in ("encoder", "concept_head"):
+            self.predictor.get_submodule(name).load_state_dict(trained.get_submodule(name).state_dict())

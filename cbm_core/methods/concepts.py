@@ -1,0 +1,46 @@
+"""x→c alone: the first stage of the independent and the sequential model."""
+
+from torch import Tensor, nn
+
+from cbm_core.batch import Batch, Rows
+from cbm_core.concept_methods import auxiliary_head
+from cbm_core.concepts import ConceptConfig, ConceptLoss
+from cbm_core.encoder import Encoder
+from cbm_core.method import Loss, Parents, Prediction, Predictor, Supervised
+from cbm_core.schema import Schema
+
+
+class ConceptPredictor(Predictor):
+    predicts_label = False
+    predicts_concepts = True
+
+    def __init__(self, encoder: Encoder, width: int) -> None:
+        super().__init__(encoder)
+        self.concept_head = nn.Linear(encoder.width, width)
+
+    def from_features(self, features: Tensor) -> Prediction:
+        return Prediction(None, self.concept_head(features))
+
+
+class Concepts(Supervised[ConceptConfig]):
+    Config = ConceptConfig
+    needs_concepts = True
+    predictor: ConceptPredictor
+
+    def __init__(self, config: ConceptConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.concept_loss = ConceptLoss(schema.concepts, config.imbalance)
+        self.predictor = ConceptPredictor(encoder, self.concept_loss.layout.width)
+        self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        self.concept_loss.prepare(train, self.predictor.concept_head, self.auxiliary)
+
+    def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        return {"concept": Loss(self.concept_loss(rows.concept_logits, batch))}
+
+    def from_auxiliary(self, features: Tensor) -> Prediction:
+        return Prediction(None, self.get_submodule("auxiliary")(features))
+
+
+METHOD = Concepts

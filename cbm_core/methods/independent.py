@@ -1,0 +1,34 @@
+"""The independent bottleneck: the label head learns from the true concepts, and is tested on probabilities."""
+
+import torch
+from torch import Tensor
+
+from cbm_core.batch import Batch, Rows
+from cbm_core.bottleneck import ConceptState
+from cbm_core.concept_methods import TwoStage, TwoStageConfig
+from cbm_core.encoder import Encoder
+from cbm_core.heads import label_loss
+from cbm_core.method import Loss, Parents
+from cbm_core.schema import Schema
+
+
+class Independent(TwoStage):
+    connection = "probabilities"
+    prior_logits: Tensor
+
+    def __init__(self, config: TwoStageConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.register_buffer("prior_logits", torch.zeros(self.predictor.layout.width))
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        super().prepare(train, parents)
+        values = torch.from_numpy(train.concepts).to(self.prior_logits.device)
+        self.prior_logits.copy_(self.predictor.layout.prior_logits(values))
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        # A missing concept stands at its training frequency, so that nothing of the image enters.
+        unseen = ConceptState(self.prior_logits.expand(len(batch.label), -1))
+        return {"label": Loss(label_loss(self.label, self.predictor.label(unseen, batch.concepts), batch))}
+
+
+METHOD = Independent

@@ -1,0 +1,41 @@
+"""The label and the concepts as sibling outputs. The label does not read the concepts."""
+
+from torch import Tensor, nn
+
+from cbm_core.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
+from cbm_core.encoder import Encoder
+from cbm_core.heads import DirectPredictor, LabelHead
+from cbm_core.method import Prediction
+from cbm_core.schema import Schema
+
+
+class Siblings(DirectPredictor):
+    predicts_concepts = True
+
+    def __init__(self, encoder: Encoder, schema: Schema, width: int) -> None:
+        super().__init__(encoder, schema.label)
+        self.concept_head = nn.Linear(encoder.width, width)
+
+    def from_features(self, features: Tensor) -> Prediction:
+        return Prediction(self.head(features), self.concept_head(features))
+
+
+class Multitask(LabelAndConcepts[WeightedConfig]):
+    Config = WeightedConfig
+    predictor: Siblings
+
+    def __init__(self, config: WeightedConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.predictor = Siblings(encoder, schema, self.concept_loss.layout.width)
+        self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)
+        if encoder.auxiliary_width:
+            self.auxiliary_label = LabelHead(encoder.auxiliary_width, schema.label)
+
+    def concept_heads(self) -> list[nn.Linear | None]:
+        return [self.predictor.concept_head, self.auxiliary]
+
+    def from_auxiliary(self, features: Tensor) -> Prediction:
+        return Prediction(self.auxiliary_label(features), self.get_submodule("auxiliary")(features))
+
+
+METHOD = Multitask

@@ -1,0 +1,16 @@
+"""The sequential bottleneck: the label head learns from the frozen concept network's logits."""
+
+from cbm_core.batch import Batch
+from cbm_core.concept_methods import TwoStage
+from cbm_core.heads import label_loss
+from cbm_core.method import Loss
+
+
+class Sequential(TwoStage):
+    connection = "logits"
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        return {"label": Loss(label_loss(self.label, batch.per_row(self.predictor(batch.image).label), batch))}
+
+
+METHOD = Sequential

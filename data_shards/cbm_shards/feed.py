@@ -1,0 +1,83 @@
+"""The loaders of one stage: its subset of the data, from stored features wherever those will do."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cbm_core.config import RunConfig
+from cbm_core.encoder import Encoder, unit_range
+from cbm_core.ranks import Worker
+from cbm_shards.dataset import Dataset
+from cbm_shards.features import stored_features
+from cbm_shards.loader import Loader
+from cbm_shards.samples import Features, Samples
+
+IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at random
+
+
+def open_loader(samples: Samples, config: RunConfig, worker: Worker, training: bool = False) -> Loader:
+    ranks = worker.ranks
+    fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
+    return Loader(
+        samples,
+        batch_size=config.batch_size if training else fits_in_memory,
+        image_size=config.image_size,
+        augment=config.augment if training else "none",
+        seed=config.seed,
+        threads=worker.threads,
+        shuffle=training,
+        drop_last=training and config.drop_last,
+        crop_fraction=config.crop_fraction,
+        streams=config.streams,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        pin_memory=ranks.device.type == "cuda",
+    )
+
+
+def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
+    """A subset applies to train and val alike, and never to test."""
+    return samples if split == "test" else samples.subset(config.subset, config.seed)
+
+
+class Feed:
+    def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Path, worker: Worker) -> None:
+        self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
+        self._features: dict[str, Features] = {}
+
+    def samples(self, split: str, as_features: bool) -> Samples:
+        samples = self.dataset.samples(split)
+        if as_features:
+            if split not in self._features:
+                self._features[split] = stored_features(
+                    self.encoder, self.config, self.dataset, split, self.store, self.worker
+                )
+            samples = replace(samples, features=self._features[split])
+        return chosen_samples(samples, split, self.config)
+
+    def training_samples(self, as_features: bool) -> Samples:
+        train = self.samples("train", as_features)
+        return train.followed_by(self.samples("val", as_features)) if self.config.retrain else train
+
+    def training(self) -> Loader:
+        samples = self.training_samples(as_features=self.encoder.is_frozen and self.config.augment == "none")
+        return open_loader(samples, self.config, self.worker, training=True)
+
+    def unaugmented_training(self) -> Loader:
+        return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)
+
+    def evaluation(self, split: str) -> Loader:
+        return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)
+
+    def pixel_statistics(self) -> tuple[float, float]:
+        """The mean and standard deviation of the training pixels. Each rank works them out alone."""
+        train = self.training_samples(as_features=False)
+        first = train.take(np.arange(min(len(train), IMAGES_FOR_PIXEL_STATISTICS)))
+        sums = torch.zeros(2, dtype=torch.float64)
+        for batch in Loader(first, batch_size=16, image_size=self.config.image_size, threads=self.worker.threads):
+            pixels = unit_range(batch.image).double()
+            sums += torch.stack([pixels.mean(), pixels.square().mean()]) * len(batch)
+        mean, square = (sums / len(first)).tolist()
+        return mean, max(square - mean**2, 1e-8) ** 0.5

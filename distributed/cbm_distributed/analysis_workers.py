@@ -1,0 +1,96 @@
+"""What every rank runs for `cbm intervene` and `cbm probe`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cbm_core.bottleneck import Correctable
+from cbm_core.collecting import collect
+from cbm_core.events import Progress
+from cbm_core.interventions import Cases, Interventions, Invisible, Policy, expert_answers
+from cbm_core.probes import TRUTH, activations, probe_layer
+from cbm_core.ranks import Worker
+from cbm_core.saved_model import SavedModel
+from cbm_core.schema import Schema
+from cbm_distributed.worker import opened_model
+from cbm_shards.dataset import Dataset
+from cbm_shards.features import stored_features
+from cbm_shards.feed import open_loader
+
+
+@dataclass(frozen=True)
+class InterventionOptions:
+    policy: Policy
+    split: str
+    invisible: Invisible
+    orders: int
+    seed: int
+
+
+def intervene_run(
+    run: Path, data: Path, schema: Schema, store: Path, options: InterventionOptions, worker: Worker
+) -> dict[str, Any]:
+    """The backbone's output is a stored stage, so it is computed once for all points, orders and policies."""
+    dataset = Dataset(data, schema)
+    splits = {options.split, "val"} if options.policy == "fixed" else {options.split}
+    with opened_model(run, worker) as model:
+        cases = {split: _cases(model, dataset, split, store, options.invisible, worker) for split in sorted(splits)}
+        predictor = model.predictor.cpu()
+        assert isinstance(predictor, Correctable)
+        tested = Interventions(predictor, schema, cases[options.split])
+        if options.policy == "random":
+            return {
+                "curve": tested.curve(_counted(tested.random_orders(options.orders, options.seed), options, worker))
+            }
+        if options.policy == "uncertain":
+            return {"curve": tested.curve(iter([tested.most_uncertain_first()]))}
+        turns = Interventions(predictor, schema, cases["val"]).most_helpful_first()
+        return {"curve": tested.curve(iter([turns])), "order": [tested.groups[group] for group in turns.argsort()]}
+
+
+def _cases(model: SavedModel, dataset: Dataset, split: str, store: Path, invisible: Invisible, worker: Worker) -> Cases:
+    encoder = model.predictor.encoder
+    samples = replace(
+        dataset.samples(split), features=stored_features(encoder, model.config, dataset, split, store, worker)
+    )
+    rows = collect(
+        lambda batch: {"features": batch.per_row(encoder(batch.image)), "label": batch.label, "truth": batch.concepts},
+        open_loader(samples, model.config, worker),
+        worker.ranks,
+    )
+    is_invisible = torch.from_numpy(dataset.is_invisible(split))
+    return Cases(rows["features"], rows["label"], expert_answers(rows["truth"], is_invisible, invisible))
+
+
+def _counted(orders: Iterator[Tensor], options: InterventionOptions, worker: Worker) -> Iterator[Tensor]:
+    for done, order in enumerate(orders, start=1):
+        yield order
+        worker.emit(Progress("random orders", done, options.orders))
+
+
+def probe_run(run: Path, data: Path, worker: Worker) -> list[dict[str, Any]]:
+    dataset = Dataset(data)
+    with opened_model(run, worker) as model:
+        splits = {
+            split: collect(
+                partial(activations, model.predictor),
+                open_loader(dataset.samples(split), model.config, worker),
+                worker.ranks,
+                worker.emit,
+                f"{split} activations",
+            )
+            for split in dataset.manifest.splits
+        }
+        layers = [name for name in splits["train"] if name != TRUTH]
+        own = layers[worker.ranks.rank :: worker.ranks.size]
+        scores = {}
+        for done, layer in enumerate(own, start=1):
+            scores[layer] = probe_layer(layer, splits, dataset.schema.concepts)
+            worker.emit(Progress("fitting probes", done, len(own)))
+    scores = {layer: score for share in worker.ranks.gather(scores) for layer, score in share.items()}
+    return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]

@@ -1,0 +1,122 @@
+"""Trains a config's stage after the stages that it builds on, reusing any that are finished."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbm_core.checkpoints import Checkpoints, Cursor
+from cbm_core.collecting import collect
+from cbm_core.config import RunConfig
+from cbm_core.encoder import Encoder
+from cbm_core.events import Emit, Event, Notice, Point
+from cbm_core.loop import Loop, Splits
+from cbm_core.method import Method, Parents
+from cbm_core.methods import method_type
+from cbm_core.metrics import Metrics, evaluate
+from cbm_core.ranks import Worker
+from cbm_core.saved_model import create_method, place
+from cbm_core.stages import Stage
+from cbm_core.tensor_files import load_tensors, save_tensors, tensors_checksum
+from cbm_shards.dataset import Dataset
+from cbm_shards.features import standardise
+from cbm_shards.feed import Feed
+
+
+@dataclass(frozen=True)
+class Trained:
+    method: Method[Any]
+    feed: Feed
+    key: str
+    epoch: int
+    val: Metrics | None  # of a retrained model, those of the run that chose its epochs
+
+
+def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
+    """A hub may serve other weights under the same name. Random ones are fixed by the seed."""
+    return tensors_checksum(method.predictor.encoder.network.state_dict()) if config.backbone.pretrained else None
+
+
+class StageRunner:
+    def __init__(self, dataset: Dataset, store: Path, worker: Worker) -> None:
+        self.dataset, self.store, self.worker = dataset, store, worker
+
+    def train(self, run: RunConfig, role: str = "") -> Trained:
+        """`role` prefixes the names of the stage's curves."""
+        trial = self.train(run.model_copy(update={"retrain": False}), role) if run.retrain else None
+        kind = method_type(run.method.name)
+        parents = {name: self.train(config, f"{role}{name}/") for name, config in kind.parents(run).items()}
+        config = kind.own_stage(run)
+        method = create_method(config, self.dataset.schema)
+        inputs = {
+            "config": config.identity(),
+            "data": self.dataset.manifest.fingerprint,
+            "method_version": method.version,
+            "weights": pretrained_checksum(method, config),
+            "parents": {name: parent.key for name, parent in parents.items()},
+            "stop_after": trial.epoch if trial else None,
+        }
+        stage = Stage(self.store, config.method.name, inputs)
+        worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if trial else role))
+        place(method, config, worker.ranks)
+        feed = Feed(method.predictor.encoder, config, self.dataset, self.store, worker)
+
+        def build() -> dict[str, Any]:
+            if role or parents or trial:
+                worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
+            _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
+            return _fit(method, feed, stage, trial.epoch if trial else None)
+
+        result = stage.ensure(build, worker.ranks, worker.emit)
+        cursor = Cursor.model_validate(result["cursor"])
+        method.load_state_dict(load_tensors(stage.folder / "weights.safetensors"))
+        for point in cursor.history:  # some may be from before a crash, or from another run
+            worker.emit(point)
+        return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
+
+
+def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
+    backbone = feed.config.backbone
+    if backbone.pixel_statistics == "data":
+        mean, std = feed.pixel_statistics()
+        for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
+            encoder.pixel_mean.fill_(mean)
+            encoder.pixel_std.fill_(std)
+    method.prepare(feed.training_samples(as_features=False).annotations, parents)
+    if backbone.frozen:
+        features = feed.training_samples(as_features=True).features
+        assert features is not None
+        standardise(feed.encoder, features)
+
+
+def _fit(method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None) -> dict[str, Any]:
+    config, schema, predictor = feed.config, feed.dataset.schema, method.predictor
+    ranks, emit = feed.worker.ranks, feed.worker.emit
+    val = feed.evaluation("val") if "val" in feed.dataset.manifest.splits and not config.retrain else None
+    loop = Loop(method, config, Splits(schema, feed.training(), val), Checkpoints(stage.scratch), ranks, emit)
+    cursor = loop.run(stop_after)
+    emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
+    predictor.eval()
+    if predictor.needs_calibration:
+        rows = collect(
+            lambda b: {"logits": b.per_row(predictor(b.image).concept_logits), "sample": b.per_row(b.sample)},
+            feed.unaugmented_training(),
+            ranks,
+            emit,
+            "intervention values",
+        )
+        predictor.calibrate(rows["logits"][np.unique(rows["sample"].numpy(), return_index=True)[1]])
+    if ranks.leads:
+        save_tensors(stage.folder / "weights.safetensors", method.state_dict())
+    metrics = evaluate(predictor, schema, val, ranks, emit, "val").metrics if val else None
+    return {"cursor": cursor.model_dump(mode="json"), "val": metrics}
+
+
+def _prefixed(emit: Emit, prefix: str) -> Emit:
+    def forward(event: Event) -> None:
+        if isinstance(event, Point):
+            event = replace(event, values={prefix + name: value for name, value in event.values.items()})
+        emit(event)
+
+    return forward

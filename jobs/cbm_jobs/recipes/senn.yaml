@@ -1,0 +1,3 @@
+# A self-explaining network, which invents its own concepts.
+method:
+  name: senn
