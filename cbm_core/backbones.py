@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from cbm_core.config import SMALL_CNN
 from cbm_core.errors import UserError, suggest
@@ -37,12 +37,18 @@ def create_backbone(name: str, pretrained: bool, image_size: int, auxiliary: boo
     raise UserError(f"Unknown backbone {name!r}. {suggest(name.partition('.')[0], known)}")
 
 
+class _PoolTo4x4(nn.AdaptiveAvgPool2d):
+    def forward(self, inputs: Tensor) -> Tensor:
+        """At 32 px there is nothing to pool, and CUDA has no deterministic kernel for doing so."""
+        return inputs if inputs.shape[-2:] == (4, 4) else super().forward(inputs)
+
+
 def _small_cnn() -> nn.Module:
     network = nn.Sequential()
     for number, (inputs, outputs) in enumerate([(3, 32), (32, 64), (64, 128)], start=1):
         convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
         network.add_module(f"block{number}", nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU()))
-    network.add_module("pool", nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten()))
+    network.add_module("pool", nn.Sequential(_PoolTo4x4(4), nn.Flatten()))
     network.add_module("dense", nn.Sequential(nn.Linear(128 * 4 * 4, 64), nn.ReLU()))
     return network
 

@@ -24,10 +24,10 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_yaml(content: bytes | str, origin: str) -> Any:
+def parse_yaml(content: bytes | str, origin: str, loader: Any = _UniqueKeyLoader) -> Any:
     try:
-        return yaml.load(content, _UniqueKeyLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(content, loader)
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin} is not valid YAML: {error}") from None
 
 
@@ -37,7 +37,8 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not (key and equals and value):
             raise UserError(f"Expected KEY=VALUE, such as epochs=10, but got {assignment!r}.")
-        overrides[key] = parse_yaml(value, f"The value of {key}")
+        # Scalars stay text for the key's own type to read: YAML would take 010 for 8.
+        overrides[key] = None if value == "null" else parse_yaml(value, f"The value of {key}", yaml.BaseLoader)
     return overrides
 
 
@@ -78,7 +79,9 @@ def _describe(problem: Mapping[str, Any], method: object) -> str:
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}."
     if problem["type"] != "extra_forbidden":
-        return f"{key}={problem['input']!r}: {problem['msg']}."
+        fault = "Input should be a list, such as '[50,50]'" if problem["type"] == "tuple_type" else problem["msg"]
+        hint = " To unset a key, write null." if str(problem["input"]).lower() == "none" else ""
+        return f"{key}={problem['input']}: {fault}.{hint}"
     key = next(iter(flatten({key: problem["input"]})))
     named = method if isinstance(method, str) else "baseline"
     known = flatten(RunConfig.model_validate({"method": {"name": named}}).model_dump())

@@ -55,7 +55,7 @@ class Encoder(nn.Module):
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
         if self.config.norm == "sync" and ranks > 1 and not self._synced:
-            use_sync_norm(self.network, device)
+            use_sync_norm(self.network)
             self._synced = True
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

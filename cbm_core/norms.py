@@ -49,8 +49,8 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.forward(context, gradients[0])
 
 
-class _CpuSyncNorm(BatchNorm, _FusedActivation):
-    """PyTorch's SyncBatchNorm refuses CPU tensors."""
+class _SyncNorm(BatchNorm, _FusedActivation):
+    """PyTorch's SyncBatchNorm refuses CPUs, and under bf16 an empty rank sends statistics of another size."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -67,15 +67,18 @@ class _CpuSyncNorm(BatchNorm, _FusedActivation):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training:
             return self._activate(super().forward(inputs))
-        values = inputs.movedim(1, -1).reshape(-1, self.num_features).double()
-        local = torch.stack([values.sum(0), values.square().sum(0), values.new_full(values.shape[1:], len(values))])
+        values = inputs.movedim(1, -1).reshape(-1, self.num_features).float()
+        own_mean = values.sum(0) / max(1, len(values))
+        spread = (values - own_mean).square().sum(0).double()
+        own_sum = own_mean.double() * len(values)  # in doubles from here, where large sums cancel
+        local = torch.stack([own_sum, spread + own_sum * own_mean, torch.full_like(own_sum, len(values))])
         total, squares, count = _SumOverRanks.apply(local)
         mean = total / count.clamp(min=1)
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
-        if count[0] > 1:
-            with torch.no_grad():
-                self.running_mean.lerp_(mean.float(), self.momentum or 0.1)
-                self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum or 0.1)
+        with torch.no_grad():
+            rate = (count > 1).float() * (self.momentum or 0.1)
+            self.running_mean.lerp_(mean.float(), rate)
+            self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).float(), rate)
         centred = inputs.movedim(1, -1) - mean.float()
         normalised = centred * (self.weight * (variance + self.eps).rsqrt().float()) + self.bias
         return self._activate(normalised.movedim(-1, 1).to(inputs.dtype))
@@ -98,13 +101,8 @@ def use_group_norm(network: nn.Module) -> None:
     _replace_batch_norms(network, _GroupNorm)
 
 
-def use_sync_norm(network: nn.Module, device: torch.device) -> None:
-    if device.type == "cpu":
-        _replace_batch_norms(network, _CpuSyncNorm)
-    else:
-        from timm.layers.norm_act import convert_sync_batchnorm
-
-        _replace_batch_norms(network, convert_sync_batchnorm)
+def use_sync_norm(network: nn.Module) -> None:
+    _replace_batch_norms(network, _SyncNorm)
 
 
 def _replace_batch_norms(network: nn.Module, replacement: Callable[[BatchNorm], nn.Module]) -> None:

@@ -89,7 +89,7 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
     def objective(penalty: float) -> Tensor:
         weight.grad = bias.grad = None
         loss = (layout.loss(inputs @ weight + bias, truth) * row_weights).sum() + penalty * weight.square().sum()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss.detach()
 
     @torch.no_grad()
@@ -99,6 +99,6 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
     fits = []
     for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each starts from the last
         solver = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
-        solver.step(partial(objective, penalty))  # type: ignore[no-untyped-call]
+        solver.step(partial(objective, penalty))
         fits.append({name: scores(split) for name, split in splits.items() if name != "train"})
     return min(fits, key=lambda fit: concept_cost(fit.get("val", {})))

@@ -69,7 +69,10 @@ def load_model(run: PathLike) -> SavedModel:
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
     card = read_versioned(folder / "model.json", FORMAT_VERSION)
-    config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
+    try:
+        config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
+    except (KeyError, ValueError) as error:
+        raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
     predictor = create_method(config, schema, fetch_weights=False).predictor
     predictor.load_state_dict(load_tensors(folder / "model.safetensors"))
     return SavedModel(predictor.eval(), schema, config, card["epoch"])

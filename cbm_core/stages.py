@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from cbm_core.events import Emit, Notice
 from cbm_core.files import digest, read_versioned, write_json
@@ -38,14 +38,12 @@ class Stage:
         """Return what `build` returned on the leader, calling it on all ranks unless that was done before."""
         record = self.folder / "stage.json"
         lock = FileLock(self.store / f".{self.folder.name}.lock")
-        if ranks.leads:
-            self.store.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                emit(Notice(f"Waiting for another process that is building {self.folder}."))
-                lock.acquire()
         try:
+            # In short waits, since the other ranks' collective would time out during a long build.
+            if not ranks.from_leader(ranks.leads and _acquires(lock, seconds=0)):
+                emit(Notice(f"Waiting for another process that is building {self.folder}."))
+                while not ranks.from_leader(ranks.leads and _acquires(lock, seconds=10)):
+                    pass
             if ranks.from_leader(record.exists()):
                 emit(Notice(f"Reusing the finished stage {self.folder.name}."))
             else:
@@ -57,3 +55,12 @@ class Stage:
             return ranks.from_leader(stored)
         finally:
             lock.release()
+
+
+def _acquires(lock: BaseFileLock, seconds: float) -> bool:
+    Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(seconds)
+    except Timeout:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -14,7 +15,12 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 MEANT_AS_NUMBER = re.compile(r"[-+−($€£\s]*[0-9.,][0-9.,'’\s]*([eE][+-]?[0-9]+)?[-)%$€£\s]*")
-IDENTIFIER = re.compile(r"(^|[\W_])(ids?|annotator|rater|worker|labell?er|reader|user|site|model)$", re.IGNORECASE)
+WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s*[^\W\d]{1,7}")
+FILLERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "missing"})  # may mean missing, or a category
+IDENTIFIER = re.compile(
+    r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
+    re.IGNORECASE,
+)
 LARGEST = 1e30  # leaves float32 room for a square root of the variance
 
 
@@ -34,20 +40,18 @@ def is_missing(text: str) -> bool:
 def concept_kind(column: pd.Series) -> ConceptKind:
     """A column that is nearly of one kind is given that kind, so that its odd cells get reported."""
     counts = _known_counts(column)
-    if all(truth(text) is not None or number(text) == -1 for text in counts.index):
+    if counts.empty or _share(counts, lambda text: truth(text) is not None or number(text) == -1) >= 0.98:
         return "binary"
-    if all(MEANT_AS_NUMBER.fullmatch(text) for text in counts.index):
-        return "real"
-    if _most(counts, lambda text: truth(text) is not None):
+    if _share(counts, MEANT_AS_NUMBER.fullmatch) < 1 and _share(counts, lambda text: truth(text) is not None) >= 0.8:
         return "binary"
-    return "real" if _most(counts, MEANT_AS_NUMBER.fullmatch) else "categorical"
+    return "real" if _is_meant_as_numbers(counts) else "categorical"
 
 
 def privileged_kind(column: pd.Series) -> PrivilegedKind:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(column.name))
     if IDENTIFIER.search(words):
         return "categorical"
-    return "numeric" if _most(_known_counts(column), MEANT_AS_NUMBER.fullmatch) else "categorical"
+    return "numeric" if _is_meant_as_numbers(_known_counts(column)) else "categorical"
 
 
 def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:
@@ -57,7 +61,10 @@ def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Probl
         check_spellings(known, problems)
         return known
     expected = "0/1, yes/no or true/false" if kind == "binary" else "a plain number, such as 1234.5"
-    remedy = f"Leave unknown values blank, or state the column's kind, as in --kind '{column.name}=categorical'."
+    other = "real" if kind == "binary" else "categorical"
+    remedy = (
+        f"Correct them, leave unknown ones blank, or state the column's kind, as in --kind '{column.name}={other}'."
+    )
     values = parse_reals(column, truth if kind == "binary" else number, expected, remedy, problems)
     return values.astype("Int8") if kind == "binary" else values
 
@@ -75,10 +82,10 @@ def check_spellings(column: pd.Series, problems: Problems) -> None:
     """`Cat` beside `cat`, or `1.0` beside `1`, would become two categories."""
     first: dict[str, str] = {}
     for text in column.dropna().unique():
-        other = first.setdefault(re.sub(r"(?<=[0-9])\.0+$", "", text.casefold()), text)
+        other = first.setdefault(_as_it_looks(text), text)
         if other != text:
             problems.add(
-                f"{column.name} has both {other!r} (row {(column == other).idxmax()}) and {text!r} "
+                f"{column.name} has both {other!a} (row {(column == other).idxmax()}) and {text!a} "
                 f"(row {(column == text).idxmax()}). Spell them alike, or make them plainly different."
             )
 
@@ -95,13 +102,24 @@ def rename_values(column: pd.Series, rename: Callable[[str], str]) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(codes[column.cat.codes], names), column.index, name=column.name)
 
 
+def _as_it_looks(text: str) -> str:
+    visible = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
+    return re.sub(r"(?<=[0-9])\.0+$", "", " ".join(visible.casefold().split()))
+
+
 def _known_counts(column: pd.Series) -> pd.Series:
+    """The values that say something of the column's kind."""
     counts = column.value_counts()
-    return counts[_flags(counts.index, lambda text: not is_missing(text)) & (counts > 0)]
+    return counts[_flags(counts.index, lambda text: text.lower() not in MISSING | FILLERS) & (counts > 0)]
 
 
-def _most(counts: pd.Series, holds: Callable[[str], object]) -> bool:
-    return bool(counts[_flags(counts.index, holds)].sum() >= 0.8 * counts.sum())
+def _is_meant_as_numbers(counts: pd.Series) -> bool:
+    has_units = len(counts) > 10 and _share(counts, WITH_UNIT.fullmatch) >= 0.8
+    return counts.empty or has_units or _share(counts, MEANT_AS_NUMBER.fullmatch) >= 0.8
+
+
+def _share(counts: pd.Series, holds: Callable[[str], object]) -> float:
+    return float(counts[_flags(counts.index, holds)].sum() / counts.sum())
 
 
 def _flags(texts: Iterable[str], holds: Callable[[str], object]) -> np.ndarray:

@@ -18,6 +18,9 @@ def draw_splits(units: pd.Series, labels: pd.Series, held_out: Mapping[str, floa
     Units are dealt stratum by stratum, in seeded order, each to the split that is furthest behind its
     share. So the totals are nearly exact, and even classes too small for a share are spread fairly.
     """
+    if not (all(part >= 0 for part in held_out.values()) and sum(held_out.values()) < 1):
+        stated = " and ".join(f"--{name}-fraction {part}" for name, part in held_out.items())
+        raise UserError(f"{stated}: fractions must be at least 0, and add up to less than 1.")
     shares = {"train": 1 - sum(held_out.values()), **{name: part for name, part in held_out.items() if part}}
     unit = pd.factorize(units.astype(str), sort=True)[0]
     sizes = np.bincount(unit)

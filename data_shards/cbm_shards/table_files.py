@@ -97,7 +97,20 @@ def _read_delimited(path: Path, content: bytes) -> tuple[pa.Table, int]:
             f"{path} is not a regular table: {'; '.join(ragged[:3])}. The header must be the first row, "
             f"and a cell that holds {delimiter!r} needs double quotes."
         )
+    _refuse_swallowed_rows(path, table, delimiter, header_row + 1)
     return table, header_row + 1
+
+
+def _refuse_swallowed_rows(path: Path, table: pa.Table, delimiter: str, first_row: int) -> None:
+    """A stray opening quote is valid CSV: it makes one cell of all the rows up to the next quote."""
+    for header, column in zip(table.column_names, table.columns, strict=True):
+        has_lines = pc.or_(pc.match_substring(column, "\n"), pc.match_substring(column, "\r"))
+        holds_a_row = pc.and_(has_lines, pc.greater_equal(pc.count_substring(column, delimiter), table.num_columns - 1))
+        if (row := pc.index(holds_a_row, True).as_py()) >= 0:
+            raise UserError(
+                f"{path}, row {first_row + row}: a quote in the column {header!r} runs on into the next rows. "
+                "Close or remove it. If the cell really has several lines, join them or save the table as Parquet."
+            )
 
 
 def _as_text(column: pa.ChunkedArray) -> pd.Series:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,20 @@ def is_embedded() -> bool:
 
 
 @contextmanager
+def own_signal_handlers() -> Iterator[None]:
+    """Ray and Ray Train install handlers that exit with status 1, and never remove them."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+@contextmanager
 def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
     """An open connection is used as it is and left open, so that jobs can share one cluster."""
     if is_connected():
@@ -45,7 +60,7 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
         return
     address = os.environ.get("RAY_ADDRESS")
     settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
-    with patch.dict(os.environ, settings):
+    with patch.dict(os.environ, settings), own_signal_handlers():
         import ray
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 

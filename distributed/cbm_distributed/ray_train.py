@@ -19,10 +19,10 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
 from cbm_core.errors import CbmError, UserError
-from cbm_core.events import Emit, Event, Progress, ignore
+from cbm_core.events import Emit, Event, Notice, Progress, ignore
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.allocator import keep_freed_memory
-from cbm_distributed.cluster import is_embedded
+from cbm_distributed.cluster import is_embedded, own_signal_handlers
 from cbm_distributed.mailbox import Mailbox
 from cbm_distributed.resources import Resources
 
@@ -32,6 +32,7 @@ POLL_SECONDS = 0.25
 
 def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
     _check_capacity(resources)
+    emit(Notice("Starting the workers, which takes about half a minute."))
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     mailbox: Any = ray.remote(num_cpus=0)(Mailbox).remote()
     is_over = threading.Event()
@@ -52,7 +53,8 @@ def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: E
             run_config=ray.train.RunConfig(name=f"cbm-{uuid.uuid4().hex[:8]}", storage_path=scratch),
         )
         try:
-            trainer.fit()
+            with own_signal_handlers():
+                trainer.fit()
         except ray.train.TrainingFailedError as error:
             failure = error
         finally:

@@ -44,6 +44,10 @@ class RunFolder:
         path = self.path / "metrics.json"
         return read_json(path) if path.is_file() else None
 
+    def store(self) -> Path:
+        record = self.record()
+        return Path(record.stages) if record and record.stages else self.path / "stages"
+
     @property
     def analyses(self) -> Path:
         return self.path / "analyses"

@@ -71,7 +71,7 @@ def torch_settings(config: RunConfig, worker: Worker) -> Iterator[None]:
     torch.backends.cudnn.benchmark = not config.deterministic
     if turns_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(True, warn_only=True)  # some layers have no such kernel
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield

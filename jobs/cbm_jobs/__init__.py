@@ -8,17 +8,37 @@ if TYPE_CHECKING:
     from cbm_jobs.demo import run_demo
     from cbm_jobs.evaluation import evaluate
     from cbm_jobs.inspection import inspect
-    from cbm_jobs.packing import pack_table
+    from cbm_jobs.intervention import intervene
+    from cbm_jobs.packing import pack_cub, pack_oai, pack_table
+    from cbm_jobs.probing import probe
+    from cbm_jobs.reproduction import reproduce
     from cbm_jobs.training import train
     from cbm_jobs.ui import serve_ui
 
-__all__ = ["evaluate", "inspect", "pack_table", "run_demo", "serve_ui", "train"]
+__all__ = [
+    "evaluate",
+    "inspect",
+    "intervene",
+    "pack_cub",
+    "pack_oai",
+    "pack_table",
+    "probe",
+    "reproduce",
+    "run_demo",
+    "serve_ui",
+    "train",
+]
 __getattr__ = lazy_exports(
     __name__,
     {
         "evaluate": "evaluation",
         "inspect": "inspection",
+        "intervene": "intervention",
+        "pack_cub": "packing",
+        "pack_oai": "packing",
         "pack_table": "packing",
+        "probe": "probing",
+        "reproduce": "reproduction",
         "run_demo": "demo",
         "serve_ui": "ui",
         "train": "training",

@@ -1,17 +1,17 @@
 """`cbm evaluate`."""
 
 from functools import partial
+from typing import Any
 
-from cbm_core.errors import UserError
 from cbm_core.files import PathLike, local_path
-from cbm_core.metrics import Metrics
+from cbm_core.metrics import Evaluation
 from cbm_core.saved_model import load_model
 from cbm_core.schema import schema_for_scoring
 from cbm_distributed.resources import resolve_resources, run_on_workers
-from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker import evaluate_run
+from cbm_jobs import plots
+from cbm_jobs.analyses import Analysis, data_of, record
 from cbm_jobs.terminal import terminal
-from cbm_shards.dataset import Dataset
 
 
 def evaluate(
@@ -19,29 +19,32 @@ def evaluate(
     data: PathLike | None = None,
     split: str = "test",
     *,
+    per_concept: bool = False,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> Metrics:
+) -> dict[str, Any]:
     """Score a finished run on a split of its own data, or of other data with the same names."""
     model = load_model(run)
-    dataset = training_data(run) if data is None else Dataset(data)
+    dataset, suffix = data_of(run, data)
     dataset.split(split)
-    dataset.verify(checksums=False)
     schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
-        return run_on_workers(partial(evaluate_run, local_path(run), dataset.folder, schema, split), resources, emit)
+        scores = run_on_workers(partial(evaluate_run, local_path(run), dataset.folder, schema, split), resources, emit)
+        record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
+    return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)
 
 
-def training_data(run: PathLike) -> Dataset:
-    record = RunFolder(local_path(run)).record()
-    if record is None:
-        raise UserError(f"{run} does not say what it was trained on. Name the data with --data.")
-    if not local_path(record.data).exists():
-        raise UserError(f"{run} was trained on {record.data}, which is gone. Name its new place with --data.")
-    dataset = Dataset(record.data)
-    if dataset.manifest.fingerprint != record.settings["data.fingerprint"]:
-        raise UserError(f"{record.data} has changed since {run} was trained on it. To use it anyway, pass --data.")
-    return dataset
+def _analysis(name: str, scores: Evaluation) -> Analysis:
+    table: list[dict[str, Any]] = [{"concept": concept, **own} for concept, own in scores.per_concept.items()]
+    if table:
+        worst_first = sorted(table, key=lambda row: -row.get("error", row.get("rmse", 0)))
+        plot = partial(
+            plots.bars, worst_first, "concept", ["error", "f1", "auc", "rmse"], f"{name}: worst concepts first"
+        )
+    else:
+        table = [{"metric": metric, "value": value} for metric, value in scores.metrics.items()]
+        plot = partial(plots.bars, table[1:], "metric", ["value"], name)
+    return Analysis(name, {**scores.metrics, "concepts": scores.per_concept}, table, [scores.metrics], plot)

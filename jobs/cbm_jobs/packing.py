@@ -1,16 +1,20 @@
 """`cbm pack`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from cbm_core.errors import some
-from cbm_core.events import Emit, Notice
+from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
 from cbm_jobs.inspection import inspect
 from cbm_jobs.terminal import terminal
+from cbm_shards.importers.cub import CubOptions, import_cub
+from cbm_shards.importers.cub_files import cub_root
+from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.pack import check_destination, pack
-from cbm_shards.source import Source
+from cbm_shards.source import Source, concept_column
 
 
 def pack_table(
@@ -29,6 +33,7 @@ def pack_table(
     max_side: int | None = None,
     val_fraction: float | None = None,
     test_fraction: float | None = None,
+    test_only: bool = False,
     seed: int = 0,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def pack_table(
     options = TableOptions(
         image=image,
         label=label,
-        root=None if root is None else local_path(root),
+        root=_optional_path(root),
         split=split,
         group=group,
         concepts=[concepts] if isinstance(concepts, str) else concepts,
@@ -47,19 +52,69 @@ def pack_table(
         val_fraction=val_fraction,
         test_fraction=test_fraction,
         seed=seed,
+        test_only=test_only,
     )
+    return _pack(import_table(local_path(table, follow_links=False), options), out, max_side, seed, quiet)
+
+
+def pack_cub(
+    source: PathLike,
+    out: PathLike,
+    *,
+    concepts: str = "published",
+    class_concepts: PathLike | None = None,
+    val_ids: PathLike | None = None,
+    val_fraction: float | None = None,
+    allow_missing: bool = False,
+    max_side: int | None = None,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack CUB-200-2011 from its folder or its archive."""
+    check_destination(local_path(out))
+    files = _optional_path(class_concepts), _optional_path(val_ids)
+    options = CubOptions(concepts, *files, val_fraction, allow_missing, seed)
+    with cub_root(local_path(source)) as root:
+        return _pack(import_cub(root, options), out, max_side, seed, quiet)
+
+
+def pack_oai(
+    source: PathLike,
+    out: PathLike,
+    *,
+    exclude: PathLike | None = None,
+    val_fraction: float = OaiOptions.val_fraction,
+    test_fraction: float = OaiOptions.test_fraction,
+    allow_missing: bool = False,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack the Osteoarthritis Initiative's knees from its release, or from a table of cropped ones."""
+    check_destination(local_path(out))
+    options = OaiOptions(_optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
+    return _pack(import_oai(local_path(source, follow_links=False), options), out, None, seed, quiet)
+
+
+def _optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else local_path(path, follow_links=False)
+
+
+def _pack(source: Source, out: PathLike, max_side: int | None, seed: int, quiet: bool) -> dict[str, Any]:
     with terminal(quiet) as emit:
-        source = import_table(local_path(table, follow_links=False), options)
-        _warn_of_gaps(source, emit)
+        for text in (*source.notes, *_gaps(source)):
+            emit(Notice(text, warning=True))
         pack(source, local_path(out), max_side, seed, emit)
     return inspect(out)
 
 
-def _warn_of_gaps(source: Source, emit: Emit) -> None:
-    splits, labels = source.rows["split"], source.rows["label"]
-    if not (splits == "val").any():
-        text = "There is no val split, so training will keep its last epoch. --val-fraction 0.1 draws one."
-        emit(Notice(text, warning=True))
-    trained = set(labels[splits == "train"].unique()) if source.schema.label.classes else set()
-    if untrained := [name for name in source.schema.label.classes if name not in trained]:
-        emit(Notice(f"These classes have no training rows: {some(untrained)}.", warning=True))
+def _gaps(source: Source) -> Iterator[str]:
+    schema, is_train = source.schema, source.rows["split"] == "train"
+    if not is_train.any():
+        return
+    if not (source.rows["split"] == "val").any():
+        yield "There is no val split, so training will keep its last epoch. --val-fraction 0.1 draws one."
+    trained = set(source.rows["label"][is_train].unique()) if schema.label.classes else set()
+    if untrained := [name for name in schema.label.classes if name not in trained]:
+        yield f"These classes have no training rows: {some(untrained)}."
+    if blank := [c.name for c in schema.concepts if source.rows[concept_column(c.name)][is_train].isna().all()]:
+        yield f"These concepts have no value in any training row, so they cannot be learnt: {some(blank)}."

@@ -21,11 +21,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console.print(table)
 
 
+def print_rows(rows: Sequence[Mapping[str, object]]) -> None:
+    if columns := list(dict.fromkeys(column for row in rows for column in row)):
+        print_table(columns, [list(map(row.get, columns)) for row in rows])
+
+
 def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float]]) -> None:
-    columns = list(dict.fromkeys(column for metrics in metrics_by_name.values() for column in metrics))
-    rows = [[name, *map(metrics.get, columns)] for name, metrics in metrics_by_name.items()]
-    if rows:
-        print_table([heading, *columns], rows)
+    print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
 
 
 def _format(value: object) -> str:

@@ -23,6 +23,11 @@ def job(config, data, run):
     ("name", "ranks", "settings"),
     [
         ("joint", 2, {"backbone.norm": "group"}),
+        ("sequential", 2, {"backbone.norm": "group", "retrain": True, "subset.fraction": 0.67}),
+        ("independent", 2, {"backbone.norm": "group", "backbone.pixel_statistics": "data"}),
+        ("multitask", 2, {"backbone.norm": "group", "method.imbalance": "positives"}),
+        ("cem", 2, {"backbone.norm": "group", "method.intervention_rate": 1}),
+        ("senn", 2, {"backbone.frozen": True, "augment": "none", "optimizer.lr": 1e-4}),
         ("tram", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
         ("joint", 2, {"backbone.frozen": True, "augment": "none"}),
         ("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),
@@ -48,10 +53,11 @@ def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):
     torch.testing.assert_close(toy.weights(tmp_path / "many"), toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 
 
-def test_three_ranks_resume_bit_for_bit(data, tmp_path):
-    config = toy.config("tram", {"image_size": 32, "select": "last"})
+@pytest.mark.parametrize("name", ["tram", "senn"])
+def test_three_ranks_resume_bit_for_bit(data, tmp_path, name):
+    config = toy.config(name, {"image_size": 32, "select": "last"})
     on_ranks(3, job(config, data, tmp_path / "whole"))
-    assert all(isinstance(end, Crash) for end in on_ranks(3, job(config, data, tmp_path / "run"), CrashAt("tram", 7)))
+    assert all(isinstance(end, Crash) for end in on_ranks(3, job(config, data, tmp_path / "run"), CrashAt(name, 7)))
     on_ranks(3, job(config, data, tmp_path / "run"))
     torch.testing.assert_close(toy.weights(tmp_path / "run"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
 
@@ -70,7 +76,7 @@ def test_evaluation_agrees_on_1_2_and_3_ranks_when_the_count_does_not_divide(dat
     assert expected["count"] == 13
     for ranks in (1, 2, 3):
         results = on_ranks(ranks, partial(evaluate_run, tmp_path, data, Dataset(data).schema, "test"))
-        assert results == [pytest.approx(expected, rel=1e-5)] * ranks
+        assert [result.metrics for result in results] == [pytest.approx(expected, rel=1e-5)] * ranks
 
 
 def test_divergence_stops_every_rank_with_the_same_message(data, tmp_path):

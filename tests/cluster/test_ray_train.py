@@ -1,6 +1,7 @@
 """Real Ray Train, on one embedded cluster that these tests share."""
 
 import ipaddress
+import signal
 import threading
 from pathlib import Path
 
@@ -81,6 +82,10 @@ def test_a_workers_error_reaches_the_driver_as_itself(cluster, data, tmp_path):
 def test_evaluation_on_three_workers(trained):
     run, metrics, _ = trained
     assert cbm_jobs.evaluate(run, workers=3, **ON_CPUS) == pytest.approx(metrics["test"], rel=1e-5)
+
+
+def test_ray_train_leaves_no_signal_handler_behind(trained):
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_more_cpus_than_the_cluster_has_is_an_error_not_a_wait(trained):

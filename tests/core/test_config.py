@@ -37,9 +37,12 @@ def test_defaults_follow_other_keys():
         ("method.name=jiont", "Did you mean 'joint'"),
         ("backbone=resnet50", "Did you mean backbone.name=resnet50"),
         ("epochs=0", "epochs=0: .*greater than 0"),
-        ("optimizer.lr=.nan", "finite"),
+        ("optimizer.lr=nan", "finite"),
         ("augment=strong", "'crop-flip'"),
         ("schedule.name=step", "schedule.every"),
+        ("epochs=true", "valid integer"),
+        ("patience=none", "write null"),
+        ("method.hidden=128", "should be a list"),
         ("epochs", "KEY=VALUE"),
     ],
 )

@@ -49,9 +49,10 @@ def test_the_loop_is_a_plain_pytorch_loop(data, tmp_path, optimizer):
     torch.testing.assert_close(toy.weights(tmp_path), dict(model.state_dict()), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["baseline", "joint", "tram"])
+@pytest.mark.parametrize("name", ["baseline", "joint", "tram", "standard", "multitask", "sequential", "cem", "senn"])
 def test_each_method_learns_and_its_saved_model_gives_the_reported_metrics(data, tmp_path, name):
-    metrics = toy.train_here(toy.config(name, {"epochs": 12, "optimizer.lr": 3e-3}), data, tmp_path)
+    head = {"method.head_lr": 0.05} if name == "sequential" else {}
+    metrics = toy.train_here(toy.config(name, {"epochs": 12, "optimizer.lr": 3e-3, **head}), data, tmp_path)
     assert metrics == json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["accuracy"] == 1
 
@@ -68,12 +69,14 @@ def test_each_method_learns_and_its_saved_model_gives_the_reported_metrics(data,
         assert metrics["test"]["concept_rmse"] == pytest.approx(rmse.item(), rel=1e-4)
 
 
-def test_regression(tmp_path):
+@pytest.mark.parametrize("name", ["tram", "joint", "multitask", "sequential", "independent", "cem", "senn"])
+def test_regression(tmp_path, name):
     rows = toy.rich_rows()
     toy.write_table(tmp_path / "source", rows)
     rows = [{**row, "label": 1000 + 100 * toy.CLASSES.index(row["label"])} for row in rows]
     data = toy.packed(tmp_path, rows, **toy.ROLES, regression=True)
-    metrics = toy.train_here(toy.config("tram", {"epochs": 20, "optimizer.lr": 3e-3}), data, tmp_path / "run")
+    head = {"method.head_lr": 0.05} if name in ("sequential", "independent") else {}
+    metrics = toy.train_here(toy.config(name, {"epochs": 20, "optimizer.lr": 3e-3, **head}), data, tmp_path / "run")
     assert metrics["test"]["mae"] <= metrics["test"]["rmse"] < 40  # the mean alone would score 82
 
 
@@ -81,6 +84,8 @@ def test_regression(tmp_path):
     ("name", "settings", "step"),
     [
         ("tram", {}, 6),
+        ("sequential", {}, 6),
+        ("cem", {}, 6),
         ("joint", {"optimizer.name": "sgd", "micro_batch_size": 5}, 5),
         ("baseline", {"backbone.frozen": True, "augment": "none"}, 7),
         ("baseline", {"backbone.name": "torchvision/squeezenet1_1", "backbone.pretrained": False, "image_size": 32}, 3),

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import signal
 import socket
@@ -100,6 +101,49 @@ def test_the_same_out_with_other_settings_is_refused_naming_them(cbm, run, data,
     assert before == {path: path.read_bytes() for path in before}
 
 
+def test_a_test_set_alone_can_be_packed_and_scored(cbm, run, data, tmp_path):
+    shutil.copytree(data.parent / "source", tmp_path / "source")
+    rows = [row for row in toy.rich_rows() if row["split"] == "test"]
+    shifted = toy.packed(tmp_path, rows, concepts=toy.ROLES["concepts"], test_only=True)
+    scores = json.loads(cbm("evaluate", run, "--data", shifted, "--per-concept", "--json").stdout)
+    assert {name: own["count"] for name, own in scores.pop("concepts").items()} == {
+        "is_red": 10,
+        "tone": 11,
+        "level": 6,
+    }
+    assert scores == pytest.approx(json.loads((run / "metrics.json").read_text())["test"])
+
+
+def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
+    from mlflow import MlflowClient
+
+    assert "corrected" in cbm("intervene", run, "--policy", "fixed").stdout
+    curve = json.loads(cbm("intervene", run, "--json").stdout)["curve"]
+    assert [point["groups"] for point in curve] == [0, 1, 2, 3]
+    assert curve[0]["accuracy"] == pytest.approx(json.loads((run / "metrics.json").read_text())["test"]["accuracy"])
+    assert "backbone.block2" in cbm("probe", run).stdout
+    theory = cbm("reproduce", "cbm-theory", "--out", tmp_path / "theory", "trials=50", "sizes=[[40,40],[80,80]]")
+    assert "closed_form" in theory.stdout
+
+    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    for folder, name in ((tmp_path / "theory", "cbm-theory"), (run, "probe"), (run, "intervene-random-test")):
+        (tracked,) = client.search_runs(experiments, f"tags.run_folder = '{folder}'")
+        artifacts = {file.path for file in client.list_artifacts(tracked.info.run_id, "analyses")}
+        assert (tracked.info.status, {f"analyses/{name}.csv", f"analyses/{name}.png"} <= artifacts) == (
+            "FINISHED",
+            True,
+        )
+    logged = client.get_metric_history(tracked.info.run_id, "intervene-random-test/accuracy")
+    assert sorted((m.step, m.value) for m in logged) == [(point["groups"], point["accuracy"]) for point in curve]
+
+
+def test_a_run_that_failed_with_nothing_saved_gives_way(cbm, data, tmp_path):
+    arguments = ["train", "baseline", "--data", data, "--out", tmp_path, *toy.assignments({"checkpoint_seconds": 99})]
+    assert cbm(*arguments, "optimizer.name=sgd", "optimizer.lr=1e20").returncode == 1
+    assert cbm(*arguments).returncode == 0
+
+
 def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
     with FileLock(tmp_path / ".lock"):
         refused = cbm("train", "tram", "--data", data, "--out", tmp_path, *toy.assignments())
@@ -120,6 +164,12 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("evaluate {out}", "no trained model"),
         ("evaluate {run} --split tset", "Did you mean 'test'"),
         ("pack table {out}.csv --image a --label b --out {out}", "is not a file"),
+        ("intervene {run} --policy best", "Unknown --policy"),
+        ("probe {out}", "no trained model"),
+        ("pack cub {data} --out {out}", "not laid out like CUB"),
+        ("pack oai {data} --out {out}", "none of OAI's tables"),
+        ("reproduce cbm-theroy --out {out}", "Did you mean 'cbm-theory'"),
+        ("reproduce cbm-theory --out {out} trails=3", "Did you mean 'trials'"),
         ("ui {out}", "Train a run here first"),
     ],
 )

@@ -14,6 +14,7 @@ import toy
 
 pytestmark = pytest.mark.full
 CHECKOUT = Path(__file__).parents[2]
+FROZEN = ["backbone.name=resnet18.a1_in1k", "backbone.frozen=true", "image_size=224", "augment=none"]
 
 
 def cbm_json(*arguments):
@@ -30,10 +31,14 @@ def birds(real_data, tmp_path_factory):
     return out
 
 
-def test_joint_on_frozen_features_of_the_birds(birds, tmp_path):
-    settings = "backbone.name=resnet18.a1_in1k backbone.pretrained=true backbone.frozen=true image_size=224"
-    settings += " augment=none method.concept_weight=0.1"
-    arguments = ["--data", birds, "--out", tmp_path, "--workers", 2, "--gpus-per-worker", 0, *settings.split()]
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("stages")
+
+
+def test_joint_on_frozen_features_of_the_birds(birds, store, tmp_path):
+    arguments = ["--data", birds, "--out", tmp_path, "--stages", store, "--workers", 2, "--gpus-per-worker", 0]
+    arguments += [*FROZEN, "method.concept_weight=0.1"]
     test = cbm_json("train", "joint", *arguments)["test"]
     assert test["count"] == 2903
     assert test["accuracy"] >= 0.79
@@ -66,3 +71,22 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     accuracy = {name: metrics["test"]["accuracy"] for name, metrics in results.items()}
     assert min(accuracy["joint"], accuracy["tram"]) >= accuracy["baseline"] + 0.05
     assert (tmp_path / "cbm-demo/mlflow.db").is_file()
+
+
+def test_interventions_on_the_birds(birds, store, tmp_path):
+    def curve(name, policy):
+        return [point["accuracy"] for point in cbm_json("intervene", tmp_path / name, "--policy", policy)["curve"]]
+
+    tests = {
+        name: cbm_json("train", name, "--data", birds, "--out", tmp_path / name, "--stages", store, *FROZEN, *more)[
+            "test"
+        ]
+        for name, more in {"sequential": [], "independent": [], "joint": ["method.concept_weight=0.01"]}.items()
+    }
+    assert tests["sequential"]["accuracy"] >= 0.78
+    assert tests["sequential"]["concept_error"] <= 0.145
+    at_random = curve("sequential", "random")
+    assert 0.93 <= at_random[7] < curve("sequential", "uncertain")[7]
+    assert min(at_random[28], curve("independent", "uncertain")[28]) >= 0.99
+    joint = cbm_json("intervene", tmp_path / "joint")
+    assert bool(joint["warning"]) == (min(p["accuracy"] for p in joint["curve"]) < tests["joint"]["accuracy"] - 0.005)

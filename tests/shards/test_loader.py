@@ -1,15 +1,18 @@
 import threading
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms.functional import adjust_saturation, affine
 
 import toy
 from cbm_core import UserError
 from cbm_shards import Loader
 from cbm_shards.augment import random_crops
 from cbm_shards.dataset import Dataset
+from cbm_shards.draws import uniform
 
 
 def loader(data, **options):
@@ -45,7 +48,7 @@ def test_values_are_encoded_by_the_schema(data):
     assert (next(iter(loader(data, split="test"))).privileged == -1).all()
 
 
-@pytest.mark.parametrize("augment", ["none", "flip", "shift-flip", "crop-flip"])
+@pytest.mark.parametrize("augment", ["none", "flip", "shift", "shift-flip", "jitter-crop-flip"])
 @pytest.mark.parametrize("ranks", [2, 7])
 def test_any_number_of_ranks_and_threads_sees_the_same_samples_and_pixels(data, augment, ranks):
     alone = loader(data, augment=augment, threads=1).batches(epoch=3)
@@ -94,6 +97,23 @@ def test_sixteen_bit_data_gives_uint16_batches(tmp_path, augment):
     (batch,) = loader(toy.packed(tmp_path, rows, split="split"), augment=augment)
     assert batch.image.dtype == torch.uint16
     assert np.unique(batch.image.numpy()).tolist() == [1234, 65535]
+
+
+def test_jitter_is_torchvisions_brightness_and_saturation(data):
+    plain, jittered = (by_sample(loader(data, augment=name)) for name in ("crop-flip", "jitter-crop-flip"))
+    for sample, image in plain.items():
+        brightness = 1 + (2 * uniform("brightness", 0, 0, sample)[0] - 1) * 32 / 255
+        saturated = adjust_saturation(image / 1024, 0.5 + uniform("saturation", 0, 0, sample)[0]) * 1024
+        torch.testing.assert_close(jittered[sample].float(), (saturated * brightness).clamp(0, 255), atol=1, rtol=0)
+
+
+def test_a_shift_moves_the_image_by_up_to_five_percent(data):
+    plain, shifted = (by_sample(loader(data, augment=name, image_size=40)) for name in ("none", "shift"))
+    moves = [
+        next(m for m in product(range(-2, 3), repeat=2) if torch.equal(shifted[sample], affine(image, 0, m, 1, 0)))
+        for sample, image in plain.items()
+    ]
+    assert {move[0] for move in moves} == {move[1] for move in moves} == {-2, -1, 0, 1, 2}
 
 
 def test_drop_last(data):

@@ -68,6 +68,12 @@ def test_a_guess_can_be_overruled(tmp_path):
         ({"who": [1, 1], "split": ["train", "test"]}, {"group": "who"}, "who is in two splits"),
         ({"label": ["cat", ""]}, {}, "label is missing: row 3"),
         ({"label": ["cat", "Cat"]}, {}, "both 'cat' .* and 'Cat'"),
+        ({"label": ["caf\u00e9 x", "cafe\u0301\u00a0x\u200b"]}, {}, "Spell them alike"),
+        ({"label": [0, 1, "NaN"]}, {}, "missing: row 4"),
+        ({"who": ["P7", "p7"]}, {"group": "who"}, "Spell them alike"),
+        ({"c": [0, 1] * 30 + [11]}, {"concepts": ["c"]}, r"row 62 \('11'\)"),
+        ({"c": [1.5, "-", "None", 2.5]}, {"concepts": ["c"]}, r"row 3 \('-'\)"),
+        ({"c": [f"{n}.5 s" for n in range(12)]}, {"privileged": ["c"]}, "not a plain number"),
         ({"label": ["cat", "cat"]}, {}, "one class"),
         ({"label": ["1.5", "heavy"]}, {"regression": True}, r"not a number: row 3 \('heavy'\)"),
         ({"label": np.arange(30) / 7}, {}, "Add --regression"),
@@ -110,6 +116,22 @@ def test_other_ways_to_save_a_table_mean_the_same(tmp_path, save):
     source = import_table(tmp_path / "other", TableOptions("image", "label", **toy.ROLES))
     assert source.schema == expected.schema
     assert source.rows.to_csv(index=False) == expected.rows.to_csv(index=False)
+
+
+def test_a_stray_quote_cannot_swallow_rows(tmp_path):
+    (tmp_path / "t.csv").write_text('image,label,note\na.png,x,\nb.png,y,"blurry\nc.png,x,\n')
+    with pytest.raises(UserError, match="row 3: a quote in the column 'note'"):
+        import_table(tmp_path / "t.csv", TableOptions("image", "label"))
+
+
+def test_an_absolute_path_names_the_same_image(tmp_path):
+    with pytest.raises(UserError, match="An image is in two splits"):
+        read(tmp_path, rows_with(image=["x.png", str(tmp_path / "x.png")], split=["train", "test"]))
+
+
+@pytest.mark.parametrize("header", ["workerid", "annotator_idx", "RaterID", "reader no", "batch_id"])
+def test_numbered_people_are_categories(tmp_path, header):
+    assert read(tmp_path, rows_with(**{header: [1, 2]}), privileged=[header]).schema.privileged[0].kind == "categorical"
 
 
 def test_a_ragged_row_is_refused(tmp_path):

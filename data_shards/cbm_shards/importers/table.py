@@ -55,6 +55,7 @@ def import_table(path: Path, options: TableOptions) -> Source:
     if options.group:
         units = table.column(options.group)
         cells.report(units, units == "", f"{options.group} is blank", "Every row needs its group.", problems)
+        cells.check_spellings(units, problems)
         _check_together(images, units, "An image is in two groups", problems)
     given = _given_splits(table.column(options.split), problems) if options.split else None
     if given is not None:
@@ -78,6 +79,10 @@ def _assign_columns(
     if options.image == options.label:
         problems.add(f"--image and --label both name {options.image!r}.")
 
+    stated = {
+        header: kind for pattern, kind in options.kinds.items() for header in table.matching(pattern) or [pattern]
+    }
+
     def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
         kinds = {}
         for pattern in patterns:
@@ -88,7 +93,7 @@ def _assign_columns(
                 elif header in (options.image, options.label, options.split):
                     problems.add(f"{flag}: {header!r} is already the image, label or split column.")
                 else:
-                    kinds[header] = options.kinds.get(header) or guess(table.column(header))
+                    kinds[header] = stated.get(header) or guess(table.column(header))
                     if kinds[header] not in allowed:
                         problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
         return kinds
@@ -96,16 +101,19 @@ def _assign_columns(
     privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), cells.privileged_kind)
     roles.update({header: header for header in privileged})
     concepts = kinds_of("--concepts", options.concepts, get_args(ConceptKind), cells.concept_kind)
-    for header in options.kinds.keys() - concepts.keys() - privileged.keys():
+    for header in stated.keys() - concepts.keys() - privileged.keys():
         hint = suggest(header, [*concepts, *privileged]) if concepts or privileged else ""
         problems.add(f"--kind: {header!r} is not among the concepts or privileged columns. {hint}")
     return concepts, privileged
 
 
 def image_paths(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.Series, int]:
-    """Normalised paths, so that `./a.jpg` and `a.jpg` are one image, and their total size."""
+    """Normalised paths, so that `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image, and their total size."""
     cells.report(column, column == "", f"{column.name} is blank", "", problems)
-    images = cells.rename_values(column, lambda text: text and os.path.normpath(text.replace("\\", "/")))
+    prefix = os.path.normpath(root) + os.sep
+    images = cells.rename_values(
+        column, lambda text: text and os.path.normpath(text.replace("\\", "/")).removeprefix(prefix)
+    )
     sizes = {name: _file_size(root / name) for name in images.unique() if name}
     absent = [name for name, size in sizes.items() if size is None]
     remedy = f"Paths are taken from {root}; --root names another folder."
@@ -128,7 +136,10 @@ def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Serie
     if regression:
         return cells.parse_reals(column, cells.number, "a number", "Drop --regression for classes.", problems)
     cells.check_spellings(column, problems)
-    numbers = [cells.number(text) for text in column.unique() if text]
+    numbers = [cells.number(text) for text in column.unique() if not cells.is_missing(text)]
+    if len(numbers) > 1 and None not in numbers:  # among numbers, NaN is no class
+        gaps = [text for text in column.cat.categories if text.lower() in ("nan", "#n/a")]
+        cells.report(column, column.isin(gaps), f"{column.name} is missing", "Every row needs a label.", problems)
     if len(numbers) > 20 and None not in numbers and any(value and value % 1 for value in numbers):
         problems.add(f"{column.name} holds {len(numbers):,} different real numbers. Add --regression.")
     return column
@@ -158,9 +169,6 @@ def _final_splits(given: pd.Series | None, units: pd.Series, labels: pd.Series, 
     asked = {"val": options.val_fraction, "test": options.test_fraction}
     defaults = DEFAULT_FRACTIONS if given is None else dict.fromkeys(asked, 0.0)
     fractions = {name: defaults[name] if part is None else part for name, part in asked.items()}
-    if not (all(part >= 0 for part in fractions.values()) and sum(fractions.values()) < 1):
-        stated = " and ".join(f"--{name}-fraction {part}" for name, part in fractions.items())
-        raise UserError(f"{stated} must each be at least 0, and add up to less than 1.")
     if given is None:
         return draw_splits(units, labels, fractions, options.seed)
     for name, part in fractions.items():

@@ -1,0 +1,124 @@
+"""The Osteoarthritis Initiative's tables of readings and its X-rays, in the layout of its release."""
+
+import io
+import re
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from cbm_core.errors import UserError, some
+from cbm_shards import cells
+from cbm_shards.decoding import decode
+from cbm_shards.intake import UnusableImage, take_in
+from cbm_shards.problems import Problems
+from cbm_shards.table_files import TextTable, read_table
+
+VISITS = ("00", "01", "03", "05", "06")
+READING_PROJECT = 15
+SERIES = "Bilateral PA Fixed Flexion Knee"
+IMAGE_SIZE = 512
+
+
+def read_grades(table: TextTable, names: list[str], visit: str, problems: Problems) -> pd.DataFrame:
+    """Cells are plain (`2`) or labelled (`2: Moderate`). Missing ones are blank, or begin with a dot and no digit."""
+    columns = {name: _codes(column(table, name, visit, problems.origin)) for name in names}
+    return pd.DataFrame(
+        {name: cells.parse_reals(text, cells.number, "a grade", "", problems) for name, text in columns.items()}
+    )
+
+
+def column(table: TextTable, name: str, visit: str, origin: str) -> pd.Series:
+    """Headers vary in case, and most carry the visit as a prefix."""
+    found = [header for header in table.headers if header.upper() in (name, f"V{visit}{name}")]
+    if len(found) != 1:
+        raise UserError(f"{origin} must have one column {name}, and has {len(found)}.")
+    return table.column(found[0])
+
+
+def _codes(text: pd.Series) -> pd.Series:
+    return cells.rename_values(text, lambda cell: "" if re.match(r"\.(?!\d)", cell) else cell.partition(":")[0].strip())
+
+
+def read_release(root: Path, grades: list[str]) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each knee and visit of the reading project, with its DICOM if there is one; and notes."""
+    named = [path for path in root.rglob("*") if path.suffix.lower() in (".txt", ".csv")]
+    parts, absent = [], []
+    for visit in VISITS:
+        paths = [path for path in named if path.name.lower() == f"kxr_sq_bu{visit}.txt"]
+        if len(paths) > 1:
+            raise UserError(f"Visit {visit} has several tables of readings: {some(map(str, paths))}. Keep one.")
+        parts += [_read_visit(path, visit, grades) for path in paths]
+        absent += [] if paths else [f"kxr_sq_bu{visit}.txt"]
+    if not parts:
+        raise UserError(f"{root} holds none of OAI's tables of readings, such as {absent[0]}.")
+    knees = pd.concat(parts, ignore_index=True)
+    files = _dicom_files([path for path in named if path.name.lower() == "contents.csv"])
+    knees["files"] = [files.get(barcode[-7:].zfill(7), []) for barcode in knees["barcode"]]
+    return knees, [f"Of the paper's five visits, these tables are absent: {some(absent)}."] if absent else []
+
+
+def _read_visit(path: Path, visit: str, grades: list[str]) -> pd.DataFrame:
+    table, problems = read_table(path), Problems(str(path))
+    knees = read_grades(table, ["SIDE", "READPRJ", *grades], visit, problems)
+    knees["patient"] = column(table, "ID", visit, str(path)).astype(str)
+    knees["barcode"] = _codes(column(table, "BARCDBU", visit, str(path))).astype(str).replace("T", "")
+    knees = knees[knees["READPRJ"] == READING_PROJECT]
+    side = knees["SIDE"].map({1: "right", 2: "left"})
+    cells.report(knees["SIDE"].astype(str), side.isna(), "SIDE is not 1 or 2", "", problems)
+    knees = knees.assign(side=side, image=knees["patient"] + f"-V{visit}-" + side.fillna(""))
+    cells.report(knees["image"], knees["image"].duplicated(), "A knee is read twice", "", problems)
+    problems.raise_if_any()
+    return knees.drop(columns=["SIDE", "READPRJ"])
+
+
+def _dicom_files(listings: list[Path]) -> dict[str, list[Path]]:
+    """By the last seven digits of the barcode."""
+    files: dict[str, list[Path]] = {}
+    for listing in listings:
+        table = read_table(listing)
+        columns = (column(table, name, "", str(listing)) for name in ("FOLDER", "BARCODE", "SERIESDESCRIPTION"))
+        for folder, barcode, series in zip(*columns, strict=True):
+            if series.casefold() == SERIES.casefold():
+                found = (listing.parent / folder.replace("\\", "/")).glob("[!.]*")
+                known = files.setdefault(barcode[-7:].zfill(7), [])
+                known += sorted(path for path in found if path not in known and _is_dicom(path))
+    return files
+
+
+def _is_dicom(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".dcm" or path.name.replace(".", "").isdecimal())
+
+
+def knee_png(path: Path, side: str | None) -> bytes:
+    """One knee at 512 × 512 and 16 bits, with its brightest pixel at white. With no side, the whole image."""
+    content = path.read_bytes()
+    if content[128:132] == b"DICM" or _is_dicom(path):
+        pixels = _dicom_pixels(content)
+    else:
+        stored = take_in(content)
+        pixels = decode(stored.content, stored.height_offset, stored.orientation).mean(2, dtype=np.float32)
+    half = pixels.shape[1] // 2
+    if side:  # an X-ray is shown as if facing the patient; the left knee is mirrored to look like a right one
+        pixels = pixels[:, :half] if side == "right" else pixels[:, ::-1][:, :half]
+    small = cv2.resize(np.ascontiguousarray(pixels), (IMAGE_SIZE, IMAGE_SIZE), interpolation=cv2.INTER_AREA)
+    if not small.max() > 0:
+        raise UnusableImage("it is all black")
+    return cv2.imencode(".png", (small / small.max() * 65535).clip(0).round().astype(np.uint16))[1].tobytes()
+
+
+def _dicom_pixels(content: bytes) -> NDArray[np.float32]:
+    try:
+        import pydicom
+    except ImportError:
+        raise UserError("Reading DICOM files needs pydicom. Install it with: pip install pydicom") from None
+    try:
+        dicom = pydicom.dcmread(io.BytesIO(content))
+        pixels = dicom.pixel_array.astype(np.float32)
+    except Exception as error:  # pydicom and its decoders raise many unrelated types
+        raise UnusableImage(f"its DICOM cannot be read ({error})") from None
+    if pixels.ndim != 2:
+        raise UnusableImage("its DICOM is not one greyscale frame")
+    return pixels.max() - pixels if dicom.PhotometricInterpretation == "MONOCHROME1" else pixels

@@ -1,0 +1,83 @@
+"""What the analyses of a finished run share: its data, and a record in its folder and in MLflow."""
+
+import csv
+import dataclasses
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from cbm_core.errors import UserError
+from cbm_core.events import Emit, Notice, Point
+from cbm_core.files import PathLike, atomic, local_path, write_json, write_text
+from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
+from cbm_distributed.tracking import tracked, tracking_uri
+from cbm_shards.dataset import Dataset
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Analysis:
+    name: str  # differs for any other options, since MLflow's metrics cannot be overwritten
+    result: Mapping[str, Any]
+    table: Sequence[Mapping[str, Any]]
+    series: Sequence[Mapping[str, Any]]  # MLflow's metrics, step by step
+    plot: "Callable[[], Figure]"
+
+    def save(self, run: RunFolder) -> None:
+        stem = run.analyses / self.name
+        text = io.StringIO()
+        writer = csv.DictWriter(
+            text, list(dict.fromkeys(key for row in self.table for key in row)), lineterminator="\n"
+        )
+        writer.writeheader()
+        writer.writerows({key: _inert(value) for key, value in row.items()} for row in self.table)
+        write_text(stem.with_suffix(".csv"), text.getvalue())
+        with atomic(stem.with_suffix(".png")) as scratch:
+            self.plot().savefig(scratch, format="png", dpi=130)
+        points = [
+            Point(step, time.time(), {f"{self.name}/{k}": v for k, v in row.items() if isinstance(v, float)})
+            for step, row in enumerate(self.series)
+        ]
+        document = {"format_version": FORMAT_VERSION, **self.result, "points": list(map(dataclasses.asdict, points))}
+        write_json(stem.with_suffix(".json"), document)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a name that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+
+
+def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
+    folder = RunFolder(local_path(run))
+    if not os.access(folder.path, os.W_OK):
+        emit(Notice(f"{run} is read-only, so this result is not stored.", warning=True))
+        return
+    analysis.save(folder)
+    emit(Notice(f"The table and the plot are {run}/analyses/{analysis.name}.csv and .png."))
+    if folder.record() is not None:
+        with tracked(folder.path, tracking_uri(), emit):
+            pass
+
+
+def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
+    """The given data or else the run's own, and a suffix that tells its analyses from those on the run's own."""
+    known, is_named = RunFolder(local_path(run)).record(), data is not None
+    if data is None:
+        if known is None or known.data is None:
+            raise UserError(f"{run} does not say what it was trained on. Name the data with --data.")
+        if not local_path(known.data).exists():
+            raise UserError(f"{run} was trained on {known.data}, which is gone. Name its new place with --data.")
+        data = known.data
+    dataset = Dataset(data)
+    fingerprint = dataset.manifest.fingerprint
+    is_own = known is not None and fingerprint == known.settings.get("data.fingerprint")
+    if not (is_named or is_own):
+        raise UserError(f"{dataset.folder} has changed since {run} was trained on it. To use it anyway, pass --data.")
+    dataset.verify(checksums=False)
+    return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"

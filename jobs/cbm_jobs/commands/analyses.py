@@ -1,0 +1,136 @@
+"""The commands that examine a finished run, or one of the papers' claims."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import cbm_jobs
+from cbm_core.errors import UserError
+from cbm_jobs.commands.common import Cpus, Gpus, Json, OtherData, Run, Seed, SplitName, Workers, print_json
+
+app = typer.Typer()
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: OtherData = None,
+    split: SplitName = "test",
+    per_concept: Annotated[bool, Option("--per-concept", help="Also each concept's own scores.")] = False,
+    workers: Workers = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
+    as_json: Json = False,
+) -> None:
+    """Score a trained model on a split."""
+    from cbm_jobs.tables import print_metrics
+
+    metrics = cbm_jobs.evaluate(
+        run,
+        data,
+        split,
+        per_concept=per_concept,
+        workers=workers,
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
+    )
+    if as_json:
+        print_json(metrics)
+    else:
+        print_metrics("concept", metrics.pop("concepts", {}))
+        print_metrics("split", {split: metrics})
+
+
+@app.command()
+def intervene(
+    run: Run,
+    policy: Annotated[str, Option(metavar="ORDER", help="random, fixed (best first on val) or uncertain.")] = "random",
+    data: OtherData = None,
+    split: SplitName = "test",
+    invisible: Annotated[
+        str, Option(metavar="HOW", help="A concept that is not visible: zero, skip or truth.")
+    ] = "zero",
+    orders: Annotated[int, Option(metavar="N", help="How many random orders to average.")] = 10,
+    seed: Seed = 0,
+    workers: Workers = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
+    as_json: Json = False,
+) -> None:
+    """Show how a concept model improves as its concepts are corrected."""
+    from cbm_jobs.tables import print_rows
+
+    result = cbm_jobs.intervene(
+        run,
+        policy,
+        data=data,
+        split=split,
+        invisible=invisible,
+        orders=orders,
+        seed=seed,
+        workers=workers,
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
+    )
+    if as_json:
+        print_json(result)
+    else:
+        for point, group in zip(result["curve"][1:], result.get("order", ()), strict=False):
+            point["corrected"] = group
+        print_rows(result["curve"])
+
+
+@app.command()
+def probe(
+    run: Run,
+    data: OtherData = None,
+    workers: Workers = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
+    as_json: Json = False,
+) -> None:
+    """Show how well the concepts can be read off each layer of a model."""
+    from cbm_jobs.probing import probe_table
+    from cbm_jobs.tables import print_rows
+
+    result = cbm_jobs.probe(
+        run, data=data, workers=workers, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker
+    )
+    if as_json:
+        print_json(result)
+    else:
+        print_rows(probe_table(result))
+        print(
+            f"\nScored on {result['split']}."
+            + (f" The best layer on val is {result['best']}." if result["best"] else "")
+        )
+
+
+@app.command()
+def reproduce(
+    experiment: Annotated[str | None, Argument(metavar="[EXPERIMENT]", help="Leave it out for a list.")] = None,
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as trials=1000.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Where its table and plot go.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run an experiment of the papers."""
+    from cbm_core.config_parsing import parse_overrides
+    from cbm_jobs.reproduction import EXPERIMENTS
+    from cbm_jobs.tables import print_rows, print_table
+
+    if experiment is None:
+        print_json(EXPERIMENTS) if as_json else print_table(["experiment", "what"], EXPERIMENTS.items())
+        return
+    if out is None:
+        raise UserError("Name a folder for the results with --out.")
+    result = cbm_jobs.reproduce(experiment, out, parse_overrides(overrides or ()))
+    if as_json:
+        print_json(result)
+    else:
+        print_rows(result["rows"])
+        print("\nas_printed is the paper's formula, whose Lemma 1 lacks a factor k in its last term.")
+        ratio, bound = result["excess_ratio"], result["ratio_bound"]
+        print(
+            f"At the last size the excess risks' ratio is {ratio:.3f}. Proposition 1 bounds its limit by {bound:.3f}."
+        )

@@ -1,0 +1,19 @@
+"""Arguments and output that several commands share."""
+
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+Workers = Annotated[int, Option(metavar="N", help="Data-parallel workers. More than one runs on Ray Train.")]
+Cpus = Annotated[int | None, Option(metavar="N", help="By default, an equal share of this machine's cores.")]
+Gpus = Annotated[float | None, Option(metavar="N", help="By default 1 if this machine has a GPU, else 0.")]
+Run = Annotated[str, Argument(metavar="RUN", help="A finished run's folder.")]
+OtherData = Annotated[str | None, Option("--data", metavar="DATA", help="By default, the run's own data.")]
+SplitName = Annotated[str, Option(metavar="NAME", help="train, val or test.")]
+Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="For the random draws.")]
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))

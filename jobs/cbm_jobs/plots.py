@@ -1,0 +1,59 @@
+"""The analyses' pictures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Rows = Sequence[Mapping[str, Any]]
+MOST_BARS = 40
+
+
+def _panels(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
+    figure = Figure((width, height), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = list(figure.subplots(1, count, squeeze=False)[0])
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.set_axisbelow(True)
+    return figure, panels
+
+
+def intervention_curve(curve: Rows, title: str) -> Figure:
+    figure, (axes,) = _panels(1, 6.5, 4, title)
+    metric = "rmse" if "rmse" in curve[0] else "accuracy"
+    values = [point[metric] for point in curve]
+    axes.errorbar(range(len(curve)), values, [point.get(f"{metric}_std", 0) for point in curve], marker="o", ms=4)
+    axes.axhline(values[0], color="grey", linestyle=":", label="no corrections")
+    axes.set(xlabel="groups of concepts corrected", ylabel=metric)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
+
+
+def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
+    """A panel for each metric that occurs, with a bar for each of the first rows."""
+    rows = rows[:MOST_BARS]
+    metrics = [metric for metric in metrics if any(metric in row for row in rows)] or metrics[:1]
+    figure, panels = _panels(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
+    for axes, metric in zip(panels, metrics, strict=True):
+        axes.barh(range(len(rows)), [row.get(metric, 0) for row in rows])
+        axes.set(xlabel=metric, ylim=(len(rows) - 0.4, -0.6), yticks=[])
+    panels[0].set_yticks(range(len(rows)), [row[name] for row in rows], parse_math=False, fontsize=9)
+    return figure
+
+
+def excess_risks(rows: Rows, floor: float) -> Figure:
+    figure, (axes,) = _panels(1, 6.5, 4, "Excess squared error in the linear model")
+    for colour, model in enumerate(("independent", "standard")):
+        own = [row for row in rows if row["model"] == model and row["n1"] == row["n2"]]
+        sizes = [row["n1"] for row in own]
+        axes.plot(sizes, [row["closed_form"] - floor for row in own], label=f"{model}, closed form", color=f"C{colour}")
+        simulated, errors = [row["simulated"] - floor for row in own], [row["standard_error"] for row in own]
+        axes.errorbar(sizes, simulated, errors, fmt="o", color=f"C{colour}", label=f"{model}, simulated")
+    axes.set(xscale="log", yscale="log", xlabel="training points", ylabel="excess risk")
+    axes.legend(frameon=False)
+    return figure

@@ -1,0 +1,47 @@
+"""`cbm probe`."""
+
+from functools import partial
+from typing import Any
+
+from cbm_core.errors import UserError
+from cbm_core.files import PathLike, local_path
+from cbm_core.probes import concept_cost
+from cbm_core.saved_model import load_model
+from cbm_distributed.analysis_workers import probe_run
+from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_jobs import plots
+from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.terminal import terminal
+
+
+def probe(
+    run: PathLike,
+    *,
+    data: PathLike | None = None,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Fit a linear map to the data's concepts from each layer. `best` is the layer that does best on val."""
+    load_model(run)
+    dataset, suffix = data_of(run, data)
+    splits = dataset.manifest.splits
+    if not dataset.schema.concepts:
+        raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")
+    if "train" not in splits or len(splits) < 2:
+        raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    with terminal(quiet) as emit:
+        layers = run_on_workers(partial(probe_run, local_path(run), dataset.folder), resources, emit)
+        best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
+        result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
+        table = probe_table(result)
+        title = f"{local_path(run).name}: linear probes, on {result['split']}"
+        plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
+        record(Analysis(f"probe{suffix}", result, table, table, plot), run, emit)
+    return result
+
+
+def probe_table(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"layer": layer["layer"], "width": layer["width"], **layer[result["split"]]} for layer in result["layers"]]

@@ -1,0 +1,1 @@
+method: {name: sequential, imbalance: whole, head_lr: 0.001, head_weight_decay: 0.00004}

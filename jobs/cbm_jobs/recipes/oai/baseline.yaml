@@ -1,0 +1,3 @@
+# The paper's "no bottleneck".
+method: {name: baseline}
+optimizer: {lr: 0.00005}

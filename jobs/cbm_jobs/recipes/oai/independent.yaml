@@ -1,0 +1,1 @@
+method: {name: independent, hidden: [50, 50]}

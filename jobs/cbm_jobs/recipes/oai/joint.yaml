@@ -1,0 +1,1 @@
+method: {name: joint, concept_weight: 1, hidden: [50, 50]}

@@ -1,0 +1,1 @@
+method: {name: multitask, concept_weight: 0.1}

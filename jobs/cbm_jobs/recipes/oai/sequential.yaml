@@ -1,0 +1,1 @@
+method: {name: sequential, hidden: [50, 50]}

@@ -1,0 +1,59 @@
+"""Every recipe of the papers takes an optimizer step, on its real architecture and image size."""
+
+import pytest
+import torch
+
+import toy
+from cbm_core.methods import method_type
+from cbm_core.ranks import Ranks
+from cbm_core.saved_model import create_method, place
+from cbm_core.stepper import Stepper
+from cbm_jobs.recipe_files import load_config, recipe_names
+from cbm_shards import Loader
+from cbm_shards.dataset import Dataset
+
+ARCHITECTURES = {"cub": ("InceptionV3", 299, 768), "oai": ("ResNet", 512, 0)}
+
+
+@pytest.fixture(scope="module")
+def data_sets(data, tmp_path_factory):
+    rows = [{"image": f"{n}.png", "label": n % 4, "split": "train", "grade": n / 3} for n in range(8)]
+    return {
+        "cub": data,
+        "oai": toy.packed(tmp_path_factory.mktemp("knees"), rows, split="split", concepts=["grade"], regression=True),
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in recipe_names() if "/" in name])
+def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
+    paper = name.partition("/")[0]
+    run = load_config(name, {"backbone.pretrained": False})
+    kind, dataset = method_type(run.method.name), Dataset(data_sets[paper])
+    assert all(
+        parent == load_config(f"{paper}/concepts", {"backbone.pretrained": False})
+        for parent in kind.parents(run).values()
+    )
+    config = kind.own_stage(run)
+    method = create_method(config, dataset.schema).train()
+    place(method, config, Ranks())
+    encoder = method.predictor.encoder
+    assert (type(encoder.network).__name__, config.image_size, encoder.auxiliary_width) == ARCHITECTURES[paper]
+
+    for module in method.modules():  # timm starts residual branches at zero, which hides them from a first step
+        if isinstance(module, torch.nn.BatchNorm2d):
+            torch.nn.init.ones_(module.weight)
+    before = {key: parameter.clone() for key, parameter in method.named_parameters()}
+    batch = next(iter(Loader(data_sets[paper], batch_size=2, image_size=config.image_size, augment=config.augment)))
+    stepper = Stepper(method, config, Ranks())
+    assert stepper.step(batch, 0, config.optimizer.lr)["loss"].isfinite()
+    assert not stepper.non_finite
+    stepped = {key for key, parameter in method.named_parameters() if parameter in stepper.optimizer.state}
+    moved = {key for key, parameter in method.named_parameters() if not torch.equal(parameter, before[key])}
+    assert moved <= stepped == stepper.parameters.keys()
+    assert len(moved) > 0.9 * len(stepped)
+
+
+@pytest.mark.parametrize("name", ["cub/sequential", "oai/joint"])
+def test_a_papers_recipe_scales_down(data, tmp_path, name):
+    config = load_config(name, {**toy.SETTINGS, "backbone.train_from": None})
+    assert toy.train_here(config, data, tmp_path)["test"]["count"] == 13
