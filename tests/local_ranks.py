@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from cbm_core.events import Progress, ignore
@@ -33,17 +34,17 @@ class CrashAt:
             raise Crash
 
 
-def on_ranks(size, job, emit=ignore):
+def on_ranks(size, job, emit=ignore, device="cpu"):
     """Each rank's result, or the exception that it raised."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT) as pool:
-        futures = [pool.submit(_one_rank, job, emit, rank, size, folder) for rank in range(size)]
+        futures = [pool.submit(_one_rank, job, emit, rank, size, folder, device) for rank in range(size)]
         return [future.exception() or future.result() for future in futures]
 
 
-def _one_rank(job, emit, rank, size, folder):
+def _one_rank(job, emit, rank, size, folder, device):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     dist.init_process_group("gloo", f"file://{folder}/ranks", timedelta(seconds=60), size, rank)
     try:
-        return job(Worker(Ranks(rank, size), 1, emit))
+        return job(Worker(Ranks(rank, size, torch.device(device)), 1, emit))
     finally:
         dist.destroy_process_group()

@@ -12,10 +12,9 @@ import toy
 from cbm_core import Diverged, UserError, load_model
 from cbm_core.encoder import Encoder
 from cbm_core.events import Notice, Point
-from cbm_core.ranks import Ranks, Worker
+from cbm_core.ranks import Ranks
 from cbm_core.saved_model import create_method
 from cbm_core.stepper import Stepper
-from cbm_distributed.worker import train_run
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 from local_ranks import Crash, CrashAt
@@ -218,18 +217,3 @@ def test_compiling_changes_neither_the_weights_nor_their_names(data, tmp_path):
     toy.train_here(toy.config(settings=settings), data, tmp_path / "eager")
     toy.train_here(toy.config(settings={**settings, "compile": True}), data, tmp_path / "compiled")
     torch.testing.assert_close(toy.weights(tmp_path / "compiled"), toy.weights(tmp_path / "eager"))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["baseline", "joint", "tram"])
-def test_a_gpu_learns_and_resumes_exactly_when_deterministic(data, tmp_path, name):
-    config = toy.config(name, {"epochs": 12, "deterministic": True, "image_size": 32})
-
-    def train(run, emit):
-        return train_run(config, data, run, run / "stages", Worker(Ranks(device=torch.device("cuda", 0)), 2, emit))
-
-    assert train(tmp_path / "whole", [].append)["test"]["accuracy"] == 1
-    with pytest.raises(Crash):
-        train(tmp_path / "broken", CrashAt(name, 6))
-    train(tmp_path / "broken", [].append)
-    torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)

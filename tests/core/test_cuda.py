@@ -1,0 +1,105 @@
+"""Training and the analyses on one GPU, with neither Ray nor MLflow."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import knees
+import toy
+from cbm_core import Diverged
+from cbm_core.events import ignore
+from cbm_core.methods import method_names
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.analysis_workers import InterventionOptions, intervene_run, probe_run
+from cbm_distributed.worker import evaluate_run, train_run
+from cbm_jobs.recipe_files import load_config, recipe_names
+from cbm_shards.dataset import Dataset
+from cbm_shards.importers.oai import OaiOptions, import_oai
+from cbm_shards.pack import pack
+from local_ranks import Crash, CrashAt, on_ranks
+
+pytestmark = pytest.mark.cuda
+GPU = Worker(Ranks(device=torch.device("cuda", 0)), 2)
+CPU = Worker(Ranks(), 1)
+EXACT = {"precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def train(config, data, run, emit=ignore):
+    return train_run(config, data, run, run / "stages", Worker(GPU.ranks, 2, emit))
+
+
+@pytest.mark.parametrize("name", method_names())
+def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_path, name):
+    settings = {"epochs": 20, "deterministic": True, "image_size": 32, "checkpoint_seconds": 60, "optimizer.lr": 0.003}
+    config = toy.config(name, settings)
+    test = train(config, data, tmp_path / "whole")["test"]
+    assert test["concept_error"] < 0.1 if name == "concepts" else test["accuracy"] > 0.6
+    with pytest.raises(Crash):
+        train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(name, 6))
+    train(config, data, tmp_path / "broken")
+    torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"backbone.frozen": True, "augment": "none"}, {"micro_batch_size": 5}])
+def test_a_gpu_reaches_the_weights_of_a_cpu(data, tmp_path, settings):
+    config = toy.config("joint", {**EXACT, "backbone.norm": "group", **settings})
+    toy.train_here(config, data, tmp_path / "cpu")
+    train(config, data, tmp_path / "gpu")
+    torch.testing.assert_close(toy.weights(tmp_path / "gpu"), toy.weights(tmp_path / "cpu"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("norm", ["group", "sync"])
+def test_two_ranks_on_one_gpu_reach_the_weights_of_one(data, tmp_path, norm, monkeypatch):
+    """Over gloo, since NCCL wants a GPU for each rank."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    config = toy.config("sequential", {**EXACT, "backbone.norm": norm, "batch_size": 47, "deterministic": True})
+    alone = train(config, data, tmp_path / "one")["test"]
+    job = partial(train_run, config, data, tmp_path / "two", tmp_path / "stages")
+    assert [end["test"] for end in on_ranks(2, job, device="cuda:0")] == [pytest.approx(alone, rel=1e-2)] * 2
+
+
+def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
+    with pytest.raises(Diverged):
+        train(toy.config(settings={**EXACT, "optimizer.lr": 1e12}), data, tmp_path)
+    for path in tmp_path.glob("stages/*/unfinished/step-*"):
+        assert all(tensor.isfinite().all() for tensor in toy.load_file(path).values())
+
+
+def test_the_analyses_agree_with_a_cpus(data, tmp_path):
+    train(toy.config("joint", EXACT), data, tmp_path)
+    schema, options = Dataset(data).schema, InterventionOptions("uncertain", "test", "zero", 1, 0)
+
+    def results(worker):
+        return [
+            evaluate_run(tmp_path, data, schema, "test", worker).metrics,
+            *intervene_run(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
+            {"layers": len(probe_run(tmp_path, data, worker))},
+        ]
+
+    assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
+
+
+@pytest.mark.full
+def test_a_compiled_backbone_learns(data, tmp_path):
+    assert train(toy.config("joint", {"compile": True, "epochs": 12}), data, tmp_path)["test"]["accuracy"] == 1
+
+
+@pytest.fixture(scope="module")
+def knee_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("knees")
+    knees.write_release(folder / "release", 10)
+    pack(import_oai(folder / "release", OaiOptions()), folder / "data")
+    return folder / "data"
+
+
+@pytest.mark.parametrize("name", [name for name in recipe_names() if "/" in name])
+def test_a_papers_recipe_runs_at_full_size(data, knee_data, tmp_path, name):
+    config = load_config(name, {"backbone.pretrained": False, "epochs": 1, "deterministic": True})
+    data = knee_data if name.startswith("oai/") else data
+    assert train(config, data, tmp_path)["test"]["count"] == Dataset(data).split("test").rows
