@@ -79,6 +79,9 @@ class Rows(Protocol):
     @property
     def concepts(self) -> NDArray[np.float32]: ...
 
+    @property
+    def privileged(self) -> NDArray[np.signedinteger[Any]]: ...
+
 
 class BatchSource(Protocol):
     """What the loop needs of a loader. Every rank gets the same number of batches."""

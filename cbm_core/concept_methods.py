@@ -1,8 +1,8 @@
 """What the methods that learn from concepts share: the joint objective, and training in two stages."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat
 from torch import nn
 
 from cbm_core.batch import Batch, Rows
@@ -10,6 +10,7 @@ from cbm_core.bottleneck import Bottleneck, Connection, Hidden
 from cbm_core.concepts import ConceptConfig, ConceptLoss
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
+from cbm_core.head_stage import HeadStageConfig, head_stage
 from cbm_core.heads import label_loss
 from cbm_core.method import Loss, Method, Parents, Prediction, Supervised
 from cbm_core.schema import Schema
@@ -52,11 +53,8 @@ def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
     return nn.Linear(encoder.auxiliary_width, width) if encoder.auxiliary_width else None
 
 
-class TwoStageConfig(ConceptConfig):
+class TwoStageConfig(ConceptConfig, HeadStageConfig):
     hidden: Hidden = ()
-    head_lr: PositiveFloat | None = None
-    head_weight_decay: NonNegativeFloat | None = None
-    head_epochs: PositiveInt | None = None
 
 
 class TwoStage(Method[TwoStageConfig]):
@@ -77,24 +75,13 @@ class TwoStage(Method[TwoStageConfig]):
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
-        own: Any = run.method
         select = run.select if run.select == "last" or run.select.startswith("concept") else "auto"
-        method = ConceptConfig(name="concepts", imbalance=own.imbalance)
+        method = run.method.as_config(ConceptConfig, "concepts")
         return {"concepts": run.model_copy(update={"method": method, "select": select})}
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
-        own: Any = run.method
-        given = {"lr": own.head_lr, "weight_decay": own.head_weight_decay}
-        changes = {
-            "optimizer": run.optimizer.model_copy(update={k: v for k, v in given.items() if v is not None}),
-            "epochs": own.head_epochs or run.epochs,
-            "select": "auto" if run.select.startswith("concept") else run.select,
-            "augment": "none",  # so each image passes through the frozen network once
-        }
-        return run.model_copy(update=changes)
+        return head_stage(run)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
-        trained = parents["concepts"].predictor
-        for name in ("encoder", "concept_head"):
-            self.predictor.get_submodule(name).load_state_dict(trained.get_submodule(name).state_dict())
+        self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")

@@ -28,6 +28,7 @@ class BackboneConfig(Record):
     frozen: bool = False
     train_from: str | None = None
     norm: Literal["batch", "sync", "group"] = "batch"
+    dense: PositiveInt | None = None
     auxiliary_weight: float = Field(default=0, ge=0)
     pixel_statistics: Literal["weights", "data"] = "weights"
 
@@ -85,12 +86,23 @@ class SubsetConfig(Record):
         return self
 
 
+class PrivilegedConfig(Record):
+    columns: tuple[str, ...] | None = Field(default=None, min_length=1)
+    control: Literal["none", "shuffle", "zero"] = "none"
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
 class RunConfig(Record):
     method: SerializeAsAny[MethodConfig]
     backbone: BackboneConfig = BackboneConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     subset: SubsetConfig = SubsetConfig()
+    privileged: PrivilegedConfig = PrivilegedConfig()
     seed: Seed = 0
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
@@ -120,6 +132,10 @@ class RunConfig(Record):
     def identity(self) -> dict[str, Any]:
         """The keys that determine the result, flattened to dotted names."""
         return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS)))
+
+    def stage_inputs(self) -> dict[str, Any]:
+        """Those of them that are not at their default, so that a key added later renames no stored stage."""
+        return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS), exclude_defaults=True))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -64,8 +64,8 @@ def build_config(*layers: Mapping[str, Any]) -> RunConfig:
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     if key in ("method", "backbone", "optimizer", "schedule"):
         raise UserError(f"{key} is a section of the config. Did you mean {key}.name={value}?")
-    if key == "subset":
-        raise UserError("subset is a section of the config. Set subset.fraction or subset.per_class.")
+    if keys := {"subset": "fraction or subset.per_class", "privileged": "columns or privileged.control"}.get(key):
+        raise UserError(f"{key} is a section of the config. Set {key}.{keys}.")
     *sections, leaf = key.split(".")
     for section in sections:
         tree = tree.setdefault(section, {})

@@ -36,11 +36,13 @@ class Encoder(nn.Module):
         self.network, self.auxiliary_width = backbone.network, backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
-        self.width = self._measure_width(image_size)
+        self.backbone_width = self._measure_width(image_size)
+        self.width = config.dense or self.backbone_width
+        self.dense = nn.Linear(self.backbone_width, self.width) if config.dense else None
         self.register_buffer("pixel_mean", torch.tensor(backbone.mean).view(3, 1, 1))
         self.register_buffer("pixel_std", torch.tensor(backbone.std).view(3, 1, 1))
-        self.register_buffer("feature_mean", torch.zeros(self.width))
-        self.register_buffer("feature_std", torch.ones(self.width))
+        self.register_buffer("feature_mean", torch.zeros(self.backbone_width))
+        self.register_buffer("feature_std", torch.ones(self.backbone_width))
         self._freeze(self._paths() if config.frozen else self._paths_before(config.train_from))
 
     @property
@@ -49,6 +51,7 @@ class Encoder(nn.Module):
 
     def freeze(self) -> None:
         self._freeze(self._paths())
+        self.requires_grad_(False)
 
     def place(self, device: torch.device, precision: Precision, ranks: int) -> None:
         """Adapt to the hardware. The names and shapes of the weights stay as they are."""
@@ -66,16 +69,17 @@ class Encoder(nn.Module):
         return self
 
     def forward(self, image: Tensor) -> Tensor:
-        """Pixels, or the backbone's stored output for them, to standardised features."""
+        """Pixels, or the backbone's stored output for them, to φ."""
         features = image if image.ndim == 2 else self.backbone_output(image)
-        return (features - self.feature_mean) / self.feature_std
+        features = (features - self.feature_mean) / self.feature_std
+        return features if self.dense is None else self.dense(features).relu()
 
     def with_auxiliary(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
         """The features, and those of the auxiliary tower if there is one."""
         if not self.auxiliary_width:
             return self(image), None
         features, auxiliary = self._run(image, auxiliary=True)
-        return features, auxiliary
+        return self(features), auxiliary
 
     def backbone_output(self, image: Tensor) -> Tensor:
         return self._run(image, auxiliary=False)[0]

@@ -20,7 +20,7 @@ from cbm_core.tensor_files import Tensors, snapshot
 
 # Epochs on stored features can be shorter than a checkpoint's write.
 MOST_TIME_ON_CHECKPOINTS = 0.05
-UNSHOWN = ("concept_f1", "concept_auc")  # to keep an epoch on one line
+UNSHOWN = ("concept_f1", "concept_auc", "top5_accuracy", "calibration_error")  # to keep an epoch on one line
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The contract between a method and the loop."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,10 +9,9 @@ from cbm_core.batch import Batch, Rows
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
 from cbm_core.errors import UserError
-from cbm_core.methods import MethodConfig
+from cbm_core.methods import ConfigT, MethodConfig
 from cbm_core.schema import Schema
 
-ConfigT = TypeVar("ConfigT", bound=MethodConfig)
 Parents = Mapping[str, "Method[Any]"]
 
 
@@ -47,6 +46,10 @@ class Predictor(nn.Module):
     def forward(self, image: Tensor) -> Prediction:
         return self.from_features(self.encoder(image))
 
+    def take_from(self, trained: "Predictor", *parts: str) -> None:
+        for part in parts:
+            self.get_submodule(part).load_state_dict(trained.get_submodule(part).state_dict())
+
     def calibrate(self, train_logits: Tensor) -> None:
         """If `needs_calibration`, this gets each training image's concept logits once training is over."""
 
@@ -62,7 +65,9 @@ class Method(nn.Module, Generic[ConfigT]):
     version: ClassVar[int] = 1  # raise it when results change, so that stored stages are not reused
     needs_concepts: ClassVar[bool] = False
     needs_privileged: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
+    acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
 
     predictor: Predictor
 
@@ -74,6 +79,8 @@ class Method(nn.Module, Generic[ConfigT]):
             raise UserError(
                 f"{config.name} needs privileged information, and the data has none. Pack it with --privileged."
             )
+        if self.needs_classes and schema.label.is_real:
+            raise UserError(f"{config.name} needs class labels, and {schema.label.name} is real. Try tram or baseline.")
         if encoder.auxiliary_width and not self.takes_auxiliary_tower:
             raise UserError(f"{config.name} does not train an auxiliary tower. Set backbone.auxiliary_weight=0.")
         self.config = config
@@ -90,6 +97,10 @@ class Method(nn.Module, Generic[ConfigT]):
 
     def prepare(self, train: Rows, parents: Parents) -> None:
         """Set initial weights or buffers, before the first step."""
+
+    def row_outputs(self, batch: Batch) -> Tensor:
+        """The label's output for each annotation row, as this method would teach it."""
+        return batch.per_row(self.predictor(batch.image).label)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from cbm_core.schema import Schema
 
 Metrics = dict[str, float]
 HIGHER_IS_BETTER = frozenset({"accuracy"})
+CALIBRATION_BINS = 15
 
 
 class Evaluation(NamedTuple):
@@ -30,6 +32,8 @@ def evaluate(
     def per_row(batch: Batch) -> Columns:
         label, concept_logits = predictor(batch.image)
         columns = {} if label is None else label_scores(batch.per_row(label), batch.label)
+        if label is not None and not schema.label.is_real:
+            columns |= _ranking_scores(batch.per_row(label), batch.label)
         if concept_logits is not None:
             columns["concept_logits"] = batch.per_row(concept_logits)
         return {**columns, "concepts": batch.concepts}
@@ -55,7 +59,24 @@ def label_metrics(rows: Columns) -> Metrics:
     if "residual" in rows:
         residual = rows["residual"].double()
         return {"rmse": residual.square().mean().sqrt().item(), "mae": residual.abs().mean().item()}
-    return {"accuracy": rows["correct"].double().mean().item(), "nll": rows["nll"].double().mean().item()}
+    names = {"accuracy": "correct", "top5_accuracy": "in_top5", "nll": "nll"}
+    metrics = {name: rows[column].double().mean().item() for name, column in names.items() if column in rows}
+    if "confidence" in rows:
+        metrics["calibration_error"] = calibration_error(rows["confidence"], rows["correct"])
+    return metrics
+
+
+def _ranking_scores(logits: Tensor, label: Tensor) -> Columns:
+    columns = {"confidence": logits.softmax(1).amax(1)}
+    if logits.shape[1] > 5:
+        columns["in_top5"] = (logits.topk(5).indices == label[:, None]).any(1)
+    return columns
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> float:
+    """The gap between confidence and accuracy within equal bins of confidence, weighted by their rows."""
+    bins = torch.bucketize(confidence.double(), torch.arange(1, CALIBRATION_BINS).double() / CALIBRATION_BINS)
+    return bins.bincount(confidence.double() - correct.double()).abs().sum().item() / len(correct)
 
 
 def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import toy
+from cbm_shards import Loader
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -42,6 +43,11 @@ def _private_machine(tmp_path_factory):
 def data(tmp_path_factory):
     """49 training images in 5 shards, so that batches of 16 leave one over; 11 val and 13 test images."""
     return toy.packed(tmp_path_factory.mktemp("toy"), shard_images=10)
+
+
+@pytest.fixture
+def batch(data):
+    return next(iter(Loader(data, batch_size=24, image_size=16)))
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.schema import Record
@@ -10,9 +10,15 @@ from cbm_core.schema import Record
 if TYPE_CHECKING:
     from cbm_core.method import Method
 
+ConfigT = TypeVar("ConfigT", bound="MethodConfig")
+
 
 class MethodConfig(Record):
     name: str
+
+    def as_config(self, kind: type[ConfigT], name: str) -> ConfigT:
+        """The keys that another method shares with this one."""
+        return kind.model_validate({**self.model_dump(include=set(kind.model_fields)), "name": name})
 
 
 def method_names() -> list[str]:

@@ -85,6 +85,8 @@ class Senn(Method[SennConfig]):
             raise UserError("method.grades is for a real label that holds grades from 0 up. This label has classes.")
         if encoder.config.norm == "sync":
             raise UserError("senn needs second derivatives, which backbone.norm=sync does not have.")
+        if encoder.is_frozen and encoder.dense:
+            raise UserError("senn explains a frozen backbone's own features. Set backbone.dense=null.")
         self.predictor = SelfExplaining(encoder, schema.label, config)
         self.decoder = nn.Linear(config.concepts, encoder.width) if encoder.is_frozen else ImageDecoder(config.concepts)
 

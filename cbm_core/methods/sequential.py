@@ -10,7 +10,7 @@ class Sequential(TwoStage):
     connection = "logits"
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        return {"label": Loss(label_loss(self.label, batch.per_row(self.predictor(batch.image).label), batch))}
+        return {"label": Loss(label_loss(self.label, self.row_outputs(batch), batch))}
 
 
 METHOD = Sequential

@@ -73,7 +73,7 @@ def stored_features(
                 np.save(file, torch.cat(outputs).cpu().numpy())
         ranks.barrier()
         if ranks.leads:
-            _join(parts, stage.folder / "features.npy", (count, encoder.width))
+            _join(parts, stage.folder / "features.npy", (count, encoder.backbone_width))
         emit(Progress(f"{split} features", count, count))
         return {"images": count}
 

@@ -9,6 +9,7 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder, unit_range
 from cbm_core.ranks import Worker
+from cbm_shards.controls import controlled
 from cbm_shards.dataset import Dataset
 from cbm_shards.features import stored_features
 from cbm_shards.loader import Loader
@@ -59,7 +60,9 @@ class Feed:
 
     def training_samples(self, as_features: bool) -> Samples:
         train = self.samples("train", as_features)
-        return train.followed_by(self.samples("val", as_features)) if self.config.retrain else train
+        if self.config.retrain:
+            train = train.followed_by(self.samples("val", as_features))
+        return replace(train, annotations=controlled(train.annotations, self.dataset.schema, self.config))
 
     def training(self) -> Loader:
         samples = self.training_samples(as_features=self.encoder.is_frozen and self.config.augment == "none")
@@ -67,6 +70,9 @@ class Feed:
 
     def unaugmented_training(self) -> Loader:
         return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)
+
+    def validation(self) -> Loader | None:
+        return self.evaluation("val") if "val" in self.dataset.manifest.splits and not self.config.retrain else None
 
     def evaluation(self, split: str) -> Loader:
         return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)

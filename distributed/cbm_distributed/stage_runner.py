@@ -50,7 +50,7 @@ class StageRunner:
         config = kind.own_stage(run)
         method = create_method(config, self.dataset.schema)
         inputs = {
-            "config": config.identity(),
+            "config": config.stage_inputs(),
             "data": self.dataset.manifest.fingerprint,
             "method_version": method.version,
             "weights": pretrained_checksum(method, config),
@@ -63,10 +63,14 @@ class StageRunner:
         feed = Feed(method.predictor.encoder, config, self.dataset, self.store, worker)
 
         def build() -> dict[str, Any]:
-            if role or parents or trial:
+            if (role or parents or trial) and _has_weights_to_train(method):
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
             _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
-            return _fit(method, feed, stage, trial.epoch if trial else None)
+            if _has_weights_to_train(method):
+                cursor = _fit(method, feed, stage, trial.epoch if trial else None)
+            else:
+                cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
+            return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, feed, stage)}
 
         result = stage.ensure(build, worker.ranks, worker.emit)
         cursor = Cursor.model_validate(result["cursor"])
@@ -74,6 +78,10 @@ class StageRunner:
         for point in cursor.history:  # some may be from before a crash, or from another run
             worker.emit(point)
         return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
+
+
+def _has_weights_to_train(method: Method[Any]) -> bool:
+    return any(parameter.requires_grad for parameter in method.parameters())
 
 
 def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
@@ -90,13 +98,16 @@ def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
         standardise(feed.encoder, features)
 
 
-def _fit(method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None) -> dict[str, Any]:
-    config, schema, predictor = feed.config, feed.dataset.schema, method.predictor
-    ranks, emit = feed.worker.ranks, feed.worker.emit
-    val = feed.evaluation("val") if "val" in feed.dataset.manifest.splits and not config.retrain else None
-    loop = Loop(method, config, Splits(schema, feed.training(), val), Checkpoints(stage.scratch), ranks, emit)
-    cursor = loop.run(stop_after)
-    emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
+def _fit(method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None) -> Cursor:
+    splits, worker = Splits(feed.dataset.schema, feed.training(), feed.validation()), feed.worker
+    cursor = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit).run(stop_after)
+    worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
+    return cursor
+
+
+def _finish(method: Method[Any], feed: Feed, stage: Stage) -> Metrics | None:
+    """Calibrate and save the weights, and score them on val."""
+    predictor, ranks, emit = method.predictor, feed.worker.ranks, feed.worker.emit
     predictor.eval()
     if predictor.needs_calibration:
         rows = collect(
@@ -109,8 +120,8 @@ def _fit(method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None) 
         predictor.calibrate(rows["logits"][np.unique(rows["sample"].numpy(), return_index=True)[1]])
     if ranks.leads:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
-    metrics = evaluate(predictor, schema, val, ranks, emit, "val").metrics if val else None
-    return {"cursor": cursor.model_dump(mode="json"), "val": metrics}
+    val = feed.validation()
+    return evaluate(predictor, feed.dataset.schema, val, ranks, emit, "val").metrics if val else None
 
 
 def _prefixed(emit: Emit, prefix: str) -> Emit:

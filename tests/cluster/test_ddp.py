@@ -7,6 +7,7 @@ import torch
 
 import toy
 from cbm_core import Diverged
+from cbm_core.methods import method_names
 from cbm_distributed.worker import evaluate_run, train_run
 from cbm_shards.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
@@ -29,6 +30,9 @@ def job(config, data, run):
         ("cem", 2, {"backbone.norm": "group", "method.intervention_rate": 1}),
         ("senn", 2, {"backbone.frozen": True, "augment": "none", "optimizer.lr": 1e-4}),
         ("tram", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
+        ("distilled-tram", 2, {"backbone.norm": "group", "method.random_size": 4, "privileged.control": "shuffle"}),
+        ("marginalisation", 2, {"backbone.frozen": True, "backbone.dense": 8, "augment": "none"}),
+        ("pi-dual", 2, {"backbone.norm": "group"}),
         ("joint", 2, {"backbone.frozen": True, "augment": "none"}),
         ("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),
     ],
@@ -45,6 +49,14 @@ def test_several_workers_reach_the_weights_of_one(data, tmp_path, name, ranks, s
     torch.testing.assert_close(many, one, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", method_names())
+def test_every_method_trains_under_ddp_with_an_empty_rank(data, tmp_path, name):
+    first, second = on_ranks(2, job(toy.config(name, {"epochs": 2}), data, tmp_path))
+    assert first == second
+    assert first["test"]["count"] == 13
+
+
 def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):
     data, config = toy.packed(tmp_path), toy.config(settings={**SGD, "backbone.norm": "group"})
     assert len(Dataset(data).split("train").shards) == 1
@@ -53,7 +65,7 @@ def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):
     torch.testing.assert_close(toy.weights(tmp_path / "many"), toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["tram", "senn"])
+@pytest.mark.parametrize("name", ["het-tram", "senn"])
 def test_three_ranks_resume_bit_for_bit(data, tmp_path, name):
     config = toy.config(name, {"image_size": 32, "select": "last"})
     on_ranks(3, job(config, data, tmp_path / "whole"))

@@ -9,8 +9,10 @@ import knees
 import toy
 from cbm_core import Diverged
 from cbm_core.events import ignore
+from cbm_core.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.methods import method_names
 from cbm_core.ranks import Ranks, Worker
+from cbm_core.schema import Label
 from cbm_distributed.analysis_workers import InterventionOptions, intervene_run, probe_run
 from cbm_distributed.worker import evaluate_run, train_run
 from cbm_jobs.recipe_files import load_config, recipe_names
@@ -39,9 +41,10 @@ def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_pa
     settings = {"epochs": 20, "deterministic": True, "image_size": 32, "checkpoint_seconds": 60, "optimizer.lr": 0.003}
     config = toy.config(name, settings)
     test = train(config, data, tmp_path / "whole")["test"]
+    stage = "tower" if name.endswith(("imputation", "marginalisation")) else name
     assert test["concept_error"] < 0.1 if name == "concepts" else test["accuracy"] > 0.6
     with pytest.raises(Crash):
-        train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(name, 6))
+        train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(stage, 6))
     train(config, data, tmp_path / "broken")
     torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
 
@@ -83,6 +86,15 @@ def test_the_analyses_agree_with_a_cpus(data, tmp_path):
         ]
 
     assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
+
+
+def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
+    label = Label(name="y", classes=tuple(map(str, range(1000))))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    head = HeteroscedasticHead(2048, label, NoiseConfig(name="", factors=15)).cuda()
+    head(torch.randn(256, 2048, device="cuda", requires_grad=True))[:, 0].sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 1e9
 
 
 @pytest.mark.full

@@ -14,31 +14,7 @@ from cbm_core.saved_model import create_method
 from cbm_core.schema import Label, Schema
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
-
-
-@pytest.fixture
-def batch(data):
-    return next(iter(Loader(data, batch_size=24, image_size=16)))
-
-
-def built(data, name, settings=None):
-    return create_method(toy.config(name, settings), Dataset(data).schema).eval()
-
-
-def total(losses):
-    return sum(loss.weight * loss.value for loss in losses.values())
-
-
-def linear(layer, inputs):
-    return inputs @ layer.weight.detach().double().numpy().T + layer.bias.detach().double().numpy()
-
-
-def cross_entropy(logits, labels):
-    return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), np.asarray(labels, int)]
-
-
-def row_features(method, batch):
-    return method.predictor.encoder(batch.image).detach().double().numpy()[batch.owner]
+from formulas import built, cross_entropy, linear, row_features, sigmoid, total
 
 
 def test_baseline_averages_over_annotation_rows(data, batch):
@@ -46,10 +22,6 @@ def test_baseline_averages_over_annotation_rows(data, batch):
     assert len(batch.label) > len(batch)
     expected = cross_entropy(linear(method.predictor.head.layers[0], row_features(method, batch)), batch.label)
     assert total(method(batch)).item() == pytest.approx(expected.mean(), rel=1e-5)
-
-
-def sigmoid(logits):
-    return 1 / (1 + np.exp(-logits))
 
 
 def probabilities(units):
@@ -160,32 +132,6 @@ def test_inceptions_tower_has_its_own_concept_head_and_shares_the_label_head(dat
     assert loss == pytest.approx(main + 0.4 * auxiliary, rel=1e-4)
 
 
-@pytest.mark.parametrize("skip", [True, False])
-def test_tram(data, batch, skip):
-    method = built(data, "tram", {"method.tower_skip": skip, "method.head_weight": 0.5})
-    batch.privileged[0, 0] = -1
-    features, tower = row_features(method, batch), method.tower
-    annotator, seconds = batch.privileged.numpy().T
-    a = np.hstack([annotator[:, None] == np.arange(4), seconds[:, None] == np.arange(10)])
-    h1 = np.maximum(linear(tower.first, a), 0)
-    h2 = np.maximum(linear(tower.second, np.hstack([features, h1])), 0)
-    with_pi = linear(tower.head.layers[0], np.hstack([features, h2]) if skip else h2)
-    without = linear(method.predictor.head.layers[0], features)
-    expected = cross_entropy(with_pi, batch.label).mean() + 0.5 * cross_entropy(without, batch.label).mean()
-    assert total(method(batch)).item() == pytest.approx(expected, rel=1e-5)
-
-
-def test_trams_test_head_sends_no_gradient_into_the_backbone(data, batch):
-    method = built(data, "tram").train()
-    backbone, head = method.predictor.encoder, method.predictor.head
-    losses = method(batch)
-    losses["label"].value.backward()
-    assert all(parameter.grad is None for parameter in backbone.parameters())
-    assert all(parameter.grad.any() for parameter in head.parameters())
-    losses["tower"].value.backward()
-    assert all(parameter.grad.any() for parameter in backbone.parameters())
-
-
 def test_a_batch_with_only_blank_concepts_gives_no_nan(data, batch):
     method = built(data, "joint").train()
     blank = replace(batch, concepts=batch.concepts * torch.nan, concept_weight=batch.concept_weight * 0)
@@ -196,7 +142,22 @@ def test_a_batch_with_only_blank_concepts_gives_no_nan(data, batch):
 
 
 @pytest.mark.parametrize(
-    "name", ["baseline", "joint", "tram", "multitask", "concepts", "sequential", "independent", "senn"]
+    "name",
+    [
+        "baseline",
+        "joint",
+        "tram",
+        "multitask",
+        "concepts",
+        "sequential",
+        "independent",
+        "senn",
+        "het-tram",
+        "pi-dual",
+        "miml-fcn",
+        "tram-plus-plus",
+        "tower",
+    ],
 )
 def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
     method = built(data, name)

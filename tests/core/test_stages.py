@@ -9,9 +9,11 @@ import torch
 import toy
 from cbm_core import load_model
 from cbm_core.config import SubsetConfig
-from cbm_core.events import Point
+from cbm_core.config_parsing import build_config
+from cbm_core.events import Point, Progress
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
+from local_ranks import Crash, CrashAt
 
 
 def test_independent_and_sequential_share_one_concept_network_and_leave_it_alone(data, tmp_path):
@@ -77,3 +79,51 @@ def test_pixel_statistics_can_come_from_the_data(data, tmp_path):
     assert preprocessing["mean"] + preprocessing["std"] == pytest.approx(
         [pixels.mean()] * 3 + [pixels.std()] * 3, rel=1e-3
     )
+
+
+def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():
+    """Else a run that was interrupted before an upgrade would not find its checkpoints."""
+    config = build_config({"method": {"name": "tram", "tower_width": 8}, "epochs": 2, "optimizer.name": "sgd"})
+    assert config.stage_inputs() == {
+        "method.name": "tram",
+        "method.tower_width": 8,
+        "optimizer.name": "sgd",
+        "optimizer.weight_decay": 0.0,
+        "epochs": 2,
+        "crop_fraction": 0.875,
+    }
+
+
+def test_methods_that_differ_only_at_test_time_share_one_tower(data, tmp_path):
+    names = ["zero-imputation", "mean-imputation", "marginalisation", "two-step-tram", "distill", "distilled-tram"]
+    trained = []
+    for name in names:
+        events = []
+        toy.train_here(toy.config(name), data, tmp_path / name, events.append, tmp_path / "store")
+        trained.append({event.task for event in events if isinstance(event, Progress)} & {"tower", name})
+    assert trained == [{"tower"}, set(), set(), {"two-step-tram"}, {"distill"}, {"distilled-tram"}]
+    shared = {key: value for key, value in toy.weights(tmp_path / names[0]).items() if key.startswith("encoder")}
+    for name in names[1:4]:
+        assert all(torch.equal(toy.weights(tmp_path / name)[key], value) for key, value in shared.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"), [("distill", "baseline"), ("distill-no-pi", "baseline"), ("distilled-tram", "tram")]
+)
+def test_distilling_with_no_weight_is_the_undistilled_stage(data, tmp_path, name, plain):
+    expected = toy.train_here(toy.config(plain), data, tmp_path / "plain", store=tmp_path / "store")
+    config = toy.config(name, {"method.distill_weight": 0, "method.temperature": 2})
+    assert toy.train_here(config, data, tmp_path / "run", store=tmp_path / "store") == expected
+    assert len(list(tmp_path.glob("store/[!.]*"))) == 1
+    torch.testing.assert_close(load_model(tmp_path / "run").predictor.state_dict(), toy.weights(tmp_path / "plain"))
+
+
+def test_a_student_resumes_bit_for_bit_and_stores_no_teacher(data, tmp_path):
+    config = toy.config("distill")
+    toy.train_here(config, data, tmp_path / "whole")
+    with pytest.raises(Crash):
+        toy.train_here(config, data, tmp_path / "run", CrashAt("distill", 6))
+    toy.train_here(config, data, tmp_path / "run")
+    torch.testing.assert_close(toy.weights(tmp_path / "run"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
+    (stored,) = tmp_path.glob("run/stages/distill-*/weights.safetensors")
+    assert all(key.startswith("predictor.") for key in toy.load_file(stored))

@@ -12,29 +12,39 @@ from cbm_jobs.recipe_files import load_config, recipe_names
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 
-ARCHITECTURES = {"cub": ("InceptionV3", 299, 768), "oai": ("ResNet", 512, 0)}
+ARCHITECTURES = {
+    "cub": ("InceptionV3", 299, 768),
+    "oai": ("ResNet", 512, 0),
+    "cifar10h": ("EfficientNet", 32, 0),
+    "imagenet": ("ResNet", 224, 0),
+}
+RECIPES = [
+    pytest.param(name, marks=[pytest.mark.full] if name.startswith("imagenet/") else [])
+    for name in recipe_names()
+    if "/" in name
+]
 
 
 @pytest.fixture(scope="module")
 def data_sets(data, tmp_path_factory):
     rows = [{"image": f"{n}.png", "label": n % 4, "split": "train", "grade": n / 3} for n in range(8)]
     return {
-        "cub": data,
+        **dict.fromkeys(("cub", "cifar10h", "imagenet"), data),
         "oai": toy.packed(tmp_path_factory.mktemp("knees"), rows, split="split", concepts=["grade"], regression=True),
     }
 
 
-@pytest.mark.parametrize("name", [name for name in recipe_names() if "/" in name])
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
     paper = name.partition("/")[0]
     run = load_config(name, {"backbone.pretrained": False})
     kind, dataset = method_type(run.method.name), Dataset(data_sets[paper])
-    assert all(
-        parent == load_config(f"{paper}/concepts", {"backbone.pretrained": False})
-        for parent in kind.parents(run).values()
-    )
     config = kind.own_stage(run)
+    parents = {role: create_method(parent, dataset.schema) for role, parent in kind.parents(run).items()}
     method = create_method(config, dataset.schema).train()
+    method.prepare(dataset.samples("train").annotations, parents)
+    if not any(parameter.requires_grad for parameter in method.parameters()):  # all its training is its parent's
+        method = parents["tower"].train()
     place(method, config, Ranks())
     encoder = method.predictor.encoder
     assert (type(encoder.network).__name__, config.image_size, encoder.auxiliary_width) == ARCHITECTURES[paper]
@@ -53,7 +63,14 @@ def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
     assert len(moved) > 0.9 * len(stepped)
 
 
-@pytest.mark.parametrize("name", ["cub/sequential", "oai/joint"])
+def test_a_papers_methods_share_their_earlier_stages():
+    runs = [load_config(name) for name in recipe_names() if "/" in name]
+    parents = {parent for run in runs for parent in method_type(run.method.name).parents(run).values()}
+    assert sorted(parent.method.name for parent in parents) == ["baseline"] * 2 + ["concepts"] * 2 + ["tower"] * 2
+    assert all(parent in runs for parent in parents if parent.method.name != "tower")
+
+
+@pytest.mark.parametrize("name", ["cub/sequential", "oai/joint", "cifar10h/distilled-tram", "imagenet/het-tram"])
 def test_a_papers_recipe_scales_down(data, tmp_path, name):
     config = load_config(name, {**toy.SETTINGS, "backbone.train_from": None})
     assert toy.train_here(config, data, tmp_path)["test"]["count"] == 13

@@ -1,0 +1,43 @@
+"""Heteroscedastic dropout (Lambert et al. 2018): in training φ is multiplied by N(1, σ(a)²) noise."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+
+from cbm_core.batch import Batch
+from cbm_core.encoder import Encoder
+from cbm_core.heads import DirectPredictor, label_loss
+from cbm_core.method import Loss, Method
+from cbm_core.methods import MethodConfig
+from cbm_core.privileged import PrivilegedVector, side_network
+from cbm_core.schema import Schema
+
+
+class HetDropoutConfig(MethodConfig):
+    tower_width: PositiveInt = 64
+    noise_penalty: NonNegativeFloat = 0.1
+
+
+class HetDropout(Method[HetDropoutConfig]):
+    Config = HetDropoutConfig
+    needs_privileged = True
+    predictor: DirectPredictor
+
+    def __init__(self, config: HetDropoutConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.predictor = DirectPredictor(encoder, schema.label)
+        self.vector = PrivilegedVector(schema.privileged)
+        self.noise_scale = side_network(self.vector.width, config.tower_width, encoder.width)
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        features = batch.per_row(self.predictor.encoder(batch.image))
+        sigma = F.softplus(self.noise_scale(self.vector(batch)))
+        output = self.predictor.head(features * (1 + sigma * torch.randn_like(sigma)))
+        return {
+            "label": Loss(label_loss(self.label, output, batch)),
+            "noise": Loss(batch.mean(sigma.square().mean(1)), self.config.noise_penalty),
+        }
+
+
+METHOD = HetDropout

@@ -1,0 +1,26 @@
+"""The baseline with the heteroscedastic head, and no privileged information."""
+
+from functools import partial
+
+from cbm_core.batch import Batch
+from cbm_core.encoder import Encoder
+from cbm_core.heads import DirectPredictor, label_loss
+from cbm_core.heteroscedastic import HeteroscedasticHead, NoiseConfig
+from cbm_core.method import Loss, Method
+from cbm_core.schema import Schema
+
+
+class Heteroscedastic(Method[NoiseConfig]):
+    Config = NoiseConfig
+    needs_classes = True
+
+    def __init__(self, config: NoiseConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.predictor = DirectPredictor(encoder, schema.label, partial(HeteroscedasticHead, config=config))
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        return {"label": Loss(label_loss(self.label, self.row_outputs(batch), batch))}
+
+
+METHOD = Heteroscedastic

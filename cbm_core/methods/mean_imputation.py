@@ -1,0 +1,22 @@
+"""The trained tower, tested with the mean of a over the training rows."""
+
+import numpy as np
+import torch
+
+from cbm_core.batch import Rows
+from cbm_core.method import Parents
+from cbm_core.privileged import TowerConfig
+from cbm_core.privileged_methods import FromTower
+
+
+class MeanImputation(FromTower[TowerConfig]):
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        super().prepare(train, parents)
+        counts = [
+            np.bincount(codes[codes >= 0], minlength=column.width)
+            for codes, column in zip(train.privileged.T, self.predictor.tower.vector.columns, strict=True)
+        ]
+        self.predictor.vectors.copy_(torch.from_numpy(np.concatenate(counts) / len(train.privileged)))
+
+
+METHOD = MeanImputation

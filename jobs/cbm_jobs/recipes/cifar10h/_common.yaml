@@ -1,0 +1,10 @@
+# Appendix D.2 of Collier et al. 2022. It states no batch or image size, so those are ours.
+backbone: {name: mobilenetv1_100.ra4_e3600_r224_in1k, dense: 64}
+image_size: 32
+augment: none
+batch_size: 64
+# The paper's penalty of 0.001 Σw² has twice that gradient.
+optimizer: {name: adam, lr: 0.001, eps: 0.0000001, weight_decay: 0.002}
+schedule: {name: constant}
+epochs: 20
+select: last

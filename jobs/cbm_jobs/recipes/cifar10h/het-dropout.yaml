@@ -1,0 +1,1 @@
+method: {name: het-dropout, tower_width: 64}

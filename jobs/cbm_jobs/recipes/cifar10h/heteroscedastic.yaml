@@ -1,0 +1,1 @@
+method: {name: heteroscedastic, factors: 4, temperature: 3}

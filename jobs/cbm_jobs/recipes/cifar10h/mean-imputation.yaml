@@ -1,0 +1,1 @@
+method: {name: mean-imputation, tower_width: 64, tower_skip: false}

@@ -1,0 +1,1 @@
+method: {name: tram, tower_width: 64, tower_skip: false}

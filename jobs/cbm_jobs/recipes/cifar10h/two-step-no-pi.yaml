@@ -1,0 +1,1 @@
+method: {name: two-step-no-pi}

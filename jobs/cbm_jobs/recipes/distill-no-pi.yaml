@@ -1,0 +1,3 @@
+# A student of the baseline: the control for distill.
+method:
+  name: distill-no-pi

@@ -1,0 +1,3 @@
+# Privileged information sets the noise on the features in training.
+method:
+  name: het-dropout

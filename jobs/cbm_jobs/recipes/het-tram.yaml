@@ -1,0 +1,3 @@
+# TRAM with heteroscedastic heads. Needs privileged columns.
+method:
+  name: het-tram

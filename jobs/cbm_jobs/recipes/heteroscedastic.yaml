@@ -1,0 +1,3 @@
+# The baseline with a head that models label noise.
+method:
+  name: heteroscedastic

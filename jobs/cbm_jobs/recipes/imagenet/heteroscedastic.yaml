@@ -1,0 +1,1 @@
+method: {name: heteroscedastic, factors: 15, temperature: 1.5}

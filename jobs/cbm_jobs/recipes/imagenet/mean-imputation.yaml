@@ -1,0 +1,1 @@
+method: {name: mean-imputation, tower_width: 128, tower_skip: true}

@@ -1,0 +1,1 @@
+method: {name: miml-fcn, tower_width: 128}

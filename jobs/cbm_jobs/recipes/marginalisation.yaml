@@ -1,0 +1,3 @@
+# The tower, averaged over privileged information drawn from the training rows.
+method:
+  name: marginalisation

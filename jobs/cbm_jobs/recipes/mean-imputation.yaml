@@ -1,0 +1,3 @@
+# The tower, tested with the training mean of its privileged information.
+method:
+  name: mean-imputation

@@ -1,0 +1,3 @@
+# Privileged information models each annotation's loss.
+method:
+  name: miml-fcn

@@ -1,0 +1,3 @@
+# Features trained with the tower, then a new linear head. Needs privileged columns.
+method:
+  name: two-step-tram
