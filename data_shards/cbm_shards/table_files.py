@@ -42,7 +42,10 @@ class TextTable:
 def read_table(path: Path) -> TextTable:
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    content = path.read_bytes()
+    return parse_table(path.read_bytes(), path)
+
+
+def parse_table(content: bytes, path: Path) -> TextTable:
     if content.startswith(b"PK\x03\x04"):
         raise UserError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
     try:

@@ -1,4 +1,4 @@
-"""What every rank runs for `cbm intervene` and `cbm probe`."""
+"""What every rank runs for `cbm intervene`, `cbm probe` and `cbm audit`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cbm_core.batch import Batch
 from cbm_core.bottleneck import Correctable
-from cbm_core.collecting import collect
+from cbm_core.collecting import Columns, collect
 from cbm_core.events import Progress
 from cbm_core.interventions import Cases, Interventions, Invisible, Policy, expert_answers
+from cbm_core.label_audit import Opinions
 from cbm_core.probes import TRUTH, activations, probe_layer
 from cbm_core.ranks import Worker
 from cbm_core.saved_model import SavedModel
@@ -94,3 +96,21 @@ def probe_run(run: Path, data: Path, worker: Worker) -> list[dict[str, Any]]:
             worker.emit(Progress("fitting probes", done, len(own)))
     scores = {layer: score for share in worker.ranks.gather(scores) for layer, score in share.items()}
     return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]
+
+
+def audit_run(run: Path, data: Path, schema: Schema, split: str, worker: Worker) -> Opinions:
+    """The image-only model's view of each annotation row, in stored order."""
+    with opened_model(run, worker) as model:
+
+        def per_row(batch: Batch) -> Columns:
+            output = batch.per_row(model.predictor(batch.image).label)
+            columns = {"image": batch.per_row(batch.sample), "label": batch.label, "predicted": output}
+            if schema.label.is_real:
+                return columns
+            log_p = output.double().log_softmax(1)
+            columns["predicted_log_p"], columns["predicted"] = log_p.max(1)
+            return {**columns, "label_log_p": log_p.gather(1, batch.label[:, None])[:, 0]}
+
+        loader = open_loader(Dataset(data, schema).samples(split), model.config, worker)
+        rows = collect(per_row, loader, worker.ranks, worker.emit, f"reading {split}")
+    return {name: values.numpy() for name, values in rows.items()}

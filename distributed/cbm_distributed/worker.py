@@ -9,17 +9,20 @@ import torch
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
+from cbm_core.events import Emit, Notice
 from cbm_core.files import write_json
 from cbm_core.metrics import Evaluation, Metrics, evaluate, selection_metric
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import SavedModel, create_method, load_model, place
 from cbm_core.schema import Schema
 from cbm_distributed.stage_runner import StageRunner, pretrained_checksum
+from cbm_shards.controls import used_columns
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples, open_loader
+from cbm_shards.privileged_checks import check_privileged
 
 
-def preflight(config: RunConfig, dataset: Dataset) -> str | None:
+def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> str | None:
     """Find mistakes and download weights once, before any worker starts. Return the weights' checksum."""
     dataset.verify(checksums=False)
     train = chosen_samples(dataset.samples("train"), "train", config)
@@ -28,6 +31,14 @@ def preflight(config: RunConfig, dataset: Dataset) -> str | None:
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
     method = create_method(config, dataset.schema)
     selection_metric(config, dataset.schema, method.predictor)
+    used = used_columns(dataset.schema, config)
+    if method.needs_privileged:
+        for check in check_privileged(train.annotations, dataset.schema):
+            if check["warning"] and check["column"] in used and config.privileged.control == "none":
+                emit(Notice(check["warning"], warning=True))
+    if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
+        text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
+        emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))
     return pretrained_checksum(method, config)
 
 

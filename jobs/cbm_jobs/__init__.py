@@ -5,20 +5,24 @@ from typing import TYPE_CHECKING
 from cbm_core.exports import lazy_exports
 
 if TYPE_CHECKING:
+    from cbm_jobs.auditing import audit
     from cbm_jobs.demo import run_demo
     from cbm_jobs.evaluation import evaluate
     from cbm_jobs.inspection import inspect
     from cbm_jobs.intervention import intervene
-    from cbm_jobs.packing import pack_cub, pack_oai, pack_table
+    from cbm_jobs.packing import pack_cifar10h, pack_cifar10n, pack_cub, pack_oai, pack_table
     from cbm_jobs.probing import probe
     from cbm_jobs.reproduction import reproduce
     from cbm_jobs.training import train
     from cbm_jobs.ui import serve_ui
 
 __all__ = [
+    "audit",
     "evaluate",
     "inspect",
     "intervene",
+    "pack_cifar10h",
+    "pack_cifar10n",
     "pack_cub",
     "pack_oai",
     "pack_table",
@@ -31,9 +35,12 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
+        "audit": "auditing",
         "evaluate": "evaluation",
         "inspect": "inspection",
         "intervene": "intervention",
+        "pack_cifar10h": "packing",
+        "pack_cifar10n": "packing",
         "pack_cub": "packing",
         "pack_oai": "packing",
         "pack_table": "packing",

@@ -7,11 +7,13 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from cbm_core.errors import some
+from cbm_core.events import Notice
 from cbm_core.files import PathLike
 from cbm_core.schema import Concept, Schema
 from cbm_jobs.tables import print_table
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
+from cbm_shards.privileged_checks import check_privileged
 from cbm_shards.source import concept_column, privileged_column
 
 
@@ -20,7 +22,11 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
     dataset = Dataset(data)
     with terminal(quiet or not verify) as emit:
         dataset.verify(checksums=verify, emit=emit)
-    manifest, schema = dataset.manifest, dataset.schema
+        manifest, schema = dataset.manifest, dataset.schema
+        can_check = schema.privileged and "train" in manifest.splits
+        checks = check_privileged(dataset.samples("train").annotations, schema) if can_check else []
+        for warning in filter(None, (check["warning"] for check in checks)):
+            emit(Notice(warning, warning=True))
     return {
         "format_version": manifest.format_version,
         "fingerprint": manifest.fingerprint,
@@ -31,6 +37,7 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         "classes": list(schema.label.classes),
         "concepts": [concept.name for concept in schema.concepts],
         "privileged": [feature.name for feature in schema.privileged],
+        "privileged_checks": checks,
         "schema": schema.model_dump(mode="json"),
     }
 
@@ -57,6 +64,15 @@ def print_summary(data: PathLike, summary: dict[str, Any]) -> None:
     print(f"{data}: {size}, {summary['bit_depth']}-bit, fingerprint {summary['fingerprint']}")
     print_table(["split", "images", "rows"], [[name, *counts.values()] for name, counts in summary["splits"].items()])
     print_table(["role", "column", "read as"], _column_rows(Schema.model_validate(summary["schema"])))
+    if checks := summary["privileged_checks"]:
+        print_table(["privileged column", "related to disagreement between annotators?"], map(_check_row, checks))
+
+
+def _check_row(check: dict[str, Any]) -> list[str]:
+    if (found := check["disagreement"]) is None:
+        return [check["column"], "unknown: no training image has several annotations"]
+    verdict = f"yes: it explains {found['explained']:.1%} of its variance" if found["related"] else "no sign of it"
+    return [check["column"], f"{verdict} (p = {found['p_value']:.3f})"]
 
 
 def _column_rows(schema: Schema) -> list[list[str]]:

@@ -9,6 +9,9 @@ from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
 from cbm_jobs.inspection import inspect
 from cbm_jobs.terminal import terminal
+from cbm_shards.importers.cifar10h import import_cifar10h
+from cbm_shards.importers.cifar10n import import_cifar10n
+from cbm_shards.importers.cifar_files import CifarOptions
 from cbm_shards.importers.cub import CubOptions, import_cub
 from cbm_shards.importers.cub_files import cub_root
 from cbm_shards.importers.oai import OaiOptions, import_oai
@@ -93,6 +96,38 @@ def pack_oai(
     check_destination(local_path(out))
     options = OaiOptions(_optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
     return _pack(import_oai(local_path(source, follow_links=False), options), out, None, seed, quiet)
+
+
+def pack_cifar10h(
+    source: PathLike,
+    out: PathLike,
+    *,
+    cifar: PathLike | None = None,
+    annotators: str = "paper",
+    val_fraction: float = 0.0,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack CIFAR-10H's labels for training, and CIFAR-10's clean training set for testing."""
+    check_destination(local_path(out))
+    options = CifarOptions(_optional_path(cifar), val_fraction, seed)
+    return _pack(import_cifar10h(local_path(source, follow_links=False), annotators, options), out, None, seed, quiet)
+
+
+def pack_cifar10n(
+    source: PathLike,
+    out: PathLike,
+    *,
+    cifar: PathLike | None = None,
+    labels: str = "all",
+    val_fraction: float = 0.0,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack CIFAR-10N's labels for training, and CIFAR-10's clean test set."""
+    check_destination(local_path(out))
+    options = CifarOptions(_optional_path(cifar), val_fraction, seed)
+    return _pack(import_cifar10n(local_path(source, follow_links=False), labels, options), out, None, seed, quiet)
 
 
 def _optional_path(path: PathLike | None) -> Path | None:

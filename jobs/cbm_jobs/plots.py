@@ -7,6 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cbm_core.tram_toy import GRID, MARGINAL, Trial
+
 Rows = Sequence[Mapping[str, Any]]
 MOST_BARS = 40
 
@@ -56,4 +58,37 @@ def excess_risks(rows: Rows, floor: float) -> Figure:
         axes.errorbar(sizes, simulated, errors, fmt="o", color=f"C{colour}", label=f"{model}, simulated")
     axes.set(xscale="log", yscale="log", xlabel="training points", ylabel="excess risk")
     axes.legend(frameon=False)
+    return figure
+
+
+def privileged_risks(rows: Rows) -> Figure:
+    figure, panels = _panels(2, 9, 4, "Excess risk: closed forms (lines) and simulation (dots)")
+    for position, model in enumerate(dict.fromkeys(row["model"] for row in rows)):
+        axes, colour, own = panels[position // 2], f"C{position % 2}", [row for row in rows if row["model"] == model]
+        strengths, closed, simulated, errors = (
+            [row[key] for row in own] for key in ("strength", "closed_form", "simulated", "standard_error")
+        )
+        axes.plot(strengths, closed, color=colour, label=f"{model} (equation {own[0]['equation']})")
+        axes.errorbar(strengths, simulated, errors, fmt="o", color=colour)
+        axes.set(xlabel="‖v‖, the effect of the privileged information", yscale="log")
+        axes.legend(frameon=False)
+    return figure
+
+
+def toy_fits(rows: Rows, trials: Sequence[Trial]) -> Figure:
+    figure, panels = _panels(len(rows), 1 + 3 * len(rows), 3.8, "Linear fits on frozen features, in the first trial")
+    for axes, row, trial in zip(panels, rows, trials, strict=True):
+        axes.scatter(trial.x, trial.y, s=2, color="0.8", linewidths=0)
+        axes.plot(GRID, MARGINAL, "k--", label="true marginal")
+        for name, label in {"no_pi": "without PI", "pi": "with PI"}.items():
+            axes.plot(GRID, trial.fits[name], label=f"{label}: RMSE {trial.rmse(name):.3f}")
+        axes.set(title=f"ε of sd {row['noise']:g}", xlabel="x", ylim=(-1.6, 1.6))
+        axes.legend(loc="lower left", fontsize=8)
+    return figure
+
+
+def histogram(values: Sequence[float], name: str, title: str) -> Figure:
+    figure, (axes,) = _panels(1, 6.5, 4, title)
+    axes.hist(values, bins=40)
+    axes.set(xlabel=name, ylabel="annotations")
     return figure

@@ -1,23 +1,21 @@
 """`cbm reproduce`."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from cbm_core.cbm_theory import LinearSetting
 from cbm_core.errors import UserError, suggest
-from cbm_core.events import Notice, Progress
+from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path, write_text
+from cbm_core.schema import Record
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
-from cbm_jobs import plots, run_records
+from cbm_jobs import run_records
 from cbm_jobs.analyses import Analysis
+from cbm_jobs.experiments import EXPERIMENTS
 from cbm_jobs.terminal import terminal
-
-EXPERIMENTS = {"cbm-theory": "Appendix C of Koh et al.: the risks of linear models, simulated and in closed form"}
 
 
 def reproduce(
@@ -26,7 +24,7 @@ def reproduce(
     """Run one of the papers' experiments, and write its table and plot to `out`."""
     if experiment not in EXPERIMENTS:
         raise UserError(f"Unknown experiment {experiment!r}. {suggest(experiment, EXPERIMENTS)}")
-    setting, run = _setting(overrides or {}), RunFolder(local_path(out))
+    setting, run = _setting(EXPERIMENTS[experiment].setting, overrides or {}), RunFolder(local_path(out))
     settings = {"experiment": experiment, **setting.model_dump(mode="json")}
     if (record := run_records.earlier_record(run)) is not None:
         run_records.refuse_changes(run, {"experiment": None, **record.settings}, settings)
@@ -36,21 +34,16 @@ def reproduce(
         run_records.set_status(run, "RUNNING")
         write_text(run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
         with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
-            rows = []
-            for done, sizes in enumerate(setting.sizes, start=1):
-                rows += setting.simulate(*sizes)
-                emit(Progress("simulating", done, len(setting.sizes)))
-            independent, standard = (row["simulated"] - setting.noise for row in rows[-2:])
-            result = {"rows": rows, "excess_ratio": independent / standard, "ratio_bound": setting.ratio_bound()}
-            Analysis(experiment, result, rows, rows, partial(plots.excess_risks, rows, setting.noise)).save(run)
+            outcome = EXPERIMENTS[experiment].run(setting, emit)
+            Analysis(experiment, outcome.result, outcome.result["rows"], outcome.result["rows"], outcome.plot).save(run)
         emit(Notice(f"The table and the plot are {out}/analyses/{experiment}.csv and .png."))
-    return result
+    return outcome.result
 
 
-def _setting(overrides: Mapping[str, Any]) -> LinearSetting:
-    for key in overrides.keys() - LinearSetting.model_fields.keys():
-        raise UserError(f"Unknown key {key!r}. {suggest(key, LinearSetting.model_fields)}")
+def _setting(kind: type[Record], overrides: Mapping[str, Any]) -> Record:
+    for key in overrides.keys() - kind.model_fields.keys():
+        raise UserError(f"Unknown key {key!r}. {suggest(key, kind.model_fields)}")
     try:
-        return LinearSetting.model_validate(overrides)
+        return kind.model_validate(overrides)
     except ValidationError as error:
         raise UserError("\n".join(" ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())) from None

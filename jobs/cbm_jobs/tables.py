@@ -1,10 +1,13 @@
 """Tables for people, on standard output."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+MOST_ANNOTATORS = 30
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -30,7 +33,19 @@ def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float
     print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
 
 
+def print_audit(out: str, result: Mapping[str, Any]) -> None:
+    print_rows(result["suspects"])
+    disputed = "" if result["disputed"] is None else f" For {result['disputed']:,} it suggests another."
+    print(f"\nThese are the most suspect of the {result['count']:,} labels in {out}.{disputed}")
+    if annotators := result["annotators"]:
+        print_rows(annotators[-MOST_ANNOTATORS:])
+        shown = f"{MOST_ANNOTATORS} least reliable of " if len(annotators) > MOST_ANNOTATORS else ""
+        print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
+
+
 def _format(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4f}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)

@@ -42,8 +42,9 @@ def train(
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     settings = {**config.identity(), "data.fingerprint": dataset.manifest.fingerprint}
     _record_to_resume(run, settings)  # before the slower checks, and again with the lock held
-    if weights := preflight(config, dataset):
-        settings["backbone.checksum"] = weights
+    with terminal(quiet) as emit:
+        if weights := preflight(config, dataset, emit):
+            settings["backbone.checksum"] = weights
 
     with terminal(quiet) as emit, run_records.exclusive(run.path):
         record = _record_to_resume(run, settings)

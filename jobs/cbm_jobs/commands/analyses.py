@@ -108,6 +108,36 @@ def probe(
 
 
 @app.command()
+def audit(
+    run: Run,
+    out: Annotated[str, Option(metavar="FILE.csv", help="Gets every label, the most suspect first.")],
+    data: OtherData = None,
+    split: SplitName = "train",
+    annotator: Annotated[
+        str | None, Option(metavar="COL", help="The privileged column of annotators, if its name does not say so.")
+    ] = None,
+    workers: Workers = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
+    as_json: Json = False,
+) -> None:
+    """Find the labels that are probably wrong, and the annotators who are unreliable."""
+    from cbm_jobs.tables import print_audit
+
+    result = cbm_jobs.audit(
+        run,
+        out,
+        data=data,
+        split=split,
+        annotator=annotator,
+        workers=workers,
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
+    )
+    print_json(result) if as_json else print_audit(out, result)
+
+
+@app.command()
 def reproduce(
     experiment: Annotated[str | None, Argument(metavar="[EXPERIMENT]", help="Leave it out for a list.")] = None,
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as trials=1000.")] = None,
@@ -116,11 +146,12 @@ def reproduce(
 ) -> None:
     """Run an experiment of the papers."""
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.reproduction import EXPERIMENTS
+    from cbm_jobs.experiments import EXPERIMENTS
     from cbm_jobs.tables import print_rows, print_table
 
     if experiment is None:
-        print_json(EXPERIMENTS) if as_json else print_table(["experiment", "what"], EXPERIMENTS.items())
+        listed = {name: entry.what for name, entry in EXPERIMENTS.items()}
+        print_json(listed) if as_json else print_table(["experiment", "what"], listed.items())
         return
     if out is None:
         raise UserError("Name a folder for the results with --out.")
@@ -128,9 +159,6 @@ def reproduce(
     if as_json:
         print_json(result)
     else:
-        print_rows(result["rows"])
-        print("\nas_printed is the paper's formula, whose Lemma 1 lacks a factor k in its last term.")
-        ratio, bound = result["excess_ratio"], result["ratio_bound"]
-        print(
-            f"At the last size the excess risks' ratio is {ratio:.3f}. Proposition 1 bounds its limit by {bound:.3f}."
-        )
+        for table in (entry for entry in result.values() if isinstance(entry, list)):
+            print_rows(table)
+        print(f"\n{result['summary']}")

@@ -17,6 +17,8 @@ app.add_typer(pack, name="pack")
 Out = Annotated[str, Option(metavar="DATA", help="A new folder for the data set.")]
 MaxSide = Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Pack the images that are there, and name the rest.")]
+Cifar = Annotated[str | None, Option(metavar="DIR", help="Where cifar-10-batches-py is, if not beside SOURCE.")]
+CifarVal = Annotated[float, Option(metavar="F", help="Share of the annotated images to draw for val.")]
 
 
 @pack.command("table")
@@ -131,6 +133,40 @@ def pack_oai(
         allow_missing=allow_missing,
         seed=seed,
     )
+    _show(out, summary, as_json)
+
+
+@pack.command("cifar10h")
+def pack_cifar10h(
+    source: Annotated[str, Argument(metavar="SOURCE", help="cifar10h-raw.csv, its zip, or their folder.")],
+    out: Out,
+    cifar: Cifar = None,
+    annotators: Annotated[str, Option(metavar="WHICH", help="paper (41 poor ones and 41 others) or all.")] = "paper",
+    val_fraction: CifarVal = 0.0,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Pack CIFAR-10H, with each label's annotator, experience and reaction time."""
+    summary = cbm_jobs.pack_cifar10h(
+        source, out, cifar=cifar, annotators=annotators, val_fraction=val_fraction, seed=seed
+    )
+    _show(out, summary, as_json)
+
+
+@pack.command("cifar10n")
+def pack_cifar10n(
+    source: Annotated[str, Argument(metavar="SOURCE", help="CIFAR-10_human.pt, or its folder.")],
+    out: Out,
+    cifar: Cifar = None,
+    labels: Annotated[
+        str, Option(metavar="WHICH", help="all (three per image), random1 to random3, worst or aggregate.")
+    ] = "all",
+    val_fraction: CifarVal = 0.0,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Pack CIFAR-10N, with each label's worker and work time."""
+    summary = cbm_jobs.pack_cifar10n(source, out, cifar=cifar, labels=labels, val_fraction=val_fraction, seed=seed)
     _show(out, summary, as_json)
 
 

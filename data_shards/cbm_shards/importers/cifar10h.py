@@ -1,0 +1,109 @@
+"""CIFAR-10H (Peterson et al. 2019): people's labels for CIFAR-10's test images, prepared as in Collier et al. 2022."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.schema import PrivilegedKind
+from cbm_shards import cells
+from cbm_shards.draws import permutation
+from cbm_shards.importers.cifar_files import CifarOptions, CifarPart, find_file, read_cifar, relabelled
+from cbm_shards.problems import Problems
+from cbm_shards.source import Source, natural_sorted
+from cbm_shards.table_files import TextTable, parse_table, read_table
+
+ANNOTATORS = ("paper", "all")
+INDEX = ("cifar10_test_test_idx", "cifar10_test_set_idx")  # as the file spells it, and as its README does
+ATTENTION_CHECK = -99999
+POOR_AGREEMENT = 0.85
+OF_EACH_KIND = 41
+PRIVILEGED: dict[str, PrivilegedKind] = {
+    "annotator": "categorical",
+    "prior_annotations": "numeric",
+    "reaction_ms": "numeric",
+}
+
+
+def import_cifar10h(source: Path, annotators: str, options: CifarOptions) -> Source:
+    if annotators not in ANNOTATORS:
+        raise UserError(f"Unknown --annotators {annotators!r}. {suggest(annotators, ANNOTATORS)}")
+    path = find_file(source, "cifar10h-raw.csv", "cifar10h-raw.zip")
+    table, cifar = _read(path), read_cifar(options.cifar, path)
+    rows, notes = _trials(table, cifar["test"], Problems(str(path))), list[str]()
+    if annotators == "paper":
+        rows = rows[rows["annotator"].isin(_papers_annotators(rows, options.seed, notes))]
+    if negative := (rows["reaction_ms"] < 0).sum():
+        notes.append(f"{negative:,} reaction times are negative, and count as unknown.")
+        rows = rows.assign(reaction_ms=rows["reaction_ms"].where(rows["reaction_ms"] >= 0))
+    if unlabelled := len(cifar["test"].labels) - rows["position"].nunique():
+        notes.append(f"{unlabelled:,} of CIFAR-10's test images have no label from these annotators, and are left out.")
+    return relabelled(rows, PRIVILEGED, cifar["test"], cifar["train"], options, notes)
+
+
+def _read(path: Path) -> TextTable:
+    if path.suffix.lower() != ".zip":
+        return read_table(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".csv") and "__MACOSX" not in name]
+            if len(names) != 1:
+                raise UserError(f"{path} should hold one CSV file, and holds {len(names)}.")
+            return parse_table(archive.read(names[0]), path / names[0])
+    except zipfile.BadZipFile as error:
+        raise UserError(f"{path} is damaged: {error}.") from None
+
+
+def _trials(table: TextTable, images: CifarPart, problems: Problems) -> pd.DataFrame:
+    """Every answer but the attention checks."""
+    index = next((header for header in INDEX if header in table.headers), INDEX[0])
+    headers = {"position": index, "label": "chosen_label", "truth": "true_label", "trial": "trial_index"}
+    headers |= {"reaction_ms": "reaction_time"}
+    for header in ["annotator_id", *headers.values()]:
+        if fault := table.fault(header):
+            problems.add(fault)
+    problems.raise_if_any()
+    rows = pd.DataFrame(
+        {
+            name: cells.parse_reals(table.column(h), cells.number, "a number", "", problems)
+            for name, h in headers.items()
+        }
+    )
+    problems.raise_if_any()
+    rows = rows.assign(annotator=table.column("annotator_id").astype(str))[rows["position"] != ATTENTION_CHECK]
+    if rows.empty:
+        raise UserError(f"{problems.origin} holds only attention checks.")
+
+    def report(header: str, is_wrong: pd.Series, fault: str) -> None:
+        cells.report(table.column(header)[rows.index], is_wrong, f"{header} {fault}", "", problems)
+
+    report(index, ~rows["position"].isin(range(len(images.labels))), "is not one of CIFAR-10's test images")
+    report("chosen_label", ~rows["label"].isin(range(10)), "is not from 0 to 9")
+    report("trial_index", rows["trial"].isna(), "is missing")
+    report("annotator_id", rows["annotator"] == "", "is missing")
+    problems.raise_if_any()
+    rows = rows.astype({"position": int, "label": int})
+    report(
+        "true_label",
+        rows["truth"] != images.labels[rows["position"]],
+        "differs from CIFAR-10's, so the files do not match",
+    )
+    problems.raise_if_any()
+    # trial_index counts the attention checks too.
+    return rows.assign(prior_annotations=rows.groupby("annotator")["trial"].rank(method="first") - 1)
+
+
+def _papers_annotators(rows: pd.DataFrame, seed: int, notes: list[str]) -> list[str]:
+    """All the poor annotators, and 41 others. The paper does not say which, so they are drawn."""
+    agreement = (rows["label"] == rows["truth"]).groupby(rows["annotator"]).mean()
+    poor = list(agreement.index[agreement < POOR_AGREEMENT])
+    others = np.array(natural_sorted(agreement.index[agreement >= POOR_AGREEMENT]))
+    drawn = others[permutation(len(others), "annotators", seed)[:OF_EACH_KIND]].tolist()
+    if (len(poor), len(drawn)) != (OF_EACH_KIND, OF_EACH_KIND):
+        notes.append(
+            f"Kept {len(poor)} annotators who agree with CIFAR-10 less than {POOR_AGREEMENT:.0%} of the time, and "
+            f"{len(drawn)} others. The whole file gives {OF_EACH_KIND} of each."
+        )
+    return [*poor, *drawn]

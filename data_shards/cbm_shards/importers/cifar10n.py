@@ -1,0 +1,83 @@
+"""CIFAR-10N: three crowd workers' labels for each of CIFAR-10's training images."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.schema import PrivilegedKind
+from cbm_shards import cells
+from cbm_shards.importers.cifar_files import CifarOptions, find_file, read_cifar, relabelled
+from cbm_shards.pickled_arrays import read_arrays
+from cbm_shards.problems import Problems
+from cbm_shards.source import Source
+from cbm_shards.table_files import read_table
+
+ROUNDS = (1, 2, 3)
+COMBINED = {"worst": "worse_label", "aggregate": "aggre_label"}
+LABELS = ("all", *(f"random{number}" for number in ROUNDS), *COMBINED)
+SIDE_INFO = "side_info_cifar10N.csv"
+IMAGES_PER_TASK = 10
+PRIVILEGED: dict[str, PrivilegedKind] = {"annotator": "categorical", "work_seconds": "numeric"}
+
+
+def import_cifar10n(source: Path, labels: str, options: CifarOptions) -> Source:
+    if labels not in LABELS:
+        raise UserError(f"Unknown --labels {labels!r}. {suggest(labels, LABELS)}")
+    path = find_file(source, "CIFAR-10_human.pt")
+    keys = ["clean_label", *(f"random_label{number}" for number in ROUNDS), *COMBINED.values()]
+    sets, cifar = dict(zip(keys, read_arrays(path, keys), strict=True)), read_cifar(options.cifar, path)
+    truth = cifar["train"].labels
+    if not np.array_equal(sets["clean_label"], truth):
+        raise UserError(f"clean_label in {path} differs from CIFAR-10's training labels, so the files do not match.")
+    if wrong := [
+        key for key, given in sets.items() if given.shape != truth.shape or not np.isin(given, range(10)).all()
+    ]:
+        raise UserError(f"In {path}, {wrong[0]} does not hold a label from 0 to 9 for each image.")
+
+    rows = pd.concat(
+        pd.DataFrame({"position": np.arange(len(truth)), "round": number, "label": sets[f"random_label{number}"]})
+        for number in ROUNDS
+    )
+    side_info = next((f / SIDE_INFO for f in (path.parent, path.parent.parent) if (f / SIDE_INFO).is_file()), None)
+    if side_info:
+        rows = rows.assign(task=rows["position"] // IMAGES_PER_TASK).merge(_workers(side_info, len(truth)))
+    rows = rows.sort_values(["position", "round"])
+    if labels in COMBINED:  # such a label is one of the three, and goes with the first worker who gave it
+        rows = rows[rows["label"] == sets[COMBINED[labels]][rows["position"]]].drop_duplicates("position")
+        if strays := len(truth) - len(rows):
+            raise UserError(
+                f"In {path}, {COMBINED[labels]} is none of the three workers' labels for {strays:,} images."
+            )
+    elif labels != "all":
+        rows = rows[rows["round"] == int(labels.removeprefix("random"))]
+    notes = [] if side_info else [f"There is no {SIDE_INFO} beside {path.name}, so no privileged information."]
+    return relabelled(rows, PRIVILEGED if side_info else {}, cifar["train"], cifar["test"], options, notes)
+
+
+def _workers(path: Path, images: int) -> pd.DataFrame:
+    """For each task of ten images and each round: who did it, and in how long."""
+    table, problems = read_table(path), Problems(str(path))
+    headers = {number: (f"Worker{number}-id", f"Work-time-in-seconds-{number}") for number in ROUNDS}
+    for header in ["Image-batch", *(header for pair in headers.values() for header in pair)]:
+        if fault := table.fault(header):
+            problems.add(fault)
+    problems.raise_if_any()
+    tasks = {f"{first}--{first + 9}": first // IMAGES_PER_TASK for first in range(0, images, IMAGES_PER_TASK)}
+    spans = table.column("Image-batch").astype(str)
+    cells.report(spans, ~spans.isin(tasks) | spans.duplicated(), "Image-batch is unknown or repeated", "", problems)
+    problems.add_cases("No row has the Image-batch", sorted(tasks.keys() - set(spans), key=tasks.__getitem__))
+    rounds = [
+        pd.DataFrame(
+            {
+                "task": spans.map(tasks),
+                "round": number,
+                "annotator": cells.parse(table.column(worker), "categorical", problems).astype(object),
+                "work_seconds": cells.parse_reals(table.column(seconds), cells.number, "a number", "", problems),
+            }
+        )
+        for number, (worker, seconds) in headers.items()
+    ]
+    problems.raise_if_any()
+    return pd.concat(rounds)

@@ -1,0 +1,119 @@
+"""`cbm audit`."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import UserError, some, suggest
+from cbm_core.events import Notice
+from cbm_core.files import PathLike, atomic, local_path
+from cbm_core.label_audit import Opinions, judge_classes, judge_values
+from cbm_core.saved_model import load_model
+from cbm_core.schema import Label, Schema, schema_for_scoring
+from cbm_distributed.analysis_workers import audit_run
+from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_jobs import plots
+from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.terminal import terminal
+from cbm_shards.dataset import Dataset
+from cbm_shards.source import privileged_column
+
+COLUMNS = ["image", "label", "suggested", "score"]
+NAMES_AN_ANNOTATOR = re.compile(r"annotator|rater|worker|labell?er|reader|user|model", re.IGNORECASE)
+MOST_SUSPECTS = 10
+MEMORISED = 0.99
+
+
+def audit(
+    run: PathLike,
+    out: PathLike,
+    *,
+    data: PathLike | None = None,
+    split: str = "train",
+    annotator: str | None = None,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Write every label of a split to `out`, the most suspect first, and rank the annotators, the best first."""
+    model, path = load_model(run), local_path(out)
+    if not model.predictor.predicts_label:
+        raise UserError(f"A {model.config.method.name} model predicts no label, so it cannot judge any.")
+    _check_destination(path)
+    dataset, suffix = data_of(run, data)
+    dataset.split(split)
+    schema, column = schema_for_scoring(model.schema, dataset.schema, False), _annotators(dataset.schema, annotator)
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    with terminal(quiet) as emit:
+        opinions = run_on_workers(partial(audit_run, local_path(run), dataset.folder, schema, split), resources, emit)
+        rows = _judged(opinions, dataset, split, schema.label, column)
+        ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
+        with atomic(path) as scratch:
+            ranked.to_csv(scratch, index=False, lineterminator="\n")
+        result = {
+            "count": len(rows),
+            "disputed": None if schema.label.is_real else int((rows["suggested"] != rows["label"]).sum()),
+            "suspects": ranked[:MOST_SUSPECTS].astype(object).replace({np.nan: None}).to_dict("records"),
+            "annotator_column": column,
+            "annotators": _ranked_annotators(rows, schema.label),
+        }
+        name = f"audit-{split}{suffix}"
+        plot = partial(plots.histogram, rows["score"].to_numpy(), "score", f"{name}: how suspect the labels are")
+        series = [{"mean_score": float(rows["score"].mean())}]
+        record(Analysis(name, result, result["annotators"] or result["suspects"], series, plot), run, emit)
+        if not column and any(feature.categories for feature in dataset.schema.privileged):
+            emit(Notice("To rank the annotators too, name their column with --annotator."))
+        if split == "train" and not suffix and rows["agrees"].mean() > MEMORISED:
+            text = "The model agrees with nearly every label that it was trained on, and may have memorised wrong ones."
+            emit(Notice(f"{text} A run with fewer epochs judges them better.", warning=True))
+    return result
+
+
+def _check_destination(path: Path) -> None:
+    """An earlier audit may be replaced, but not the table of labels by a slip."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. --out names the CSV file to write.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not file.readline(100).startswith(",".join(COLUMNS).encode()):
+                raise UserError(f"{path} exists, and is not an audit. Choose another --out.")
+
+
+def _annotators(schema: Schema, stated: str | None) -> str | None:
+    names = [column.name for column in schema.privileged if column.categories]
+    if stated is not None and stated not in names:
+        hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
+        raise UserError(f"--annotator: the data has no categorical privileged column {stated!r}. {hint}")
+    likely = [stated] if stated else list(filter(NAMES_AN_ANNOTATOR.search, names))
+    if len(likely) > 1:
+        raise UserError(f"Any of {some(likely)} may be the annotators' column. Name it with --annotator.")
+    return likely[0] if likely else None
+
+
+def _judged(opinions: Opinions, dataset: Dataset, split: str, label: Label, column: str | None) -> pd.DataFrame:
+    stored = dataset.rows(split)
+    rows = stored.select(["label", "source_row"]).to_pandas()
+    rows["image"] = pd.Categorical.from_codes(opinions["image"], dataset.image_names(split).to_pylist())
+    rows["annotator"] = stored[privileged_column(column)].to_pandas() if column else None
+    rows["agrees"] = opinions["predicted"] == opinions["label"]
+    if label.is_real:
+        rows["suggested"], rows["score"] = judge_values(opinions, label.std)
+    else:
+        codes = pd.factorize(rows["annotator"], use_na_sentinel=False)[0]
+        suggested, rows["score"] = judge_classes(opinions, codes, len(label.classes))
+        rows["suggested"] = pd.Categorical.from_codes(suggested, label.classes)
+        rows["label"] = rows["label"].cat.set_categories(label.classes)
+    return rows.sort_values(["score", "source_row"], ascending=[False, True])
+
+
+def _ranked_annotators(rows: pd.DataFrame, label: Label) -> list[dict[str, Any]]:
+    measures = {"rows": ("score", "size"), "mean_score": ("score", "mean")}
+    measures |= {} if label.is_real else {"model_agreement": ("agrees", "mean")}
+    table = rows.groupby("annotator", observed=True).agg(**measures).sort_values("mean_score", kind="stable")
+    ranked: list[dict[str, Any]] = table.reset_index().to_dict("records")
+    return ranked
