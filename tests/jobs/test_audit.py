@@ -23,9 +23,7 @@ def table(tmp_path_factory):
 def trained(table, name, **roles):
     data, run = table.parents[1] / name, table.parents[1] / f"{name}-run"
     cbm_jobs.pack_table(table, data, image="image", **{"label": "label", **roles}, split="split", quiet=True)
-    toy.train_here(
-        toy.config("tram", {"epochs": 12, "augment": "none", "checkpoint_seconds": 60, "select": "last"}), data, run
-    )
+    toy.train_here(toy.config("tram", {"epochs": 10, "checkpoint_seconds": 60, "select": "last"}), data, run)
     return data, run
 
 
