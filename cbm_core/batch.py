@@ -50,6 +50,16 @@ class Batch:
             return self
         return replace(self, **{k: v.to(device, non_blocking=True) for k, v in self._tensors().items()})
 
+    def to_gpu(self, device: torch.device, side: torch.cuda.Stream) -> Self:
+        """Copy on a side stream, so that the copy overlaps with the step before."""
+        with torch.cuda.stream(side):
+            moved = self.to(device)
+        main = torch.cuda.current_stream(device)
+        main.wait_stream(side)
+        for tensor in moved._tensors().values():
+            tensor.record_stream(main)
+        return moved
+
     def slice(self, start: int, stop: int) -> Self:
         """The images from `start` to `stop`, with their rows."""
         first, last = torch.searchsorted(self.owner, torch.tensor([start, stop])).tolist()

@@ -26,6 +26,7 @@ class Stepper:
         self.non_finite = torch.zeros((), device=ranks.device)
         self.optimizer.found_inf = self.non_finite  # type: ignore[attr-defined]
         self._model: nn.Module | None = None
+        self._copies = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, Tensor]:
         """Update the weights, and return this rank's share of each loss."""
@@ -64,7 +65,7 @@ class Stepper:
     def _backward(self, model: nn.Module, batch: Batch, synchronise: bool) -> dict[str, Tensor]:
         is_deferred = isinstance(model, DistributedDataParallel) and not synchronise
         with model.no_sync() if is_deferred else nullcontext():  # type: ignore[operator]
-            losses = model(batch.to(self.ranks.device))
+            losses = model(batch if self._copies is None else batch.to_gpu(self.ranks.device, self._copies))
             total = torch.stack([loss.weight * loss.value for loss in losses.values()]).sum()
             # DDP averages where the shares must be added. A non-finite loss poisons its own gradients,
             # which carry the news to every rank without another collective.

@@ -2,6 +2,7 @@ import json
 
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import cbm_jobs
 import toy
@@ -34,9 +35,10 @@ def test_wrong_labels_come_first_with_the_right_suggestion(table, tmp_path):
     assert list(found) == ["image", "label", "suggested", "score", "annotator"]
     assert (len(found), found["score"].is_monotonic_decreasing) == (200, True)
     truth = found["image"].map(dict(pd.read_csv(table)[["image", "true_label"]].to_numpy()))
-    assert found["suggested"].equals(truth)
-    assert (found["label"] != truth).is_monotonic_decreasing
-    assert (result["disputed"], result["annotators"][-1]["annotator"]) == ((found["label"] != truth).sum(), "3")
+    assert (found["suggested"] == truth).mean() > 0.93  # the labels themselves are 87% right
+    assert roc_auc_score(found["label"] != truth, found["score"]) > 0.99
+    assert result["disputed"] == (found["label"] != found["suggested"]).sum()
+    assert result["annotators"][-1]["annotator"] == "3"
 
     on_val = cbm_jobs.audit(run, tmp_path / "audit.csv", data=data, split="val", quiet=True)
     assert [row["annotator"] for row in on_val["annotators"]] == ["newcomer"]

@@ -170,6 +170,11 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("pack oai {data} --out {out}", "none of OAI's tables"),
         ("reproduce cbm-theroy --out {out}", "Did you mean 'cbm-theory'"),
         ("reproduce cbm-theory --out {out} trails=3", "Did you mean 'trials'"),
+        ("reproduce tram-theory --out {out} n=5", "n must exceed"),
+        ("pack cifar10h {data} --out {out}", "has no cifar10h-raw.csv"),
+        ("pack cifar10n {data} --out {out} --labels wrost", "Did you mean 'worst'"),
+        ("train tram --data {data} --out {out} backbone.name=small-cnn privileged.columns=second", "mean 'seconds'"),
+        ("audit {run} --out {out} --annotator seconds", "no categorical privileged column"),
         ("ui {out}", "Train a run here first"),
     ],
 )
@@ -177,6 +182,15 @@ def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cbm, run, data, tmp
     done = cbm(*(word.format(data=data, run=run, out=tmp_path / "out") for word in arguments.split()))
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "rows"), [("tram-toy", ["noises=[0.1,1]", "epochs=1"], 2), ("tram-theory", [], 20)]
+)
+def test_the_tram_experiments_write_a_table_and_a_plot(cbm, tmp_path, name, settings, rows):
+    assert "standard_error" in cbm("reproduce", name, "--out", tmp_path, "trials=3", *settings).stdout
+    assert len((tmp_path / f"analyses/{name}.csv").read_text().splitlines()) == 1 + rows
+    assert (tmp_path / f"analyses/{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", recipe_names())

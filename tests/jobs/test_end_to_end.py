@@ -8,7 +8,9 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import toy
 
@@ -45,12 +47,23 @@ def test_joint_on_frozen_features_of_the_birds(birds, store, tmp_path):
     assert test["concept_error"] <= 0.17
 
 
-def test_tram_beats_the_baseline_on_simulated_annotators(real_data, tmp_path):
+def test_privileged_information_on_simulated_annotators(real_data, tmp_path):
+    table, data = real_data / "cifar10/simulated-annotators.csv", tmp_path / "data"
     roles = ["--image", "image", "--label", "label", "--split", "split", "--privileged", "annotator"]
-    cbm_json("pack", "table", real_data / "cifar10/simulated-annotators.csv", *roles, "--out", tmp_path / "data")
-    settings = ["--data", tmp_path / "data", "backbone.name=small-cnn", "image_size=32", "augment=none", "epochs=10"]
-    baseline, tram = (cbm_json("train", name, "--out", tmp_path / name, *settings) for name in ("baseline", "tram"))
-    assert tram["test"]["accuracy"] >= baseline["test"]["accuracy"] + 0.03
+    cbm_json("pack", "table", table, *roles, "--out", data)
+    settings = ["--data", data, "backbone.name=small-cnn", "image_size=32", "augment=none", "epochs=10"]
+    baseline, tram, dual = (
+        cbm_json("train", name, "--out", tmp_path / name, *settings)["test"]["accuracy"]
+        for name in ("baseline", "tram", "pi-dual")
+    )
+    assert tram >= max(0.48, baseline + 0.03)
+    assert dual >= 0.50
+
+    annotators = cbm_json("audit", tmp_path / "tram", "--out", tmp_path / "audit.csv")["annotators"]
+    rows = pd.read_csv(tmp_path / "audit.csv").merge(pd.read_csv(table))
+    is_wrong = rows["label"] != rows["true_label"]
+    assert roc_auc_score(is_wrong, rows["score"]) >= 0.93
+    assert {row["annotator"] for row in annotators[10:]} == set(rows["annotator"][is_wrong])
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
