@@ -14,6 +14,7 @@ from cbm_core.schema import Schema
 
 Connection = Literal["logits", "probabilities"]
 Hidden = tuple[PositiveInt, ...]
+TAIL = 0.05
 
 
 class ConceptState(NamedTuple):
@@ -77,11 +78,14 @@ class Bottleneck(Correctable):
         output: Tensor = self.head(inputs)
         return output
 
-    def calibrate(self, train_logits: Tensor) -> None:
+    def calibrate(self, train_logits: Tensor, train_concepts: Tensor) -> None:
         """Certainty is an infinite logit, which the label head has never seen, so percentiles stand for it."""
-        low, high = torch.stack([unit.quantile(torch.tensor([0.05, 0.95])) for unit in train_logits.T]).T
-        self.absent_logit.copy_(low)
-        self.present_logit.copy_(high)
+        truths = self.layout.as_units(train_concepts.to(self.absent_logit.device)).cpu()
+        for unit, (logits, truth) in enumerate(zip(train_logits.T, truths.T, strict=True)):
+            for value, typical, percentile in ((0, self.absent_logit, TAIL), (1, self.present_logit, 1 - TAIL)):
+                # Where a value is rarer than the tail, the percentile would say the opposite of it.
+                is_rare = 0 < (truth == value).sum() <= TAIL * (~truth.isnan()).sum()
+                typical[unit] = logits[truth == value].median() if is_rare else logits.quantile(percentile)
 
     def card(self) -> dict[str, object]:
         if not self.needs_calibration:

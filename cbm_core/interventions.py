@@ -81,18 +81,16 @@ class Interventions:
         return torch.stack(by_group, dim=1).argsort(dim=1, stable=True).argsort(1)
 
 
-def harm(curve: Curve) -> str | None:
-    """A warning, if some number of corrections is noticeably worse than none."""
-    if "rmse" in curve[0]:
-        metric, worst = "rmse", max(curve, key=lambda point: point["rmse"])
-        is_harmed = worst["rmse"] > curve[0]["rmse"] * (1 + NOTICEABLE)
-    else:
-        metric, worst = "accuracy", min(curve, key=lambda point: point["accuracy"])
-        is_harmed = worst["accuracy"] < curve[0]["accuracy"] - NOTICEABLE
-    if not is_harmed:
+def harm(curve: Curve, rows: int) -> str | None:
+    """A warning, if the curve ends worse than it starts, or dips on the way by more than chance would."""
+    metric, sign = ("rmse", 1) if "rmse" in curve[0] else ("accuracy", -1)
+    start = curve[0][metric]
+    scale, variance = (start, start**2 / 2) if metric == "rmse" else (1, start * (1 - start))
+    worst = max(curve, key=lambda point: sign * point[metric])
+    ends_worse = sign * (curve[-1][metric] - start) > NOTICEABLE * scale
+    if not ends_worse and sign * (worst[metric] - start) <= max(NOTICEABLE * scale, 2 * (variance / rows) ** 0.5):
         return None
     return (
-        f"Correcting concepts makes this model worse: {metric} goes from {curve[0][metric]:.3f} to "
-        f"{worst[metric]:.3f} with {worst['groups']} of {len(curve) - 1} groups corrected. Its label head does not "
-        "read the bottleneck as these concepts. Try a larger method.concept_weight, or sequential or independent."
+        f"Correcting {'' if ends_worse else 'only some '}concepts makes this model worse: {metric} goes from "
+        f"{start:.3f} to {worst[metric]:.3f} with {worst['groups']} of {len(curve) - 1} groups corrected."
     )

@@ -50,8 +50,8 @@ class Predictor(nn.Module):
         for part in parts:
             self.get_submodule(part).load_state_dict(trained.get_submodule(part).state_dict())
 
-    def calibrate(self, train_logits: Tensor) -> None:
-        """If `needs_calibration`, this gets each training image's concept logits once training is over."""
+    def calibrate(self, train_logits: Tensor, train_concepts: Tensor) -> None:
+        """If `needs_calibration`, this gets each training image's concept logits and values once training is over."""
 
     def card(self) -> dict[str, object]:
         """Entries for model.json."""

@@ -16,6 +16,7 @@ from cbm_core.encoder import Encoder
 from cbm_core.errors import UserError
 from cbm_core.method import Predictor
 from cbm_core.metrics import Metrics
+from cbm_core.privileged import Tower
 from cbm_core.schema import Concept
 
 TRUTH = "/truth"  # no layer has a slash in its name
@@ -28,8 +29,9 @@ def probed_layers(predictor: Predictor) -> dict[str, nn.Module]:
     """Each block of the backbone, its pooled features, and each fully connected layer after its activation."""
     layers = {f"backbone.{name}": block for name, block in _blocks(predictor.encoder.network)}
     layers["features"] = predictor.encoder
-    encoders = tuple(f"{name}." for name, module in predictor.named_modules() if isinstance(module, Encoder))
-    heads = [(name, module) for name, module in predictor.named_modules() if not name.startswith(encoders)]
+    # A tower's layers read privileged information too, so they do not describe the image.
+    others = tuple(f"{name}." for name, module in predictor.named_modules() if isinstance(module, Encoder | Tower))
+    heads = [(name, module) for name, module in predictor.named_modules() if not name.startswith(others)]
     for (name, module), (_, following) in pairwise([*heads, ("", predictor)]):
         if isinstance(module, nn.Linear):
             layers[name] = following if isinstance(following, nn.ReLU) else module

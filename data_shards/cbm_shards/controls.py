@@ -16,6 +16,7 @@ def used_columns(schema: Schema, config: RunConfig) -> list[str]:
     for name in config.privileged.columns or ():
         if name not in names:
             hint = suggest(name, names) if names else "It has none."
+            hint = f"Write several as '[{name}]'." if "," in name else hint
             raise UserError(f"privileged.columns: the data has no privileged column {name!r}. {hint}")
     return [] if config.privileged.control == "zero" else list(config.privileged.columns or names)
 

@@ -16,7 +16,8 @@ SIGNIFICANT = 0.01
 TELLING = 0.3  # of the way from a class's base rate to certainty
 MOST_VALUES = 0.75
 MOST_VARIANCE = 0.8
-SAYS_IF_RIGHT = re.compile(r"correct|wrong|mislabel|is_?(clean|right|true|noisy)", re.IGNORECASE)
+MOST_DISAGREEMENT = 0.4
+SAYS_IF_RIGHT = re.compile(r"(label_?)?(is|was)?_?((in)?correct|wrong|mislabell?ed)_?(guess|label)?", re.IGNORECASE)
 
 
 def check_privileged(train: Annotations, schema: Schema) -> list[dict[str, Any]]:
@@ -27,7 +28,11 @@ def check_privileged(train: Annotations, schema: Schema) -> list[dict[str, Any]]
     values = rows.privileged.T.astype(np.int64) + 1  # unknown is a value like any other
     relations = _relations(values, _dissent(rows.label, owner, sizes), sizes[owner])
     return [
-        {"column": column.name, "disagreement": relation, "warning": _leak(column, own, rows.label, owner % 2 == 0)}
+        {
+            "column": column.name,
+            "disagreement": relation,
+            "warning": _leak(column, own, rows.label, owner % 2 == 0, relation),
+        }
         for column, own, relation in zip(schema.privileged, values, relations, strict=True)
     ]
 
@@ -68,7 +73,13 @@ def _relations(columns: Indices, dissent: Reals, size: Indices) -> list[dict[str
     ]
 
 
-def _leak(column: Privileged, values: Indices, label: NDArray[Any], is_first_half: NDArray[np.bool_]) -> str | None:
+def _leak(
+    column: Privileged,
+    values: Indices,
+    label: NDArray[Any],
+    is_first_half: NDArray[np.bool_],
+    relation: dict[str, Any] | None,
+) -> str | None:
     halves = [(is_first_half, ~is_first_half), (~is_first_half, is_first_half)] if not is_first_half.all() else []
     if halves and label.dtype.kind == "f":
         share = np.mean([_variance_told(values, label, *half) for half in halves])
@@ -78,8 +89,11 @@ def _leak(column: Privileged, values: Indices, label: NDArray[Any], is_first_hal
         how = "nearly every one of its values points to a class" if share >= MOST_VALUES else None
     else:
         how = None
-    if how is None and column.width <= 2 and SAYS_IF_RIGHT.search(column.name):
-        how = "by its name, it says whether the label is right"
+    if how is None and column.width == 2:
+        if relation and relation["related"] and relation["explained"] >= MOST_DISAGREEMENT:
+            how = "its two values all but say whether a label is right"
+        elif SAYS_IF_RIGHT.fullmatch(column.name):
+            how = "by its name, it says whether the label is right"
     return how and (
         f"The privileged column {column.name} seems to give the label away: {how}. A tower would learn from it and "
         "not from the image. Leave it out when packing, or with privileged.columns."

@@ -64,13 +64,17 @@ def parse_table(content: bytes, path: Path) -> TextTable:
     return TextTable(cells, [header.strip() for header in table.column_names])
 
 
-def _read_delimited(path: Path, content: bytes) -> tuple[pa.Table, int]:
+def decode_text(content: bytes, path: Path) -> str:
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = content.decode(encoding)
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path} is not UTF-8 text, at line {line}. Save it as 'CSV UTF-8'.") from None
+
+
+def _read_delimited(path: Path, content: bytes) -> tuple[pa.Table, int]:
+    text = decode_text(content, path)
     body = text.lstrip("\r\n")
     if not body.strip():
         raise UserError(f"{path} is empty.")

@@ -32,26 +32,28 @@ class InterventionOptions:
     invisible: Invisible
     orders: int
     seed: int
+    val_data: Path | None = None  # where the fixed order is chosen, if not in the data that is scored
 
 
 def intervene_run(
     run: Path, data: Path, schema: Schema, store: Path, options: InterventionOptions, worker: Worker
 ) -> dict[str, Any]:
     """The backbone's output is a stored stage, so it is computed once for all points, orders and policies."""
-    dataset = Dataset(data, schema)
-    splits = {options.split, "val"} if options.policy == "fixed" else {options.split}
     with opened_model(run, worker) as model:
-        cases = {split: _cases(model, dataset, split, store, options.invisible, worker) for split in sorted(splits)}
+        places = [(data, options.split), *([(options.val_data or data, "val")] if options.policy == "fixed" else [])]
+        cases = [
+            _cases(model, Dataset(path, schema), split, store, options.invisible, worker) for path, split in places
+        ]
         predictor = model.predictor.cpu()
         assert isinstance(predictor, Correctable)
-        tested = Interventions(predictor, schema, cases[options.split])
+        tested = Interventions(predictor, schema, cases[0])
         if options.policy == "random":
             return {
                 "curve": tested.curve(_counted(tested.random_orders(options.orders, options.seed), options, worker))
             }
         if options.policy == "uncertain":
             return {"curve": tested.curve(iter([tested.most_uncertain_first()]))}
-        turns = Interventions(predictor, schema, cases["val"]).most_helpful_first()
+        turns = Interventions(predictor, schema, cases[1]).most_helpful_first()
         return {"curve": tested.curve(iter([turns])), "order": [tested.groups[group] for group in turns.argsort()]}
 
 

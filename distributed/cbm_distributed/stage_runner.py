@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cbm_core.batch import Batch
 from cbm_core.checkpoints import Checkpoints, Cursor
-from cbm_core.collecting import collect
+from cbm_core.collecting import Columns, collect
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
 from cbm_core.events import Emit, Event, Notice, Point
@@ -110,14 +111,14 @@ def _finish(method: Method[Any], feed: Feed, stage: Stage) -> Metrics | None:
     predictor, ranks, emit = method.predictor, feed.worker.ranks, feed.worker.emit
     predictor.eval()
     if predictor.needs_calibration:
-        rows = collect(
-            lambda b: {"logits": b.per_row(predictor(b.image).concept_logits), "sample": b.per_row(b.sample)},
-            feed.unaugmented_training(),
-            ranks,
-            emit,
-            "intervention values",
-        )
-        predictor.calibrate(rows["logits"][np.unique(rows["sample"].numpy(), return_index=True)[1]])
+
+        def per_row(batch: Batch) -> Columns:
+            logits = batch.per_row(predictor(batch.image).concept_logits)
+            return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
+
+        rows = collect(per_row, feed.unaugmented_training(), ranks, emit, "intervention values")
+        one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
+        predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
     if ranks.leads:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
     val = feed.validation()

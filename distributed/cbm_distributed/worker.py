@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cbm_core.config import RunConfig
+from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.files import write_json
@@ -36,6 +36,8 @@ def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> str | None:
         for check in check_privileged(train.annotations, dataset.schema):
             if check["warning"] and check["column"] in used and config.privileged.control == "none":
                 emit(Notice(check["warning"], warning=True))
+    elif config.privileged != PrivilegedConfig():
+        emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
         emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))

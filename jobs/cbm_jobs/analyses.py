@@ -10,12 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.files import PathLike, atomic, local_path, write_json, write_text
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_shards.dataset import Dataset
+from cbm_shards.feed import chosen_samples
+from cbm_shards.samples import Samples
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,3 +87,23 @@ def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
         raise UserError(f"{dataset.folder} has changed since {run} was trained on it. To use it anyway, pass --data.")
     dataset.verify(checksums=False)
     return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"
+
+
+def warn_if_trained_on(run: PathLike, config: RunConfig, dataset: Dataset, split: str, emit: Emit) -> None:
+    """Images are told apart by their bytes, so a copy that was resized goes unnoticed."""
+    if split == "train":
+        return
+    try:
+        own = data_of(run, None)[0]
+    except UserError:  # the run's own data is gone
+        return
+
+    def contents(samples: Samples) -> NDArray[np.int64]:
+        return np.asarray(samples.index["size"] << 32 | samples.index["crc32"])
+
+    trained = [
+        contents(chosen_samples(own.samples(name), name, config)) for name in ("train", "val")[: 1 + config.retrain]
+    ]
+    scored = contents(dataset.samples(split))
+    if seen := np.isin(scored, np.concatenate(trained)).sum():
+        emit(Notice(f"The model was trained on {seen:,} of these {len(scored):,} {split} images.", warning=True))

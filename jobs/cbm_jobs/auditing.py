@@ -23,9 +23,12 @@ from cbm_shards.dataset import Dataset
 from cbm_shards.source import privileged_column
 
 COLUMNS = ["image", "label", "suggested", "score"]
-NAMES_AN_ANNOTATOR = re.compile(r"annotator|rater|worker|labell?er|reader|user|model", re.IGNORECASE)
+NAMES_AN_ANNOTATOR = re.compile(
+    r"((.*[\W_])?(annotator|rater|worker|labell?er|reader)|user|model)[\W_]?(id|name|index|no|number)?", re.IGNORECASE
+)
 MOST_SUSPECTS = 10
 MEMORISED = 0.99
+WEAK = 0.02
 
 
 def audit(
@@ -66,6 +69,10 @@ def audit(
         plot = partial(plots.histogram, rows["score"].to_numpy(), "score", f"{name}: how suspect the labels are")
         series = [{"mean_score": float(rows["score"].mean())}]
         record(Analysis(name, result, result["annotators"] or result["suspects"], series, plot), run, emit)
+        if column and not annotator:
+            emit(Notice(f"The annotators are taken from the column {column}. --annotator names another."))
+        if not schema.label.is_real and rows["agrees"].mean() < rows["label"].value_counts(normalize=True).max() + WEAK:
+            emit(Notice("The model is hardly better than guessing one class, so it is a poor judge.", warning=True))
         if not column and any(feature.categories for feature in dataset.schema.privileged):
             emit(Notice("To rank the annotators too, name their column with --annotator."))
         if split == "train" and not suffix and rows["agrees"].mean() > MEMORISED:
@@ -80,8 +87,8 @@ def _check_destination(path: Path) -> None:
         raise UserError(f"{path} is a folder. --out names the CSV file to write.")
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if not file.readline(100).startswith(",".join(COLUMNS).encode()):
-                raise UserError(f"{path} exists, and is not an audit. Choose another --out.")
+            if file.readline(100).removesuffix(b"\n").removesuffix(b",annotator") != ",".join(COLUMNS).encode():
+                raise UserError(f"{path} exists, and is not an audit as it was written. Choose another --out.")
 
 
 def _annotators(schema: Schema, stated: str | None) -> str | None:
@@ -89,7 +96,7 @@ def _annotators(schema: Schema, stated: str | None) -> str | None:
     if stated is not None and stated not in names:
         hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
         raise UserError(f"--annotator: the data has no categorical privileged column {stated!r}. {hint}")
-    likely = [stated] if stated else list(filter(NAMES_AN_ANNOTATOR.search, names))
+    likely = [stated] if stated else list(filter(NAMES_AN_ANNOTATOR.fullmatch, names))
     if len(likely) > 1:
         raise UserError(f"Any of {some(likely)} may be the annotators' column. Name it with --annotator.")
     return likely[0] if likely else None

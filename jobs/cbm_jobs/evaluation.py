@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from cbm_core.config import SubsetConfig
+from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
 from cbm_core.metrics import Evaluation
 from cbm_core.saved_model import load_model
@@ -10,7 +12,7 @@ from cbm_core.schema import schema_for_scoring
 from cbm_distributed.resources import resolve_resources, run_on_workers
 from cbm_distributed.worker import evaluate_run
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 
 
@@ -32,6 +34,11 @@ def evaluate(
     schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
+        warn_if_trained_on(run, model.config, dataset, split, emit)
+        if split != "test" and not suffix and model.config.subset != SubsetConfig():
+            emit(Notice(f"This scores all of {split}, of which the run used a subset."))
+        if per_concept and not schema.concepts:
+            emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
         scores = run_on_workers(partial(evaluate_run, local_path(run), dataset.folder, schema, split), resources, emit)
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
     return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)

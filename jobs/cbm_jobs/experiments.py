@@ -31,7 +31,8 @@ def cbm_theory(setting: LinearSetting, emit: Emit) -> Outcome:
     ratio, bound = independent / standard, setting.ratio_bound()
     summary = (
         "as_printed is the paper's formula, whose Lemma 1 lacks a factor k in its last term.\n"
-        f"At the last size the excess risks' ratio is {ratio:.3f}. Proposition 1 bounds its limit by {bound:.3f}."
+        f"At the last size the excess risks' ratio is {ratio:.3f}. "
+        f"As n1 = n2 grows, Proposition 1 bounds it by {bound:.3f}."
     )
     result = {"rows": rows, "excess_ratio": ratio, "ratio_bound": bound, "summary": summary}
     return Outcome(result, partial(plots.excess_risks, rows, setting.noise))

@@ -1,20 +1,27 @@
 """`cbm intervene`."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, cast, get_args
 
 from cbm_core.bottleneck import Correctable
+from cbm_core.concept_methods import WeightedConfig
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
 from cbm_core.interventions import Invisible, Policy, harm
+from cbm_core.methods import MethodConfig
 from cbm_core.saved_model import load_model
 from cbm_core.schema import schema_for_scoring
 from cbm_distributed.analysis_workers import InterventionOptions, intervene_run
 from cbm_distributed.resources import resolve_resources, run_on_workers
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 
 ORDERS = 10
@@ -50,25 +57,53 @@ def intervene(
     dataset.split(split)
     if not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to take corrections from.")
-    if policy == "fixed" and "val" not in dataset.manifest.splits:
+    with_val = dataset if policy != "fixed" or "val" in dataset.manifest.splits else data_of(run, None)[0]
+    if policy == "fixed" and "val" not in with_val.manifest.splits:
         raise UserError("--policy fixed orders the groups on the val split, and the data has none.")
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    options = InterventionOptions(cast(Policy, policy), split, cast(Invisible, invisible), orders, seed)
+    options = InterventionOptions(
+        cast(Policy, policy), split, cast(Invisible, invisible), orders, seed, with_val.folder
+    )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
-    with terminal(quiet) as emit:
-        if policy == "fixed" and model.config.retrain:
-            emit(Notice("This model was retrained on val, so the fixed order comes from images it has seen.", True))
-        folder = RunFolder(local_path(run))
-        job = partial(intervene_run, folder.path, dataset.folder, schema, folder.store(), options)
+    folder = RunFolder(local_path(run))
+    with terminal(quiet) as emit, _feature_store(folder) as store:
+        warn_if_trained_on(run, model.config, dataset, split, emit)
+        if policy == "fixed" and split != "val":
+            warn_if_trained_on(run, model.config, with_val, "val", emit)
+        job = partial(intervene_run, folder.path, dataset.folder, schema, store, options)
         result = {"policy": policy, **run_on_workers(job, resources, emit)}
-        result["warning"] = harm(curve := result["curve"])
+        warning = harm(curve := result["curve"], dataset.split(split).rows)
+        result["warning"] = warning and f"{warning} {_advice(model.config.method)}"
         name = _name(options) + suffix
         plot = partial(plots.intervention_curve, curve, f"{folder.path.name}: {name}")
         record(Analysis(name, result, curve, curve, plot), run, emit)
         if result["warning"]:
             emit(Notice(result["warning"], warning=True))
     return result
+
+
+@contextmanager
+def _feature_store(run: RunFolder) -> Iterator[Path]:
+    """A finished run may have been moved away from its shared stages, or be read-only."""
+    if run.store().is_dir() and os.access(run.store(), os.W_OK):
+        yield run.store()
+    elif os.access(run.path, os.W_OK):
+        yield run.path / "stages"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+
+def _advice(method: MethodConfig) -> str:
+    if isinstance(method, WeightedConfig):
+        remedy = "a larger method.concept_weight" if method.concept_weight else "joint"
+        return (
+            f"Its label head does not read the bottleneck as these concepts. Try {remedy}, sequential or independent."
+        )
+    return (
+        "Check that these concept values mean what training's did and, if some are not visible, try --invisible skip."
+    )
 
 
 def _name(options: InterventionOptions) -> str:

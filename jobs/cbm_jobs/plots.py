@@ -38,11 +38,14 @@ def intervention_curve(curve: Rows, title: str) -> Figure:
 
 def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
     """A panel for each metric that occurs, with a bar for each of the first rows."""
+    title += f" ({MOST_BARS} of {len(rows)})" if len(rows) > MOST_BARS else ""
     rows = rows[:MOST_BARS]
     metrics = [metric for metric in metrics if any(metric in row for row in rows)] or metrics[:1]
     figure, panels = _panels(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
     for axes, metric in zip(panels, metrics, strict=True):
         axes.barh(range(len(rows)), [row.get(metric, 0) for row in rows])
+        for position in (position for position, row in enumerate(rows) if metric not in row):
+            axes.text(0, position, " undefined", va="center", fontsize=8, color="grey")
         axes.set(xlabel=metric, ylim=(len(rows) - 0.4, -0.6), yticks=[])
     panels[0].set_yticks(range(len(rows)), [row[name] for row in rows], parse_math=False, fontsize=9)
     return figure
@@ -50,8 +53,9 @@ def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
 
 def excess_risks(rows: Rows, floor: float) -> Figure:
     figure, (axes,) = _panels(1, 6.5, 4, "Excess squared error in the linear model")
+    equal_sizes = [row for row in rows if row["n1"] == row["n2"]]
     for colour, model in enumerate(("independent", "standard")):
-        own = [row for row in rows if row["model"] == model and row["n1"] == row["n2"]]
+        own = [row for row in equal_sizes or rows if row["model"] == model]
         sizes = [row["n1"] for row in own]
         axes.plot(sizes, [row["closed_form"] - floor for row in own], label=f"{model}, closed form", color=f"C{colour}")
         simulated, errors = [row["simulated"] - floor for row in own], [row["standard_error"] for row in own]

@@ -10,7 +10,7 @@ from cbm_core.saved_model import load_model
 from cbm_distributed.analysis_workers import probe_run
 from cbm_distributed.resources import resolve_resources, run_on_workers
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 
 
@@ -24,7 +24,7 @@ def probe(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Fit a linear map to the data's concepts from each layer. `best` is the layer that does best on val."""
-    load_model(run)
+    config = load_model(run).config
     dataset, suffix = data_of(run, data)
     splits = dataset.manifest.splits
     if not dataset.schema.concepts:
@@ -33,6 +33,8 @@ def probe(
         raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
+        for split in splits:
+            warn_if_trained_on(run, config, dataset, split, emit)
         layers = run_on_workers(partial(probe_run, local_path(run), dataset.folder), resources, emit)
         best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
         result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}

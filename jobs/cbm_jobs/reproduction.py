@@ -27,7 +27,9 @@ def reproduce(
     setting, run = _setting(EXPERIMENTS[experiment].setting, overrides or {}), RunFolder(local_path(out))
     settings = {"experiment": experiment, **setting.model_dump(mode="json")}
     if (record := run_records.earlier_record(run)) is not None:
-        run_records.refuse_changes(run, {"experiment": None, **record.settings}, settings)
+        if "experiment" not in record.settings:
+            raise UserError(f"{run.path} holds a training run. Choose another --out.")
+        run_records.refuse_changes(run, record.settings, settings)
 
     with terminal(quiet) as emit, run_records.exclusive(run.path):
         run.write_record(record or run_records.new_record(run, experiment, settings))
@@ -46,4 +48,5 @@ def _setting(kind: type[Record], overrides: Mapping[str, Any]) -> Record:
     try:
         return kind.model_validate(overrides)
     except ValidationError as error:
-        raise UserError("\n".join(" ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())) from None
+        text = "\n".join(" ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
+        raise UserError(text.replace("a valid tuple", "a list, such as '[1,2]'")) from None

@@ -42,13 +42,21 @@ def test_what_a_corrected_concept_gives_the_label_head():
     for connection in ("logits", "probabilities"):
         model = summing_model(schema, [1.0] * 5, connection)
         model.head = torch.nn.Identity()
-        model.calibrate(torch.linspace(-10, 10, 101)[:, None].expand(-1, 5))
+        model.calibrate(torch.linspace(-10, 10, 101)[:, None].expand(-1, 5), torch.full((101, 3), torch.nan))
         inputs[connection] = model.label(model.concepts(torch.zeros(4, 5)), corrections)
     by_logits = [[9, 0, 0, 0, 0], [-9, 0, 0, 0, 0], [0, -9, -9, 9, 0], [0, 0, 0, 0, -1.5]]
     t = 1 / 3
     by_probabilities = [[1, t, t, t, 0], [0, t, t, t, 0], [0.5, 0, 0, 1, 0], [0.5, t, t, t, -1.5]]
     np.testing.assert_allclose(inputs["logits"], by_logits, atol=1e-5)
     np.testing.assert_allclose(inputs["probabilities"], by_probabilities, atol=1e-5)
+
+
+def test_a_value_rarer_than_the_percentile_gets_its_own_median():
+    model = summing_model(Schema(label=Label(name="y"), concepts=concepts("binary", "binary")), [1.0, 1.0], "logits")
+    logits = torch.cat([torch.linspace(-10, -9, 97), torch.tensor([2.0, 3, 8])])[:, None] * torch.tensor([1, -1])
+    model.calibrate(logits, (logits > 0).float())
+    assert (model.present_logit[0], model.absent_logit[1]) == (3, -3)
+    assert model.absent_logit[0] == pytest.approx(np.percentile(logits[:, 0], 5))
 
 
 def test_policies_on_a_model_whose_curve_is_known():
@@ -83,12 +91,14 @@ def test_invisible_concepts(invisible, expected):
         ("accuracy", [0.8, 0.6, 0.1], True),
         ("accuracy", [0.8, 0.7, 0.9], True),
         ("accuracy", [0.8, 0.799, 0.9], False),
+        ("accuracy", [0.8, 0.78, 0.9], False),
+        ("accuracy", [0.8, 0.8, 0.79], True),
         ("rmse", [0.5, 0.4, 0.6], True),
         ("rmse", [0.5, 0.4, 0.2], False),
     ],
 )
 def test_a_curve_that_falls_draws_a_warning(metric, values, warns):
-    assert bool(harm([{"groups": n, metric: value} for n, value in enumerate(values)])) == warns
+    assert bool(harm([{"groups": n, metric: value} for n, value in enumerate(values)], rows=1000)) == warns
 
 
 def test_f1_and_auc_are_scikit_learns():

@@ -13,6 +13,7 @@ from cbm_core import UserError, load_model
 from cbm_core.heteroscedastic import NUMBERS_AT_ONCE, HeteroscedasticHead, NoiseConfig
 from cbm_core.methods import method_names, method_type
 from cbm_core.privileged import PrivilegedVector
+from cbm_core.probes import TRUTH, activations
 from cbm_core.schema import Label
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
@@ -267,3 +268,8 @@ def test_regression(measurements, tmp_path, name):
 def test_methods_of_probabilities_refuse_a_real_label(measurements, name):
     with pytest.raises(UserError, match="needs class labels"):
         built(measurements, name)
+
+
+@pytest.mark.parametrize("name", ["zero-imputation", "marginalisation"])
+def test_probes_leave_out_the_layers_that_read_privileged_information(data, batch, name):
+    assert [*activations(built(data, name).predictor, batch)][-2:] == ["features", TRUTH]

@@ -112,6 +112,13 @@ def test_a_test_set_alone_can_be_packed_and_scored(cbm, run, data, tmp_path):
         "level": 6,
     }
     assert scores == pytest.approx(json.loads((run / "metrics.json").read_text())["test"])
+    assert len(json.loads(cbm("intervene", run, "--data", shifted, "--policy", "fixed", "--json").stdout)["order"]) == 3
+
+
+def test_scoring_images_that_the_model_trained_on_draws_a_warning(cbm, run, data, tmp_path):
+    shutil.copytree(data.parent / "source", tmp_path / "source")
+    mixed = toy.packed(tmp_path, toy.rich_rows(train=3, val=0), test_only=True)
+    assert "trained on 3 of these 16 test images" in cbm("evaluate", run, "--data", mixed).stderr
 
 
 def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
@@ -122,7 +129,7 @@ def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
     assert [point["groups"] for point in curve] == [0, 1, 2, 3]
     assert curve[0]["accuracy"] == pytest.approx(json.loads((run / "metrics.json").read_text())["test"]["accuracy"])
     assert "backbone.block2" in cbm("probe", run).stdout
-    theory = cbm("reproduce", "cbm-theory", "--out", tmp_path / "theory", "trials=50", "sizes=[[40,40],[80,80]]")
+    theory = cbm("reproduce", "cbm-theory", "--out", tmp_path / "theory", "trials=50", "sizes=[[30,14]]")
     assert "closed_form" in theory.stdout
 
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])

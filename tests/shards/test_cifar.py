@@ -107,6 +107,7 @@ def test_the_zip_packs_with_exact_pixels_and_clean_test_labels(folder):
     [
         ("true_label", 9, "row 3 .* do not match|do not match.*row 3"),
         ("cifar10_test_test_idx", 40, "not one of CIFAR-10's test images: row 3"),
+        ("trial_index", 2, "repeated for its annotator: row 4"),
         ("chosen_label", 10, "not from 0 to 9: row 3"),
     ],
 )

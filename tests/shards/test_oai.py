@@ -74,10 +74,31 @@ def test_exclusions_and_missing_x_rays(release, tmp_path):
     source = import_oai(root, OaiOptions(exclude=tmp_path / "exclude.txt", allow_missing=True))
     assert len(source.rows) == 160 - 4 - 2 - 1 - 2
     assert any("nobody" in note for note in source.notes)
+    splits = dict(import_oai(release[0], OaiOptions()).rows[["image", "split"]].to_numpy())
+    assert all(splits[image] == split for image, split in source.rows[["image", "split"]].to_numpy())
+
+
+def test_an_exclusion_list_as_a_spreadsheet_saves_it(release, tmp_path):
+    (listed := tmp_path / "exclude.csv").write_text("ID,reason\r\n1000003,blurred\r\n16600000004,dark", "utf-16")
+    assert len(import_oai(release[0], OaiOptions(exclude=listed)).rows) == 160 - 4 - 2
+    listed.write_text("nobody")
+    with pytest.raises(UserError, match="No line"):
+        import_oai(release[0], OaiOptions(exclude=listed))
+
+
+def test_a_knee_never_gets_another_patients_x_ray(release, tmp_path):
+    root = shutil.copytree(release[0], tmp_path / "oai")
+    table, listing = root / "kxr_sq_bu00.txt", root / "visit00/contents.csv"
+    table.write_text(table.read_text().replace("016600000005", "016610000006"))
+    with pytest.raises(UserError, match=r"no X-ray.*1000005-V00"):
+        import_oai(root, OaiOptions())
+    listing.write_text(listing.read_text().replace("ParticipantID", "Other"))
+    with pytest.raises(UserError, match=r"same X-ray.*1000005-V00"):
+        import_oai(root, OaiOptions())
 
 
 def test_a_table_of_cropped_knees(tmp_path):
-    rows = [{"Image": f"{n}.png", "id": n // 2, "xrkl": n % 5, "XRJSM": n % 3 + 0.2} for n in range(40)]
+    rows = [{"Image": f"{n}.png", "id": n // 2, "xrkl": n % 5, "V00XRJSM": n % 3 + 0.2, "age": 60} for n in range(40)]
     for row in rows:
         cv2.imwrite(tmp_path / row["Image"], np.tile(np.arange(1, 513, dtype=np.uint16), (512, 1)))
     (tmp_path / "knees.csv").write_text(
@@ -85,6 +106,7 @@ def test_a_table_of_cropped_knees(tmp_path):
     )
     source = import_oai(tmp_path / "knees.csv", OaiOptions())
     assert source.rows["concept/joint_space_narrowing_medial"].tolist() == [n % 3 for n in range(40)]
+    assert "Not read: age." in source.notes[0]
     np.testing.assert_allclose(pixels_of(source, "0.png")[0], np.arange(1, 513) / 512 * 65535, atol=1)
 
 

@@ -39,6 +39,7 @@ def test_biased_annotators_explain_disagreement_and_only_the_truth_is_a_leak(per
         weekday=random.integers(7, size=rows),
         image_id=np.arange(rows) // per_image,
         correct_guess=(label == truth).astype(int),
+        wrong_lighting=random.integers(2, size=rows),
     )
     assert [name for name, check in found.items() if check["warning"]] == ["renamed_truth", "correct_guess"]
     if per_image == 1:
@@ -54,6 +55,13 @@ def test_a_column_of_the_image_is_not_related_just_because_its_rows_move_togethe
     label = np.where(is_hard, random.integers(4, size=2400), 0)
     found = checks(label, 8, **{f"site{n}": np.repeat(random.integers(10, size=300), 8) for n in range(30)})
     assert sum(check["disagreement"]["related"] for check in found.values()) <= 1
+
+
+def test_a_column_that_says_if_a_label_is_right_is_found_by_its_values():
+    random = np.random.default_rng(0)
+    truth, is_right = np.repeat(random.integers(10, size=300), 6), random.random(1800) < 0.8
+    label = np.where(is_right, truth, (truth + random.integers(1, 10, 1800)) % 10)
+    assert "whether a label is right" in checks(label, 6, passed=is_right.astype(int))["passed"]["warning"]
 
 
 def test_real_labels():

@@ -44,6 +44,8 @@ def import_cifar10h(source: Path, annotators: str, options: CifarOptions) -> Sou
 
 
 def _read(path: Path) -> TextTable:
+    if path.suffix.lower() == ".npy":
+        raise UserError(f"{path} holds totals, not who said what. Name cifar10h-raw.csv or its zip.")
     if path.suffix.lower() != ".zip":
         return read_table(path)
     try:
@@ -82,6 +84,7 @@ def _trials(table: TextTable, images: CifarPart, problems: Problems) -> pd.DataF
     report(index, ~rows["position"].isin(range(len(images.labels))), "is not one of CIFAR-10's test images")
     report("chosen_label", ~rows["label"].isin(range(10)), "is not from 0 to 9")
     report("trial_index", rows["trial"].isna(), "is missing")
+    report("trial_index", rows.duplicated(["annotator", "trial"]), "is repeated for its annotator")
     report("annotator_id", rows["annotator"] == "", "is missing")
     problems.raise_if_any()
     rows = rows.astype({"position": int, "label": int})

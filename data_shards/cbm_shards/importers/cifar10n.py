@@ -73,11 +73,15 @@ def _workers(path: Path, images: int) -> pd.DataFrame:
             {
                 "task": spans.map(tasks),
                 "round": number,
-                "annotator": cells.parse(table.column(worker), "categorical", problems).astype(object),
+                "annotator": table.column(worker)
+                .astype(object)
+                .mask(table.column(worker).map(cells.is_missing).astype(bool)),
                 "work_seconds": cells.parse_reals(table.column(seconds), cells.number, "a number", "", problems),
             }
         )
         for number, (worker, seconds) in headers.items()
     ]
+    workers = pd.concat(rounds)
+    cells.check_spellings(workers["annotator"].rename("Worker-id"), problems)
     problems.raise_if_any()
-    return pd.concat(rounds)
+    return workers

@@ -1,6 +1,7 @@
 """Knee X-rays of the Osteoarthritis Initiative, prepared as in appendix A.1 of Koh et al. 2020."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from cbm_shards.importers.table import image_paths
 from cbm_shards.problems import Problems
 from cbm_shards.source import Source, concept_column, fit_schema
 from cbm_shards.splits import draw_splits
-from cbm_shards.table_files import read_table
+from cbm_shards.table_files import decode_text, read_table
 
 GRADE = "XRKL"
 FINDINGS = {
@@ -47,21 +48,25 @@ class OaiOptions:
 
 def import_oai(source: Path, options: OaiOptions) -> Source:
     """`source` is the release's folder, or a table of knees that are already cropped."""
-    knees, notes = oai_files.read_release(source, [GRADE, *CONCEPTS]) if source.is_dir() else (_read_crops(source), [])
+    knees, notes = oai_files.read_release(source, [GRADE, *CONCEPTS]) if source.is_dir() else _read_crops(source)
     codes = [code for code in CONCEPTS if code in knees]
-    if len(wrong := knees["image"][~knees[GRADE].isin(range(5)) & knees[GRADE].notna()]):
-        raise UserError(f"{GRADE} must be a grade from 0 to 4, and is not for {some(wrong)}.")
+    for code, highest in {GRADE: 4, **dict.fromkeys(codes, 3)}.items():
+        whole = knees[code] if code == GRADE else np.floor(knees[code])
+        if len(wrong := knees["image"][~whole.isin(range(highest + 1)) & whole.notna()]):
+            raise UserError(f"{code} must be a grade from 0 to {highest}, and is not for {some(wrong)}.")
     _fill_unassessed(knees, codes)
+    knees["label"] = (knees[GRADE] - 1).clip(lower=0)
+    # Drawn before any knee is left out, so that another --exclude moves no patient from train to test.
+    shares = {"val": options.val_fraction, "test": options.test_fraction}
+    knees["split"] = draw_splits(knees["patient"], knees["label"].fillna(0), shares, options.seed)
     knees = _usable(knees, options, notes)
 
-    rows = pd.DataFrame({"image": knees["image"].astype("category"), "label": (knees[GRADE] - 1).clip(lower=0)})
-    shares = {"val": options.val_fraction, "test": options.test_fraction}
-    rows["split"] = draw_splits(knees["patient"], rows["label"], shares, options.seed)
+    rows = knees[["image", "label", "split"]].astype({"image": "category"})
     grades = np.floor(knees[codes]).rename(columns=CONCEPTS)  # a fraction marks a change over time, not a grade
     train = grades[rows["split"] == "train"]
     sparse = [name for name in grades if not train[name].value_counts(normalize=True).max() < SPARSE]
     if sparse:
-        notes.append(f"Left out, as one value makes up 95% of their training rows: {some(sparse, 18)}.")
+        notes.append(f"Left out, as they are blank or alike in 95% of the training rows: {some(sparse, 18)}.")
     grades = grades.drop(columns=sparse)
     rows = rows.join(grades.rename(columns=concept_column))
     schema = fit_schema(rows, "KLG", dict.fromkeys(grades.columns, "real"), {})
@@ -73,18 +78,25 @@ def import_oai(source: Path, options: OaiOptions) -> Source:
     )
 
 
-def _read_crops(path: Path) -> pd.DataFrame:
+def _read_crops(path: Path) -> tuple[pd.DataFrame, list[str]]:
     table, problems = read_table(path), Problems(str(path))
+    table = replace(table, headers=[re.sub(r"(?i)^V\d\d(?=XR)", "", header) for header in table.headers])
     headers = {header.upper() for header in table.headers}
+    unused = [header for header in table.headers if header.upper() not in ("", "ID", "IMAGE", GRADE, *CONCEPTS)]
+    notes = (
+        [f"Not read: {some(unused)}. Splits are drawn by patient, and concepts have names such as XROSFM."]
+        if unused
+        else []
+    )
     knees = oai_files.read_grades(table, [GRADE, *(code for code in CONCEPTS if code in headers)], "", problems)
     patients = oai_files.column(table, "ID", "", str(path))
     cells.report(patients, patients == "", "ID is blank", "", problems)
     cells.check_spellings(patients, problems)
-    images = image_paths(oai_files.column(table, "IMAGE", "", str(path)), path.parent, problems)[0].astype(str)
+    images = image_paths(oai_files.column(table, "IMAGE", "", str(path)), path.parent, problems, "")[0].astype(str)
     cells.report(images, images.duplicated(), "An image is listed twice", "", problems)
     problems.raise_if_any()
     files = [[path.parent / name] for name in images]
-    return knees.assign(patient=patients.astype(str), image=images, barcode=images, side="", files=files)
+    return knees.assign(patient=patients.astype(str), image=images, barcode=images, side="", files=files), notes
 
 
 def _fill_unassessed(knees: pd.DataFrame, codes: list[str]) -> None:
@@ -102,13 +114,7 @@ def _usable(knees: pd.DataFrame, options: OaiOptions, notes: list[str]) -> pd.Da
         return knees[~is_dropped]
 
     if options.exclude:
-        if not options.exclude.is_file():
-            raise UserError(f"{options.exclude} is not a file.")
-        listed = {line.strip() for line in options.exclude.read_text("utf-8-sig", "replace").splitlines()} - {""}
-        names = knees[["patient", "barcode", "image"]]
-        if unknown := sorted(listed - set(names.to_numpy().ravel())):
-            notes.append(f"These lines of {options.exclude.name} name no patient, barcode or image: {some(unknown)}.")
-        knees = drop(names.isin(listed).any(axis=1), "as listed")
+        knees = drop(_listed(knees, options.exclude, notes), "as listed")
     knees = drop((knees["barcode"] == "") | knees[GRADE].isna(), "for want of a barcode or a grade")
     counts = knees["files"].map(len)
     if (counts > 1).any():
@@ -123,3 +129,19 @@ def _usable(knees: pd.DataFrame, options: OaiOptions, notes: list[str]) -> pd.Da
     if knees.empty:
         raise UserError(" ".join(["No knee is left to pack.", *notes]))
     return knees
+
+
+def _listed(knees: pd.DataFrame, path: Path, notes: list[str]) -> pd.Series:
+    """By each line's first cell. A spreadsheet drops a barcode's leading zero."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file.")
+    lines = (re.split(r"[,;\t]", line)[0].strip(' "') for line in decode_text(path.read_bytes(), path).splitlines())
+    listed = {line.lstrip("0"): line for line in lines if line.lstrip("0")}
+    names = knees[["patient", "barcode", "image"]].apply(lambda column: column.str.lstrip("0"))
+    known = set(names.to_numpy().ravel())
+    unknown = [line for name, line in listed.items() if name not in known]
+    if unknown and len(unknown) == len(listed):
+        raise UserError(f"No line of {path} names a patient, barcode or image: {some(unknown)}.")
+    if unknown:
+        notes.append(f"These lines of {path.name} name no patient, barcode or image: {some(unknown)}.")
+    return names.isin(list(listed)).any(axis=1)

@@ -56,7 +56,11 @@ def read_release(root: Path, grades: list[str]) -> tuple[pd.DataFrame, list[str]
         raise UserError(f"{root} holds none of OAI's tables of readings, such as {absent[0]}.")
     knees = pd.concat(parts, ignore_index=True)
     files = _dicom_files([path for path in named if path.name.lower() == "contents.csv"])
-    knees["files"] = [files.get(barcode[-7:].zfill(7), []) for barcode in knees["barcode"]]
+    keys = zip(knees["patient"], knees["barcode"].str[-7:].str.zfill(7), strict=True)
+    knees["files"] = [files.get((patient, barcode)) or files.get(("", barcode), []) for patient, barcode in keys]
+    users = knees.explode("files").dropna(subset="files")
+    if len(shared := users["image"][users.duplicated(["files", "side"], keep=False)]):
+        raise UserError(f"The last seven digits of their barcodes give these knees the same X-ray: {some(shared)}.")
     return knees, [f"Of the paper's five visits, these tables are absent: {some(absent)}."] if absent else []
 
 
@@ -74,16 +78,18 @@ def _read_visit(path: Path, visit: str, grades: list[str]) -> pd.DataFrame:
     return knees.drop(columns=["SIDE", "READPRJ"])
 
 
-def _dicom_files(listings: list[Path]) -> dict[str, list[Path]]:
-    """By the last seven digits of the barcode."""
-    files: dict[str, list[Path]] = {}
+def _dicom_files(listings: list[Path]) -> dict[tuple[str, str], list[Path]]:
+    """By the patient, where the listing has one, and the last seven digits of the barcode."""
+    files: dict[tuple[str, str], list[Path]] = {}
     for listing in listings:
         table = read_table(listing)
         columns = (column(table, name, "", str(listing)) for name in ("FOLDER", "BARCODE", "SERIESDESCRIPTION"))
-        for folder, barcode, series in zip(*columns, strict=True):
+        has_patients = "PARTICIPANTID" in map(str.upper, table.headers)
+        patients = column(table, "PARTICIPANTID", "", str(listing)) if has_patients else [""] * len(table.cells)
+        for patient, folder, barcode, series in zip(patients, *columns, strict=True):
             if series.casefold() == SERIES.casefold():
                 found = (listing.parent / folder.replace("\\", "/")).glob("[!.]*")
-                known = files.setdefault(barcode[-7:].zfill(7), [])
+                known = files.setdefault((patient, barcode[-7:].zfill(7)), [])
                 known += sorted(path for path in found if path not in known and _is_dicom(path))
     return files
 

@@ -107,7 +107,9 @@ def _assign_columns(
     return concepts, privileged
 
 
-def image_paths(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.Series, int]:
+def image_paths(
+    column: pd.Series, root: Path, problems: Problems, hint: str = "--root names another folder."
+) -> tuple[pd.Series, int]:
     """Normalised paths, so that `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image, and their total size."""
     cells.report(column, column == "", f"{column.name} is blank", "", problems)
     prefix = os.path.normpath(root) + os.sep
@@ -116,7 +118,7 @@ def image_paths(column: pd.Series, root: Path, problems: Problems) -> tuple[pd.S
     )
     sizes = {name: _file_size(root / name) for name in images.unique() if name}
     absent = [name for name, size in sizes.items() if size is None]
-    remedy = f"Paths are taken from {root}; --root names another folder."
+    remedy = f"Paths are taken from {root}. {hint}"
     cells.report(images, images.isin(absent), "No such image file", remedy, problems)
     return images, sum(filter(None, sizes.values()))
 
