@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,11 @@ def local_path(path: PathLike, follow_links: bool = True) -> Path:
         raise UserError(f"{path} is a URL. Only local and mounted folders are supported.")
     expanded = Path(path).expanduser()
     return expanded.resolve() if follow_links else expanded.absolute()
+
+
+def listed(names: PathLike | Sequence[PathLike]) -> list[str]:
+    """An argument that takes one name or several."""
+    return [str(name) for name in (names if isinstance(names, Sequence) and not isinstance(names, str) else [names])]
 
 
 @contextmanager

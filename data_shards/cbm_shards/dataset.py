@@ -13,6 +13,7 @@ from cbm_core.files import PathLike, file_checksum, local_path
 from cbm_core.schema import Schema
 from cbm_shards.annotations import Annotations
 from cbm_shards.manifest import Split, StoredFile, read_manifest
+from cbm_shards.problems import listing
 from cbm_shards.samples import INDEX_FIELDS, Samples
 from cbm_shards.source import visibility_column
 
@@ -67,7 +68,7 @@ class Dataset:
             faults.append(self._fault(file, checksums))
             emit(Progress("verifying", done, len(files)))
         if any(faults):
-            raise UserError("\n".join(filter(None, faults)))
+            raise UserError(listing(f"{self.folder} is not whole", list(filter(None, faults))))
 
     def _checked(self, file: StoredFile) -> Path:
         if fault := self._fault(file, checksums=True):
@@ -77,7 +78,8 @@ class Dataset:
     def _fault(self, file: StoredFile, checksums: bool) -> str | None:
         path = self.folder / file.path
         if not path.is_file():
-            return f"{path} is missing."
+            is_borrowed = file.path.startswith("../")
+            return f"{path} is missing." + " A layer needs the data set that it was made from, in place." * is_borrowed
         if (size := path.stat().st_size) != file.bytes:
             return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
         if checksums and file_checksum(path) != file.sha256:

@@ -23,6 +23,12 @@ class ImageReader:
         for entry, view, target in zip(entries, views, out, strict=True):
             self._render(entry, view, target)
 
+    def whole(self, entry: Any, dtype: np.dtype[Any]) -> Pixels:
+        shard, offset, size, crc32, _, _, orientation, height_offset = entry
+        return _as_depth(
+            decode(self._read(self.shard_paths[shard], offset, size, crc32), height_offset, orientation), dtype
+        )
+
     def _render(self, entry: Any, view: View, out: Pixels) -> None:
         shard, offset, size, crc32, _, stored_height, orientation, height_offset = entry
         content = self._read(self.shard_paths[shard], offset, size, crc32)
@@ -36,8 +42,7 @@ class ImageReader:
                 whole = decode(content, height_offset, orientation)
             crop = whole[top : top + height, left : left + width]
             pixels = cv2.resize(crop, out.shape[:2], interpolation=cv2.INTER_LINEAR)
-        if pixels.dtype != out.dtype:  # an 8-bit image among 16-bit ones: white stays white
-            pixels = pixels.astype(np.uint16) * 257
+        pixels = _as_depth(pixels, out.dtype)
         if view.colour is not None:
             pixels = cv2.transform(pixels, view.colour)
         if view.shift:
@@ -63,3 +68,8 @@ class ImageReader:
             fault = "is cut short" if len(content) < size else "differs from what was packed"
             raise UserError(f"{path} is damaged: the image at byte {offset:,} {fault}. Pack or copy it again.")
         return content
+
+
+def _as_depth(pixels: Pixels, dtype: np.dtype[Any]) -> Pixels:
+    """For an 8-bit image among 16-bit ones: white stays white."""
+    return pixels if pixels.dtype == dtype else pixels.astype(np.uint16) * 257

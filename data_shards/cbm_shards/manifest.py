@@ -12,6 +12,7 @@ from cbm_core.schema import Record, Schema
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
+RELABELLING = "relabelling"  # the folder of the job that made a layer
 SPLITS = ("train", "val", "test")
 
 
@@ -59,6 +60,8 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         if (folder / UNFINISHED_MARK).exists():
             raise UserError(f"Packing {folder} did not finish. Run its `cbm pack` command again.")
+        if (folder / RELABELLING).is_dir():
+            raise UserError(f"Relabelling into {folder} did not finish. Run its `cbm relabel` command again.")
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
     try:

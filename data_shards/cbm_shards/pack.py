@@ -45,7 +45,7 @@ def pack(
     images_per_shard = max(1, min(shard_images, SHARD_BYTES * len(all_names) // max(1, source.total_bytes)))
     intake = _Intake(source, max_side, emit)
 
-    with _claim(out), closing(intake.images(all_names)) as images:
+    with claim(out), closing(intake.images(all_names)) as images:
         splits = {}
         for split, (names, table) in by_split.items():
             own = (next(images) for _ in names)
@@ -63,7 +63,7 @@ def check_destination(out: Path) -> None:
 
 
 @contextmanager
-def _claim(out: Path) -> Iterator[None]:
+def claim(out: Path) -> Iterator[None]:
     """The mark says that what lies in `out` is our unfinished work, and its lock that we are still at it."""
     check_destination(out)
     mark = out / UNFINISHED_MARK

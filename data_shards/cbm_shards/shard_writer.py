@@ -50,8 +50,8 @@ def write_split(
         images=len(names),
         rows=len(rows),
         shards=tuple(shards),
-        index=_write_parquet(folder, f"index/{split}.parquet", index_table),
-        annotations=_write_parquet(folder, f"annotations/{split}.parquet", rows),
+        index=write_parquet(folder, f"index/{split}.parquet", index_table),
+        annotations=write_parquet(folder, f"annotations/{split}.parquet", rows),
     )
 
 
@@ -82,7 +82,7 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
     return annotation
 
 
-def _write_parquet(folder: Path, name: str, table: pa.Table) -> StoredFile:
+def write_parquet(folder: Path, name: str, table: pa.Table) -> StoredFile:
     with atomic(folder / name) as scratch:
         pq.write_table(table, os.fspath(scratch), compression="zstd")
     return StoredFile(**_describe(folder, folder / name))

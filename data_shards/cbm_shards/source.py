@@ -60,7 +60,7 @@ def fit_schema(
         label=label,
         concepts=tuple(_concept(name, kind, rows[concept_column(name)], is_train) for name, kind in concepts.items()),
         privileged=tuple(
-            _privileged(name, kind, rows[privileged_column(name)][is_train]) for name, kind in privileged.items()
+            fit_privileged(name, kind, rows[privileged_column(name)][is_train]) for name, kind in privileged.items()
         ),
     )
 
@@ -74,7 +74,7 @@ def _concept(name: str, kind: ConceptKind, values: pd.Series, is_train: pd.Serie
     return Concept(name=name, kind=kind, group=group, categories=categories, mean=mean, std=std)
 
 
-def _privileged(name: str, kind: PrivilegedKind, train: pd.Series) -> Privileged:
+def fit_privileged(name: str, kind: PrivilegedKind, train: pd.Series) -> Privileged:
     known = train.dropna()
     if known.empty:
         raise UserError(f"The privileged column {name} has no value in the train split.")

@@ -77,6 +77,16 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
             AuthenticationTokenLoader.instance().reset_cache()
 
 
+def check_capacity(resources: Resources) -> None:
+    """Ray would wait for ever. Only a cluster named by address can grow."""
+    import ray
+
+    if is_embedded():
+        has, needs = ray.cluster_resources().get("CPU", 0), resources.workers * resources.cpus_per_worker
+        if needs > has:
+            raise UserError(f"{resources} need {needs} CPUs, and the running Ray has {has:g}.")
+
+
 def _join(address: str) -> None:
     import ray
 

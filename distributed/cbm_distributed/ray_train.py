@@ -18,11 +18,11 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
-from cbm_core.errors import CbmError, UserError
+from cbm_core.errors import CbmError
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.allocator import keep_freed_memory
-from cbm_distributed.cluster import is_embedded, own_signal_handlers
+from cbm_distributed.cluster import check_capacity, is_embedded, own_signal_handlers
 from cbm_distributed.mailbox import Mailbox
 from cbm_distributed.resources import Resources
 
@@ -31,7 +31,7 @@ POLL_SECONDS = 0.25
 
 
 def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
-    _check_capacity(resources)
+    check_capacity(resources)
     emit(Notice("Starting the workers, which takes about half a minute."))
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     mailbox: Any = ray.remote(num_cpus=0)(Mailbox).remote()
@@ -68,14 +68,6 @@ def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: E
     if failure:
         raise CbmError(f"A worker failed. The same command resumes from the last checkpoint.\n{failure}")
     return result
-
-
-def _check_capacity(resources: Resources) -> None:
-    """Ray would wait for ever. Only a cluster named by address can grow."""
-    if is_embedded():
-        has, needs = ray.cluster_resources().get("CPU", 0), resources.workers * resources.cpus_per_worker
-        if needs > has:
-            raise UserError(f"{resources} need {needs} CPUs, and the running Ray has {has:g}.")
 
 
 def _relay(mailbox: Any, emit: Emit, is_over: threading.Event) -> None:

@@ -10,8 +10,18 @@ if TYPE_CHECKING:
     from cbm_jobs.evaluation import evaluate
     from cbm_jobs.inspection import inspect
     from cbm_jobs.intervention import intervene
-    from cbm_jobs.packing import pack_cifar10h, pack_cifar10n, pack_cub, pack_oai, pack_table
+    from cbm_jobs.packing import (
+        pack_cifar10h,
+        pack_cifar10n,
+        pack_cub,
+        pack_imagenet,
+        pack_imagenet_pi,
+        pack_oai,
+        pack_table,
+        pack_webdataset,
+    )
     from cbm_jobs.probing import probe
+    from cbm_jobs.relabelling import relabel
     from cbm_jobs.reproduction import reproduce
     from cbm_jobs.training import train
     from cbm_jobs.ui import serve_ui
@@ -24,9 +34,13 @@ __all__ = [
     "pack_cifar10h",
     "pack_cifar10n",
     "pack_cub",
+    "pack_imagenet",
+    "pack_imagenet_pi",
     "pack_oai",
     "pack_table",
+    "pack_webdataset",
     "probe",
+    "relabel",
     "reproduce",
     "run_demo",
     "serve_ui",
@@ -42,9 +56,13 @@ __getattr__ = lazy_exports(
         "pack_cifar10h": "packing",
         "pack_cifar10n": "packing",
         "pack_cub": "packing",
+        "pack_imagenet": "packing",
+        "pack_imagenet_pi": "packing",
         "pack_oai": "packing",
         "pack_table": "packing",
+        "pack_webdataset": "packing",
         "probe": "probing",
+        "relabel": "relabelling",
         "reproduce": "reproduction",
         "run_demo": "demo",
         "serve_ui": "ui",

@@ -4,19 +4,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cbm_core.errors import some
+from cbm_core.errors import UserError, some
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import PathLike, listed, local_path
 from cbm_jobs.inspection import inspect
 from cbm_jobs.terminal import terminal
+from cbm_shards.dataset import Dataset
 from cbm_shards.importers.cifar10h import import_cifar10h
 from cbm_shards.importers.cifar10n import import_cifar10n
 from cbm_shards.importers.cifar_files import CifarOptions
 from cbm_shards.importers.cub import CubOptions, import_cub
 from cbm_shards.importers.cub_files import cub_root
+from cbm_shards.importers.imagenet import import_imagenet
+from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.importers.table import TableOptions, import_table
-from cbm_shards.pack import check_destination, pack
+from cbm_shards.importers.webdataset import import_webdataset
+from cbm_shards.layers import MODEL_PRIVILEGED, write_layer
+from cbm_shards.pack import check_destination, claim, pack
 from cbm_shards.source import Source, concept_column
 
 
@@ -48,8 +53,8 @@ def pack_table(
         root=_optional_path(root),
         split=split,
         group=group,
-        concepts=[concepts] if isinstance(concepts, str) else concepts,
-        privileged=[privileged] if isinstance(privileged, str) else privileged,
+        concepts=listed(concepts),
+        privileged=listed(privileged),
         kinds=kinds or {},
         regression=regression,
         val_fraction=val_fraction,
@@ -128,6 +133,70 @@ def pack_cifar10n(
     check_destination(local_path(out))
     options = CifarOptions(_optional_path(cifar), val_fraction, seed)
     return _pack(import_cifar10n(local_path(source, follow_links=False), labels, options), out, None, seed, quiet)
+
+
+def pack_imagenet(
+    source: PathLike,
+    out: PathLike,
+    *,
+    val_labels: PathLike | None = None,
+    val_fraction: float = 0.0,
+    max_side: int | None = None,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split."""
+    check_destination(local_path(out))
+    found = import_imagenet(local_path(source, follow_links=False), _optional_path(val_labels), val_fraction, seed)
+    return _pack(found, out, max_side, seed, quiet)
+
+
+def pack_imagenet_pi(source: PathLike, out: PathLike, *, data: PathLike, quiet: bool = False) -> dict[str, Any]:
+    """Join the ImageNet-PI release to the packed ImageNet in `data`, as a layer that copies no image."""
+    check_destination(folder := local_path(out))
+    rows, notes = import_imagenet_pi(local_path(source), base := Dataset(data))
+    with terminal(quiet) as emit, claim(folder):
+        for text in notes:
+            emit(Notice(text, warning=True))
+        write_layer(base, folder, rows, MODEL_PRIVILEGED)
+    return inspect(out)
+
+
+def pack_webdataset(
+    shards: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    label: str = "label",
+    classes: PathLike | None = None,
+    concepts: str | Sequence[str] = (),
+    privileged: str | Sequence[str] = (),
+    kinds: Mapping[str, str] | None = None,
+    regression: bool = False,
+    max_side: int | None = None,
+    val_fraction: float | None = None,
+    test_fraction: float | None = None,
+    test_only: bool = False,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack WebDataset shards, given as brace patterns, globs or folders. The keys of their JSON are the columns."""
+    check_destination(local_path(out))
+    if classes is not None and regression:
+        raise UserError("Choose one of --classes and --regression.")
+    options = TableOptions(
+        "",
+        label,
+        concepts=listed(concepts),
+        privileged=listed(privileged),
+        kinds=kinds or {},
+        regression=regression,
+        val_fraction=val_fraction,
+        test_fraction=test_fraction,
+        seed=seed,
+        test_only=test_only,
+    )
+    with import_webdataset(listed(shards), None if classes is None else str(classes), options) as source:
+        return _pack(source, out, max_side, seed, quiet)
 
 
 def _optional_path(path: PathLike | None) -> Path | None:

@@ -12,18 +12,11 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import Diverged, UserError
-from cbm_distributed.cluster import ray_session
-from cbm_distributed.resources import Resources, resolve_resources
+from cbm_distributed.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
 
 SETTINGS = {**toy.SETTINGS, "backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02}
 ON_CPUS = {"cpus_per_worker": 1, "gpus_per_worker": 0}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with ray_session(Resources(workers=3, cpus_per_worker=1, gpus_per_worker=0)):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 
@@ -16,9 +17,12 @@ from cbm_core.schema import Label
 from cbm_distributed.analysis_workers import InterventionOptions, intervene_run, probe_run
 from cbm_distributed.worker import evaluate_run, train_run
 from cbm_jobs.recipe_files import load_config, recipe_names
+from cbm_shards.annotator_models import ModelSource
 from cbm_shards.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai
+from cbm_shards.labeller import Labeller, Task
 from cbm_shards.pack import pack
+from cbm_shards.relabel_draws import Draws
 from local_ranks import Crash, CrashAt, on_ranks
 
 pytestmark = pytest.mark.cuda
@@ -95,6 +99,14 @@ def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
     head = HeteroscedasticHead(2048, label, NoiseConfig(name="", factors=15)).cuda()
     head(torch.randn(256, 2048, device="cuda", requires_grad=True))[:, 0].sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1e9
+
+
+@pytest.mark.parametrize("draws", [Draws(random_share=0.1), Draws(beta=0.5)])
+def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
+    names = ("test_resnet.r160_in1k", "mobilenetv2_100")
+    task = Task(range(49), tuple(ModelSource(name, random_weights=True) for name in names), names)
+    on_gpu, on_cpu = (Labeller(data, draws, names, device, 2).label(task)[1] for device in ("cuda", "cpu"))
+    pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
 
 
 @pytest.mark.full

@@ -182,6 +182,12 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("pack cifar10n {data} --out {out} --labels wrost", "Did you mean 'worst'"),
         ("train tram --data {data} --out {out} backbone.name=small-cnn privileged.columns=second", "mean 'seconds'"),
         ("audit {run} --out {out} --annotator seconds", "no categorical privileged column"),
+        ("relabel {data} --out {out} --beta 0.1", "--beta needs --all-annotators"),
+        ("relabel {data} --out {out} --random-share 1", "--random-share: Input should be less than 1"),
+        ("relabel {data} --out {data} --random-weights", "already holds a data set"),
+        ("pack imagenet {data} --out {out}", "no images in class folders"),
+        ("pack imagenet-pi {run} --data {data} --out {out}", "1,000 classes in order"),
+        ("pack webdataset pipe:cat --out {out}", "none is run"),
         ("ui {out}", "Train a run here first"),
     ],
 )

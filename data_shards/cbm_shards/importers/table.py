@@ -2,10 +2,10 @@
 
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import pandas as pd
 
@@ -39,13 +39,28 @@ class TableOptions:
     test_only: bool = False
 
 
+class ImageFiles(NamedTuple):
+    names: pd.Series  # each row's
+    total_bytes: int
+    read: Callable[[str], bytes]
+
+
 def import_table(path: Path, options: TableOptions) -> Source:
-    table, problems = read_table(path), Problems(str(path))
+    table, problems, root = read_table(path), Problems(str(path)), options.root or path.parent
+
+    def find_images() -> ImageFiles:
+        return ImageFiles(*image_paths(table.column(options.image), root, problems), lambda n: (root / n).read_bytes())
+
+    return source_from_table(table, options, problems, find_images)
+
+
+def source_from_table(
+    table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
+) -> Source:
     concepts, privileged = _assign_columns(table, options, problems)
     problems.raise_if_any()
 
-    root = options.root or path.parent
-    images, total_bytes = image_paths(table.column(options.image), root, problems)
+    images, total_bytes, read_image = find_images()
     columns = {"image": images, "label": _labels(table.column(options.label), options.regression, problems)}
     for kinds, stored_name in ((concepts, concept_column), (privileged, privileged_column)):
         for name, kind in kinds.items():
@@ -66,7 +81,7 @@ def import_table(path: Path, options: TableOptions) -> Source:
 
     rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
     schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
-    return Source(rows, schema, lambda name: (root / name).read_bytes(), total_bytes)
+    return Source(rows, schema, read_image, total_bytes)
 
 
 def _assign_columns(

@@ -1,7 +1,7 @@
 """Arguments and output that several commands share."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,7 +13,15 @@ Run = Annotated[str, Argument(metavar="RUN", help="A finished run's folder.")]
 OtherData = Annotated[str | None, Option("--data", metavar="DATA", help="By default, the run's own data.")]
 SplitName = Annotated[str, Option(metavar="NAME", help="train, val or test.")]
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="For the random draws.")]
+Out = Annotated[str, Option(metavar="DATA", help="A new folder for the data set.")]
+MaxSide = Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")]
 
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
+
+
+def show_summary(data: str, summary: dict[str, Any], as_json: bool) -> None:
+    from cbm_jobs.inspection import print_summary
+
+    print_json(summary) if as_json else print_summary(data, summary)

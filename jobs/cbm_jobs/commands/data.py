@@ -1,24 +1,35 @@
-"""`cbm pack` and `cbm inspect`."""
+"""`cbm pack` for tables and shards, `cbm relabel` and `cbm inspect`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import cbm_jobs
 from cbm_core.errors import UserError
-from cbm_jobs.commands.common import Json, Seed, print_json
+from cbm_jobs.commands import data_sets
+from cbm_jobs.commands.common import Cpus, Gpus, Json, MaxSide, Out, Seed, print_json, show_summary
 
 app = typer.Typer()
 pack = typer.Typer(no_args_is_help=True, help="Turn images and their annotations into a data set.")
+pack.add_typer(data_sets.pack)
 app.add_typer(pack, name="pack")
 
-Out = Annotated[str, Option(metavar="DATA", help="A new folder for the data set.")]
-MaxSide = Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")]
-AllowMissing = Annotated[bool, Option("--allow-missing", help="Pack the images that are there, and name the rest.")]
-Cifar = Annotated[str | None, Option(metavar="DIR", help="Where cifar-10-batches-py is, if not beside SOURCE.")]
-CifarVal = Annotated[float, Option(metavar="F", help="Share of the annotated images to draw for val.")]
+Concepts = Annotated[list[str] | None, Option(metavar="GLOB", help="Concept columns. Repeatable.")]
+Privileged = Annotated[list[str] | None, Option(metavar="COL", help="Privileged information. Repeatable.")]
+Kinds = Annotated[
+    list[str] | None,
+    Option(metavar="COL=KIND", help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI)."),
+]
+Regression = Annotated[bool, Option("--regression", help="The label is a real value.")]
+ValFraction = Annotated[
+    float | None, Option(metavar="F", help="Share to draw for val: 0.1, or none if splits are given.")
+]
+TestFraction = Annotated[
+    float | None, Option(metavar="F", help="Share to draw for test: 0.2, or none if splits are given.")
+]
+TestOnly = Annotated[bool, Option("--test-only", help="All rows are a test set, for `cbm evaluate --data`.")]
 
 
 @pack.command("table")
@@ -32,29 +43,18 @@ def pack_table(
     group: Annotated[
         str | None, Option(metavar="COL", help="Rows of one value, such as a patient, stay in one split.")
     ] = None,
-    concepts: Annotated[list[str] | None, Option(metavar="GLOB", help="Concept columns. Repeatable.")] = None,
-    privileged: Annotated[list[str] | None, Option(metavar="COL", help="Privileged information. Repeatable.")] = None,
-    kind: Annotated[
-        list[str] | None,
-        Option(metavar="COL=KIND", help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI)."),
-    ] = None,
-    regression: Annotated[bool, Option("--regression", help="The label is a real value.")] = False,
+    concepts: Concepts = None,
+    privileged: Privileged = None,
+    kind: Kinds = None,
+    regression: Regression = False,
     max_side: MaxSide = None,
-    val_fraction: Annotated[
-        float | None, Option(metavar="F", help="Share to draw for validation: 0.1, or with --split none.")
-    ] = None,
-    test_fraction: Annotated[
-        float | None, Option(metavar="F", help="Share to draw for testing: 0.2, or with --split none.")
-    ] = None,
-    test_only: Annotated[
-        bool, Option("--test-only", help="All rows are a test set, for `cbm evaluate --data`.")
-    ] = False,
+    val_fraction: ValFraction = None,
+    test_fraction: TestFraction = None,
+    test_only: TestOnly = False,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Pack a table whose rows name an image, its label, and any concepts and privileged information."""
-    if malformed := [text for text in kind or () if "=" not in text]:
-        raise UserError(f"--kind takes COL=KIND, such as age=real, not {malformed[0]!r}.")
     summary = cbm_jobs.pack_table(
         file,
         out,
@@ -65,7 +65,7 @@ def pack_table(
         group=group,
         concepts=concepts or (),
         privileged=privileged or (),
-        kinds=dict(text.rsplit("=", 1) for text in kind or ()),
+        kinds=_kinds(kind),
         regression=regression,
         max_side=max_side,
         val_fraction=val_fraction,
@@ -73,101 +73,97 @@ def pack_table(
         test_only=test_only,
         seed=seed,
     )
-    _show(out, summary, as_json)
+    show_summary(out, summary, as_json)
 
 
-@pack.command("cub")
-def pack_cub(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The CUB_200_2011 folder, or its .tgz.")],
+@pack.command("webdataset")
+def pack_webdataset(
+    shards: Annotated[list[str], Argument(metavar="SOURCE...", help="Such as 'train-{000..127}.tar', or a folder.")],
     out: Out,
-    concepts: Annotated[
-        str,
-        Option(
-            metavar="WHICH", help="published (the paper's 112), vote (common in 10 classes) or answers (per image)."
-        ),
-    ] = "published",
-    class_concepts: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Each class's concepts, in place of a vote: class_id, then 0/1 columns."),
+    label: Annotated[str, Option(metavar="KEY", help="The label's key in each .json. A .cls is `label`.")] = "label",
+    classes: Annotated[
+        str | None, Option(metavar="FILE", help="Names for the class numbers, one to a line; or `imagenet`.")
     ] = None,
-    val_ids: Annotated[str | None, Option(metavar="FILE", help="The image ids of the val split.")] = None,
-    val_fraction: Annotated[float | None, Option(metavar="F", help="Share of train to draw for val: 0.2.")] = None,
-    allow_missing: AllowMissing = False,
+    concepts: Concepts = None,
+    privileged: Privileged = None,
+    kind: Kinds = None,
+    regression: Regression = False,
     max_side: MaxSide = None,
+    val_fraction: ValFraction = None,
+    test_fraction: TestFraction = None,
+    test_only: TestOnly = False,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Pack the CUB-200-2011 birds, with concepts as in the concept bottleneck paper."""
-    summary = cbm_jobs.pack_cub(
-        source,
+    """Pack WebDataset shards. Names with train, val or test give the splits, and JSON keys are the columns."""
+    summary = cbm_jobs.pack_webdataset(
+        shards,
         out,
-        concepts=concepts,
-        class_concepts=class_concepts,
-        val_ids=val_ids,
-        val_fraction=val_fraction,
-        allow_missing=allow_missing,
+        label=label,
+        classes=classes,
+        concepts=concepts or (),
+        privileged=privileged or (),
+        kinds=_kinds(kind),
+        regression=regression,
         max_side=max_side,
-        seed=seed,
-    )
-    _show(out, summary, as_json)
-
-
-@pack.command("oai")
-def pack_oai(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The release's folder, or a table of cropped knees.")],
-    out: Out,
-    exclude: Annotated[str | None, Option(metavar="FILE", help="Patients, barcodes or images, one per line.")] = None,
-    val_fraction: Annotated[float, Option(metavar="F", help="Drawn by patient.")] = 0.1,
-    test_fraction: Annotated[float, Option(metavar="F", help="Drawn by patient.")] = 0.31,
-    allow_missing: AllowMissing = False,
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Pack knee X-rays of the Osteoarthritis Initiative."""
-    summary = cbm_jobs.pack_oai(
-        source,
-        out,
-        exclude=exclude,
         val_fraction=val_fraction,
         test_fraction=test_fraction,
-        allow_missing=allow_missing,
+        test_only=test_only,
         seed=seed,
     )
-    _show(out, summary, as_json)
+    show_summary(out, summary, as_json)
 
 
-@pack.command("cifar10h")
-def pack_cifar10h(
-    source: Annotated[str, Argument(metavar="SOURCE", help="cifar10h-raw.csv, its zip, or their folder.")],
-    out: Out,
-    cifar: Cifar = None,
-    annotators: Annotated[str, Option(metavar="WHICH", help="paper (41 poor ones and 41 others) or all.")] = "paper",
-    val_fraction: CifarVal = 0.0,
+def _kinds(stated: list[str] | None) -> dict[str, str]:
+    if malformed := [text for text in stated or () if "=" not in text]:
+        raise UserError(f"--kind takes COL=KIND, such as age=real, not {malformed[0]!r}.")
+    return dict(text.rsplit("=", 1) for text in stated or ())
+
+
+@app.command()
+def relabel(
+    data: Annotated[str, Argument(metavar="DATA", help="A packed data set.")],
+    out: Annotated[str, Option(metavar="DATA2", help="A folder for the new labels. It refers to DATA's images.")],
+    models: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A timm model or a run. Repeatable. By default, the paper's 16.")
+    ] = None,
+    all_annotators: Annotated[bool, Option("--all-annotators", help="Every model labels every image.")] = False,
+    beta: Annotated[float | None, Option(metavar="B", help="With it, 0.5. Lower gives noisier labels.")] = None,
+    random_share: Annotated[
+        float | None, Option(metavar="F", help="Without it, 0.1: the share of uniformly random labels.")
+    ] = None,
+    random_weights: Annotated[bool, Option("--random-weights", help="Try the job without downloads.")] = False,
+    weights_gb: Annotated[
+        float | None, Option(metavar="GB", help="The most weights that a worker holds. By default, half its memory.")
+    ] = None,
     seed: Seed = 0,
+    workers: Annotated[int, Option(metavar="N", help="More than one runs on Ray.")] = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
     as_json: Json = False,
 ) -> None:
-    """Pack CIFAR-10H, with each label's annotator, experience and reaction time."""
-    summary = cbm_jobs.pack_cifar10h(
-        source, out, cifar=cifar, annotators=annotators, val_fraction=val_fraction, seed=seed
+    """Have models label the training images, with privileged information. The same command again resumes."""
+    from cbm_jobs.tables import print_rows
+
+    result = cbm_jobs.relabel(
+        data,
+        out,
+        models,
+        all_annotators=all_annotators,
+        beta=beta,
+        random_share=random_share,
+        random_weights=random_weights,
+        weights_gb=weights_gb,
+        seed=seed,
+        workers=workers,
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
     )
-    _show(out, summary, as_json)
-
-
-@pack.command("cifar10n")
-def pack_cifar10n(
-    source: Annotated[str, Argument(metavar="SOURCE", help="CIFAR-10_human.pt, or its folder.")],
-    out: Out,
-    cifar: Cifar = None,
-    labels: Annotated[
-        str, Option(metavar="WHICH", help="all (three per image), random1 to random3, worst or aggregate.")
-    ] = "all",
-    val_fraction: CifarVal = 0.0,
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Pack CIFAR-10N, with each label's worker and work time."""
-    summary = cbm_jobs.pack_cifar10n(source, out, cifar=cifar, labels=labels, val_fraction=val_fraction, seed=seed)
-    _show(out, summary, as_json)
+    if as_json:
+        print_json(result)
+    else:
+        print_rows(result["annotators"])
+        print(f"\n{out} has {result['rows']:,} model labels, of which {result['agreement']:.1%} agree with {data}'s.")
 
 
 @app.command()
@@ -186,12 +182,6 @@ def inspect(
     if rows:
         write_rows(data, sys.stdout)
     else:
-        _show(data, summary, as_json)
+        show_summary(data, summary, as_json)
     if verify:
         print("Every file matches its checksum.", file=sys.stderr)
-
-
-def _show(data: str, summary: dict[str, Any], as_json: bool) -> None:
-    from cbm_jobs.inspection import print_summary
-
-    print_json(summary) if as_json else print_summary(data, summary)

@@ -1,0 +1,93 @@
+"""Both forms of the relabelling job with the 16 models, each beside the same forward passes on ready tensors.
+
+The weights are random, which costs the same. Start-up is left out: the models are loaded once, and warmed up.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from itertools import cycle
+from pathlib import Path
+
+import torch
+
+import cbm_jobs
+from cbm_distributed.allocator import keep_freed_memory
+from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource
+from cbm_shards.dataset import Dataset
+from cbm_shards.labeller import BATCH_SIZE, Labeller
+from cbm_shards.parallel import usable_cores
+from cbm_shards.relabel_draws import Draws
+from cbm_shards.relabel_parts import Parts
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CARDS = [ModelCard(ModelSource(name, random_weights=True), 0, "") for name in TABLE_4]
+
+
+def packed(source: Path, count: int, folder: Path) -> Path:
+    """So many images, repeating the source's under new names if it has fewer."""
+    for number, image in zip(range(count), cycle(sorted(source.resolve().glob("train/*/*"))), strict=False):
+        (link := folder / "train" / image.parent.name / f"{number}.JPEG").parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(image)
+    cbm_jobs.pack_imagenet(folder, folder / "data", quiet=True)
+    return folder / "data"
+
+
+def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
+    """Seconds per image of the job, from shards to committed labels, and of its forward passes alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        parts, started = Parts(Path(folder), Dataset(data), labeller.draws), time.perf_counter()
+        for task in parts.tasks_left([CARDS]):
+            parts.commit(*labeller.label(task))
+        counts = parts.assemble(TABLE_4)["annotator"].value_counts()
+        job = time.perf_counter() - started
+
+    bare, size = 0.0, BATCH_SIZE[DEVICE]
+    for name, model in labeller.models.items():
+        shape = model.network.pretrained_cfg["input_size"]
+        images = torch.randn(size, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
+        count, started = counts.get(name, 0), time.perf_counter()
+        with torch.inference_mode():
+            outputs = [model.network(images[: count - done]) for done in range(0, count, size)]
+            _ = outputs and outputs[-1].cpu()  # waits for the device
+        bare += time.perf_counter() - started
+    return job / len(labeller.samples), bare / len(labeller.samples)
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("imagenet", type=Path, help="a folder with train/SYNSET/")
+    parser.add_argument("--images", type=int, default=334, help="for the paper's form")
+    parser.add_argument("--all-images", type=int, default=24, help="for --all-annotators")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    torch.set_num_threads(usable_cores() if DEVICE == "cpu" else 1)
+    forms = {
+        "one annotator": (Draws(random_share=0.1), arguments.images),
+        "all annotators": (Draws(beta=0.5), arguments.all_images),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        jobs, models = [], {}
+        for name, (draws, count) in forms.items():
+            data = packed(arguments.imagenet, count, Path(folder) / name)
+            jobs.append((Labeller(data, draws, TABLE_4, DEVICE, usable_cores()), data))
+            jobs[-1][0].models = models
+        _, *rounds = [[job_and_bare(*job) for job in jobs] for _ in range(1 + arguments.repeats)]
+
+    print("| form | images per second | share of bare forward throughput | times as fast as all annotators |")
+    print("| --- | --- | --- | --- |")
+    for position, name in enumerate(forms):
+        rate = 1 / statistics.median(times[position][0] for times in rounds)
+        share = spread([times[position][1] / times[position][0] for times in rounds])
+        gain = "" if position else spread([times[1][0] / times[0][0] for times in rounds])
+        print(f"| {name} | {rate:,.1f} | {share} | {gain} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""The models that relabel images: timm's or trained runs, each with its own view of an image."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cbm_core.errors import UserError, some, suggest
+from cbm_core.files import digest, local_path
+from cbm_core.imagenet_classes import timm_classes
+from cbm_core.saved_model import load_model
+from cbm_core.tensor_files import tensors_checksum
+from cbm_shards.decoding import Pixels
+from cbm_shards.problems import listing
+from cbm_shards.relabel_draws import RANDOM_LABELLER
+from cbm_shards.resizing import centre_view
+
+# Table 4 of Collier et al., as near as timm comes. resnet152 and mnasnet stand in for ResNet152V2 and NASNetMobile.
+TABLE_4 = (
+    *("resnetv2_50.a1h_in1k", "resnetv2_101.a1h_in1k", "resnet152.tv_in1k"),
+    *("densenet121.tv_in1k", "densenet169.tv_in1k", "densenet201.tv_in1k"),
+    *("inception_resnet_v2.tf_in1k", "inception_v3.tf_in1k"),
+    *("mobilenetv1_100.ra4_e3600_r224_in1k", "mobilenetv2_100.ra_in1k"),
+    *("tf_mobilenetv3_large_100.in1k", "tf_mobilenetv3_small_100.in1k", "mnasnet_100.rmsp_in1k"),
+    *("vgg16.tv_in1k", "vgg19.tv_in1k", "legacy_xception.tf_in1k"),
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # as an annotator
+    run: Path | None = None
+    random_weights: bool = False
+
+    @classmethod
+    def named(cls, text: str, random_weights: bool) -> "ModelSource":
+        if Path(text).expanduser().is_dir():
+            return cls(local_path(text).name, local_path(text))
+        return cls(text, None, random_weights)
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    source: ModelSource
+    parameters: int
+    checksum: str
+
+
+class AnnotatorModel(nn.Module):
+    """From a batch of its views to log-probabilities, in the data's order of classes."""
+
+    view_key: Hashable  # models with the same one share a view
+    view: Callable[[Pixels], Pixels]
+    order: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, source: ModelSource, classes: Sequence[str]) -> None:
+        super().__init__()
+        self.is_run = source.run is not None
+        own = self._open_run(source.run) if source.run else self._open_timm(source, classes)
+        if set(own) != set(classes) and list(classes) != list(map(str, range(len(own)))):  # numbers are its indices
+            lone = sorted(set(own) ^ set(classes))
+            raise UserError(
+                f"its {len(own):,} classes are not the data's {len(classes):,}. Only one has {some(lone, 3)}"
+            )
+        position = {name: number for number, name in enumerate(own)}
+        order = [position[name] for name in classes] if set(own) == set(classes) else range(len(own))
+        self.register_buffer("order", torch.tensor(order), persistent=False)
+        self.eval().requires_grad_(False)
+
+    def forward(self, views: Tensor) -> Tensor:
+        image = views.permute(0, 3, 1, 2)
+        logits = self.network(image).label if self.is_run else self.network((image / 255 - self.mean) / self.std)
+        log_p: Tensor = logits[:, self.order].double().log_softmax(1)
+        return log_p
+
+    def _open_run(self, run: Path) -> Sequence[str]:
+        model = load_model(run)
+        if model.schema.label.is_real or not model.predictor.predicts_label:
+            raise UserError("it predicts no classes")
+        self.network: nn.Module = model.predictor
+        self.view_key = model.config.image_size, model.config.crop_fraction
+        self.view = partial(centre_view, size=model.config.image_size, crop_fraction=model.config.crop_fraction)
+        return model.schema.label.classes
+
+    def _open_timm(self, source: ModelSource, classes: Sequence[str]) -> Sequence[str]:
+        import timm
+
+        data: Any = timm.data
+        if "/" not in source.name and not timm.is_model(source.name):
+            raise UserError(f"it is neither a run's folder nor in timm. {suggest(source.name, timm.list_pretrained())}")
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(digest(source.name), 16))
+                options: dict[str, Any] = {"num_classes": len(classes)} if source.random_weights else {}
+                self.network = timm.create_model(source.name, pretrained=not source.random_weights, **options)
+        except Exception as error:  # the hubs' clients raise a dozen unrelated types
+            raise UserError(f"its weights cannot be loaded: {str(error).strip().splitlines()[0][:200]}") from None
+        settings = data.resolve_model_data_config(self.network)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(settings.pop(name)).view(-1, 1, 1))
+        self.view_key = str(settings)
+        self.view = partial(_timm_view, data.create_transform(**settings, normalize=False))
+        return classes if source.random_weights else timm_classes(self.network)
+
+
+def _timm_view(transform: Callable[[Image.Image], Tensor], pixels: Pixels) -> Pixels:
+    eight_bit = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
+    return transform(Image.fromarray(eight_bit)).permute(1, 2, 0).numpy()
+
+
+def check_models(
+    sources: Sequence[ModelSource], classes: Sequence[str], report: Callable[[int], None]
+) -> list[ModelCard]:
+    """Open each model once, which also downloads it, and name every one that will not do."""
+    names = [RANDOM_LABELLER, *(source.name for source in sources)]
+    faults = [f"{name}: two annotators have this name" for name in dict.fromkeys(names) if names.count(name) > 1]
+    cards = []
+    for done, source in enumerate(sources, start=1):
+        try:
+            network = AnnotatorModel(source, classes).network
+            size = sum(parameter.numel() for parameter in network.parameters())
+            cards.append(ModelCard(source, size, tensors_checksum(network.state_dict())))
+        except UserError as error:
+            faults.append(f"{source.name}: {error}")
+        report(done)
+    if faults:
+        advice = "\n`cbm pack imagenet` gives data all 1,000 classes. --random-weights tries the job with no download."
+        raise UserError(listing("These models cannot label the data", faults) + advice)
+    return cards

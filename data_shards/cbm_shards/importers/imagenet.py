@@ -1,0 +1,137 @@
+"""ILSVRC 2012 (Russakovsky et al. 2015), from class folders or the official tar files."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from cbm_core.errors import UserError, some
+from cbm_core.imagenet_classes import synsets
+from cbm_core.schema import Label, Schema
+from cbm_shards.source import Source
+from cbm_shards.splits import draw_splits
+from cbm_shards.table_files import decode_text
+from cbm_shards.tar_files import Span, is_hidden, members
+
+SYNSET = re.compile(r"n\d{8}")
+IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
+TRAIN = ("train", "ILSVRC/Data/CLS-LOC/train", "ILSVRC2012_img_train", "ILSVRC2012_img_train.tar")
+VALIDATION = ("val", "validation", "ILSVRC/Data/CLS-LOC/val", "ILSVRC2012_img_val", "ILSVRC2012_img_val.tar")
+LABELS = ("LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12")
+Images = dict[str, Span]
+
+
+def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, seed: int) -> Source:
+    """The official validation set is what results are reported on, so it becomes the test split."""
+    if not source.exists():
+        raise UserError(f"There is no {source}.")
+    root = source.parent if source.is_file() else source
+    notes: list[str] = []
+    train = _images(source if source.is_file() else _first(root, TRAIN) or root, notes)
+    if not train:
+        raise UserError(f"{source} holds no images in class folders such as train/n01440764, and no {TRAIN[-1]}.")
+    held_out = _first(root, VALIDATION)
+    test = _images(held_out, notes) if held_out else {}
+    if val_labels and not test:
+        raise UserError(f"--val-labels is given, but {root} has no validation images: no val/ or {VALIDATION[-1]}.")
+
+    labels = {name: name.partition("/")[0] for name in [*train, *test]}
+    if loose := [name for name in test if "/" not in name]:
+        labels |= _validation_labels(loose, val_labels or _first(root, LABELS))
+    if unknown := sorted(set(labels.values()) - set(synsets())):
+        raise UserError(
+            f"These are not among ImageNet's 1,000 synsets: {some(unknown)}. For other classes, use pack table."
+        )
+    if twice := sorted(train.keys() & test.keys()):
+        raise UserError(f"These are both training and validation images: {some(twice)}.")
+
+    rows = pd.DataFrame({"image": list(labels), "label": list(labels.values())}, dtype="category")
+    rows["split"] = draw_splits(rows["image"][: len(train)], rows["label"][: len(train)], {"val": val_fraction}, seed)
+    rows["split"] = rows["split"].fillna("test")
+    notes += ["ImageNet's validation set is the test split."] if test else []
+    spans, schema = train | test, Schema(label=Label(name="synset", classes=synsets()))
+    return Source(rows, schema, lambda name: spans[name].read(), sum(s.size for s in spans.values()), tuple(notes))
+
+
+def _first(root: Path, places: tuple[str, ...]) -> Path | None:
+    return next((root / place for place in places if (root / place).exists()), None)
+
+
+def _images(place: Path, notes: list[str]) -> Images:
+    """By the name SYNSET/FILE, or FILE outside any class."""
+    images: Images = {}
+    strays = []
+    for path, span in _files(place):
+        parts = Path(path).parts
+        name = "/".join(parts[-2:]) if len(parts) > 1 and SYNSET.fullmatch(parts[-2]) else parts[-1]
+        if not name.lower().endswith(IMAGE_SUFFIXES):
+            strays.append(path)
+        elif images.setdefault(name, span) != span:
+            raise UserError(f"{place} holds {name} twice.")
+    if strays:
+        notes.append(f"In {place}, these are not named like images, and are left out: {some(strays, 5)}.")
+    return images
+
+
+def _files(place: Path) -> Iterator[tuple[str, Span]]:
+    """The official training archive is a tar of one tar for each class."""
+    found = members(Span.of(place), str(place)) if place.is_file() else dict(_walk(place))
+    for name, span in found.items():
+        if name.endswith(".tar") and SYNSET.fullmatch(synset := Path(name).stem):
+            inner = members(span, f"{place}/{name}")
+            yield from ((f"{synset}/{Path(file).name}", part) for file, part in inner.items())
+        else:
+            yield name, span
+
+
+def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, Span]]:
+    for path in sorted(folder.iterdir()):
+        if not is_hidden(path.name):
+            name = prefix + path.name
+            yield from _walk(path, f"{name}/") if path.is_dir() else [(name, Span.of(path))]
+
+
+def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
+    if path is None or not path.exists():
+        raise UserError(
+            f"{len(names):,} validation images, such as {names[0]}, lie in no class folder. "
+            f"Give their labels with --val-labels: {' or '.join(LABELS[:2])}, or a synset per line."
+        )
+    if path.is_dir() or path.name.endswith((".tar.gz", ".tgz", ".tar")):
+        lines = _devkit_synsets(path)
+    else:
+        lines = [line for line in decode_text(path.read_bytes(), path).splitlines() if line.strip()]
+    labels = {}
+    for number, line in enumerate(lines, start=1):
+        if synset := SYNSET.search(line):  # a line that names no image is for the image of its number
+            named = re.match(r"\W*(ILSVRC2012_val_\d{8})", line)
+            labels[named[1] if named else f"ILSVRC2012_val_{number:08d}"] = synset[0]
+    if not labels:
+        raise UserError(f"{path} names no synset. Class numbers come in two orders, so give the whole {LABELS[1]}.")
+    if absent := [name for name in names if Path(name).stem not in labels]:
+        raise UserError(f"{path} has no label for {some(absent)}.")
+    return {name: labels[Path(name).stem] for name in names}
+
+
+def _devkit_synsets(path: Path) -> list[str]:
+    """The devkit numbers the classes in an order of its own, which its meta.mat explains."""
+    from scipy.io import loadmat
+
+    names = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")
+    try:
+        if path.is_dir():
+            meta, truth = ((path / name).read_bytes() for name in names)
+        else:
+            with tarfile.open(path) as archive:
+                files = {
+                    m.name.rpartition("t12/")[2]: archive.extractfile(m) for m in archive if m.name.endswith(names)
+                }
+                meta, truth = (file.read() if (file := files[name]) else b"" for name in names)
+        classes = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        by_number = {int(entry["ILSVRC2012_ID"]): str(entry["WNID"]) for entry in classes}
+        return [by_number[int(number)] for number in truth.split()]
+    except Exception as error:  # the archive's and SciPy's readers raise many unrelated types
+        raise UserError(f"{path} is not ImageNet's devkit, with {' and '.join(names)}: {error}") from None

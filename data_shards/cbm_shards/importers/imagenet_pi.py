@@ -1,0 +1,72 @@
+"""The ImageNet-PI release: 16 models' labels for each image, joined to a packed ImageNet by file name."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import UserError, some
+from cbm_core.imagenet_classes import synsets
+from cbm_shards.dataset import Dataset
+
+
+def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list[str]]:
+    """The train split's rows, as `write_layer` takes them; and notes."""
+    if base.schema.label.classes != synsets():
+        raise UserError(
+            f"{base.folder} does not have ImageNet's 1,000 classes in order. Make it with `cbm pack imagenet`."
+        )
+    features = _read(release / "annotator_features.csv", named=False)
+    if features.shape[1] != 2:
+        raise UserError(
+            f"{release / 'annotator_features.csv'} should hold each model's accuracy and size, and no more."
+        )
+    names = pd.Index(map(_stem, base.image_names("train").to_pylist()))
+    if names.has_duplicates:
+        raise UserError(f"In {base.folder}, several images are named {some(names[names.duplicated()])}.")
+
+    tables = {}
+    for kind in ("labels", "confidences"):
+        table = _read(path := release / kind / "train.csv", named=True)
+        if table.shape[1] != len(features):
+            raise UserError(f"{path} has {table.shape[1]} values to a line, for {len(features)} annotators.")
+        if len(absent := names.difference(table.index)):
+            raise UserError(f"{path} has no line for {len(absent):,} training images: {some(absent, 3)}.")
+        tables[kind] = values = table.loc[names].to_numpy()
+        is_valid = np.isin(values, range(1000)) if kind == "labels" else (values >= 0) & (values <= 1 + 1e-6)
+        if len(wrong := names[~is_valid.all(1)]):
+            raise UserError(f"{path} has values that are not {kind} for {some(wrong, 3)}.")
+
+    annotator = np.tile(np.arange(len(features), dtype=np.int16), len(names))
+    rows = {
+        "sample": np.repeat(np.arange(len(names), dtype=np.int32), len(features)),
+        "label": tables["labels"].astype(np.int16).ravel(),
+        "annotator": pd.Categorical.from_codes(annotator, list(map(str, range(len(features))))),
+        "probability": tables["confidences"].astype(np.float32).ravel(),
+        "model_accuracy": features[0].to_numpy(np.float32)[annotator],
+        "log_parameters": features[1].to_numpy(np.float32)[annotator],
+    }
+    unused = len(table) - len(names)
+    return pd.DataFrame(rows), [f"{unused:,} lines are for images outside the train split."] if unused else []
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("/")[2].partition(".")[0]
+
+
+def _read(path: Path, named: bool) -> pd.DataFrame:
+    """The files have no header. With `named`, each line starts with an image's file name."""
+    if not path.is_file():
+        raise UserError(f"{path} is missing. SOURCE is the release's folder, with labels/ and confidences/.")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` in the release.")
+    try:
+        table = pd.read_csv(path, header=None, index_col=0 if named else None).astype(np.float64)
+    except ValueError as error:
+        raise UserError(f"{path} should hold numbers, with no header: {error}") from None
+    if named:
+        table.index = table.index.astype(str).map(_stem)
+    if len(wrong := table.index[table.index.duplicated() | table.isna().any(axis=1)]):
+        raise UserError(f"In {path}, these lines are repeated or have gaps: {some(map(str, wrong), 3)}.")
+    return table

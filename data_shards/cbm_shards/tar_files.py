@@ -1,0 +1,52 @@
+"""Finds the members of tar files, so that they can be read in any order without being unpacked."""
+
+import tarfile
+from pathlib import Path
+from typing import NamedTuple
+
+from cbm_core.errors import UserError
+
+
+class Span(NamedTuple):
+    """A file, or a part of one."""
+
+    path: Path
+    offset: int
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Span":
+        return cls(path, 0, path.stat().st_size if path.exists() else 0)
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+def members(tar: Span, name: str) -> dict[str, Span]:
+    """The files in an uncompressed tar, which may itself lie inside one."""
+    found: dict[str, Span] = {}
+    with tar.path.open("rb") as file:
+        file.seek(tar.offset)
+        try:
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                for member in archive:
+                    if member.isdir() or is_hidden(member.name):
+                        continue
+                    if not member.isreg() or member.issparse() or member.name in found:
+                        raise UserError(f"In {name}, {member.name} is a link, or occurs twice.")
+                    found[member.name] = Span(tar.path, member.offset_data, member.size)
+                end = archive.offset
+        except tarfile.TarError as error:
+            raise UserError(f"{name} is cut short, or is not a plain tar file: {error}.") from None
+        # The tarfile module takes a cut between members, or a damaged header, for the end.
+        file.seek(end)
+        if end >= tar.offset + tar.size or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise UserError(f"{name} is cut short or damaged after {len(found):,} files.")
+    return found
+
+
+def is_hidden(name: str) -> bool:
+    """Such as .DS_Store, and the `._` twins that macOS adds to archives."""
+    return Path(name).name.startswith(".") or Path(name).name == "Thumbs.db"

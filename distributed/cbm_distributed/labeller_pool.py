@@ -1,0 +1,67 @@
+"""Labellers as Ray actors, or one in the calling process."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from cbm_core.errors import CbmError
+from cbm_core.events import Emit
+from cbm_distributed.allocator import keep_freed_memory
+from cbm_distributed.cluster import check_capacity, is_embedded, ray_session
+from cbm_distributed.resources import Resources
+from cbm_shards.labeller import Labeller, Task
+
+RESTARTS = 3  # for each worker
+
+
+class Pool(NamedTuple):
+    free_bytes: int  # for one worker
+    label: Callable[[Sequence[Task]], Iterator[tuple[Task, pd.DataFrame]]]  # as they finish
+
+
+@contextmanager
+def labeller_pool(create: Callable[[str, int], Labeller], resources: Resources, emit: Emit) -> Iterator[Pool]:
+    """`create` takes a device and a number of threads."""
+    arguments = "cuda" if resources.gpus_per_worker else "cpu", resources.cpus_per_worker
+    if resources.workers == 1 and not os.environ.get("RAY_ADDRESS"):
+        labeller = create(*arguments)
+        yield Pool(labeller.free_bytes(), lambda tasks: map(labeller.label, tasks))
+        return
+
+    with ray_session(resources, emit):
+        import ray  # it reads its settings when imported
+
+        check_capacity(resources)
+        each: dict[str, Any] = {"num_cpus": resources.cpus_per_worker, "num_gpus": resources.gpus_per_worker}
+        kind: Any = ray.remote(**each, max_restarts=RESTARTS, max_task_retries=RESTARTS)(LabellerActor)
+        actors = [kind.remote(create, *arguments) for _ in range(resources.workers)]
+        try:
+            (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up
+            sharers = resources.workers if is_embedded() and not resources.gpus_per_worker else 1
+            pool = ray.util.ActorPool(actors)
+            yield Pool(
+                ray.get(first) // sharers,
+                lambda tasks: pool.map_unordered(lambda actor, task: actor.label.remote(task), list(tasks)),
+            )
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), CbmError | OSError):
+                raise cause from None
+            raise CbmError(f"A worker failed. The same command does what is left.\n{error}") from None
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+class LabellerActor:
+    def __init__(self, create: Callable[[str, int], Labeller], device: str, threads: int) -> None:
+        keep_freed_memory()
+        self.labeller = create(device, threads)
+
+    def free_bytes(self) -> int:
+        return self.labeller.free_bytes()
+
+    def label(self, task: Task) -> tuple[Task, pd.DataFrame]:
+        return self.labeller.label(task)
