@@ -12,11 +12,12 @@ from pathlib import Path
 
 import torch
 
-import cbm_jobs
 from cbm_distributed.allocator import keep_freed_memory
 from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource
 from cbm_shards.dataset import Dataset
+from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.labeller import BATCH_SIZE, Labeller
+from cbm_shards.pack import pack
 from cbm_shards.parallel import usable_cores
 from cbm_shards.relabel_draws import Draws
 from cbm_shards.relabel_parts import Parts
@@ -30,7 +31,7 @@ def packed(source: Path, count: int, folder: Path) -> Path:
     for number, image in zip(range(count), cycle(sorted(source.resolve().glob("train/*/*"))), strict=False):
         (link := folder / "train" / image.parent.name / f"{number}.JPEG").parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(image)
-    cbm_jobs.pack_imagenet(folder, folder / "data", quiet=True)
+    pack(import_imagenet(folder, None, 0, 0), folder / "data")
     return folder / "data"
 
 

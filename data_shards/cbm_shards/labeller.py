@@ -21,7 +21,9 @@ from cbm_shards.relabel_draws import Draws, keys_of
 
 # Fixed, so that the arithmetic is the same on any number of workers. A CPU is fastest on what its cache holds.
 BATCH_SIZE = {"cpu": 4, "cuda": 64}
-BATCHES_AHEAD = 4
+IMAGES_PER_JOB = 64
+# On a CPU, decoding and the models take turns: a thread that loses its core stalls all of a convolution's.
+JOBS_AHEAD = {"cpu": 0, "cuda": 4}
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,10 @@ class Labeller:
         threads = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
         try:
-            for views, _ in run_ahead(jobs, self.threads, BATCHES_AHEAD):
+            for views, _ in run_ahead(jobs, self.threads, JOBS_AHEAD[self.device.type]):
                 for name, view in views.items():
-                    outputs[name].append(self.models[name](view.to(self.device, non_blocking=True)))
+                    batches = view.to(self.device, non_blocking=True).split(BATCH_SIZE[self.device.type])
+                    outputs[name] += map(self.models[name], batches)
         finally:
             torch.set_num_threads(threads)
 
@@ -83,7 +86,7 @@ class Labeller:
         viewers = {self.models[name].view_key: self.models[name] for name in team}
         blank = np.zeros((2, 2, 3), np.uint16 if self.samples.bit_depth == 16 else np.uint8)
         examples = {key: torch.from_numpy(model.view(blank).copy()) for key, model in viewers.items()}
-        size, pinned = BATCH_SIZE[self.device.type], self.device.type == "cuda"
+        size, pinned = IMAGES_PER_JOB, self.device.type == "cuda"
 
         def render(sample: int, targets: list[Tensor]) -> None:
             pixels = self.reader.whole(self.samples.index[sample].tolist(), blank.dtype)

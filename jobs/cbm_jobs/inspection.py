@@ -52,7 +52,11 @@ def write_rows(data: PathLike, out: TextIO) -> None:
         rows = dataset.rows(split)
         rows = rows.append_column("image", dataset.image_names(split).take(rows["sample"]))
         parts.append(rows.append_column("split", pa.repeat(split, len(rows))))
-    table = pa.concat_tables(parts, promote_options="permissive").sort_by("source_row").select(["image", "label", "split", *headers])
+    table = (
+        pa.concat_tables(parts, promote_options="permissive")
+        .sort_by("source_row")
+        .select(["image", "label", "split", *headers])
+    )
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(["image", "label", "split", *headers.values()])
     for chunk in table.to_batches(10_000):
