@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ TABLE_4 = (
     *("tf_mobilenetv3_large_100.in1k", "tf_mobilenetv3_small_100.in1k", "mnasnet_100.rmsp_in1k"),
     *("vgg16.tv_in1k", "vgg19.tv_in1k", "legacy_xception.tf_in1k"),
 )
+ADVICE = {
+    "its 1,000 classes": "`cbm pack imagenet` gives data all of ImageNet's classes, even if only some occur.",
+    "its weights": "--random-weights tries the job with no download.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,17 @@ class ModelSource:
     run: Path | None = None
     random_weights: bool = False
 
-    @classmethod
-    def named(cls, text: str, random_weights: bool) -> "ModelSource":
-        if Path(text).expanduser().is_dir():
-            return cls(local_path(text).name, local_path(text))
-        return cls(text, None, random_weights)
+
+def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSource]:
+    """Runs are named by as many of their last folders as it takes to tell them apart."""
+    runs = {text: local_path(text) for text in texts if Path(text).expanduser().is_dir()}
+    depth = next(d for d in count(1) if len({run.parts[-d:] for run in runs.values()}) == len({*runs.values()}))
+    return [
+        ModelSource("/".join(runs[text].parts[-depth:]), runs[text])
+        if text in runs
+        else ModelSource(text, None, random_weights)
+        for text in texts
+    ]
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ class AnnotatorModel(nn.Module):
         import timm
 
         data: Any = timm.data
-        if "/" not in source.name and not timm.is_model(source.name):
+        if ":" not in source.name and not timm.is_model(source.name):
             raise UserError(f"it is neither a run's folder nor in timm. {suggest(source.name, timm.list_pretrained())}")
         try:
             with torch.random.fork_rng(devices=[]):
@@ -132,6 +143,6 @@ def check_models(
             faults.append(f"{source.name}: {error}")
         report(done)
     if faults:
-        advice = "\n`cbm pack imagenet` gives data all 1,000 classes. --random-weights tries the job with no download."
-        raise UserError(listing("These models cannot label the data", faults) + advice)
+        advice = [text for sign, text in ADVICE.items() if any(sign in fault for fault in faults)]
+        raise UserError("\n".join([listing("These models cannot label the data", faults), *advice]))
     return cards

@@ -26,6 +26,12 @@ class Dataset:
         self.schema = schema or self.manifest.columns
         self._samples: dict[str, Samples] = {}
 
+    @property
+    def base(self) -> Path | None:
+        """If this is a layer, the data set that holds its images."""
+        home = (self.folder / next(iter(self.manifest.splits.values())).index.path).parents[1].resolve()
+        return None if home == self.folder else home
+
     def split(self, name: str) -> Split:
         if name not in self.manifest.splits:
             raise UserError(f"{self.folder} has no {name!r} split. {suggest(name, self.manifest.splits)}")
@@ -78,8 +84,7 @@ class Dataset:
     def _fault(self, file: StoredFile, checksums: bool) -> str | None:
         path = self.folder / file.path
         if not path.is_file():
-            is_borrowed = file.path.startswith("../")
-            return f"{path} is missing." + " A layer needs the data set that it was made from, in place." * is_borrowed
+            return f"{path} is missing." + (" A layer needs the data set that it was made from." if self.base else "")
         if (size := path.stat().st_size) != file.bytes:
             return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
         if checksums and file_checksum(path) != file.sha256:

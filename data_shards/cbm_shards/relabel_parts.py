@@ -47,8 +47,10 @@ class Parts:
             ]
 
     def finished_models(self, part: range) -> list[str]:
-        path = self._path(part)
-        return list(json.loads(pq.read_schema(path).metadata[b"models"])) if path.is_file() else []
+        try:
+            return list(json.loads(pq.read_schema(self._path(part)).metadata[b"models"]))
+        except (FileNotFoundError, pa.ArrowInvalid):  # a damaged part is done again
+            return []
 
     def tasks_left(self, groups: Sequence[Sequence[ModelCard]]) -> Iterator[Task]:
         """Group by group, so that a worker loads each model once."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -41,11 +42,7 @@ def labeller_pool(create: Callable[[str, int], Labeller], resources: Resources, 
         try:
             (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up
             sharers = resources.workers if is_embedded() and not resources.gpus_per_worker else 1
-            pool = ray.util.ActorPool(actors)
-            yield Pool(
-                ray.get(first) // sharers,
-                lambda tasks: pool.map_unordered(lambda actor, task: actor.label.remote(task), list(tasks)),
-            )
+            yield Pool(ray.get(first) // sharers, partial(_deal, actors))
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), CbmError | OSError):
                 raise cause from None
@@ -53,6 +50,22 @@ def labeller_pool(create: Callable[[str, int], Labeller], resources: Resources, 
         finally:
             for actor in actors:
                 ray.kill(actor)
+
+
+def _deal(actors: list[Any], tasks: Sequence[Task]) -> Iterator[tuple[Task, pd.DataFrame]]:
+    """An actor gets a task only once it has answered, so one that is never scheduled holds nothing up."""
+    import ray
+
+    asked = {actor.free_bytes.remote(): actor for actor in actors}
+    waiting, left = iter(tasks), len(tasks)
+    while left:
+        (answer,), _ = ray.wait(list(asked))
+        actor, result = asked.pop(answer), ray.get(answer)
+        if task := next(waiting, None):
+            asked[actor.label.remote(task)] = actor
+        if isinstance(result, tuple):
+            left -= 1
+            yield result
 
 
 class LabellerActor:

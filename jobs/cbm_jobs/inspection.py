@@ -30,6 +30,7 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
     return {
         "format_version": manifest.format_version,
         "fingerprint": manifest.fingerprint,
+        "layer_of": dataset.base and str(dataset.base),
         "bit_depth": manifest.bit_depth,
         "splits": {name: {"images": split.images, "rows": split.rows} for name, split in manifest.splits.items()},
         "shards": sum(len(split.shards) for split in manifest.splits.values()),
@@ -66,6 +67,8 @@ def write_rows(data: PathLike, out: TextIO) -> None:
 def print_summary(data: PathLike, summary: dict[str, Any]) -> None:
     size = f"{summary['bytes'] / 1e6:,.1f} MB in {summary['shards']:,} shards"
     print(f"{data}: {size}, {summary['bit_depth']}-bit, fingerprint {summary['fingerprint']}")
+    if summary["layer_of"]:
+        print(f"It is a layer of labels for the images in {summary['layer_of']}.")
     print_table(["split", "images", "rows"], [[name, *counts.values()] for name, counts in summary["splits"].items()])
     print_table(["role", "column", "read as"], _column_rows(Schema.model_validate(summary["schema"])))
     if checks := summary["privileged_checks"]:

@@ -22,7 +22,7 @@ from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import plots, run_records
 from cbm_jobs.analyses import Analysis
 from cbm_jobs.terminal import terminal
-from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource, check_models
+from cbm_shards.annotator_models import TABLE_4, ModelCard, check_models, model_sources
 from cbm_shards.dataset import Dataset
 from cbm_shards.labeller import Labeller
 from cbm_shards.layers import MODEL_PRIVILEGED, keeps_concepts, write_layer
@@ -57,9 +57,7 @@ def relabel(
     dataset.verify(checksums=False)
     if dataset.schema.label.is_real:
         raise UserError(f"Models label with classes, and the label of {data} is real.")
-    if not (
-        sources := [ModelSource.named(model, random_weights) for model in listed(TABLE_4 if models is None else models)]
-    ):
+    if not (sources := model_sources(listed(TABLE_4 if models is None else models), random_weights)):
         raise UserError("Name at least one model.")
     if weights_gb is not None and not weights_gb > 0:
         raise UserError(f"--weights-gb must be above 0, not {weights_gb}.")
@@ -68,21 +66,27 @@ def relabel(
     settings |= {"random_weights": random_weights, "data.fingerprint": dataset.manifest.fingerprint}
     if (record := run.record()) is not None:
         run_records.refuse_changes(run, record.settings, settings)
-    elif not run.path.is_dir():
+    elif not run.path.is_dir() or (folder / MANIFEST).exists():
         check_destination(folder)
 
     with terminal(quiet) as emit:
-        if (folder / MANIFEST).is_file():
-            emit(Notice(f"{out} is already finished."))
-            with tracked(run.path, tracking_uri(), emit):
-                run_records.set_status(run, "FINISHED")
-            return _result(run)
+        is_finished = record is not None and (folder / MANIFEST).is_file()
+        checked = [source for source in sources if source.run or not is_finished]  # a run may have been trained anew
         classes = dataset.schema.label.classes
-        cards = check_models(sources, classes, lambda done: emit(Progress("checking models", done, len(sources))))
+        cards = check_models(checked, classes, lambda done: emit(Progress("checking models", done, len(checked))))
         settings |= {f"checksum.{_metric_name(card.source.name)}": card.checksum for card in cards}
+        if dataset.base is not None:
+            emit(Notice(f"{data} is a layer, so accuracy is measured against its labels, not the original ones.", True))
         with run_records.exclusive(run.path):
-            record = run.record() or run_records.new_record(run, dataset.folder.name, settings)
+            if (record := run.record()) is None:
+                shutil.rmtree(run.path / "unfinished", ignore_errors=True)  # nothing says what it was drawn with
+                record = run_records.new_record(run, dataset.folder.name, settings)
             run_records.refuse_changes(run, record.settings, settings)
+            if is_finished:
+                emit(Notice(f"{out} is already finished."))
+                with tracked(run.path, tracking_uri(), emit):
+                    run_records.set_status(run, "FINISHED")
+                return _result(run)
             run.write_record(record.model_copy(update={"name": folder.name}))
             run_records.set_status(run, "RUNNING")
             write_text(run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))

@@ -13,6 +13,7 @@ from PIL import Image
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_distributed.cluster import EMBEDDED_MARK
 from cbm_shards import Loader, image_reader
 from cbm_shards.annotator_models import TABLE_4, AnnotatorModel
 from cbm_shards.dataset import Dataset
@@ -86,9 +87,10 @@ def test_after_a_crash_the_same_command_does_only_what_is_left(many_shards, alon
         Dataset(tmp_path)
     with pytest.raises(UserError, match="seed: 0 there, 1 now"):
         cbm_jobs.relabel(many_shards, tmp_path, MODELS, all_annotators=True, seed=1, **QUICK)
+    max(tmp_path.glob("relabelling/unfinished/*")).write_bytes(b"damaged")
     for _ in range(2):
         cbm_jobs.relabel(many_shards, tmp_path, MODELS[::-1], all_annotators=True, **QUICK)
-    assert sum(len(task.part) * len(task.models) for task in committed) == 49 * 3
+    assert sum(len(task.part) * len(task.models) for task in committed) == 49 * 3 + len(committed[16].part)
     pd.testing.assert_frame_equal(labels(tmp_path), labels(alone), check_exact=True)
 
 
@@ -127,6 +129,24 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
         {k.removeprefix("annotators/teacher/"): v for k, v in run.data.metrics.items()},
     ):
         assert [found["top1_accuracy"], found["agreement"]] == pytest.approx(expected)
+
+
+def test_runs_of_one_name_are_told_apart_and_new_weights_are_refused(data, tmp_path):
+    runs = [tmp_path / name / "seed0" for name in "ab"]
+    for run in runs:
+        toy.train_here(toy.config(settings={"epochs": 1}), data, run)
+    result = cbm_jobs.relabel(data, tmp_path / "new", runs, all_annotators=True, quiet=True)
+    assert [row["annotator"] for row in result["annotators"]] == ["a/seed0", "b/seed0"]
+    toy.train_here(toy.config(settings={"epochs": 1, "seed": 1}), data, runs[0])
+    with pytest.raises(UserError, match="checksum"):
+        cbm_jobs.relabel(data, tmp_path / "new", runs, all_annotators=True, quiet=True)
+
+
+@pytest.mark.full
+def test_a_worker_that_the_cluster_has_no_room_for_holds_nothing_up(cluster, many_shards, alone, tmp_path, monkeypatch):
+    monkeypatch.delenv(EMBEDDED_MARK)  # as on a cluster that might yet grow
+    cbm_jobs.relabel(many_shards, tmp_path, MODELS, all_annotators=True, workers=2, **{**QUICK, "cpus_per_worker": 2})
+    assert labels(tmp_path)["label"].equals(labels(alone)["label"])
 
 
 def test_every_unusable_model_is_named_before_any_work(data, tmp_path):

@@ -19,6 +19,7 @@ from cbm_core import UserError
 from cbm_jobs.inspection import write_rows
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
+from cbm_shards.importers.imagenet import import_imagenet
 
 TENCH, SHARK, TISSUE = "n01440764", "n01484850", "n15075141"  # classes 0, 2 and 999
 TRAIN = {
@@ -90,9 +91,16 @@ def labels_by_width(data, split):
     return dict(zip(samples.index["width"].tolist(), samples.annotations.label.tolist(), strict=True))
 
 
-@pytest.mark.parametrize("layout", [official_tars, sorted_val, kaggle])
-def test_every_layout_gives_the_standard_class_numbers(tmp_path, layout):
-    summary = cbm_jobs.pack_imagenet(write(tmp_path / "source", layout()), tmp_path / "data", quiet=True)
+def half_unpacked():
+    return official_tars() | {f"train/{TENCH}/{TENCH}_0.JPEG": picture(20)}
+
+
+@pytest.mark.parametrize(
+    ("layout", "named"),
+    [(official_tars, ""), (half_unpacked, ""), (sorted_val, "train"), (kaggle, ""), (kaggle, "ILSVRC")],
+)
+def test_every_layout_gives_the_standard_class_numbers(tmp_path, layout, named):
+    summary = cbm_jobs.pack_imagenet(write(tmp_path / "source", layout()) / named, tmp_path / "data", quiet=True)
     assert len(summary["classes"]) == 1000
     assert labels_by_width(tmp_path / "data", "train") == {20 + n: [0, 2, 999][n // 4] for n in range(12)}
     assert labels_by_width(tmp_path / "data", "test") == {40: 999, 41: 0}
@@ -121,6 +129,7 @@ def test_cmyk_greyscale_and_a_png_named_jpeg_are_packed_and_labelled(packed, tmp
         ({f"train/{TENCH}/bad.JPEG": picture(30)[:300]}, f"{TENCH}/bad.JPEG: "),
         ({"train/n09999999/a.JPEG": picture(30)}, "1,000 synsets: n09999999"),
         ({"val/ILSVRC2012_val_00000009.JPEG": picture(30)}, "--val-labels"),
+        ({f"train/{SHARK}/ILSVRC2012_val_00000009.JPEG": picture(30)}, "are validation images"),
         ({f"train/{SHARK}.tar": tar({"a.JPEG": bytes(512), "b.JPEG": bytes(512)})[:1024]}, "cut short"),
     ],
 )
@@ -128,6 +137,16 @@ def test_what_is_wrong_is_named(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         cbm_jobs.pack_imagenet(write(tmp_path / "source", class_folders() | change), tmp_path / "data")
     assert not (tmp_path / "data/manifest.json").exists()
+
+
+def test_validation_labels_go_by_name_or_else_by_line(tmp_path):
+    root, path = write(tmp_path / "source", official_tars()), tmp_path / "labels.txt"
+    for text in (f"{TISSUE}\n{TENCH}\n", "\n".join(f"val/{name} {s}" for name, (_, s) in reversed(VAL.items()))):
+        path.write_text(text)
+        assert import_imagenet(root, path, 0, 0).rows["label"][-2:].tolist() == [TISSUE, TENCH]
+    path.write_text(f"{TENCH}\n{SHARK}\n{TISSUE}")
+    with pytest.raises(UserError, match="not one for each"):
+        import_imagenet(root, path, 0, 0)
 
 
 def rows_of(data):
@@ -190,9 +209,21 @@ def test_shards_with_cls_labels_by_brace_pattern(tmp_path):
     summary = cbm_jobs.pack_webdataset(patterns, tmp_path / "data", classes="imagenet", quiet=True)
     assert (summary["classes"][2], len(summary["classes"])) == (SHARK, 1000)
     assert labels_by_width(tmp_path / "data", "train") == {30 + n: n % 3 for n in range(6)}
-    assert labels_by_width(tmp_path / "data", "val") == {36 + n: n for n in range(3)}
+    assert labels_by_width(tmp_path / "data", "test") == {36 + n: n for n in range(3)}
     with pytest.raises(UserError, match=r"no shard at .*x-train-02"):
         cbm_jobs.pack_webdataset(f"{tmp_path}/x-train-{{00..02}}.tar", tmp_path / "other")
+
+
+def test_stock_names_and_our_own_shards(packed, tmp_path):
+    files = {
+        f"s{n}.{end}": content
+        for n in range(2)
+        for end, content in {"in.jpg": picture(30 + n), "out.cls": b"%d" % n}.items()
+    }
+    cbm_jobs.pack_webdataset(write(tmp_path / "train", {"a.tar": tar(files)}), tmp_path / "stock", quiet=True)
+    assert labels_by_width(tmp_path / "stock", "train") == {30: 0, 31: 1}
+    cbm_jobs.pack_webdataset(packed / "shards", tmp_path / "again", quiet=True)
+    assert sorted(rows_of(tmp_path / "again").to_numpy().tolist()) == sorted(rows_of(packed).to_numpy().tolist())
 
 
 def test_json_keys_are_columns(tmp_path):
@@ -211,7 +242,7 @@ def test_json_keys_are_columns(tmp_path):
     ("content", "message"),
     [
         (tar({"a.jpg": picture(30)}), "sample a: it has no .cls"),
-        (tar({"a.cls": b"1"}), "sample a: it has 0 images"),
+        (tar({"a.xyz": b"", "a.txt": b"1"}), "sample a: it has 0 images"),
         (tar({"a.jpg": bytes(512), "a.cls": b"1", "b.jpg": bytes(512)})[:2048], "cut short"),
         (tar({"a.jpg": bytes(5000)})[:2048], "cut short"),
     ],

@@ -18,29 +18,36 @@ from cbm_shards.tar_files import Span, is_hidden, members
 
 SYNSET = re.compile(r"n\d{8}")
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
-TRAIN = ("train", "ILSVRC/Data/CLS-LOC/train", "ILSVRC2012_img_train", "ILSVRC2012_img_train.tar")
-VALIDATION = ("val", "validation", "ILSVRC/Data/CLS-LOC/val", "ILSVRC2012_img_val", "ILSVRC2012_img_val.tar")
-LABELS = ("LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12")
+# An archive comes first, since it can be seen to be whole, and a folder may be half unpacked.
+KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+TRAIN = ("ILSVRC2012_img_train.tar", "train", "ILSVRC2012_img_train", *(f"{top}/train" for top in KAGGLE))
+VALIDATION = ("ILSVRC2012_img_val.tar", "val", "validation", "ILSVRC2012_img_val", *(f"{top}/val" for top in KAGGLE))
+LABELS = ("LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12", "../LOC_val_solution.csv")
+VALIDATION_NAME = re.compile(r"ILSVRC2012_val_\d{8}")
+VALIDATION_IMAGES = 50_000
 Images = dict[str, Span]
 
 
 def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, seed: int) -> Source:
     """The official validation set is what results are reported on, so it becomes the test split."""
-    if not source.exists():
-        raise UserError(f"There is no {source}.")
-    root = source.parent if source.is_file() else source
+    for path in (source, val_labels):
+        if path and not path.exists():
+            raise UserError(f"There is no {path}.")
+    is_train = source.is_file() or any(SYNSET.fullmatch(path.stem) for path in source.iterdir())
+    root = source.parent if source.is_file() or (is_train and source.name in TRAIN) else source
     notes: list[str] = []
-    train = _images(source if source.is_file() else _first(root, TRAIN) or root, notes)
+    train = _images(place, notes) if (place := source if is_train else _first(root, TRAIN, notes)) else {}
     if not train:
-        raise UserError(f"{source} holds no images in class folders such as train/n01440764, and no {TRAIN[-1]}.")
-    held_out = _first(root, VALIDATION)
-    test = _images(held_out, notes) if held_out else {}
+        raise UserError(f"{source} holds no images in class folders such as train/n01440764, and no {TRAIN[0]}.")
+    if astray := [name for name in train if VALIDATION_NAME.search(name) or "/" not in name]:
+        raise UserError(f"In {place}, these are validation images, or lie in no class folder: {some(astray, 3)}.")
+    test = _images(held_out, notes) if (held_out := _first(root, VALIDATION, notes)) else {}
     if val_labels and not test:
-        raise UserError(f"--val-labels is given, but {root} has no validation images: no val/ or {VALIDATION[-1]}.")
+        raise UserError(f"--val-labels is given, but {root} has no validation images: no val/ or {VALIDATION[0]}.")
 
     labels = {name: name.partition("/")[0] for name in [*train, *test]}
     if loose := [name for name in test if "/" not in name]:
-        labels |= _validation_labels(loose, val_labels or _first(root, LABELS))
+        labels |= _validation_labels(loose, val_labels or _first(root, LABELS, []))
     if unknown := sorted(set(labels.values()) - set(synsets())):
         raise UserError(
             f"These are not among ImageNet's 1,000 synsets: {some(unknown)}. For other classes, use pack table."
@@ -51,13 +58,15 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
     rows = pd.DataFrame({"image": list(labels), "label": list(labels.values())}, dtype="category")
     rows["split"] = draw_splits(rows["image"][: len(train)], rows["label"][: len(train)], {"val": val_fraction}, seed)
     rows["split"] = rows["split"].fillna("test")
-    notes += ["ImageNet's validation set is the test split."] if test else []
+    notes += ["ImageNet's validation set is the test split." if test else f"{root} has no validation images."]
     spans, schema = train | test, Schema(label=Label(name="synset", classes=synsets()))
     return Source(rows, schema, lambda name: spans[name].read(), sum(s.size for s in spans.values()), tuple(notes))
 
 
-def _first(root: Path, places: tuple[str, ...]) -> Path | None:
-    return next((root / place for place in places if (root / place).exists()), None)
+def _first(root: Path, places: tuple[str, ...], notes: list[str]) -> Path | None:
+    found = [path for path in map(root.joinpath, places) if path.is_file() or any(path.glob("[!.]*"))]
+    notes += [f"Reading {found[0]}, and not {some(map(str, found[1:]))}."] if found[1:] else []
+    return found[0] if found else None
 
 
 def _images(place: Path, notes: list[str]) -> Images:
@@ -95,7 +104,7 @@ def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, Span]]:
 
 
 def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
-    if path is None or not path.exists():
+    if path is None:
         raise UserError(
             f"{len(names):,} validation images, such as {names[0]}, lie in no class folder. "
             f"Give their labels with --val-labels: {' or '.join(LABELS[:2])}, or a synset per line."
@@ -104,13 +113,13 @@ def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
         lines = _devkit_synsets(path)
     else:
         lines = [line for line in decode_text(path.read_bytes(), path).splitlines() if line.strip()]
-    labels = {}
-    for number, line in enumerate(lines, start=1):
-        if synset := SYNSET.search(line):  # a line that names no image is for the image of its number
-            named = re.match(r"\W*(ILSVRC2012_val_\d{8})", line)
-            labels[named[1] if named else f"ILSVRC2012_val_{number:08d}"] = synset[0]
-    if not labels:
+    found = [(VALIDATION_NAME.search(line), synset[0]) for line in lines if (synset := SYNSET.search(line))]
+    if not found:
         raise UserError(f"{path} names no synset. Class numbers come in two orders, so give the whole {LABELS[1]}.")
+    if not (labels := {image[0]: synset for image, synset in found if image}):  # then line n is for image n
+        if len(found) not in (VALIDATION_IMAGES, len(names)):
+            raise UserError(f"{path} names no images, and its {len(found):,} synsets are not one for each.")
+        labels = {f"ILSVRC2012_val_{number:08d}": synset for number, (_, synset) in enumerate(found, start=1)}
     if absent := [name for name in names if Path(name).stem not in labels]:
         raise UserError(f"{path} has no label for {some(absent)}.")
     return {name: labels[Path(name).stem] for name in names}

@@ -16,18 +16,19 @@ def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list
         raise UserError(
             f"{base.folder} does not have ImageNet's 1,000 classes in order. Make it with `cbm pack imagenet`."
         )
-    features = _read(release / "annotator_features.csv", named=False)
+    if levels := [name for name in ("low_noise", "high_noise") if (release / name).is_dir()]:
+        raise UserError(f"Name one level of noise: {' or '.join(str(release / name) for name in levels)}.")
+    places = [f"{folder}/annotator{mark}features.csv" for folder in (".", "..") for mark in "_-"]
+    features = _read(features_path := _find(release, places), named=False)
     if features.shape[1] != 2:
-        raise UserError(
-            f"{release / 'annotator_features.csv'} should hold each model's accuracy and size, and no more."
-        )
+        raise UserError(f"{features_path} should hold each model's accuracy and size, and no more.")
     names = pd.Index(map(_stem, base.image_names("train").to_pylist()))
     if names.has_duplicates:
         raise UserError(f"In {base.folder}, several images are named {some(names[names.duplicated()])}.")
 
     tables = {}
     for kind in ("labels", "confidences"):
-        table = _read(path := release / kind / "train.csv", named=True)
+        table = _read(path := _find(release, [f"{kind}/train.csv", f"{kind}-train.csv"]), named=True)
         if table.shape[1] != len(features):
             raise UserError(f"{path} has {table.shape[1]} values to a line, for {len(features)} annotators.")
         if len(absent := names.difference(table.index)):
@@ -54,10 +55,15 @@ def _stem(name: str) -> str:
     return name.rpartition("/")[2].partition(".")[0]
 
 
+def _find(release: Path, places: list[str]) -> Path:
+    for path in map(release.joinpath, places):
+        if path.is_file():
+            return path
+    raise UserError(f"{release / places[0]} is missing. SOURCE is a folder of the release, such as high_noise/.")
+
+
 def _read(path: Path, named: bool) -> pd.DataFrame:
     """The files have no header. With `named`, each line starts with an image's file name."""
-    if not path.is_file():
-        raise UserError(f"{path} is missing. SOURCE is the release's folder, with labels/ and confidences/.")
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` in the release.")
@@ -65,8 +71,9 @@ def _read(path: Path, named: bool) -> pd.DataFrame:
         table = pd.read_csv(path, header=None, index_col=0 if named else None).astype(np.float64)
     except ValueError as error:
         raise UserError(f"{path} should hold numbers, with no header: {error}") from None
+    table = table.dropna(axis=1, how="all")  # as after a comma at the end of each line
     if named:
-        table.index = table.index.astype(str).map(_stem)
+        table.index = table.index.map(lambda name: _stem(str(name)))
     if len(wrong := table.index[table.index.duplicated() | table.isna().any(axis=1)]):
         raise UserError(f"In {path}, these lines are repeated or have gaps: {some(map(str, wrong), 3)}.")
     return table

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pandas as pd
 from braceexpand import braceexpand
@@ -28,7 +28,8 @@ from cbm_shards.table_files import TextTable, decode_text
 from cbm_shards.tar_files import Span, members
 
 IMAGE, SPLIT = "__image__", "__split__"
-IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm")
+IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm", "gif")
+LABEL_SUFFIXES = ("cls", "json")
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 Sample = dict[str, str]
 
@@ -38,10 +39,14 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
     """The samples become a table, with a column for each key of their JSON."""
     shards, problems = _shards(patterns), Problems(", ".join(patterns))
     top = Path(os.path.commonpath([path.parent for path in shards]))
-    splits = [None if options.test_only else _split_of(path, top) for path in shards]
+    splits = [None if options.test_only else _split_of(path) for path in shards]
     if any(splits) and not all(splits):
         unclear = (path.name for path, split in zip(shards, splits, strict=True) if not split)
         raise UserError(f"Some shards are named train, val or test, but not {some(unclear)}.")
+    notes: tuple[str, ...] = ()
+    if classes == "imagenet" and "test" not in splits and set(splits) - {"train", None}:
+        splits = [split if split == "train" else "test" for split in splits]
+        notes = ("ImageNet's validation set is the test split.",)
 
     with tempfile.TemporaryDirectory(prefix="cbm-shards-") as scratch:
         spans: dict[str, Span] = {}
@@ -49,13 +54,14 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
         for number, (path, split) in enumerate(zip(shards, splits, strict=True)):
             files = members(Span.of(_uncompressed(path, Path(scratch) / str(number))), str(path))
             for name, image, fields in _samples(files, path.relative_to(top).as_posix(), options.label, problems):
-                spans[name] = image
+                if spans.setdefault(name, image) != image:
+                    problems.add(f"{name} occurs twice.")
                 samples.append({**fields, IMAGE: name, SPLIT: split or ""})
         problems.raise_if_any()
         if not samples:
             raise UserError(f"{problems.origin} holds no samples.")
 
-        table = pd.DataFrame(samples, range(1, len(samples) + 1)).fillna("")
+        table = pd.DataFrame(samples, [sample[IMAGE] for sample in samples]).fillna("")
         names = _class_names(classes)
         if names:
             by_number = {str(number): name for number, name in enumerate(names)}
@@ -69,7 +75,7 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
         roles = replace(options, image=IMAGE, split=SPLIT if any(splits) else None)
         source = source_from_table(text, roles, problems, lambda: found)
         label = Label(name=options.label, classes=names) if names else source.schema.label
-        yield replace(source, schema=source.schema.model_copy(update={"label": label}))
+        yield replace(source, schema=source.schema.model_copy(update={"label": label}), notes=notes)
 
 
 def _shards(patterns: Sequence[str]) -> list[Path]:
@@ -94,10 +100,10 @@ def _shards(patterns: Sequence[str]) -> list[Path]:
     return shards
 
 
-def _split_of(path: Path, top: Path) -> str | None:
-    """The last such word in its name, or else in its folders."""
-    words = SPLIT_WORD.findall(path.relative_to(top).as_posix().lower()) or SPLIT_WORD.findall(top.name.lower())
-    return words[-1] if words else None
+def _split_of(path: Path) -> str | None:
+    """The last such word in its name, or else its folder's whole name."""
+    folder = path.parent.name.lower()
+    return [folder if SPLIT_WORD.fullmatch(folder) else None, *SPLIT_WORD.findall(path.name.lower())][-1]
 
 
 def _uncompressed(path: Path, copy: Path) -> Path:
@@ -112,36 +118,48 @@ def _uncompressed(path: Path, copy: Path) -> Path:
 
 
 def _samples(files: dict[str, Span], shard: str, label: str, problems: Problems) -> Iterator[tuple[str, Span, Sample]]:
-    """A key runs to the last dot, so that dots in names merge nothing. `KEY.mask.png` is still only an extra."""
-    by_key: dict[str, dict[str, Span]] = {}
-    for name, span in files.items():
-        key, _, suffix = name.rpartition(".")
-        if suffix.lower() in (*IMAGE_SUFFIXES, "cls", "json"):
-            by_key.setdefault(key, {})[suffix.lower()] = span
-    for key, parts in by_key.items():
+    for key, parts in _by_key(files).items():
         images = [span for suffix, span in parts.items() if suffix in IMAGE_SUFFIXES]
-        if key.rpartition(".")[0] in by_key and len(images) in (0, len(parts)):
-            continue
         try:
-            fields = _fields(parts, label)
             if len(images) != 1:
                 raise ValueError(f"it has {len(images)} images")
+            document = _document(parts)
+            fields = {name: str(v).strip() for name, v in document.items() if isinstance(v, str | int | float)}
+            if not fields.get(label):
+                raise ValueError(f"it has no .cls, and no {label!r} in a .json. --label names the key")
         except ValueError as error:
             problems.add(f"{shard}, sample {key}: {error}.")
         else:
-            yield f"{shard}/{key.removeprefix('./')}", images[0], fields
+            is_ours = "annotations" in document and "image" in fields
+            yield fields["image"] if is_ours else f"{shard}/{key}", images[0], fields
 
 
-def _fields(parts: dict[str, Span], label: str) -> Sample:
+def _by_key(files: dict[str, Span]) -> dict[str, dict[str, Span]]:
+    """A key runs to a name's first dot, as in the stock library. Where that would merge samples, to its last."""
+    families: dict[str, list[tuple[str, str, Span]]] = {}
+    for name, span in files.items():
+        path = PurePosixPath(name)
+        entry = str(path.with_suffix("")), path.suffix[1:].lower(), span
+        families.setdefault(str(path.parent / path.name.partition(".")[0]), []).append(entry)
+    samples: dict[str, dict[str, Span]] = {}
+    for family, entries in families.items():
+        kinds = [
+            "image" if s in IMAGE_SUFFIXES else s for _, s, _ in entries if s in (*IMAGE_SUFFIXES, *LABEL_SUFFIXES)
+        ]
+        keys, labelled = ({key for key, s, _ in entries if s in among} for among in (IMAGE_SUFFIXES, LABEL_SUFFIXES))
+        is_one_sample = len(set(kinds)) == len(kinds)
+        for key, suffix, span in entries:
+            if is_one_sample:
+                samples.setdefault(family, {})[suffix] = span
+            elif key.rpartition(".")[0] not in keys or (key in keys and key in labelled):
+                samples.setdefault(key, {})[suffix] = span  # and KEY.mask.png is only an extra
+    return samples
+
+
+def _document(parts: dict[str, Span]) -> dict[str, object]:
     document = json.loads(parts["json"].read()) if "json" in parts else {}
-    document = document if isinstance(document, dict) else {"label": document}
-    if "cls" in parts:
-        document["cls"] = parts["cls"].read().decode()
-        document["label"] = document["cls"]
-    fields = {key: str(value).strip() for key, value in document.items() if isinstance(value, str | int | float)}
-    if not fields.get(label):
-        raise ValueError(f"it has no .cls, and no {label!r} in a .json. --label names the key")
-    return fields
+    from_cls = dict.fromkeys(("label", "cls"), parts["cls"].read().decode()) if "cls" in parts else {}
+    return {**from_cls, **(document if isinstance(document, dict) else {"label": document})}
 
 
 def _class_names(classes: str | None) -> tuple[str, ...]:

@@ -130,7 +130,7 @@ def pack_imagenet(
 
 @pack.command("imagenet-pi")
 def pack_imagenet_pi(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The release's folder, with labels/ and confidences/.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="The release's low_noise or high_noise folder.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="What `cbm pack imagenet` made.")],
     out: Out,
     as_json: Json = False,
