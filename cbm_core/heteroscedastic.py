@@ -1,14 +1,13 @@
 """The heteroscedastic head (Collier et al. 2021): a softmax averaged over Gaussian noise that depends on the image."""
 
 import math
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from cbm_core.methods import MethodConfig
 from cbm_core.schema import Label
@@ -46,19 +45,50 @@ class HeteroscedasticHead(nn.Module):
         noise = torch.randn_like(self.test_noise) if self.training else self.test_noise
         factors, own = noise.split([self.config.factors, self.classes])
         if self.shared is not None:
-            factors = self.shared.weight @ factors
+            factors = (self.shared.weight @ factors)[None]
         outputs = self.mean(features), self.loadings(features), F.softplus(self.scale(features)) + LEAST_SCALE
+        mean, loadings, scale = (output / self.config.temperature for output in outputs)
+        loadings = loadings.unflatten(1, (self.classes, loadings.shape[1] // self.classes))
         rows = max(1, NUMBERS_AT_ONCE[features.device.type] // own.numel())
-        parts = list(zip(*((output / self.config.temperature).split(rows) for output in outputs), strict=True))
-        average: Callable[..., Tensor] = self._average
-        if len(parts) > 1 and torch.is_grad_enabled():  # the backward pass works each part out again
-            average = partial(checkpoint, average, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([average(*part, factors, own) for part in parts])
+        average = _average if len(features) <= rows else partial(_InParts.apply, rows)
+        log_p: Tensor = average(own, factors, mean, loadings, scale)
+        return log_p
 
-    def _average(self, mean: Tensor, loadings: Tensor, scale: Tensor, factors: Tensor, own: Tensor) -> Tensor:
-        utilities = torch.addcmul(mean[..., None], scale[..., None], own)  # (rows, classes, samples)
-        if self.shared is None:
-            utilities = utilities + loadings.unflatten(1, (self.classes, len(factors))) @ factors
-        else:
-            utilities = torch.addcmul(utilities, loadings[..., None], factors)
-        return utilities.log_softmax(1).logsumexp(2) - math.log(own.shape[1])
+
+def _average(own: Tensor, factors: Tensor, mean: Tensor, loadings: Tensor, scale: Tensor) -> Tensor:
+    utilities = torch.addcmul(mean[..., None], scale[..., None], own)  # (rows, classes, samples)
+    is_shared = factors.ndim == 3
+    utilities = torch.addcmul(utilities, loadings, factors) if is_shared else utilities + loadings @ factors
+    return utilities.log_softmax(1).logsumexp(2) - math.log(own.shape[1])
+
+
+class _InParts(torch.autograd.Function):
+    """A few rows at a time, each worked out again for its gradient.
+
+    Nothing that a part allocates outlives it. Under `torch.utils.checkpoint`, small leftovers split the freed blocks
+    of the CPU's heap, and the process grew by the whole gigabyte after all.
+    """
+
+    @staticmethod
+    def forward(context: Any, rows: int, own: Tensor, factors: Tensor, *per_row: Tensor) -> Tensor:
+        context.rows = rows
+        context.save_for_backward(own, factors, *per_row)
+        log_p = torch.empty_like(per_row[0])
+        for out, *part in zip(*(tensor.split(rows) for tensor in (log_p, *per_row)), strict=True):
+            out.copy_(_average(own, factors, *part))
+        return log_p
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        own, factors, *per_row = context.saved_tensors
+        factors = factors.detach().requires_grad_(context.needs_input_grad[2])
+        factors.grad = torch.zeros_like(factors) if factors.requires_grad else None
+        totals = [torch.zeros_like(tensor) for tensor in per_row]
+        for start in range(0, len(gradients[0]), context.rows):
+            rows = slice(start, start + context.rows)
+            part = [tensor[rows].detach().requires_grad_() for tensor in per_row]
+            for leaf, total in zip(part, totals, strict=True):
+                leaf.grad = total[rows]
+            with torch.enable_grad():
+                _average(own, factors, *part).backward(gradients[0][rows])
+        return None, None, factors.grad, *totals

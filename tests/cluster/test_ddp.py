@@ -67,7 +67,8 @@ def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):
 
 @pytest.mark.parametrize("name", ["het-tram", "senn"])
 def test_three_ranks_resume_bit_for_bit(data, tmp_path, name):
-    config = toy.config(name, {"image_size": 32, "select": "last"})
+    in_parts = {"method.samples": 200_000} if name == "het-tram" else {}
+    config = toy.config(name, {"image_size": 32, "select": "last", **in_parts})
     on_ranks(3, job(config, data, tmp_path / "whole"))
     assert all(isinstance(end, Crash) for end in on_ranks(3, job(config, data, tmp_path / "run"), CrashAt(name, 7)))
     on_ranks(3, job(config, data, tmp_path / "run"))

@@ -17,6 +17,7 @@ from cbm_distributed.run_folder import RunFolder
 
 SETTINGS = {**toy.SETTINGS, "backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02}
 ON_CPUS = {"cpus_per_worker": 1, "gpus_per_worker": 0}
+BEFORE_RAY = signal.getsignal(signal.SIGINT)  # a shell ignores it in background jobs
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_evaluation_on_three_workers(trained):
 
 
 def test_ray_train_leaves_no_signal_handler_behind(trained):
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is BEFORE_RAY
 
 
 def test_more_cpus_than_the_cluster_has_is_an_error_not_a_wait(trained):

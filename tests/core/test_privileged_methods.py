@@ -212,10 +212,11 @@ def test_the_heteroscedastic_head_is_seeded_at_test_and_not_in_training():
     torch.testing.assert_close(head.eval()(features)[2:3], head(features[2:3]))
 
 
-def test_working_in_parts_changes_no_gradient(monkeypatch):
+@pytest.mark.parametrize("shared", [False, True])
+def test_working_in_parts_changes_no_gradient(monkeypatch, shared):
     def gradients():
-        head = noisy_head()
-        head(torch.randn(7, 6))[:, 0].sum().backward()
+        head = noisy_head(shared_factors=shared)
+        (head(torch.randn(7, 6)) * torch.randn(7, 5)).sum().backward()
         return [parameter.grad for parameter in head.parameters()]
 
     whole = gradients()
