@@ -58,3 +58,8 @@ class Worker:
     ranks: Ranks
     threads: int
     emit: Emit = ignore
+
+    @property
+    def decoders(self) -> int:
+        """With a decoder on every core, the thread that launches a GPU's kernels waits, and so does the GPU."""
+        return max(1, self.threads * 3 // 4) if self.ranks.device.type == "cuda" else self.threads

@@ -53,7 +53,7 @@ def stored_features(
             dataset.samples(split),
             image_size=config.image_size,
             crop_fraction=config.crop_fraction,
-            threads=worker.threads,
+            threads=worker.decoders,
             pin_memory=ranks.device.type == "cuda",
         )
         batches = loader.read(

@@ -27,7 +27,7 @@ def open_loader(samples: Samples, config: RunConfig, worker: Worker, training: b
         image_size=config.image_size,
         augment=config.augment if training else "none",
         seed=config.seed,
-        threads=worker.threads,
+        threads=worker.decoders,
         shuffle=training,
         drop_last=training and config.drop_last,
         crop_fraction=config.crop_fraction,

@@ -12,6 +12,7 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import Diverged, UserError
+from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
 
@@ -93,3 +94,8 @@ def test_gpus_are_never_guessed_for_a_cluster_nor_awaited_on_one_machine(monkeyp
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     with pytest.raises(UserError, match="state --gpus-per-worker"):
         resolve_resources(2, None, None)
+
+
+def test_a_gpu_worker_keeps_cores_free_of_decoders():
+    gpu = Ranks(device=torch.device("cuda"))
+    assert [Worker(gpu, 16).decoders, Worker(gpu, 1).decoders, Worker(Ranks(), 16).decoders] == [12, 1, 16]
