@@ -1,7 +1,7 @@
 """The failures that the command line reports without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class CbmError(Exception):
@@ -22,6 +22,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]!r}?"
     return f"Choose from {some(by_lower.values(), 20)}."
+
+
+def check_choice(flag: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UserError(f"Unknown {flag} {value!r}. {suggest(value, choices)}")
 
 
 def some(names: Iterable[str], limit: int = 8) -> str:

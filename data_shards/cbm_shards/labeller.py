@@ -71,7 +71,7 @@ class Labeller:
         finally:
             torch.set_num_threads(threads)
 
-        tables = [pd.DataFrame()]
+        tables = []
         for name, parts in outputs.items():
             log_p, at = torch.cat(parts).cpu().numpy(), positions[name]
             if len(wrong := at[np.isnan(log_p).any(1)]):
@@ -79,7 +79,7 @@ class Labeller:
             labels = self.draws.labels(log_p, keys[at], name)
             columns = {"sample": task.part.start + at, "annotator": name, "label": labels, "top1": log_p.argmax(1)}
             tables.append(pd.DataFrame({**columns, "probability": np.exp(log_p[np.arange(len(at)), labels])}))
-        return task, pd.concat(tables[1:] or tables, ignore_index=True)
+        return task, pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     def _jobs(self, team: Sequence[str], samples: Indices) -> Iterator[tuple[dict[str, Tensor], list[partial[None]]]]:
         """Each model's batch, still to be filled in, and a task for each image."""

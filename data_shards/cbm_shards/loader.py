@@ -10,7 +10,7 @@ import torch
 
 from cbm_core.batch import Batch
 from cbm_core.config import Augment, default_crop_fraction
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, check_choice
 from cbm_core.files import PathLike
 from cbm_shards.augment import plan_views
 from cbm_shards.dataset import Dataset
@@ -49,8 +49,7 @@ class Loader:
         world_size: int = 1,
         pin_memory: bool = False,
     ) -> None:
-        if augment not in get_args(Augment):
-            raise UserError(f"Unknown augment {augment!r}. {suggest(augment, get_args(Augment))}")
+        check_choice("augment", augment, get_args(Augment))
         self._threads = usable_cores() if threads is None else threads
         crop_fraction = default_crop_fraction(augment) if crop_fraction is None else crop_fraction
         sizes = {"batch_size": batch_size, "image_size": image_size, "threads": self._threads, "streams": streams}

@@ -4,6 +4,7 @@ import codecs
 import csv
 import fnmatch
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError, suggest
+from cbm_shards.problems import Problems
 
 DELIMITERS = ",;\t|"
 
@@ -34,6 +36,11 @@ class TextTable:
         if count == 0:
             return f"there is no column {header!r}. {suggest(header, filter(None, self.headers))}"
         return f"{count} columns are named {header!r}. Rename all but one." if count > 1 else None
+
+    def require(self, headers: Iterable[str], problems: Problems) -> None:
+        for fault in filter(None, map(self.fault, headers)):
+            problems.add(fault)
+        problems.raise_if_any()
 
     def column(self, header: str) -> pd.Series:
         return self.cells[self.headers.index(header)].rename(header)

@@ -32,11 +32,11 @@ def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> str | None:
     method = create_method(config, dataset.schema)
     selection_metric(config, dataset.schema, method.predictor)
     used = used_columns(dataset.schema, config)
-    if method.needs_privileged:
+    if method.needs_privileged and config.privileged.control == "none":
         for check in check_privileged(train.annotations, dataset.schema):
-            if check["warning"] and check["column"] in used and config.privileged.control == "none":
+            if check["warning"] and check["column"] in used:
                 emit(Notice(check["warning"], warning=True))
-    elif config.privileged != PrivilegedConfig():
+    if not method.needs_privileged and config.privileged != PrivilegedConfig():
         emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."

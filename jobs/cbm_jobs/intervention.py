@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 
 from cbm_core.bottleneck import Correctable
 from cbm_core.concept_methods import WeightedConfig
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path
 from cbm_core.interventions import Invisible, Policy, harm
@@ -42,9 +42,8 @@ def intervene(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """The label's metrics after 0, 1, 2, ... groups of concepts are replaced by their true values."""
-    for flag, value, choices in (("policy", policy, get_args(Policy)), ("invisible", invisible, get_args(Invisible))):
-        if value not in choices:
-            raise UserError(f"Unknown --{flag} {value!r}. {suggest(value, choices)}")
+    check_choice("--policy", policy, get_args(Policy))
+    check_choice("--invisible", invisible, get_args(Invisible))
     if orders < 1:
         raise UserError(f"--orders must be at least 1, not {orders}.")
     model = load_model(run)

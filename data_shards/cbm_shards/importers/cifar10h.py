@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, check_choice
 from cbm_core.schema import PrivilegedKind
 from cbm_shards import cells
 from cbm_shards.draws import permutation
@@ -28,8 +28,7 @@ PRIVILEGED: dict[str, PrivilegedKind] = {
 
 
 def import_cifar10h(source: Path, annotators: str, options: CifarOptions) -> Source:
-    if annotators not in ANNOTATORS:
-        raise UserError(f"Unknown --annotators {annotators!r}. {suggest(annotators, ANNOTATORS)}")
+    check_choice("--annotators", annotators, ANNOTATORS)
     path = find_file(source, "cifar10h-raw.csv", "cifar10h-raw.zip")
     table, cifar = _read(path), read_cifar(options.cifar, path)
     rows, notes = _trials(table, cifar["test"], Problems(str(path))), list[str]()
@@ -63,10 +62,7 @@ def _trials(table: TextTable, images: CifarPart, problems: Problems) -> pd.DataF
     index = next((header for header in INDEX if header in table.headers), INDEX[0])
     headers = {"position": index, "label": "chosen_label", "truth": "true_label", "trial": "trial_index"}
     headers |= {"reaction_ms": "reaction_time"}
-    for header in ["annotator_id", *headers.values()]:
-        if fault := table.fault(header):
-            problems.add(fault)
-    problems.raise_if_any()
+    table.require(["annotator_id", *headers.values()], problems)
     rows = pd.DataFrame(
         {
             name: cells.parse_reals(table.column(h), cells.number, "a number", "", problems)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, check_choice
 from cbm_core.schema import PrivilegedKind
 from cbm_shards import cells
 from cbm_shards.importers.cifar_files import CifarOptions, find_file, read_cifar, relabelled
@@ -23,8 +23,7 @@ PRIVILEGED: dict[str, PrivilegedKind] = {"annotator": "categorical", "work_secon
 
 
 def import_cifar10n(source: Path, labels: str, options: CifarOptions) -> Source:
-    if labels not in LABELS:
-        raise UserError(f"Unknown --labels {labels!r}. {suggest(labels, LABELS)}")
+    check_choice("--labels", labels, LABELS)
     path = find_file(source, "CIFAR-10_human.pt")
     keys = ["clean_label", *(f"random_label{number}" for number in ROUNDS), *COMBINED.values()]
     sets, cifar = dict(zip(keys, read_arrays(path, keys), strict=True)), read_cifar(options.cifar, path)
@@ -60,10 +59,7 @@ def _workers(path: Path, images: int) -> pd.DataFrame:
     """For each task of ten images and each round: who did it, and in how long."""
     table, problems = read_table(path), Problems(str(path))
     headers = {number: (f"Worker{number}-id", f"Work-time-in-seconds-{number}") for number in ROUNDS}
-    for header in ["Image-batch", *(header for pair in headers.values() for header in pair)]:
-        if fault := table.fault(header):
-            problems.add(fault)
-    problems.raise_if_any()
+    table.require(["Image-batch", *(header for pair in headers.values() for header in pair)], problems)
     tasks = {f"{first}--{first + 9}": first // IMAGES_PER_TASK for first in range(0, images, IMAGES_PER_TASK)}
     spans = table.column("Image-batch").astype(str)
     cells.report(spans, ~spans.isin(tasks) | spans.duplicated(), "Image-batch is unknown or repeated", "", problems)

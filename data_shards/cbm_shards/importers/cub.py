@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, check_choice, some
 from cbm_shards.importers import cub_files
 from cbm_shards.importers.cub_files import NOT_VISIBLE, UNANSWERED, find, read_pairs
 from cbm_shards.manifest import SPLITS
@@ -38,8 +38,7 @@ class CubOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.concepts not in get_args(Concepts):
-            raise UserError(f"Unknown --concepts {self.concepts!r}. {suggest(self.concepts, get_args(Concepts))}")
+        check_choice("--concepts", self.concepts, get_args(Concepts))
         if self.class_concepts and self.concepts != "published":
             raise UserError(f"--class-concepts gives the concepts. Drop --concepts {self.concepts}.")
         if self.val_ids and self.val_fraction is not None:
