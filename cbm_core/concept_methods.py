@@ -62,7 +62,7 @@ class TwoStage(Method[TwoStageConfig]):
 
     Config = TwoStageConfig
     needs_concepts = True
-    takes_auxiliary_tower = True
+    takes_auxiliary_tower = freezes_parent = True
     connection: ClassVar[Connection]
     predictor: Bottleneck
 
@@ -70,7 +70,6 @@ class TwoStage(Method[TwoStageConfig]):
         super().__init__(config, schema, encoder)
         self.label = schema.label
         self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden)
-        encoder.freeze()
         self.predictor.concept_head.requires_grad_(False)
 
     @classmethod

@@ -11,6 +11,8 @@ from cbm_core.config import RunConfig, flatten
 from cbm_core.errors import UserError, suggest
 from cbm_core.methods import method_names
 
+SECTIONS = ("method", "backbone", "optimizer", "schedule", "subset", "privileged")
+
 
 class _UniqueKeyLoader(yaml.SafeLoader):
     """PyYAML lets the last of two equal keys win, which would drop a setting silently."""

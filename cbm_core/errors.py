@@ -16,6 +16,10 @@ class Diverged(CbmError):
     """Training produced a value that is not finite."""
 
 
+class Stopped(CbmError):
+    """A sweep gave up on a trial that was doing worse than the others."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or else lists a few."""
     by_lower = {choice.lower(): choice for choice in choices}

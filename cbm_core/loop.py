@@ -1,6 +1,7 @@
 """The training loop. It knows no method's name, and nothing of Ray or MLflow."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from cbm_core.errors import Diverged, UserError
 from cbm_core.events import Emit, Notice, Point, Progress
 from cbm_core.meter import Meter
 from cbm_core.method import Method
-from cbm_core.metrics import HIGHER_IS_BETTER, Metrics, evaluate, selection_metric
+from cbm_core.metrics import Metrics, cost, evaluate, selection_metric
 from cbm_core.optimization import learning_rate
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
@@ -45,12 +46,14 @@ class Loop:
         self._saved_at = time.monotonic()
         self._seconds_to_save = 0.0
 
-    def run(self, stop_after: int | None = None) -> Cursor:
+    def run(self, stop_after: int | None = None, before_epoch: Callable[[Cursor], None] | None = None) -> Cursor:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
         self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
         while not self._is_over():
             epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
+            if before_epoch and not start:
+                before_epoch(self.cursor)
             loss = self._train_epoch(epoch, start)
             self._close_epoch(epoch + 1, loss)
             self._save_if_older_than(self._seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
@@ -117,7 +120,7 @@ class Loop:
     def _keep_if_best(self, epoch: int, metric: str, metrics: Metrics) -> None:
         if metric not in metrics:
             raise UserError(f"select={metric}, but the validation split has no known value of those concepts.")
-        score = metrics[metric] if metric in HIGHER_IS_BETTER else -metrics[metric]
+        score = -cost(metric, metrics[metric])
         if self.cursor.best_score is None or score > self.cursor.best_score:
             self.cursor.best_score, self.cursor.improved_epoch = score, epoch
         if score == self.cursor.best_score:  # of equals, the one that trained longest

@@ -68,6 +68,8 @@ class Method(nn.Module, Generic[ConfigT]):
     needs_classes: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
     acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
+    freezes_parent: ClassVar[bool] = False  # it takes its one parent's encoder, and leaves it as it is
+    trains: ClassVar[bool] = True
 
     predictor: Predictor
 
@@ -84,6 +86,8 @@ class Method(nn.Module, Generic[ConfigT]):
         if encoder.auxiliary_width and not self.takes_auxiliary_tower:
             raise UserError(f"{config.name} does not train an auxiliary tower. Set backbone.auxiliary_weight=0.")
         self.config = config
+        if self.freezes_parent:
+            encoder.freeze()
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:

@@ -79,13 +79,24 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> float:
     return bins.bincount(confidence.double() - correct.double()).abs().sum().item() / len(correct)
 
 
-def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:
-    """The validation metric that chooses the epoch to keep, or None for the last epoch."""
+def cost(metric: str, value: float) -> float:
+    """Lower is better."""
+    return -value if metric in HIGHER_IS_BETTER else value
+
+
+def offered_metrics(schema: Schema, predictor: Predictor) -> list[str]:
+    """Those that can choose between models, with the usual choice first."""
     offered = []
     if predictor.predicts_label:
         offered += ["rmse", "mae"] if schema.label.is_real else ["accuracy", "nll"]
     if predictor.predicts_concepts:
         offered += sorted({"concept_rmse" if c.kind == "real" else "concept_error" for c in schema.concepts})
+    return offered
+
+
+def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:
+    """The validation metric that chooses the epoch to keep, or None for the last epoch."""
+    offered = offered_metrics(schema, predictor)
     if config.select == "last":
         if config.patience:
             raise UserError("patience needs a metric to watch, and select=last has none.")

@@ -63,13 +63,13 @@ class FromTower(Method[TowerT]):
     """Trains nothing: it takes the tower stage as it is, and chooses what stands in for a at test time."""
 
     Config: ClassVar[type[MethodConfig]] = TowerConfig
-    needs_privileged = True
+    needs_privileged = freezes_parent = True
+    trains = False
     predictor: AveragedTower
 
     def __init__(self, config: TowerT, schema: Schema, encoder: Encoder, vectors: int = 1) -> None:
         super().__init__(config, schema, encoder)
         self.predictor = AveragedTower(encoder, schema, config, vectors)
-        encoder.freeze()
         self.requires_grad_(False)
 
     @classmethod
@@ -83,11 +83,12 @@ class FromTower(Method[TowerT]):
 class TwoStep(Method[HeadT]):
     """Freezes the features of its one parent, and fits a new linear head on them."""
 
+    freezes_parent = True
+
     def __init__(self, config: HeadT, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.label = schema.label
         self.predictor = DirectPredictor(encoder, schema.label)
-        encoder.freeze()
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:

@@ -65,6 +65,8 @@ def load_model(run: PathLike) -> SavedModel:
     """Open a finished run's model on the CPU, in evaluation mode, with no download."""
     folder = local_path(run)
     if not (folder / "model.json").is_file():
+        if (folder / "sweep.json").is_file():
+            raise UserError(f"{run} is a sweep. Name one of the runs in its trials/ folder.")
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")

@@ -34,6 +34,10 @@ class Stage:
         """Work in progress: it outlives a crash, and goes when the stage is finished."""
         return self.folder / "unfinished"
 
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / "stage.json").exists()
+
     def ensure(self, build: Callable[[], dict[str, Any]], ranks: Ranks, emit: Emit) -> dict[str, Any]:
         """Return what `build` returned on the leader, calling it on all ranks unless that was done before."""
         record = self.folder / "stage.json"
@@ -44,7 +48,7 @@ class Stage:
                 emit(Notice(f"Waiting for another process that is building {self.folder}."))
                 while not ranks.from_leader(ranks.leads and _acquires(lock, seconds=10)):
                     pass
-            if ranks.from_leader(record.exists()):
+            if ranks.from_leader(self.is_finished):
                 emit(Notice(f"Reusing the finished stage {self.folder.name}."))
             else:
                 result = build()

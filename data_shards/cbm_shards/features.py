@@ -1,6 +1,7 @@
 """The stage that passes each image through a frozen backbone once."""
 
 import math
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,63 +24,75 @@ VERSION = 1
 # Both are fixed, so that the features are the same whatever the run's batch size and workers.
 BATCH_SIZE = 32
 BATCHES_PER_PART = 8
+PART_SIZE = BATCH_SIZE * BATCHES_PER_PART
 
 
-def stored_features(
-    encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Path, worker: Worker
-) -> Features:
-    """The backbone's output for every image of the split, mapped from disk."""
-    ranks, emit = worker.ranks, worker.emit
-    inputs = {
-        "version": VERSION,
-        "images": dataset.split(split).images_fingerprint,
-        "backbone": config.backbone.name,
-        "weights": tensors_checksum(encoder.network.state_dict()),
-        "pixels": [encoder.pixel_mean.tolist(), encoder.pixel_std.tolist()],
-        "image_size": config.image_size,
-        "crop_fraction": config.crop_fraction,
-        "bf16": encoder.bf16,
-    }
-    stage = Stage(store, f"features-{split}", inputs)
-    count = dataset.split(split).images
-    part_size = BATCH_SIZE * BATCHES_PER_PART
-    parts = {start: stage.scratch / f"{start:09d}.npy" for start in range(0, count, part_size)}
+class FeatureStage:
+    """One split's features. They are written in parts, so that work can be shared out, and outlives a crash."""
+
+    def __init__(
+        self, encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Path, worker: Worker
+    ) -> None:
+        self.encoder, self.config, self.dataset, self.split, self.worker = encoder, config, dataset, split, worker
+        inputs = {
+            "version": VERSION,
+            "images": dataset.split(split).images_fingerprint,
+            "backbone": config.backbone.name,
+            "weights": tensors_checksum(encoder.network.state_dict()),
+            "pixels": [encoder.pixel_mean.tolist(), encoder.pixel_std.tolist()],
+            "image_size": config.image_size,
+            "crop_fraction": config.crop_fraction,
+            "bf16": encoder.bf16,
+        }
+        self.stage = Stage(store, f"features-{split}", inputs)
+        self.count = dataset.split(split).images
+        self.parts = {start: self.stage.scratch / f"{start:09d}.npy" for start in range(0, self.count, PART_SIZE)}
+
+    def features(self) -> Features:
+        """The backbone's output for every image of the split, mapped from disk."""
+        path, ranks = self.stage.folder / "features.npy", self.worker.ranks
+
+        def build() -> dict[str, Any]:
+            self.compute(list(self.parts))
+            if ranks.leads:
+                _join(self.parts, path, (self.count, self.encoder.backbone_width))
+            return {"images": self.count}
+
+        self.stage.ensure(build, ranks, self.worker.emit)
+        features: Features = np.load(path, mmap_mode="r")
+        return features
 
     @torch.no_grad()
-    def build() -> dict[str, Any]:
-        left = ranks.from_leader([start for start, path in parts.items() if not path.exists()])
+    def compute(self, starts: Sequence[int]) -> None:
+        """Write those of these parts that are still needed."""
+        ranks, task = self.worker.ranks, f"{self.split} features"
+        missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].exists()]
+        left = ranks.from_leader(missing)
         own = left[ranks.rank :: ranks.size]
         loader = ChosenSamples(
-            dataset.samples(split),
-            image_size=config.image_size,
-            crop_fraction=config.crop_fraction,
-            threads=worker.decoders,
+            self.dataset.samples(self.split),
+            image_size=self.config.image_size,
+            crop_fraction=self.config.crop_fraction,
+            threads=self.worker.decoders,
             pin_memory=ranks.device.type == "cuda",
         )
         batches = loader.read(
-            np.arange(first, min(first + BATCH_SIZE, count))
+            np.arange(first, min(first + BATCH_SIZE, self.count))
             for start in own
-            for first in range(start, min(start + part_size, count), BATCH_SIZE)
+            for first in range(start, min(start + PART_SIZE, self.count), BATCH_SIZE)
         )
-        encoder.eval()
-        done = (len(parts) - len(left)) * part_size
+        self.encoder.eval()
+        done, total = (len(starts) - len(left)) * PART_SIZE, sum(min(PART_SIZE, self.count - s) for s in starts)
         for start in own:
             outputs = []
             for batch in islice(batches, BATCHES_PER_PART):
-                outputs.append(encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
+                outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
                 done += len(batch) * ranks.size
-                emit(Progress(f"{split} features", min(done, count - 1), count))
-            with atomic(parts[start]) as scratch, scratch.open("wb") as file:
+                self.worker.emit(Progress(task, min(done, total - 1), total))
+            with atomic(self.parts[start]) as scratch, scratch.open("wb") as file:
                 np.save(file, torch.cat(outputs).cpu().numpy())
         ranks.barrier()
-        if ranks.leads:
-            _join(parts, stage.folder / "features.npy", (count, encoder.backbone_width))
-        emit(Progress(f"{split} features", count, count))
-        return {"images": count}
-
-    stage.ensure(build, ranks, emit)
-    features: Features = np.load(stage.folder / "features.npy", mmap_mode="r")
-    return features
+        self.worker.emit(Progress(task, total, total))
 
 
 def _join(parts: dict[int, Path], path: Path, shape: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ from cbm_core.encoder import Encoder, unit_range
 from cbm_core.ranks import Worker
 from cbm_shards.controls import controlled
 from cbm_shards.dataset import Dataset
-from cbm_shards.features import stored_features
+from cbm_shards.features import FeatureStage
 from cbm_shards.loader import Loader
 from cbm_shards.samples import Features, Samples
 
@@ -48,13 +48,14 @@ class Feed:
         self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
         self._features: dict[str, Features] = {}
 
+    def feature_stage(self, split: str) -> FeatureStage:
+        return FeatureStage(self.encoder, self.config, self.dataset, split, self.store, self.worker)
+
     def samples(self, split: str, as_features: bool) -> Samples:
         samples = self.dataset.samples(split)
         if as_features:
             if split not in self._features:
-                self._features[split] = stored_features(
-                    self.encoder, self.config, self.dataset, split, self.store, self.worker
-                )
+                self._features[split] = self.feature_stage(split).features()
             samples = replace(samples, features=self._features[split])
         return chosen_samples(samples, split, self.config)
 

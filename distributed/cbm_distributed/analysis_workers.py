@@ -21,7 +21,7 @@ from cbm_core.saved_model import SavedModel
 from cbm_core.schema import Schema
 from cbm_distributed.worker import opened_model
 from cbm_shards.dataset import Dataset
-from cbm_shards.features import stored_features
+from cbm_shards.features import FeatureStage
 from cbm_shards.feed import open_loader
 
 
@@ -59,9 +59,8 @@ def intervene_run(
 
 def _cases(model: SavedModel, dataset: Dataset, split: str, store: Path, invisible: Invisible, worker: Worker) -> Cases:
     encoder = model.predictor.encoder
-    samples = replace(
-        dataset.samples(split), features=stored_features(encoder, model.config, dataset, split, store, worker)
-    )
+    features = FeatureStage(encoder, model.config, dataset, split, store, worker).features()
+    samples = replace(dataset.samples(split), features=features)
     rows = collect(
         lambda batch: {"features": batch.per_row(encoder(batch.image)), "label": batch.label, "truth": batch.concepts},
         open_loader(samples, model.config, worker),
@@ -77,7 +76,7 @@ def _counted(orders: Iterator[Tensor], options: InterventionOptions, worker: Wor
         worker.emit(Progress("random orders", done, options.orders))
 
 
-def probe_run(run: Path, data: Path, worker: Worker) -> list[dict[str, Any]]:
+def probe_run(run: Path, data: Path, only: str | None, worker: Worker) -> list[dict[str, Any]]:
     dataset = Dataset(data)
     with opened_model(run, worker) as model:
         splits = {
@@ -90,7 +89,7 @@ def probe_run(run: Path, data: Path, worker: Worker) -> list[dict[str, Any]]:
             )
             for split in dataset.manifest.splits
         }
-        layers = [name for name in splits["train"] if name != TRUTH]
+        layers = [name for name in splits["train"] if name != TRUTH and only in (None, name)]
         own = layers[worker.ranks.rank :: worker.ranks.size]
         scores = {}
         for done, layer in enumerate(own, start=1):

@@ -11,34 +11,33 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from cbm_core.events import Point
+from cbm_distributed.mlflow_views import VIEW_TAG, runs_view, sweep_view
 from cbm_distributed.run_folder import RunFolder, RunRecord
-from cbm_distributed.tracking import SAVED_VIEW, sqlite_path
+from cbm_distributed.tracking import sqlite_path
 
 RUN_TAG = "cbm.run_id"
+PARENT_TAG = "mlflow.parentRunId"
 ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
-COLUMNS = [
-    "params.`method.name`",
-    "params.`backbone.name`",
-    *(f"metrics.`{split}/{name}`" for split in ("val", "test") for name in ("accuracy", "rmse")),
-    *(f"metrics.`test/{name}`" for name in ("nll", "concept_error", "concept_rmse")),
-]
-EXPERIMENT_TAGS = {
-    "mlflow.experimentKind": "custom_model_development",
-    f"mlflow.sharedViewState.{SAVED_VIEW}": json.dumps({"selectedColumns": COLUMNS}),
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: runs_view()}
+MLFLOW_STATUS = {
+    "RUNNING": "KILLED",  # a driver that is gone and still says RUNNING had no chance to say otherwise
+    "STOPPED": "KILLED",  # MLflow has no other word for it, so a tag says why
 }
+LONGEST_TAG = 5000
 
 
 class Mirror:
-    def __init__(self, folder: RunFolder, uri: str) -> None:
-        self.folder, self.uri = folder, uri
+    def __init__(self, folder: RunFolder, uri: str, parent: str | None = None) -> None:
+        self.folder, self.uri, self.parent = folder, uri, parent
         self._opened: tuple[MlflowClient, str] | None = None
         self._delivered: dict[str, set[int]] = defaultdict(set)
         self._offset = 0
 
-    def deliver(self, is_last: bool) -> None:
+    def deliver(self, is_last: bool) -> str | None:
+        """Return MLflow's id for the run."""
         record = self.folder.record()
         if record is None:
-            return
+            return None
         # Forgotten until this delivery succeeds: after an error only the server knows what arrived.
         opened, self._opened = self._opened, None
         client, run_id = opened or self._open(record)
@@ -48,6 +47,7 @@ class Mirror:
         if is_last:
             self._close(client, run_id, record)
         self._opened = client, run_id
+        return run_id
 
     def _open(self, record: RunRecord) -> tuple[MlflowClient, str]:
         database = sqlite_path(self.uri)
@@ -64,6 +64,7 @@ class Mirror:
             client.update_run(run_id, "RUNNING")
 
         tags = {"mlflow.source.name": "cbm", "run_folder": str(self.folder.path), **record.environment}
+        tags |= {key: value for key, value in {"recipe": record.recipe, PARENT_TAG: self.parent}.items() if value}
         params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
         if record.data and not (run.inputs and run.inputs.dataset_inputs):
@@ -71,6 +72,8 @@ class Mirror:
             dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], "local", source)
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
         client.log_artifact(run_id, str(self.folder.path / "config.yaml"))
+        if sweep := self.folder.sweep():
+            client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(run_id, sweep))
         for key in run.data.metrics:
             self._delivered[key] = {metric.step for metric in client.get_metric_history(run_id, key)}
         return client, run_id
@@ -106,15 +109,16 @@ class Mirror:
                 sizes = {Path(file.path).name: file.file_size for file in client.list_artifacts(run_id, folder)}
                 if sizes.get(name) != path.stat().st_size:  # each analysis ends here too, and a model is large
                     client.log_artifact(run_id, str(path), folder)
-        if self.folder.analyses.is_dir():
-            self._log(client, run_id, self.folder.analysis_points())
-            client.log_artifacts(run_id, str(self.folder.analyses), "analyses")
+        self._log(client, run_id, self.folder.analysis_points())
+        for path in self.folder.analyses.glob("[!.]*"):
+            client.log_artifact(run_id, str(path), "analyses")
+        if self.folder.summary.is_file():
+            client.set_tag(run_id, "mlflow.note.content", self.folder.summary.read_text("utf-8")[:LONGEST_TAG])
         if record.error:
-            client.set_tag(run_id, "error", record.error[:2000])
-        elif "error" in client.get_run(run_id).data.tags:
+            client.set_tag(run_id, "stopped" if record.status == "STOPPED" else "error", record.error[:LONGEST_TAG])
+        if record.status != "FAILED" and "error" in client.get_run(run_id).data.tags:
             client.delete_tag(run_id, "error")
-        # A driver that is gone and still says RUNNING had no chance to say otherwise.
-        client.set_terminated(run_id, "KILLED" if record.status == "RUNNING" else record.status, _ms(ended))
+        client.set_terminated(run_id, MLFLOW_STATUS.get(record.status, record.status), _ms(ended))
 
 
 def _ms(seconds: float) -> int:

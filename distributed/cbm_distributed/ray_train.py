@@ -30,7 +30,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.25
 
 
-def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
+def run_with_ray_train(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
     check_capacity(resources)
     emit(Notice("Starting the workers, which takes about half a minute."))
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
@@ -41,14 +41,13 @@ def run_with_ray_train(job: Callable[[Worker], T], resources: Resources, emit: E
     failure = None
     # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
-        each = {"CPU": resources.cpus_per_worker, "GPU": resources.gpus_per_worker}
         trainer = TorchTrainer(
             lambda: _work(job, resources, mailbox),
             torch_config=_FileRendezvous(path=f"{scratch}/ranks") if is_embedded() else TorchConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=resources.workers,
                 use_gpu=resources.gpus_per_worker > 0,
-                resources_per_worker={name: amount for name, amount in each.items() if amount},
+                resources_per_worker=resources.bundle,
             ),
             run_config=ray.train.RunConfig(name=f"cbm-{uuid.uuid4().hex[:8]}", storage_path=scratch),
         )

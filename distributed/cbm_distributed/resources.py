@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -22,10 +22,30 @@ class Resources:
     cpus_per_worker: int
     gpus_per_worker: float
 
+    @property
+    def bundle(self) -> dict[str, float]:
+        """What one worker asks of Ray."""
+        return {"CPU": self.cpus_per_worker, **({"GPU": self.gpus_per_worker} if self.gpus_per_worker else {})}
+
     def __str__(self) -> str:
         gpus = f" and {self.gpus_per_worker:g} GPU" if self.gpus_per_worker else ""
         workers = "1 worker with" if self.workers == 1 else f"{self.workers} workers, each with"
         return f"{workers} {self.cpus_per_worker} CPU{'s' * (self.cpus_per_worker > 1)}{gpus}"
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Places for a sweep's trials."""
+
+    each: Resources
+    count: int | None  # None on a cluster, for as many as it has room for
+
+    @property
+    def total(self) -> Resources:
+        return replace(self.each, workers=self.each.workers * (self.count or 1))
+
+    def __str__(self) -> str:
+        return f"{self.count or 'as many as fit'} at a time, on {self.each}"
 
 
 def is_connected() -> bool:
@@ -56,15 +76,40 @@ def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker
     return Resources(workers, cpus_per_worker or max(1, usable_cores() // workers), gpus)
 
 
-def run_on_workers(job: Callable[[Worker], T], resources: Resources, emit: Emit) -> T:
+def resolve_slots(
+    trials: int, parallel: int | None, workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None
+) -> Slots:
+    """On one machine, trials fill its GPUs or else its cores, and share the cores equally."""
+    each = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    if parallel is not None and parallel < 1:
+        raise UserError(f"--parallel must be at least 1, not {parallel}.")
+    if workers > 1 and 0 < each.gpus_per_worker < 1:
+        raise UserError("The workers of a trial cannot share a GPU. Give each a whole one, or use --workers 1.")
+    if os.environ.get("RAY_ADDRESS"):
+        return Slots(each, parallel)
+    if each.gpus_per_worker:
+        fits = torch.cuda.device_count() * int(1 / each.gpus_per_worker + 1e-6) // workers
+        if parallel and parallel > fits:
+            raise UserError(f"--parallel is {parallel}, and the GPUs have room for {fits}. Lower --gpus-per-worker.")
+    else:
+        fits = max(1, usable_cores() // (workers * (cpus_per_worker or 1)))
+    count = min(trials, parallel or fits)
+    return Slots(replace(each, cpus_per_worker=cpus_per_worker or max(1, usable_cores() // (count * workers))), count)
+
+
+def run_here(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
+    device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
+    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit))
+
+
+def run_on_workers(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
     """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
     if resources.workers == 1 and not os.environ.get("RAY_ADDRESS"):
-        device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
-        return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit))
+        return run_here(resources, job, emit)
 
     from cbm_distributed.cluster import ray_session
 
     with ray_session(resources, emit):
         from cbm_distributed.ray_train import run_with_ray_train  # Ray reads its settings when imported
 
-        return run_with_ray_train(job, resources, emit)
+        return run_with_ray_train(resources, job, emit)

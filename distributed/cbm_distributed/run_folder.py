@@ -10,7 +10,7 @@ from cbm_core.files import read_json, read_versioned, write_json, write_text
 from cbm_core.schema import Record
 
 FORMAT_VERSION = 1
-Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]  # as MLflow spells them
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED", "STOPPED"]  # the last is by a sweep, on purpose
 
 
 class RunRecord(Record):
@@ -20,12 +20,27 @@ class RunRecord(Record):
     experiment: str
     started: float
     settings: dict[str, Any]  # the config's identity, the data's fingerprint and the weights' checksum
+    recipe: str | None = None
     data: str | None = None
     stages: str | None = None  # the store, where it lies outside the run
     environment: dict[str, str]
     status: Status = "RUNNING"
     ended: float | None = None
-    error: str | None = None
+    error: str | None = None  # why it failed, or was stopped
+
+
+class TrialEntry(Record):
+    name: str  # of its folder
+    recipe: str
+    label: str  # the same for all seeds
+    chosen: bool = False
+
+
+class SweepIndex(Record):
+    format_version: int = FORMAT_VERSION
+    keys: tuple[str, ...]  # of the config, those that the sweep varies
+    metric: str  # the one to plot
+    trials: tuple[TrialEntry, ...]
 
 
 class RunFolder:
@@ -47,6 +62,21 @@ class RunFolder:
     def store(self) -> Path:
         record = self.record()
         return Path(record.stages) if record and record.stages else self.path / "stages"
+
+    def sweep(self) -> SweepIndex | None:
+        path = self.path / "sweep.json"
+        return SweepIndex.model_validate(read_versioned(path, FORMAT_VERSION)) if path.is_file() else None
+
+    def write_sweep(self, index: SweepIndex) -> None:
+        write_json(self.path / "sweep.json", index.model_dump(mode="json"))
+
+    def trial(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / "trials" / name)
+
+    @property
+    def summary(self) -> Path:
+        """The Markdown that describes the run in MLflow."""
+        return self.analyses / "summary.md"
 
     @property
     def analyses(self) -> Path:

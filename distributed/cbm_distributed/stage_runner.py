@@ -1,6 +1,8 @@
 """Trains a config's stage after the stages that it builds on, reusing any that are finished."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,15 @@ from cbm_core.loop import Loop, Splits
 from cbm_core.method import Method, Parents
 from cbm_core.methods import method_type
 from cbm_core.metrics import Metrics, evaluate
-from cbm_core.ranks import Worker
+from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import create_method, place
 from cbm_core.stages import Stage
 from cbm_core.tensor_files import load_tensors, save_tensors, tensors_checksum
 from cbm_shards.dataset import Dataset
 from cbm_shards.features import standardise
 from cbm_shards.feed import Feed
+
+Referee = Callable[[str, Ranks, Cursor], None]  # called with the stage's role before each epoch; it may raise Stopped
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
 
 
 class StageRunner:
-    def __init__(self, dataset: Dataset, store: Path, worker: Worker) -> None:
-        self.dataset, self.store, self.worker = dataset, store, worker
+    def __init__(self, dataset: Dataset, store: Path, worker: Worker, referee: Referee | None = None) -> None:
+        self.dataset, self.store, self.worker, self.referee = dataset, store, worker, referee
 
     def train(self, run: RunConfig, role: str = "") -> Trained:
         """`role` prefixes the names of the stage's curves."""
@@ -64,11 +68,12 @@ class StageRunner:
         feed = Feed(method.predictor.encoder, config, self.dataset, self.store, worker)
 
         def build() -> dict[str, Any]:
-            if (role or parents or trial) and _has_weights_to_train(method):
+            if (role or parents or trial) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
             _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
-            if _has_weights_to_train(method):
-                cursor = _fit(method, feed, stage, trial.epoch if trial else None)
+            if method.trains:
+                before_epoch = partial(self.referee, role, worker.ranks) if self.referee else None
+                cursor = _fit(method, feed, stage, trial.epoch if trial else None, before_epoch)
             else:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, feed, stage)}
@@ -80,28 +85,47 @@ class StageRunner:
             worker.emit(point)
         return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
 
+    def store_features(self, run: RunConfig, splits: Sequence[str], share: slice | None) -> None:
+        """Those of the run's frozen backbone, or else of its trained one. With `share`, only those of their parts."""
+        if run.backbone.frozen:
+            method = create_method(run, self.dataset.schema)
+            place(method, run, self.worker.ranks)
+            feed = Feed(method.predictor.encoder, run, self.dataset, self.store, self.worker)
+            _fit_pixel_statistics(method, feed)
+        else:
+            feed = self.train(run).feed
+        stages = [feed.feature_stage(split) for split in splits]
+        parts = [(stage, start) for stage in stages for start in stage.parts]
+        for stage in stages:
+            if share:
+                stage.compute([start for owner, start in parts[share] if owner is stage])
+            else:
+                stage.features()
 
-def _has_weights_to_train(method: Method[Any]) -> bool:
-    return any(parameter.requires_grad for parameter in method.parameters())
 
-
-def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
-    backbone = feed.config.backbone
-    if backbone.pixel_statistics == "data":
+def _fit_pixel_statistics(method: Method[Any], feed: Feed) -> None:
+    if feed.config.backbone.pixel_statistics == "data":
         mean, std = feed.pixel_statistics()
         for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
             encoder.pixel_mean.fill_(mean)
             encoder.pixel_std.fill_(std)
+
+
+def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
+    _fit_pixel_statistics(method, feed)
     method.prepare(feed.training_samples(as_features=False).annotations, parents)
-    if backbone.frozen:
+    if feed.config.backbone.frozen:
         features = feed.training_samples(as_features=True).features
         assert features is not None
         standardise(feed.encoder, features)
 
 
-def _fit(method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None) -> Cursor:
+def _fit(
+    method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None, before_epoch: Callable[[Cursor], None] | None
+) -> Cursor:
     splits, worker = Splits(feed.dataset.schema, feed.training(), feed.validation()), feed.worker
-    cursor = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit).run(stop_after)
+    loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit)
+    cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
     return cursor
 

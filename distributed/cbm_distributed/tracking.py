@@ -43,7 +43,7 @@ def without_password(text: str) -> str:
 
 
 @contextmanager
-def tracked(run: Path, uri: str, emit: Emit) -> Iterator[None]:
+def tracked(run: Path, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[None]:
     """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery."""
     environment = {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
     with tempfile.TemporaryFile() as log:
@@ -62,8 +62,6 @@ def tracked(run: Path, uri: str, emit: Emit) -> Iterator[None]:
             log.seek(0)
             error = log.read()[-500:].decode(errors="replace") if courier.returncode else json.loads(report[-1])
             if courier.returncode or error:
-                text = (
-                    f"MLflow at {uri} does not have all of this run: {error}\n"
-                    f"The record is safe in {run}, and the same command delivers it."
-                )
+                safe = f"The record is safe in {run}, and the" if is_kept else "The"
+                text = f"MLflow at {uri} does not have all of this run: {error}\n{safe} same command delivers it."
                 emit(Notice(without_password(text), warning=True))

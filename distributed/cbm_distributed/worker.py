@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,19 +12,24 @@ from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.files import write_json
-from cbm_core.metrics import Evaluation, Metrics, evaluate, selection_metric
+from cbm_core.metrics import Evaluation, Metrics, evaluate, offered_metrics, selection_metric
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import SavedModel, create_method, load_model, place
 from cbm_core.schema import Schema
-from cbm_distributed.stage_runner import StageRunner, pretrained_checksum
+from cbm_distributed.stage_runner import Referee, StageRunner, pretrained_checksum
 from cbm_shards.controls import used_columns
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples, open_loader
 from cbm_shards.privileged_checks import check_privileged
 
 
-def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> str | None:
-    """Find mistakes and download weights once, before any worker starts. Return the weights' checksum."""
+class Checked(NamedTuple):
+    weights: str | None  # the checksum of pretrained ones
+    metrics: list[str]  # those that can choose between models
+
+
+def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> Checked:
+    """Find mistakes and download weights once, before any worker starts."""
     dataset.verify(checksums=False)
     train = chosen_samples(dataset.samples("train"), "train", config)
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
@@ -41,14 +47,16 @@ def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> str | None:
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
         emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))
-    return pretrained_checksum(method, config)
+    return Checked(pretrained_checksum(method, config), offered_metrics(dataset.schema, method.predictor))
 
 
-def train_run(config: RunConfig, data: Path, run: Path, store: Path, worker: Worker) -> dict[str, Metrics]:
+def train_run(
+    config: RunConfig, data: Path, run: Path, store: Path, worker: Worker, referee: Referee | None = None
+) -> dict[str, Metrics]:
     """Build or reuse the run's stages, then write its model and, last, its metrics."""
     dataset = Dataset(data)
     with torch_settings(config, worker):
-        trained = StageRunner(dataset, store, worker).train(config)
+        trained = StageRunner(dataset, store, worker, referee).train(config)
         predictor = trained.method.predictor
         metrics = {"val": trained.val} if trained.val else {}
         if "test" in dataset.manifest.splits:

@@ -6,6 +6,7 @@ from cbm_core.exports import lazy_exports
 
 if TYPE_CHECKING:
     from cbm_jobs.auditing import audit
+    from cbm_jobs.comparing import compare
     from cbm_jobs.demo import run_demo
     from cbm_jobs.evaluation import evaluate
     from cbm_jobs.inspection import inspect
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
     from cbm_jobs.probing import probe
     from cbm_jobs.relabelling import relabel
     from cbm_jobs.reproduction import reproduce
+    from cbm_jobs.sweeping import sweep
     from cbm_jobs.training import train
     from cbm_jobs.ui import serve_ui
 
 __all__ = [
     "audit",
+    "compare",
     "evaluate",
     "inspect",
     "intervene",
@@ -44,12 +47,14 @@ __all__ = [
     "reproduce",
     "run_demo",
     "serve_ui",
+    "sweep",
     "train",
 ]
 __getattr__ = lazy_exports(
     __name__,
     {
         "audit": "auditing",
+        "compare": "comparing",
         "evaluate": "evaluation",
         "inspect": "inspection",
         "intervene": "intervention",
@@ -66,6 +71,7 @@ __getattr__ = lazy_exports(
         "reproduce": "reproduction",
         "run_demo": "demo",
         "serve_ui": "ui",
+        "sweep": "sweeping",
         "train": "training",
     },
 )

@@ -1,13 +1,12 @@
 """What the analyses of a finished run share: its data, and a record in its folder and in MLflow."""
 
-import csv
 import dataclasses
-import io
 import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from cbm_core.events import Emit, Notice, Point
 from cbm_core.files import PathLike, atomic, local_path, write_json, write_text
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
+from cbm_jobs.tables import as_csv
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples
 from cbm_shards.samples import Samples
@@ -37,15 +37,8 @@ class Analysis:
 
     def save(self, run: RunFolder) -> None:
         stem = run.analyses / self.name
-        text = io.StringIO()
-        writer = csv.DictWriter(
-            text, list(dict.fromkeys(key for row in self.table for key in row)), lineterminator="\n"
-        )
-        writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in self.table)
-        write_text(stem.with_suffix(".csv"), text.getvalue())
-        with atomic(stem.with_suffix(".png")) as scratch:
-            self.plot().savefig(scratch, format="png", dpi=130)
+        write_text(stem.with_suffix(".csv"), as_csv(self.table))
+        save_figure(self.plot(), stem.with_suffix(".png"))
         points = [
             Point(step, time.time(), {f"{self.name}/{k}": v for k, v in row.items() if isinstance(v, float)})
             for step, row in enumerate(self.series)
@@ -54,9 +47,9 @@ class Analysis:
         write_json(stem.with_suffix(".json"), document)
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run a name that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+def save_figure(figure: "Figure", path: Path) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=130)
 
 
 def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:

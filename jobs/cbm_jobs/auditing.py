@@ -53,7 +53,7 @@ def audit(
     schema, column = schema_for_scoring(model.schema, dataset.schema, False), _annotators(dataset.schema, annotator)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
-        opinions = run_on_workers(partial(audit_run, local_path(run), dataset.folder, schema, split), resources, emit)
+        opinions = run_on_workers(resources, partial(audit_run, local_path(run), dataset.folder, schema, split), emit)
         rows = _judged(opinions, dataset, split, schema.label, column)
         ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
         with atomic(path) as scratch:

@@ -11,18 +11,20 @@ from typing import Any, cast, get_args
 from cbm_core.bottleneck import Correctable
 from cbm_core.concept_methods import WeightedConfig
 from cbm_core.errors import UserError, check_choice
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.files import PathLike, local_path
 from cbm_core.interventions import Invisible, Policy, harm
 from cbm_core.methods import MethodConfig
 from cbm_core.saved_model import load_model
-from cbm_core.schema import schema_for_scoring
+from cbm_core.schema import Schema, schema_for_scoring
 from cbm_distributed.analysis_workers import InterventionOptions, intervene_run
 from cbm_distributed.resources import resolve_resources, run_on_workers
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tasks import Launch
 from cbm_jobs import plots
 from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
+from cbm_shards.dataset import Dataset
 
 ORDERS = 10
 
@@ -65,21 +67,35 @@ def intervene(
     )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
-    folder = RunFolder(local_path(run))
-    with terminal(quiet) as emit, _feature_store(folder) as store:
+    with terminal(quiet) as emit:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if policy == "fixed" and split != "val":
             warn_if_trained_on(run, model.config, with_val, "val", emit)
-        job = partial(intervene_run, folder.path, dataset.folder, schema, store, options)
-        result = {"policy": policy, **run_on_workers(job, resources, emit)}
-        warning = harm(curve := result["curve"], dataset.split(split).rows)
-        result["warning"] = warning and f"{warning} {_advice(model.config.method)}"
-        name = _name(options) + suffix
-        plot = partial(plots.intervention_curve, curve, f"{folder.path.name}: {name}")
-        record(Analysis(name, result, curve, curve, plot), run, emit)
-        if result["warning"]:
-            emit(Notice(result["warning"], warning=True))
-    return result
+        folder, launch = RunFolder(local_path(run)), partial(run_on_workers, resources)
+        analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
+        record(analysis, run, emit)
+        if warning := analysis.result["warning"]:
+            emit(Notice(warning, warning=True))
+    return dict(analysis.result)
+
+
+def intervention_analysis(
+    run: RunFolder,
+    method: MethodConfig,
+    dataset: Dataset,
+    schema: Schema,
+    options: InterventionOptions,
+    launch: Launch,
+    emit: Emit,
+    suffix: str = "",
+) -> Analysis:
+    with _feature_store(run) as store:
+        job = partial(intervene_run, run.path, dataset.folder, schema, store, options)
+        result = {"policy": options.policy, **launch(job, emit)}
+    warning = harm(curve := result["curve"], dataset.split(options.split).rows)
+    result["warning"] = warning and f"{warning} {_advice(method)}"
+    name = intervention_name(options) + suffix
+    return Analysis(name, result, curve, curve, partial(plots.intervention_curve, curve, f"{run.path.name}: {name}"))
 
 
 @contextmanager
@@ -105,7 +121,7 @@ def _advice(method: MethodConfig) -> str:
     )
 
 
-def _name(options: InterventionOptions) -> str:
+def intervention_name(options: InterventionOptions) -> str:
     parts = ["intervene", options.policy, options.split]
     if options.invisible != "zero":
         parts.append(f"invisible-{options.invisible}")

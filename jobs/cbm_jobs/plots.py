@@ -13,7 +13,7 @@ Rows = Sequence[Mapping[str, Any]]
 MOST_BARS = 40
 
 
-def _panels(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
+def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
     figure = Figure((width, height), layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = list(figure.subplots(1, count, squeeze=False)[0])
@@ -25,7 +25,7 @@ def _panels(count: int, width: float, height: float, title: str) -> tuple[Figure
 
 
 def intervention_curve(curve: Rows, title: str) -> Figure:
-    figure, (axes,) = _panels(1, 6.5, 4, title)
+    figure, (axes,) = panels_of(1, 6.5, 4, title)
     metric = "rmse" if "rmse" in curve[0] else "accuracy"
     values = [point[metric] for point in curve]
     axes.errorbar(range(len(curve)), values, [point.get(f"{metric}_std", 0) for point in curve], marker="o", ms=4)
@@ -41,7 +41,7 @@ def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
     title += f" ({MOST_BARS} of {len(rows)})" if len(rows) > MOST_BARS else ""
     rows = rows[:MOST_BARS]
     metrics = [metric for metric in metrics if any(metric in row for row in rows)] or metrics[:1]
-    figure, panels = _panels(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
+    figure, panels = panels_of(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
     for axes, metric in zip(panels, metrics, strict=True):
         axes.barh(range(len(rows)), [row.get(metric, 0) for row in rows])
         for position in (position for position, row in enumerate(rows) if metric not in row):
@@ -52,7 +52,7 @@ def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
 
 
 def excess_risks(rows: Rows, floor: float) -> Figure:
-    figure, (axes,) = _panels(1, 6.5, 4, "Excess squared error in the linear model")
+    figure, (axes,) = panels_of(1, 6.5, 4, "Excess squared error in the linear model")
     equal_sizes = [row for row in rows if row["n1"] == row["n2"]]
     for colour, model in enumerate(("independent", "standard")):
         own = [row for row in equal_sizes or rows if row["model"] == model]
@@ -66,7 +66,7 @@ def excess_risks(rows: Rows, floor: float) -> Figure:
 
 
 def privileged_risks(rows: Rows) -> Figure:
-    figure, panels = _panels(2, 9, 4, "Excess risk: closed forms (lines) and simulation (dots)")
+    figure, panels = panels_of(2, 9, 4, "Excess risk: closed forms (lines) and simulation (dots)")
     for position, model in enumerate(dict.fromkeys(row["model"] for row in rows)):
         axes, colour, own = panels[position // 2], f"C{position % 2}", [row for row in rows if row["model"] == model]
         strengths, closed, simulated, errors = (
@@ -80,7 +80,7 @@ def privileged_risks(rows: Rows) -> Figure:
 
 
 def toy_fits(rows: Rows, trials: Sequence[Trial]) -> Figure:
-    figure, panels = _panels(len(rows), 1 + 3 * len(rows), 3.8, "Linear fits on frozen features, in the first trial")
+    figure, panels = panels_of(len(rows), 1 + 3 * len(rows), 3.8, "Linear fits on frozen features, in the first trial")
     for axes, row, trial in zip(panels, rows, trials, strict=True):
         axes.scatter(trial.x, trial.y, s=2, color="0.8", linewidths=0)
         axes.plot(GRID, MARGINAL, "k--", label="true marginal")
@@ -92,7 +92,7 @@ def toy_fits(rows: Rows, trials: Sequence[Trial]) -> Figure:
 
 
 def histogram(values: Sequence[float], name: str, title: str) -> Figure:
-    figure, (axes,) = _panels(1, 6.5, 4, title)
+    figure, (axes,) = panels_of(1, 6.5, 4, title)
     axes.hist(values, bins=40)
     axes.set(xlabel=name, ylabel="annotations")
     return figure

@@ -1,17 +1,21 @@
 """`cbm probe`."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from cbm_core.errors import UserError
+from cbm_core.events import Emit
 from cbm_core.files import PathLike, local_path
 from cbm_core.probes import concept_cost
 from cbm_core.saved_model import load_model
 from cbm_distributed.analysis_workers import probe_run
 from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_distributed.tasks import Launch
 from cbm_jobs import plots
 from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
+from cbm_shards.dataset import Dataset
 
 
 def probe(
@@ -35,14 +39,21 @@ def probe(
     with terminal(quiet) as emit:
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
-        layers = run_on_workers(partial(probe_run, local_path(run), dataset.folder), resources, emit)
-        best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
-        result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
-        table = probe_table(result)
-        title = f"{local_path(run).name}: linear probes, on {result['split']}"
-        plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
-        record(Analysis(f"probe{suffix}", result, table, table, plot), run, emit)
-    return result
+        analysis = probe_analysis(local_path(run), dataset, f"probe{suffix}", partial(run_on_workers, resources), emit)
+        record(analysis, run, emit)
+    return dict(analysis.result)
+
+
+def probe_analysis(
+    run: Path, dataset: Dataset, name: str, launch: Launch, emit: Emit, layer: str | None = None
+) -> Analysis:
+    splits = dataset.manifest.splits
+    layers = launch(partial(probe_run, run, dataset.folder, layer), emit)
+    best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
+    result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
+    table, title = probe_table(result), f"{run.name}: linear probes, on {result['split']}"
+    plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
+    return Analysis(name, result, table, table, plot)
 
 
 def probe_table(result: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,5 +1,7 @@
-"""Tables for people, on standard output."""
+"""Tables: for people on standard output, and as CSV or Markdown."""
 
+import csv
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+Rows = Sequence[Mapping[str, Any]]
 MOST_ANNOTATORS = 30
+MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -24,8 +28,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console.print(table)
 
 
-def print_rows(rows: Sequence[Mapping[str, object]]) -> None:
-    if columns := list(dict.fromkeys(column for row in rows for column in row)):
+def print_rows(rows: Rows) -> None:
+    if columns := _columns(rows):
         print_table(columns, [list(map(row.get, columns)) for row in rows])
 
 
@@ -41,6 +45,42 @@ def print_audit(out: str, result: Mapping[str, Any]) -> None:
         print_rows(annotators[-MOST_ANNOTATORS:])
         shown = f"{MOST_ANNOTATORS} least reliable of " if len(annotators) > MOST_ANNOTATORS else ""
         print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
+
+
+def as_csv(rows: Rows) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _columns(rows), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def as_markdown(rows: Rows) -> str:
+    columns = _columns(rows)
+    lines = [columns, ["---"] * len(columns), *([_format(row.get(column)) for column in columns] for row in rows)]
+    return "".join(f"| {' | '.join(cell.translate(MARKDOWN_ESCAPES) for cell in line)} |\n" for line in lines)
+
+
+def with_spreads(rows: Rows) -> list[dict[str, Any]]:
+    """For reading: each `NAME_std` joins its `NAME`, and a name's underscores become spaces."""
+
+    def cell(row: Mapping[str, Any], column: str) -> Any:
+        value, std = row.get(column), row.get(f"{column}_std")
+        if not isinstance(value, float):
+            return value
+        return f"{value:.3f}" if std is None else f"{value:.3f} ± {std:.3f}"
+
+    columns = [column for column in _columns(rows) if not column.endswith("_std")]
+    return [{column.replace("_", " "): cell(row, column) for column in columns} for row in rows]
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a name that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
 
 
 def _format(value: object) -> str:

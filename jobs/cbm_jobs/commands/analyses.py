@@ -1,12 +1,11 @@
-"""The commands that examine a finished run, or one of the papers' claims."""
+"""The commands that examine a finished run."""
 
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import cbm_jobs
-from cbm_core.errors import UserError
 from cbm_jobs.commands.common import Cpus, Gpus, Json, OtherData, Run, Seed, SplitName, Workers, print_json
 
 app = typer.Typer()
@@ -135,30 +134,3 @@ def audit(
         gpus_per_worker=gpus_per_worker,
     )
     print_json(result) if as_json else print_audit(out, result)
-
-
-@app.command()
-def reproduce(
-    experiment: Annotated[str | None, Argument(metavar="[EXPERIMENT]", help="Leave it out for a list.")] = None,
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as trials=1000.")] = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="Where its table and plot go.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Run an experiment of the papers."""
-    from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.experiments import EXPERIMENTS
-    from cbm_jobs.tables import print_rows, print_table
-
-    if experiment is None:
-        listed = {name: entry.what for name, entry in EXPERIMENTS.items()}
-        print_json(listed) if as_json else print_table(["experiment", "what"], listed.items())
-        return
-    if out is None:
-        raise UserError("Name a folder for the results with --out.")
-    result = cbm_jobs.reproduce(experiment, out, parse_overrides(overrides or ()))
-    if as_json:
-        print_json(result)
-    else:
-        for table in (entry for entry in result.values() if isinstance(entry, list)):
-            print_rows(table)
-        print(f"\n{result['summary']}")

@@ -1,0 +1,120 @@
+"""Runs a board's tasks as Ray Tune's trials."""
+
+import logging
+import os
+import tempfile
+import time
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import tune
+from ray.tune.search import Searcher
+
+from cbm_core.errors import CbmError
+from cbm_core.events import Emit, Event, Notice, Progress
+from cbm_distributed.allocator import keep_freed_memory
+from cbm_distributed.cluster import check_capacity, own_signal_handlers
+from cbm_distributed.ray_train import run_with_ray_train
+from cbm_distributed.resources import Resources, Slots, run_here
+from cbm_distributed.tasks import Board, Ending, Task
+
+SECONDS_BETWEEN_REPORTS = 2  # each waits for the driver
+DRIVER_BYTES = 2**27
+QUIET = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # our records are the truth, and Tune's are never read
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+def run_with_ray_tune(board: Board, slots: Slots) -> None:
+    check_capacity(slots.each)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    each = slots.each
+    # The driver of a DDP group holds no CPU or GPU, so drivers can never take what their workers wait for.
+    held: dict[str, float] = {"memory": DRIVER_BYTES} if each.workers > 1 else each.bundle
+    trainable = tune.with_parameters(_trial, tasks=board.tasks, each=each)
+    with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch, patch.dict(os.environ, QUIET):
+        tuner = tune.Tuner(
+            tune.with_resources(trainable, tune.PlacementGroupFactory([held])),
+            tune_config=tune.TuneConfig(
+                search_alg=_NextTask(board),
+                num_samples=-1,
+                max_concurrent_trials=_at_once(slots, len(board.tasks)),
+                reuse_actors=True,  # a new process takes seconds to import PyTorch
+                trial_dirname_creator=lambda trial: str(trial.trial_id),
+            ),
+            run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[_Relay(board)]),
+        )
+        with own_signal_handlers():
+            tuner.fit()
+    if len(board.endings) < len(board.tasks):  # Tune takes Ctrl-C for itself, stops the trials, and returns
+        raise KeyboardInterrupt
+
+
+def _at_once(slots: Slots, tasks: int) -> int:
+    """Ray queues single workers by itself. A DDP group's driver would take memory while it waited."""
+    if slots.count or slots.each.workers == 1:
+        return slots.count or tasks
+    present = ray.cluster_resources()
+    fits = min(present.get(name, 0) // (amount * slots.each.workers) for name, amount in slots.each.bundle.items())
+    return max(1, int(fits))
+
+
+def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources) -> dict[str, Any]:
+    keep_freed_memory()
+    launch = partial(run_here if each.workers == 1 else run_with_ray_train, each)
+    return {"ending": tasks[config["task"]].attempt(launch, _reporter())}
+
+
+def _reporter() -> Emit:
+    last_report = time.monotonic()
+
+    def report(event: Event) -> None:
+        nonlocal last_report
+        is_due = isinstance(event, Progress) and time.monotonic() - last_report > SECONDS_BETWEEN_REPORTS
+        if is_due or (isinstance(event, Notice) and event.warning):
+            tune.report({"event": event})
+            last_report = time.monotonic()
+
+    return report
+
+
+class _OnTheDriver:
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self.board = board
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its settings for a restore, which we never ask for."""
+        return {}
+
+
+class _NextTask(_OnTheDriver, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if task := self.board.take():
+            return {"task": task.name}
+        return None if self.board.waiting else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Relay` hears of it too, with the cause of any error."""
+
+
+class _Relay(_OnTheDriver, tune.Callback):
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.board.watcher.started(trial.config["task"])
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        if "ending" in result:
+            self.board.end(trial.config["task"], result["ending"])
+        else:
+            self.board.watcher.heard(trial.config["task"], result["event"])
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        """An error that we did not foresee, or the death of the process. Tune starts a new one."""
+        if trial.config["task"] not in self.board.endings:
+            error = trial.get_error() or CbmError("Its process died.")
+            cause = getattr(error, "cause", None) or error
+            self.board.end(trial.config["task"], Ending("FAILED", f"{type(cause).__name__}: {cause}"))

@@ -1,0 +1,1 @@
+"""Results over seeds: as numbers, as tables and as pictures."""

@@ -1,0 +1,101 @@
+"""The comparison of groups of runs: one document, and its forms for people and for spreadsheets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cbm_core.errors import some
+from cbm_core.metrics import cost
+from cbm_core.seed_statistics import Difference, paired_difference, spread
+from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
+from cbm_jobs.tables import as_markdown, with_spreads
+
+Comparison = Mapping[str, Any]
+SHOWN = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")
+
+
+def comparison(groups: Sequence[Group], split: str, baseline: Group | None) -> dict[str, Any]:
+    rows, base = [], baseline.metrics(split) if baseline else {}
+    for group in sorted(groups, key=lambda group: group is not baseline):
+        metrics = group.metrics(split)
+        is_paired = baseline is not None and group is not baseline and group.settings[DATA] == baseline.settings[DATA]
+        pairs = {name: paired_difference(metrics[name], base[name]) for name in base if is_paired and name in metrics}
+        rows.append(
+            {
+                "name": group.label,
+                "recipe": group.recipe,
+                "chosen": group.chosen,
+                "seeds": sorted(group.runs),
+                "runs": [str(run.path) for _, run in sorted(group.runs.items())],
+                "metrics": {name: spread(values.values()) for name, values in metrics.items()},
+                "difference": {name: difference for name, difference in pairs.items() if difference},
+            }
+        )
+    notes = _notes(groups, split, baseline)
+    return {"split": split, "baseline": baseline and baseline.label, "rows": rows, "notes": notes}
+
+
+def shown_metrics(result: Comparison) -> list[str]:
+    return [name for name in SHOWN if any(name in row["metrics"] for row in result["rows"])]
+
+
+def flat_rows(result: Comparison) -> list[dict[str, Any]]:
+    """Every number in a cell of its own."""
+    rows = []
+    for row in result["rows"]:
+        cells = {"name": row["name"], "recipe": row["recipe"], "chosen": row["chosen"], "seeds": len(row["seeds"])}
+        for name, values in row["metrics"].items():
+            cells |= {name: values["mean"], f"{name}_std": values["std"]}
+        for name, values in row["difference"].items():
+            cells |= {f"{name}_difference{'' if k == 'mean' else '_' + k}": v for k, v in values.items()}
+        rows.append(cells)
+    return rows
+
+
+def readable_rows(result: Comparison) -> list[dict[str, Any]]:
+    names, rows = shown_metrics(result), []
+    for row in result["rows"]:
+        cells = {result["split"]: row["name"] + " *" * row["chosen"], "seeds": len(row["seeds"])}
+        for name in names:
+            values = row["metrics"].get(name, {})
+            cells |= {name: values.get("mean"), f"{name}_std": values.get("std")}
+        if paired := [name for name in names if name in row["difference"]][:2]:
+            cells |= {f"Δ {name}": _interval(row["difference"][name]) for name in paired}
+            cells["verdict"] = _verdict(paired[0], row["difference"][paired[0]])
+        rows.append(cells)
+    return with_spreads(rows)
+
+
+def markdown(result: Comparison) -> str:
+    return "\n".join([as_markdown(readable_rows(result)), *(f"{note}\n" for note in result["notes"])]).rstrip() + "\n"
+
+
+def _interval(difference: Difference) -> str:
+    ends = "" if difference["low"] is None else f" ({difference['low']:+.3f} to {difference['high']:+.3f})"
+    return f"{difference['mean']:+.3f}{ends}"
+
+
+def _verdict(metric: str, difference: Difference) -> str:
+    if difference["low"] is None or difference["high"] is None:
+        return "needs 2 seeds"
+    best, worst = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
+    return "better" if worst < 0 else "worse" if best > 0 else "the same" if best == worst else "unclear"
+
+
+def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[str]:
+    notes = []
+    if any(len(group.runs) > 1 for group in groups):
+        notes.append(f"Each figure is the mean ± standard deviation over seeds, on the {split} split.")
+    if any(group.chosen for group in groups):
+        notes.append("A star marks what its sweep chose on val.")
+    if len({group.settings[DATA] for group in groups}) > 1:
+        notes.append("The rows are not all on the same data. Only those on the baseline's have a difference.")
+    if baseline is None or len(groups) == 1:
+        return notes
+    notes.append(f"Δ is the difference from {baseline.label}, paired by seed, with its 95% confidence interval.")
+    if uneven := [group.label for group in groups if group.runs.keys() != baseline.runs.keys()]:
+        notes.append(f"Only the seeds that the baseline has too count towards the Δ of {some(uneven, 4)}.")
+    others = [group for group in groups if group.recipe != baseline.recipe]
+    unequal = differing_keys([baseline, *others])
+    if keys := [key for key in unequal if key.partition(".")[0] not in ("method", "privileged", "data")]:
+        notes.append(f"Beyond the method, rows differ from the baseline in {some(keys)}.")
+    return notes

@@ -1,0 +1,1 @@
+"""The papers' experiments that train on data."""

@@ -1,0 +1,1 @@
+"""What `cbm sweep` and `cbm reproduce` share: from a grid to finished trials."""

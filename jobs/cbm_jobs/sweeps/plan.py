@@ -1,0 +1,50 @@
+"""What a sweep is going to do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from cbm_distributed.resources import Resources, Slots
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.shared_stages import StagePlan
+from cbm_jobs.sweeps.results import trial_row
+from cbm_jobs.sweeps.trials import Trial
+from cbm_jobs.tables import print_rows
+
+
+def describe_plan(folder: RunFolder, trials: Sequence[Trial], slots: Slots) -> dict[str, Any]:
+    plan = StagePlan({trial.name: trial.config for trial in trials})
+    return {
+        "trials": [trial_row(folder, trial) for trial in trials],
+        "shared_stages": {name.removeprefix("stage "): plan.users[stage] for stage, name in plan.shared.items()},
+        "trainings": plan.trainings(),
+        "resources": {"parallel": slots.count, **asdict(slots.each)},
+    }
+
+
+def plan_sentence(plan: Mapping[str, Any]) -> str:
+    each = dict(plan["resources"])
+    count, trainings = each.pop("parallel"), plan["trainings"]
+    kinds = ", ".join(f"{number:,} {name}" for name, number in trainings.items())
+    return (
+        f"{_counted(len(plan['trials']), 'trial')} from {_counted(sum(trainings.values()), 'training')} ({kinds}): "
+        f"{Slots(Resources(**each), count)}."
+    )
+
+
+def print_plan(plan: Mapping[str, Any]) -> None:
+    shared: dict[str, list[str]] = {trial["name"]: [] for trial in plan["trials"]}
+    for stage, users in plan["shared_stages"].items():
+        for user in users:
+            shared[user].append(stage)
+    rows = [{"trial": t["name"], "status": t["status"], "shares": ", ".join(shared[t["name"]])} for t in plan["trials"]]
+    print_rows(rows)
+    print_rows([{"shared stage": name, "trials": len(users)} for name, users in plan["shared_stages"].items()])
+    print(f"\n{plan_sentence(plan)}")
+    for recipe, metrics in plan.get("selection", {}).items():
+        again = ", and trained again on train and val" * (recipe in plan["retrains"])
+        print(f"The best of {recipe} is chosen by val {' and then '.join(metrics)}{again}.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

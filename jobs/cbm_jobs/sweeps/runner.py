@@ -1,0 +1,123 @@
+"""Runs the unfinished ones of a sweep's trials, after the stages that they share, and keeps their records."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from cbm_core.config import RunConfig
+from cbm_core.events import Emit, Event, Notice, Progress
+from cbm_distributed.halving import Halving
+from cbm_distributed.resources import Slots
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.shared_stages import StagePlan
+from cbm_distributed.tasks import Ending, Launch, Task, run_tasks
+from cbm_distributed.worker import train_run
+from cbm_jobs import run_records
+from cbm_jobs.run_attempts import begin_attempt, is_finished, with_journal
+from cbm_jobs.sweeps.checks import Checks
+from cbm_jobs.sweeps.folder import list_trials
+from cbm_jobs.sweeps.trials import Trial
+
+SHARES_ON_A_CLUSTER = 8
+SECONDS_BETWEEN_UPDATES = 0.25
+
+
+class TrialRunner:
+    def __init__(self, sweep: RunFolder, checks: Checks, slots: Slots, emit: Emit) -> None:
+        self.sweep, self.checks, self.slots, self.emit = sweep, checks, slots, emit
+        self.failures: dict[str, str] = {}
+
+    def run(
+        self, trials: Sequence[Trial], halvings: Mapping[str, Halving] | None = None, after: Sequence[Task] = ()
+    ) -> None:
+        """Each task of `after` names the trial that it needs."""
+        list_trials(self.sweep, trials)
+        halvings = halvings or {}
+        first_seeds = {trial.label: trial.name for trial in trials if trial.name in halvings}
+        for trial in trials:  # a kill may have come between stopping a first seed and the others
+            leader = self.sweep.trial(first_seeds.get(trial.label, trial.name)).record()
+            if leader and leader.status == "STOPPED" and self.sweep.trial(trial.name).record() is None:
+                self._record_end(trial, Ending("STOPPED", leader.error))
+        self._left = {trial.name: trial for trial in trials if not self._is_over(trial)}
+        if done := len(trials) - len(self._left):
+            self.emit(Notice(f"{done:,} of {len(trials):,} are done already."))
+
+        dataset, store = self.checks.dataset, self.sweep.store()
+        plan = StagePlan({name: trial.config for name, trial in self._left.items()})
+        tasks = plan.tasks(dataset, store, self.slots.count or SHARES_ON_A_CLUSTER)
+        for name, trial in self._left.items():
+            leader_name = first_seeds.get(trial.label, name)
+            leaders = (leader_name,) if leader_name != name and leader_name in self._left else ()
+            work = partial(_train, trial.config, dataset.folder, self.sweep.trial(name), store, halvings.get(name))
+            tasks.append(Task(name, work, (*plan.needed_by(name), *leaders)))
+        tasks += [Task(task.name, task.work, tuple(n for n in task.needs if n in self._left)) for task in after]
+
+        self._total, self._done, self._shown_at = len(tasks), 0, 0.0
+        self._running: dict[str, str] = {}
+        self._furthest: dict[str, float] = {}  # a task's passes each count from zero
+        self._warned: set[Event] = set()
+        run_tasks(tasks, self.slots, self, self.emit)
+
+    def started(self, task: str) -> None:
+        self._running[task] = "starting"
+        if trial := self._left.get(task):
+            self._begin(trial)
+        self._show_progress()
+
+    def heard(self, task: str, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._running[task] = f"{event.task} {event.done / event.total:.0%}"
+            self._furthest[task] = max(self._furthest.get(task, 0), min(0.99, event.done / event.total))
+            if time.monotonic() - self._shown_at > SECONDS_BETWEEN_UPDATES:
+                self._show_progress()
+        elif isinstance(event, Notice) and event.warning and event not in self._warned:
+            self._warned.add(event)
+            self.emit(Notice(f"{task}: {event.text}", warning=True))
+
+    def ended(self, task: str, ending: Ending) -> None:
+        has_started = self._running.pop(task, None) is not None
+        self._done += 1
+        if trial := self._left.get(task):
+            self._record_end(trial, ending, has_started)
+        if ending.status == "FAILED":
+            self.failures[task] = ending.reason or ""
+        took = f" in {timedelta(seconds=round(ending.seconds))}" if ending.seconds else ""
+        outcome = ending.reason or (self._scores(trial) if trial else "")
+        line = f"[{self._done}/{self._total}] {task} {ending.status.lower()}{took}. {outcome}"
+        self.emit(Notice(line.rstrip()))
+        self._show_progress()
+
+    def _is_over(self, trial: Trial) -> bool:
+        run = self.sweep.trial(trial.name)
+        return is_finished(run) or ((record := run.record()) is not None and record.status == "STOPPED")
+
+    def _begin(self, trial: Trial) -> None:
+        parent, weights = self.sweep.record(), self.checks.of(trial.config).weights
+        experiment = parent.experiment if parent else None
+        run, dataset, store = self.sweep.trial(trial.name), self.checks.dataset, self.sweep.store()
+        begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, experiment)
+
+    def _record_end(self, trial: Trial, ending: Ending, has_started: bool = False) -> None:
+        if not has_started:
+            self._begin(trial)
+        run_records.set_status(self.sweep.trial(trial.name), ending.status, ending.reason)
+
+    def _scores(self, trial: Trial) -> str:
+        val = (self.sweep.trial(trial.name).metrics() or {}).get("val", {})
+        names = [name for name in self.checks.of(trial.config).metrics if name in val and not trial.config.retrain]
+        return "  ".join(f"val {name} {val[name]:.4f}" for name in names)
+
+    def _show_progress(self) -> None:
+        self._shown_at = time.monotonic()
+        states = list(self._running.values())
+        detail = f"{len(states)} running: {', '.join(states[:3])}" if states else ""
+        done = self._done + sum(self._furthest.get(task, 0) for task in self._running)
+        self.emit(Progress("sweep", round(100 * done), 100 * self._total, detail))
+
+
+def _train(
+    config: RunConfig, data: Path, run: RunFolder, store: Path, halving: Halving | None, launch: Launch, emit: Emit
+) -> None:
+    launch(partial(train_run, config, data, run.path, store, referee=halving), with_journal(run, emit))
