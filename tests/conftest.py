@@ -57,3 +57,10 @@ def real_data():
     if not folder:
         pytest.skip("set CBM_TEST_DATA to the folder that holds birds/, cifar10/ and imagenet/")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def client():
+    from mlflow import MlflowClient
+
+    return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])

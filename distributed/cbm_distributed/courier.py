@@ -23,10 +23,11 @@ class Courier:
 
     def deliver(self, is_last: bool) -> None:
         parent, failures = self.mirror.deliver(is_last=False), []
-        sweep = self.folder.sweep()
+        # MLflow's table nests children only while it is sorted by date. It can group or filter by the other tag.
+        sweep, tags = self.folder.sweep(), {"mlflow.parentRunId": str(parent), "sweep": self.folder.path.name}
         for trial in sweep.trials if sweep else ():
             try:
-                self._deliver_trial(trial.name, parent, is_last)
+                self._deliver_trial(trial.name, tags, is_last)
             except Exception as failure:  # one that MLflow refuses must not hold up the others
                 failures.append(failure)
         if is_last:
@@ -34,7 +35,7 @@ class Courier:
         if failures:
             raise failures[0]
 
-    def _deliver_trial(self, name: str, parent: str | None, is_last: bool) -> None:
+    def _deliver_trial(self, name: str, tags: dict[str, str], is_last: bool) -> None:
         folder = self.folder.trial(name)
         changed_at = [path.stat().st_mtime_ns for path in (folder.path / "run.json", folder.analyses) if path.exists()]
         if changed_at == self._closed_at.get(name) or (record := folder.record()) is None:
@@ -43,7 +44,7 @@ class Courier:
             return
         closes = is_last or record.status != "RUNNING"
         with FileLock(folder.path / LOCK):
-            self._open_trials.setdefault(name, Mirror(folder, self.uri, parent)).deliver(closes)
+            self._open_trials.setdefault(name, Mirror(folder, self.uri, tags)).deliver(closes)
         if closes:
             self._closed_at[name] = changed_at
             del self._open_trials[name]

@@ -3,6 +3,7 @@
 import json
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking import sqlite_path
 
 RUN_TAG = "cbm.run_id"
-PARENT_TAG = "mlflow.parentRunId"
 ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: runs_view()}
 MLFLOW_STATUS = {
@@ -27,8 +27,8 @@ LONGEST_TAG = 5000
 
 
 class Mirror:
-    def __init__(self, folder: RunFolder, uri: str, parent: str | None = None) -> None:
-        self.folder, self.uri, self.parent = folder, uri, parent
+    def __init__(self, folder: RunFolder, uri: str, tags: Mapping[str, str] | None = None) -> None:
+        self.folder, self.uri, self.tags = folder, uri, tags or {}
         self._opened: tuple[MlflowClient, str] | None = None
         self._delivered: dict[str, set[int]] = defaultdict(set)
         self._offset = 0
@@ -64,7 +64,7 @@ class Mirror:
             client.update_run(run_id, "RUNNING")
 
         tags = {"mlflow.source.name": "cbm", "run_folder": str(self.folder.path), **record.environment}
-        tags |= {key: value for key, value in {"recipe": record.recipe, PARENT_TAG: self.parent}.items() if value}
+        tags |= {**self.tags, **({"recipe": record.recipe} if record.recipe else {})}
         params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
         if record.data and not (run.inputs and run.inputs.dataset_inputs):
@@ -73,7 +73,7 @@ class Mirror:
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
         client.log_artifact(run_id, str(self.folder.path / "config.yaml"))
         if sweep := self.folder.sweep():
-            client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(run_id, sweep))
+            client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(sweep))
         for key in run.data.metrics:
             self._delivered[key] = {metric.step for metric in client.get_metric_history(run_id, key)}
         return client, run_id

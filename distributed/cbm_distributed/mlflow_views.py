@@ -7,6 +7,7 @@ from cbm_distributed.run_folder import SweepIndex
 from cbm_distributed.tracking import SAVED_VIEW
 
 VIEW_TAG = f"mlflow.sharedViewState.{SAVED_VIEW}"
+NAME_COLUMN = "attributes.`Run Name`"
 MOST_KEYS = 8  # a tag holds 5,000 characters
 COLUMNS = [
     "params.`method.name`",
@@ -20,8 +21,8 @@ def runs_view() -> str:
     return json.dumps({"selectedColumns": COLUMNS})
 
 
-def sweep_view(parent: str, sweep: SweepIndex) -> str:
-    """The sweep unfolded, with a column for each key that it varies, and charts of its metric against them."""
+def sweep_view(sweep: SweepIndex) -> str:
+    """A column for each key that the sweep varies, and charts of its metric against them."""
     keys, metric = sweep.keys[:MOST_KEYS], {"key": sweep.metric, "type": "METRIC"}
     axes = [{"key": key, "type": "PARAM"} for key in keys]
     charts: list[dict[str, Any]] = [{"type": "SCATTER", "xaxis": axis, "yaxis": metric} for axis in axes]
@@ -32,7 +33,8 @@ def sweep_view(parent: str, sweep: SweepIndex) -> str:
     own_columns = [*(f"params.`{key}`" for key in (*keys, "seed")), f"metrics.`{sweep.metric}`", "tags.`stopped`"]
     view = {
         "selectedColumns": list(dict.fromkeys([*own_columns, *COLUMNS])),
-        "runsExpanded": {parent: True},
+        "columnOrder": [NAME_COLUMN, *own_columns],
+        "columnWidths": {NAME_COLUMN: 400, **{f"params.`{key}`": 60 + 7 * len(key) for key in keys}},
         "runsHiddenMode": "SHOW_ALL",  # charts otherwise show ten runs
         "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True}],
         "compareRunCharts": [

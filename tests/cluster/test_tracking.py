@@ -1,9 +1,7 @@
 """Real MLflow, on SQLite."""
 
-import os
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -13,34 +11,7 @@ import cbm_jobs
 import toy
 from cbm_core import Diverged, load_model
 from cbm_distributed.tracking import without_password
-
-
-@pytest.fixture
-def client():
-    from mlflow import MlflowClient
-
-    return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
-
-
-def runs_of(client, folder):
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    return client.search_runs(experiments, f"tags.run_folder = '{folder}'")
-
-
-def mlflow_run(client, folder):
-    (run,) = runs_of(client, folder)
-    return run
-
-
-def steps(client, run, name):
-    return sorted(metric.step for metric in client.get_metric_history(run.info.run_id, name))
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+from tracked import mlflow_run, runs_of, steps, wait_for
 
 
 def test_a_run_survives_an_outage_and_the_same_command_delivers_all_of_it(data, tmp_path, monkeypatch, capsys, client):

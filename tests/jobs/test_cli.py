@@ -5,7 +5,6 @@ import io
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -16,22 +15,7 @@ import pytest
 from filelock import FileLock
 
 import toy
-from cbm_jobs import cli
 from cbm_jobs.recipe_files import load_config, recipe_names
-
-
-@pytest.fixture
-def cbm(monkeypatch, capsys):
-    """Runs `cbm` in this process, which saves importing PyTorch each time."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["cbm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        return subprocess.CompletedProcess(arguments, end.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +162,17 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("reproduce cbm-theroy --out {out}", "Did you mean 'cbm-theory'"),
         ("reproduce cbm-theory --out {out} trails=3", "Did you mean 'trials'"),
         ("reproduce tram-theory --out {out} n=5", "n must exceed"),
+        ("reproduce cub-table --out {out}", "name it with --data"),
+        ("reproduce tram-toy --data {data} --out {out}", "is a simulation"),
+        ("reproduce oai-table --data {data} --out {out}", "with a real label"),
+        ("reproduce cub-data-efficiency --data {data} --out {out} subset.per_class=2", "varies subset.per_class"),
+        ("sweep distilation --data {data} --out {out}", "Did you mean 'distillation'"),
+        ("sweep concept-weight --data {data} --out {run}", "results of another job"),
+        ("sweep concept-weight --data {data} --out {out} --parallel 0", "at least 1"),
+        ("sweep concept-weight --data {data} --out {out} backbone.name=small-cnn metric=rmse", "not measured"),
+        ("compare {data}", "neither a training run nor a sweep"),
+        ("compare {run} --baseline tram", "No run here is of --baseline tram"),
+        ("compare {run} --format xlsx", "Unknown --format"),
         ("pack cifar10h {data} --out {out}", "has no cifar10h-raw.csv"),
         ("pack cifar10n {data} --out {out} --labels wrost", "Did you mean 'worst'"),
         ("train tram --data {data} --out {out} backbone.name=small-cnn privileged.columns=second", "mean 'seconds'"),

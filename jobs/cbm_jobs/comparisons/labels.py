@@ -20,6 +20,6 @@ def short_names(keys: Sequence[str]) -> dict[str, str]:
 def as_text(value: object) -> str:
     if isinstance(value, float):
         return np.format_float_positional(value, trim="-") if 1e-6 <= abs(value) < 1e9 else f"{value:g}"
-    if isinstance(value, list) and value:
-        return "+".join(map(as_text, value))
+    if isinstance(value, list) or value is None:
+        return "+".join(map(as_text, value or ())) or "none"
     return value if isinstance(value, str) else json.dumps(value)

@@ -96,7 +96,8 @@ def heat_map(cells: Cells, chosen: tuple[str, str] | None, labels: tuple[str, st
             axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, edgecolor="red", linewidth=2.5))
     axes.set_yticks(range(len(rows)), rows, parse_math=False)
     axes.set_xticks(range(len(columns)), columns, parse_math=False)
-    axes.set(ylabel=labels[0], xlabel=labels[1])
+    axes.set_ylabel(labels[0], rotation=90 if len(labels[0]) > 1 else 0, labelpad=10, parse_math=False)
+    axes.set_xlabel(labels[1], parse_math=False)
     axes.grid(False)
     return figure
 

@@ -1,0 +1,120 @@
+"""The order of a sweep's work, and ASHA's rule, without a cluster."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import toy
+from cbm_core import UserError
+from cbm_core.checkpoints import Cursor
+from cbm_core.encoder import Encoder
+from cbm_core.errors import Stopped
+from cbm_core.events import Point, ignore
+from cbm_core.methods import method_names
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed import resources
+from cbm_distributed.halving import Halving
+from cbm_distributed.shared_stages import StagePlan
+from cbm_distributed.tasks import Board, Ending, Task
+from cbm_shards.dataset import Dataset
+
+
+def build_shared(plan, data, store, parallel):
+    for task in plan.tasks(Dataset(data), store, parallel):
+        task.work(lambda job, emit: job(Worker(Ranks(), 1)), ignore)
+
+
+def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_own_along():
+    needs = {"a": (), "b": (), "on a": ("a",), "on b": ("b",), "on both": ("on a", "on b")}
+    board = Board([Task(name, None, own) for name, own in needs.items()], SimpleNamespace(ended=lambda *_: None))
+    assert [board.take().name, board.take().name, board.take()] == ["a", "b", None]
+    board.end("b", Ending("FAILED", "No memory."))
+    board.end("a", Ending("FINISHED"))
+    assert [board.take().name, board.take(), board.waiting] == ["on a", None, {}]
+    assert (board.endings["on both"].status, board.endings["on both"].reason[-10:]) == ("FAILED", "No memory.")
+
+
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        (["independent", "sequential"], {"retrain": True}),
+        (["zero-imputation", "marginalisation", "distill"], {}),
+        pytest.param(method_names(), {}, marks=pytest.mark.full),
+        pytest.param(method_names(), {"backbone.frozen": True, "retrain": True}, marks=pytest.mark.full),
+    ],
+)
+def test_the_plan_foresees_the_store(data, tmp_path, names, settings):
+    """Once the shared stages are built, no run needs a stage that another run builds, and none is built in vain."""
+    runs = {name: toy.config(name, {"epochs": 1, **settings}) for name in names}
+    plan, store = StagePlan(runs), tmp_path / "store"
+    build_shared(plan, data, store, parallel=1)
+    shared, used = {path.name for path in store.glob("[!.]*")}, []
+    for name, config in runs.items():
+        events, before = [], {path.name for path in store.glob("[!.]*")}
+        toy.train_here(config, data, tmp_path / name, events.append, store)
+        used += [stage for stage in before if any(stage in getattr(event, "text", "") for event in events)]
+    assert set(used) == shared
+    assert len([*store.glob("*/weights.safetensors")]) == sum(plan.trainings().values())
+
+
+@pytest.mark.parametrize("statistics", ["weights", "data"])
+def test_each_image_passes_through_a_frozen_backbone_once(data, tmp_path, monkeypatch, statistics):
+    passed, run_backbone = [], Encoder.backbone_output
+    monkeypatch.setattr(Encoder, "backbone_output", lambda self, x: passed.append(len(x)) or run_backbone(self, x))
+    frozen = {"backbone.frozen": True, "augment": "none", "backbone.pixel_statistics": statistics, "epochs": 1}
+    runs = {name: toy.config(name, frozen) for name in ("joint", "sequential")}
+    build_shared(StagePlan(runs), data, tmp_path / "store", parallel=2)
+    assert sum(passed) == 49 + 11 + 13
+    for name, config in runs.items():
+        toy.train_here(config, data, tmp_path / name, store=tmp_path / "store")
+    assert sum(passed) == 49 + 11 + 13
+    toy.train_here(runs["joint"], data, tmp_path / "alone")
+    torch.testing.assert_close(toy.weights(tmp_path / "joint"), toy.weights(tmp_path / "alone"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("reduction", [2, 3])
+def test_halving_stops_the_trials_that_ray_tunes_scheduler_stops(tmp_path, reduction):
+    from ray.tune.schedulers import ASHAScheduler
+
+    theirs = ASHAScheduler("epoch", "accuracy", "max", max_t=30, grace_period=2, reduction_factor=reduction)
+    lengths = []
+    for number, curve in enumerate(np.random.default_rng(0).random((40, 29))):
+        trial = type("Trial", (), {"trial_id": number})
+        theirs.on_trial_add(None, trial)
+        ours, cursor = Halving(tmp_path, str(number), "", "accuracy", True, 2, reduction), Cursor()
+        for epoch, accuracy in enumerate(curve.tolist(), start=1):
+            cursor.history.append(Point(epoch, 0, {"val_curve/accuracy": accuracy}))
+            if theirs.on_trial_result(None, trial, {"epoch": epoch, "accuracy": accuracy}) == "STOP":
+                with pytest.raises(Stopped, match=f"After epoch {epoch},"):
+                    ours("", Ranks(), cursor)
+                break
+            ours("", Ranks(), cursor)
+        lengths.append(epoch)
+    assert {2, 2 * reduction, 29} <= set(lengths)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "expected"),
+    [
+        (0, (20, None, 1, None, None), (16, 1, 0)),
+        (0, (3, None, 1, None, None), (3, 5, 0)),
+        (0, (20, None, 2, 2, None), (4, 2, 0)),
+        (0, (20, None, 32, None, None), (1, 1, 0)),
+        (2, (20, None, 1, None, None), (2, 8, 1)),
+        (2, (20, None, 1, None, 0.4), (4, 4, 0.4)),
+        (4, (20, None, 2, None, None), (2, 4, 1)),
+        (2, (20, 3, 1, None, None), "room for 2"),
+        (2, (20, None, 2, None, 0.5), "cannot share a GPU"),
+    ],
+)
+def test_trials_fill_a_machine_of_16_cores(monkeypatch, gpus, asked, expected):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            resources.resolve_slots(*asked)
+    else:
+        slots = resources.resolve_slots(*asked)
+        assert (slots.count, slots.each.cpus_per_worker, slots.each.gpus_per_worker) == expected

@@ -1,0 +1,65 @@
+"""Every experiment on data, scaled down."""
+
+import json
+import statistics
+
+import pytest
+
+import cbm_jobs
+import toy
+from cbm_jobs.studies.catalogue import STUDIES
+
+SMALL = {**toy.SETTINGS, "epochs": 1, "checkpoint_seconds": 60, "seeds": 1}
+IN_TURN = {"parallel": 1, "cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
+ROWS = {
+    "cub-table": 6, "cub-interventions": 4, "cub-data-efficiency": 24, "cub-probes": 2,
+    "oai-table": 6, "oai-interventions": 4, "oai-data-efficiency": 16, "oai-probes": 3,
+    "cifar10h-table": 11, "imagenet-table": 11, "imagenet-two-step": 4, "imagenet-ablation": 3,
+}
+
+
+@pytest.fixture(scope="module")
+def knees(tmp_path_factory):
+    splits = ["train"] * 40 + ["val"] * 10 + ["test"] * 10
+    rows = [{"image": f"{n}.png", "label": n % 4, "split": s, "a": n % 4 / 3, "b": n / 7} for n, s in enumerate(splits)]
+    return toy.packed(tmp_path_factory.mktemp("knees"), rows, split="split", concepts=["a", "b"], regression=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", STUDIES)
+def test_an_experiment_runs_scaled_down(name, data, knees, tmp_path):
+    result = cbm_jobs.reproduce(name, tmp_path, SMALL, data=knees if name.startswith("oai") else data, **IN_TURN)
+    assert len(result["rows"]) == ROWS[name] == len((tmp_path / f"analyses/{name}.csv").read_text().splitlines()) - 1
+    task = STUDIES[name].benchmark.metrics[0]
+    assert all(0 <= row[task] < 100 for row in result["rows"])
+    assert any(row[f"published_{task}"] for row in result["rows"])
+    assert "This is not the paper's setting" in result["summary"]
+    assert (tmp_path / f"analyses/{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_table_holds_the_runs_own_scores_beside_the_published(cbm, data, tmp_path):
+    arguments = [
+        "cub-probes",
+        "--data",
+        data,
+        "--out",
+        tmp_path,
+        "--parallel",
+        1,
+        *toy.assignments({**SMALL, "seeds": 2}),
+    ]
+    done = cbm("reproduce", *arguments)
+    assert ("0.199" in done.stdout, "73 images where CUB has 11,788" in done.stdout) == (True, True)
+    joint, standard = json.loads((tmp_path / "analyses/cub-probes.json").read_text())["rows"]
+    errors = [
+        1 - json.loads(path.read_text())["test"]["accuracy"] for path in tmp_path.glob("trials/joint*/metrics.json")
+    ]
+    assert (joint["error"], joint["error_std"]) == pytest.approx((statistics.fmean(errors), statistics.stdev(errors)))
+    probes = [json.loads(path.read_text())["layers"] for path in tmp_path.glob("trials/standard*/analyses/*.json")]
+    assert [[layer["layer"] for layer in layers] for layers in probes] == [["concept_head"]] * 2
+    by_probe = statistics.fmean(layers[0]["test"]["concept_error"] for layers in probes)
+    assert (standard["concept_error"], standard["published_concept_error"]) == (pytest.approx(by_probe), 0.093)
+
+
+def test_the_list_has_every_experiment(cbm):
+    assert json.loads(cbm("reproduce", "--json").stdout).keys() == {*ROWS, "cbm-theory", "tram-theory", "tram-toy"}

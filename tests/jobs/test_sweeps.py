@@ -1,0 +1,119 @@
+"""Whole sweeps. With one trial at a time they need no Ray."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+import cbm_jobs
+import toy
+from cbm_core import UserError, load_model
+from tracked import children, mlflow_run, steps, wait_for
+
+IN_TURN = {"parallel": 1, "cpus_per_worker": 1, "gpus_per_worker": 0}
+FLAGS = ["--cpus-per-worker", 1, "--gpus-per-worker", 0]
+
+
+def test_failing_stopping_choosing_and_retraining(cbm, data, tmp_path, client):
+    rates = [0.02, 1e20, 1e-9]  # good, diverging, and too slow
+    settings = {"recipe": "joint", "optimizer.name": "sgd", "metric": "nll", "retrain": True, "seeds": 2}
+    arguments = ["sweep", "oai", "--data", data, "--out", tmp_path, "--parallel", 1, *FLAGS, "--asha", "--json"]
+    arguments += toy.assignments({**settings, "grid.optimizer.lr": rates})
+    done = cbm(*arguments)
+    assert (done.returncode, "joint,lr=1e+20,seed=0: Training diverged" in done.stderr) == (1, True)
+    result = json.loads(done.stdout)
+    assert [trial["status"] for trial in result["trials"]] == ["finished", "failed", "stopped"] * 2 + ["finished"] * 2
+    assert result["best"]["joint"]["point"] == {"optimizer.lr": "0.02"}
+    assert [load_model(run).config.retrain for run in result["best"]["joint"]["runs"]] == [True, True]
+    assert (tmp_path / "analyses/trade-off-val.png").is_file()
+
+    runs = {run.info.run_name: run for run in children(client, tmp_path)}
+    stopped, failed = runs["joint,lr=1e-09,seed=0"], runs["joint,lr=1e+20,seed=0"]
+    assert (stopped.info.status, "After epoch 1" in stopped.data.tags["stopped"]) == ("KILLED", True)
+    assert ("error" in stopped.data.tags, steps(client, stopped, "train/loss")) == (False, [4])
+    assert (len(runs), failed.info.status, mlflow_run(client, tmp_path).info.status) == (8, "FAILED", "FAILED")
+
+    changed = cbm(*arguments, "epochs=4")
+    assert (changed.returncode, "epochs: 3 there, 4 now" in changed.stderr, "--stages" in changed.stderr) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_a_dry_run_lists_the_work_and_writes_nothing(cbm, data, tmp_path):
+    done = cbm("sweep", "distillation", "--data", data, "--out", tmp_path / "out", "--dry-run", *toy.assignments())
+    assert "20 trials from 18 trainings (1 baseline, 1 tower, 16 distill)" in done.stdout
+    assert (done.stdout.count("seed=0"), list(tmp_path.iterdir())) == (20, [])
+
+
+@pytest.mark.full
+def test_the_concept_stage_is_chosen_by_its_concepts_and_test_has_no_say(data, tmp_path):
+    axes = {"grid.optimizer.lr": [1e-2, 1e-6], "grid.method.head_lr": [1e-9, 0.1], "recipe": "sequential"}
+    arguments = "oai", data, tmp_path, {**toy.SETTINGS, **axes}
+    result = cbm_jobs.sweep(*arguments, **IN_TURN)
+    assert result["trainings"] == {"concepts": 2, "sequential": 4}
+    scores = [(0.1, 0.5, 0.9), (0.1, 0.6, 0.1), (0.2, 0.9, 0.9), (0.2, 1.0, 1.0)]
+    for trial, (concept_error, on_val, on_test) in zip(result["trials"], scores, strict=True):
+        metrics = {"val": {"concept_error": concept_error, "accuracy": on_val}, "test": {"accuracy": on_test}}
+        (tmp_path / "trials" / trial["name"] / "metrics.json").write_text(json.dumps(metrics))
+    assert cbm_jobs.sweep(*arguments, **IN_TURN)["best"]["sequential"]["runs"] == [result["trials"][1]["run"]]
+
+
+@pytest.mark.full
+def test_without_val_nothing_is_chosen(tmp_path, capsys):
+    data = toy.packed(tmp_path, toy.rich_rows(val=0), **toy.ROLES)
+    for grid, more in (("cub", {}), ("concept-weight", {"asha": True})):
+        with pytest.raises(UserError, match="no val split"):
+            cbm_jobs.sweep(grid, data, tmp_path / "out", {**toy.SETTINGS, **more}, **IN_TURN)
+    result = cbm_jobs.sweep("concept-weight", data, tmp_path / "out", toy.SETTINGS, **IN_TURN)
+    assert (result["best"], len(result["comparisons"]["test"]["rows"])) == ({}, 4)
+    assert "No trial will be chosen" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_a_killed_sweep_of_two_worker_trials_resumes_with_nothing_done_twice(data, tmp_path, client):
+    settings = {"recipe": "baseline", "grid.optimizer.lr": [0.01, 0.001, 0.0001], "batch_size": 2, "epochs": 6}
+    out = tmp_path / "sweep"
+    arguments = ["sweep", "oai", "--data", data, "--out", out, "--workers", 2, *FLAGS, *toy.assignments(settings)]
+    with subprocess.Popen(toy.command(*arguments), stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: any(out.glob("trials/*/metrics.json")) and any(out.glob("stages/*/unfinished/step-*")), 400)
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert [each for each in psutil.wait_procs(started, timeout=90)[1] if each.status() != "zombie"] == []
+    assert sorted(run.info.status for run in children(client, out)) == ["FINISHED", "KILLED"]
+    finished = {path: path.stat().st_mtime_ns for path in out.glob("trials/*/model.safetensors")}
+
+    resumed = toy.cbm(*arguments)
+    assert (resumed.returncode, "1 of 3 are done already" in resumed.stderr) == (0, True), resumed.stderr
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+    runs = children(client, out)
+    assert [run.info.status for run in (*runs, mlflow_run(client, out))] == ["FINISHED"] * 4
+    assert [steps(client, run, "val_curve/accuracy") for run in runs] == [list(range(25, 151, 25))] * 3
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPU is one that Ray only counts")
+def test_two_tasks_share_a_gpu(tmp_path):
+    script = f"""
+import os, pathlib, time, types
+from cbm_distributed.resources import Resources, Slots
+from cbm_distributed.tasks import Task, run_tasks
+
+def meet(launch, emit):
+    folder = pathlib.Path({str(tmp_path)!r})
+    (folder / str(os.getpid())).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    while len(list(folder.iterdir())) < 2:
+        time.sleep(0.1)
+
+nothing = lambda *_: None
+watcher = types.SimpleNamespace(started=nothing, heard=nothing, ended=nothing)
+run_tasks([Task("a", meet), Task("b", meet)], Slots(Resources(1, 1, 0.5), 2), watcher, nothing)
+"""
+    environment = {**os.environ, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["0", "0"]

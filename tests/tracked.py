@@ -1,0 +1,29 @@
+"""Looks up what reached MLflow."""
+
+import time
+
+
+def runs_of(client, folder):
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client.search_runs(experiments, f"tags.run_folder = '{folder}'")
+
+
+def mlflow_run(client, folder):
+    (run,) = runs_of(client, folder)
+    return run
+
+
+def steps(client, run, name):
+    return sorted(metric.step for metric in client.get_metric_history(run.info.run_id, name))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def children(client, folder):
+    parent = mlflow_run(client, folder).info
+    return client.search_runs([parent.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.run_id}'")
