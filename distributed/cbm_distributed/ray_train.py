@@ -1,11 +1,13 @@
 """Runs a job on Ray Train's workers, and brings its events, result and errors back to the driver."""
 
 import logging
+import sys
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -52,7 +54,7 @@ def run_with_ray_train(resources: Resources, job: Callable[[Worker], T], emit: E
             run_config=ray.train.RunConfig(name=f"cbm-{uuid.uuid4().hex[:8]}", storage_path=scratch),
         )
         try:
-            with own_signal_handlers():
+            with own_signal_handlers(), redirect_stdout(sys.stderr):  # Ray prints there when a worker dies
                 trainer.fit()
         except ray.train.TrainingFailedError as error:
             failure = error

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -12,7 +14,6 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from cbm_core.errors import CbmError
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.cluster import check_capacity, own_signal_handlers
@@ -48,7 +49,7 @@ def run_with_ray_tune(board: Board, slots: Slots) -> None:
             ),
             run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[_Relay(board)]),
         )
-        with own_signal_handlers():
+        with own_signal_handlers(), redirect_stdout(sys.stderr):
             tuner.fit()
     if len(board.endings) < len(board.tasks):  # Tune takes Ctrl-C for itself, stops the trials, and returns
         raise KeyboardInterrupt
@@ -66,7 +67,11 @@ def _at_once(slots: Slots, tasks: int) -> int:
 def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources) -> dict[str, Any]:
     keep_freed_memory()
     launch = partial(run_here if each.workers == 1 else run_with_ray_train, each)
-    return {"ending": tasks[config["task"]].attempt(launch, _reporter())}
+    try:
+        return {"ending": tasks[config["task"]].attempt(launch, _reporter())}
+    except Exception as error:
+        tune.report({"ending": Ending.unforeseen(error)})
+        raise  # so that Tune starts a new process: a CUDA error spoils this one
 
 
 def _reporter() -> Emit:
@@ -99,7 +104,7 @@ class _NextTask(_OnTheDriver, Searcher):
         return None if self.board.waiting else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Relay` hears of it too, with the cause of any error."""
+        """`_Relay` tells the board."""
 
 
 class _Relay(_OnTheDriver, tune.Callback):
@@ -113,8 +118,5 @@ class _Relay(_OnTheDriver, tune.Callback):
             self.board.watcher.heard(trial.config["task"], result["event"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        """An error that we did not foresee, or the death of the process. Tune starts a new one."""
         if trial.config["task"] not in self.board.endings:
-            error = trial.get_error() or CbmError("Its process died.")
-            cause = getattr(error, "cause", None) or error
-            self.board.end(trial.config["task"], Ending("FAILED", f"{type(cause).__name__}: {cause}"))
+            self.board.end(trial.config["task"], Ending("FAILED", "Its process died, perhaps for want of memory."))

@@ -36,13 +36,15 @@ class PlannedStage:
         yield self
 
 
-def last_stage(run: RunConfig) -> PlannedStage:
+def last_stage(run: RunConfig, is_tested: bool = False) -> PlannedStage:
     """This follows `StageRunner.train`, without loading anything."""
     kind = method_type(run.method.name)
     config, parents = kind.own_stage(run), [last_stage(parent) for parent in kind.parents(run).values()]
     needs = [*([last_stage(run.model_copy(update={"retrain": False}))] if run.retrain else []), *parents]
     key = digest([config.stage_inputs(), [stage.key for stage in needs]])
-    splits = frozenset({"train", "val", "test"} if kind.trains or config.backbone.frozen else {"val", "test"})
+    fits = kind.trains or config.backbone.frozen
+    reads = {"train": fits, "val": fits or not run.retrain, "test": is_tested}
+    splits = frozenset(split for split, is_read in reads.items() if is_read)
     if config.backbone.frozen:
         needs.insert(0, PlannedStage(_frozen_key(config), FEATURES, config, (), splits))
     elif kind.freezes_parent:
@@ -63,7 +65,7 @@ class StagePlan:
     def __init__(self, runs: Mapping[str, RunConfig]) -> None:
         self.users: dict[PlannedStage, list[str]] = {}  # each stage after those that it needs
         self._splits: dict[PlannedStage, set[str]] = {}
-        self._stages_of = {name: list(last_stage(run).with_earlier()) for name, run in runs.items()}
+        self._stages_of = {name: list(last_stage(run, is_tested=True).with_earlier()) for name, run in runs.items()}
         for name, stages in self._stages_of.items():
             for stage in dict.fromkeys(stages):
                 self.users.setdefault(stage, []).append(name)

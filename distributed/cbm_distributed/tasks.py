@@ -27,6 +27,11 @@ class Ending:
     reason: str | None = None
     seconds: float = 0
 
+    @classmethod
+    def unforeseen(cls, error: Exception) -> "Ending":
+        """Such as for want of memory."""
+        return cls("FAILED", f"{type(error).__name__}: {error}")
+
 
 @dataclass(frozen=True)
 class Task:
@@ -92,7 +97,7 @@ def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit)
         watcher.started(task.name)
         try:
             ending = task.attempt(partial(run_here, slots.each), partial(watcher.heard, task.name))
-        except Exception as error:  # as under Tune, such as for want of memory
-            ending = Ending("FAILED", f"{type(error).__name__}: {error}")
+        except Exception as error:
+            ending = Ending.unforeseen(error)
         board.end(task.name, ending)
     return board.endings

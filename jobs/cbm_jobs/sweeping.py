@@ -75,6 +75,7 @@ def sweep(
             retrained = {name: [t.retrained() for t in best[name]] for name in best if name in expansion.retrains}
             if again := [trial for point in retrained.values() for trial in point]:
                 emit(Notice("Training the best again, on train and val."))
+                runner.slots = resolve_slots(len(again), parallel, workers, cpus_per_worker, gpus_per_worker)
                 runner.run(again)
             best |= {name: point for name, point in retrained.items() if _are_finished(folder, point)}
             result = {**plan, **_save_results(folder, [*trials, *again], best, dataset)}

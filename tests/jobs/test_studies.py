@@ -12,9 +12,18 @@ from cbm_jobs.studies.catalogue import STUDIES
 SMALL = {**toy.SETTINGS, "epochs": 1, "checkpoint_seconds": 60, "seeds": 1}
 IN_TURN = {"parallel": 1, "cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
 ROWS = {
-    "cub-table": 6, "cub-interventions": 4, "cub-data-efficiency": 24, "cub-probes": 2,
-    "oai-table": 6, "oai-interventions": 4, "oai-data-efficiency": 16, "oai-probes": 3,
-    "cifar10h-table": 11, "imagenet-table": 11, "imagenet-two-step": 4, "imagenet-ablation": 3,
+    "cub-table": 6,
+    "cub-interventions": 4,
+    "cub-data-efficiency": 24,
+    "cub-probes": 2,
+    "oai-table": 6,
+    "oai-interventions": 4,
+    "oai-data-efficiency": 16,
+    "oai-probes": 3,
+    "cifar10h-table": 11,
+    "imagenet-table": 11,
+    "imagenet-two-step": 4,
+    "imagenet-ablation": 3,
 }
 
 
