@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+LOWER_RATE = "Try a lower optimizer.lr, with a new --out."
+
 
 class CbmError(Exception):
     """A failure whose message is the whole story."""

@@ -8,7 +8,7 @@ from typing import Any
 from cbm_core.batch import BatchSource
 from cbm_core.checkpoints import Checkpoint, Checkpoints, Cursor
 from cbm_core.config import RunConfig
-from cbm_core.errors import Diverged, UserError
+from cbm_core.errors import LOWER_RATE, Diverged, UserError
 from cbm_core.events import Emit, Notice, Point, Progress
 from cbm_core.meter import Meter
 from cbm_core.method import Method
@@ -154,5 +154,5 @@ class Loop:
     def _diverged(self) -> Diverged:
         return Diverged(
             f"Training diverged by step {self.cursor.step:,}: the loss or its gradient is not finite. "
-            "Nothing non-finite was saved. Try a lower optimizer.lr, with a new --out."
+            f"Nothing non-finite was saved. {LOWER_RATE}"
         )

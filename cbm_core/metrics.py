@@ -10,7 +10,7 @@ from cbm_core.batch import Batch, BatchSource
 from cbm_core.collecting import Columns, collect
 from cbm_core.concept_metrics import PerConcept, mean_scores, score_concepts
 from cbm_core.config import RunConfig
-from cbm_core.errors import Diverged, UserError, suggest
+from cbm_core.errors import LOWER_RATE, Diverged, UserError, suggest
 from cbm_core.events import Emit, ignore
 from cbm_core.method import Predictor
 from cbm_core.ranks import Ranks
@@ -42,7 +42,7 @@ def evaluate(
     rows = collect(per_row, source, ranks, emit, task)
     truth = rows.pop("concepts")
     if not all(values.isfinite().all() for values in rows.values()):
-        raise Diverged("The model's predictions are not finite. Try a lower optimizer.lr, with a new --out.")
+        raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
     has_concepts = predictor.predicts_concepts and schema.concepts
     per_concept = score_concepts(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
     metrics = label_metrics(rows) if predictor.predicts_label else {}

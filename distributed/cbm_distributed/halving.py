@@ -5,6 +5,7 @@ files, and the ranks of a trial stop together.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +29,26 @@ class Halving:
     grace_epochs: int
     reduction: int
 
-    def __call__(self, role: str, ranks: Ranks, cursor: Cursor) -> None:
-        name = f"val_curve/{self.metric}"
-        costs = [cost(self.metric, point.values[name]) for point in cursor.history if name in point.values]
-        epoch = len(costs)
-        if role != self.role or epoch not in (self.grace_epochs * self.reduction**rung for rung in range(epoch)):
-            return
-        if not ranks.from_leader(ranks.leads and self._goes_on(epoch, costs[-1] if self.keeps_last else min(costs))):
+    def judge(self, role: str, ranks: Ranks, cursor: Cursor) -> None:
+        """Before each epoch."""
+        epoch = len(costs := self._costs(role, cursor))
+        if epoch in self.rungs_until(epoch) and not ranks.from_leader(ranks.leads and self._goes_on(epoch, costs[-1])):
             raise Stopped(f"After epoch {epoch}, its val {self.metric} was not among the best 1 in {self.reduction}.")
+
+    def note(self, role: str, cursor: Cursor) -> None:
+        """A stage that was reused still sets the mark for the others."""
+        costs = self._costs(role, cursor)
+        for epoch in self.rungs_until(len(costs) - 1):
+            self._goes_on(epoch, costs[epoch - 1])
+
+    def _costs(self, role: str, cursor: Cursor) -> list[float]:
+        """After each epoch, of the weights that would be kept."""
+        name = f"val_curve/{self.metric}"
+        costs = [cost(self.metric, p.values[name]) for p in cursor.history if role == self.role and name in p.values]
+        return costs if self.keeps_last else list(accumulate(costs, min))
+
+    def rungs_until(self, last: int) -> list[int]:
+        return list(takewhile(lambda epoch: epoch <= last, (self.grace_epochs * self.reduction**n for n in count())))
 
     def _goes_on(self, epoch: int, own: float) -> bool:
         rung = self.rungs / f"epoch-{epoch}"

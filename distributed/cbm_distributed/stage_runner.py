@@ -18,15 +18,14 @@ from cbm_core.loop import Loop, Splits
 from cbm_core.method import Method, Parents
 from cbm_core.methods import method_type
 from cbm_core.metrics import Metrics, evaluate
-from cbm_core.ranks import Ranks, Worker
+from cbm_core.ranks import Worker
 from cbm_core.saved_model import create_method, place
 from cbm_core.stages import Stage
 from cbm_core.tensor_files import load_tensors, save_tensors, tensors_checksum
+from cbm_distributed.halving import Halving
 from cbm_shards.dataset import Dataset
 from cbm_shards.features import standardise
 from cbm_shards.feed import Feed
-
-Referee = Callable[[str, Ranks, Cursor], None]  # called with the stage's role before each epoch; it may raise Stopped
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
 
 
 class StageRunner:
-    def __init__(self, dataset: Dataset, store: Path, worker: Worker, referee: Referee | None = None) -> None:
-        self.dataset, self.store, self.worker, self.referee = dataset, store, worker, referee
+    def __init__(self, dataset: Dataset, store: Path, worker: Worker, halving: Halving | None = None) -> None:
+        self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
 
     def train(self, run: RunConfig, role: str = "") -> Trained:
         """`role` prefixes the names of the stage's curves."""
@@ -72,7 +71,7 @@ class StageRunner:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
             _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
             if method.trains:
-                before_epoch = partial(self.referee, role, worker.ranks) if self.referee else None
+                before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, feed, stage, trial.epoch if trial else None, before_epoch)
             else:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
@@ -81,6 +80,8 @@ class StageRunner:
         result = stage.ensure(build, worker.ranks, worker.emit)
         cursor = Cursor.model_validate(result["cursor"])
         method.load_state_dict(load_tensors(stage.folder / "weights.safetensors"))
+        if self.halving and worker.ranks.leads:
+            self.halving.note(role, cursor)
         for point in cursor.history:  # some may be from before a crash, or from another run
             worker.emit(point)
         return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])

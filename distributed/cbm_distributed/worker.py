@@ -16,7 +16,8 @@ from cbm_core.metrics import Evaluation, Metrics, evaluate, offered_metrics, sel
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import SavedModel, create_method, load_model, place
 from cbm_core.schema import Schema
-from cbm_distributed.stage_runner import Referee, StageRunner, pretrained_checksum
+from cbm_distributed.halving import Halving
+from cbm_distributed.stage_runner import StageRunner, pretrained_checksum
 from cbm_shards.controls import used_columns
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples, open_loader
@@ -51,12 +52,12 @@ def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> Checked:
 
 
 def train_run(
-    config: RunConfig, data: Path, run: Path, store: Path, worker: Worker, referee: Referee | None = None
+    config: RunConfig, data: Path, run: Path, store: Path, worker: Worker, halving: Halving | None = None
 ) -> dict[str, Metrics]:
     """Build or reuse the run's stages, then write its model and, last, its metrics."""
     dataset = Dataset(data)
     with torch_settings(config, worker):
-        trained = StageRunner(dataset, store, worker, referee).train(config)
+        trained = StageRunner(dataset, store, worker, halving).train(config)
         predictor = trained.method.predictor
         metrics = {"val": trained.val} if trained.val else {}
         if "test" in dataset.manifest.splits:

@@ -17,7 +17,7 @@ from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import run_records
 from cbm_jobs.analyses import Analysis, save_figure
 from cbm_jobs.comparisons import plots
-from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups
+from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
 from cbm_jobs.comparisons.table import Comparison, comparison, flat_rows, markdown, shown_metrics
 from cbm_jobs.terminal import terminal
 
@@ -37,8 +37,7 @@ def compare(
     with terminal(quiet) as emit:
         groups = find_groups(listed(runs), emit)
         base = find_baseline(groups, baseline)
-        if best:
-            groups = [group for group in groups if group.chosen or not group.was_searched or group is base]
+        groups = only_chosen(groups, base) if best else groups
         result = comparison(groups, _split(groups, split), base)
         if base is None and len(groups) > 1:
             result["notes"].append("--baseline NAME adds each row's difference from one of them.")

@@ -6,6 +6,7 @@ from typing import Any
 from cbm_core.errors import UserError
 from cbm_core.events import Notice
 from cbm_core.files import PathLike, local_path, write_text
+from cbm_distributed.halving import Halving
 from cbm_distributed.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.comparisons.table import markdown
@@ -56,9 +57,13 @@ def sweep(
         }
         if not has_val and any(contest.has_rivals for contest in contests.values()):
             emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
-        plan = describe_plan(folder, trials, slots)
+        plan = describe_plan(folder, trials, slots, stages)
         plan["selection"] = {name: c.metrics for name, c in contests.items() if has_val and c.has_rivals}
         plan["retrains"] = sorted(expansion.retrains)
+        halvings: dict[str, Halving] = {}
+        for contest in contests.values():
+            halvings |= contest.halvings(loaded.asha, folder) if loaded.asha else {}
+        plan["asha"] = _rung_epochs(trials, halvings)
         if dry_run:
             return plan
 
@@ -66,8 +71,7 @@ def sweep(
         with opened_sweep(folder, settings, grid_document(loaded), trials, metric, checks, stages, emit):
             emit(Notice(plan_sentence(plan)))
             runner = TrialRunner(folder, checks, slots, emit)
-            halvings = [contest.halvings(loaded.asha, folder) for contest in contests.values() if loaded.asha]
-            runner.run(trials, {name: halving for each in halvings for name, halving in each.items()})
+            runner.run(trials, halvings)
             best = {name: point for name in plan["selection"] if (point := contests[name].best(folder))}
             for name, point in best.items():
                 results.save_heat_map(folder, contests[name], point)
@@ -96,6 +100,14 @@ def _own_settings(grid: Grid, expansion: Expansion) -> dict[str, Any]:
         "asha": grid.asha and grid.asha.model_dump(),
         "retrains": sorted(expansion.retrains),
     }
+
+
+def _rung_epochs(trials: Sequence[Trial], halvings: Mapping[str, Halving]) -> dict[str, list[int]]:
+    judged = sorted((trial for trial in trials if trial.name in halvings), key=lambda trial: trial.config.epochs)
+    rungs = {trial.recipe: halvings[trial.name].rungs_until(trial.config.epochs - 1) for trial in judged}
+    if idle := [recipe for recipe, epochs in rungs.items() if not epochs]:
+        raise UserError(f"ASHA could stop no trial of {idle[0]}: its epochs must exceed asha.grace_epochs.")
+    return rungs
 
 
 def _are_finished(folder: RunFolder, trials: Sequence[Trial]) -> bool:

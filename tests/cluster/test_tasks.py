@@ -18,6 +18,7 @@ from cbm_distributed import resources
 from cbm_distributed.halving import Halving
 from cbm_distributed.shared_stages import StagePlan
 from cbm_distributed.tasks import Board, Ending, Task
+from cbm_distributed.worker import train_run
 from cbm_shards.dataset import Dataset
 
 
@@ -88,11 +89,25 @@ def test_halving_stops_the_trials_that_ray_tunes_scheduler_stops(tmp_path, reduc
             cursor.history.append(Point(epoch, 0, {"val_curve/accuracy": accuracy}))
             if theirs.on_trial_result(None, trial, {"epoch": epoch, "accuracy": accuracy}) == "STOP":
                 with pytest.raises(Stopped, match=f"After epoch {epoch},"):
-                    ours("", Ranks(), cursor)
+                    ours.judge("", Ranks(), cursor)
                 break
-            ours("", Ranks(), cursor)
+            ours.judge("", Ranks(), cursor)
         lengths.append(epoch)
     assert {2, 2 * reduction, 29} <= set(lengths)
+
+
+def test_a_reused_stage_still_sets_the_mark(data, tmp_path):
+    def judged(name, lr):
+        config, halving = (
+            toy.config(settings={"optimizer.lr": lr}),
+            Halving(tmp_path / "rungs", name, "", "nll", False, 1, 3),
+        )
+        train_run(config, data, tmp_path / name, tmp_path / "store", Worker(Ranks(), 1), halving)
+
+    toy.train_here(toy.config(settings={"optimizer.lr": 1e-3}), data, tmp_path / "earlier", store=tmp_path / "store")
+    judged("good", 1e-3)
+    with pytest.raises(Stopped, match="After epoch 1,"):
+        judged("slow", 1e-9)
 
 
 @pytest.mark.parametrize(

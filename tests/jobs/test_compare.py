@@ -63,13 +63,18 @@ def test_verdicts_and_names(made):
         *made("tram", TRAM),
         *made("tram", [0.45, 0.46, 0.6], {"privileged.control": "shuffle"}),
     ]
-    paths += [*made("joint", [0.3, 0.4, 0.49]), *made("cem", [0.9, 0.9], first_seed=2)]
+    paths += [
+        *made("joint", [0.3, 0.4, 0.49]),
+        *made("multitask", [0.5, 0.6, 0.7]),
+        *made("cem", [0.9, 0.9], first_seed=2),
+    ]
     verdicts = {row["test"]: row["verdict"] for row in readable_rows(compared(paths))}
     assert verdicts == {
         "baseline": None,
         "tram": "better",
         "tram control=shuffle": "unclear",
         "joint": "worse",
+        "multitask": "unclear",
         "cem": "needs 2 seeds",
     }
     assert compared(paths, "tram control=shuffle")["rows"][0]["name"] == "tram control=shuffle"

@@ -112,6 +112,8 @@ def test_keys_can_vary_together_and_any_value_gives_a_safe_name(written):
     )
     found = trials(grid)
     assert {(t.config.method.concept_weight, t.config.optimizer.lr) for t in found} == {(1, 0.1), (2, 0.2)}
+    pinned = trials(grid, "optimizer.lr=0.5")
+    assert {(t.config.method.concept_weight, t.config.optimizer.lr) for t in pinned} == {(1, 0.5), (2, 0.5)}
     assert len({trial.name for trial in found if "/" not in trial.name}) == 4
 
 

@@ -29,13 +29,16 @@ def test_failing_stopping_choosing_and_retraining(cbm, data, tmp_path, client):
     assert [trial["status"] for trial in result["trials"]] == ["finished", "failed", "stopped"] * 2 + ["finished"] * 2
     assert result["best"]["joint"]["point"] == {"optimizer.lr": "0.02"}
     assert [load_model(run).config.retrain for run in result["best"]["joint"]["runs"]] == [True, True]
-    assert (tmp_path / "analyses/trade-off-val.png").is_file()
+    assert (tmp_path / "analyses/trade-off-test.png").is_file()
 
     runs = {run.info.run_name: run for run in children(client, tmp_path)}
     stopped, failed = runs["joint,lr=1e-09,seed=0"], runs["joint,lr=1e+20,seed=0"]
     assert (stopped.info.status, "After epoch 1" in stopped.data.tags["stopped"]) == ("KILLED", True)
     assert ("error" in stopped.data.tags, steps(client, stopped, "train/loss")) == (False, [4])
     assert (len(runs), failed.info.status, mlflow_run(client, tmp_path).info.status) == (8, "FAILED", "FAILED")
+
+    (best,) = json.loads(cbm("compare", tmp_path, "--best", "--json").stdout)["rows"]
+    assert (best["name"], best["seeds"]) == ("joint lr=0.02 retrained", [0, 1])
 
     changed = cbm(*arguments, "epochs=4")
     assert (changed.returncode, "epochs: 3 there, 4 now" in changed.stderr, "--stages" in changed.stderr) == (
@@ -57,9 +60,12 @@ def test_the_concept_stage_is_chosen_by_its_concepts_and_test_has_no_say(data, t
     arguments = "oai", data, tmp_path, {**toy.SETTINGS, **axes}
     result = cbm_jobs.sweep(*arguments, **IN_TURN)
     assert result["trainings"] == {"concepts": 2, "sequential": 4}
-    scores = [(0.1, 0.5, 0.9), (0.1, 0.6, 0.1), (0.2, 0.9, 0.9), (0.2, 1.0, 1.0)]
+    scores = [(0.1, 0.6, 0.9), (0.1, 0.6, 0.1), (0.2, 0.9, 0.9), (0.2, 1.0, 1.0)]  # the first two tie but for their nll
     for trial, (concept_error, on_val, on_test) in zip(result["trials"], scores, strict=True):
-        metrics = {"val": {"concept_error": concept_error, "accuracy": on_val}, "test": {"accuracy": on_test}}
+        metrics = {
+            "val": {"concept_error": concept_error, "accuracy": on_val, "nll": on_test},
+            "test": {"accuracy": on_test},
+        }
         (tmp_path / "trials" / trial["name"] / "metrics.json").write_text(json.dumps(metrics))
     assert cbm_jobs.sweep(*arguments, **IN_TURN)["best"]["sequential"]["runs"] == [result["trials"][1]["run"]]
 
@@ -73,6 +79,8 @@ def test_without_val_nothing_is_chosen(tmp_path, capsys):
     result = cbm_jobs.sweep("concept-weight", data, tmp_path / "out", toy.SETTINGS, **IN_TURN)
     assert (result["best"], len(result["comparisons"]["test"]["rows"])) == ({}, 4)
     assert "No trial will be chosen" in capsys.readouterr().err
+    with pytest.raises(UserError, match="has chosen no point of joint"):
+        cbm_jobs.compare(tmp_path / "out", best=True)
 
 
 @pytest.mark.full

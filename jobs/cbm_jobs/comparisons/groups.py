@@ -1,15 +1,15 @@
 """Sorts finished runs into groups that differ in the seed alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.files import digest, local_path
-from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.run_folder import RunFolder, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
 from cbm_jobs.run_attempts import recorded_config
 
@@ -22,9 +22,10 @@ class Group:
     label: str
     recipe: str
     settings: dict[str, Any]  # all but the seed
+    sweep: str | None = None
     runs: dict[int, RunFolder] = field(default_factory=dict)
     chosen: bool = False  # by its sweep, on val
-    was_searched: bool = False  # its sweep chose a point of its recipe
+    had_rivals: bool = False  # its sweep has other points of its recipe to choose from
 
     def metrics(self, split: str) -> dict[str, dict[int, float]]:
         """By seed, each metric that all the runs have."""
@@ -33,15 +34,23 @@ class Group:
         return {name: {seed: run[name] for seed, run in runs.items()} for name in names if name != "count"}
 
 
+class _Found(NamedTuple):
+    run: RunFolder
+    sweep: str | None = None
+    entry: TrialEntry | None = None
+    had_rivals: bool = False
+
+
 def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
     groups: dict[str, Group] = {}
-    for run, is_chosen, was_searched in _runs(paths, emit):
+    for run, sweep, entry, had_rivals in _runs(paths, emit):
         record = run.record()
         assert record is not None
         settings = {**record.settings, **recorded_config(record).identity()}
         seed, recipe = settings.pop("seed"), record.recipe or settings["method.name"]
-        group = groups.setdefault(digest(settings), Group(recipe, recipe, settings))
-        group.chosen, group.was_searched = group.chosen or is_chosen, group.was_searched or was_searched
+        group = groups.setdefault(digest(settings), Group(entry.label if entry else recipe, recipe, settings, sweep))
+        group.chosen |= bool(entry and entry.chosen)
+        group.had_rivals |= had_rivals
         if (twin := group.runs.setdefault(seed, run)).path != run.path:
             if twin.metrics() != run.metrics():
                 raise UserError(f"{twin.path} and {run.path} have the same settings and seed. Leave one out.")
@@ -49,13 +58,24 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
     if not groups:
         raise UserError("None of the trials is finished yet.")
 
-    families = defaultdict(list)
-    for group in groups.values():
-        families[group.recipe, group.settings["method.name"]].append(group)
-    for (recipe, method), family in families.items():
-        has_one_method = sum(recipe == other for other, _ in families) == 1
-        _label(family, recipe if has_one_method else f"{recipe} method={method}")
+    for recipe in dict.fromkeys(group.recipe for group in groups.values()):
+        own = [group for group in groups.values() if group.recipe == recipe]
+        if own[0].sweep and all(group.sweep == own[0].sweep for group in own):
+            continue  # they keep the names that their sweep gave them
+        for method in (methods := dict.fromkeys(group.settings["method.name"] for group in own)):
+            family = [group for group in own if group.settings["method.name"] == method]
+            _refuse_false_seeds(family)
+            _label(family, recipe if len(methods) == 1 else f"{recipe} method={method}")
     return list(groups.values())
+
+
+def only_chosen(groups: Sequence[Group], baseline: Group | None) -> list[Group]:
+    for group in groups:
+        if group.had_rivals and not any(other.chosen and other.recipe == group.recipe for other in groups):
+            raise UserError(
+                f"{group.sweep} has chosen no point of {group.recipe}. It must finish, and needs a val split."
+            )
+    return [group for group in groups if group.chosen or not group.had_rivals or group is baseline]
 
 
 def find_baseline(groups: Sequence[Group], name: str | None) -> Group | None:
@@ -80,20 +100,26 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     return [key for key in differing if not (key == "backbone.checksum" and is_explained)]
 
 
-def _runs(paths: Sequence[str], emit: Emit) -> Iterator[tuple[RunFolder, bool, bool]]:
+def _runs(paths: Sequence[str], emit: Emit) -> Iterator[_Found]:
     for path in paths:
         folder = RunFolder(local_path(path))
-        if (sweep := folder.sweep()) is None:
-            yield _finished_run(folder, path), False, False
+        if (sweep := folder.sweep()) is None or (record := folder.record()) is None:
+            yield _Found(_finished_run(folder, path))
             continue
-        left_out, searched = [], {trial.recipe for trial in sweep.trials if trial.chosen}
+        left_out = defaultdict(list)
+        points = Counter(recipe for recipe, _ in {(trial.recipe, trial.label) for trial in sweep.trials})
         for trial in sweep.trials:
             if (run := folder.trial(trial.name)).metrics() is None:
-                left_out.append(trial.name)
+                left_out[_why_unfinished(run)].append(trial.name)
             else:
-                yield run, trial.chosen, trial.recipe in searched
-        if left_out:
-            emit(Notice(f"Left out, as not finished in {path}: {some(left_out, 4)}", warning=True))
+                yield _Found(run, path, trial, record.settings["job"] == "sweep" and points[trial.recipe] > 1)
+        for why, names in left_out.items():
+            emit(Notice(f"Left out of {path}, as {why}: {some(names, 4)}", warning=why != "stopped by ASHA"))
+
+
+def _why_unfinished(run: RunFolder) -> str:
+    record = run.record()
+    return {"STOPPED": "stopped by ASHA", "FAILED": "failed"}.get(record.status if record else "", "not finished yet")
 
 
 def _finished_run(run: RunFolder, path: str) -> RunFolder:
@@ -106,17 +132,23 @@ def _finished_run(run: RunFolder, path: str) -> RunFolder:
     return run
 
 
+def _refuse_false_seeds(family: Sequence[Group]) -> None:
+    """A run that shares no seed with the rest of its recipe was most likely meant as one more seed."""
+    for group in family:
+        others = [other for other in family if other is not group]
+        if others and not group.sweep and all(group.runs.keys().isdisjoint(other.runs) for other in others):
+            pair = [group, others[0]]
+            first, second = (next(iter(each.runs.values())).path for each in pair)
+            lines = [
+                f"  {key}: {group.settings.get(key)!r} and {others[0].settings.get(key)!r}"
+                for key in differing_keys(pair)
+            ]
+            remedy = "They cannot be averaged. To compare settings, train each with the same seeds."
+            raise UserError("\n".join([f"{first} and {second} differ in more than the seed:", *lines, remedy]))
+
+
 def _label(family: Sequence[Group], name: str) -> None:
     keys = differing_keys(family)
-    seeds = [seed for group in family for seed in group.runs]
-    if len(family) > 1 and len(set(seeds)) == len(seeds):  # they look like the seeds of one setting, and are not
-        first, second = (next(iter(group.runs.values())).path for group in family[:2])
-        pairs = [
-            f"  {key}: {family[0].settings.get(key)!r} and {family[1].settings.get(key)!r}"
-            for key in differing_keys(family[:2])
-        ]
-        remedy = "They cannot be averaged. To compare settings, train each with the same seeds."
-        raise UserError("\n".join([f"{first} and {second} differ in more than the seed:", *pairs, remedy]))
     names = short_names(keys)
     for group in family:
         values = {key: group.settings.get(key) for key in keys}

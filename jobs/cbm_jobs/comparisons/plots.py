@@ -22,6 +22,8 @@ def means(result: Comparison) -> Figure:
     rows, names = result["rows"][:MOST_BARS], shown_metrics(result)
     cut = f" ({len(rows)} of {len(result['rows'])})" * (len(rows) < len(result["rows"]))
     title = f"Mean ± standard deviation over seeds, on {result['split']}{cut}"
+    keys = {"orange: chosen on val": any(row["chosen"] for row in rows), "dotted: the baseline": result["baseline"]}
+    title += "".join(f"; {key}" for key, applies in keys.items() if applies)
     figure, panels = panels_of(max(1, len(names)), 4.5 + 2.5 * len(names), 1.5 + 0.25 * len(rows), title)
     for axes, name in zip(panels, names, strict=False):
         for position, row in enumerate(rows):
@@ -87,6 +89,8 @@ def heat_map(cells: Cells, chosen: tuple[str, str] | None, labels: tuple[str, st
     for (row, column), value in cells.items():
         values[rows.index(row), columns.index(column)] = np.nan if isinstance(value, str) else value
     image = axes.imshow(values, cmap="viridis" if metric in HIGHER_IS_BETTER else "viridis_r", aspect="auto")
+    if (lowest := np.nanmin(values)) == np.nanmax(values):
+        image.set_clim(lowest - 1, lowest + 1)
     for (row, column), value in cells.items():
         x, y = columns.index(column), rows.index(row)
         is_light = isinstance(value, str) or image.to_rgba(values[y, x])[1] > 0.6

@@ -78,7 +78,9 @@ def _verdict(metric: str, difference: Difference) -> str:
     if difference["low"] is None or difference["high"] is None:
         return "needs 2 seeds"
     best, worst = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
-    return "better" if worst < 0 else "worse" if best > 0 else "the same" if best == worst else "unclear"
+    if worst - best < 1e-9:  # accuracies are discrete, so seeds can agree by chance, and then say nothing of the noise
+        return "unclear"
+    return "better" if worst < 0 else "worse" if best > 0 else "unclear"
 
 
 def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[str]:
@@ -92,7 +94,9 @@ def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[
     if baseline is None or len(groups) == 1:
         return notes
     notes.append(f"Δ is the difference from {baseline.label}, paired by seed, with its 95% confidence interval.")
-    if uneven := [group.label for group in groups if group.runs.keys() != baseline.runs.keys()]:
+    if apart := [group.label for group in groups if group.runs.keys().isdisjoint(baseline.runs)]:
+        notes.append(f"With no seed in common with the baseline, there is no Δ for {some(apart, 4)}.")
+    if uneven := [g.label for g in groups if g.runs.keys() != baseline.runs.keys() and g.label not in apart]:
         notes.append(f"Only the seeds that the baseline has too count towards the Δ of {some(uneven, 4)}.")
     others = [group for group in groups if group.recipe != baseline.recipe]
     unequal = differing_keys([baseline, *others])

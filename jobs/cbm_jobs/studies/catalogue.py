@@ -126,10 +126,10 @@ def _on_less_data(models: Mapping[str, Model], key: str, sizes: Sequence[float],
     ]
 
 
-from_probabilities = Model("joint from probabilities", "cub/joint", point={"method.connection": "probabilities"})
+from_probabilities = Model("joint-from-probabilities", "cub/joint", point={"method.connection": "probabilities"})
 control = Model("control", "oai/joint", point={"method.concept_weight": 0.01}, settings={"optimizer.lr": 0.00005})
 reduced_pi = Model(
-    "tram on annotators", "imagenet/tram", {"nll": 1.246, "accuracy": 0.720}, {"privileged.columns": "annotator"}
+    "tram-on-annotators", "imagenet/tram", {"nll": 1.246, "accuracy": 0.720}, {"privileged.columns": "annotator"}
 )
 
 STUDIES = {

@@ -56,7 +56,7 @@ class StudyRun:
     ) -> dict[str, Any]:
         settings = sweep_settings({"job": f"reproduce {self.name}"}, self.trials, self.dataset)
         refuse_other_sweep(folder, settings)
-        checks, plan = Checks(self.trials, self.dataset, emit), describe_plan(folder, self.trials, slots)
+        checks, plan = Checks(self.trials, self.dataset, emit), describe_plan(folder, self.trials, slots, stages)
         if dry_run:
             return plan
         document = {"experiment": self.name, "overrides": self.overrides}

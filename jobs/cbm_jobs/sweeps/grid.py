@@ -69,13 +69,13 @@ def load_grid(grid: PathLike, overrides: Mapping[str, Any]) -> Grid:
         elif key == "asha":
             asha = value
         elif section == "grid" and inner:
-            axes.pop(_axis_of(inner, axes) or inner, None)
+            _take_out(inner, axes)
             fixed.pop(inner, None)
             axes[inner] = _values(inner, value)
         elif isinstance(value, list) and key in axes and not isinstance(axes[key][0][key], list):
             raise UserError(f"To vary {key} over other values, write grid.{key}=[...]. Without grid., it takes one.")
         else:
-            axes.pop(_axis_of(key, axes) or key, None)
+            _take_out(key, axes)
             fixed[key] = value
 
     _move_seeds(document, fixed, axes, flatten(overrides))
@@ -153,6 +153,17 @@ def _values(axis: str, values: Any) -> list[Settings]:
 
 def _axis_of(key: str, axes: Mapping[str, list[Settings]]) -> str | None:
     return next((axis for axis, values in axes.items() if any(key in value for value in values)), None)
+
+
+def _take_out(key: str, axes: dict[str, list[Settings]]) -> None:
+    """Keys that varied together with it go on varying, unless it names the kind of thing that they are options of."""
+    if (axis := _axis_of(key, axes)) is None:
+        return
+    rest = [{other: each for other, each in value.items() if other != key} for value in axes[axis]]
+    if key == f"{axis}.name" or not any(rest):
+        del axes[axis]
+    else:
+        axes[axis] = [value for number, value in enumerate(rest) if value not in rest[:number]]
 
 
 def _move_seeds(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from cbm_core.files import PathLike, local_path
 from cbm_distributed.resources import Resources, Slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.shared_stages import StagePlan
@@ -12,12 +13,14 @@ from cbm_jobs.sweeps.trials import Trial
 from cbm_jobs.tables import print_rows
 
 
-def describe_plan(folder: RunFolder, trials: Sequence[Trial], slots: Slots) -> dict[str, Any]:
+def describe_plan(folder: RunFolder, trials: Sequence[Trial], slots: Slots, stages: PathLike | None) -> dict[str, Any]:
+    store = local_path(stages) if stages else None
     plan = StagePlan({trial.name: trial.config for trial in trials})
     return {
         "trials": [trial_row(folder, trial) for trial in trials],
         "shared_stages": {name.removeprefix("stage "): plan.users[stage] for stage, name in plan.shared.items()},
         "trainings": plan.trainings(),
+        "stored": store and {"folder": str(store), "stages": len(list(store.glob("*/stage.json")))},
         "resources": {"parallel": slots.count, **asdict(slots.each)},
     }
 
@@ -26,9 +29,15 @@ def plan_sentence(plan: Mapping[str, Any]) -> str:
     each = dict(plan["resources"])
     count, trainings = each.pop("parallel"), plan["trainings"]
     kinds = ", ".join(f"{number:,} {name}" for name, number in trainings.items())
+    stored = plan["stored"]
+    reuse = (
+        f" {stored['folder']} has {_counted(stored['stages'], 'finished stage')} to reuse, if they fit."
+        if stored
+        else ""
+    )
     return (
         f"{_counted(len(plan['trials']), 'trial')} from {_counted(sum(trainings.values()), 'training')} ({kinds}): "
-        f"{Slots(Resources(**each), count)}."
+        f"{Slots(Resources(**each), count)}.{reuse}"
     )
 
 
@@ -41,6 +50,8 @@ def print_plan(plan: Mapping[str, Any]) -> None:
     print_rows(rows)
     print_rows([{"shared stage": name, "trials": len(users)} for name, users in plan["shared_stages"].items()])
     print(f"\n{plan_sentence(plan)}")
+    for recipe, epochs in plan.get("asha", {}).items():
+        print(f"ASHA judges the trials of {recipe} after these epochs: {', '.join(map(str, epochs))}.")
     for recipe, metrics in plan.get("selection", {}).items():
         again = ", and trained again on train and val" * (recipe in plan["retrains"])
         print(f"The best of {recipe} is chosen by val {' and then '.join(metrics)}{again}.")

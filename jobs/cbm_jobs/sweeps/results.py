@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from cbm_core.errors import CbmError
@@ -16,7 +17,7 @@ from cbm_jobs.comparisons.labels import short_names
 from cbm_jobs.comparisons.table import comparison
 from cbm_jobs.run_attempts import is_finished, run_settings
 from cbm_jobs.sweeps.selection import Contest
-from cbm_jobs.sweeps.trials import Trial
+from cbm_jobs.sweeps.trials import RETRAINED, Trial
 from cbm_shards.dataset import Dataset
 
 MOST_FAILURES_SHOWN = 20
@@ -30,7 +31,9 @@ class TrialsFailed(CbmError):
         lines = [f"  {name}: {reason}" for name, reason in failures.items()]
         if len(lines) > MOST_FAILURES_SHOWN:
             lines[MOST_FAILURES_SHOWN:] = [f"  and {len(lines) - MOST_FAILURES_SHOWN:,} more"]
-        super().__init__("\n".join([f"{len(failures):,} failed. The same command tries again:", *lines]))
+        super().__init__(
+            "\n".join([f"{len(failures):,} failed, and the rest have ended. The same command retries these:", *lines])
+        )
         self.result = result
 
 
@@ -49,9 +52,17 @@ def save_comparisons(sweep: RunFolder, groups: Sequence[Group], dataset: Dataset
     results: dict[str, Any] = {}
     for split in ("val", "test"):
         if groups and split in dataset.manifest.splits:
-            results[split] = comparison(groups, split, find_baseline(groups, None))
-            save_comparison(sweep, results[split], groups)
+            shown = _first_models(groups) if split == "val" else groups
+            results[split] = comparison(shown, split, find_baseline(shown, None))
+            save_comparison(sweep, results[split], shown)
     return results
+
+
+def _first_models(groups: Sequence[Group]) -> list[Group]:
+    """A retrained point has no val scores of its own, and its star goes to the one whose scores they are."""
+    retrained = {group.label.removesuffix(RETRAINED): group for group in groups if group.label.endswith(RETRAINED)}
+    firsts = [group for group in groups if not group.label.endswith(RETRAINED)]
+    return [replace(group, chosen=retrained.get(group.label, group).chosen) for group in firsts]
 
 
 def trial_row(sweep: RunFolder, trial: Trial) -> dict[str, Any]:

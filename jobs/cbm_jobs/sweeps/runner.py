@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 from cbm_core.config import RunConfig
+from cbm_core.errors import LOWER_RATE
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_distributed.halving import Halving
 from cbm_distributed.resources import Slots
@@ -77,6 +79,8 @@ class TrialRunner:
             self.emit(Notice(f"{task}: {event.text}", warning=True))
 
     def ended(self, task: str, ending: Ending) -> None:
+        if ending.reason:  # the advice for a single run, which is to change its settings
+            ending = replace(ending, reason=ending.reason.replace(LOWER_RATE, "It will again, at these settings."))
         has_started = self._running.pop(task, None) is not None
         self._done += 1
         if trial := self._left.get(task):
@@ -120,4 +124,4 @@ class TrialRunner:
 def _train(
     config: RunConfig, data: Path, run: RunFolder, store: Path, halving: Halving | None, launch: Launch, emit: Emit
 ) -> None:
-    launch(partial(train_run, config, data, run.path, store, referee=halving), with_journal(run, emit))
+    launch(partial(train_run, config, data, run.path, store, halving=halving), with_journal(run, emit))

@@ -23,6 +23,7 @@ class Contest:
 
     trials: Sequence[Trial]
     metrics: list[str]  # a later one decides only between points that are equal in the earlier
+    offered: list[str]  # and then these, since accuracies on a small split often tie
 
     @classmethod
     def of(cls, trials: Sequence[Trial], metric: str | None, checks: Checks) -> "Contest":
@@ -34,7 +35,7 @@ class Contest:
         if metric is not None:
             if metric not in offered:
                 raise UserError(f"metric={metric} is not measured for {trials[0].recipe}. {suggest(metric, offered)}")
-            return cls(trials, [metric])
+            return cls(trials, [metric], offered)
         selects = {trial.config.select for trial in trials}
         own = trials[0].config.select if len(selects) == 1 and selects <= set(offered) else offered[0]
         of_concepts = [name for name in offered if name.startswith("concept")][:1]
@@ -42,7 +43,7 @@ class Contest:
             of_concepts, own = [own], offered[0]
         elif not all(map(_has_concept_stage, trials)):
             of_concepts = []
-        return cls(trials, list(dict.fromkeys([*of_concepts, own])))
+        return cls(trials, list(dict.fromkeys([*of_concepts, own])), offered)
 
     @property
     def has_rivals(self) -> bool:
@@ -54,9 +55,11 @@ class Contest:
         for trial in self.trials:
             points.setdefault(trial.label, []).append(trial)
 
+        names = [*self.metrics, *self.offered]
+
         def costs(point: list[Trial]) -> list[float]:
             vals = [(sweep.trial(trial.name).metrics() or {})["val"] for trial in point]
-            return [statistics.fmean(cost(name, val[name]) for val in vals) for name in self.metrics]
+            return [statistics.fmean(cost(name, val.get(name, 0)) for val in vals) for name in names]
 
         whole = [point for point in points.values() if all(is_finished(sweep.trial(trial.name)) for trial in point)]
         return min(whole, key=costs, default=[])

@@ -15,6 +15,7 @@ from cbm_jobs.recipe_files import Recipe
 from cbm_jobs.sweeps.grid import MOST_TRIALS, Grid, Settings
 
 LONGEST_NAME = 120
+RETRAINED = " retrained"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Trial:
 
     def retrained(self) -> "Trial":
         config = self.config.model_copy(update={"retrain": True})
-        return replace(self, label=f"{self.label} retrained", config=config)
+        return replace(self, label=self.label + RETRAINED, config=config)
 
 
 @dataclass(frozen=True)
