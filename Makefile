@@ -3,18 +3,21 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 
-.PHONY: demo test test-full test-slow lint install constraints
+.PHONY: demo test test-full test-slow test-integration lint install constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cbm demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest -m "not full and not integration"
 
-test-full: test test-slow
+test-full: test test-slow test-integration
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m full
+
+test-integration: $(INSTALLED)
+	$(BIN)/pytest -m integration
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cbm_core.config import SMALL_CNN
 from cbm_core.errors import UserError, suggest
+from cbm_core.tensor_files import Tensors
 
 TORCHVISION_PREFIX = "torchvision/"
 INCEPTION_TOWER_WIDTH = 768
@@ -21,7 +22,17 @@ class Backbone(NamedTuple):
     auxiliary_width: int = 0  # while `network.aux_logits` is set, it also returns features of this width
 
 
-def create_backbone(name: str, pretrained: bool, image_size: int, auxiliary: bool) -> Backbone:
+def create_backbone(
+    name: str, pretrained: bool, image_size: int, auxiliary: bool, weights: Tensors | None = None
+) -> Backbone:
+    """Given the pretrained `weights`, it is the same backbone with no download, and draws as many random numbers."""
+    backbone = _create(name, pretrained, image_size, auxiliary, fetches=pretrained and weights is None)
+    if weights is not None:
+        backbone.network.load_state_dict(weights)
+    return backbone
+
+
+def _create(name: str, pretrained: bool, image_size: int, auxiliary: bool, fetches: bool) -> Backbone:
     if name == SMALL_CNN:
         return Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
     # Imported here because they take seconds, and a config check needs neither.
@@ -29,10 +40,10 @@ def create_backbone(name: str, pretrained: bool, image_size: int, auxiliary: boo
     import torchvision
 
     if timm.is_model(name):
-        return _from_timm(name, pretrained, image_size, auxiliary)
+        return _from_timm(name, fetches, image_size, auxiliary)
     torchvision_names = torchvision.models.list_models(torchvision.models)
     if name.removeprefix(TORCHVISION_PREFIX) in torchvision_names:
-        return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, image_size)
+        return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, fetches, image_size)
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
     raise UserError(f"Unknown backbone {name!r}. {suggest(name.partition('.')[0], known)}")
 
@@ -73,19 +84,19 @@ def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) ->
     return Backbone(network, statistics["mean"], statistics["std"], INCEPTION_TOWER_WIDTH if has_tower else 0)
 
 
-def _from_torchvision(name: str, pretrained: bool, image_size: int) -> Backbone:
+def _from_torchvision(name: str, pretrained: bool, fetches: bool, image_size: int) -> Backbone:
     from torchvision import models
 
     weights = models.get_model_weights(name).DEFAULT
     has_side_outputs = name in ("inception_v3", "googlenet")
     options: dict[str, Any] = {}
-    if has_side_outputs and not pretrained:
+    if has_side_outputs and not fetches:
         # Pretrained copies rescale their input, and a saved model is rebuilt without the weights.
-        options = {"transform_input": True, "init_weights": True}
+        options = {"transform_input": True, "init_weights": not pretrained}
     elif name.startswith("vit_"):
         options = {"image_size": image_size}
-    with _fetching_weights(name, pretrained):
-        network = models.get_model(name, weights=weights if pretrained else None, **options)
+    with _fetching_weights(name, fetches):
+        network = models.get_model(name, weights=weights if fetches else None, **options)
     if has_side_outputs:
         network.aux_logits = False
         network.AuxLogits = network.aux1 = network.aux2 = None

@@ -2,15 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import BaseModel
-from safetensors import safe_open
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
-from cbm_core.files import check_version
-from cbm_core.tensor_files import Tensors, load_tensors, save_tensors
+from cbm_core.files import Location, check_version, files_in
+from cbm_core.tensor_files import Tensors, load_with_metadata, save_tensors
 
 FORMAT_VERSION = 1
 SECTIONS = ("model", "optimizer", "best")
@@ -36,7 +34,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -45,19 +43,18 @@ class Checkpoints:
         }
         path = self.folder / f"step-{checkpoint.cursor.step:09d}.safetensors"
         save_tensors(path, tensors, {"cursor": checkpoint.cursor.model_dump_json()})
-        earlier = [other for other in self._paths() if other < path]
+        earlier = [other for other in self._paths() if other.name < path.name]
         for stale in [*earlier[:-1], *self.folder.glob(".*.partial")]:
             stale.unlink()
 
     def newest(self, emit: Emit) -> Checkpoint | None:
         for path in reversed(self._paths()):
             try:
-                tensors = load_tensors(path)
+                tensors, metadata = load_with_metadata(path)
             except UserError as damage:
                 emit(Notice(f"Going back to before the last checkpoint: {damage}", warning=True))
                 continue
-            with safe_open(path, "pt") as file:
-                cursor = json.loads(file.metadata()["cursor"])
+            cursor = json.loads(metadata["cursor"])
             check_version(path, cursor, FORMAT_VERSION)
             sections: dict[str, Tensors] = {section: {} for section in SECTIONS}
             for key, tensor in tensors.items():
@@ -66,5 +63,5 @@ class Checkpoints:
             return Checkpoint(Cursor.model_validate(cursor), **sections)
         return None
 
-    def _paths(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*.safetensors"))
+    def _paths(self) -> list[Location]:
+        return files_in(self.folder, "step-*.safetensors")

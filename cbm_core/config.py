@@ -32,6 +32,11 @@ class BackboneConfig(Record):
     auxiliary_weight: float = Field(default=0, ge=0)
     pixel_statistics: Literal["weights", "data"] = "weights"
 
+    @property
+    def has_tower(self) -> bool:
+        """Whether an auxiliary tower is trained, in a network that has one."""
+        return self.auxiliary_weight > 0 and not self.frozen
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.pretrained and self.name == SMALL_CNN:

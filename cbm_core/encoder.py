@@ -9,6 +9,7 @@ from cbm_core.backbones import create_backbone
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.norms import running_statistics, use_group_norm, use_sync_norm
+from cbm_core.tensor_files import Tensors
 
 
 def unit_range(image: Tensor) -> Tensor:
@@ -26,13 +27,16 @@ class Encoder(nn.Module):
     feature_mean: Tensor
     feature_std: Tensor
 
-    def __init__(self, config: BackboneConfig, image_size: int, fetch_weights: bool = True) -> None:
+    def __init__(
+        self, config: BackboneConfig, image_size: int, fetch_weights: bool = True, weights: Tensors | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         self.bf16 = False
         self._synced = False
-        auxiliary = config.auxiliary_weight > 0 and not config.frozen
-        backbone = create_backbone(config.name, config.pretrained and fetch_weights, image_size, auxiliary)
+        backbone = create_backbone(
+            config.name, config.pretrained and fetch_weights, image_size, config.has_tower, weights
+        )
         self.network, self.auxiliary_width = backbone.network, backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)

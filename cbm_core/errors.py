@@ -22,6 +22,10 @@ class Stopped(CbmError):
     """A sweep gave up on a trial that was doing worse than the others."""
 
 
+class Interrupted(CbmError):
+    """Work was asked to end, and has saved what it could."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or else lists a few."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -8,8 +8,9 @@ from typing import Any
 from cbm_core.batch import BatchSource
 from cbm_core.checkpoints import Checkpoint, Checkpoints, Cursor
 from cbm_core.config import RunConfig
-from cbm_core.errors import LOWER_RATE, Diverged, UserError
+from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
 from cbm_core.events import Emit, Notice, Point, Progress
+from cbm_core.interruptions import Pause
 from cbm_core.meter import Meter
 from cbm_core.method import Method
 from cbm_core.metrics import Metrics, cost, evaluate, selection_metric
@@ -33,10 +34,18 @@ class Splits:
 
 class Loop:
     def __init__(
-        self, method: Method[Any], config: RunConfig, data: Splits, checkpoints: Checkpoints, ranks: Ranks, emit: Emit
+        self,
+        method: Method[Any],
+        config: RunConfig,
+        data: Splits,
+        checkpoints: Checkpoints,
+        ranks: Ranks,
+        emit: Emit,
+        pause: Pause | None = None,
     ) -> None:
         self.method, self.config, self.data = method, config, data
         self.checkpoints, self.ranks, self.emit = checkpoints, ranks, emit
+        self.pause = pause or Pause()
         self.metric = selection_metric(config, data.schema, method.predictor) if data.val else None
         self.stepper = Stepper(method, config, ranks)
         self.meter = Meter(ranks)
@@ -50,13 +59,14 @@ class Loop:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
         self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
-        while not self._is_over():
-            epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
-            if before_epoch and not start:
-                before_epoch(self.cursor)
-            loss = self._train_epoch(epoch, start)
-            self._close_epoch(epoch + 1, loss)
-            self._save_if_older_than(self._seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
+        with self.pause.heeded():
+            while not self._is_over():
+                epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
+                if before_epoch and not start:
+                    before_epoch(self.cursor)
+                loss = self._train_epoch(epoch, start)
+                self._close_epoch(epoch + 1, loss)
+                self._save_or_pause(self._seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
         if self.best:
             self.method.load_state_dict(self.best)
         return self.cursor
@@ -96,7 +106,7 @@ class Loop:
                 values = self.meter.read()
                 self._record({**values, "train/lr": lr, "train/epoch": cursor.step / self.steps_per_epoch})
             if not ends_epoch:  # the last step is saved together with its validation
-                self._save_if_older_than(config.checkpoint_seconds)
+                self._save_or_pause(config.checkpoint_seconds)
         return values["train/loss"]
 
     def _close_epoch(self, epoch: int, loss: float) -> None:
@@ -130,6 +140,13 @@ class Loop:
         point = Point(self.cursor.step, time.time(), values)
         self.cursor.history.append(point)
         self.emit(point)
+
+    def _save_or_pause(self, seconds_between_saves: float) -> None:
+        is_asked = self.pause.is_asked
+        self._save_if_older_than(0 if is_asked else seconds_between_saves)
+        if is_asked:
+            self.emit(Notice(f"Saved a checkpoint after step {self.cursor.step:,}."))
+            raise Interrupted("Asked to end.")
 
     def _save_if_older_than(self, seconds: float) -> None:
         """All ranks hold the same state, so the leader decides and writes alone."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from cbm_core.events import Emit, ignore
+from cbm_core.interruptions import Pause
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ class Worker:
     ranks: Ranks
     threads: int
     emit: Emit = ignore
+    pause: Pause = field(default_factory=Pause)  # only the leader is ever asked
 
     @property
     def decoders(self) -> int:

@@ -1,7 +1,6 @@
 """A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +9,16 @@ from torch import nn
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
 from cbm_core.errors import UserError
-from cbm_core.files import PathLike, local_path, read_versioned, write_json
+from cbm_core.files import (
+    Location,
+    PathLike,
+    locate,
+    read_versioned,
+    write_json,
+)
 from cbm_core.method import Method, Predictor
 from cbm_core.methods import method_type
+from cbm_core.pretrained import staged_weights
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 from cbm_core.tensor_files import load_tensors, save_tensors
@@ -26,11 +32,14 @@ def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
     model.to(ranks.device)
 
 
-def create_method(config: RunConfig, schema: Schema, fetch_weights: bool = True) -> Method[Any]:
-    """The same seed gives the same initial weights on every rank."""
+def create_method(
+    config: RunConfig, schema: Schema, fetch_weights: bool = True, store: Location | None = None
+) -> Method[Any]:
+    """The same seed gives the same initial weights on every rank. Pretrained ones may lie in `store`."""
+    weights = staged_weights(config, store) if store else None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        encoder = Encoder(config.backbone, config.image_size, fetch_weights)
+        encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights)
         return method_type(config.method.name)(config.method, schema, encoder)
 
 
@@ -41,7 +50,7 @@ class SavedModel:
     config: RunConfig
     epoch: int
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         encoder = self.predictor.encoder
         save_tensors(folder / "model.safetensors", self.predictor.state_dict())
         card = {
@@ -63,7 +72,7 @@ class SavedModel:
 
 def load_model(run: PathLike) -> SavedModel:
     """Open a finished run's model on the CPU, in evaluation mode, with no download."""
-    folder = local_path(run)
+    folder = locate(run)
     if not (folder / "model.json").is_file():
         if (folder / "sweep.json").is_file():
             raise UserError(f"{run} is a sweep. Name one of the runs in its trials/ folder.")

@@ -1,15 +1,12 @@
 """The store of stages: results named by a hash of what determines them, and built only once."""
 
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from cbm_core.events import Emit, Notice
-from cbm_core.files import digest, read_versioned, write_json
+from cbm_core.files import Location, digest, read_versioned, remove_tree, write_json
+from cbm_core.locks import lock_at
 from cbm_core.ranks import Ranks
 
 FORMAT_VERSION = 1
@@ -17,7 +14,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Stage:
-    store: Path
+    store: Location
     name: str
     inputs: Mapping[str, Any]  # everything that determines the result
 
@@ -26,27 +23,27 @@ class Stage:
         return digest(self.inputs)
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         return self.store / f"{self.name}-{self.key}"
 
     @property
-    def scratch(self) -> Path:
+    def scratch(self) -> Location:
         """Work in progress: it outlives a crash, and goes when the stage is finished."""
         return self.folder / "unfinished"
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / "stage.json").exists()
+        return (self.folder / "stage.json").is_file()
 
     def ensure(self, build: Callable[[], dict[str, Any]], ranks: Ranks, emit: Emit) -> dict[str, Any]:
         """Return what `build` returned on the leader, calling it on all ranks unless that was done before."""
         record = self.folder / "stage.json"
-        lock = FileLock(self.store / f".{self.folder.name}.lock")
+        lock = lock_at(self.store / f".{self.folder.name}.lock")
         try:
             # In short waits, since the other ranks' collective would time out during a long build.
-            if not ranks.from_leader(ranks.leads and _acquires(lock, seconds=0)):
+            if not ranks.from_leader(ranks.leads and lock.acquires(seconds=0)):
                 emit(Notice(f"Waiting for another process that is building {self.folder}."))
-                while not ranks.from_leader(ranks.leads and _acquires(lock, seconds=10)):
+                while not ranks.from_leader(ranks.leads and lock.acquires(seconds=10)):
                     pass
             if ranks.from_leader(self.is_finished):
                 emit(Notice(f"Reusing the finished stage {self.folder.name}."))
@@ -54,17 +51,8 @@ class Stage:
                 result = build()
                 if ranks.leads:
                     write_json(record, {"format_version": FORMAT_VERSION, "inputs": self.inputs, "result": result})
-                    shutil.rmtree(self.scratch, ignore_errors=True)
+                    remove_tree(self.scratch)
             stored: dict[str, Any] = read_versioned(record, FORMAT_VERSION)["result"] if ranks.leads else {}
             return ranks.from_leader(stored)
         finally:
             lock.release()
-
-
-def _acquires(lock: BaseFileLock, seconds: float) -> bool:
-    Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock.acquire(seconds)
-    except Timeout:
-        return False
-    return True

@@ -2,15 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from cbm_core.errors import UserError
-from cbm_core.files import atomic
+from cbm_core.files import Location, atomic, local_copy
 
 Tensors = dict[str, Tensor]
 
@@ -23,7 +22,7 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     }
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def save_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with atomic(path) as scratch:
         try:
             save_file(snapshot(tensors), scratch, metadata)
@@ -31,9 +30,14 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
             raise OSError(f"Could not write {path}: {error}") from None
 
 
-def load_tensors(path: Path) -> Tensors:
+def load_tensors(path: Location) -> Tensors:
+    return load_with_metadata(path)[0]
+
+
+def load_with_metadata(path: Location) -> tuple[Tensors, dict[str, str]]:
     try:
-        return load_file(path)
+        with local_copy(path) as copy, safe_open(copy, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
     except (SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from None
 

@@ -17,11 +17,11 @@ def steps(client, run, name):
     return sorted(metric.step for metric in client.get_metric_history(run.info.run_id, name))
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def children(client, folder):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -28,9 +27,9 @@ class Annotations:
     privileged: NDArray[np.signedinteger[Any]]
 
     @classmethod
-    def read(cls, path: Path, schema: Schema, images: int) -> Self:
+    def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
         """One column at a time, into the smallest types: ImageNet-PI has 20 million rows."""
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(stored)
 
         def column(name: str) -> pa.ChunkedArray:
             return file.read([name]).column(0)

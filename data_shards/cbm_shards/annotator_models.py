@@ -1,7 +1,7 @@
 """The models that relabel images: timm's or trained runs, each with its own view of an image."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,10 +13,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cbm_core.errors import UserError, some, suggest
-from cbm_core.files import digest, local_path
+from cbm_core.files import Location, digest, locate
 from cbm_core.imagenet_classes import timm_classes
 from cbm_core.saved_model import load_model
-from cbm_core.tensor_files import tensors_checksum
+from cbm_core.tensor_files import load_tensors, save_tensors, tensors_checksum
 from cbm_shards.decoding import Pixels
 from cbm_shards.problems import listing
 from cbm_shards.relabel_draws import RANDOM_LABELLER
@@ -40,13 +40,14 @@ ADVICE = {
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # as an annotator
-    run: Path | None = None
+    run: Location | None = None
     random_weights: bool = False
+    staged: Location | None = None  # its pretrained weights, for workers that have no route to a model hub
 
 
 def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSource]:
     """Runs are named by as many of their last folders as it takes to tell them apart."""
-    runs = {text: local_path(text) for text in texts if Path(text).expanduser().is_dir()}
+    runs = {text: locate(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
     depth = next(d for d in count(1) if len({run.parts[-d:] for run in runs.values()}) == len({*runs.values()}))
     return [
         ModelSource("/".join(runs[text].parts[-depth:]), runs[text])
@@ -92,7 +93,7 @@ class AnnotatorModel(nn.Module):
         log_p: Tensor = logits[:, self.order].double().log_softmax(1)
         return log_p
 
-    def _open_run(self, run: Path) -> Sequence[str]:
+    def _open_run(self, run: Location) -> Sequence[str]:
         model = load_model(run)
         if model.schema.label.is_real or not model.predictor.predicts_label:
             raise UserError("it predicts no classes")
@@ -111,9 +112,12 @@ class AnnotatorModel(nn.Module):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(int(digest(source.name), 16))
                 options: dict[str, Any] = {"num_classes": len(classes)} if source.random_weights else {}
-                self.network = timm.create_model(source.name, pretrained=not source.random_weights, **options)
+                fetches = not (source.random_weights or source.staged)
+                self.network = timm.create_model(source.name, pretrained=fetches, **options)
         except Exception as error:  # the hubs' clients raise a dozen unrelated types
             raise UserError(f"its weights cannot be loaded: {str(error).strip().splitlines()[0][:200]}") from None
+        if source.staged:
+            self.network.load_state_dict(load_tensors(source.staged))
         settings = data.resolve_model_data_config(self.network)
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(settings.pop(name)).view(-1, 1, 1))
@@ -125,6 +129,14 @@ class AnnotatorModel(nn.Module):
 def _timm_view(transform: Callable[[Image.Image], Tensor], pixels: Pixels) -> Pixels:
     eight_bit = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
     return transform(Image.fromarray(eight_bit)).permute(1, 2, 0).numpy()
+
+
+def staged_in(folder: Location, card: ModelCard, classes: Sequence[str]) -> ModelCard:
+    if card.source.run or card.source.random_weights:
+        return card
+    if not (path := folder / f"{card.checksum}.safetensors").is_file():
+        save_tensors(path, AnnotatorModel(card.source, classes).network.state_dict())
+    return replace(card, source=replace(card.source, staged=path))
 
 
 def check_models(

@@ -1,6 +1,7 @@
 """A packed data set, opened for reading."""
 
-from pathlib import Path
+import hashlib
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,28 +10,37 @@ from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Progress, ignore
-from cbm_core.files import PathLike, file_checksum, local_path
+from cbm_core.files import Location, PathLike, file_checksum, locate
 from cbm_core.schema import Schema
 from cbm_shards.annotations import Annotations
 from cbm_shards.manifest import Split, StoredFile, read_manifest
+from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
 from cbm_shards.samples import INDEX_FIELDS, Samples
+from cbm_shards.shard_files import shard_file
 from cbm_shards.source import visibility_column
+
+CHECKS_AT_ONCE = 8
+WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 
 
 class Dataset:
     def __init__(self, path: PathLike, schema: Schema | None = None) -> None:
         """Given a model's schema, annotations are encoded as that model knows them."""
-        self.folder = local_path(path)
+        self.folder = locate(path)
         self.manifest = read_manifest(self.folder)
         self.schema = schema or self.manifest.columns
         self._samples: dict[str, Samples] = {}
 
     @property
-    def base(self) -> Path | None:
+    def base(self) -> Location | None:
         """If this is a layer, the data set that holds its images."""
-        home = (self.folder / next(iter(self.manifest.splits.values())).index.path).parents[1].resolve()
+        home = self.location(next(iter(self.manifest.splits.values())).index).parent.parent.resolve()
         return None if home == self.folder else home
+
+    def location(self, file: StoredFile) -> Location:
+        """A layer names its images by URL, unless they are on the same file system or in the same bucket."""
+        return locate(file.path) if "://" in file.path else self.folder / file.path
 
     def split(self, name: str) -> Split:
         if name not in self.manifest.splits:
@@ -46,8 +56,8 @@ class Dataset:
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
             annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
-            paths = [str(self.folder / shard.path) for shard in split.shards]
-            self._samples[name] = Samples(index, annotations, paths, self.manifest.bit_depth)
+            shards = [shard_file(self.location(shard), shard) for shard in split.shards]
+            self._samples[name] = Samples(index, annotations, shards, self.manifest.bit_depth)
         return self._samples[name]
 
     def image_names(self, name: str) -> pa.ChunkedArray:
@@ -70,23 +80,27 @@ class Dataset:
         """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""
         files = [file for split in self.manifest.splits.values() for file in split.files]
         faults = []
-        for done, file in enumerate(files, start=1):
-            faults.append(self._fault(file, checksums))
-            emit(Progress("verifying", done, len(files)))
+        jobs = ((None, [partial(self._fault, file, checksums)]) for file in files)
+        for _, (fault,) in run_ahead(jobs, CHECKS_AT_ONCE, CHECKS_AT_ONCE):
+            faults.append(fault)
+            emit(Progress("verifying", len(faults), len(files)))
         if any(faults):
             raise UserError(listing(f"{self.folder} is not whole", list(filter(None, faults))))
 
-    def _checked(self, file: StoredFile) -> Path:
-        if fault := self._fault(file, checksums=True):
+    def _checked(self, file: StoredFile) -> pa.BufferReader:
+        if fault := self._fault(file, checksums=False):
             raise UserError(fault)
-        return self.folder / file.path
+        content = self.location(file).read_bytes()
+        if hashlib.sha256(content).hexdigest() != file.sha256:
+            raise UserError(f"{self.location(file)} {WRONG_CHECKSUM}")
+        return pa.BufferReader(content)
 
     def _fault(self, file: StoredFile, checksums: bool) -> str | None:
-        path = self.folder / file.path
-        if not path.is_file():
+        path = self.location(file)
+        try:
+            size = path.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
             return f"{path} is missing." + (" A layer needs the data set that it was made from." if self.base else "")
-        if (size := path.stat().st_size) != file.bytes:
+        if size != file.bytes:
             return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
-        if checksums and file_checksum(path) != file.sha256:
-            return f"{path} is damaged: its checksum differs from the manifest's."
-        return None
+        return f"{path} {WRONG_CHECKSUM}" if checksums and file_checksum(path) != file.sha256 else None

@@ -1,9 +1,8 @@
 """The stage that passes each image through a frozen backbone once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
 from cbm_core.events import Progress
-from cbm_core.files import atomic
+from cbm_core.files import Location, atomic, local_copy
 from cbm_core.ranks import Worker
 from cbm_core.stages import Stage
 from cbm_core.tensor_files import tensors_checksum
@@ -31,7 +30,7 @@ class FeatureStage:
     """One split's features. They are written in parts, so that work can be shared out, and outlives a crash."""
 
     def __init__(
-        self, encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Path, worker: Worker
+        self, encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Location, worker: Worker
     ) -> None:
         self.encoder, self.config, self.dataset, self.split, self.worker = encoder, config, dataset, split, worker
         inputs = {
@@ -59,14 +58,15 @@ class FeatureStage:
             return {"images": self.count}
 
         self.stage.ensure(build, ranks, self.worker.emit)
-        features: Features = np.load(path, mmap_mode="r")
+        with local_copy(path) as copy:
+            features: Features = np.load(copy, mmap_mode="r")
         return features
 
     @torch.no_grad()
     def compute(self, starts: Sequence[int]) -> None:
         """Write those of these parts that are still needed."""
         ranks, task = self.worker.ranks, f"{self.split} features"
-        missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].exists()]
+        missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].is_file()]
         left = ranks.from_leader(missing)
         own = left[ranks.rank :: ranks.size]
         loader = ChosenSamples(
@@ -95,11 +95,12 @@ class FeatureStage:
         self.worker.emit(Progress(task, total, total))
 
 
-def _join(parts: dict[int, Path], path: Path, shape: tuple[int, int]) -> None:
+def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> None:
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         for part in parts.values():
-            file.write(np.load(part).astype("<f4").tobytes())
+            with local_copy(part) as copy:
+                file.write(np.load(copy).astype("<f4").tobytes())
 
 
 def standardise(encoder: Encoder, train: Features) -> None:

@@ -1,13 +1,13 @@
 """The loaders of one stage: its subset of the data, from stored features wherever those will do."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder, unit_range
+from cbm_core.files import Location
 from cbm_core.ranks import Worker
 from cbm_shards.controls import controlled
 from cbm_shards.dataset import Dataset
@@ -44,7 +44,7 @@ def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
 
 
 class Feed:
-    def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Path, worker: Worker) -> None:
+    def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Location, worker: Worker) -> None:
         self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
         self._features: dict[str, Features] = {}
 

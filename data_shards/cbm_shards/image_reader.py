@@ -1,22 +1,20 @@
 """Reads images from their shards by offset, and renders their views into a batch."""
 
-import os
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 
-from cbm_core.errors import UserError
 from cbm_shards.augment import View
 from cbm_shards.decoding import Pixels, decode, decode_top
 from cbm_shards.resizing import centre_view
+from cbm_shards.shard_files import ShardFile
 
 
 class ImageReader:
-    def __init__(self, shard_paths: Sequence[str], crop_fraction: float) -> None:
-        self.shard_paths, self.crop_fraction = shard_paths, crop_fraction
+    def __init__(self, shards: Sequence[ShardFile], crop_fraction: float) -> None:
+        self.shards, self.crop_fraction = shards, crop_fraction
 
     def render_all(self, entries: Sequence[Any], views: Sequence[View], out: Pixels) -> None:
         """`entries` are rows of the index, as tuples."""
@@ -25,13 +23,11 @@ class ImageReader:
 
     def whole(self, entry: Any, dtype: np.dtype[Any]) -> Pixels:
         shard, offset, size, crc32, _, _, orientation, height_offset = entry
-        return _as_depth(
-            decode(self._read(self.shard_paths[shard], offset, size, crc32), height_offset, orientation), dtype
-        )
+        return _as_depth(decode(self.shards[shard].read(offset, size, crc32), height_offset, orientation), dtype)
 
     def _render(self, entry: Any, view: View, out: Pixels) -> None:
         shard, offset, size, crc32, _, stored_height, orientation, height_offset = entry
-        content = self._read(self.shard_paths[shard], offset, size, crc32)
+        content = self.shards[shard].read(offset, size, crc32)
         if view.crop is None:
             pixels = centre_view(decode(content, height_offset, orientation), len(out), self.crop_fraction)
         else:
@@ -52,22 +48,6 @@ class ImageReader:
             cv2.flip(pixels, 1, dst=out)
         else:
             out[...] = pixels
-
-    @staticmethod
-    def _read(path: str, offset: int, size: int, crc32: int) -> bytes:
-        # Opening costs microseconds, and ImageNet has more shards than a process may keep open.
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise UserError(f"{path} is missing.") from None
-        try:
-            content = os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
-        if len(content) < size or zlib.crc32(content) != crc32:
-            fault = "is cut short" if len(content) < size else "differs from what was packed"
-            raise UserError(f"{path} is damaged: the image at byte {offset:,} {fault}. Pack or copy it again.")
-        return content
 
 
 def _as_depth(pixels: Pixels, dtype: np.dtype[Any]) -> Pixels:

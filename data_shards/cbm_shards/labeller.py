@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cbm_core.errors import CbmError
+from cbm_core.files import Location
 from cbm_shards.annotator_models import AnnotatorModel, ModelSource
 from cbm_shards.dataset import Dataset
 from cbm_shards.draws import Indices
@@ -34,11 +34,11 @@ class Task:
 
 
 class Labeller:
-    def __init__(self, data: Path, draws: Draws, annotators: Sequence[str], device: str, threads: int) -> None:
+    def __init__(self, data: Location, draws: Draws, annotators: Sequence[str], device: str, threads: int) -> None:
         dataset = Dataset(data)
         self.draws, self.annotators, self.device, self.threads = draws, annotators, torch.device(device), threads
         self.classes, self.samples = dataset.schema.label.classes, dataset.samples("train")
-        self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples.shard_paths, 1)
+        self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples.shards, 1)
         self.models: dict[str, AnnotatorModel] = {}
 
     def free_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """A layer: new training annotations for the images of a data set, which stay where they are."""
 
 import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -9,7 +10,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cbm_core.files import write_json
+from cbm_core.errors import UserError
+from cbm_core.files import Location, write_json
+from cbm_core.s3_path import S3Path
 from cbm_core.schema import PrivilegedKind, Schema
 from cbm_shards.dataset import Dataset
 from cbm_shards.manifest import MANIFEST, Manifest, Split, StoredFile
@@ -28,7 +31,17 @@ def keeps_concepts(base: Dataset) -> bool:
     return base.split("train").rows == base.split("train").images
 
 
-def write_layer(base: Dataset, out: Path, train: pd.DataFrame, privileged: Mapping[str, PrivilegedKind]) -> None:
+def reference_to(file: Location, out: Location) -> str:
+    if isinstance(file, Path) and isinstance(out, Path):
+        return Path(os.path.relpath(file, out)).as_posix()
+    if isinstance(file, Path):
+        raise UserError(f"A layer in {out} could not reach images in {file.parent}. Copy the data set to S3 first.")
+    if isinstance(out, S3Path) and out.bucket == file.bucket:
+        return posixpath.relpath(f"/{file.key}", f"/{out.key}")
+    return str(file)
+
+
+def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: Mapping[str, PrivilegedKind]) -> None:
     """`train` has sample, label (a class index) and the privileged columns. Val and test keep their labels."""
     train = train.sort_values("sample", kind="stable", ignore_index=True)
     assert np.array_equal(train["sample"].unique(), np.arange(base.split("train").images))
@@ -39,7 +52,7 @@ def write_layer(base: Dataset, out: Path, train: pd.DataFrame, privileged: Mappi
     )
 
     def from_here(file: FileT) -> FileT:
-        return file.model_copy(update={"path": Path(os.path.relpath(base.folder / file.path, out)).as_posix()})
+        return file.model_copy(update={"path": reference_to(base.location(file), out)})
 
     splits = {}
     for name, split in base.manifest.splits.items():

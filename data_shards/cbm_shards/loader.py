@@ -19,8 +19,10 @@ from cbm_shards.image_reader import ImageReader
 from cbm_shards.order import EpochPlan, share, shuffled_order, stream_count
 from cbm_shards.parallel import run_ahead, usable_cores
 from cbm_shards.samples import Samples
+from cbm_shards.shard_files import RemoteShardFile
 
 BATCHES_AHEAD = 3
+STEPS_FETCHED_AHEAD = 200
 Job = tuple[Batch, list[Callable[[], None]]]
 
 
@@ -63,7 +65,7 @@ class Loader:
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
         self._shard_sizes = np.bincount(self._samples.index["shard"]).tolist()
-        self._reader = ImageReader(self._samples.shard_paths, crop_fraction)
+        self._reader = ImageReader(self._samples.shards, crop_fraction)
         self._dtype = torch.uint16 if self._samples.bit_depth == 16 else torch.uint8
         self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)
         self._seed, self._rank, self._world_size, self._pin_memory = seed, rank, world_size, pin_memory
@@ -90,7 +92,18 @@ class Loader:
             plan = EpochPlan(order, self._batch_size, self._streams)
         else:
             plan = EpochPlan(np.arange(len(self._samples.index)), self._batch_size)
-        return self._load(map(plan.global_batch, range(start, self._steps)), epoch)
+        is_remote = self._samples.features is None and isinstance(self._samples.shards[0], RemoteShardFile)
+        steps = self._fetching_ahead(plan, start) if is_remote else range(start, self._steps)
+        return self._load(map(plan.global_batch, steps), epoch)
+
+    def _fetching_ahead(self, plan: EpochPlan, start: int) -> Iterator[int]:
+        for ahead in range(start, self._steps + STEPS_FETCHED_AHEAD):
+            if ahead < self._steps:
+                own = share(plan.global_batch(ahead), self._rank, self._world_size)
+                for shard in np.unique(self._samples.index["shard"][own]):
+                    self._samples.shards[shard].expect()
+            if ahead - STEPS_FETCHED_AHEAD >= start:
+                yield ahead - STEPS_FETCHED_AHEAD
 
     def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
         if (features := self._samples.features) is not None:

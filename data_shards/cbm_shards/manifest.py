@@ -1,12 +1,11 @@
 """`manifest.json`: written last, so a folder that has one is a whole data set."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
 from cbm_core.errors import UserError
-from cbm_core.files import digest, read_versioned
+from cbm_core.files import Location, digest, read_versioned
 from cbm_core.schema import Record, Schema
 
 FORMAT_VERSION = 1
@@ -55,7 +54,7 @@ class Manifest(Record):
         return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         if (folder / UNFINISHED_MARK).exists():

@@ -1,7 +1,6 @@
 """Turns a `Source` into a data set. The same source and seed give the same bytes."""
 
 import math
-import shutil
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -10,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Progress, ignore
-from cbm_core.files import write_json
+from cbm_core.files import Location, remove_tree, write_json
+from cbm_core.locks import locked
 from cbm_shards.draws import permutation
 from cbm_shards.intake import StoredImage, UnusableImage, take_in
 from cbm_shards.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, Manifest
@@ -30,7 +29,7 @@ IMAGES_PER_TASK = 16
 
 def pack(
     source: Source,
-    out: Path,
+    out: Location,
     max_side: int | None = None,
     seed: int = 0,
     emit: Emit = ignore,
@@ -55,7 +54,7 @@ def pack(
     return manifest
 
 
-def check_destination(out: Path) -> None:
+def check_destination(out: Location) -> None:
     if (out / MANIFEST).exists():
         raise UserError(f"{out} already holds a data set. Remove it, or choose another --out.")
     if out.exists() and not (out / UNFINISHED_MARK).exists() and (out.is_file() or any(out.iterdir())):
@@ -63,16 +62,11 @@ def check_destination(out: Path) -> None:
 
 
 @contextmanager
-def claim(out: Path) -> Iterator[None]:
+def claim(out: Location) -> Iterator[None]:
     """The mark says that what lies in `out` is our unfinished work, and its lock that we are still at it."""
     check_destination(out)
     mark = out / UNFINISHED_MARK
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(mark).acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is packing {out}.") from None
-    with lock:
+    with locked(mark, refusal=f"Another process is packing {out}."):
         try:
             _clear(out)
             yield
@@ -80,13 +74,14 @@ def claim(out: Path) -> Iterator[None]:
             _clear(out)
             raise
         finally:
-            mark.unlink()
+            if isinstance(mark, Path):  # a lease removes itself
+                mark.unlink()
 
 
-def _clear(out: Path) -> None:
+def _clear(out: Location) -> None:
     (out / MANIFEST).unlink(missing_ok=True)
     for folder in FOLDERS:
-        shutil.rmtree(out / folder, ignore_errors=True)
+        remove_tree(out / folder)
 
 
 def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:

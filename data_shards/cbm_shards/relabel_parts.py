@@ -1,9 +1,9 @@
 """A relabelling's work: cut into parts, committed one by one, and put together at the end."""
 
+import io
 import json
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cbm_core.files import atomic
+from cbm_core.files import Location, atomic
 from cbm_shards.annotator_models import ModelCard
 from cbm_shards.dataset import Dataset
 from cbm_shards.labeller import Task
@@ -36,7 +36,7 @@ def model_groups(cards: Sequence[ModelCard], most_bytes: float) -> list[list[Mod
 class Parts:
     """Only the driver writes, so a task that is run twice is still stored once."""
 
-    def __init__(self, folder: Path, dataset: Dataset, draws: Draws) -> None:
+    def __init__(self, folder: Location, dataset: Dataset, draws: Draws) -> None:
         self.folder, self.dataset, self.draws = folder, dataset, draws
         most = IMAGES_PER_PART["all annotators" if draws.beta else "one annotator"]
         self.ranges: list[range] = []
@@ -48,7 +48,7 @@ class Parts:
 
     def finished_models(self, part: range) -> list[str]:
         try:
-            return list(json.loads(pq.read_schema(self._path(part)).metadata[b"models"]))
+            return list(json.loads(pq.read_schema(self._open(part)).metadata[b"models"]))
         except (FileNotFoundError, pa.ArrowInvalid):  # a damaged part is done again
             return []
 
@@ -63,7 +63,9 @@ class Parts:
 
     def commit(self, task: Task, rows: pd.DataFrame) -> None:
         path, earlier = self._path(task.part), self.finished_models(task.part)
-        table = pa.Table.from_pandas(_joined([pd.read_parquet(path), rows]) if earlier else rows, preserve_index=False)
+        table = pa.Table.from_pandas(
+            _joined([pd.read_parquet(self._open(task.part)), rows]) if earlier else rows, preserve_index=False
+        )
         with atomic(path) as scratch:
             pq.write_table(table.replace_schema_metadata({"models": json.dumps([*earlier, *task.models])}), scratch)
 
@@ -73,7 +75,7 @@ class Parts:
         expected = self.draws.images_of(keys, models)
         kinds = {"sample": np.int32, "label": np.int32, "top1": np.int32, "probability": np.float32}
         kinds["annotator"] = pd.CategoricalDtype(sorted(name for name, samples in expected.items() if len(samples)))
-        tables = [table.astype(kinds) for part in self.ranges if len(table := pd.read_parquet(self._path(part)))]
+        tables = [table.astype(kinds) for part in self.ranges if len(table := pd.read_parquet(self._open(part)))]
         if len(at := expected.get(RANDOM_LABELLER, ())):
             drawn = {"annotator": RANDOM_LABELLER, "label": self.draws.random_labels(keys[at], classes), "top1": -1}
             tables.append(pd.DataFrame({"sample": at, **drawn, "probability": 1 / classes}).astype(kinds))
@@ -82,7 +84,10 @@ class Parts:
             assert np.array_equal(samples, expected[name]), f"{name} has not labelled each of its images once"
         return rows
 
-    def _path(self, part: range) -> Path:
+    def _open(self, part: range) -> io.BytesIO:
+        return io.BytesIO(self._path(part).read_bytes())
+
+    def _path(self, part: range) -> Location:
         return self.folder / f"{part.start:09d}-{part.stop:09d}.parquet"
 
 

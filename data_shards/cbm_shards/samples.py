@@ -10,6 +10,7 @@ from cbm_core.config import SubsetConfig
 from cbm_core.errors import UserError
 from cbm_shards.annotations import Annotations
 from cbm_shards.draws import Indices, permutation
+from cbm_shards.shard_files import ShardFile
 
 Features = NDArray[np.float32]
 
@@ -32,7 +33,7 @@ INDEX_FIELDS = np.dtype(
 class Samples:
     index: NDArray[np.void]  # sorted by shard
     annotations: Annotations
-    shard_paths: list[str]
+    shards: list[ShardFile]
     bit_depth: int
     features: Features | None = None  # a frozen backbone's output, to be loaded in place of the pixels
 
@@ -48,7 +49,7 @@ class Samples:
 
     def followed_by(self, other: Self) -> Self:
         index = np.concatenate([self.index, other.index])
-        index["shard"][len(self) :] += len(self.shard_paths)
+        index["shard"][len(self) :] += len(self.shards)
         features = None
         if self.features is not None and other.features is not None:
             features = np.concatenate([self.features, other.features])
@@ -56,7 +57,7 @@ class Samples:
             self,
             index=index,
             annotations=self.annotations.followed_by(other.annotations),
-            shard_paths=self.shard_paths + other.shard_paths,
+            shards=self.shards + other.shards,
             features=features,
         )
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cbm_core.files import atomic, file_checksum
+from cbm_core.files import Location, atomic, file_checksum
 from cbm_shards.intake import StoredImage
 from cbm_shards.manifest import Shard, Split, StoredFile
 from cbm_shards.samples import INDEX_FIELDS
@@ -23,7 +23,7 @@ FOLDERS = ("shards", "index", "annotations")
 
 
 def write_split(
-    folder: Path, split: str, names: list[str], rows: pa.Table, images: Iterator[StoredImage], shard_count: int
+    folder: Location, split: str, names: list[str], rows: pa.Table, images: Iterator[StoredImage], shard_count: int
 ) -> Split:
     """`rows` are sorted by their `sample`, the position in `names` and `images`."""
     from webdataset import TarWriter  # takes a second to import
@@ -32,18 +32,18 @@ def write_split(
     samples = zip(range(len(names)), images, _documents(names, rows), strict=True)
     shards = []
     for number in range(shard_count):
-        path = folder / "shards" / f"{split}-{number:06d}.tar"
-        count = len(range(number, len(names), shard_count))
-        with atomic(path) as scratch, scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-            for sample, image, document in islice(samples, count):
-                key = f"{split}-{sample:09d}"
-                # One member at a time, so that the image's header is the next block.
-                offset = tar.tarstream.offset + tarfile.BLOCKSIZE
-                tar.write({"__key__": key, image.extension: image.content})
-                tar.write({"__key__": key, "json": document})
-                where = (number, offset, len(image.content), zlib.crc32(image.content))
-                index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
-        shards.append(Shard(images=count, **_describe(folder, path)))
+        name, count = f"shards/{split}-{number:06d}.tar", len(range(number, len(names), shard_count))
+        with atomic(folder / name) as scratch:
+            with scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+                for sample, image, document in islice(samples, count):
+                    key = f"{split}-{sample:09d}"
+                    # One member at a time, so that the image's header is the next block.
+                    offset = tar.tarstream.offset + tarfile.BLOCKSIZE
+                    tar.write({"__key__": key, image.extension: image.content})
+                    tar.write({"__key__": key, "json": document})
+                    where = (number, offset, len(image.content), zlib.crc32(image.content))
+                    index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
+            shards.append(Shard(images=count, **_describe(name, scratch)))
 
     index_table = pa.table({"image": names, **{field: index[field].copy() for field in INDEX_FIELDS.names or ()}})
     return Split(
@@ -82,11 +82,11 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
     return annotation
 
 
-def write_parquet(folder: Path, name: str, table: pa.Table) -> StoredFile:
+def write_parquet(folder: Location, name: str, table: pa.Table) -> StoredFile:
     with atomic(folder / name) as scratch:
         pq.write_table(table, os.fspath(scratch), compression="zstd")
-    return StoredFile(**_describe(folder, folder / name))
+        return StoredFile(**_describe(name, scratch))
 
 
-def _describe(folder: Path, path: Path) -> dict[str, Any]:
-    return {"path": path.relative_to(folder).as_posix(), "bytes": path.stat().st_size, "sha256": file_checksum(path)}
+def _describe(name: str, written: Path) -> dict[str, Any]:
+    return {"path": name, "bytes": written.stat().st_size, "sha256": file_checksum(written)}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from cbm_core.batch import Batch
 from cbm_core.bottleneck import Correctable
 from cbm_core.collecting import Columns, collect
 from cbm_core.events import Progress
+from cbm_core.files import Location
 from cbm_core.interventions import Cases, Interventions, Invisible, Policy, expert_answers
 from cbm_core.label_audit import Opinions
 from cbm_core.probes import TRUTH, activations, probe_layer
@@ -32,11 +32,11 @@ class InterventionOptions:
     invisible: Invisible
     orders: int
     seed: int
-    val_data: Path | None = None  # where the fixed order is chosen, if not in the data that is scored
+    val_data: Location | None = None  # where the fixed order is chosen, if not in the data that is scored
 
 
 def intervene_run(
-    run: Path, data: Path, schema: Schema, store: Path, options: InterventionOptions, worker: Worker
+    run: Location, data: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
 ) -> dict[str, Any]:
     """The backbone's output is a stored stage, so it is computed once for all points, orders and policies."""
     with opened_model(run, worker) as model:
@@ -57,7 +57,9 @@ def intervene_run(
         return {"curve": tested.curve(iter([turns])), "order": [tested.groups[group] for group in turns.argsort()]}
 
 
-def _cases(model: SavedModel, dataset: Dataset, split: str, store: Path, invisible: Invisible, worker: Worker) -> Cases:
+def _cases(
+    model: SavedModel, dataset: Dataset, split: str, store: Location, invisible: Invisible, worker: Worker
+) -> Cases:
     encoder = model.predictor.encoder
     features = FeatureStage(encoder, model.config, dataset, split, store, worker).features()
     samples = replace(dataset.samples(split), features=features)
@@ -76,7 +78,7 @@ def _counted(orders: Iterator[Tensor], options: InterventionOptions, worker: Wor
         worker.emit(Progress("random orders", done, options.orders))
 
 
-def probe_run(run: Path, data: Path, only: str | None, worker: Worker) -> list[dict[str, Any]]:
+def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -> list[dict[str, Any]]:
     dataset = Dataset(data)
     with opened_model(run, worker) as model:
         splits = {
@@ -99,7 +101,7 @@ def probe_run(run: Path, data: Path, only: str | None, worker: Worker) -> list[d
     return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]
 
 
-def audit_run(run: Path, data: Path, schema: Schema, split: str, worker: Worker) -> Opinions:
+def audit_run(run: Location, data: Location, schema: Schema, split: str, worker: Worker) -> Opinions:
     """The image-only model's view of each annotation row, in stored order."""
     with opened_model(run, worker) as model:
 

@@ -77,21 +77,13 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
             AuthenticationTokenLoader.instance().reset_cache()
 
 
-def check_capacity(resources: Resources) -> None:
-    """Ray would wait for ever. Only a cluster named by address can grow."""
-    import ray
-
-    if is_embedded():
-        has, needs = ray.cluster_resources().get("CPU", 0), resources.workers * resources.cpus_per_worker
-        if needs > has:
-            raise UserError(f"{resources} need {needs} CPUs, and the running Ray has {has:g}.")
-
-
 def _join(address: str) -> None:
     import ray
 
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError:
+        raise UserError(f"The Ray cluster at {address} refuses the token. Set RAY_AUTH_TOKEN to its own.") from None
     except (ConnectionError, ValueError) as error:
         raise UserError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 

@@ -3,23 +3,33 @@
 import json
 import os
 import select
+import signal
 import sys
-from pathlib import Path
+import time
+from contextlib import suppress
+from functools import partial
 
-from filelock import FileLock
+import requests
 
-from cbm_distributed.mlflow_mirror import Mirror
+from cbm_core.files import locate
+from cbm_core.locks import locked
 from cbm_distributed.run_folder import RunFolder
 
 SECONDS_BETWEEN_DELIVERIES = 3
+SECONDS_TO_ANSWER = 4
+SECONDS_WITHOUT_DRIVER = 30
+STANDARD_OUTPUT = 1
 LOCK = ".courier.lock"
 
 
 class Courier:
     def __init__(self, folder: RunFolder, uri: str) -> None:
-        self.folder, self.uri, self.mirror = folder, uri, Mirror(folder, uri)
+        from cbm_distributed.mlflow_mirror import Mirror  # takes seconds, which are not spent on a server that is down
+
+        self.folder, self.mirror = folder, Mirror(folder, uri)
+        self._new_mirror = partial(Mirror, uri=uri)
         self._open_trials: dict[str, Mirror] = {}
-        self._closed_at: dict[str, list[int]] = {}
+        self._closed_at: dict[str, object] = {}
 
     def deliver(self, is_last: bool) -> None:
         parent, failures = self.mirror.deliver(is_last=False), []
@@ -37,32 +47,73 @@ class Courier:
 
     def _deliver_trial(self, name: str, tags: dict[str, str], is_last: bool) -> None:
         folder = self.folder.trial(name)
-        changed_at = [path.stat().st_mtime_ns for path in (folder.path / "run.json", folder.analyses) if path.exists()]
-        if changed_at == self._closed_at.get(name) or (record := folder.record()) is None:
+        if (record := folder.record()) is None:
             return
-        if not (folder.path / "config.yaml").exists():  # it follows the record in a moment
+        state = [record.status, record.ended, *sorted(path.name for path in folder.analyses.glob("*.json"))]
+        if state == self._closed_at.get(name) or not (folder.path / "config.yaml").is_file():  # that follows at once
             return
         closes = is_last or record.status != "RUNNING"
-        with FileLock(folder.path / LOCK):
-            self._open_trials.setdefault(name, Mirror(folder, self.uri, tags)).deliver(closes)
+        with locked(folder.path / LOCK):
+            self._open_trials.setdefault(name, self._new_mirror(folder, tags=tags)).deliver(closes)
         if closes:
-            self._closed_at[name] = changed_at
+            self._closed_at[name] = state
             del self._open_trials[name]
 
 
-def main(run: Path) -> None:
-    courier = Courier(RunFolder(run), os.environ["MLFLOW_TRACKING_URI"])
-    with FileLock(run / LOCK):  # a killed driver's courier may still be at work
-        wait, is_last = 0, False
-        while not is_last:
-            is_last = bool(select.select([sys.stdin], [], [], wait)[0])
-            wait, error = SECONDS_BETWEEN_DELIVERIES, None
-            try:
-                courier.deliver(is_last)
-            except Exception as failure:  # whatever it was, the next round tries again
-                error = str(failure).strip().partition("\n")[0][:400] or type(failure).__name__
-    print(json.dumps(error))
+def check_server(uri: str) -> None:
+    """One that drops packets would otherwise cost MLflow's whole timeout, twice."""
+    if uri.startswith(("http://", "https://")):
+        try:
+            requests.head(uri, timeout=SECONDS_TO_ANSWER)
+        except requests.exceptions.SSLError:
+            pass  # it is there, and MLflow has settings of its own for certificates
+        except (requests.Timeout, requests.ConnectionError):
+            raise ConnectionError("the server does not answer.") from None
+
+
+def main(run: str) -> None:
+    """Prints a JSON line with the run's page once that exists, and one with the last round's error."""
+    folder, uri, driver = RunFolder(locate(run)), os.environ["MLFLOW_TRACKING_URI"], os.getppid()
+    courier, page = None, None
+
+    def attempt(is_last: bool) -> Exception | None:
+        nonlocal courier, page
+        try:
+            check_server(uri)
+            courier = courier or Courier(folder, uri)
+            courier.deliver(is_last)
+        except Exception as failure:  # whatever it was, the next round tries again
+            return failure
+        finally:
+            if courier and courier.mirror.page != page:
+                _say(page=(page := courier.mirror.page))
+        return None
+
+    with locked(folder.path / LOCK):  # a killed driver's courier may still be at work
+        failure, wait = None, 0
+        while not _is_told_to_finish(wait):
+            failure, wait = attempt(is_last=False), SECONDS_BETWEEN_DELIVERIES
+            if isinstance(failure, ConnectionError) and _is_told_to_finish(0):
+                break  # the driver has waited for one timeout already
+        else:
+            failure = attempt(is_last=True)
+        deadline = time.monotonic() + SECONDS_WITHOUT_DRIVER
+        while failure and os.getppid() != driver and time.monotonic() < deadline:  # nobody is left to warn, or waiting
+            time.sleep(SECONDS_BETWEEN_DELIVERIES)
+            failure = attempt(is_last=True)
+    _say(error=(str(failure).strip().partition("\n")[0][:400] or type(failure).__name__) if failure else None)
+
+
+def _is_told_to_finish(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
+def _say(**report: str | None) -> None:
+    with suppress(BrokenPipeError):  # the driver was killed
+        os.write(STANDARD_OUTPUT, f"{json.dumps(report)}\n".encode())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray sends it to all of a job's processes, and we have the last word
+    sys.stdout = sys.stderr  # MLflow prints as it closes a run, which fails once the driver is gone
+    main(sys.argv[1])

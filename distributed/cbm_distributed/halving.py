@@ -6,13 +6,12 @@ files, and the ranks of a trial stop together.
 
 from dataclasses import dataclass
 from itertools import accumulate, count, takewhile
-from pathlib import Path
 
 import numpy as np
 
 from cbm_core.checkpoints import Cursor
 from cbm_core.errors import Stopped
-from cbm_core.files import read_versioned, write_json
+from cbm_core.files import Location, read_versioned, write_json
 from cbm_core.metrics import cost
 from cbm_core.ranks import Ranks
 
@@ -21,7 +20,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Halving:
-    rungs: Path  # shared by the trials that compete
+    rungs: Location  # shared by the trials that compete
     trial: str
     role: str  # of the stage that is judged
     metric: str
@@ -52,7 +51,7 @@ class Halving:
 
     def _goes_on(self, epoch: int, own: float) -> bool:
         rung = self.rungs / f"epoch-{epoch}"
-        if not (path := rung / f"{self.trial}.json").exists():  # else a resume has come by again
+        if not (path := rung / f"{self.trial}.json").is_file():  # else a resume has come by again
             others = [read_versioned(other, FORMAT_VERSION)["cost"] for other in rung.glob("*.json")]
             goes_on = not others or bool(own <= np.quantile(others, 1 / self.reduction))
             write_json(path, {"format_version": FORMAT_VERSION, "cost": own, "goes_on": goes_on})

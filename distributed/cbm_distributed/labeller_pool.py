@@ -1,8 +1,8 @@
 """Labellers as Ray actors, or one in the calling process."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +11,9 @@ import pandas as pd
 from cbm_core.errors import CbmError
 from cbm_core.events import Emit
 from cbm_distributed.allocator import keep_freed_memory
-from cbm_distributed.cluster import check_capacity, is_embedded, ray_session
-from cbm_distributed.resources import Resources
+from cbm_distributed.cluster import is_embedded, ray_session
+from cbm_distributed.resources import Resources, is_on_cluster
 from cbm_shards.labeller import Labeller, Task
-
-RESTARTS = 3  # for each worker
 
 
 class Pool(NamedTuple):
@@ -27,7 +25,7 @@ class Pool(NamedTuple):
 def labeller_pool(create: Callable[[str, int], Labeller], resources: Resources, emit: Emit) -> Iterator[Pool]:
     """`create` takes a device and a number of threads."""
     arguments = "cuda" if resources.gpus_per_worker else "cpu", resources.cpus_per_worker
-    if resources.workers == 1 and not os.environ.get("RAY_ADDRESS"):
+    if resources.workers == 1 and not is_on_cluster():
         labeller = create(*arguments)
         yield Pool(labeller.free_bytes(), lambda tasks: map(labeller.label, tasks))
         return
@@ -35,9 +33,15 @@ def labeller_pool(create: Callable[[str, int], Labeller], resources: Resources, 
     with ray_session(resources, emit):
         import ray  # it reads its settings when imported
 
-        check_capacity(resources)
+        from cbm_distributed.capacity import await_workers
+
+        await_workers(
+            resources if is_embedded() else replace(resources, workers=1), emit
+        )  # the others join as they can
         each: dict[str, Any] = {"num_cpus": resources.cpus_per_worker, "num_gpus": resources.gpus_per_worker}
-        kind: Any = ray.remote(**each, max_restarts=RESTARTS, max_task_retries=RESTARTS)(LabellerActor)
+        kind: Any = ray.remote(**each, max_restarts=resources.max_restarts, max_task_retries=resources.max_restarts)(
+            LabellerActor
+        )
         actors = [kind.remote(create, *arguments) for _ in range(resources.workers)]
         try:
             (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up

@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from cbm_core.events import Point
+from cbm_core.files import Location, local_copy
 from cbm_distributed.mlflow_views import VIEW_TAG, runs_view, sweep_view
 from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking import sqlite_path
@@ -32,6 +33,7 @@ class Mirror:
         self._opened: tuple[MlflowClient, str] | None = None
         self._delivered: dict[str, set[int]] = defaultdict(set)
         self._offset = 0
+        self.page: str | None = None  # in MLflow's UI
 
     def deliver(self, is_last: bool) -> str | None:
         """Return MLflow's id for the run."""
@@ -60,6 +62,7 @@ class Mirror:
             found[0] if found else client.create_run(experiment, _ms(record.started), {RUN_TAG: record.id}, record.name)
         )
         run_id = run.info.run_id
+        self.page = f"#/experiments/{experiment}/runs/{run_id}"
         if record.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
 
@@ -69,9 +72,10 @@ class Mirror:
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
         if record.data and not (run.inputs and run.inputs.dataset_inputs):
             source = json.dumps({"uri": record.data})
-            dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], "local", source)
+            kind = "s3" if "://" in record.data else "local"
+            dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], kind, source)
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
-        client.log_artifact(run_id, str(self.folder.path / "config.yaml"))
+        _upload(client, run_id, self.folder.path / "config.yaml")
         if sweep := self.folder.sweep():
             client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(sweep))
         for key in run.data.metrics:
@@ -108,10 +112,10 @@ class Mirror:
                 path = self.folder.path / name
                 sizes = {Path(file.path).name: file.file_size for file in client.list_artifacts(run_id, folder)}
                 if sizes.get(name) != path.stat().st_size:  # each analysis ends here too, and a model is large
-                    client.log_artifact(run_id, str(path), folder)
+                    _upload(client, run_id, path, folder)
         self._log(client, run_id, self.folder.analysis_points())
         for path in self.folder.analyses.glob("[!.]*"):
-            client.log_artifact(run_id, str(path), "analyses")
+            _upload(client, run_id, path, "analyses")
         if self.folder.summary.is_file():
             client.set_tag(run_id, "mlflow.note.content", self.folder.summary.read_text("utf-8")[:LONGEST_TAG])
         if record.error:
@@ -119,6 +123,11 @@ class Mirror:
         if record.status != "FAILED" and "error" in client.get_run(run_id).data.tags:
             client.delete_tag(run_id, "error")
         client.set_terminated(run_id, MLFLOW_STATUS.get(record.status, record.status), _ms(ended))
+
+
+def _upload(client: MlflowClient, run_id: str, path: Location, folder: str | None = None) -> None:
+    with local_copy(path) as copy:
+        client.log_artifact(run_id, str(copy), folder)
 
 
 def _ms(seconds: float) -> int:

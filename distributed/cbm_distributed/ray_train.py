@@ -7,9 +7,10 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
@@ -20,27 +21,56 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
-from cbm_core.errors import CbmError
+from cbm_core.errors import CbmError, Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
+from cbm_core.interruptions import Pause
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.allocator import keep_freed_memory
-from cbm_distributed.cluster import check_capacity, is_embedded, own_signal_handlers
-from cbm_distributed.mailbox import Mailbox
+from cbm_distributed.capacity import await_workers
+from cbm_distributed.cluster import is_embedded, own_signal_handlers
+from cbm_distributed.mailbox import open_mailbox
+from cbm_distributed.preemption import watching
 from cbm_distributed.resources import Resources
 
 T = TypeVar("T")
 POLL_SECONDS = 0.25
+SECONDS_TO_START = 120
 
 
-def run_with_ray_train(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
-    check_capacity(resources)
-    emit(Notice("Starting the workers, which takes about half a minute."))
+class _WorkerLost(CbmError):
+    """A failure that a new set of workers may not have."""
+
+
+def run_with_ray_train(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
+    """Jobs resume by themselves, so a restart is the same job again. Ray's own would also repeat a user's mistake."""
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    mailbox: Any = ray.remote(num_cpus=0)(Mailbox).remote()
-    is_over = threading.Event()
-    relay = threading.Thread(target=_relay, args=(mailbox, emit, is_over), daemon=True)
+    restarts, is_restart = 0, False
+    while True:
+        workers = await_workers(resources, emit, is_restart)
+        emit(Notice("Starting the workers, which takes about half a minute."))
+        try:
+            with open_mailbox() as mailbox:
+                return _attempt(replace(resources, workers=workers), pause, job, mailbox, emit)
+        except (Interrupted, _WorkerLost) as error:
+            if pause.is_asked:
+                raise Interrupted("Asked to end.") from None
+            if isinstance(error, Interrupted):
+                emit(Notice("A node is being taken away, so the workers start again without it.", warning=True))
+            elif (restarts := restarts + 1) > resources.max_restarts:
+                raise CbmError(
+                    f"A worker failed. The same command resumes from the last checkpoint.\n{error}"
+                ) from None
+            else:
+                cause = str(error).strip().splitlines()[-1][:200]
+                emit(Notice(f"A worker failed. Restart {restarts} of {resources.max_restarts}. {cause}", warning=True))
+        is_restart = True
+        emit(Progress("restarting", 1, 1))  # which ends the bar, and its estimate of the time left
+
+
+def _attempt(resources: Resources, pause: Pause, job: Callable[[Worker], T], mailbox: Any, emit: Emit) -> T:
+    is_over, failure = threading.Event(), None
+    relay = threading.Thread(target=_relay, args=(mailbox, pause, emit, is_over), daemon=True)
     relay.start()
-    failure = None
     # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
@@ -61,26 +91,37 @@ def run_with_ray_train(resources: Resources, job: Callable[[Worker], T], emit: E
         finally:
             is_over.set()
             relay.join()
+            pause.is_heeded = False
     result: T
     result, explained = ray.get(mailbox.outcome.remote())
-    ray.kill(mailbox)
     if explained:
         raise explained
     if failure:
-        raise CbmError(f"A worker failed. The same command resumes from the last checkpoint.\n{failure}")
+        raise _WorkerLost(str(failure))
+    if pause.is_asked:  # too late to reach the workers, but a sweep must not go on
+        raise Interrupted("Asked to end.")
     return result
 
 
-def _relay(mailbox: Any, emit: Emit, is_over: threading.Event) -> None:
-    is_last_round = False
+def _relay(mailbox: Any, pause: Pause, emit: Emit, is_over: threading.Event) -> None:
+    is_last_round, next_notice = False, time.monotonic() + SECONDS_TO_START
     while not is_last_round:
         is_last_round = is_over.wait(POLL_SECONDS)
+        if pause.is_asked:
+            mailbox.pause.remote()
         try:
-            events = ray.get(mailbox.collect.remote())
+            events, pause.is_heeded = ray.get(mailbox.collect.remote())
         except ray.exceptions.RayError:
             return  # the cluster is going down, which the main thread reports
+        if not pause.is_heeded and time.monotonic() > next_notice:
+            events.append(Notice("Still waiting for the workers to start. Others may have taken their place.", True))
+            next_notice += SECONDS_TO_START
         for event in events:
-            emit(event)
+            try:
+                emit(event)
+            except (CbmError, OSError) as error:  # the curves cannot be stored, as on a full disk
+                mailbox.fail.remote(error)
+                mailbox.pause.remote()
 
 
 def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -> None:
@@ -88,11 +129,19 @@ def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -
     context = ray.train.get_context()
     device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")
     ranks = Ranks(context.get_world_rank(), context.get_world_size(), device)
-    try:
-        result = job(Worker(ranks, resources.cpus_per_worker, _poster(mailbox) if ranks.leads else ignore))
-    except (CbmError, OSError) as error:
+    nodes = ranks.gather(ray.get_runtime_context().get_node_id())
+    mailbox.begin.remote()
+
+    def fail(error: Exception) -> None:
         ray.get(mailbox.fail.remote(error))
-        raise
+
+    ended = partial(fail, Interrupted("Asked to end."))
+    with watching(mailbox, nodes, ended) if ranks.leads else nullcontext(Pause()) as pause:
+        try:
+            result = job(Worker(ranks, resources.cpus_per_worker, _poster(mailbox) if ranks.leads else ignore, pause))
+        except (CbmError, OSError) as error:
+            fail(error)
+            raise
     if ranks.leads:
         ray.get(mailbox.succeed.remote(result))
     ranks.barrier()

@@ -1,6 +1,7 @@
 """How many workers, what each gets, and whether that takes Ray."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,10 +11,12 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
+from cbm_core.interruptions import Pause, interrupting_signals, pausing_on
 from cbm_core.ranks import Ranks, Worker
 from cbm_shards.parallel import usable_cores
 
 T = TypeVar("T")
+RESTARTS = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Resources:
     workers: int
     cpus_per_worker: int
     gpus_per_worker: float
+    min_workers: int | None = None  # so many will do, where a cluster has no room for all
+    max_restarts: int = RESTARTS
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -53,13 +58,25 @@ def is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def is_on_cluster() -> bool:
+    return bool(os.environ.get("RAY_ADDRESS"))
+
+
+def with_faults(resources: Resources, min_workers: int | None, max_restarts: int) -> Resources:
+    if min_workers is not None and not 1 <= min_workers <= resources.workers:
+        raise UserError(f"--min-workers must be from 1 to --workers ({resources.workers}), not {min_workers}.")
+    if max_restarts < 0:
+        raise UserError(f"--max-restarts must be at least 0, not {max_restarts}.")
+    return replace(resources, min_workers=min_workers, max_restarts=max_restarts)
+
+
 def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None) -> Resources:
     for flag, count in (("--workers", workers), ("--cpus-per-worker", cpus_per_worker)):
         if count is not None and count < 1:
             raise UserError(f"{flag} must be at least 1, not {count}.")
     if gpus_per_worker is not None and not 0 <= gpus_per_worker <= 1:
         raise UserError(f"--gpus-per-worker must be from 0 to 1, not {gpus_per_worker:g}. For more GPUs, add workers.")
-    if os.environ.get("RAY_ADDRESS"):
+    if is_on_cluster():
         if gpus_per_worker is None:
             raise UserError(
                 "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."
@@ -85,7 +102,7 @@ def resolve_slots(
         raise UserError(f"--parallel must be at least 1, not {parallel}.")
     if workers > 1 and 0 < each.gpus_per_worker < 1:
         raise UserError("The workers of a trial cannot share a GPU. Give each a whole one, or use --workers 1.")
-    if os.environ.get("RAY_ADDRESS"):
+    if is_on_cluster():
         return Slots(each, parallel)
     if each.gpus_per_worker:
         fits = torch.cuda.device_count() * int(1 / each.gpus_per_worker + 1e-6) // workers
@@ -97,19 +114,20 @@ def resolve_slots(
     return Slots(replace(each, cpus_per_worker=cpus_per_worker or max(1, usable_cores() // (count * workers))), count)
 
 
-def run_here(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
+def run_here(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
     device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
-    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit))
+    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit, pause))
 
 
 def run_on_workers(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
     """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
-    if resources.workers == 1 and not os.environ.get("RAY_ADDRESS"):
-        return run_here(resources, job, emit)
+    if resources.workers == 1 and not is_on_cluster():
+        with pausing_on(*interrupting_signals()) as pause:
+            return run_here(resources, pause, job, emit)
 
     from cbm_distributed.cluster import ray_session
 
-    with ray_session(resources, emit):
+    with ray_session(resources, emit), pausing_on(signal.SIGTERM) as pause:  # Ray Train takes SIGINT for itself
         from cbm_distributed.ray_train import run_with_ray_train  # Ray reads its settings when imported
 
-        return run_with_ray_train(resources, job, emit)
+        return run_with_ray_train(resources, pause, job, emit)

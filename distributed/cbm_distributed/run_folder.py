@@ -2,14 +2,26 @@
 
 import dataclasses
 import json
+import time
 from pathlib import Path
 from typing import Any, Literal
 
 from cbm_core.events import Point
-from cbm_core.files import read_json, read_versioned, write_json, write_text
+from cbm_core.files import (
+    Location,
+    append_text,
+    files_in,
+    locate,
+    read_from,
+    read_json,
+    read_versioned,
+    write_json,
+    write_text,
+)
 from cbm_core.schema import Record
 
 FORMAT_VERSION = 1
+SECONDS_BETWEEN_UPLOADS = 5
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED", "STOPPED"]  # the last is by a sweep, on purpose
 
 
@@ -44,7 +56,7 @@ class SweepIndex(Record):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
 
     def record(self) -> RunRecord | None:
@@ -59,9 +71,9 @@ class RunFolder:
         path = self.path / "metrics.json"
         return read_json(path) if path.is_file() else None
 
-    def store(self) -> Path:
+    def store(self) -> Location:
         record = self.record()
-        return Path(record.stages) if record and record.stages else self.path / "stages"
+        return locate(record.stages) if record and record.stages else self.path / "stages"
 
     def sweep(self) -> SweepIndex | None:
         path = self.path / "sweep.json"
@@ -74,26 +86,25 @@ class RunFolder:
         return RunFolder(self.path / "trials" / name)
 
     @property
-    def summary(self) -> Path:
+    def summary(self) -> Location:
         """The Markdown that describes the run in MLflow."""
         return self.analyses / "summary.md"
 
     @property
-    def analyses(self) -> Path:
+    def analyses(self) -> Location:
         return self.path / "analyses"
 
     def analysis_points(self) -> list[Point]:
-        documents = [read_versioned(path, FORMAT_VERSION) for path in sorted(self.analyses.glob("*.json"))]
+        documents = [read_versioned(path, FORMAT_VERSION) for path in files_in(self.analyses, "*.json")]
         return [Point(**point) for document in documents for point in document["points"]]
 
     def history(self, offset: int = 0) -> tuple[list[Point], int]:
         """The whole lines after a byte offset, and the offset after them."""
         path = self.path / "history.jsonl"
-        if not path.is_file():
+        try:
+            lines = [line for line in read_from(path, offset).splitlines(keepends=True) if line.endswith(b"\n")]
+        except FileNotFoundError:
             return [], offset
-        with path.open("rb") as file:
-            file.seek(offset)
-            lines = [line for line in file if line.endswith(b"\n")]
         points = []
         for line in lines:
             try:
@@ -104,19 +115,29 @@ class RunFolder:
 
 
 class Journal:
-    """Appends each point of a run's curves once, though a resume replays steps."""
+    """Appends each point of a run's curves once, though a resume replays steps. S3 cannot append, and gets it whole."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.path / "history.jsonl"
-        points = folder.history()[0]
-        self._seen = {(point.step, *point.values) for point in points}
-        write_text(self.path, "".join(map(_line, points)))  # without any half-written line
+        self._lines = {(point.step, *point.values): _line(point) for point in folder.history()[0]}
+        self._write()  # without any half-written line
 
     def add(self, point: Point) -> None:
-        if (key := (point.step, *point.values)) not in self._seen:
-            self._seen.add(key)
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(_line(point))
+        if (key := (point.step, *point.values)) in self._lines:
+            return
+        self._lines[key] = _line(point)
+        if isinstance(self.path, Path):
+            append_text(self.path, self._lines[key])
+        elif time.monotonic() - self._written_at > SECONDS_BETWEEN_UPLOADS:
+            self._write()
+
+    def flush(self) -> None:
+        if not isinstance(self.path, Path) and self._written < len(self._lines):
+            self._write()
+
+    def _write(self) -> None:
+        write_text(self.path, "".join(self._lines.values()))
+        self._written, self._written_at = len(self._lines), time.monotonic()
 
 
 def _line(point: Point) -> str:

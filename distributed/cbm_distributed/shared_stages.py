@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from cbm_core.config import RunConfig
 from cbm_core.events import Emit
-from cbm_core.files import digest
+from cbm_core.files import Location, digest
 from cbm_core.methods import method_type
 from cbm_core.ranks import Worker
 from cbm_distributed.stage_runner import StageRunner
@@ -85,7 +84,7 @@ class StagePlan:
     def needed_by(self, run: str) -> tuple[str, ...]:
         return self._tasks_for(self._stages_of[run])
 
-    def tasks(self, dataset: Dataset, store: Path, parallel: int) -> list[Task]:
+    def tasks(self, dataset: Dataset, store: Location, parallel: int) -> list[Task]:
         """Where there are more places than sets of features, several tasks share the pass over the images."""
         shares = parallel // max(1, sum(stage.name == FEATURES for stage in self.shared))
         tasks = []
@@ -108,13 +107,19 @@ class StagePlan:
 
 
 def _launch_build(
-    stage: PlannedStage, splits: list[str], data: Path, store: Path, share: slice | None, launch: Launch, emit: Emit
+    stage: PlannedStage,
+    splits: list[str],
+    data: Location,
+    store: Location,
+    share: slice | None,
+    launch: Launch,
+    emit: Emit,
 ) -> None:
     launch(partial(_build, stage, splits, data, store, share), emit)
 
 
 def _build(
-    stage: PlannedStage, splits: list[str], data: Path, store: Path, share: slice | None, worker: Worker
+    stage: PlannedStage, splits: list[str], data: Location, store: Location, share: slice | None, worker: Worker
 ) -> None:
     runner = StageRunner(Dataset(data), store, worker)
     with torch_settings(stage.run, worker):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from cbm_core.collecting import Columns, collect
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder
 from cbm_core.events import Emit, Event, Notice, Point
+from cbm_core.files import Location
 from cbm_core.loop import Loop, Splits
 from cbm_core.method import Method, Parents
 from cbm_core.methods import method_type
@@ -43,7 +43,7 @@ def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
 
 
 class StageRunner:
-    def __init__(self, dataset: Dataset, store: Path, worker: Worker, halving: Halving | None = None) -> None:
+    def __init__(self, dataset: Dataset, store: Location, worker: Worker, halving: Halving | None = None) -> None:
         self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
 
     def train(self, run: RunConfig, role: str = "") -> Trained:
@@ -52,7 +52,7 @@ class StageRunner:
         kind = method_type(run.method.name)
         parents = {name: self.train(config, f"{role}{name}/") for name, config in kind.parents(run).items()}
         config = kind.own_stage(run)
-        method = create_method(config, self.dataset.schema)
+        method = create_method(config, self.dataset.schema, store=self.store)
         inputs = {
             "config": config.stage_inputs(),
             "data": self.dataset.manifest.fingerprint,
@@ -89,7 +89,7 @@ class StageRunner:
     def store_features(self, run: RunConfig, splits: Sequence[str], share: slice | None) -> None:
         """Those of the run's frozen backbone, or else of its trained one. With `share`, only those of their parts."""
         if run.backbone.frozen:
-            method = create_method(run, self.dataset.schema)
+            method = create_method(run, self.dataset.schema, store=self.store)
             place(method, run, self.worker.ranks)
             feed = Feed(method.predictor.encoder, run, self.dataset, self.store, self.worker)
             _fit_pixel_statistics(method, feed)
@@ -125,7 +125,7 @@ def _fit(
     method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None, before_epoch: Callable[[Cursor], None] | None
 ) -> Cursor:
     splits, worker = Splits(feed.dataset.schema, feed.training(), feed.validation()), feed.worker
-    loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit)
+    loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.pause)
     cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
     return cursor

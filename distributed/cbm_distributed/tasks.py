@@ -1,16 +1,15 @@
 """Pieces of work that wait for one another, run side by side on Ray Tune or in turn in this process."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Protocol, TypeVar
 
-from cbm_core.errors import CbmError, Stopped
+from cbm_core.errors import CbmError, Interrupted, Stopped
 from cbm_core.events import Emit, Event
 from cbm_core.ranks import Worker
-from cbm_distributed.resources import Slots, is_connected, run_here
+from cbm_distributed.resources import Slots, is_connected, is_on_cluster, run_on_workers
 
 T = TypeVar("T")
 
@@ -43,6 +42,8 @@ class Task:
         started = time.monotonic()
         try:
             self.work(launch, emit)
+        except Interrupted:
+            raise
         except (CbmError, OSError) as error:
             return Ending("STOPPED" if isinstance(error, Stopped) else "FAILED", str(error), time.monotonic() - started)
         return Ending("FINISHED", None, time.monotonic() - started)
@@ -70,6 +71,9 @@ class Board:
         task = next(ready, None)
         return task and self.waiting.pop(task.name)
 
+    def put_back(self, name: str) -> None:
+        self.waiting = {name: self.tasks[name], **self.waiting}
+
     def end(self, name: str, ending: Ending) -> None:
         self.endings[name] = ending
         self.watcher.ended(name, ending)
@@ -83,20 +87,20 @@ class Board:
 def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, Ending]:
     """A task that fails leaves all others running, but for those that need it."""
     board = Board(tasks, watcher)
-    has_cluster = is_connected() or bool(os.environ.get("RAY_ADDRESS"))
+    has_cluster = is_connected() or is_on_cluster()
     if tasks and (has_cluster or slots.each.workers > 1 or min(slots.count or 1, len(tasks)) > 1):
         from cbm_distributed.cluster import ray_session
 
         with ray_session(slots.total, emit):
             from cbm_distributed.ray_tune import run_with_ray_tune  # Ray reads its settings when imported
 
-            run_with_ray_tune(board, slots)
+            run_with_ray_tune(board, slots, emit)
         return board.endings
 
     while task := board.take():
         watcher.started(task.name)
         try:
-            ending = task.attempt(partial(run_here, slots.each), partial(watcher.heard, task.name))
+            ending = task.attempt(partial(run_on_workers, slots.each), partial(watcher.heard, task.name))
         except Exception as error:
             ending = Ending.unforeseen(error)
         board.end(task.name, ending)

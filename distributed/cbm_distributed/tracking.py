@@ -10,13 +10,18 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from cbm_core.events import Emit, Notice
+from cbm_core.files import Location
 
 SQLITE = "sqlite:///"
+LINK_VARIABLE = "CBM_MLFLOW_LINK"  # the server's address for people, where it differs from that for jobs
+RAY_JOB_MARK = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 SAVED_VIEW = "cbm"  # the table of runs, with the columns that matter
 NO_OUTSIDE_CONTACT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -43,9 +48,15 @@ def without_password(text: str) -> str:
 
 
 @contextmanager
-def tracked(run: Path, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[None]:
-    """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery."""
+def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[list[str]]:
+    """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery.
+
+    The list that it yields then holds the reason, if that delivery failed.
+    """
+    if RAY_JOB_MARK in os.environ and not os.environ.get("MLFLOW_TRACKING_URI"):
+        emit(Notice("The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can take this run to MLflow later.", True))
     environment = {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
+    faults: list[str] = []
     with tempfile.TemporaryFile() as log:
         courier = subprocess.Popen(
             [sys.executable, "-P", "-m", "cbm_distributed.courier", str(run)],
@@ -55,13 +66,28 @@ def tracked(run: Path, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[N
             env=environment,
             start_new_session=True,  # so that Ctrl-C leaves it to record the interruption
         )
+        assert courier.stdin and courier.stdout  # noqa: PT018
+        listener = threading.Thread(target=_listen, args=(courier.stdout, uri, faults, emit), daemon=True)
+        listener.start()
         try:
-            yield
+            yield faults
         finally:
-            report = courier.communicate()[0].splitlines()
-            log.seek(0)
-            error = log.read()[-500:].decode(errors="replace") if courier.returncode else json.loads(report[-1])
-            if courier.returncode or error:
-                safe = f"The record is safe in {run}, and the" if is_kept else "The"
-                text = f"MLflow at {uri} does not have all of this run: {error}\n{safe} same command delivers it."
+            courier.stdin.close()
+            listener.join()
+            if courier.wait():
+                log.seek(0)
+                faults.append(log.read()[-500:].decode(errors="replace"))
+            if faults:
+                later = f"The record is safe, and `cbm deliver {run}`" if is_kept else "The same command"
+                text = f"MLflow at {uri} does not have all of this run: {faults[0]}\n{later} delivers it."
                 emit(Notice(without_password(text), warning=True))
+
+
+def _listen(reports: IO[bytes], uri: str, faults: list[str], emit: Emit) -> None:
+    server = os.environ.get(LINK_VARIABLE) or without_password(uri)
+    with reports:
+        for report in (json.loads(line) for line in reports if line.startswith((b'{"page"', b'{"error"'))):
+            if report.get("page") and uri.startswith("http"):
+                emit(Notice(f"In MLflow: {server.rstrip('/')}/{report['page']}"))
+            if report.get("error"):
+                faults.append(report["error"])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.files import write_json
+from cbm_core.files import Location, write_json
 from cbm_core.metrics import Evaluation, Metrics, evaluate, offered_metrics, selection_metric
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import SavedModel, create_method, load_model, place
@@ -29,14 +28,14 @@ class Checked(NamedTuple):
     metrics: list[str]  # those that can choose between models
 
 
-def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> Checked:
+def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
     """Find mistakes and download weights once, before any worker starts."""
     dataset.verify(checksums=False)
     train = chosen_samples(dataset.samples("train"), "train", config)
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
     if config.retrain and "val" not in dataset.manifest.splits:
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
-    method = create_method(config, dataset.schema)
+    method = create_method(config, dataset.schema, store=store)
     selection_metric(config, dataset.schema, method.predictor)
     used = used_columns(dataset.schema, config)
     if method.needs_privileged and config.privileged.control == "none":
@@ -52,7 +51,7 @@ def preflight(config: RunConfig, dataset: Dataset, emit: Emit) -> Checked:
 
 
 def train_run(
-    config: RunConfig, data: Path, run: Path, store: Path, worker: Worker, halving: Halving | None = None
+    config: RunConfig, data: Location, run: Location, store: Location, worker: Worker, halving: Halving | None = None
 ) -> dict[str, Metrics]:
     """Build or reuse the run's stages, then write its model and, last, its metrics."""
     dataset = Dataset(data)
@@ -69,14 +68,14 @@ def train_run(
     return metrics
 
 
-def evaluate_run(run: Path, data: Path, schema: Schema, split: str, worker: Worker) -> Evaluation:
+def evaluate_run(run: Location, data: Location, schema: Schema, split: str, worker: Worker) -> Evaluation:
     with opened_model(run, worker) as model:
         loader = open_loader(Dataset(data, schema).samples(split), model.config, worker)
         return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split)
 
 
 @contextmanager
-def opened_model(run: Path, worker: Worker) -> Iterator[SavedModel]:
+def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
     model = load_model(run)
     with torch_settings(model.config, worker):
         place(model.predictor, model.config, Ranks(device=worker.ranks.device))

@@ -7,6 +7,7 @@ from cbm_core.exports import lazy_exports
 if TYPE_CHECKING:
     from cbm_jobs.auditing import audit
     from cbm_jobs.comparing import compare
+    from cbm_jobs.delivery import deliver
     from cbm_jobs.demo import run_demo
     from cbm_jobs.evaluation import evaluate
     from cbm_jobs.inspection import inspect
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
     )
     from cbm_jobs.probing import probe
     from cbm_jobs.relabelling import relabel
+    from cbm_jobs.remote.ray_job import render_ray_job
     from cbm_jobs.reproduction import reproduce
+    from cbm_jobs.submitting import submit
     from cbm_jobs.sweeping import sweep
     from cbm_jobs.training import train
     from cbm_jobs.ui import serve_ui
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "audit",
     "compare",
+    "deliver",
     "evaluate",
     "inspect",
     "intervene",
@@ -44,9 +48,11 @@ __all__ = [
     "pack_webdataset",
     "probe",
     "relabel",
+    "render_ray_job",
     "reproduce",
     "run_demo",
     "serve_ui",
+    "submit",
     "sweep",
     "train",
 ]
@@ -55,6 +61,7 @@ __getattr__ = lazy_exports(
     {
         "audit": "auditing",
         "compare": "comparing",
+        "deliver": "delivery",
         "evaluate": "evaluation",
         "inspect": "inspection",
         "intervene": "intervention",
@@ -68,9 +75,11 @@ __getattr__ = lazy_exports(
         "pack_webdataset": "packing",
         "probe": "probing",
         "relabel": "relabelling",
+        "render_ray_job": "remote.ray_job",
         "reproduce": "reproduction",
         "run_demo": "demo",
         "serve_ui": "ui",
+        "submit": "submitting",
         "sweep": "sweeping",
         "train": "training",
     },

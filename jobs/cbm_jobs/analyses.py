@@ -1,12 +1,10 @@
 """What the analyses of a finished run share: its data, and a record in its folder and in MLflow."""
 
 import dataclasses
-import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +13,15 @@ from numpy.typing import NDArray
 from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
-from cbm_core.files import PathLike, atomic, local_path, write_json, write_text
+from cbm_core.files import (
+    Location,
+    PathLike,
+    atomic,
+    is_writable,
+    locate,
+    write_json,
+    write_text,
+)
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs.tables import as_csv
@@ -47,14 +53,14 @@ class Analysis:
         write_json(stem.with_suffix(".json"), document)
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
+def save_figure(figure: "Figure", path: Location) -> None:
     with atomic(path) as scratch:
         figure.savefig(scratch, format="png", dpi=130)
 
 
 def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
-    folder = RunFolder(local_path(run))
-    if not os.access(folder.path, os.W_OK):
+    folder = RunFolder(locate(run))
+    if not is_writable(folder.path):
         emit(Notice(f"{run} is read-only, so this result is not stored.", warning=True))
         return
     analysis.save(folder)
@@ -66,11 +72,11 @@ def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
 
 def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
     """The given data or else the run's own, and a suffix that tells its analyses from those on the run's own."""
-    known, is_named = RunFolder(local_path(run)).record(), data is not None
+    known, is_named = RunFolder(locate(run)).record(), data is not None
     if data is None:
         if known is None or known.data is None:
             raise UserError(f"{run} does not say what it was trained on. Name the data with --data.")
-        if not local_path(known.data).exists():
+        if not locate(known.data).exists():
             raise UserError(f"{run} was trained on {known.data}, which is gone. Name its new place with --data.")
         data = known.data
     dataset = Dataset(data)

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, atomic, local_path
+from cbm_core.files import Location, PathLike, atomic, local_copy, locate
 from cbm_core.label_audit import Opinions, judge_classes, judge_values
 from cbm_core.saved_model import load_model
 from cbm_core.schema import Label, Schema, schema_for_scoring
@@ -44,7 +43,7 @@ def audit(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Write every label of a split to `out`, the most suspect first, and rank the annotators, the best first."""
-    model, path = load_model(run), local_path(out)
+    model, path = load_model(run), locate(out)
     if not model.predictor.predicts_label:
         raise UserError(f"A {model.config.method.name} model predicts no label, so it cannot judge any.")
     _check_destination(path)
@@ -53,7 +52,7 @@ def audit(
     schema, column = schema_for_scoring(model.schema, dataset.schema, False), _annotators(dataset.schema, annotator)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
-        opinions = run_on_workers(resources, partial(audit_run, local_path(run), dataset.folder, schema, split), emit)
+        opinions = run_on_workers(resources, partial(audit_run, locate(run), dataset.folder, schema, split), emit)
         rows = _judged(opinions, dataset, split, schema.label, column)
         ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
         with atomic(path) as scratch:
@@ -81,12 +80,12 @@ def audit(
     return result
 
 
-def _check_destination(path: Path) -> None:
+def _check_destination(path: Location) -> None:
     """An earlier audit may be replaced, but not the table of labels by a slip."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. --out names the CSV file to write.")
     if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
+        with local_copy(path) as copy, copy.open("rb") as file:
             if file.readline(100).removesuffix(b"\n").removesuffix(b",annotator") != ",".join(COLUMNS).encode():
                 raise UserError(f"{path} exists, and is not an audit as it was written. Choose another --out.")
 

@@ -11,7 +11,13 @@ import yaml
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, digest, listed, local_path, write_text
+from cbm_core.files import (
+    PathLike,
+    digest,
+    listed,
+    locate,
+    write_text,
+)
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import run_records
@@ -99,4 +105,4 @@ def _record(result: Comparison, groups: Sequence[Group], out: PathLike | None, e
 @contextmanager
 def _folder(out: PathLike | None) -> Iterator[RunFolder]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield RunFolder(Path(scratch, "comparison") if out is None else local_path(out))
+        yield RunFolder(Path(scratch, "comparison") if out is None else locate(out))

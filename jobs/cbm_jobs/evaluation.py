@@ -5,7 +5,7 @@ from typing import Any
 
 from cbm_core.config import SubsetConfig
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import PathLike, locate
 from cbm_core.metrics import Evaluation
 from cbm_core.saved_model import load_model
 from cbm_core.schema import schema_for_scoring
@@ -39,7 +39,7 @@ def evaluate(
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
-        scores = run_on_workers(resources, partial(evaluate_run, local_path(run), dataset.folder, schema, split), emit)
+        scores = run_on_workers(resources, partial(evaluate_run, locate(run), dataset.folder, schema, split), emit)
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
     return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)
 

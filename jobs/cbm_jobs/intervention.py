@@ -1,6 +1,5 @@
 """`cbm intervene`."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from cbm_core.bottleneck import Correctable
 from cbm_core.concept_methods import WeightedConfig
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import Location, PathLike, is_writable, locate
 from cbm_core.interventions import Invisible, Policy, harm
 from cbm_core.methods import MethodConfig
 from cbm_core.saved_model import load_model
@@ -71,7 +70,7 @@ def intervene(
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if policy == "fixed" and split != "val":
             warn_if_trained_on(run, model.config, with_val, "val", emit)
-        folder, launch = RunFolder(local_path(run)), partial(run_on_workers, resources)
+        folder, launch = RunFolder(locate(run)), partial(run_on_workers, resources)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         record(analysis, run, emit)
         if warning := analysis.result["warning"]:
@@ -99,11 +98,11 @@ def intervention_analysis(
 
 
 @contextmanager
-def _feature_store(run: RunFolder) -> Iterator[Path]:
+def _feature_store(run: RunFolder) -> Iterator[Location]:
     """A finished run may have been moved away from its shared stages, or be read-only."""
-    if run.store().is_dir() and os.access(run.store(), os.W_OK):
+    if run.store().is_dir() and is_writable(run.store()):
         yield run.store()
-    elif os.access(run.path, os.W_OK):
+    elif is_writable(run.path):
         yield run.path / "stages"
     else:
         with tempfile.TemporaryDirectory() as folder:

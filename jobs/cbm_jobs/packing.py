@@ -6,7 +6,7 @@ from typing import Any
 
 from cbm_core.errors import UserError, some
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, listed, local_path
+from cbm_core.files import PathLike, listed, local_path, locate
 from cbm_jobs.inspection import inspect
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
@@ -46,7 +46,7 @@ def pack_table(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack a table of annotations and its images into `out`, and return what `inspect` says of it."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     options = TableOptions(
         image=image,
         label=label,
@@ -79,7 +79,7 @@ def pack_cub(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack CUB-200-2011 from its folder or its archive."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     files = _optional_path(class_concepts), _optional_path(val_ids)
     options = CubOptions(concepts, *files, val_fraction, allow_missing, seed)
     with cub_root(local_path(source)) as root:
@@ -98,7 +98,7 @@ def pack_oai(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack the Osteoarthritis Initiative's knees from its release, or from a table of cropped ones."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     options = OaiOptions(_optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
     return _pack(import_oai(local_path(source, follow_links=False), options), out, None, seed, quiet)
 
@@ -114,7 +114,7 @@ def pack_cifar10h(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack CIFAR-10H's labels for training, and CIFAR-10's clean training set for testing."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     options = CifarOptions(_optional_path(cifar), val_fraction, seed)
     return _pack(import_cifar10h(local_path(source, follow_links=False), annotators, options), out, None, seed, quiet)
 
@@ -130,7 +130,7 @@ def pack_cifar10n(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack CIFAR-10N's labels for training, and CIFAR-10's clean test set."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     options = CifarOptions(_optional_path(cifar), val_fraction, seed)
     return _pack(import_cifar10n(local_path(source, follow_links=False), labels, options), out, None, seed, quiet)
 
@@ -146,14 +146,14 @@ def pack_imagenet(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     found = import_imagenet(local_path(source, follow_links=False), _optional_path(val_labels), val_fraction, seed)
     return _pack(found, out, max_side, seed, quiet)
 
 
 def pack_imagenet_pi(source: PathLike, out: PathLike, *, data: PathLike, quiet: bool = False) -> dict[str, Any]:
     """Join the ImageNet-PI release to the packed ImageNet in `data`, as a layer that copies no image."""
-    check_destination(folder := local_path(out))
+    check_destination(folder := locate(out))
     rows, notes = import_imagenet_pi(local_path(source), base := Dataset(data))
     with terminal(quiet) as emit, claim(folder):
         for text in notes:
@@ -180,7 +180,7 @@ def pack_webdataset(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack WebDataset shards, given as brace patterns, globs or folders. The keys of their JSON are the columns."""
-    check_destination(local_path(out))
+    check_destination(locate(out))
     if classes is not None and regression:
         raise UserError("Choose one of --classes and --regression.")
     options = TableOptions(
@@ -207,7 +207,7 @@ def _pack(source: Source, out: PathLike, max_side: int | None, seed: int, quiet:
     with terminal(quiet) as emit:
         for text in (*source.notes, *_gaps(source)):
             emit(Notice(text, warning=True))
-        pack(source, local_path(out), max_side, seed, emit)
+        pack(source, locate(out), max_side, seed, emit)
     return inspect(out)
 
 

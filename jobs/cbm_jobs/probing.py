@@ -1,12 +1,11 @@
 """`cbm probe`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import Location, PathLike, locate
 from cbm_core.probes import concept_cost
 from cbm_core.saved_model import load_model
 from cbm_distributed.analysis_workers import probe_run
@@ -39,13 +38,13 @@ def probe(
     with terminal(quiet) as emit:
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
-        analysis = probe_analysis(local_path(run), dataset, f"probe{suffix}", partial(run_on_workers, resources), emit)
+        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", partial(run_on_workers, resources), emit)
         record(analysis, run, emit)
     return dict(analysis.result)
 
 
 def probe_analysis(
-    run: Path, dataset: Dataset, name: str, launch: Launch, emit: Emit, layer: str | None = None
+    run: Location, dataset: Dataset, name: str, launch: Launch, emit: Emit, layer: str | None = None
 ) -> Analysis:
     splits = dataset.manifest.splits
     layers = launch(partial(probe_run, run, dataset.folder, layer), emit)

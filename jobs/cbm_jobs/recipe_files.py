@@ -7,7 +7,7 @@ from typing import Any
 from cbm_core.config import SMALL_CNN, RunConfig, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError, suggest
-from cbm_core.files import PathLike
+from cbm_core.files import PathLike, local_path
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
@@ -18,7 +18,7 @@ def recipe_names() -> list[str]:
 
 
 def recipe_name(recipe: PathLike) -> str:
-    return str(recipe) if recipe in recipe_names() else Path(recipe).stem
+    return str(recipe) if recipe in recipe_names() else Path(str(recipe)).stem
 
 
 def load_config(recipe: PathLike, overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -33,7 +33,7 @@ class Recipe:
         if self.is_built_in:
             path = BUILT_IN / f"{recipe}.yaml"
             paths = [*path.parent.glob("_common.yaml"), path]
-        elif (path := Path(recipe).expanduser()).is_file():
+        elif (path := local_path(recipe, follow_links=False)).is_file():
             paths = [path]
         elif path.suffix in (".yaml", ".yml"):
             raise UserError(f"There is no recipe file {recipe}.")

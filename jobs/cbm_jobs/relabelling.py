@@ -1,10 +1,8 @@
 """`cbm relabel`."""
 
 import re
-import shutil
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +12,27 @@ from pydantic import ValidationError
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress
-from cbm_core.files import PathLike, atomic, listed, local_path, read_json, write_text
+from cbm_core.files import (
+    Location,
+    PathLike,
+    atomic,
+    listed,
+    locate,
+    read_json,
+    remove_tree,
+    write_text,
+)
 from cbm_distributed.labeller_pool import labeller_pool
-from cbm_distributed.resources import Resources, resolve_resources
+from cbm_distributed.resources import Resources, is_on_cluster, resolve_resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import plots, run_records
 from cbm_jobs.analyses import Analysis
 from cbm_jobs.terminal import terminal
-from cbm_shards.annotator_models import TABLE_4, ModelCard, check_models, model_sources
+from cbm_shards.annotator_models import TABLE_4, ModelCard, check_models, model_sources, staged_in
 from cbm_shards.dataset import Dataset
 from cbm_shards.labeller import Labeller
-from cbm_shards.layers import MODEL_PRIVILEGED, keeps_concepts, write_layer
+from cbm_shards.layers import MODEL_PRIVILEGED, keeps_concepts, reference_to, write_layer
 from cbm_shards.manifest import MANIFEST, RELABELLING
 from cbm_shards.pack import check_destination
 from cbm_shards.relabel_draws import Draws
@@ -52,8 +59,8 @@ def relabel(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Have models label the train split, as a layer in `out`, or finish doing so. Return how well each did."""
-    dataset, folder, draws = Dataset(data), local_path(out), _draws(all_annotators, beta, random_share, seed)
-    dataset.split("train")
+    dataset, folder, draws = Dataset(data), locate(out), _draws(all_annotators, beta, random_share, seed)
+    reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
     dataset.verify(checksums=False)
     if dataset.schema.label.is_real:
         raise UserError(f"Models label with classes, and the label of {data} is real.")
@@ -79,7 +86,7 @@ def relabel(
             emit(Notice(f"{data} is a layer, so accuracy is measured against its labels, not the original ones.", True))
         with run_records.exclusive(run.path):
             if (record := run.record()) is None:
-                shutil.rmtree(run.path / "unfinished", ignore_errors=True)  # nothing says what it was drawn with
+                remove_tree(run.path / "unfinished")  # nothing says what it was drawn with
                 record = run_records.new_record(run, dataset.folder.name, settings)
             run_records.refuse_changes(run, record.settings, settings)
             if is_finished:
@@ -121,6 +128,8 @@ def _label_what_is_left(
     emit(Notice(f"Relabelling {images:,} images with {len(cards)} model{'s' * (len(cards) > 1)}{done}: {resources}."))
     if not left:
         return
+    if is_on_cluster():
+        cards = [staged_in(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
     with labeller_pool(partial(Labeller, dataset.folder, parts.draws, names), resources, emit) as pool:
         groups = model_groups(cards, weights_gb * 1e9 if weights_gb else SHARE_FOR_WEIGHTS * pool.free_bytes)
         if len(groups) > 1:
@@ -132,7 +141,7 @@ def _label_what_is_left(
             emit(Progress("relabelling", total - left, total))
 
 
-def _finish(parts: Parts, cards: list[ModelCard], folder: Path, run: RunFolder, emit: Emit) -> None:
+def _finish(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFolder, emit: Emit) -> None:
     dataset, classes = parts.dataset, parts.dataset.schema.label.classes
     rows = parts.assemble([card.source.name for card in cards])
     table = annotator_table(rows, dataset, cards)
@@ -154,7 +163,7 @@ def _finish(parts: Parts, cards: list[ModelCard], folder: Path, run: RunFolder, 
     if dataset.schema.concepts and not keeps_concepts(dataset):
         emit(Notice("Images have several rows of concepts, so the new rows have none.", warning=True))
     write_layer(dataset, folder, rows, {name: kind for name, kind in MODEL_PRIVILEGED.items() if name in rows})
-    shutil.rmtree(parts.folder)
+    remove_tree(parts.folder)
 
 
 def _metric_name(annotator: str) -> str:

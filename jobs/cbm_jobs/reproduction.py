@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, local_path, write_text
+from cbm_core.files import PathLike, locate, write_text
 from cbm_core.schema import Record
 from cbm_distributed.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
@@ -49,7 +49,7 @@ def reproduce(
         )
     if experiment in EXPERIMENTS and (data is not None or dry_run):
         raise UserError(f"{experiment} is a simulation, which takes neither --data nor --dry-run.")
-    folder = RunFolder(local_path(out))
+    folder = RunFolder(locate(out))
     with terminal(quiet) as emit:
         if data is None:
             result = _simulate(experiment, folder, overrides or {}, emit)

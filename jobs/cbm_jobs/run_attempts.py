@@ -1,7 +1,7 @@
 """Starts or resumes a training run's folder, alone or as a trial of a sweep."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -10,7 +10,7 @@ from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Event, Point
-from cbm_core.files import write_text
+from cbm_core.files import Location, write_text
 from cbm_distributed.resources import Resources
 from cbm_distributed.run_folder import Journal, RunFolder, RunRecord
 from cbm_jobs import run_records
@@ -38,7 +38,9 @@ def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord |
     try:
         run_records.refuse_changes(run, {**record.settings, **recorded_config(record).identity()}, settings)
     except UserError:
-        if record.status == "FAILED" and not any(run.store().glob("**/*.safetensors")):
+        if record.status == "FAILED" and all(
+            path.parent.name == "pretrained" for path in run.store().glob("**/*.safetensors")
+        ):
             return None  # it failed before it had anything to lose, as for want of memory
         raise
     return record
@@ -54,7 +56,7 @@ def begin_attempt(
     config: RunConfig,
     dataset: Dataset,
     weights: str | None,
-    stages: Path | None,
+    stages: Location | None,
     resources: Resources,
     experiment: str | None = None,
 ) -> None:
@@ -74,7 +76,8 @@ def begin_attempt(
     write_text(run.path / "config.yaml", yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
 
 
-def with_journal(run: RunFolder, emit: Emit) -> Emit:
+@contextmanager
+def journal_of(run: RunFolder, emit: Emit) -> Iterator[Emit]:
     journal = Journal(run)
 
     def record_or_show(event: Event) -> None:
@@ -83,4 +86,7 @@ def with_journal(run: RunFolder, emit: Emit) -> Emit:
         else:
             emit(event)
 
-    return record_or_show
+    try:
+        yield record_or_show
+    finally:
+        journal.flush()

@@ -5,14 +5,13 @@ import platform
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from cbm_core.errors import UserError
+from cbm_core.files import Location
+from cbm_core.locks import locked
 from cbm_distributed.run_folder import RunFolder, RunRecord, Status
 
 PACKAGES = ("cbm-tram", "torch", "torchvision", "timm", "numpy", "ray", "mlflow", "simplejpeg", "pillow")
@@ -32,15 +31,8 @@ def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, 
         raise UserError("\n".join([f"{run.path} holds a run with other settings:", *lines, remedy]))
 
 
-@contextmanager
-def exclusive(run: Path) -> Iterator[None]:
-    run.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(run / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is writing {run}.") from None
-    with lock:
-        yield
+def exclusive(run: Location) -> AbstractContextManager[None]:
+    return locked(run / ".lock", refusal=f"Another process is writing {run}.")
 
 
 def new_record(run: RunFolder, experiment: str, settings: dict[str, Any]) -> RunRecord:
@@ -67,7 +59,8 @@ def recording_status(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        set_status(run, "FAILED", str(error) or type(error).__name__)
+        with suppress(OSError):  # the disk that is full may be the very cause
+            set_status(run, "FAILED", str(error) or type(error).__name__)
         raise
     except BaseException:
         set_status(run, "KILLED")

@@ -5,7 +5,7 @@ from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, local_path, write_text
+from cbm_core.files import PathLike, locate, write_text
 from cbm_distributed.halving import Halving
 from cbm_distributed.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
@@ -41,7 +41,7 @@ def sweep(
 ) -> dict[str, Any]:
     """Train every point of a grid, or those that are unfinished, and choose the best of each recipe on val."""
     loaded = load_grid(grid, overrides or {})
-    expansion, dataset, folder = expand(loaded), Dataset(data), RunFolder(local_path(out))
+    expansion, dataset, folder = expand(loaded), Dataset(data), RunFolder(locate(out))
     trials, has_val = expansion.trials, "val" in dataset.manifest.splits
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     if not has_val and (expansion.retrains or loaded.asha):
@@ -50,7 +50,7 @@ def sweep(
     refuse_other_sweep(folder, settings)
 
     with terminal(quiet) as emit:
-        checks = Checks(trials, dataset, emit)
+        checks = Checks(trials, dataset, locate(stages) if stages else folder.store(), emit)
         recipes = dict.fromkeys(trial.recipe for trial in trials)
         contests = {
             name: Contest.of([t for t in trials if t.recipe == name], loaded.metric, checks) for name in recipes

@@ -5,15 +5,17 @@ from functools import partial
 from typing import Any
 
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import PathLike, locate
 from cbm_core.metrics import Metrics
-from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_core.pretrained import stage_weights
+from cbm_distributed.resources import RESTARTS, is_on_cluster, resolve_resources, run_on_workers, with_faults
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.shared_storage import after_checking, marks_in
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_distributed.worker import preflight, train_run
 from cbm_jobs import run_records
 from cbm_jobs.recipe_files import load_config, recipe_name
-from cbm_jobs.run_attempts import begin_attempt, is_finished, record_to_resume, run_settings, with_journal
+from cbm_jobs.run_attempts import begin_attempt, is_finished, journal_of, record_to_resume, run_settings
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples
@@ -28,16 +30,19 @@ def train(
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
+    min_workers: int | None = None,
+    max_restarts: int = RESTARTS,
     stages: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Metrics]:
     """Train a recipe, or resume it, and return the metrics of the val and test splits."""
     config = load_config(recipe, overrides)
-    dataset, run = Dataset(data), RunFolder(local_path(out))
-    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    dataset, run = Dataset(data), RunFolder(locate(out))
+    resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
+    store = None if stages is None else locate(stages)
     record_to_resume(run, run_settings(config, dataset))  # before the slower checks, and again with the lock held
     with terminal(quiet) as emit:
-        weights = preflight(config, dataset, emit).weights
+        weights = preflight(config, dataset, store or run.store(), emit).weights
 
     with terminal(quiet) as emit, run_records.exclusive(run.path):
         record_to_resume(run, run_settings(config, dataset, weights))
@@ -46,7 +51,6 @@ def train(
             run_records.set_status(run, "FINISHED")
             with tracked(run.path, tracking_uri(), emit):
                 return run.metrics() or {}
-        store = None if stages is None else local_path(stages)
         begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
 
         images = len(chosen_samples(dataset.samples("train"), "train", config))
@@ -55,8 +59,11 @@ def train(
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
         try:
             with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
+                if is_on_cluster():
+                    stage_weights(config, run.store())
                 job = partial(train_run, config, dataset.folder, run.path, run.store())
-                return run_on_workers(resources, job, with_journal(run, emit))
+                with marks_in(dataset.folder, run.path, run.store()) as marks, journal_of(run, emit) as recording:
+                    return run_on_workers(resources, partial(after_checking, marks, job), recording)
         except KeyboardInterrupt:
             emit(Notice("Interrupted. The same command resumes from the last checkpoint."))
             raise

@@ -14,7 +14,7 @@ from cbm_core.errors import Stopped
 from cbm_core.events import Point, ignore
 from cbm_core.methods import method_names
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed import resources
+from cbm_distributed import resources, shared_storage
 from cbm_distributed.halving import Halving
 from cbm_distributed.shared_stages import StagePlan
 from cbm_distributed.tasks import Board, Ending, Task
@@ -133,3 +133,14 @@ def test_trials_fill_a_machine_of_16_cores(monkeypatch, gpus, asked, expected):
     else:
         slots = resources.resolve_slots(*asked)
         assert (slots.count, slots.each.cpus_per_worker, slots.each.gpus_per_worker) == expected
+
+
+def test_a_folder_that_only_the_driver_sees_is_refused_before_the_job_runs(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "a cluster")
+    monkeypatch.setattr(shared_storage, "SECONDS_TO_APPEAR", 0)
+    with shared_storage.marks_in(data, tmp_path / "run") as marks:
+        assert shared_storage.after_checking(marks, lambda _: "ran", Worker(Ranks(), 1)) == "ran"
+        (tmp_path / "run").rename(tmp_path / "the driver's")
+        (tmp_path / "run").mkdir()  # as on a node that has a folder of the same name
+        with pytest.raises(UserError, match="run is local to the node that started the job"):
+            shared_storage.after_checking(marks, lambda _: pytest.fail("it ran"), Worker(Ranks(), 1))

@@ -12,6 +12,7 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_distributed.run_folder import RunFolder
 from tracked import children, mlflow_run, steps, wait_for
 
 IN_TURN = {"parallel": 1, "cpus_per_worker": 1, "gpus_per_worker": 0}
@@ -125,3 +126,22 @@ run_tasks([Task("a", meet), Task("b", meet)], Slots(Resources(1, 1, 0.5), 2), wa
     environment = {**os.environ, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["0", "0"]
+
+
+@pytest.mark.full
+def test_on_sigterm_each_running_trial_saves_first(data, tmp_path):
+    """So many epochs that none finishes, and the only periodic checkpoints are at their ends."""
+    settings = {"recipe": "baseline", "batch_size": 1, "epochs": 999, "checkpoint_seconds": 999}
+    arguments = ["sweep", "oai", "--data", data, "--out", tmp_path, "--parallel", 2, *FLAGS, *toy.assignments(settings)]
+    with subprocess.Popen(toy.command(*arguments), stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: len(list(tmp_path.glob("stages/*/unfinished"))) == 2)
+        process.terminate()
+        said = process.communicate(timeout=60)[1]
+    assert (process.returncode, said.splitlines()[-1].startswith("Interrupted")) == (130, True), said
+    for run in map(RunFolder, tmp_path.glob("trials/*")):
+        assert run.record().status == "KILLED"
+    saved = sorted(
+        max(int(path.stem[5:]) for path in stage.glob("step-*")) for stage in tmp_path.glob("stages/*/unfinished")
+    )
+    logged = sorted(RunFolder(run).history()[0][-1].step for run in tmp_path.glob("trials/*"))
+    assert all(step >= last for step, last in zip(saved, logged, strict=True))

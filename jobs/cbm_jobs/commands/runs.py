@@ -37,6 +37,10 @@ def train(
     workers: Workers = 1,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
+    min_workers: Annotated[
+        int | None, Option(metavar="N", help="On a cluster, go on with as few as this if it has no room for all.")
+    ] = None,
+    max_restarts: Annotated[int, Option(metavar="N", help="After a worker or its node fails.")] = 3,
     stages: Annotated[
         str | None, Option(metavar="DIR", help="Share finished stages, such as frozen features, between runs.")
     ] = None,
@@ -57,10 +61,18 @@ def train(
         workers=workers,
         cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker,
+        min_workers=min_workers,
+        max_restarts=max_restarts,
         stages=stages,
     )
     print_json(metrics) if as_json else print_metrics("split", metrics)
     print(f"\nThe model is in {out}. `cbm ui` shows the run in MLflow.", file=sys.stderr)
+
+
+@app.command()
+def deliver(runs: Annotated[list[str], Argument(metavar="RUN_OR_SWEEP...", help="Their folders.")]) -> None:
+    """Take runs to MLflow that it missed, or to another MLflow."""
+    cbm_jobs.deliver(runs)
 
 
 @app.command()

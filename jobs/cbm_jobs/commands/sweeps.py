@@ -175,7 +175,8 @@ def _print_sweep(result: Mapping[str, Any]) -> None:
     for recipe, best in result["best"].items():
         metrics, others = " and then ".join(result["selection"][recipe]), len(best["runs"]) - 1
         beside = ", with its other seeds beside it" * (others > 0)
-        print(f"The best of {recipe} by val {metrics} is {os.path.relpath(best['runs'][0])}{beside}")
+        run = best["runs"][0] if "://" in best["runs"][0] else os.path.relpath(best["runs"][0])
+        print(f"The best of {recipe} by val {metrics} is {run}{beside}")
 
 
 def _print_study(result: Mapping[str, Any]) -> None:

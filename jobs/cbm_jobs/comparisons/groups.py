@@ -3,12 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.files import digest, local_path
+from cbm_core.files import digest, locate
 from cbm_distributed.run_folder import RunFolder, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
 from cbm_jobs.run_attempts import recorded_config
@@ -102,7 +101,7 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
 
 def _runs(paths: Sequence[str], emit: Emit) -> Iterator[_Found]:
     for path in paths:
-        folder = RunFolder(local_path(path))
+        folder = RunFolder(locate(path))
         if (sweep := folder.sweep()) is None or (record := folder.record()) is None:
             yield _Found(_finished_run(folder, path))
             continue
@@ -125,7 +124,7 @@ def _why_unfinished(run: RunFolder) -> str:
 def _finished_run(run: RunFolder, path: str) -> RunFolder:
     record = run.record()
     if record is None or record.data is None:
-        inside = f" For the runs in it, write {Path(path) / '*'}." if any(run.path.glob("*/run.json")) else ""
+        inside = f" For the runs in it, write {path.rstrip('/')}/*." if any(run.path.glob("*/run.json")) else ""
         raise UserError(f"{path} is neither a training run nor a sweep.{inside}")
     if run.metrics() is None:
         raise UserError(f"The run in {path} is not finished. Resume it, or leave it out.")

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, write_text
+from cbm_core.files import Location, PathLike, locate, write_text
 from cbm_distributed.resources import Slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tasks import Launch, Task
@@ -56,7 +55,8 @@ class StudyRun:
     ) -> dict[str, Any]:
         settings = sweep_settings({"job": f"reproduce {self.name}"}, self.trials, self.dataset)
         refuse_other_sweep(folder, settings)
-        checks, plan = Checks(self.trials, self.dataset, emit), describe_plan(folder, self.trials, slots, stages)
+        checks = Checks(self.trials, self.dataset, locate(stages) if stages else folder.store(), emit)
+        plan = describe_plan(folder, self.trials, slots, stages)
         if dry_run:
             return plan
         document = {"experiment": self.name, "overrides": self.overrides}
@@ -107,7 +107,7 @@ class StudyRun:
 
 
 def _analyse(
-    study: Study, model: Model, config: RunConfig, run: RunFolder, data: Path, launch: Launch, emit: Emit
+    study: Study, model: Model, config: RunConfig, run: RunFolder, data: Location, launch: Launch, emit: Emit
 ) -> None:
     dataset = Dataset(data)
     if study.kind == "interventions":

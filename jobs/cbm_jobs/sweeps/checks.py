@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cbm_core.config import RunConfig
 from cbm_core.events import Emit, Event, Notice
-from cbm_core.files import digest
+from cbm_core.files import Location, digest
 from cbm_distributed.worker import Checked, preflight
 from cbm_jobs.sweeps.trials import Trial
 from cbm_shards.dataset import Dataset
@@ -15,8 +15,8 @@ HARMLESS = ("seed", "optimizer", "schedule", "epochs")  # no value that the conf
 class Checks:
     """Each check builds a network, so trials that differ only in rates and weights are checked once."""
 
-    def __init__(self, trials: Sequence[Trial], dataset: Dataset, emit: Emit) -> None:
-        self.dataset, self.emit = dataset, emit
+    def __init__(self, trials: Sequence[Trial], dataset: Dataset, store: Location, emit: Emit) -> None:
+        self.dataset, self.store, self.emit = dataset, store, emit
         self._checked: dict[str, Checked] = {}
         self._said: set[Event] = set()
         for trial in trials:
@@ -32,7 +32,7 @@ class Checks:
             if key.partition(".")[0] not in HARMLESS and not (key.startswith("method.") and isinstance(value, float))
         }
         if (key := digest(telling)) not in self._checked:
-            self._checked[key] = preflight(config, self.dataset, self._say_once)
+            self._checked[key] = preflight(config, self.dataset, self.store, self._say_once)
         return self._checked[key]
 
     def _say_once(self, event: Event) -> None:

@@ -8,7 +8,7 @@ import yaml
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, local_path, write_text
+from cbm_core.files import PathLike, locate, write_text
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import run_records
@@ -54,7 +54,7 @@ def opened_sweep(
             weights = checks.of(trial.config).weights
             record_to_resume(folder.trial(trial.name), run_settings(trial.config, checks.dataset, weights))
         record = folder.record() or run_records.new_record(folder, checks.dataset.folder.name, settings)
-        folder.write_record(record.model_copy(update={"stages": str(local_path(stages))} if stages else {}))
+        folder.write_record(record.model_copy(update={"stages": str(locate(stages))} if stages else {}))
         run_records.set_status(folder, "RUNNING")
         write_text(folder.path / "config.yaml", yaml.safe_dump(dict(document), sort_keys=False))
         if folder.sweep() is None:

@@ -84,7 +84,7 @@ def load_grid(grid: PathLike, overrides: Mapping[str, Any]) -> Grid:
     if not recipes:
         raise UserError(f"{grid} names no recipe. Add a line such as `recipe: joint`.")
     if "recipe" not in overrides:
-        recipes = [name if name in recipe_names() else _beside(Path(grid), name) for name in recipes]
+        recipes = [name if name in recipe_names() else _beside(Path(str(grid)), name) for name in recipes]
     asha = {} if _is_true(asha) else None if str(asha).lower() == "false" else asha
     return _checked(Grid, {**document, "recipe": recipes, "set": fixed, "grid": axes, "asha": asha})
 
@@ -119,7 +119,7 @@ def _is_true(value: object) -> bool:
 
 
 def _read(grid: PathLike) -> dict[str, Any]:
-    path = BUILT_IN / f"{grid}.yaml" if grid in grid_names() else Path(grid).expanduser()
+    path = BUILT_IN / f"{grid}.yaml" if grid in grid_names() else local_path(grid, follow_links=False)
     if not path.is_file():
         if path.suffix in (".yaml", ".yml"):
             raise UserError(f"There is no grid file {grid}.")

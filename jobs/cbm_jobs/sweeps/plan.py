@@ -1,10 +1,9 @@
 """What a sweep is going to do."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
-from cbm_core.files import PathLike, local_path
+from cbm_core.files import PathLike, locate
 from cbm_distributed.resources import Resources, Slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.shared_stages import StagePlan
@@ -12,16 +11,18 @@ from cbm_jobs.sweeps.results import trial_row
 from cbm_jobs.sweeps.trials import Trial
 from cbm_jobs.tables import print_rows
 
+PER_TRIAL = ("workers", "cpus_per_worker", "gpus_per_worker")
+
 
 def describe_plan(folder: RunFolder, trials: Sequence[Trial], slots: Slots, stages: PathLike | None) -> dict[str, Any]:
-    store = local_path(stages) if stages else None
+    store = locate(stages) if stages else None
     plan = StagePlan({trial.name: trial.config for trial in trials})
     return {
         "trials": [trial_row(folder, trial) for trial in trials],
         "shared_stages": {name.removeprefix("stage "): plan.users[stage] for stage, name in plan.shared.items()},
         "trainings": plan.trainings(),
         "stored": store and {"folder": str(store), "stages": len(list(store.glob("*/stage.json")))},
-        "resources": {"parallel": slots.count, **asdict(slots.each)},
+        "resources": {"parallel": slots.count, **{key: getattr(slots.each, key) for key in PER_TRIAL}},
     }
 
 

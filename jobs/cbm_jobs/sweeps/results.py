@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from cbm_core.errors import CbmError
-from cbm_core.events import Point
-from cbm_distributed.run_folder import Journal, RunFolder
+from cbm_core.events import Point, ignore
+from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses import save_figure
 from cbm_jobs.comparing import save_comparison
 from cbm_jobs.comparisons import plots
 from cbm_jobs.comparisons.groups import Group, find_baseline
 from cbm_jobs.comparisons.labels import short_names
 from cbm_jobs.comparisons.table import comparison
-from cbm_jobs.run_attempts import is_finished, run_settings
+from cbm_jobs.run_attempts import is_finished, journal_of, run_settings
 from cbm_jobs.sweeps.selection import Contest
 from cbm_jobs.sweeps.trials import RETRAINED, Trial
 from cbm_shards.dataset import Dataset
@@ -102,4 +102,5 @@ def log_best(sweep: RunFolder, best: Group, finished: int) -> None:
         for split in ("val", "test")
         for name, by_seed in best.metrics(split).items()
     }
-    Journal(sweep).add(Point(finished, time.time(), means))
+    with journal_of(sweep, ignore) as record:
+        record(Point(finished, time.time(), means))

@@ -1,27 +1,33 @@
 """Runs the unfinished ones of a sweep's trials, after the stages that they share, and keeps their records."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import LOWER_RATE
 from cbm_core.events import Emit, Event, Notice, Progress
+from cbm_core.files import Location
+from cbm_core.pretrained import stage_weights
+from cbm_core.ranks import Worker
 from cbm_distributed.halving import Halving
-from cbm_distributed.resources import Slots
+from cbm_distributed.resources import Slots, is_on_cluster
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.shared_stages import StagePlan
+from cbm_distributed.shared_storage import after_checking, check_marks, marks_in
 from cbm_distributed.tasks import Ending, Launch, Task, run_tasks
 from cbm_distributed.worker import train_run
 from cbm_jobs import run_records
-from cbm_jobs.run_attempts import begin_attempt, is_finished, with_journal
+from cbm_jobs.run_attempts import begin_attempt, is_finished, journal_of
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
 from cbm_jobs.sweeps.trials import Trial
 
+T = TypeVar("T")
 SHARES_ON_A_CLUSTER = 8
 SECONDS_BETWEEN_UPDATES = 0.25
 
@@ -60,7 +66,12 @@ class TrialRunner:
         self._running: dict[str, str] = {}
         self._furthest: dict[str, float] = {}  # a task's passes each count from zero
         self._warned: set[Event] = set()
-        run_tasks(tasks, self.slots, self, self.emit)
+        if is_on_cluster():
+            for config in {(t.config.backbone, t.config.image_size): t.config for t in self._left.values()}.values():
+                stage_weights(config, store)
+        with marks_in(dataset.folder, self.sweep.path, store) as marks:
+            checked = [replace(task, work=partial(_on_shared_storage, marks, task)) for task in tasks]
+            run_tasks(checked, self.slots, self, self.emit)
 
     def started(self, task: str) -> None:
         self._running[task] = "starting"
@@ -122,6 +133,21 @@ class TrialRunner:
 
 
 def _train(
-    config: RunConfig, data: Path, run: RunFolder, store: Path, halving: Halving | None, launch: Launch, emit: Emit
+    config: RunConfig,
+    data: Location,
+    run: RunFolder,
+    store: Location,
+    halving: Halving | None,
+    launch: Launch,
+    emit: Emit,
 ) -> None:
-    launch(partial(train_run, config, data, run.path, store, halving=halving), with_journal(run, emit))
+    with journal_of(run, emit) as recording:
+        launch(partial(train_run, config, data, run.path, store, halving=halving), recording)
+
+
+def _on_shared_storage(marks: Sequence[Path], task: Task, launch: Launch, emit: Emit) -> None:
+    def checking(job: Callable[[Worker], T], emit: Emit) -> T:
+        return launch(partial(after_checking, marks, job), emit)
+
+    check_marks(marks)
+    task.work(checking, emit)
