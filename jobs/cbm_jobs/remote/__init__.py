@@ -1,0 +1,1 @@
+"""Commands that run on a cluster: what they need, and how they get there."""

@@ -1,0 +1,123 @@
+"""A `cbm` command that is to run elsewhere: checked here, with the files that must travel along."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import typer
+import yaml
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.files import listed
+
+PATH_METAVARS = re.compile(r"DATA2?|RUN|RUN_OR_SWEEP\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
+WRITTEN = ("out", "stages")
+ONLY_HERE = ("submit", "jobs", "k8s", "ui")
+JOB_ENVIRONMENT = {
+    "PYTHONUNBUFFERED": "1",
+    "RAY_JOB_STOP_WAIT_TIME_S": "60",  # Ray's own 3 s are too few for a checkpoint
+}
+
+
+@dataclass
+class RemoteCommand:
+    words: list[str]
+    options: dict[str, Any]  # by the names of the command's parameters, with their defaults
+    read: list[str] = field(default_factory=list)  # paths, and no URLs
+    written: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # recipes and grids, by name
+
+    @property
+    def entrypoint(self) -> str:
+        return shlex.join(["python", "-m", "cbm_jobs", *self.words])
+
+    def gives(self, flag: str) -> bool:
+        return any(word.partition("=")[0] == flag for word in self.words)
+
+
+def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
+    """`folder` is where the job will find the files."""
+    words = list(map(str, words))
+    words = words[1:] if words[:1] == ["cbm"] else words
+    if any(re.search(r"://[^/\s]*@", word) for word in words):
+        raise UserError("A URL in the command holds a password, which anyone who lists the jobs could read.")
+    parameters, options = _parse(words)
+    command = RemoteCommand(words, options)
+    for parameter in parameters:
+        value = options.get(parameter.name)
+        given = (
+            [] if value in (None, parameter.default) else listed(value if isinstance(value, str | tuple | list) else ())
+        )
+        if parameter.name == "models":  # timm's names, or runs
+            given = [name for name in given if Path(name).expanduser().is_dir() or name.startswith("/")]
+        elif not PATH_METAVARS.fullmatch(parameter.metavar or ""):
+            continue
+        for path in (path for path in given if "://" not in path):
+            if not Path(path).is_absolute():
+                raise UserError(
+                    f"{path} is relative to a folder on this machine, which the cluster cannot see. "
+                    "Use an s3:// URL, or the full path of a folder that all its nodes mount."
+                )
+            (command.written if parameter.name in WRITTEN else command.read).append(path)
+    if words[0] == "train":
+        _take_recipe_along(command, folder)
+    elif words[0] == "sweep":
+        _take_grid_along(command, folder)
+    return command
+
+
+def _parse(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    from cbm_jobs.cli import app
+
+    command: Any = typer.main.get_command(app)
+    rest, name = words, "cbm"
+    while hasattr(command, "commands"):
+        choices = [choice for choice in command.commands if choice not in ONLY_HERE]
+        if not rest or rest[0] not in choices:
+            hint = suggest(rest[0] if rest else "", choices)
+            raise UserError(f"After --, give a command of `{name}` that can run on a cluster. {hint}")
+        command, name, rest = command.commands[rest[0]], f"{name} {rest[0]}", rest[1:]
+    try:
+        return command.params, command.make_context(name, list(rest)).params
+    except Exception as error:  # Typer keeps the types of its errors private
+        if not hasattr(error, "format_message"):
+            raise
+        raise UserError(f"{name}: {error.format_message()}") from None
+
+
+def _take_recipe_along(command: RemoteCommand, folder: str) -> None:
+    from cbm_core.config_parsing import parse_overrides
+    from cbm_jobs.recipe_files import load_config
+
+    load_config(recipe := command.options["recipe"], parse_overrides(command.options["overrides"] or ()))
+    command.words[command.words.index(recipe, 1)] = _packed_recipe(command, recipe, folder)
+
+
+def _take_grid_along(command: RemoteCommand, folder: str) -> None:
+    """It travels with its overrides applied, since those can name recipes too."""
+    from cbm_core.config_parsing import parse_overrides
+    from cbm_jobs.recipe_files import recipe_names
+    from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
+    from cbm_jobs.sweeps.trials import expand
+
+    name, overrides = command.options["grid"], command.options["overrides"] or ()
+    expand(grid := load_grid(name, parse_overrides(overrides)))
+    if name in grid_names() and set(grid.recipe) <= set(recipe_names()):
+        return
+    recipes = [_packed_recipe(command, recipe, folder=".") for recipe in grid.recipe]
+    command.files["grid.yml"] = yaml.safe_dump({**grid_document(grid), "recipe": recipes}, sort_keys=False)
+    command.words[command.words.index(name, 1)] = f"{folder}/grid.yml"
+    command.words = [word for word in command.words if word not in overrides]
+
+
+def _packed_recipe(command: RemoteCommand, recipe: str, folder: str) -> str:
+    from cbm_jobs.recipe_files import Recipe
+
+    if (found := Recipe(recipe)).is_built_in:
+        return recipe
+    name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', found.name)}.yaml"
+    command.files[name] = yaml.safe_dump(found.layers[-1], sort_keys=False)
+    return f"{folder}/{name}"

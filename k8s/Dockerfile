@@ -1,0 +1,24 @@
+# One image for Ray's head, its workers and MLflow. Build it from the repository's root.
+# PyTorch's default wheels bring CUDA along. For a much smaller CPU image, set TORCH_INDEX to its index of CPU wheels.
+FROM python:3.11-slim-bookworm
+
+# g++ is for compile=true, and wget for KubeRay's own health checks.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ wget \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/cbm/constraints.txt
+COPY constraints.txt /opt/cbm/
+ARG TORCH_INDEX
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
+
+COPY . /opt/cbm/source
+RUN pip install '/opt/cbm/source[server,dicom]' && rm -r /opt/cbm/source
+
+# With that file in its home, Ray does not ask metadata addresses which cloud it is on.
+RUN useradd --uid 1000 --create-home cbm && echo '{}' > /home/cbm/ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled: \
+    MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=true
+USER 1000
+WORKDIR /home/cbm
+CMD ["cbm", "--help"]

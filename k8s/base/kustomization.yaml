@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: cbm
+resources:
+  - settings.yaml
+  - raycluster.yaml
+  - mlflow.yaml
+  - postgres.yaml
+  - network-policies.yaml

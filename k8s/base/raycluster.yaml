@@ -1,0 +1,95 @@
+# `cbm k8s render` cuts each RayJob's cluster from this one too.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: cbm
+spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token, secretName: cbm-ray-token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+    resources:
+      requests: {cpu: 200m, memory: 512Mi}
+      limits: {cpu: 500m, memory: 512Mi}
+    securityContext: &container-security
+      allowPrivilegeEscalation: false
+      capabilities: {drop: [ALL]}
+
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams:
+      num-cpus: "0"  # it runs the drivers, and no training
+    template:
+      metadata: &pod-metadata
+        labels: {cbm-tram/role: ray, app.kubernetes.io/part-of: cbm-tram}
+      spec:
+        terminationGracePeriodSeconds: 60
+        securityContext: &pod-security
+          runAsNonRoot: true
+          runAsUser: 1000
+          fsGroup: 1000
+          seccompProfile: {type: RuntimeDefault}
+        containers:
+          - name: ray-head
+            image: cbm-tram
+            envFrom: &environment
+              - configMapRef: {name: cbm-settings}
+              - secretRef: {name: cbm-storage, optional: true}
+            ports:
+              - {name: gcs-server, containerPort: 6379}
+              - {name: dashboard, containerPort: 8265}
+            resources:
+              requests: {cpu: "2", memory: 12Gi}
+              limits: {cpu: "4", memory: 12Gi}
+            readinessProbe:
+              httpGet: {path: /api/gcs_healthz, port: 8265}
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 10
+            livenessProbe: &liveness
+              httpGet: {path: /api/local_raylet_healthz, port: 52365}
+              initialDelaySeconds: 30
+              periodSeconds: 10
+              timeoutSeconds: 5
+              failureThreshold: 30
+            securityContext: *container-security
+            volumeMounts: &mounts
+              - {name: shared-memory, mountPath: /dev/shm}
+              - {name: cache, mountPath: /cache}
+        volumes: &volumes
+          - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+          - {name: cache, emptyDir: {sizeLimit: 100Gi}}
+
+  workerGroupSpecs:
+    - groupName: workers
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams:
+        object-store-memory: "1000000000"  # only small messages pass through it
+      template:
+        metadata: *pod-metadata
+        spec:
+          restartPolicy: Never  # the autoscaler replaces a pod, and must not find two Rays in one
+          terminationGracePeriodSeconds: 60
+          securityContext: *pod-security
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-worker
+              image: cbm-tram
+              envFrom: *environment
+              resources:
+                requests: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
+                limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
+              readinessProbe:
+                httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 10
+              livenessProbe: *liveness
+              securityContext: *container-security
+              volumeMounts: *mounts
+          volumes: *volumes
