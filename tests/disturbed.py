@@ -1,0 +1,47 @@
+"""A run that is long enough to be disturbed, and what must hold of it afterwards."""
+
+import subprocess
+from contextlib import contextmanager
+
+import torch
+
+import toy
+from cbm_core.tensor_files import load_tensors
+from tracked import mlflow_run, steps, wait_for
+
+SETTINGS = {"batch_size": 2, "epochs": 4, "log_every": 5, "backbone.norm": "group", "select": "last"}
+SETTINGS |= {"optimizer.name": "sgd", "optimizer.lr": 0.002}
+STEPS = 100
+ONE_CPU = ["--cpus-per-worker", 1, "--gpus-per-worker", 0]
+
+
+def training(data, out, **settings):
+    return ["train", "tram", "--data", data, "--out", out, *ONE_CPU, *toy.assignments({**SETTINGS, **settings})]
+
+
+def checkpoints(out):
+    return sorted(out.glob("stages/*/unfinished/step-*"), key=str)
+
+
+@contextmanager
+def under_way(arguments, out, log, step=10):
+    """Yields the command's process once it has saved that step."""
+    with log.open("w") as file, subprocess.Popen(toy.command(*arguments), stdout=file, stderr=file) as process:
+        try:
+            wait_for(
+                lambda: process.poll() is not None or any(int(p.name[5:14]) >= step for p in checkpoints(out)), 240, 0.2
+            )
+            assert process.poll() is None, log.read_text()
+            yield process
+            process.wait(400)
+        finally:
+            process.kill()
+
+
+def assert_unharmed(out, undisturbed, client, tolerance=0):
+    torch.testing.assert_close(load_tensors(out / "model.safetensors"), undisturbed, atol=tolerance, rtol=tolerance)
+    run = mlflow_run(client, out)
+    assert run.info.status == "FINISHED"
+    assert steps(client, run, "train/loss") == list(range(5, STEPS + 1, 5))
+    assert steps(client, run, "val_curve/accuracy") == list(range(25, STEPS + 1, 25))
+    assert len(client.list_artifacts(run.info.run_id, "model")) == 2

@@ -1,0 +1,172 @@
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import cbm_jobs
+import toy
+from cbm_core.files import locate
+from disturbed import SETTINGS
+from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running
+from tracked import wait_for
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.integration)
+
+
+@pytest.fixture(scope="package")
+def environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+            patch.delenv(name)
+        patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        patch.setenv("CBM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NO_PROXY", HOST)
+        yield patch
+
+
+@pytest.fixture(scope="package")
+def s3(environment, tmp_path_factory):
+    """The gate to a SeaweedFS that has the bucket `lab`."""
+    import boto3
+
+    folder, key, secret = tmp_path_factory.mktemp("seaweed"), "tests", secrets.token_hex(12)
+    identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = free_ports(len(names))
+    arguments = [program("weed"), "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", "-s3"]
+    arguments += [f"-s3.config={folder}/s3.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=256"]
+    arguments += [
+        "-volume.max=40",
+        "-s3.port.iceberg=0",
+        *(f"-{n}={port}" for n, port in zip(names, ports, strict=True)),
+    ]
+    gate = Gate(ports[0])
+    settings = {
+        "ENDPOINT_URL": gate.url,
+        "ACCESS_KEY_ID": key,
+        "SECRET_ACCESS_KEY": secret,
+        "DEFAULT_REGION": "us-east-1",
+    }
+    for name, value in settings.items():
+        environment.setenv(f"AWS_{name}", value)
+    with running(arguments, folder / "log", lambda: answers(f"{gate.url}/healthz"), cwd=folder):
+        boto3.Session().client("s3").create_bucket(Bucket="lab")
+        yield gate
+
+
+@pytest.fixture(scope="package")
+def mlflow(environment, tmp_path_factory):
+    """The gate to an MLflow server on PostgreSQL, started with the manifest's arguments."""
+    folder, password, (database_port, port) = tmp_path_factory.mktemp("mlflow"), secrets.token_hex(12), free_ports(2)
+    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+        user = {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses root
+        Path(home, "password").write_text(password)
+        if user:
+            shutil.chown(home, "nobody")
+        initial = [program("initdb"), f"{home}/data", "--username=mlflow", "--auth=scram-sha-256", "--no-sync"]
+        subprocess.run([*initial, f"--pwfile={home}/password"], check=True, capture_output=True, cwd=home, **user)
+        server = [program("postgres"), "-D", f"{home}/data", "-h", HOST, "-p", database_port, "-k", home, "-F"]
+        create = [program("createdb"), "-h", HOST, "-p", str(database_port), "-U", "mlflow", "mlflow"]
+
+        def is_created():
+            return not subprocess.run(
+                create, env={**os.environ, "PGPASSWORD": password}, capture_output=True
+            ).returncode
+
+        stack.enter_context(running(server, folder / "postgres.log", is_created, cwd=home, **user))
+        arguments, variables = mlflow_command(
+            LISTEN_ADDRESS=HOST,
+            PORT=port,
+            DATABASE_ADDRESS=f"{HOST}:{database_port}",
+            ARTIFACTS=folder / "artifacts",
+            PGPASSWORD=password,
+        )
+        gate, own = Gate(port), {**os.environ, **variables}
+        stack.enter_context(
+            running(arguments, folder / "log", lambda: answers(f"{gate.url}/health"), env=own, cwd=folder)
+        )
+        environment.setenv("MLFLOW_TRACKING_URI", gate.url)
+        gate.port = port
+        yield gate
+
+
+@pytest.fixture
+def client(mlflow):
+    from mlflow import MlflowClient
+
+    return MlflowClient(f"http://{HOST}:{mlflow.port}")
+
+
+@pytest.fixture(scope="package")
+def remote_data(s3, data):
+    """A copy of `data`, in its five training shards."""
+    for path in (path for path in data.rglob("*") if path.is_file()):
+        (locate("s3://lab/data") / path.relative_to(data).as_posix()).upload(path)
+    assert (
+        cbm_jobs.inspect("s3://lab/data", verify=True, quiet=True)["fingerprint"]
+        == cbm_jobs.inspect(data)["fingerprint"]
+    )
+    return "s3://lab/data"
+
+
+@pytest.fixture
+def out(s3):
+    return locate(f"s3://lab/runs/{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture(scope="package")
+def undisturbed(data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("undisturbed")
+    toy.train_here(toy.config("tram", {**SETTINGS, "checkpoint_seconds": 60}), data, run)
+    return toy.weights(run)
+
+
+@pytest.fixture(scope="package")
+def ray_head(environment, s3, mlflow, tmp_path_factory):
+    """A head with one CPU, token authentication and the Jobs API."""
+    port, dashboard_port = free_ports(2)
+    environment.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
+    settings = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    settings |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "50", "RAY_worker_niceness": "0", "HF_HUB_OFFLINE": "1"}
+    settings |= {
+        "RAY_health_check_initial_delay_ms": "0",
+        "RAY_health_check_period_ms": "1000",
+    }  # to notice a death sooner
+
+    with ExitStack() as stack:
+
+        def start(role):
+            folder = tmp_path_factory.mktemp(role)
+            script = [sys.executable, "-P", Path(__file__).with_name("ray_node.py"), role, folder / "ready"]
+            own = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache")}
+            started = running(
+                [*script, port, dashboard_port], folder / "log", (folder / "ready").exists, env=own, cwd=folder
+            )
+            return SimpleNamespace(process=stack.enter_context(started), cache=folder / "cache")
+
+        head = SimpleNamespace(address=f"http://{HOST}:{dashboard_port}", start=start, nodes=[start("head")])
+        headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        wait_for(lambda: answers(f"{head.address}/api/jobs/", headers=headers), pause=0.3)
+        yield head
+
+
+@pytest.fixture
+def two_nodes(ray_head):
+    """The second is replaced if a test has taken it away."""
+    if len(ray_head.nodes) == 1 or ray_head.nodes[1].process.poll() is not None:
+        ray_head.nodes[1:] = [ray_head.start("worker")]
+    return ray_head

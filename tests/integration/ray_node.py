@@ -1,0 +1,40 @@
+"""`ray_node.py head|worker READY_FILE PORT DASHBOARD_PORT`: a node on loopback, which `ray start` cannot make."""
+
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+role, ready, port, dashboard_port = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+start_process = services.start_ray_process
+
+
+def without_usage_module(command, process_type, *arguments, **options):
+    if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+        command = [*command, "--modules-to-load=JobHead,NodeHead,StateHead"]
+    return start_process(command, process_type, *arguments, **options)
+
+
+services.start_ray_process = without_usage_module
+own = (
+    {
+        "gcs_server_port": port,
+        "include_dashboard": True,
+        "dashboard_host": "127.0.0.1",
+        "dashboard_port": dashboard_port,
+    }
+    if role == "head"
+    else {"gcs_address": f"127.0.0.1:{port}", "temp_dir": tempfile.mkdtemp(prefix="ray")}  # as on another machine
+)
+with socket.create_server(("127.0.0.1", 0)) as free:
+    agent_port = free.getsockname()[1]
+ports = {"dashboard_agent_listen_port": agent_port, "min_worker_port": 0, "max_worker_port": 0}
+node = Node(RayParams(num_cpus=1, num_gpus=0, object_store_memory=2**27, **ports, **own), head=role == "head")
+ready.write_text(node.node_id)
+while True:
+    time.sleep(60)

@@ -1,0 +1,103 @@
+"""One worker, with its data and its run on S3 and an MLflow server, each of which can fail."""
+
+import re
+import signal
+import socket
+import subprocess
+import time
+
+import toy
+from cbm_core.files import atomic
+from disturbed import assert_unharmed, checkpoints, training, under_way
+from servers import HOST, lacking
+from tracked import mlflow_run, runs_of, wait_for
+
+
+def test_the_driver_is_killed(remote_data, out, undisturbed, client, tmp_path):
+    with under_way(training(remote_data, out), out, tmp_path / "log", step=30) as driver:
+        driver.kill()
+    wait_for(lambda: [run.info.status for run in runs_of(client, out)] == ["KILLED"], pause=0.5)
+    resumed = toy.cbm(*training(remote_data, out))
+    assert "Resuming after step" in resumed.stderr
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_sigterm_saves_first(remote_data, out, undisturbed, client, tmp_path):
+    arguments = training(remote_data, out, checkpoint_seconds=0.3)
+    with under_way(arguments, out, tmp_path / "log", step=1) as driver:
+        driver.send_signal(signal.SIGTERM)
+    step = re.search(r"Saved a checkpoint after step (\d+)", (tmp_path / "log").read_text())[1]
+    assert (driver.returncode != 0, mlflow_run(client, out).info.status) == (True, "KILLED")
+    assert f"Resuming after step {step}." in toy.cbm(*arguments).stderr
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_the_newest_checkpoint_is_cut_short(remote_data, out, undisturbed, client, tmp_path):
+    with under_way(training(remote_data, out), out, tmp_path / "log") as driver:
+        driver.terminate()
+    *_, earlier, newest = checkpoints(out)
+    with atomic(newest) as scratch:
+        scratch.write_bytes(newest.read_bytes()[:-1000])
+    said = toy.cbm(*training(remote_data, out)).stderr
+    assert (f"{newest} is missing or damaged" in said, f"after step {int(earlier.name[5:14])}." in said) == (True, True)
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_mlflow_is_down_for_part_of_the_run(remote_data, out, undisturbed, client, mlflow, tmp_path):
+    with under_way(training(remote_data, out), out, tmp_path / "log", step=1) as driver:
+        driver.send_signal(signal.SIGSTOP)  # else it might finish before its courier has reached the server
+        wait_for(lambda: runs_of(client, out), pause=0.3)
+        with mlflow.shut():
+            driver.send_signal(signal.SIGCONT)
+            wait_for(lambda: any(int(path.name[5:14]) > 50 for path in checkpoints(out)), pause=0.1)
+            driver.send_signal(signal.SIGSTOP)
+            wait_for(lambda: mlflow.turned_away)
+        driver.send_signal(signal.SIGCONT)
+    assert (driver.returncode, "Warning" in (tmp_path / "log").read_text()) == (0, False)
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_s3_is_briefly_down(remote_data, out, undisturbed, client, s3, tmp_path):
+    with under_way(training(remote_data, out), out, tmp_path / "log") as driver, s3.shut():
+        time.sleep(5)
+        assert s3.turned_away
+    assert (driver.returncode, "S3 is not serving" in (tmp_path / "log").read_text()) == (0, True)
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_mlflow_never_answers_and_one_command_delivers_the_run(data, undisturbed, client, tmp_path, monkeypatch):
+    out = tmp_path / "run"
+    with socket.create_server((HOST, 0)) as silent, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://{HOST}:{silent.getsockname()[1]}")
+        done = toy.cbm(*training(data, out, checkpoint_seconds=60))
+    assert (done.returncode, f"`cbm deliver {out}`" in done.stderr) == (0, True)
+    assert toy.cbm("deliver", out).returncode == 0
+    assert_unharmed(out, undisturbed, client)
+
+
+def test_a_full_disk_is_named_and_harms_nothing(data, undisturbed, client, tmp_path):
+    """The disk is a small tmpfs that only this script sees. It grows when training has filled it."""
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
+        lacking("unshare cannot make a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    script = """
+        mount -t tmpfs -o size=4m disk "$0" || exit 9
+        "$@"; echo "exit $?"; ls "$0"/run/stages/*/unfinished
+        mount -o remount,size=64m "$0" && "$@" && cp -r "$0/run" "$0/../kept"
+    """
+    arguments = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        disk,
+        *toy.command(*training(data, disk / "run")),
+    ]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert done.stdout.split()[:4] == ["exit", "1", "step-000000001.safetensors", "step-000000002.safetensors"]
+    assert ("Error: The disk is full" in done.stderr, "Resuming after step 2." in done.stderr) == (True, True)
+    assert "Traceback" not in done.stderr
+    (tmp_path / "kept").rename(disk / "run")
+    assert_unharmed(disk / "run", undisturbed, client)

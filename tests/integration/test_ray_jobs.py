@@ -1,0 +1,133 @@
+"""Jobs on a real Ray cluster of two nodes, through its Jobs API."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+import yaml
+
+import cbm_jobs
+import toy
+from cbm_core import UserError
+from cbm_distributed.ray_jobs import RayJobs
+from disturbed import ONE_CPU, SETTINGS, assert_unharmed, training, under_way
+from servers import lacking
+from tracked import children
+
+ROUNDING = 1e-4  # the undisturbed run has one worker
+
+
+def submitted(cluster, *command):
+    return ["submit", "--address", cluster.address, "--", *command]
+
+
+def train_workers(node):
+    found = psutil.Process(node.process.pid).children(recursive=True)
+    return [process for process in found if "RayTrainWorker" in " ".join(process.cmdline())]
+
+
+def test_a_rendered_job_trains_with_a_worker_on_each_node(two_nodes, remote_data, out, undisturbed, client):
+    command = [
+        "train",
+        "tram",
+        "--data",
+        remote_data,
+        "--out",
+        out,
+        *toy.assignments({**SETTINGS, "checkpoint_seconds": 1}),
+    ]
+    (manifest,) = cbm_jobs.render_ray_job(command, "cbm-tram", nodes=2, gpus=0, cpus=1)
+    jobs, spec, logs = RayJobs(two_nodes.address), manifest["spec"], []
+    job = jobs.submit_as_it_is(spec["entrypoint"], "rendered", yaml.safe_load(spec["runtimeEnvYAML"]))
+    assert jobs.follow(job, logs.append)["status"] == "succeeded", "".join(logs)
+    assert "".join(logs) == jobs.logs(job)
+    assert_unharmed(out, undisturbed, client, ROUNDING)
+    assert all(any(node.cache.glob("shards/*.tar")) for node in two_nodes.nodes)
+    assert re.search(r"In MLflow: http://.*/#/experiments/\d+/runs/\w{32}", "".join(logs))
+
+
+def test_a_worker_is_killed(two_nodes, remote_data, out, undisturbed, client, tmp_path):
+    with under_way(submitted(two_nodes, *training(remote_data, out), "--workers", 2), out, tmp_path / "log") as submit:
+        train_workers(two_nodes.nodes[1])[0].kill()
+    said = (tmp_path / "log").read_text()
+    assert (submit.returncode, "Restart 1 of 3" in said, "Resuming after step" in said) == (0, True, True), said
+    assert_unharmed(out, undisturbed, client, ROUNDING)
+    listed = toy.cbm("jobs", "list", "--address", two_nodes.address, "--json").stdout
+    assert json.loads(listed)[-1]["status"] == "succeeded"
+    details = str(RayJobs(two_nodes.address)._client.list_jobs())
+    assert not any(os.environ[name] in said + details for name in ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY"))
+
+
+@pytest.mark.parametrize("how", ["killed", "pre-empted"])
+def test_a_node_is_lost_and_one_worker_goes_on(how, two_nodes, remote_data, out, undisturbed, client, tmp_path):
+    command = [*training(remote_data, out), "--workers", 2, "--min-workers", 1]
+    with under_way(submitted(two_nodes, *command), out, tmp_path / "log") as submit:
+        node = two_nodes.nodes[1].process
+        if how == "killed":
+            for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+                process.kill()
+        else:
+            node.send_signal(signal.SIGTERM)
+        node.wait(60)
+    said = (tmp_path / "log").read_text()
+    assert (submit.returncode, "room for 1 of the 2 workers" in said) == (0, True), said
+    if how == "pre-empted":
+        assert f"Resuming after step {re.search(r'Saved a checkpoint after step ([0-9]+)', said)[1]}." in said
+        assert "Restart" not in said
+    assert_unharmed(out, undisturbed, client, ROUNDING)
+
+
+def test_a_stopped_job_saves_and_resumes_on_other_workers(two_nodes, remote_data, out, undisturbed, client, tmp_path):
+    jobs = RayJobs(two_nodes.address)
+    with under_way(submitted(two_nodes, *training(remote_data, out), "--workers", 2), out, tmp_path / "log") as submit:
+        assert jobs.stop(jobs.all()[-1]["id"])["status"] == "stopped"
+    step = re.search(r"Saved a checkpoint after step (\d+)", (tmp_path / "log").read_text())[1]
+    assert (submit.returncode, f"Resuming after step {step}." in toy.cbm(*training(remote_data, out)).stderr) == (
+        1,
+        True,
+    )
+    assert_unharmed(out, undisturbed, client, ROUNDING)
+
+
+def test_a_local_grid_and_its_recipe_travel_along(two_nodes, remote_data, out, client, tmp_path):
+    (tmp_path / "mine.yaml").write_text("method: {name: distill}\n")
+    (tmp_path / "grid.yaml").write_text("recipe: mine.yaml\ngrid: {method.temperature: [1, 2]}\n")
+    command = ["sweep", "grid.yaml", "--data", remote_data, "--out", out, *ONE_CPU, *toy.assignments({"epochs": 1})]
+    done = toy.cbm(*submitted(two_nodes, *command), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = {run.info.run_name: (run.info.status, run.data.params["epochs"]) for run in children(client, out)}
+    assert found == {f"mine,temperature={value},seed=0": ("FINISHED", "1") for value in (1, 2)}
+
+
+def test_what_the_cluster_cannot_supply_is_refused(ray_head, remote_data, out):
+    command = ["train", "tram", "--data", remote_data, "--out", out, "--gpus-per-worker", 1, *toy.assignments()]
+    done = toy.cbm(*submitted(ray_head, *command))
+    assert (done.returncode, "cannot supply 1 worker with 1 CPU and 1 GPU" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_wrong_token_or_job_is_named(ray_head, monkeypatch):
+    with pytest.raises(UserError, match="has no job other"):
+        RayJobs(ray_head.address).logs("other")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "not-the-token")
+    done = toy.cbm(*submitted(ray_head, "inspect", "s3://lab/data"))
+    assert (done.returncode, "refuses the token" in done.stderr, "not-the-token" in done.stderr) == (2, True, False)
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    with pytest.raises(UserError, match="needs a token"):
+        RayJobs(ray_head.address).all()
+
+
+def test_a_path_that_only_the_laptop_has_is_caught_before_the_job_is_sent(ray_head, tmp_path):
+    """The laptop is a mount namespace."""
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
+        lacking("unshare cannot make a mount namespace")
+    before, script = RayJobs(ray_head.address).all(), 'mount -t tmpfs disk "$0" && mkdir "$0/data" && "$@"'
+    laptop = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    done = subprocess.run(
+        [*laptop, *toy.command(*submitted(ray_head, "inspect", tmp_path / "data"))], capture_output=True, text=True
+    )
+    assert (done.returncode, f"{tmp_path}/data exists only on this machine" in done.stderr) == (2, True), done.stderr
+    assert RayJobs(ray_head.address).all() == before

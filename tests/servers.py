@@ -1,0 +1,110 @@
+"""Starts real servers on loopback, and cuts them off at will."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import requests
+import yaml
+
+from tracked import wait_for
+
+HOST = "127.0.0.1"
+K8S = Path(__file__).parents[1] / "k8s"
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CBM_REQUIRE_PROGRAMS") else pytest.skip)(reason)
+
+
+def program(name):
+    return shutil.which(name) or lacking(f"{name} is not installed")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def answers(url, **options):
+    with suppress(requests.RequestException):
+        return requests.get(url, timeout=5, **options).ok
+
+
+@contextmanager
+def running(arguments, log, is_ready, **options):
+    """In a process group of its own, which ends with the block."""
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            list(map(str, arguments)), stdout=file, stderr=file, start_new_session=True, **options
+        )
+    try:
+        wait_for(lambda: process.poll() is not None or is_ready(), 180, pause=0.3)
+        assert process.poll() is None, log.read_text()[-3000:]
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def mlflow_command(**replaced):
+    """That of the manifest, with its variables expanded as Kubernetes does, and its environment."""
+    deployment = next(yaml.safe_load_all((K8S / "base/mlflow.yaml").read_text()))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    variables = {entry["name"]: entry.get("value") for entry in container["env"]}
+    assert replaced.keys() <= variables.keys()
+    variables |= {name: str(value) for name, value in replaced.items()}
+    words = [*container["command"], *container["args"]]
+    return [re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], word) for word in words], variables
+
+
+class Gate:
+    """A port that passes connections on to a server, unless it is shut."""
+
+    def __init__(self, port):
+        self._target, self._listener = (HOST, port), socket.create_server((HOST, 0), backlog=128)
+        self.url = f"http://{HOST}:{self._listener.getsockname()[1]}"
+        self._open, self.is_shut, self.turned_away = set(), False, 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @contextmanager
+    def shut(self):
+        self.is_shut, self.turned_away = True, 0
+        for connection in list(self._open):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        try:
+            yield
+        finally:
+            self.is_shut = False
+
+    def _accept(self):
+        while True:
+            near = self._listener.accept()[0]
+            if self.is_shut:
+                self.turned_away += 1
+                near.close()
+                continue
+            with suppress(OSError):
+                far = socket.create_connection(self._target)
+                for ends in ((near, far), (far, near)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, target):
+        self._open.add(source)
+        with suppress(OSError):
+            while chunk := source.recv(2**18):
+                target.sendall(chunk)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+        self._open.discard(source)
+        source.close()
