@@ -20,6 +20,8 @@ PathLike = str | os.PathLike[str] | S3Path
 
 
 def locate(path: PathLike) -> Location:
+    if str(path).lower().startswith("s3:") and not str(path).startswith(SCHEME):  # Path("s3://b") loses a slash
+        raise UserError(f"{path} is not quite a URL, which begins with {SCHEME}. In Python, pass it as text.")
     if "://" in str(path) and not str(path).startswith(SCHEME):
         raise UserError(f"A {str(path).partition('://')[0]}:// URL will not do. Name a folder, or an s3:// URL.")
     return S3Path.parse(str(path)) if "://" in str(path) else local_path(path)

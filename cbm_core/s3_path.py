@@ -1,7 +1,7 @@
 """An `s3://` URL with the part of `pathlib.Path`'s interface that we use. A folder is a prefix that has objects."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -12,6 +12,7 @@ from cbm_core.s3_requests import Conflict, request
 
 SCHEME = "s3://"
 LARGEST_SINGLE_UPLOAD = 2**28
+before_writes: list[Callable[[], None]] = []  # each raises if this process has lost a lock
 
 
 class Status(NamedTuple):
@@ -122,10 +123,18 @@ class S3Path:
                 else:
                     s3.put_object(**self.address, Body=file)
 
-        request(self, send)
+        self._write(send)
 
     def unlink(self, missing_ok: bool = True) -> None:
-        request(self, lambda s3: s3.delete_object(**self.address))
+        self._write(lambda s3: s3.delete_object(**self.address))
+
+    def _write(self, action: Callable[[Any], object]) -> None:
+        def checked(s3: Any) -> None:  # at each try, since an outage is when a lock is lost
+            for check in list(before_writes):
+                check()
+            action(s3)
+
+        request(self, checked)
 
     def _keys(self, nested: bool = True, page_size: int = 1000) -> Iterator[str]:
         """Relative to this prefix."""

@@ -64,11 +64,11 @@ def _raise_if_final(url: object, response: dict[str, Any]) -> None:
         raise UserError(f"The bucket of {url} does not exist.")
     if status == 404:
         raise FileNotFoundError(f"{url} is missing.")
-    if status in (409, 412, 416):
+    if status in (412, 416) or code == "ConditionalRequestConflict":
         raise Conflict
     if code in WRONG_KEYS:
         raise UserError(f"S3 refuses access to {url} ({code}). Check the AWS_* variables, and the bucket's policy.")
-    if status == 507 or (status < 500 and status not in (408, 429) and code != "RequestTimeout"):
+    if status == 507 or (status < 500 and status not in (408, 409, 429) and code != "RequestTimeout"):
         raise CbmError(f"S3 refuses {url}: {code}: {response['Error'].get('Message')}")
 
 
@@ -87,4 +87,7 @@ def _client(settings: object, process: int) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return boto3.Session().client("s3", config=config)
+    try:
+        return boto3.Session().client("s3", config=config)
+    except ValueError:
+        raise UserError("AWS_ENDPOINT_URL must be a whole URL, such as http://localhost:9000.") from None

@@ -19,6 +19,9 @@ RUN pip install '/opt/cbm/source[server,dicom]' && rm -r /opt/cbm/source
 RUN useradd --uid 1000 --create-home cbm && echo '{}' > /home/cbm/ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled: \
     MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=true
+# Where some clusters, such as GKE, mount the GPU's driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 WORKDIR /home/cbm
 CMD ["cbm", "--help"]

@@ -10,6 +10,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 import yaml
@@ -50,8 +51,12 @@ def running(arguments, log, is_ready, **options):
         assert process.poll() is None, log.read_text()[-3000:]
         yield process
     finally:
+        descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        for descendant in descendants:  # Ray gives some of them groups of their own
+            with suppress(psutil.NoSuchProcess):
+                descendant.kill()
         process.wait()
 
 

@@ -61,10 +61,10 @@ class Courier:
 
 
 def check_server(uri: str) -> None:
-    """One that drops packets would otherwise cost MLflow's whole timeout, twice."""
+    """One that drops packets, or waits for its database, would cost MLflow's whole timeout. A refusal is an answer."""
     if uri.startswith(("http://", "https://")):
         try:
-            requests.head(uri, timeout=SECONDS_TO_ANSWER)
+            requests.get(f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/get?experiment_id=0", timeout=SECONDS_TO_ANSWER)
         except requests.exceptions.SSLError:
             pass  # it is there, and MLflow has settings of its own for certificates
         except (requests.Timeout, requests.ConnectionError):
@@ -92,8 +92,8 @@ def main(run: str) -> None:
     with locked(folder.path / LOCK):  # a killed driver's courier may still be at work
         failure, wait = None, 0
         while not _is_told_to_finish(wait):
-            failure, wait = attempt(is_last=False), SECONDS_BETWEEN_DELIVERIES
-            if isinstance(failure, ConnectionError) and _is_told_to_finish(0):
+            started, failure, wait = time.monotonic(), attempt(is_last=False), SECONDS_BETWEEN_DELIVERIES
+            if failure and time.monotonic() - started >= SECONDS_TO_ANSWER and _is_told_to_finish(0):
                 break  # the driver has waited for one timeout already
         else:
             failure = attempt(is_last=True)

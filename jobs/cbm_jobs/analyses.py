@@ -5,7 +5,9 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +24,22 @@ from cbm_core.files import (
     write_json,
     write_text,
 )
+from cbm_core.ranks import Worker
+from cbm_distributed.resources import Resources, run_on_workers
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
+from cbm_distributed.shared_storage import after_checking
+from cbm_distributed.tasks import Launch
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs.tables import as_csv
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples
+from cbm_shards.manifest import MANIFEST
 from cbm_shards.samples import Samples
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,16 @@ def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
     if folder.record() is not None:
         with tracked(folder.path, tracking_uri(), emit):
             pass
+
+
+def launch_for(run: PathLike, dataset: Dataset, resources: Resources) -> Launch:
+    """Its workers first make sure that they see the run and the data."""
+    marks = [path for path in (locate(run) / "model.json", dataset.folder / MANIFEST) if isinstance(path, Path)]
+
+    def launch(job: Callable[[Worker], T], emit: Emit) -> T:
+        return run_on_workers(resources, partial(after_checking, marks, job), emit)
+
+    return launch
 
 
 def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:

@@ -14,9 +14,9 @@ from cbm_core.label_audit import Opinions, judge_classes, judge_values
 from cbm_core.saved_model import load_model
 from cbm_core.schema import Label, Schema, schema_for_scoring
 from cbm_distributed.analysis_workers import audit_run
-from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_distributed.resources import resolve_resources
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record
+from cbm_jobs.analyses import Analysis, data_of, launch_for, record
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
 from cbm_shards.source import privileged_column
@@ -52,7 +52,9 @@ def audit(
     schema, column = schema_for_scoring(model.schema, dataset.schema, False), _annotators(dataset.schema, annotator)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
-        opinions = run_on_workers(resources, partial(audit_run, locate(run), dataset.folder, schema, split), emit)
+        opinions = launch_for(run, dataset, resources)(
+            partial(audit_run, locate(run), dataset.folder, schema, split), emit
+        )
         rows = _judged(opinions, dataset, split, schema.label, column)
         ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
         with atomic(path) as scratch:

@@ -9,10 +9,10 @@ from cbm_core.files import PathLike, locate
 from cbm_core.metrics import Evaluation
 from cbm_core.saved_model import load_model
 from cbm_core.schema import schema_for_scoring
-from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_distributed.resources import resolve_resources
 from cbm_distributed.worker import evaluate_run
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
+from cbm_jobs.analyses import Analysis, data_of, launch_for, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 
 
@@ -39,7 +39,9 @@ def evaluate(
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
-        scores = run_on_workers(resources, partial(evaluate_run, locate(run), dataset.folder, schema, split), emit)
+        scores = launch_for(run, dataset, resources)(
+            partial(evaluate_run, locate(run), dataset.folder, schema, split), emit
+        )
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
     return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)
 

@@ -17,11 +17,11 @@ from cbm_core.methods import MethodConfig
 from cbm_core.saved_model import load_model
 from cbm_core.schema import Schema, schema_for_scoring
 from cbm_distributed.analysis_workers import InterventionOptions, intervene_run
-from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_distributed.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tasks import Launch
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
+from cbm_jobs.analyses import Analysis, data_of, launch_for, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
 
@@ -70,7 +70,7 @@ def intervene(
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if policy == "fixed" and split != "val":
             warn_if_trained_on(run, model.config, with_val, "val", emit)
-        folder, launch = RunFolder(locate(run)), partial(run_on_workers, resources)
+        folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         record(analysis, run, emit)
         if warning := analysis.result["warning"]:

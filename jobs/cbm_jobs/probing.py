@@ -9,10 +9,10 @@ from cbm_core.files import Location, PathLike, locate
 from cbm_core.probes import concept_cost
 from cbm_core.saved_model import load_model
 from cbm_distributed.analysis_workers import probe_run
-from cbm_distributed.resources import resolve_resources, run_on_workers
+from cbm_distributed.resources import resolve_resources
 from cbm_distributed.tasks import Launch
 from cbm_jobs import plots
-from cbm_jobs.analyses import Analysis, data_of, record, warn_if_trained_on
+from cbm_jobs.analyses import Analysis, data_of, launch_for, record, warn_if_trained_on
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
 
@@ -38,7 +38,7 @@ def probe(
     with terminal(quiet) as emit:
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
-        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", partial(run_on_workers, resources), emit)
+        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch_for(run, dataset, resources), emit)
         record(analysis, run, emit)
     return dict(analysis.result)
 

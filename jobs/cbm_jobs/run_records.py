@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from typing import Any
 
-from cbm_core.errors import UserError
+from cbm_core.errors import CbmError, UserError
 from cbm_core.files import Location
 from cbm_core.locks import locked
 from cbm_distributed.run_folder import RunFolder, RunRecord, Status
@@ -59,7 +59,7 @@ def recording_status(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        with suppress(OSError):  # the disk that is full may be the very cause
+        with suppress(OSError, CbmError):  # a full disk, or a lost lock, may be the very cause
             set_status(run, "FAILED", str(error) or type(error).__name__)
         raise
     except BaseException:

@@ -26,6 +26,7 @@ def submit(address: str, command: Sequence[str], *, detach: bool = False, quiet:
     is_simulation = remote.words[0] == "reproduce" and not remote.options["data"]
     if remote.options.get("gpus_per_worker", 0) is None and not is_simulation:
         raise UserError("On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet.")
+    remote.check_counts()
     jobs = RayJobs(address)
     _check_paths(remote, jobs)
     with tempfile.TemporaryDirectory() as folder:
@@ -37,6 +38,13 @@ def submit(address: str, command: Sequence[str], *, detach: bool = False, quiet:
 
     with terminal(quiet) as emit:
         emit(Notice(f"Submitted {job}."))
+        if remote.options.get("gpus_per_worker") and not remote.options["cpus_per_worker"]:
+            emit(
+                Notice(
+                    "Each worker has 1 CPU, which cannot decode images as fast as a GPU trains. Set --cpus-per-worker.",
+                    True,
+                )
+            )
         later = f"`cbm jobs logs {job} --address {address} --follow` shows it, and `cbm jobs stop` stops it."
         if detach:
             link = _variables().get(LINK_VARIABLE)

@@ -60,7 +60,7 @@ spec:
               - {name: cache, mountPath: /cache}
         volumes: &volumes
           - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
-          - {name: cache, emptyDir: {sizeLimit: 100Gi}}
+          - {name: cache, emptyDir: {sizeLimit: 40Gi}}
 
   workerGroupSpecs:
     - groupName: workers
@@ -82,7 +82,7 @@ spec:
               image: cbm-tram
               envFrom: *environment
               resources:
-                requests: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
+                requests: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1", ephemeral-storage: 40Gi}
                 limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
               readinessProbe:
                 httpGet: {path: /api/local_raylet_healthz, port: 52365}

@@ -74,6 +74,7 @@ def test_a_workers_error_reaches_the_driver_as_itself(cluster, data, tmp_path):
     assert RunFolder(tmp_path).record().status == "FAILED"
 
 
+@pytest.mark.full
 def test_evaluation_on_three_workers(trained):
     run, metrics, _ = trained
     assert cbm_jobs.evaluate(run, workers=3, **ON_CPUS) == pytest.approx(metrics["test"], rel=1e-5)

@@ -8,6 +8,7 @@ import torchvision
 import toy
 from cbm_core.pretrained import stage_weights
 from cbm_core.saved_model import create_method
+from cbm_shards.annotator_models import AnnotatorModel, ModelSource, check_models, staged_in
 from cbm_shards.dataset import Dataset
 
 
@@ -31,3 +32,13 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
     staged, image = create_method(config, schema, store=tmp_path).eval(), torch.rand(2, 3, 64, 64)
     torch.testing.assert_close(staged.state_dict(), downloaded.state_dict(), atol=0, rtol=0)
     assert torch.equal(staged.predictor(image).label, downloaded.predictor(image).label)
+
+
+@pytest.mark.full
+def test_nor_does_a_labeller(tmp_path, monkeypatch):
+    classes = [str(number) for number in range(1000)]
+    (card,) = check_models([ModelSource("resnet18.a1_in1k")], classes, lambda _: None)
+    downloaded, staged = AnnotatorModel(card.source, classes), staged_in(tmp_path, card, classes)
+    monkeypatch.setattr(timm.models._builder, "load_pretrained", no_route)
+    views = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+    assert torch.equal(AnnotatorModel(staged.source, classes)(views), downloaded(views))

@@ -9,8 +9,9 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_core.errors import CbmError
 from cbm_core.files import locate, write_text
-from cbm_core.locks import LEASE_SECONDS, Lease
+from cbm_core.locks import LEASE_SECONDS, RENEWAL_SECONDS, Lease, locked
 from cbm_jobs.recipe_files import load_config
 from cbm_shards import Loader, shard_cache
 from cbm_shards.dataset import Dataset
@@ -102,6 +103,15 @@ def test_a_lease_has_one_holder_for_as_long_as_it_lives(out):
     assert second.acquires(0)
     second.release()
     assert not out.exists()
+
+
+def test_a_holder_that_lost_its_lease_writes_no_more(out):
+    with locked(out / "lock"):
+        write_text(out / "lock", "the holder that took over")
+        time.sleep(RENEWAL_SECONDS + 1)
+        with pytest.raises(CbmError, match="another has taken over"):
+            write_text(out / "file", "")
+    assert [path.name for path in out.iterdir()] == ["lock"]
 
 
 def test_mistakes_are_named(s3, out, monkeypatch):

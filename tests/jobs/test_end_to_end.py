@@ -76,6 +76,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     installed = {path.name for path in packages.iterdir() if not path.name.endswith(".dist-info")}
     assert installed == {"cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs"}  # Dask owns `distributed`
+    assert all((packages / "cbm_jobs" / name).is_file() for name in ("grids/cub.yaml", "remote/raycluster.yaml"))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -65,6 +65,8 @@ def test_the_printed_job_keeps_each_argument_whole(cbm):
         ("train tram --data s3://lab/data", {}, "--out"),
         (f"train tram {PLACES} epoch=1", {}, "Did you mean 'epochs'"),
         (f"train tram {PLACES} --workers 3", {"nodes": 2}, "call for --workers 2"),
+        (f"train tram {PLACES} --min-workers 4", {"nodes": 2}, "there are 2 workers"),
+        ("inspect s3:/lab/data", {}, "not quite a URL"),
         (f"sweep cub {PLACES} --workers 3", {"nodes": 2}, "One trial needs more"),
         ("train tram --data data --out s3://lab/run", {}, "relative to a folder on this machine"),
         ("compare s3://lab/a /home/me/b", {"claim": "shared:/shared"}, "would not have /home/me/b"),

@@ -11,7 +11,7 @@ import typer
 import yaml
 
 from cbm_core.errors import UserError, suggest
-from cbm_core.files import listed
+from cbm_core.files import listed, locate
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|RUN_OR_SWEEP\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
@@ -34,6 +34,21 @@ class RemoteCommand:
     def entrypoint(self) -> str:
         return shlex.join(["python", "-m", "cbm_jobs", *self.words])
 
+    def check_counts(self) -> None:
+        """The job would refuse these too, but only once a cluster had started for it."""
+        options = _parse(self.words)[1]
+        for name, least in {
+            "workers": 1,
+            "cpus_per_worker": 1,
+            "parallel": 1,
+            "min_workers": 1,
+            "max_restarts": 0,
+        }.items():
+            if options.get(name) is not None and options[name] < least:
+                raise UserError(f"--{name.replace('_', '-')} must be at least {least}, not {options[name]}.")
+        if (options.get("min_workers") or 1) > options.get("workers", 1):
+            raise UserError(f"--min-workers is {options['min_workers']}, and there are {options['workers']} workers.")
+
     def gives(self, flag: str) -> bool:
         return any(word.partition("=")[0] == flag for word in self.words)
 
@@ -55,7 +70,7 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
             given = [name for name in given if Path(name).expanduser().is_dir() or name.startswith("/")]
         elif not PATH_METAVARS.fullmatch(parameter.metavar or ""):
             continue
-        for path in (path for path in given if "://" not in path):
+        for path in (path for path in given if isinstance(locate(path), Path)):
             if not Path(path).is_absolute():
                 raise UserError(
                     f"{path} is relative to a folder on this machine, which the cluster cannot see. "

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from cbm_jobs.remote.manifest_checks import LABEL, check_manifest
 
 TEMPLATE = Path(__file__).with_name("raycluster.yaml")
 FILES = "/etc/cbm"
-GPU = "nvidia.com/gpu"
+GPU, DISK = "nvidia.com/gpu", "ephemeral-storage"
 SECONDS_KEPT = 600  # after the job ends, for its logs
 CPUS_PER_GPU, GB_PER_CPU = 8, 4
 
@@ -64,8 +64,9 @@ def render_ray_job(
         if not (claim and Path(path).is_relative_to(mount)):
             raise UserError(f"The job's pods would not have {path}. Use an s3:// URL, or mount a volume with --claim.")
     has_workers = _set_flags(remote, shape)
+    remote.check_counts()
 
-    name = name or f"cbm-{remote.words[0]}-{digest([remote.words, remote.files])[:6]}"
+    name = name or f"cbm-{remote.words[0]}-{digest([remote.words, remote.files, image, astuple(shape), claim])[:6]}"
     metadata = {"name": name, "namespace": namespace}
     cluster = _cluster(image, shape, has_workers)
     head, *workers = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
@@ -78,7 +79,7 @@ def render_ray_job(
         "entrypoint": remote.entrypoint,
         "runtimeEnvYAML": yaml.safe_dump({"env_vars": JOB_ENVIRONMENT}),
         "submissionMode": "K8sJobMode",
-        "backoffLimit": 2,  # a new cluster if the head is lost; the command resumes
+        "backoffLimit": 1,  # a new cluster if the head is lost; the command resumes
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": SECONDS_KEPT,
         "rayClusterSpec": cluster,
@@ -133,7 +134,8 @@ def _cluster(image: str, nodes: Nodes, has_workers: bool) -> dict[str, Any]:
         limits[GPU] = str(nodes.gpus)
     else:
         del worker["tolerations"]
-    worker["containers"][0]["resources"] = {"requests": limits, "limits": limits}
+    disk = worker["containers"][0]["resources"]["requests"][DISK]
+    worker["containers"][0]["resources"] = {"requests": {**limits, DISK: disk}, "limits": limits}
     return cluster
 
 

@@ -12,5 +12,5 @@ patches:
       - op: replace
         path: /spec/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
-          requests: {cpu: "4", memory: 16Gi}
+          requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}
           limits: {cpu: "4", memory: 16Gi}
