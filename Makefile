@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 
-.PHONY: demo test test-full test-slow test-integration lint install constraints
+.PHONY: demo test test-full test-slow test-long test-integration lint install constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cbm demo
@@ -11,10 +11,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not full and not integration"
 
-test-full: test test-slow test-integration
+test-full: test test-integration test-slow test-long
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m full
+	$(BIN)/pytest -m "full and not long"
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long
 
 test-integration: $(INSTALLED)
 	$(BIN)/pytest -m integration

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import requests
 
@@ -29,7 +30,7 @@ class Courier:
         self.folder, self.mirror = folder, Mirror(folder, uri)
         self._new_mirror = partial(Mirror, uri=uri)
         self._open_trials: dict[str, Mirror] = {}
-        self._closed_at: dict[str, object] = {}
+        self._closed_at: dict[str, list[Any]] = {}
 
     def deliver(self, is_last: bool) -> None:
         parent, failures = self.mirror.deliver(is_last=False), []
@@ -47,6 +48,8 @@ class Courier:
 
     def _deliver_trial(self, name: str, tags: dict[str, str], is_last: bool) -> None:
         folder = self.folder.trial(name)
+        if not is_last and self._closed_at.get(name, [None])[0] == "FINISHED":  # on S3, each look is a request
+            return
         if (record := folder.record()) is None:
             return
         state = [record.status, record.ended, *sorted(path.name for path in folder.analyses.glob("*.json"))]

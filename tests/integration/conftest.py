@@ -141,6 +141,7 @@ def ray_head(environment, s3, mlflow, tmp_path_factory):
     port, dashboard_port = free_ports(2)
     environment.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
     settings = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    settings |= {"RAY_ADDRESS": f"{HOST}:{port}"}  # else a job may be handed any other Ray on this machine
     settings |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "50", "RAY_worker_niceness": "0", "HF_HUB_OFFLINE": "1"}
     settings |= {
         "RAY_health_check_initial_delay_ms": "0",

@@ -38,6 +38,7 @@ def store(tmp_path_factory):
     return tmp_path_factory.mktemp("stages")
 
 
+@pytest.mark.long
 def test_joint_on_frozen_features_of_the_birds(birds, store, tmp_path):
     arguments = ["--data", birds, "--out", tmp_path, "--stages", store, "--workers", 2, "--gpus-per-worker", 0]
     arguments += [*FROZEN, "method.concept_weight=0.1"]
@@ -87,6 +88,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert (tmp_path / "cbm-demo/mlflow.db").is_file()
 
 
+@pytest.mark.long
 def test_interventions_on_the_birds(birds, store, tmp_path):
     def curve(name, policy):
         return [point["accuracy"] for point in cbm_json("intervene", tmp_path / name, "--policy", policy)["curve"]]

@@ -85,6 +85,7 @@ def test_without_val_nothing_is_chosen(tmp_path, capsys):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_killed_sweep_of_two_worker_trials_resumes_with_nothing_done_twice(data, tmp_path, client):
     settings = {"recipe": "baseline", "grid.optimizer.lr": [0.01, 0.001, 0.0001], "batch_size": 2, "epochs": 6}
     out = tmp_path / "sweep"
