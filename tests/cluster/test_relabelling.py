@@ -170,6 +170,7 @@ def test_all_16_default_architectures(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_real_models_agree_with_plain_timm_and_tram_trains_on_their_labels(real_data, tmp_path):
     names = ["resnet18.a1_in1k", "resnet50.a1_in1k"]
     classes = cbm_jobs.pack_imagenet(real_data / "imagenet", tmp_path / "data", quiet=True)["classes"]
