@@ -17,10 +17,9 @@ before_writes: list[Callable[[], None]] = []  # each raises if this process has 
 
 class Status(NamedTuple):
     st_size: int
-    st_mtime_ns: int
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class S3Path:
     bucket: str
     key: str
@@ -66,7 +65,7 @@ class S3Path:
         head = request(self, lambda s3: s3.head_object(**self.address))
         if "directory" in head.get("ContentType", ""):  # some servers answer for a prefix
             raise FileNotFoundError(f"{self} is a folder.")
-        return Status(head["ContentLength"], round(head["LastModified"].timestamp() * 1e9))
+        return Status(head["ContentLength"])
 
     def is_file(self) -> bool:
         try:
@@ -79,9 +78,6 @@ class S3Path:
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
-
-    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        """A prefix comes with its first object."""
 
     def iterdir(self) -> Iterator["S3Path"]:
         return self.glob("*")

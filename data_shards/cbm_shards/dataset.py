@@ -13,7 +13,7 @@ from cbm_core.events import Emit, Progress, ignore
 from cbm_core.files import Location, PathLike, file_checksum, locate
 from cbm_core.schema import Schema
 from cbm_shards.annotations import Annotations
-from cbm_shards.manifest import Split, StoredFile, read_manifest
+from cbm_shards.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
 from cbm_shards.samples import INDEX_FIELDS, Samples
@@ -21,7 +21,6 @@ from cbm_shards.shard_files import shard_file
 from cbm_shards.source import visibility_column
 
 CHECKS_AT_ONCE = 8
-WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 
 
 class Dataset:

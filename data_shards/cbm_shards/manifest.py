@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer
+WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 SPLITS = ("train", "val", "test")
 
 

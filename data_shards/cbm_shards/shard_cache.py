@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from cbm_core.errors import UserError
 from cbm_core.files import file_checksum
 from cbm_core.s3_path import S3Path
+from cbm_shards.manifest import WRONG_CHECKSUM
 
 DEFAULT_GB = 20
 IN_USE_SECONDS = 60  # a shard read this lately stays, or a small cache would fetch a shard for every image
@@ -45,7 +46,7 @@ class ShardCache:
                         with FileLock(self.folder / "locks" / "room"):  # or a count might miss it under both names
                             partial.replace(path)
                         return
-                raise UserError(f"{source} is damaged: its checksum differs from the manifest's.")
+                raise UserError(f"{source} {WRONG_CHECKSUM}")
             finally:
                 partial.unlink(missing_ok=True)
 
