@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONDA ?= micromamba
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 
-.PHONY: demo test test-full test-slow test-long test-integration lint install constraints
+.PHONY: demo test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cbm demo
@@ -29,6 +30,14 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+install-ffcv: $(INSTALLED)
+	scripts/install-ffcv $(BIN)/python
+
+install-turbojpeg: $(INSTALLED)
+	$(CONDA) create --yes --quiet --prefix $(abspath $(VENV))/turbojpeg --override-channels --channel conda-forge 'libjpeg-turbo>=3'
+	cp -L $(VENV)/turbojpeg/lib/libturbojpeg.so.0 $(VENV)/lib/
+	rm -r $(VENV)/turbojpeg
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

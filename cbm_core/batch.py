@@ -1,7 +1,7 @@
 """One rank's share of a global batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Protocol, Self
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Batch:
     row_weight: Tensor  # (R,)
     concept_weight: Tensor  # (R, k) zero where missing
     global_size: int  # images on all ranks together
+    jitter: Tensor | None = None  # (B, 2) brightness and saturation, where a GPU is yet to apply them
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -58,13 +61,21 @@ class Batch:
         main.wait_stream(side)
         for tensor in moved._tensors().values():
             tensor.record_stream(main)
-        return moved
+        return moved.jittered()
+
+    def jittered(self) -> Self:
+        if self.jitter is None:
+            return self
+        pixels, (brightness, saturation) = self.image.float(), self.jitter.T[..., None, None, None]
+        grey = (LUMA[0] * pixels[:, :1]).add_(pixels[:, 1:2], alpha=LUMA[1]).add_(pixels[:, 2:], alpha=LUMA[2])
+        pixels.lerp_(grey, 1 - saturation).mul_(brightness).round_().clamp_(0, torch.iinfo(self.image.dtype).max)
+        return replace(self, image=pixels.to(self.image.dtype), jitter=None)
 
     def slice(self, start: int, stop: int) -> Self:
         """The images from `start` to `stop`, with their rows."""
         first, last = torch.searchsorted(self.owner, torch.tensor([start, stop])).tolist()
         parts = {
-            name: tensor[start:stop] if name in ("image", "sample") else tensor[first:last]
+            name: tensor[start:stop] if name in ("image", "sample", "jitter") else tensor[first:last]
             for name, tensor in self._tensors().items()
         }
         return replace(self, **{**parts, "owner": parts["owner"] - start})
@@ -77,7 +88,7 @@ class Batch:
         return [self.slice(start, stop) for start, stop in pairwise(cuts)]
 
     def _tensors(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "global_size"}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 class Rows(Protocol):

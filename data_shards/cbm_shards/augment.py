@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
+import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
+from cbm_core.batch import LUMA
 from cbm_core.config import Augment
+from cbm_shards.decoding import Pixels
 from cbm_shards.draws import Indices, Reals, uniform
+from cbm_shards.samples import Samples
 
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
@@ -13,36 +19,63 @@ CROP_ATTEMPTS = 10
 MOST_SHIFT = {"shift": 0.05, "shift-flip": 1 / 8}
 BRIGHTNESS = (1 - 32 / 255, 1 + 32 / 255)
 SATURATION = (0.5, 1.5)
-LUMA = np.array([0.299, 0.587, 0.114])
+PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
 
 
-class View(NamedTuple):
-    crop: tuple[int, int, int, int] | None  # left, top, width, height; None is the evaluation view
-    shift: tuple[int, int] | None  # right and down, in output pixels
-    flip: bool
-    colour: Reals | None  # a 3×3 map of RGB
+class Views(NamedTuple):
+    """A row for each image, or None for a step that the preset lacks."""
+
+    crops: Indices | None  # left, top, width, height
+    jitter: Reals | None  # brightness, saturation
+    shifts: Indices | None  # right and down, in output pixels
+    flips: NDArray[np.bool_] | None
+
+    def part(self, images: slice) -> "Views":
+        return Views(*(None if rows is None else rows[images] for rows in self))  # type: ignore[arg-type]
+
+    def finish(self, pixels: Pixels) -> None:
+        """Everything after the crop, in place."""
+        if self.jitter is not None:
+            for image, (brightness, saturation) in zip(pixels, self.jitter, strict=True):
+                cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA)), image)
+        each = max(1, PIXELS_AT_ONCE // pixels.shape[1] ** 2)
+        for images in (slice(start, start + each) for start in range(0, len(pixels), each)):
+            if self.shifts is not None:
+                _shift(pixels[images], self.shifts[images])
+            if self.flips is not None:
+                _flip(pixels[images], np.flatnonzero(self.flips[images]))
 
 
-def plan_views(
-    augment: Augment, size: int, seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices
-) -> list[View]:
+def _shift(pixels: Pixels, shifts: Indices) -> None:
+    count, size, reach = *pixels.shape[:2], int(np.abs(shifts).max())
+    padded = np.zeros((count, size + 2 * reach, size + 2 * reach, 3), pixels.dtype)
+    padded[:, reach : reach + size, reach : reach + size] = pixels
+    windows = sliding_window_view(padded, (1, size, size, 3))
+    pixels[...] = windows[np.arange(count), reach - shifts[:, 1], reach - shifts[:, 0], 0, 0]
+
+
+def _flip(pixels: Pixels, chosen: Indices) -> None:
+    if len(chosen) == 1:
+        cv2.flip(pixels[chosen[0]], 1, pixels[chosen[0]])
+    elif len(chosen):  # as one tall image
+        pixels[chosen] = cv2.flip(pixels[chosen].reshape(-1, *pixels.shape[2:]), 1).reshape(-1, *pixels.shape[1:])
+
+
+def plan_views(augment: Augment, size: int, seed: int, epoch: int, samples: Indices, source: Samples) -> Views:
     steps = augment.split("-")
-    crops = shifts = [None] * len(samples)
-    flips: list[bool] = [False] * len(samples)
-    colours: list[Reals | None] = [None] * len(samples)
+    crops = jitter = shifts = flips = None
     if "crop" in steps:
-        crops = random_crops(seed, epoch, samples, widths, heights).tolist()
+        crops = random_crops(seed, epoch, samples, *source.upright_sizes(samples))
+    if "jitter" in steps:
+        ranges = {"brightness": BRIGHTNESS, "saturation": SATURATION}
+        jitter = np.stack([np.interp(uniform(k, seed, epoch, samples), (0, 1), ends) for k, ends in ranges.items()], 1)
     if "shift" in steps:
         reach = round(size * MOST_SHIFT[augment])
         draws = uniform("shift", seed, epoch, samples[:, None], np.arange(2))
-        shifts = ((draws * (2 * reach + 1)).astype(int) - reach).tolist()
+        shifts = (draws * (2 * reach + 1)).astype(np.int64) - reach
     if "flip" in steps:
-        flips = (uniform("flip", seed, epoch, samples) < 0.5).tolist()
-    if "jitter" in steps:
-        brightness = np.interp(uniform("brightness", seed, epoch, samples), (0, 1), BRIGHTNESS)
-        saturation = np.interp(uniform("saturation", seed, epoch, samples), (0, 1), SATURATION)
-        colours = [b * (s * np.eye(3) + (1 - s) * LUMA) for b, s in zip(brightness, saturation, strict=True)]
-    return list(map(View, crops, shifts, flips, colours))
+        flips = uniform("flip", seed, epoch, samples) < 0.5
+    return Views(crops, jitter, shifts, flips)
 
 
 def random_crops(seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices) -> Indices:

@@ -12,8 +12,6 @@ from PIL import Image
 Pixels = NDArray[Any]  # (height, width, 3) uint8 or uint16
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-# Chroma upsampling reads the next row of blocks, which are at most 32 pixels high.
-LOOKAHEAD_ROWS = 32
 
 cv2.setNumThreads(0)  # the parallelism is across images
 
@@ -31,20 +29,6 @@ def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
     else:
         pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
     return upright(pixels, orientation)
-
-
-def decode_top(content: bytes, height_offset: int, height: int, rows: int) -> Pixels:
-    """At least the first `rows` rows of a plain JPEG, with the pixels of a whole decode.
-
-    The decoder stops where the header says the image ends, so we lower the height there.
-    """
-    rows += LOOKAHEAD_ROWS
-    if rows >= height:
-        return decode(content, height_offset, 1)
-    shortened = bytearray(content)
-    shortened[height_offset : height_offset + 2] = rows.to_bytes(2, "big")
-    pixels: Pixels = simplejpeg.decode_jpeg(shortened, strict=False)  # it warns of the unread rest
-    return pixels
 
 
 def find_height_offset(jpeg: bytes) -> int:

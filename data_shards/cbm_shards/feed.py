@@ -12,17 +12,23 @@ from cbm_core.ranks import Worker
 from cbm_shards.controls import controlled
 from cbm_shards.dataset import Dataset
 from cbm_shards.features import FeatureStage
-from cbm_shards.loader import Loader
+from cbm_shards.ffcv_reader import FfcvReader, written_beton
+from cbm_shards.image_reader import Renderer
+from cbm_shards.loader import Loader, WorkersLoader
 from cbm_shards.samples import Features, Samples
 
 IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at random
 
 
-def open_loader(samples: Samples, config: RunConfig, worker: Worker, training: bool = False) -> Loader:
+def open_loader(
+    samples: Samples, config: RunConfig, worker: Worker, training: bool = False, renderer: Renderer | None = None
+) -> Loader:
     ranks = worker.ranks
     fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
-    return Loader(
+    return WorkersLoader(
         samples,
+        renderer,
+        for_gpu=ranks.device.type == "cuda",
         batch_size=config.batch_size if training else fits_in_memory,
         image_size=config.image_size,
         augment=config.augment if training else "none",
@@ -34,7 +40,6 @@ def open_loader(samples: Samples, config: RunConfig, worker: Worker, training: b
         streams=config.streams,
         rank=ranks.rank,
         world_size=ranks.size,
-        pin_memory=ranks.device.type == "cuda",
     )
 
 
@@ -67,7 +72,10 @@ class Feed:
 
     def training(self) -> Loader:
         samples = self.training_samples(as_features=self.encoder.is_frozen and self.config.augment == "none")
-        return open_loader(samples, self.config, self.worker, training=True)
+        renderer = None
+        if self.config.loader == "ffcv" and samples.features is None:
+            renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
+        return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
     def unaugmented_training(self) -> Loader:
         return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)

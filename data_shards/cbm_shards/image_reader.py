@@ -1,55 +1,87 @@
-"""Reads images from their shards by offset, and renders their views into a batch."""
+"""Reads images from their shards by offset, and brings them to the size of a batch."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import cv2
 import numpy as np
 
-from cbm_shards.augment import View
-from cbm_shards.decoding import Pixels, decode, decode_top
+from cbm_shards.crop_decoding import Crop, decode_crop
+from cbm_shards.decoding import Pixels, decode
+from cbm_shards.draws import Indices
 from cbm_shards.resizing import centre_view
-from cbm_shards.shard_files import ShardFile
+from cbm_shards.samples import Samples
+
+SMALL_SIDE = 64
+MOST_KEPT_BYTES = 256 * 2**20
+
+
+class Renderer(Protocol):
+    def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
+        """Fill `out` with each sample's crop or, without crops, its evaluation view. Threads call this at once."""
 
 
 class ImageReader:
-    def __init__(self, shards: Sequence[ShardFile], crop_fraction: float) -> None:
-        self.shards, self.crop_fraction = shards, crop_fraction
+    def __init__(self, samples: Samples, crop_fraction: float) -> None:
+        self.samples, self.crop_fraction = samples, crop_fraction
+        self.dtype = np.dtype(np.uint16 if samples.bit_depth == 16 else np.uint8)
 
-    def render_all(self, entries: Sequence[Any], views: Sequence[View], out: Pixels) -> None:
-        """`entries` are rows of the index, as tuples."""
-        for entry, view, target in zip(entries, views, out, strict=True):
-            self._render(entry, view, target)
-
-    def whole(self, entry: Any, dtype: np.dtype[Any]) -> Pixels:
-        shard, offset, size, crc32, _, _, orientation, height_offset = entry
-        return _as_depth(decode(self.shards[shard].read(offset, size, crc32), height_offset, orientation), dtype)
-
-    def _render(self, entry: Any, view: View, out: Pixels) -> None:
-        shard, offset, size, crc32, _, stored_height, orientation, height_offset = entry
-        content = self.shards[shard].read(offset, size, crc32)
-        if view.crop is None:
-            pixels = centre_view(decode(content, height_offset, orientation), len(out), self.crop_fraction)
-        else:
-            left, top, width, height = view.crop
-            if height_offset and orientation == 1:
-                whole = decode_top(content, height_offset, stored_height, top + height)
+    def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
+        for position, sample in enumerate(samples.tolist()):
+            if crops is None:
+                out[position] = self._as_depth(centre_view(self._read(sample), out.shape[1], self.crop_fraction))
             else:
-                whole = decode(content, height_offset, orientation)
-            crop = whole[top : top + height, left : left + width]
-            pixels = cv2.resize(crop, out.shape[:2], interpolation=cv2.INTER_LINEAR)
-        pixels = _as_depth(pixels, out.dtype)
-        if view.colour is not None:
-            pixels = cv2.transform(pixels, view.colour)
-        if view.shift:
-            translation = np.array([[1, 0, view.shift[0]], [0, 1, view.shift[1]]], np.float32)
-            pixels = cv2.warpAffine(pixels, translation, out.shape[:2], flags=cv2.INTER_NEAREST)
-        if view.flip:
-            cv2.flip(pixels, 1, dst=out)
+                _scale(self._as_depth(self._read(sample, crops[position].tolist())), out[position])
+
+    def whole(self, sample: int) -> Pixels:
+        return self._as_depth(self._read(sample))
+
+    def _read(self, sample: int, crop: Crop | None = None) -> Pixels:
+        *_, orientation, height_offset = self.samples.index.item(sample)
+        content = self.samples.content(sample)
+        if crop and height_offset and orientation == 1:
+            return decode_crop(content, height_offset, crop)
+        pixels = decode(content, height_offset, orientation)
+        return _cut(pixels, crop) if crop else pixels
+
+    def _as_depth(self, pixels: Pixels) -> Pixels:
+        """For an 8-bit image among 16-bit ones: white stays white."""
+        return pixels if pixels.dtype == self.dtype else pixels.astype(np.uint16) * 257
+
+
+class KeptImages:
+    """Small images, decoded once each when first asked for: whole for cropping, or else as their evaluation views."""
+
+    def __init__(self, reader: ImageReader, side: int) -> None:
+        self._reader = reader
+        self._pixels = np.empty((len(reader.samples), side, side, 3), reader.dtype)
+        self._is_kept = np.zeros(len(reader.samples), np.bool_)
+
+    def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
+        new = samples[~self._is_kept[samples]]
+        if crops is None:
+            self._reader.render(new, None, views := out[: len(new)])
+            self._pixels[new] = views
+            self._pixels.take(samples, axis=0, out=out, mode="clip")  # the default mode copies twice
         else:
-            out[...] = pixels
+            for sample in new:
+                whole = self._reader.whole(sample)
+                self._pixels[sample, : whole.shape[0], : whole.shape[1]] = whole
+            for sample, crop, target in zip(samples.tolist(), crops.tolist(), out, strict=True):
+                _scale(_cut(self._pixels[sample], crop), target)
+        self._is_kept[new] = True
 
 
-def _as_depth(pixels: Pixels, dtype: np.dtype[Any]) -> Pixels:
-    """For an 8-bit image among 16-bit ones: white stays white."""
-    return pixels if pixels.dtype == dtype else pixels.astype(np.uint16) * 257
+def keeping_small_images(reader: ImageReader, image_size: int, is_cropped: bool) -> Renderer:
+    index = reader.samples.index
+    side = int(max(index["width"].max(), index["height"].max())) if is_cropped else image_size
+    fits = side <= SMALL_SIDE and len(index) * side * side * 3 * reader.dtype.itemsize <= MOST_KEPT_BYTES
+    return KeptImages(reader, side) if fits else reader
+
+
+def _cut(pixels: Pixels, crop: Crop) -> Pixels:
+    left, top, width, height = crop
+    return pixels[top : top + height, left : left + width]
+
+
+def _scale(pixels: Pixels, out: Pixels) -> None:
+    cv2.resize(pixels, out.shape[:2], dst=out, interpolation=cv2.INTER_LINEAR)

@@ -38,7 +38,7 @@ class Labeller:
         dataset = Dataset(data)
         self.draws, self.annotators, self.device, self.threads = draws, annotators, torch.device(device), threads
         self.classes, self.samples = dataset.schema.label.classes, dataset.samples("train")
-        self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples.shards, 1)
+        self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples, 1)
         self.models: dict[str, AnnotatorModel] = {}
 
     def free_bytes(self) -> int:
@@ -89,7 +89,7 @@ class Labeller:
         size, pinned = IMAGES_PER_JOB, self.device.type == "cuda"
 
         def render(sample: int, targets: list[Tensor]) -> None:
-            pixels = self.reader.whole(self.samples.index[sample].tolist(), blank.dtype)
+            pixels = self.reader.whole(sample)
             for model, target in zip(viewers.values(), targets, strict=True):
                 target.numpy()[...] = model.view(pixels)
 

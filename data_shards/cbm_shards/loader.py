@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from cbm_core.batch import Batch
 from cbm_core.config import Augment, default_crop_fraction
 from cbm_core.errors import UserError, check_choice
 from cbm_core.files import PathLike
-from cbm_shards.augment import plan_views
+from cbm_shards.augment import Views, plan_views
 from cbm_shards.dataset import Dataset
+from cbm_shards.decoding import Pixels
 from cbm_shards.draws import Indices
-from cbm_shards.image_reader import ImageReader
+from cbm_shards.image_reader import ImageReader, Renderer, keeping_small_images
 from cbm_shards.order import EpochPlan, share, shuffled_order, stream_count
 from cbm_shards.parallel import run_ahead, usable_cores
 from cbm_shards.samples import Samples
@@ -65,7 +67,8 @@ class Loader:
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
         self._shard_sizes = np.bincount(self._samples.index["shard"]).tolist()
-        self._reader = ImageReader(self._samples.shards, crop_fraction)
+        self._renderer = keeping_small_images(ImageReader(self._samples, crop_fraction), image_size, "crop" in augment)
+        self._reads_shards, self._jitters = self._samples.features is None, True
         self._dtype = torch.uint16 if self._samples.bit_depth == 16 else torch.uint8
         self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)
         self._seed, self._rank, self._world_size, self._pin_memory = seed, rank, world_size, pin_memory
@@ -92,7 +95,7 @@ class Loader:
             plan = EpochPlan(order, self._batch_size, self._streams)
         else:
             plan = EpochPlan(np.arange(len(self._samples.index)), self._batch_size)
-        is_remote = self._samples.features is None and isinstance(self._samples.shards[0], RemoteShardFile)
+        is_remote = self._reads_shards and isinstance(self._samples.shards[0], RemoteShardFile)
         steps = self._fetching_ahead(plan, start) if is_remote else range(start, self._steps)
         return self._load(map(plan.global_batch, steps), epoch)
 
@@ -118,19 +121,29 @@ class Loader:
     def _job(self, global_batch: Indices, epoch: int) -> Job:
         """A batch whose pixels are still to come, and the tasks that fill them in."""
         samples, size = share(global_batch, self._rank, self._world_size), self._image_size
-        entries = self._samples.index[samples]
-        on_its_side = entries["orientation"] >= 5
-        widths = np.where(on_its_side, entries["height"], entries["width"]).astype(np.int64)
-        heights = np.where(on_its_side, entries["width"], entries["height"]).astype(np.int64)
-        views = plan_views(self._augment, size, self._seed, epoch, samples, widths, heights)
-
+        views = plan_views(self._augment, size, self._seed, epoch, samples, self._samples)
         # A new buffer every time, so that callers may keep a batch.
         pixels = torch.empty(len(samples), size, size, 3, dtype=self._dtype, pin_memory=self._pin_memory)
+        batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
+        if views.jitter is not None and not self._jitters:
+            batch, views = replace(batch, jitter=torch.from_numpy(views.jitter).float()), views._replace(jitter=None)
         each = max(1, math.ceil(len(samples) / self._threads))
         parts = [slice(start, start + each) for start in range(0, len(samples), each)]
-        batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
-        render = self._reader.render_all
-        return batch, [partial(render, entries[part].tolist(), views[part], pixels.numpy()[part]) for part in parts]
+        return batch, [partial(self._render, samples[part], views.part(part), pixels.numpy()[part]) for part in parts]
+
+    def _render(self, samples: Indices, views: Views, out: Pixels) -> None:
+        self._renderer.render(samples, views.crops, out)
+        views.finish(out)
+
+
+class WorkersLoader(Loader):
+    """A worker may bring another source of pixels, and leaves colour jitter to a GPU."""
+
+    def __init__(self, samples: Samples, renderer: Renderer | None, for_gpu: bool, **options: Any) -> None:
+        super().__init__(samples, pin_memory=for_gpu, **options)
+        self._jitters = not for_gpu
+        if renderer:
+            self._renderer, self._reads_shards = renderer, False
 
 
 class ChosenSamples(Loader):

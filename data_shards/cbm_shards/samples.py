@@ -40,6 +40,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.index)
 
+    def content(self, sample: int) -> bytes:
+        shard, offset, size, crc32, *_ = self.index.item(sample)
+        return self.shards[shard].read(offset, size, crc32)
+
+    def upright_sizes(self, samples: Indices) -> tuple[Indices, Indices]:
+        """Widths and heights once the EXIF orientation is applied."""
+        widths, heights = (self.index[side][samples].astype(np.int64) for side in ("width", "height"))
+        on_its_side = self.index["orientation"][samples] >= 5
+        return np.where(on_its_side, heights, widths), np.where(on_its_side, widths, heights)
+
     def take(self, positions: Indices) -> Self:
         """`positions` must be in ascending order."""
         features = None if self.features is None else self.features[positions]

@@ -19,10 +19,14 @@ SPARE_BYTES = 2**28
 DOWNLOADS = 2  # of a shard whose checksum is wrong
 
 
+def cache_home() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cbm-tram")
+    return Path(os.environ.get("CBM_CACHE_DIR") or usual).expanduser()
+
+
 class ShardCache:
     def __init__(self) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cbm-tram")
-        self.folder = Path(os.environ.get("CBM_CACHE_DIR") or home).expanduser() / "shards"
+        self.folder = cache_home() / "shards"
         size = os.environ.get("CBM_CACHE_GB") or str(DEFAULT_GB)
         if not size.replace(".", "", 1).isdecimal():
             raise UserError(f"CBM_CACHE_GB must be a number of gigabytes, not {size!r}.")

@@ -20,6 +20,7 @@ from cbm_distributed.stage_runner import StageRunner, pretrained_checksum
 from cbm_shards.controls import used_columns
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples, open_loader
+from cbm_shards.ffcv_library import check_ffcv
 from cbm_shards.privileged_checks import check_privileged
 
 
@@ -31,6 +32,8 @@ class Checked(NamedTuple):
 def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
     """Find mistakes and download weights once, before any worker starts."""
     dataset.verify(checksums=False)
+    if config.loader == "ffcv":
+        check_ffcv(dataset)
     train = chosen_samples(dataset.samples("train"), "train", config)
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
     if config.retrain and "val" not in dataset.manifest.splits:

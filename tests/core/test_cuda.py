@@ -53,7 +53,10 @@ def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_pa
     torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("settings", [{}, {"backbone.frozen": True, "augment": "none"}, {"micro_batch_size": 5}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"backbone.frozen": True, "augment": "none"}, {"micro_batch_size": 5}, {"augment": "jitter-crop-flip"}],
+)
 def test_a_gpu_reaches_the_weights_of_a_cpu(data, tmp_path, settings):
     config = toy.config("joint", {**EXACT, "backbone.norm": "group", **settings})
     toy.train_here(config, data, tmp_path / "cpu")

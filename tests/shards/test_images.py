@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from cbm_shards.augment import random_crops
-from cbm_shards.decoding import decode, decode_top
+from cbm_shards.decoding import decode
 from cbm_shards.intake import take_in
 from cbm_shards.resizing import centre_view
 
@@ -30,17 +30,6 @@ def saved(image, kind="JPEG", **options):
 def round_trip(content, max_side=None):
     stored = take_in(content, max_side)
     return decode(stored.content, stored.height_offset, stored.orientation)
-
-
-@given(st.sampled_from(["L", "RGB"]), st.integers(0, 2), st.booleans(), st.sampled_from([0, 3]), st.integers(1, 150))
-def test_stopping_early_gives_the_pixels_of_a_whole_decode(mode, subsampling, progressive, restarts, rows):
-    content = saved(
-        picture(mode=mode), subsampling=subsampling, progressive=progressive, restart_marker_blocks=restarts
-    )
-    offset = take_in(content).height_offset
-    top = decode_top(content, offset, 150, rows)
-    assert len(top) == min(150, rows + 32)
-    assert np.array_equal(top[:rows], decode(content, offset, 1)[:rows])
 
 
 def test_a_thumbnails_header_is_not_taken_for_the_images():

@@ -1,3 +1,4 @@
+import shutil
 import threading
 from itertools import product
 
@@ -9,10 +10,11 @@ from torchvision.transforms.functional import adjust_saturation, affine
 
 import toy
 from cbm_core import UserError
-from cbm_shards import Loader
+from cbm_shards import Loader, image_reader
 from cbm_shards.augment import random_crops
 from cbm_shards.dataset import Dataset
 from cbm_shards.draws import uniform
+from cbm_shards.loader import WorkersLoader
 
 
 def loader(data, **options):
@@ -128,3 +130,23 @@ def test_leaving_a_loop_ends_its_threads(data):
         assert threading.active_count() > before
         break
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("augment", ["none", "shift-flip", "crop-flip"])
+def test_small_images_are_read_once_and_look_the_same(data, tmp_path, monkeypatch, augment):
+    copy = shutil.copytree(data, tmp_path / "data")
+    keeping = loader(copy, augment=augment)
+    list(keeping.batches(0))
+    shutil.rmtree(copy / "shards")
+    monkeypatch.setattr(image_reader, "SMALL_SIDE", 0)
+    expected = by_sample(loader(data, augment=augment).batches(1))
+    torch.testing.assert_close(by_sample(keeping.batches(1)), expected, atol=0, rtol=0)
+
+
+def test_jitter_left_to_the_device_gives_the_same_pixels(data, monkeypatch):
+    options = {"batch_size": 16, "image_size": 16, "augment": "jitter-crop-flip"}
+    for_gpu = WorkersLoader(Dataset(data).samples("train"), None, for_gpu=True, **options)
+    monkeypatch.setattr(for_gpu, "_pin_memory", False)  # that would need a GPU
+    left, done = next(iter(for_gpu)), next(iter(loader(data, **options)))
+    assert not torch.equal(left.image, done.image)
+    torch.testing.assert_close(torch.cat([part.jittered().image for part in left.split(3)]), done.image, atol=1, rtol=0)
