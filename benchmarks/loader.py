@@ -1,70 +1,127 @@
-"""Images per CPU-second of our loader and of stock WebDataset, on the same shards, taking turns.
+"""Our loader beside stock WebDataset, FFCV, and the limit that decoding sets, all on the same JPEG bytes.
 
-Both read, decode, take a random resized crop to 224 px, flip, and give labelled uint8 batches on one thread.
+Each reads, decodes, takes a random resized crop to 224 px, flips, and gives labelled batches on one thread.
 """
 
 import argparse
+import csv
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
-import webdataset
-from torchvision import transforms
+from peers import stock_ffcv, stock_webdataset
+from turns import ratio, seconds, take_turns
 
-import cbm_jobs
-from cbm_shards import Loader
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.allocator import keep_freed_memory
+from cbm_shards import crop_decoding
+from cbm_shards.augment import random_crops
+from cbm_shards.dataset import Dataset
+from cbm_shards.decoding import decode
+from cbm_shards.ffcv_reader import FfcvReader, written_beton
+from cbm_shards.image_reader import Renderer
+from cbm_shards.importers.table import TableOptions, import_table
+from cbm_shards.loader import WorkersLoader
+from cbm_shards.pack import pack
+from cbm_shards.samples import Samples
 
-IMAGE_SIZE, BATCH_SIZE = 224, 64
-Epoch = Callable[[], int]
+SIZE, BATCH_SIZE = 224, 64
+COPIES = 3  # of each image, so that an epoch's start counts for little
+Epoch = Callable[[], object]
 
 
-def ours(data: Path) -> Epoch:
-    loader = Loader(data, batch_size=BATCH_SIZE, image_size=IMAGE_SIZE, augment="crop-flip", threads=1)
-    return lambda: sum(len(batch.image) for batch in loader)
+def packed(table: Path, label: str, folder: Path, max_side: int | None) -> Dataset:
+    with table.open() as source, (folder / "table.csv").open("w") as copy:
+        rows = [(f"{n}/{row['image']}", row[label], "train") for row in csv.DictReader(source) for n in range(COPIES)]
+        csv.writer(copy).writerows([("image", "label", "split"), *rows])
+    for n in range(COPIES):
+        (folder / str(n)).symlink_to(table.parent.resolve())
+    roles = {"image": "image", "label": "label", "split": "split"}
+    pack(import_table(folder / "table.csv", TableOptions(**roles)), folder / "data", max_side)
+    return Dataset(folder / "data")
 
 
-def stock(data: Path) -> Epoch:
-    augment = transforms.Compose(
-        [transforms.RandomResizedCrop(IMAGE_SIZE), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+def drain(batches: Iterable[object]) -> Epoch:
+    return lambda: sum(1 for _ in batches)
+
+
+def ours(samples: Samples, threads: int = 1, renderer: Renderer | None = None) -> Epoch:
+    options = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip", "threads": threads}
+    return drain(WorkersLoader(samples, renderer, for_gpu=False, **options))
+
+
+def decoding_alone(samples: Samples) -> Epoch:
+    """From bytes in memory to the crop's pixels, and nothing else."""
+    everything, epochs = np.arange(len(samples)), count()
+    images = [(samples.content(n), int(samples.index["height_offset"][n])) for n in everything]
+
+    def epoch() -> None:
+        crops = random_crops(0, next(epochs), everything, *samples.upright_sizes(everything)).tolist()
+        for (content, offset), crop in zip(images, crops, strict=True):
+            crop_decoding.decode_crop(content, offset, crop) if offset else decode(content, 0, 1)
+
+    return epoch
+
+
+def seconds_apart(epoch: Epoch) -> float:
+    """For each epoch, when two processes do one each at once."""
+    context = multiprocessing.get_context("fork")
+    times = context.SimpleQueue()
+    for _ in range(2):
+        context.Process(target=lambda: times.put(seconds(epoch))).start()
+    return (times.get() + times.get()) / 4
+
+
+def compare(dataset: Dataset, repeats: int) -> None:
+    samples, beton = dataset.samples("train"), written_beton(dataset, Worker(Ranks(), 2))
+    shards = [str(shard.path) for shard in samples.shards]
+    epochs = {
+        "decoding the crop alone (the limit)": decoding_alone(samples),
+        "ours": ours(samples),
+        "ours without libjpeg-turbo 3": patch.object(crop_decoding, "turbojpeg", lambda: None)(ours(samples)),
+        "`loader=ffcv`": ours(samples, renderer=FfcvReader(beton, samples, 1)),
+        "FFCV's own loader": drain(stock_ffcv(beton.path, SIZE, BATCH_SIZE)),
+        "stock WebDataset": drain(stock_webdataset(shards, SIZE, BATCH_SIZE)),
+        "the same, with floats": drain(stock_webdataset(shards, SIZE, BATCH_SIZE, floats=True)),
+    }
+    times = take_turns({name: partial(seconds, epoch, time.process_time) for name, epoch in epochs.items()}, repeats)
+    print(
+        "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|" + " --- |" * 5
     )
-    pipeline = (
-        webdataset.WebDataset(sorted(map(str, data.glob("shards/train-*.tar"))), shardshuffle=False)
-        .decode("pil")
-        .to_tuple("jpg;png", "json")
-        .map_tuple(augment, lambda document: document["label"])
-        .batched(BATCH_SIZE)
-    )
-    return lambda: sum(len(images) for images, _ in pipeline)
-
-
-def images_per_cpu_second(epoch: Epoch) -> float:
-    started = time.process_time()  # of all threads
-    return epoch() / (time.process_time() - started)
+    for name, own in times.items():
+        peers = ("stock WebDataset", "FFCV's own loader", "`loader=ffcv`")
+        ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
+        print(f"| {name} | {len(samples) / statistics.median(own):,.0f} | {ratios} |")
+    measures = {str(threads): partial(seconds, ours(samples, threads)) for threads in (1, 2)}
+    clock = take_turns({**measures, "apart": partial(seconds_apart, ours(samples))}, repeats)
+    print(f"\nTwo decoders against one, by the clock: {ratio(clock['1'], clock['2'])}")
+    print(f"Two processes that share nothing (the machine's limit): {ratio(clock['1'], clock['apart'])}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", type=Path, help="a CSV with the columns image and split")
+    parser.add_argument("table", type=Path, help="a CSV with the column image")
     parser.add_argument("--label", default="synset")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
+    if not crop_decoding.turbojpeg():
+        parser.error("run `make install-ffcv install-turbojpeg` first")
+    keep_freed_memory()
     torch.set_num_threads(1)
-
-    print("| images | ours | stock WebDataset | ratio, median (range) |\n| --- | --- | --- | --- |")
-    for name, max_side in {"originals": None, "longest side 400": 400}.items():
+    for name, max_side in {"Originals": None, "Longest side 400": 400}.items():
         with tempfile.TemporaryDirectory() as folder:
-            roles = {"image": "image", "label": arguments.label, "split": "split"}
-            cbm_jobs.pack_table(arguments.table, folder, **roles, max_side=max_side, quiet=True)
-            epochs = ours(Path(folder)), stock(Path(folder))
-            assert epochs[0]() == epochs[1]()  # also warms the page cache
-            rates = [[images_per_cpu_second(epoch) for epoch in epochs] for _ in range(arguments.repeats)]
-        our_rate, stock_rate = map(statistics.median, zip(*rates, strict=True))
-        ratios = [first / second for first, second in rates]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {our_rate:,.0f} | {stock_rate:,.0f} | {spread} |")
+            os.environ["CBM_CACHE_DIR"] = folder
+            print(f"\n{name}\n")
+            compare(packed(arguments.table, arguments.label, Path(folder), max_side), arguments.repeats)
 
 
 if __name__ == "__main__":

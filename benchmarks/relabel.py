@@ -11,6 +11,7 @@ from itertools import cycle
 from pathlib import Path
 
 import torch
+from turns import spread
 
 from cbm_distributed.allocator import keep_freed_memory
 from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource
@@ -54,10 +55,6 @@ def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
             _ = outputs and outputs[-1].cpu()  # waits for the device
         bare += time.perf_counter() - started
     return job / len(labeller.samples), bare / len(labeller.samples)
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def main() -> None:

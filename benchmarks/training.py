@@ -1,20 +1,26 @@
 """Images per second of an epoch of ours, and of a bare PyTorch loop on a batch that is already on the device.
 
 Ours reads, decodes and augments real images, logs, and writes a checkpoint. The contenders take turns.
+It needs neither Ray nor MLflow.
 """
 
 import argparse
 import csv
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
+from peers import stock_webdataset
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from turns import ratio, seconds, take_turns
 
 import cbm_jobs
 from cbm_core.checkpoints import Checkpoints
@@ -32,6 +38,7 @@ from cbm_shards.parallel import usable_cores
 
 DEFAULTS = {"backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd", "epochs": 1}
 Epoch = Callable[[], object]
+NextBatch = Callable[[], tuple[Tensor, Tensor]]
 
 
 def packed(table: Path, label: str, folder: Path) -> Dataset:
@@ -57,18 +64,23 @@ def ours(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Epo
     return epoch
 
 
-def bare(config: RunConfig, classes: int, steps: int, device: torch.device) -> Epoch:
+def bare(
+    config: RunConfig, classes: int, steps: int, device: torch.device, next_batch: NextBatch | None = None
+) -> Epoch:
     model = timm.create_model(config.backbone.name, num_classes=classes).to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), config.optimizer.lr, momentum=0.9, fused=True)
     images = torch.randn(config.batch_size, config.image_size, config.image_size, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(classes, (config.batch_size,), device=device)
+    if torch.distributed.is_initialized():
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if config.compile:
         model.compile()
 
     def epoch() -> float:
         for _ in range(steps):
+            inputs, targets = next_batch() if next_batch else (images, labels)
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = F.cross_entropy(model(images), labels)
+                loss = F.cross_entropy(model(inputs), targets)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -77,10 +89,18 @@ def bare(config: RunConfig, classes: int, steps: int, device: torch.device) -> E
     return epoch
 
 
-def seconds(epoch: Epoch) -> float:
-    started = time.perf_counter()
-    epoch()
-    return time.perf_counter() - started
+def stock(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Epoch:
+    """The bare loop, fed by WebDataset and Pillow in a process for each of our decoders."""
+    shards = [str(dataset.location(shard)) for shard in dataset.split("train").shards]
+    pipeline = stock_webdataset(shards, config.image_size, config.batch_size, resampled=True)
+    device = worker.ranks.device
+    batches = iter(DataLoader(pipeline, None, num_workers=worker.decoders, pin_memory=device.type == "cuda"))
+
+    def next_batch() -> tuple[Tensor, Tensor]:
+        images, labels = (tensor.to(device, non_blocking=True) for tensor in next(batches))
+        return (images.float() / 127.5 - 1).contiguous(memory_format=torch.channels_last), labels
+
+    return bare(config, len(dataset.schema.label.classes), steps, device, next_batch)
 
 
 def main() -> None:
@@ -104,15 +124,15 @@ def main() -> None:
             "bare PyTorch": bare(baseline, len(dataset.schema.label.classes), steps, device),
             "`baseline`": ours(baseline, dataset, steps, worker),
             "`tram`": ours(tram, dataset, steps, worker),
+            "stock WebDataset": stock(baseline, dataset, steps, worker),
         }
-        _, *rounds = [[seconds(epoch) for epoch in epochs.values()] for _ in range(1 + arguments.repeats)]
+        times = take_turns({name: partial(seconds, epoch) for name, epoch in epochs.items()}, arguments.repeats)
 
-    print("| loop | images per second | ratio to the row above, median (range) |\n| --- | --- | --- |")
-    for position, name in enumerate(epochs):
-        rate = steps * baseline.batch_size / statistics.median(times[position] for times in rounds)
-        ratios = [times[position - 1] / times[position] for times in rounds]
-        spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})" if position else ""
-        print(f"| {name} | {rate:,.0f} | {spread} |")
+    print("| loop | images per second | to bare PyTorch | to `baseline` | to stock WebDataset |\n|" + " --- |" * 5)
+    for name, own in times.items():
+        peers = ("bare PyTorch", "`baseline`", "stock WebDataset")
+        ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
+        print(f"| {name} | {steps * baseline.batch_size / statistics.median(own):,.1f} | {ratios} |")
 
 
 if __name__ == "__main__":

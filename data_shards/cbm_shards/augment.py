@@ -19,7 +19,6 @@ CROP_ATTEMPTS = 10
 MOST_SHIFT = {"shift": 0.05, "shift-flip": 1 / 8}
 BRIGHTNESS = (1 - 32 / 255, 1 + 32 / 255)
 SATURATION = (0.5, 1.5)
-PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
 
 
 class Views(NamedTuple):
@@ -38,12 +37,10 @@ class Views(NamedTuple):
         if self.jitter is not None:
             for image, (brightness, saturation) in zip(pixels, self.jitter, strict=True):
                 cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA)), image)
-        each = max(1, PIXELS_AT_ONCE // pixels.shape[1] ** 2)
-        for images in (slice(start, start + each) for start in range(0, len(pixels), each)):
-            if self.shifts is not None:
-                _shift(pixels[images], self.shifts[images])
-            if self.flips is not None:
-                _flip(pixels[images], np.flatnonzero(self.flips[images]))
+        if self.shifts is not None:
+            _shift(pixels, self.shifts)
+        if self.flips is not None:
+            _flip(pixels, np.flatnonzero(self.flips))
 
 
 def _shift(pixels: Pixels, shifts: Indices) -> None:
@@ -55,9 +52,10 @@ def _shift(pixels: Pixels, shifts: Indices) -> None:
 
 
 def _flip(pixels: Pixels, chosen: Indices) -> None:
-    if len(chosen) == 1:
-        cv2.flip(pixels[chosen[0]], 1, pixels[chosen[0]])
-    elif len(chosen):  # as one tall image
+    if len(chosen) <= 2:
+        for image in chosen:
+            cv2.flip(pixels[image], 1, pixels[image])
+    else:  # as one tall image
         pixels[chosen] = cv2.flip(pixels[chosen].reshape(-1, *pixels.shape[2:]), 1).reshape(-1, *pixels.shape[1:])
 
 

@@ -33,7 +33,8 @@ def turbojpeg() -> ctypes.CDLL | None:
     handle, text, size, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
     for path in LIBRARIES:
         with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(path)
+            library = ctypes.PyDLL(path)  # giving up the GIL would cost more than the short calls do
+            library.tj3Decompress8 = ctypes.CDLL(path).tj3Decompress8  # type: ignore[attr-defined]
             library.tj3Init.restype = handle
             library.tj3DecompressHeader.argtypes = [handle, text, size]
             library.tj3Get.argtypes = [handle, number]

@@ -25,6 +25,7 @@ from cbm_shards.shard_files import RemoteShardFile
 
 BATCHES_AHEAD = 3
 STEPS_FETCHED_AHEAD = 200
+PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
 Job = tuple[Batch, list[Callable[[], None]]]
 
 
@@ -132,8 +133,11 @@ class Loader:
         return batch, [partial(self._render, samples[part], views.part(part), pixels.numpy()[part]) for part in parts]
 
     def _render(self, samples: Indices, views: Views, out: Pixels) -> None:
-        self._renderer.render(samples, views.crops, out)
-        views.finish(out)
+        each = max(1, PIXELS_AT_ONCE // self._image_size**2)
+        for part in (slice(start, start + each) for start in range(0, len(samples), each)):
+            own = views.part(part)
+            self._renderer.render(samples[part], own.crops, out[part])
+            own.finish(out[part])
 
 
 class WorkersLoader(Loader):

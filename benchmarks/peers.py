@@ -1,0 +1,32 @@
+"""Other people's loaders, set up as their own documentation does. Each takes a random resized crop and flips."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import webdataset
+from torchvision import transforms
+
+from cbm_shards.ffcv_library import import_ffcv
+
+
+def stock_webdataset(shards: list[str], size: int, batch_size: int, floats: bool = False, **options: Any) -> Any:
+    """With `floats` it normalises too, as most scripts do. Without, it gives bytes as we do."""
+    last = [transforms.ToTensor(), transforms.Normalize(0.5, 0.25)] if floats else [transforms.PILToTensor()]
+    augment = transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *last])
+    return (
+        webdataset.WebDataset(shards, shardshuffle=False, **options)
+        .decode("pil")
+        .to_tuple("jpg;png", "json")
+        .map_tuple(augment, lambda document: zlib.crc32(document["label"].encode()) % 2)
+        .batched(batch_size)
+    )
+
+
+def stock_ffcv(beton: Path, size: int, batch_size: int) -> Any:
+    ffcv = import_ffcv()
+    from ffcv.transforms import RandomHorizontalFlip, ToTensor
+
+    image = [ffcv.fields.rgb_image.RandomResizedCropRGBImageDecoder((size, size)), RandomHorizontalFlip(), ToTensor()]
+    order = ffcv.loader.OrderOption.RANDOM
+    return ffcv.Loader(str(beton), batch_size, num_workers=1, order=order, drop_last=False, pipelines={"image": image})

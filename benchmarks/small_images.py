@@ -1,0 +1,58 @@
+"""Images per CPU-second at 32 px with a padded crop and a flip, beside a torchvision DataLoader.
+
+The peer works as torchvision's CIFAR10 does, from an array in memory. Both give bytes, and neither is timed decoding.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from loader import drain
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+from turns import ratio, seconds, take_turns
+
+from cbm_distributed.allocator import keep_freed_memory
+from cbm_shards import Loader
+
+BATCH_SIZE = 128
+
+
+class InMemory(Dataset):
+    def __init__(self, data: Path) -> None:
+        self.images = torch.cat([batch.image for batch in Loader(data, image_size=32)]).permute(0, 2, 3, 1).numpy()
+        steps = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+        self.augment = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, position: int) -> tuple[torch.Tensor, int]:
+        return self.augment(Image.fromarray(self.images[position])), position % 10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a packed data set of 32 px images")
+    parser.add_argument("--repeats", type=int, default=9)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    images = InMemory(arguments.data)
+    loaders = {
+        "ours": Loader(arguments.data, batch_size=BATCH_SIZE, image_size=32, augment="shift-flip", threads=1),
+        "torchvision": DataLoader(images, BATCH_SIZE, shuffle=True),
+    }
+    measures = {name: partial(seconds, drain(loader), time.process_time) for name, loader in loaders.items()}
+    times = take_turns(measures, arguments.repeats)
+    for name, own in times.items():
+        print(f"{name}: {len(images) / statistics.median(own):,.0f} images per CPU-second")
+    print(f"ratio: {ratio(times['torchvision'], times['ours'])}")
+
+
+if __name__ == "__main__":
+    main()
