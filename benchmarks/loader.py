@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -72,13 +73,9 @@ def decoding_alone(samples: Samples) -> Epoch:
     return epoch
 
 
-def seconds_apart(epoch: Epoch) -> float:
-    """For each epoch, when two processes do one each at once."""
-    context = multiprocessing.get_context("fork")
-    times = context.SimpleQueue()
-    for _ in range(2):
-        context.Process(target=lambda: times.put(seconds(epoch))).start()
-    return (times.get() + times.get()) / 4
+def one_epoch(samples: Samples) -> float:
+    keep_freed_memory()
+    return seconds(ours(samples))
 
 
 def compare(dataset: Dataset, repeats: int) -> None:
@@ -102,7 +99,9 @@ def compare(dataset: Dataset, repeats: int) -> None:
         ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
         print(f"| {name} | {len(samples) / statistics.median(own):,.0f} | {ratios} |")
     measures = {str(threads): partial(seconds, ours(samples, threads)) for threads in (1, 2)}
-    clock = take_turns({**measures, "apart": partial(seconds_apart, ours(samples))}, repeats)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        measures["apart"] = lambda: statistics.mean(pool.map(one_epoch, [samples] * 2)) / 2
+        clock = take_turns(measures, repeats)
     print(f"\nTwo decoders against one, by the clock: {ratio(clock['1'], clock['2'])}")
     print(f"Two processes that share nothing (the machine's limit): {ratio(clock['1'], clock['apart'])}", flush=True)
 

@@ -26,6 +26,7 @@ class Correctable(Predictor):
     """Features to concepts, and the concepts alone to the label."""
 
     predicts_concepts = True
+    head: LabelHead
 
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__(encoder)
@@ -36,6 +37,12 @@ class Correctable(Predictor):
 
     def label(self, state: ConceptState, corrections: Tensor | None = None) -> Tensor:
         """`corrections` are true values, coded as in `Batch.concepts`, with NaN for those left alone."""
+        truth = None if corrections is None else self.layout.as_units(corrections)
+        output: Tensor = self.head(self.head_inputs(state, truth))
+        return output
+
+    def head_inputs(self, state: ConceptState, truth: Tensor | None) -> Tensor:
+        """Equally many for each unit. `truth` is by unit too, with NaN for those left alone."""
         raise NotImplementedError
 
     def from_features(self, features: Tensor) -> Prediction:
@@ -43,11 +50,12 @@ class Correctable(Predictor):
         return Prediction(self.label(state), state.logits)
 
     def probabilities(self, logits: Tensor, corrections: Tensor | None) -> Tensor:
-        predicted = self.layout.probabilities(logits)
-        if corrections is None:
-            return predicted
-        truth = self.layout.as_units(corrections)
-        return torch.where(truth.isnan(), predicted, truth)
+        truth = None if corrections is None else self.layout.as_units(corrections)
+        return where_known(truth, self.layout.probabilities(logits))
+
+
+def where_known(truth: Tensor | None, predicted: Tensor) -> Tensor:
+    return predicted if truth is None else torch.where(truth.isnan(), predicted, truth)
 
 
 class Bottleneck(Correctable):
@@ -66,17 +74,14 @@ class Bottleneck(Correctable):
     def concepts(self, features: Tensor) -> ConceptState:
         return ConceptState(self.concept_head(features))
 
-    def label(self, state: ConceptState, corrections: Tensor | None = None) -> Tensor:
-        inputs = state.logits
+    def head_inputs(self, state: ConceptState, truth: Tensor | None) -> Tensor:
         if not self.reads_logits:
-            inputs = self.probabilities(inputs, corrections)
-        elif corrections is not None:
-            truth = self.layout.as_units(corrections)
-            typical = torch.where(truth == 1, self.present_logit, self.absent_logit)
-            corrected = torch.where(self.layout.is_real[self.layout.concept_of_unit], truth, typical)
-            inputs = torch.where(truth.isnan(), inputs, corrected)
-        output: Tensor = self.head(inputs)
-        return output
+            return where_known(truth, self.layout.probabilities(state.logits))
+        if truth is None:
+            return state.logits
+        typical = torch.where(truth == 1, self.present_logit, self.absent_logit)
+        corrected = torch.where(self.layout.is_real[self.layout.concept_of_unit], truth, typical)
+        return torch.where(truth.isnan(), state.logits, corrected)
 
     def calibrate(self, train_logits: Tensor, train_concepts: Tensor) -> None:
         """Certainty is an infinite logit, which the label head has never seen, so percentiles stand for it."""

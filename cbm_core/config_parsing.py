@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import yaml
@@ -12,6 +13,7 @@ from cbm_core.errors import UserError, suggest
 from cbm_core.methods import method_names
 
 SECTIONS = ("method", "backbone", "optimizer", "schedule", "subset", "privileged")
+MOST_YAML_VALUES = 100_000
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -28,9 +30,22 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 def parse_yaml(content: bytes | str, origin: str, loader: Any = _UniqueKeyLoader) -> Any:
     try:
+        if _expanded_size(yaml.compose(content, loader), {}) > MOST_YAML_VALUES:
+            raise UserError(f"{origin} has over {MOST_YAML_VALUES:,} values, once its aliases are expanded.")
         return yaml.load(content, loader)
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply, or contains itself.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _expanded_size(node: yaml.Node | None, known: dict[int, int]) -> int:
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    if id(node) not in known:
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

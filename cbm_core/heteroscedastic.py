@@ -50,7 +50,7 @@ class HeteroscedasticHead(nn.Module):
         mean, loadings, scale = (output / self.config.temperature for output in outputs)
         loadings = loadings.unflatten(1, (self.classes, loadings.shape[1] // self.classes))
         rows = max(1, NUMBERS_AT_ONCE[features.device.type] // own.numel())
-        average = _average if len(features) <= rows else partial(_InParts.apply, rows)
+        average = _average if torch.compiler.is_exporting() or len(features) <= rows else partial(_InParts.apply, rows)
         log_p: Tensor = average(own, factors, mean, loadings, scale)
         return log_p
 

@@ -49,6 +49,8 @@ class AveragedTower(Predictor):
         self.vectors.copy_(self.tower.vector.one_hot(codes.to(self.vectors.device)))
 
     def from_features(self, features: Tensor) -> Prediction:
+        if torch.compiler.is_exporting():  # the batch's size is left open
+            return Prediction(self._average(self.tower.for_all_pairs(features, self.vectors)))
         widest = max(len(self.label.classes), self.tower.second.out_features)
         parts = features.split(max(1, NUMBERS_AT_ONCE // (len(self.vectors) * widest)))
         return Prediction(torch.cat([self._average(self.tower.for_all_pairs(part, self.vectors)) for part in parts]))

@@ -1,7 +1,7 @@
 """A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -70,8 +70,21 @@ class SavedModel:
         write_json(folder / "model.json", card)
 
 
+class Card(NamedTuple):
+    schema: Schema
+    config: RunConfig
+    epoch: int
+
+
 def load_model(run: PathLike) -> SavedModel:
     """Open a finished run's model on the CPU, in evaluation mode, with no download."""
+    card = read_card(run)
+    predictor = create_method(card.config, card.schema, fetch_weights=False).predictor
+    predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
+    return SavedModel(predictor.eval(), *card)
+
+
+def read_card(run: PathLike) -> Card:
     folder = locate(run)
     if not (folder / "model.json").is_file():
         if (folder / "sweep.json").is_file():
@@ -84,6 +97,4 @@ def load_model(run: PathLike) -> SavedModel:
         config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
     except (KeyError, ValueError) as error:
         raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
-    predictor = create_method(config, schema, fetch_weights=False).predictor
-    predictor.load_state_dict(load_tensors(folder / "model.safetensors"))
-    return SavedModel(predictor.eval(), schema, config, card["epoch"])
+    return Card(schema, config, card["epoch"])

@@ -1,6 +1,10 @@
 # One image for Ray's head, its workers and MLflow. Build it from the repository's root.
 # PyTorch's default wheels bring CUDA along. For a much smaller CPU image, set TORCH_INDEX to its index of CPU wheels.
+FROM mambaorg/micromamba:2 AS turbojpeg
+RUN micromamba install --yes --name base --override-channels --channel conda-forge 'libjpeg-turbo>=3'
+
 FROM python:3.11-slim-bookworm
+COPY --from=turbojpeg /opt/conda/lib/libturbojpeg.so.0 /usr/local/lib/
 
 # g++ is for compile=true, and wget for KubeRay's own health checks.
 RUN apt-get update \
@@ -13,7 +17,11 @@ ARG TORCH_INDEX
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
 
 COPY . /opt/cbm/source
-RUN pip install '/opt/cbm/source[server,dicom]' && rm -r /opt/cbm/source
+# --build-arg FFCV=1 adds FFCV.
+ARG FFCV
+RUN pip install '/opt/cbm/source[server,dicom]' \
+    && if [ -n "$FFCV" ]; then /opt/cbm/source/scripts/install-ffcv; fi \
+    && rm -r /opt/cbm/source
 
 # With that file in its home, Ray does not ask metadata addresses which cloud it is on.
 RUN useradd --uid 1000 --create-home cbm && echo '{}' > /home/cbm/ray_bootstrap_config.yaml

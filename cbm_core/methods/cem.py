@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.bottleneck import ConceptState, Correctable, Hidden
+from cbm_core.bottleneck import ConceptState, Correctable, Hidden, where_known
 from cbm_core.concept_methods import LabelAndConcepts, WeightedConfig
 from cbm_core.encoder import Encoder
 from cbm_core.heads import LabelHead
@@ -33,12 +33,11 @@ class Embeddings(Correctable):
         pairs = F.leaky_relu(self.embed(features)).unflatten(1, (self.layout.width, self.score.in_features))
         return ConceptState(self.score(pairs)[..., 0], pairs)
 
-    def label(self, state: ConceptState, corrections: Tensor | None = None) -> Tensor:
+    def head_inputs(self, state: ConceptState, truth: Tensor | None) -> Tensor:
         assert state.embeddings is not None
         present, absent = state.embeddings.chunk(2, dim=2)
-        mixed = torch.lerp(absent, present, self.probabilities(state.logits, corrections)[..., None])
-        output: Tensor = self.head(mixed.flatten(1))
-        return output
+        chances = where_known(truth, self.layout.probabilities(state.logits))
+        return torch.lerp(absent, present, chances[..., None]).flatten(1)
 
 
 class Cem(LabelAndConcepts[CemConfig]):

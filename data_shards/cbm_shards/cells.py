@@ -21,6 +21,7 @@ IDENTIFIER = re.compile(
     r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
     re.IGNORECASE,
 )
+LONGEST_CELL = 32_767  # as in a spreadsheet
 LARGEST = 1e30  # leaves float32 room for a square root of the variance
 
 
@@ -52,6 +53,11 @@ def privileged_kind(column: pd.Series) -> PrivilegedKind:
     if IDENTIFIER.search(words):
         return "categorical"
     return "numeric" if _is_meant_as_numbers(_known_counts(column)) else "categorical"
+
+
+def check_size(column: pd.Series, problems: Problems) -> None:
+    too_long = [text for text in column.cat.categories if len(text) > LONGEST_CELL]
+    report(column, column.isin(too_long), f"{column.name} has over {LONGEST_CELL:,} characters", "", problems)
 
 
 def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:

@@ -12,6 +12,8 @@ from cbm_shards.decoding import Pixels, decode, find_height_offset, upright
 from cbm_shards.resizing import resize
 
 JPEG_QUALITY = 90
+MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
+TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
 
 
 class UnusableImage(Exception):
@@ -37,6 +39,8 @@ def take_in(content: bytes, max_side: int | None = None) -> StoredImage:
         raise UnusableImage("it is a Git LFS pointer; run `git lfs pull`")
     try:
         image = Image.open(io.BytesIO(content))
+        if image.width * image.height > MOST_PIXELS:
+            raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
         height_offset = _height_offset_if_plain(content, image) if is_jpeg else 0
         if is_jpeg or image.format == "PNG":
@@ -49,7 +53,9 @@ def take_in(content: bytes, max_side: int | None = None) -> StoredImage:
             return _encode(_shrunk(upright(pixels, _orientation(image)), max_side), as_jpeg=False)
     except UnidentifiedImageError:
         raise UnusableImage("it is not an image in a known format") from None
-    except (OSError, ValueError, SyntaxError, cv2.error, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise UnusableImage(TOO_LARGE) from None
+    except (OSError, ValueError, SyntaxError, cv2.error) as error:
         raise UnusableImage(str(error).rstrip(".")) from None
     if max_side and max(image.size) > max_side:
         return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)

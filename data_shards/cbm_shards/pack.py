@@ -3,7 +3,6 @@
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +11,20 @@ import pyarrow as pa
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Progress, ignore
-from cbm_core.files import Location, remove_tree, write_json
+from cbm_core.files import Location, remove_tree, write_json, write_text
 from cbm_core.locks import locked
+from cbm_core.spreadsheets import as_csv
 from cbm_shards.draws import permutation
-from cbm_shards.intake import StoredImage, UnusableImage, take_in
+from cbm_shards.image_checks import IMAGES_PER_TASK, BadImages, taken_in
+from cbm_shards.intake import StoredImage
 from cbm_shards.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, Manifest
-from cbm_shards.parallel import run_ahead, usable_cores
 from cbm_shards.problems import listing
 from cbm_shards.shard_writer import FOLDERS, write_split
 from cbm_shards.source import Source
 
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
-IMAGES_PER_TASK = 16
+SKIPPED = "skipped.csv"
 
 
 def pack(
@@ -49,6 +49,8 @@ def pack(
         for split, (names, table) in by_split.items():
             own = (next(images) for _ in names)
             splits[split] = write_split(out, split, names, table, own, math.ceil(len(names) / images_per_shard))
+        if source.skipped:
+            write_text(out / SKIPPED, as_csv([{"image": n, "reason": why} for n, why in source.skipped.items()]))
         manifest = Manifest(bit_depth=16 if intake.has_16_bits else 8, splits=splits, columns=source.schema)
         write_json(out / MANIFEST, manifest.model_dump(mode="json"))
     return manifest
@@ -79,7 +81,8 @@ def claim(out: Location) -> Iterator[None]:
 
 
 def _clear(out: Location) -> None:
-    (out / MANIFEST).unlink(missing_ok=True)
+    for name in (MANIFEST, SKIPPED):
+        (out / name).unlink(missing_ok=True)
     for folder in FOLDERS:
         remove_tree(out / folder)
 
@@ -101,26 +104,14 @@ class _Intake:
 
     def images(self, names: list[str]) -> Generator[StoredImage, None, None]:
         """After an unusable image nothing more is yielded, but the rest are checked, to name them all."""
-        starts = range(0, len(names), IMAGES_PER_TASK)
-        jobs = ((start, [partial(self._take, names[start : start + IMAGES_PER_TASK])]) for start in starts)
-        threads = usable_cores()
         faults: list[str] = []
-        for start, (results,) in run_ahead(jobs, threads, depth=2 * threads):
-            self.emit(Progress("packing", start + len(results), len(names)))
-            for result in results:
-                if isinstance(result, str):
-                    faults.append(result)
-                elif not faults:
-                    self.has_16_bits |= result.bit_depth == 16
-                    yield result
+        for done, (name, result) in enumerate(taken_in(names, self.source.read_image, self.max_side), start=1):
+            if done % IMAGES_PER_TASK == 0 or done == len(names):
+                self.emit(Progress("packing", done, len(names)))
+            if isinstance(result, str):
+                faults.append(f"{name}: {result}")
+            elif not faults:
+                self.has_16_bits |= result.bit_depth == 16
+                yield result
         if faults:
-            raise UserError(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))
-
-    def _take(self, names: list[str]) -> list[StoredImage | str]:
-        results: list[StoredImage | str] = []
-        for name in names:
-            try:
-                results.append(take_in(self.source.read_image(name), self.max_side))
-            except (UnusableImage, OSError) as error:
-                results.append(f"{name}: {error}")
-        return results
+            raise BadImages(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

@@ -28,6 +28,7 @@ class Problems:
             raise UserError(listing(f"Cannot pack {self.origin}", self._found))
 
 
-def listing(heading: str, items: Sequence[str]) -> str:
-    more = [f"and {len(items) - MOST_SHOWN:,} more"] if len(items) > MOST_SHOWN else []
-    return "\n  - ".join([f"{heading}:", *items[:MOST_SHOWN], *more])
+def listing(heading: str, items: Sequence[str], whole: bool = False) -> str:
+    shown = len(items) if whole else MOST_SHOWN
+    more = [f"and {len(items) - shown:,} more"] if len(items) > shown else []
+    return "\n  - ".join([f"{heading}:", *items[:shown], *more])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,7 @@ class Source:
     read_image: Callable[[str], bytes]
     total_bytes: int
     notes: tuple[str, ...] = ()  # what the importer left out or filled in, for the user to read
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the images that were left out, and why
 
 
 def fit_schema(

@@ -1,35 +1,53 @@
 """Reads a table as text, so that nothing is reinterpreted before its column's role is known."""
 
-import codecs
-import csv
-import fnmatch
-import io
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
 
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, some, suggest
+from cbm_shards import table_headers
+from cbm_shards.delimited_text import read_delimited
 from cbm_shards.problems import Problems
+from cbm_shards.text_files import WINDOWS, text_and_encoding
+from cbm_shards.workbooks import read_workbook
 
-DELIMITERS = ",;\t|"
+PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+@dataclass(frozen=True)
+class Reading:
+    wanted: Sequence[str] = ()  # names that the header holds, by which it is found
+    sheet: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
 class TextTable:
     cells: pd.DataFrame  # trimmed text, as categories; the index is the row number that a spreadsheet shows
     headers: list[str]  # by position, as `cells` is: headers may repeat in columns that nobody asks for
+    notes: tuple[str, ...] = ()  # the guesses that the user should know of
 
     def matching(self, pattern: str) -> list[str]:
-        """The header that equals `pattern`, or else all that match it as a glob."""
-        if pattern in self.headers:
-            return [pattern]
-        return [header for header in self.headers if header and fnmatch.fnmatchcase(header, pattern)]
+        return table_headers.matching(self.headers, pattern)
+
+    def spelt_as(self, patterns: Sequence[str]) -> Self:
+        headers, near_misses = table_headers.spelt_as(self.headers, patterns)
+        note = f"These columns are left out, though only case or spaces set them apart: {some(near_misses)}."
+        return replace(self, headers=headers, notes=self.notes + ((note,) if near_misses else ()))
+
+    def with_columns(self, columns: Mapping[str, pd.Series], note: str) -> Self:
+        cells = self.cells.copy(deep=False)
+        for header, column in columns.items():
+            cells[self.headers.index(header)] = column
+        return replace(self, cells=cells, notes=(*self.notes, note))
 
     def fault(self, header: str) -> str | None:
         count = self.headers.count(header)
@@ -46,85 +64,62 @@ class TextTable:
         return self.cells[self.headers.index(header)].rename(header)
 
 
-def read_table(path: Path) -> TextTable:
+def read_table(path: Path, reading: Reading | None = None) -> TextTable:
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    return parse_table(path.read_bytes(), path)
+    return parse_table(path.read_bytes(), path, reading)
 
 
-def parse_table(content: bytes, path: Path) -> TextTable:
-    if content.startswith(b"PK\x03\x04"):
-        raise UserError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
+def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
+    """The format is found from the content."""
+    reading, notes = reading or Reading(), []
+    if content.startswith(OLD_OFFICE):
+        raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
+    if reading.sheet is not None and not content.startswith(ZIP):
+        raise UserError(f"--sheet is for workbooks, and {path} is none.")
     try:
-        if content.startswith(b"PAR1"):
+        if content.startswith(PARQUET):
             table, first_row = pq.read_table(pa.BufferReader(content)), 1
+        elif content.startswith(ZIP):
+            table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
         else:
-            table, first_row = _read_delimited(path, content)
-    except (pa.ArrowException, csv.Error) as error:
-        raise UserError(f"{path} is not a regular table: {error}") from None
+            text, encoding = text_and_encoding(content, path, reading.encoding)
+            if encoding == WINDOWS and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
+                notes.append(f"{path} is read as {WINDOWS}. If {word[0]!r} looks wrong, state --encoding.")
+            is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+            table, first_row = (_read_json(path, text), 1) if is_json else read_delimited(path, text, reading.wanted)
+    except (pa.ArrowException, UnicodeError) as error:
+        raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
     cells = pd.DataFrame({position: _as_text(column) for position, column in enumerate(table.columns)})
     cells.index += first_row
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:
         raise UserError(f"{path} has no rows below its header.")
-    return TextTable(cells, [header.strip() for header in table.column_names])
+    return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes))
 
 
-def decode_text(content: bytes, path: Path) -> str:
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path} is not UTF-8 text, at line {line}. Save it as 'CSV UTF-8'.") from None
-
-
-def _read_delimited(path: Path, content: bytes) -> tuple[pa.Table, int]:
-    text = decode_text(content, path)
-    body = text.lstrip("\r\n")
-    if not body.strip():
-        raise UserError(f"{path} is empty.")
-    header_row = 1 + len(text[: len(text) - len(body)].splitlines())
-
-    top = body[: 2**20]
-    splittings = {mark: next(csv.reader(io.StringIO(top, newline=""), delimiter=mark)) for mark in DELIMITERS}
-    delimiter = max(splittings, key=lambda mark: len(splittings[mark]))
-    ragged: list[str] = []
-
-    def note_ragged(row: pyarrow.csv.InvalidRow) -> str:
-        if row.text.strip(f" {DELIMITERS}"):
-            number = row.number + header_row - 1
-            ragged.append(f"row {number} has {row.actual_columns} cells, and the header {row.expected_columns}")
-        return "skip"
-
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader((body + "\n").encode()),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=2**24),  # threads would lose the row numbers
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note_ragged
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(splittings[delimiter], pa.string())),
-    )
-    if ragged:
-        raise UserError(
-            f"{path} is not a regular table: {'; '.join(ragged[:3])}. The header must be the first row, "
-            f"and a cell that holds {delimiter!r} needs double quotes."
-        )
-    _refuse_swallowed_rows(path, table, delimiter, header_row + 1)
-    return table, header_row + 1
-
-
-def _refuse_swallowed_rows(path: Path, table: pa.Table, delimiter: str, first_row: int) -> None:
-    """A stray opening quote is valid CSV: it makes one cell of all the rows up to the next quote."""
-    for header, column in zip(table.column_names, table.columns, strict=True):
-        has_lines = pc.or_(pc.match_substring(column, "\n"), pc.match_substring(column, "\r"))
-        holds_a_row = pc.and_(has_lines, pc.greater_equal(pc.count_substring(column, delimiter), table.num_columns - 1))
-        if (row := pc.index(holds_a_row, True).as_py()) >= 0:
+def _read_json(path: Path, text: str) -> pa.Table:
+    """An object on each line, or a list of them. Numbers stay as they are written."""
+    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+    is_list = text.lstrip().startswith("[")
+    rows: list[Any] = []
+    for number, line in enumerate([text] if is_list else re.split(r"\r\n?|\n", text)):
+        try:
+            rows += decode(line) if is_list else [decode(line) if line.strip() else {}]
+        except (json.JSONDecodeError, RecursionError) as error:
+            where = f"line {number + getattr(error, 'lineno', 1)}"
             raise UserError(
-                f"{path}, row {first_row + row}: a quote in the column {header!r} runs on into the next rows. "
-                "Close or remove it. If the cell really has several lines, join them or save the table as Parquet."
-            )
+                f"{path}, {where}, is not JSON: {getattr(error, 'msg', 'it is nested too deeply')}."
+            ) from None
+    if odd := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
+        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
+
+    def cell(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return pa.table({key: pa.array([cell(row.get(key)) for row in rows], pa.string()) for key in keys})
 
 
 def _as_text(column: pa.ChunkedArray) -> pd.Series:

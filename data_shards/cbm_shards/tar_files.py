@@ -36,6 +36,8 @@ def members(tar: Span, name: str) -> dict[str, Span]:
                         continue
                     if not member.isreg() or member.issparse() or member.name in found:
                         raise UserError(f"In {name}, {member.name} is a link, or occurs twice.")
+                    if ".." in member.name.split("/"):
+                        raise UserError(f"In {name}, {member.name} points outside the archive's folder.")
                     found[member.name] = Span(tar.path, member.offset_data, member.size)
                 end = archive.offset
         except tarfile.TarError as error:

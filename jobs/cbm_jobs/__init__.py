@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cbm_jobs.delivery import deliver
     from cbm_jobs.demo import run_demo
     from cbm_jobs.evaluation import evaluate
+    from cbm_jobs.exporting import export
     from cbm_jobs.inspection import inspect
     from cbm_jobs.intervention import intervene
     from cbm_jobs.packing import (
@@ -22,9 +23,11 @@ if TYPE_CHECKING:
         pack_table,
         pack_webdataset,
     )
+    from cbm_jobs.prediction import predict
     from cbm_jobs.probing import probe
     from cbm_jobs.relabelling import relabel
     from cbm_jobs.remote.ray_job import render_ray_job
+    from cbm_jobs.reporting import report
     from cbm_jobs.reproduction import reproduce
     from cbm_jobs.submitting import submit
     from cbm_jobs.sweeping import sweep
@@ -36,6 +39,7 @@ __all__ = [
     "compare",
     "deliver",
     "evaluate",
+    "export",
     "inspect",
     "intervene",
     "pack_cifar10h",
@@ -46,9 +50,11 @@ __all__ = [
     "pack_oai",
     "pack_table",
     "pack_webdataset",
+    "predict",
     "probe",
     "relabel",
     "render_ray_job",
+    "report",
     "reproduce",
     "run_demo",
     "serve_ui",
@@ -63,6 +69,7 @@ __getattr__ = lazy_exports(
         "compare": "comparing",
         "deliver": "delivery",
         "evaluate": "evaluation",
+        "export": "exporting",
         "inspect": "inspection",
         "intervene": "intervention",
         "pack_cifar10h": "packing",
@@ -73,9 +80,11 @@ __getattr__ = lazy_exports(
         "pack_oai": "packing",
         "pack_table": "packing",
         "pack_webdataset": "packing",
+        "predict": "prediction",
         "probe": "probing",
         "relabel": "relabelling",
         "render_ray_job": "remote.ray_job",
+        "report": "reporting",
         "reproduce": "reproduction",
         "run_demo": "demo",
         "serve_ui": "ui",

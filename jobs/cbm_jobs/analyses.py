@@ -25,12 +25,12 @@ from cbm_core.files import (
     write_text,
 )
 from cbm_core.ranks import Worker
+from cbm_core.spreadsheets import as_csv
 from cbm_distributed.resources import Resources, run_on_workers
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.shared_storage import after_checking
 from cbm_distributed.tasks import Launch
 from cbm_distributed.tracking import tracked, tracking_uri
-from cbm_jobs.tables import as_csv
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import chosen_samples
 from cbm_shards.manifest import MANIFEST
@@ -74,6 +74,10 @@ def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
         return
     analysis.save(folder)
     emit(Notice(f"The table and the plot are {run}/analyses/{analysis.name}.csv and .png."))
+    deliver_analyses(folder, emit)
+
+
+def deliver_analyses(folder: RunFolder, emit: Emit) -> None:
     if folder.record() is not None:
         with tracked(folder.path, tracking_uri(), emit):
             pass

@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from cbm_core.errors import UserError, some, suggest
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.files import Location, PathLike, atomic, local_copy, locate
-from cbm_core.label_audit import Opinions, judge_classes, judge_values
-from cbm_core.saved_model import load_model
+from cbm_core.label_audit import judge_classes, judge_values
+from cbm_core.saved_model import SavedModel, load_model
 from cbm_core.schema import Label, Schema, schema_for_scoring
+from cbm_core.spreadsheets import inert
 from cbm_distributed.analysis_workers import audit_run
 from cbm_distributed.resources import resolve_resources
+from cbm_distributed.tasks import Launch
 from cbm_jobs import plots
 from cbm_jobs.analyses import Analysis, data_of, launch_for, record
 from cbm_jobs.terminal import terminal
@@ -49,22 +51,20 @@ def audit(
     _check_destination(path)
     dataset, suffix = data_of(run, data)
     dataset.split(split)
-    schema, column = schema_for_scoring(model.schema, dataset.schema, False), _annotators(dataset.schema, annotator)
-    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    label, column = model.schema.label, annotator_column(dataset.schema, annotator)
+    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit:
-        opinions = launch_for(run, dataset, resources)(
-            partial(audit_run, locate(run), dataset.folder, schema, split), emit
-        )
-        rows = _judged(opinions, dataset, split, schema.label, column)
+        rows = judged_rows(locate(run), model, dataset, split, column, launch, emit)
         ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
         with atomic(path) as scratch:
-            ranked.to_csv(scratch, index=False, lineterminator="\n")
+            texts = {name: ranked[name].map(inert, na_action="ignore") for name in ranked.select_dtypes("category")}
+            ranked.assign(**texts).to_csv(scratch, index=False, lineterminator="\n")
         result = {
             "count": len(rows),
-            "disputed": None if schema.label.is_real else int((rows["suggested"] != rows["label"]).sum()),
+            "disputed": None if label.is_real else int((rows["suggested"] != rows["label"]).sum()),
             "suspects": ranked[:MOST_SUSPECTS].astype(object).replace({np.nan: None}).to_dict("records"),
             "annotator_column": column,
-            "annotators": _ranked_annotators(rows, schema.label),
+            "annotators": ranked_annotators(rows, label),
         }
         name = f"audit-{split}{suffix}"
         plot = partial(plots.histogram, rows["score"].to_numpy(), "score", f"{name}: how suspect the labels are")
@@ -72,14 +72,18 @@ def audit(
         record(Analysis(name, result, result["annotators"] or result["suspects"], series, plot), run, emit)
         if column and not annotator:
             emit(Notice(f"The annotators are taken from the column {column}. --annotator names another."))
-        if not schema.label.is_real and rows["agrees"].mean() < rows["label"].value_counts(normalize=True).max() + WEAK:
-            emit(Notice("The model is hardly better than guessing one class, so it is a poor judge.", warning=True))
         if not column and any(feature.categories for feature in dataset.schema.privileged):
             emit(Notice("To rank the annotators too, name their column with --annotator."))
-        if split == "train" and not suffix and rows["agrees"].mean() > MEMORISED:
-            text = "The model agrees with nearly every label that it was trained on, and may have memorised wrong ones."
-            emit(Notice(f"{text} A run with fewer epochs judges them better.", warning=True))
+        warn_of_a_poor_judge(rows, label, split == "train" and not suffix, emit)
     return result
+
+
+def warn_of_a_poor_judge(rows: pd.DataFrame, label: Label, was_trained_on: bool, emit: Emit) -> None:
+    if not label.is_real and rows["agrees"].mean() < rows["label"].value_counts(normalize=True).max() + WEAK:
+        emit(Notice("The model is hardly better than guessing one class, so it is a poor judge.", warning=True))
+    if was_trained_on and rows["agrees"].mean() > MEMORISED:
+        text = "The model agrees with nearly every label that it was trained on, and may have memorised wrong ones."
+        emit(Notice(f"{text} A run with fewer epochs judges them better.", warning=True))
 
 
 def _check_destination(path: Location) -> None:
@@ -92,7 +96,7 @@ def _check_destination(path: Location) -> None:
                 raise UserError(f"{path} exists, and is not an audit as it was written. Choose another --out.")
 
 
-def _annotators(schema: Schema, stated: str | None) -> str | None:
+def annotator_column(schema: Schema, stated: str | None) -> str | None:
     names = [column.name for column in schema.privileged if column.categories]
     if stated is not None and stated not in names:
         hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
@@ -103,8 +107,13 @@ def _annotators(schema: Schema, stated: str | None) -> str | None:
     return likely[0] if likely else None
 
 
-def _judged(opinions: Opinions, dataset: Dataset, split: str, label: Label, column: str | None) -> pd.DataFrame:
-    stored = dataset.rows(split)
+def judged_rows(
+    run: Location, model: SavedModel, dataset: Dataset, split: str, column: str | None, launch: Launch, emit: Emit
+) -> pd.DataFrame:
+    """Every annotation row, the most suspect first."""
+    schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=False)
+    opinions = launch(partial(audit_run, run, dataset.folder, schema, split), emit)
+    stored, label = dataset.rows(split), schema.label
     rows = stored.select(["label", "source_row"]).to_pandas()
     rows["image"] = pd.Categorical.from_codes(opinions["image"], dataset.image_names(split).to_pylist())
     rows["annotator"] = stored[privileged_column(column)].to_pandas() if column else None
@@ -119,7 +128,7 @@ def _judged(opinions: Opinions, dataset: Dataset, split: str, label: Label, colu
     return rows.sort_values(["score", "source_row"], ascending=[False, True])
 
 
-def _ranked_annotators(rows: pd.DataFrame, label: Label) -> list[dict[str, Any]]:
+def ranked_annotators(rows: pd.DataFrame, label: Label) -> list[dict[str, Any]]:
     measures = {"rows": ("score", "size"), "mean_score": ("score", "mean")}
     measures |= {} if label.is_real else {"model_agreement": ("agrees", "mean")}
     table = rows.groupby("annotator", observed=True).agg(**measures).sort_values("mean_score", kind="stable")

@@ -12,12 +12,12 @@ from typer import Option
 
 from cbm_core.errors import CbmError, UserError
 from cbm_distributed.allocator import keep_freed_memory
-from cbm_jobs.commands import analyses, cluster, data, runs, sweeps
+from cbm_jobs.commands import analyses, cluster, data, models, runs, sweeps
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for family in (runs, sweeps, data, analyses, cluster):
+for family in (runs, sweeps, data, models, analyses, cluster):
     app.add_typer(family.app)
 
 

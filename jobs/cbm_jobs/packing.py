@@ -10,6 +10,7 @@ from cbm_core.files import PathLike, listed, local_path, locate
 from cbm_jobs.inspection import inspect
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
+from cbm_shards.image_checks import BadImages
 from cbm_shards.importers.cifar10h import import_cifar10h
 from cbm_shards.importers.cifar10n import import_cifar10n
 from cbm_shards.importers.cifar_files import CifarOptions
@@ -21,7 +22,8 @@ from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.importers.webdataset import import_webdataset
 from cbm_shards.layers import MODEL_PRIVILEGED, write_layer
-from cbm_shards.pack import check_destination, claim, pack
+from cbm_shards.pack import SKIPPED, check_destination, claim, pack
+from cbm_shards.problems import listing
 from cbm_shards.source import Source, concept_column
 
 
@@ -42,6 +44,10 @@ def pack_table(
     val_fraction: float | None = None,
     test_fraction: float | None = None,
     test_only: bool = False,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    skip_bad_images: bool = False,
     seed: int = 0,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -61,8 +67,15 @@ def pack_table(
         test_fraction=test_fraction,
         seed=seed,
         test_only=test_only,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        skip_bad_images=skip_bad_images,
     )
-    return _pack(import_table(local_path(table, follow_links=False), options), out, max_side, seed, quiet)
+    try:
+        return _pack(import_table(local_path(table, follow_links=False), options), out, max_side, seed, quiet)
+    except BadImages as error:
+        raise UserError(f"{error}\nMend them, or leave them out with --skip-bad-images.") from None
 
 
 def pack_cub(
@@ -208,6 +221,11 @@ def _pack(source: Source, out: PathLike, max_side: int | None, seed: int, quiet:
         for text in (*source.notes, *_gaps(source)):
             emit(Notice(text, warning=True))
         pack(source, locate(out), max_side, seed, emit)
+        if source.skipped:
+            heading = (
+                f"{len(source.skipped):,} images are left out, with their rows. {locate(out) / SKIPPED} lists them"
+            )
+            emit(Notice(listing(heading, [f"{name}: {why}" for name, why in source.skipped.items()]), warning=True))
     return inspect(out)
 
 

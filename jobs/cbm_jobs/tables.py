@@ -1,13 +1,13 @@
-"""Tables: for people on standard output, and as CSV or Markdown."""
+"""Tables: for people on standard output, and as Markdown."""
 
-import csv
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from cbm_core.spreadsheets import columns_of
 
 Rows = Sequence[Mapping[str, Any]]
 MOST_ANNOTATORS = 30
@@ -29,7 +29,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_rows(rows: Rows) -> None:
-    if columns := _columns(rows):
+    if columns := columns_of(rows):
         print_table(columns, [list(map(row.get, columns)) for row in rows])
 
 
@@ -47,16 +47,8 @@ def print_audit(out: str, result: Mapping[str, Any]) -> None:
         print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
 
 
-def as_csv(rows: Rows) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _columns(rows), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
-
-
 def as_markdown(rows: Rows) -> str:
-    columns = _columns(rows)
+    columns = columns_of(rows)
     lines = [columns, ["---"] * len(columns), *([_format(row.get(column)) for column in columns] for row in rows)]
     return "".join(f"| {' | '.join(cell.translate(MARKDOWN_ESCAPES) for cell in line)} |\n" for line in lines)
 
@@ -70,17 +62,8 @@ def with_spreads(rows: Rows) -> list[dict[str, Any]]:
             return value
         return f"{value:.3f}" if std is None else f"{value:.3f} ± {std:.3f}"
 
-    columns = [column for column in _columns(rows) if not column.endswith("_std")]
+    columns = [column for column in columns_of(rows) if not column.endswith("_std")]
     return [{column.replace("_", " "): cell(row, column) for column in columns} for row in rows]
-
-
-def _columns(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row))
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run a name that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
 
 
 def _format(value: object) -> str:

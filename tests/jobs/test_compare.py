@@ -11,12 +11,12 @@ from scipy import stats
 import toy
 from cbm_core import UserError
 from cbm_core.events import ignore
+from cbm_core.spreadsheets import as_csv
 from cbm_distributed.resources import Resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.comparisons.groups import find_baseline, find_groups
 from cbm_jobs.comparisons.table import comparison, flat_rows, markdown, readable_rows
 from cbm_jobs.run_attempts import begin_attempt
-from cbm_jobs.tables import as_csv
 from cbm_shards.dataset import Dataset
 
 BASELINE, TRAM = [0.40, 0.50, 0.60], [0.43, 0.52, 0.64]  # the seeds differ by far more than the methods do

@@ -78,7 +78,7 @@ def test_a_guess_can_be_overruled(tmp_path):
         ({"label": ["1.5", "heavy"]}, {"regression": True}, r"not a number: row 3 \('heavy'\)"),
         ({"label": np.arange(30) / 7}, {}, "Add --regression"),
         ({"c": [0, 1, -1]}, {"concepts": ["c"]}, r"row 4 \('-1'\).*--kind"),
-        ({"c": ["1,5", "2,5"]}, {"concepts": ["c"]}, "not a plain number"),
+        ({"c": ["1,500", "2,500"]}, {"concepts": ["c"]}, "--decimal"),
         ({"c": [1, 2, 3, 4, 5, "six"]}, {"concepts": ["c"]}, r"row 7 \('six'\)"),
         ({"colour": [0, 1]}, {"concepts": ["color"]}, "Did you mean 'colour'"),
         ({"c": [0, 1]}, {"privileged": ["label"]}, "already the image, label or split"),

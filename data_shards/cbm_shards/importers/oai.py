@@ -14,7 +14,8 @@ from cbm_shards.importers.table import image_paths
 from cbm_shards.problems import Problems
 from cbm_shards.source import Source, concept_column, fit_schema
 from cbm_shards.splits import draw_splits
-from cbm_shards.table_files import decode_text, read_table
+from cbm_shards.table_files import read_table
+from cbm_shards.text_files import decode_text
 
 GRADE = "XRKL"
 FINDINGS = {

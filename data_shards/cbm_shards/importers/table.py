@@ -3,20 +3,22 @@
 import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import pandas as pd
 
-from cbm_core.errors import UserError, suggest
+from cbm_core.errors import UserError, check_choice, some, suggest
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards import cells
+from cbm_shards.decimal_marks import with_points
+from cbm_shards.image_checks import faults_of
 from cbm_shards.manifest import SPLITS
-from cbm_shards.problems import Problems
+from cbm_shards.problems import Problems, listing
 from cbm_shards.source import Source, concept_column, fit_schema, privileged_column
 from cbm_shards.splits import draw_splits
-from cbm_shards.table_files import TextTable, read_table
+from cbm_shards.table_files import Reading, TextTable, read_table
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
@@ -37,6 +39,10 @@ class TableOptions:
     test_fraction: float | None = None
     seed: int = 0
     test_only: bool = False
+    sheet: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    skip_bad_images: bool = False
 
 
 class ImageFiles(NamedTuple):
@@ -46,10 +52,15 @@ class ImageFiles(NamedTuple):
 
 
 def import_table(path: Path, options: TableOptions) -> Source:
-    table, problems, root = read_table(path), Problems(str(path)), options.root or path.parent
+    table = read_table(path, Reading((options.image, options.label), options.sheet, options.encoding))
+    named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
+    table = table.spelt_as(list(filter(None, named)))
+    problems, root = Problems(str(path)), options.root or path.parent
 
     def find_images() -> ImageFiles:
-        return ImageFiles(*image_paths(table.column(options.image), root, problems), lambda n: (root / n).read_bytes())
+        hint = "--root names another folder, and --skip-bad-images leaves these rows out."
+        found = image_paths(table.column(options.image), root, problems, hint, may_lack=options.skip_bad_images)
+        return ImageFiles(*found, lambda name: (root / name).read_bytes())
 
     return source_from_table(table, options, problems, find_images)
 
@@ -60,7 +71,27 @@ def source_from_table(
     concepts, privileged = _assign_columns(table, options, problems)
     problems.raise_if_any()
 
+    if options.decimal is not None:
+        check_choice("--decimal", options.decimal, (".", ","))
+    kinds_by_name: dict[str, str] = {
+        **concepts,
+        **privileged,
+        **({options.label: "real"} if options.regression else {}),
+    }
+    numeric = {name: table.column(name) for name, kind in kinds_by_name.items() if kind != "categorical"}
+    if changed := with_points(numeric, options.decimal, problems):
+        table = table.with_columns(
+            changed, f"The decimal mark in {some(changed, 3)} is read as {options.decimal or ','!r}."
+        )
+        concepts, privileged = _assign_columns(table, options, problems)  # 1,0 and 0,0 turn out to be binary
+
     images, total_bytes, read_image = find_images()
+    skipped = faults_of([name for name in images.unique() if name], read_image) if options.skip_bad_images else {}
+    if skipped:
+        is_kept = ~images.isin(list(skipped))
+        if not is_kept.any():
+            raise UserError(listing("None of the images can be read", [f"{n}: {why}" for n, why in skipped.items()]))
+        table, images = replace(table, cells=table.cells[is_kept]), images[is_kept]
     columns = {"image": images, "label": _labels(table.column(options.label), options.regression, problems)}
     for kinds, stored_name in ((concepts, concept_column), (privileged, privileged_column)):
         for name, kind in kinds.items():
@@ -81,7 +112,7 @@ def source_from_table(
 
     rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
     schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
-    return Source(rows, schema, read_image, total_bytes)
+    return Source(rows, schema, read_image, total_bytes, table.notes, skipped)
 
 
 def _assign_columns(
@@ -91,6 +122,8 @@ def _assign_columns(
     for flag, header in roles.items():
         if header is not None and (fault := table.fault(header)):
             problems.add(f"{flag}: {fault}")
+        elif header is not None:
+            cells.check_size(table.column(header), problems)
     if options.image == options.label:
         problems.add(f"--image and --label both name {options.image!r}.")
 
@@ -108,6 +141,7 @@ def _assign_columns(
                 elif header in (options.image, options.label, options.split):
                     problems.add(f"{flag}: {header!r} is already the image, label or split column.")
                 else:
+                    cells.check_size(table.column(header), problems)
                     kinds[header] = stated.get(header) or guess(table.column(header))
                     if kinds[header] not in allowed:
                         problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
@@ -123,7 +157,7 @@ def _assign_columns(
 
 
 def image_paths(
-    column: pd.Series, root: Path, problems: Problems, hint: str = "--root names another folder."
+    column: pd.Series, root: Path, problems: Problems, hint: str, may_lack: bool = False
 ) -> tuple[pd.Series, int]:
     """Normalised paths, so that `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image, and their total size."""
     cells.report(column, column == "", f"{column.name} is blank", "", problems)
@@ -132,7 +166,7 @@ def image_paths(
         column, lambda text: text and os.path.normpath(text.replace("\\", "/")).removeprefix(prefix)
     )
     sizes = {name: _file_size(root / name) for name in images.unique() if name}
-    absent = [name for name, size in sizes.items() if size is None]
+    absent = [name for name, size in sizes.items() if size is None and not may_lack]
     remedy = f"Paths are taken from {root}. {hint}"
     cells.report(images, images.isin(absent), "No such image file", remedy, problems)
     return images, sum(filter(None, sizes.values()))
@@ -153,7 +187,7 @@ def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Serie
     if regression:
         return cells.parse_reals(column, cells.number, "a number", "Drop --regression for classes.", problems)
     cells.check_spellings(column, problems)
-    numbers = [cells.number(text) for text in column.unique() if not cells.is_missing(text)]
+    numbers = [cells.number(text.replace(",", ".")) for text in column.unique() if not cells.is_missing(text)]
     if len(numbers) > 1 and None not in numbers:  # among numbers, NaN is no class
         gaps = [text for text in column.cat.categories if text.lower() in ("nan", "#n/a")]
         cells.report(column, column.isin(gaps), f"{column.name} is missing", "Every row needs a label.", problems)
@@ -164,7 +198,13 @@ def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Serie
 
 def _given_splits(column: pd.Series, problems: Problems) -> pd.Series:
     splits = cells.rename_values(column, lambda text: SPLIT_ALIASES.get(text.lower(), text.lower()))
-    cells.report(column, ~splits.isin(SPLITS), f"{column.name} is not train, val or test", "", problems)
+    cells.report(
+        column,
+        ~splits.isin(SPLITS),
+        f"{column.name} is not train, val or test",
+        "Rename them, or remove these rows.",
+        problems,
+    )
     return splits.cat.set_categories(SPLITS)
 
 
@@ -175,7 +215,7 @@ def _check_together(keys: pd.Series, values: pd.Series, fault: str, problems: Pr
         f"{key!r} is in " + " and ".join(f"{value} (row {row})" for row, value in found["value"].items())
         for key, found in divided.groupby("key", observed=True)
     ]
-    problems.add_cases(fault, cases)
+    problems.add_cases(fault, cases, remedy="Put each in one alone.")
 
 
 def _final_splits(given: pd.Series | None, units: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:

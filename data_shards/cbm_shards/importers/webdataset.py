@@ -24,8 +24,9 @@ from cbm_shards import cells
 from cbm_shards.importers.table import ImageFiles, TableOptions, source_from_table
 from cbm_shards.problems import Problems
 from cbm_shards.source import Source, natural_sorted
-from cbm_shards.table_files import TextTable, decode_text
+from cbm_shards.table_files import TextTable
 from cbm_shards.tar_files import Span, members
+from cbm_shards.text_files import decode_text
 
 IMAGE, SPLIT = "__image__", "__split__"
 IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm", "gif")

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 import cbm_jobs
-from cbm_jobs.commands.common import Cpus, Gpus, Json, OtherData, Run, Seed, SplitName, Workers, print_json
+from cbm_jobs.commands.common import Annotator, Cpus, Gpus, Json, OtherData, Run, Seed, SplitName, Workers, print_json
 
 app = typer.Typer()
 
@@ -112,9 +112,7 @@ def audit(
     out: Annotated[str, Option(metavar="FILE.csv", help="Gets every label, the most suspect first.")],
     data: OtherData = None,
     split: SplitName = "train",
-    annotator: Annotated[
-        str | None, Option(metavar="COL", help="The privileged column of annotators, if its name does not say so.")
-    ] = None,
+    annotator: Annotator = None,
     workers: Workers = 1,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,

@@ -12,8 +12,12 @@ Gpus = Annotated[float | None, Option(metavar="N", help="By default 1 if this ma
 Run = Annotated[str, Argument(metavar="RUN", help="A finished run's folder.")]
 OtherData = Annotated[str | None, Option("--data", metavar="DATA", help="By default, the run's own data.")]
 SplitName = Annotated[str, Option(metavar="NAME", help="train, val or test.")]
+Annotator = Annotated[
+    str | None, Option(metavar="COL", help="The privileged column of annotators, if its name does not say so.")
+]
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="For the random draws.")]
 Out = Annotated[str, Option(metavar="DATA", help="A new folder for the data set.")]
+SkipBadImages = Annotated[bool, Option("--skip-bad-images", help="List and leave out images that cannot be read.")]
 MaxSide = Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")]
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import cbm_jobs
 from cbm_core.errors import UserError
 from cbm_jobs.commands import data_sets
-from cbm_jobs.commands.common import Cpus, Gpus, Json, MaxSide, Out, Seed, print_json, show_summary
+from cbm_jobs.commands.common import Cpus, Gpus, Json, MaxSide, Out, Seed, SkipBadImages, print_json, show_summary
 
 app = typer.Typer()
 pack = typer.Typer(no_args_is_help=True, help="Turn images and their annotations into a data set.")
@@ -34,7 +34,7 @@ TestOnly = Annotated[bool, Option("--test-only", help="All rows are a test set, 
 
 @pack.command("table")
 def pack_table(
-    file: Annotated[str, Argument(metavar="FILE", help="CSV, TSV or Parquet, with one row per annotation.")],
+    file: Annotated[str, Argument(metavar="FILE", help="CSV, TSV, xlsx, Parquet or JSON Lines.")],
     out: Out,
     image: Annotated[str, Option(metavar="COL", help="The column of image paths.")],
     label: Annotated[str, Option(metavar="COL", help="The column to predict.")],
@@ -51,6 +51,12 @@ def pack_table(
     val_fraction: ValFraction = None,
     test_fraction: TestFraction = None,
     test_only: TestOnly = False,
+    sheet: Annotated[str | None, Option(metavar="NAME", help="Of a workbook, if several have the columns.")] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Such as cp1250, if not UTF-8, UTF-16 or Windows-1252.")
+    ] = None,
+    decimal: Annotated[str | None, Option(metavar="MARK", help="The decimal mark, `.` or `,`, if in doubt.")] = None,
+    skip_bad_images: SkipBadImages = False,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -71,6 +77,10 @@ def pack_table(
         val_fraction=val_fraction,
         test_fraction=test_fraction,
         test_only=test_only,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        skip_bad_images=skip_bad_images,
         seed=seed,
     )
     show_summary(out, summary, as_json)

@@ -76,8 +76,8 @@ def compare(
 ) -> None:
     """Average runs over seeds, and show how sure each one's gain over a baseline is."""
     check_choice("--format", form, ("table", "markdown", "csv", "json"))
+    from cbm_core.spreadsheets import as_csv
     from cbm_jobs.comparisons.table import flat_rows, markdown
-    from cbm_jobs.tables import as_csv
 
     result = cbm_jobs.compare(runs, baseline, split=split, best=best, out=out)
     if as_json or form == "json":

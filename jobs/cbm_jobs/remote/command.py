@@ -13,7 +13,7 @@ import yaml
 from cbm_core.errors import UserError, suggest
 from cbm_core.files import listed, locate
 
-PATH_METAVARS = re.compile(r"DATA2?|RUN|RUN_OR_SWEEP\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
+PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
 ONLY_HERE = ("submit", "jobs", "k8s", "ui")
 JOB_ENVIRONMENT = {

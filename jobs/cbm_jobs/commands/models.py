@@ -1,0 +1,110 @@
+"""The commands that put a trained model to use."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import cbm_jobs
+from cbm_core.errors import UserError
+from cbm_jobs.commands.common import (
+    Annotator,
+    Cpus,
+    Gpus,
+    Json,
+    OtherData,
+    Run,
+    SkipBadImages,
+    SplitName,
+    Workers,
+    print_json,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def predict(
+    run: Run,
+    images: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched to any depth.")],
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept. Repeatable.")
+    ] = None,
+    explain: Annotated[bool, Option("--explain", help="Each concept's contribution, and which to check next.")] = False,
+    skip_bad_images: SkipBadImages = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a row for each image, for a spreadsheet.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Give the label, its probabilities and the concepts of new images."""
+    from cbm_core import spreadsheets
+    from cbm_core.saved_model import read_card
+    from cbm_jobs.prediction_tables import print_predictions, spreadsheet_row
+
+    if as_csv and as_json:
+        raise UserError("Choose one of --csv and --json.")
+    concepts = read_card(run).schema.concepts
+    corrections = _corrections(assignments or [], {concept.name for concept in concepts})
+    results = cbm_jobs.predict(run, images, corrections, explain=explain, skip_bad_images=skip_bad_images)
+    if as_json:
+        print_json(results)
+    elif as_csv:
+        sys.stdout.write(spreadsheets.as_csv([spreadsheet_row(result) for result in results]))
+    else:
+        print_predictions(results, corrections, {concept.name for concept in concepts if concept.kind == "binary"})
+
+
+def _corrections(assignments: list[str], names: set[str]) -> dict[str, str]:
+    """A concept's name, or its category, may itself hold an equals sign."""
+    corrections: dict[str, str] = {}
+    for text in assignments:
+        splittings = [(text[:at].strip(), text[at + 1 :]) for at, character in enumerate(text) if character == "="]
+        if not splittings:
+            raise UserError(f"--set takes CONCEPT=VALUE, such as '{text}=1', not {text!r}.")
+        name, value = max(splittings, key=lambda pair: (pair[0] in names, len(pair[0])))
+        if corrections.setdefault(name, value) != value:
+            raise UserError(f"--set gives {name} two values.")
+    return corrections
+
+
+@app.command()
+def report(
+    run: Run,
+    out: Annotated[str, Option(metavar="FILE.html", help="One page, which holds its images and needs no server.")],
+    data: OtherData = None,
+    split: SplitName = "test",
+    images: Annotated[int, Option(metavar="N", help="How many images to show.")] = 48,
+    annotator: Annotator = None,
+    workers: Workers = 1,
+    cpus_per_worker: Cpus = None,
+    gpus_per_worker: Gpus = None,
+) -> None:
+    """Write a page in which to explore a model: correct its concepts, or see the labels that it doubts."""
+    cbm_jobs.report(
+        run,
+        out,
+        data=data,
+        split=split,
+        images=images,
+        annotator=annotator,
+        workers=workers,
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
+    )
+    print(f"Open {out} in a browser.")
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[str, Option(metavar="FILE", help="Such as model.onnx. Its description goes in FILE.json.")],
+    kind: Annotated[
+        str | None, Option("--format", metavar="FORMAT", help="onnx or pt2. By default, FILE's ending.")
+    ] = None,
+) -> None:
+    """Write a model that runs without cbm-tram, at any batch size."""
+    description = cbm_jobs.export(run, out, kind)
+    for side in ("inputs", "outputs"):
+        for name, meaning in description[side].items():
+            print(f"{side[:-1]} {name}: {meaning}")
+    print(f"\nThe model is {out}. {out}.json has the names and the resizing rule.")

@@ -1,0 +1,68 @@
+"""Fills in the page's template. Everything that is put into it is escaped."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from cbm_core.interventions import Curve
+
+FOLDER = Path(__file__).parent
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "top5_accuracy": "top-5 accuracy",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "concept_error": "concept error",
+    "concept_auc": "mean concept AUC",
+}
+SHARES = ("accuracy", "top5_accuracy", "concept_error")
+WIDTH, HEIGHT, LEFT, BOTTOM, EDGE = 520, 300, 52, 44, 12
+
+
+def render(metrics: Mapping[str, float], curves: Mapping[str, Curve], **parts: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(FOLDER), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.globals["own_file"] = lambda name: Markup((FOLDER / name).read_text("utf-8"))
+    environment.filters["shown"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    tiles = {text: _format(name, metrics[name]) for name, text in METRIC_NAMES.items() if name in metrics}
+    return environment.get_template("page.html").render(tiles=tiles, chart=_chart(curves) if curves else None, **parts)
+
+
+def _format(metric: str, value: float, digits: int = 1) -> str:
+    return f"{value:.{digits}%}" if metric in SHARES else f"{value:.3g}"
+
+
+def _chart(curves: Mapping[str, Curve]) -> dict[str, Any]:
+    from matplotlib.ticker import MaxNLocator
+
+    first = next(iter(curves.values()))
+    metric, groups = "rmse" if "rmse" in first[0] else "accuracy", len(first) - 1
+    values = [point[metric] for curve in curves.values() for point in curve]
+    low, high = min(values), max(values)
+    if metric == "accuracy":  # at least a tenth, so that noise does not look like a trend
+        low = max(0, min(low, high - 0.1))
+        high = max(high, low + 0.1)
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
+
+    def x(count: float) -> float:
+        return round(LEFT + count / groups * (WIDTH - LEFT - EDGE), 1)
+
+    def y(value: float) -> float:
+        return round(float(EDGE + (ticks[-1] - value) / (ticks[-1] - ticks[0]) * (HEIGHT - BOTTOM - EDGE)), 1)
+
+    counts = [int(count) for count in MaxNLocator(7, integer=True).tick_values(0, groups) if 0 <= count <= groups]
+    return {
+        "metric": METRIC_NAMES[metric],
+        "start": _format(metric, first[0][metric]),
+        "end": _format(metric, first[-1][metric]),
+        "x_ticks": [(x(count), count) for count in counts],
+        "y_ticks": [(y(tick), _format(metric, tick, digits=0)) for tick in ticks],
+        "lines": {
+            name: [(x(p["groups"]), y(p[metric]), f"{p['groups']}: {_format(metric, p[metric])}") for p in curve]
+            for name, curve in curves.items()
+        },
+    }

@@ -1,0 +1,50 @@
+"""Writes a folder such as v1/ in today's formats: PYTHONPATH=tests python tests/formats/generate.py tests/formats/v2
+
+Run it when a format's version rises. Never rewrite an earlier folder: it stands for what users have stored.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import cbm_jobs
+import toy
+from cbm_distributed.worker import train_run
+from local_ranks import Crash, CrashAt
+
+SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
+
+
+def crashing(*arguments):
+    *arguments, worker = arguments
+    return train_run(*arguments, replace(worker, emit=CrashAt("joint", 2)))
+
+
+def main(out):
+    out.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        toy.packed(Path(scratch), toy.rich_rows(9, 3, 3), shard_images=5, **toy.ROLES)
+        train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS)
+        train("finished")
+        with patch("cbm_jobs.training.train_run", crashing), suppress(Crash):
+            train("interrupted")
+        shutil.rmtree("finished/stages")
+        for record in Path().glob("*/run.json"):  # nothing of the machine that wrote it
+            neutral = {"data": "data", "environment": {}, "error": None}
+            record.write_text(json.dumps({**json.loads(record.read_text()), **neutral}, indent=2))
+        for name in ("data", "finished", "interrupted", "source/test"):
+            shutil.copytree(name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock"))
+    os.chdir(out)
+    Path("predictions.json").write_text(json.dumps(cbm_jobs.predict("finished", "images", {"is_red": 1}), indent=2))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())

@@ -1,0 +1,46 @@
+"""What earlier releases stored. Every later one must keep passing these, with the folders as they are."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import cbm_jobs
+import toy
+from cbm_core.config import flatten
+from cbm_shards import Loader
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name, autouse=True)
+def _in_a_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def stored(name):
+    return json.loads(Path(name).read_text())
+
+
+def test_the_data_set_opens_whole():
+    summary = cbm_jobs.inspect("data", verify=True, quiet=True)
+    assert summary["splits"]["train"] == {"images": 9, "rows": 12}
+    assert summary["fingerprint"] == stored("finished/run.json")["settings"]["data.fingerprint"]
+    (batch,) = Loader("data", "train", image_size=8)
+    brightest = [toy.CLASSES[channel] for channel in batch.per_row(batch.image.sum((2, 3)).argmax(1))]
+    assert brightest == [summary["classes"][label] for label in batch.label]
+
+
+def test_the_model_predicts_and_scores_as_it_did():
+    found = cbm_jobs.predict("finished", "images", {"is_red": 1})
+    for result, expected in zip(found, stored("predictions.json"), strict=True):
+        own = {key: result[key] for key in expected}
+        assert flatten(own) == pytest.approx(flatten(expected), abs=1e-3)
+    expected, scores = stored("finished/metrics.json")["test"], cbm_jobs.evaluate("finished", "data", quiet=True)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_the_interrupted_run_resumes_from_its_checkpoint(capsys):
+    cbm_jobs.train("interrupted/config.yaml", "data", "interrupted")
+    assert "Resuming after step 1." in capsys.readouterr().err
+    torch.testing.assert_close(toy.weights(Path("interrupted")), toy.weights(Path("finished")), atol=1e-3, rtol=1e-3)
