@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from cbm_distributed.halving import Halving
 from cbm_distributed.stage_runner import StageRunner, pretrained_checksum
 from cbm_shards.controls import used_columns
 from cbm_shards.dataset import Dataset
+from cbm_shards.features import FeatureStage
 from cbm_shards.feed import chosen_samples, open_loader
 from cbm_shards.ffcv_library import check_ffcv
 from cbm_shards.privileged_checks import check_privileged
@@ -71,9 +73,17 @@ def train_run(
     return metrics
 
 
-def evaluate_run(run: Location, data: Location, schema: Schema, split: str, worker: Worker) -> Evaluation:
+def evaluate_run(
+    run: Location, data: Location, schema: Schema, split: str, worker: Worker, store: Location | None = None
+) -> Evaluation:
+    """With a `store`, the backbone's output is a stage there, which other analyses share."""
     with opened_model(run, worker) as model:
-        loader = open_loader(Dataset(data, schema).samples(split), model.config, worker)
+        dataset = Dataset(data, schema)
+        samples = dataset.samples(split)
+        if store:
+            stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
+            samples = replace(samples, features=stage.features())
+        loader = open_loader(samples, model.config, worker)
         return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split)
 
 

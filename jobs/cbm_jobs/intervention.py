@@ -88,7 +88,7 @@ def intervention_analysis(
     emit: Emit,
     suffix: str = "",
 ) -> Analysis:
-    with _feature_store(run) as store:
+    with feature_store(run) as store:
         job = partial(intervene_run, run.path, dataset.folder, schema, store, options)
         result = {"policy": options.policy, **launch(job, emit)}
     warning = harm(curve := result["curve"], dataset.split(options.split).rows)
@@ -98,7 +98,7 @@ def intervention_analysis(
 
 
 @contextmanager
-def _feature_store(run: RunFolder) -> Iterator[Location]:
+def feature_store(run: RunFolder) -> Iterator[Location]:
     """A finished run may have been moved away from its shared stages, or be read-only."""
     if run.store().is_dir() and is_writable(run.store()):
         yield run.store()

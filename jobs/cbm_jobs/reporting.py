@@ -1,5 +1,6 @@
 """`cbm report`."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from cbm_distributed.tasks import Launch
 from cbm_distributed.worker import evaluate_run
 from cbm_jobs.analyses import data_of, deliver_analyses, launch_for, warn_if_trained_on
 from cbm_jobs.auditing import annotator_column, judged_rows, ranked_annotators, warn_of_a_poor_judge
-from cbm_jobs.intervention import ORDERS, intervention_analysis
+from cbm_jobs.intervention import ORDERS, feature_store, intervention_analysis
 from cbm_jobs.reports.explorer import explorer
 from cbm_jobs.reports.page import render
 from cbm_jobs.reports.pictures import data_url
@@ -65,7 +66,8 @@ def report(
             show(event)
 
         warn_if_trained_on(run, model.config, dataset, split, emit)
-        scores = launch(partial(evaluate_run, folder.path, dataset.folder, schema, split), emit)
+        with feature_store(folder) if isinstance(predictor, Correctable) else nullcontext() as store:
+            scores = launch(partial(evaluate_run, folder.path, dataset.folder, schema, split, store=store), emit)
         parts: dict[str, Any] = {"explorer": None, "curves": {}, "audit": None}
         if isinstance(predictor, Correctable):
             parts["explorer"] = explorer(model, Dataset(dataset.folder, schema), split, images)

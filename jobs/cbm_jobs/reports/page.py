@@ -33,7 +33,7 @@ def render(metrics: Mapping[str, float], curves: Mapping[str, Curve], **parts: A
 
 
 def _format(metric: str, value: float, digits: int = 1) -> str:
-    return f"{value:.{digits}%}" if metric in SHARES else f"{value:.3g}"
+    return f"{value:.{digits}%}" if metric in SHARES else f"{value:#.3g}".rstrip(".")
 
 
 def _chart(curves: Mapping[str, Curve]) -> dict[str, Any]:
