@@ -47,5 +47,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 constraints:
-	(head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | grep ==) > constraints.new
+	(head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | grep == | grep -v ^ffcv=) > constraints.new
 	mv constraints.new constraints.txt

@@ -46,7 +46,7 @@ def packing(folder: Path, images: int) -> Figures:
     schema = fit_schema(frame, "label", {}, {"annotator": "categorical", "confidence": "numeric"})
     Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(jpeg := io.BytesIO(), "JPEG")
     source = Source(frame, schema, lambda name: jpeg.getvalue(), images * len(jpeg.getvalue()))
-    return {"packing, s": seconds(lambda: pack(source, folder))}
+    return {"packing, CPU-seconds": seconds(lambda: pack(source, folder), time.process_time)}
 
 
 def reading(folder: Path) -> Figures:

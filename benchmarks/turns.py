@@ -20,7 +20,8 @@ def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_c
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+    ends = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{ends}"
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:

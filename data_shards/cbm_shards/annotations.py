@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from cbm_core.batch import Batch
-from cbm_core.schema import Schema
+from cbm_core.schema import Concept, Privileged, Schema
 from cbm_shards.draws import Indices, Reals
 from cbm_shards.source import concept_column, privileged_column
 
 UNKNOWN = -1
+ROWS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -28,39 +29,25 @@ class Annotations:
 
     @classmethod
     def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
-        """One column at a time, into the smallest types: ImageNet-PI has 20 million rows."""
+        """A part at a time, into the smallest types: ImageNet-PI has 20 million rows."""
         file = pq.ParquetFile(stored)
-
-        def column(name: str) -> pa.ChunkedArray:
-            return file.read([name]).column(0)
-
-        rows = file.metadata.num_rows
-        first_row = np.searchsorted(column("sample").to_numpy(), np.arange(images + 1, dtype=np.int32))
-        if schema.label.is_real:
-            label: NDArray[Any] = _reals(column("label")).astype(np.float32)
-        else:
-            label = _codes(column("label"), schema.label.classes)
-
+        rows, widest = file.metadata.num_rows, max((feature.width for feature in schema.privileged), default=1)
+        label = np.empty(rows, np.float32 if schema.label.is_real else np.min_scalar_type(-len(schema.label.classes)))
         concepts = np.empty((rows, len(schema.concepts)), np.float32)
-        for position, concept in enumerate(schema.concepts):
-            values = column(concept_column(concept.name))
-            if concept.kind == "categorical":
-                codes = _codes(values, concept.categories)
-                concepts[:, position] = np.where(codes == UNKNOWN, np.nan, codes)
-            else:
-                concepts[:, position] = (_reals(values) - concept.mean) / concept.std
-
-        widest = max((feature.width for feature in schema.privileged), default=1)
         privileged = np.empty((rows, len(schema.privileged)), np.min_scalar_type(-widest))
-        for position, feature in enumerate(schema.privileged):
-            values = column(privileged_column(feature.name))
-            if feature.kind == "categorical":
-                privileged[:, position] = _codes(values, feature.categories)
-            else:
-                reals = _reals(values)
-                privileged[:, position] = np.searchsorted(feature.edges, reals)
-                privileged[np.isnan(reals), position] = UNKNOWN
-        return cls(first_row, label, concepts, privileged)
+        counts, start = np.zeros(images + 1, np.int64), 0
+        names = [concept_column(c.name) for c in schema.concepts] + [
+            privileged_column(f.name) for f in schema.privileged
+        ]
+        for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", "label", *names], use_threads=False):
+            own, start = slice(start, start + len(part)), start + len(part)
+            np.add.at(counts, part["sample"].to_numpy() + 1, 1)
+            label[own] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
+            for position, concept in enumerate(schema.concepts):
+                concepts[own, position] = _concept_codes(part[concept_column(concept.name)], concept)
+            for position, feature in enumerate(schema.privileged):
+                privileged[own, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
+        return cls(np.cumsum(counts), label, concepts, privileged)
 
     def take(self, samples: Indices) -> "Annotations":
         owner, rows = self._rows_of(samples)
@@ -101,15 +88,26 @@ class Annotations:
         return owner, np.arange(len(owner)) + (first - (np.cumsum(counts) - counts))[owner]
 
 
-def _reals(column: pa.ChunkedArray) -> Reals:
-    values: Reals = column.cast(pa.float64()).to_numpy()
+def _concept_codes(column: pa.Array, concept: Concept) -> NDArray[Any]:
+    if concept.kind != "categorical":
+        return (_reals(column) - concept.mean) / concept.std
+    codes = _codes(column, concept.categories)
+    return np.where(codes == UNKNOWN, np.nan, codes)
+
+
+def _privileged_codes(column: pa.Array, feature: Privileged) -> NDArray[Any]:
+    if feature.kind == "categorical":
+        return _codes(column, feature.categories)
+    reals = _reals(column)
+    return np.where(np.isnan(reals), UNKNOWN, np.searchsorted(feature.edges, reals))
+
+
+def _reals(column: pa.Array) -> Reals:
+    values: Reals = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return values
 
 
-def _codes(column: pa.ChunkedArray, names: Sequence[str]) -> NDArray[np.signedinteger[Any]]:
-    known = pa.array(names, pa.string())
-    parts = [
-        pc.index_in(chunk.dictionary.cast(pa.string()), known).take(chunk.indices).fill_null(UNKNOWN).to_numpy()
-        for chunk in column.chunks
-    ]
-    return np.concatenate(parts).astype(np.min_scalar_type(-max(len(names), 1)))
+def _codes(column: pa.DictionaryArray, names: Sequence[str]) -> NDArray[np.int32]:
+    positions = pc.index_in(column.dictionary.cast(pa.string()), pa.array(names, pa.string()))
+    codes: NDArray[np.int32] = positions.take(column.indices).fill_null(UNKNOWN).to_numpy()
+    return codes

@@ -54,7 +54,10 @@ class Dataset:
             index = np.empty(split.images, INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
+            del stored
+            pa.default_memory_pool().release_unused()
             annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
+            pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
             self._samples[name] = Samples(index, annotations, shards, self.manifest.bit_depth)
         return self._samples[name]

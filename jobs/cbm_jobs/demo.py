@@ -83,6 +83,4 @@ def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> N
     print("Each model is tested on images alone, against the true labels.")
     print_table(["method", "side information", "accuracy", "gain", "concept error"], rows)
     command = "cbm" if shutil.which("cbm") else os.path.relpath(Path(sys.executable).with_name("cbm"))
-    reporting = [command, "report", f"{out}/runs/joint", "--out", f"{out}/report.html"]
-    print(f"\nCorrect a model's concepts in a browser:  {shlex.join(reporting)}")
-    print(f"Compare the runs in MLflow:  {shlex.join([command, 'ui', str(out)])}")
+    print(f"\nCompare the runs in MLflow:  {shlex.join([command, 'ui', str(out)])}")
