@@ -19,7 +19,9 @@ def encode_corrections(corrections: Mapping[str, object], concepts: Sequence[Con
     positions = {concept.name: position for position, concept in enumerate(concepts)}
     codes, faults = torch.full((1, len(concepts)), torch.nan), []
     for name, value in corrections.items():
-        if name not in positions:
+        if name not in positions and (meant := f"{name}::{value}") in positions:
+            faults.append(f"{name} is a group of concepts. Did you mean to set {meant!r} to 1?")
+        elif name not in positions:
             faults.append(f"The model has no concept {name!r}. {suggest(name, positions)}")
         elif isinstance(code := _code(concepts[positions[name]], str(value).strip()), str):
             faults.append(f"{name} cannot be {value!r}. {code}")

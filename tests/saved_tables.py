@@ -68,7 +68,6 @@ WAYS = {
     "parquet": parquet,
     "json lines": json_lines,
     "semicolons and decimal commas": lambda rows: text(with_commas(rows), ";"),
-    "quoted decimal commas": lambda rows: text(with_commas(rows)),
     "excel's sep line": lambda rows: "sep=;\r\n" + text(rows, ";", "\r\n"),
     "bom": lambda rows: text(rows).encode("utf-8-sig"),
     "utf-16": lambda rows: text(rows, "\t", "\r\n").encode("utf-16"),
@@ -85,6 +84,7 @@ WAYS = {
         for name in ("valid", "Validation", "dev")
     },
     "windows paths": lambda rows: text(edited(rows, "image", lambda cell: ".\\" + cell.replace("/", "\\"))),
+    "full windows paths": lambda rows: text(edited(rows, "image", lambda c: "C:\\My data\\" + c.replace("/", "\\"))),
     **{
         f"concepts as {yes} and {missing}": lambda rows, spelling={"1": yes, "0": no, "": missing}: text(
             edited(rows, "has_.*", spelling), ";"

@@ -21,6 +21,8 @@ IDENTIFIER = re.compile(
     r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
     re.IGNORECASE,
 )
+SHEET_ERRORS = ("#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
+NESTED = "[…]"  # stands for a JSON list or object
 LONGEST_CELL = 32_767  # as in a spreadsheet
 LARGEST = 1e30  # leaves float32 room for a square root of the variance
 
@@ -48,16 +50,17 @@ def concept_kind(column: pd.Series) -> ConceptKind:
     return "real" if _is_meant_as_numbers(counts) else "categorical"
 
 
-def privileged_kind(column: pd.Series) -> PrivilegedKind:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(column.name))
-    if IDENTIFIER.search(words):
+def privileged_kind(column: pd.Series, spellings: Iterable[str] = ()) -> PrivilegedKind:
+    if any(IDENTIFIER.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)) for name in (str(column.name), *spellings)):
         return "categorical"
     return "numeric" if _is_meant_as_numbers(_known_counts(column)) else "categorical"
 
 
-def check_size(column: pd.Series, problems: Problems) -> None:
+def check_cells(column: pd.Series, problems: Problems) -> None:
     too_long = [text for text in column.cat.categories if len(text) > LONGEST_CELL]
     report(column, column.isin(too_long), f"{column.name} has over {LONGEST_CELL:,} characters", "", problems)
+    report(column, column.isin(SHEET_ERRORS), f"{column.name} has a formula's error", "Mend the formula.", problems)
+    report(column, column == NESTED, f"{column.name} has a list or an object", "Give each value a key.", problems)
 
 
 def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:

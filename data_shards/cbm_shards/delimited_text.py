@@ -26,8 +26,8 @@ class _Header(NamedTuple):
     delimiter: str
 
 
-def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> tuple[pa.Table, int]:
-    """The table, and the number of its first row."""
+def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> tuple[pa.Table, int, str]:
+    """The table, the number of its first row, and its delimiter."""
     if not text.strip():
         raise UserError(f"{path} is empty.")
     header = max((_header(text, mark, wanted) for mark in DELIMITERS), key=lambda h: (h.named, len(h.cells)))
@@ -62,7 +62,7 @@ def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> tuple[pa.Tab
             f"Remove any notes among the rows, and put double quotes around a cell that holds {header.delimiter!r}."
         )
     _refuse_swallowed_rows(path, table, header.delimiter, header.row + 1)
-    return table, header.row + 1
+    return table, header.row + 1, header.delimiter
 
 
 def _header(text: str, delimiter: str, wanted: Sequence[str]) -> _Header:

@@ -8,6 +8,7 @@ from cbm_shards.intake import StoredImage, UnusableImage, take_in
 from cbm_shards.parallel import run_ahead, usable_cores
 
 IMAGES_PER_TASK = 16
+NO_SUCH_FILE = "there is no such file"
 
 
 class BadImages(UserError):
@@ -18,7 +19,7 @@ def image_or_fault(name: str, read: Callable[[str], bytes], max_side: int | None
     try:
         return take_in(read(name), max_side)
     except FileNotFoundError:
-        return "there is no such file"
+        return NO_SUCH_FILE
     except (UnusableImage, OSError, ValueError) as error:
         return str(error)
 

@@ -13,6 +13,9 @@ class Problems:
         self.origin = origin
         self._found: list[str] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
     def add(self, text: str) -> None:
         self._found.append(text)
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_shards import table_headers
+from cbm_shards.cells import NESTED
 from cbm_shards.delimited_text import read_delimited
 from cbm_shards.problems import Problems
 from cbm_shards.text_files import WINDOWS, text_and_encoding
@@ -34,14 +35,23 @@ class TextTable:
     cells: pd.DataFrame  # trimmed text, as categories; the index is the row number that a spreadsheet shows
     headers: list[str]  # by position, as `cells` is: headers may repeat in columns that nobody asks for
     notes: tuple[str, ...] = ()  # the guesses that the user should know of
+    delimiter: str | None = None  # None where the format has numbers of its own
+    as_written: tuple[str, ...] = ()  # the headers, if `spelt_as` may have changed them
 
     def matching(self, pattern: str) -> list[str]:
         return table_headers.matching(self.headers, pattern)
 
+    def matching_loosely(self, pattern: str) -> list[str]:
+        return self.matching(pattern) or table_headers.nearly_matching(self.headers, pattern)
+
+    def spellings(self, header: str) -> list[str]:
+        return [header, (self.as_written or self.headers)[self.headers.index(header)]]
+
     def spelt_as(self, patterns: Sequence[str]) -> Self:
         headers, near_misses = table_headers.spelt_as(self.headers, patterns)
         note = f"These columns are left out, though only case or spaces set them apart: {some(near_misses)}."
-        return replace(self, headers=headers, notes=self.notes + ((note,) if near_misses else ()))
+        notes = (*self.notes, note) if near_misses else self.notes
+        return replace(self, headers=headers, as_written=tuple(self.headers), notes=notes)
 
     def with_columns(self, columns: Mapping[str, pd.Series], note: str) -> Self:
         cells = self.cells.copy(deep=False)
@@ -72,7 +82,7 @@ def read_table(path: Path, reading: Reading | None = None) -> TextTable:
 
 def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
     """The format is found from the content."""
-    reading, notes = reading or Reading(), []
+    reading, notes, delimiter = reading or Reading(), [], None
     if content.startswith(OLD_OFFICE):
         raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
     if reading.sheet is not None and not content.startswith(ZIP):
@@ -86,8 +96,10 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
             text, encoding = text_and_encoding(content, path, reading.encoding)
             if encoding == WINDOWS and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
                 notes.append(f"{path} is read as {WINDOWS}. If {word[0]!r} looks wrong, state --encoding.")
-            is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-            table, first_row = (_read_json(path, text), 1) if is_json else read_delimited(path, text, reading.wanted)
+            if re.match(r'\s*(\[\s*)?\{\s*"', text):
+                table, first_row = _read_json(path, text), 1
+            else:
+                table, first_row, delimiter = read_delimited(path, text, reading.wanted)
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
@@ -96,7 +108,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:
         raise UserError(f"{path} has no rows below its header.")
-    return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes))
+    return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes), delimiter)
 
 
 def _read_json(path: Path, text: str) -> pa.Table:
@@ -116,6 +128,8 @@ def _read_json(path: Path, text: str) -> pa.Table:
         raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
 
     def cell(value: Any) -> str | None:
+        if isinstance(value, list | dict):
+            return NESTED
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     keys = dict.fromkeys(key for row in rows for key in row)

@@ -31,14 +31,18 @@ def matching(headers: Sequence[str], pattern: str) -> list[str]:
     return [header for header in headers if header and fnmatch.fnmatchcase(header, pattern)]
 
 
+def nearly_matching(headers: Sequence[str], pattern: str) -> list[str]:
+    near = set(matching([folded(header) for header in headers], folded(pattern)))
+    return [header for header in headers if folded(header) in near]
+
+
 def spelt_as(headers: Sequence[str], patterns: Sequence[str]) -> tuple[list[str], list[str]]:
     """The headers, respelt to match a pattern that matches none as they are; and those that narrowly miss one."""
     respelt, near_misses = list(headers), []
     for pattern in patterns:
-        exact = matching(respelt, pattern)
-        near = set(matching([folded(header) for header in respelt], folded(pattern)))
+        exact, near = matching(respelt, pattern), nearly_matching(respelt, pattern)
         for position, header in enumerate(respelt):
-            if folded(header) not in near or header in exact or header in patterns:
+            if header not in near or header in exact or header in patterns:
                 continue
             if exact:
                 near_misses.append(header)

@@ -58,6 +58,7 @@ def _read(path: Path, content: bytes, wanted: Sequence[str], stated: str | None)
         for column, text in zip(columns, texts, strict=False):
             column += [""] * empty_rows + [text]
         empty_rows = 0
+    _fill_merged(sheets[name], columns, position + 2)
     if valueless:
         _refuse_uncalculated(path, _sheets(content, values=False)[name], valueless)
     return pa.table([pa.array(column, pa.string()) for column in columns], headers), position + 2
@@ -99,6 +100,19 @@ def _text(cell: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return str(value)
+
+
+def _fill_merged(sheet: Any, columns: Rows, first_row: int) -> None:
+    """Only its corner holds a merged cell's value, and openpyxl's streaming reader does not list such cells."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:
+        ranges = re.findall(rb'mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"', source.read())
+    for left, top, right, bottom in (range_boundaries(cells.decode()) for cells in ranges):
+        if left <= len(columns) and 0 <= top - first_row < len(columns[0]):
+            value, rows = columns[left - 1][top - first_row], slice(top - first_row, bottom - first_row + 1)
+            for column in columns[left - 1 : right]:
+                column[rows] = [value] * len(column[rows])
 
 
 def _may_be_a_formula(cell: Any) -> bool:

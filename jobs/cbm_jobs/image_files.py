@@ -16,21 +16,18 @@ NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".
 UNREADABLE_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
 
 
-def find_images(sources: Sequence[PathLike]) -> tuple[dict[str, Location], list[str]]:
-    """The images by the names that they are shown under, and the other files that the folders hold."""
-    images: dict[str, Location] = {}
-    others = []
+def find_images(sources: Sequence[PathLike]) -> tuple[list[str], list[str]]:
+    """The images, as often as they are named, and the other files that the folders hold."""
+    images: list[str] = []
+    others: list[str] = []
     for source in sources:
         top = locate(source)
         if top.is_file():
-            images[str(source)] = top
+            images.append(str(source))
         elif top.is_dir():
             for inside in natural_sorted(_files_below(top)):
                 name = f"{str(source).rstrip('/')}/{inside}"
-                if _may_be_an_image(top / inside):
-                    images[name] = top / inside
-                else:
-                    others.append(name)
+                (images if _may_be_an_image(top / inside) else others).append(name)
         else:
             raise UserError(f"{source} is neither a file nor a folder.")
     if not images:

@@ -14,7 +14,7 @@ from cbm_core.corrections import by_name, encode_corrections
 from cbm_core.errors import UserError, some
 from cbm_core.events import Emit, Notice, Progress
 from cbm_core.explanations import explain as explain_one
-from cbm_core.files import Location, PathLike, listed
+from cbm_core.files import PathLike, listed, locate
 from cbm_core.ranks import Ranks
 from cbm_core.saved_model import SavedModel, load_model, place
 from cbm_jobs.image_files import find_images
@@ -26,6 +26,7 @@ from cbm_shards.problems import listing
 from cbm_shards.resizing import centre_view
 
 BATCH_SIZE = 16
+FAR_OUT = 5
 Result = dict[str, Any]
 
 
@@ -54,6 +55,10 @@ def predict(
 
     results: list[Result] = []
     with terminal(quiet) as emit, torch.no_grad():
+        for concept, code in zip(model.schema.concepts, codes[0].tolist(), strict=True):
+            if concept.kind == "real" and abs(code) > FAR_OUT:
+                text = f"{concept.name} is set {abs(code):,.0f} standard deviations from its training mean."
+                emit(Notice(f"{text} Is it in the same units?", warning=True))
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
         for names, pixels in _batches(model, files, skip_bad_images, emit):
@@ -62,26 +67,24 @@ def predict(
     return results
 
 
-def _batches(
-    model: SavedModel, files: Mapping[str, Location], skips: bool, emit: Emit
-) -> Iterator[tuple[list[str], Tensor]]:
+def _batches(model: SavedModel, names: list[str], skips: bool, emit: Emit) -> Iterator[tuple[list[str], Tensor]]:
     """Each image passes through what packing and evaluation do to it."""
 
     def view(name: str) -> Pixels | str:
-        image = image_or_fault(name, lambda name: files[name].read_bytes())
+        image = image_or_fault(name, lambda name: locate(name).read_bytes())
         if isinstance(image, str):
             return image
         whole = decode(image.content, image.height_offset, image.orientation)
         pixels = centre_view(whole, model.config.image_size, model.config.crop_fraction)
         return pixels.astype(np.float32) / np.iinfo(pixels.dtype).max
 
-    names, faults, done = list(files), [], 0
+    faults, done = [], 0
     parts = (names[start : start + BATCH_SIZE] for start in range(0, len(names), BATCH_SIZE))
     for part, views in run_ahead(((part, [partial(view, name) for name in part]) for part in parts), usable_cores(), 1):
         faults += [f"{name}: {own}" for name, own in zip(part, views, strict=True) if isinstance(own, str)]
-        good = {name: own for name, own in zip(part, views, strict=True) if not isinstance(own, str)}
+        good = [(name, own) for name, own in zip(part, views, strict=True) if not isinstance(own, str)]
         if good and (skips or not faults):
-            yield list(good), torch.from_numpy(np.stack(list(good.values()))).permute(0, 3, 1, 2)
+            yield [name for name, _ in good], torch.from_numpy(np.stack([own for _, own in good])).permute(0, 3, 1, 2)
         if len(names) > BATCH_SIZE:
             emit(Progress("predicting", done := done + len(part), len(names)))
     if faults:

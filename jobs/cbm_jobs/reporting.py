@@ -76,7 +76,8 @@ def report(
             audited = "train" if "train" in dataset.manifest.splits else split
             rows = judged_rows(folder.path, model, dataset, audited, column, launch, emit)
             warn_of_a_poor_judge(rows, schema.label, audited == "train" and not suffix, emit)
-            reader, suspects = ImageReader(dataset.samples(audited), 1), rows[:images]
+            reader = ImageReader(dataset.samples(audited), 1)
+            suspects = rows[rows["suggested"] != rows["label"]][:images]
             pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["image"].cat.codes]
             parts["audit"] = {
                 "split": audited,

@@ -41,6 +41,7 @@ def packed_with(folder, relabel, **options):
     for row in rows:
         row["label"] = relabel(row["label"])
         row["annotator"] = {0: SCRIPT, 1: "=1+1"}.get(row["annotator"], row["annotator"])
+    rows[1]["label"] = rows[2]["label"]  # one annotator's mistake
     return toy.packed(folder, rows, **toy.ROLES, **options)
 
 
@@ -106,12 +107,15 @@ def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_
     report(tmp_path / "run", tmp_path / "report.html", data=hostile, images=10, quiet=True)
     found = audit(tmp_path / "run", tmp_path / "audit.csv", data=hostile, quiet=True)
     page.goto((tmp_path / "report.html").as_uri())
-    assert page.locator(".suspects .file").all_inner_texts() == [row["image"] for row in found["suspects"]]
+    with (tmp_path / "audit.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    disputed = [row["image"] for row in rows if row["label"] != row["suggested"]]
+    assert disputed
+    assert page.locator(".suspects .file").all_inner_texts() == disputed[:10]
     assert page.eval_on_selector_all(".suspects img", "all => all.every(image => image.naturalWidth >= 18)")
     shown = page.locator(".audit td:first-child").all_inner_texts()
     assert shown == [row["annotator"] for row in reversed(found["annotators"])]
     assert SCRIPT in shown
-    with (tmp_path / "audit.csv").open() as file:
-        assert {row["annotator"] for row in csv.DictReader(file)} == {SCRIPT, "'=1+1", "2", "3"}
+    assert {row["annotator"] for row in rows} == {SCRIPT, "'=1+1", "2", "3"}
     with pytest.raises(UserError, match="is not a report"):
         report(tmp_path / "run", tmp_path / "audit.csv", data=hostile)

@@ -58,3 +58,12 @@ def test_the_reference_has_every_command_and_flag():
             assert flags - set(re.findall(r"--[a-z-]+", row + reference.partition("\n## ")[0])) == set(), name
 
     check(typer.main.get_command(app), "cbm")
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if section else [""]
+            assert section in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], section

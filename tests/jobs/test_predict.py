@@ -106,6 +106,11 @@ def test_images_are_found_by_content_turned_upright_and_skipped_only_when_asked(
     assert "notes.txt" in capsys.readouterr().err
 
 
+def test_a_file_named_twice_has_two_results(run, photos):
+    files = [str(photos / name) for name in ("0.jpg", "1.png", "0.jpg")]
+    assert [result["image"] for result in predict(run, files)] == files
+
+
 def test_the_three_forms_of_output(run, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(photos / "0.jpg", "=1+1.jpg")

@@ -16,6 +16,7 @@ from cbm_core import UserError
 from cbm_core.config_parsing import parse_yaml
 from cbm_jobs import pack_cub, pack_table, pack_webdataset
 from cbm_shards.dataset import Dataset
+from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.intake import UnusableImage, take_in
 
 BAD = {"=gone.png": "no such file", "empty.png": "empty", "cut.jpg": "truncated", "pointer.png": "Git LFS"}
@@ -31,7 +32,7 @@ def test_bad_images_are_all_named_and_left_out_only_when_asked(tmp_path):
     with pytest.raises(UserError, match=r"(?s)3 of 6 images.*cut.jpg.*empty.png.*pointer.png.*--skip-bad-images"):
         pack_table(table, tmp_path / "data", **roles)
     (tmp_path / "=gone.png").unlink()
-    with pytest.raises(UserError, match=r"row 3 \('=gone.png'\).*--skip-bad-images"):
+    with pytest.raises(UserError, match=r"(?s)row 3 \('=gone.png'\).*empty.png.*cut.jpg.*pointer.png"):
         pack_table(table, tmp_path / "data", **roles)
 
     pack_table(table, tmp_path / "data", **roles, skip_bad_images=True)
@@ -40,6 +41,14 @@ def test_bad_images_are_all_named_and_left_out_only_when_asked(tmp_path):
         listed = list(csv.DictReader(file))
     assert [row["image"] for row in listed] == ["'=gone.png", "empty.png", "cut.jpg", "pointer.png"]
     assert all(reason in row["reason"] for reason, row in zip(BAD.values(), listed, strict=True))
+
+
+def test_a_class_that_loses_all_its_images_is_named(tmp_path):
+    rows = [{"image": f"{name}.png", "label": name, "split": "train"} for name in ("a", "b", "c")]
+    table = toy.write_table(tmp_path, rows)
+    (tmp_path / "c.png").unlink()
+    source = import_table(table, TableOptions("image", "label", split="split", skip_bad_images=True))
+    assert source.notes == ("No image is left for these values of label: c.",)
 
 
 def test_an_image_that_claims_too_many_pixels_is_refused_unread():

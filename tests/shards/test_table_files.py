@@ -142,6 +142,9 @@ def test_a_decimal_mark_is_certain_or_asked_for(tmp_path, images, times, decimal
         (workbook(one=[["title"], *ROWS[:2], [], ["2/c.png", "x", "spare"]]), {}, r"row 5 \('spare'\)"),
         (text([["title"], [], *ROWS[:2], ["2/c.png", "x", "spare", *ROWS[1][3:]]]), {}, r"row 5 \('spare'\)"),
         (text([["title"], *ROWS]), {"image": "imgae", "label": "lable"}, "(?s)mean 'image'.*mean 'label'"),
+        (text([ROWS[0], [*ROWS[1][:6], "1,2"]]), SIDE, "two readings: row 2"),
+        (workbook(one=[*ROWS, ["2/e.png", "#REF!", "test"]]), {}, "a formula's error: row 7"),
+        ('{"image": "2/c.png", "label": ["a"], "split": "train"}', {}, "a list or an object: row 1"),
         (b"\xd0\xcf\x11\xe0 old", {}, "Save it as xlsx"),
         (text(ROWS).encode() + b"\xe9", {}, "not UTF-8 text, at line 7"),
         (text(ROWS), {"encoding": "klingon"}, "Unknown --encoding"),
@@ -172,6 +175,31 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
     book.active["A2"].number_format = "000"
     book.save(content := io.BytesIO())
     assert parse_table(content.getvalue(), Path("t")).cells.loc[2].tolist() == ["007", "TRUE", "2", "#N/A"]
+
+
+def test_a_merged_cell_counts_for_all_its_rows():
+    book = openpyxl.Workbook()
+    for row in [["title"], ["image", "label"], ["a", "cat"], ["b"], ["c"], ["d"]]:
+        book.active.append(row)
+    for cells in ("A1:B1", "B3:B5"):
+        book.active.merge_cells(cells)
+    book.save(content := io.BytesIO())
+    table = parse_table(content.getvalue(), Path("t"), Reading(("image", "label")))
+    assert table.column("label").tolist() == ["cat", "cat", "cat", ""]
+
+
+def test_a_decimal_comma_never_changes_a_typed_number(tmp_path, images):
+    rows = [ROWS[0], [*ROWS[1][:6], "1.125"], [*ROWS[2][:6], "2,5"]]
+    source = imported(workbook(one=rows), tmp_path, images, privileged=["reaction_time"], decimal=",")
+    assert source.rows["privileged/reaction_time"].tolist() == [1.125, 2.5]
+    assert "--decimal ," in imported(with_times("1.250", "980"), tmp_path, images, privileged=["t"]).notes[0]
+
+
+def test_a_columns_kind_does_not_depend_on_how_its_name_is_typed(tmp_path, images):
+    content = text([[header.replace("annotator", "DoctorID") for header in ROWS[0]], *ROWS[1:]])
+    options = {"privileged": ["doctorid"], "concepts": ["HAS_*"], "kinds": {"Has Tail": "real"}}
+    schema = imported(content, tmp_path, images, **options).schema
+    assert [column.kind for column in (*schema.privileged, *schema.concepts)] == ["categorical", "binary", "real"]
 
 
 def test_a_workbook_that_would_fill_the_memory_is_not_opened(monkeypatch):

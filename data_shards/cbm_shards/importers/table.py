@@ -1,9 +1,11 @@
 """A table with one row per annotation, and a column of image paths."""
 
 import os
+import re
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -13,7 +15,7 @@ from cbm_core.errors import UserError, check_choice, some, suggest
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards import cells
 from cbm_shards.decimal_marks import with_points
-from cbm_shards.image_checks import faults_of
+from cbm_shards.image_checks import NO_SUCH_FILE, faults_of
 from cbm_shards.manifest import SPLITS
 from cbm_shards.problems import Problems, listing
 from cbm_shards.source import Source, concept_column, fit_schema, privileged_column
@@ -21,6 +23,8 @@ from cbm_shards.splits import draw_splits
 from cbm_shards.table_files import Reading, TextTable, read_table
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+QUICKLY_CHECKED_BYTES = 2**28
+ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
 
 
@@ -73,25 +77,20 @@ def source_from_table(
 
     if options.decimal is not None:
         check_choice("--decimal", options.decimal, (".", ","))
-    kinds_by_name: dict[str, str] = {
-        **concepts,
-        **privileged,
-        **({options.label: "real"} if options.regression else {}),
-    }
-    numeric = {name: table.column(name) for name, kind in kinds_by_name.items() if kind != "categorical"}
-    if changed := with_points(numeric, options.decimal, problems):
-        table = table.with_columns(
-            changed, f"The decimal mark in {some(changed, 3)} is read as {options.decimal or ','!r}."
-        )
+    numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
+    as_read, table = (
+        table,
+        with_points(table, numeric + [options.label] * options.regression, options.decimal, problems),
+    )
+    if table is not as_read:
         concepts, privileged = _assign_columns(table, options, problems)  # 1,0 and 0,0 turn out to be binary
 
     images, total_bytes, read_image = find_images()
-    skipped = faults_of([name for name in images.unique() if name], read_image) if options.skip_bad_images else {}
+    names = [name for name in images.unique() if name]
+    skipped = faults_of(names, read_image) if options.skip_bad_images else {}
     if skipped:
-        is_kept = ~images.isin(list(skipped))
-        if not is_kept.any():
-            raise UserError(listing("None of the images can be read", [f"{n}: {why}" for n, why in skipped.items()]))
-        table, images = replace(table, cells=table.cells[is_kept]), images[is_kept]
+        table = _without(table, images.isin(list(skipped)), skipped, options)
+        images = images[table.cells.index]
     columns = {"image": images, "label": _labels(table.column(options.label), options.regression, problems)}
     for kinds, stored_name in ((concepts, concept_column), (privileged, privileged_column)):
         for name, kind in kinds.items():
@@ -108,11 +107,26 @@ def source_from_table(
         _check_together(images, given, "An image is in two splits", problems)
         if options.group:
             _check_together(units, given, f"A value of {options.group} is in two splits", problems)
+    if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:  # packing would find the rest
+        faults = [f"{name} ({why})" for name, why in faults_of(names, read_image).items() if why != NO_SUCH_FILE]
+        problems.add_cases("Images cannot be read", faults, remedy="Mend them, or add --skip-bad-images.")
     problems.raise_if_any()
 
     rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
     schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
     return Source(rows, schema, read_image, total_bytes, table.notes, skipped)
+
+
+def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
+    kept = replace(table, cells=table.cells[~is_bad])
+    if kept.cells.empty or (
+        not options.regression and kept.column(options.label).nunique() < 2 and not options.test_only
+    ):
+        raise UserError(listing("Too few images can be read", [f"{name}: {why}" for name, why in faults.items()]))
+    for header in filter(None, (None if options.regression else options.label, options.split)):
+        if lost := sorted(set(table.column(header)) - set(kept.column(header))):
+            kept = kept.with_columns({}, f"No image is left for these values of {header}: {some(lost)}.")
+    return kept
 
 
 def _assign_columns(
@@ -123,33 +137,40 @@ def _assign_columns(
         if header is not None and (fault := table.fault(header)):
             problems.add(f"{flag}: {fault}")
         elif header is not None:
-            cells.check_size(table.column(header), problems)
+            cells.check_cells(table.column(header), problems)
     if options.image == options.label:
         problems.add(f"--image and --label both name {options.image!r}.")
 
     stated = {
-        header: kind for pattern, kind in options.kinds.items() for header in table.matching(pattern) or [pattern]
+        header: kind
+        for pattern, kind in options.kinds.items()
+        for header in table.matching_loosely(pattern) or [pattern]
     }
 
     def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
         kinds = {}
         for pattern in patterns:
             # A glob passes over the columns that already have a role, so that '*' means all the others.
-            for header in [h for h in table.matching(pattern) if h not in roles.values()] or [pattern]:
+            for header in [h for h in table.matching_loosely(pattern) if h not in roles.values()] or [pattern]:
                 if fault := table.fault(header):
                     problems.add(f"{flag}: {fault}")
                 elif header in (options.image, options.label, options.split):
                     problems.add(f"{flag}: {header!r} is already the image, label or split column.")
                 else:
-                    cells.check_size(table.column(header), problems)
-                    kinds[header] = stated.get(header) or guess(table.column(header))
+                    cells.check_cells(table.column(header), problems)
+                    kinds[header] = stated.get(header) or guess(header)
                     if kinds[header] not in allowed:
                         problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
         return kinds
 
-    privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), cells.privileged_kind)
+    def privileged_kind(header: str) -> PrivilegedKind:
+        return cells.privileged_kind(table.column(header), table.spellings(header))
+
+    privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), privileged_kind)
     roles.update({header: header for header in privileged})
-    concepts = kinds_of("--concepts", options.concepts, get_args(ConceptKind), cells.concept_kind)
+    concepts = kinds_of(
+        "--concepts", options.concepts, get_args(ConceptKind), lambda h: cells.concept_kind(table.column(h))
+    )
     for header in stated.keys() - concepts.keys() - privileged.keys():
         hint = suggest(header, [*concepts, *privileged]) if concepts or privileged else ""
         problems.add(f"--kind: {header!r} is not among the concepts or privileged columns. {hint}")
@@ -165,11 +186,23 @@ def image_paths(
     images = cells.rename_values(
         column, lambda text: text and os.path.normpath(text.replace("\\", "/")).removeprefix(prefix)
     )
+    if elsewhere := _windows_prefix(images.unique(), root):
+        images = cells.rename_values(images, lambda name: name.removeprefix(elsewhere))
     sizes = {name: _file_size(root / name) for name in images.unique() if name}
     absent = [name for name, size in sizes.items() if size is None and not may_lack]
     remedy = f"Paths are taken from {root}. {hint}"
     cells.report(images, images.isin(absent), "No such image file", remedy, problems)
     return images, sum(filter(None, sizes.values()))
+
+
+def _windows_prefix(names: Iterable[str], root: Path) -> str:
+    """The folder that `root` was on the machine where the table was made, such as C:/Users/ana/."""
+    for name in islice(filter(ON_WINDOWS.match, names), 20):
+        if _file_size(root / name) is None:
+            for end in (slash.end() for slash in re.finditer("/+", name)):
+                if _file_size(root / name[end:]) is not None:
+                    return name[:end]
+    return ""
 
 
 def _file_size(path: Path) -> int | None:
@@ -181,8 +214,10 @@ def _file_size(path: Path) -> int | None:
 
 
 def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Series:
-    # Among classes only a blank is missing: `NA` and `None` are names like any other.
-    missing = [text for text in column.cat.categories if (cells.is_missing(text) if regression else not text)]
+    # Among classes only a blank or a failed look-up is missing: `NA` and `None` are names like any other.
+    missing = [
+        text for text in column.cat.categories if (cells.is_missing(text) if regression else text in ("", "#N/A"))
+    ]
     cells.report(column, column.isin(missing), f"{column.name} is missing", "Every row needs a label.", problems)
     if regression:
         return cells.parse_reals(column, cells.number, "a number", "Drop --regression for classes.", problems)

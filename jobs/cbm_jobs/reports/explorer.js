@@ -116,11 +116,12 @@ function showVerdict(image, actual) {
 
 function showReasons(image, contributions) {
   const ranked = contributions.map((value, j) => [value, j]).sort((a, b) => Math.abs(b[0]) - Math.abs(a[0]));
+  const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
   const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
     const concept = model.concepts[j];
     const text = `${readable(concept.name)} — ${valueText(concept, reading(image, concept, image.corrections[j]))}`;
     const signed = `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
-    return bar(text, signed, value / Math.abs(ranked[0][0] || 1), { name: concept.name, value });
+    return bar(text, signed, value / longest, { name: concept.name, value });
   });
   byId("contributions").replaceChildren(...rows);
 }
