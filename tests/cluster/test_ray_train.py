@@ -68,6 +68,7 @@ def test_the_module_that_probes_for_a_cloud_is_not_loaded(cluster):
     assert not any("UsageStatsHead" in line for line in loading)
 
 
+@pytest.mark.full
 def test_a_workers_error_reaches_the_driver_as_itself(cluster, data, tmp_path):
     with pytest.raises(Diverged, match="diverged by step"):
         cbm_jobs.train("baseline", data, tmp_path, {**SETTINGS, "optimizer.lr": 1e20}, workers=2, **ON_CPUS)

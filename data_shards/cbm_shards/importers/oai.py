@@ -9,8 +9,8 @@ import pandas as pd
 
 from cbm_core.errors import UserError, some
 from cbm_shards import cells
+from cbm_shards.image_paths import image_paths
 from cbm_shards.importers import oai_files
-from cbm_shards.importers.table import image_paths
 from cbm_shards.problems import Problems
 from cbm_shards.source import Source, concept_column, fit_schema
 from cbm_shards.splits import draw_splits

@@ -1,11 +1,7 @@
 """A table with one row per annotation, and a column of image paths."""
 
-import os
-import re
-import stat
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -16,6 +12,7 @@ from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards import cells
 from cbm_shards.decimal_marks import with_points
 from cbm_shards.image_checks import NO_SUCH_FILE, faults_of
+from cbm_shards.image_paths import image_paths
 from cbm_shards.manifest import SPLITS
 from cbm_shards.problems import Problems, listing
 from cbm_shards.source import Source, concept_column, fit_schema, privileged_column
@@ -24,7 +21,6 @@ from cbm_shards.table_files import Reading, TextTable, read_table
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 QUICKLY_CHECKED_BYTES = 2**28
-ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
 
 
@@ -78,11 +74,9 @@ def source_from_table(
     if options.decimal is not None:
         check_choice("--decimal", options.decimal, (".", ","))
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
-    as_read, table = (
-        table,
-        with_points(table, numeric + [options.label] * options.regression, options.decimal, problems),
-    )
-    if table is not as_read:
+    numeric += [options.label] if options.regression else []
+    if (rewritten := with_points(table, numeric, options.decimal, problems)) is not table:
+        table = rewritten
         concepts, privileged = _assign_columns(table, options, problems)  # 1,0 and 0,0 turn out to be binary
 
     images, total_bytes, read_image = find_images()
@@ -109,7 +103,7 @@ def source_from_table(
             _check_together(units, given, f"A value of {options.group} is in two splits", problems)
     if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:  # packing would find the rest
         faults = [f"{name} ({why})" for name, why in faults_of(names, read_image).items() if why != NO_SUCH_FILE]
-        problems.add_cases("Images cannot be read", faults, remedy="Mend them, or add --skip-bad-images.")
+        problems.add_cases("Images cannot be read", faults, remedy="Mend them, or leave them out.")
     problems.raise_if_any()
 
     rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
@@ -119,9 +113,7 @@ def source_from_table(
 
 def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
     kept = replace(table, cells=table.cells[~is_bad])
-    if kept.cells.empty or (
-        not options.regression and kept.column(options.label).nunique() < 2 and not options.test_only
-    ):
+    if kept.column(options.label).nunique() < (1 if options.regression or options.test_only else 2):
         raise UserError(listing("Too few images can be read", [f"{name}: {why}" for name, why in faults.items()]))
     for header in filter(None, (None if options.regression else options.label, options.split)):
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
@@ -175,42 +167,6 @@ def _assign_columns(
         hint = suggest(header, [*concepts, *privileged]) if concepts or privileged else ""
         problems.add(f"--kind: {header!r} is not among the concepts or privileged columns. {hint}")
     return concepts, privileged
-
-
-def image_paths(
-    column: pd.Series, root: Path, problems: Problems, hint: str, may_lack: bool = False
-) -> tuple[pd.Series, int]:
-    """Normalised paths, so that `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image, and their total size."""
-    cells.report(column, column == "", f"{column.name} is blank", "", problems)
-    prefix = os.path.normpath(root) + os.sep
-    images = cells.rename_values(
-        column, lambda text: text and os.path.normpath(text.replace("\\", "/")).removeprefix(prefix)
-    )
-    if elsewhere := _windows_prefix(images.unique(), root):
-        images = cells.rename_values(images, lambda name: name.removeprefix(elsewhere))
-    sizes = {name: _file_size(root / name) for name in images.unique() if name}
-    absent = [name for name, size in sizes.items() if size is None and not may_lack]
-    remedy = f"Paths are taken from {root}. {hint}"
-    cells.report(images, images.isin(absent), "No such image file", remedy, problems)
-    return images, sum(filter(None, sizes.values()))
-
-
-def _windows_prefix(names: Iterable[str], root: Path) -> str:
-    """The folder that `root` was on the machine where the table was made, such as C:/Users/ana/."""
-    for name in islice(filter(ON_WINDOWS.match, names), 20):
-        if _file_size(root / name) is None:
-            for end in (slash.end() for slash in re.finditer("/+", name)):
-                if _file_size(root / name[end:]) is not None:
-                    return name[:end]
-    return ""
-
-
-def _file_size(path: Path) -> int | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
 def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Series:
