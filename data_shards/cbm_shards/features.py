@@ -65,6 +65,8 @@ class FeatureStage:
     @torch.no_grad()
     def compute(self, starts: Sequence[int]) -> None:
         """Write those of these parts that are still needed."""
+        if not starts:  # a small split has fewer parts than there are tasks to share them
+            return
         ranks, task = self.worker.ranks, f"{self.split} features"
         missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].is_file()]
         left = ranks.from_leader(missing)

@@ -11,7 +11,7 @@ from cbm_core import UserError
 from cbm_core.checkpoints import Cursor
 from cbm_core.encoder import Encoder
 from cbm_core.errors import Stopped
-from cbm_core.events import Point, ignore
+from cbm_core.events import Point, Progress, ignore
 from cbm_core.methods import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed import resources, shared_storage
@@ -22,9 +22,9 @@ from cbm_distributed.worker import train_run
 from cbm_shards.dataset import Dataset
 
 
-def build_shared(plan, data, store, parallel):
+def build_shared(plan, data, store, parallel, emit=ignore):
     for task in plan.tasks(Dataset(data), store, parallel):
-        task.work(lambda job, emit: job(Worker(Ranks(), 1)), ignore)
+        task.work(lambda job, emit: job(Worker(Ranks(), 1, emit)), emit)
 
 
 def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_own_along():
@@ -73,6 +73,14 @@ def test_each_image_passes_through_a_frozen_backbone_once(data, tmp_path, monkey
     assert sum(passed) == 49 + 11 + 13
     toy.train_here(runs["joint"], data, tmp_path / "alone")
     torch.testing.assert_close(toy.weights(tmp_path / "joint"), toy.weights(tmp_path / "alone"), atol=0, rtol=0)
+
+
+def test_a_task_with_no_part_of_a_small_split_reports_no_progress_on_it(data, tmp_path):
+    runs = {name: toy.config(name, {"backbone.frozen": True, "augment": "none"}) for name in ("joint", "sequential")}
+    events = []
+    build_shared(StagePlan(runs), data, tmp_path, 2, events.append)
+    totals = {(event.task, event.total) for event in events if isinstance(event, Progress) and "features" in event.task}
+    assert totals == {("train features", 49), ("val features", 11), ("test features", 13)}
 
 
 @pytest.mark.parametrize("reduction", [2, 3])
