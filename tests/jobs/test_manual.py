@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,8 @@ def blocks(page):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("page", ["README.md", "docs/data.md"])
-def test_the_commands_run(tmp_path, page):
+@pytest.mark.parametrize("pages", [["README.md", "docs/using.md"], ["docs/data.md"]], ids="+".join)
+def test_the_commands_run(tmp_path, pages):
     rows = [
         {
             "image": f"photos/{n:04d}.jpg",
@@ -37,7 +38,7 @@ def test_the_commands_run(tmp_path, page):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     del environment["MLFLOW_TRACKING_URI"]
     commands = []
-    for language, block in blocks(page):
+    for language, block in chain.from_iterable(map(blocks, pages)):
         lines = [["sh", "-c", line] for line in block.splitlines() if not line.startswith(NOT_HERE)]
         commands += lines if language == "sh" else [[sys.executable, "-c", block]]
     assert len(commands) >= 4
