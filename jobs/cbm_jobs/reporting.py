@@ -58,11 +58,13 @@ def report(
     launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
 
     with terminal(quiet) as show:
-        warnings: list[str] = []
+        notices: list[Notice] = []
 
         def emit(event: Event) -> None:
-            if isinstance(event, Notice) and event.warning:
-                warnings.append(event.text)  # the page's readers have not seen the terminal
+            if isinstance(event, Notice):
+                if event in notices:  # the page's parts share stages
+                    return
+                notices.append(event)
             show(event)
 
         warn_if_trained_on(run, model.config, dataset, split, emit)
@@ -95,7 +97,7 @@ def report(
             data=dataset.folder.name,
             split=split,
             count=count,
-            warnings=list(dict.fromkeys(warnings)),
+            warnings=[notice.text for notice in notices if notice.warning],  # its readers have not seen the terminal
             quality=sorted(scores.per_concept.items(), key=lambda own: (own[1].get("auc", 2), -own[1].get("rmse", 0))),
             **parts,
         )
