@@ -55,9 +55,9 @@ def drain(batches: Iterable[object]) -> Epoch:
     return lambda: sum(1 for _ in batches)
 
 
-def ours(samples: Samples, threads: int = 1, renderer: Renderer | None = None) -> Epoch:
+def ours(samples: Samples, threads: int = 1, renderer: Renderer | None = None, antialias: bool = False) -> Epoch:
     options = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip", "threads": threads}
-    return drain(WorkersLoader(samples, renderer, for_gpu=False, **options))
+    return drain(WorkersLoader(samples, renderer, for_gpu=False, antialias=antialias, **options))
 
 
 def decoding_alone(samples: Samples) -> Epoch:
@@ -85,6 +85,7 @@ def compare(dataset: Dataset, repeats: int) -> None:
         "decoding the crop alone (the limit)": decoding_alone(samples),
         "ours": ours(samples),
         "ours without libjpeg-turbo 3": patch.object(crop_decoding, "turbojpeg", lambda: None)(ours(samples)),
+        "ours with `antialias=true`": ours(samples, antialias=True),
         "`loader=ffcv`": ours(samples, renderer=FfcvReader(beton, samples, 1)),
         "FFCV's own loader": drain(stock_ffcv(beton.path, SIZE, BATCH_SIZE)),
         "stock WebDataset": drain(stock_webdataset(shards, SIZE, BATCH_SIZE)),

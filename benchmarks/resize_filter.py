@@ -1,10 +1,9 @@
 """Does resizing training crops without antialiasing cost accuracy? The same runs with each filter, seed by seed.
 
-The default loader resizes bilinearly, and `loader=ffcv` averages areas. Order, crops and evaluation are the same.
+The default is bilinear, and `antialias=true` averages areas. Order, crops and evaluation are the same.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -25,12 +24,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     keep_freed_memory()
-    accuracies: dict[str, list[float]] = {"webdataset": [], "ffcv": []}
+    accuracies: dict[bool, list[float]] = {False: [], True: []}
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["CBM_CACHE_DIR"], run = folder, Path(folder)
+        run = Path(folder)
         for seed in range(arguments.seeds):
-            for loader, own in accuracies.items():
-                config = build_config(SETTINGS, parse_overrides(arguments.settings), {"seed": seed, "loader": loader})
+            for antialias, own in accuracies.items():
+                varied = {"seed": seed, "antialias": antialias}
+                config = build_config(SETTINGS, parse_overrides(arguments.settings), varied)
                 metrics = train_run(config, arguments.data, run, run / "stages", Worker(Ranks(), usable_cores()))
                 own.append(100 * metrics["test"]["accuracy"])
     bilinear, area = accuracies.values()

@@ -120,6 +120,7 @@ class RunConfig(Record):
     image_size: int = Field(default=224, ge=8, le=4096)
     augment: Augment = "crop-flip"
     crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
+    antialias: bool = False
     loader: Literal["webdataset", "ffcv"] = "webdataset"
     precision: Precision = "auto"
     deterministic: bool = False

@@ -37,6 +37,7 @@ def open_loader(
         shuffle=training,
         drop_last=training and config.drop_last,
         crop_fraction=config.crop_fraction,
+        antialias=config.antialias,
         streams=config.streams,
         rank=ranks.rank,
         world_size=ranks.size,

@@ -21,8 +21,8 @@ class Renderer(Protocol):
 
 
 class ImageReader:
-    def __init__(self, samples: Samples, crop_fraction: float) -> None:
-        self.samples, self.crop_fraction = samples, crop_fraction
+    def __init__(self, samples: Samples, crop_fraction: float, antialias: bool = False) -> None:
+        self.samples, self.crop_fraction, self.antialias = samples, crop_fraction, antialias
         self.dtype = np.dtype(np.uint16 if samples.bit_depth == 16 else np.uint8)
 
     def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
@@ -30,7 +30,11 @@ class ImageReader:
             if crops is None:
                 out[position] = self._as_depth(centre_view(self._read(sample), out.shape[1], self.crop_fraction))
             else:
-                _scale(self._as_depth(self._read(sample, crops[position].tolist())), out[position])
+                self.scale(self._as_depth(self._read(sample, crops[position].tolist())), out[position])
+
+    def scale(self, crop: Pixels, out: Pixels) -> None:
+        averages = self.antialias and min(crop.shape[:2]) >= len(out)  # enlarging by areas would give blocks
+        cv2.resize(crop, out.shape[:2], dst=out, interpolation=cv2.INTER_AREA if averages else cv2.INTER_LINEAR)
 
     def whole(self, sample: int) -> Pixels:
         return self._as_depth(self._read(sample))
@@ -67,7 +71,7 @@ class KeptImages:
                 whole = self._reader.whole(sample)
                 self._pixels[sample, : whole.shape[0], : whole.shape[1]] = whole
             for sample, crop, target in zip(samples.tolist(), crops.tolist(), out, strict=True):
-                _scale(_cut(self._pixels[sample], crop), target)
+                self._reader.scale(_cut(self._pixels[sample], crop), target)
         self._is_kept[new] = True
 
 
@@ -81,7 +85,3 @@ def keeping_small_images(reader: ImageReader, image_size: int, is_cropped: bool)
 def _cut(pixels: Pixels, crop: Crop) -> Pixels:
     left, top, width, height = crop
     return pixels[top : top + height, left : left + width]
-
-
-def _scale(pixels: Pixels, out: Pixels) -> None:
-    cv2.resize(pixels, out.shape[:2], dst=out, interpolation=cv2.INTER_LINEAR)

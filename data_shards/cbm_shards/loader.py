@@ -49,6 +49,7 @@ class Loader:
         shuffle: bool | None = None,
         drop_last: bool = False,
         crop_fraction: float | None = None,
+        antialias: bool = False,
         streams: int = 64,
         rank: int = 0,
         world_size: int = 1,
@@ -68,7 +69,8 @@ class Loader:
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
         self._shard_sizes = np.bincount(self._samples.index["shard"]).tolist()
-        self._renderer = keeping_small_images(ImageReader(self._samples, crop_fraction), image_size, "crop" in augment)
+        reader = ImageReader(self._samples, crop_fraction, antialias)
+        self._renderer = keeping_small_images(reader, image_size, "crop" in augment)
         self._reads_shards, self._jitters = self._samples.features is None, True
         self._dtype = torch.uint16 if self._samples.bit_depth == 16 else torch.uint8
         self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)

@@ -10,10 +10,12 @@ from torchvision.transforms.functional import adjust_saturation, affine
 
 import toy
 from cbm_core import UserError
+from cbm_core.ranks import Ranks, Worker
 from cbm_shards import Loader, image_reader
 from cbm_shards.augment import random_crops
 from cbm_shards.dataset import Dataset
 from cbm_shards.draws import uniform
+from cbm_shards.feed import open_loader
 from cbm_shards.loader import WorkersLoader
 
 
@@ -88,6 +90,27 @@ def test_crops_and_flips_show_the_planned_part_of_the_upright_image(tmp_path):
             flips.append(image[0, 0, 0] > image[0, -1, 0])
             np.testing.assert_allclose(image[:, ::-1] if flips[-1] else image, expected, atol=6)
     assert 10 < sum(flips) < 30
+
+
+@pytest.mark.parametrize("side", [60, 200])  # kept in memory, and not
+def test_antialiasing_gives_each_pixel_the_mean_of_its_area(tmp_path, side):
+    (tmp_path / "source").mkdir()
+    noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    rows = [{"image": name, "label": name, "split": "train"} for name in ("a.png", "b.png")]
+    for row in rows:
+        Image.fromarray(noise).save(tmp_path / "source" / row["image"])
+    samples = Dataset(toy.packed(tmp_path, rows, split="split")).samples("train")
+    ((left, top, width, height),) = random_crops(0, 0, np.arange(1), np.full(1, side), np.full(1, side))
+    enlarged = noise[top : top + height, left : left + width].repeat(8, 0).repeat(8, 1)
+    means = enlarged.reshape(8, height, 8, width, 3).mean((1, 3))
+
+    def error(antialias):
+        config = toy.config(settings={"augment": "crop-flip", "image_size": 8, "seed": 0, "antialias": antialias})
+        image = by_sample(open_loader(samples, config, Worker(Ranks(), 1), training=True))[0].permute(1, 2, 0).numpy()
+        return min(np.abs(view - means).max() for view in (image, image[:, ::-1]))
+
+    assert error(antialias=True) < 0.51
+    assert error(antialias=False) > 20
 
 
 @pytest.mark.parametrize("augment", ["none", "crop-flip"])
