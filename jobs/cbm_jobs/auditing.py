@@ -13,7 +13,7 @@ from cbm_core.files import Location, PathLike, atomic, local_copy, locate
 from cbm_core.label_audit import judge_classes, judge_values
 from cbm_core.saved_model import SavedModel, load_model
 from cbm_core.schema import Label, Schema, schema_for_scoring
-from cbm_core.spreadsheets import inert
+from cbm_core.spreadsheets import RowsEndingInLineFeeds, inert
 from cbm_distributed.analysis_workers import audit_run
 from cbm_distributed.resources import resolve_resources
 from cbm_distributed.tasks import Launch
@@ -56,9 +56,9 @@ def audit(
     with terminal(quiet) as emit:
         rows = judged_rows(locate(run), model, dataset, split, column, launch, emit)
         ranked = rows[[*COLUMNS, *(["annotator"] if column else [])]]
-        with atomic(path) as scratch:
+        with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
             texts = {name: ranked[name].map(inert, na_action="ignore") for name in ranked.select_dtypes("category")}
-            ranked.assign(**texts).to_csv(scratch, index=False, lineterminator="\n")
+            ranked.assign(**texts).to_csv(RowsEndingInLineFeeds(file), index=False, lineterminator="\r\n")
         result = {
             "count": len(rows),
             "disputed": None if label.is_real else int((rows["suggested"] != rows["label"]).sum()),

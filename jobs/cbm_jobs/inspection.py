@@ -10,6 +10,7 @@ from cbm_core.errors import some
 from cbm_core.events import Notice
 from cbm_core.files import PathLike
 from cbm_core.schema import Concept, Schema
+from cbm_core.spreadsheets import RowsEndingInLineFeeds
 from cbm_jobs.tables import print_table
 from cbm_jobs.terminal import terminal
 from cbm_shards.dataset import Dataset
@@ -58,7 +59,7 @@ def write_rows(data: PathLike, out: TextIO) -> None:
         .sort_by("source_row")
         .select(["image", "label", "split", *headers])
     )
-    writer = csv.writer(out, lineterminator="\n")
+    writer = csv.writer(RowsEndingInLineFeeds(out))
     writer.writerow(["image", "label", "split", *headers.values()])
     for chunk in table.to_batches(10_000):
         writer.writerows(zip(*(column.to_pylist() for column in chunk.columns), strict=True))
