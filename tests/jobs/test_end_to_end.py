@@ -48,6 +48,7 @@ def test_joint_on_frozen_features_of_the_birds(birds, store, tmp_path):
     assert test["concept_error"] <= 0.17
 
 
+@pytest.mark.long
 def test_privileged_information_on_simulated_annotators(real_data, tmp_path):
     table, data = real_data / "cifar10/simulated-annotators.csv", tmp_path / "data"
     roles = ["--image", "image", "--label", "label", "--split", "split", "--privileged", "annotator"]
