@@ -1,6 +1,5 @@
 """A relabelling's work: cut into parts, committed one by one, and put together at the end."""
 
-import io
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import pyarrow.parquet as pq
 
 from cbm_core.files import Location, atomic
 from cbm_shards.annotator_models import ModelCard
+from cbm_shards.arrow_buffers import arrow_reader
 from cbm_shards.dataset import Dataset
 from cbm_shards.labeller import Task
 from cbm_shards.relabel_draws import RANDOM_LABELLER, Draws, keys_of
@@ -84,8 +84,8 @@ class Parts:
             assert np.array_equal(samples, expected[name]), f"{name} has not labelled each of its images once"
         return rows
 
-    def _open(self, part: range) -> io.BytesIO:
-        return io.BytesIO(self._path(part).read_bytes())
+    def _open(self, part: range) -> pa.BufferReader:
+        return arrow_reader(self._path(part).read_bytes())
 
     def _path(self, part: range) -> Location:
         return self.folder / f"{part.start:09d}-{part.stop:09d}.parquet"

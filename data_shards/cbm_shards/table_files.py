@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_shards import table_headers
+from cbm_shards.arrow_buffers import arrow_reader
 from cbm_shards.cells import NESTED
 from cbm_shards.delimited_text import read_delimited
 from cbm_shards.problems import Problems
@@ -89,7 +90,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
         raise UserError(f"--sheet is for workbooks, and {path} is none.")
     try:
         if content.startswith(PARQUET):
-            table, first_row = pq.read_table(pa.BufferReader(content)), 1
+            table, first_row = pq.read_table(arrow_reader(content)), 1
         elif content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
         else:
