@@ -13,7 +13,7 @@ from cbm_core.events import Emit, Progress, ignore
 from cbm_core.files import Location, PathLike, file_checksum, locate
 from cbm_core.schema import Schema
 from cbm_shards.annotations import Annotations
-from cbm_shards.arrow_buffers import arrow_reader
+from cbm_shards.arrow_buffers import read_buffer
 from cbm_shards.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
@@ -93,10 +93,10 @@ class Dataset:
     def _checked(self, file: StoredFile) -> pa.BufferReader:
         if fault := self._fault(file, checksums=False):
             raise UserError(fault)
-        content = self.location(file).read_bytes()
+        content = read_buffer(self.location(file))
         if hashlib.sha256(content).hexdigest() != file.sha256:
             raise UserError(f"{self.location(file)} {WRONG_CHECKSUM}")
-        return arrow_reader(content)
+        return pa.BufferReader(content)
 
     def _fault(self, file: StoredFile, checksums: bool) -> str | None:
         path = self.location(file)
