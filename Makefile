@@ -4,7 +4,7 @@ CONDA ?= micromamba
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 
-.PHONY: demo test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
+.PHONY: demo gpu-check gpu-packages test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cbm demo
@@ -22,6 +22,19 @@ test-long: $(INSTALLED)
 
 test-integration: $(INSTALLED)
 	$(BIN)/pytest -m integration
+
+# With the environment's own Python if there is no $(VENV), as on a GPU machine that has PyTorch and no network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(if $(IMAGES),--images $(IMAGES)) $(if $(OUT),--out $(OUT)/gpu-check.md)
+
+# What such a machine usually lacks, to be copied there with the checkout.
+GPU_PYTHON_VERSION ?= 3.12
+gpu-packages: $(INSTALLED)
+	rm -rf .gpu-packages
+	$(BIN)/pip install --quiet --constraint constraints.txt --target .gpu-packages --no-deps --no-compile \
+		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand et-xmlfile openpyxl \
+		pydantic pydantic-core pydicom simplejpeg typing-extensions typing-inspection webdataset
+	$(if $(wildcard $(VENV)/lib/libturbojpeg.so.0),cp $(VENV)/lib/libturbojpeg.so.0 .gpu-packages/)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,29 +1,28 @@
 """Our loader beside stock WebDataset, FFCV, and the limit that decoding sets, all on the same JPEG bytes.
 
-Each reads, decodes, takes a random resized crop to 224 px, flips, and gives labelled batches on one thread.
+Each reads, decodes, takes a random resized crop to 224 px, flips, and gives labelled batches with one decoder.
 """
 
 import argparse
 import csv
-import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from peers import stock_ffcv, stock_webdataset
-from turns import ratio, seconds, take_turns
+from turns import cpu_time, ratio, seconds, take_turns
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_shards import crop_decoding
 from cbm_shards.augment import random_crops
 from cbm_shards.dataset import Dataset
@@ -31,11 +30,12 @@ from cbm_shards.decoding import decode
 from cbm_shards.ffcv_reader import FfcvReader, written_beton
 from cbm_shards.image_reader import Renderer
 from cbm_shards.importers.table import TableOptions, import_table
-from cbm_shards.loader import WorkersLoader
+from cbm_shards.loader import Loader, WorkersLoader
 from cbm_shards.pack import pack
 from cbm_shards.samples import Samples
 
 SIZE, BATCH_SIZE = 224, 64
+OPTIONS = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip"}
 COPIES = 3  # of each image, so that an epoch's start counts for little
 Epoch = Callable[[], object]
 
@@ -51,13 +51,17 @@ def packed(table: Path, label: str, folder: Path, max_side: int | None) -> Datas
     return Dataset(folder / "data")
 
 
-def drain(batches: Iterable[object]) -> Epoch:
-    return lambda: sum(1 for _ in batches)
+def drain(batches: Iterable[object], epochs: int = 1) -> Epoch:
+    return lambda: sum(1 for _ in range(epochs) for _ in batches)
 
 
-def ours(samples: Samples, threads: int = 1, renderer: Renderer | None = None, antialias: bool = False) -> Epoch:
-    options = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip", "threads": threads}
-    return drain(WorkersLoader(samples, renderer, for_gpu=False, antialias=antialias, **options))
+def ours(samples: Samples, **options: Any) -> Epoch:
+    return drain(Loader(samples, **OPTIONS, threads=1, **options))
+
+
+def on_a_thread(samples: Samples, renderer: Renderer | None = None) -> Epoch:
+    """In this process, where libjpeg-turbo 3 can be hidden."""
+    return drain(WorkersLoader(samples, torch.device("cpu"), renderer, **OPTIONS, threads=1))
 
 
 def decoding_alone(samples: Samples) -> Epoch:
@@ -68,14 +72,10 @@ def decoding_alone(samples: Samples) -> Epoch:
     def epoch() -> None:
         crops = random_crops(0, next(epochs), everything, *samples.upright_sizes(everything)).tolist()
         for (content, offset), crop in zip(images, crops, strict=True):
-            crop_decoding.decode_crop(content, offset, crop) if offset else decode(content, 0, 1)
+            reduction = crop_decoding.reduction_for(crop, SIZE)
+            crop_decoding.decode_crop(content, offset, crop, reduction) if offset else decode(content, 0, 1)
 
     return epoch
-
-
-def one_epoch(samples: Samples) -> float:
-    keep_freed_memory()
-    return seconds(ours(samples))
 
 
 def compare(dataset: Dataset, repeats: int) -> None:
@@ -84,14 +84,14 @@ def compare(dataset: Dataset, repeats: int) -> None:
     epochs = {
         "decoding the crop alone (the limit)": decoding_alone(samples),
         "ours": ours(samples),
-        "ours without libjpeg-turbo 3": patch.object(crop_decoding, "turbojpeg", lambda: None)(ours(samples)),
+        "ours without libjpeg-turbo 3": patch.object(crop_decoding, "turbojpeg", lambda: None)(on_a_thread(samples)),
+        "ours with `antialias=false`": ours(samples, antialias=False),
         "ours with `antialias=true`": ours(samples, antialias=True),
-        "`loader=ffcv`": ours(samples, renderer=FfcvReader(beton, samples, 1)),
+        "`loader=ffcv`": on_a_thread(samples, FfcvReader(beton, samples, 1)),
         "FFCV's own loader": drain(stock_ffcv(beton.path, SIZE, BATCH_SIZE)),
         "stock WebDataset": drain(stock_webdataset(shards, SIZE, BATCH_SIZE)),
-        "the same, with floats": drain(stock_webdataset(shards, SIZE, BATCH_SIZE, floats=True)),
     }
-    times = take_turns({name: partial(seconds, epoch, time.process_time) for name, epoch in epochs.items()}, repeats)
+    times = take_turns({name: partial(seconds, epoch, cpu_time) for name, epoch in epochs.items()}, repeats)
     print(
         "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|" + " --- |" * 5
     )
@@ -99,12 +99,7 @@ def compare(dataset: Dataset, repeats: int) -> None:
         peers = ("stock WebDataset", "FFCV's own loader", "`loader=ffcv`")
         ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
         print(f"| {name} | {len(samples) / statistics.median(own):,.0f} | {ratios} |")
-    measures = {str(threads): partial(seconds, ours(samples, threads)) for threads in (1, 2)}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        measures["apart"] = lambda: statistics.mean(pool.map(one_epoch, [samples] * 2)) / 2
-        clock = take_turns(measures, repeats)
-    print(f"\nTwo decoders against one, by the clock: {ratio(clock['1'], clock['2'])}")
-    print(f"Two processes that share nothing (the machine's limit): {ratio(clock['1'], clock['apart'])}", flush=True)
+    sys.stdout.flush()
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ from torchvision import transforms
 from cbm_shards.ffcv_library import import_ffcv
 
 
-def stock_webdataset(shards: list[str], size: int, batch_size: int, floats: bool = False, **options: Any) -> Any:
-    """With `floats` it normalises too, as most scripts do. Without, it gives bytes as we do."""
-    last = [transforms.ToTensor(), transforms.Normalize(0.5, 0.25)] if floats else [transforms.PILToTensor()]
-    augment = transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *last])
+def stock_webdataset(shards: list[str], size: int, batch_size: int, **options: Any) -> Any:
+    """It gives bytes as we do, which is faster than the normalised floats of most scripts."""
+    steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+    augment = transforms.Compose(steps)
     return (
         webdataset.WebDataset(shards, shardshuffle=False, **options)
         .decode("pil")

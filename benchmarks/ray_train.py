@@ -1,6 +1,6 @@
 """`cbm train` on two Ray Train workers, beside a bare DDP loop under torchrun, with one core for each worker.
 
-Ours decodes real images and reports to MLflow. The peer repeats a batch in memory. Both leave out their first steps.
+Both take real images from our loader, and leave out their first steps. Ours also reports to MLflow.
 """
 
 import argparse
@@ -15,15 +15,17 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from training import DEFAULTS, bare
+from training import DEFAULTS, bare, feeding
 from turns import ratio, seconds, take_turns
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import build_config
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.cluster import LOOPBACK
+from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 
 SETTINGS = {**DEFAULTS, "backbone.name": "resnet18", "image_size": 64, "batch_size": 128, "log_every": 5}
+SETTINGS |= {"epochs": 1, "checkpoint_seconds": 60}
 WARM_UP_STEPS = 5
 
 
@@ -51,7 +53,10 @@ def one_rank(data: Path, steps: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     config = build_config({"method.name": "baseline"}, SETTINGS, {"batch_size": SETTINGS["batch_size"] // 2})
-    few_steps = bare(config, len(Dataset(data).schema.label.classes), WARM_UP_STEPS, torch.device("cpu"))
+    options = {key: SETTINGS[key] for key in ("batch_size", "image_size")}
+    loader = Loader(data, **options, augment=config.augment, threads=1, rank=dist.get_rank(), world_size=2)
+    cpu, batches = torch.device("cpu"), ((batch.per_row(batch.image), batch.label) for batch in loader)
+    few_steps = bare(config, len(Dataset(data).schema.label.classes), WARM_UP_STEPS, cpu, feeding(batches, cpu))
     _, *times = [seconds(few_steps) for _ in range(1 + steps // WARM_UP_STEPS)]
     if dist.get_rank() == 0:
         print(WARM_UP_STEPS * SETTINGS["batch_size"] / statistics.mean(times))

@@ -13,18 +13,17 @@ from pathlib import Path
 import torch
 from turns import spread
 
-from cbm_distributed.allocator import keep_freed_memory
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.machine import usable_cores
 from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource
 from cbm_shards.dataset import Dataset
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.labeller import BATCH_SIZE, Labeller
 from cbm_shards.pack import pack
-from cbm_shards.parallel import usable_cores
 from cbm_shards.relabel_draws import Draws
 from cbm_shards.relabel_parts import Parts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CARDS = [ModelCard(ModelSource(name, random_weights=True), 0, "") for name in TABLE_4]
 
 
 def packed(source: Path, count: int, folder: Path) -> Path:
@@ -38,11 +37,12 @@ def packed(source: Path, count: int, folder: Path) -> Path:
 
 def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
     """Seconds per image of the job, from shards to committed labels, and of its forward passes alone."""
+    cards = [ModelCard(ModelSource(name, random_weights=True), 0, "") for name in labeller.annotators]
     with tempfile.TemporaryDirectory() as folder:
         parts, started = Parts(Path(folder), Dataset(data), labeller.draws), time.perf_counter()
-        for task in parts.tasks_left([CARDS]):
+        for task in parts.tasks_left([cards]):
             parts.commit(*labeller.label(task))
-        counts = parts.assemble(TABLE_4)["annotator"].value_counts()
+        counts = parts.assemble(labeller.annotators)["annotator"].value_counts()
         job = time.perf_counter() - started
 
     bare, size = 0.0, BATCH_SIZE[DEVICE]
@@ -50,7 +50,7 @@ def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
         shape = model.network.pretrained_cfg["input_size"]
         images = torch.randn(size, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
         count, started = counts.get(name, 0), time.perf_counter()
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16, enabled=labeller.bf16):
             outputs = [model.network(images[: count - done]) for done in range(0, count, size)]
             _ = outputs and outputs[-1].cpu()  # waits for the device
         bare += time.perf_counter() - started
@@ -63,6 +63,8 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=334, help="for the paper's form")
     parser.add_argument("--all-images", type=int, default=24, help="for --all-annotators")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--models", nargs="+", default=TABLE_4)
+    parser.add_argument("--precision", default="fastest")
     arguments = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(usable_cores() if DEVICE == "cpu" else 1)
@@ -74,9 +76,15 @@ def main() -> None:
         jobs, models = [], {}
         for name, (draws, count) in forms.items():
             data = packed(arguments.imagenet, count, Path(folder) / name)
-            jobs.append((Labeller(data, draws, TABLE_4, DEVICE, usable_cores()), data))
+            jobs.append((Labeller(data, draws, arguments.models, DEVICE, usable_cores(), arguments.precision), data))
             jobs[-1][0].models = models
-        _, *rounds = [[job_and_bare(*job) for job in jobs] for _ in range(1 + arguments.repeats)]
+        rounds = []
+        for turn in ["warming up", *(f"turn {n + 1}" for n in range(arguments.repeats))]:
+            rounds.append([])
+            for name, job in zip(forms, jobs, strict=True):
+                rounds[-1].append(times := job_and_bare(*job))
+                print(f"{turn}, {name}: {1 / times[0]:,.1f} images per second, bare {1 / times[1]:,.1f}", flush=True)
+        del rounds[0]
 
     print("| form | images per second | share of bare forward throughput | times as fast as all annotators |")
     print("| --- | --- | --- | --- |")

@@ -1,6 +1,6 @@
-"""Does resizing training crops without antialiasing cost accuracy? The same runs with each filter, seed by seed.
+"""Does the filter that resizes training crops cost accuracy? The same runs with each value of `antialias`.
 
-The default is bilinear, and `antialias=true` averages areas. Order, crops and evaluation are the same.
+Order, crops and evaluation are the same for each seed, so the differences are paired.
 """
 
 import argparse
@@ -8,11 +8,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import build_config, parse_overrides
+from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.worker import train_run
-from cbm_shards.parallel import usable_cores
 
 SETTINGS = {"method.name": "baseline", "backbone.train_from": "layer4", "image_size": 48, "epochs": 4, "select": "last"}
 
@@ -22,21 +22,24 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a packed data set, with images larger than image_size")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--filters", nargs="+", default=["fast", "false"], help="to compare with true")
     arguments = parser.parse_args()
     keep_freed_memory()
-    accuracies: dict[bool, list[float]] = {False: [], True: []}
+    worker, runs = Worker(Ranks(), compute_threads(usable_cores())), {name: [] for name in ("true", *arguments.filters)}
     with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder)
         for seed in range(arguments.seeds):
-            for antialias, own in accuracies.items():
-                varied = {"seed": seed, "antialias": antialias}
-                config = build_config(SETTINGS, parse_overrides(arguments.settings), varied)
-                metrics = train_run(config, arguments.data, run, run / "stages", Worker(Ranks(), usable_cores()))
-                own.append(100 * metrics["test"]["accuracy"])
-    bilinear, area = accuracies.values()
-    differences = [first - second for first, second in zip(bilinear, area, strict=True)]
-    for name, values in {"bilinear": bilinear, "area": area, "difference": differences}.items():
-        print(f"{name}: {statistics.mean(values):.1f}% ± {statistics.stdev(values):.1f}")
+            for name, own in runs.items():
+                config = build_config(SETTINGS, parse_overrides(arguments.settings), {"seed": seed, "antialias": name})
+                own.append(train_run(config, arguments.data, Path(folder), Path(folder, "stages"), worker))
+                print(f"seed {seed}, {name}:", {split: own[-1][split]["accuracy"] for split in own[-1]}, flush=True)
+    print("\n| `antialias` | val | to `true` | test | to `true` |\n|" + " --- |" * 5)
+    for name, own in runs.items():
+        cells = []
+        for split in ("val", "test"):
+            ours, area = ([100 * run[split]["accuracy"] for run in each] for each in (own, runs["true"]))
+            for values in (ours, [first - second for first, second in zip(ours, area, strict=True)]):
+                cells.append(f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}")
+        print(f"| `{name}` | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

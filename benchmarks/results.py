@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 import cbm_jobs
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import parse_overrides
-from cbm_distributed.allocator import keep_freed_memory
 
 SEEDS = (0, 1, 2)
 CORRECTABLE = ("sequential", "independent", "joint", "cem", "standard")

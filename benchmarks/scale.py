@@ -69,7 +69,9 @@ def reading(folder: Path) -> Figures:
     def first_batch(threads: int) -> None:
         batches = iter(Loader(samples, batch_size=BATCH_SIZE, image_size=72, threads=threads, world_size=RANKS))
         next(batches)
-        figures[f"memory with {threads} decoders, MB"] = megabytes()
+        shares = [child.memory_full_info().pss for child in process.children(recursive=True)]
+        figures[f"memory of {threads} decoders, MB"] = sum(shares) / 1e6
+        figures["memory of the worker, MB"] = megabytes()
 
     def plan() -> None:
         order = shuffled_order([shard.images for shard in dataset.split("train").shards], 64, seed=0, epoch=0)

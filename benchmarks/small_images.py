@@ -5,7 +5,6 @@ The peer works as torchvision's CIFAR10 does, from an array in memory. Both give
 
 import argparse
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from loader import drain
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
-from turns import ratio, seconds, take_turns
+from turns import cpu_time, ratio, seconds, take_turns
 
-from cbm_distributed.allocator import keep_freed_memory
+from cbm_core.allocator import keep_freed_memory
 from cbm_shards import Loader
 
 BATCH_SIZE = 128
+EPOCHS = 3  # in a turn, since the clock of another process ticks only every 10 ms
 
 
 class InMemory(Dataset):
@@ -47,10 +47,10 @@ def main() -> None:
         "ours": Loader(arguments.data, batch_size=BATCH_SIZE, image_size=32, augment="shift-flip", threads=1),
         "torchvision": DataLoader(images, BATCH_SIZE, shuffle=True),
     }
-    measures = {name: partial(seconds, drain(loader), time.process_time) for name, loader in loaders.items()}
+    measures = {name: partial(seconds, drain(loader, EPOCHS), cpu_time) for name, loader in loaders.items()}
     times = take_turns(measures, arguments.repeats)
     for name, own in times.items():
-        print(f"{name}: {len(images) / statistics.median(own):,.0f} images per CPU-second")
+        print(f"{name}: {EPOCHS * len(images) / statistics.median(own):,.0f} images per CPU-second")
     print(f"ratio: {ratio(times['torchvision'], times['ours'])}")
 
 

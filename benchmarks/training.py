@@ -1,14 +1,16 @@
 """Images per second of an epoch of ours, and of a bare PyTorch loop on a batch that is already on the device.
 
-Ours reads, decodes and augments real images, logs, and writes a checkpoint. The contenders take turns.
+Ours reads, decodes and augments real images, logs, and writes checkpoints. The contenders take turns.
 It needs neither Ray nor MLflow.
 """
 
 import argparse
 import csv
 import statistics
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -20,24 +22,27 @@ from peers import stock_webdataset
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from turns import ratio, seconds, take_turns
+from turns import cpu_time, ratio, seconds, take_turns
 
 import cbm_jobs
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.checkpoints import Checkpoints
 from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config, parse_overrides
-from cbm_core.events import ignore
+from cbm_core.events import Progress, ignore
 from cbm_core.loop import Loop, Splits
+from cbm_core.machine import usable_cores
+from cbm_core.precision import uses_bf16
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import create_method, place
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.worker import torch_settings
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.dataset import Dataset
 from cbm_shards.feed import open_loader
-from cbm_shards.parallel import usable_cores
 
-DEFAULTS = {"backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd", "epochs": 1}
-Epoch = Callable[[], object]
+DEFAULTS = {**IMPROVED_DEFAULTS, "backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd"}
+DEFAULTS |= {"epochs": 1000, "checkpoint_seconds": 5}  # so that each turn writes one
+Epoch = Callable[..., object]
 NextBatch = Callable[[], tuple[Tensor, Tensor]]
 
 
@@ -51,17 +56,45 @@ def packed(table: Path, label: str, folder: Path) -> Dataset:
     return Dataset(folder / "data")
 
 
-def ours(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Epoch:
+@contextmanager
+def our_loop(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Iterator[Loop]:
+    """With epochs of so many steps."""
     method, train = create_method(config, dataset.schema), dataset.samples("train")
     place(method, config, worker.ranks)
     repeated = train.take(np.sort(np.arange(steps * config.batch_size) % len(train)))
-    splits = Splits(dataset.schema, open_loader(repeated, config, worker, training=True), None)
+    loader = open_loader(repeated, config, worker, training=True)
+    with tempfile.TemporaryDirectory() as folder, loader.kept_ready():
+        splits = Splits(dataset.schema, loader, None, loader.has_fixed_rows)
+        loop = Loop(method, config, splits, Checkpoints(Path(folder)), worker.ranks, ignore)
+        with closing(loop.writer):
+            yield loop
 
-    def epoch() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Loop(method, config, splits, Checkpoints(Path(folder)), worker.ranks, ignore).run()
 
-    return epoch
+def our_turn(loop: Loop) -> float:
+    """What is left running in the background afterwards must not slow the next contender."""
+    taken = seconds(loop.run_epoch)
+    loop.writer.wait()
+    cpu_time()
+    return taken
+
+
+def peers_turn(epoch: Epoch) -> float:
+    taken = seconds(epoch)
+    cpu_time()
+    return taken
+
+
+def print_profile(loop: Loop, steps: int) -> None:
+    waits = [point.values.get("speed/data_wait_fraction") for point in loop.cursor.history]
+    print(f"Share of the last steps spent waiting for the loader: {waits[-1]:.3f}")
+    active, is_gpu = min(5, steps - 1), loop.ranks.device.type == "cuda"
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=steps - active - 1, warmup=1, active=active)
+    ) as run:
+        loop.emit = lambda event: run.step() if isinstance(event, Progress) and event.done % steps else None
+        loop.run_epoch()
+    order = "self_device_time_total" if is_gpu else "self_cpu_time_total"
+    print(f"Profile of {active} steps:\n{run.key_averages().table(order, row_limit=15, max_name_column_width=50)}")
 
 
 def bare(
@@ -71,15 +104,14 @@ def bare(
     optimizer = torch.optim.SGD(model.parameters(), config.optimizer.lr, momentum=0.9, fused=True)
     images = torch.randn(config.batch_size, config.image_size, config.image_size, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(classes, (config.batch_size,), device=device)
+    bf16 = uses_bf16(config.precision, device)
     if torch.distributed.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if config.compile:
-        model.compile()
 
-    def epoch() -> float:
+    def epoch(steps: int = steps) -> float:
         for _ in range(steps):
             inputs, targets = next_batch() if next_batch else (images, labels)
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                 loss = F.cross_entropy(model(inputs), targets)
             loss.backward()
             optimizer.step()
@@ -89,50 +121,66 @@ def bare(
     return epoch
 
 
-def stock(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Epoch:
-    """The bare loop, fed by WebDataset and Pillow in a process for each of our decoders."""
+def stock(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Callable[[], float]:
+    """A turn of the bare loop, fed by WebDataset and Pillow in a process for each of our decoders."""
     shards = [str(dataset.location(shard)) for shard in dataset.split("train").shards]
     pipeline = stock_webdataset(shards, config.image_size, config.batch_size, resampled=True)
     device = worker.ranks.device
     batches = iter(DataLoader(pipeline, None, num_workers=worker.decoders, pin_memory=device.type == "cuda"))
+    epoch = bare(config, len(dataset.schema.label.classes), steps, device, feeding(batches, device))
 
+    def turn() -> float:
+        """The clock starts at its steady rate, without the two batches that each worker made during other turns."""
+        for _ in range(2 * worker.decoders):
+            next(batches)
+        epoch(worker.decoders)
+        return peers_turn(epoch)
+
+    return turn
+
+
+def feeding(batches: Iterator[tuple[Tensor, Tensor]], device: torch.device) -> NextBatch:
     def next_batch() -> tuple[Tensor, Tensor]:
         images, labels = (tensor.to(device, non_blocking=True) for tensor in next(batches))
         return (images.float() / 127.5 - 1).contiguous(memory_format=torch.channels_last), labels
 
-    return bare(config, len(dataset.schema.label.classes), steps, device, next_batch)
+    return next_batch
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="a CSV with the column image")
-    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="compile=true applies to ours alone")
     parser.add_argument("--label", default="synset")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help="with 0 ours only warms up, which fills the code cache")
+    parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
     keep_freed_memory()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    worker, settings, steps = Worker(Ranks(device=device), usable_cores()), arguments.settings, arguments.steps
-    baseline, tram = (
-        build_config({"method.name": n}, DEFAULTS, parse_overrides(settings)) for n in ("baseline", "tram")
-    )
+    worker, steps = Worker(Ranks(device=device), usable_cores()), arguments.steps
+    config = build_config({"method.name": "tram"}, DEFAULTS, parse_overrides(arguments.settings))
+    name = f"`{config.method.name}{' compile=true' * config.compile}`"
 
-    with tempfile.TemporaryDirectory() as folder, torch_settings(baseline, worker):
+    with tempfile.TemporaryDirectory() as folder, torch_settings(config, worker):
         dataset = packed(arguments.table, arguments.label, Path(folder))
-        epochs = {
-            "bare PyTorch": bare(baseline, len(dataset.schema.label.classes), steps, device),
-            "`baseline`": ours(baseline, dataset, steps, worker),
-            "`tram`": ours(tram, dataset, steps, worker),
-            "stock WebDataset": stock(baseline, dataset, steps, worker),
-        }
-        times = take_turns({name: partial(seconds, epoch) for name, epoch in epochs.items()}, arguments.repeats)
-
-    print("| loop | images per second | to bare PyTorch | to `baseline` | to stock WebDataset |\n|" + " --- |" * 5)
-    for name, own in times.items():
-        peers = ("bare PyTorch", "`baseline`", "stock WebDataset")
-        ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
-        print(f"| {name} | {steps * baseline.batch_size / statistics.median(own):,.1f} | {ratios} |")
+        peers = {}
+        if arguments.repeats:  # first, since WebDataset's workers are forks
+            peers["bare PyTorch"] = partial(peers_turn, bare(config, len(dataset.schema.label.classes), steps, device))
+            peers["stock WebDataset"] = stock(config, dataset, steps, worker)
+        with our_loop(config, dataset, steps, worker) as loop:
+            measures = {name: partial(our_turn, loop), **peers}
+            print("Warming up, in seconds:", {own: round(turn(), 1) for own, turn in measures.items()}, flush=True)
+            if not arguments.repeats:
+                return
+            times = take_turns(measures, arguments.repeats, warm_up=0)
+            print("| loop | images per second | to bare PyTorch | to stock WebDataset |\n|" + " --- |" * 4)
+            for own in times:
+                ratios = " | ".join("" if peer == own else ratio(times[peer], times[own]) for peer in peers)
+                print(f"| {own} | {steps * config.batch_size / statistics.median(times[own]):,.1f} | {ratios} |")
+            sys.stdout.flush()
+            if arguments.profile:
+                print_profile(loop, steps)
 
 
 if __name__ == "__main__":

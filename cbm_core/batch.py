@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-LUMA = (0.299, 0.587, 0.114)
+from cbm_core.config import LUMA
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Batch:
         return (per_row_and_concept * self.concept_weight).sum(0)
 
     def to(self, device: torch.device) -> Self:
-        if device == self.image.device:
+        if device == self.image.device == self.label.device:  # a GPU's loader brings only the images there
             return self
         return replace(self, **{k: v.to(device, non_blocking=True) for k, v in self._tensors().items()})
 

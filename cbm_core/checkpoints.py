@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.files import Location, check_version, files_in
-from cbm_core.tensor_files import Tensors, load_with_metadata, save_tensors
+from cbm_core.tensor_files import Tensors, load_with_metadata, save_snapshot
 
 FORMAT_VERSION = 1
 SECTIONS = ("model", "optimizer", "best")
@@ -38,11 +38,12 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, checkpoint: Checkpoint) -> None:
+        """Its tensors must be a snapshot."""
         tensors = {
             f"{section}/{name}": tensor for section in SECTIONS for name, tensor in getattr(checkpoint, section).items()
         }
         path = self.folder / f"step-{checkpoint.cursor.step:09d}.safetensors"
-        save_tensors(path, tensors, {"cursor": checkpoint.cursor.model_dump_json()})
+        save_snapshot(path, tensors, {"cursor": checkpoint.cursor.model_dump_json()})
         earlier = [other for other in self._paths() if other.name < path.name]
         for stale in [*earlier[:-1], *self.folder.glob(".*.partial")]:
             stale.unlink()

@@ -1,16 +1,27 @@
 """The typed config of a run. docs/config.md describes each key."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from cbm_core.methods import MethodConfig, method_type
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
+LUMA = (0.299, 0.587, 0.114)  # the grey that colour jitter moves towards
 Augment = Literal["none", "flip", "shift", "shift-flip", "crop-flip", "jitter-crop-flip"]
-Precision = Literal["auto", "bf16", "fp32"]
+Antialias = bool | Literal["fast"]
+Precision = Literal["fastest", "auto", "bf16", "fp32"]
+ImageSize = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # These change how a run is carried out and watched, not what it learns, so a resume may alter them.
@@ -117,10 +128,11 @@ class RunConfig(Record):
     micro_batch_size: PositiveInt | None = None
     drop_last: bool = False
     streams: PositiveInt = 64
-    image_size: int = Field(default=224, ge=8, le=4096)
+    image_size: ImageSize = 224
+    train_sizes: tuple[ImageSize, ...] = ()
     augment: Augment = "crop-flip"
     crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
-    antialias: bool = False
+    antialias: Antialias = False
     loader: Literal["webdataset", "ffcv"] = "webdataset"
     precision: Precision = "auto"
     deterministic: bool = False
@@ -134,6 +146,19 @@ class RunConfig(Record):
         if isinstance(value, Mapping) and isinstance(value.get("name"), str):
             return method_type(value["name"]).Config.model_validate(value)
         return value
+
+    @field_validator("antialias", mode="wrap")
+    @classmethod
+    def _with_one_message(cls, value: Any, check: Callable[[Any], Antialias]) -> Antialias:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"choose fast, true or false, not {value}") from None
+
+    @field_validator("train_sizes", mode="before")
+    @classmethod
+    def _one_size_is_a_list(cls, value: Any) -> Any:
+        return () if value is None else [value] if isinstance(value, int | str) else value
 
     def identity(self) -> dict[str, Any]:
         """The keys that determine the result, flattened to dotted names."""

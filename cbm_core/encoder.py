@@ -1,6 +1,7 @@
 """φ(x): from stored pixels to features, with everything that must travel with the weights."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from cbm_core.backbones import create_backbone
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.norms import running_statistics, use_group_norm, use_sync_norm
+from cbm_core.precision import uses_bf16
 from cbm_core.tensor_files import Tensors
 
 
@@ -33,6 +35,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.config = config
         self.bf16 = False
+        self.compiled_network: Callable[[Tensor], Any] | None = None  # set during a compiled training step
         self._synced = False
         backbone = create_backbone(
             config.name, config.pretrained and fetch_weights, image_size, config.has_tower, weights
@@ -40,7 +43,7 @@ class Encoder(nn.Module):
         self.network, self.auxiliary_width = backbone.network, backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
-        self.backbone_width = self._measure_width(image_size)
+        self.backbone_width = self.width_at(image_size)
         self.width = config.dense or self.backbone_width
         self.dense = nn.Linear(self.backbone_width, self.width) if config.dense else None
         self.register_buffer("pixel_mean", torch.tensor(backbone.mean).view(3, 1, 1))
@@ -59,8 +62,7 @@ class Encoder(nn.Module):
 
     def place(self, device: torch.device, precision: Precision, ranks: int) -> None:
         """Adapt to the hardware. The names and shapes of the weights stay as they are."""
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
+        self.bf16 = uses_bf16(precision, device)
         if self.config.norm == "sync" and ranks > 1 and not self._synced:
             use_sync_norm(self.network)
             self._synced = True
@@ -101,15 +103,16 @@ class Encoder(nn.Module):
             # Only the backbone runs in bf16: heads and losses cost little and need the precision.
             torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16),
         ):
-            output = self.network(pixels.contiguous(memory_format=torch.channels_last))
+            output = (self.compiled_network or self.network)(pixels.contiguous(memory_format=torch.channels_last))
         return [features[:count].float() for features in (output if auxiliary else [output])]
 
-    def _measure_width(self, image_size: int) -> int:
+    def width_at(self, image_size: int, key: str = "image_size") -> int:
+        """Of the backbone's output, which also shows that it takes images of this size. Before `place` only."""
         try:
             with torch.no_grad():
                 output = self.network.eval()(torch.zeros(1, 3, image_size, image_size))
         except (RuntimeError, AssertionError) as error:
-            raise UserError(f"{self.config.name} does not take image_size={image_size}: {error}") from None
+            raise UserError(f"{self.config.name} does not take {key}={image_size}: {error}") from None
         output = output[0] if self.auxiliary_width else output
         if output.ndim != 2:
             raise UserError(f"{self.config.name} gives a feature map, not one pooled vector per image.")

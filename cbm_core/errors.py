@@ -18,6 +18,10 @@ class Diverged(CbmError):
     """Training produced a value that is not finite."""
 
 
+class DecoderDied(CbmError):
+    """One of the loader's processes was killed. Unlike a mistake, that may not happen a second time."""
+
+
 class Stopped(CbmError):
     """A sweep gave up on a trial that was doing worse than the others."""
 

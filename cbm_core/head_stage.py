@@ -23,5 +23,6 @@ def head_stage(run: RunConfig) -> RunConfig:
         "epochs": own.head_epochs or run.epochs,
         "select": "auto" if run.select.startswith("concept") else run.select,
         "augment": "none",  # so each image passes through the frozen network once
+        "train_sizes": (),
     }
     return run.model_copy(update=changes)

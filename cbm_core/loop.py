@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from cbm_core.batch import BatchSource
+from cbm_core.checkpoint_writer import CheckpointWriter
 from cbm_core.checkpoints import Checkpoint, Checkpoints, Cursor
 from cbm_core.config import RunConfig
 from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
@@ -18,7 +20,7 @@ from cbm_core.optimization import learning_rate
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 from cbm_core.stepper import Stepper
-from cbm_core.tensor_files import Tensors, snapshot
+from cbm_core.tensor_files import Tensors, are_finite, snapshot
 
 # Epochs on stored features can be shorter than a checkpoint's write.
 MOST_TIME_ON_CHECKPOINTS = 0.05
@@ -30,6 +32,7 @@ class Splits:
     schema: Schema
     train: BatchSource
     val: BatchSource | None
+    has_fixed_rows: bool = False  # whether all training images have the same number of annotation rows
 
 
 class Loop:
@@ -47,29 +50,34 @@ class Loop:
         self.checkpoints, self.ranks, self.emit = checkpoints, ranks, emit
         self.pause = pause or Pause()
         self.metric = selection_metric(config, data.schema, method.predictor) if data.val else None
-        self.stepper = Stepper(method, config, ranks)
+        self.stepper = Stepper(method, config, ranks, data.has_fixed_rows)
+        self.writer = writer = CheckpointWriter(checkpoints)
+        self.stepper.optimizer.register_step_pre_hook(lambda *_: writer.wait_for_snapshot())
         self.meter = Meter(ranks)
         self.cursor = Cursor()
         self.best: Tensors = {}
-        self.steps_per_epoch = len(data.train)
+        self.epochs, self.steps_per_epoch = config.epochs, len(data.train)
         self._saved_at = time.monotonic()
-        self._seconds_to_save = 0.0
 
     def run(self, stop_after: int | None = None, before_epoch: Callable[[Cursor], None] | None = None) -> Cursor:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
         self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
-        with self.pause.heeded():
+        with self.pause.heeded(), closing(self.stepper), closing(self.writer):
             while not self._is_over():
-                epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
-                if before_epoch and not start:
+                if before_epoch and not self.cursor.step % self.steps_per_epoch:
                     before_epoch(self.cursor)
-                loss = self._train_epoch(epoch, start)
-                self._close_epoch(epoch + 1, loss)
-                self._save_or_pause(self._seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
+                self.run_epoch()
+            self.writer.wait()
         if self.best:
             self.method.load_state_dict(self.best)
         return self.cursor
+
+    def run_epoch(self) -> None:
+        """Train what is left of the cursor's epoch, and validate."""
+        epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
+        self._close_epoch(epoch + 1, self._train_epoch(epoch, start))
+        self._save_or_pause(self.writer.seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
 
     def _resume(self) -> None:
         checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
@@ -112,7 +120,7 @@ class Loop:
     def _close_epoch(self, epoch: int, loss: float) -> None:
         summary = f"epoch {epoch:>{len(str(self.epochs))}}/{self.epochs}  loss {loss:.4f}"
         self.ranks.share_buffers(self.method)
-        if not self._weights_are_finite():
+        if not are_finite(self.method.state_dict()):
             raise self._diverged()
         if self.data.val:
             metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks).metrics
@@ -142,27 +150,24 @@ class Loop:
         self.emit(point)
 
     def _save_or_pause(self, seconds_between_saves: float) -> None:
-        is_asked = self.pause.is_asked
-        self._save_if_older_than(0 if is_asked else seconds_between_saves)
+        """All ranks hold the same state, so the leader decides and writes alone."""
+        if not self.ranks.leads:
+            return
+        is_asked, age = self.pause.is_asked, time.monotonic() - self._saved_at
+        if is_asked or not self.config.checkpoint_seconds:
+            self._start_saving()
+            self.writer.wait()
+        elif not self.writer.is_busy() and age >= min(seconds_between_saves, self.config.checkpoint_seconds):
+            self._start_saving()
         if is_asked:
             self.emit(Notice(f"Saved a checkpoint after step {self.cursor.step:,}."))
             raise Interrupted("Asked to end.")
 
-    def _save_if_older_than(self, seconds: float) -> None:
-        """All ranks hold the same state, so the leader decides and writes alone."""
-        started = time.monotonic()
-        if not self.ranks.leads or started - self._saved_at < min(seconds, self.config.checkpoint_seconds):
-            return
-        if self.stepper.non_finite or not self._weights_are_finite():
-            return  # every rank stops at the next check that they make together
-        self.checkpoints.save(
-            Checkpoint(self.cursor, self.method.state_dict(), self.stepper.optimizer_state(), self.best)
-        )
+    def _start_saving(self) -> None:
+        checkpoint = Checkpoint(self.cursor, self.method.state_dict(), self.stepper.optimizer_state(), self.best)
+        buffers = {name for name, _ in self.method.named_buffers(remove_duplicate=False)}
+        self.writer.start(checkpoint, self.stepper.non_finite, buffers)
         self._saved_at = time.monotonic()
-        self._seconds_to_save = self._saved_at - started
-
-    def _weights_are_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in self.method.state_dict().values())
 
     def _stop_if_diverged(self) -> None:
         if self.stepper.non_finite:

@@ -70,6 +70,7 @@ class Method(nn.Module, Generic[ConfigT]):
     acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
     freezes_parent: ClassVar[bool] = False  # it takes its one parent's encoder, and leaves it as it is
     trains: ClassVar[bool] = True
+    can_compile: ClassVar[bool] = True  # `torch.compile` has no second derivatives
 
     predictor: Predictor
 

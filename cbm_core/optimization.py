@@ -1,4 +1,4 @@
-"""Optimizers, and learning rates as a pure function of the step, so that a resume needs no state."""
+"""Optimizers, and the learning rate and image size as pure functions of the step, so that a resume needs no state."""
 
 import math
 from collections.abc import Iterable
@@ -37,3 +37,9 @@ def learning_rate(config: RunConfig, step: int, steps_per_epoch: int) -> float:
     epoch = step // steps_per_epoch
     drops = epoch // schedule.every if schedule.every else sum(epoch >= at for at in schedule.milestones)
     return max(floor, peak * schedule.factor**drops)
+
+
+def train_size(config: RunConfig, step: int, steps_per_epoch: int) -> int:
+    """Each of `train_sizes` has an equal share of the steps."""
+    sizes = config.train_sizes or (config.image_size,)
+    return sizes[min(step * len(sizes) // (config.epochs * steps_per_epoch), len(sizes) - 1)]

@@ -18,19 +18,24 @@ class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    communicates_alone: bool = False  # so that one GPU is enough to test NCCL and DDP
+
+    @property
+    def communicates(self) -> bool:
+        return self.size > 1 or self.communicates_alone
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.communicates:
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        if self.size == 1:
+        if not self.communicates:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
@@ -38,7 +43,7 @@ class Ranks:
 
     def from_leader(self, value: T) -> T:
         values = [value]
-        if self.size > 1:
+        if self.communicates:
             dist.broadcast_object_list(values, src=0)
         return values[0]
 
@@ -47,7 +52,7 @@ class Ranks:
 
     def share_buffers(self, module: nn.Module) -> None:
         """Give every rank the leader's batch-norm statistics, which are the ones that get saved."""
-        if self.size > 1:
+        if self.communicates:
             for buffer in module.buffers():
                 dist.broadcast(buffer, src=0)
 
@@ -63,5 +68,9 @@ class Worker:
 
     @property
     def decoders(self) -> int:
-        """With a decoder on every core, the thread that launches a GPU's kernels waits, and so does the GPU."""
-        return max(1, self.threads * 3 // 4) if self.ranks.device.type == "cuda" else self.threads
+        return decoders_for(self.ranks.device, self.threads)
+
+
+def decoders_for(device: torch.device, cores: int) -> int:
+    """With a decoder on every core, the thread that launches a GPU's kernels waits, and so does the GPU."""
+    return max(1, cores * 3 // 4) if device.type == "cuda" else cores

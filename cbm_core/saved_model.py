@@ -18,6 +18,7 @@ from cbm_core.files import (
 )
 from cbm_core.method import Method, Predictor
 from cbm_core.methods import method_type
+from cbm_core.precision import agreed_precision
 from cbm_core.pretrained import staged_weights
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
@@ -27,8 +28,10 @@ FORMAT_VERSION = 1
 
 
 def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
+    """Every rank must call this."""
+    precision = agreed_precision(config.precision, ranks)
     for encoder in [module for module in model.modules() if isinstance(module, Encoder)]:
-        encoder.place(ranks.device, config.precision, ranks.size)
+        encoder.place(ranks.device, precision, ranks.size)
     model.to(ranks.device)
 
 

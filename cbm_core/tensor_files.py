@@ -22,10 +22,21 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     }
 
 
+def are_finite(tensors: Mapping[str, Tensor]) -> bool:
+    """With one wait for their device. A sum is finite only if all its terms are."""
+    sums = [tensor.sum(dtype=torch.float32) for tensor in tensors.values() if tensor.is_floating_point()]
+    return bool(torch.stack(sums).isfinite().all())
+
+
 def save_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    save_snapshot(path, snapshot(tensors), metadata)
+
+
+def save_snapshot(path: Location, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    """The tensors must be contiguous, in host memory, and share none of it."""
     with atomic(path) as scratch:
         try:
-            save_file(snapshot(tensors), scratch, metadata)
+            save_file(tensors, scratch, metadata)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(f"Could not write {path}: {error}") from None
 

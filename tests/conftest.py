@@ -45,6 +45,13 @@ def data(tmp_path_factory):
     return toy.packed(tmp_path_factory.mktemp("toy"), shard_images=10)
 
 
+@pytest.fixture(scope="session")
+def single_rows(tmp_path_factory):
+    """The same with one annotation row for each image."""
+    rows = list({row["image"]: row for row in toy.rich_rows()}.values())
+    return toy.packed(tmp_path_factory.mktemp("single"), rows, **toy.ROLES)
+
+
 @pytest.fixture
 def batch(data):
     return next(iter(Loader(data, batch_size=24, image_size=16)))

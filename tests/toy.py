@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -14,11 +15,13 @@ from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker import train_run
+from cbm_shards import loader
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.pack import pack
 
 CLASSES = ["red", "green", "blue"]
 SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}
+SETTINGS |= {"antialias": "fast", "precision": "auto"}  # the same with and without a recipe, and on any CPU
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 
@@ -76,6 +79,11 @@ def die_while_packing(table, out):
     whole = import_table(table, TableOptions("image", "label", **ROLES))
     dying = replace(whole, read_image=lambda name: os._exit(9) if name == "test/0.jpg" else whole.read_image(name))
     pack(dying, out, shard_images=2)
+
+
+def decoding_in_processes():
+    """As for a real data set. Ones as small as these are decoded on threads."""
+    return patch.object(loader, "FEWEST_PIXELS_FOR_PROCESSES", 0)
 
 
 def config(method="baseline", settings=None):

@@ -77,6 +77,7 @@ class ImageDecoder(nn.Module):
 
 class Senn(Method[SennConfig]):
     Config = SennConfig
+    can_compile = False
     predictor: SelfExplaining
 
     def __init__(self, config: SennConfig, schema: Schema, encoder: Encoder) -> None:

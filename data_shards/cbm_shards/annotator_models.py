@@ -73,9 +73,9 @@ class AnnotatorModel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, source: ModelSource, classes: Sequence[str]) -> None:
+    def __init__(self, source: ModelSource, classes: Sequence[str], bf16: bool = False) -> None:
         super().__init__()
-        self.is_run = source.run is not None
+        self.is_run, self.bf16 = source.run is not None, bf16
         own = self._open_run(source.run) if source.run else self._open_timm(source, classes)
         if set(own) != set(classes) and list(classes) != list(map(str, range(len(own)))):  # numbers are its indices
             lone = sorted(set(own) ^ set(classes))
@@ -89,7 +89,8 @@ class AnnotatorModel(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         image = views.permute(0, 3, 1, 2)
-        logits = self.network(image).label if self.is_run else self.network((image / 255 - self.mean) / self.std)
+        with torch.autocast(views.device.type, torch.bfloat16, enabled=self.bf16 and not self.is_run):
+            logits = self.network(image).label if self.is_run else self.network((image / 255 - self.mean) / self.std)
         log_p: Tensor = logits[:, self.order].double().log_softmax(1)
         return log_p
 
@@ -97,6 +98,7 @@ class AnnotatorModel(nn.Module):
         model = load_model(run)
         if model.schema.label.is_real or not model.predictor.predicts_label:
             raise UserError("it predicts no classes")
+        model.predictor.encoder.bf16 = self.bf16
         self.network: nn.Module = model.predictor
         self.view_key = model.config.image_size, model.config.crop_fraction
         self.view = partial(centre_view, size=model.config.image_size, crop_fraction=model.config.crop_fraction)

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cbm_core.batch import LUMA
-from cbm_core.config import Augment
+from cbm_core.config import LUMA, Augment
 from cbm_shards.decoding import Pixels
 from cbm_shards.draws import Indices, Reals, uniform
-from cbm_shards.samples import Samples
+from cbm_shards.stored_images import StoredImages
 
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
@@ -59,14 +58,13 @@ def _flip(pixels: Pixels, chosen: Indices) -> None:
         pixels[chosen] = cv2.flip(pixels[chosen].reshape(-1, *pixels.shape[2:]), 1).reshape(-1, *pixels.shape[1:])
 
 
-def plan_views(augment: Augment, size: int, seed: int, epoch: int, samples: Indices, source: Samples) -> Views:
+def plan_views(augment: Augment, size: int, seed: int, epoch: int, samples: Indices, source: StoredImages) -> Views:
     steps = augment.split("-")
     crops = jitter = shifts = flips = None
     if "crop" in steps:
         crops = random_crops(seed, epoch, samples, *source.upright_sizes(samples))
     if "jitter" in steps:
-        ranges = {"brightness": BRIGHTNESS, "saturation": SATURATION}
-        jitter = np.stack([np.interp(uniform(k, seed, epoch, samples), (0, 1), ends) for k, ends in ranges.items()], 1)
+        jitter = random_jitter(seed, epoch, samples)
     if "shift" in steps:
         reach = round(size * MOST_SHIFT[augment])
         draws = uniform("shift", seed, epoch, samples[:, None], np.arange(2))
@@ -74,6 +72,11 @@ def plan_views(augment: Augment, size: int, seed: int, epoch: int, samples: Indi
     if "flip" in steps:
         flips = uniform("flip", seed, epoch, samples) < 0.5
     return Views(crops, jitter, shifts, flips)
+
+
+def random_jitter(seed: int, epoch: int, samples: Indices) -> Reals:
+    ranges = {"brightness": BRIGHTNESS, "saturation": SATURATION}
+    return np.stack([np.interp(uniform(k, seed, epoch, samples), (0, 1), ends) for k, ends in ranges.items()], 1)
 
 
 def random_crops(seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices) -> Indices:

@@ -17,9 +17,10 @@ from cbm_shards.arrow_buffers import read_buffer
 from cbm_shards.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
-from cbm_shards.samples import INDEX_FIELDS, Samples
+from cbm_shards.samples import Samples
 from cbm_shards.shard_files import shard_file
 from cbm_shards.source import visibility_column
+from cbm_shards.stored_images import INDEX_FIELDS
 
 CHECKS_AT_ONCE = 8
 
@@ -60,7 +61,7 @@ class Dataset:
             annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
             pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
-            self._samples[name] = Samples(index, annotations, shards, self.manifest.bit_depth)
+            self._samples[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
         return self._samples[name]
 
     def image_names(self, name: str) -> pa.ChunkedArray:

@@ -16,7 +16,7 @@ from cbm_core.ranks import Worker
 from cbm_core.stages import Stage
 from cbm_core.tensor_files import tensors_checksum
 from cbm_shards.dataset import Dataset
-from cbm_shards.loader import ChosenSamples
+from cbm_shards.loader import WorkersLoader
 from cbm_shards.samples import Features
 
 VERSION = 1
@@ -71,12 +71,13 @@ class FeatureStage:
         missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].is_file()]
         left = ranks.from_leader(missing)
         own = left[ranks.rank :: ranks.size]
-        loader = ChosenSamples(
+        loader = WorkersLoader(
             self.dataset.samples(self.split),
+            ranks.device,
+            batch_size=BATCH_SIZE,
             image_size=self.config.image_size,
             crop_fraction=self.config.crop_fraction,
             threads=self.worker.decoders,
-            pin_memory=ranks.device.type == "cuda",
         )
         batches = loader.read(
             np.arange(first, min(first + BATCH_SIZE, self.count))

@@ -1,6 +1,7 @@
 """The loaders of one stage: its subset of the data, from stored features wherever those will do."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,13 +9,14 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.encoder import Encoder, unit_range
 from cbm_core.files import Location
+from cbm_core.optimization import train_size
 from cbm_core.ranks import Worker
 from cbm_shards.controls import controlled
 from cbm_shards.dataset import Dataset
 from cbm_shards.features import FeatureStage
 from cbm_shards.ffcv_reader import FfcvReader, written_beton
 from cbm_shards.image_reader import Renderer
-from cbm_shards.loader import Loader, WorkersLoader
+from cbm_shards.loader import WorkersLoader
 from cbm_shards.samples import Features, Samples
 
 IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at random
@@ -22,15 +24,16 @@ IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at rand
 
 def open_loader(
     samples: Samples, config: RunConfig, worker: Worker, training: bool = False, renderer: Renderer | None = None
-) -> Loader:
-    ranks = worker.ranks
+) -> WorkersLoader:
+    ranks, sizes = worker.ranks, config.train_sizes if training else ()
     fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
     return WorkersLoader(
         samples,
+        ranks.device,
         renderer,
-        for_gpu=ranks.device.type == "cuda",
+        size_at=partial(train_size, config) if sizes else None,
         batch_size=config.batch_size if training else fits_in_memory,
-        image_size=config.image_size,
+        image_size=max(sizes, default=config.image_size),
         augment=config.augment if training else "none",
         seed=config.seed,
         threads=worker.decoders,
@@ -71,20 +74,21 @@ class Feed:
             train = train.followed_by(self.samples("val", as_features))
         return replace(train, annotations=controlled(train.annotations, self.dataset.schema, self.config))
 
-    def training(self) -> Loader:
-        samples = self.training_samples(as_features=self.encoder.is_frozen and self.config.augment == "none")
+    def training(self) -> WorkersLoader:
+        never_varies = self.config.augment == "none" and not self.config.train_sizes
+        samples = self.training_samples(as_features=self.encoder.is_frozen and never_varies)
         renderer = None
         if self.config.loader == "ffcv" and samples.features is None:
             renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
         return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
-    def unaugmented_training(self) -> Loader:
+    def unaugmented_training(self) -> WorkersLoader:
         return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)
 
-    def validation(self) -> Loader | None:
+    def validation(self) -> WorkersLoader | None:
         return self.evaluation("val") if "val" in self.dataset.manifest.splits and not self.config.retrain else None
 
-    def evaluation(self, split: str) -> Loader:
+    def evaluation(self, split: str) -> WorkersLoader:
         return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)
 
     def pixel_statistics(self) -> tuple[float, float]:
@@ -92,7 +96,8 @@ class Feed:
         train = self.training_samples(as_features=False)
         first = train.take(np.arange(min(len(train), IMAGES_FOR_PIXEL_STATISTICS)))
         sums = torch.zeros(2, dtype=torch.float64)
-        for batch in Loader(first, batch_size=16, image_size=self.config.image_size, threads=self.worker.threads):
+        options = {"batch_size": 16, "image_size": self.config.image_size, "threads": self.worker.threads}
+        for batch in WorkersLoader(first, torch.device("cpu"), None, None, **options):
             pixels = unit_range(batch.image).double()
             sums += torch.stack([pixels.mean(), pixels.square().mean()]) * len(batch)
         mean, square = (sums / len(first)).tolist()

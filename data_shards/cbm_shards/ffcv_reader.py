@@ -1,6 +1,6 @@
 """Renders images from a beton with a compiled FFCV pipeline.
 
-The pipeline runs on our threads and writes into our batch. FFCV's own iterator hangs after an exception, reuses its
+The pipeline runs in our decoders and writes into our batch. FFCV's own iterator hangs after an exception, reuses its
 buffers, leaks its thread, pads ranks with duplicates and cannot repeat a crop.
 """
 
@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from cbm_shards.decoding import Pixels
 from cbm_shards.draws import Indices
 from cbm_shards.ffcv_library import import_ffcv
 from cbm_shards.samples import Samples
+from cbm_shards.stored_images import StoredImages
 
 SECONDS_BETWEEN_MEETINGS = 1
+State = tuple[Path, StoredImages, float, Indices]
 
 
 def written_beton(dataset: Dataset, worker: Worker) -> Beton:
@@ -44,9 +47,15 @@ def written_beton(dataset: Dataset, worker: Worker) -> Beton:
 
 class FfcvReader:
     def __init__(self, beton: Beton, samples: Samples, crop_fraction: float) -> None:
-        self._path, self._samples, self._crop_fraction = beton.path, samples, crop_fraction
-        self._positions = beton.positions(samples)
-        self._pipeline, self._metadata, self._storage = _compiled(str(beton.path), beton.path.stat().st_mtime_ns)
+        self.__setstate__((beton.path, samples.without_annotations(), crop_fraction, beton.positions(samples)))
+
+    def __getstate__(self) -> State:
+        return self._path, self._samples, self._crop_fraction, self._positions
+
+    def __setstate__(self, state: State) -> None:
+        """Compiled code cannot be pickled, so each process compiles its own."""
+        self._path, self._samples, self._crop_fraction, self._positions = state
+        self._pipeline, self._metadata, self._storage = _compiled(str(self._path), self._path.stat().st_mtime_ns)
 
     def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
         positions = self._positions[samples]

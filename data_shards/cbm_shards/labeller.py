@@ -6,12 +6,15 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 from torch import Tensor
 
+from cbm_core.config import Precision
 from cbm_core.errors import CbmError
 from cbm_core.files import Location
+from cbm_core.machine import free_memory
+from cbm_core.precision import uses_bf16
+from cbm_core.ranks import decoders_for
 from cbm_shards.annotator_models import AnnotatorModel, ModelSource
 from cbm_shards.dataset import Dataset
 from cbm_shards.draws import Indices
@@ -34,21 +37,30 @@ class Task:
 
 
 class Labeller:
-    def __init__(self, data: Location, draws: Draws, annotators: Sequence[str], device: str, threads: int) -> None:
+    def __init__(
+        self,
+        data: Location,
+        draws: Draws,
+        annotators: Sequence[str],
+        device: str,
+        threads: int,
+        precision: Precision = "fp32",
+    ) -> None:
         dataset = Dataset(data)
         self.draws, self.annotators, self.device, self.threads = draws, annotators, torch.device(device), threads
         self.classes, self.samples = dataset.schema.label.classes, dataset.samples("train")
         self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples, 1)
+        self.bf16 = uses_bf16(precision, self.device)
         self.models: dict[str, AnnotatorModel] = {}
 
     def free_bytes(self) -> int:
-        return int(torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else psutil.virtual_memory().available)
+        return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else free_memory()
 
     def load(self, group: Sequence[ModelSource]) -> None:
         if list(self.models) != [source.name for source in group]:
             self.models.clear()
             for source in group:
-                model = AnnotatorModel(source, self.classes)
+                model = AnnotatorModel(source, self.classes, self.bf16)
                 self.models[source.name] = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.inference_mode()
@@ -64,7 +76,7 @@ class Labeller:
         threads = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
         try:
-            for views, _ in run_ahead(jobs, self.threads, JOBS_AHEAD[self.device.type]):
+            for views, _ in run_ahead(jobs, decoders_for(self.device, self.threads), JOBS_AHEAD[self.device.type]):
                 for name, view in views.items():
                     batches = view.to(self.device, non_blocking=True).split(BATCH_SIZE[self.device.type])
                     outputs[name] += map(self.models[name], batches)

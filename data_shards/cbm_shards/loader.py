@@ -1,32 +1,35 @@
-"""The loader: planned order, reads by offset, and decoding on threads while the model computes."""
+"""The loader: planned order, reads by offset, and decoding elsewhere while the model computes."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast, get_args
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cbm_core.batch import Batch
-from cbm_core.config import Augment, default_crop_fraction
+from cbm_core.config import Antialias, Augment, default_crop_fraction
 from cbm_core.errors import UserError, check_choice
 from cbm_core.files import PathLike
-from cbm_shards.augment import Views, plan_views
+from cbm_core.machine import usable_cores
+from cbm_shards.augment import random_jitter
 from cbm_shards.dataset import Dataset
-from cbm_shards.decoding import Pixels
+from cbm_shards.decoder import Decoder
+from cbm_shards.decoder_pools import DecoderPool, DecoderProcesses, DecoderThreads
+from cbm_shards.decoder_server import Layout
 from cbm_shards.draws import Indices
 from cbm_shards.image_reader import ImageReader, Renderer, keeping_small_images
-from cbm_shards.order import EpochPlan, share, shuffled_order, stream_count
-from cbm_shards.parallel import run_ahead, usable_cores
+from cbm_shards.order import stream_count
+from cbm_shards.prefetching import SLOTS, Prefetcher
 from cbm_shards.samples import Samples
 from cbm_shards.shard_files import RemoteShardFile
+from cbm_shards.step_plan import Step, StepPlan
 
-BATCHES_AHEAD = 3
-STEPS_FETCHED_AHEAD = 200
-PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
-Job = tuple[Batch, list[Callable[[], None]]]
+FEWEST_PIXELS_FOR_PROCESSES = 2**22  # a smaller split is decoded many times over before a process has started
 
 
 class Loader:
@@ -34,6 +37,9 @@ class Loader:
 
     `batch_size` is global: each of `world_size` ranks gets its share of every batch, which in the last
     batch may be empty. Only the train split is shuffled, unless `shuffle` says otherwise.
+
+    `threads` is the number of decoders. After a whole epoch they go on to the next one's first batches. They end when
+    an epoch is left unfinished, or with the loader.
     """
 
     def __init__(
@@ -49,13 +55,15 @@ class Loader:
         shuffle: bool | None = None,
         drop_last: bool = False,
         crop_fraction: float | None = None,
-        antialias: bool = False,
+        antialias: Antialias = "fast",
         streams: int = 64,
         rank: int = 0,
         world_size: int = 1,
         pin_memory: bool = False,
     ) -> None:
         check_choice("augment", augment, get_args(Augment))
+        if isinstance(antialias, str) and antialias != "fast":
+            raise UserError(f"antialias must be 'fast', True or False, not {antialias!r}.")
         self._threads = usable_cores() if threads is None else threads
         crop_fraction = default_crop_fraction(augment) if crop_fraction is None else crop_fraction
         sizes = {"batch_size": batch_size, "image_size": image_size, "threads": self._threads, "streams": streams}
@@ -68,92 +76,136 @@ class Loader:
             raise UserError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}.")
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
-        self._shard_sizes = np.bincount(self._samples.index["shard"]).tolist()
-        reader = ImageReader(self._samples, crop_fraction, antialias)
-        self._renderer = keeping_small_images(reader, image_size, "crop" in augment)
-        self._reads_shards, self._jitters = self._samples.features is None, True
-        self._dtype = torch.uint16 if self._samples.bit_depth == 16 else torch.uint8
-        self._batch_size, self._image_size, self._augment = batch_size, image_size, cast(Augment, augment)
-        self._seed, self._rank, self._world_size, self._pin_memory = seed, rank, world_size, pin_memory
-        self._shuffle = split == "train" if shuffle is None else shuffle
-        self._streams = stream_count(streams, len(self._shard_sizes), batch_size)
-        self._next_epoch = 0
-
-        images = len(self._samples.index)
-        self._steps = images // batch_size if drop_last else math.ceil(images / batch_size)
-        if not self._steps:
-            raise UserError(f"drop_last leaves nothing: batch_size is {batch_size}, and {split} has {images} images.")
+        images = self._samples.without_annotations()
+        steps = len(images) // batch_size if drop_last else math.ceil(len(images) / batch_size)
+        if not steps:
+            text = f"batch_size is {batch_size}, and {split} has {len(images)} images"
+            raise UserError(f"drop_last leaves nothing: {text}.")
+        shuffle = split == "train" if shuffle is None else shuffle
+        self._plan = StepPlan(
+            images.index["shard"],
+            steps,
+            batch_size,
+            image_size,
+            streams=stream_count(streams, int(images.index["shard"].max()) + 1, batch_size) if shuffle else None,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            fetches=self._samples.features is None and isinstance(images.shards[0], RemoteShardFile),
+        )
+        self._reader = ImageReader(images, crop_fraction, antialias if antialias == "fast" else bool(antialias))
+        renderer = keeping_small_images(self._reader, image_size, "crop" in augment)
+        self._decoder = Decoder(images, renderer, cast(Augment, augment), seed, jitters=True)
+        self._epochs_differ = shuffle or augment != "none"
+        self._pin_memory, self._next_epoch, self._keeps_decoders = pin_memory, 0, True
+        self._gpu: torch.device | None = None
+        self._idle: Prefetcher | None = None  # between epochs
 
     def __len__(self) -> int:
-        return self._steps
+        return self._plan.steps
 
     def __iter__(self) -> Iterator[Batch]:
         self._next_epoch += 1
         return self.batches(self._next_epoch - 1)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": None}
+
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """The epoch's batches from step `start` on. These two numbers are all the state there is."""
-        if self._shuffle:
-            order = shuffled_order(self._shard_sizes, self._streams, self._seed, epoch)
-            plan = EpochPlan(order, self._batch_size, self._streams)
-        else:
-            plan = EpochPlan(np.arange(len(self._samples.index)), self._batch_size)
-        is_remote = self._reads_shards and isinstance(self._samples.shards[0], RemoteShardFile)
-        steps = self._fetching_ahead(plan, start) if is_remote else range(start, self._steps)
-        return self._load(map(plan.global_batch, steps), epoch)
-
-    def _fetching_ahead(self, plan: EpochPlan, start: int) -> Iterator[int]:
-        for ahead in range(start, self._steps + STEPS_FETCHED_AHEAD):
-            if ahead < self._steps:
-                own = share(plan.global_batch(ahead), self._rank, self._world_size)
-                for shard in np.unique(self._samples.index["shard"][own]):
-                    self._samples.shards[shard].expect()
-            if ahead - STEPS_FETCHED_AHEAD >= start:
-                yield ahead - STEPS_FETCHED_AHEAD
-
-    def _load(self, global_batches: Iterable[Indices], epoch: int) -> Iterator[Batch]:
+        epoch = epoch if self._epochs_differ else 0
         if (features := self._samples.features) is not None:
-            for global_batch in global_batches:
-                samples = share(global_batch, self._rank, self._world_size)
-                yield self._samples.annotations.batch(torch.from_numpy(features[samples]), samples, global_batch)
-            return
-        jobs = (self._job(global_batch, epoch) for global_batch in global_batches)
-        for batch, _ in run_ahead(jobs, self._threads, BATCHES_AHEAD):
-            yield batch
+            for step in self._plan.epoch(epoch, start):
+                stored = torch.from_numpy(features[step.samples])
+                yield self._samples.annotations.batch(stored, step.samples, step.global_batch)
+        elif start < len(self):
+            yield from self._load(self._prefetcher_at(epoch, start))
 
-    def _job(self, global_batch: Indices, epoch: int) -> Job:
-        """A batch whose pixels are still to come, and the tasks that fill them in."""
-        samples, size = share(global_batch, self._rank, self._world_size), self._image_size
-        views = plan_views(self._augment, size, self._seed, epoch, samples, self._samples)
-        # A new buffer every time, so that callers may keep a batch.
-        pixels = torch.empty(len(samples), size, size, 3, dtype=self._dtype, pin_memory=self._pin_memory)
-        batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), samples, global_batch)
-        if views.jitter is not None and not self._jitters:
-            batch, views = replace(batch, jitter=torch.from_numpy(views.jitter).float()), views._replace(jitter=None)
-        each = max(1, math.ceil(len(samples) / self._threads))
-        parts = [slice(start, start + each) for start in range(0, len(samples), each)]
-        return batch, [partial(self._render, samples[part], views.part(part), pixels.numpy()[part]) for part in parts]
+    def _prefetcher_at(self, epoch: int, start: int) -> Prefetcher:
+        idle: Prefetcher | None = vars(self).pop("_idle", None)  # in one step, since threads may share a loader
+        self._idle = None
+        plan = self._plan
+        steps = plan.endless(epoch, start, self._epochs_differ) if self._keeps_decoders else plan.epoch(epoch, start)
+        if idle is None or not idle.is_ours:
+            return Prefetcher(self._start_decoders(), steps)
+        if not idle.is_at(epoch, start):
+            idle.turn_to(steps)
+        return idle
 
-    def _render(self, samples: Indices, views: Views, out: Pixels) -> None:
-        each = max(1, PIXELS_AT_ONCE // self._image_size**2)
-        for part in (slice(start, start + each) for start in range(0, len(samples), each)):
-            own = views.part(part)
-            self._renderer.render(samples[part], own.crops, out[part])
-            own.finish(out[part])
+    def _load(self, prefetcher: Prefetcher) -> Iterator[Batch]:
+        """Up to the end of an epoch. A pass has its decoders to itself, so two can be under way at once."""
+        is_kept = False
+        try:
+            for step, pixels in prefetcher:
+                if is_kept := self._keeps_decoders and step.number == len(self) - 1:
+                    self._idle = prefetcher
+                yield self._batch(step, pixels)
+                if is_kept:
+                    return
+        finally:
+            if not is_kept:
+                prefetcher.close()
+
+    def _batch(self, step: Step, pixels: Tensor) -> Batch:
+        batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), step.samples, step.global_batch)
+        if "jitter" in self._decoder.augment and not self._decoder.jitters:
+            jitter = random_jitter(self._decoder.seed, step.epoch, step.samples)
+            return replace(batch, jitter=torch.from_numpy(jitter).float())
+        return batch
+
+    def _start_decoders(self) -> DecoderPool:
+        """Processes take about half a second to start, which one pass on a CPU would not win back."""
+        images, plan = self._decoder.images, self._plan
+        stored_pixels = (images.index["width"].astype(np.int64) * images.index["height"]).sum()
+        is_large = max(stored_pixels, len(images) * plan.image_size**2) >= FEWEST_PIXELS_FOR_PROCESSES
+        if sys.platform == "linux" and is_large and (self._keeps_decoders or self._gpu):
+            layout = Layout(SLOTS, plan.largest_share, plan.image_size, images.dtype)
+            return DecoderProcesses(self._decoder, self._threads, layout, self._pin_memory, self._gpu)
+        return DecoderThreads(self._decoder, self._threads, self._pin_memory)
 
 
 class WorkersLoader(Loader):
-    """A worker may bring another source of pixels, and leaves colour jitter to a GPU."""
+    """A job's loader. For a GPU it may give images that are on the device already, and leaves colour jitter to it.
 
-    def __init__(self, samples: Samples, renderer: Renderer | None, for_gpu: bool, **options: Any) -> None:
-        super().__init__(samples, pin_memory=for_gpu, **options)
-        self._jitters = not for_gpu
-        if renderer:
-            self._renderer, self._reads_shards = renderer, False
+    `renderer` is another source of pixels. `size_at` gives the images' size, up to `image_size`, from the step and the
+    steps of an epoch.
+    """
 
+    def __init__(
+        self,
+        samples: Samples,
+        device: torch.device,
+        renderer: Renderer | None = None,
+        size_at: Callable[[int, int], int] | None = None,
+        **options: Any,
+    ) -> None:
+        gpu = device if device.type == "cuda" else None
+        super().__init__(samples, pin_memory=gpu is not None, **options)
+        self._gpu, self._keeps_decoders = gpu, False
+        self._plan = replace(self._plan, size_at=size_at, fetches=self._plan.fetches and not renderer)
+        if size_at and "crop" not in self._decoder.augment:
+            renderer = renderer or self._reader  # views that are kept in memory have one size
+        self._decoder = replace(self._decoder, renderer=renderer or self._decoder.renderer, jitters=gpu is None)
+        self._epochs_differ |= size_at is not None
 
-class ChosenSamples(Loader):
-    """For jobs that divide the work themselves."""
+    @property
+    def has_fixed_rows(self) -> bool:
+        return not np.diff(self._samples.annotations.first_row, 2).any()
+
+    @contextmanager
+    def kept_ready(self) -> Iterator[Self]:
+        """For many passes: the decoders stay, and each pass finds its first batches waiting."""
+        self._keeps_decoders = True
+        try:
+            if not self._epochs_differ and self._samples.features is None:  # or we do not know where it will start
+                self._idle = self._prefetcher_at(0, 0)
+            yield self
+        finally:
+            self._keeps_decoders, idle, self._idle = False, self._idle, None
+            if idle:
+                idle.close()
 
     def read(self, batches: Iterable[Indices]) -> Iterator[Batch]:
-        return self._load(batches, epoch=0)
+        """For jobs that divide the work themselves, into batches of at most `batch_size`."""
+        steps = (Step(0, n, samples, samples, self._plan.image_size, []) for n, samples in enumerate(batches))
+        yield from self._load(Prefetcher(self._start_decoders(), steps))

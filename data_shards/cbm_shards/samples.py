@@ -10,45 +10,18 @@ from cbm_core.config import SubsetConfig
 from cbm_core.errors import UserError
 from cbm_shards.annotations import Annotations
 from cbm_shards.draws import Indices, permutation
-from cbm_shards.shard_files import ShardFile
+from cbm_shards.stored_images import StoredImages
 
 Features = NDArray[np.float32]
 
-# One entry per image. Width and height are as stored, before the EXIF orientation is applied.
-INDEX_FIELDS = np.dtype(
-    [
-        ("shard", np.int32),
-        ("offset", np.int64),
-        ("size", np.int64),
-        ("crc32", np.uint32),
-        ("width", np.int32),
-        ("height", np.int32),
-        ("orientation", np.int8),
-        ("height_offset", np.int32),  # where a plain JPEG's header states its height; 0 for any other image
-    ]
-)
-
 
 @dataclass(frozen=True)
-class Samples:
-    index: NDArray[np.void]  # sorted by shard
+class Samples(StoredImages):
     annotations: Annotations
-    shards: list[ShardFile]
-    bit_depth: int
     features: Features | None = None  # a frozen backbone's output, to be loaded in place of the pixels
 
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def content(self, sample: int) -> bytes:
-        shard, offset, size, crc32, *_ = self.index.item(sample)
-        return self.shards[shard].read(offset, size, crc32)
-
-    def upright_sizes(self, samples: Indices) -> tuple[Indices, Indices]:
-        """Widths and heights once the EXIF orientation is applied."""
-        widths, heights = (self.index[side][samples].astype(np.int64) for side in ("width", "height"))
-        on_its_side = self.index["orientation"][samples] >= 5
-        return np.where(on_its_side, heights, widths), np.where(on_its_side, widths, heights)
+    def without_annotations(self) -> StoredImages:
+        return StoredImages(self.index, self.shards, self.bit_depth)
 
     def take(self, positions: Indices) -> Self:
         """`positions` must be in ascending order."""

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from cbm_core.files import Location, atomic, file_checksum
 from cbm_shards.intake import StoredImage
 from cbm_shards.manifest import Shard, Split, StoredFile
-from cbm_shards.samples import INDEX_FIELDS
+from cbm_shards.stored_images import INDEX_FIELDS
 
 FOLDERS = ("shards", "index", "annotations")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError
 from cbm_core.events import Emit
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.cluster import is_embedded, ray_session
 from cbm_distributed.resources import Resources, is_on_cluster
 from cbm_shards.labeller import Labeller, Task

@@ -21,11 +21,11 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
-from cbm_core.errors import CbmError, Interrupted
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.errors import CbmError, DecoderDied, Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
 from cbm_core.interruptions import Pause
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.capacity import await_workers
 from cbm_distributed.cluster import is_embedded, own_signal_handlers
 from cbm_distributed.mailbox import open_mailbox
@@ -140,7 +140,8 @@ def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -
         try:
             result = job(Worker(ranks, resources.cpus_per_worker, _poster(mailbox) if ranks.leads else ignore, pause))
         except (CbmError, OSError) as error:
-            fail(error)
+            if not isinstance(error, DecoderDied):  # that is treated as the worker's own death, with a restart
+                fail(error)
             raise
     if ranks.leads:
         ray.get(mailbox.succeed.remote(result))

@@ -15,10 +15,10 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.interruptions import Pause, pausing_on
-from cbm_distributed.allocator import keep_freed_memory
 from cbm_distributed.capacity import await_workers
 from cbm_distributed.cluster import own_signal_handlers
 from cbm_distributed.mailbox import open_mailbox

@@ -12,8 +12,8 @@ import torch
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
 from cbm_core.interruptions import Pause, interrupting_signals, pausing_on
+from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
-from cbm_shards.parallel import usable_cores
 
 T = TypeVar("T")
 RESTARTS = 3
@@ -90,7 +90,7 @@ def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker
             f"Each worker needs a GPU of its own: --workers is {workers}, and this machine has {present}. "
             "--gpus-per-worker 0 trains on CPUs."
         )
-    return Resources(workers, cpus_per_worker or max(1, usable_cores() // workers), gpus)
+    return Resources(workers, cpus_per_worker or _share_of_cores(workers, gpus), gpus)
 
 
 def resolve_slots(
@@ -111,7 +111,14 @@ def resolve_slots(
     else:
         fits = max(1, usable_cores() // (workers * (cpus_per_worker or 1)))
     count = min(trials, parallel or fits)
-    return Slots(replace(each, cpus_per_worker=cpus_per_worker or max(1, usable_cores() // (count * workers))), count)
+    cores = cpus_per_worker or _share_of_cores(count * workers, each.gpus_per_worker)
+    return Slots(replace(each, cpus_per_worker=cores), count)
+
+
+def _share_of_cores(workers: int, gpus_per_worker: float) -> int:
+    """OMP_NUM_THREADS limits computing on the CPU. It is often 1 on a GPU machine, whose cores must still decode."""
+    cores = max(1, usable_cores() // workers)
+    return cores if gpus_per_worker else compute_threads(cores)
 
 
 def run_here(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:

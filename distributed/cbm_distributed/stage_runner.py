@@ -1,6 +1,7 @@
 """Trains a config's stage after the stages that it builds on, reusing any that are finished."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -124,9 +125,11 @@ def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
 def _fit(
     method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None, before_epoch: Callable[[Cursor], None] | None
 ) -> Cursor:
-    splits, worker = Splits(feed.dataset.schema, feed.training(), feed.validation()), feed.worker
+    train, val, worker = feed.training(), feed.validation(), feed.worker
+    splits = Splits(feed.dataset.schema, train, val, train.has_fixed_rows)
     loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.pause)
-    cursor = loop.run(stop_after, before_epoch)
+    with train.kept_ready(), val.kept_ready() if val else nullcontext():
+        cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
     return cursor
 

@@ -13,6 +13,7 @@ from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.files import Location, write_json
 from cbm_core.metrics import Evaluation, Metrics, evaluate, offered_metrics, selection_metric
+from cbm_core.precision import agreed_precision
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved_model import SavedModel, create_method, load_model, place
 from cbm_core.schema import Schema
@@ -42,6 +43,10 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
     method = create_method(config, dataset.schema, store=store)
     selection_metric(config, dataset.schema, method.predictor)
+    for size in set(config.train_sizes):
+        method.predictor.encoder.width_at(size, "train_sizes")
+    if config.compile and not method.can_compile:
+        emit(Notice(f"{config.method.name} cannot be compiled, so compile=true changes nothing.", warning=True))
     used = used_columns(dataset.schema, config)
     if method.needs_privileged and config.privileged.control == "none":
         for check in check_privileged(train.annotations, dataset.schema):
@@ -91,7 +96,8 @@ def evaluate_run(
 def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
     model = load_model(run)
     with torch_settings(model.config, worker):
-        place(model.predictor, model.config, Ranks(device=worker.ranks.device))
+        config = model.config.model_copy(update={"precision": agreed_precision(model.config.precision, worker.ranks)})
+        place(model.predictor, config, Ranks(device=worker.ranks.device))
         yield model
 
 

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, UserError
-from cbm_distributed.allocator import keep_freed_memory
+from cbm_core.machine import configure_openmp
 from cbm_jobs.commands import analyses, cluster, data, models, runs, sweeps
 
 app = typer.Typer(
@@ -40,6 +41,7 @@ def main() -> None:
             signal.signal(ending, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.getLogger("timm").setLevel(logging.ERROR)
+    configure_openmp(os.environ)
     keep_freed_memory()
     try:
         app(prog_name="cbm")

@@ -15,13 +15,14 @@ from cbm_core.errors import UserError, some
 from cbm_core.events import Emit, Notice, Progress
 from cbm_core.explanations import explain as explain_one
 from cbm_core.files import PathLike, listed, locate
+from cbm_core.machine import usable_cores
 from cbm_core.ranks import Ranks
 from cbm_core.saved_model import SavedModel, load_model, place
 from cbm_jobs.image_files import find_images
 from cbm_jobs.terminal import terminal
 from cbm_shards.decoding import Pixels, decode
 from cbm_shards.image_checks import image_or_fault
-from cbm_shards.parallel import run_ahead, usable_cores
+from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
 from cbm_shards.resizing import centre_view
 

@@ -8,6 +8,7 @@ from cbm_core.config import SMALL_CNN, RunConfig, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError, suggest
 from cbm_core.files import PathLike, local_path
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
@@ -21,14 +22,16 @@ def recipe_name(recipe: PathLike) -> str:
     return str(recipe) if recipe in recipe_names() else Path(str(recipe)).stem
 
 
-def load_config(recipe: PathLike, overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    return Recipe(recipe).config(overrides or {})
+def load_config(
+    recipe: PathLike, overrides: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] = IMPROVED_DEFAULTS
+) -> RunConfig:
+    return Recipe(recipe, defaults).config(overrides or {})
 
 
 class Recipe:
     """A paper's built-in recipes add to the `_common.yaml` beside them."""
 
-    def __init__(self, recipe: PathLike) -> None:
+    def __init__(self, recipe: PathLike, defaults: Mapping[str, Any] = IMPROVED_DEFAULTS) -> None:
         self.name, self.is_built_in = recipe_name(recipe), recipe in recipe_names()
         if self.is_built_in:
             path = BUILT_IN / f"{recipe}.yaml"
@@ -39,7 +42,7 @@ class Recipe:
             raise UserError(f"There is no recipe file {recipe}.")
         else:
             raise UserError(f"Unknown recipe {str(recipe)!r}. {suggest(str(recipe), recipe_names())}")
-        self.layers = [parse_yaml(path.read_bytes(), str(recipe)) for path in paths]
+        self.layers = [defaults, *(parse_yaml(path.read_bytes(), str(recipe)) for path in paths)]
         if not isinstance(self.layers[-1], dict):
             raise UserError(f"{recipe} must hold config keys with their values, such as `epochs: 10`.")
 

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 import pandas as pd
 import yaml
 from pydantic import ValidationError
 
-from cbm_core.errors import UserError
+from cbm_core.config import Precision
+from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice, Progress
 from cbm_core.files import (
     Location,
@@ -53,6 +54,7 @@ def relabel(
     random_weights: bool = False,
     weights_gb: float | None = None,
     seed: int = 0,
+    precision: str | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
@@ -71,8 +73,12 @@ def relabel(
     resources, run = resolve_resources(workers, cpus_per_worker, gpus_per_worker), RunFolder(folder / RELABELLING)
     settings = {**draws.model_dump(), "models": sorted(source.name for source in sources)}
     settings |= {"random_weights": random_weights, "data.fingerprint": dataset.manifest.fingerprint}
-    if (record := run.record()) is not None:
-        run_records.refuse_changes(run, record.settings, settings)
+    record = run.record()
+    earlier = {"precision": "fp32", **record.settings} if record else {}  # a job that names none ran in fp32
+    settings["precision"] = precision = precision or earlier.get("precision", "fastest")
+    check_choice("--precision", precision, get_args(Precision))
+    if record is not None:
+        run_records.refuse_changes(run, earlier, settings)
     elif not run.path.is_dir() or (folder / MANIFEST).exists():
         check_destination(folder)
 
@@ -99,7 +105,7 @@ def relabel(
             write_text(run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
             with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
                 parts = Parts(run.path / "unfinished", dataset, draws)
-                _label_what_is_left(parts, cards, resources, weights_gb, emit)
+                _label_what_is_left(parts, cards, resources, weights_gb, cast(Precision, precision), emit)
                 _finish(parts, cards, folder, run, emit)
     return _result(run)
 
@@ -119,7 +125,12 @@ def _draws(all_annotators: bool, beta: float | None, random_share: float | None,
 
 
 def _label_what_is_left(
-    parts: Parts, cards: list[ModelCard], resources: Resources, weights_gb: float | None, emit: Emit
+    parts: Parts,
+    cards: list[ModelCard],
+    resources: Resources,
+    weights_gb: float | None,
+    precision: Precision,
+    emit: Emit,
 ) -> None:
     dataset, names = parts.dataset, [card.source.name for card in cards]
     images = dataset.split("train").images
@@ -130,7 +141,8 @@ def _label_what_is_left(
         return
     if is_on_cluster():
         cards = [staged_in(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
-    with labeller_pool(partial(Labeller, dataset.folder, parts.draws, names), resources, emit) as pool:
+    create = partial(Labeller, dataset.folder, parts.draws, names, precision=precision)
+    with labeller_pool(create, resources, emit) as pool:
         groups = model_groups(cards, weights_gb * 1e9 if weights_gb else SHARE_FOR_WEIGHTS * pool.free_bytes)
         if len(groups) > 1:
             emit(Notice(f"The models do not fit in memory together, so they take turns in {len(groups)} groups."))

@@ -15,6 +15,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import run_records
 from cbm_jobs.analyses import Analysis
+from cbm_jobs.defaults import defaults_for
 from cbm_jobs.experiments import EXPERIMENTS
 from cbm_jobs.studies.catalogue import STUDIES
 from cbm_jobs.studies.running import StudyRun
@@ -54,7 +55,8 @@ def reproduce(
         if data is None:
             result = _simulate(experiment, folder, overrides or {}, emit)
         else:
-            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {})
+            defaults = defaults_for(folder.record())
+            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, defaults)
             slots = resolve_slots(len(study.trials), parallel, workers, cpus_per_worker, gpus_per_worker)
             result = study.run(folder, slots, stages, dry_run, emit)
         if not dry_run:

@@ -14,6 +14,7 @@ from cbm_distributed.shared_storage import after_checking, marks_in
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_distributed.worker import preflight, train_run
 from cbm_jobs import run_records
+from cbm_jobs.defaults import defaults_for
 from cbm_jobs.recipe_files import load_config, recipe_name
 from cbm_jobs.run_attempts import begin_attempt, is_finished, journal_of, record_to_resume, run_settings
 from cbm_jobs.terminal import terminal
@@ -36,8 +37,8 @@ def train(
     quiet: bool = False,
 ) -> dict[str, Metrics]:
     """Train a recipe, or resume it, and return the metrics of the val and test splits."""
-    config = load_config(recipe, overrides)
-    dataset, run = Dataset(data), RunFolder(locate(out))
+    run = RunFolder(locate(out))
+    config, dataset = load_config(recipe, overrides, defaults_for(run.record())), Dataset(data)
     resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
     store = None if stages is None else locate(stages)
     record_to_resume(run, run_settings(config, dataset))  # before the slower checks, and again with the lock held

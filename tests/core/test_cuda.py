@@ -1,10 +1,13 @@
 """Training and the analyses on one GPU, with neither Ray nor MLflow."""
 
+import mmap
+import os
 from functools import partial
 
 import pandas as pd
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import knees
 import toy
@@ -19,10 +22,12 @@ from cbm_distributed.worker import evaluate_run, train_run
 from cbm_jobs.recipe_files import load_config, recipe_names
 from cbm_shards.annotator_models import ModelSource
 from cbm_shards.dataset import Dataset
+from cbm_shards.feed import open_loader
 from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.labeller import Labeller, Task
 from cbm_shards.pack import pack
 from cbm_shards.relabel_draws import Draws
+from cbm_shards.uploads import Uploader
 from local_ranks import Crash, CrashAt, on_ranks
 
 pytestmark = pytest.mark.cuda
@@ -112,9 +117,46 @@ def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
     pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
 
 
+@pytest.mark.parametrize("augment", ["crop-flip", "jitter-crop-flip"])
+def test_batches_uploaded_from_the_decoders_memory_are_right_while_the_gpu_lags(data, augment):
+    config, samples = toy.config(settings={"batch_size": 4, "augment": augment}), Dataset(data).samples("train")
+    expected = [batch.image for batch in open_loader(samples, config, CPU, training=True).batches(2)]
+    found, side = [], torch.cuda.Stream()
+    with toy.decoding_in_processes():
+        for batch in open_loader(samples, config, GPU, training=True).batches(2):
+            assert batch.image.is_cuda
+            torch.cuda._sleep(10**7)
+            found.append(batch.to_gpu(GPU.ranks.device, side).image.clone())
+    torch.testing.assert_close(torch.cat(found).cpu(), torch.cat(expected), atol=int("jitter" in augment), rtol=0)
+
+
+def test_the_driver_pins_the_decoders_memory():
+    with os.fdopen(os.memfd_create("test"), "r+b") as file:
+        file.truncate(2**20)
+        uploader = Uploader(mmap.mmap(file.fileno(), 0), GPU.ranks.device)
+    assert uploader.is_pinned
+    uploader.close()
+
+
+def test_decoder_processes_and_background_checkpoints_resume_exactly(data, tmp_path):
+    config = toy.config("tram", {"deterministic": True, "checkpoint_seconds": 1e-9, "micro_batch_size": 5})
+    train(config, data, tmp_path / "whole")
+    with toy.decoding_in_processes():
+        with pytest.raises(Crash):
+            train(config, data, tmp_path / "broken", CrashAt("tram", 10))
+        train(config, data, tmp_path / "broken")
+    torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
 @pytest.mark.full
-def test_a_compiled_backbone_learns(data, tmp_path):
-    assert train(toy.config("joint", {"compile": True, "epochs": 12}), data, tmp_path)["test"]["accuracy"] == 1
+@pytest.mark.parametrize("has_fixed_rows", [True, False])
+def test_cuda_graphs_reach_the_eager_weights_with_a_short_batch(data, single_rows, tmp_path, has_fixed_rows):
+    settings, data = {**EXACT, "batch_size": 15, "optimizer.lr": 0.005}, single_rows if has_fixed_rows else data
+    train(toy.config("tram", settings), data, tmp_path / "eager")
+    counters.clear()
+    train(toy.config("tram", {**settings, "compile": True}), data, tmp_path / "graphs")
+    assert not counters["inductor"]["cudagraph_skips"]
+    torch.testing.assert_close(toy.weights(tmp_path / "graphs"), toy.weights(tmp_path / "eager"), atol=2e-3, rtol=2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +169,7 @@ def knee_data(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [name for name in recipe_names() if "/" in name])
 def test_a_papers_recipe_runs_at_full_size(data, knee_data, tmp_path, name):
-    config = load_config(name, {"backbone.pretrained": False, "epochs": 1, "deterministic": True})
+    settings = {"backbone.pretrained": False, "epochs": 1, "deterministic": True, "compile": False, "drop_last": False}
+    config = load_config(name, settings)
     data = knee_data if name.startswith("oai/") else data
     assert train(config, data, tmp_path)["test"]["count"] == Dataset(data).split("test").rows

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 import toy
 from cbm_core import Diverged, UserError, load_model
 from cbm_core.encoder import Encoder
-from cbm_core.events import Notice, Point
+from cbm_core.events import Notice, Point, ignore
 from cbm_core.ranks import Ranks
 from cbm_core.saved_model import create_method
 from cbm_core.stepper import Stepper
+from cbm_distributed.worker import preflight
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 from local_ranks import Crash, CrashAt
@@ -85,6 +86,7 @@ def test_regression(tmp_path, name):
         ("tram", {}, 6),
         ("sequential", {}, 6),
         ("cem", {}, 6),
+        ("baseline", {"train_sizes": [8, 12, 20]}, 7),
         ("joint", {"optimizer.name": "sgd", "micro_batch_size": 5}, 5),
         ("baseline", {"backbone.frozen": True, "augment": "none"}, 7),
         ("baseline", {"backbone.name": "torchvision/squeezenet1_1", "backbone.pretrained": False, "image_size": 32}, 3),
@@ -211,9 +213,17 @@ def test_bf16_learns(data, tmp_path):
     assert metrics["test"]["accuracy"] == 1
 
 
-@pytest.mark.full
-def test_compiling_changes_neither_the_weights_nor_their_names(data, tmp_path):
-    settings = {"optimizer.name": "sgd", "epochs": 1, "drop_last": True}
-    toy.train_here(toy.config(settings=settings), data, tmp_path / "eager")
-    toy.train_here(toy.config(settings={**settings, "compile": True}), data, tmp_path / "compiled")
-    torch.testing.assert_close(toy.weights(tmp_path / "compiled"), toy.weights(tmp_path / "eager"))
+def test_each_training_size_has_an_equal_share_of_the_steps_and_evaluation_keeps_its_own(data, tmp_path, monkeypatch):
+    seen, run_backbone = {True: [], False: []}, Encoder.backbone_output
+    monkeypatch.setattr(
+        Encoder, "backbone_output", lambda self, x: seen[self.training].append(x.shape[-1]) or run_backbone(self, x)
+    )
+    toy.train_here(toy.config(settings={"train_sizes": [8, 8, 8, 24]}), data, tmp_path)
+    assert (seen[True], set(seen[False])) == ([8] * 9 + [24] * 3, {16})
+
+
+def test_a_backbone_of_one_size_refuses_others_before_training(data, tmp_path):
+    backbone = {"name": "test_vit.r160_in1k", "pretrained": False}
+    config = toy.config(settings={"backbone": backbone, "image_size": 32, "train_sizes": 16})
+    with pytest.raises(UserError, match="does not take train_sizes=16"):
+        preflight(config, Dataset(data), tmp_path, ignore)

@@ -5,6 +5,7 @@ import torch
 
 import toy
 from cbm_core.methods import method_type
+from cbm_core.optimization import train_size
 from cbm_core.ranks import Ranks
 from cbm_core.saved_model import create_method, place
 from cbm_core.stepper import Stepper
@@ -21,7 +22,7 @@ ARCHITECTURES = {
 RECIPES = [
     pytest.param(name, marks=[pytest.mark.full] if name.startswith("imagenet/") else [])
     for name in recipe_names()
-    if "/" in name
+    if "/" in name and name != "imagenet/fast"
 ]
 
 
@@ -61,6 +62,12 @@ def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
     moved = {key for key, parameter in method.named_parameters() if not torch.equal(parameter, before[key])}
     assert moved <= stepped == stepper.parameters.keys()
     assert len(moved) > 0.9 * len(stepped)
+
+
+def test_the_fast_recipe_trains_on_small_images_and_ends_on_larger_ones():
+    config = load_config("imagenet/fast")
+    sizes = [train_size(config, epoch * 2502, 2502) for epoch in range(config.epochs)]
+    assert (sizes, config.image_size, config.compile) == ([160] * 32 + [192] * 8, 256, True)
 
 
 def test_a_papers_methods_share_their_earlier_stages():

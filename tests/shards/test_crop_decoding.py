@@ -1,4 +1,4 @@
-"""Decoding part of a JPEG, against the same part of a whole decode by OpenCV."""
+"""Decoding part of a JPEG, against the same part of a whole decode by OpenCV at the same scale."""
 
 import cv2
 import numpy as np
@@ -17,16 +17,21 @@ LAYOUTS = ["grey", "444", "422", "420", "440", "411"]
 
 @st.composite
 def cases(draw, layout):
-    width, height = draw(st.integers(1, 150)), draw(st.integers(1, 150))
+    reduction = draw(st.sampled_from([1, 1, 2, 4, 8]))
+    sides = st.integers(1, 150) if reduction == 1 else st.integers(8 * reduction, 60 * reduction)
+    width, height = draw(sides), draw(sides)
     noise = np.random.default_rng(width).integers(0, 256, (height, width, 3), np.uint8)
     options = [cv2.IMWRITE_JPEG_PROGRESSIVE, draw(st.integers(0, 1)), cv2.IMWRITE_JPEG_RST_INTERVAL]
     options += [draw(st.sampled_from([0, 3]))]
     if layout != "grey":
         options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{layout}")]
     encoded = cv2.imencode(".jpg", noise[..., 0] if layout == "grey" else noise, options)[1]
+    flag = cv2.IMREAD_COLOR if reduction == 1 else getattr(cv2, f"IMREAD_REDUCED_COLOR_{reduction}")
+    whole = cv2.imdecode(encoded, flag)[..., ::-1]
+    height, width = whole.shape[:2]
     left, top = draw(st.integers(0, width - 1)), draw(st.integers(0, height - 1))
     crop = left, top, draw(st.integers(1, width - left)), draw(st.integers(1, height - top))
-    return encoded.tobytes(), crop, cut(cv2.imdecode(encoded, cv2.IMREAD_COLOR)[..., ::-1], crop)
+    return encoded.tobytes(), crop, reduction, cut(whole, crop)
 
 
 def cut(pixels, crop):
@@ -41,8 +46,8 @@ def library():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(data=st.data())
 def test_stopping_early_gives_the_pixels_of_a_whole_decode(layout, data):
-    content, crop, expected = data.draw(cases(layout))
-    assert np.array_equal(decode_top(content, take_in(content).height_offset, crop), expected)
+    content, crop, reduction, expected = data.draw(cases(layout))
+    assert np.array_equal(decode_top(content, take_in(content).height_offset, crop, reduction), expected)
 
 
 @pytest.mark.integration
@@ -50,8 +55,8 @@ def test_stopping_early_gives_the_pixels_of_a_whole_decode(layout, data):
 @settings(max_examples=400)
 @given(data=st.data())
 def test_a_region_has_the_pixels_of_a_whole_decode(layout, data):
-    content, crop, expected = data.draw(cases(layout))
-    assert np.array_equal(decode_region(library(), content, take_in(content).height_offset, crop), expected)
+    content, crop, reduction, expected = data.draw(cases(layout))
+    assert np.array_equal(decode_region(library(), content, take_in(content).height_offset, crop, reduction), expected)
 
 
 @pytest.mark.integration

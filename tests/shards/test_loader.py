@@ -113,6 +113,30 @@ def test_antialiasing_gives_each_pixel_the_mean_of_its_area(tmp_path, side):
     assert error(antialias=False) > 20
 
 
+@pytest.mark.parametrize(("side", "name"), [(64, "png"), (300, "png"), (300, "jpg"), (1500, "jpg")])
+def test_by_default_fine_detail_is_averaged_and_the_crop_stays_in_place(tmp_path, side, name):
+    """Noise on a ramp. Averaging leaves the ramp, and a filter that skips pixels leaves the noise too."""
+    (tmp_path / "source").mkdir()
+    ramp = np.add.outer(np.arange(side), np.arange(side)) * (55 / side) + 70
+    noisy = Image.fromarray((ramp + np.random.default_rng(0).choice([-60, 60], ramp.shape)).astype(np.uint8))
+    rows = [{"image": f"{n}.{name}", "label": n, "split": "train"} for n in range(2)]
+    for row in rows:
+        noisy.save(tmp_path / "source" / row["image"], quality=95)
+    data = toy.packed(tmp_path, rows, split="split")
+
+    def error(**options):
+        source, errors = loader(data, image_size=8, **options), []
+        for epoch in range(8):
+            ((left, top, width, height),) = random_crops(0, epoch, np.arange(1), np.full(1, side), np.full(1, side))
+            means = np.asarray(noisy.resize((8, 8), Image.Resampling.BOX, (left, top, left + width, top + height)), int)
+            image = by_sample(source.batches(epoch))[0][0].numpy()
+            errors.append(min(np.abs(view - means).mean() for view in (image, image[:, ::-1])))
+        return np.mean(errors)
+
+    assert error() < {64: 11, 300: 3, 1500: 1.2}[side]
+    assert error(antialias=False) > 22
+
+
 @pytest.mark.parametrize("augment", ["none", "crop-flip"])
 def test_sixteen_bit_data_gives_uint16_batches(tmp_path, augment):
     (tmp_path / "source").mkdir()
@@ -168,7 +192,7 @@ def test_small_images_are_read_once_and_look_the_same(data, tmp_path, monkeypatc
 
 def test_jitter_left_to_the_device_gives_the_same_pixels(data, monkeypatch):
     options = {"batch_size": 16, "image_size": 16, "augment": "jitter-crop-flip"}
-    for_gpu = WorkersLoader(Dataset(data).samples("train"), None, for_gpu=True, **options)
+    for_gpu = WorkersLoader(Dataset(data).samples("train"), torch.device("cuda"), **options)
     monkeypatch.setattr(for_gpu, "_pin_memory", False)  # that would need a GPU
     left, done = next(iter(for_gpu)), next(iter(loader(data, **options)))
     assert not torch.equal(left.image, done.image)

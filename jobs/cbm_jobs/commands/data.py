@@ -147,6 +147,9 @@ def relabel(
         float | None, Option(metavar="GB", help="The most weights that a worker holds. By default, half its memory.")
     ] = None,
     seed: Seed = 0,
+    precision: Annotated[
+        str | None, Option(metavar="P", help="bf16 or fp32. By default, bf16 where the hardware has it.")
+    ] = None,
     workers: Annotated[int, Option(metavar="N", help="More than one runs on Ray.")] = 1,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
@@ -164,6 +167,7 @@ def relabel(
         random_share=random_share,
         random_weights=random_weights,
         weights_gb=weights_gb,
+        precision=precision,
         seed=seed,
         workers=workers,
         cpus_per_worker=cpus_per_worker,

@@ -12,6 +12,7 @@ import yaml
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.files import listed, locate
+from cbm_core.machine import BRIEF_SPINNING
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
@@ -19,6 +20,7 @@ ONLY_HERE = ("submit", "jobs", "k8s", "ui")
 JOB_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "RAY_JOB_STOP_WAIT_TIME_S": "60",  # Ray's own 3 s are too few for a checkpoint
+    **BRIEF_SPINNING,  # for the workers, which do not start through `cbm`
 }
 
 

@@ -12,6 +12,7 @@ from cbm_distributed.resources import Slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tasks import Launch, Task
 from cbm_jobs.comparisons.labels import as_text
+from cbm_jobs.defaults import IMPROVED_DEFAULTS, as_settings
 from cbm_jobs.intervention import intervention_analysis
 from cbm_jobs.probing import probe_analysis
 from cbm_jobs.recipe_files import Recipe
@@ -29,7 +30,15 @@ from cbm_shards.dataset import Dataset
 
 
 class StudyRun:
-    def __init__(self, name: str, study: Study, dataset: Dataset, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        study: Study,
+        dataset: Dataset,
+        overrides: Mapping[str, Any],
+        defaults: Mapping[str, Any] = IMPROVED_DEFAULTS,
+    ) -> None:
+        self.defaults = defaults
         self.name, self.study, self.dataset, self.overrides = name, study, dataset, flatten(overrides)
         self._check_data()
         fixed = without(self.overrides, ["seeds"])
@@ -38,7 +47,7 @@ class StudyRun:
         for key in fixed.keys() & {key for model in study.models for key in model.point}:
             raise UserError(f"{name} varies {key} itself, so it cannot be overridden.")
         given = parse_seeds(self.overrides["seeds"]) if "seeds" in self.overrides else None
-        recipes = [Recipe(model.recipe) for model in study.models]
+        recipes = [Recipe(model.recipe, defaults) for model in study.models]
         self.seeds_of: list[tuple[Model, list[Trial]]] = []
         for model, recipe, unused in zip(study.models, recipes, unused_keys(recipes, fixed), strict=True):
             config = recipe.config({**model.settings, **without(fixed, unused), **model.point})
@@ -53,7 +62,8 @@ class StudyRun:
     def run(
         self, folder: RunFolder, slots: Slots, stages: PathLike | None, dry_run: bool, emit: Emit
     ) -> dict[str, Any]:
-        settings = sweep_settings({"job": f"reproduce {self.name}"}, self.trials, self.dataset)
+        own = {"job": f"reproduce {self.name}", **as_settings(self.defaults)}
+        settings = sweep_settings(own, self.trials, self.dataset)
         refuse_other_sweep(folder, settings)
         checks = Checks(self.trials, self.dataset, locate(stages) if stages else folder.store(), emit)
         plan = describe_plan(folder, self.trials, slots, stages)

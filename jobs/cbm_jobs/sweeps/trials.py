@@ -11,6 +11,7 @@ from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
 from cbm_core.files import digest
 from cbm_jobs.comparisons.labels import as_text, short_names
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.recipe_files import Recipe
 from cbm_jobs.sweeps.grid import MOST_TRIALS, Grid, Settings
 
@@ -43,8 +44,8 @@ class Expansion:
     retrains: frozenset[str]  # the recipes whose best point is trained again, with val
 
 
-def expand(grid: Grid) -> Expansion:
-    recipes = [Recipe(name) for name in grid.recipe]
+def expand(grid: Grid, defaults: Settings = IMPROVED_DEFAULTS) -> Expansion:
+    recipes = [Recipe(name, defaults) for name in grid.recipe]
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise UserError("Two of the recipes have the same name, so their results could not be told apart.")
     if (count := math.prod(map(len, [recipes, grid.seeds or [0], *grid.grid.values()]))) > MOST_TRIALS:

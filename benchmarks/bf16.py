@@ -1,0 +1,54 @@
+"""A frozen ResNet-18 in bf16 beside fp32 on the CPU: the speed of its features, and the accuracy of heads on them."""
+
+import argparse
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from turns import ratio, seconds, take_turns
+
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.machine import compute_threads, usable_cores
+from cbm_core.precision import cpu_has_bf16
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.stage_runner import StageRunner
+from cbm_distributed.worker import torch_settings, train_run
+from cbm_jobs.recipe_files import load_config
+from cbm_shards.dataset import Dataset
+
+FROZEN, PRECISIONS = {"backbone.frozen": True, "augment": "none"}, ("fp32", "bf16")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a packed data set with concepts")
+    parser.add_argument("--repeats", type=int, default=5, help="of the val split's features")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--recipes", nargs="+", default=["baseline", "joint"])
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    worker, dataset = Worker(Ranks(), compute_threads(usable_cores())), Dataset(arguments.data)
+    print(f"This CPU {'has' if cpu_has_bf16() else 'emulates'} bf16.", flush=True)
+
+    def features(precision: str) -> None:
+        config = load_config("baseline", {**FROZEN, "precision": precision})
+        with tempfile.TemporaryDirectory() as store, torch_settings(config, worker):
+            StageRunner(dataset, Path(store), worker).store_features(config, ["val"], None)
+
+    if arguments.repeats:
+        times = take_turns({name: partial(seconds, partial(features, name)) for name in PRECISIONS}, arguments.repeats)
+        print(f"Features in bf16 against fp32: {ratio(times['fp32'], times['bf16'])}", flush=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        for recipe in arguments.recipes if arguments.seeds else ():
+            for precision in PRECISIONS:
+                settings = [{**FROZEN, "precision": precision, "seed": seed} for seed in range(arguments.seeds)]
+                configs = [load_config(recipe, own) for own in settings]
+                runs = [train_run(own, arguments.data, Path(folder), Path(folder, "stages"), worker) for own in configs]
+                means = {split: statistics.mean(run[split]["accuracy"] for run in runs) for split in ("val", "test")}
+                print(f"{recipe} in {precision}: val {means['val']:.2%}, test {means['test']:.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

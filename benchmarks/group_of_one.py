@@ -1,0 +1,53 @@
+"""DDP and every collective in a group of one, eager and compiled: over NCCL on a GPU, and otherwise over gloo.
+
+Each run must reach the weights of a run without a group. One GPU is enough for this.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from training import packed
+
+from cbm_core.config_parsing import build_config
+from cbm_core.ranks import Ranks, Worker
+from cbm_core.tensor_files import Tensors, load_tensors
+from cbm_distributed.worker import train_run
+
+SETTINGS = {"method.name": "tram", "backbone.name": "small-cnn", "image_size": 32, "batch_size": 12, "epochs": 2}
+SETTINGS |= {"optimizer.name": "sgd", "precision": "fp32", "deterministic": True}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path, help="a CSV with the columns image and synset")
+    table = parser.parse_args().table
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    torch.backends.cudnn.allow_tf32 = False
+    device, backend = (torch.device("cuda", 0), "nccl") if torch.cuda.is_available() else (torch.device("cpu"), "gloo")
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = packed(table, "synset", Path(folder))
+        fraction = min(1, 40 / dataset.split("train").images)  # three full batches and a short one
+
+        def weights(is_grouped: bool, compiles: bool) -> Tensors:
+            run = Path(folder, f"{is_grouped}-{compiles}")
+            config = build_config(SETTINGS, {"compile": compiles, "subset.fraction": fraction})
+            ranks = Ranks(device=device, communicates_alone=is_grouped)
+            train_run(config, dataset.folder, run, run / "stages", Worker(ranks, 2))
+            return load_tensors(run / "model.safetensors")
+
+        alone = weights(is_grouped=False, compiles=False)
+        dist.init_process_group(backend, f"file://{folder}/ranks", world_size=1, rank=0)
+        for compiles in (False, True):
+            found = weights(is_grouped=True, compiles=compiles)
+            gap = max((found[name] - alone[name]).abs().max().item() for name in alone)
+            print(f"{backend}, compile={str(compiles).lower()}: the weights differ by at most {gap:.1e}", flush=True)
+            torch.testing.assert_close(found, alone, atol=1e-3, rtol=1e-3)
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

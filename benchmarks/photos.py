@@ -1,0 +1,49 @@
+"""Writes a table of images for the benchmarks: those of a folder, or generated JPEGs as large as ImageNet's."""
+
+import argparse
+import csv
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+WIDTH, HEIGHT, CLASSES = 500, 375, 10
+
+
+def generated(number: int) -> bytes:
+    """Noise at every scale, as in a photograph, so that it is as costly to decode: about 110 kB."""
+    random, pixels = np.random.default_rng(number), np.full((HEIGHT, WIDTH, 3), 128, np.float32)
+    for scale in (1, 4, 16, 64):
+        noise = random.standard_normal((HEIGHT // scale, WIDTH // scale, 3), np.float32)
+        pixels += cv2.resize(noise, (WIDTH, HEIGHT)) * 13 * scale**0.25
+    return cv2.imencode(".jpg", pixels.clip(0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 94])[1].tobytes()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="gets labels.csv and train/SYNSET/")
+    parser.add_argument("--count", type=int, default=512)
+    parser.add_argument("--images", type=Path, help="a folder with JPEGs at any depth")
+    arguments = parser.parse_args()
+    if arguments.images:
+        found = (path for path in arguments.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+        contents = [path.read_bytes() for path in islice(found, arguments.count)]
+        if len(contents) < CLASSES:
+            parser.error(f"{arguments.images} has {len(contents)} JPEGs, and at least {CLASSES} are needed")
+    else:
+        with ThreadPoolExecutor() as pool:
+            contents = list(pool.map(generated, range(arguments.count)))
+    rows = [(f"train/n{n % CLASSES:08d}/{n}.JPEG", f"n{n % CLASSES:08d}") for n in range(len(contents))]
+    for (name, _), content in zip(rows, contents, strict=True):
+        (arguments.out / name).parent.mkdir(parents=True, exist_ok=True)
+        (arguments.out / name).write_bytes(content)
+    with (arguments.out / "labels.csv").open("w") as table:
+        csv.writer(table).writerows([("image", "synset"), *rows])
+    origin, mean = arguments.images or "generated", sum(map(len, contents)) / len(contents)
+    print(f"{len(contents)} JPEGs ({origin}) of {mean / 1000:.0f} kB on average, with made-up labels")
+
+
+if __name__ == "__main__":
+    main()
