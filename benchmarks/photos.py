@@ -9,7 +9,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-WIDTH, HEIGHT, CLASSES = 500, 375, 10
+WIDTH, HEIGHT, FEWEST = 500, 375, 16
+SYNSETS = ("n01440764", "n01443537")
 
 
 def generated(number: int) -> bytes:
@@ -30,12 +31,12 @@ def main() -> None:
     if arguments.images:
         found = (path for path in arguments.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
         contents = [path.read_bytes() for path in islice(found, arguments.count)]
-        if len(contents) < CLASSES:
-            parser.error(f"{arguments.images} has {len(contents)} JPEGs, and at least {CLASSES} are needed")
+        if len(contents) < FEWEST:
+            parser.error(f"{arguments.images} has {len(contents)} JPEGs, and at least {FEWEST} are needed")
     else:
         with ThreadPoolExecutor() as pool:
             contents = list(pool.map(generated, range(arguments.count)))
-    rows = [(f"train/n{n % CLASSES:08d}/{n}.JPEG", f"n{n % CLASSES:08d}") for n in range(len(contents))]
+    rows = [(f"train/{SYNSETS[n % 2]}/{n}.JPEG", SYNSETS[n % 2]) for n in range(len(contents))]
     for (name, _), content in zip(rows, contents, strict=True):
         (arguments.out / name).parent.mkdir(parents=True, exist_ok=True)
         (arguments.out / name).write_bytes(content)

@@ -1,5 +1,6 @@
 """The relabelling job, in this process and on real Ray actors."""
 
+import json
 import os
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 import cbm_jobs
 import toy
-from cbm_core import UserError, load_model
+from cbm_core import UserError, load_model, precision
 from cbm_distributed.cluster import EMBEDDED_MARK
 from cbm_shards import Loader, image_reader
 from cbm_shards.annotator_models import TABLE_4, AnnotatorModel
@@ -21,7 +22,7 @@ from cbm_shards.relabel_parts import Parts
 from local_ranks import Crash
 
 MODELS = ["test_resnet.r160_in1k", "test_efficientnet.r160_in1k", "test_convnext.r160_in1k"]
-QUICK = {"random_weights": True, "quiet": True, "cpus_per_worker": 1, "gpus_per_worker": 0}
+QUICK = {"random_weights": True, "quiet": True, "cpus_per_worker": 1, "gpus_per_worker": 0, "precision": "fp32"}
 
 
 def labels(folder):
@@ -114,7 +115,9 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
     from mlflow import MlflowClient
 
     toy.train_here(toy.config(settings={"epochs": 2}), data, tmp_path / "teacher")
-    result = cbm_jobs.relabel(data, tmp_path / "new", tmp_path / "teacher", random_share=0, quiet=True)
+    result = cbm_jobs.relabel(
+        data, tmp_path / "new", tmp_path / "teacher", random_share=0, precision="fp32", quiet=True
+    )
     (old,), (new,) = (Loader(d, image_size=16, crop_fraction=0.875, shuffle=False) for d in (data, tmp_path / "new"))
     p = load_model(tmp_path / "teacher").predictor(old.image).label.softmax(1).detach()
     np.testing.assert_allclose(labels(tmp_path / "new")["probability"], p[range(49), new.label], rtol=1e-4)
@@ -129,6 +132,30 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
         {k.removeprefix("annotators/teacher/"): v for k, v in run.data.metrics.items()},
     ):
         assert [found["top1_accuracy"], found["agreement"]] == pytest.approx(expected)
+
+
+def test_bf16_only_rounds_and_a_job_that_names_no_precision_resumes_in_fp32(many_shards, alone, tmp_path, monkeypatch):
+    def crash():
+        raise Crash
+
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+    options = {**QUICK, "all_annotators": True, "precision": None}
+    cbm_jobs.relabel(many_shards, tmp_path / "new", MODELS, **options)
+    rounded, exact = labels(tmp_path / "new"), labels(alone)
+    same = rounded["label"] == exact["label"]
+    assert same.mean() > 0.9
+    assert 0 < (rounded["probability"] - exact["probability"])[same].abs().max() < 0.03
+
+    after_commits(monkeypatch, 2, crash)
+    with pytest.raises(Crash):
+        cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **{**options, "precision": "fp32"})
+    record = json.loads((path := tmp_path / "old/relabelling/run.json").read_text())
+    del record["settings"]["precision"]  # as the first release wrote it
+    path.write_text(json.dumps(record))
+    with pytest.raises(UserError, match="precision: 'fp32' there, 'bf16' now"):
+        cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **{**options, "precision": "bf16"})
+    cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **options)
+    pd.testing.assert_frame_equal(labels(tmp_path / "old"), exact, check_exact=True)
 
 
 def test_runs_of_one_name_are_told_apart_and_new_weights_are_refused(data, tmp_path):
@@ -175,7 +202,7 @@ def test_real_models_agree_with_plain_timm_and_tram_trains_on_their_labels(real_
     names = ["resnet18.a1_in1k", "resnet50.a1_in1k"]
     classes = cbm_jobs.pack_imagenet(real_data / "imagenet", tmp_path / "data", quiet=True)["classes"]
     assert classes == (real_data / "imagenet/synsets.txt").read_text().split()
-    cbm_jobs.relabel(tmp_path / "data", tmp_path / "new", names, all_annotators=True, quiet=True)
+    cbm_jobs.relabel(tmp_path / "data", tmp_path / "new", names, all_annotators=True, precision="fp32", quiet=True)
     for name, rows in labels(tmp_path / "new").groupby("annotator", observed=True):
         model = timm.create_model(name, pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
