@@ -20,11 +20,12 @@ ROOT = Path(__file__).resolve().parents[1]
 CARRIED = ROOT / ".gpu-packages"  # from `make gpu-packages`
 NEEDED = "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis"
 MACHINE = """
-import platform, torch
+import platform, safetensors, torch
 from cbm_core.machine import usable_cores
 from cbm_shards.crop_decoding import turbojpeg
 print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", f"and {usable_cores()} cores")
 print(f"Python {platform.python_version()}, PyTorch {torch.__version__}, libjpeg-turbo 3: {bool(turbojpeg())}")
+print(f"safetensors {safetensors.__version__}, which needs to be 0.8 or later to write without the GIL")
 if not (torch.cuda.is_available() or {tiny}):
     raise SystemExit("PyTorch sees no GPU. --tiny checks the script without one.")
 """
@@ -58,9 +59,9 @@ def plan(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]]:
             Part("images", 30, photos + ([f"--images={images.resolve()}"] if images else [])),
         ],
         untimed,
-        [Part("eager training", 100, [*training, *turns])],
-        [Part("compiled training", 120, [*training, "compile=true", *turns])],
-        [Part("relabelling", 100, relabel)],
+        [Part("eager training", 120, [*training, *turns])],
+        [Part("compiled training", 110, [*training, "compile=true", "--no-stock", *turns])],
+        [Part("relabelling", 90, relabel)],
     ]
 
 

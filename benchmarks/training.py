@@ -154,6 +154,7 @@ def main() -> None:
     parser.add_argument("--label", default="synset")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=5, help="with 0 ours only warms up, which fills the code cache")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock WebDataset")
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
     keep_freed_memory()
@@ -167,14 +168,16 @@ def main() -> None:
         peers = {}
         if arguments.repeats:  # first, since WebDataset's workers are forks
             peers["bare PyTorch"] = partial(peers_turn, bare(config, len(dataset.schema.label.classes), steps, device))
-            peers["stock WebDataset"] = stock(config, dataset, steps, worker)
+            if not arguments.no_stock:
+                peers["stock WebDataset"] = stock(config, dataset, steps, worker)
         with our_loop(config, dataset, steps, worker) as loop:
             measures = {name: partial(our_turn, loop), **peers}
             print("Warming up, in seconds:", {own: round(turn(), 1) for own, turn in measures.items()}, flush=True)
             if not arguments.repeats:
                 return
-            times = take_turns(measures, arguments.repeats, warm_up=0)
-            print("| loop | images per second | to bare PyTorch | to stock WebDataset |\n|" + " --- |" * 4)
+            times = take_turns(measures, arguments.repeats, warm_up=0, prints=True)
+            print("| loop | images per second |", *(f"to {peer} |" for peer in peers))
+            print("|" + " --- |" * (2 + len(peers)))
             for own in times:
                 ratios = " | ".join("" if peer == own else ratio(times[peer], times[own]) for peer in peers)
                 print(f"| {own} | {steps * config.batch_size / statistics.median(times[own]):,.1f} | {ratios} |")

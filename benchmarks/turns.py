@@ -9,11 +9,15 @@ import psutil
 MOST_SECONDS_TO_SETTLE = 3
 
 
-def take_turns(measures: Mapping[str, Callable[[], float]], repeats: int, warm_up: int = 1) -> dict[str, list[float]]:
+def take_turns(
+    measures: Mapping[str, Callable[[], float]], repeats: int, warm_up: int = 1, prints: bool = False
+) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {name: [] for name in measures}
     for turn in range(warm_up + repeats):
         for name in reversed(list(measures)) if turn % 2 else measures:
             values[name].append(measures[name]())
+            if prints:
+                print(f"Turn {turn + 1}, {name}: {values[name][-1]:.2f}", flush=True)
     return {name: own[warm_up:] for name, own in values.items()}
 
 

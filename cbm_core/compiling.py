@@ -1,5 +1,6 @@
 """`compile=true`: a method's losses through `torch.compile`, and on a GPU as CUDA graphs."""
 
+import threading
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ class CompiledMethod(nn.Module):
         self.method, self.config, self.ranks, self.is_whole = method, config, ranks, has_fixed_rows
         # A graph's next replay overwrites the gradients that micro-batches add up, and sync norm waits on other ranks.
         syncs = config.backbone.norm == "sync" and ranks.size > 1
-        self.uses_graphs = ranks.device.type == "cuda" and not config.micro_batch_size and not syncs
+        self.uses_graphs = (
+            ranks.device.type == "cuda" and not (config.micro_batch_size or syncs) and _graphs_work_here()
+        )
         options = {"triton.cudagraphs": self.uses_graphs, "fallback_random": True}  # the same draws as eager code
         target = method.forward if has_fixed_rows else method.predictor.encoder.network.forward
         self._compiled = torch.compile(target, dynamic=False, options=dict(options))
@@ -54,3 +57,8 @@ class CompiledMethod(nn.Module):
         finally:
             encoder.compiled_network = None
         return {name: Loss(loss.value.clone(), loss.weight) for name, loss in losses.items()}  # out of a graph's memory
+
+
+def _graphs_work_here() -> bool:
+    """Before 2.14, PyTorch's CUDA graphs fail on any thread but the first to use them. Ray starts one per trial."""
+    return torch.__version__ >= "2.14" or threading.current_thread() is threading.main_thread()

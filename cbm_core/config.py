@@ -158,7 +158,8 @@ class RunConfig(Record):
     @field_validator("train_sizes", mode="before")
     @classmethod
     def _one_size_is_a_list(cls, value: Any) -> Any:
-        return () if value is None else [value] if isinstance(value, int | str) else value
+        is_one = isinstance(value, int | str) and str(value).isdecimal()
+        return () if value is None else [value] if is_one else value
 
     def identity(self) -> dict[str, Any]:
         """The keys that determine the result, flattened to dotted names."""

@@ -4,7 +4,7 @@ The decoders take requests from one socket, so whichever is free gets the next. 
 memory. When a decoder dies or the loader's end of the socket closes, the supervisor ends them all.
 """
 
-import math
+import ctypes
 import mmap
 import os
 import pickle
@@ -27,6 +27,7 @@ from cbm_shards.decoding import Pixels
 from cbm_shards.draws import Indices
 
 LONGEST_MESSAGE = 2**17
+PR_SET_PDEATHSIG = 1
 
 
 class Fill(NamedTuple):
@@ -47,35 +48,38 @@ class Layout:
     dtype: np.dtype[Any]
 
     @property
-    def record(self) -> np.dtype[np.void]:
-        pixels = ("pixels", self.dtype, (self.batch_size * self.image_size**2 * 3,))
-        return np.dtype([("samples", np.int64, (self.batch_size,)), pixels], align=True)
-
-    @property
     def bytes(self) -> int:
-        return self.slots * self.record.itemsize
+        return self.slots * (self.batch_size * 8 + self._pixel_bytes)
 
     def slot(self, memory: mmap.mmap, slot: int, count: int, size: int) -> tuple[Indices, Pixels]:
-        records, shape = np.frombuffer(memory, self.record), (count, size, size, 3)
-        return records["samples"][slot, :count], records["pixels"][slot, : math.prod(shape)].reshape(shape)
+        """All the slots' samples come first, and then all their pixels."""
+        samples = np.frombuffer(memory, np.int64, count, slot * self.batch_size * 8)
+        start = self.slots * self.batch_size * 8 + slot * self._pixel_bytes
+        return samples, np.frombuffer(memory, self.dtype, count * size * size * 3, start).reshape(count, size, size, 3)
+
+    @property
+    def _pixel_bytes(self) -> int:
+        return self.batch_size * self.image_size**2 * 3 * self.dtype.itemsize
 
 
 def supervise(connection: socket.socket, memory_file: int, count: int) -> int:
     """Return the status of the first decoder to end, as a shell would give it."""
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.SIG_IGN)  # a run that is asked to end needs a last batch before it saves
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the loader's program ignores it, we could not wait for one
     with suppress(OSError):  # a sandbox may refuse
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # waking a decoder then never preempts training
     keep_freed_memory()
     decoder, layout = pickle.load(sys.stdin.buffer)
-    memory, decoders = mmap.mmap(memory_file, 0), []
+    memory, supervisor, decoders = mmap.mmap(memory_file, 0), os.getpid(), []
     for _ in range(count):
         if not (process := os.fork()):
             try:
-                with suppress(ConnectionError):
+                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # or a later death would go unnoticed
+                if os.getppid() == supervisor:
                     _serve(connection, decoder, layout, memory)
             finally:
-                os._exit(0)
+                os._exit(1)
         decoders.append(process)
 
     def end_all() -> None:

@@ -62,7 +62,7 @@ class Loader:
         pin_memory: bool = False,
     ) -> None:
         check_choice("augment", augment, get_args(Augment))
-        if isinstance(antialias, str) and antialias != "fast":
+        if antialias not in ("fast", True, False, None):
             raise UserError(f"antialias must be 'fast', True or False, not {antialias!r}.")
         self._threads = usable_cores() if threads is None else threads
         crop_fraction = default_crop_fraction(augment) if crop_fraction is None else crop_fraction

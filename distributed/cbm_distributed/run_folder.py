@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from cbm_core.events import Point
 from cbm_core.files import (
     Location,
@@ -32,6 +34,7 @@ class RunRecord(Record):
     experiment: str
     started: float
     settings: dict[str, Any]  # the config's identity, the data's fingerprint and the weights' checksum
+    defaults: dict[str, Any] = Field(default_factory=dict)  # the improved ones that it began with, for a resume
     recipe: str | None = None
     data: str | None = None
     stages: str | None = None  # the store, where it lies outside the run

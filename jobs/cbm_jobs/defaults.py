@@ -1,26 +1,16 @@
-"""Defaults that are better than those of the first release. New runs get them, and stored runs keep their own.
+"""Defaults that are better than `RunConfig`'s own. New runs get them, and a stored run keeps those in its record.
 
 `RunConfig`'s defaults never change, since stored configs and the names of stored stages rest on them.
 """
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cbm_distributed.run_folder import RunRecord
+    from cbm_distributed.run_folder import RunFolder
 
 IMPROVED_DEFAULTS = {"antialias": "fast", "precision": "fastest"}
 
 
-def defaults_for(record: "RunRecord | None") -> dict[str, Any]:
-    """Those that a stored run or sweep began with, so that the same command resumes it."""
-    return {
-        key: value
-        for key, value in IMPROVED_DEFAULTS.items()
-        if record is None or record.settings.get(f"default.{key}", record.settings.get(key)) == value
-    }
-
-
-def as_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """For a sweep's record, which lacks any key that differs between its trials."""
-    return {f"default.{key}": value for key, value in defaults.items()}
+def defaults_for(run: "RunFolder") -> dict[str, Any]:
+    record = run.record()
+    return IMPROVED_DEFAULTS if record is None else record.defaults

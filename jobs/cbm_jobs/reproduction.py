@@ -55,8 +55,7 @@ def reproduce(
         if data is None:
             result = _simulate(experiment, folder, overrides or {}, emit)
         else:
-            defaults = defaults_for(folder.record())
-            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, defaults)
+            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, defaults_for(folder))
             slots = resolve_slots(len(study.trials), parallel, workers, cpus_per_worker, gpus_per_worker)
             result = study.run(folder, slots, stages, dry_run, emit)
         if not dry_run:

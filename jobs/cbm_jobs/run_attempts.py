@@ -14,6 +14,7 @@ from cbm_core.files import Location, write_text
 from cbm_distributed.resources import Resources
 from cbm_distributed.run_folder import Journal, RunFolder, RunRecord
 from cbm_jobs import run_records
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.dataset import Dataset
 
 CHECKSUMS = ("data.fingerprint", "backbone.checksum")
@@ -63,7 +64,7 @@ def begin_attempt(
     settings = run_settings(config, dataset, weights)
     if (record := record_to_resume(run, settings)) is None:
         (run.path / "history.jsonl").unlink(missing_ok=True)
-        record = run_records.new_record(run, dataset.folder.name, settings)
+        record = run_records.new_record(run, dataset.folder.name, settings, defaults=IMPROVED_DEFAULTS)
     attempt = {
         "recipe": record.recipe or recipe,
         "experiment": experiment or record.experiment,

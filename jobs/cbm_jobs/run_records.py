@@ -35,7 +35,7 @@ def exclusive(run: Location) -> AbstractContextManager[None]:
     return locked(run / ".lock", refusal=f"Another process is writing {run}.")
 
 
-def new_record(run: RunFolder, experiment: str, settings: dict[str, Any]) -> RunRecord:
+def new_record(run: RunFolder, experiment: str, settings: dict[str, Any], **more: Any) -> RunRecord:
     return RunRecord(
         id=uuid.uuid4().hex,
         name=run.path.name,
@@ -43,6 +43,7 @@ def new_record(run: RunFolder, experiment: str, settings: dict[str, Any]) -> Run
         started=time.time(),
         settings=settings,
         environment=package_versions(),
+        **more,
     )
 
 

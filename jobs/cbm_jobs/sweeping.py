@@ -10,7 +10,7 @@ from cbm_distributed.halving import Halving
 from cbm_distributed.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.comparisons.table import markdown
-from cbm_jobs.defaults import as_settings, defaults_for
+from cbm_jobs.defaults import defaults_for
 from cbm_jobs.run_attempts import is_finished
 from cbm_jobs.sweeps import results
 from cbm_jobs.sweeps.checks import Checks
@@ -42,13 +42,12 @@ def sweep(
 ) -> dict[str, Any]:
     """Train every point of a grid, or those that are unfinished, and choose the best of each recipe on val."""
     loaded, folder = load_grid(grid, overrides or {}), RunFolder(locate(out))
-    defaults = defaults_for(folder.record())
-    expansion, dataset = expand(loaded, defaults), Dataset(data)
+    expansion, dataset = expand(loaded, defaults_for(folder)), Dataset(data)
     trials, has_val = expansion.trials, "val" in dataset.manifest.splits
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     if not has_val and (expansion.retrains or loaded.asha):
         raise UserError(f"{'asha' if loaded.asha else 'Retraining the best'} has to choose, but {NO_VAL}.")
-    settings = sweep_settings({**_own_settings(loaded, expansion), **as_settings(defaults)}, trials, dataset)
+    settings = sweep_settings(_own_settings(loaded, expansion), trials, dataset)
     refuse_other_sweep(folder, settings)
 
     with terminal(quiet) as emit:

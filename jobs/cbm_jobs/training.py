@@ -38,10 +38,11 @@ def train(
 ) -> dict[str, Metrics]:
     """Train a recipe, or resume it, and return the metrics of the val and test splits."""
     run = RunFolder(locate(out))
-    config, dataset = load_config(recipe, overrides, defaults_for(run.record())), Dataset(data)
+    config, dataset = load_config(recipe, overrides, defaults_for(run)), Dataset(data)
     resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
     store = None if stages is None else locate(stages)
-    record_to_resume(run, run_settings(config, dataset))  # before the slower checks, and again with the lock held
+    if record_to_resume(run, run_settings(config, dataset)) is None:  # before the slower checks; later with the lock
+        config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
 

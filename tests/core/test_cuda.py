@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pandas as pd
@@ -149,14 +150,38 @@ def test_decoder_processes_and_background_checkpoints_resume_exactly(data, tmp_p
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("has_fixed_rows", [True, False])
-def test_cuda_graphs_reach_the_eager_weights_with_a_short_batch(data, single_rows, tmp_path, has_fixed_rows):
-    settings, data = {**EXACT, "batch_size": 15, "optimizer.lr": 0.005}, single_rows if has_fixed_rows else data
-    train(toy.config("tram", settings), data, tmp_path / "eager")
+@pytest.mark.parametrize(("name", "sizes", "has_fixed_rows"), [("tram", [], False), ("cem", [12, 16], True)])
+def test_cuda_graphs_reach_the_eager_weights(data, single_rows, tmp_path, name, sizes, has_fixed_rows):
+    """With a short batch and a resume. `cem` draws random numbers."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    settings = {**EXACT, "batch_size": 15, "optimizer.lr": 0.005, "epochs": 6, "train_sizes": sizes}
+    data, config, recorded = (
+        single_rows if has_fixed_rows else data,
+        toy.config(name, {**settings, "compile": True}),
+        [],
+    )
+
+    def note_graphs(event):
+        manager = get_manager(0, create_if_none_exists=False)
+        recorded.append(bool(manager and list(manager.get_roots())))
+
+    train(toy.config(name, settings), data, tmp_path / "eager")
     counters.clear()
-    train(toy.config("tram", {**settings, "compile": True}), data, tmp_path / "graphs")
+    with pytest.raises(Crash):
+        train(config, data, tmp_path / "graphs", CrashAt(name, 7))
+    train(config, data, tmp_path / "graphs", note_graphs)
+    assert any(recorded)
     assert not counters["inductor"]["cudagraph_skips"]
     torch.testing.assert_close(toy.weights(tmp_path / "graphs"), toy.weights(tmp_path / "eager"), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.full
+def test_compiled_runs_learn_in_bf16_on_one_thread_after_another_as_a_sweeps_trials_do(single_rows, tmp_path):
+    for seed in range(2):
+        config = toy.config("joint", {"compile": True, "epochs": 12, "seed": seed, "drop_last": True})
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(train, config, single_rows, tmp_path / str(seed)).result()["test"]["accuracy"] > 0.9
 
 
 @pytest.fixture(scope="module")

@@ -223,7 +223,7 @@ def test_each_training_size_has_an_equal_share_of_the_steps_and_evaluation_keeps
 
 
 def test_a_backbone_of_one_size_refuses_others_before_training(data, tmp_path):
-    backbone = {"name": "test_vit.r160_in1k", "pretrained": False}
+    backbone = {"name": "vit_tiny_patch16_224", "pretrained": False}
     config = toy.config(settings={"backbone": backbone, "image_size": 32, "train_sizes": 16})
     with pytest.raises(UserError, match="does not take train_sizes=16"):
         preflight(config, Dataset(data), tmp_path, ignore)

@@ -10,8 +10,7 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
-from cbm_distributed.run_folder import RunRecord
-from cbm_jobs.defaults import IMPROVED_DEFAULTS, as_settings, defaults_for
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.recipe_files import load_config
 
 RELEASED = Path(__file__).parents[1] / "formats/v1"
@@ -26,18 +25,14 @@ def test_a_recipe_or_an_override_wins_over_them(tmp_path):
         load_config("tram", {"antialias": "cubic"})
 
 
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"antialias": False, "precision": "auto"}, {}),
-        ({"job": "sweep"}, {}),
-        ({"antialias": "fast", "precision": "fp32"}, {"antialias": "fast"}),
-        ({"job": "sweep", **as_settings(IMPROVED_DEFAULTS)}, IMPROVED_DEFAULTS),
-    ],
-)
-def test_a_record_says_which_it_had(settings, expected):
-    record = RunRecord(id="", name="", experiment="", started=0, settings=settings, environment={})
-    assert defaults_for(record) == expected
+def test_a_run_that_replaces_a_failed_one_gets_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
+    shutil.rmtree("interrupted/stages")
+    record = json.loads((path := Path("interrupted/run.json")).read_text())
+    path.write_text(json.dumps({**record, "status": "FAILED"}))
+    cbm_jobs.train("baseline", "data", "interrupted", SETTINGS, quiet=True)
+    assert load_model("interrupted").config.antialias == "fast"
+    assert json.loads(path.read_text())["defaults"] == IMPROVED_DEFAULTS
 
 
 def test_a_released_run_resumes_from_a_command_that_names_neither(tmp_path, monkeypatch, capsys):
@@ -59,7 +54,7 @@ def test_a_sweep_keeps_its_own(data, tmp_path, is_released):
     first = cbm_jobs.sweep(grid, data, tmp_path / "out", SETTINGS | began, parallel=1, quiet=True)
     if is_released:
         record = json.loads((path := tmp_path / "out/run.json").read_text())
-        record["settings"] = {key: value for key, value in record["settings"].items() if "default." not in key}
+        del record["defaults"]
         path.write_text(json.dumps(record))
     shutil.rmtree(run := Path(first["best"]["baseline"]["runs"][0]))
     cbm_jobs.sweep(grid, data, tmp_path / "out", SETTINGS, parallel=1, quiet=True)

@@ -1,5 +1,6 @@
 """Decoders in processes of their own: the same batches as threads give, and what happens when something ends."""
 
+import mmap
 import os
 import pickle
 import shutil
@@ -22,6 +23,7 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_shards import Loader
 from cbm_shards.dataset import Dataset
 from cbm_shards.decoder import Decoder
+from cbm_shards.decoder_server import Layout
 from cbm_shards.feed import open_loader
 from tracked import wait_for
 
@@ -94,7 +96,8 @@ def test_sixteen_bit_pixels_and_changing_sizes_pass_through_shared_memory(tmp_pa
     assert all(np.unique(batch.image.numpy()).tolist() == [20000 * batch.label + 1] for batch in batches)
 
 
-def test_a_killed_decoder_is_an_error_and_the_next_pass_has_new_ones(data):
+@pytest.mark.parametrize("victim", [0, -1], ids=["the supervisor", "a decoder"])
+def test_a_killed_decoder_is_an_error_and_the_next_pass_has_new_ones(data, victim):
     expected = contents(Loader(data, **OPTIONS).batches(1))
     with in_processes():
         loader = Loader(data, **OPTIONS)
@@ -102,11 +105,32 @@ def test_a_killed_decoder_is_an_error_and_the_next_pass_has_new_ones(data):
         for process in (before := decoders()):
             process.send_signal(signal.SIGTERM)  # as a scheduler does to a whole job, which then needs its last batch
         assert contents(loader) == expected
-        before[-1].kill()
+        before[victim].kill()
         wait_for(partial(have_ended, before), 30, 0.02)
         with pytest.raises(CbmError, match="A decoder process was ended by SIGKILL, which usually means that memory"):
             list(loader)
         assert contents(loader.batches(1)) == expected
+
+
+def test_a_death_is_noticed_by_a_program_that_ignores_its_children(data):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with in_processes():
+            list(loader := Loader(data, **OPTIONS))
+            (processes := decoders())[-1].kill()
+            wait_for(partial(have_ended, processes), 30, 0.02)
+            with pytest.raises(CbmError, match="A decoder process ended"):
+                list(loader)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+def test_slots_of_over_two_gigabytes_lie_side_by_side():
+    layout = Layout(slots=2, batch_size=4096, image_size=448, dtype=np.dtype(np.uint8))
+    memory = mmap.mmap(-1, layout.bytes)  # never touched, so it takes no room
+    (first, pixels), (second, later) = (layout.slot(memory, slot, 4096, 448) for slot in (0, 1))
+    starts = [part.ctypes.data - first.ctypes.data for part in (second, pixels, later)]
+    assert starts == [4096 * 8, 2 * 4096 * 8, 2 * 4096 * 8 + 4096 * 448 * 448 * 3]
 
 
 def test_a_damaged_image_is_named_when_its_batch_is_due(data, tmp_path):

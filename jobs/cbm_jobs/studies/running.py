@@ -12,7 +12,7 @@ from cbm_distributed.resources import Slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tasks import Launch, Task
 from cbm_jobs.comparisons.labels import as_text
-from cbm_jobs.defaults import IMPROVED_DEFAULTS, as_settings
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.intervention import intervention_analysis
 from cbm_jobs.probing import probe_analysis
 from cbm_jobs.recipe_files import Recipe
@@ -38,7 +38,6 @@ class StudyRun:
         overrides: Mapping[str, Any],
         defaults: Mapping[str, Any] = IMPROVED_DEFAULTS,
     ) -> None:
-        self.defaults = defaults
         self.name, self.study, self.dataset, self.overrides = name, study, dataset, flatten(overrides)
         self._check_data()
         fixed = without(self.overrides, ["seeds"])
@@ -62,8 +61,7 @@ class StudyRun:
     def run(
         self, folder: RunFolder, slots: Slots, stages: PathLike | None, dry_run: bool, emit: Emit
     ) -> dict[str, Any]:
-        own = {"job": f"reproduce {self.name}", **as_settings(self.defaults)}
-        settings = sweep_settings(own, self.trials, self.dataset)
+        settings = sweep_settings({"job": f"reproduce {self.name}"}, self.trials, self.dataset)
         refuse_other_sweep(folder, settings)
         checks = Checks(self.trials, self.dataset, locate(stages) if stages else folder.store(), emit)
         plan = describe_plan(folder, self.trials, slots, stages)

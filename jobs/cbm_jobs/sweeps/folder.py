@@ -12,6 +12,7 @@ from cbm_core.files import PathLike, locate, write_text
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
 from cbm_distributed.tracking import tracked, tracking_uri
 from cbm_jobs import run_records
+from cbm_jobs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.run_attempts import is_finished, record_to_resume, run_settings
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.trials import Trial
@@ -53,7 +54,8 @@ def opened_sweep(
         for trial in trials:
             weights = checks.of(trial.config).weights
             record_to_resume(folder.trial(trial.name), run_settings(trial.config, checks.dataset, weights))
-        record = folder.record() or run_records.new_record(folder, checks.dataset.folder.name, settings)
+        name = checks.dataset.folder.name
+        record = folder.record() or run_records.new_record(folder, name, settings, defaults=IMPROVED_DEFAULTS)
         folder.write_record(record.model_copy(update={"stages": str(locate(stages))} if stages else {}))
         run_records.set_status(folder, "RUNNING")
         write_text(folder.path / "config.yaml", yaml.safe_dump(dict(document), sort_keys=False))
