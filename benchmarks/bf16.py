@@ -10,12 +10,12 @@ from turns import ratio, seconds, take_turns
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import compute_threads, usable_cores
-from cbm_core.precision import cpu_has_bf16
+from cbm_core.models.precision import cpu_has_bf16
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.stage_runner import StageRunner
-from cbm_distributed.worker import torch_settings, train_run
-from cbm_jobs.recipe_files import load_config
-from cbm_shards.dataset import Dataset
+from cbm_distributed.worker.stage_runner import StageRunner
+from cbm_distributed.worker.training import torch_settings, train_run
+from cbm_jobs.runs.recipe_files import load_config
+from cbm_shards.format.dataset import Dataset
 
 FROZEN, PRECISIONS = {"backbone.frozen": True, "augment": "none"}, ("fp32", "bf16")
 

@@ -27,7 +27,7 @@ from cbm_core.batch import Batch
 from cbm_core.config_parsing import build_config
 from cbm_core.ranks import Ranks, Worker
 from cbm_shards import Loader
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 CALLS, BATCH_SIZE, SIZE, STEPS = 60_000, 256, 72, 24
 STEP_SECONDS, EPOCH_STEPS, EPOCHS = 0.054, 50, 3  # a ResNet-50 step on 256 images takes an H200 that long

@@ -41,7 +41,7 @@ def plan(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]]:
     """The parts of one list run at the same time, so none of those is timed. The limits add up to 530 seconds."""
     table, cores = str(folder / "labels.csv"), len(os.sched_getaffinity(0))
     photos = ["benchmarks/photos.py", str(folder), f"--count={16 if tiny else 512}"]
-    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/core/test_cuda.py"]
+    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/core/training/test_cuda.py"]
     training = ["benchmarks/training.py", table]
     training += ["backbone.name=test_resnet", "image_size=32", "batch_size=4"] if tiny else ["batch_size=256"]
     turns = ["--profile", *(["--steps=3", "--repeats=1"] if tiny else ["--steps=48", "--repeats=3"])]

@@ -14,8 +14,8 @@ from training import packed
 
 from cbm_core.config_parsing import build_config
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.tensor_files import Tensors, load_tensors
-from cbm_distributed.worker import train_run
+from cbm_core.storage.tensor_files import Tensors, load_tensors
+from cbm_distributed.worker.training import train_run
 
 SETTINGS = {"method.name": "tram", "backbone.name": "small-cnn", "image_size": 32, "batch_size": 12, "epochs": 2}
 SETTINGS |= {"optimizer.name": "sgd", "precision": "fp32", "deterministic": True}

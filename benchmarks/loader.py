@@ -23,16 +23,16 @@ from turns import cpu_time, ratio, seconds, take_turns
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.ranks import Ranks, Worker
-from cbm_shards import crop_decoding
-from cbm_shards.augment import random_crops
-from cbm_shards.dataset import Dataset
-from cbm_shards.decoding import decode
-from cbm_shards.ffcv_reader import FfcvReader, written_beton
-from cbm_shards.image_reader import Renderer
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Samples
+from cbm_shards.images import crop_decoding
+from cbm_shards.images.augment import random_crops
+from cbm_shards.images.decoding import decode
+from cbm_shards.images.image_reader import Renderer
 from cbm_shards.importers.table import TableOptions, import_table
-from cbm_shards.loader import Loader, WorkersLoader
-from cbm_shards.pack import pack
-from cbm_shards.samples import Samples
+from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
+from cbm_shards.loading.loader import Loader, WorkersLoader
+from cbm_shards.packing.pack import pack
 
 SIZE, BATCH_SIZE = 224, 64
 OPTIONS = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip"}

@@ -7,7 +7,7 @@ from typing import Any
 import webdataset
 from torchvision import transforms
 
-from cbm_shards.ffcv_library import import_ffcv
+from cbm_shards.loading.ffcv_library import import_ffcv
 
 
 def stock_webdataset(shards: list[str], size: int, batch_size: int, **options: Any) -> Any:

@@ -20,9 +20,9 @@ from turns import ratio, seconds, take_turns
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import build_config
-from cbm_distributed.cluster import LOOPBACK
+from cbm_distributed.launch.cluster import LOOPBACK
 from cbm_shards import Loader
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 SETTINGS = {**DEFAULTS, "backbone.name": "resnet18", "image_size": 64, "batch_size": 128, "log_every": 5}
 SETTINGS |= {"epochs": 1, "checkpoint_seconds": 60}

@@ -15,13 +15,13 @@ from turns import spread
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import usable_cores
-from cbm_shards.annotator_models import TABLE_4, ModelCard, ModelSource
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.imagenet import import_imagenet
-from cbm_shards.labeller import BATCH_SIZE, Labeller
-from cbm_shards.pack import pack
-from cbm_shards.relabel_draws import Draws
-from cbm_shards.relabel_parts import Parts
+from cbm_shards.packing.pack import pack
+from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource
+from cbm_shards.relabel.draws import Draws
+from cbm_shards.relabel.labeller import BATCH_SIZE, Labeller
+from cbm_shards.relabel.parts import Parts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -12,7 +12,7 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import build_config, parse_overrides
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.worker import train_run
+from cbm_distributed.worker.training import train_run
 
 SETTINGS = {"method.name": "baseline", "backbone.train_from": "layer4", "image_size": 48, "epochs": 4, "select": "last"}
 

@@ -20,10 +20,10 @@ from PIL import Image
 from turns import ratio, seconds, spread
 
 from cbm_shards import Loader
-from cbm_shards.dataset import Dataset
-from cbm_shards.order import EpochPlan, share, shuffled_order
-from cbm_shards.pack import pack
-from cbm_shards.source import Source, fit_schema, privileged_column
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.source import Source, fit_schema, privileged_column
+from cbm_shards.loading.order import EpochPlan, share, shuffled_order
+from cbm_shards.packing.pack import pack
 
 ANNOTATORS, CLASSES, RANKS, BATCH_SIZE = 16, 1000, 64, 4096
 Figures = dict[str, float]

@@ -12,8 +12,8 @@ from pathlib import Path
 import cbm_jobs
 from cbm_core.config_parsing import parse_overrides
 from cbm_core.machine import usable_cores
-from cbm_distributed.cluster import ray_session
-from cbm_distributed.resources import Resources
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import Resources
 
 FROZEN = ["backbone.name=resnet18.a1_in1k", "backbone.frozen=true", "augment=none", "image_size=224", "epochs=30"]
 TRIALS = 16

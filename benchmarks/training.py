@@ -26,19 +26,19 @@ from turns import cpu_time, ratio, seconds, take_turns
 
 import cbm_jobs
 from cbm_core.allocator import keep_freed_memory
-from cbm_core.checkpoints import Checkpoints
 from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config, parse_overrides
 from cbm_core.events import Progress, ignore
-from cbm_core.loop import Loop, Splits
 from cbm_core.machine import usable_cores
-from cbm_core.precision import uses_bf16
+from cbm_core.models.precision import uses_bf16
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved_model import create_method, place
-from cbm_distributed.worker import torch_settings
-from cbm_jobs.defaults import IMPROVED_DEFAULTS
-from cbm_shards.dataset import Dataset
-from cbm_shards.feed import open_loader
+from cbm_core.saved.model import create_method, place
+from cbm_core.training.checkpoints import Checkpoints
+from cbm_core.training.loop import Loop, Splits
+from cbm_distributed.worker.stage_data import open_loader
+from cbm_distributed.worker.training import torch_settings
+from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
+from cbm_shards.format.dataset import Dataset
 
 DEFAULTS = {**IMPROVED_DEFAULTS, "backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd"}
 DEFAULTS |= {"epochs": 1000, "checkpoint_seconds": 5}  # so that each turn writes one

@@ -1,12 +1,6 @@
-"""Methods, the training loop and saved models. Only the names in `__all__` are public."""
+"""Methods, the training loop and saved models. Only the names in `__init__.pyi` are public."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from cbm_core.errors import CbmError, Diverged, UserError
-from cbm_core.exports import lazy_exports
-
-if TYPE_CHECKING:
-    from cbm_core.saved_model import load_model
-
-__all__ = ["CbmError", "Diverged", "UserError", "load_model"]
-__getattr__ = lazy_exports(__name__, {"load_model": "saved_model"})
+# Each name is imported on first use, so that `cbm --help` does not wait for PyTorch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 import toy
-from cbm_core.tensor_files import load_tensors
+from cbm_core.storage.tensor_files import load_tensors
 from tracked import mlflow_run, steps, wait_for
 
 SETTINGS = {"batch_size": 2, "epochs": 4, "log_every": 5, "backbone.norm": "group", "select": "last"}

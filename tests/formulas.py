@@ -3,8 +3,8 @@
 import numpy as np
 
 import toy
-from cbm_core.saved_model import create_method
-from cbm_shards.dataset import Dataset
+from cbm_core.saved.model import create_method
+from cbm_shards.format.dataset import Dataset
 
 
 def built(data, name, settings=None):

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from cbm_core.events import Progress, ignore
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.cluster import LOOPBACK
+from cbm_distributed.launch.cluster import LOOPBACK
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["cbm_distributed.worker", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["cbm_distributed.worker.training", "torch._dynamo"])
 
 
 class Crash(Exception):

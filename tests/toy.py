@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.worker import train_run
-from cbm_shards import loader
+from cbm_distributed.worker.training import train_run
 from cbm_shards.importers.table import TableOptions, import_table
-from cbm_shards.pack import pack
+from cbm_shards.loading import loader
+from cbm_shards.packing.pack import pack
 
 CLASSES = ["red", "green", "blue"]
 SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}

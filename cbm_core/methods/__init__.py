@@ -8,7 +8,7 @@ from cbm_core.errors import UserError, suggest
 from cbm_core.schema import Record
 
 if TYPE_CHECKING:
-    from cbm_core.method import Method
+    from cbm_core.models.method import Method
 
 ConfigT = TypeVar("ConfigT", bound="MethodConfig")
 
@@ -22,7 +22,7 @@ class MethodConfig(Record):
 
 
 def method_names() -> list[str]:
-    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if not module.ispkg)
 
 
 def method_type(name: str) -> "type[Method[Any]]":

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, LabelHead, label_loss
-from cbm_core.method import Loss, Prediction, Supervised
 from cbm_core.methods import MethodConfig
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
+from cbm_core.models.method import Loss, Prediction, Supervised
 from cbm_core.schema import Schema
 
 

@@ -6,11 +6,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.bottleneck import ConceptState, Correctable, Hidden, where_known
-from cbm_core.concept_methods import LabelAndConcepts, WeightedConfig
-from cbm_core.encoder import Encoder
-from cbm_core.heads import LabelHead
-from cbm_core.method import Loss, Prediction
+from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig
+from cbm_core.models.bottleneck import ConceptState, Correctable, Hidden, where_known
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import LabelHead
+from cbm_core.models.method import Loss, Prediction
 from cbm_core.schema import Schema
 
 

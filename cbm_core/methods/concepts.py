@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.concept_methods import auxiliary_head
-from cbm_core.concepts import ConceptConfig, ConceptLoss
-from cbm_core.encoder import Encoder
-from cbm_core.method import Loss, Parents, Prediction, Predictor, Supervised
+from cbm_core.methods._shared.concept_methods import auxiliary_head
+from cbm_core.models.concepts import ConceptConfig, ConceptLoss
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.method import Loss, Parents, Prediction, Predictor, Supervised
 from cbm_core.schema import Schema
 
 

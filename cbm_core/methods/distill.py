@@ -1,9 +1,9 @@
 """Distillation from a teacher that has privileged information (Lopez-Paz et al. 2015)."""
 
 from cbm_core.config import RunConfig
-from cbm_core.distillation import DistillationConfig, Student, is_taught
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import tower_stage
+from cbm_core.methods._shared.distillation import DistillationConfig, Student, is_taught
+from cbm_core.methods._shared.privileged_methods import tower_stage
+from cbm_core.models.privileged import TowerConfig
 
 
 class DistillConfig(DistillationConfig, TowerConfig):

@@ -1,8 +1,8 @@
 """Distillation from the baseline: the control that shows what distilling alone buys."""
 
 from cbm_core.config import RunConfig
-from cbm_core.distillation import DistillationConfig, Student, is_taught
-from cbm_core.privileged_methods import baseline_stage
+from cbm_core.methods._shared.distillation import DistillationConfig, Student, is_taught
+from cbm_core.methods._shared.privileged_methods import baseline_stage
 
 
 class DistillNoPi(Student):

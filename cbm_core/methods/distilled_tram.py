@@ -4,10 +4,10 @@ from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import RunConfig
-from cbm_core.distillation import DistillationConfig, Teacher, is_taught
-from cbm_core.method import Loss, Parents
+from cbm_core.methods._shared.distillation import DistillationConfig, Teacher, is_taught
+from cbm_core.methods._shared.privileged_methods import tower_stage
 from cbm_core.methods.tram import Tram, TramConfig
-from cbm_core.privileged_methods import tower_stage
+from cbm_core.models.method import Loss, Parents
 
 
 class DistilledTramConfig(TramConfig, DistillationConfig):

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, label_loss
-from cbm_core.method import Loss, Method
 from cbm_core.methods import MethodConfig
-from cbm_core.privileged import PrivilegedVector, side_network
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, label_loss
+from cbm_core.models.method import Loss, Method
+from cbm_core.models.privileged import PrivilegedVector, side_network
 from cbm_core.schema import Schema
 
 

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from cbm_core.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.methods.tram import Tram, TramConfig
+from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.schema import Label
 
 

@@ -3,10 +3,10 @@
 from functools import partial
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, label_loss
-from cbm_core.heteroscedastic import HeteroscedasticHead, NoiseConfig
-from cbm_core.method import Loss, Method
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, label_loss
+from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
+from cbm_core.models.method import Loss, Method
 from cbm_core.schema import Schema
 
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.bottleneck import ConceptState
-from cbm_core.concept_methods import TwoStage, TwoStageConfig
-from cbm_core.encoder import Encoder
-from cbm_core.heads import label_loss
-from cbm_core.method import Loss, Parents
+from cbm_core.methods._shared.concept_methods import TwoStage, TwoStageConfig
+from cbm_core.models.bottleneck import ConceptState
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import label_loss
+from cbm_core.models.method import Loss, Parents
 from cbm_core.schema import Schema
 
 

@@ -3,10 +3,10 @@
 from pydantic import PositiveInt
 
 from cbm_core.batch import Rows
-from cbm_core.encoder import Encoder
-from cbm_core.method import Parents
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import DRAWS, FromTower
+from cbm_core.methods._shared.privileged_methods import DRAWS, FromTower
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.method import Parents
+from cbm_core.models.privileged import TowerConfig
 from cbm_core.schema import Schema
 
 

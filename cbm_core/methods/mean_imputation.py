@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from cbm_core.batch import Rows
-from cbm_core.method import Parents
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import FromTower
+from cbm_core.methods._shared.privileged_methods import FromTower
+from cbm_core.models.method import Parents
+from cbm_core.models.privileged import TowerConfig
 
 
 class MeanImputation(FromTower[TowerConfig]):

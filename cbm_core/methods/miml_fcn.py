@@ -3,11 +3,11 @@
 from pydantic import NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, row_losses
-from cbm_core.method import Loss, Method
 from cbm_core.methods import MethodConfig
-from cbm_core.privileged import PrivilegedVector, side_network
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, row_losses
+from cbm_core.models.method import Loss, Method
+from cbm_core.models.privileged import PrivilegedVector, side_network
 from cbm_core.schema import Schema
 
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from cbm_core.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, LabelHead
-from cbm_core.method import Prediction
+from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, LabelHead
+from cbm_core.models.method import Prediction
 from cbm_core.schema import Schema
 
 

@@ -5,11 +5,11 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, LabelHead, label_loss
-from cbm_core.method import Loss, Method
 from cbm_core.methods import MethodConfig
-from cbm_core.privileged import PrivilegedVector, side_network
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
+from cbm_core.models.method import Loss, Method
+from cbm_core.models.privileged import PrivilegedVector, side_network
 from cbm_core.schema import Schema
 
 

@@ -9,12 +9,12 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.encoder import Encoder, unit_range
 from cbm_core.errors import UserError
-from cbm_core.heads import label_loss
-from cbm_core.method import Loss, Method, Parents, Prediction, Predictor
 from cbm_core.methods import MethodConfig
-from cbm_core.norms import running_statistics
+from cbm_core.models.encoder import Encoder, unit_range
+from cbm_core.models.heads import label_loss
+from cbm_core.models.method import Loss, Method, Parents, Prediction, Predictor
+from cbm_core.models.norms import running_statistics
 from cbm_core.schema import Label, Schema
 
 

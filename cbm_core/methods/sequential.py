@@ -1,9 +1,9 @@
 """The sequential bottleneck: the label head learns from the frozen concept network's logits."""
 
 from cbm_core.batch import Batch
-from cbm_core.concept_methods import TwoStage
-from cbm_core.heads import label_loss
-from cbm_core.method import Loss
+from cbm_core.methods._shared.concept_methods import TwoStage
+from cbm_core.models.heads import label_loss
+from cbm_core.models.method import Loss
 
 
 class Sequential(TwoStage):

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.encoder import Encoder
-from cbm_core.heads import label_loss
-from cbm_core.method import Loss, Method, Parents
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import DRAWS, AveragedTower
+from cbm_core.methods._shared.privileged_methods import DRAWS, AveragedTower
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import label_loss
+from cbm_core.models.method import Loss, Method, Parents
+from cbm_core.models.privileged import TowerConfig
 from cbm_core.schema import Schema
 
 

@@ -6,10 +6,10 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.encoder import Encoder
-from cbm_core.heads import DirectPredictor, LabelHead, label_loss
-from cbm_core.method import Loss, Method
-from cbm_core.privileged import Tower, TowerConfig
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
+from cbm_core.models.method import Loss, Method
+from cbm_core.models.privileged import Tower, TowerConfig
 from cbm_core.schema import Label, Schema
 
 

@@ -1,8 +1,8 @@
 """The control for two-step TRAM: a new linear head on the baseline's frozen features."""
 
 from cbm_core.config import RunConfig
-from cbm_core.head_stage import HeadStageConfig
-from cbm_core.privileged_methods import TwoStep, baseline_stage
+from cbm_core.methods._shared.head_stage import HeadStageConfig
+from cbm_core.methods._shared.privileged_methods import TwoStep, baseline_stage
 
 
 class TwoStepNoPi(TwoStep[HeadStageConfig]):

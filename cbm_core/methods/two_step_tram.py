@@ -1,9 +1,9 @@
 """Two-step TRAM: φ is trained with the tower and frozen, and then gets a new linear head."""
 
 from cbm_core.config import RunConfig
-from cbm_core.head_stage import HeadStageConfig
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import TwoStep, tower_stage
+from cbm_core.methods._shared.head_stage import HeadStageConfig
+from cbm_core.methods._shared.privileged_methods import TwoStep, tower_stage
+from cbm_core.models.privileged import TowerConfig
 
 
 class TwoStepTramConfig(HeadStageConfig, TowerConfig):

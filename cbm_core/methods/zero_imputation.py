@@ -1,7 +1,7 @@
 """The trained tower, tested with a = 0."""
 
-from cbm_core.privileged import TowerConfig
-from cbm_core.privileged_methods import FromTower
+from cbm_core.methods._shared.privileged_methods import FromTower
+from cbm_core.models.privileged import TowerConfig
 
 
 class ZeroImputation(FromTower[TowerConfig]):

@@ -1,11 +1,6 @@
-"""Packed data sets and their loader. Only the names in `__all__` are public."""
+"""Packed data sets and their loader. Only the names in `__init__.pyi` are public."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from cbm_core.exports import lazy_exports
-
-if TYPE_CHECKING:
-    from cbm_shards.loader import Loader
-
-__all__ = ["Loader"]
-__getattr__ = lazy_exports(__name__, {"Loader": "loader"})
+# Each name is imported on first use, so that `cbm --help` does not wait for PyTorch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

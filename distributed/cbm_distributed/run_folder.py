@@ -9,7 +9,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from cbm_core.events import Point
-from cbm_core.files import (
+from cbm_core.schema import Record
+from cbm_core.storage.files import (
     Location,
     append_text,
     files_in,
@@ -20,7 +21,6 @@ from cbm_core.files import (
     write_json,
     write_text,
 )
-from cbm_core.schema import Record
 
 FORMAT_VERSION = 1
 SECONDS_BETWEEN_UPLOADS = 5

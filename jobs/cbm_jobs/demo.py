@@ -7,18 +7,18 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import Notice
-from cbm_core.files import PathLike, local_path
-from cbm_core.metrics import Metrics
-from cbm_distributed.cluster import ray_session
-from cbm_distributed.resources import resolve_resources
-from cbm_distributed.tracking import tracking_uri
-from cbm_jobs import synthetic
-from cbm_jobs.packing import pack_table
-from cbm_jobs.tables import print_table
-from cbm_jobs.terminal import terminal
-from cbm_jobs.training import train
-from cbm_shards.manifest import MANIFEST
+from cbm_core.storage.files import PathLike, local_path
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import resolve_resources
+from cbm_distributed.tracking.session import tracking_uri
+from cbm_jobs.data import synthetic
+from cbm_jobs.data.packing import pack_table
+from cbm_jobs.output.tables import print_table
+from cbm_jobs.output.terminal import terminal
+from cbm_jobs.runs.training import train
+from cbm_shards.format.manifest import MANIFEST
 
 WORKERS = 2
 SETTINGS = {

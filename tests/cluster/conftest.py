@@ -1,7 +1,7 @@
 import pytest
 
-from cbm_distributed.cluster import ray_session
-from cbm_distributed.resources import Resources
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import Resources
 
 
 @pytest.fixture(scope="package")

@@ -3,7 +3,7 @@ import pytest
 import toy
 from cbm_core import UserError
 from cbm_core.config_parsing import build_config, parse_overrides, parse_yaml
-from cbm_core.optimization import learning_rate
+from cbm_core.training.optimization import learning_rate
 
 
 def parsed(*assignments):

@@ -6,8 +6,9 @@ import psutil
 import pytest
 import torch
 
-from cbm_core import machine, precision
-from cbm_distributed import resources
+from cbm_core import machine
+from cbm_core.models import precision
+from cbm_distributed.launch import resources
 
 GB = 10**9
 V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n1:name=systemd:/docker/abc\n"

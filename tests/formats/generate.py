@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import cbm_jobs
 import toy
-from cbm_distributed.worker import train_run
+from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt
 
 SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
@@ -34,7 +34,7 @@ def main(out):
         toy.packed(Path(scratch), toy.rich_rows(9, 3, 3), shard_images=5, **toy.ROLES)
         train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS)
         train("finished")
-        with patch("cbm_jobs.training.train_run", crashing), suppress(Crash):
+        with patch("cbm_jobs.runs.training.train_run", crashing), suppress(Crash):
             train("interrupted")
         shutil.rmtree("finished/stages")
         for record in Path().glob("*/run.json"):  # nothing of the machine that wrote it

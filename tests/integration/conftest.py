@@ -14,7 +14,7 @@ import pytest
 
 import cbm_jobs
 import toy
-from cbm_core.files import locate
+from cbm_core.storage.files import locate
 from disturbed import SETTINGS
 from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running
 from tracked import wait_for

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import toy
-from cbm_core.files import atomic
+from cbm_core.storage.files import atomic
 from disturbed import assert_unharmed, checkpoints, training, under_way
 from servers import HOST, lacking
 from tracked import mlflow_run, runs_of, wait_for

@@ -13,7 +13,7 @@ import yaml
 import cbm_jobs
 import toy
 from cbm_core import UserError
-from cbm_distributed.ray_jobs import RayJobs
+from cbm_distributed.launch.ray_jobs import RayJobs
 from disturbed import ONE_CPU, SETTINGS, assert_unharmed, training, under_way
 from servers import lacking
 from tracked import children

@@ -10,11 +10,12 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.errors import CbmError
-from cbm_core.files import locate, write_text
-from cbm_core.locks import LEASE_SECONDS, RENEWAL_SECONDS, Lease, locked
-from cbm_jobs.recipe_files import load_config
-from cbm_shards import Loader, shard_cache
-from cbm_shards.dataset import Dataset
+from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.locks import LEASE_SECONDS, RENEWAL_SECONDS, Lease, locked
+from cbm_jobs.runs.recipe_files import load_config
+from cbm_shards import Loader
+from cbm_shards.format import shard_cache
+from cbm_shards.format.dataset import Dataset
 from tracked import children, wait_for
 
 HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}

@@ -15,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 import toy
-from cbm_jobs.recipe_files import load_config, recipe_names
+from cbm_jobs.runs.recipe_files import load_config, recipe_names
 
 
 @pytest.fixture(scope="module")

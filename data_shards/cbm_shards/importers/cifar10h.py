@@ -8,12 +8,12 @@ import pandas as pd
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.schema import PrivilegedKind
-from cbm_shards import cells
-from cbm_shards.draws import permutation
+from cbm_shards.format.source import Source, natural_sorted
+from cbm_shards.hashed_rng import permutation
 from cbm_shards.importers.cifar_files import CifarOptions, CifarPart, find_file, read_cifar, relabelled
 from cbm_shards.problems import Problems
-from cbm_shards.source import Source, natural_sorted
-from cbm_shards.table_files import TextTable, parse_table, read_table
+from cbm_shards.tables import cells
+from cbm_shards.tables.table_files import TextTable, parse_table, read_table
 
 ANNOTATORS = ("paper", "all")
 INDEX = ("cifar10_test_test_idx", "cifar10_test_set_idx")  # as the file spells it, and as its README does

@@ -7,12 +7,12 @@ import pandas as pd
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.schema import PrivilegedKind
-from cbm_shards import cells
+from cbm_shards.format.source import Source
 from cbm_shards.importers.cifar_files import CifarOptions, find_file, read_cifar, relabelled
-from cbm_shards.pickled_arrays import read_arrays
+from cbm_shards.importers.pickled_arrays import read_arrays
 from cbm_shards.problems import Problems
-from cbm_shards.source import Source
-from cbm_shards.table_files import read_table
+from cbm_shards.tables import cells
+from cbm_shards.tables.table_files import read_table
 
 ROUNDS = (1, 2, 3)
 COMBINED = {"worst": "worse_label", "aggregate": "aggre_label"}

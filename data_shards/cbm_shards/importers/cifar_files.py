@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from cbm_core.errors import UserError
 from cbm_core.schema import PrivilegedKind
-from cbm_shards.pickled_arrays import read_arrays
-from cbm_shards.source import Source, fit_schema, privileged_column
-from cbm_shards.splits import draw_splits
+from cbm_shards.format.source import Source, fit_schema, privileged_column
+from cbm_shards.importers.pickled_arrays import read_arrays
+from cbm_shards.packing.splits import draw_splits
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FOLDER = "cifar-10-batches-py"

@@ -10,11 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, check_choice, some
+from cbm_shards.format.manifest import SPLITS
+from cbm_shards.format.source import Source, concept_column, fit_schema, visibility_column
 from cbm_shards.importers import cub_files
 from cbm_shards.importers.cub_files import NOT_VISIBLE, UNANSWERED, find, read_pairs
-from cbm_shards.manifest import SPLITS
-from cbm_shards.source import Source, concept_column, fit_schema, visibility_column
-from cbm_shards.splits import draw_splits
+from cbm_shards.packing.splits import draw_splits
 
 Concepts = Literal["published", "vote", "answers"]
 FEWEST_CLASSES = 10

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, some
-from cbm_shards.table_files import read_table
+from cbm_shards.tables.table_files import read_table
 
 NOT_VISIBLE = 1  # the lowest certainty
 UNANSWERED = -1

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from cbm_core.errors import UserError, some
-from cbm_shards import cells
-from cbm_shards.image_paths import image_paths
+from cbm_shards.format.source import Source, concept_column, fit_schema
 from cbm_shards.importers import oai_files
+from cbm_shards.packing.splits import draw_splits
 from cbm_shards.problems import Problems
-from cbm_shards.source import Source, concept_column, fit_schema
-from cbm_shards.splits import draw_splits
-from cbm_shards.table_files import read_table
-from cbm_shards.text_files import decode_text
+from cbm_shards.tables import cells
+from cbm_shards.tables.image_paths import image_paths
+from cbm_shards.tables.table_files import read_table
+from cbm_shards.tables.text_files import decode_text
 
 GRADE = "XRKL"
 FINDINGS = {

@@ -10,11 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, some
-from cbm_shards import cells
-from cbm_shards.decoding import decode
-from cbm_shards.intake import UnusableImage, take_in
+from cbm_shards.images.decoding import decode
+from cbm_shards.images.validation import UnusableImage, take_in
 from cbm_shards.problems import Problems
-from cbm_shards.table_files import TextTable, read_table
+from cbm_shards.tables import cells
+from cbm_shards.tables.table_files import TextTable, read_table
 
 VISITS = ("00", "01", "03", "05", "06")
 READING_PROJECT = 15

@@ -9,15 +9,15 @@ import pandas as pd
 
 from cbm_core.errors import UserError, check_choice, some, suggest
 from cbm_core.schema import ConceptKind, PrivilegedKind
-from cbm_shards import cells
-from cbm_shards.decimal_marks import with_points
-from cbm_shards.image_checks import NO_SUCH_FILE, faults_of
-from cbm_shards.image_paths import image_paths
-from cbm_shards.manifest import SPLITS
+from cbm_shards.format.manifest import SPLITS
+from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
+from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
+from cbm_shards.packing.splits import draw_splits
 from cbm_shards.problems import Problems, listing
-from cbm_shards.source import Source, concept_column, fit_schema, privileged_column
-from cbm_shards.splits import draw_splits
-from cbm_shards.table_files import Reading, TextTable, read_table
+from cbm_shards.tables import cells
+from cbm_shards.tables.decimal_marks import with_points
+from cbm_shards.tables.image_paths import image_paths
+from cbm_shards.tables.table_files import Reading, TextTable, read_table
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 QUICKLY_CHECKED_BYTES = 2**28

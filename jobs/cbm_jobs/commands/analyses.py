@@ -23,7 +23,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a trained model on a split."""
-    from cbm_jobs.tables import print_metrics
+    from cbm_jobs.output.tables import print_metrics
 
     metrics = cbm_jobs.evaluate(
         run,
@@ -58,7 +58,7 @@ def intervene(
     as_json: Json = False,
 ) -> None:
     """Show how a concept model improves as its concepts are corrected."""
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.output.tables import print_rows
 
     result = cbm_jobs.intervene(
         run,
@@ -90,8 +90,8 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Show how well the concepts can be read off each layer of a model."""
-    from cbm_jobs.probing import probe_table
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.analyses.probing import probe_table
+    from cbm_jobs.output.tables import print_rows
 
     result = cbm_jobs.probe(
         run, data=data, workers=workers, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker
@@ -119,7 +119,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Find the labels that are probably wrong, and the annotators who are unreliable."""
-    from cbm_jobs.tables import print_audit
+    from cbm_jobs.output.tables import print_audit
 
     result = cbm_jobs.audit(
         run,

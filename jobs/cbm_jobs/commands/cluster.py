@@ -45,8 +45,8 @@ def submit(
 @jobs.command("list")
 def list_jobs(address: Address, as_json: Json = False) -> None:
     """Show the jobs, the newest last."""
-    from cbm_distributed.ray_jobs import RayJobs
-    from cbm_jobs.tables import print_table
+    from cbm_distributed.launch.ray_jobs import RayJobs
+    from cbm_jobs.output.tables import print_table
 
     found = RayJobs(address).all()
     if as_json:
@@ -67,7 +67,7 @@ def logs(
     follow: Annotated[bool, Option("--follow", "-f", help="Until it ends, and exit with its status.")] = False,
 ) -> None:
     """Print a job's output."""
-    from cbm_distributed.ray_jobs import RayJobs
+    from cbm_distributed.launch.ray_jobs import RayJobs
 
     if follow:
         raise typer.Exit(RayJobs(address).follow(job, lambda text: print(text, end="", flush=True))["exit_status"])
@@ -77,7 +77,7 @@ def logs(
 @jobs.command()
 def stop(job: Job, address: Address) -> None:
     """Have a job save a checkpoint and end. Submitting the same command again resumes it."""
-    from cbm_distributed.ray_jobs import RayJobs
+    from cbm_distributed.launch.ray_jobs import RayJobs
 
     print(f"{job} {RayJobs(address).stop(job)['status']}.")
 

@@ -26,6 +26,6 @@ def print_json(document: object) -> None:
 
 
 def show_summary(data: str, summary: dict[str, Any], as_json: bool) -> None:
-    from cbm_jobs.inspection import print_summary
+    from cbm_jobs.data.inspection import print_summary
 
     print_json(summary) if as_json else print_summary(data, summary)

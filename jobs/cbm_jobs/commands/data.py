@@ -156,7 +156,7 @@ def relabel(
     as_json: Json = False,
 ) -> None:
     """Have models label the training images, with privileged information. The same command again resumes."""
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.output.tables import print_rows
 
     result = cbm_jobs.relabel(
         data,
@@ -188,7 +188,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a data set, or check it."""
-    from cbm_jobs.inspection import write_rows
+    from cbm_jobs.data.inspection import write_rows
 
     if rows and as_json:
         raise UserError("Choose one of --rows and --json.")

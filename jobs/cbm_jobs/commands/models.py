@@ -37,9 +37,9 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Give the label, its probabilities and the concepts of new images."""
-    from cbm_core import spreadsheets
-    from cbm_core.saved_model import read_card
-    from cbm_jobs.prediction_tables import print_predictions, spreadsheet_row
+    from cbm_core.saved.model import read_card
+    from cbm_core.storage import spreadsheets
+    from cbm_jobs.output.prediction_tables import print_predictions, spreadsheet_row
 
     if as_csv and as_json:
         raise UserError("Choose one of --csv and --json.")

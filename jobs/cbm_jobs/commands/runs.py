@@ -48,8 +48,8 @@ def train(
 ) -> None:
     """Train a model. The same command again resumes it."""
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.recipe_files import load_config
-    from cbm_jobs.tables import print_metrics
+    from cbm_jobs.output.tables import print_metrics
+    from cbm_jobs.runs.recipe_files import load_config
 
     settings = parse_overrides(overrides or ())
     load_config(recipe, settings)  # a typo is reported before the slow imports

@@ -76,7 +76,7 @@ def compare(
 ) -> None:
     """Average runs over seeds, and show how sure each one's gain over a baseline is."""
     check_choice("--format", form, ("table", "markdown", "csv", "json"))
-    from cbm_core.spreadsheets import as_csv
+    from cbm_core.storage.spreadsheets import as_csv
     from cbm_jobs.comparisons.table import flat_rows, markdown
 
     result = cbm_jobs.compare(runs, baseline, split=split, best=best, out=out)
@@ -106,8 +106,8 @@ def reproduce(
 ) -> None:
     """Run an experiment of the papers, and show it beside the published figures."""
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.reproduction import experiment_list
-    from cbm_jobs.tables import print_table
+    from cbm_jobs.output.tables import print_table
+    from cbm_jobs.studies.reproduction import experiment_list
 
     if experiment is None:
         print_json(experiment_list()) if as_json else print_table(["experiment", "what"], experiment_list().items())
@@ -151,7 +151,7 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
 
 def _print_comparison(result: Mapping[str, Any]) -> None:
     from cbm_jobs.comparisons.table import readable_rows
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.output.tables import print_rows
 
     print_rows(readable_rows(result))
     print("".join(f"\n{note}" for note in result["notes"]))
@@ -160,7 +160,7 @@ def _print_comparison(result: Mapping[str, Any]) -> None:
 def _print_sweep(result: Mapping[str, Any]) -> None:
     """Test scores are shown only for what needs no more choosing, so that nobody is tempted."""
     from cbm_jobs.comparisons.table import readable_rows
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.output.tables import print_rows
 
     val, test = (result["comparisons"].get(split) for split in ("val", "test"))
     if val and result["selection"]:
@@ -180,14 +180,14 @@ def _print_sweep(result: Mapping[str, Any]) -> None:
 
 
 def _print_study(result: Mapping[str, Any]) -> None:
-    from cbm_jobs.tables import print_rows, with_spreads
+    from cbm_jobs.output.tables import print_rows, with_spreads
 
     print_rows(with_spreads(result["rows"]))
     print(f"\n{result['summary']}")
 
 
 def _print_simulation(result: Mapping[str, Any]) -> None:
-    from cbm_jobs.tables import print_rows
+    from cbm_jobs.output.tables import print_rows
 
     for table in (entry for entry in result.values() if isinstance(entry, list)):
         print_rows(table)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.files import digest, locate
+from cbm_core.storage.files import digest, locate
 from cbm_distributed.run_folder import RunFolder, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
-from cbm_jobs.run_attempts import recorded_config
+from cbm_jobs.runs.attempts import recorded_config
 
 DATA = "data.fingerprint"
 UNREMARKABLE = {"retrain": False, "privileged.control": "none", "subset.fraction": 1.0}

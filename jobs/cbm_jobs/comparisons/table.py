@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cbm_core.errors import some
-from cbm_core.metrics import cost
-from cbm_core.seed_statistics import Difference, paired_difference, spread
+from cbm_core.evaluation.metrics import cost
 from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
-from cbm_jobs.tables import as_markdown, with_spreads
+from cbm_jobs.comparisons.seed_statistics import Difference, paired_difference, spread
+from cbm_jobs.output.tables import as_markdown, with_spreads
 
 Comparison = Mapping[str, Any]
 SHOWN = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")

@@ -11,8 +11,8 @@ import typer
 import yaml
 
 from cbm_core.errors import UserError, suggest
-from cbm_core.files import listed, locate
 from cbm_core.machine import BRIEF_SPINNING
+from cbm_core.storage.files import listed, locate
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
@@ -107,7 +107,7 @@ def _parse(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
 
 def _take_recipe_along(command: RemoteCommand, folder: str) -> None:
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.recipe_files import load_config
+    from cbm_jobs.runs.recipe_files import load_config
 
     load_config(recipe := command.options["recipe"], parse_overrides(command.options["overrides"] or ()))
     command.words[command.words.index(recipe, 1)] = _packed_recipe(command, recipe, folder)
@@ -116,7 +116,7 @@ def _take_recipe_along(command: RemoteCommand, folder: str) -> None:
 def _take_grid_along(command: RemoteCommand, folder: str) -> None:
     """It travels with its overrides applied, since those can name recipes too."""
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.recipe_files import recipe_names
+    from cbm_jobs.runs.recipe_files import recipe_names
     from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
     from cbm_jobs.sweeps.trials import expand
 
@@ -131,7 +131,7 @@ def _take_grid_along(command: RemoteCommand, folder: str) -> None:
 
 
 def _packed_recipe(command: RemoteCommand, recipe: str, folder: str) -> str:
-    from cbm_jobs.recipe_files import Recipe
+    from cbm_jobs.runs.recipe_files import Recipe
 
     if (found := Recipe(recipe)).is_built_in:
         return recipe

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from cbm_core.errors import UserError
-from cbm_core.files import digest
+from cbm_core.storage.files import digest
 from cbm_jobs.remote.command import JOB_ENVIRONMENT, RemoteCommand, remote_command
 from cbm_jobs.remote.manifest_checks import LABEL, check_manifest
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbm_core.bottleneck import Correctable
-from cbm_core.explanations import REAL_DOUBT
-from cbm_core.saved_model import SavedModel
+from cbm_core.evaluation.explanations import REAL_DOUBT
+from cbm_core.models.bottleneck import Correctable
+from cbm_core.saved.model import SavedModel
 from cbm_jobs.reports.pictures import data_url
-from cbm_shards.dataset import Dataset
-from cbm_shards.image_reader import ImageReader
-from cbm_shards.loader import Loader
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.images.image_reader import ImageReader
+from cbm_shards.loading.loader import Loader
 
 LONGEST_SIDE = 512
 BATCH_SIZE = 8

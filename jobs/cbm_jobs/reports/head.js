@@ -1,4 +1,4 @@
-// The label head and its explanation, as cbm_core/bottleneck.py and cbm_core/explanations.py work them out.
+// The label head and its explanation, as bottleneck.py and explanations.py in cbm_core work them out.
 // Corrections hold a code for each concept, or null: 0 or 1, a category's position, or a z-score.
 "use strict";
 

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cbm_core.interventions import Curve
+from cbm_core.evaluation.interventions import Curve
 
 FOLDER = Path(__file__).parent
 METRIC_NAMES = {

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cbm_core.files import read_versioned
-from cbm_core.seed_statistics import spread
-from cbm_distributed.analysis_workers import InterventionOptions
+from cbm_core.storage.files import read_versioned
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
-from cbm_jobs.analyses import Analysis
-from cbm_jobs.intervention import ORDERS, intervention_name
+from cbm_distributed.worker.analyses import InterventionOptions
+from cbm_jobs.analyses.analysis import Analysis
+from cbm_jobs.analyses.intervention import ORDERS, intervention_name
+from cbm_jobs.comparisons.seed_statistics import spread
 from cbm_jobs.studies import plots
 from cbm_jobs.studies.catalogue import BEST_LAYER, Model, Study
 

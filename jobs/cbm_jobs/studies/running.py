@@ -7,15 +7,16 @@ from typing import Any
 from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.files import Location, PathLike, locate, write_text
-from cbm_distributed.resources import Slots
+from cbm_core.storage.files import Location, PathLike, locate, write_text
+from cbm_distributed.launch.resources import Slots
+from cbm_distributed.launch.tasks import Launch, Task
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tasks import Launch, Task
+from cbm_jobs.analyses.intervention import intervention_analysis
+from cbm_jobs.analyses.probing import probe_analysis
 from cbm_jobs.comparisons.labels import as_text
-from cbm_jobs.defaults import IMPROVED_DEFAULTS
-from cbm_jobs.intervention import intervention_analysis
-from cbm_jobs.probing import probe_analysis
-from cbm_jobs.recipe_files import Recipe
+from cbm_jobs.output.tables import as_markdown, with_spreads
+from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
+from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.studies.catalogue import BEST_LAYER, Model, Study
 from cbm_jobs.studies.findings import analysis_name, findings, intervention_options
 from cbm_jobs.sweeps import results
@@ -25,8 +26,7 @@ from cbm_jobs.sweeps.grid import parse_seeds
 from cbm_jobs.sweeps.plan import describe_plan, plan_sentence
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.trials import Trial, unused_keys, with_seeds, without
-from cbm_jobs.tables import as_markdown, with_spreads
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 
 class StudyRun:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from cbm_core.config import RunConfig
 from cbm_core.events import Emit, Event, Notice
-from cbm_core.files import Location, digest
-from cbm_distributed.worker import Checked, preflight
+from cbm_core.storage.files import Location, digest
+from cbm_distributed.worker.training import Checked, preflight
 from cbm_jobs.sweeps.trials import Trial
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 HARMLESS = ("seed", "optimizer", "schedule", "epochs")  # no value that the config accepts fails a check
 

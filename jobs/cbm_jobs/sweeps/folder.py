@@ -8,15 +8,15 @@ import yaml
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.files import PathLike, locate, write_text
+from cbm_core.storage.files import PathLike, locate, write_text
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
-from cbm_distributed.tracking import tracked, tracking_uri
-from cbm_jobs import run_records
-from cbm_jobs.defaults import IMPROVED_DEFAULTS
-from cbm_jobs.run_attempts import is_finished, record_to_resume, run_settings
+from cbm_distributed.tracking.session import tracked, tracking_uri
+from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs.attempts import is_finished, record_to_resume, run_settings
+from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.trials import Trial
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 
 def sweep_settings(own: Mapping[str, Any], trials: Sequence[Trial], dataset: Dataset) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, Validatio
 from cbm_core.config import RunConfig, Seed, flatten
 from cbm_core.config_parsing import SECTIONS, parse_yaml
 from cbm_core.errors import UserError, suggest
-from cbm_core.files import PathLike, local_path
 from cbm_core.schema import Record
-from cbm_jobs.recipe_files import recipe_names
+from cbm_core.storage.files import PathLike, local_path
+from cbm_jobs.runs.recipe_files import recipe_names
 
 BUILT_IN = Path(__file__).parents[1] / "grids"
 T = TypeVar("T")

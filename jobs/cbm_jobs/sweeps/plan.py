@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cbm_core.files import PathLike, locate
-from cbm_distributed.resources import Resources, Slots
+from cbm_core.storage.files import PathLike, locate
+from cbm_distributed.launch.resources import Resources, Slots
+from cbm_distributed.launch.shared_stages import StagePlan
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.shared_stages import StagePlan
+from cbm_jobs.output.tables import print_rows
 from cbm_jobs.sweeps.results import trial_row
 from cbm_jobs.sweeps.trials import Trial
-from cbm_jobs.tables import print_rows
 
 PER_TRIAL = ("workers", "cpus_per_worker", "gpus_per_worker")
 

@@ -9,16 +9,16 @@ from typing import Any
 from cbm_core.errors import CbmError
 from cbm_core.events import Point, ignore
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses import save_figure
-from cbm_jobs.comparing import save_comparison
+from cbm_jobs.analyses.analysis import save_figure
 from cbm_jobs.comparisons import plots
+from cbm_jobs.comparisons.comparing import save_comparison
 from cbm_jobs.comparisons.groups import Group, find_baseline
 from cbm_jobs.comparisons.labels import short_names
 from cbm_jobs.comparisons.table import comparison
-from cbm_jobs.run_attempts import is_finished, journal_of, run_settings
+from cbm_jobs.runs.attempts import is_finished, journal_of, run_settings
 from cbm_jobs.sweeps.selection import Contest
 from cbm_jobs.sweeps.trials import RETRAINED, Trial
-from cbm_shards.dataset import Dataset
+from cbm_shards.format.dataset import Dataset
 
 MOST_FAILURES_SHOWN = 20
 GREEK = {"method.temperature": "τ", "method.distill_weight": "λ", "method.concept_weight": "λ"}

@@ -11,18 +11,18 @@ from typing import TypeVar
 from cbm_core.config import RunConfig
 from cbm_core.errors import LOWER_RATE
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.files import Location
-from cbm_core.pretrained import stage_weights
+from cbm_core.models.pretrained import stage_weights
 from cbm_core.ranks import Worker
-from cbm_distributed.halving import Halving
-from cbm_distributed.resources import Slots, is_on_cluster
+from cbm_core.storage.files import Location
+from cbm_distributed.launch.resources import Slots, is_on_cluster
+from cbm_distributed.launch.shared_stages import StagePlan
+from cbm_distributed.launch.shared_storage import after_checking, check_marks, marks_in
+from cbm_distributed.launch.tasks import Ending, Launch, Task, run_tasks
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.shared_stages import StagePlan
-from cbm_distributed.shared_storage import after_checking, check_marks, marks_in
-from cbm_distributed.tasks import Ending, Launch, Task, run_tasks
-from cbm_distributed.worker import train_run
-from cbm_jobs import run_records
-from cbm_jobs.run_attempts import begin_attempt, is_finished, journal_of
+from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.training import train_run
+from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs.attempts import begin_attempt, is_finished, journal_of
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
 from cbm_jobs.sweeps.trials import Trial

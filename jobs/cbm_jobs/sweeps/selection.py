@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cbm_core.errors import UserError, suggest
+from cbm_core.evaluation.metrics import cost
 from cbm_core.methods import method_type
-from cbm_core.metrics import cost
-from cbm_distributed.halving import Halving
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.run_attempts import is_finished
+from cbm_distributed.worker.halving import Halving
+from cbm_jobs.runs.attempts import is_finished
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.grid import Asha
 from cbm_jobs.sweeps.trials import Trial

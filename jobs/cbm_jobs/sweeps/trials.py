@@ -9,10 +9,10 @@ from typing import Any
 
 from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
-from cbm_core.files import digest
+from cbm_core.storage.files import digest
 from cbm_jobs.comparisons.labels import as_text, short_names
-from cbm_jobs.defaults import IMPROVED_DEFAULTS
-from cbm_jobs.recipe_files import Recipe
+from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
+from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.sweeps.grid import MOST_TRIALS, Grid, Settings
 
 LONGEST_NAME = 120

@@ -1,0 +1,1 @@
+"""Metrics, interventions, explanations, probes and the label audit."""

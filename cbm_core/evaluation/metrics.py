@@ -1,0 +1,108 @@
+"""Exact evaluation: every annotation row counts once, on any number of ranks."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cbm_core.batch import Batch, BatchSource
+from cbm_core.config import RunConfig
+from cbm_core.errors import LOWER_RATE, Diverged, UserError, suggest
+from cbm_core.evaluation.collecting import Columns, collect
+from cbm_core.evaluation.concept_metrics import PerConcept, mean_scores, score_concepts
+from cbm_core.events import Emit, ignore
+from cbm_core.models.method import Predictor
+from cbm_core.ranks import Ranks
+from cbm_core.schema import Schema
+
+Metrics = dict[str, float]
+HIGHER_IS_BETTER = frozenset({"accuracy"})
+CALIBRATION_BINS = 15
+
+
+class Evaluation(NamedTuple):
+    metrics: Metrics
+    per_concept: PerConcept
+
+
+def evaluate(
+    predictor: Predictor, schema: Schema, source: BatchSource, ranks: Ranks, emit: Emit = ignore, task: str = ""
+) -> Evaluation:
+    def per_row(batch: Batch) -> Columns:
+        label, concept_logits = predictor(batch.image)
+        columns = {} if label is None else label_scores(batch.per_row(label), batch.label)
+        if label is not None and not schema.label.is_real:
+            columns |= _ranking_scores(batch.per_row(label), batch.label)
+        if concept_logits is not None:
+            columns["concept_logits"] = batch.per_row(concept_logits)
+        return {**columns, "concepts": batch.concepts}
+
+    predictor.eval()
+    rows = collect(per_row, source, ranks, emit, task)
+    truth = rows.pop("concepts")
+    if not all(values.isfinite().all() for values in rows.values()):
+        raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
+    has_concepts = predictor.predicts_concepts and schema.concepts
+    per_concept = score_concepts(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
+    metrics = label_metrics(rows) if predictor.predicts_label else {}
+    return Evaluation({"count": len(truth), **metrics, **mean_scores(per_concept)}, per_concept)
+
+
+def label_scores(output: Tensor, label: Tensor) -> Columns:
+    if label.is_floating_point():
+        return {"residual": output - label}
+    return {"correct": output.argmax(1) == label, "nll": F.cross_entropy(output, label, reduction="none")}
+
+
+def label_metrics(rows: Columns) -> Metrics:
+    if "residual" in rows:
+        residual = rows["residual"].double()
+        return {"rmse": residual.square().mean().sqrt().item(), "mae": residual.abs().mean().item()}
+    names = {"accuracy": "correct", "top5_accuracy": "in_top5", "nll": "nll"}
+    metrics = {name: rows[column].double().mean().item() for name, column in names.items() if column in rows}
+    if "confidence" in rows:
+        metrics["calibration_error"] = calibration_error(rows["confidence"], rows["correct"])
+    return metrics
+
+
+def _ranking_scores(logits: Tensor, label: Tensor) -> Columns:
+    columns = {"confidence": logits.softmax(1).amax(1)}
+    if logits.shape[1] > 5:
+        columns["in_top5"] = (logits.topk(5).indices == label[:, None]).any(1)
+    return columns
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> float:
+    """The gap between confidence and accuracy within equal bins of confidence, weighted by their rows."""
+    bins = torch.bucketize(confidence.double(), torch.arange(1, CALIBRATION_BINS).double() / CALIBRATION_BINS)
+    return bins.bincount(confidence.double() - correct.double()).abs().sum().item() / len(correct)
+
+
+def cost(metric: str, value: float) -> float:
+    """Lower is better."""
+    return -value if metric in HIGHER_IS_BETTER else value
+
+
+def offered_metrics(schema: Schema, predictor: Predictor) -> list[str]:
+    """Those that can choose between models, with the usual choice first."""
+    offered = []
+    if predictor.predicts_label:
+        offered += ["rmse", "mae"] if schema.label.is_real else ["accuracy", "nll"]
+    if predictor.predicts_concepts:
+        offered += sorted({"concept_rmse" if c.kind == "real" else "concept_error" for c in schema.concepts})
+    return offered
+
+
+def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:
+    """The validation metric that chooses the epoch to keep, or None for the last epoch."""
+    offered = offered_metrics(schema, predictor)
+    if config.select == "last":
+        if config.patience:
+            raise UserError("patience needs a metric to watch, and select=last has none.")
+        return None
+    if config.select == "auto":
+        return offered[0]
+    if config.select not in offered:
+        raise UserError(f"select={config.select} is not measured for this method and data. {suggest('', offered)}")
+    return config.select

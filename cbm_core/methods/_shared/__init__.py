@@ -1,0 +1,1 @@
+"""Code that several methods have in common."""

@@ -1,0 +1,86 @@
+"""What the methods that learn from concepts share: the joint objective, and training in two stages."""
+
+from typing import ClassVar, TypeVar
+
+from pydantic import NonNegativeFloat
+from torch import nn
+
+from cbm_core.batch import Batch, Rows
+from cbm_core.config import RunConfig
+from cbm_core.methods._shared.head_stage import HeadStageConfig, head_stage
+from cbm_core.models.bottleneck import Bottleneck, Connection, Hidden
+from cbm_core.models.concepts import ConceptConfig, ConceptLoss
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import label_loss
+from cbm_core.models.method import Loss, Method, Parents, Prediction, Supervised
+from cbm_core.schema import Schema
+
+
+class WeightedConfig(ConceptConfig):
+    concept_weight: NonNegativeFloat = 0.1
+
+
+WeightedT = TypeVar("WeightedT", bound=WeightedConfig)
+
+
+class LabelAndConcepts(Supervised[WeightedT]):
+    """(L_y + λ Σ_j L_cj) / (1 + λk)"""
+
+    needs_concepts = True
+
+    def __init__(self, config: WeightedT, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.concept_loss = ConceptLoss(schema.concepts, config.imbalance)
+        self.total_weight = config.concept_weight * len(schema.concepts)
+
+    def concept_heads(self) -> list[nn.Linear | None]:
+        return []
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        if self.total_weight:  # with λ = 0 not even the concepts' frequencies may enter
+            self.concept_loss.prepare(train, *self.concept_heads())
+
+    def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        scale = 1 / (1 + self.total_weight)
+        return {
+            "label": Loss(label_loss(self.label, rows.label, batch), scale),
+            "concept": Loss(self.concept_loss(rows.concept_logits, batch), self.total_weight * scale),
+        }
+
+
+def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
+    return nn.Linear(encoder.auxiliary_width, width) if encoder.auxiliary_width else None
+
+
+class TwoStageConfig(ConceptConfig, HeadStageConfig):
+    hidden: Hidden = ()
+
+
+class TwoStage(Method[TwoStageConfig]):
+    """The run's settings train x→c. This stage freezes that network, and trains the label head."""
+
+    Config = TwoStageConfig
+    needs_concepts = True
+    takes_auxiliary_tower = freezes_parent = True
+    connection: ClassVar[Connection]
+    predictor: Bottleneck
+
+    def __init__(self, config: TwoStageConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.label = schema.label
+        self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden)
+        self.predictor.concept_head.requires_grad_(False)
+
+    @classmethod
+    def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        select = run.select if run.select == "last" or run.select.startswith("concept") else "auto"
+        method = run.method.as_config(ConceptConfig, "concepts")
+        return {"concepts": run.model_copy(update={"method": method, "select": select})}
+
+    @classmethod
+    def own_stage(cls, run: RunConfig) -> RunConfig:
+        return head_stage(run)
+
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")

@@ -1,0 +1,1 @@
+"""The networks, and the base classes of methods and predictors."""

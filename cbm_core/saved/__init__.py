@@ -1,0 +1,1 @@
+"""Finished models: saving, loading and exporting them."""

@@ -1,0 +1,157 @@
+"""A saved model as ONNX or a PyTorch program, which run without this package."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.concepts import ConceptLayout
+from cbm_core.saved.model import SavedModel
+
+Format = Literal["onnx", "pt2"]
+FORMAT_VERSION = 1
+
+
+class Portable(nn.Module):
+    """Pixels from 0 to 1 in, and probabilities and real values in their own units out."""
+
+    unit_mean: Tensor
+    unit_std: Tensor
+
+    def __init__(self, model: SavedModel) -> None:
+        super().__init__()
+        self.predictor, self.is_real = model.predictor, model.schema.label.is_real
+        self.concepts = model.schema.concepts if model.predictor.predicts_concepts else ()
+        self.inputs = ["image", *(["corrections"] if isinstance(model.predictor, Correctable) else [])]
+        self.outputs = ["value" if self.is_real else "probabilities"] if model.predictor.predicts_label else []
+        if self.concepts:
+            self.outputs.append("concepts")
+            self.layout = ConceptLayout(self.concepts)
+            units = [concept for concept in self.concepts for _ in range(concept.width)]
+            self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in units]))
+            self.register_buffer("unit_std", torch.tensor([concept.std for concept in units]))
+
+    def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
+        if isinstance(self.predictor, Correctable):
+            assert corrections is not None
+            first = self.layout.first_unit
+            codes = (corrections - self.unit_mean[first]) / self.unit_std[first]
+            state = self.predictor.concepts(self.predictor.encoder(image))
+            label, units = self.predictor.label(state, codes), self.predictor.probabilities(state.logits, codes)
+        else:
+            label, logits = self.predictor(image)
+            units = self.layout.probabilities(logits) if self.concepts else logits
+        outputs = [] if label is None else [label if self.is_real else label.softmax(1)]
+        return (*outputs, units * self.unit_std + self.unit_mean) if self.concepts else tuple(outputs)
+
+
+def write_portable(model: SavedModel, kind: Format, path: Path) -> dict[str, Any]:
+    """Returns the description that goes beside the file."""
+    portable, size = Portable(model).eval().requires_grad_(False), model.config.image_size
+    examples = (torch.rand(3, 3, size, size), torch.full((3, len(portable.concepts)), torch.nan))[
+        : len(portable.inputs)
+    ]
+    with _quiet():
+        program = torch.export.export(portable, examples, dynamic_shapes=[{0: Dim.DYNAMIC}] * len(examples))
+        if kind == "pt2":
+            _save_program(program, path)
+        else:
+            _save_onnx(program, portable, path)
+    return _description(model, portable, kind)
+
+
+def _save_program(program: ExportedProgram, path: Path) -> None:
+    program.example_inputs = None
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it names this machine's folders
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def _save_onnx(program: ExportedProgram, portable: Portable, path: Path) -> None:
+    import onnx
+
+    exported = torch.onnx.export(program, input_names=portable.inputs, output_names=portable.outputs, verbose=False)
+    assert exported is not None
+    model = exported.model_proto
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for node in model.graph.node:
+        del node.metadata_props[:]  # they name this machine's folders
+    if "corrections" in portable.inputs:
+        _make_corrections_optional(model.graph, len(portable.concepts))
+    onnx.checker.check_model(model)
+    path.write_bytes(model.SerializeToString())
+
+
+def _make_corrections_optional(graph: Any, count: int) -> None:
+    """An input with an initializer has a default: here one row of NaN. Any one row serves the whole batch."""
+    from onnx import helper, numpy_helper
+
+    for node in graph.node:
+        node.input[:] = ["corrections_by_image" if name == "corrections" else name for name in node.input]
+    graph.input[1].type.tensor_type.shape.dim[0].dim_param = "batch_or_one"
+    constants = {"corrections": np.full((1, count), np.nan, np.float32), "concept_count": np.array([count], np.int64)}
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items())
+    spreading = [
+        helper.make_node("Shape", ["image"], ["image_count"], end=1),
+        helper.make_node("Concat", ["image_count", "concept_count"], ["corrections_shape"], axis=0),
+        helper.make_node("Expand", ["corrections", "corrections_shape"], ["corrections_by_image"]),
+    ]
+    for position, node in enumerate(spreading):
+        graph.node.insert(position, node)
+
+
+def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[str, Any]:
+    size, fraction = model.config.image_size, model.config.crop_fraction
+    meanings = {
+        "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
+        "corrections": (
+            f"float32 (batch, {len(portable.concepts)}), in the order of `concepts`: 0 or 1, a category's position, or "
+            f"a real value in its own units. NaN leaves a concept alone.{' Optional.' if kind == 'onnx' else ''}"
+        ),
+        "probabilities": "float32 (batch, classes), in the order of `classes`",
+        "value": "float32 (batch,), in the label's own units",
+        "concepts": "float32 (batch, units), in the order of `concept_units`: probabilities, and real values",
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "format": kind,
+        "inputs": {name: meanings[name] for name in portable.inputs},
+        "outputs": {name: meanings[name] for name in portable.outputs},
+        "resizing": {
+            "rule": "Apply the EXIF orientation, scale the shorter side with antialiasing, and take the centre square.",
+            "shorter_side": int(size / fraction),
+            "interpolation": "bicubic",
+            "centre_crop": size,
+        },
+        "label": model.schema.label.name,
+        "classes": list(model.schema.label.classes),
+        "concepts": [c.model_dump(mode="json", include={"name", "kind", "categories"}) for c in portable.concepts],
+        "concept_units": [
+            f"{c.name}={category}" if category else c.name
+            for c in portable.concepts
+            for category in c.categories or [""]
+        ],
+    }
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

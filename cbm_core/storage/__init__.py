@@ -1,0 +1,1 @@
+"""Folders, S3, locks, tensor files, and the store of stages."""

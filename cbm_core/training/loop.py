@@ -1,0 +1,180 @@
+"""The training loop. It knows no method's name, and nothing of Ray or MLflow."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from cbm_core.batch import BatchSource
+from cbm_core.config import RunConfig
+from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
+from cbm_core.evaluation.metrics import Metrics, cost, evaluate, selection_metric
+from cbm_core.events import Emit, Notice, Point, Progress
+from cbm_core.interruptions import Pause
+from cbm_core.models.method import Method
+from cbm_core.ranks import Ranks
+from cbm_core.schema import Schema
+from cbm_core.storage.tensor_files import Tensors, are_finite, snapshot
+from cbm_core.training.checkpoint_writer import CheckpointWriter
+from cbm_core.training.checkpoints import Checkpoint, Checkpoints, Cursor
+from cbm_core.training.meter import Meter
+from cbm_core.training.optimization import learning_rate
+from cbm_core.training.stepper import Stepper
+
+# Epochs on stored features can be shorter than a checkpoint's write.
+MOST_TIME_ON_CHECKPOINTS = 0.05
+UNSHOWN = ("concept_f1", "concept_auc", "top5_accuracy", "calibration_error")  # to keep an epoch on one line
+
+
+@dataclass(frozen=True)
+class Splits:
+    schema: Schema
+    train: BatchSource
+    val: BatchSource | None
+    has_fixed_rows: bool = False  # whether all training images have the same number of annotation rows
+
+
+class Loop:
+    def __init__(
+        self,
+        method: Method[Any],
+        config: RunConfig,
+        data: Splits,
+        checkpoints: Checkpoints,
+        ranks: Ranks,
+        emit: Emit,
+        pause: Pause | None = None,
+    ) -> None:
+        self.method, self.config, self.data = method, config, data
+        self.checkpoints, self.ranks, self.emit = checkpoints, ranks, emit
+        self.pause = pause or Pause()
+        self.metric = selection_metric(config, data.schema, method.predictor) if data.val else None
+        self.stepper = Stepper(method, config, ranks, data.has_fixed_rows)
+        self.writer = writer = CheckpointWriter(checkpoints)
+        self.stepper.optimizer.register_step_pre_hook(lambda *_: writer.wait_for_snapshot())
+        self.meter = Meter(ranks)
+        self.cursor = Cursor()
+        self.best: Tensors = {}
+        self.epochs, self.steps_per_epoch = config.epochs, len(data.train)
+        self._saved_at = time.monotonic()
+
+    def run(self, stop_after: int | None = None, before_epoch: Callable[[Cursor], None] | None = None) -> Cursor:
+        """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
+        self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
+        self._resume()
+        with self.pause.heeded(), closing(self.stepper), closing(self.writer):
+            while not self._is_over():
+                if before_epoch and not self.cursor.step % self.steps_per_epoch:
+                    before_epoch(self.cursor)
+                self.run_epoch()
+            self.writer.wait()
+        if self.best:
+            self.method.load_state_dict(self.best)
+        return self.cursor
+
+    def run_epoch(self) -> None:
+        """Train what is left of the cursor's epoch, and validate."""
+        epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
+        self._close_epoch(epoch + 1, self._train_epoch(epoch, start))
+        self._save_or_pause(self.writer.seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
+
+    def _resume(self) -> None:
+        checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
+        if checkpoint is None:
+            return
+        self.cursor, self.best = checkpoint.cursor, checkpoint.best
+        self.method.load_state_dict(checkpoint.model)
+        self.stepper.load_optimizer_state(checkpoint.optimizer)
+        self.emit(Notice(f"Resuming after step {self.cursor.step:,}."))
+
+    def _is_over(self) -> bool:
+        epochs_done = self.cursor.step // self.steps_per_epoch
+        patience = self.config.patience if self.metric else None
+        is_stale = patience is not None and epochs_done - self.cursor.improved_epoch >= patience
+        return is_stale or epochs_done >= self.epochs
+
+    def _train_epoch(self, epoch: int, start: int) -> float:
+        """Return the last logged loss."""
+        cursor, config = self.cursor, self.config
+        self.method.train()
+        self.meter.restart()
+        for batch in self.meter.timed(self.data.train.batches(epoch, start)):
+            lr = learning_rate(config, cursor.step, self.steps_per_epoch)
+            self.meter.add(self.stepper.step(batch, cursor.step, lr), batch.global_size)
+            cursor.step += 1
+            detail = f"epoch {epoch + 1}/{self.epochs}, {self.meter.images_per_second:,.0f} images/s"
+            self.emit(Progress(config.method.name, cursor.step, self.epochs * self.steps_per_epoch, detail))
+
+            ends_epoch = cursor.step % self.steps_per_epoch == 0
+            logs = ends_epoch or cursor.step % config.log_every == 0
+            if logs or self.ranks.device.type == "cpu":  # a GPU would have to finish its queue first
+                self._stop_if_diverged()
+            if logs:
+                values = self.meter.read()
+                self._record({**values, "train/lr": lr, "train/epoch": cursor.step / self.steps_per_epoch})
+            if not ends_epoch:  # the last step is saved together with its validation
+                self._save_or_pause(config.checkpoint_seconds)
+        return values["train/loss"]
+
+    def _close_epoch(self, epoch: int, loss: float) -> None:
+        summary = f"epoch {epoch:>{len(str(self.epochs))}}/{self.epochs}  loss {loss:.4f}"
+        self.ranks.share_buffers(self.method)
+        if not are_finite(self.method.state_dict()):
+            raise self._diverged()
+        if self.data.val:
+            metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks).metrics
+            del metrics["count"]
+            self._record({f"val_curve/{name}": value for name, value in metrics.items()})
+            summary += "  val " + "  ".join(
+                f"{name} {value:.4f}" for name, value in metrics.items() if name not in UNSHOWN
+            )
+            if self.metric:
+                self._keep_if_best(epoch, self.metric, metrics)
+        if not self.metric:
+            self.cursor.kept_epoch = epoch
+        self.emit(Notice(summary))
+
+    def _keep_if_best(self, epoch: int, metric: str, metrics: Metrics) -> None:
+        if metric not in metrics:
+            raise UserError(f"select={metric}, but the validation split has no known value of those concepts.")
+        score = -cost(metric, metrics[metric])
+        if self.cursor.best_score is None or score > self.cursor.best_score:
+            self.cursor.best_score, self.cursor.improved_epoch = score, epoch
+        if score == self.cursor.best_score:  # of equals, the one that trained longest
+            self.cursor.kept_epoch, self.best = epoch, snapshot(self.method.state_dict())
+
+    def _record(self, values: dict[str, float]) -> None:
+        point = Point(self.cursor.step, time.time(), values)
+        self.cursor.history.append(point)
+        self.emit(point)
+
+    def _save_or_pause(self, seconds_between_saves: float) -> None:
+        """All ranks hold the same state, so the leader decides and writes alone."""
+        if not self.ranks.leads:
+            return
+        is_asked, age = self.pause.is_asked, time.monotonic() - self._saved_at
+        if is_asked or not self.config.checkpoint_seconds:
+            self._start_saving()
+            self.writer.wait()
+        elif not self.writer.is_busy() and age >= min(seconds_between_saves, self.config.checkpoint_seconds):
+            self._start_saving()
+        if is_asked:
+            self.emit(Notice(f"Saved a checkpoint after step {self.cursor.step:,}."))
+            raise Interrupted("Asked to end.")
+
+    def _start_saving(self) -> None:
+        checkpoint = Checkpoint(self.cursor, self.method.state_dict(), self.stepper.optimizer_state(), self.best)
+        buffers = {name for name, _ in self.method.named_buffers(remove_duplicate=False)}
+        self.writer.start(checkpoint, self.stepper.non_finite, buffers)
+        self._saved_at = time.monotonic()
+
+    def _stop_if_diverged(self) -> None:
+        if self.stepper.non_finite:
+            raise self._diverged()
+
+    def _diverged(self) -> Diverged:
+        return Diverged(
+            f"Training diverged by step {self.cursor.step:,}: the loss or its gradient is not finite. "
+            f"Nothing non-finite was saved. {LOWER_RATE}"
+        )

@@ -1,0 +1,1 @@
+from .loading.loader import Loader as Loader

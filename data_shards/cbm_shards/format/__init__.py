@@ -1,0 +1,1 @@
+"""A packed data set on disk, and how it is read."""

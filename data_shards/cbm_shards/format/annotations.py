@@ -1,0 +1,113 @@
+"""A split's annotation rows, encoded for training and gathered into batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from numpy.typing import NDArray
+
+from cbm_core.batch import Batch
+from cbm_core.schema import Concept, Privileged, Schema
+from cbm_shards.format.source import concept_column, privileged_column
+from cbm_shards.hashed_rng import Indices, Reals
+
+UNKNOWN = -1
+ROWS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Annotations:
+    first_row: Indices  # sample i has the rows first_row[i] to first_row[i + 1]
+    label: NDArray[Any]
+    concepts: NDArray[np.float32]
+    privileged: NDArray[np.signedinteger[Any]]
+
+    @classmethod
+    def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
+        """A part at a time, into the smallest types: ImageNet-PI has 20 million rows."""
+        file = pq.ParquetFile(stored)
+        rows, widest = file.metadata.num_rows, max((feature.width for feature in schema.privileged), default=1)
+        label = np.empty(rows, np.float32 if schema.label.is_real else np.min_scalar_type(-len(schema.label.classes)))
+        concepts = np.empty((rows, len(schema.concepts)), np.float32)
+        privileged = np.empty((rows, len(schema.privileged)), np.min_scalar_type(-widest))
+        counts, start = np.zeros(images + 1, np.int64), 0
+        names = [concept_column(c.name) for c in schema.concepts] + [
+            privileged_column(f.name) for f in schema.privileged
+        ]
+        for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", "label", *names], use_threads=False):
+            own, start = slice(start, start + len(part)), start + len(part)
+            np.add.at(counts, part["sample"].to_numpy() + 1, 1)
+            label[own] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
+            for position, concept in enumerate(schema.concepts):
+                concepts[own, position] = _concept_codes(part[concept_column(concept.name)], concept)
+            for position, feature in enumerate(schema.privileged):
+                privileged[own, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
+        return cls(np.cumsum(counts), label, concepts, privileged)
+
+    def take(self, samples: Indices) -> "Annotations":
+        owner, rows = self._rows_of(samples)
+        first_row = np.searchsorted(owner, np.arange(len(samples) + 1))
+        return Annotations(first_row, self.label[rows], self.concepts[rows], self.privileged[rows])
+
+    def followed_by(self, other: "Annotations") -> "Annotations":
+        return Annotations(
+            np.concatenate([self.first_row, other.first_row[1:] + self.first_row[-1]]),
+            np.concatenate([self.label, other.label]),
+            np.concatenate([self.concepts, other.concepts]),
+            np.concatenate([self.privileged, other.privileged]),
+        )
+
+    def batch(self, image: torch.Tensor, samples: Indices, global_batch: Indices) -> Batch:
+        """Every rank holds all annotations, so it counts the global batch's without asking the others."""
+        owner, rows = self._rows_of(samples)
+        global_rows = rows if len(samples) == len(global_batch) else self._rows_of(global_batch)[1]
+        known_counts = (~np.isnan(self.concepts[global_rows])).sum(0, dtype=np.float32)
+        label, concepts = self.label[rows], self.concepts[rows]
+        return Batch(
+            image=image,
+            sample=torch.from_numpy(samples),
+            owner=torch.from_numpy(owner),
+            row=torch.from_numpy(rows),
+            label=torch.from_numpy(label if label.dtype.kind == "f" else label.astype(np.int64)),
+            concepts=torch.from_numpy(concepts),
+            privileged=torch.from_numpy(self.privileged[rows].astype(np.int64)),
+            row_weight=torch.full((len(rows),), 1 / len(global_rows)),
+            concept_weight=torch.from_numpy(~np.isnan(concepts) / np.maximum(known_counts, 1)),
+            global_size=len(global_batch),
+        )
+
+    def _rows_of(self, samples: Indices) -> tuple[Indices, Indices]:
+        first = self.first_row[samples]
+        counts = self.first_row[samples + 1] - first
+        owner = np.repeat(np.arange(len(samples)), counts)
+        return owner, np.arange(len(owner)) + (first - (np.cumsum(counts) - counts))[owner]
+
+
+def _concept_codes(column: pa.Array, concept: Concept) -> NDArray[Any]:
+    if concept.kind != "categorical":
+        return (_reals(column) - concept.mean) / concept.std
+    codes = _codes(column, concept.categories)
+    return np.where(codes == UNKNOWN, np.nan, codes)
+
+
+def _privileged_codes(column: pa.Array, feature: Privileged) -> NDArray[Any]:
+    if feature.kind == "categorical":
+        return _codes(column, feature.categories)
+    reals = _reals(column)
+    return np.where(np.isnan(reals), UNKNOWN, np.searchsorted(feature.edges, reals))
+
+
+def _reals(column: pa.Array) -> Reals:
+    values: Reals = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return values
+
+
+def _codes(column: pa.DictionaryArray, names: Sequence[str]) -> NDArray[np.int32]:
+    positions = pc.index_in(column.dictionary.cast(pa.string()), pa.array(names, pa.string()))
+    codes: NDArray[np.int32] = positions.take(column.indices).fill_null(UNKNOWN).to_numpy()
+    return codes

@@ -1,0 +1,110 @@
+"""A packed data set, opened for reading."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.events import Emit, Progress, ignore
+from cbm_core.schema import Schema
+from cbm_core.storage.files import Location, PathLike, file_checksum, locate
+from cbm_shards.format.annotations import Annotations
+from cbm_shards.format.arrow_buffers import read_buffer
+from cbm_shards.format.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
+from cbm_shards.format.samples import Samples
+from cbm_shards.format.shard_files import shard_file
+from cbm_shards.format.source import visibility_column
+from cbm_shards.format.stored_images import INDEX_FIELDS
+from cbm_shards.parallel import run_ahead
+from cbm_shards.problems import listing
+
+CHECKS_AT_ONCE = 8
+
+
+class Dataset:
+    def __init__(self, path: PathLike, schema: Schema | None = None) -> None:
+        """Given a model's schema, annotations are encoded as that model knows them."""
+        self.folder = locate(path)
+        self.manifest = read_manifest(self.folder)
+        self.schema = schema or self.manifest.columns
+        self._samples: dict[str, Samples] = {}
+
+    @property
+    def base(self) -> Location | None:
+        """If this is a layer, the data set that holds its images."""
+        home = self.location(next(iter(self.manifest.splits.values())).index).parent.parent.resolve()
+        return None if home == self.folder else home
+
+    def location(self, file: StoredFile) -> Location:
+        """A layer names its images by URL, unless they are on the same file system or in the same bucket."""
+        return locate(file.path) if "://" in file.path else self.folder / file.path
+
+    def split(self, name: str) -> Split:
+        if name not in self.manifest.splits:
+            raise UserError(f"{self.folder} has no {name!r} split. {suggest(name, self.manifest.splits)}")
+        return self.manifest.splits[name]
+
+    def samples(self, name: str) -> Samples:
+        """The index and the encoded annotations, read once and shared by all loaders and threads."""
+        if name not in self._samples:
+            split = self.split(name)
+            stored = pq.read_table(self._checked(split.index), columns=list(INDEX_FIELDS.names or ()))
+            index = np.empty(split.images, INDEX_FIELDS)
+            for field in stored.column_names:
+                index[field] = stored[field].to_numpy()
+            del stored
+            pa.default_memory_pool().release_unused()
+            annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
+            pa.default_memory_pool().release_unused()
+            shards = [shard_file(self.location(shard), shard) for shard in split.shards]
+            self._samples[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
+        return self._samples[name]
+
+    def image_names(self, name: str) -> pa.ChunkedArray:
+        return pq.read_table(self._checked(self.split(name).index), columns=["image"])["image"]
+
+    def rows(self, name: str) -> pa.Table:
+        """The annotations as stored: names and raw values, not codes."""
+        return pq.read_table(self._checked(self.split(name).annotations))
+
+    def is_invisible(self, name: str) -> NDArray[np.bool_]:
+        """(rows, concepts): where the concept is known not to be visible in the image."""
+        rows = self.rows(name)
+        flags = np.zeros((len(rows), len(self.schema.concepts)), np.bool_)
+        for position, concept in enumerate(self.schema.concepts):
+            if (column := visibility_column(concept.name)) in rows.column_names:
+                flags[:, position] = rows[column].fill_null(1).to_numpy() == 0
+        return flags
+
+    def verify(self, checksums: bool, emit: Emit = ignore) -> None:
+        """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""
+        files = [file for split in self.manifest.splits.values() for file in split.files]
+        faults = []
+        jobs = ((None, [partial(self._fault, file, checksums)]) for file in files)
+        for _, (fault,) in run_ahead(jobs, CHECKS_AT_ONCE, CHECKS_AT_ONCE):
+            faults.append(fault)
+            emit(Progress("verifying", len(faults), len(files)))
+        if any(faults):
+            raise UserError(listing(f"{self.folder} is not whole", list(filter(None, faults))))
+
+    def _checked(self, file: StoredFile) -> pa.BufferReader:
+        if fault := self._fault(file, checksums=False):
+            raise UserError(fault)
+        content = read_buffer(self.location(file))
+        if hashlib.sha256(content).hexdigest() != file.sha256:
+            raise UserError(f"{self.location(file)} {WRONG_CHECKSUM}")
+        return pa.BufferReader(content)
+
+    def _fault(self, file: StoredFile, checksums: bool) -> str | None:
+        path = self.location(file)
+        try:
+            size = path.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return f"{path} is missing." + (" A layer needs the data set that it was made from." if self.base else "")
+        if size != file.bytes:
+            return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
+        return f"{path} {WRONG_CHECKSUM}" if checksums and file_checksum(path) != file.sha256 else None

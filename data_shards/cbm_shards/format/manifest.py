@@ -1,0 +1,70 @@
+"""`manifest.json`: written last, so a folder that has one is a whole data set."""
+
+from typing import Literal
+
+from pydantic import ValidationError
+
+from cbm_core.errors import UserError
+from cbm_core.schema import Record, Schema
+from cbm_core.storage.files import Location, digest, read_versioned
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED_MARK = "UNFINISHED"
+RELABELLING = "relabelling"  # the folder of the job that made a layer
+WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
+SPLITS = ("train", "val", "test")
+
+
+class StoredFile(Record):
+    path: str  # relative to the manifest
+    bytes: int
+    sha256: str
+
+
+class Shard(StoredFile):
+    images: int
+
+
+class Split(Record):
+    images: int
+    rows: int
+    shards: tuple[Shard, ...]
+    index: StoredFile
+    annotations: StoredFile
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [*self.shards, self.index, self.annotations]
+
+    @property
+    def images_fingerprint(self) -> str:
+        return digest([shard.sha256 for shard in self.shards])
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    bit_depth: Literal[8, 16]
+    splits: dict[str, Split]
+    columns: Schema
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the content, wherever it lies."""
+        checksums = {name: [file.sha256 for file in split.files] for name, split in self.splits.items()}
+        return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
+
+
+def read_manifest(folder: Location) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / UNFINISHED_MARK).exists():
+            raise UserError(f"Packing {folder} did not finish. Run its `cbm pack` command again.")
+        if (folder / RELABELLING).is_dir():
+            raise UserError(f"Relabelling into {folder} did not finish. Run its `cbm relabel` command again.")
+        fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
+    try:
+        return Manifest.model_validate(read_versioned(path, FORMAT_VERSION))
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged: {error}") from None

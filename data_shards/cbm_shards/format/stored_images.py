@@ -1,0 +1,47 @@
+"""Where each image lies in the shards. Decoding needs only this, so this module does not import PyTorch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbm_shards.format.shard_files import ShardFile
+from cbm_shards.hashed_rng import Indices
+
+# One entry per image. Width and height are as stored, before the EXIF orientation is applied.
+INDEX_FIELDS = np.dtype(
+    [
+        ("shard", np.int32),
+        ("offset", np.int64),
+        ("size", np.int64),
+        ("crc32", np.uint32),
+        ("width", np.int32),
+        ("height", np.int32),
+        ("orientation", np.int8),
+        ("height_offset", np.int32),  # where a plain JPEG's header states its height; 0 for any other image
+    ]
+)
+
+
+@dataclass(frozen=True)
+class StoredImages:
+    index: NDArray[np.void]  # sorted by shard
+    shards: list[ShardFile]
+    bit_depth: int
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def dtype(self) -> np.dtype[np.uint8 | np.uint16]:
+        return np.dtype(np.uint16) if self.bit_depth == 16 else np.dtype(np.uint8)
+
+    def content(self, sample: int) -> bytes:
+        shard, offset, size, crc32, *_ = self.index.item(sample)
+        return self.shards[shard].read(offset, size, crc32)
+
+    def upright_sizes(self, samples: Indices) -> tuple[Indices, Indices]:
+        """Widths and heights once the EXIF orientation is applied."""
+        widths, heights = (self.index[side][samples].astype(np.int64) for side in ("width", "height"))
+        on_its_side = self.index["orientation"][samples] >= 5
+        return np.where(on_its_side, heights, widths), np.where(on_its_side, widths, heights)

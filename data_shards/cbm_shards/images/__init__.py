@@ -1,0 +1,1 @@
+"""Decoding, validating, resizing and augmenting images."""

@@ -1,0 +1,116 @@
+"""Checks an image once, when packing, so that the loader can trust it and take short cuts."""
+
+import io
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from cbm_shards.images.decoding import Pixels, decode, find_height_offset, upright
+from cbm_shards.images.resizing import resize
+
+JPEG_QUALITY = 90
+MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
+TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
+
+
+class UnusableImage(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    content: bytes
+    extension: str
+    width: int
+    height: int
+    orientation: int
+    height_offset: int
+    bit_depth: int
+
+
+def take_in(content: bytes, max_side: int | None = None) -> StoredImage:
+    """A JPEG or PNG keeps its bytes unless it must shrink. Any other format becomes a PNG, losslessly."""
+    if not content:
+        raise UnusableImage("the file is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise UnusableImage("it is a Git LFS pointer; run `git lfs pull`")
+    try:
+        image = Image.open(io.BytesIO(content))
+        if image.width * image.height > MOST_PIXELS:
+            raise UnusableImage(TOO_LARGE)
+        is_jpeg = image.format in ("JPEG", "MPO")
+        height_offset = _height_offset_if_plain(content, image) if is_jpeg else 0
+        if is_jpeg or image.format == "PNG":
+            pixels = decode(content, 0, 1) if not height_offset else _decode_strictly(content)
+            if pixels is None:
+                height_offset, pixels = 0, decode(content, 0, 1)
+            orientation = _orientation(image)
+        else:
+            pixels = _decode_other(content, image)
+            return _encode(_shrunk(upright(pixels, _orientation(image)), max_side), as_jpeg=False)
+    except UnidentifiedImageError:
+        raise UnusableImage("it is not an image in a known format") from None
+    except Image.DecompressionBombError:
+        raise UnusableImage(TOO_LARGE) from None
+    except (OSError, ValueError, SyntaxError, cv2.error) as error:
+        raise UnusableImage(str(error).rstrip(".")) from None
+    if max_side and max(image.size) > max_side:
+        return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)
+    extension = "jpg" if is_jpeg else "png"
+    return StoredImage(content, extension, *image.size, orientation, height_offset, 8 * pixels.itemsize)
+
+
+def _height_offset_if_plain(content: bytes, image: Image.Image) -> int:
+    return find_height_offset(content) if image.mode in ("RGB", "L") else 0
+
+
+def _decode_strictly(content: bytes) -> Pixels | None:
+    """None on any complaint. Pillow then decides: it forgives stray bytes, but not truncation."""
+    try:
+        pixels: Pixels = simplejpeg.decode_jpeg(content)
+    except ValueError:
+        return None
+    return pixels
+
+
+def _decode_other(content: bytes, image: Image.Image) -> Pixels:
+    if getattr(image, "n_frames", 1) > 1:
+        raise UnusableImage("it has several frames; save the one that is meant")
+    if image.mode.startswith("I;16"):
+        return np.repeat(np.asarray(image).astype(np.uint16)[..., None], 3, axis=2)
+    if image.mode in ("I", "F"):
+        raise UnusableImage("it has 32-bit pixels; save it with 8 or 16")
+    if 16 in np.atleast_1d(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 8)):
+        # Pillow would cut a colour TIFF to 8 bits. OpenCV turns it upright itself.
+        bgr = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+        if bgr is None:
+            raise UnusableImage("its 16-bit pixels cannot be read; save it as a PNG")
+        image.load()  # Pillow then drops the orientation tag, as it has applied it too
+        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+    return np.asarray(image.convert("RGBA").convert("RGB"))
+
+
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _shrunk(pixels: Pixels, max_side: int | None) -> Pixels:
+    height, width = pixels.shape[:2]
+    if not max_side or max(height, width) <= max_side:
+        return pixels
+    scale = max_side / max(height, width)
+    return resize(pixels, max(1, round(width * scale)), max(1, round(height * scale)))
+
+
+def _encode(pixels: Pixels, as_jpeg: bool) -> StoredImage:
+    height, width = pixels.shape[:2]
+    if as_jpeg:
+        content = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")
+        return StoredImage(content, "jpg", width, height, 1, find_height_offset(content), 8)
+    is_grey = (pixels == pixels[..., :1]).all()
+    content = cv2.imencode(".png", pixels[..., 0] if is_grey else pixels[..., ::-1])[1].tobytes()
+    return StoredImage(content, "png", width, height, 1, 0, 8 * pixels.itemsize)

@@ -1,0 +1,1 @@
+"""The loader: the order of samples, the decoders, and FFCV."""

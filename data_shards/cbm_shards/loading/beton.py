@@ -1,0 +1,121 @@
+"""A data set's training images as one FFCV file, written once on each node."""
+
+import math
+import shutil
+import zlib
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbm_core.errors import UserError
+from cbm_core.storage.files import atomic, digest
+from cbm_core.storage.locks import FolderLock
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Samples
+from cbm_shards.format.shard_cache import SPARE_BYTES, cache_home
+from cbm_shards.hashed_rng import Indices
+from cbm_shards.images.image_reader import ImageReader
+from cbm_shards.loading.ffcv_library import check_ffcv, import_ffcv
+from cbm_shards.parallel import run_ahead
+
+FORMAT_VERSION = 1
+JPEG, RAW = 0, 1  # FFCV's modes
+SMALLEST_PAGE = 2**21
+IMAGES_PER_TASK = 16
+
+
+class Beton:
+    """It holds train, then val. Plain JPEGs keep their bytes, and any other image is stored decoded and upright."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        check_ffcv(dataset)
+        names = [name for name in ("train", "val") if name in dataset.manifest.splits]
+        self.samples = dataset.samples("train")
+        if "val" in names:
+            self.samples = self.samples.followed_by(dataset.samples("val"))
+        key = digest([shard.sha256 for name in names for shard in dataset.split(name).shards])
+        self.path = cache_home() / "ffcv" / f"v{FORMAT_VERSION}-{key}" / "images.beton"
+        index = self.samples.index
+        self.is_jpeg = (index["height_offset"] > 0) & (index["orientation"] == 1)
+        self.widths, self.heights = self.samples.upright_sizes(np.arange(len(index)))
+        self.sizes = np.where(self.is_jpeg, index["size"], self.widths * self.heights * 3)
+
+    def positions(self, samples: Samples) -> Indices:
+        """Where the file holds each of a subset of train, or of train followed by val."""
+        ours, theirs = (s.index["shard"].astype(np.int64) << 40 | s.index["offset"] for s in (self.samples, samples))
+        positions: Indices = np.searchsorted(ours, theirs)
+        return positions
+
+    def writing(self, threads: int) -> Generator[int, None, None]:
+        """Yields the count of images written, often, even while it waits for another process to write them."""
+        if self._is_whole():
+            return
+        lock = FolderLock(self.path.with_name("lock"))
+        while not lock.acquires(0.2):
+            yield 0
+        try:
+            if not self._is_whole():
+                self._make_room()
+                with atomic(self.path) as scratch:
+                    yield from self._write(scratch, threads)
+        finally:
+            lock.release()
+
+    def _is_whole(self) -> bool:
+        """The table of allocations comes last, so a file that was cut short lacks some of it."""
+        try:
+            reader = import_ffcv().reader.Reader(str(self.path))
+        except (OSError, ValueError, IndexError, KeyError, AssertionError):
+            return False
+        return np.array_equal(reader.alloc_table["size"], self.sizes)
+
+    def _make_room(self) -> None:
+        for leftover in self.path.parent.iterdir():
+            if leftover.name != "lock":
+                leftover.unlink()
+        needed, free = self.sizes.sum() * 1.1 + SPARE_BYTES, shutil.disk_usage(self.path.parent).free
+        if needed > free:
+            raise UserError(
+                f"loader=ffcv needs {needed / 1e9:.1f} GB in {self.path.parent}, which has {free / 1e9:.1f} GB free. "
+                "Set CBM_CACHE_DIR to a folder on a larger disk."
+            )
+
+    def _write(self, path: Path, threads: int) -> Generator[int, None, None]:
+        """In this process, since FFCV's own driver waits for ever for a worker that has failed."""
+        ffcv, count = import_ffcv(), len(self.samples)
+        page = max(SMALLEST_PAGE, 2 ** math.ceil(math.log2(min(8 * self.sizes.max(), 2**31))))
+        fields = {"image": ffcv.fields.RGBImageField(), "crc32": ffcv.fields.IntField()}
+        writer = ffcv.DatasetWriter(str(path), fields, page_size=page)
+        writer.num_samples = count
+        writer.prepare()
+        try:
+            allocator = ffcv.memory_allocator.MemoryAllocator(str(path), writer.data_region_start, page)
+            metadata = np.zeros(count, writer.metadata_type)
+            parts = [range(at, min(at + IMAGES_PER_TASK, count)) for at in range(0, count, IMAGES_PER_TASK)]
+            jobs = run_ahead(((part, [partial(self._contents, part)]) for part in parts), threads, 2 * threads)
+            with path.open("ab") as allocator.fp, closing(jobs):  # its own handle overlooks a short write
+                for part, (contents,) in jobs:
+                    for sample, content in zip(part, contents, strict=True):
+                        metadata[sample] = self._store(sample, content, allocator)
+                    yield part.stop
+                allocator.flush_page()
+            writer.metadata_sm.buf[:] = metadata.tobytes()
+            writer.finalize(allocator.allocations)
+        finally:
+            writer.metadata_sm.close()
+            writer.metadata_sm.unlink()
+
+    def _contents(self, part: range) -> list[bytes]:
+        reader = ImageReader(self.samples, 1)
+        return [self.samples.content(n) if self.is_jpeg[n] else reader.whole(n).tobytes() for n in part]
+
+    def _store(self, sample: int, content: bytes, allocator: Any) -> tuple[Any, int]:
+        allocator.set_current_sample(sample)
+        address, room = allocator.malloc(len(content))
+        room[:] = np.frombuffer(content, np.uint8)
+        mode = JPEG if self.is_jpeg[sample] else RAW
+        return (mode, self.widths[sample], self.heights[sample], address), zlib.crc32(content)

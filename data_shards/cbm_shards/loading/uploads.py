@@ -1,0 +1,47 @@
+"""Copies batches from the decoders' shared memory to a GPU, while it computes the step before."""
+
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbm_shards.images.decoding import Pixels
+
+PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+
+class Uploader:
+    """Where the driver refuses to pin the memory, the copies are still right, and only take longer."""
+
+    def __init__(self, memory: mmap.mmap, gpu: torch.device) -> None:
+        self._gpu, self._stream = gpu, torch.cuda.Stream(gpu)
+        self._bytes = np.frombuffer(memory, np.uint8)  # which keeps it mapped for as long as it is pinned
+        self._uploads: dict[int, torch.cuda.Event] = {}
+        # CUDA remembers a failure for each thread, and PyTorch would blame it on that thread's next kernel.
+        with ThreadPoolExecutor(1) as elsewhere:
+            self.is_pinned = elsewhere.submit(self._pin).result()
+
+    def upload(self, slot: int, pixels: Pixels) -> Tensor:
+        main = torch.cuda.current_stream(self._gpu)
+        with torch.cuda.stream(self._stream):
+            image = torch.from_numpy(pixels).to(self._gpu, non_blocking=True)
+        self._uploads[slot] = self._stream.record_event()
+        main.wait_event(self._uploads[slot])
+        image.record_stream(main)
+        return image
+
+    def wait_for(self, slot: int) -> None:
+        """Return once the slot may be written again."""
+        if upload := self._uploads.pop(slot, None):
+            upload.synchronize()
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        if self.is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._bytes.ctypes.data)
+
+    def _pin(self) -> bool:
+        torch.cuda.set_device(self._gpu)
+        return int(torch.cuda.cudart().cudaHostRegister(self._bytes.ctypes.data, self._bytes.size, PORTABLE)) == 0

@@ -1,0 +1,1 @@
+"""Writing a data set: splits, shards and layers of new labels."""

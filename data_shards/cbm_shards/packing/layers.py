@@ -1,0 +1,78 @@
+"""A layer: new training annotations for the images of a data set, which stay where they are."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cbm_core.errors import UserError
+from cbm_core.schema import PrivilegedKind, Schema
+from cbm_core.storage.files import Location, write_json
+from cbm_core.storage.s3_path import S3Path
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import MANIFEST, Manifest, Split, StoredFile
+from cbm_shards.format.source import fit_privileged, privileged_column
+from cbm_shards.packing.shard_writer import write_parquet
+
+FileT = TypeVar("FileT", bound=StoredFile)
+MODEL_PRIVILEGED: dict[str, PrivilegedKind] = {
+    "annotator": "categorical",
+    **dict.fromkeys(("probability", "model_accuracy", "log_parameters"), "numeric"),
+}
+
+
+def keeps_concepts(base: Dataset) -> bool:
+    """With several rows to an image, a new row has no one row to take its concepts from."""
+    return base.split("train").rows == base.split("train").images
+
+
+def reference_to(file: Location, out: Location) -> str:
+    if isinstance(file, Path) and isinstance(out, Path):
+        return Path(os.path.relpath(file, out)).as_posix()
+    if isinstance(file, Path):
+        raise UserError(f"A layer in {out} could not reach images in {file.parent}. Copy the data set to S3 first.")
+    if isinstance(out, S3Path) and out.bucket == file.bucket:
+        return posixpath.relpath(f"/{file.key}", f"/{out.key}")
+    return str(file)
+
+
+def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: Mapping[str, PrivilegedKind]) -> None:
+    """`train` has sample, label (a class index) and the privileged columns. Val and test keep their labels."""
+    train = train.sort_values("sample", kind="stable", ignore_index=True)
+    assert np.array_equal(train["sample"].unique(), np.arange(base.split("train").images))
+    schema = Schema(
+        label=base.schema.label,
+        concepts=base.schema.concepts if keeps_concepts(base) else (),
+        privileged=tuple(fit_privileged(name, kind, train[name]) for name, kind in privileged.items()),
+    )
+
+    def from_here(file: FileT) -> FileT:
+        return file.model_copy(update={"path": reference_to(base.location(file), out)})
+
+    splits = {}
+    for name, split in base.manifest.splits.items():
+        stored = base.rows(name)
+        dropped = ("privileged/",) if schema.concepts else ("privileged/", "concept/", "visible/")
+        rows = stored.select([column for column in stored.column_names if not column.startswith(dropped)])
+        if name == "train":
+            rows = rows.take(base.samples(name).annotations.first_row[train["sample"]]).drop_columns("label")
+            rows = rows.append_column(
+                "label", pa.array(pd.Categorical.from_codes(train["label"], schema.label.classes))
+            )
+        for column in privileged:
+            values = train[column] if name == "train" else train[column][:0].reindex(range(len(rows)))
+            rows = rows.append_column(privileged_column(column), pa.array(values))
+        splits[name] = Split(
+            images=split.images,
+            rows=len(rows),
+            shards=tuple(map(from_here, split.shards)),
+            index=from_here(split.index),
+            annotations=write_parquet(out, f"annotations/{name}.parquet", rows),
+        )
+    manifest = Manifest(bit_depth=base.manifest.bit_depth, splits=splits, columns=schema)
+    write_json(out / MANIFEST, manifest.model_dump(mode="json"))

@@ -1,0 +1,92 @@
+"""Writes one split: its tar shards, its index and its annotations."""
+
+import json
+import math
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cbm_core.storage.files import Location, atomic, file_checksum
+from cbm_shards.format.manifest import Shard, Split, StoredFile
+from cbm_shards.format.stored_images import INDEX_FIELDS
+from cbm_shards.images.validation import StoredImage
+
+FOLDERS = ("shards", "index", "annotations")
+
+
+def write_split(
+    folder: Location, split: str, names: list[str], rows: pa.Table, images: Iterator[StoredImage], shard_count: int
+) -> Split:
+    """`rows` are sorted by their `sample`, the position in `names` and `images`."""
+    from webdataset import TarWriter  # takes a second to import
+
+    index = np.empty(len(names), INDEX_FIELDS)
+    samples = zip(range(len(names)), images, _documents(names, rows), strict=True)
+    shards = []
+    for number in range(shard_count):
+        name, count = f"shards/{split}-{number:06d}.tar", len(range(number, len(names), shard_count))
+        with atomic(folder / name) as scratch:
+            with scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+                for sample, image, document in islice(samples, count):
+                    key = f"{split}-{sample:09d}"
+                    # One member at a time, so that the image's header is the next block.
+                    offset = tar.tarstream.offset + tarfile.BLOCKSIZE
+                    tar.write({"__key__": key, image.extension: image.content})
+                    tar.write({"__key__": key, "json": document})
+                    where = (number, offset, len(image.content), zlib.crc32(image.content))
+                    index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
+            shards.append(Shard(images=count, **_describe(name, scratch)))
+
+    index_table = pa.table({"image": names, **{field: index[field].copy() for field in INDEX_FIELDS.names or ()}})
+    return Split(
+        images=len(names),
+        rows=len(rows),
+        shards=tuple(shards),
+        index=write_parquet(folder, f"index/{split}.parquet", index_table),
+        annotations=write_parquet(folder, f"annotations/{split}.parquet", rows),
+    )
+
+
+def _documents(names: list[str], rows: pa.Table) -> Iterator[bytes]:
+    """Each image's KEY.json, for readers other than ours."""
+    counts = np.bincount(rows["sample"].to_numpy())
+    chunks = rows.drop_columns(["sample", "source_row"]).to_batches(1024)
+    annotations = (_nested(row) for chunk in chunks for row in _plain(chunk).to_pylist())
+    for name, count in zip(names, counts.tolist(), strict=True):
+        own = list(islice(annotations, count))
+        labels = {annotation["label"] for annotation in own}
+        document = {"image": name, "label": labels.pop() if len(labels) == 1 else None, "annotations": own}
+        yield json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _plain(chunk: pa.RecordBatch) -> pa.RecordBatch:
+    """Dictionary columns convert to Python ten times more slowly."""
+    columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in chunk.columns]
+    return pa.record_batch(columns, chunk.schema.names)
+
+
+def _nested(row: dict[str, Any]) -> dict[str, Any]:
+    annotation = {"label": row.pop("label"), "concepts": {}, "privileged": {}}
+    for column, value in row.items():
+        role, name = column.split("/", 1)
+        is_missing = isinstance(value, float) and math.isnan(value)
+        annotation.setdefault("concepts" if role == "concept" else role, {})[name] = None if is_missing else value
+    return annotation
+
+
+def write_parquet(folder: Location, name: str, table: pa.Table) -> StoredFile:
+    with atomic(folder / name) as scratch:
+        pq.write_table(table, os.fspath(scratch), compression="zstd")
+        return StoredFile(**_describe(name, scratch))
+
+
+def _describe(name: str, written: Path) -> dict[str, Any]:
+    return {"path": name, "bytes": written.stat().st_size, "sha256": file_checksum(written)}

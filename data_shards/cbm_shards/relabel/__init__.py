@@ -1,0 +1,1 @@
+"""Labelling images with trained models."""

@@ -1,0 +1,47 @@
+"""Who labels an image, and with what. Each draw is a hash of the seed, the image's name and the annotator's."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat
+
+from cbm_core.config import Seed
+from cbm_core.schema import Record
+from cbm_shards.hashed_rng import Indices, Reals, uniform
+
+RANDOM_LABELLER = "random"
+Keys = NDArray[np.uint64]
+
+
+def keys_of(names: Iterable[str]) -> Keys:
+    return np.frombuffer(b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names), "<u8")
+
+
+class Draws(Record):
+    """With `beta` every model labels every image, as in ImageNet-PI. Without it one does, as in the TRAM paper."""
+
+    seed: Seed = 0
+    random_share: float = Field(default=0, ge=0, lt=1)
+    beta: PositiveFloat | None = None
+
+    def images_of(self, images: Keys, models: Sequence[str]) -> dict[str, Indices]:
+        """The positions that each annotator labels, whatever the order of the models."""
+        if self.beta:
+            return dict.fromkeys(models, np.arange(len(images)))
+        draw = (uniform("annotator", self.seed, images) - self.random_share) / (1 - self.random_share)
+        chosen = np.floor(draw * len(models)).clip(-1, len(models) - 1)
+        return {name: np.flatnonzero(chosen == n) for n, name in enumerate([RANDOM_LABELLER, *sorted(models)], -1)}
+
+    def labels(self, log_p: Reals, images: Keys, annotator: str) -> Indices:
+        """From softmax(log p / T), where T is 1, or Gamma(shape 1, rate β)."""
+        keys = self.seed, images, keys_of([annotator])
+        scaled = log_p - log_p.max(1, keepdims=True)
+        if self.beta:
+            scaled /= np.maximum(-np.log1p(-uniform("temperature", *keys)) / self.beta, 1e-12)[:, None]
+        cumulative = np.exp(scaled).cumsum(1)
+        return np.asarray((cumulative[:, :-1] <= (uniform("label", *keys) * cumulative[:, -1])[:, None]).sum(1))
+
+    def random_labels(self, images: Keys, classes: int) -> Indices:
+        return (uniform("random label", self.seed, images) * classes).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Reading users' tables: CSV, xlsx and Parquet."""

@@ -1,0 +1,145 @@
+"""Reads a table as text, so that nothing is reinterpreted before its column's role is known."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cbm_core.errors import UserError, some, suggest
+from cbm_shards.format.arrow_buffers import arrow_reader
+from cbm_shards.problems import Problems
+from cbm_shards.tables import table_headers
+from cbm_shards.tables.cells import NESTED
+from cbm_shards.tables.delimited_text import read_delimited
+from cbm_shards.tables.text_files import WINDOWS, text_and_encoding
+from cbm_shards.tables.workbooks import read_workbook
+
+PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+@dataclass(frozen=True)
+class Reading:
+    wanted: Sequence[str] = ()  # names that the header holds, by which it is found
+    sheet: str | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class TextTable:
+    cells: pd.DataFrame  # trimmed text, as categories; the index is the row number that a spreadsheet shows
+    headers: list[str]  # by position, as `cells` is: headers may repeat in columns that nobody asks for
+    notes: tuple[str, ...] = ()  # the guesses that the user should know of
+    delimiter: str | None = None  # None where the format has numbers of its own
+    as_written: tuple[str, ...] = ()  # the headers, if `spelt_as` may have changed them
+
+    def matching(self, pattern: str) -> list[str]:
+        return table_headers.matching(self.headers, pattern)
+
+    def matching_loosely(self, pattern: str) -> list[str]:
+        return self.matching(pattern) or table_headers.nearly_matching(self.headers, pattern)
+
+    def spellings(self, header: str) -> list[str]:
+        return [header, (self.as_written or self.headers)[self.headers.index(header)]]
+
+    def spelt_as(self, patterns: Sequence[str]) -> Self:
+        headers, near_misses = table_headers.spelt_as(self.headers, patterns)
+        note = f"These columns are left out, though only case or spaces set them apart: {some(near_misses)}."
+        notes = (*self.notes, note) if near_misses else self.notes
+        return replace(self, headers=headers, as_written=tuple(self.headers), notes=notes)
+
+    def with_columns(self, columns: Mapping[str, pd.Series], note: str) -> Self:
+        cells = self.cells.copy(deep=False)
+        for header, column in columns.items():
+            cells[self.headers.index(header)] = column
+        return replace(self, cells=cells, notes=(*self.notes, note))
+
+    def fault(self, header: str) -> str | None:
+        count = self.headers.count(header)
+        if count == 0:
+            return f"there is no column {header!r}. {suggest(header, filter(None, self.headers))}"
+        return f"{count} columns are named {header!r}. Rename all but one." if count > 1 else None
+
+    def require(self, headers: Iterable[str], problems: Problems) -> None:
+        for fault in filter(None, map(self.fault, headers)):
+            problems.add(fault)
+        problems.raise_if_any()
+
+    def column(self, header: str) -> pd.Series:
+        return self.cells[self.headers.index(header)].rename(header)
+
+
+def read_table(path: Path, reading: Reading | None = None) -> TextTable:
+    if not path.is_file():
+        raise UserError(f"{path} is not a file.")
+    return parse_table(path.read_bytes(), path, reading)
+
+
+def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
+    """The format is found from the content."""
+    reading, notes, delimiter = reading or Reading(), [], None
+    if content.startswith(OLD_OFFICE):
+        raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
+    if reading.sheet is not None and not content.startswith(ZIP):
+        raise UserError(f"--sheet is for workbooks, and {path} is none.")
+    try:
+        if content.startswith(PARQUET):
+            table, first_row = pq.read_table(arrow_reader(content)), 1
+        elif content.startswith(ZIP):
+            table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
+        else:
+            text, encoding = text_and_encoding(content, path, reading.encoding)
+            if encoding == WINDOWS and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
+                notes.append(f"{path} is read as {WINDOWS}. If {word[0]!r} looks wrong, state --encoding.")
+            if re.match(r'\s*(\[\s*)?\{\s*"', text):
+                table, first_row = _read_json(path, text), 1
+            else:
+                table, first_row, delimiter = read_delimited(path, text, reading.wanted)
+    except (pa.ArrowException, UnicodeError) as error:
+        raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
+
+    cells = pd.DataFrame({position: _as_text(column) for position, column in enumerate(table.columns)})
+    cells.index += first_row
+    cells = cells[(cells != "").any(axis=1)]
+    if cells.empty:
+        raise UserError(f"{path} has no rows below its header.")
+    return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes), delimiter)
+
+
+def _read_json(path: Path, text: str) -> pa.Table:
+    """An object on each line, or a list of them. Numbers stay as they are written."""
+    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+    is_list = text.lstrip().startswith("[")
+    rows: list[Any] = []
+    for number, line in enumerate([text] if is_list else re.split(r"\r\n?|\n", text)):
+        try:
+            rows += decode(line) if is_list else [decode(line) if line.strip() else {}]
+        except (json.JSONDecodeError, RecursionError) as error:
+            where = f"line {number + getattr(error, 'lineno', 1)}"
+            raise UserError(
+                f"{path}, {where}, is not JSON: {getattr(error, 'msg', 'it is nested too deeply')}."
+            ) from None
+    if odd := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
+        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
+
+    def cell(value: Any) -> str | None:
+        if isinstance(value, list | dict):
+            return NESTED
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return pa.table({key: pa.array([cell(row.get(key)) for row in rows], pa.string()) for key in keys})
+
+
+def _as_text(column: pa.ChunkedArray) -> pd.Series:
+    try:
+        text = column.cast(pa.string())
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists and bytes, which can have no role
+        text = pa.chunked_array([pa.nulls(len(column), pa.string())])
+    return pc.utf8_trim_whitespace(text.fill_null("")).dictionary_encode().to_pandas()

@@ -1,0 +1,1 @@
+"""Running work in this process or on Ray."""

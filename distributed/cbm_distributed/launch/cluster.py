@@ -1,0 +1,115 @@
+"""Joins a Ray cluster, or starts a private one that listens on loopback and contacts nothing."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from cbm_core.errors import UserError
+from cbm_core.events import Emit, Notice, ignore
+from cbm_distributed.launch.resources import Resources, is_connected
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+EMBEDDED_MARK = "CBM_EMBEDDED_RAY"
+
+ANY_CLUSTER = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the folder and build an environment
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # also how soon the end of training is noticed
+}
+EMBEDDED = {
+    EMBEDDED_MARK: "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this puts every listener on 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # else Ray writes one to ~/.ray
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_worker_niceness": "0",
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+}
+OBJECT_STORE_BYTES = 200 * 2**20  # only small messages pass through it
+
+
+def is_embedded() -> bool:
+    return EMBEDDED_MARK in os.environ
+
+
+@contextmanager
+def own_signal_handlers() -> Iterator[None]:
+    """Ray and Ray Train install handlers that exit with status 1, and never remove them."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+@contextmanager
+def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
+    """An open connection is used as it is and left open, so that jobs can share one cluster."""
+    if is_connected():
+        yield
+        return
+    address = os.environ.get("RAY_ADDRESS")
+    settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
+    with patch.dict(os.environ, settings), own_signal_handlers():
+        import ray
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+        AuthenticationTokenLoader.instance().reset_cache()  # an earlier connection may have had another token
+        emit(Notice("Connecting to Ray." if address else "Starting Ray."))
+        try:
+            if address:
+                _join(address)
+            else:
+                _start_embedded(resources)
+            yield
+        finally:
+            ray.shutdown()
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError:
+        raise UserError(f"The Ray cluster at {address} refuses the token. Set RAY_AUTH_TOKEN to its own.") from None
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _start_embedded(resources: Resources) -> None:
+    import ray
+    from ray._private import ray_constants, services
+
+    start_process = services.start_ray_process
+
+    # Even with the dashboard and usage statistics off, Ray's API server loads a module that asks cloud
+    # metadata addresses which cloud it is on, and no option prevents it. Ray Train needs only StateHead.
+    def without_usage_module(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+            command = [*command, "--modules-to-load=StateHead"]
+        return start_process(command, process_type, *args, **kwargs)
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before we set the variable
+    with patch.object(services, "start_ray_process", without_usage_module):
+        ray.init(
+            "local",
+            num_cpus=resources.workers * resources.cpus_per_worker,
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=True,
+            dashboard_host="127.0.0.1",
+            dashboard_port=0,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )

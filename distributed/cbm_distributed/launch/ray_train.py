@@ -1,0 +1,191 @@
+"""Runs a job on Ray Train's workers, and brings its events, result and errors back to the driver."""
+
+import logging
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+import torch.distributed as dist
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
+
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.errors import CbmError, DecoderDied, Interrupted
+from cbm_core.events import Emit, Event, Notice, Progress, ignore
+from cbm_core.interruptions import Pause
+from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.launch.capacity import await_workers
+from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
+from cbm_distributed.launch.event_queue import open_mailbox
+from cbm_distributed.launch.preemption import watching
+from cbm_distributed.launch.resources import Resources
+
+T = TypeVar("T")
+POLL_SECONDS = 0.25
+SECONDS_TO_START = 120
+
+
+class _WorkerLost(CbmError):
+    """A failure that a new set of workers may not have."""
+
+
+def run_with_ray_train(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
+    """Jobs resume by themselves, so a restart is the same job again. Ray's own would also repeat a user's mistake."""
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    restarts, is_restart = 0, False
+    while True:
+        workers = await_workers(resources, emit, is_restart)
+        emit(Notice("Starting the workers, which takes about half a minute."))
+        try:
+            with open_mailbox() as mailbox:
+                return _attempt(replace(resources, workers=workers), pause, job, mailbox, emit)
+        except (Interrupted, _WorkerLost) as error:
+            if pause.is_asked:
+                raise Interrupted("Asked to end.") from None
+            if isinstance(error, Interrupted):
+                emit(Notice("A node is being taken away, so the workers start again without it.", warning=True))
+            elif (restarts := restarts + 1) > resources.max_restarts:
+                raise CbmError(
+                    f"A worker failed. The same command resumes from the last checkpoint.\n{error}"
+                ) from None
+            else:
+                cause = str(error).strip().splitlines()[-1][:200]
+                emit(Notice(f"A worker failed. Restart {restarts} of {resources.max_restarts}. {cause}", warning=True))
+        is_restart = True
+        emit(Progress("restarting", 1, 1))  # which ends the bar, and its estimate of the time left
+
+
+def _attempt(resources: Resources, pause: Pause, job: Callable[[Worker], T], mailbox: Any, emit: Emit) -> T:
+    is_over, failure = threading.Event(), None
+    relay = threading.Thread(target=_relay, args=(mailbox, pause, emit, is_over), daemon=True)
+    relay.start()
+    # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
+    with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
+        trainer = TorchTrainer(
+            lambda: _work(job, resources, mailbox),
+            torch_config=_FileRendezvous(path=f"{scratch}/ranks") if is_embedded() else TorchConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=resources.workers,
+                use_gpu=resources.gpus_per_worker > 0,
+                resources_per_worker=resources.bundle,
+            ),
+            run_config=ray.train.RunConfig(name=f"cbm-{uuid.uuid4().hex[:8]}", storage_path=scratch),
+        )
+        try:
+            with own_signal_handlers(), redirect_stdout(sys.stderr):  # Ray prints there when a worker dies
+                trainer.fit()
+        except ray.train.TrainingFailedError as error:
+            failure = error
+        finally:
+            is_over.set()
+            relay.join()
+            pause.is_heeded = False
+    result: T
+    result, explained = ray.get(mailbox.outcome.remote())
+    if explained:
+        raise explained
+    if failure:
+        raise _WorkerLost(str(failure))
+    if pause.is_asked:  # too late to reach the workers, but a sweep must not go on
+        raise Interrupted("Asked to end.")
+    return result
+
+
+def _relay(mailbox: Any, pause: Pause, emit: Emit, is_over: threading.Event) -> None:
+    is_last_round, next_notice = False, time.monotonic() + SECONDS_TO_START
+    while not is_last_round:
+        is_last_round = is_over.wait(POLL_SECONDS)
+        if pause.is_asked:
+            mailbox.pause.remote()
+        try:
+            events, pause.is_heeded = ray.get(mailbox.collect.remote())
+        except ray.exceptions.RayError:
+            return  # the cluster is going down, which the main thread reports
+        if not pause.is_heeded and time.monotonic() > next_notice:
+            events.append(Notice("Still waiting for the workers to start. Others may have taken their place.", True))
+            next_notice += SECONDS_TO_START
+        for event in events:
+            try:
+                emit(event)
+            except (CbmError, OSError) as error:  # the curves cannot be stored, as on a full disk
+                mailbox.fail.remote(error)
+                mailbox.pause.remote()
+
+
+def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -> None:
+    keep_freed_memory()
+    context = ray.train.get_context()
+    device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")
+    ranks = Ranks(context.get_world_rank(), context.get_world_size(), device)
+    nodes = ranks.gather(ray.get_runtime_context().get_node_id())
+    mailbox.begin.remote()
+
+    def fail(error: Exception) -> None:
+        ray.get(mailbox.fail.remote(error))
+
+    ended = partial(fail, Interrupted("Asked to end."))
+    with watching(mailbox, nodes, ended) if ranks.leads else nullcontext(Pause()) as pause:
+        try:
+            result = job(Worker(ranks, resources.cpus_per_worker, _poster(mailbox) if ranks.leads else ignore, pause))
+        except (CbmError, OSError) as error:
+            if not isinstance(error, DecoderDied):  # that is treated as the worker's own death, with a restart
+                fail(error)
+            raise
+    if ranks.leads:
+        ray.get(mailbox.succeed.remote(result))
+    ranks.barrier()
+
+
+def _poster(mailbox: Any) -> Emit:
+    """Never waits for the driver, and thins out progress, which can come a thousand times a second."""
+    last_progress = 0.0
+
+    def post(event: Event) -> None:
+        nonlocal last_progress
+        if isinstance(event, Progress) and event.done < event.total:
+            if time.monotonic() - last_progress < POLL_SECONDS:
+                return
+            last_progress = time.monotonic()
+        mailbox.post.remote(event)
+
+    return post
+
+
+@dataclass
+class _FileRendezvous(TorchConfig):
+    """PyTorch's TCP rendezvous listens on every interface. On one machine a file does as well."""
+
+    path: str = ""
+
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _FileBackend
+
+
+class _FileBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        worker_group.execute(_join_ranks, backend, backend_config.path, backend_config.timeout_s)
+
+
+def _join_ranks(backend: str, path: str, timeout_s: int) -> None:
+    context = ray.train.get_context()
+    dist.init_process_group(
+        backend,
+        f"file://{path}",
+        timedelta(seconds=timeout_s),
+        world_size=context.get_world_size(),
+        rank=context.get_world_rank(),
+    )

@@ -1,0 +1,154 @@
+"""Runs a board's tasks as Ray Tune's trials."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import tune
+from ray.tune.search import Searcher
+
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.errors import Interrupted
+from cbm_core.events import Emit, Event, Notice, Progress
+from cbm_core.interruptions import Pause, pausing_on
+from cbm_distributed.launch.capacity import await_workers
+from cbm_distributed.launch.cluster import own_signal_handlers
+from cbm_distributed.launch.event_queue import open_mailbox
+from cbm_distributed.launch.preemption import watching
+from cbm_distributed.launch.ray_train import run_with_ray_train
+from cbm_distributed.launch.resources import Resources, Slots, run_here
+from cbm_distributed.launch.tasks import Board, Ending, Task
+
+SECONDS_BETWEEN_REPORTS = 2  # each waits for the driver
+DRIVER_BYTES = 2**27
+QUIET = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # our records are the truth, and Tune's are never read
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+def run_with_ray_tune(board: Board, slots: Slots, emit: Emit) -> None:
+    await_workers(each := slots.each, emit)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    # The driver of a DDP group holds no CPU or GPU, so drivers can never take what their workers wait for.
+    held: dict[str, float] = {"memory": DRIVER_BYTES} if each.workers > 1 else each.bundle
+    with (
+        tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch,
+        patch.dict(os.environ, QUIET),
+        open_mailbox() as mailbox,
+        pausing_on(signal.SIGTERM) as pause,
+    ):
+        trainable = tune.with_parameters(_trial, tasks=board.tasks, each=each, mailbox=mailbox)
+        relay = _Relay(board, pause, mailbox, each.max_restarts)
+        tuner = tune.Tuner(
+            tune.with_resources(trainable, tune.PlacementGroupFactory([held])),
+            tune_config=tune.TuneConfig(
+                search_alg=_NextTask(board, pause),
+                num_samples=-1,
+                max_concurrent_trials=_at_once(slots, len(board.tasks)),
+                reuse_actors=True,  # a new process takes seconds to import PyTorch
+                trial_dirname_creator=lambda trial: str(trial.trial_id),
+            ),
+            run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[relay]),
+        )
+        with own_signal_handlers(), redirect_stdout(sys.stderr), pause.heeded():
+            tuner.fit()
+    if len(board.endings) < len(board.tasks):  # Tune takes Ctrl-C for itself, stops the trials, and returns
+        raise KeyboardInterrupt
+
+
+def _at_once(slots: Slots, tasks: int) -> int:
+    """Ray queues single workers by itself. A DDP group's driver would take memory while it waited."""
+    if slots.count or slots.each.workers == 1:
+        return slots.count or tasks
+    present = ray.cluster_resources()
+    fits = min(present.get(name, 0) // (amount * slots.each.workers) for name, amount in slots.each.bundle.items())
+    return max(1, int(fits))
+
+
+def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources, mailbox: Any) -> dict[str, Any]:
+    """After any error Tune starts a new process. A CUDA error spoils this one, and its node may be going away."""
+    keep_freed_memory()
+    with watching(mailbox, [ray.get_runtime_context().get_node_id()]) as pause:
+        launch = partial(run_here if each.workers == 1 else run_with_ray_train, each, pause)
+        try:
+            return {"ending": tasks[config["task"]].attempt(launch, _reporter())}
+        except Interrupted:
+            tune.report({"is_paused": True})
+            raise
+        except Exception as error:
+            tune.report({"ending": Ending.unforeseen(error)})
+            raise
+
+
+def _reporter() -> Emit:
+    last_report = time.monotonic()
+
+    def report(event: Event) -> None:
+        nonlocal last_report
+        is_due = isinstance(event, Progress) and time.monotonic() - last_report > SECONDS_BETWEEN_REPORTS
+        if is_due or (isinstance(event, Notice) and event.warning):
+            tune.report({"event": event})
+            last_report = time.monotonic()
+
+    return report
+
+
+class _OnTheDriver:
+    def __init__(self, board: Board, pause: Pause) -> None:
+        super().__init__()
+        self.board, self.pause = board, pause
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its settings for a restore, which we never ask for."""
+        return {}
+
+
+class _NextTask(_OnTheDriver, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if self.pause.is_asked or len(self.board.endings) == len(self.board.tasks):
+            return Searcher.FINISHED
+        return (task := self.board.take()) and {"task": task.name}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Relay` tells the board."""
+
+
+class _Relay(_OnTheDriver, tune.Callback):
+    def __init__(self, board: Board, pause: Pause, mailbox: Any, restarts: int) -> None:
+        super().__init__(board, pause)
+        self.mailbox, self.restarts_left = mailbox, dict.fromkeys(board.tasks, restarts)
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        if self.pause.is_asked:
+            self.mailbox.pause.remote()
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.board.watcher.started(trial.config["task"])
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        if "ending" in result:
+            self.board.end(trial.config["task"], result["ending"])
+        elif "is_paused" in result:
+            self.restarts_left[trial.config["task"]] += 1  # it is no failure
+        else:
+            self.board.watcher.heard(trial.config["task"], result["event"])
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if (task := trial.config["task"]) in self.board.endings or self.pause.is_asked:
+            return
+        self.restarts_left[task] -= 1
+        if self.restarts_left[task] < 0:
+            self.board.end(task, Ending("FAILED", "Its process died, perhaps for want of memory."))
+        else:
+            self.board.watcher.heard(task, Notice("Its process ended early, so it starts again.", warning=True))
+            self.board.put_back(task)

@@ -1,0 +1,140 @@
+"""How many workers, what each gets, and whether that takes Ray."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from cbm_core.errors import UserError
+from cbm_core.events import Emit
+from cbm_core.interruptions import Pause, interrupting_signals, pausing_on
+from cbm_core.machine import compute_threads, usable_cores
+from cbm_core.ranks import Ranks, Worker
+
+T = TypeVar("T")
+RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int
+    cpus_per_worker: int
+    gpus_per_worker: float
+    min_workers: int | None = None  # so many will do, where a cluster has no room for all
+    max_restarts: int = RESTARTS
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """What one worker asks of Ray."""
+        return {"CPU": self.cpus_per_worker, **({"GPU": self.gpus_per_worker} if self.gpus_per_worker else {})}
+
+    def __str__(self) -> str:
+        gpus = f" and {self.gpus_per_worker:g} GPU" if self.gpus_per_worker else ""
+        workers = "1 worker with" if self.workers == 1 else f"{self.workers} workers, each with"
+        return f"{workers} {self.cpus_per_worker} CPU{'s' * (self.cpus_per_worker > 1)}{gpus}"
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Places for a sweep's trials."""
+
+    each: Resources
+    count: int | None  # None on a cluster, for as many as it has room for
+
+    @property
+    def total(self) -> Resources:
+        return replace(self.each, workers=self.each.workers * (self.count or 1))
+
+    def __str__(self) -> str:
+        return f"{self.count or 'as many as fit'} at a time, on {self.each}"
+
+
+def is_connected() -> bool:
+    """Whether this process has joined Ray already, found out without importing it."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def is_on_cluster() -> bool:
+    return bool(os.environ.get("RAY_ADDRESS"))
+
+
+def with_faults(resources: Resources, min_workers: int | None, max_restarts: int) -> Resources:
+    if min_workers is not None and not 1 <= min_workers <= resources.workers:
+        raise UserError(f"--min-workers must be from 1 to --workers ({resources.workers}), not {min_workers}.")
+    if max_restarts < 0:
+        raise UserError(f"--max-restarts must be at least 0, not {max_restarts}.")
+    return replace(resources, min_workers=min_workers, max_restarts=max_restarts)
+
+
+def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None) -> Resources:
+    for flag, count in (("--workers", workers), ("--cpus-per-worker", cpus_per_worker)):
+        if count is not None and count < 1:
+            raise UserError(f"{flag} must be at least 1, not {count}.")
+    if gpus_per_worker is not None and not 0 <= gpus_per_worker <= 1:
+        raise UserError(f"--gpus-per-worker must be from 0 to 1, not {gpus_per_worker:g}. For more GPUs, add workers.")
+    if is_on_cluster():
+        if gpus_per_worker is None:
+            raise UserError(
+                "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."
+            )
+        return Resources(workers, cpus_per_worker or 1, gpus_per_worker)
+
+    present = torch.cuda.device_count()
+    gpus = float(present > 0) if gpus_per_worker is None else gpus_per_worker
+    if gpus and workers > present:  # NCCL refuses two ranks on one GPU
+        raise UserError(
+            f"Each worker needs a GPU of its own: --workers is {workers}, and this machine has {present}. "
+            "--gpus-per-worker 0 trains on CPUs."
+        )
+    return Resources(workers, cpus_per_worker or _share_of_cores(workers, gpus), gpus)
+
+
+def resolve_slots(
+    trials: int, parallel: int | None, workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None
+) -> Slots:
+    """On one machine, trials fill its GPUs or else its cores, and share the cores equally."""
+    each = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    if parallel is not None and parallel < 1:
+        raise UserError(f"--parallel must be at least 1, not {parallel}.")
+    if workers > 1 and 0 < each.gpus_per_worker < 1:
+        raise UserError("The workers of a trial cannot share a GPU. Give each a whole one, or use --workers 1.")
+    if is_on_cluster():
+        return Slots(each, parallel)
+    if each.gpus_per_worker:
+        fits = torch.cuda.device_count() * int(1 / each.gpus_per_worker + 1e-6) // workers
+        if parallel and parallel > fits:
+            raise UserError(f"--parallel is {parallel}, and the GPUs have room for {fits}. Lower --gpus-per-worker.")
+    else:
+        fits = max(1, usable_cores() // (workers * (cpus_per_worker or 1)))
+    count = min(trials, parallel or fits)
+    cores = cpus_per_worker or _share_of_cores(count * workers, each.gpus_per_worker)
+    return Slots(replace(each, cpus_per_worker=cores), count)
+
+
+def _share_of_cores(workers: int, gpus_per_worker: float) -> int:
+    """OMP_NUM_THREADS limits computing on the CPU. It is often 1 on a GPU machine, whose cores must still decode."""
+    cores = max(1, usable_cores() // workers)
+    return cores if gpus_per_worker else compute_threads(cores)
+
+
+def run_here(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
+    device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
+    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit, pause))
+
+
+def run_on_workers(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
+    """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
+    if resources.workers == 1 and not is_on_cluster():
+        with pausing_on(*interrupting_signals()) as pause:
+            return run_here(resources, pause, job, emit)
+
+    from cbm_distributed.launch.cluster import ray_session
+
+    with ray_session(resources, emit), pausing_on(signal.SIGTERM) as pause:  # Ray Train takes SIGINT for itself
+        from cbm_distributed.launch.ray_train import run_with_ray_train
+
+        return run_with_ray_train(resources, pause, job, emit)

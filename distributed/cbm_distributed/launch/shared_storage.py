@@ -1,0 +1,50 @@
+"""Makes sure that a cluster's workers see the folders that its driver sees."""
+
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from cbm_core.errors import UserError
+from cbm_core.ranks import Worker
+from cbm_core.storage.files import Location
+from cbm_distributed.launch.resources import is_on_cluster
+from cbm_shards.format.manifest import MANIFEST
+
+T = TypeVar("T")
+SECONDS_TO_APPEAR = 5  # a network file system caches what it has not seen
+
+
+@contextmanager
+def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
+    """Files for workers to look for. A folder of the same name will do for the data, but not for what is written."""
+    folders = [folder for folder in written if isinstance(folder, Path) and is_on_cluster()]
+    marks = [folder / f".seen-{uuid.uuid4().hex[:8]}" for folder in folders]
+    try:
+        for mark in marks:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        yield [*marks, *([data / MANIFEST] if isinstance(data, Path) else [])]
+    finally:
+        for mark in marks:
+            mark.unlink(missing_ok=True)
+
+
+def check_marks(marks: Sequence[Path]) -> None:
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while unseen := [mark for mark in marks if not mark.exists()]:
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{unseen[0].parent} is local to the node that started the job: {socket.gethostname()} cannot see it. "
+                "Use an s3:// URL, or a folder that every node mounts at that path."
+            )
+        time.sleep(0.5)
+
+
+def after_checking(marks: Sequence[Path], job: Callable[[Worker], T], worker: Worker) -> T:
+    check_marks(marks)
+    worker.ranks.barrier()  # so that nobody has written anything
+    return job(worker)

@@ -1,0 +1,107 @@
+"""Pieces of work that wait for one another, run side by side on Ray Tune or in turn in this process."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, Protocol, TypeVar
+
+from cbm_core.errors import CbmError, Interrupted, Stopped
+from cbm_core.events import Emit, Event
+from cbm_core.ranks import Worker
+from cbm_distributed.launch.resources import Slots, is_connected, is_on_cluster, run_on_workers
+
+T = TypeVar("T")
+
+
+class Launch(Protocol):
+    """Runs a job on every rank of the caller's workers."""
+
+    def __call__(self, job: Callable[[Worker], T], emit: Emit, /) -> T: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Literal["FINISHED", "FAILED", "STOPPED"]
+    reason: str | None = None
+    seconds: float = 0
+
+    @classmethod
+    def unforeseen(cls, error: Exception) -> "Ending":
+        """Such as for want of memory."""
+        return cls("FAILED", f"{type(error).__name__}: {error}")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    work: Callable[[Launch, Emit], None]
+    needs: tuple[str, ...] = ()  # of earlier tasks
+
+    def attempt(self, launch: Launch, emit: Emit) -> Ending:
+        started = time.monotonic()
+        try:
+            self.work(launch, emit)
+        except Interrupted:
+            raise
+        except (CbmError, OSError) as error:
+            return Ending("STOPPED" if isinstance(error, Stopped) else "FAILED", str(error), time.monotonic() - started)
+        return Ending("FINISHED", None, time.monotonic() - started)
+
+
+class Watcher(Protocol):
+    def started(self, task: str) -> None: ...
+
+    def heard(self, task: str, event: Event) -> None: ...
+
+    def ended(self, task: str, ending: Ending) -> None:
+        """Also for a task that never started, because one that it needs did not finish."""
+
+
+class Board:
+    """Hands out a task only once all that it needs is finished, so that none holds resources while it waits."""
+
+    def __init__(self, tasks: Sequence[Task], watcher: Watcher) -> None:
+        self.tasks, self.watcher = {task.name: task for task in tasks}, watcher
+        self.waiting = dict(self.tasks)
+        self.endings: dict[str, Ending] = {}
+
+    def take(self) -> Task | None:
+        ready = (task for task in self.waiting.values() if all(need in self.endings for need in task.needs))
+        task = next(ready, None)
+        return task and self.waiting.pop(task.name)
+
+    def put_back(self, name: str) -> None:
+        self.waiting = {name: self.tasks[name], **self.waiting}
+
+    def end(self, name: str, ending: Ending) -> None:
+        self.endings[name] = ending
+        self.watcher.ended(name, ending)
+        if ending.status != "FINISHED":
+            reason = f"It waited for {name}, which {'failed' if ending.status == 'FAILED' else 'was stopped'}."
+            for task in [task for task in self.waiting.values() if name in task.needs]:
+                if self.waiting.pop(task.name, None):
+                    self.end(task.name, Ending(ending.status, f"{reason} {ending.reason}"))
+
+
+def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, Ending]:
+    """A task that fails leaves all others running, but for those that need it."""
+    board = Board(tasks, watcher)
+    has_cluster = is_connected() or is_on_cluster()
+    if tasks and (has_cluster or slots.each.workers > 1 or min(slots.count or 1, len(tasks)) > 1):
+        from cbm_distributed.launch.cluster import ray_session
+
+        with ray_session(slots.total, emit):
+            from cbm_distributed.launch.ray_tune import run_with_ray_tune
+
+            run_with_ray_tune(board, slots, emit)
+        return board.endings
+
+    while task := board.take():
+        watcher.started(task.name)
+        try:
+            ending = task.attempt(partial(run_on_workers, slots.each), partial(watcher.heard, task.name))
+        except Exception as error:
+            ending = Ending.unforeseen(error)
+        board.end(task.name, ending)
+    return board.endings

@@ -1,0 +1,1 @@
+"""Copying runs' folders to MLflow."""

@@ -1,0 +1,46 @@
+"""The view of an experiment's runs that `cbm ui` opens, in the form that MLflow's UI saves."""
+
+import json
+from typing import Any
+
+from cbm_distributed.run_folder import SweepIndex
+from cbm_distributed.tracking.session import SAVED_VIEW
+
+VIEW_TAG = f"mlflow.sharedViewState.{SAVED_VIEW}"
+NAME_COLUMN = "attributes.`Run Name`"
+MOST_KEYS = 8  # a tag holds 5,000 characters
+COLUMNS = [
+    "params.`method.name`",
+    "params.`backbone.name`",
+    *(f"metrics.`{split}/{name}`" for split in ("val", "test") for name in ("accuracy", "rmse")),
+    *(f"metrics.`test/{name}`" for name in ("nll", "concept_error", "concept_rmse")),
+]
+
+
+def runs_view() -> str:
+    return json.dumps({"selectedColumns": COLUMNS})
+
+
+def sweep_view(sweep: SweepIndex) -> str:
+    """A column for each key that the sweep varies, and charts of its metric against them."""
+    keys, metric = sweep.keys[:MOST_KEYS], {"key": sweep.metric, "type": "METRIC"}
+    axes = [{"key": key, "type": "PARAM"} for key in keys]
+    charts: list[dict[str, Any]] = [{"type": "SCATTER", "xaxis": axis, "yaxis": metric} for axis in axes]
+    if len(axes) == 2:
+        charts.append({"type": "CONTOUR", "xaxis": axes[0], "yaxis": axes[1], "zaxis": metric})
+    elif len(axes) > 2:
+        charts.append({"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [sweep.metric]})
+    own_columns = [*(f"params.`{key}`" for key in (*keys, "seed")), f"metrics.`{sweep.metric}`", "tags.`stopped`"]
+    view = {
+        "selectedColumns": list(dict.fromkeys([*own_columns, *COLUMNS])),
+        "columnOrder": [NAME_COLUMN, *own_columns],
+        "columnWidths": {NAME_COLUMN: 400, **{f"params.`{key}`": 60 + 7 * len(key) for key in keys}},
+        "runsHiddenMode": "SHOW_ALL",  # charts otherwise show ten runs
+        "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True}],
+        "compareRunCharts": [
+            {"uuid": f"sweep-{number}", "metricSectionId": "sweep", "runsCountToCompare": 1000, **chart}
+            for number, chart in enumerate(charts)
+        ],
+        "isAccordionReordered": True,
+    }
+    return json.dumps(view)

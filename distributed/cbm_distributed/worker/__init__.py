@@ -1,0 +1,1 @@
+"""What each rank runs. Nothing here imports Ray or MLflow."""

@@ -1,0 +1,104 @@
+"""The loaders of one stage: its subset of the data, from stored features wherever those will do."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from cbm_core.config import RunConfig
+from cbm_core.models.encoder import Encoder, unit_range
+from cbm_core.ranks import Worker
+from cbm_core.storage.files import Location
+from cbm_core.training.optimization import train_size
+from cbm_distributed.worker.features import FeatureStage
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Features, Samples
+from cbm_shards.images.image_reader import Renderer
+from cbm_shards.loading.controls import controlled
+from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
+from cbm_shards.loading.loader import WorkersLoader
+
+IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at random
+
+
+def open_loader(
+    samples: Samples, config: RunConfig, worker: Worker, training: bool = False, renderer: Renderer | None = None
+) -> WorkersLoader:
+    ranks, sizes = worker.ranks, config.train_sizes if training else ()
+    fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
+    return WorkersLoader(
+        samples,
+        ranks.device,
+        renderer,
+        size_at=partial(train_size, config) if sizes else None,
+        batch_size=config.batch_size if training else fits_in_memory,
+        image_size=max(sizes, default=config.image_size),
+        augment=config.augment if training else "none",
+        seed=config.seed,
+        threads=worker.decoders,
+        shuffle=training,
+        drop_last=training and config.drop_last,
+        crop_fraction=config.crop_fraction,
+        antialias=config.antialias,
+        streams=config.streams,
+        rank=ranks.rank,
+        world_size=ranks.size,
+    )
+
+
+def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
+    """A subset applies to train and val alike, and never to test."""
+    return samples if split == "test" else samples.subset(config.subset, config.seed)
+
+
+class Feed:
+    def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Location, worker: Worker) -> None:
+        self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
+        self._features: dict[str, Features] = {}
+
+    def feature_stage(self, split: str) -> FeatureStage:
+        return FeatureStage(self.encoder, self.config, self.dataset, split, self.store, self.worker)
+
+    def samples(self, split: str, as_features: bool) -> Samples:
+        samples = self.dataset.samples(split)
+        if as_features:
+            if split not in self._features:
+                self._features[split] = self.feature_stage(split).features()
+            samples = replace(samples, features=self._features[split])
+        return chosen_samples(samples, split, self.config)
+
+    def training_samples(self, as_features: bool) -> Samples:
+        train = self.samples("train", as_features)
+        if self.config.retrain:
+            train = train.followed_by(self.samples("val", as_features))
+        return replace(train, annotations=controlled(train.annotations, self.dataset.schema, self.config))
+
+    def training(self) -> WorkersLoader:
+        never_varies = self.config.augment == "none" and not self.config.train_sizes
+        samples = self.training_samples(as_features=self.encoder.is_frozen and never_varies)
+        renderer = None
+        if self.config.loader == "ffcv" and samples.features is None:
+            renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
+        return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
+
+    def unaugmented_training(self) -> WorkersLoader:
+        return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)
+
+    def validation(self) -> WorkersLoader | None:
+        return self.evaluation("val") if "val" in self.dataset.manifest.splits and not self.config.retrain else None
+
+    def evaluation(self, split: str) -> WorkersLoader:
+        return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)
+
+    def pixel_statistics(self) -> tuple[float, float]:
+        """The mean and standard deviation of the training pixels. Each rank works them out alone."""
+        train = self.training_samples(as_features=False)
+        first = train.take(np.arange(min(len(train), IMAGES_FOR_PIXEL_STATISTICS)))
+        sums = torch.zeros(2, dtype=torch.float64)
+        options = {"batch_size": 16, "image_size": self.config.image_size, "threads": self.worker.threads}
+        for batch in WorkersLoader(first, torch.device("cpu"), None, None, **options):
+            pixels = unit_range(batch.image).double()
+            sums += torch.stack([pixels.mean(), pixels.square().mean()]) * len(batch)
+        mean, square = (sums / len(first)).tolist()
+        return mean, max(square - mean**2, 1e-8) ** 0.5

@@ -1,0 +1,162 @@
+"""Trains a config's stage after the stages that it builds on, reusing any that are finished."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cbm_core.batch import Batch
+from cbm_core.config import RunConfig
+from cbm_core.evaluation.collecting import Columns, collect
+from cbm_core.evaluation.metrics import Metrics, evaluate
+from cbm_core.events import Emit, Event, Notice, Point
+from cbm_core.methods import method_type
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.method import Method, Parents
+from cbm_core.ranks import Worker
+from cbm_core.saved.model import create_method, place
+from cbm_core.storage.files import Location
+from cbm_core.storage.stages import Stage
+from cbm_core.storage.tensor_files import load_tensors, save_tensors, tensors_checksum
+from cbm_core.training.checkpoints import Checkpoints, Cursor
+from cbm_core.training.loop import Loop, Splits
+from cbm_distributed.worker.features import standardise
+from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.stage_data import Feed
+from cbm_shards.format.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Trained:
+    method: Method[Any]
+    feed: Feed
+    key: str
+    epoch: int
+    val: Metrics | None  # of a retrained model, those of the run that chose its epochs
+
+
+def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
+    """A hub may serve other weights under the same name. Random ones are fixed by the seed."""
+    return tensors_checksum(method.predictor.encoder.network.state_dict()) if config.backbone.pretrained else None
+
+
+class StageRunner:
+    def __init__(self, dataset: Dataset, store: Location, worker: Worker, halving: Halving | None = None) -> None:
+        self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
+
+    def train(self, run: RunConfig, role: str = "") -> Trained:
+        """`role` prefixes the names of the stage's curves."""
+        trial = self.train(run.model_copy(update={"retrain": False}), role) if run.retrain else None
+        kind = method_type(run.method.name)
+        parents = {name: self.train(config, f"{role}{name}/") for name, config in kind.parents(run).items()}
+        config = kind.own_stage(run)
+        method = create_method(config, self.dataset.schema, store=self.store)
+        inputs = {
+            "config": config.stage_inputs(),
+            "data": self.dataset.manifest.fingerprint,
+            "method_version": method.version,
+            "weights": pretrained_checksum(method, config),
+            "parents": {name: parent.key for name, parent in parents.items()},
+            "stop_after": trial.epoch if trial else None,
+        }
+        stage = Stage(self.store, config.method.name, inputs)
+        worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if trial else role))
+        place(method, config, worker.ranks)
+        feed = Feed(method.predictor.encoder, config, self.dataset, self.store, worker)
+
+        def build() -> dict[str, Any]:
+            if (role or parents or trial) and method.trains:
+                worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
+            _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
+            if method.trains:
+                before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
+                cursor = _fit(method, feed, stage, trial.epoch if trial else None, before_epoch)
+            else:
+                cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
+            return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, feed, stage)}
+
+        result = stage.ensure(build, worker.ranks, worker.emit)
+        cursor = Cursor.model_validate(result["cursor"])
+        method.load_state_dict(load_tensors(stage.folder / "weights.safetensors"))
+        if self.halving and worker.ranks.leads:
+            self.halving.note(role, cursor)
+        for point in cursor.history:  # some may be from before a crash, or from another run
+            worker.emit(point)
+        return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
+
+    def store_features(self, run: RunConfig, splits: Sequence[str], share: slice | None) -> None:
+        """Those of the run's frozen backbone, or else of its trained one. With `share`, only those of their parts."""
+        if run.backbone.frozen:
+            method = create_method(run, self.dataset.schema, store=self.store)
+            place(method, run, self.worker.ranks)
+            feed = Feed(method.predictor.encoder, run, self.dataset, self.store, self.worker)
+            _fit_pixel_statistics(method, feed)
+        else:
+            feed = self.train(run).feed
+        stages = [feed.feature_stage(split) for split in splits]
+        parts = [(stage, start) for stage in stages for start in stage.parts]
+        for stage in stages:
+            if share:
+                stage.compute([start for owner, start in parts[share] if owner is stage])
+            else:
+                stage.features()
+
+
+def _fit_pixel_statistics(method: Method[Any], feed: Feed) -> None:
+    if feed.config.backbone.pixel_statistics == "data":
+        mean, std = feed.pixel_statistics()
+        for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
+            encoder.pixel_mean.fill_(mean)
+            encoder.pixel_std.fill_(std)
+
+
+def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
+    _fit_pixel_statistics(method, feed)
+    method.prepare(feed.training_samples(as_features=False).annotations, parents)
+    if feed.config.backbone.frozen:
+        features = feed.training_samples(as_features=True).features
+        assert features is not None
+        standardise(feed.encoder, features)
+
+
+def _fit(
+    method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None, before_epoch: Callable[[Cursor], None] | None
+) -> Cursor:
+    train, val, worker = feed.training(), feed.validation(), feed.worker
+    splits = Splits(feed.dataset.schema, train, val, train.has_fixed_rows)
+    loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.pause)
+    with train.kept_ready(), val.kept_ready() if val else nullcontext():
+        cursor = loop.run(stop_after, before_epoch)
+    worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
+    return cursor
+
+
+def _finish(method: Method[Any], feed: Feed, stage: Stage) -> Metrics | None:
+    """Calibrate and save the weights, and score them on val."""
+    predictor, ranks, emit = method.predictor, feed.worker.ranks, feed.worker.emit
+    predictor.eval()
+    if predictor.needs_calibration:
+
+        def per_row(batch: Batch) -> Columns:
+            logits = batch.per_row(predictor(batch.image).concept_logits)
+            return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
+
+        rows = collect(per_row, feed.unaugmented_training(), ranks, emit, "intervention values")
+        one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
+        predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
+    if ranks.leads:
+        save_tensors(stage.folder / "weights.safetensors", method.state_dict())
+    val = feed.validation()
+    return evaluate(predictor, feed.dataset.schema, val, ranks, emit, "val").metrics if val else None
+
+
+def _prefixed(emit: Emit, prefix: str) -> Emit:
+    def forward(event: Event) -> None:
+        if isinstance(event, Point):
+            event = replace(event, values={prefix + name: value for name, value in event.values.items()})
+        emit(event)
+
+    return forward

@@ -1,0 +1,122 @@
+"""What every rank runs, in the calling process or under Ray Train alike."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from cbm_core.config import PrivilegedConfig, RunConfig
+from cbm_core.errors import UserError
+from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, offered_metrics, selection_metric
+from cbm_core.events import Emit, Notice
+from cbm_core.models.precision import agreed_precision
+from cbm_core.ranks import Ranks, Worker
+from cbm_core.saved.model import SavedModel, create_method, load_model, place
+from cbm_core.schema import Schema
+from cbm_core.storage.files import Location, write_json
+from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.stage_data import chosen_samples, open_loader
+from cbm_distributed.worker.stage_runner import StageRunner, pretrained_checksum
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.loading.controls import used_columns
+from cbm_shards.loading.ffcv_library import check_ffcv
+from cbm_shards.loading.privileged_checks import check_privileged
+
+
+class Checked(NamedTuple):
+    weights: str | None  # the checksum of pretrained ones
+    metrics: list[str]  # those that can choose between models
+
+
+def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
+    """Find mistakes and download weights once, before any worker starts."""
+    dataset.verify(checksums=False)
+    if config.loader == "ffcv":
+        check_ffcv(dataset)
+    train = chosen_samples(dataset.samples("train"), "train", config)
+    open_loader(train, config, Worker(Ranks(), threads=1), training=True)
+    if config.retrain and "val" not in dataset.manifest.splits:
+        raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
+    method = create_method(config, dataset.schema, store=store)
+    selection_metric(config, dataset.schema, method.predictor)
+    for size in set(config.train_sizes):
+        method.predictor.encoder.width_at(size, "train_sizes")
+    if config.compile and not method.can_compile:
+        emit(Notice(f"{config.method.name} cannot be compiled, so compile=true changes nothing.", warning=True))
+    used = used_columns(dataset.schema, config)
+    if method.needs_privileged and config.privileged.control == "none":
+        for check in check_privileged(train.annotations, dataset.schema):
+            if check["warning"] and check["column"] in used:
+                emit(Notice(check["warning"], warning=True))
+    if not method.needs_privileged and config.privileged != PrivilegedConfig():
+        emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
+    if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
+        text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
+        emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))
+    return Checked(pretrained_checksum(method, config), offered_metrics(dataset.schema, method.predictor))
+
+
+def train_run(
+    config: RunConfig, data: Location, run: Location, store: Location, worker: Worker, halving: Halving | None = None
+) -> dict[str, Metrics]:
+    """Build or reuse the run's stages, then write its model and, last, its metrics."""
+    dataset = Dataset(data)
+    with torch_settings(config, worker):
+        trained = StageRunner(dataset, store, worker, halving).train(config)
+        predictor = trained.method.predictor
+        metrics = {"val": trained.val} if trained.val else {}
+        if "test" in dataset.manifest.splits:
+            test = trained.feed.evaluation("test")
+            metrics["test"] = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test").metrics
+    if worker.ranks.leads:
+        SavedModel(predictor, dataset.schema, config, trained.epoch).save(run)
+        write_json(run / "metrics.json", metrics)
+    return metrics
+
+
+def evaluate_run(
+    run: Location, data: Location, schema: Schema, split: str, worker: Worker, store: Location | None = None
+) -> Evaluation:
+    """With a `store`, the backbone's output is a stage there, which other analyses share."""
+    with opened_model(run, worker) as model:
+        dataset = Dataset(data, schema)
+        samples = dataset.samples(split)
+        if store:
+            stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
+            samples = replace(samples, features=stage.features())
+        loader = open_loader(samples, model.config, worker)
+        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split)
+
+
+@contextmanager
+def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
+    model = load_model(run)
+    with torch_settings(model.config, worker):
+        config = model.config.model_copy(update={"precision": agreed_precision(model.config.precision, worker.ranks)})
+        place(model.predictor, config, Ranks(device=worker.ranks.device))
+        yield model
+
+
+@contextmanager
+def torch_settings(config: RunConfig, worker: Worker) -> Iterator[None]:
+    """Restored afterwards, since a lone worker is the user's own process."""
+    device = worker.ranks.device
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    turns_deterministic = config.deterministic and not torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(worker.threads if device.type == "cpu" else 1)  # a GPU's cores are for decoding
+    torch.backends.cudnn.benchmark = not config.deterministic
+    if turns_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)  # some layers have no such kernel
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = benchmark
+        if turns_deterministic:
+            torch.use_deterministic_algorithms(False)

@@ -1,0 +1,123 @@
+"""What the analyses of a finished run share: its data, and a record in its folder and in MLflow."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbm_core.config import RunConfig
+from cbm_core.errors import UserError
+from cbm_core.events import Emit, Notice, Point
+from cbm_core.ranks import Worker
+from cbm_core.storage.files import Location, PathLike, atomic, is_writable, locate, write_json, write_text
+from cbm_core.storage.spreadsheets import as_csv
+from cbm_distributed.launch.resources import Resources, run_on_workers
+from cbm_distributed.launch.shared_storage import after_checking
+from cbm_distributed.launch.tasks import Launch
+from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
+from cbm_distributed.tracking.session import tracked, tracking_uri
+from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import MANIFEST
+from cbm_shards.format.samples import Samples
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Analysis:
+    name: str  # differs for any other options, since MLflow's metrics cannot be overwritten
+    result: Mapping[str, Any]
+    table: Sequence[Mapping[str, Any]]
+    series: Sequence[Mapping[str, Any]]  # MLflow's metrics, step by step
+    plot: "Callable[[], Figure]"
+
+    def save(self, run: RunFolder) -> None:
+        stem = run.analyses / self.name
+        write_text(stem.with_suffix(".csv"), as_csv(self.table))
+        save_figure(self.plot(), stem.with_suffix(".png"))
+        points = [
+            Point(step, time.time(), {f"{self.name}/{k}": v for k, v in row.items() if isinstance(v, float)})
+            for step, row in enumerate(self.series)
+        ]
+        document = {"format_version": FORMAT_VERSION, **self.result, "points": list(map(dataclasses.asdict, points))}
+        write_json(stem.with_suffix(".json"), document)
+
+
+def save_figure(figure: "Figure", path: Location) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=130)
+
+
+def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:
+    folder = RunFolder(locate(run))
+    if not is_writable(folder.path):
+        emit(Notice(f"{run} is read-only, so this result is not stored.", warning=True))
+        return
+    analysis.save(folder)
+    emit(Notice(f"The table and the plot are {run}/analyses/{analysis.name}.csv and .png."))
+    deliver_analyses(folder, emit)
+
+
+def deliver_analyses(folder: RunFolder, emit: Emit) -> None:
+    if folder.record() is not None:
+        with tracked(folder.path, tracking_uri(), emit):
+            pass
+
+
+def launch_for(run: PathLike, dataset: Dataset, resources: Resources) -> Launch:
+    """Its workers first make sure that they see the run and the data."""
+    marks = [path for path in (locate(run) / "model.json", dataset.folder / MANIFEST) if isinstance(path, Path)]
+
+    def launch(job: Callable[[Worker], T], emit: Emit) -> T:
+        return run_on_workers(resources, partial(after_checking, marks, job), emit)
+
+    return launch
+
+
+def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
+    """The given data or else the run's own, and a suffix that tells its analyses from those on the run's own."""
+    known, is_named = RunFolder(locate(run)).record(), data is not None
+    if data is None:
+        if known is None or known.data is None:
+            raise UserError(f"{run} does not say what it was trained on. Name the data with --data.")
+        if not locate(known.data).exists():
+            raise UserError(f"{run} was trained on {known.data}, which is gone. Name its new place with --data.")
+        data = known.data
+    dataset = Dataset(data)
+    fingerprint = dataset.manifest.fingerprint
+    is_own = known is not None and fingerprint == known.settings.get("data.fingerprint")
+    if not (is_named or is_own):
+        raise UserError(f"{dataset.folder} has changed since {run} was trained on it. To use it anyway, pass --data.")
+    dataset.verify(checksums=False)
+    return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"
+
+
+def warn_if_trained_on(run: PathLike, config: RunConfig, dataset: Dataset, split: str, emit: Emit) -> None:
+    """Images are told apart by their bytes, so a copy that was resized goes unnoticed."""
+    if split == "train":
+        return
+    try:
+        own = data_of(run, None)[0]
+    except UserError:  # the run's own data is gone
+        return
+
+    def contents(samples: Samples) -> NDArray[np.int64]:
+        return np.asarray(samples.index["size"] << 32 | samples.index["crc32"])
+
+    trained = [
+        contents(chosen_samples(own.samples(name), name, config)) for name in ("train", "val")[: 1 + config.retrain]
+    ]
+    scored = contents(dataset.samples(split))
+    if seen := np.isin(scored, np.concatenate(trained)).sum():
+        emit(Notice(f"The model was trained on {seen:,} of these {len(scored):,} {split} images.", warning=True))

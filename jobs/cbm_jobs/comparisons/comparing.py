@@ -1,0 +1,102 @@
+"""`cbm compare`."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cbm_core.errors import UserError, check_choice
+from cbm_core.events import Emit, Notice
+from cbm_core.storage.files import PathLike, digest, listed, locate, write_text
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.session import tracked, tracking_uri
+from cbm_jobs.analyses.analysis import Analysis, save_figure
+from cbm_jobs.comparisons import plots
+from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
+from cbm_jobs.comparisons.table import Comparison, comparison, flat_rows, markdown, shown_metrics
+from cbm_jobs.output.terminal import terminal
+from cbm_jobs.runs import records as run_records
+
+
+def compare(
+    runs: PathLike | Sequence[PathLike],
+    baseline: str | None = None,
+    *,
+    split: str | None = None,
+    best: bool = False,
+    out: PathLike | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Average the runs and the sweeps' trials over seeds, and pair each setting with the baseline."""
+    if not listed(runs):
+        raise UserError("Name the runs or sweeps to compare.")
+    with terminal(quiet) as emit:
+        groups = find_groups(listed(runs), emit)
+        base = find_baseline(groups, baseline)
+        groups = only_chosen(groups, base) if best else groups
+        result = comparison(groups, _split(groups, split), base)
+        if base is None and len(groups) > 1:
+            result["notes"].append("--baseline NAME adds each row's difference from one of them.")
+        _record(result, groups, out, emit)
+    return result
+
+
+def save_comparison(folder: RunFolder, result: Comparison, groups: Sequence[Group]) -> None:
+    name = f"comparison-{result['split']}"
+    Analysis(name, result, flat_rows(result), [], partial(plots.means, result)).save(folder)
+    write_text(folder.analyses / f"{name}.md", markdown(result))
+    pictures = {
+        f"trade-off-{result['split']}": plots.trade_off(result),
+        "learning-curves": plots.learning_curves(groups, next(iter(shown_metrics(result)), "")),
+    }
+    for picture, figure in pictures.items():
+        if figure:
+            save_figure(figure, folder.analyses / f"{picture}.png")
+
+
+def _split(groups: Sequence[Group], split: str | None) -> str:
+    if split:
+        check_choice("--split", split, ("val", "test"))
+    for name in [split] if split else ["test", "val"]:
+        if not (lacking := [group.label for group in groups if not group.metrics(name)]):
+            return name
+    raise UserError(f"The data of {lacking[0]} has no {split or 'test or val'} split, so there are no scores on it.")
+
+
+def _record(result: Comparison, groups: Sequence[Group], out: PathLike | None, emit: Emit) -> None:
+    """The same comparison again is the same MLflow run."""
+    records = [record for group in groups for run in group.runs.values() if (record := run.record())]
+    settings = {"job": "compare", "split": result["split"], "baseline": result["baseline"]}
+    identity = digest([settings, sorted(record.id for record in records)])
+    with _folder(out) as folder:
+        earlier = run_records.earlier_record(folder)
+        if earlier and earlier.settings.get("job") != "compare":
+            raise UserError(f"{out} holds the results of another job. Choose another --out.")
+        with run_records.exclusive(folder.path):
+            record = run_records.new_record(folder, records[0].experiment, settings)
+            folder.write_record(record.model_copy(update={"id": identity}))
+            inputs = {**settings, "runs": [path for row in result["rows"] for path in row["runs"]]}
+            write_text(folder.path / "config.yaml", yaml.safe_dump(inputs, sort_keys=False))
+            for stale in [*folder.analyses.glob("comparison-*"), *folder.analyses.glob("trade-off-*")]:
+                stale.unlink()
+            with (
+                tracked(folder.path, tracking_uri(), emit, is_kept=out is not None),
+                run_records.recording_status(folder),
+            ):
+                save_comparison(folder, result, groups)
+                write_text(folder.summary, markdown(result))
+    emit(
+        Notice(
+            f"The table and its pictures are in {f'{out}/analyses, and in ' if out else ''}MLflow's run {record.name}."
+        )
+    )
+
+
+@contextmanager
+def _folder(out: PathLike | None) -> Iterator[RunFolder]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield RunFolder(Path(scratch, "comparison") if out is None else locate(out))

@@ -1,0 +1,1 @@
+"""The jobs that pack, inspect and relabel data sets."""

@@ -1,0 +1,1 @@
+"""The jobs that put a finished model to use."""

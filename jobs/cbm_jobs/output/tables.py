@@ -1,0 +1,74 @@
+"""Tables: for people on standard output, and as Markdown."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from cbm_core.storage.spreadsheets import columns_of
+
+Rows = Sequence[Mapping[str, Any]]
+MOST_ANNOTATORS = 30
+MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_format(value) for value in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    console.print()
+    console.print(table)
+
+
+def print_rows(rows: Rows) -> None:
+    if columns := columns_of(rows):
+        print_table(columns, [list(map(row.get, columns)) for row in rows])
+
+
+def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float]]) -> None:
+    print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
+
+
+def print_audit(out: str, result: Mapping[str, Any]) -> None:
+    print_rows(result["suspects"])
+    disputed = "" if result["disputed"] is None else f" For {result['disputed']:,} it suggests another."
+    print(f"\nThese are the most suspect of the {result['count']:,} labels in {out}.{disputed}")
+    if annotators := result["annotators"]:
+        print_rows(annotators[-MOST_ANNOTATORS:])
+        shown = f"{MOST_ANNOTATORS} least reliable of " if len(annotators) > MOST_ANNOTATORS else ""
+        print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
+
+
+def as_markdown(rows: Rows) -> str:
+    columns = columns_of(rows)
+    lines = [columns, ["---"] * len(columns), *([_format(row.get(column)) for column in columns] for row in rows)]
+    return "".join(f"| {' | '.join(cell.translate(MARKDOWN_ESCAPES) for cell in line)} |\n" for line in lines)
+
+
+def with_spreads(rows: Rows) -> list[dict[str, Any]]:
+    """For reading: each `NAME_std` joins its `NAME`, and a name's underscores become spaces."""
+
+    def cell(row: Mapping[str, Any], column: str) -> Any:
+        value, std = row.get(column), row.get(f"{column}_std")
+        if not isinstance(value, float):
+            return value
+        return f"{value:.3f}" if std is None else f"{value:.3f} ± {std:.3f}"
+
+    columns = [column for column in columns_of(rows) if not column.endswith("_std")]
+    return [{column.replace("_", " "): cell(row, column) for column in columns} for row in rows]
+
+
+def _format(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)

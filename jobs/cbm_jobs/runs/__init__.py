@@ -1,0 +1,1 @@
+"""Recipes, the records of runs, and `cbm train`."""

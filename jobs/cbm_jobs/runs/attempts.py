@@ -1,0 +1,93 @@
+"""Starts or resumes a training run's folder, alone or as a trial of a sweep."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+
+from cbm_core.config import RunConfig
+from cbm_core.config_parsing import build_config
+from cbm_core.errors import UserError
+from cbm_core.events import Emit, Event, Point
+from cbm_core.storage.files import Location, write_text
+from cbm_distributed.launch.resources import Resources
+from cbm_distributed.run_folder import Journal, RunFolder, RunRecord
+from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
+from cbm_shards.format.dataset import Dataset
+
+CHECKSUMS = ("data.fingerprint", "backbone.checksum")
+
+
+def run_settings(config: RunConfig, dataset: Dataset, weights: str | None = None) -> dict[str, Any]:
+    checksums = zip(CHECKSUMS, (dataset.manifest.fingerprint, weights), strict=True)
+    return {**config.identity(), **{key: checksum for key, checksum in checksums if checksum}}
+
+
+def recorded_config(record: RunRecord) -> RunConfig:
+    """Read through today's config, so that a key added since the run began counts at its default."""
+    return build_config({key: value for key, value in record.settings.items() if key not in CHECKSUMS})
+
+
+def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord | None:
+    record = run_records.earlier_record(run)
+    if record is None:
+        return None
+    if record.data is None:
+        raise UserError(f"{run.path} holds the results of another job. Choose another --out.")
+    try:
+        run_records.refuse_changes(run, {**record.settings, **recorded_config(record).identity()}, settings)
+    except UserError:
+        if record.status == "FAILED" and all(
+            path.parent.name == "pretrained" for path in run.store().glob("**/*.safetensors")
+        ):
+            return None  # it failed before it had anything to lose, as for want of memory
+        raise
+    return record
+
+
+def is_finished(run: RunFolder) -> bool:
+    return run.metrics() is not None and (run.path / "model.safetensors").is_file()
+
+
+def begin_attempt(
+    run: RunFolder,
+    recipe: str,
+    config: RunConfig,
+    dataset: Dataset,
+    weights: str | None,
+    stages: Location | None,
+    resources: Resources,
+    experiment: str | None = None,
+) -> None:
+    settings = run_settings(config, dataset, weights)
+    if (record := record_to_resume(run, settings)) is None:
+        (run.path / "history.jsonl").unlink(missing_ok=True)
+        record = run_records.new_record(run, dataset.folder.name, settings, defaults=IMPROVED_DEFAULTS)
+    attempt = {
+        "recipe": record.recipe or recipe,
+        "experiment": experiment or record.experiment,
+        "data": str(dataset.folder),
+        "stages": record.stages if stages is None else str(stages),
+        "environment": {**run_records.package_versions(), "resources": str(resources)},
+    }
+    run.write_record(record.model_copy(update=attempt))
+    run_records.set_status(run, "RUNNING")
+    write_text(run.path / "config.yaml", yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+
+
+@contextmanager
+def journal_of(run: RunFolder, emit: Emit) -> Iterator[Emit]:
+    journal = Journal(run)
+
+    def record_or_show(event: Event) -> None:
+        if isinstance(event, Point):
+            journal.add(event)
+        else:
+            emit(event)
+
+    try:
+        yield record_or_show
+    finally:
+        journal.flush()

@@ -1,0 +1,33 @@
+"""`cbm deliver`."""
+
+from collections.abc import Sequence
+
+from cbm_core.errors import CbmError, UserError, some
+from cbm_core.events import Notice
+from cbm_core.storage.files import PathLike, listed, locate
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
+from cbm_jobs.output.terminal import terminal
+from cbm_jobs.runs import records as run_records
+
+
+def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None:
+    """Bring MLflow up to date with these runs or sweeps. Nothing that it has already is sent twice."""
+    folders, missed = [_run_in(name) for name in listed(runs)], []
+    with terminal(quiet) as emit:
+        for folder in folders:
+            with run_records.exclusive(folder.path), tracked(folder.path, tracking_uri(), emit) as faults:
+                pass
+            if faults:
+                missed.append(str(folder.path))
+            else:
+                emit(Notice(f"{without_password(tracking_uri())} has all of {folder.path}."))
+    if missed:
+        raise CbmError(f"Not delivered: {some(missed)}")
+
+
+def _run_in(name: str) -> RunFolder:
+    for folder in (RunFolder(locate(name)), RunFolder(locate(name) / "relabelling")):
+        if folder.record() is not None:
+            return folder
+    raise UserError(f"{name} holds no run: there is no run.json.")

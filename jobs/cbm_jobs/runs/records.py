@@ -1,0 +1,76 @@
+"""Opens a run's folder for one job at a time, and keeps its record true."""
+
+import os
+import platform
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import metadata
+from typing import Any
+
+from cbm_core.errors import CbmError, UserError
+from cbm_core.storage.files import Location
+from cbm_core.storage.locks import locked
+from cbm_distributed.run_folder import RunFolder, RunRecord, Status
+
+PACKAGES = ("cbm-tram", "torch", "torchvision", "timm", "numpy", "ray", "mlflow", "simplejpeg", "pillow")
+
+
+def earlier_record(run: RunFolder) -> RunRecord | None:
+    record = run.record()
+    if record is None and (run.path.is_file() or any(not path.name.startswith(".") for path in run.path.glob("*"))):
+        raise UserError(f"{run.path} is neither a run nor an empty folder. Choose another --out.")
+    return record
+
+
+def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changed := [key for key, value in now.items() if key in before and before[key] != value]:
+        lines = [f"  {key}: {before[key]!r} there, {now[key]!r} now" for key in changed]
+        remedy = "Choose another --out, or repeat the first command to resume."
+        raise UserError("\n".join([f"{run.path} holds a run with other settings:", *lines, remedy]))
+
+
+def exclusive(run: Location) -> AbstractContextManager[None]:
+    return locked(run / ".lock", refusal=f"Another process is writing {run}.")
+
+
+def new_record(run: RunFolder, experiment: str, settings: dict[str, Any], **more: Any) -> RunRecord:
+    return RunRecord(
+        id=uuid.uuid4().hex,
+        name=run.path.name,
+        experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment,
+        started=time.time(),
+        settings=settings,
+        environment=package_versions(),
+        **more,
+    )
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"version.python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[f"version.{package}"] = metadata.version(package)
+    return versions
+
+
+@contextmanager
+def recording_status(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with suppress(OSError, CbmError):  # a full disk, or a lost lock, may be the very cause
+            set_status(run, "FAILED", str(error) or type(error).__name__)
+        raise
+    except BaseException:
+        set_status(run, "KILLED")
+        raise
+    set_status(run, "FINISHED")
+
+
+def set_status(run: RunFolder, status: Status, error: str | None = None) -> None:
+    record = run.record()
+    if record is not None and record.status != status:
+        ended = None if status == "RUNNING" else time.time()
+        run.write_record(record.model_copy(update={"status": status, "ended": ended, "error": error}))

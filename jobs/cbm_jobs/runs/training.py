@@ -1,0 +1,71 @@
+"""`cbm train`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from cbm_core.evaluation.metrics import Metrics
+from cbm_core.events import Notice
+from cbm_core.models.pretrained import stage_weights
+from cbm_core.storage.files import PathLike, locate
+from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, run_on_workers, with_faults
+from cbm_distributed.launch.shared_storage import after_checking, marks_in
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.session import tracked, tracking_uri
+from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_distributed.worker.training import preflight, train_run
+from cbm_jobs.output.terminal import terminal
+from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs.attempts import begin_attempt, is_finished, journal_of, record_to_resume, run_settings
+from cbm_jobs.runs.defaults import defaults_for
+from cbm_jobs.runs.recipe_files import load_config, recipe_name
+from cbm_shards.format.dataset import Dataset
+
+
+def train(
+    recipe: PathLike,
+    data: PathLike,
+    out: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    min_workers: int | None = None,
+    max_restarts: int = RESTARTS,
+    stages: PathLike | None = None,
+    quiet: bool = False,
+) -> dict[str, Metrics]:
+    """Train a recipe, or resume it, and return the metrics of the val and test splits."""
+    run = RunFolder(locate(out))
+    config, dataset = load_config(recipe, overrides, defaults_for(run)), Dataset(data)
+    resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
+    store = None if stages is None else locate(stages)
+    if record_to_resume(run, run_settings(config, dataset)) is None:  # before the slower checks; later with the lock
+        config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
+    with terminal(quiet) as emit:
+        weights = preflight(config, dataset, store or run.store(), emit).weights
+
+    with terminal(quiet) as emit, run_records.exclusive(run.path):
+        record_to_resume(run, run_settings(config, dataset, weights))
+        if is_finished(run):
+            emit(Notice(f"{out} is already finished."))
+            run_records.set_status(run, "FINISHED")
+            with tracked(run.path, tracking_uri(), emit):
+                return run.metrics() or {}
+        begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
+
+        images = len(chosen_samples(dataset.samples("train"), "train", config))
+        emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
+        if config.patience and "val" not in dataset.manifest.splits:
+            emit(Notice("patience has no effect: the data has no val split.", warning=True))
+        try:
+            with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
+                if is_on_cluster():
+                    stage_weights(config, run.store())
+                job = partial(train_run, config, dataset.folder, run.path, run.store())
+                with marks_in(dataset.folder, run.path, run.store()) as marks, journal_of(run, emit) as recording:
+                    return run_on_workers(resources, partial(after_checking, marks, job), recording)
+        except KeyboardInterrupt:
+            emit(Notice("Interrupted. The same command resumes from the last checkpoint."))
+            raise

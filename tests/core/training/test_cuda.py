@@ -1,0 +1,200 @@
+"""Training and the analyses on one GPU, with neither Ray nor MLflow."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import knees
+import toy
+from cbm_core import Diverged
+from cbm_core.events import ignore
+from cbm_core.methods import method_names
+from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
+from cbm_core.ranks import Ranks, Worker
+from cbm_core.schema import Label
+from cbm_distributed.worker.analyses import InterventionOptions, intervene_run, probe_run
+from cbm_distributed.worker.stage_data import open_loader
+from cbm_distributed.worker.training import evaluate_run, train_run
+from cbm_jobs.runs.recipe_files import load_config, recipe_names
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.importers.oai import OaiOptions, import_oai
+from cbm_shards.loading.uploads import Uploader
+from cbm_shards.packing.pack import pack
+from cbm_shards.relabel.annotator_models import ModelSource
+from cbm_shards.relabel.draws import Draws
+from cbm_shards.relabel.labeller import Labeller, Task
+from local_ranks import Crash, CrashAt, on_ranks
+
+pytestmark = pytest.mark.cuda
+GPU = Worker(Ranks(device=torch.device("cuda", 0)), 2)
+CPU = Worker(Ranks(), 1)
+EXACT = {"precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def train(config, data, run, emit=ignore):
+    return train_run(config, data, run, run / "stages", Worker(GPU.ranks, 2, emit))
+
+
+@pytest.mark.parametrize("name", method_names())
+def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_path, name):
+    settings = {"epochs": 20, "deterministic": True, "image_size": 32, "checkpoint_seconds": 60, "optimizer.lr": 0.003}
+    config = toy.config(name, settings)
+    test = train(config, data, tmp_path / "whole")["test"]
+    stage = "tower" if name.endswith(("imputation", "marginalisation")) else name
+    assert test["concept_error"] < 0.1 if name == "concepts" else test["accuracy"] > 0.6
+    with pytest.raises(Crash):
+        train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(stage, 6))
+    train(config, data, tmp_path / "broken")
+    torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"backbone.frozen": True, "augment": "none"}, {"micro_batch_size": 5}, {"augment": "jitter-crop-flip"}],
+)
+def test_a_gpu_reaches_the_weights_of_a_cpu(data, tmp_path, settings):
+    config = toy.config("joint", {**EXACT, "backbone.norm": "group", **settings})
+    toy.train_here(config, data, tmp_path / "cpu")
+    train(config, data, tmp_path / "gpu")
+    torch.testing.assert_close(toy.weights(tmp_path / "gpu"), toy.weights(tmp_path / "cpu"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("norm", ["group", "sync"])
+def test_two_ranks_on_one_gpu_reach_the_weights_of_one(data, tmp_path, norm, monkeypatch):
+    """Over gloo, since NCCL wants a GPU for each rank."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    config = toy.config("sequential", {**EXACT, "backbone.norm": norm, "batch_size": 47, "deterministic": True})
+    alone = train(config, data, tmp_path / "one")["test"]
+    job = partial(train_run, config, data, tmp_path / "two", tmp_path / "stages")
+    assert [end["test"] for end in on_ranks(2, job, device="cuda:0")] == [pytest.approx(alone, rel=1e-2)] * 2
+
+
+def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
+    with pytest.raises(Diverged):
+        train(toy.config(settings={**EXACT, "optimizer.lr": 1e12}), data, tmp_path)
+    for path in tmp_path.glob("stages/*/unfinished/step-*"):
+        assert all(tensor.isfinite().all() for tensor in toy.load_file(path).values())
+
+
+def test_the_analyses_agree_with_a_cpus(data, tmp_path):
+    train(toy.config("joint", EXACT), data, tmp_path)
+    schema, options = Dataset(data).schema, InterventionOptions("uncertain", "test", "zero", 1, 0)
+
+    def results(worker):
+        return [
+            evaluate_run(tmp_path, data, schema, "test", worker).metrics,
+            *intervene_run(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
+            {"layers": len(probe_run(tmp_path, data, worker))},
+        ]
+
+    assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
+
+
+def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
+    label = Label(name="y", classes=tuple(map(str, range(1000))))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    head = HeteroscedasticHead(2048, label, NoiseConfig(name="", factors=15)).cuda()
+    head(torch.randn(256, 2048, device="cuda", requires_grad=True))[:, 0].sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 1e9
+
+
+@pytest.mark.parametrize("draws", [Draws(random_share=0.1), Draws(beta=0.5)])
+def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
+    names = ("test_resnet.r160_in1k", "mobilenetv2_100")
+    task = Task(range(49), tuple(ModelSource(name, random_weights=True) for name in names), names)
+    on_gpu, on_cpu = (Labeller(data, draws, names, device, 2).label(task)[1] for device in ("cuda", "cpu"))
+    pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
+
+
+@pytest.mark.parametrize("augment", ["crop-flip", "jitter-crop-flip"])
+def test_batches_uploaded_from_the_decoders_memory_are_right_while_the_gpu_lags(data, augment):
+    config, samples = toy.config(settings={"batch_size": 4, "augment": augment}), Dataset(data).samples("train")
+    expected = [batch.image for batch in open_loader(samples, config, CPU, training=True).batches(2)]
+    found, side = [], torch.cuda.Stream()
+    with toy.decoding_in_processes():
+        for batch in open_loader(samples, config, GPU, training=True).batches(2):
+            assert batch.image.is_cuda
+            torch.cuda._sleep(10**7)
+            found.append(batch.to_gpu(GPU.ranks.device, side).image.clone())
+    torch.testing.assert_close(torch.cat(found).cpu(), torch.cat(expected), atol=int("jitter" in augment), rtol=0)
+
+
+def test_the_driver_pins_the_decoders_memory():
+    with os.fdopen(os.memfd_create("test"), "r+b") as file:
+        file.truncate(2**20)
+        uploader = Uploader(mmap.mmap(file.fileno(), 0), GPU.ranks.device)
+    assert uploader.is_pinned
+    uploader.close()
+
+
+def test_decoder_processes_and_background_checkpoints_resume_exactly(data, tmp_path):
+    config = toy.config("tram", {"deterministic": True, "checkpoint_seconds": 1e-9, "micro_batch_size": 5})
+    train(config, data, tmp_path / "whole")
+    with toy.decoding_in_processes():
+        with pytest.raises(Crash):
+            train(config, data, tmp_path / "broken", CrashAt("tram", 10))
+        train(config, data, tmp_path / "broken")
+    torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "sizes", "has_fixed_rows"), [("tram", [], False), ("cem", [12, 16], True)])
+def test_cuda_graphs_reach_the_eager_weights(data, single_rows, tmp_path, name, sizes, has_fixed_rows):
+    """With a short batch and a resume. `cem` draws random numbers."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    settings = {**EXACT, "batch_size": 15, "optimizer.lr": 0.005, "epochs": 6, "train_sizes": sizes}
+    data, config, recorded = (
+        single_rows if has_fixed_rows else data,
+        toy.config(name, {**settings, "compile": True}),
+        [],
+    )
+
+    def note_graphs(event):
+        manager = get_manager(0, create_if_none_exists=False)
+        recorded.append(bool(manager and list(manager.get_roots())))
+
+    train(toy.config(name, settings), data, tmp_path / "eager")
+    counters.clear()
+    with pytest.raises(Crash):
+        train(config, data, tmp_path / "graphs", CrashAt(name, 7))
+    train(config, data, tmp_path / "graphs", note_graphs)
+    assert any(recorded)
+    assert not counters["inductor"]["cudagraph_skips"]
+    torch.testing.assert_close(toy.weights(tmp_path / "graphs"), toy.weights(tmp_path / "eager"), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.full
+def test_compiled_runs_learn_in_bf16_on_one_thread_after_another_as_a_sweeps_trials_do(single_rows, tmp_path):
+    for seed in range(2):
+        config = toy.config("joint", {"compile": True, "epochs": 12, "seed": seed, "drop_last": True})
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(train, config, single_rows, tmp_path / str(seed)).result()["test"]["accuracy"] > 0.9
+
+
+@pytest.fixture(scope="module")
+def knee_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("knees")
+    knees.write_release(folder / "release", 10)
+    pack(import_oai(folder / "release", OaiOptions()), folder / "data")
+    return folder / "data"
+
+
+@pytest.mark.parametrize("name", [name for name in recipe_names() if "/" in name])
+def test_a_papers_recipe_runs_at_full_size(data, knee_data, tmp_path, name):
+    settings = {"backbone.pretrained": False, "epochs": 1, "deterministic": True, "compile": False, "drop_last": False}
+    config = load_config(name, settings)
+    data = knee_data if name.startswith("oai/") else data
+    assert train(config, data, tmp_path)["test"]["count"] == Dataset(data).split("test").rows

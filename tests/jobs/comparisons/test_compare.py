@@ -1,0 +1,125 @@
+"""Comparisons, on runs whose scores are made up so that the answers are known."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+import toy
+from cbm_core import UserError
+from cbm_core.events import ignore
+from cbm_core.storage.spreadsheets import as_csv
+from cbm_distributed.launch.resources import Resources
+from cbm_distributed.run_folder import RunFolder
+from cbm_jobs.comparisons.groups import find_baseline, find_groups
+from cbm_jobs.comparisons.table import comparison, flat_rows, markdown, readable_rows
+from cbm_jobs.runs.attempts import begin_attempt
+from cbm_shards.format.dataset import Dataset
+
+BASELINE, TRAM = [0.40, 0.50, 0.60], [0.43, 0.52, 0.64]  # the seeds differ by far more than the methods do
+
+
+@pytest.fixture
+def made(data, tmp_path):
+    def make(method, accuracies, settings=None, first_seed=0, recipe=None, on=data):
+        paths = []
+        for seed, accuracy in enumerate(accuracies, start=first_seed):
+            run, config = (
+                RunFolder(tmp_path / f"run{len(list(tmp_path.iterdir()))}"),
+                toy.config(method, {**(settings or {}), "seed": seed}),
+            )
+            begin_attempt(run, recipe or method, config, Dataset(on), None, None, Resources(1, 1, 0))
+            (run.path / "metrics.json").write_text(
+                json.dumps({"test": {"count": 9, "accuracy": accuracy, "nll": 1 - accuracy}})
+            )
+            paths.append(str(run.path))
+        return paths
+
+    return make
+
+
+def compared(paths, baseline=None):
+    groups = find_groups(paths, ignore)
+    return comparison(groups, "test", find_baseline(groups, baseline))
+
+
+def test_the_difference_is_paired_by_seed(made):
+    result = compared([*made("tram", TRAM)[::-1], *made("baseline", BASELINE)])
+    baseline, tram = result["rows"]
+    assert baseline["metrics"]["accuracy"] == pytest.approx({"mean": 0.5, "std": 0.1})
+    low, high = stats.ttest_rel(TRAM, BASELINE).confidence_interval()
+    assert tram["difference"]["accuracy"] == pytest.approx({"mean": 0.03, "low": low, "high": high, "pairs": 3})
+    assert "| tram | 3 | 0.530 ± 0.105 | 0.470 ± 0.105 | +0.030 (+0.005 to +0.055) |" in markdown(result)
+    row = list(csv.DictReader(io.StringIO(as_csv(flat_rows(result)))))[1]
+    assert float(row["nll_difference_low"]) == pytest.approx(-high)
+
+
+def test_verdicts_and_names(made):
+    paths = [
+        *made("baseline", BASELINE),
+        *made("tram", TRAM),
+        *made("tram", [0.45, 0.46, 0.6], {"privileged.control": "shuffle"}),
+    ]
+    paths += [
+        *made("joint", [0.3, 0.4, 0.49]),
+        *made("multitask", [0.5, 0.6, 0.7]),
+        *made("cem", [0.9, 0.9], first_seed=2),
+    ]
+    verdicts = {row["test"]: row["verdict"] for row in readable_rows(compared(paths))}
+    assert verdicts == {
+        "baseline": None,
+        "tram": "better",
+        "tram control=shuffle": "unclear",
+        "joint": "worse",
+        "multitask": "unclear",
+        "cem": "needs 2 seeds",
+    }
+    assert compared(paths, "tram control=shuffle")["rows"][0]["name"] == "tram control=shuffle"
+
+
+def test_runs_that_differ_in_more_than_the_seed_are_never_averaged(made):
+    three = made("tram", TRAM[:2])
+    with pytest.raises(UserError, match=r"more than the seed:\n  epochs: 3 and 5"):
+        compared([*three, *made("tram", [0.9], {"epochs": 5}, first_seed=2)])
+    rows = compared([*three, *made("tram", [0.9], {"epochs": 5})])["rows"]
+    assert [(row["name"], row["seeds"]) for row in rows] == [("tram epochs=3", [0, 1]), ("tram epochs=5", [0])]
+    assert compared([*three, *made("tram", [0.9], {"log_every": 7}, first_seed=2)])["rows"][0]["seeds"] == [0, 1, 2]
+
+
+def test_a_run_counts_once(made):
+    paths = made("tram", TRAM)
+    assert compared([*paths, paths[0], *made("tram", TRAM[:1])])["rows"][0]["metrics"]["accuracy"][
+        "mean"
+    ] == pytest.approx(0.53)
+    with pytest.raises(UserError, match="same settings and seed"):
+        compared([*paths, *made("tram", [0.1])])
+
+
+def test_an_unfair_comparison_says_so(made, tmp_path_factory):
+    other = toy.packed(tmp_path_factory.mktemp("other"), toy.rich_rows(train=9), **toy.ROLES)
+    result = compared([*made("baseline", BASELINE), *made("tram", TRAM, {"epochs": 9}), *made("cem", TRAM, on=other)])
+    assert [bool(row["difference"]) for row in result["rows"]] == [False, True, False]
+    assert "not all on the same data" in markdown(result)
+    assert "differ from the baseline in epochs" in markdown(result)
+
+
+def test_a_run_of_the_first_release_is_named_after_its_method(made):
+    (path,) = made("tram", [0.5], recipe="mine")
+    record = json.loads((file := Path(path, "run.json")).read_text())
+    del record["recipe"]
+    file.write_text(json.dumps(record))
+    assert compared([path])["rows"][0]["name"] == "tram"
+
+
+@pytest.mark.full
+def test_the_command_logs_one_run_however_often_it_is_repeated(cbm, made, tmp_path, client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "compared")
+    paths = [*made("baseline", BASELINE), *made("tram", TRAM)]
+    assert "better" in cbm("compare", *paths).stdout
+    assert json.loads(cbm("compare", *paths, "--json", "--out", tmp_path / "out").stdout) == compared(paths)
+    (run,) = client.search_runs([client.get_experiment_by_name("compared").experiment_id])
+    assert run.data.tags["mlflow.note.content"] == cbm("compare", *paths, "--format", "markdown").stdout
+    assert "analyses/comparison-test.png" in {file.path for file in client.list_artifacts(run.info.run_id, "analyses")}
