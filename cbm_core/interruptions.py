@@ -11,41 +11,41 @@ from cbm_core.errors import Interrupted
 GRACE_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM, by default
 
 
-class Pause:
+class StopRequest:
     """A request to save and end, from a signal handler or another thread."""
 
     def __init__(self) -> None:
-        self.is_asked = self.is_heeded = False
+        self.is_asked = self.is_watched = False
 
     @contextmanager
-    def heeded(self) -> Iterator[None]:
+    def watched(self) -> Iterator[None]:
         """Outside such a block nothing would be gained by waiting."""
-        self.is_heeded = True
+        self.is_watched = True
         try:
             yield
         finally:
-            self.is_heeded = False
+            self.is_watched = False
         if self.is_asked:
             raise Interrupted("Asked to end.")
 
 
 @contextmanager
-def pausing_on(*signals: signal.Signals) -> Iterator[Pause]:
+def stop_request_on(*signals: signal.Signals) -> Iterator[StopRequest]:
     """The block still ends with KeyboardInterrupt. A second signal, or the end of the grace, brings that at once."""
-    pause, timer = Pause(), None
+    stop_request, timer = StopRequest(), None
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal timer
-        if pause.is_asked or not pause.is_heeded:
+        if stop_request.is_asked or not stop_request.is_watched:
             raise KeyboardInterrupt
-        pause.is_asked = True
+        stop_request.is_asked = True
         timer = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), number))
         timer.start()
 
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, on_signal) for number in signals if is_main}
     try:
-        yield pause
+        yield stop_request
     except Interrupted:
         raise KeyboardInterrupt from None
     finally:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from cbm_core.events import Emit, ignore
-from cbm_core.interruptions import Pause
+from cbm_core.interruptions import StopRequest
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class Worker:
     ranks: Ranks
     threads: int
     emit: Emit = ignore
-    pause: Pause = field(default_factory=Pause)  # only the leader is ever asked
+    stop_request: StopRequest = field(default_factory=StopRequest)  # only the leader is ever asked
 
     @property
     def decoders(self) -> int:

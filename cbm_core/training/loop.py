@@ -11,7 +11,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
 from cbm_core.evaluation.metrics import Metrics, cost, evaluate, selection_metric
 from cbm_core.events import Emit, Notice, Point, Progress
-from cbm_core.interruptions import Pause
+from cbm_core.interruptions import StopRequest
 from cbm_core.models.method import Method
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
@@ -44,11 +44,11 @@ class Loop:
         checkpoints: Checkpoints,
         ranks: Ranks,
         emit: Emit,
-        pause: Pause | None = None,
+        stop_request: StopRequest | None = None,
     ) -> None:
         self.method, self.config, self.data = method, config, data
         self.checkpoints, self.ranks, self.emit = checkpoints, ranks, emit
-        self.pause = pause or Pause()
+        self.stop_request = stop_request or StopRequest()
         self.metric = selection_metric(config, data.schema, method.predictor) if data.val else None
         self.stepper = Stepper(method, config, ranks, data.has_fixed_rows)
         self.writer = writer = CheckpointWriter(checkpoints)
@@ -63,7 +63,7 @@ class Loop:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
         self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
-        with self.pause.heeded(), closing(self.stepper), closing(self.writer):
+        with self.stop_request.watched(), closing(self.stepper), closing(self.writer):
             while not self._is_over():
                 if before_epoch and not self.cursor.step % self.steps_per_epoch:
                     before_epoch(self.cursor)
@@ -77,7 +77,7 @@ class Loop:
         """Train what is left of the cursor's epoch, and validate."""
         epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
         self._close_epoch(epoch + 1, self._train_epoch(epoch, start))
-        self._save_or_pause(self.writer.seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
+        self._save_or_stop(self.writer.seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
 
     def _resume(self) -> None:
         checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
@@ -114,7 +114,7 @@ class Loop:
                 values = self.meter.read()
                 self._record({**values, "train/lr": lr, "train/epoch": cursor.step / self.steps_per_epoch})
             if not ends_epoch:  # the last step is saved together with its validation
-                self._save_or_pause(config.checkpoint_seconds)
+                self._save_or_stop(config.checkpoint_seconds)
         return values["train/loss"]
 
     def _close_epoch(self, epoch: int, loss: float) -> None:
@@ -149,11 +149,11 @@ class Loop:
         self.cursor.history.append(point)
         self.emit(point)
 
-    def _save_or_pause(self, seconds_between_saves: float) -> None:
+    def _save_or_stop(self, seconds_between_saves: float) -> None:
         """All ranks hold the same state, so the leader decides and writes alone."""
         if not self.ranks.leads:
             return
-        is_asked, age = self.pause.is_asked, time.monotonic() - self._saved_at
+        is_asked, age = self.stop_request.is_asked, time.monotonic() - self._saved_at
         if is_asked or not self.config.checkpoint_seconds:
             self._start_saving()
             self.writer.wait()

@@ -117,7 +117,7 @@ class RunFolder:
         return points, offset + sum(map(len, lines))
 
 
-class Journal:
+class HistoryWriter:
     """Appends each point of a run's curves once, though a resume replays steps. S3 cannot append, and gets it whole."""
 
     def __init__(self, folder: RunFolder) -> None:

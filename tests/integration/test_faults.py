@@ -45,7 +45,7 @@ def test_the_newest_checkpoint_is_cut_short(remote_data, out, undisturbed, clien
 
 def test_mlflow_is_down_for_part_of_the_run(remote_data, out, undisturbed, client, mlflow, tmp_path):
     with under_way(training(remote_data, out), out, tmp_path / "log", step=1) as driver:
-        driver.send_signal(signal.SIGSTOP)  # else it might finish before its courier has reached the server
+        driver.send_signal(signal.SIGSTOP)  # else it might finish before its MLflow sync has reached the server
         wait_for(lambda: runs_of(client, out), pause=0.3)
         with mlflow.shut():
             driver.send_signal(signal.SIGCONT)

@@ -7,12 +7,12 @@ from typing import Any
 from cbm_core.events import Event
 
 
-class Mailbox:
+class EventQueue:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.result: object = None
         self.error: Exception | None = None
-        self.has_begun = self.is_pausing = False
+        self.has_begun = self.has_stop_request = False
 
     def begin(self) -> None:
         self.has_begun = True
@@ -24,11 +24,11 @@ class Mailbox:
         events, self.events = self.events, []
         return events, self.has_begun
 
-    def pause(self) -> None:
-        self.is_pausing = True
+    def request_stop(self) -> None:
+        self.has_stop_request = True
 
-    def pauses(self) -> bool:
-        return self.is_pausing
+    def is_stop_requested(self) -> bool:
+        return self.has_stop_request
 
     def succeed(self, result: object) -> None:
         self.result = result
@@ -41,14 +41,14 @@ class Mailbox:
 
 
 @contextmanager
-def open_mailbox() -> Iterator[Any]:
+def open_event_queue() -> Iterator[Any]:
     """On the caller's node, so that it is not lost with a worker's."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+    event_queue: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(EventQueue).remote()
     try:
-        yield mailbox
+        yield event_queue
     finally:
-        ray.kill(mailbox)
+        ray.kill(event_queue)

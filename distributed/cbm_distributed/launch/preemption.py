@@ -8,29 +8,31 @@ from typing import Any
 
 import ray
 
-from cbm_core.interruptions import Pause
+from cbm_core.interruptions import StopRequest
 from cbm_distributed.launch.capacity import draining_nodes
 
 SECONDS_BETWEEN_LOOKS = 1
 
 
 @contextmanager
-def watching(mailbox: Any, nodes: Collection[str], before_exit: Callable[[], object] = lambda: None) -> Iterator[Pause]:
-    """Where nobody heeds the pause there is nothing to save, and the process ends at once."""
-    pause, is_over = Pause(), threading.Event()
+def watching(
+    event_queue: Any, nodes: Collection[str], before_exit: Callable[[], object] = lambda: None
+) -> Iterator[StopRequest]:
+    """Outside the training loop there is nothing to save, and the process ends at once."""
+    stop_request, is_over = StopRequest(), threading.Event()
 
     def watch() -> None:
         with suppress(ray.exceptions.RayError):  # the driver is gone, and Ray ends this process
             while not is_over.wait(SECONDS_BETWEEN_LOOKS):
-                if ray.get(mailbox.pauses.remote()) or not draining_nodes().isdisjoint(nodes):
-                    pause.is_asked = True
-                    if not (pause.is_heeded or is_over.wait(SECONDS_BETWEEN_LOOKS) or pause.is_heeded):
+                if ray.get(event_queue.is_stop_requested.remote()) or not draining_nodes().isdisjoint(nodes):
+                    stop_request.is_asked = True
+                    if not (stop_request.is_watched or is_over.wait(SECONDS_BETWEEN_LOOKS) or stop_request.is_watched):
                         before_exit()
                         os._exit(1)
                     return
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        yield pause
+        yield stop_request
     finally:
         is_over.set()

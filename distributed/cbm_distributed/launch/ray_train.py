@@ -24,11 +24,11 @@ from ray.train.torch.config import _TorchBackend
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, DecoderDied, Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
-from cbm_core.interruptions import Pause
+from cbm_core.interruptions import StopRequest
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
-from cbm_distributed.launch.event_queue import open_mailbox
+from cbm_distributed.launch.event_queue import open_event_queue
 from cbm_distributed.launch.preemption import watching
 from cbm_distributed.launch.resources import Resources
 
@@ -41,7 +41,7 @@ class _WorkerLost(CbmError):
     """A failure that a new set of workers may not have."""
 
 
-def run_with_ray_train(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
+def run_with_ray_train(resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], emit: Emit) -> T:
     """Jobs resume by themselves, so a restart is the same job again. Ray's own would also repeat a user's mistake."""
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     restarts, is_restart = 0, False
@@ -49,10 +49,10 @@ def run_with_ray_train(resources: Resources, pause: Pause, job: Callable[[Worker
         workers = await_workers(resources, emit, is_restart)
         emit(Notice("Starting the workers, which takes about half a minute."))
         try:
-            with open_mailbox() as mailbox:
-                return _attempt(replace(resources, workers=workers), pause, job, mailbox, emit)
+            with open_event_queue() as event_queue:
+                return _attempt(replace(resources, workers=workers), stop_request, job, event_queue, emit)
         except (Interrupted, _WorkerLost) as error:
-            if pause.is_asked:
+            if stop_request.is_asked:
                 raise Interrupted("Asked to end.") from None
             if isinstance(error, Interrupted):
                 emit(Notice("A node is being taken away, so the workers start again without it.", warning=True))
@@ -67,14 +67,16 @@ def run_with_ray_train(resources: Resources, pause: Pause, job: Callable[[Worker
         emit(Progress("restarting", 1, 1))  # which ends the bar, and its estimate of the time left
 
 
-def _attempt(resources: Resources, pause: Pause, job: Callable[[Worker], T], mailbox: Any, emit: Emit) -> T:
+def _attempt(
+    resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], event_queue: Any, emit: Emit
+) -> T:
     is_over, failure = threading.Event(), None
-    relay = threading.Thread(target=_relay, args=(mailbox, pause, emit, is_over), daemon=True)
+    relay = threading.Thread(target=_relay, args=(event_queue, stop_request, emit, is_over), daemon=True)
     relay.start()
     # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
-            lambda: _work(job, resources, mailbox),
+            lambda: _work(job, resources, event_queue),
             torch_config=_FileRendezvous(path=f"{scratch}/ranks") if is_embedded() else TorchConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=resources.workers,
@@ -91,64 +93,66 @@ def _attempt(resources: Resources, pause: Pause, job: Callable[[Worker], T], mai
         finally:
             is_over.set()
             relay.join()
-            pause.is_heeded = False
+            stop_request.is_watched = False
     result: T
-    result, explained = ray.get(mailbox.outcome.remote())
+    result, explained = ray.get(event_queue.outcome.remote())
     if explained:
         raise explained
     if failure:
         raise _WorkerLost(str(failure))
-    if pause.is_asked:  # too late to reach the workers, but a sweep must not go on
+    if stop_request.is_asked:  # too late to reach the workers, but a sweep must not go on
         raise Interrupted("Asked to end.")
     return result
 
 
-def _relay(mailbox: Any, pause: Pause, emit: Emit, is_over: threading.Event) -> None:
+def _relay(event_queue: Any, stop_request: StopRequest, emit: Emit, is_over: threading.Event) -> None:
     is_last_round, next_notice = False, time.monotonic() + SECONDS_TO_START
     while not is_last_round:
         is_last_round = is_over.wait(POLL_SECONDS)
-        if pause.is_asked:
-            mailbox.pause.remote()
+        if stop_request.is_asked:
+            event_queue.request_stop.remote()
         try:
-            events, pause.is_heeded = ray.get(mailbox.collect.remote())
+            events, stop_request.is_watched = ray.get(event_queue.collect.remote())
         except ray.exceptions.RayError:
             return  # the cluster is going down, which the main thread reports
-        if not pause.is_heeded and time.monotonic() > next_notice:
+        if not stop_request.is_watched and time.monotonic() > next_notice:
             events.append(Notice("Still waiting for the workers to start. Others may have taken their place.", True))
             next_notice += SECONDS_TO_START
         for event in events:
             try:
                 emit(event)
             except (CbmError, OSError) as error:  # the curves cannot be stored, as on a full disk
-                mailbox.fail.remote(error)
-                mailbox.pause.remote()
+                event_queue.fail.remote(error)
+                event_queue.request_stop.remote()
 
 
-def _work(job: Callable[[Worker], object], resources: Resources, mailbox: Any) -> None:
+def _work(job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
     keep_freed_memory()
     context = ray.train.get_context()
     device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")
     ranks = Ranks(context.get_world_rank(), context.get_world_size(), device)
     nodes = ranks.gather(ray.get_runtime_context().get_node_id())
-    mailbox.begin.remote()
+    event_queue.begin.remote()
 
     def fail(error: Exception) -> None:
-        ray.get(mailbox.fail.remote(error))
+        ray.get(event_queue.fail.remote(error))
 
     ended = partial(fail, Interrupted("Asked to end."))
-    with watching(mailbox, nodes, ended) if ranks.leads else nullcontext(Pause()) as pause:
+    with watching(event_queue, nodes, ended) if ranks.leads else nullcontext(StopRequest()) as stop_request:
         try:
-            result = job(Worker(ranks, resources.cpus_per_worker, _poster(mailbox) if ranks.leads else ignore, pause))
+            result = job(
+                Worker(ranks, resources.cpus_per_worker, _poster(event_queue) if ranks.leads else ignore, stop_request)
+            )
         except (CbmError, OSError) as error:
             if not isinstance(error, DecoderDied):  # that is treated as the worker's own death, with a restart
                 fail(error)
             raise
     if ranks.leads:
-        ray.get(mailbox.succeed.remote(result))
+        ray.get(event_queue.succeed.remote(result))
     ranks.barrier()
 
 
-def _poster(mailbox: Any) -> Emit:
+def _poster(event_queue: Any) -> Emit:
     """Never waits for the driver, and thins out progress, which can come a thousand times a second."""
     last_progress = 0.0
 
@@ -158,7 +162,7 @@ def _poster(mailbox: Any) -> Emit:
             if time.monotonic() - last_progress < POLL_SECONDS:
                 return
             last_progress = time.monotonic()
-        mailbox.post.remote(event)
+        event_queue.post.remote(event)
 
     return post
 

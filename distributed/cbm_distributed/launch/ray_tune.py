@@ -1,4 +1,4 @@
-"""Runs a board's tasks as Ray Tune's trials."""
+"""Runs a sweep's tasks as Ray Tune's trials."""
 
 import logging
 import os
@@ -18,14 +18,14 @@ from ray.tune.search import Searcher
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.interruptions import Pause, pausing_on
+from cbm_core.interruptions import StopRequest, stop_request_on
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import own_signal_handlers
-from cbm_distributed.launch.event_queue import open_mailbox
+from cbm_distributed.launch.event_queue import open_event_queue
 from cbm_distributed.launch.preemption import watching
 from cbm_distributed.launch.ray_train import run_with_ray_train
 from cbm_distributed.launch.resources import Resources, Slots, run_here
-from cbm_distributed.launch.tasks import Board, Ending, Task
+from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult
 
 SECONDS_BETWEEN_REPORTS = 2  # each waits for the driver
 DRIVER_BYTES = 2**27
@@ -36,7 +36,7 @@ QUIET = {
 }
 
 
-def run_with_ray_tune(board: Board, slots: Slots, emit: Emit) -> None:
+def run_with_ray_tune(queue: TaskQueue, slots: Slots, emit: Emit) -> None:
     await_workers(each := slots.each, emit)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     # The driver of a DDP group holds no CPU or GPU, so drivers can never take what their workers wait for.
@@ -44,25 +44,25 @@ def run_with_ray_tune(board: Board, slots: Slots, emit: Emit) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch,
         patch.dict(os.environ, QUIET),
-        open_mailbox() as mailbox,
-        pausing_on(signal.SIGTERM) as pause,
+        open_event_queue() as event_queue,
+        stop_request_on(signal.SIGTERM) as stop_request,
     ):
-        trainable = tune.with_parameters(_trial, tasks=board.tasks, each=each, mailbox=mailbox)
-        relay = _Relay(board, pause, mailbox, each.max_restarts)
+        trainable = tune.with_parameters(_trial, tasks=queue.tasks, each=each, event_queue=event_queue)
+        relay = _Relay(queue, stop_request, event_queue, each.max_restarts)
         tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([held])),
             tune_config=tune.TuneConfig(
-                search_alg=_NextTask(board, pause),
+                search_alg=_NextTask(queue, stop_request),
                 num_samples=-1,
-                max_concurrent_trials=_at_once(slots, len(board.tasks)),
+                max_concurrent_trials=_at_once(slots, len(queue.tasks)),
                 reuse_actors=True,  # a new process takes seconds to import PyTorch
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
             run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[relay]),
         )
-        with own_signal_handlers(), redirect_stdout(sys.stderr), pause.heeded():
+        with own_signal_handlers(), redirect_stdout(sys.stderr), stop_request.watched():
             tuner.fit()
-    if len(board.endings) < len(board.tasks):  # Tune takes Ctrl-C for itself, stops the trials, and returns
+    if len(queue.results) < len(queue.tasks):  # Tune takes Ctrl-C for itself, stops the trials, and returns
         raise KeyboardInterrupt
 
 
@@ -75,18 +75,18 @@ def _at_once(slots: Slots, tasks: int) -> int:
     return max(1, int(fits))
 
 
-def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources, mailbox: Any) -> dict[str, Any]:
+def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources, event_queue: Any) -> dict[str, Any]:
     """After any error Tune starts a new process. A CUDA error spoils this one, and its node may be going away."""
     keep_freed_memory()
-    with watching(mailbox, [ray.get_runtime_context().get_node_id()]) as pause:
-        launch = partial(run_here if each.workers == 1 else run_with_ray_train, each, pause)
+    with watching(event_queue, [ray.get_runtime_context().get_node_id()]) as stop_request:
+        launch = partial(run_here if each.workers == 1 else run_with_ray_train, each, stop_request)
         try:
-            return {"ending": tasks[config["task"]].attempt(launch, _reporter())}
+            return {"task_result": tasks[config["task"]].attempt(launch, _reporter())}
         except Interrupted:
-            tune.report({"is_paused": True})
+            tune.report({"was_asked_to_stop": True})
             raise
         except Exception as error:
-            tune.report({"ending": Ending.unforeseen(error)})
+            tune.report({"task_result": TaskResult.unforeseen(error)})
             raise
 
 
@@ -104,9 +104,9 @@ def _reporter() -> Emit:
 
 
 class _OnTheDriver:
-    def __init__(self, board: Board, pause: Pause) -> None:
+    def __init__(self, queue: TaskQueue, stop_request: StopRequest) -> None:
         super().__init__()
-        self.board, self.pause = board, pause
+        self.queue, self.stop_request = queue, stop_request
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its settings for a restore, which we never ask for."""
@@ -115,40 +115,40 @@ class _OnTheDriver:
 
 class _NextTask(_OnTheDriver, Searcher):
     def suggest(self, trial_id: str) -> Any:
-        if self.pause.is_asked or len(self.board.endings) == len(self.board.tasks):
+        if self.stop_request.is_asked or len(self.queue.results) == len(self.queue.tasks):
             return Searcher.FINISHED
-        return (task := self.board.take()) and {"task": task.name}
+        return (task := self.queue.take()) and {"task": task.name}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Relay` tells the board."""
+        """`_Relay` records it."""
 
 
 class _Relay(_OnTheDriver, tune.Callback):
-    def __init__(self, board: Board, pause: Pause, mailbox: Any, restarts: int) -> None:
-        super().__init__(board, pause)
-        self.mailbox, self.restarts_left = mailbox, dict.fromkeys(board.tasks, restarts)
+    def __init__(self, queue: TaskQueue, stop_request: StopRequest, event_queue: Any, restarts: int) -> None:
+        super().__init__(queue, stop_request)
+        self.event_queue, self.restarts_left = event_queue, dict.fromkeys(queue.tasks, restarts)
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        if self.pause.is_asked:
-            self.mailbox.pause.remote()
+        if self.stop_request.is_asked:
+            self.event_queue.request_stop.remote()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self.board.watcher.started(trial.config["task"])
+        self.queue.watcher.started(trial.config["task"])
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        if "ending" in result:
-            self.board.end(trial.config["task"], result["ending"])
-        elif "is_paused" in result:
+        if "task_result" in result:
+            self.queue.end(trial.config["task"], result["task_result"])
+        elif "was_asked_to_stop" in result:
             self.restarts_left[trial.config["task"]] += 1  # it is no failure
         else:
-            self.board.watcher.heard(trial.config["task"], result["event"])
+            self.queue.watcher.heard(trial.config["task"], result["event"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if (task := trial.config["task"]) in self.board.endings or self.pause.is_asked:
+        if (task := trial.config["task"]) in self.queue.results or self.stop_request.is_asked:
             return
         self.restarts_left[task] -= 1
         if self.restarts_left[task] < 0:
-            self.board.end(task, Ending("FAILED", "Its process died, perhaps for want of memory."))
+            self.queue.end(task, TaskResult("FAILED", "Its process died, perhaps for want of memory."))
         else:
-            self.board.watcher.heard(task, Notice("Its process ended early, so it starts again.", warning=True))
-            self.board.put_back(task)
+            self.queue.watcher.heard(task, Notice("Its process ended early, so it starts again.", warning=True))
+            self.queue.put_back(task)

@@ -11,7 +11,7 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.interruptions import Pause, interrupting_signals, pausing_on
+from cbm_core.interruptions import StopRequest, interrupting_signals, stop_request_on
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
 
@@ -121,20 +121,23 @@ def _share_of_cores(workers: int, gpus_per_worker: float) -> int:
     return cores if gpus_per_worker else compute_threads(cores)
 
 
-def run_here(resources: Resources, pause: Pause, job: Callable[[Worker], T], emit: Emit) -> T:
+def run_here(resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], emit: Emit) -> T:
     device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
-    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit, pause))
+    return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit, stop_request))
 
 
 def run_on_workers(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
     """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
     if resources.workers == 1 and not is_on_cluster():
-        with pausing_on(*interrupting_signals()) as pause:
-            return run_here(resources, pause, job, emit)
+        with stop_request_on(*interrupting_signals()) as stop_request:
+            return run_here(resources, stop_request, job, emit)
 
     from cbm_distributed.launch.cluster import ray_session
 
-    with ray_session(resources, emit), pausing_on(signal.SIGTERM) as pause:  # Ray Train takes SIGINT for itself
+    with (
+        ray_session(resources, emit),
+        stop_request_on(signal.SIGTERM) as stop_request,
+    ):  # Ray Train takes SIGINT for itself
         from cbm_distributed.launch.ray_train import run_with_ray_train
 
-        return run_with_ray_train(resources, pause, job, emit)
+        return run_with_ray_train(resources, stop_request, job, emit)

@@ -21,13 +21,13 @@ class Launch(Protocol):
 
 
 @dataclass(frozen=True)
-class Ending:
+class TaskResult:
     status: Literal["FINISHED", "FAILED", "STOPPED"]
     reason: str | None = None
     seconds: float = 0
 
     @classmethod
-    def unforeseen(cls, error: Exception) -> "Ending":
+    def unforeseen(cls, error: Exception) -> "TaskResult":
         """Such as for want of memory."""
         return cls("FAILED", f"{type(error).__name__}: {error}")
 
@@ -38,15 +38,17 @@ class Task:
     work: Callable[[Launch, Emit], None]
     needs: tuple[str, ...] = ()  # of earlier tasks
 
-    def attempt(self, launch: Launch, emit: Emit) -> Ending:
+    def attempt(self, launch: Launch, emit: Emit) -> TaskResult:
         started = time.monotonic()
         try:
             self.work(launch, emit)
         except Interrupted:
             raise
         except (CbmError, OSError) as error:
-            return Ending("STOPPED" if isinstance(error, Stopped) else "FAILED", str(error), time.monotonic() - started)
-        return Ending("FINISHED", None, time.monotonic() - started)
+            return TaskResult(
+                "STOPPED" if isinstance(error, Stopped) else "FAILED", str(error), time.monotonic() - started
+            )
+        return TaskResult("FINISHED", None, time.monotonic() - started)
 
 
 class Watcher(Protocol):
@@ -54,39 +56,39 @@ class Watcher(Protocol):
 
     def heard(self, task: str, event: Event) -> None: ...
 
-    def ended(self, task: str, ending: Ending) -> None:
+    def ended(self, task: str, task_result: TaskResult) -> None:
         """Also for a task that never started, because one that it needs did not finish."""
 
 
-class Board:
+class TaskQueue:
     """Hands out a task only once all that it needs is finished, so that none holds resources while it waits."""
 
     def __init__(self, tasks: Sequence[Task], watcher: Watcher) -> None:
         self.tasks, self.watcher = {task.name: task for task in tasks}, watcher
         self.waiting = dict(self.tasks)
-        self.endings: dict[str, Ending] = {}
+        self.results: dict[str, TaskResult] = {}
 
     def take(self) -> Task | None:
-        ready = (task for task in self.waiting.values() if all(need in self.endings for need in task.needs))
+        ready = (task for task in self.waiting.values() if all(need in self.results for need in task.needs))
         task = next(ready, None)
         return task and self.waiting.pop(task.name)
 
     def put_back(self, name: str) -> None:
         self.waiting = {name: self.tasks[name], **self.waiting}
 
-    def end(self, name: str, ending: Ending) -> None:
-        self.endings[name] = ending
-        self.watcher.ended(name, ending)
-        if ending.status != "FINISHED":
-            reason = f"It waited for {name}, which {'failed' if ending.status == 'FAILED' else 'was stopped'}."
+    def end(self, name: str, task_result: TaskResult) -> None:
+        self.results[name] = task_result
+        self.watcher.ended(name, task_result)
+        if task_result.status != "FINISHED":
+            reason = f"It waited for {name}, which {'failed' if task_result.status == 'FAILED' else 'was stopped'}."
             for task in [task for task in self.waiting.values() if name in task.needs]:
                 if self.waiting.pop(task.name, None):
-                    self.end(task.name, Ending(ending.status, f"{reason} {ending.reason}"))
+                    self.end(task.name, TaskResult(task_result.status, f"{reason} {task_result.reason}"))
 
 
-def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, Ending]:
+def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, TaskResult]:
     """A task that fails leaves all others running, but for those that need it."""
-    board = Board(tasks, watcher)
+    queue = TaskQueue(tasks, watcher)
     has_cluster = is_connected() or is_on_cluster()
     if tasks and (has_cluster or slots.each.workers > 1 or min(slots.count or 1, len(tasks)) > 1):
         from cbm_distributed.launch.cluster import ray_session
@@ -94,14 +96,14 @@ def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit)
         with ray_session(slots.total, emit):
             from cbm_distributed.launch.ray_tune import run_with_ray_tune
 
-            run_with_ray_tune(board, slots, emit)
-        return board.endings
+            run_with_ray_tune(queue, slots, emit)
+        return queue.results
 
-    while task := board.take():
+    while task := queue.take():
         watcher.started(task.name)
         try:
-            ending = task.attempt(partial(run_on_workers, slots.each), partial(watcher.heard, task.name))
+            task_result = task.attempt(partial(run_on_workers, slots.each), partial(watcher.heard, task.name))
         except Exception as error:
-            ending = Ending.unforeseen(error)
-        board.end(task.name, ending)
-    return board.endings
+            task_result = TaskResult.unforeseen(error)
+        queue.end(task.name, task_result)
+    return queue.results

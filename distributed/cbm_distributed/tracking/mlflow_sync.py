@@ -20,10 +20,10 @@ SECONDS_BETWEEN_DELIVERIES = 3
 SECONDS_TO_ANSWER = 4
 SECONDS_WITHOUT_DRIVER = 30
 STANDARD_OUTPUT = 1
-LOCK = ".courier.lock"
+LOCK = ".courier.lock"  # the name that every release takes
 
 
-class Courier:
+class MlflowSync:
     def __init__(self, folder: RunFolder, uri: str) -> None:
         from cbm_distributed.tracking.mlflow_mirror import Mirror
 
@@ -77,22 +77,22 @@ def check_server(uri: str) -> None:
 def main(run: str) -> None:
     """Prints a JSON line with the run's page once that exists, and one with the last round's error."""
     folder, uri, driver = RunFolder(locate(run)), os.environ["MLFLOW_TRACKING_URI"], os.getppid()
-    courier, page = None, None
+    sync, page = None, None
 
     def attempt(is_last: bool) -> Exception | None:
-        nonlocal courier, page
+        nonlocal sync, page
         try:
             check_server(uri)
-            courier = courier or Courier(folder, uri)
-            courier.deliver(is_last)
+            sync = sync or MlflowSync(folder, uri)
+            sync.deliver(is_last)
         except Exception as failure:  # whatever it was, the next round tries again
             return failure
         finally:
-            if courier and courier.mirror.page != page:
-                _say(page=(page := courier.mirror.page))
+            if sync and sync.mirror.page != page:
+                _say(page=(page := sync.mirror.page))
         return None
 
-    with locked(folder.path / LOCK):  # a killed driver's courier may still be at work
+    with locked(folder.path / LOCK):  # a killed driver's sync process may still be at work
         failure, wait = None, 0
         while not _is_told_to_finish(wait):
             started, failure, wait = time.monotonic(), attempt(is_last=False), SECONDS_BETWEEN_DELIVERIES

@@ -1,4 +1,4 @@
-"""Where runs are tracked, and the courier process that takes a run's folder there.
+"""Where runs are tracked, and the process that copies a run's folder there.
 
 MLflow lives in its own process, so training never waits for it, and a run whose driver is killed
 outright is still closed with the right status.
@@ -58,7 +58,7 @@ def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterat
     environment = {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
     faults: list[str] = []
     with tempfile.TemporaryFile() as log:
-        courier = subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_sync", str(run)],
             stdin=subprocess.PIPE,  # its end of file is the signal to finish, however we end
             stdout=subprocess.PIPE,
@@ -66,15 +66,15 @@ def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterat
             env=environment,
             start_new_session=True,  # so that Ctrl-C leaves it to record the interruption
         )
-        assert courier.stdin and courier.stdout  # noqa: PT018
-        listener = threading.Thread(target=_listen, args=(courier.stdout, uri, faults, emit), daemon=True)
+        assert process.stdin and process.stdout  # noqa: PT018
+        listener = threading.Thread(target=_listen, args=(process.stdout, uri, faults, emit), daemon=True)
         listener.start()
         try:
             yield faults
         finally:
-            courier.stdin.close()
+            process.stdin.close()
             listener.join()
-            if courier.wait():
+            if process.wait():
                 log.seek(0)
                 faults.append(log.read()[-500:].decode(errors="replace"))
             if faults:

@@ -52,7 +52,7 @@ def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
     return samples if split == "test" else samples.subset(config.subset, config.seed)
 
 
-class Feed:
+class StageData:
     def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Location, worker: Worker) -> None:
         self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
         self._features: dict[str, Features] = {}

@@ -25,14 +25,14 @@ from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
-from cbm_distributed.worker.stage_data import Feed
+from cbm_distributed.worker.stage_data import StageData
 from cbm_shards.format.dataset import Dataset
 
 
 @dataclass(frozen=True)
 class Trained:
     method: Method[Any]
-    feed: Feed
+    stage_data: StageData
     key: str
     epoch: int
     val: Metrics | None  # of a retrained model, those of the run that chose its epochs
@@ -65,18 +65,18 @@ class StageRunner:
         stage = Stage(self.store, config.method.name, inputs)
         worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if trial else role))
         place(method, config, worker.ranks)
-        feed = Feed(method.predictor.encoder, config, self.dataset, self.store, worker)
+        stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker)
 
         def build() -> dict[str, Any]:
             if (role or parents or trial) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
-            _prepare(method, feed, {name: parent.method for name, parent in parents.items()})
+            _prepare(method, stage_data, {name: parent.method for name, parent in parents.items()})
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
-                cursor = _fit(method, feed, stage, trial.epoch if trial else None, before_epoch)
+                cursor = _fit(method, stage_data, stage, trial.epoch if trial else None, before_epoch)
             else:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
-            return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, feed, stage)}
+            return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
 
         result = stage.ensure(build, worker.ranks, worker.emit)
         cursor = Cursor.model_validate(result["cursor"])
@@ -85,18 +85,18 @@ class StageRunner:
             self.halving.note(role, cursor)
         for point in cursor.history:  # some may be from before a crash, or from another run
             worker.emit(point)
-        return Trained(method, feed, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
+        return Trained(method, stage_data, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
 
     def store_features(self, run: RunConfig, splits: Sequence[str], share: slice | None) -> None:
         """Those of the run's frozen backbone, or else of its trained one. With `share`, only those of their parts."""
         if run.backbone.frozen:
             method = create_method(run, self.dataset.schema, store=self.store)
             place(method, run, self.worker.ranks)
-            feed = Feed(method.predictor.encoder, run, self.dataset, self.store, self.worker)
-            _fit_pixel_statistics(method, feed)
+            stage_data = StageData(method.predictor.encoder, run, self.dataset, self.store, self.worker)
+            _fit_pixel_statistics(method, stage_data)
         else:
-            feed = self.train(run).feed
-        stages = [feed.feature_stage(split) for split in splits]
+            stage_data = self.train(run).stage_data
+        stages = [stage_data.feature_stage(split) for split in splits]
         parts = [(stage, start) for stage in stages for start in stage.parts]
         for stage in stages:
             if share:
@@ -105,38 +105,44 @@ class StageRunner:
                 stage.features()
 
 
-def _fit_pixel_statistics(method: Method[Any], feed: Feed) -> None:
-    if feed.config.backbone.pixel_statistics == "data":
-        mean, std = feed.pixel_statistics()
+def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:
+    if stage_data.config.backbone.pixel_statistics == "data":
+        mean, std = stage_data.pixel_statistics()
         for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
             encoder.pixel_mean.fill_(mean)
             encoder.pixel_std.fill_(std)
 
 
-def _prepare(method: Method[Any], feed: Feed, parents: Parents) -> None:
-    _fit_pixel_statistics(method, feed)
-    method.prepare(feed.training_samples(as_features=False).annotations, parents)
-    if feed.config.backbone.frozen:
-        features = feed.training_samples(as_features=True).features
+def _prepare(method: Method[Any], stage_data: StageData, parents: Parents) -> None:
+    _fit_pixel_statistics(method, stage_data)
+    method.prepare(stage_data.training_samples(as_features=False).annotations, parents)
+    if stage_data.config.backbone.frozen:
+        features = stage_data.training_samples(as_features=True).features
         assert features is not None
-        standardise(feed.encoder, features)
+        standardise(stage_data.encoder, features)
 
 
 def _fit(
-    method: Method[Any], feed: Feed, stage: Stage, stop_after: int | None, before_epoch: Callable[[Cursor], None] | None
+    method: Method[Any],
+    stage_data: StageData,
+    stage: Stage,
+    stop_after: int | None,
+    before_epoch: Callable[[Cursor], None] | None,
 ) -> Cursor:
-    train, val, worker = feed.training(), feed.validation(), feed.worker
-    splits = Splits(feed.dataset.schema, train, val, train.has_fixed_rows)
-    loop = Loop(method, feed.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.pause)
+    train, val, worker = stage_data.training(), stage_data.validation(), stage_data.worker
+    splits = Splits(stage_data.dataset.schema, train, val, train.has_fixed_rows)
+    loop = Loop(
+        method, stage_data.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.stop_request
+    )
     with train.kept_ready(), val.kept_ready() if val else nullcontext():
         cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
     return cursor
 
 
-def _finish(method: Method[Any], feed: Feed, stage: Stage) -> Metrics | None:
+def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics | None:
     """Calibrate and save the weights, and score them on val."""
-    predictor, ranks, emit = method.predictor, feed.worker.ranks, feed.worker.emit
+    predictor, ranks, emit = method.predictor, stage_data.worker.ranks, stage_data.worker.emit
     predictor.eval()
     if predictor.needs_calibration:
 
@@ -144,13 +150,13 @@ def _finish(method: Method[Any], feed: Feed, stage: Stage) -> Metrics | None:
             logits = batch.per_row(predictor(batch.image).concept_logits)
             return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
 
-        rows = collect(per_row, feed.unaugmented_training(), ranks, emit, "intervention values")
+        rows = collect(per_row, stage_data.unaugmented_training(), ranks, emit, "intervention values")
         one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
         predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
     if ranks.leads:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
-    val = feed.validation()
-    return evaluate(predictor, feed.dataset.schema, val, ranks, emit, "val").metrics if val else None
+    val = stage_data.validation()
+    return evaluate(predictor, stage_data.dataset.schema, val, ranks, emit, "val").metrics if val else None
 
 
 def _prefixed(emit: Emit, prefix: str) -> Emit:

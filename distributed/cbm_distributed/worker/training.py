@@ -70,7 +70,7 @@ def train_run(
         predictor = trained.method.predictor
         metrics = {"val": trained.val} if trained.val else {}
         if "test" in dataset.manifest.splits:
-            test = trained.feed.evaluation("test")
+            test = trained.stage_data.evaluation("test")
             metrics["test"] = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test").metrics
     if worker.ranks.leads:
         SavedModel(predictor, dataset.schema, config, trained.epoch).save(run)

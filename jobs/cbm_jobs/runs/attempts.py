@@ -12,7 +12,7 @@ from cbm_core.errors import UserError
 from cbm_core.events import Emit, Event, Point
 from cbm_core.storage.files import Location, write_text
 from cbm_distributed.launch.resources import Resources
-from cbm_distributed.run_folder import Journal, RunFolder, RunRecord
+from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import records as run_records
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
@@ -78,16 +78,16 @@ def begin_attempt(
 
 
 @contextmanager
-def journal_of(run: RunFolder, emit: Emit) -> Iterator[Emit]:
-    journal = Journal(run)
+def recording_history(run: RunFolder, emit: Emit) -> Iterator[Emit]:
+    history = HistoryWriter(run)
 
     def record_or_show(event: Event) -> None:
         if isinstance(event, Point):
-            journal.add(event)
+            history.add(event)
         else:
             emit(event)
 
     try:
         yield record_or_show
     finally:
-        journal.flush()
+        history.flush()

@@ -16,7 +16,7 @@ from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import records as run_records
-from cbm_jobs.runs.attempts import begin_attempt, is_finished, journal_of, record_to_resume, run_settings
+from cbm_jobs.runs.attempts import begin_attempt, is_finished, record_to_resume, recording_history, run_settings
 from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.runs.recipe_files import load_config, recipe_name
 from cbm_shards.format.dataset import Dataset
@@ -64,7 +64,10 @@ def train(
                 if is_on_cluster():
                     stage_weights(config, run.store())
                 job = partial(train_run, config, dataset.folder, run.path, run.store())
-                with marks_in(dataset.folder, run.path, run.store()) as marks, journal_of(run, emit) as recording:
+                with (
+                    marks_in(dataset.folder, run.path, run.store()) as marks,
+                    recording_history(run, emit) as recording,
+                ):
                     return run_on_workers(resources, partial(after_checking, marks, job), recording)
         except KeyboardInterrupt:
             emit(Notice("Interrupted. The same command resumes from the last checkpoint."))

@@ -15,8 +15,8 @@ from cbm_jobs.comparisons.comparing import save_comparison
 from cbm_jobs.comparisons.groups import Group, find_baseline
 from cbm_jobs.comparisons.labels import short_names
 from cbm_jobs.comparisons.table import comparison
-from cbm_jobs.runs.attempts import is_finished, journal_of, run_settings
-from cbm_jobs.sweeps.selection import Contest
+from cbm_jobs.runs.attempts import is_finished, recording_history, run_settings
+from cbm_jobs.sweeps.selection import Selection
 from cbm_jobs.sweeps.trials import RETRAINED, Trial
 from cbm_shards.format.dataset import Dataset
 
@@ -73,16 +73,16 @@ def trial_row(sweep: RunFolder, trial: Trial) -> dict[str, Any]:
     return {**about, "run": str(run.path), **state, **(run.metrics() or {})}
 
 
-def save_heat_map(sweep: RunFolder, contest: Contest, best: Sequence[Trial]) -> None:
+def save_heat_map(sweep: RunFolder, selection: Selection, best: Sequence[Trial]) -> None:
     """The last axis runs across, and the others down."""
-    first, metric = contest.trials[0], contest.metrics[0]
+    first, metric = selection.trials[0], selection.metrics[0]
     *down, across = first.point
     rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
 
     def cell_of(trial: Trial) -> tuple[str, str]:
         return ", ".join(trial.point[axis] for axis in down), trial.point[across]
 
-    for trial in contest.trials:
+    for trial in selection.trials:
         rows.setdefault(cell_of(trial), []).append(trial_row(sweep, trial))
     cells = {
         cell: next((seed["status"] for seed in seeds if "val" not in seed), None)
@@ -102,5 +102,5 @@ def log_best(sweep: RunFolder, best: Group, finished: int) -> None:
         for split in ("val", "test")
         for name, by_seed in best.metrics(split).items()
     }
-    with journal_of(sweep, ignore) as record:
+    with recording_history(sweep, ignore) as record:
         record(Point(finished, time.time(), means))

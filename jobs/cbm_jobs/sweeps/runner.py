@@ -17,12 +17,12 @@ from cbm_core.storage.files import Location
 from cbm_distributed.launch.resources import Slots, is_on_cluster
 from cbm_distributed.launch.shared_stages import StagePlan
 from cbm_distributed.launch.shared_storage import after_checking, check_marks, marks_in
-from cbm_distributed.launch.tasks import Ending, Launch, Task, run_tasks
+from cbm_distributed.launch.tasks import Launch, Task, TaskResult, run_tasks
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs import records as run_records
-from cbm_jobs.runs.attempts import begin_attempt, is_finished, journal_of
+from cbm_jobs.runs.attempts import begin_attempt, is_finished, recording_history
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
 from cbm_jobs.sweeps.trials import Trial
@@ -47,7 +47,7 @@ class TrialRunner:
         for trial in trials:  # a kill may have come between stopping a first seed and the others
             leader = self.sweep.trial(first_seeds.get(trial.label, trial.name)).record()
             if leader and leader.status == "STOPPED" and self.sweep.trial(trial.name).record() is None:
-                self._record_end(trial, Ending("STOPPED", leader.error))
+                self._record_end(trial, TaskResult("STOPPED", leader.error))
         self._left = {trial.name: trial for trial in trials if not self._is_over(trial)}
         if done := len(trials) - len(self._left):
             self.emit(Notice(f"{done:,} of {len(trials):,} are done already."))
@@ -89,18 +89,20 @@ class TrialRunner:
             self._warned.add(event)
             self.emit(Notice(f"{task}: {event.text}", warning=True))
 
-    def ended(self, task: str, ending: Ending) -> None:
-        if ending.reason:  # the advice for a single run, which is to change its settings
-            ending = replace(ending, reason=ending.reason.replace(LOWER_RATE, "It will again, at these settings."))
+    def ended(self, task: str, task_result: TaskResult) -> None:
+        if task_result.reason:  # the advice for a single run, which is to change its settings
+            task_result = replace(
+                task_result, reason=task_result.reason.replace(LOWER_RATE, "It will again, at these settings.")
+            )
         has_started = self._running.pop(task, None) is not None
         self._done += 1
         if trial := self._left.get(task):
-            self._record_end(trial, ending, has_started)
-        if ending.status == "FAILED":
-            self.failures[task] = ending.reason or ""
-        took = f" in {timedelta(seconds=round(ending.seconds))}" if ending.seconds else ""
-        outcome = ending.reason or (self._scores(trial) if trial else "")
-        line = f"[{self._done}/{self._total}] {task} {ending.status.lower()}{took}. {outcome}"
+            self._record_end(trial, task_result, has_started)
+        if task_result.status == "FAILED":
+            self.failures[task] = task_result.reason or ""
+        took = f" in {timedelta(seconds=round(task_result.seconds))}" if task_result.seconds else ""
+        outcome = task_result.reason or (self._scores(trial) if trial else "")
+        line = f"[{self._done}/{self._total}] {task} {task_result.status.lower()}{took}. {outcome}"
         self.emit(Notice(line.rstrip()))
         self._show_progress()
 
@@ -114,10 +116,10 @@ class TrialRunner:
         run, dataset, store = self.sweep.trial(trial.name), self.checks.dataset, self.sweep.store()
         begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, experiment)
 
-    def _record_end(self, trial: Trial, ending: Ending, has_started: bool = False) -> None:
+    def _record_end(self, trial: Trial, task_result: TaskResult, has_started: bool = False) -> None:
         if not has_started:
             self._begin(trial)
-        run_records.set_status(self.sweep.trial(trial.name), ending.status, ending.reason)
+        run_records.set_status(self.sweep.trial(trial.name), task_result.status, task_result.reason)
 
     def _scores(self, trial: Trial) -> str:
         val = (self.sweep.trial(trial.name).metrics() or {}).get("val", {})
@@ -141,7 +143,7 @@ def _train(
     launch: Launch,
     emit: Emit,
 ) -> None:
-    with journal_of(run, emit) as recording:
+    with recording_history(run, emit) as recording:
         launch(partial(train_run, config, data, run.path, store, halving=halving), recording)
 
 

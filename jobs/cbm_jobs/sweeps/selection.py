@@ -18,7 +18,7 @@ CONCEPT_STAGE = "concepts"
 
 
 @dataclass(frozen=True)
-class Contest:
+class Selection:
     """The trials of one recipe."""
 
     trials: Sequence[Trial]
@@ -26,7 +26,7 @@ class Contest:
     offered: list[str]  # and then these, since accuracies on a small split often tie
 
     @classmethod
-    def of(cls, trials: Sequence[Trial], metric: str | None, checks: Checks) -> "Contest":
+    def of(cls, trials: Sequence[Trial], metric: str | None, checks: Checks) -> "Selection":
         """An x→c stage is chosen by its concepts, and then a label head on it by the label."""
         each = [checks.of(trial.config).metrics for trial in trials]
         offered = [name for name in each[0] if all(name in other for other in each)]

@@ -19,7 +19,7 @@ from cbm_jobs.sweeps.folder import list_trials, opened_sweep, refuse_other_sweep
 from cbm_jobs.sweeps.grid import Grid, grid_document, load_grid
 from cbm_jobs.sweeps.plan import describe_plan, plan_sentence
 from cbm_jobs.sweeps.runner import TrialRunner
-from cbm_jobs.sweeps.selection import Contest
+from cbm_jobs.sweeps.selection import Selection
 from cbm_jobs.sweeps.trials import Expansion, Trial, expand
 from cbm_shards.format.dataset import Dataset
 
@@ -53,29 +53,29 @@ def sweep(
     with terminal(quiet) as emit:
         checks = Checks(trials, dataset, locate(stages) if stages else folder.store(), emit)
         recipes = dict.fromkeys(trial.recipe for trial in trials)
-        contests = {
-            name: Contest.of([t for t in trials if t.recipe == name], loaded.metric, checks) for name in recipes
+        selections = {
+            name: Selection.of([t for t in trials if t.recipe == name], loaded.metric, checks) for name in recipes
         }
-        if not has_val and any(contest.has_rivals for contest in contests.values()):
+        if not has_val and any(selection.has_rivals for selection in selections.values()):
             emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
         plan = describe_plan(folder, trials, slots, stages)
-        plan["selection"] = {name: c.metrics for name, c in contests.items() if has_val and c.has_rivals}
+        plan["selection"] = {name: c.metrics for name, c in selections.items() if has_val and c.has_rivals}
         plan["retrains"] = sorted(expansion.retrains)
         halvings: dict[str, Halving] = {}
-        for contest in contests.values():
-            halvings |= contest.halvings(loaded.asha, folder) if loaded.asha else {}
+        for selection in selections.values():
+            halvings |= selection.halvings(loaded.asha, folder) if loaded.asha else {}
         plan["asha"] = _rung_epochs(trials, halvings)
         if dry_run:
             return plan
 
-        metric = f"{'val' if has_val else 'test'}/{next(iter(contests.values())).metrics[0]}"
+        metric = f"{'val' if has_val else 'test'}/{next(iter(selections.values())).metrics[0]}"
         with opened_sweep(folder, settings, grid_document(loaded), trials, metric, checks, stages, emit):
             emit(Notice(plan_sentence(plan)))
             runner = TrialRunner(folder, checks, slots, emit)
             runner.run(trials, halvings)
-            best = {name: point for name in plan["selection"] if (point := contests[name].best(folder))}
+            best = {name: point for name in plan["selection"] if (point := selections[name].best(folder))}
             for name, point in best.items():
-                results.save_heat_map(folder, contests[name], point)
+                results.save_heat_map(folder, selections[name], point)
 
             retrained = {name: [t.retrained() for t in best[name]] for name in best if name in expansion.retrains}
             if again := [trial for point in retrained.values() for trial in point]:

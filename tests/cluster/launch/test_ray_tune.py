@@ -62,9 +62,9 @@ def test_tasks_run_side_by_side_and_outlive_anothers_death(cluster, tmp_path):
         Task("a", meeting("a", "b")),
         Task("b", meeting("b", "a")),
     ]
-    endings = run_tasks(tasks, Slots(Resources(1, 1, 0), 2), UNWATCHED, ignore)
-    assert {name for name, ending in endings.items() if ending.status == "FINISHED"} == {"a", "b"}
-    assert ("died" in endings["dies"].reason, endings["raises"].reason) == (True, "ZeroDivisionError: division by zero")
+    results = run_tasks(tasks, Slots(Resources(1, 1, 0), 2), UNWATCHED, ignore)
+    assert {name for name, task_result in results.items() if task_result.status == "FINISHED"} == {"a", "b"}
+    assert ("died" in results["dies"].reason, results["raises"].reason) == (True, "ZeroDivisionError: division by zero")
     assert not (tmp_path / "never").exists()
 
 

@@ -16,7 +16,7 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_core.training.checkpoints import Cursor
 from cbm_distributed.launch import resources, shared_storage
 from cbm_distributed.launch.shared_stages import StagePlan
-from cbm_distributed.launch.tasks import Board, Ending, Task
+from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
@@ -29,12 +29,12 @@ def build_shared(plan, data, store, parallel, emit=ignore):
 
 def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_own_along():
     needs = {"a": (), "b": (), "on a": ("a",), "on b": ("b",), "on both": ("on a", "on b")}
-    board = Board([Task(name, None, own) for name, own in needs.items()], SimpleNamespace(ended=lambda *_: None))
-    assert [board.take().name, board.take().name, board.take()] == ["a", "b", None]
-    board.end("b", Ending("FAILED", "No memory."))
-    board.end("a", Ending("FINISHED"))
-    assert [board.take().name, board.take(), board.waiting] == ["on a", None, {}]
-    assert (board.endings["on both"].status, board.endings["on both"].reason[-10:]) == ("FAILED", "No memory.")
+    queue = TaskQueue([Task(name, None, own) for name, own in needs.items()], SimpleNamespace(ended=lambda *_: None))
+    assert [queue.take().name, queue.take().name, queue.take()] == ["a", "b", None]
+    queue.end("b", TaskResult("FAILED", "No memory."))
+    queue.end("a", TaskResult("FINISHED"))
+    assert [queue.take().name, queue.take(), queue.waiting] == ["on a", None, {}]
+    assert (queue.results["on both"].status, queue.results["on both"].reason[-10:]) == ("FAILED", "No memory.")
 
 
 @pytest.mark.parametrize(
