@@ -12,6 +12,7 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.models.precision import cpu_has_bf16
 from cbm_core.ranks import Ranks, Worker
+from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.training import torch_settings, train_run
 from cbm_jobs.runs.recipe_files import load_config
@@ -34,7 +35,7 @@ def main() -> None:
     def features(precision: str) -> None:
         config = load_config("baseline", {**FROZEN, "precision": precision})
         with tempfile.TemporaryDirectory() as store, torch_settings(config, worker):
-            StageRunner(dataset, Path(store), worker).store_features(config, ["val"], None)
+            StageRunner(dataset, Path(store), worker).store_features(plan_stages(config).features, ["val"], None)
 
     if arguments.repeats:
         times = take_turns({name: partial(seconds, partial(features, name)) for name in PRECISIONS}, arguments.repeats)

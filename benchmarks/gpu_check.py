@@ -22,7 +22,7 @@ NEEDED = "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg w
 MACHINE = """
 import platform, safetensors, torch
 from cbm_core.machine import usable_cores
-from cbm_shards.crop_decoding import turbojpeg
+from cbm_shards.images.crop_decoding import turbojpeg
 print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", f"and {usable_cores()} cores")
 print(f"Python {platform.python_version()}, PyTorch {torch.__version__}, libjpeg-turbo 3: {bool(turbojpeg())}")
 print(f"safetensors {safetensors.__version__}, which needs to be 0.8 or later to write without the GIL")

@@ -1,7 +1,7 @@
 """The typed config of a run. docs/config.md describes each key."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from cbm_core.methods import MethodConfig, method_type
+from cbm_core.registry import find_method
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
@@ -31,6 +31,19 @@ OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
 def default_crop_fraction(augment: str) -> float:
     """Random crops enlarge objects, so a model trained on them is tested on a centre crop."""
     return 0.875 if "crop" in augment else 1.0
+
+
+ConfigT = TypeVar("ConfigT", bound="MethodConfig")
+
+
+class MethodConfig(Record):
+    """The `method.*` keys. A method with keys of its own declares them in a subclass."""
+
+    name: str
+
+    def as_config(self, kind: type[ConfigT], name: str) -> ConfigT:
+        """The keys that another method shares with this one."""
+        return kind.model_validate({**self.model_dump(include=set(kind.model_fields)), "name": name})
 
 
 class BackboneConfig(Record):
@@ -144,7 +157,7 @@ class RunConfig(Record):
     @classmethod
     def _as_its_own_type(cls, value: Any) -> Any:
         if isinstance(value, Mapping) and isinstance(value.get("name"), str):
-            return method_type(value["name"]).Config.model_validate(value)
+            return find_method(value["name"]).Config.model_validate(value)
         return value
 
     @field_validator("antialias", mode="wrap")

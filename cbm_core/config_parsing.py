@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from cbm_core.config import RunConfig, flatten
 from cbm_core.errors import UserError, suggest
-from cbm_core.methods import method_names
+from cbm_core.registry import method_names
 
 SECTIONS = ("method", "backbone", "optimizer", "schedule", "subset", "privileged")
 MOST_YAML_VALUES = 100_000

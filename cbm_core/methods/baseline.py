@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cbm_core.batch import Batch
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
 from cbm_core.models.method import Loss, Prediction, Supervised

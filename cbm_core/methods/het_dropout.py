@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, label_loss
 from cbm_core.models.method import Loss, Method

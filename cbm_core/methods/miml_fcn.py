@@ -3,7 +3,7 @@
 from pydantic import NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, row_losses
 from cbm_core.models.method import Loss, Method

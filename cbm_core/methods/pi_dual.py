@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
 from cbm_core.models.method import Loss, Method

@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
+from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError
-from cbm_core.methods import MethodConfig
 from cbm_core.models.encoder import Encoder, unit_range
 from cbm_core.models.heads import label_loss
 from cbm_core.models.method import Loss, Method, Parents, Prediction, Predictor

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.schema import Concept
 
 Imbalance = Literal["none", "positives", "whole"]

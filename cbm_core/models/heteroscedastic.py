@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.schema import Label
 
 LEAST_SCALE = 1e-3

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Generic, NamedTuple
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.config import RunConfig
+from cbm_core.config import ConfigT, MethodConfig, RunConfig
 from cbm_core.errors import UserError
-from cbm_core.methods import ConfigT, MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.schema import Schema
 

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig
 from cbm_core.models.heads import LabelHead
 from cbm_core.schema import Label, Privileged, Schema
 

@@ -13,13 +13,14 @@ from typer import Option
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, UserError
 from cbm_core.machine import configure_openmp
-from cbm_jobs.commands import analyses, cluster, data, models, runs, sweeps
+from cbm_jobs.commands.app import app as local_commands
+from cbm_jobs.remote.cli import app as cluster_commands
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for family in (runs, sweeps, data, models, analyses, cluster):
-    app.add_typer(family.app)
+app.add_typer(local_commands)
+app.add_typer(cluster_commands)
 
 
 def _print_version(is_asked: bool) -> None:

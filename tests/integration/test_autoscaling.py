@@ -34,11 +34,11 @@ CONFIG = {
 }
 SCRIPT = """
 from cbm_core import UserError
-from cbm_distributed.cluster import ray_session
-from cbm_distributed.resources import Resources
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import Resources
 
 with ray_session(Resources(1, 1, 1)):
-    from cbm_distributed.capacity import await_workers
+    from cbm_distributed.launch.capacity import await_workers
 
     try:
         await_workers(Resources(3, 1, 1), print)

@@ -6,8 +6,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.config import RunConfig
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.methods._shared.privileged_methods import baseline_stage
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor

@@ -2,8 +2,7 @@
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from cbm_core.config import RunConfig
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig, RunConfig
 
 
 class HeadStageConfig(MethodConfig):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
-from cbm_core.config import PrivilegedConfig, RunConfig
-from cbm_core.methods import MethodConfig
+from cbm_core.config import MethodConfig, PrivilegedConfig, RunConfig
 from cbm_core.methods._shared.head_stage import HeadStageConfig, head_stage
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, label_loss

@@ -7,7 +7,7 @@ import pandas as pd
 
 from cbm_core.errors import UserError, some
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.relabel.imagenet_classes import synsets
+from cbm_shards.format.imagenet_classes import synsets
 
 
 def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list[str]]:

@@ -19,11 +19,11 @@ from braceexpand import braceexpand
 from cbm_core.errors import UserError, some
 from cbm_core.schema import Label
 from cbm_core.storage.files import local_path
+from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.format.source import Source, natural_sorted
 from cbm_shards.importers.table import ImageFiles, TableOptions, source_from_table
 from cbm_shards.importers.tar_files import Span, members
 from cbm_shards.problems import Problems
-from cbm_shards.relabel.imagenet_classes import synsets
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
 from cbm_shards.tables.text_files import decode_text

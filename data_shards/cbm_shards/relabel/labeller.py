@@ -1,8 +1,9 @@
 """Runs models over one part of the train split. It keeps them loaded between parts, and writes nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,11 @@ class Task:
     part: range  # positions in the train split
     group: tuple[ModelSource, ...]  # the models to hold in memory
     models: tuple[str, ...]  # those of them that have yet to label this part
+
+
+class LabellerPool(NamedTuple):
+    free_bytes: int  # for one worker
+    label: Callable[[Sequence[Task]], Iterator[tuple[Task, pd.DataFrame]]]  # as they finish
 
 
 class Labeller:

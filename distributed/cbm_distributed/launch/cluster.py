@@ -7,11 +7,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from unittest.mock import patch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, ignore
+from cbm_distributed.launch.ray_patches import environment, without_cloud_probe
 from cbm_distributed.launch.resources import Resources, is_connected
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -60,7 +59,7 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
         return
     address = os.environ.get("RAY_ADDRESS")
     settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
-    with patch.dict(os.environ, settings), own_signal_handlers():
+    with environment(settings), own_signal_handlers():
         import ray
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -90,19 +89,10 @@ def _join(address: str) -> None:
 
 def _start_embedded(resources: Resources) -> None:
     import ray
-    from ray._private import ray_constants, services
-
-    start_process = services.start_ray_process
-
-    # Even with the dashboard and usage statistics off, Ray's API server loads a module that asks cloud
-    # metadata addresses which cloud it is on, and no option prevents it. Ray Train needs only StateHead.
-    def without_usage_module(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
-        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            command = [*command, "--modules-to-load=StateHead"]
-        return start_process(command, process_type, *args, **kwargs)
+    from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before we set the variable
-    with patch.object(services, "start_ray_process", without_usage_module):
+    with without_cloud_probe():
         ray.init(
             "local",
             num_cpus=resources.workers * resources.cpus_per_worker,

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from cbm_core.errors import CbmError, UserError
 from cbm_distributed.launch.cluster import ANY_CLUSTER
+from cbm_distributed.launch.ray_patches import environment
 
 PACKAGES = ("cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs")
 CHECK = "cbm-check"
@@ -28,13 +28,12 @@ class RayJobs:
         if not address.startswith(("http://", "https://")):
             raise UserError(f"--address is the URL of Ray's dashboard, such as http://127.0.0.1:8265, not {address}.")
         self.address, self._token = address.rstrip("/"), _token()
-        with patch.dict(os.environ, ANY_CLUSTER), self._explained():
+        unset = dict.fromkeys(("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))  # either would win over the address
+        with environment({**ANY_CLUSTER, **unset}), self._explained():
             from ray.job_submission import JobSubmissionClient
 
             for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
                 logging.getLogger(name).setLevel(logging.ERROR)
-            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # either would win over the address
-                os.environ.pop(name, None)
             headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
             self._client = JobSubmissionClient(self.address, headers=headers)
 

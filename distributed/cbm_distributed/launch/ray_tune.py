@@ -1,7 +1,6 @@
 """Runs a sweep's tasks as Ray Tune's trials."""
 
 import logging
-import os
 import signal
 import sys
 import tempfile
@@ -9,7 +8,6 @@ import time
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import tune
@@ -23,6 +21,7 @@ from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import own_signal_handlers
 from cbm_distributed.launch.event_queue import open_event_queue
 from cbm_distributed.launch.preemption import watching
+from cbm_distributed.launch.ray_patches import environment
 from cbm_distributed.launch.ray_train import run_with_ray_train
 from cbm_distributed.launch.resources import Resources, Slots, run_here
 from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult
@@ -43,7 +42,7 @@ def run_with_ray_tune(queue: TaskQueue, slots: Slots, emit: Emit) -> None:
     held: dict[str, float] = {"memory": DRIVER_BYTES} if each.workers > 1 else each.bundle
     with (
         tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch,
-        patch.dict(os.environ, QUIET),
+        environment(QUIET),
         open_event_queue() as event_queue,
         stop_request_on(signal.SIGTERM) as stop_request,
     ):

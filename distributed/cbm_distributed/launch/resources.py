@@ -1,7 +1,6 @@
-"""How many workers, what each gets, and whether that takes Ray."""
+"""How many workers there are, and the CPUs and GPUs of each."""
 
 import os
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.interruptions import StopRequest, interrupting_signals, stop_request_on
+from cbm_core.interruptions import StopRequest
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
 
@@ -31,6 +30,10 @@ class Resources:
     def bundle(self) -> dict[str, float]:
         """What one worker asks of Ray."""
         return {"CPU": self.cpus_per_worker, **({"GPU": self.gpus_per_worker} if self.gpus_per_worker else {})}
+
+    @property
+    def device_type(self) -> str:
+        return "cuda" if self.gpus_per_worker else "cpu"
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus_per_worker:g} GPU" if self.gpus_per_worker else ""
@@ -124,20 +127,3 @@ def _share_of_cores(workers: int, gpus_per_worker: float) -> int:
 def run_here(resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], emit: Emit) -> T:
     device = torch.device("cuda", torch.cuda.current_device()) if resources.gpus_per_worker else torch.device("cpu")
     return job(Worker(Ranks(device=device), resources.cpus_per_worker, emit, stop_request))
-
-
-def run_on_workers(resources: Resources, job: Callable[[Worker], T], emit: Emit) -> T:
-    """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
-    if resources.workers == 1 and not is_on_cluster():
-        with stop_request_on(*interrupting_signals()) as stop_request:
-            return run_here(resources, stop_request, job, emit)
-
-    from cbm_distributed.launch.cluster import ray_session
-
-    with (
-        ray_session(resources, emit),
-        stop_request_on(signal.SIGTERM) as stop_request,
-    ):  # Ray Train takes SIGINT for itself
-        from cbm_distributed.launch.ray_train import run_with_ray_train
-
-        return run_with_ray_train(resources, stop_request, job, emit)

@@ -1,15 +1,13 @@
-"""Pieces of work that wait for one another, run side by side on Ray Tune or in turn in this process."""
+"""A sweep's tasks, and the queue that hands each one out when the tasks that it needs have finished."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, Protocol, TypeVar
 
 from cbm_core.errors import CbmError, Interrupted, Stopped
 from cbm_core.events import Emit, Event
 from cbm_core.ranks import Worker
-from cbm_distributed.launch.resources import Slots, is_connected, is_on_cluster, run_on_workers
 
 T = TypeVar("T")
 
@@ -84,26 +82,3 @@ class TaskQueue:
             for task in [task for task in self.waiting.values() if name in task.needs]:
                 if self.waiting.pop(task.name, None):
                     self.end(task.name, TaskResult(task_result.status, f"{reason} {task_result.reason}"))
-
-
-def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, TaskResult]:
-    """A task that fails leaves all others running, but for those that need it."""
-    queue = TaskQueue(tasks, watcher)
-    has_cluster = is_connected() or is_on_cluster()
-    if tasks and (has_cluster or slots.each.workers > 1 or min(slots.count or 1, len(tasks)) > 1):
-        from cbm_distributed.launch.cluster import ray_session
-
-        with ray_session(slots.total, emit):
-            from cbm_distributed.launch.ray_tune import run_with_ray_tune
-
-            run_with_ray_tune(queue, slots, emit)
-        return queue.results
-
-    while task := queue.take():
-        watcher.started(task.name)
-        try:
-            task_result = task.attempt(partial(run_on_workers, slots.each), partial(watcher.heard, task.name))
-        except Exception as error:
-            task_result = TaskResult.unforeseen(error)
-        queue.end(task.name, task_result)
-    return queue.results

@@ -1,4 +1,4 @@
-"""`python -m cbm_distributed.tracking.mlflow_sync RUN`: delivers a run, and any trials of its own, until standard input closes."""
+"""A program that copies a run and its trials to MLflow until its standard input closes. Its argument is the run."""
 
 import json
 import os

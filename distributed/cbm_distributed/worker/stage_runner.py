@@ -1,4 +1,4 @@
-"""Trains a config's stage after the stages that it builds on, reusing any that are finished."""
+"""Trains a planned stage after the stages that it needs, reusing any that are finished."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -13,7 +13,6 @@ from cbm_core.config import RunConfig
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate
 from cbm_core.events import Emit, Event, Notice, Point
-from cbm_core.methods import method_type
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Parents
 from cbm_core.ranks import Worker
@@ -26,6 +25,7 @@ from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.stage_data import StageData
+from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining
 from cbm_shards.format.dataset import Dataset
 
 
@@ -47,12 +47,11 @@ class StageRunner:
     def __init__(self, dataset: Dataset, store: Location, worker: Worker, halving: Halving | None = None) -> None:
         self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
 
-    def train(self, run: RunConfig, role: str = "") -> Trained:
+    def train(self, planned: PlannedTraining, role: str = "") -> Trained:
         """`role` prefixes the names of the stage's curves."""
-        trial = self.train(run.model_copy(update={"retrain": False}), role) if run.retrain else None
-        kind = method_type(run.method.name)
-        parents = {name: self.train(config, f"{role}{name}/") for name, config in kind.parents(run).items()}
-        config = kind.own_stage(run)
+        first_pass = self.train(planned.first_pass, role) if planned.first_pass else None
+        parents = {name: self.train(parent, f"{role}{name}/") for name, parent in planned.parents.items()}
+        config = planned.config
         method = create_method(config, self.dataset.schema, store=self.store)
         inputs = {
             "config": config.stage_inputs(),
@@ -60,20 +59,20 @@ class StageRunner:
             "method_version": method.version,
             "weights": pretrained_checksum(method, config),
             "parents": {name: parent.key for name, parent in parents.items()},
-            "stop_after": trial.epoch if trial else None,
+            "stop_after": first_pass.epoch if first_pass else None,
         }
         stage = Stage(self.store, config.method.name, inputs)
-        worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if trial else role))
+        worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if first_pass else role))
         place(method, config, worker.ranks)
         stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker)
 
         def build() -> dict[str, Any]:
-            if (role or parents or trial) and method.trains:
-                worker.emit(Notice(f"Stage {config.method.name}{', again with val' if trial else ''}:"))
+            if (role or parents or first_pass) and method.trains:
+                worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(method, stage_data, {name: parent.method for name, parent in parents.items()})
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
-                cursor = _fit(method, stage_data, stage, trial.epoch if trial else None, before_epoch)
+                cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
             else:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
@@ -85,17 +84,18 @@ class StageRunner:
             self.halving.note(role, cursor)
         for point in cursor.history:  # some may be from before a crash, or from another run
             worker.emit(point)
-        return Trained(method, stage_data, stage.key, cursor.kept_epoch, trial.val if trial else result["val"])
+        val = first_pass.val if first_pass else result["val"]
+        return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)
 
-    def store_features(self, run: RunConfig, splits: Sequence[str], share: slice | None) -> None:
-        """Those of the run's frozen backbone, or else of its trained one. With `share`, only those of their parts."""
-        if run.backbone.frozen:
-            method = create_method(run, self.dataset.schema, store=self.store)
-            place(method, run, self.worker.ranks)
-            stage_data = StageData(method.predictor.encoder, run, self.dataset, self.store, self.worker)
-            _fit_pixel_statistics(method, stage_data)
+    def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: slice | None) -> None:
+        """With `share`, only those of the features' parts."""
+        if planned.trained_by:
+            stage_data = self.train(planned.trained_by).stage_data
         else:
-            stage_data = self.train(run).stage_data
+            method = create_method(planned.config, self.dataset.schema, store=self.store)
+            place(method, planned.config, self.worker.ranks)
+            stage_data = StageData(method.predictor.encoder, planned.config, self.dataset, self.store, self.worker)
+            _fit_pixel_statistics(method, stage_data)
         stages = [stage_data.feature_stage(split) for split in splits]
         parts = [(stage, start) for stage in stages for start in stage.parts]
         for stage in stages:

@@ -20,6 +20,7 @@ from cbm_core.storage.files import Location, write_json
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.stage_data import chosen_samples, open_loader
+from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner, pretrained_checksum
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
@@ -66,7 +67,7 @@ def train_run(
     """Build or reuse the run's stages, then write its model and, last, its metrics."""
     dataset = Dataset(data)
     with torch_settings(config, worker):
-        trained = StageRunner(dataset, store, worker, halving).train(config)
+        trained = StageRunner(dataset, store, worker, halving).train(plan_stages(config))
         predictor = trained.method.predictor
         metrics = {"val": trained.val} if trained.val else {}
         if "test" in dataset.manifest.splits:

@@ -18,7 +18,8 @@ from cbm_core.events import Emit, Notice, Point
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location, PathLike, atomic, is_writable, locate, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_distributed.launch.resources import Resources, run_on_workers
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import Resources
 from cbm_distributed.launch.shared_storage import after_checking
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
@@ -80,7 +81,7 @@ def launch_for(run: PathLike, dataset: Dataset, resources: Resources) -> Launch:
     marks = [path for path in (locate(run) / "model.json", dataset.folder / MANIFEST) if isinstance(path, Path)]
 
     def launch(job: Callable[[Worker], T], emit: Emit) -> T:
-        return run_on_workers(resources, partial(after_checking, marks, job), emit)
+        return launcher_for(resources).run(partial(after_checking, marks, job), emit)
 
     return launch
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError, check_choice
 from cbm_core.evaluation.interventions import Invisible, Policy, harm
 from cbm_core.events import Emit, Notice
-from cbm_core.methods import MethodConfig
 from cbm_core.methods._shared.concept_methods import WeightedConfig
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model

@@ -7,19 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import PathLike, digest, listed, locate, write_text
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_jobs.analyses.analysis import Analysis, save_figure
 from cbm_jobs.comparisons import plots
 from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
 from cbm_jobs.comparisons.table import Comparison, comparison, flat_rows, markdown, shown_metrics
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 
 
 def compare(
@@ -76,19 +73,17 @@ def _record(result: Comparison, groups: Sequence[Group], out: PathLike | None, e
         earlier = run_records.earlier_record(folder)
         if earlier and earlier.settings.get("job") != "compare":
             raise UserError(f"{out} holds the results of another job. Choose another --out.")
-        with run_records.exclusive(folder.path):
-            record = run_records.new_record(folder, records[0].experiment, settings)
-            folder.write_record(record.model_copy(update={"id": identity}))
-            inputs = {**settings, "runs": [path for row in result["rows"] for path in row["runs"]]}
-            write_text(folder.path / "config.yaml", yaml.safe_dump(inputs, sort_keys=False))
+        record = run_records.new_record(folder, records[0].experiment, settings).model_copy(update={"id": identity})
+        inputs = {**settings, "runs": [path for row in result["rows"] for path in row["runs"]]}
+
+        def begin() -> None:
+            run_records.start(folder, record, inputs)
             for stale in [*folder.analyses.glob("comparison-*"), *folder.analyses.glob("trade-off-*")]:
                 stale.unlink()
-            with (
-                tracked(folder.path, tracking_uri(), emit, is_kept=out is not None),
-                run_records.recording_status(folder),
-            ):
-                save_comparison(folder, result, groups)
-                write_text(folder.summary, markdown(result))
+
+        with run_records.opened_run(folder, begin, emit, is_kept=out is not None):
+            save_comparison(folder, result, groups)
+            write_text(folder.summary, markdown(result))
     emit(
         Notice(
             f"The table and its pictures are in {f'{out}/analyses, and in ' if out else ''}MLflow's run {record.name}."

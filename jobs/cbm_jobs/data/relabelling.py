@@ -7,21 +7,19 @@ from typing import Any, cast, get_args
 
 import numpy as np
 import pandas as pd
-import yaml
 from pydantic import ValidationError
 
 from cbm_core.config import Precision
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice, Progress
-from cbm_core.storage.files import Location, PathLike, atomic, listed, locate, read_json, remove_tree, write_text
-from cbm_distributed.launch.labeller_pool import labeller_pool
+from cbm_core.storage.files import Location, PathLike, atomic, listed, locate, read_json, remove_tree
+from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources, is_on_cluster, resolve_resources
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, RELABELLING
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, keeps_concepts, reference_to, write_layer
@@ -82,20 +80,19 @@ def relabel(
         settings |= {f"checksum.{_metric_name(card.source.name)}": card.checksum for card in cards}
         if dataset.base is not None:
             emit(Notice(f"{data} is a layer, so accuracy is measured against its labels, not the original ones.", True))
-        with run_records.exclusive(run.path):
+
+        def begin() -> None:
             if (record := run.record()) is None:
                 remove_tree(run.path / "unfinished")  # nothing says what it was drawn with
                 record = run_records.new_record(run, dataset.folder.name, settings)
             run_records.refuse_changes(run, record.settings, settings)
+            if not is_finished:
+                run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
+
+        with run_records.opened_run(run, begin, emit):
             if is_finished:
                 emit(Notice(f"{out} is already finished."))
-                with tracked(run.path, tracking_uri(), emit):
-                    run_records.set_status(run, "FINISHED")
-                return _result(run)
-            run.write_record(record.model_copy(update={"name": folder.name}))
-            run_records.set_status(run, "RUNNING")
-            write_text(run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-            with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
+            else:
                 parts = Parts(run.path / "unfinished", dataset, draws)
                 _label_what_is_left(parts, cards, resources, weights_gb, cast(Precision, precision), emit)
                 _finish(parts, cards, folder, run, emit)
@@ -134,7 +131,7 @@ def _label_what_is_left(
     if is_on_cluster():
         cards = [staged_in(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
     create = partial(Labeller, dataset.folder, parts.draws, names, precision=precision)
-    with labeller_pool(create, resources, emit) as pool:
+    with launcher_for(resources).labellers(create, emit) as pool:
         groups = model_groups(cards, weights_gb * 1e9 if weights_gb else SHARE_FOR_WEIGHTS * pool.free_bytes)
         if len(groups) > 1:
             emit(Notice(f"The models do not fit in memory together, so they take turns in {len(groups)} groups."))

@@ -13,10 +13,11 @@ import yaml
 from cbm_core.errors import UserError, suggest
 from cbm_core.machine import BRIEF_SPINNING
 from cbm_core.storage.files import listed, locate
+from cbm_jobs.commands.app import app
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
-ONLY_HERE = ("submit", "jobs", "k8s", "ui")
+ONLY_HERE = ("ui",)
 JOB_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "RAY_JOB_STOP_WAIT_TIME_S": "60",  # Ray's own 3 s are too few for a checkpoint
@@ -87,8 +88,6 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
 
 
 def _parse(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
-    from cbm_jobs.cli import app
-
     command: Any = typer.main.get_command(app)
     rest, name = words, "cbm"
     while hasattr(command, "commands"):

@@ -4,16 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import yaml
-
 from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Event, Point
-from cbm_core.storage.files import Location, write_text
+from cbm_core.storage.files import Location
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
 
@@ -72,9 +70,7 @@ def begin_attempt(
         "stages": record.stages if stages is None else str(stages),
         "environment": {**run_records.package_versions(), "resources": str(resources)},
     }
-    run.write_record(record.model_copy(update=attempt))
-    run_records.set_status(run, "RUNNING")
-    write_text(run.path / "config.yaml", yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+    run_records.start(run, record.model_copy(update=attempt), config.model_dump(mode="json"))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from cbm_core.storage.files import PathLike, listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 
 
 def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None:

@@ -8,18 +8,20 @@ from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import Notice
 from cbm_core.models.pretrained import stage_weights
 from cbm_core.storage.files import PathLike, locate
-from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, run_on_workers, with_faults
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, with_faults
 from cbm_distributed.launch.shared_storage import after_checking, marks_in
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs import records as run_records
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, record_to_resume, recording_history, run_settings
 from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.runs.recipe_files import load_config, recipe_name
+from cbm_jobs.runs.run_records import opened_run
 from cbm_shards.format.dataset import Dataset
+
+RESUMING = "The same command resumes from the last checkpoint."
 
 
 def train(
@@ -46,29 +48,21 @@ def train(
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
 
-    with terminal(quiet) as emit, run_records.exclusive(run.path):
+    def begin() -> None:
         record_to_resume(run, run_settings(config, dataset, weights))
+        if not is_finished(run):
+            begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
+
+    with terminal(quiet) as emit, opened_run(run, begin, emit, resuming=RESUMING):
         if is_finished(run):
             emit(Notice(f"{out} is already finished."))
-            run_records.set_status(run, "FINISHED")
-            with tracked(run.path, tracking_uri(), emit):
-                return run.metrics() or {}
-        begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
-
+            return run.metrics() or {}
         images = len(chosen_samples(dataset.samples("train"), "train", config))
         emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
         if config.patience and "val" not in dataset.manifest.splits:
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
-        try:
-            with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
-                if is_on_cluster():
-                    stage_weights(config, run.store())
-                job = partial(train_run, config, dataset.folder, run.path, run.store())
-                with (
-                    marks_in(dataset.folder, run.path, run.store()) as marks,
-                    recording_history(run, emit) as recording,
-                ):
-                    return run_on_workers(resources, partial(after_checking, marks, job), recording)
-        except KeyboardInterrupt:
-            emit(Notice("Interrupted. The same command resumes from the last checkpoint."))
-            raise
+        if is_on_cluster():
+            stage_weights(config, run.store())
+        job = partial(train_run, config, dataset.folder, run.path, run.store())
+        with marks_in(dataset.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
+            return launcher_for(resources).run(partial(after_checking, marks, job), recording)

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from cbm_core.events import Emit, Progress
-from cbm_jobs.output import plots
+from cbm_jobs.studies import plots
 from cbm_jobs.studies.cbm_theory import LinearSetting
 from cbm_jobs.studies.tram_theory import PrivilegedSetting
 from cbm_jobs.studies.tram_toy import ToySetting

@@ -1,21 +1,20 @@
 """`cbm reproduce`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.schema import Record
-from cbm_core.storage.files import PathLike, locate, write_text
+from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.studies.catalogue import STUDIES
 from cbm_jobs.studies.experiments import EXPERIMENTS
@@ -71,13 +70,10 @@ def _simulate(experiment: str, run: RunFolder, overrides: Mapping[str, Any], emi
             raise UserError(f"{run.path} holds the results of another job. Choose another --out.")
         run_records.refuse_changes(run, record.settings, settings)
 
-    with run_records.exclusive(run.path):
-        run.write_record(record or run_records.new_record(run, experiment, settings))
-        run_records.set_status(run, "RUNNING")
-        write_text(run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-        with tracked(run.path, tracking_uri(), emit), run_records.recording_status(run):
-            outcome = EXPERIMENTS[experiment].run(setting, emit)
-            Analysis(experiment, outcome.result, outcome.result["rows"], outcome.result["rows"], outcome.plot).save(run)
+    begin = partial(run_records.start, run, record or run_records.new_record(run, experiment, settings), settings)
+    with run_records.opened_run(run, begin, emit):
+        outcome = EXPERIMENTS[experiment].run(setting, emit)
+        Analysis(experiment, outcome.result, outcome.result["rows"], outcome.result["rows"], outcome.plot).save(run)
     return outcome.result
 
 

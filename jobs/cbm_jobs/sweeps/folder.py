@@ -4,14 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import yaml
-
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import PathLike, locate, write_text
+from cbm_core.events import Emit
+from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
-from cbm_distributed.tracking.session import tracked, tracking_uri
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import is_finished, record_to_resume, run_settings
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.sweeps.checks import Checks
@@ -49,29 +46,24 @@ def opened_sweep(
     stages: PathLike | None,
     emit: Emit,
 ) -> Iterator[None]:
-    with run_records.exclusive(folder.path):
+    def begin() -> None:
         refuse_other_sweep(folder, settings)
         for trial in trials:
             weights = checks.of(trial.config).weights
             record_to_resume(folder.trial(trial.name), run_settings(trial.config, checks.dataset, weights))
         name = checks.dataset.folder.name
         record = folder.record() or run_records.new_record(folder, name, settings, defaults=IMPROVED_DEFAULTS)
-        folder.write_record(record.model_copy(update={"stages": str(locate(stages))} if stages else {}))
-        run_records.set_status(folder, "RUNNING")
-        write_text(folder.path / "config.yaml", yaml.safe_dump(dict(document), sort_keys=False))
+        run_records.start(folder, record.model_copy(update={"stages": str(locate(stages))} if stages else {}), document)
         if folder.sweep() is None:
             folder.write_sweep(SweepIndex(keys=_varied_keys(trials), metric=metric, trials=()))
         list_trials(folder, trials)
         _settle(folder)  # after a kill that left no time for it
+
+    with run_records.opened_run(folder, begin, emit, resuming="The same command runs what is unfinished."):
         try:
-            with tracked(folder.path, tracking_uri(), emit), run_records.recording_status(folder):
-                try:
-                    yield
-                finally:
-                    _settle(folder)
-        except KeyboardInterrupt:
-            emit(Notice("Interrupted. The same command runs what is unfinished."))
-            raise
+            yield
+        finally:
+            _settle(folder)
 
 
 def list_trials(folder: RunFolder, trials: Sequence[Trial], chosen: Sequence[Trial] | None = None) -> None:

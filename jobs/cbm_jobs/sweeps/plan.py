@@ -5,7 +5,7 @@ from typing import Any
 
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import Resources, Slots
-from cbm_distributed.launch.shared_stages import StagePlan
+from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.output.tables import print_rows
 from cbm_jobs.sweeps.results import trial_row
@@ -16,7 +16,7 @@ PER_TRIAL = ("workers", "cpus_per_worker", "gpus_per_worker")
 
 def describe_plan(folder: RunFolder, trials: Sequence[Trial], slots: Slots, stages: PathLike | None) -> dict[str, Any]:
     store = locate(stages) if stages else None
-    plan = StagePlan({trial.name: trial.config for trial in trials})
+    plan = SharedStages({trial.name: trial.config for trial in trials})
     return {
         "trials": [trial_row(folder, trial) for trial in trials],
         "shared_stages": {name.removeprefix("stage "): plan.users[stage] for stage, name in plan.shared.items()},

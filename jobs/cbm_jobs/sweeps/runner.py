@@ -14,14 +14,15 @@ from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.models.pretrained import stage_weights
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
+from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import Slots, is_on_cluster
-from cbm_distributed.launch.shared_stages import StagePlan
+from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_distributed.launch.shared_storage import after_checking, check_marks, marks_in
-from cbm_distributed.launch.tasks import Launch, Task, TaskResult, run_tasks
+from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
-from cbm_jobs.runs import records as run_records
+from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, recording_history
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
@@ -53,7 +54,7 @@ class TrialRunner:
             self.emit(Notice(f"{done:,} of {len(trials):,} are done already."))
 
         dataset, store = self.checks.dataset, self.sweep.store()
-        plan = StagePlan({name: trial.config for name, trial in self._left.items()})
+        plan = SharedStages({name: trial.config for name, trial in self._left.items()})
         tasks = plan.tasks(dataset, store, self.slots.count or SHARES_ON_A_CLUSTER)
         for name, trial in self._left.items():
             leader_name = first_seeds.get(trial.label, name)

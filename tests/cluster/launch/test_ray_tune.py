@@ -11,8 +11,9 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core.events import ignore
+from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import Resources, Slots
-from cbm_distributed.launch.tasks import Task, run_tasks
+from cbm_distributed.launch.tasks import Task
 from tracked import children, mlflow_run, steps
 
 ON_CPUS = {"cpus_per_worker": 1, "gpus_per_worker": 0}

@@ -10,12 +10,12 @@ import toy
 from cbm_core import UserError
 from cbm_core.errors import Stopped
 from cbm_core.events import Point, Progress, ignore
-from cbm_core.methods import method_names
 from cbm_core.models.encoder import Encoder
 from cbm_core.ranks import Ranks, Worker
+from cbm_core.registry import method_names
 from cbm_core.training.checkpoints import Cursor
 from cbm_distributed.launch import resources, shared_storage
-from cbm_distributed.launch.shared_stages import StagePlan
+from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
@@ -49,7 +49,7 @@ def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_
 def test_the_plan_foresees_the_store(data, tmp_path, names, settings):
     """Once the shared stages are built, no run needs a stage that another run builds, and none is built in vain."""
     runs = {name: toy.config(name, {"epochs": 1, **settings}) for name in names}
-    plan, store = StagePlan(runs), tmp_path / "store"
+    plan, store = SharedStages(runs), tmp_path / "store"
     build_shared(plan, data, store, parallel=1)
     shared, used = {path.name for path in store.glob("[!.]*")}, []
     for name, config in runs.items():
@@ -66,7 +66,7 @@ def test_each_image_passes_through_a_frozen_backbone_once(data, tmp_path, monkey
     monkeypatch.setattr(Encoder, "backbone_output", lambda self, x: passed.append(len(x)) or run_backbone(self, x))
     frozen = {"backbone.frozen": True, "augment": "none", "backbone.pixel_statistics": statistics, "epochs": 1}
     runs = {name: toy.config(name, frozen) for name in ("joint", "sequential")}
-    build_shared(StagePlan(runs), data, tmp_path / "store", parallel=2)
+    build_shared(SharedStages(runs), data, tmp_path / "store", parallel=2)
     assert sum(passed) == 49 + 11 + 13
     for name, config in runs.items():
         toy.train_here(config, data, tmp_path / name, store=tmp_path / "store")
@@ -78,7 +78,7 @@ def test_each_image_passes_through_a_frozen_backbone_once(data, tmp_path, monkey
 def test_a_task_with_no_part_of_a_small_split_reports_no_progress_on_it(data, tmp_path):
     runs = {name: toy.config(name, {"backbone.frozen": True, "augment": "none"}) for name in ("joint", "sequential")}
     events = []
-    build_shared(StagePlan(runs), data, tmp_path, 2, events.append)
+    build_shared(SharedStages(runs), data, tmp_path, 2, events.append)
     totals = {(event.task, event.total) for event in events if isinstance(event, Progress) and "features" in event.task}
     assert totals == {("train features", 49), ("val features", 11), ("test features", 13)}
 

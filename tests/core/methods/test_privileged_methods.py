@@ -11,9 +11,10 @@ from scipy import stats
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.evaluation.probes import TRUTH, activations
-from cbm_core.methods import method_names, method_type
+from cbm_core.methods import method_type
 from cbm_core.models.heteroscedastic import NUMBERS_AT_ONCE, HeteroscedasticHead, NoiseConfig
 from cbm_core.models.privileged import PrivilegedVector
+from cbm_core.registry import method_names
 from cbm_core.schema import Label
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
@@ -228,7 +229,7 @@ def test_working_in_parts_changes_no_gradient(monkeypatch, shared):
 def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
     program = """
 import re, torch
-from cbm_core.heteroscedastic import HeteroscedasticHead, NoiseConfig
+from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.schema import Label
 def kilobytes(name): return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 before = kilobytes("VmRSS")

@@ -8,7 +8,7 @@ import yaml
 from cbm_core import UserError
 from cbm_core.config_parsing import parse_overrides
 from cbm_core.training.optimization import learning_rate
-from cbm_distributed.launch.shared_stages import StagePlan
+from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
 from cbm_jobs.sweeps.trials import expand
@@ -19,7 +19,7 @@ def trials(grid, *assignments):
 
 
 def plan(grid, *assignments):
-    return StagePlan({trial.name: trial.config for trial in trials(grid, *assignments)})
+    return SharedStages({trial.name: trial.config for trial in trials(grid, *assignments)})
 
 
 @pytest.fixture

@@ -111,8 +111,9 @@ def test_a_killed_sweep_of_two_worker_trials_resumes_with_nothing_done_twice(dat
 def test_two_tasks_share_a_gpu(tmp_path):
     script = f"""
 import os, pathlib, time, types
-from cbm_distributed.resources import Resources, Slots
-from cbm_distributed.tasks import Task, run_tasks
+from cbm_distributed.launch.resources import Resources, Slots
+from cbm_distributed.launch.launcher import run_tasks
+from cbm_distributed.launch.tasks import Task
 
 def meet(launch, emit):
     folder = pathlib.Path({str(tmp_path)!r})

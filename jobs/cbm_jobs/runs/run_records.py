@@ -1,18 +1,22 @@
-"""Opens a run's folder for one job at a time, and keeps its record true."""
+"""Opens a run's folder for one job at a time, and keeps its run.json up to date."""
 
 import os
 import platform
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from typing import Any
 
+import yaml
+
 from cbm_core.errors import CbmError, UserError
-from cbm_core.storage.files import Location
+from cbm_core.events import Emit, Notice
+from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.locks import locked
 from cbm_distributed.run_folder import RunFolder, RunRecord, Status
+from cbm_distributed.tracking.session import tracked, tracking_uri
 
 PACKAGES = ("cbm-tram", "torch", "torchvision", "timm", "numpy", "ray", "mlflow", "simplejpeg", "pillow")
 
@@ -56,7 +60,33 @@ def package_versions() -> dict[str, str]:
 
 
 @contextmanager
-def recording_status(run: RunFolder) -> Iterator[None]:
+def opened_run(
+    run: RunFolder, begin: Callable[[], None], emit: Emit, *, resuming: str = "", is_kept: bool = True
+) -> Iterator[None]:
+    """Lock the folder, copy it to MLflow as the job goes, and record how the job ends.
+
+    `begin` runs first, with the lock held. It checks what the folder holds, and calls `start` if there is work to do.
+    `resuming` tells a user who interrupts the job how to go on.
+    """
+    with exclusive(run.path):
+        begin()
+        try:
+            with tracked(run.path, tracking_uri(), emit, is_kept), _recording_status(run):
+                yield
+        except KeyboardInterrupt:
+            if resuming:
+                emit(Notice(f"Interrupted. {resuming}"))
+            raise
+
+
+def start(run: RunFolder, record: RunRecord, config: Mapping[str, Any]) -> None:
+    run.write_record(record)
+    set_status(run, "RUNNING")
+    write_text(run.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False))
+
+
+@contextmanager
+def _recording_status(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,0 +1,95 @@
+"""Decides whether work runs in this process or on Ray, and runs it there."""
+
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, TypeVar
+
+from cbm_core.events import Emit
+from cbm_core.interruptions import interrupting_signals, stop_request_on
+from cbm_core.ranks import Worker
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import Resources, Slots, is_connected, is_on_cluster, run_here
+from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult, Watcher
+from cbm_shards.relabel.labeller import Labeller, LabellerPool
+
+T = TypeVar("T")
+CreateLabeller = Callable[[str, int], Labeller]  # from a device and a number of threads
+
+
+class Launcher(Protocol):
+    def run(self, job: Callable[[Worker], T], emit: Emit) -> T:
+        """Run `job` on every rank, pass on the leader's events, and return the leader's result."""
+
+    def run_tasks(self, queue: TaskQueue, parallel: int | None, emit: Emit) -> None:
+        """Each task gets workers of its own."""
+
+    def labellers(self, create: CreateLabeller, emit: Emit) -> AbstractContextManager[LabellerPool]:
+        """One for each worker."""
+
+
+def launcher_for(resources: Resources, on_ray: bool = False) -> Launcher:
+    needs_ray = on_ray or resources.workers > 1 or is_on_cluster()
+    return RayLauncher(resources) if needs_ray else LocalLauncher(resources)
+
+
+def run_tasks(tasks: Sequence[Task], slots: Slots, watcher: Watcher, emit: Emit) -> dict[str, TaskResult]:
+    """When a task fails, all others still run, except those that need it."""
+    queue, side_by_side = TaskQueue(tasks, watcher), min(slots.count or 1, len(tasks)) > 1
+    if tasks:
+        launcher_for(slots.each, on_ray=side_by_side or is_connected()).run_tasks(queue, slots.count, emit)
+    return queue.results
+
+
+@dataclass(frozen=True)
+class LocalLauncher:
+    resources: Resources
+
+    def run(self, job: Callable[[Worker], T], emit: Emit) -> T:
+        with stop_request_on(*interrupting_signals()) as stop_request:
+            return run_here(self.resources, stop_request, job, emit)
+
+    def run_tasks(self, queue: TaskQueue, parallel: int | None, emit: Emit) -> None:
+        while task := queue.take():
+            queue.watcher.started(task.name)
+            try:
+                result = task.attempt(self.run, partial(queue.watcher.heard, task.name))
+            except Exception as error:
+                result = TaskResult.unforeseen(error)
+            queue.end(task.name, result)
+
+    @contextmanager
+    def labellers(self, create: CreateLabeller, emit: Emit) -> Iterator[LabellerPool]:
+        labeller = create(self.resources.device_type, self.resources.cpus_per_worker)
+        yield LabellerPool(labeller.free_bytes(), lambda tasks: map(labeller.label, tasks))
+
+
+@dataclass(frozen=True)
+class RayLauncher:
+    """Ray reads its settings when it is imported, so each method imports it inside the session."""
+
+    resources: Resources
+
+    def run(self, job: Callable[[Worker], T], emit: Emit) -> T:
+        # Ray Train takes SIGINT for itself.
+        with ray_session(self.resources, emit), stop_request_on(signal.SIGTERM) as stop_request:
+            from cbm_distributed.launch.ray_train import run_with_ray_train
+
+            return run_with_ray_train(self.resources, stop_request, job, emit)
+
+    def run_tasks(self, queue: TaskQueue, parallel: int | None, emit: Emit) -> None:
+        slots = Slots(self.resources, parallel)
+        with ray_session(slots.total, emit):
+            from cbm_distributed.launch.ray_tune import run_with_ray_tune
+
+            run_with_ray_tune(queue, slots, emit)
+
+    @contextmanager
+    def labellers(self, create: CreateLabeller, emit: Emit) -> Iterator[LabellerPool]:
+        with ray_session(self.resources, emit):
+            from cbm_distributed.launch.ray_labellers import ray_labellers
+
+            with ray_labellers(create, self.resources, emit) as pool:
+                yield pool

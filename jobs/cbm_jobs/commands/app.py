@@ -1,0 +1,9 @@
+"""All the commands except those that send work to a cluster."""
+
+import typer
+
+from cbm_jobs.commands import analyses, data, models, runs, sweeps
+
+app = typer.Typer()
+for family in (runs, sweeps, data, models, analyses):
+    app.add_typer(family.app)
