@@ -9,20 +9,25 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from cbm_core.registry import find_method
+from cbm_core.augmentations import step_names
+from cbm_core.plugins.registry import Registration, find, find_method
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
+PLUGIN_PREFIX = "plugin."  # of the checksums among a run's settings
 LUMA = (0.299, 0.587, 0.114)  # the grey that colour jitter moves towards
-Augment = Literal["none", "flip", "shift", "shift-flip", "crop-flip", "jitter-crop-flip"]
 Antialias = bool | Literal["fast"]
 Precision = Literal["fastest", "auto", "bf16", "fp32"]
 ImageSize = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+LABEL_METRICS = ("accuracy", "top5_accuracy", "nll", "calibration_error", "rmse", "mae")
+BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_auc", "concept_rmse")
 
 # These change how a run is carried out and watched, not what it learns, so a resume may alter them.
 OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
@@ -30,7 +35,7 @@ OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
 
 def default_crop_fraction(augment: str) -> float:
     """Random crops enlarge objects, so a model trained on them is tested on a centre crop."""
-    return 0.875 if "crop" in augment else 1.0
+    return 0.875 if "crop" in step_names(augment) else 1.0
 
 
 ConfigT = TypeVar("ConfigT", bound="MethodConfig")
@@ -135,7 +140,8 @@ class RunConfig(Record):
     seed: Seed = 0
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
-    select: Literal["auto", "last", "accuracy", "nll", "rmse", "mae", "concept_error", "concept_rmse"] = "auto"
+    select: str = "auto"
+    metrics: tuple[str, ...] = Field(default=(), validate_default=True)  # those of plug-ins
     retrain: bool = False
     batch_size: PositiveInt = 64
     micro_batch_size: PositiveInt | None = None
@@ -143,7 +149,7 @@ class RunConfig(Record):
     streams: PositiveInt = 64
     image_size: ImageSize = 224
     train_sizes: tuple[ImageSize, ...] = ()
-    augment: Augment = "crop-flip"
+    augment: str = "crop-flip"
     crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
     antialias: Antialias = False
     loader: Literal["webdataset", "ffcv"] = "webdataset"
@@ -159,6 +165,20 @@ class RunConfig(Record):
         if isinstance(value, Mapping) and isinstance(value.get("name"), str):
             return find_method(value["name"]).Config.model_validate(value)
         return value
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _with_the_selected(cls, value: Any, info: ValidationInfo) -> Any:
+        names = [value] if isinstance(value, str) else value or []
+        if not isinstance(names, list | tuple):
+            return value
+        names = [*names, info.data.get("select", "auto")]
+        return list(dict.fromkeys(name for name in names if name not in (*BUILT_IN_METRICS, "auto", "last")))
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _steps_are_joined(cls, value: Any) -> Any:
+        return "-".join(map(str, value)) or "none" if isinstance(value, list | tuple) else value
 
     @field_validator("antialias", mode="wrap")
     @classmethod
@@ -180,7 +200,17 @@ class RunConfig(Record):
 
     def stage_inputs(self) -> dict[str, Any]:
         """Those of them that are not at their default, so that a key added later renames no stored stage."""
-        return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS), exclude_defaults=True))
+        changed = flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS), exclude_defaults=True))
+        return {**changed, **self.plugin_checksums()}
+
+    def plugins(self) -> list[Registration]:
+        """Those of the loaded plug-ins that this run uses."""
+        found = [find("method", self.method.name), find("backbone", self.backbone.name)]
+        found += [find("augmentation", name) for name in step_names(self.augment)]
+        return list(filter(None, [*found, *(find("metric", name) for name in self.metrics)]))
+
+    def plugin_checksums(self) -> dict[str, str]:
+        return {f"{PLUGIN_PREFIX}{each.kind}.{each.name}": each.checksum for each in self.plugins()}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

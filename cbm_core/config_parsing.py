@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from cbm_core.config import RunConfig, flatten
+from cbm_core.augmentations import parse_steps
+from cbm_core.config import BUILT_IN_METRICS, RunConfig, flatten
 from cbm_core.errors import UserError, suggest
-from cbm_core.registry import method_names
+from cbm_core.plugins.registry import find, method_names, unknown
 
 SECTIONS = ("method", "backbone", "optimizer", "schedule", "subset", "privileged")
 MOST_YAML_VALUES = 100_000
@@ -61,6 +62,16 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 def build_config(*layers: Mapping[str, Any]) -> RunConfig:
     """Merge nested or dotted settings, later layers winning, and check them."""
+    config = validated(*layers)
+    parse_steps(config.augment)
+    for name in config.metrics:
+        if not find("metric", name):
+            raise unknown("metric", name, [*BUILT_IN_METRICS, "auto", "last"])
+    return config
+
+
+def validated(*layers: Mapping[str, Any]) -> RunConfig:
+    """The same for a stored run, which can be read without the plug-ins of its augmentations and metrics."""
     tree: dict[str, Any] = {}
     for layer in layers:
         for key, value in flatten(layer).items():

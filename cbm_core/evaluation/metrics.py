@@ -1,5 +1,7 @@
 """Exact evaluation: every annotation row counts once, on any number of ranks."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,17 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.batch import Batch, BatchSource
-from cbm_core.config import RunConfig
+from cbm_core.config import BUILT_IN_METRICS, RunConfig
 from cbm_core.errors import LOWER_RATE, Diverged, UserError, suggest
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.concept_metrics import PerConcept, mean_scores, score_concepts
 from cbm_core.events import Emit, ignore
-from cbm_core.models.method import Predictor
+from cbm_core.models.method import Prediction, Predictor
+from cbm_core.plugins.registry import Registration, find, unknown
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 
 Metrics = dict[str, float]
-HIGHER_IS_BETTER = frozenset({"accuracy"})
+HIGHER_IS_BETTER = frozenset({"accuracy", "top5_accuracy", "concept_f1", "concept_auc"})
 CALIBRATION_BINS = 15
 
 
@@ -26,14 +29,31 @@ class Evaluation(NamedTuple):
     per_concept: PerConcept
 
 
+class Truth(NamedTuple):
+    """What a plug-in's metric compares a `Prediction` with. Both have an entry for each annotation row of the split."""
+
+    label: Tensor
+    concepts: Tensor
+
+
 def evaluate(
-    predictor: Predictor, schema: Schema, source: BatchSource, ranks: Ranks, emit: Emit = ignore, task: str = ""
+    predictor: Predictor,
+    schema: Schema,
+    source: BatchSource,
+    ranks: Ranks,
+    emit: Emit = ignore,
+    task: str = "",
+    plugin_metrics: Sequence[str] = (),
 ) -> Evaluation:
+    plugins = [_plugin_metric(name) for name in plugin_metrics if _applies(name, schema, predictor)]
+
     def per_row(batch: Batch) -> Columns:
         label, concept_logits = predictor(batch.image)
         columns = {} if label is None else label_scores(batch.per_row(label), batch.label)
         if label is not None and not schema.label.is_real:
             columns |= _ranking_scores(batch.per_row(label), batch.label)
+        if plugins:
+            columns |= {"label": batch.label, **({} if label is None else {"output": batch.per_row(label)})}
         if concept_logits is not None:
             columns["concept_logits"] = batch.per_row(concept_logits)
         return {**columns, "concepts": batch.concepts}
@@ -46,7 +66,26 @@ def evaluate(
     has_concepts = predictor.predicts_concepts and schema.concepts
     per_concept = score_concepts(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
     metrics = label_metrics(rows) if predictor.predicts_label else {}
-    return Evaluation({"count": len(truth), **metrics, **mean_scores(per_concept)}, per_concept)
+    metrics |= mean_scores(per_concept)
+    for plugin in plugins:
+        value = plugin.value(Prediction(rows.get("output"), rows.get("concept_logits")), Truth(rows["label"], truth))
+        if not math.isfinite(value):
+            raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value}.")
+        metrics[plugin.name] = float(value)
+    return Evaluation({"count": len(truth), **metrics}, per_concept)
+
+
+def _plugin_metric(name: str) -> Registration:
+    if found := find("metric", name):
+        return found
+    raise unknown("metric", name, [])
+
+
+def _applies(plugin_metric: str, schema: Schema, predictor: Predictor) -> bool:
+    """As with the built-in metrics, the name says whether it scores concepts or the label."""
+    if plugin_metric.startswith("concept"):
+        return predictor.predicts_concepts and bool(schema.concepts)
+    return predictor.predicts_label
 
 
 def label_scores(output: Tensor, label: Tensor) -> Columns:
@@ -79,13 +118,18 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> float:
     return bins.bincount(confidence.double() - correct.double()).abs().sum().item() / len(correct)
 
 
+def is_higher_better(metric: str) -> bool:
+    plugin = None if metric in BUILT_IN_METRICS else find("metric", metric)
+    return bool(plugin.options["higher_is_better"]) if plugin else metric in HIGHER_IS_BETTER
+
+
 def cost(metric: str, value: float) -> float:
     """Lower is better."""
-    return -value if metric in HIGHER_IS_BETTER else value
+    return -value if is_higher_better(metric) else value
 
 
-def offered_metrics(schema: Schema, predictor: Predictor) -> list[str]:
-    """Those that can choose between models, with the usual choice first."""
+def main_metrics(schema: Schema, predictor: Predictor) -> list[str]:
+    """The first chooses between models by default, and the others break a sweep's ties."""
     offered = []
     if predictor.predicts_label:
         offered += ["rmse", "mae"] if schema.label.is_real else ["accuracy", "nll"]
@@ -94,9 +138,19 @@ def offered_metrics(schema: Schema, predictor: Predictor) -> list[str]:
     return offered
 
 
+def measured_metrics(config: RunConfig, schema: Schema, predictor: Predictor) -> list[str]:
+    """Any of these can choose between models."""
+    names = main_metrics(schema, predictor)
+    if "accuracy" in names:
+        names += ["top5_accuracy"] * (len(schema.label.classes) > 5) + ["calibration_error"]
+    if "concept_error" in names:
+        names += ["concept_f1", "concept_auc"]
+    return names + [name for name in config.metrics if _applies(name, schema, predictor)]
+
+
 def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:
     """The validation metric that chooses the epoch to keep, or None for the last epoch."""
-    offered = offered_metrics(schema, predictor)
+    offered = measured_metrics(config, schema, predictor)
     if config.select == "last":
         if config.patience:
             raise UserError("patience needs a metric to watch, and select=last has none.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cbm_core.models.method import Method
-from cbm_core.registry import find_method
+from cbm_core.plugins.registry import find_method
 
 
 def method_type(name: str) -> type[Method[Any]]:

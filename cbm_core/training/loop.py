@@ -123,11 +123,12 @@ class Loop:
         if not are_finite(self.method.state_dict()):
             raise self._diverged()
         if self.data.val:
-            metrics = evaluate(self.method.predictor, self.data.schema, self.data.val, self.ranks).metrics
+            predictor, own = self.method.predictor, self.config.metrics
+            metrics = evaluate(predictor, self.data.schema, self.data.val, self.ranks, plugin_metrics=own).metrics
             del metrics["count"]
             self._record({f"val_curve/{name}": value for name, value in metrics.items()})
             summary += "  val " + "  ".join(
-                f"{name} {value:.4f}" for name, value in metrics.items() if name not in UNSHOWN
+                f"{name} {value:.4f}" for name, value in metrics.items() if name not in UNSHOWN or name == self.metric
             )
             if self.metric:
                 self._keep_if_best(epoch, self.metric, metrics)

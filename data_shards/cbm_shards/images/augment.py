@@ -1,45 +1,82 @@
-"""Augmentation presets. A sample's view depends on (seed, epoch, sample) alone."""
+"""Augmentation. A sample's view depends on (seed, epoch, sample) alone."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from PIL import Image
 
-from cbm_core.config import LUMA, Augment
+from cbm_core.augmentations import Step
+from cbm_core.config import LUMA
+from cbm_core.errors import UserError
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices, Reals, uniform
 from cbm_shards.images.decoding import Pixels
+from cbm_shards.images.rand_augment import rand_augment
 
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
-MOST_SHIFT = {"shift": 0.05, "shift-flip": 1 / 8}
 BRIGHTNESS = (1 - 32 / 255, 1 + 32 / 255)
 SATURATION = (0.5, 1.5)
 
 
-class Views(NamedTuple):
-    """A row for each image, or None for a step that the preset lacks."""
+class Edit(NamedTuple):
+    apply: Callable[[Pixels, Any], None]  # to a batch, in place
+    draws: NDArray[Any]  # a row for each image
 
+
+class Views(NamedTuple):
     crops: Indices | None  # left, top, width, height
-    jitter: Reals | None  # brightness, saturation
-    shifts: Indices | None  # right and down, in output pixels
-    flips: NDArray[np.bool_] | None
+    edits: list[Edit]
 
     def part(self, images: slice) -> "Views":
-        return Views(*(None if rows is None else rows[images] for rows in self))  # type: ignore[arg-type]
+        crops = None if self.crops is None else self.crops[images]
+        return Views(crops, [Edit(apply, draws[images]) for apply, draws in self.edits])
 
     def finish(self, pixels: Pixels) -> None:
         """Everything after the crop, in place."""
-        if self.jitter is not None:
-            for image, (brightness, saturation) in zip(pixels, self.jitter, strict=True):
-                cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA)), image)
-        if self.shifts is not None:
-            _shift(pixels, self.shifts)
-        if self.flips is not None:
-            _flip(pixels, np.flatnonzero(self.flips))
+        for apply, draws in self.edits:
+            apply(pixels, draws)
+
+
+def plan_views(
+    steps: Sequence[Step], size: int, seed: int, epoch: int, samples: Indices, source: StoredImages
+) -> Views:
+    is_cropped = any(step.name == "crop" for step in steps)
+    crops = random_crops(seed, epoch, samples, *source.upright_sizes(samples)) if is_cropped else None
+    return Views(crops, [_plan_edit(step, size, seed, epoch, samples) for step in steps if step.name != "crop"])
+
+
+def _plan_edit(step: Step, size: int, seed: int, epoch: int, samples: Indices) -> Edit:
+    draw = partial(uniform, step.name, seed, epoch)
+    match step.name, step.numbers:
+        case "jitter", _:
+            return Edit(_jitter, random_jitter(seed, epoch, samples))
+        case "shift", (share,):
+            reach = round(size * share)
+            return Edit(_shift, (draw(samples[:, None], np.arange(2)) * (2 * reach + 1)).astype(np.int64) - reach)
+        case "flip", _:
+            return Edit(_flip, draw(samples) < 0.5)
+        case "vflip", _:
+            return Edit(_flip_vertically, draw(samples) < 0.5)
+        case "rot90", _:
+            return Edit(_turn, (draw(samples) * 4).astype(np.int64))
+        case "rotate", (degrees,):
+            return Edit(_rotate, (2 * draw(samples) - 1) * degrees)
+        case "randaugment", (count, magnitude):
+            draws = draw(samples[:, None, None], np.arange(int(count))[:, None], np.arange(2))
+            return Edit(partial(_rand_augment, magnitude), draws)
+    return Edit(partial(_apply_plugin, step), (draw(samples) * 2**53).astype(np.int64))
+
+
+def _jitter(pixels: Pixels, factors: Reals) -> None:
+    for image, (brightness, saturation) in zip(pixels, factors, strict=True):
+        cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA)), image)
 
 
 def _shift(pixels: Pixels, shifts: Indices) -> None:
@@ -50,7 +87,8 @@ def _shift(pixels: Pixels, shifts: Indices) -> None:
     pixels[...] = windows[np.arange(count), reach - shifts[:, 1], reach - shifts[:, 0], 0, 0]
 
 
-def _flip(pixels: Pixels, chosen: Indices) -> None:
+def _flip(pixels: Pixels, is_chosen: NDArray[np.bool_]) -> None:
+    chosen = np.flatnonzero(is_chosen)
     if len(chosen) <= 2:
         for image in chosen:
             cv2.flip(pixels[image], 1, pixels[image])
@@ -58,20 +96,39 @@ def _flip(pixels: Pixels, chosen: Indices) -> None:
         pixels[chosen] = cv2.flip(pixels[chosen].reshape(-1, *pixels.shape[2:]), 1).reshape(-1, *pixels.shape[1:])
 
 
-def plan_views(augment: Augment, size: int, seed: int, epoch: int, samples: Indices, source: StoredImages) -> Views:
-    steps = augment.split("-")
-    crops = jitter = shifts = flips = None
-    if "crop" in steps:
-        crops = random_crops(seed, epoch, samples, *source.upright_sizes(samples))
-    if "jitter" in steps:
-        jitter = random_jitter(seed, epoch, samples)
-    if "shift" in steps:
-        reach = round(size * MOST_SHIFT[augment])
-        draws = uniform("shift", seed, epoch, samples[:, None], np.arange(2))
-        shifts = (draws * (2 * reach + 1)).astype(np.int64) - reach
-    if "flip" in steps:
-        flips = uniform("flip", seed, epoch, samples) < 0.5
-    return Views(crops, jitter, shifts, flips)
+def _flip_vertically(pixels: Pixels, is_chosen: NDArray[np.bool_]) -> None:
+    pixels[is_chosen] = pixels[is_chosen, ::-1]
+
+
+def _turn(pixels: Pixels, quarters: Indices) -> None:
+    for image, own in zip(pixels, quarters.tolist(), strict=True):
+        if own:
+            image[...] = cv2.rotate(
+                image, (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[own - 1]
+            )
+
+
+def _rotate(pixels: Pixels, degrees: Reals) -> None:
+    """The corners are filled by reflection, since the images at test time have no black ones."""
+    size = pixels.shape[1]
+    for image, own in zip(pixels, degrees.tolist(), strict=True):
+        matrix = cv2.getRotationMatrix2D(((size - 1) / 2, (size - 1) / 2), own, 1)
+        image[...] = cv2.warpAffine(image, matrix, (size, size), borderMode=cv2.BORDER_REFLECT_101)
+
+
+def _rand_augment(magnitude: float, pixels: Pixels, draws: Reals) -> None:
+    for image, own in zip(pixels, draws.tolist(), strict=True):
+        image[...] = np.asarray(rand_augment(Image.fromarray(image), own, magnitude))
+
+
+def _apply_plugin(step: Step, pixels: Pixels, seeds: Indices) -> None:
+    assert step.plugin is not None
+    for image, seed in zip(pixels, seeds.tolist(), strict=True):
+        result = np.asarray(step.plugin.value(image, np.random.default_rng(seed), *step.numbers))
+        if (result.shape, result.dtype) != (image.shape, image.dtype):
+            given, returned = (f"{each.dtype} {each.shape}" for each in (image, result))
+            raise UserError(f"The augmentation {step.name} must return what it is given, {given}, not {returned}.")
+        image[...] = result
 
 
 def random_jitter(seed: int, epoch: int, samples: Indices) -> Reals:

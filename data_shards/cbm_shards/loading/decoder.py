@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cbm_core.config import Augment
+from cbm_core.augmentations import Step
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.augment import plan_views
@@ -17,15 +17,12 @@ PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
 class Decoder:
     images: StoredImages
     renderer: Renderer
-    augment: Augment
+    steps: Sequence[Step]
     seed: int
-    jitters: bool  # or else a GPU does
 
     def fill(self, samples: Indices, epoch: int, out: Pixels) -> None:
         size = out.shape[1]
-        views = plan_views(self.augment, size, self.seed, epoch, samples, self.images)
-        if not self.jitters:
-            views = views._replace(jitter=None)
+        views = plan_views(self.steps, size, self.seed, epoch, samples, self.images)
         each = max(1, PIXELS_AT_ONCE // size**2)
         for part in (slice(start, start + each) for start in range(0, len(samples), each)):
             own = views.part(part)

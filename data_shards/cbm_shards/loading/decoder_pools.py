@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -87,7 +88,7 @@ class DecoderProcesses:
             os.ftruncate(memory_file, layout.bytes)
             self._memory = mmap.mmap(memory_file, 0)
             with os.fdopen(setup_file, "wb", closefd=False) as setup:
-                pickle.dump((decoder, layout), setup, pickle.HIGHEST_PROTOCOL)
+                cloudpickle.dump((decoder, layout), setup)  # an augmentation may be defined in a notebook
                 setup.seek(0)
             # A new program, since forking one that runs CUDA, Ray or OpenMP is unsafe, and multiprocessing's
             # `spawn` would run the user's script again.

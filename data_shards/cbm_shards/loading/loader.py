@@ -5,15 +5,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self, cast, get_args
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cbm_core.augmentations import parse_steps, step_names
 from cbm_core.batch import Batch
-from cbm_core.config import Antialias, Augment, default_crop_fraction
-from cbm_core.errors import UserError, check_choice
+from cbm_core.config import Antialias, default_crop_fraction
+from cbm_core.errors import UserError
 from cbm_core.machine import usable_cores
 from cbm_core.storage.files import PathLike
 from cbm_shards.format.dataset import Dataset
@@ -29,6 +30,7 @@ from cbm_shards.loading.order import stream_count
 from cbm_shards.loading.prefetching import SLOTS, Prefetcher
 from cbm_shards.loading.step_plan import Step, StepPlan
 
+GEOMETRIC_STEPS = ("crop", "flip", "vflip", "rot90", "rotate", "shift")
 FEWEST_PIXELS_FOR_PROCESSES = 2**22  # a smaller split is decoded many times over before a process has started
 
 
@@ -61,7 +63,7 @@ class Loader:
         world_size: int = 1,
         pin_memory: bool = False,
     ) -> None:
-        check_choice("augment", augment, get_args(Augment))
+        self._steps = parse_steps(augment)
         if antialias not in ("fast", True, False, None):
             raise UserError(f"antialias must be 'fast', True or False, not {antialias!r}.")
         self._threads = usable_cores() if threads is None else threads
@@ -77,6 +79,8 @@ class Loader:
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)
         images = self._samples.without_annotations()
+        if "randaugment" in step_names(augment) and images.bit_depth > 8:
+            raise UserError("randaugment works on 8-bit images, and these have 16 bits. Leave it out of augment.")
         steps = len(images) // batch_size if drop_last else math.ceil(len(images) / batch_size)
         if not steps:
             text = f"batch_size is {batch_size}, and {split} has {len(images)} images"
@@ -94,8 +98,8 @@ class Loader:
             fetches=self._samples.features is None and isinstance(images.shards[0], RemoteShardFile),
         )
         self._reader = ImageReader(images, crop_fraction, antialias if antialias == "fast" else bool(antialias))
-        renderer = keeping_small_images(self._reader, image_size, "crop" in augment)
-        self._decoder = Decoder(images, renderer, cast(Augment, augment), seed, jitters=True)
+        renderer = keeping_small_images(self._reader, image_size, "crop" in step_names(augment))
+        self._decoder = Decoder(images, renderer, self._steps, seed)
         self._epochs_differ = shuffle or augment != "none"
         self._pin_memory, self._next_epoch, self._keeps_decoders = pin_memory, 0, True
         self._gpu: torch.device | None = None
@@ -148,7 +152,7 @@ class Loader:
 
     def _batch(self, step: Step, pixels: Tensor) -> Batch:
         batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), step.samples, step.global_batch)
-        if "jitter" in self._decoder.augment and not self._decoder.jitters:
+        if len(self._decoder.steps) < len(self._steps):  # the jitter is left to a GPU
             jitter = random_jitter(self._decoder.seed, step.epoch, step.samples)
             return replace(batch, jitter=torch.from_numpy(jitter).float())
         return batch
@@ -183,9 +187,12 @@ class WorkersLoader(Loader):
         super().__init__(samples, pin_memory=gpu is not None, **options)
         self._gpu, self._keeps_decoders = gpu, False
         self._plan = replace(self._plan, size_at=size_at, fetches=self._plan.fetches and not renderer)
-        if size_at and "crop" not in self._decoder.augment:
+        names = {step.name for step in self._steps}
+        if size_at and "crop" not in names:
             renderer = renderer or self._reader  # views that are kept in memory have one size
-        self._decoder = replace(self._decoder, renderer=renderer or self._decoder.renderer, jitters=gpu is None)
+        defers_jitter = gpu and names <= {"jitter", *GEOMETRIC_STEPS}  # it then makes no difference when it is done
+        steps = [step for step in self._steps if not (defers_jitter and step.name == "jitter")]
+        self._decoder = replace(self._decoder, renderer=renderer or self._decoder.renderer, steps=steps)
         self._epochs_differ |= size_at is not None
 
     @property

@@ -1,12 +1,12 @@
 """A cluster's Jobs API, with its failures explained."""
 
 import asyncio
-import importlib
+import importlib.util
 import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -37,9 +37,13 @@ class RayJobs:
             headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
             self._client = JobSubmissionClient(self.address, headers=headers)
 
-    def submit(self, entrypoint: str, name: str, variables: Mapping[str, str], folder: Path | None) -> str:
+    def submit(
+        self, entrypoint: str, name: str, variables: Mapping[str, str], folder: Path | None, plugins: Sequence[str] = ()
+    ) -> str:
         """With the code that this process runs. As a working_dir it would be mixed with the installed code."""
-        code = [str(Path(importlib.import_module(package).__file__ or "").parent) for package in PACKAGES]
+        packages = dict.fromkeys([*PACKAGES, *(module.partition(".")[0] for module in plugins)])
+        specs = filter(None, map(importlib.util.find_spec, packages))
+        code = [path for spec in specs for path in spec.submodule_search_locations or [spec.origin]]
         runtime = {"py_modules": code, "env_vars": dict(variables), "excludes": ["__pycache__"]}
         return self.submit_as_it_is(entrypoint, name, {**runtime, **({"working_dir": str(folder)} if folder else {})})
 

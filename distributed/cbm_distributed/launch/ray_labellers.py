@@ -12,6 +12,7 @@ import ray
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError
 from cbm_core.events import Emit
+from cbm_core.plugins.registry import for_workers
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded
 from cbm_distributed.launch.resources import Resources
@@ -24,7 +25,8 @@ def ray_labellers(create: Callable[[str, int], Labeller], resources: Resources, 
     each: dict[str, Any] = {"num_cpus": resources.cpus_per_worker, "num_gpus": resources.gpus_per_worker}
     each |= {"max_restarts": resources.max_restarts, "max_task_retries": resources.max_restarts}
     kind: Any = ray.remote(**each)(LabellerActor)
-    actors = [kind.remote(create, resources.device_type, resources.cpus_per_worker) for _ in range(resources.workers)]
+    arguments = for_workers(), create, resources.device_type, resources.cpus_per_worker
+    actors = [kind.remote(*arguments) for _ in range(resources.workers)]
     try:
         (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up
         sharers = resources.workers if is_embedded() and not resources.gpus_per_worker else 1
@@ -53,7 +55,7 @@ def _deal(actors: list[Any], tasks: Sequence[Task]) -> Iterator[tuple[Task, pd.D
 
 
 class LabellerActor:
-    def __init__(self, create: Callable[[str, int], Labeller], device: str, threads: int) -> None:
+    def __init__(self, plugins: object, create: Callable[[str, int], Labeller], device: str, threads: int) -> None:
         keep_freed_memory()
         self.labeller = create(device, threads)
 

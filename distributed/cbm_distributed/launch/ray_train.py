@@ -25,6 +25,7 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, DecoderDied, Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
 from cbm_core.interruptions import StopRequest
+from cbm_core.plugins.registry import for_workers
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
@@ -73,10 +74,11 @@ def _attempt(
     is_over, failure = threading.Event(), None
     relay = threading.Thread(target=_relay, args=(event_queue, stop_request, emit, is_over), daemon=True)
     relay.start()
+    work = partial(_work, for_workers(), job, resources, event_queue)
     # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
-            lambda: _work(job, resources, event_queue),
+            lambda: work(),  # Ray Train takes only a function
             torch_config=_FileRendezvous(path=f"{scratch}/ranks") if is_embedded() else TorchConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=resources.workers,
@@ -126,7 +128,8 @@ def _relay(event_queue: Any, stop_request: StopRequest, emit: Emit, is_over: thr
                 event_queue.request_stop.remote()
 
 
-def _work(job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
+def _work(plugins: object, job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
+    """`plugins` were registered here when they were unpickled, ahead of the job."""
     keep_freed_memory()
     context = ray.train.get_context()
     device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")

@@ -17,6 +17,7 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.interruptions import StopRequest, stop_request_on
+from cbm_core.plugins.registry import for_workers
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import own_signal_handlers
 from cbm_distributed.launch.event_queue import open_event_queue
@@ -46,7 +47,7 @@ def run_with_ray_tune(queue: TaskQueue, slots: Slots, emit: Emit) -> None:
         open_event_queue() as event_queue,
         stop_request_on(signal.SIGTERM) as stop_request,
     ):
-        trainable = tune.with_parameters(_trial, tasks=queue.tasks, each=each, event_queue=event_queue)
+        trainable = tune.with_parameters(_trial, work=(for_workers(), queue.tasks), each=each, event_queue=event_queue)
         relay = _Relay(queue, stop_request, event_queue, each.max_restarts)
         tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([held])),
@@ -74,8 +75,11 @@ def _at_once(slots: Slots, tasks: int) -> int:
     return max(1, int(fits))
 
 
-def _trial(config: dict[str, str], tasks: dict[str, Task], each: Resources, event_queue: Any) -> dict[str, Any]:
+def _trial(
+    config: dict[str, str], work: tuple[object, dict[str, Task]], each: Resources, event_queue: Any
+) -> dict[str, Any]:
     """After any error Tune starts a new process. A CUDA error spoils this one, and its node may be going away."""
+    _, tasks = work  # the plug-ins were registered here when they were unpickled, ahead of the tasks
     keep_freed_memory()
     with watching(event_queue, [ray.get_runtime_context().get_node_id()]) as stop_request:
         launch = partial(run_here if each.workers == 1 else run_with_ray_train, each, stop_request)

@@ -11,6 +11,7 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.events import Progress
 from cbm_core.models.encoder import Encoder
+from cbm_core.plugins.registry import find
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location, atomic, local_copy
 from cbm_core.storage.stages import Stage
@@ -43,6 +44,8 @@ class FeatureStage:
             "crop_fraction": config.crop_fraction,
             "bf16": encoder.bf16,
         }
+        if plugin := find("backbone", config.backbone.name):
+            inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
         self.count = dataset.split(split).images
         self.parts = {start: self.stage.scratch / f"{start:09d}.npy" for start in range(0, self.count, PART_SIZE)}

@@ -156,7 +156,8 @@ def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics
     if ranks.leads:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
     val = stage_data.validation()
-    return evaluate(predictor, stage_data.dataset.schema, val, ranks, emit, "val").metrics if val else None
+    schema, own = stage_data.dataset.schema, stage_data.config.metrics
+    return evaluate(predictor, schema, val, ranks, emit, "val", own).metrics if val else None
 
 
 def _prefixed(emit: Emit, prefix: str) -> Emit:

@@ -10,9 +10,10 @@ import torch
 
 from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
-from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, offered_metrics, selection_metric
+from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metrics, measured_metrics, selection_metric
 from cbm_core.events import Emit, Notice
 from cbm_core.models.precision import agreed_precision
+from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved.model import SavedModel, create_method, load_model, place
 from cbm_core.schema import Schema
@@ -30,7 +31,8 @@ from cbm_shards.loading.privileged_checks import check_privileged
 
 class Checked(NamedTuple):
     weights: str | None  # the checksum of pretrained ones
-    metrics: list[str]  # those that can choose between models
+    metrics: list[str]  # the main ones
+    measured: list[str]  # all that can choose between models
 
 
 def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
@@ -58,7 +60,11 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
         emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))
-    return Checked(pretrained_checksum(method, config), offered_metrics(dataset.schema, method.predictor))
+    main, measured = (
+        main_metrics(dataset.schema, method.predictor),
+        measured_metrics(config, dataset.schema, method.predictor),
+    )
+    return Checked(pretrained_checksum(method, config), main, measured)
 
 
 def train_run(
@@ -72,7 +78,8 @@ def train_run(
         metrics = {"val": trained.val} if trained.val else {}
         if "test" in dataset.manifest.splits:
             test = trained.stage_data.evaluation("test")
-            metrics["test"] = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test").metrics
+            scores = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test", config.metrics)
+            metrics["test"] = scores.metrics
     if worker.ranks.leads:
         SavedModel(predictor, dataset.schema, config, trained.epoch).save(run)
         write_json(run / "metrics.json", metrics)
@@ -90,7 +97,8 @@ def evaluate_run(
             stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
             samples = replace(samples, features=stage.features())
         loader = open_loader(samples, model.config, worker)
-        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split)
+        loaded = [name for name in model.config.metrics if find("metric", name)]
+        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, loaded)
 
 
 @contextmanager

@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 from cbm_core.config import SubsetConfig
+from cbm_core.errors import some
 from cbm_core.evaluation.metrics import Evaluation
 from cbm_core.events import Notice
+from cbm_core.plugins.registry import find
 from cbm_core.saved.model import load_model
 from cbm_core.schema import schema_for_scoring
 from cbm_core.storage.files import PathLike, locate
@@ -37,6 +39,8 @@ def evaluate(
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if split != "test" and not suffix and model.config.subset != SubsetConfig():
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
+        if absent := [name for name in model.config.metrics if not find("metric", name)]:
+            emit(Notice(f"These metrics are left out, since no --plugin defines them: {some(absent)}.", warning=True))
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
         scores = launch_for(run, dataset, resources)(

@@ -6,7 +6,19 @@ import typer
 from typer import Option
 
 import cbm_jobs
-from cbm_jobs.commands.common import Annotator, Cpus, Gpus, Json, OtherData, Run, Seed, SplitName, Workers, print_json
+from cbm_jobs.commands.common import (
+    Annotator,
+    Cpus,
+    Gpus,
+    Json,
+    OtherData,
+    Plugins,
+    Run,
+    Seed,
+    SplitName,
+    Workers,
+    print_json,
+)
 
 app = typer.Typer()
 
@@ -21,6 +33,7 @@ def evaluate(
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Score a trained model on a split."""
     from cbm_jobs.output.tables import print_metrics
@@ -56,6 +69,7 @@ def intervene(
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Show how a concept model improves as its concepts are corrected."""
     from cbm_jobs.output.tables import print_rows
@@ -88,6 +102,7 @@ def probe(
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Show how well the concepts can be read off each layer of a model."""
     from cbm_jobs.analyses.probing import probe_table
@@ -117,6 +132,7 @@ def audit(
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Find the labels that are probably wrong, and the annotators who are unreliable."""
     from cbm_jobs.output.tables import print_audit

@@ -5,6 +5,24 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from cbm_core.plugins.loading import load_plugin
+
+
+def _load_plugins(plugins: list[str] | None) -> list[str] | None:
+    for plugin in plugins or ():
+        load_plugin(plugin)
+    return plugins
+
+
+Plugins = Annotated[
+    list[str] | None,
+    Option(
+        "--plugin",
+        metavar="FILE_OR_MODULE",
+        callback=_load_plugins,
+        help="Load your own method, backbone, augmentation or metric. Repeatable.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 Workers = Annotated[int, Option(metavar="N", help="Data-parallel workers. More than one runs on Ray Train.")]
 Cpus = Annotated[int | None, Option(metavar="N", help="By default, an equal share of this machine's cores.")]

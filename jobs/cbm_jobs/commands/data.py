@@ -9,7 +9,18 @@ from typer import Argument, Option
 import cbm_jobs
 from cbm_core.errors import UserError
 from cbm_jobs.commands import data_sets
-from cbm_jobs.commands.common import Cpus, Gpus, Json, MaxSide, Out, Seed, SkipBadImages, print_json, show_summary
+from cbm_jobs.commands.common import (
+    Cpus,
+    Gpus,
+    Json,
+    MaxSide,
+    Out,
+    Plugins,
+    Seed,
+    SkipBadImages,
+    print_json,
+    show_summary,
+)
 
 app = typer.Typer()
 pack = typer.Typer(no_args_is_help=True, help="Turn images and their annotations into a data set.")
@@ -154,6 +165,7 @@ def relabel(
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Have models label the training images, with privileged information. The same command again resumes."""
     from cbm_jobs.output.tables import print_rows

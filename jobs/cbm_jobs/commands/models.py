@@ -14,6 +14,7 @@ from cbm_jobs.commands.common import (
     Gpus,
     Json,
     OtherData,
+    Plugins,
     Run,
     SkipBadImages,
     SplitName,
@@ -35,6 +36,7 @@ def predict(
     skip_bad_images: SkipBadImages = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row for each image, for a spreadsheet.")] = False,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Give the label, its probabilities and the concepts of new images."""
     from cbm_core.saved.model import read_card
@@ -78,6 +80,7 @@ def report(
     workers: Workers = 1,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
+    plugins: Plugins = None,
 ) -> None:
     """Write a page in which to explore a model: correct its concepts, or see the labels that it doubts."""
     cbm_jobs.report(
@@ -101,6 +104,7 @@ def export(
     kind: Annotated[
         str | None, Option("--format", metavar="FORMAT", help="onnx or pt2. By default, FILE's ending.")
     ] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Write a model that runs without cbm-tram, at any batch size."""
     description = cbm_jobs.export(run, out, kind)

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import cbm_jobs
-from cbm_jobs.commands.common import Cpus, Gpus, Json, Workers, print_json
+from cbm_jobs.commands.common import Cpus, Gpus, Json, Plugins, Workers, print_json
 
 app = typer.Typer()
 
@@ -45,6 +45,7 @@ def train(
         str | None, Option(metavar="DIR", help="Share finished stages, such as frozen features, between runs.")
     ] = None,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Train a model. The same command again resumes it."""
     from cbm_core.config_parsing import parse_overrides

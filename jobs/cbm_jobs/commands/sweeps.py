@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import cbm_jobs
 from cbm_core.errors import UserError, check_choice
-from cbm_jobs.commands.common import Cpus, Json, print_json
+from cbm_jobs.commands.common import Cpus, Json, Plugins, print_json
 
 app = typer.Typer()
 
@@ -38,6 +38,7 @@ def sweep(
     stages: Stages = None,
     dry_run: DryRun = False,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Train a grid of settings side by side, and choose the best on val. The same command again resumes it."""
     from cbm_core.config_parsing import parse_overrides
@@ -103,6 +104,7 @@ def reproduce(
     stages: Stages = None,
     dry_run: DryRun = False,
     as_json: Json = False,
+    plugins: Plugins = None,
 ) -> None:
     """Run an experiment of the papers, and show it beside the published figures."""
     from cbm_core.config_parsing import parse_overrides

@@ -10,7 +10,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import digest, locate
 from cbm_distributed.run_folder import RunFolder, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
-from cbm_jobs.runs.attempts import recorded_config
+from cbm_jobs.runs.attempts import recorded_settings
 
 DATA = "data.fingerprint"
 UNREMARKABLE = {"retrain": False, "privileged.control": "none", "subset.fraction": 1.0}
@@ -45,7 +45,7 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
     for run, sweep, entry, had_rivals in _runs(paths, emit):
         record = run.record()
         assert record is not None
-        settings = {**record.settings, **recorded_config(record).identity()}
+        settings = recorded_settings(record)
         seed, recipe = settings.pop("seed"), record.recipe or settings["method.name"]
         group = groups.setdefault(digest(settings), Group(entry.label if entry else recipe, recipe, settings, sweep))
         group.chosen |= bool(entry and entry.chosen)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from cbm_core.evaluation.metrics import HIGHER_IS_BETTER, cost
+from cbm_core.evaluation.metrics import cost, is_higher_better
 from cbm_jobs.comparisons.groups import Group
 from cbm_jobs.comparisons.table import Comparison, shown_metrics
 from cbm_jobs.output.plots import MOST_BARS, panels_of
@@ -88,7 +88,7 @@ def heat_map(cells: Cells, chosen: tuple[str, str] | None, labels: tuple[str, st
     values = np.full((len(rows), len(columns)), np.nan)
     for (row, column), value in cells.items():
         values[rows.index(row), columns.index(column)] = np.nan if isinstance(value, str) else value
-    image = axes.imshow(values, cmap="viridis" if metric in HIGHER_IS_BETTER else "viridis_r", aspect="auto")
+    image = axes.imshow(values, cmap="viridis" if is_higher_better(metric) else "viridis_r", aspect="auto")
     if (lowest := np.nanmin(values)) == np.nanmax(values):
         image.set_clim(lowest - 1, lowest + 1)
     for (row, column), value in cells.items():

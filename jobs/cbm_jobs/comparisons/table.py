@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cbm_core.config import BUILT_IN_METRICS
 from cbm_core.errors import some
 from cbm_core.evaluation.metrics import cost
 from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
@@ -35,7 +36,8 @@ def comparison(groups: Sequence[Group], split: str, baseline: Group | None) -> d
 
 
 def shown_metrics(result: Comparison) -> list[str]:
-    return [name for name in SHOWN if any(name in row["metrics"] for row in result["rows"])]
+    measured = dict.fromkeys(name for row in result["rows"] for name in row["metrics"])
+    return [name for name in SHOWN if name in measured] + [name for name in measured if name not in BUILT_IN_METRICS]
 
 
 def flat_rows(result: Comparison) -> list[dict[str, Any]]:
@@ -99,7 +101,7 @@ def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[
     if uneven := [g.label for g in groups if g.runs.keys() != baseline.runs.keys() and g.label not in apart]:
         notes.append(f"Only the seeds that the baseline has too count towards the Δ of {some(uneven, 4)}.")
     others = [group for group in groups if group.recipe != baseline.recipe]
-    unequal = differing_keys([baseline, *others])
+    unequal = [key for key in differing_keys([baseline, *others]) if not key.startswith("plugin.method.")]
     if keys := [key for key in unequal if key.partition(".")[0] not in ("method", "privileged", "data")]:
         notes.append(f"Beyond the method, rows differ from the baseline in {some(keys)}.")
     return notes

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import yaml
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.machine import BRIEF_SPINNING
+from cbm_core.plugins.loading import is_file_name
+from cbm_core.plugins.registry import names_of
 from cbm_core.storage.files import listed, locate
 from cbm_jobs.commands.app import app
 
@@ -31,7 +34,8 @@ class RemoteCommand:
     options: dict[str, Any]  # by the names of the command's parameters, with their defaults
     read: list[str] = field(default_factory=list)  # paths, and no URLs
     written: list[str] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)  # recipes and grids, by name
+    files: dict[str, str] = field(default_factory=dict)  # recipes, grids and plug-ins, by name
+    modules: list[str] = field(default_factory=list)  # plug-ins that are named as modules
 
     @property
     def entrypoint(self) -> str:
@@ -39,7 +43,7 @@ class RemoteCommand:
 
     def check_counts(self) -> None:
         """The job would refuse these too, but only once a cluster had started for it."""
-        options = _parse(self.words)[1]
+        options = _parse(self.words, loads_plugins=False)[1]
         for name, least in {
             "workers": 1,
             "cpus_per_worker": 1,
@@ -62,7 +66,7 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
     words = words[1:] if words[:1] == ["cbm"] else words
     if any(re.search(r"://[^/\s]*@", word) for word in words):
         raise UserError("A URL in the command holds a password, which anyone who lists the jobs could read.")
-    parameters, options = _parse(words)
+    parameters, options = _parse(words)  # this loads its plug-ins
     command = RemoteCommand(words, options)
     for parameter in parameters:
         value = options.get(parameter.name)
@@ -80,6 +84,7 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
                     "Use an s3:// URL, or the full path of a folder that all its nodes mount."
                 )
             (command.written if parameter.name in WRITTEN else command.read).append(path)
+    _take_plugins_along(command, folder)
     if words[0] == "train":
         _take_recipe_along(command, folder)
     elif words[0] == "sweep":
@@ -87,7 +92,7 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
     return command
 
 
-def _parse(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
+def _parse(words: list[str], loads_plugins: bool = True) -> tuple[list[Any], dict[str, Any]]:
     command: Any = typer.main.get_command(app)
     rest, name = words, "cbm"
     while hasattr(command, "commands"):
@@ -96,12 +101,28 @@ def _parse(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
             hint = suggest(rest[0] if rest else "", choices)
             raise UserError(f"After --, give a command of `{name}` that can run on a cluster. {hint}")
         command, name, rest = command.commands[rest[0]], f"{name} {rest[0]}", rest[1:]
+    for parameter in command.params:
+        if parameter.name == "plugins" and not loads_plugins:
+            parameter.callback = None
     try:
         return command.params, command.make_context(name, list(rest)).params
     except Exception as error:  # Typer keeps the types of its errors private
         if not hasattr(error, "format_message"):
             raise
         raise UserError(f"{name}: {error.format_message()}") from None
+
+
+def _take_plugins_along(command: RemoteCommand, folder: str) -> None:
+    for plugin in dict.fromkeys(command.options.get("plugins") or ()):
+        if not is_file_name(plugin):
+            command.modules.append(plugin)
+            continue
+        path = Path(plugin).expanduser()
+        if (name := f"{re.sub(r'[^A-Za-z0-9_.-]', '_', path.stem)}.py") in command.files:
+            raise UserError(f"Two plug-ins are in files named {name}. Rename one.")
+        command.files[name] = decode_source(path.read_bytes())
+        spellings = {plugin: f"{folder}/{name}", f"--plugin={plugin}": f"--plugin={folder}/{name}"}
+        command.words = [spellings.get(word, word) for word in command.words]
 
 
 def _take_recipe_along(command: RemoteCommand, folder: str) -> None:
@@ -121,7 +142,7 @@ def _take_grid_along(command: RemoteCommand, folder: str) -> None:
 
     name, overrides = command.options["grid"], command.options["overrides"] or ()
     expand(grid := load_grid(name, parse_overrides(overrides)))
-    if name in grid_names() and set(grid.recipe) <= set(recipe_names()):
+    if name in grid_names() and set(grid.recipe) <= {*recipe_names(), *names_of("method")}:
         return
     recipes = [_packed_recipe(command, recipe, folder=".") for recipe in grid.recipe]
     command.files["grid.yml"] = yaml.safe_dump({**grid_document(grid), "recipe": recipes}, sort_keys=False)

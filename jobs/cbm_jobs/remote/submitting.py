@@ -12,6 +12,7 @@ from typing import Any
 
 from cbm_core.errors import UserError, some
 from cbm_core.events import Notice
+from cbm_core.plugins.loading import SUBMITTED, installed_modules
 from cbm_distributed.launch.ray_jobs import RayJobs
 from cbm_distributed.tracking.session import LINK_VARIABLE, without_password
 from cbm_jobs.output.terminal import terminal
@@ -32,9 +33,8 @@ def submit(address: str, command: Sequence[str], *, detach: bool = False, quiet:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in remote.files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        job = jobs.submit(
-            remote.entrypoint, f"cbm-{remote.words[0]}", _variables(), Path(folder) if remote.files else None
-        )
+        files, plugins = Path(folder) if remote.files else None, [*remote.modules, *installed_modules()]
+        job = jobs.submit(remote.entrypoint, f"cbm-{remote.words[0]}", _variables(), files, plugins)
 
     with terminal(quiet) as emit:
         emit(Notice(f"Submitted {job}."))
@@ -65,6 +65,7 @@ def _variables() -> dict[str, str]:
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
     link = os.environ.get(LINK_VARIABLE) or (uri if uri.startswith("http") else "")
     own = {LINK_VARIABLE: without_password(link), "MLFLOW_EXPERIMENT_NAME": os.environ.get("MLFLOW_EXPERIMENT_NAME")}
+    own[SUBMITTED] = ",".join(installed_modules())  # their code goes along, but not their entry points
     return {**JOB_ENVIRONMENT, **{name: value for name, value in own.items() if value}}
 
 

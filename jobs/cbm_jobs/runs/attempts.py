@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from cbm_core.config import RunConfig
-from cbm_core.config_parsing import build_config
+from cbm_core.config import PLUGIN_PREFIX, RunConfig
+from cbm_core.config_parsing import validated
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Event, Point
+from cbm_core.plugins.registry import built_in_methods
 from cbm_core.storage.files import Location
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
@@ -20,12 +21,17 @@ CHECKSUMS = ("data.fingerprint", "backbone.checksum")
 
 def run_settings(config: RunConfig, dataset: Dataset, weights: str | None = None) -> dict[str, Any]:
     checksums = zip(CHECKSUMS, (dataset.manifest.fingerprint, weights), strict=True)
-    return {**config.identity(), **{key: checksum for key, checksum in checksums if checksum}}
+    return {**config.identity(), **{key: own for key, own in checksums if own}, **config.plugin_checksums()}
 
 
-def recorded_config(record: RunRecord) -> RunConfig:
+def recorded_settings(record: RunRecord) -> dict[str, Any]:
     """Read through today's config, so that a key added since the run began counts at its default."""
-    return build_config({key: value for key, value in record.settings.items() if key not in CHECKSUMS})
+    keys = {key: value for key, value in record.settings.items() if not key.startswith((*CHECKSUMS, PLUGIN_PREFIX))}
+    if keys["method.name"] in built_in_methods():
+        return {**record.settings, **validated(keys).identity()}
+    # A plug-in's keys stay as they are, so that its runs can be compared without it.
+    general = {key: value for key, value in keys.items() if not key.startswith("method.")}
+    return {**validated(general, {"method.name": "baseline"}).identity(), **record.settings}
 
 
 def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord | None:
@@ -35,7 +41,7 @@ def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord |
     if record.data is None:
         raise UserError(f"{run.path} holds the results of another job. Choose another --out.")
     try:
-        run_records.refuse_changes(run, {**record.settings, **recorded_config(record).identity()}, settings)
+        run_records.refuse_changes(run, recorded_settings(record), settings)
     except UserError:
         if record.status == "FAILED" and all(
             path.parent.name == "pretrained" for path in run.store().glob("**/*.safetensors")

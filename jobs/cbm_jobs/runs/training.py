@@ -17,7 +17,7 @@ from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, record_to_resume, recording_history, run_settings
 from cbm_jobs.runs.defaults import defaults_for
-from cbm_jobs.runs.recipe_files import load_config, recipe_name
+from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
 from cbm_shards.format.dataset import Dataset
 
@@ -25,7 +25,7 @@ RESUMING = "The same command resumes from the last checkpoint."
 
 
 def train(
-    recipe: PathLike,
+    recipe: RecipeLike,
     data: PathLike,
     out: PathLike,
     overrides: Mapping[str, Any] | None = None,

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, Validatio
 from cbm_core.config import RunConfig, Seed, flatten
 from cbm_core.config_parsing import SECTIONS, parse_yaml
 from cbm_core.errors import UserError, suggest
+from cbm_core.plugins.registry import names_of
 from cbm_core.schema import Record
 from cbm_core.storage.files import PathLike, local_path
 from cbm_jobs.runs.recipe_files import recipe_names
@@ -17,6 +18,7 @@ BUILT_IN = Path(__file__).parents[1] / "grids"
 T = TypeVar("T")
 MOST_TRIALS = 10_000
 Settings = dict[str, Any]  # config keys, dotted
+GridLike = PathLike | Mapping[str, Any]  # a built-in grid, a YAML file, or such a file's keys
 
 
 def _counted(seeds: Any) -> Any:
@@ -50,9 +52,10 @@ def grid_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
 
 
-def load_grid(grid: PathLike, overrides: Mapping[str, Any]) -> Grid:
+def load_grid(grid: GridLike, overrides: Mapping[str, Any]) -> Grid:
     """An override sets a key of the grid's file, or else a config key for all trials, in place of any axis."""
     document = _read(grid)
+    grid = "The grid" if isinstance(grid, Mapping) else grid
     fixed = flatten(_section(document, "set"))
     axes = {axis: _values(axis, values) for axis, values in flatten(_section(document, "grid")).items()}
     for key in fixed:
@@ -80,6 +83,8 @@ def load_grid(grid: PathLike, overrides: Mapping[str, Any]) -> Grid:
 
     _move_seeds(document, fixed, axes, flatten(overrides))
     recipes = document.get("recipe")
+    if any(isinstance(recipe, Mapping) for recipe in (recipes if isinstance(recipes, list | tuple) else [recipes])):
+        raise UserError("A grid's recipe is a name or a file. Config keys go under set:.")
     recipes = [str(recipe) for recipe in (recipes if isinstance(recipes, list | tuple) else [recipes]) if recipe]
     if not recipes:
         raise UserError(f"{grid} names no recipe. Add a line such as `recipe: joint`.")
@@ -102,7 +107,9 @@ def grid_document(grid: Grid) -> dict[str, Any]:
         ]
         for axis, values in grid.grid.items()
     }
-    recipes = [name if name in recipe_names() else str(local_path(name)) for name in grid.recipe]
+    recipes = [
+        name if name in (*recipe_names(), *names_of("method")) else str(local_path(name)) for name in grid.recipe
+    ]
     return {**grid.model_dump(mode="json", exclude_none=True), "recipe": recipes, "set": grid.set, "grid": axes}
 
 
@@ -118,7 +125,16 @@ def _is_true(value: object) -> bool:
     return str(value).lower() == "true"
 
 
-def _read(grid: PathLike) -> dict[str, Any]:
+def _read(grid: GridLike) -> dict[str, Any]:
+    document, name = (dict(grid), "The grid") if isinstance(grid, Mapping) else (_read_file(grid), grid)
+    for key in map(str, document.keys() - Grid.model_fields.keys()):
+        is_config = key != "seed" and key.partition(".")[0] in RunConfig.model_fields
+        hint = "Config keys go under set: or grid:." if is_config else suggest(key, Grid.model_fields)
+        raise UserError(f"{name} has the unknown key {key!r}. {hint}")
+    return document
+
+
+def _read_file(grid: PathLike) -> dict[str, Any]:
     path = BUILT_IN / f"{grid}.yaml" if grid in grid_names() else local_path(grid, follow_links=False)
     if not path.is_file():
         if path.suffix in (".yaml", ".yml"):
@@ -127,10 +143,6 @@ def _read(grid: PathLike) -> dict[str, Any]:
     document = parse_yaml(path.read_bytes(), str(grid))
     if not isinstance(document, dict):
         raise UserError(f"{grid} must hold a recipe: and a grid: of config keys with their lists of values.")
-    for key in map(str, document.keys() - Grid.model_fields.keys()):
-        is_config = key != "seed" and key.partition(".")[0] in RunConfig.model_fields
-        hint = "Config keys go under set: or grid:." if is_config else suggest(key, Grid.model_fields)
-        raise UserError(f"{grid} has the unknown key {key!r}. {hint}")
     return document
 
 

@@ -28,16 +28,17 @@ class Selection:
     @classmethod
     def of(cls, trials: Sequence[Trial], metric: str | None, checks: Checks) -> "Selection":
         """An x→c stage is chosen by its concepts, and then a label head on it by the label."""
-        each = [checks.of(trial.config).metrics for trial in trials]
-        offered = [name for name in each[0] if all(name in other for other in each)]
+        each = [checks.of(trial.config) for trial in trials]
+        offered = [name for name in each[0].metrics if all(name in other.metrics for other in each)]
+        measured = [name for name in each[0].measured if all(name in other.measured for other in each)]
         if not offered:
             raise UserError(f"The methods in the grid of {trials[0].recipe} have no metric in common.")
         if metric is not None:
-            if metric not in offered:
-                raise UserError(f"metric={metric} is not measured for {trials[0].recipe}. {suggest(metric, offered)}")
+            if metric not in measured:
+                raise UserError(f"metric={metric} is not measured for {trials[0].recipe}. {suggest(metric, measured)}")
             return cls(trials, [metric], offered)
         selects = {trial.config.select for trial in trials}
-        own = trials[0].config.select if len(selects) == 1 and selects <= set(offered) else offered[0]
+        own = trials[0].config.select if len(selects) == 1 and selects <= set(measured) else offered[0]
         of_concepts = [name for name in offered if name.startswith("concept")][:1]
         if own.startswith("concept"):
             of_concepts, own = [own], offered[0]

@@ -16,7 +16,7 @@ from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.sweeps import results
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials, opened_sweep, refuse_other_sweep, sweep_settings
-from cbm_jobs.sweeps.grid import Grid, grid_document, load_grid
+from cbm_jobs.sweeps.grid import Grid, GridLike, grid_document, load_grid
 from cbm_jobs.sweeps.plan import describe_plan, plan_sentence
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.selection import Selection
@@ -27,7 +27,7 @@ NO_VAL = "the data has no val split, and a choice made on test would flatter its
 
 
 def sweep(
-    grid: PathLike,
+    grid: GridLike,
     data: PathLike,
     out: PathLike,
     overrides: Mapping[str, Any] | None = None,

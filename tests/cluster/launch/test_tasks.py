@@ -11,8 +11,8 @@ from cbm_core import UserError
 from cbm_core.errors import Stopped
 from cbm_core.events import Point, Progress, ignore
 from cbm_core.models.encoder import Encoder
+from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.registry import method_names
 from cbm_core.training.checkpoints import Cursor
 from cbm_distributed.launch import resources, shared_storage
 from cbm_distributed.launch.shared_stages import SharedStages

@@ -7,7 +7,7 @@ import torch
 
 import toy
 from cbm_core import Diverged
-from cbm_core.registry import method_names
+from cbm_core.plugins.registry import method_names
 from cbm_distributed.worker.training import evaluate_run, train_run
 from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks

@@ -14,7 +14,7 @@ from cbm_core.evaluation.probes import TRUTH, activations
 from cbm_core.methods import method_type
 from cbm_core.models.heteroscedastic import NUMBERS_AT_ONCE, HeteroscedasticHead, NoiseConfig
 from cbm_core.models.privileged import PrivilegedVector
-from cbm_core.registry import method_names
+from cbm_core.plugins.registry import method_names
 from cbm_core.schema import Label
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import toy
-from cbm_core.registry import method_names
+from cbm_core.plugins.registry import method_names
 from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt, on_ranks
 

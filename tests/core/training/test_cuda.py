@@ -15,8 +15,8 @@ import toy
 from cbm_core import Diverged
 from cbm_core.events import ignore
 from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
+from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.registry import method_names
 from cbm_core.schema import Label
 from cbm_distributed.worker.analyses import InterventionOptions, intervene_run, probe_run
 from cbm_distributed.worker.stage_data import open_loader

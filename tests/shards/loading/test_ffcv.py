@@ -16,8 +16,8 @@ from PIL import Image
 import toy
 from cbm_core import UserError
 from cbm_core.events import ignore
+from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.registry import method_names
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_shards.format.dataset import Dataset

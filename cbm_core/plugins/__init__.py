@@ -1,0 +1,1 @@
+"""Other people's methods, backbones, augmentations and metrics. Nothing here imports PyTorch."""

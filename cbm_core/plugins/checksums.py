@@ -1,0 +1,73 @@
+"""Checksums of a plug-in's code, so that a stage is not reused after the code that trained it has changed."""
+
+import dis
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def bytes_checksum(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+@cache
+def package_checksum(package: str) -> str:
+    """Of all the package's Python files as they were at import, or of the one file of a lone module."""
+    module = sys.modules[package]
+    files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
+    return bytes_checksum(*(file.read_bytes() for file in files or [Path(module.__file__ or "")]))
+
+
+def script_checksum(value: object, module: str) -> str:
+    """For a notebook or a script: of the functions, classes and constants of that module which `value` uses."""
+    return bytes_checksum(*(part.encode() for part in _parts(value, module, {})))
+
+
+def _parts(value: object, module: str, seen: dict[int, object]) -> Iterator[str]:
+    if isinstance(value, str | bytes | int | float | None):
+        yield repr(value)
+        return
+    if id(value) in seen:
+        return
+    seen[id(value)] = value  # kept alive, so that its id is not used again
+    for part in _ingredients(value, module):
+        yield from _parts(part, module, seen)
+
+
+def _ingredients(value: Any, module: str) -> list[object]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, dict):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property | classmethod | staticmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    if hasattr(type(value), "tolist"):  # an array or a tensor
+        return [repr(value.tolist())]
+    if not isinstance(value, FunctionType | type):  # a network is described by its layers and their classes
+        layers = list(value.modules()) if hasattr(type(value), "named_modules") else []
+        return [type(value), *(part for layer in layers for part in (type(layer), layer.extra_repr()))]
+    if value.__module__ != module:
+        return [value.__qualname__, getattr(value, "__wrapped__", None)]
+    if isinstance(value, type):
+        own = {name: part for name, part in vars(value).items() if inspect.isfunction(part) or name[0] != "_"}
+        defaults = {name: field.default for name, field in getattr(value, "__pydantic_fields__", {}).items()}
+        return [value.__bases__, own, defaults]
+    used = {name: value.__globals__[name] for name in _globals_read(value.__code__) if name in value.__globals__}
+    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    return [value.__code__, value.__defaults__, value.__kwdefaults__, used, cells]
+
+
+def _globals_read(code: CodeType) -> list[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _globals_read(inner)]
