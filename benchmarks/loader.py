@@ -22,12 +22,12 @@ from peers import stock_ffcv, stock_webdataset
 from turns import cpu_time, ratio, seconds, take_turns
 
 from cbm_core.allocator import keep_freed_memory
+from cbm_core.images.decoding import decode
 from cbm_core.ranks import Ranks, Worker
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
 from cbm_shards.images import crop_decoding
 from cbm_shards.images.augment import random_crops
-from cbm_shards.images.decoding import decode
 from cbm_shards.images.image_reader import Renderer
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton

@@ -28,10 +28,11 @@ class Batch:
     label: Tensor  # (R,) class index or real value
     concepts: Tensor  # (R, k) 0 or 1, category index or z-score; NaN where missing
     privileged: Tensor  # (R, p) category or bin index; -1 where missing or unseen in training
-    row_weight: Tensor  # (R,)
+    row_weight: Tensor  # (R,) in training, times the weight of the row's class
     concept_weight: Tensor  # (R, k) zero where missing
     global_size: int  # images on all ranks together
     jitter: Tensor | None = None  # (B, 2) brightness and saturation, where a GPU is yet to apply them
+    label_smoothing: float = 0.0  # for `label_loss` to apply
 
     def __len__(self) -> int:
         return len(self.sample)

@@ -51,9 +51,14 @@ class MethodConfig(Record):
         return kind.model_validate({**self.model_dump(include=set(kind.model_fields)), "name": name})
 
 
+def _has_pretrained_weights(backbone: str) -> bool:
+    plugin = find("backbone", backbone)
+    return bool(plugin.options["is_pretrained"]) if plugin else backbone != SMALL_CNN
+
+
 class BackboneConfig(Record):
     name: str = "resnet18.a1_in1k"
-    pretrained: bool = Field(default_factory=lambda known: known["name"] != SMALL_CNN)
+    pretrained: bool = Field(default_factory=lambda known: _has_pretrained_weights(known["name"]))
     frozen: bool = False
     train_from: str | None = None
     norm: Literal["batch", "sync", "group"] = "batch"
@@ -68,8 +73,10 @@ class BackboneConfig(Record):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.pretrained and self.name == SMALL_CNN:
-            raise ValueError(f"{SMALL_CNN} has no pretrained weights; set backbone.pretrained=false")
+        if self.pretrained and not _has_pretrained_weights(self.name):
+            raise ValueError(f"{self.name} has no pretrained weights; set backbone.pretrained=false")
+        if not self.pretrained and (plugin := find("backbone", self.name)) and plugin.options["is_built"]:
+            raise ValueError(f"{self.name} always starts from the weights that it was registered with")
         if self.frozen and self.train_from:
             raise ValueError("frozen=true trains none of the backbone and train_from part of it; set only one")
         if self.frozen and self.pretrained and self.norm == "group":
@@ -84,6 +91,9 @@ class OptimizerConfig(Record):
     momentum: float = Field(default=0.9, ge=0, lt=1)
     nesterov: bool = False
     eps: PositiveFloat = 1e-8
+    backbone_lr: PositiveFloat | None = None
+    decay_norms_and_biases: bool = True
+    clip_norm: PositiveFloat | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -137,12 +147,16 @@ class RunConfig(Record):
     schedule: ScheduleConfig = ScheduleConfig()
     subset: SubsetConfig = SubsetConfig()
     privileged: PrivilegedConfig = PrivilegedConfig()
+    init_from: str | None = Field(default=None, min_length=1)
     seed: Seed = 0
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
     select: str = "auto"
     metrics: tuple[str, ...] = Field(default=(), validate_default=True)  # those of plug-ins
     retrain: bool = False
+    ema_decay: float | None = Field(default=None, gt=0, lt=1)
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    class_weights: Literal["balanced"] | tuple[tuple[str, PositiveFloat], ...] | None = None
     batch_size: PositiveInt = 64
     micro_batch_size: PositiveInt | None = None
     drop_last: bool = False
@@ -179,6 +193,15 @@ class RunConfig(Record):
     @classmethod
     def _steps_are_joined(cls, value: Any) -> Any:
         return "-".join(map(str, value)) or "none" if isinstance(value, list | tuple) else value
+
+    @field_validator("class_weights", mode="wrap")
+    @classmethod
+    def _as_pairs(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        """A mapping would be flattened into keys, and a class's name may hold dots."""
+        try:
+            return check(sorted(value.items()) if isinstance(value, Mapping) else value)
+        except ValidationError:
+            raise ValueError("give balanced, or positive weights by class, such as '{cat: 2, dog: 0.5}'") from None
 
     @field_validator("antialias", mode="wrap")
     @classmethod

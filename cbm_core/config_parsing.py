@@ -94,7 +94,9 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         raise UserError(f"{key} is a section of the config. Did you mean {key}.name={value}?")
     if keys := {"subset": "fraction or subset.per_class", "privileged": "columns or privileged.control"}.get(key):
         raise UserError(f"{key} is a section of the config. Set {key}.{keys}.")
-    *sections, leaf = key.split(".")
+    *sections, leaf = key.split(".", 1 if key.startswith("class_weights.") else -1)  # a class's name may hold dots
+    if sections == ["class_weights"] and not isinstance(tree.get("class_weights"), dict):
+        tree["class_weights"] = {}
     for section in sections:
         tree = tree.setdefault(section, {})
         if not isinstance(tree, dict):

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from cbm_core.augmentations import BUILT_IN_STEPS
@@ -23,13 +24,21 @@ def register_method(name: str) -> Callable[[T], T]:
 def register_backbone(
     name: str, network: Any = None, *, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
 ) -> Callable[[T], T]:
-    """Give an `nn.Module`, or decorate a function `(pretrained)` that builds one.
+    """Give an `nn.Module`, or decorate a class or a function that builds one. That may take `pretrained`.
 
     The network takes images that are normalised with `mean` and `std`, and returns one vector for each.
     """
     if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
         raise UserError(f"The backbone {name} needs three means and three positive standard deviations.")
-    decorator: Callable[[Any], Any] = _registering("backbone", name, [SMALL_CNN], mean=tuple(mean), std=tuple(std))
+    module = sys._getframe(1).f_globals["__name__"]
+
+    def decorator(value: Any) -> Any:
+        is_built = hasattr(type(value), "state_dict")
+        is_pretrained = is_built or (callable(value) and "pretrained" in inspect.signature(value).parameters)
+        options = {"mean": tuple(mean), "std": tuple(std), "is_built": is_built, "is_pretrained": is_pretrained}
+        return _register("backbone", name, module, options, value)
+
+    _check_name("backbone", name, [SMALL_CNN])
     if network is not None:
         decorator(network)
     return decorator
@@ -46,6 +55,11 @@ def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[T]
 
 
 def _registering(kind: Kind, name: str, taken: Collection[str], **options: Any) -> Callable[[T], T]:
+    _check_name(kind, name, taken)
+    return partial(_register, kind, name, sys._getframe(2).f_globals["__name__"], options)
+
+
+def _check_name(kind: Kind, name: str, taken: Collection[str]) -> None:
     if not isinstance(name, str):
         raise UserError(f'Give the {kind} a name, as in @register_{kind}("mine").')
     marks = "_" if kind == "augmentation" else "_-"  # hyphens join augmentations
@@ -54,13 +68,12 @@ def _registering(kind: Kind, name: str, taken: Collection[str], **options: Any) 
         raise UserError(f"The {kind}'s name {name!r} must be of lower-case letters, digits and {allowed}.")
     if name in taken:
         raise UserError(f"There is a built-in {kind} named {name!r}. Choose another name.")
-    module = sys._getframe(2).f_globals["__name__"]
 
-    def decorator(value: T) -> T:
-        if not callable(value) or (kind == "method" and not (inspect.isclass(value) and hasattr(value, "Config"))):
-            wanted = "a subclass of cbm_core.Method" if kind == "method" else "callable"
-            raise UserError(f"The {kind} {name} must be {wanted}.")
-        register(kind, name, value, module, **options)
-        return value
 
-    return decorator
+def _register(kind: Kind, name: str, module: str, options: dict[str, Any], value: T) -> T:
+    if not callable(value) or (kind == "method" and not (inspect.isclass(value) and hasattr(value, "Config"))):
+        raise UserError(
+            f"The {kind} {name} must be {'a subclass of cbm_core.Method' if kind == 'method' else 'callable'}."
+        )
+    register(kind, name, value, module, **options)
+    return value

@@ -8,6 +8,7 @@ from cbm_core.errors import UserError, some
 
 ConceptKind = Literal["binary", "categorical", "real"]
 PrivilegedKind = Literal["categorical", "numeric"]
+ONLY_SHARED = "`cbm evaluate --shared` scores what the two have in common."
 
 
 class Record(BaseModel):
@@ -62,12 +63,15 @@ class Schema(Record):
     privileged: tuple[Privileged, ...] = ()
 
 
-def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool) -> Schema:
-    """The model's own encoding, applied to other data. Classes and concepts are matched by name."""
+def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared: bool = False) -> Schema:
+    """The model's own encoding, applied to other data. Classes and concepts are matched by name.
+
+    With `shared`, either side may have some that the other lacks.
+    """
     if model.label.is_real != data.label.is_real:
         raise UserError("The model and the data differ in their label: one has classes, the other real values.")
-    if unknown := [name for name in data.label.classes if name not in model.label.classes]:
-        raise UserError(f"The data has classes that the model does not know: {some(unknown)}.")
+    if not shared and (unknown := [name for name in data.label.classes if name not in model.label.classes]):
+        raise UserError(f"The data has classes that the model does not know: {some(unknown)}. {ONLY_SHARED}")
     if not (with_concepts and data.concepts):
         return Schema(label=model.label)
     ours, theirs = ({concept.name: concept for concept in schema.concepts} for schema in (model, data))
@@ -80,6 +84,12 @@ def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool) -> Sche
             if (other := theirs.get(name)) and (other.kind != own.kind or {*other.categories} - {*own.categories})
         ],
     }
+    if shared:
+        differences = {
+            "of another kind": [name for name in ours if name in theirs and ours[name].kind != theirs[name].kind]
+        }
     if found := [f"{how}: {some(names)}" for how, names in differences.items() if names]:
-        raise UserError(f"The data's concepts differ from the model's; {'; '.join(found)}.")
+        raise UserError(
+            f"The data's concepts differ from the model's; {'; '.join(found)}." + f" {ONLY_SHARED}" * (not shared)
+        )
     return Schema(label=model.label, concepts=model.concepts)

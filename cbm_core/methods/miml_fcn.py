@@ -28,7 +28,7 @@ class MimlFcn(Method[MimlFcnConfig]):
         self.slack = side_network(self.vector.width, config.tower_width, 1)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        losses = row_losses(self.label, self.row_outputs(batch), batch.label)
+        losses = row_losses(self.label, self.row_outputs(batch), batch)
         unexplained = losses - self.slack(self.vector(batch))[:, 0]
         return {
             "label": Loss(batch.mean(losses)),

@@ -1,5 +1,7 @@
-"""Feature extractors by name: timm's, torchvision's and `small-cnn`."""
+"""Feature extractors by name: timm's, torchvision's, a hub's, a plug-in's and `small-cnn`."""
 
+import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +9,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from cbm_core.config import SMALL_CNN
-from cbm_core.errors import UserError, suggest
+from cbm_core.config import SMALL_CNN, BackboneConfig
+from cbm_core.errors import UserError, some, suggest
+from cbm_core.models import transformers_backbone
+from cbm_core.models.transformers_backbone import Architecture
+from cbm_core.plugins.registry import Registration, find, unknown
 from cbm_core.storage.tensor_files import Tensors
 
-TORCHVISION_PREFIX = "torchvision/"
+TORCHVISION_PREFIX, HUB_PREFIX, TRANSFORMERS_PREFIX = "torchvision/", "hf-hub:", "transformers:"
 INCEPTION_TOWER_WIDTH = 768
 
 
@@ -20,21 +25,35 @@ class Backbone(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     auxiliary_width: int = 0  # while `network.aux_logits` is set, it also returns features of this width
+    architecture: Architecture | None = None  # what a hub said of it, kept so that it can be built again offline
 
 
 def create_backbone(
-    name: str, pretrained: bool, image_size: int, auxiliary: bool, weights: Tensors | None = None
+    config: BackboneConfig,
+    image_size: int,
+    fetch_weights: bool = True,
+    weights: Tensors | None = None,
+    architecture: Architecture | None = None,
 ) -> Backbone:
-    """Given the pretrained `weights`, it is the same backbone with no download, and draws as many random numbers."""
-    backbone = _create(name, pretrained, image_size, auxiliary, fetches=pretrained and weights is None)
+    """With `weights` and `architecture` it needs no download, and draws the same random numbers as with one."""
+    name, pretrained = config.name, config.pretrained and fetch_weights
+    fetches = pretrained and weights is None
+    if name == SMALL_CNN:
+        backbone = Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
+    elif plugin := find("backbone", name):
+        backbone = _from_plugin(plugin, fetches)
+    elif name.startswith(TRANSFORMERS_PREFIX):
+        backbone = _from_transformers(name, fetches, image_size, architecture)
+    elif name.startswith(HUB_PREFIX):
+        backbone = _from_timm_hub(name, fetches, image_size, architecture)
+    else:
+        backbone = _from_library(name, pretrained, fetches, image_size, config.has_tower)
     if weights is not None:
         backbone.network.load_state_dict(weights)
     return backbone
 
 
-def _create(name: str, pretrained: bool, image_size: int, auxiliary: bool, fetches: bool) -> Backbone:
-    if name == SMALL_CNN:
-        return Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
+def _from_library(name: str, pretrained: bool, fetches: bool, image_size: int, auxiliary: bool) -> Backbone:
     # Imported here because they take seconds, and a config check needs neither.
     import timm
     import torchvision
@@ -44,8 +63,55 @@ def _create(name: str, pretrained: bool, image_size: int, auxiliary: bool, fetch
     torchvision_names = torchvision.models.list_models(torchvision.models)
     if name.removeprefix(TORCHVISION_PREFIX) in torchvision_names:
         return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, fetches, image_size)
+    if "/" in name and not name.startswith(TORCHVISION_PREFIX):
+        raise UserError(f"Unknown backbone {name!r}. Did you mean {TRANSFORMERS_PREFIX}{name} or {HUB_PREFIX}{name}?")
+    words = re.findall(r"[a-z]+|[0-9]+", name.lower())
+    if words and (alike := [own for own in timm.list_pretrained() if re.search(f"(^|[_.]){'_?'.join(words)}", own)]):
+        by_size = sorted(alike, key=lambda own: (not re.search("tiny|small", own), len(own)))
+        raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(by_size, 5)}.")
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
-    raise UserError(f"Unknown backbone {name!r}. {suggest(name.partition('.')[0], known)}")
+    raise unknown("backbone", name, known)
+
+
+def _from_plugin(plugin: Registration, pretrained: bool) -> Backbone:
+    import timm
+
+    if timm.is_model(plugin.name):
+        raise UserError(f"{plugin.origin} registers the backbone {plugin.name}, a name that timm has. Choose another.")
+    if isinstance(plugin.value, nn.Module):
+        network = copy.deepcopy(plugin.value).cpu()
+    else:
+        network = plugin.value(pretrained=pretrained) if plugin.options["is_pretrained"] else plugin.value()
+    if not isinstance(network, nn.Module):
+        raise UserError(f"The backbone {plugin.name} must be an nn.Module, not a {type(network).__name__}.")
+    return Backbone(network, plugin.options["mean"], plugin.options["std"])
+
+
+def _from_transformers(name: str, fetches: bool, image_size: int, architecture: Architecture | None) -> Backbone:
+    weights = None
+    if fetches or architecture is None:
+        with _fetching_weights(name, True):
+            architecture, weights = transformers_backbone.download(name.removeprefix(TRANSFORMERS_PREFIX))
+    with _fetching_weights(name, False):
+        network = transformers_backbone.TransformersNetwork(architecture, image_size)
+    if fetches and weights:
+        network.load_state_dict(weights)
+    return Backbone(network, tuple(architecture["mean"]), tuple(architecture["std"]), architecture=architecture)
+
+
+def _from_timm_hub(name: str, fetches: bool, image_size: int, architecture: Architecture | None) -> Backbone:
+    import timm
+
+    with _fetching_weights(name, fetches or architecture is None):
+        if architecture is None:
+            card, model, arguments = timm.models.load_model_config_from_hf(name.removeprefix(HUB_PREFIX))
+            card = {key: value for key, value in card.items() if not key.startswith("label_")}
+            architecture = {"model": model, "card": card, "arguments": arguments}
+        options = {**architecture["arguments"], "num_classes": 0}
+        options |= {"img_size": image_size} if architecture["card"].get("fixed_input_size") else {}
+        network = timm.create_model(architecture["model"], fetches, dict(architecture["card"]), **options)
+    statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
+    return Backbone(network, tuple(statistics["mean"]), tuple(statistics["std"]), architecture=architecture)
 
 
 class _PoolTo4x4(nn.AdaptiveAvgPool2d):
@@ -113,6 +179,8 @@ def _from_torchvision(name: str, pretrained: bool, fetches: bool, image_size: in
 def _fetching_weights(name: str, pretrained: bool) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # the hubs' clients raise a dozen unrelated types
         if not pretrained:
             raise UserError(f"Could not build the backbone {name}: {error}") from None

@@ -11,6 +11,7 @@ from cbm_core.errors import UserError, suggest
 from cbm_core.models.backbones import create_backbone
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
 from cbm_core.models.precision import uses_bf16
+from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.storage.tensor_files import Tensors
 
 
@@ -30,16 +31,20 @@ class Encoder(nn.Module):
     feature_std: Tensor
 
     def __init__(
-        self, config: BackboneConfig, image_size: int, fetch_weights: bool = True, weights: Tensors | None = None
+        self,
+        config: BackboneConfig,
+        image_size: int,
+        fetch_weights: bool = True,
+        weights: Tensors | None = None,
+        architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.bf16 = False
         self.compiled_network: Callable[[Tensor], Any] | None = None  # set during a compiled training step
         self._synced = False
-        backbone = create_backbone(
-            config.name, config.pretrained and fetch_weights, image_size, config.has_tower, weights
-        )
+        backbone = create_backbone(config, image_size, fetch_weights, weights, architecture)
+        self.architecture = backbone.architecture
         self.network, self.auxiliary_width = backbone.network, backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
@@ -114,6 +119,8 @@ class Encoder(nn.Module):
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"{self.config.name} does not take {key}={image_size}: {error}") from None
         output = output[0] if self.auxiliary_width else output
+        if not isinstance(output, Tensor):
+            raise UserError(f"{self.config.name} returns a {type(output).__name__}, not one vector per image.")
         if output.ndim != 2:
             raise UserError(f"{self.config.name} gives a feature map, not one pooled vector per image.")
         return int(output.shape[1])

@@ -29,16 +29,17 @@ class LabelHead(nn.Module):
         return output[..., 0] * self.label.std + self.label.mean if self.label.is_real else output
 
 
-def row_losses(label: Label, output: Tensor, target: Tensor) -> Tensor:
+def row_losses(label: Label, output: Tensor, batch: Batch) -> Tensor:
     """Cross-entropy, or squared error in standard deviations, so that the label's units do not matter."""
     if label.is_real:
-        return ((output - target) / label.std).square()
-    return F.cross_entropy(output, target, reduction="none")
+        return ((output - batch.label) / label.std).square()
+    return F.cross_entropy(output, batch.label, reduction="none", label_smoothing=batch.label_smoothing)
 
 
 def label_loss(label: Label, row_output: Tensor | None, batch: Batch) -> Tensor:
+    """This batch's share of the mean loss, with the run's label smoothing and class weights."""
     assert row_output is not None
-    return batch.mean(row_losses(label, row_output, batch.label))
+    return batch.mean(row_losses(label, row_output, batch))
 
 
 class DirectPredictor(Predictor):

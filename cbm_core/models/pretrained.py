@@ -1,23 +1,36 @@
 """A backbone's pretrained weights in the stage store, for workers that have no route to a model hub."""
 
+import json
+
 from cbm_core.config import RunConfig
 from cbm_core.models.backbones import create_backbone
+from cbm_core.models.transformers_backbone import Architecture
+from cbm_core.plugins.registry import find
 from cbm_core.storage.files import Location, digest
-from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors
+from cbm_core.storage.tensor_files import Tensors, load_with_metadata, save_tensors
 
 FORMAT_VERSION = 1
 
 
 def stage_weights(config: RunConfig, store: Location) -> None:
-    path, backbone = _path(config, store), config.backbone
-    if backbone.pretrained and not path.is_file():
-        network = create_backbone(backbone.name, True, config.image_size, backbone.has_tower).network
-        save_tensors(path, network.state_dict(), {"format_version": str(FORMAT_VERSION), "backbone": backbone.name})
+    path, name = _path(config, store), config.backbone.name
+    is_downloaded = config.backbone.pretrained and not (config.init_from or find("backbone", name))
+    if is_downloaded and not path.is_file():
+        backbone = create_backbone(config.backbone, config.image_size)
+        about = {
+            "format_version": str(FORMAT_VERSION),
+            "backbone": name,
+            "architecture": json.dumps(backbone.architecture),
+        }
+        save_tensors(path, backbone.network.state_dict(), about)
 
 
-def staged_weights(config: RunConfig, store: Location) -> Tensors | None:
+def staged_weights(config: RunConfig, store: Location) -> tuple[Tensors | None, Architecture | None]:
     path = _path(config, store)
-    return load_tensors(path) if config.backbone.pretrained and path.is_file() else None
+    if not (config.backbone.pretrained and path.is_file()):
+        return None, None
+    weights, about = load_with_metadata(path)
+    return weights, json.loads(about.get("architecture", "null"))
 
 
 def _path(config: RunConfig, store: Location) -> Location:

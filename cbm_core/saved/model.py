@@ -1,7 +1,9 @@
 """A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
 
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,12 +15,19 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
 from cbm_core.models.pretrained import staged_weights
+from cbm_core.models.transformers_backbone import Architecture
+from cbm_core.plugins.loading import load_installed
+from cbm_core.plugins.registry import Kind, find
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
 
+if TYPE_CHECKING:
+    from cbm_core.saved.outputs import Outputs
+
 FORMAT_VERSION = 1
+PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
 
 
 def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
@@ -30,22 +39,38 @@ def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
 
 
 def create_method(
-    config: RunConfig, schema: Schema, fetch_weights: bool = True, store: Location | None = None
+    config: RunConfig,
+    schema: Schema,
+    fetch_weights: bool = True,
+    store: Location | None = None,
+    architecture: Architecture | None = None,
 ) -> Method[Any]:
     """The same seed gives the same initial weights on every rank. Pretrained ones may lie in `store`."""
-    weights = staged_weights(config, store) if store else None
+    weights, architecture = staged_weights(config, store) if store else (None, architecture)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights)
-        return method_type(config.method.name)(config.method, schema, encoder)
+        encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights, architecture)
+        method = method_type(config.method.name)(config.method, schema, encoder)
+    if not isinstance(getattr(method, "predictor", None), Predictor):
+        raise UserError(f"The method {config.method.name} must set self.predictor to a cbm_core.Predictor.")
+    return method
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SavedModel:
     predictor: Predictor
     schema: Schema
     config: RunConfig
     epoch: int
+
+    def __call__(self, images: Any, corrections: Mapping[str, object] | None = None) -> "Outputs":
+        """Take paths, PIL images, arrays or tensors of any size, and resize and normalise them as evaluation does."""
+        from cbm_core.saved.outputs import outputs_for  # pandas is slow to import, and training does not need it
+
+        return outputs_for(self.predictor, self.schema, self.config, images, corrections or {})
+
+    def __repr__(self) -> str:
+        return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
 
     def save(self, folder: Location) -> None:
         encoder = self.predictor.encoder
@@ -64,6 +89,10 @@ class SavedModel:
             "schema": self.schema.model_dump(mode="json"),
             **self.predictor.card(),
         }
+        if encoder.architecture:
+            card["architecture"] = encoder.architecture
+        if plugins := [each for each in self.config.plugins() if each.kind in ("method", "backbone")]:
+            card["plugins"] = [{key: getattr(each, key) for key in PLUGIN_KEYS} for each in plugins]
         write_json(folder / "model.json", card)
 
 
@@ -71,14 +100,18 @@ class Card(NamedTuple):
     schema: Schema
     config: RunConfig
     epoch: int
+    architecture: Architecture | None
 
 
 def load_model(run: PathLike) -> SavedModel:
     """Open a finished run's model on the CPU, in evaluation mode, with no download."""
     card = read_card(run)
-    predictor = create_method(card.config, card.schema, fetch_weights=False).predictor
-    predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
-    return SavedModel(predictor.eval(), *card)
+    predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
+    try:
+        predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
+    except RuntimeError as error:  # as after a change to a plug-in's layers
+        raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
+    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch)
 
 
 def read_card(run: PathLike) -> Card:
@@ -90,8 +123,24 @@ def read_card(run: PathLike) -> Card:
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
     card = read_versioned(folder / "model.json", FORMAT_VERSION)
+    for needed in card.get("plugins", ()):
+        _check_plugin(run, **{key: needed[key] for key in PLUGIN_KEYS})
     try:
         config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
     except (KeyError, ValueError) as error:
         raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
-    return Card(schema, config, card["epoch"])
+    return Card(schema, config, card["epoch"], card.get("architecture"))
+
+
+def _check_plugin(run: PathLike, kind: Kind, name: str, origin: str, checksum: str) -> None:
+    if not (found := find(kind, name)):
+        if origin == "__main__":
+            remedy = "It was defined in a notebook or a script. Run that code first, or put it in a file for --plugin."
+        else:
+            remedy = f"Pass --plugin {origin}, or in Python call cbm_core.load_plugin({origin!r})."
+            remedy += "" if origin.endswith(".py") else " Its package must be installed."
+        raise UserError(
+            "\n".join([f"{run} needs the plug-in that defines the {kind} {name}. {remedy}", *load_installed()])
+        )
+    if found.origin == origin and found.checksum != checksum:
+        warnings.warn(f"The code of the {kind} {name} has changed since {run} was trained.", stacklevel=1)

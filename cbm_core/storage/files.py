@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,15 +28,17 @@ def locate(path: PathLike) -> Location:
 
 
 def local_path(path: PathLike, follow_links: bool = True) -> Path:
+    if not isinstance(path, str | os.PathLike | S3Path):
+        raise UserError(f"Expected a path, not a {type(path).__name__}.")
     if "://" in str(path):
         raise UserError(f"{path} is a URL, and this has to be a local or mounted path.")
     expanded = Path(str(path) if isinstance(path, S3Path) else path).expanduser()
     return expanded.resolve() if follow_links else expanded.absolute()
 
 
-def listed(names: PathLike | Sequence[PathLike]) -> list[str]:
+def listed(names: PathLike | Iterable[PathLike]) -> list[str]:
     """An argument that takes one name or several."""
-    return [str(name) for name in (names if isinstance(names, Sequence) and not isinstance(names, str) else [names])]
+    return [str(name) for name in (names if isinstance(names, Iterable) and not isinstance(names, str) else [names])]
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
-from cbm_core.batch import BatchSource
+from torch import Tensor
+
+from cbm_core.batch import Batch, BatchSource
 from cbm_core.config import RunConfig
 from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
 from cbm_core.evaluation.metrics import Metrics, cost, evaluate, selection_metric
@@ -33,6 +35,7 @@ class Splits:
     train: BatchSource
     val: BatchSource | None
     has_fixed_rows: bool = False  # whether all training images have the same number of annotation rows
+    class_weights: Tensor | None = None
 
 
 class Loop:
@@ -71,12 +74,17 @@ class Loop:
             self.writer.wait()
         if self.best:
             self.method.load_state_dict(self.best)
+        elif self.stepper.ema:
+            self.stepper.ema.apply()
+            self.ranks.share_buffers(self.method)
         return self.cursor
 
     def run_epoch(self) -> None:
         """Train what is left of the cursor's epoch, and validate."""
         epoch, start = divmod(self.cursor.step, self.steps_per_epoch)
-        self._close_epoch(epoch + 1, self._train_epoch(epoch, start))
+        loss = self._train_epoch(epoch, start)
+        with self.stepper.ema.applied() if self.stepper.ema else nullcontext():
+            self._close_epoch(epoch + 1, loss)
         self._save_or_stop(self.writer.seconds_to_save / MOST_TIME_ON_CHECKPOINTS)
 
     def _resume(self) -> None:
@@ -101,7 +109,7 @@ class Loop:
         self.meter.restart()
         for batch in self.meter.timed(self.data.train.batches(epoch, start)):
             lr = learning_rate(config, cursor.step, self.steps_per_epoch)
-            self.meter.add(self.stepper.step(batch, cursor.step, lr), batch.global_size)
+            self.meter.add(self.stepper.step(self._for_losses(batch), cursor.step, lr), batch.global_size)
             cursor.step += 1
             detail = f"epoch {epoch + 1}/{self.epochs}, {self.meter.images_per_second:,.0f} images/s"
             self.emit(Progress(config.method.name, cursor.step, self.epochs * self.steps_per_epoch, detail))
@@ -116,6 +124,11 @@ class Loop:
             if not ends_epoch:  # the last step is saved together with its validation
                 self._save_or_stop(config.checkpoint_seconds)
         return values["train/loss"]
+
+    def _for_losses(self, batch: Batch) -> Batch:
+        if (weights := self.data.class_weights) is not None:
+            batch = replace(batch, row_weight=batch.row_weight * weights[batch.label])
+        return replace(batch, label_smoothing=self.config.label_smoothing) if self.config.label_smoothing else batch
 
     def _close_epoch(self, epoch: int, loss: float) -> None:
         summary = f"epoch {epoch:>{len(str(self.epochs))}}/{self.epochs}  loss {loss:.4f}"

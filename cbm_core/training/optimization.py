@@ -1,15 +1,35 @@
 """Optimizers, and the learning rate and image size as pure functions of the step, so that a resume needs no state."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import nn
 
 from cbm_core.config import OptimizerConfig, RunConfig
+from cbm_core.models.encoder import Encoder
 
 
-def create_optimizer(parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+def parameter_groups(method: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
+    """Each group's `lr_scale` multiplies the schedule's rate."""
+    networks = [module.network for module in method.modules() if isinstance(module, Encoder)]
+    in_backbone = {parameter for network in networks for parameter in network.parameters()}
+    exempt = {p for network in networks for name, p in network.named_parameters() if name in _no_decay(network)}
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in (parameter for parameter in method.parameters() if parameter.requires_grad):
+        scale = config.backbone_lr / config.lr if config.backbone_lr and parameter in in_backbone else 1.0
+        decays = config.decay_norms_and_biases or (parameter.ndim > 1 and parameter not in exempt)
+        groups.setdefault((scale, config.weight_decay if decays else 0.0), []).append(parameter)
+    return [{"params": own, "lr_scale": scale, "weight_decay": decay} for (scale, decay), own in groups.items()]
+
+
+def _no_decay(network: Any) -> Collection[str]:
+    """timm's networks name their position embeddings and class tokens."""
+    return network.no_weight_decay() if hasattr(network, "no_weight_decay") else ()
+
+
+def create_optimizer(parameters: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
     """Always fused: that is faster, and can skip an update on a flag that stays on the device."""
     if config.name == "sgd":
         return torch.optim.SGD(

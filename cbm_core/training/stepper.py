@@ -14,8 +14,9 @@ from cbm_core.config import RunConfig
 from cbm_core.models.method import Method
 from cbm_core.ranks import Ranks
 from cbm_core.storage.files import digest
+from cbm_core.training.averaging import AveragedWeights
 from cbm_core.training.compiling import CompiledMethod
-from cbm_core.training.optimization import create_optimizer
+from cbm_core.training.optimization import create_optimizer, parameter_groups
 
 MOST_STEPS_QUEUED = 3
 
@@ -26,7 +27,11 @@ class Stepper:
         compiles = config.compile and method.can_compile
         self._compiled = CompiledMethod(method, config, ranks, has_fixed_rows) if compiles else None
         self.parameters = {name: p for name, p in method.named_parameters() if p.requires_grad}
-        self.optimizer = create_optimizer(self.parameters.values(), config.optimizer)
+        self.optimizer = create_optimizer(parameter_groups(method, config.optimizer), config.optimizer)
+        statistics = {
+            name: own for name, own in method.named_buffers() if name.endswith(("running_mean", "running_var"))
+        }
+        self.ema = AveragedWeights({**self.parameters, **statistics}, config.ema_decay) if config.ema_decay else None
         # Once raised it stays raised, and the optimizer skips every update. It lives on the device,
         # so a step never waits to read it.
         self.non_finite = torch.zeros((), device=ranks.device)
@@ -48,11 +53,16 @@ class Stepper:
                 losses[name] = losses[name] + value if name in losses else value
 
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        self.non_finite.masked_fill_(~nn.utils.get_total_norm(gradients).isfinite(), 1)
+        norm = nn.utils.get_total_norm(gradients)
+        self.non_finite.masked_fill_(~norm.isfinite(), 1)
+        if most := self.config.optimizer.clip_norm:
+            nn.utils.clip_grads_with_norm_(list(self.parameters.values()), most, norm)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.ema:
+            self.ema.update(step)
         if self._copies:
             self._keep_queue_short()
         return losses
@@ -62,7 +72,8 @@ class Stepper:
             torch.compiler.reset()  # or each stage's graphs would keep their GPU memory
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        return {
+        averages = {f"{name}/ema": value for name, value in self.ema.averages.items()} if self.ema else {}
+        return averages | {
             f"{name}/{slot}": value
             for name, parameter in self.parameters.items()
             for slot, value in self.optimizer.state.get(parameter, {}).items()
@@ -71,6 +82,9 @@ class Stepper:
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
         for key, value in state.items():
             name, slot = key.rsplit("/", 1)
+            if self.ema and slot == "ema":
+                self.ema.averages[name].copy_(value)
+                continue
             parameter = self.parameters[name]
             # A fused kernel walks memory in order, so the state needs its parameter's layout.
             like = torch.empty((), device=parameter.device) if slot == "step" else torch.empty_like(parameter)

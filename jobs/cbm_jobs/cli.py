@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from importlib import metadata
 from typing import Annotated
 
@@ -42,6 +43,10 @@ def main() -> None:
             signal.signal(ending, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.getLogger("timm").setLevel(logging.ERROR)
+    os.environ.setdefault(
+        "TRANSFORMERS_VERBOSITY", "error"
+    )  # it would list the classifier's weights, which we leave out
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     configure_openmp(os.environ)
     keep_freed_memory()
     try:

@@ -29,7 +29,10 @@ class Teacher:
         """The teacher sees the same view of the image as the student, and each row's own privileged information."""
         with torch.no_grad():
             soft_labels = (self._trained.row_outputs(batch) / self.config.temperature).softmax(1)
-        hard, soft = (batch.mean(F.cross_entropy(student, y, reduction="none")) for y in (batch.label, soft_labels))
+        hard = batch.mean(
+            F.cross_entropy(student, batch.label, reduction="none", label_smoothing=batch.label_smoothing)
+        )
+        soft = batch.mean(F.cross_entropy(student, soft_labels, reduction="none"))
         weight = self.config.distill_weight
         return {"hard": Loss(hard, 1 - weight), "soft": Loss(soft, weight)}
 

@@ -31,6 +31,7 @@ class Annotations:
     def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
         """A part at a time, into the smallest types: ImageNet-PI has 20 million rows."""
         file = pq.ParquetFile(stored)
+        stored_names = set(file.schema_arrow.names)
         rows, widest = file.metadata.num_rows, max((feature.width for feature in schema.privileged), default=1)
         label = np.empty(rows, np.float32 if schema.label.is_real else np.min_scalar_type(-len(schema.label.classes)))
         concepts = np.empty((rows, len(schema.concepts)), np.float32)
@@ -39,15 +40,24 @@ class Annotations:
         names = [concept_column(c.name) for c in schema.concepts] + [
             privileged_column(f.name) for f in schema.privileged
         ]
+        names = [name for name in names if name in stored_names]  # other data may lack a model's concept
         for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", "label", *names], use_threads=False):
             own, start = slice(start, start + len(part)), start + len(part)
             np.add.at(counts, part["sample"].to_numpy() + 1, 1)
             label[own] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
             for position, concept in enumerate(schema.concepts):
-                concepts[own, position] = _concept_codes(part[concept_column(concept.name)], concept)
+                name = concept_column(concept.name)
+                concepts[own, position] = _concept_codes(part[name], concept) if name in stored_names else np.nan
             for position, feature in enumerate(schema.privileged):
                 privileged[own, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
         return cls(np.cumsum(counts), label, concepts, privileged)
+
+    def has_known_labels(self) -> NDArray[np.bool_]:
+        """For each image, whether the schema has the classes of all its rows."""
+        is_known: NDArray[np.bool_] = np.logical_and.reduceat(
+            (self.label != UNKNOWN) | (self.label.dtype.kind == "f"), self.first_row[:-1]
+        )
+        return is_known
 
     def take(self, samples: Indices) -> "Annotations":
         owner, rows = self._rows_of(samples)

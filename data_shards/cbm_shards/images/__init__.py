@@ -1,1 +1,1 @@
-"""Decoding, validating, resizing and augmenting images."""
+"""Reading crops of stored images, and augmenting them."""

@@ -13,9 +13,9 @@ from PIL import Image
 from cbm_core.augmentations import Step
 from cbm_core.config import LUMA
 from cbm_core.errors import UserError
+from cbm_core.images.decoding import Pixels
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices, Reals, uniform
-from cbm_shards.images.decoding import Pixels
 from cbm_shards.images.rand_augment import rand_augment
 
 CROP_AREA = (0.08, 1.0)

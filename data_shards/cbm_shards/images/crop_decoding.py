@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import simplejpeg
 
-from cbm_shards.images.decoding import Pixels
+from cbm_core.images.decoding import Pixels
 
 Crop = tuple[int, int, int, int]  # left, top, width, height
 

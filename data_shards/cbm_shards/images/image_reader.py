@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 from cbm_core.config import Antialias
+from cbm_core.images.decoding import Pixels, decode
+from cbm_core.images.resizing import centre_view
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.crop_decoding import Crop, decode_crop, reduction_for
-from cbm_shards.images.decoding import Pixels, decode
-from cbm_shards.images.resizing import centre_view
 
 SMALL_SIDE = 64
 MOST_KEPT_BYTES = 256 * 2**20

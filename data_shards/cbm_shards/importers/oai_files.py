@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, some
-from cbm_shards.images.decoding import decode
-from cbm_shards.images.validation import UnusableImage, take_in
+from cbm_core.images.decoding import decode
+from cbm_core.images.validation import UnusableImage, take_in
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable, read_table

@@ -17,7 +17,7 @@ from cbm_shards.problems import Problems, listing
 from cbm_shards.tables import cells
 from cbm_shards.tables.decimal_marks import with_points
 from cbm_shards.tables.image_paths import image_paths
-from cbm_shards.tables.table_files import Reading, TextTable, read_table
+from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 QUICKLY_CHECKED_BYTES = 2**28
@@ -51,11 +51,14 @@ class ImageFiles(NamedTuple):
     read: Callable[[str], bytes]
 
 
-def import_table(path: Path, options: TableOptions) -> Source:
-    table = read_table(path, Reading((options.image, options.label), options.sheet, options.encoding))
+def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
+    if isinstance(given, Path):
+        table = read_table(given, Reading((options.image, options.label), options.sheet, options.encoding))
+        problems, root = Problems(str(given)), options.root or given.parent
+    else:
+        table, problems, root = frame_table(given), Problems("The DataFrame"), options.root or Path.cwd()
     named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
     table = table.spelt_as(list(filter(None, named)))
-    problems, root = Problems(str(path)), options.root or path.parent
 
     def find_images() -> ImageFiles:
         hint = "--root names another folder, and --skip-bad-images leaves these rows out."

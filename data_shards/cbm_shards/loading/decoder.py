@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cbm_core.augmentations import Step
+from cbm_core.images.decoding import Pixels
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.augment import plan_views
-from cbm_shards.images.decoding import Pixels
 from cbm_shards.images.image_reader import Renderer
 
 PIXELS_AT_ONCE = 2**17  # about what a core's cache holds

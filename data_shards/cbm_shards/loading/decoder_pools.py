@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from cbm_core.errors import DecoderDied
+from cbm_core.images.decoding import Pixels
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.images.decoding import Pixels
 from cbm_shards.loading.decoder import Decoder
 from cbm_shards.loading.decoder_server import LONGEST_MESSAGE, Fill, Layout
 from cbm_shards.loading.uploads import Uploader

@@ -22,8 +22,8 @@ import numpy as np
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError
+from cbm_core.images.decoding import Pixels
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.images.decoding import Pixels
 from cbm_shards.loading.decoder import Decoder
 
 LONGEST_MESSAGE = 2**17

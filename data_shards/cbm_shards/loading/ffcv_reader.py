@@ -18,12 +18,12 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Progress
+from cbm_core.images.decoding import Pixels
 from cbm_core.ranks import Worker
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.images.decoding import Pixels
 from cbm_shards.loading.beton import JPEG, Beton
 from cbm_shards.loading.ffcv_library import import_ffcv
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbm_shards.images.decoding import Pixels
+from cbm_core.images.decoding import Pixels
 
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Progress, ignore
+from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, remove_tree, write_json, write_text
 from cbm_core.storage.locks import locked
 from cbm_core.storage.spreadsheets import as_csv
@@ -18,7 +19,6 @@ from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, Manife
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
-from cbm_shards.images.validation import StoredImage
 from cbm_shards.packing.shard_writer import FOLDERS, write_split
 from cbm_shards.problems import listing
 

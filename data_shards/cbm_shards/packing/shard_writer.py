@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, atomic, file_checksum
 from cbm_shards.format.manifest import Shard, Split, StoredFile
 from cbm_shards.format.stored_images import INDEX_FIELDS
-from cbm_shards.images.validation import StoredImage
 
 FOLDERS = ("shards", "index", "annotations")
 

@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cbm_core.errors import UserError, some, suggest
+from cbm_core.images.decoding import Pixels
+from cbm_core.images.resizing import centre_view
 from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, digest, locate
 from cbm_core.storage.tensor_files import load_tensors, save_tensors, tensors_checksum
 from cbm_shards.format.imagenet_classes import timm_classes
-from cbm_shards.images.decoding import Pixels
-from cbm_shards.images.resizing import centre_view
 from cbm_shards.problems import listing
 from cbm_shards.relabel.draws import RANDOM_LABELLER
 

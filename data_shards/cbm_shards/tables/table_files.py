@@ -1,6 +1,7 @@
 """Reads a table as text, so that nothing is reinterpreted before its column's role is known."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -104,11 +105,44 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
+    return _text_table(table, first_row, f"{path} has no rows below its header.", notes, delimiter)
+
+
+def frame_table(frame: pd.DataFrame) -> TextTable:
+    """Rows are numbered by position, from 0. A named index counts as a column."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    columns = [_frame_column(column) for _, column in frame.items()]
+    return _text_table(pa.table(columns, [str(name) for name in frame.columns]), 0, "The DataFrame has no rows.")
+
+
+def _frame_column(column: pd.Series) -> pa.Array:
+    """Arrow refuses a column of mixed types, or of Path objects."""
+    if column.dtype.kind in "biufM":
+        return pa.array(column, from_pandas=True)
+
+    def text(value: Any) -> str | None:
+        if not (pd.api.types.is_scalar(value) or isinstance(value, os.PathLike)):
+            return NESTED
+        if pd.isna(value):
+            return None
+        return (
+            str(value).lower()
+            if pd.api.types.is_bool(value)
+            else str(value).removesuffix(".0" * isinstance(value, float))
+        )
+
+    return pa.array(map(text, column), pa.string())
+
+
+def _text_table(
+    table: pa.Table, first_row: int, if_empty: str, notes: Sequence[str] = (), delimiter: str | None = None
+) -> TextTable:
     cells = pd.DataFrame({position: _as_text(column) for position, column in enumerate(table.columns)})
     cells.index += first_row
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:
-        raise UserError(f"{path} has no rows below its header.")
+        raise UserError(if_empty)
     return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes), delimiter)
 
 

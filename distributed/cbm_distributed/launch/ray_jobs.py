@@ -43,7 +43,7 @@ class RayJobs:
         """With the code that this process runs. As a working_dir it would be mixed with the installed code."""
         packages = dict.fromkeys([*PACKAGES, *(module.partition(".")[0] for module in plugins)])
         specs = filter(None, map(importlib.util.find_spec, packages))
-        code = [path for spec in specs for path in spec.submodule_search_locations or [spec.origin]]
+        code = [path for spec in specs for path in spec.submodule_search_locations or [str(spec.origin)]]
         runtime = {"py_modules": code, "env_vars": dict(variables), "excludes": ["__pycache__"]}
         return self.submit_as_it_is(entrypoint, name, {**runtime, **({"working_dir": str(folder)} if folder else {})})
 

@@ -81,5 +81,5 @@ def _frozen_key(config: RunConfig) -> str:
     is_seeded = not backbone.pretrained or (is_fitted and config.subset != SubsetConfig())
     network = backbone.model_dump(include={"name", "pretrained", "norm", "pixel_statistics"})
     fitted_on = [config.subset.model_dump(), config.retrain] if is_fitted else None
-    view = [config.image_size, config.crop_fraction, config.precision]
+    view = [config.image_size, config.crop_fraction, config.precision, config.init_from]
     return digest([network, view, fitted_on, config.seed if is_seeded else None])

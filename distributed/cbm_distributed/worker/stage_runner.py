@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from cbm_core.batch import Batch
-from cbm_core.config import RunConfig
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Parents
 from cbm_core.ranks import Worker
-from cbm_core.saved.model import create_method, place
+from cbm_core.saved.model import place
 from cbm_core.storage.files import Location
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import load_tensors, save_tensors, tensors_checksum
+from cbm_core.storage.tensor_files import load_tensors, save_tensors
 from cbm_core.training.checkpoints import Checkpoints, Cursor
+from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.initial_weights import Initial, initial_method
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining
 from cbm_shards.format.dataset import Dataset
@@ -38,11 +39,6 @@ class Trained:
     val: Metrics | None  # of a retrained model, those of the run that chose its epochs
 
 
-def pretrained_checksum(method: Method[Any], config: RunConfig) -> str | None:
-    """A hub may serve other weights under the same name. Random ones are fixed by the seed."""
-    return tensors_checksum(method.predictor.encoder.network.state_dict()) if config.backbone.pretrained else None
-
-
 class StageRunner:
     def __init__(self, dataset: Dataset, store: Location, worker: Worker, halving: Halving | None = None) -> None:
         self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
@@ -52,12 +48,13 @@ class StageRunner:
         first_pass = self.train(planned.first_pass, role) if planned.first_pass else None
         parents = {name: self.train(parent, f"{role}{name}/") for name, parent in planned.parents.items()}
         config = planned.config
-        method = create_method(config, self.dataset.schema, store=self.store)
+        initial = initial_method(config, self.dataset.schema, self.store)
+        method = initial.method
         inputs = {
             "config": config.stage_inputs(),
             "data": self.dataset.manifest.fingerprint,
             "method_version": method.version,
-            "weights": pretrained_checksum(method, config),
+            "weights": initial.checksum,
             "parents": {name: parent.key for name, parent in parents.items()},
             "stop_after": first_pass.epoch if first_pass else None,
         }
@@ -69,7 +66,7 @@ class StageRunner:
         def build() -> dict[str, Any]:
             if (role or parents or first_pass) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
-            _prepare(method, stage_data, {name: parent.method for name, parent in parents.items()})
+            _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
@@ -92,10 +89,12 @@ class StageRunner:
         if planned.trained_by:
             stage_data = self.train(planned.trained_by).stage_data
         else:
-            method = create_method(planned.config, self.dataset.schema, store=self.store)
+            initial = initial_method(planned.config, self.dataset.schema, self.store)
+            method = initial.method
             place(method, planned.config, self.worker.ranks)
             stage_data = StageData(method.predictor.encoder, planned.config, self.dataset, self.store, self.worker)
-            _fit_pixel_statistics(method, stage_data)
+            if not initial.source:
+                _fit_pixel_statistics(method, stage_data)
         stages = [stage_data.feature_stage(split) for split in splits]
         parts = [(stage, start) for stage in stages for start in stage.parts]
         for stage in stages:
@@ -113,10 +112,15 @@ def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:
             encoder.pixel_std.fill_(std)
 
 
-def _prepare(method: Method[Any], stage_data: StageData, parents: Parents) -> None:
-    _fit_pixel_statistics(method, stage_data)
+def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
+    """A run that starts from another keeps its statistics of pixels and features, which the heads were trained with."""
+    method = initial.method
+    if not initial.source:
+        _fit_pixel_statistics(method, stage_data)
     method.prepare(stage_data.training_samples(as_features=False).annotations, parents)
-    if stage_data.config.backbone.frozen:
+    if initial.source:
+        initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)
+    elif stage_data.config.backbone.frozen:
         features = stage_data.training_samples(as_features=True).features
         assert features is not None
         standardise(stage_data.encoder, features)
@@ -130,7 +134,8 @@ def _fit(
     before_epoch: Callable[[Cursor], None] | None,
 ) -> Cursor:
     train, val, worker = stage_data.training(), stage_data.validation(), stage_data.worker
-    splits = Splits(stage_data.dataset.schema, train, val, train.has_fixed_rows)
+    schema, rows = stage_data.dataset.schema, stage_data.training_samples(as_features=False).annotations
+    splits = Splits(schema, train, val, train.has_fixed_rows, class_weights(stage_data.config, schema.label, rows))
     loop = Loop(
         method, stage_data.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.stop_request
     )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from cbm_core.config import PrivilegedConfig, RunConfig
@@ -15,14 +16,16 @@ from cbm_core.events import Emit, Notice
 from cbm_core.models.precision import agreed_precision
 from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved.model import SavedModel, create_method, load_model, place
+from cbm_core.saved.model import SavedModel, load_model, place
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, write_json
+from cbm_core.training.class_weights import class_weights
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.initial_weights import initial_method
 from cbm_distributed.worker.stage_data import chosen_samples, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
-from cbm_distributed.worker.stage_runner import StageRunner, pretrained_checksum
+from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
@@ -30,7 +33,7 @@ from cbm_shards.loading.privileged_checks import check_privileged
 
 
 class Checked(NamedTuple):
-    weights: str | None  # the checksum of pretrained ones
+    weights: str | None  # the checksum of those that it starts from, unless they are random
     metrics: list[str]  # the main ones
     measured: list[str]  # all that can choose between models
 
@@ -44,7 +47,13 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
     if config.retrain and "val" not in dataset.manifest.splits:
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
-    method = create_method(config, dataset.schema, store=store)
+    if dataset.schema.label.is_real and (config.label_smoothing or config.class_weights):
+        raise UserError(
+            f"label_smoothing and class_weights need class labels, and {dataset.schema.label.name} is real."
+        )
+    class_weights(config, dataset.schema.label, train.annotations)
+    initial = initial_method(config, dataset.schema, store)
+    method = initial.method
     selection_metric(config, dataset.schema, method.predictor)
     for size in set(config.train_sizes):
         method.predictor.encoder.width_at(size, "train_sizes")
@@ -64,7 +73,7 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         main_metrics(dataset.schema, method.predictor),
         measured_metrics(config, dataset.schema, method.predictor),
     )
-    return Checked(pretrained_checksum(method, config), main, measured)
+    return Checked(initial.checksum, main, measured)
 
 
 def train_run(
@@ -96,6 +105,8 @@ def evaluate_run(
         if store:
             stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
             samples = replace(samples, features=stage.features())
+        if not (is_known := samples.annotations.has_known_labels()).all():  # `cbm evaluate --shared` reports them
+            samples = samples.take(np.flatnonzero(is_known))
         loader = open_loader(samples, model.config, worker)
         loaded = [name for name in model.config.metrics if find("metric", name)]
         return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, loaded)

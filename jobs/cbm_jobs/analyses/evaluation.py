@@ -4,18 +4,19 @@ from functools import partial
 from typing import Any
 
 from cbm_core.config import SubsetConfig
-from cbm_core.errors import some
+from cbm_core.errors import UserError, some
 from cbm_core.evaluation.metrics import Evaluation
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.plugins.registry import find
 from cbm_core.saved.model import load_model
-from cbm_core.schema import schema_for_scoring
+from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
 from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_trained_on
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.dataset import Dataset
 
 
 def evaluate(
@@ -24,21 +25,24 @@ def evaluate(
     split: str = "test",
     *,
     per_concept: bool = False,
+    shared: bool = False,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Score a finished run on a split of its own data, or of other data with the same names."""
+    """Score a finished run on a split of any data. With `shared`, only on the classes and concepts that both have."""
     model = load_model(run)
     dataset, suffix = data_of(run, data)
     dataset.split(split)
-    schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
+    schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts, shared)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if split != "test" and not suffix and model.config.subset != SubsetConfig():
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
+        if shared:
+            _say_what_is_left_out(Dataset(dataset.folder, schema), dataset.schema, split, emit)
         if absent := [name for name in model.config.metrics if not find("metric", name)]:
             emit(Notice(f"These metrics are left out, since no --plugin defines them: {some(absent)}.", warning=True))
         if per_concept and not schema.concepts:
@@ -46,8 +50,30 @@ def evaluate(
         scores = launch_for(run, dataset, resources)(
             partial(evaluate_run, locate(run), dataset.folder, schema, split), emit
         )
+        if shared:
+            scores = Evaluation(scores.metrics, {name: own for name, own in scores.per_concept.items() if own["count"]})
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
     return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)
+
+
+def _say_what_is_left_out(scored: Dataset, own: Schema, split: str, emit: Emit) -> None:
+    is_known = scored.samples(split).annotations.has_known_labels()
+    if not is_known.any():
+        raise UserError(f"The model knows the class of no {split} image.")
+    if not is_known.all():
+        classes = some([name for name in own.label.classes if name not in scored.schema.label.classes], 4)
+        emit(
+            Notice(
+                f"{(~is_known).sum():,} of {len(is_known):,} images are left out, for their classes: {classes}.", True
+            )
+        )
+    ours, theirs = ({concept.name for concept in schema.concepts} for schema in (scored.schema, own))
+    if ours and ours != theirs:
+        emit(
+            Notice(
+                f"These concepts are left out, since only one side has them: {some(sorted(ours ^ theirs), 4)}.", True
+            )
+        )
 
 
 def _analysis(name: str, scores: Evaluation) -> Analysis:

@@ -29,6 +29,9 @@ def evaluate(
     data: OtherData = None,
     split: SplitName = "test",
     per_concept: Annotated[bool, Option("--per-concept", help="Also each concept's own scores.")] = False,
+    shared: Annotated[
+        bool, Option("--shared", help="Only the classes and concepts that model and data share.")
+    ] = False,
     workers: Workers = 1,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
@@ -43,6 +46,7 @@ def evaluate(
         data,
         split,
         per_concept=per_concept,
+        shared=shared,
         workers=workers,
         cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker,

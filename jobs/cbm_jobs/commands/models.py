@@ -28,7 +28,13 @@ app = typer.Typer()
 @app.command()
 def predict(
     run: Run,
-    images: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched to any depth.")],
+    images: Annotated[
+        list[str] | None, Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched to any depth.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="In place of images, a split of a packed data set.")
+    ] = None,
+    data: OtherData = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept. Repeatable.")
     ] = None,
@@ -47,7 +53,9 @@ def predict(
         raise UserError("Choose one of --csv and --json.")
     concepts = read_card(run).schema.concepts
     corrections = _corrections(assignments or [], {concept.name for concept in concepts})
-    results = cbm_jobs.predict(run, images, corrections, explain=explain, skip_bad_images=skip_bad_images)
+    results = cbm_jobs.predict(
+        run, images or None, corrections, split=split, data=data, explain=explain, skip_bad_images=skip_bad_images
+    )
     if as_json:
         print_json(results)
     elif as_csv:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from cbm_core.errors import UserError, some
 from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, listed, local_path, locate
@@ -28,7 +30,7 @@ from cbm_shards.problems import listing
 
 
 def pack_table(
-    table: PathLike,
+    table: PathLike | pd.DataFrame,
     out: PathLike,
     *,
     image: str,
@@ -51,7 +53,7 @@ def pack_table(
     seed: int = 0,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Pack a table of annotations and its images into `out`, and return what `inspect` says of it."""
+    """Pack a file or a DataFrame of annotations and its images into `out`, and return what `inspect` says of it."""
     check_destination(locate(out))
     options = TableOptions(
         image=image,
@@ -73,7 +75,8 @@ def pack_table(
         skip_bad_images=skip_bad_images,
     )
     try:
-        return _pack(import_table(local_path(table, follow_links=False), options), out, max_side, seed, quiet)
+        given = table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
+        return _pack(import_table(given, options), out, max_side, seed, quiet)
     except BadImages as error:
         raise UserError(f"{error}\nMend them, or leave them out with --skip-bad-images.") from None
 

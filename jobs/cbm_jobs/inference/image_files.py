@@ -1,7 +1,7 @@
 """The images that a user names, as files or as whole folders."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -16,22 +16,16 @@ NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".
 UNREADABLE_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
 
 
-def find_images(sources: Sequence[PathLike]) -> tuple[list[str], list[str]]:
-    """The images, as often as they are named, and the other files that the folders hold."""
+def find_images(source: PathLike) -> tuple[list[str], list[str]]:
+    """The images in a file or a folder, and the other files that the folder holds."""
+    if (top := locate(source)).is_file():
+        return [str(source)], []
+    if not (str(source) and top.is_dir()):
+        raise UserError(f"{source or 'An empty path'} is neither a file nor a folder.")
     images: list[str] = []
     others: list[str] = []
-    for source in sources:
-        top = locate(source)
-        if top.is_file():
-            images.append(str(source))
-        elif top.is_dir():
-            for inside in natural_sorted(_files_below(top)):
-                name = f"{str(source).rstrip('/')}/{inside}"
-                (images if _may_be_an_image(top / inside) else others).append(name)
-        else:
-            raise UserError(f"{source} is neither a file nor a folder.")
-    if not images:
-        raise UserError(f"There are no images in {', '.join(map(str, sources)) or 'an empty list'}.")
+    for inside in natural_sorted(_files_below(top)):
+        (images if _may_be_an_image(top / inside) else others).append(f"{str(source).rstrip('/')}/{inside}")
     return images, others
 
 

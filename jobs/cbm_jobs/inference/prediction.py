@@ -1,10 +1,14 @@
 """`cbm predict`. It needs the run's two model files, and neither Ray nor MLflow."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import sys
+from collections.abc import Iterator, Mapping
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -12,17 +16,19 @@ from cbm_core.errors import UserError, some
 from cbm_core.evaluation.corrections import by_name, encode_corrections
 from cbm_core.evaluation.explanations import explain as explain_one
 from cbm_core.events import Emit, Notice, Progress
+from cbm_core.images.decoding import Pixels
+from cbm_core.images.inputs import Images, model_input
+from cbm_core.images.validation import UnusableImage
 from cbm_core.machine import usable_cores
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import SavedModel, load_model, place
-from cbm_core.storage.files import PathLike, listed, locate
-from cbm_jobs.inference.image_files import find_images
+from cbm_core.storage.files import PathLike
+from cbm_jobs.analyses.analysis import data_of
+from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
+from cbm_jobs.output.prediction_tables import frame_row
 from cbm_jobs.output.terminal import terminal
-from cbm_shards.images.decoding import Pixels, decode
-from cbm_shards.images.image_checks import image_or_fault
-from cbm_shards.images.resizing import centre_view
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
 
@@ -33,14 +39,22 @@ Result = dict[str, Any]
 
 def predict(
     run: PathLike,
-    images: PathLike | Sequence[PathLike],
+    images: Images = None,
     corrections: Mapping[str, object] | None = None,
     *,
+    split: str | None = None,
+    data: PathLike | None = None,
+    as_frame: bool = False,
     explain: bool = False,
     skip_bad_images: bool = False,
     quiet: bool = False,
-) -> list[Result]:
-    """A result for each image in the files and folders. `corrections` give concepts' true values, for all of them."""
+) -> Any:
+    """A result for each of the `images`, or for each image of a `split` with its truth and loss.
+
+    `corrections` give concepts' true values, for all the images. The results are a list, or a DataFrame if `as_frame`.
+    """
+    if (images is None) == (split is None and data is None):
+        raise UserError("Give either images, or a split of a packed data set.")
     model = load_model(run)
     if (corrections or explain) and not isinstance(model.predictor, Correctable):
         raise UserError(
@@ -48,13 +62,16 @@ def predict(
             "correct or explain. Train joint, sequential, independent or cem."
         )
     codes = encode_corrections(corrections or {}, model.schema.concepts)
-    files, others = find_images(listed(images))
+    if images is None:
+        sources, others = packed_images(data_of(run, data)[0], split or "test", model.schema.label), list[str]()
+    else:
+        sources, others = given_images(images)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     place(model.predictor.encoder, model.config, Ranks(device=device))
     if not isinstance(model.predictor, Correctable):  # whose heads stay on the CPU, where they are explained
         place(model.predictor, model.config, Ranks(device=device))
 
-    results: list[Result] = []
+    results: list[tuple[ImageSource, Result]] = []
     with terminal(quiet) as emit, torch.no_grad():
         for concept, code in zip(model.schema.concepts, codes[0].tolist(), strict=True):
             if concept.kind == "real" and abs(code) > FAR_OUT:
@@ -62,35 +79,49 @@ def predict(
                 emit(Notice(f"{text} Is it in the same units?", warning=True))
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
-        for names, pixels in _batches(model, files, skip_bad_images, emit):
-            found = _results(model, pixels.to(device), codes, explain)
-            results += [{"image": name, **result} for name, result in zip(names, found, strict=True)]
-    return results
+        for part, pixels in _batches(model, sources, skip_bad_images, emit):
+            for source, result in zip(part, _results(model, pixels.to(device), codes, explain), strict=True):
+                results.append((source, {"image": source.name, **_scored(source, result), **result}))
+    if images is None:
+        results.sort(key=lambda pair: pair[0].index)
+    if not as_frame:
+        return [result for _, result in results]
+    index = None if sources[0].index is None else [source.index for source, _ in results]
+    return pd.DataFrame([frame_row(result) for _, result in results], index)
 
 
-def _batches(model: SavedModel, names: list[str], skips: bool, emit: Emit) -> Iterator[tuple[list[str], Tensor]]:
-    """Each image passes through what packing and evaluation do to it."""
+def _scored(source: ImageSource, result: Result) -> Result:
+    """The loss is the mean over the image's annotations. It is None where the model does not know the class."""
+    if not (source.labels and "label" in result):
+        return {"truth": source.truth} if source.labels else {}
+    if "probabilities" not in result:
+        return {"truth": source.truth, "loss": fmean((result["label"] - value) ** 2 for value in source.labels)}
+    chances = [result["probabilities"].get(label) for label in source.labels]
+    loss = None if None in chances else fmean(-math.log(max(chance, sys.float_info.min)) for chance in chances)
+    return {"truth": source.truth, "loss": loss}
 
-    def view(name: str) -> Pixels | str:
-        image = image_or_fault(name, lambda name: locate(name).read_bytes())
-        if isinstance(image, str):
-            return image
-        whole = decode(image.content, image.height_offset, image.orientation)
-        pixels = centre_view(whole, model.config.image_size, model.config.crop_fraction)
-        return pixels.astype(np.float32) / np.iinfo(pixels.dtype).max
+
+def _batches(
+    model: SavedModel, sources: list[ImageSource], skips: bool, emit: Emit
+) -> Iterator[tuple[list[ImageSource], Tensor]]:
+    def view(source: ImageSource) -> Pixels | str:
+        try:
+            return model_input(source.read(), model.config.image_size, model.config.crop_fraction)
+        except (UnusableImage, OSError, ValueError) as error:
+            return f"{source.name if isinstance(source.name, str) else f'image {source.name}'}: {error}"
 
     faults, done = [], 0
-    parts = (names[start : start + BATCH_SIZE] for start in range(0, len(names), BATCH_SIZE))
-    for part, views in run_ahead(((part, [partial(view, name) for name in part]) for part in parts), usable_cores(), 1):
-        faults += [f"{name}: {own}" for name, own in zip(part, views, strict=True) if isinstance(own, str)]
-        good = [(name, own) for name, own in zip(part, views, strict=True) if not isinstance(own, str)]
+    parts = (sources[start : start + BATCH_SIZE] for start in range(0, len(sources), BATCH_SIZE))
+    for part, views in run_ahead(((part, [partial(view, own) for own in part]) for part in parts), usable_cores(), 1):
+        faults += [own for own in views if isinstance(own, str)]
+        good = [(source, own) for source, own in zip(part, views, strict=True) if not isinstance(own, str)]
         if good and (skips or not faults):
-            yield [name for name, _ in good], torch.from_numpy(np.stack([own for _, own in good])).permute(0, 3, 1, 2)
-        if len(names) > BATCH_SIZE:
-            emit(Progress("predicting", done := done + len(part), len(names)))
+            yield [source for source, _ in good], torch.from_numpy(np.stack([own for _, own in good]))
+        if len(sources) > BATCH_SIZE:
+            emit(Progress("predicting", done := done + len(part), len(sources)))
     if faults:
-        text = listing(f"{len(faults):,} of {len(names):,} images cannot be read", faults, whole=skips)
-        if len(faults) == len(names):
+        text = listing(f"{len(faults):,} of {len(sources):,} images cannot be read", faults, whole=skips)
+        if len(faults) == len(sources):
             raise UserError(text)
         if not skips:
             raise UserError(f"{text}\nMend them, or leave them out with --skip-bad-images.")

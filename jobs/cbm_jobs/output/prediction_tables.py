@@ -21,7 +21,7 @@ def print_predictions(results: Sequence[Result], corrected: Collection[str], bin
 
 
 def spreadsheet_row(result: Result) -> dict[str, Any]:
-    row = {key: result[key] for key in ("image", "label") if key in result}
+    row = {key: result[key] for key in ("image", "truth", "label", "loss") if key in result}
     if "probabilities" in result:
         row["probability"] = result["probabilities"][result["label"]]
         row |= {f"class: {name}": p for name, p in sorted(result["probabilities"].items())}
@@ -34,8 +34,13 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
     return row
 
 
+def frame_row(result: Result) -> dict[str, Any]:
+    row = {"prediction" if key == "label" else key: value for key, value in spreadsheet_row(result).items()}
+    return {**row, "uncorrected": result["uncorrected"]["label"]} if "uncorrected" in result else row
+
+
 def _summary(result: Result, binary: Collection[str]) -> dict[str, Any]:
-    row = {"image": result["image"]}
+    row = {key: result[key] for key in ("image", "truth") if key in result}
     if "label" in result:
         row["prediction"] = _verdict(result)
     if "uncorrected" in result:

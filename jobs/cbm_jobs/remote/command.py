@@ -21,6 +21,7 @@ from cbm_jobs.commands.app import app
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages")
 ONLY_HERE = ("ui",)
+UNREAD = {"init_from": None}  # when a config is checked here, since only the cluster may be able to read that run
 JOB_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "RAY_JOB_STOP_WAIT_TIME_S": "60",  # Ray's own 3 s are too few for a checkpoint
@@ -77,19 +78,25 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
             given = [name for name in given if Path(name).expanduser().is_dir() or name.startswith("/")]
         elif not PATH_METAVARS.fullmatch(parameter.metavar or ""):
             continue
-        for path in (path for path in given if isinstance(locate(path), Path)):
-            if not Path(path).is_absolute():
-                raise UserError(
-                    f"{path} is relative to a folder on this machine, which the cluster cannot see. "
-                    "Use an s3:// URL, or the full path of a folder that all its nodes mount."
-                )
-            (command.written if parameter.name in WRITTEN else command.read).append(path)
+        (command.written if parameter.name in WRITTEN else command.read).extend(_cluster_paths(given))
+    starts = [word.partition("=")[2] for word in options.get("overrides") or () if word.startswith("init_from=")]
+    command.read += _cluster_paths([start for start in starts if start != "null"])
     _take_plugins_along(command, folder)
     if words[0] == "train":
         _take_recipe_along(command, folder)
     elif words[0] == "sweep":
         _take_grid_along(command, folder)
     return command
+
+
+def _cluster_paths(locations: Sequence[str]) -> list[str]:
+    paths = [path for path in locations if isinstance(locate(path), Path)]
+    for path in (path for path in paths if not Path(path).is_absolute()):
+        raise UserError(
+            f"{path} is relative to a folder on this machine, which the cluster cannot see. "
+            "Use an s3:// URL, or the full path of a folder that all its nodes mount."
+        )
+    return paths
 
 
 def _parse(words: list[str], loads_plugins: bool = True) -> tuple[list[Any], dict[str, Any]]:
@@ -129,7 +136,7 @@ def _take_recipe_along(command: RemoteCommand, folder: str) -> None:
     from cbm_core.config_parsing import parse_overrides
     from cbm_jobs.runs.recipe_files import load_config
 
-    load_config(recipe := command.options["recipe"], parse_overrides(command.options["overrides"] or ()))
+    load_config(recipe := command.options["recipe"], {**parse_overrides(command.options["overrides"] or ()), **UNREAD})
     command.words[command.words.index(recipe, 1)] = _packed_recipe(command, recipe, folder)
 
 
@@ -141,7 +148,8 @@ def _take_grid_along(command: RemoteCommand, folder: str) -> None:
     from cbm_jobs.sweeps.trials import expand
 
     name, overrides = command.options["grid"], command.options["overrides"] or ()
-    expand(grid := load_grid(name, parse_overrides(overrides)))
+    expand(load_grid(name, {**parse_overrides(overrides), **UNREAD}))
+    grid = load_grid(name, parse_overrides(overrides))
     if name in grid_names() and set(grid.recipe) <= {*recipe_names(), *names_of("method")}:
         return
     recipes = [_packed_recipe(command, recipe, folder=".") for recipe in grid.recipe]

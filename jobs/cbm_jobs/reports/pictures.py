@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from cbm_shards.images.decoding import Pixels
+from cbm_core.images.decoding import Pixels
 
 LOSSLESS_UP_TO = 96
 

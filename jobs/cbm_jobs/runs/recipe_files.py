@@ -8,7 +8,8 @@ from cbm_core.config import SMALL_CNN, RunConfig, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError
 from cbm_core.plugins.registry import names_of, unknown
-from cbm_core.storage.files import PathLike, local_path
+from cbm_core.saved.model import read_card
+from cbm_core.storage.files import PathLike, local_path, locate
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 
 RecipeLike = PathLike | Mapping[str, Any]  # a built-in recipe, a plug-in's method, a YAML file, or such a file's keys
@@ -42,7 +43,22 @@ class Recipe:
         is_scaled_down = given.get("backbone.name") == SMALL_CNN or str(given.get("backbone.frozen")).lower() == "true"
         # Where a paper starts training its own network means nothing for these.
         fitting = {"backbone.train_from": None} if self.is_built_in and is_scaled_down else {}
-        return build_config(*self.layers, fitting, overrides)
+        defaults, layers = self.layers[0], [*self.layers[1:], fitting, overrides]
+        if start := {key: value for layer in layers for key, value in layer.items()}.get("init_from"):
+            # In full, since workers have another working directory.
+            return build_config(defaults, _network_of(start), *layers, {"init_from": str(locate(start))})
+        return build_config(defaults, *layers)
+
+
+def _network_of(start: PathLike) -> dict[str, Any]:
+    """A run that starts from another has that one's backbone, unless it says otherwise."""
+    if locate(start).is_file():
+        return {}
+    if not locate(start).is_dir():
+        raise UserError(f"init_from: there is no run or weights file {start}.")
+    config = read_card(start).config
+    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense"})
+    return {"backbone": backbone, "image_size": config.image_size}
 
 
 def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:

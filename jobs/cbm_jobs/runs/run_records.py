@@ -32,6 +32,8 @@ def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, 
     if changed := [key for key, value in now.items() if key in before and before[key] != value]:
         lines = [f"  {key}: {before[key]!r} there, {now[key]!r} now" for key in changed]
         remedy = "Choose another --out, or repeat the first command to resume."
+        if changed == ["epochs"] and run.metrics() is not None:
+            remedy = f"To train it further, add init_from={run.path}, with the extra epochs and another --out."
         raise UserError("\n".join([f"{run.path} holds a run with other settings:", *lines, remedy]))
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cbm_core.images.decoding import decode
+from cbm_core.images.validation import take_in
 from cbm_shards.images.augment import random_crops
 from cbm_shards.images.crop_decoding import decode_region, decode_top, turbojpeg
-from cbm_shards.images.decoding import decode
-from cbm_shards.images.validation import take_in
 from servers import lacking
 
 LAYOUTS = ["grey", "444", "422", "420", "440", "411"]

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision import transforms
 
+from cbm_core.images.decoding import decode
+from cbm_core.images.resizing import centre_view
+from cbm_core.images.validation import take_in
 from cbm_shards.images.augment import random_crops
-from cbm_shards.images.decoding import decode
-from cbm_shards.images.resizing import centre_view
-from cbm_shards.images.validation import take_in
 
 
 def picture(width=90, height=150, mode="RGB"):

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from cbm_shards.images.decoding import Pixels
+from cbm_core.images.decoding import Pixels
 
 Box = tuple[float, float, float, float]
 

@@ -8,8 +8,8 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cbm_shards.images.decoding import Pixels, decode, find_height_offset, upright
-from cbm_shards.images.resizing import resize
+from cbm_core.images.decoding import Pixels, decode, find_height_offset, upright
+from cbm_core.images.resizing import resize
 
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB

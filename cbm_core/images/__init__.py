@@ -1,0 +1,1 @@
+"""From files, PIL images and arrays to the pixels that a model takes. Nothing here imports PyTorch."""

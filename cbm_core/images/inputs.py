@@ -1,0 +1,73 @@
+"""Images as people have them in Python: paths, PIL images, arrays and tensors, alone or in a collection."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from cbm_core.errors import UserError
+from cbm_core.images.decoding import Pixels, decode
+from cbm_core.images.resizing import centre_view
+from cbm_core.images.validation import UnusableImage, take_in
+from cbm_core.storage.files import locate
+from cbm_core.storage.s3_path import S3Path
+
+Images = Any  # one image, a batch as an array or a tensor, or a list or a Series of images
+KINDS = "a path, a PIL image, an array or a tensor"
+
+
+def is_path(image: object) -> bool:
+    return isinstance(image, str | os.PathLike | S3Path)
+
+
+def image_list(images: Images) -> list[Any]:
+    if is_path(images) or isinstance(images, Image.Image):
+        return [images]
+    if isinstance(images, Mapping) or hasattr(images, "columns") or not isinstance(images, Iterable):
+        raise UserError(f"Images must be {KINDS}, or a list or a Series of those, not a {type(images).__name__}.")
+    return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
+
+
+def pixels_of(image: Any) -> Pixels:
+    """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing."""
+    if is_path(image):
+        try:
+            stored = take_in(locate(image).read_bytes())
+        except FileNotFoundError:
+            raise UnusableImage("there is no such file") from None
+        return decode(stored.content, stored.height_offset, stored.orientation)
+    if isinstance(image, Image.Image):
+        upright = ImageOps.exif_transpose(image)
+        is_deep = upright.mode.startswith(("I", "F"))
+        return _from_array(np.asarray(upright if is_deep else upright.convert("RGBA")))
+    if hasattr(image, "permute"):  # a tensor has its channels first
+        return _from_array(np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True))
+    if isinstance(image, np.ndarray):
+        return _from_array(image)
+    raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
+
+
+def model_input(pixels: Pixels, image_size: int, crop_fraction: float) -> NDArray[Any]:
+    """The view that evaluation uses, as (3, size, size) from 0 to 1."""
+    view = centre_view(pixels, image_size, crop_fraction)
+    return (view.astype(np.float32) / np.iinfo(view.dtype).max).transpose(2, 0, 1)
+
+
+def _from_array(array: NDArray[Any]) -> Pixels:
+    array = array[..., None] if array.ndim == 2 else array
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
+        raise UnusableImage(
+            "an array must be (height, width, channels) and a tensor (channels, height, width), with 1, 3 or 4 channels"
+        )
+    if array.dtype.kind == "f":
+        if not ((array >= 0) & (array <= 1)).all():
+            raise UnusableImage("floating-point pixels must lie from 0 to 1, since the model normalises them itself")
+        array = np.rint(array.astype(np.float32) * 65535).astype(np.uint16)
+    elif array.dtype.kind == "u" and array.itemsize <= 2:
+        array = array.astype(f"u{array.itemsize}", copy=False)  # a TIFF's may be big-endian
+    else:
+        raise UnusableImage(f"its pixels are {array.dtype}, which does not say what white is; use uint8 or uint16")
+    return np.ascontiguousarray(np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3])

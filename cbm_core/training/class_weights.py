@@ -1,0 +1,25 @@
+"""The weight of each class in the label's losses."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbm_core.batch import Rows
+from cbm_core.config import RunConfig
+from cbm_core.errors import UserError, suggest
+from cbm_core.schema import Label
+
+
+def class_weights(config: RunConfig, label: Label, train: Rows) -> Tensor | None:
+    """They are scaled to a mean of 1 over the training rows, so the learning rate keeps its meaning."""
+    if config.class_weights is None:
+        return None
+    counts = np.bincount(train.label, minlength=len(label.classes))
+    if config.class_weights == "balanced":
+        weights = 1 / np.maximum(counts, 1)
+    else:
+        given = dict(config.class_weights)
+        for name in given.keys() - set(label.classes):
+            raise UserError(f"class_weights: the data has no class {name!r}. {suggest(name, label.classes)}")
+        weights = np.array([given.get(name, 1.0) for name in label.classes])
+    return torch.from_numpy(weights * counts.sum() / (weights @ counts)).float()
