@@ -1,7 +1,8 @@
 """What loading and saving cost the thread that launches a GPU's kernels. Neither measure needs a GPU.
 
-Launching: a thread makes 60,000 tiny PyTorch calls for each batch of 256 that it takes from the loader. Its peer makes
-the same calls while the same loader gives a batch for each step to an unrelated process.
+Launching: a thread makes tiny PyTorch calls between the batches of 256 that it takes from the loader, so many that it
+takes about 3,000 images a second. Its peer makes the same calls while the same loader gives a batch for each step
+to an unrelated process.
 
 Waiting: our loop with a step that only waits, in epochs of 50 steps, saving ResNet-50's weights and momentum every
 2 seconds. Its peer waits as long, and neither loads nor saves.
@@ -11,6 +12,7 @@ import argparse
 import multiprocessing
 import statistics
 import time
+import timeit
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, repeat
@@ -29,7 +31,7 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 
-CALLS, BATCH_SIZE, SIZE, STEPS = 60_000, 256, 72, 24
+IMAGES_PER_SECOND, BATCH_SIZE, SIZE, STEPS = 3000, 256, 72, 24
 STEP_SECONDS, EPOCH_STEPS, EPOCHS = 0.054, 50, 3  # a ResNet-50 step on 256 images takes an H200 that long
 
 
@@ -51,17 +53,23 @@ def launching(data: Path, repeats: int) -> None:
     unrelated = multiprocessing.get_context("spawn").Process(target=load_on_request, args=(data, theirs), daemon=True)
     unrelated.start()
 
+    call_seconds = min(timeit.repeat(partial(value.add_, 1), number=10_000)) / 10_000
+    calls = round(BATCH_SIZE / IMAGES_PER_SECOND / call_seconds)
+
     def steps(next_batch: object) -> None:
         for _ in range(STEPS):
             next_batch()
-            for _ in range(CALLS):
+            for _ in range(calls):
                 value.add_(1)
 
     takers = {"ours": partial(next, ours), "unrelated": lambda: requests.send(requests.recv())}
     times = take_turns({name: partial(seconds, partial(steps, taker)) for name, taker in takers.items()}, repeats)
     unrelated.kill()
     rate = STEPS * BATCH_SIZE / statistics.median(times["ours"])
-    print(f"Launching, at {rate:,.0f} images per second: {ratio(times['unrelated'], times['ours'])}", flush=True)
+    print(
+        f"Launching {calls:,} calls a batch, at {rate:,.0f} images per second: {ratio(times['unrelated'], times['ours'])}",
+        flush=True,
+    )
 
 
 def waiting(data: Path, repeats: int, batch_size: int) -> None:
@@ -92,14 +100,16 @@ def waiting(data: Path, repeats: int, batch_size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a packed data set of small JPEGs")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--repeats", type=int, default=5, help="of waiting; launching is short, and has five times as many"
+    )
     parser.add_argument("--waiting-batch-size", type=int, default=64, help="no more than one core decodes in a step")
     parser.add_argument("--only", choices=["launching", "waiting"])
     arguments = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(1)
     if arguments.only != "waiting":
-        launching(arguments.data, arguments.repeats)
+        launching(arguments.data, 5 * arguments.repeats)
     if arguments.only != "launching":
         waiting(arguments.data, arguments.repeats, arguments.waiting_batch_size)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import toy
+from cbm_core.plugins import registry
 from cbm_shards import Loader
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -71,3 +72,10 @@ def client():
     from mlflow import MlflowClient
 
     return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """So that a test's plug-ins end with it."""
+    monkeypatch.setattr(registry, "_registered", registered := {})
+    return registered

@@ -38,7 +38,7 @@ def test_defaults_follow_other_keys():
         ("backbone=resnet50", "Did you mean backbone.name=resnet50"),
         ("epochs=0", "epochs=0: .*greater than 0"),
         ("optimizer.lr=nan", "finite"),
-        ("augment=strong", "'crop-flip'"),
+        ("augment=strong", "Unknown augmentation 'strong'.*crop-flip"),
         ("schedule.name=step", "schedule.every"),
         ("epochs=true", "valid integer"),
         ("patience=none", "write null"),

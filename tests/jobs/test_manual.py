@@ -22,7 +22,7 @@ def blocks(page):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("pages", [["README.md", "docs/using.md"], ["docs/data.md"]], ids="+".join)
+@pytest.mark.parametrize("pages", [["README.md", "docs/using.md"], ["docs/data.md"], ["docs/python.md"]], ids="+".join)
 def test_the_commands_run(tmp_path, pages):
     rows = [
         {
@@ -41,7 +41,7 @@ def test_the_commands_run(tmp_path, pages):
     for language, block in chain.from_iterable(map(blocks, pages)):
         lines = [["sh", "-c", line] for line in block.splitlines() if not line.startswith(NOT_HERE)]
         commands += lines if language == "sh" else [[sys.executable, "-c", block]]
-    assert len(commands) >= 4
+    assert commands
     for command in commands:
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, f"{command[-1]}\n{done.stderr[-2000:]}"

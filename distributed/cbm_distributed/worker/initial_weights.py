@@ -42,12 +42,12 @@ class SourceRun:
 
     def _training_only_weights(self) -> Tensors:
         """Such as TRAM's tower. They lie in the run's last stage, if that is still there."""
-        run, config = RunFolder(self.folder), plan_stages(self.card.config).config
-        data = (record := run.record()) and record.settings.get("data.fingerprint")
-        for path in run.store().glob(f"{config.method.name}-*/stage.json"):
-            inputs = read_json(path)["inputs"]
-            if inputs["data"] == data and _without_plugins(inputs["config"]) == _without_plugins(config.stage_inputs()):
-                return load_tensors(path.parent / "weights.safetensors")
+        config = plan_stages(self.card.config).config
+        for path in RunFolder(self.folder).store().glob(f"{config.method.name}-*/stage.json"):
+            if _without_plugins(read_json(path)["inputs"]["config"]) == _without_plugins(config.stage_inputs()):
+                stored = load_tensors(path.parent / "weights.safetensors")  # a shared store may hold other data's
+                if all(own.equal(stored.get(f"predictor.{name}", own + 1)) for name, own in self.weights.items()):
+                    return stored
         return {}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from types import SimpleNamespace
 
@@ -74,9 +75,15 @@ def test_more_ddp_trials_than_fit_do_not_deadlock_and_a_stopped_one_frees_its_wo
     import ray
 
     settings = {**toy.SETTINGS, "recipe": "baseline", "grid.optimizer.lr": [1e-2, 1e-9], "metric": "nll", "asha": True}
+    # Either trial may get the CPUs first. With the good one's score already on the rung, the bad one always stops.
+    cbm_jobs.sweep("oai", data, tmp_path, settings, parallel=1, **ON_CPUS)
+    (bad_score,) = tmp_path.glob("rungs/baseline/epoch-1/*1e-09*")
+    bad_score.unlink()
+    for folder in ("trials", "stages"):
+        shutil.rmtree(tmp_path / folder)
     result = cbm_jobs.sweep("oai", data, tmp_path, settings, workers=2, parallel=2, **ON_CPUS)
     statuses = [trial["status"] for trial in result["trials"]]
-    assert statuses in (["finished", "stopped"], ["finished", "finished"])  # whichever had the CPUs first
+    assert (statuses, bad_score.is_file()) == (["finished", "stopped"], True)
     deadline = time.monotonic() + 30
     while ray.available_resources().get("CPU") != 3:
         assert time.monotonic() < deadline

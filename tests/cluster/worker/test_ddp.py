@@ -8,6 +8,7 @@ import torch
 import toy
 from cbm_core import Diverged
 from cbm_core.plugins.registry import method_names
+from cbm_core.saved.model import create_method
 from cbm_distributed.worker.training import evaluate_run, train_run
 from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
@@ -52,9 +53,15 @@ def test_several_workers_reach_the_weights_of_one(data, tmp_path, name, ranks, s
 @pytest.mark.full
 @pytest.mark.parametrize("name", method_names())
 def test_every_method_trains_under_ddp_with_an_empty_rank(data, tmp_path, name):
-    first, second = on_ranks(2, job(toy.config(name, {"epochs": 2}), data, tmp_path))
-    assert first == second
-    assert first["test"]["count"] == 13
+    """Batches of 16 leave one image of the 49 for the last step. Noise and batch norm differ between ranks."""
+    config = toy.config(name, {**SGD, "epochs": 2, "backbone.norm": "group", "optimizer.lr": 0.002})
+    first, second = on_ranks(2, job(config, data, tmp_path / "two"))
+    assert (first, first["test"]["count"]) == (second, 13)
+    initial, two = create_method(config, Dataset(data).schema).predictor, toy.weights(tmp_path / "two")
+    assert [key for key, parameter in initial.named_parameters() if torch.equal(parameter, two[key])] == []
+    if not name.startswith(("het", "cem", "senn")):
+        toy.train_here(config, data, tmp_path / "one")
+        torch.testing.assert_close(two, toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 
 
 def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):

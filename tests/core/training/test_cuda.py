@@ -83,7 +83,9 @@ def test_two_ranks_on_one_gpu_reach_the_weights_of_one(data, tmp_path, norm, mon
 def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
     with pytest.raises(Diverged):
         train(toy.config(settings={**EXACT, "optimizer.lr": 1e12}), data, tmp_path)
-    for path in tmp_path.glob("stages/*/unfinished/step-*"):
+    paths = list(tmp_path.glob("stages/*/unfinished/step-*"))
+    assert paths  # the first step is still finite
+    for path in paths:
         assert all(tensor.isfinite().all() for tensor in toy.load_file(path).values())
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import cbm_jobs
 import toy
+from cbm_jobs.runs.recipe_files import load_config
 from cbm_jobs.studies.catalogue import STUDIES
 
 SMALL = {**toy.SETTINGS, "epochs": 1, "checkpoint_seconds": 60, "seeds": 1}
@@ -40,7 +41,15 @@ def test_an_experiment_runs_scaled_down(name, data, knees, tmp_path):
     result = cbm_jobs.reproduce(name, tmp_path, SMALL, data=knees if name.startswith("oai") else data, **IN_TURN)
     assert len(result["rows"]) == ROWS[name] == len((tmp_path / f"analyses/{name}.csv").read_text().splitlines()) - 1
     task = STUDIES[name].benchmark.metrics[0]
-    assert all(0 <= row[task] < 100 for row in result["rows"])
+    trials = [
+        tmp_path / "trials" / trial["name"] for trial in json.loads((tmp_path / "sweep.json").read_text())["trials"]
+    ]
+    scores = [json.loads((trial / "metrics.json").read_text())["test"] for trial in trials]
+    assert [row[task] for row in result["rows"]] == pytest.approx(
+        [1 - own["accuracy"] if task == "error" else own[task] for own in scores]
+    )
+    methods = [json.loads((trial / "model.json").read_text())["config"]["method"]["name"] for trial in trials]
+    assert methods == [load_config(model.recipe, model.settings).method.name for model in STUDIES[name].models]
     assert any(row[f"published_{task}"] for row in result["rows"])
     assert "This is not the paper's setting" in result["summary"]
     assert (tmp_path / f"analyses/{name}.png").read_bytes().startswith(b"\x89PNG")

@@ -4,7 +4,8 @@ train_sizes: [160, 160, 160, 160, 192]
 # Random crops enlarge objects, so a network trained on small crops does best on larger test images.
 image_size: 256
 batch_size: 512
-optimizer: {lr: 0.2125, nesterov: false, weight_decay: 0.0001}
+optimizer: {lr: 0.2125, nesterov: false, weight_decay: 0.0001, decay_norms_and_biases: false}
+label_smoothing: 0.1
 schedule: {name: cosine, milestones: [], warmup_epochs: 2}
 epochs: 40
 drop_last: true
