@@ -6,6 +6,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import torch
+from torch import Tensor, nn
 from turns import ratio, seconds, take_turns
 
 from cbm_core.allocator import keep_freed_memory
@@ -21,6 +23,19 @@ from cbm_shards.format.dataset import Dataset
 FROZEN, PRECISIONS = {"backbone.frozen": True, "augment": "none"}, ("fp32", "bf16")
 
 
+def round_as_bf16_hardware_does() -> None:
+    """Products of bf16 numbers are summed in fp32. PyTorch's own fallback for convolutions would take hours."""
+    convolve = nn.Conv2d._conv_forward
+
+    def rounded(layer: nn.Conv2d, *tensors: Tensor | None) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):
+            return convolve(layer, *tensors)
+        with torch.autocast("cpu", enabled=False):
+            return convolve(layer, *(None if own is None else own.bfloat16().float() for own in tensors)).bfloat16()
+
+    nn.Conv2d._conv_forward = rounded
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a packed data set with concepts")
@@ -31,13 +46,15 @@ def main() -> None:
     keep_freed_memory()
     worker, dataset = Worker(Ranks(), compute_threads(usable_cores())), Dataset(arguments.data)
     print(f"This CPU {'has' if cpu_has_bf16() else 'emulates'} bf16.", flush=True)
+    if not cpu_has_bf16():
+        round_as_bf16_hardware_does()
 
     def features(precision: str) -> None:
         config = load_config("baseline", {**FROZEN, "precision": precision})
         with tempfile.TemporaryDirectory() as store, torch_settings(config, worker):
             StageRunner(dataset, Path(store), worker).store_features(plan_stages(config).features, ["val"], None)
 
-    if arguments.repeats:
+    if arguments.repeats and cpu_has_bf16():
         times = take_turns({name: partial(seconds, partial(features, name)) for name in PRECISIONS}, arguments.repeats)
         print(f"Features in bf16 against fp32: {ratio(times['fp32'], times['bf16'])}", flush=True)
 

@@ -53,7 +53,7 @@ def launching(data: Path, repeats: int) -> None:
     unrelated = multiprocessing.get_context("spawn").Process(target=load_on_request, args=(data, theirs), daemon=True)
     unrelated.start()
 
-    call_seconds = min(timeit.repeat(partial(value.add_, 1), number=10_000)) / 10_000
+    call_seconds = min(timeit.repeat(lambda: value.add_(1), number=20_000, repeat=20)) / 20_000
     calls = round(BATCH_SIZE / IMAGES_PER_SECOND / call_seconds)
 
     def steps(next_batch: object) -> None:
@@ -66,10 +66,8 @@ def launching(data: Path, repeats: int) -> None:
     times = take_turns({name: partial(seconds, partial(steps, taker)) for name, taker in takers.items()}, repeats)
     unrelated.kill()
     rate = STEPS * BATCH_SIZE / statistics.median(times["ours"])
-    print(
-        f"Launching {calls:,} calls a batch, at {rate:,.0f} images per second: {ratio(times['unrelated'], times['ours'])}",
-        flush=True,
-    )
+    share = ratio(times["unrelated"], times["ours"])
+    print(f"Launching {calls:,} calls a batch, at {rate:,.0f} images per second: {share}", flush=True)
 
 
 def waiting(data: Path, repeats: int, batch_size: int) -> None:

@@ -16,7 +16,7 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
-        self._loss_sums: dict[str, Tensor] = {}
+        self._steps: list[tuple[dict[str, Tensor], int]] = []
         self._images = 0
         self._waited = 0.0
         self._started = time.perf_counter()
@@ -30,8 +30,7 @@ class Meter:
 
     def add(self, losses: dict[str, Tensor], images: int) -> None:
         self._images += images
-        for name, value in losses.items():
-            self._loss_sums[name] = self._loss_sums.get(name, 0) + value * images
+        self._steps.append((losses, images))  # they are summed when read, which saves kernels at every step
 
     @property
     def images_per_second(self) -> float:
@@ -40,9 +39,19 @@ class Meter:
     def read(self) -> dict[str, float]:
         """Every rank must call this at the same step."""
         waited = torch.tensor(self._waited / self.ranks.size, device=self.ranks.device)
-        *sums, mean_wait = self.ranks.sum(torch.stack([*self._loss_sums.values(), waited])).tolist()
-        values = {f"train/{name}": total / self._images for name, total in zip(self._loss_sums, sums, strict=True)}
+        terms: dict[str, list[tuple[Tensor, int]]] = {}
+        for losses, images in self._steps:
+            for name, value in losses.items():
+                terms.setdefault(name, []).append((value, images))
+        own = [_weighted_sum(pairs) for pairs in terms.values()]
+        *sums, mean_wait = self.ranks.sum(torch.stack([*own, waited])).tolist()
+        values = {f"train/{name}": total / self._images for name, total in zip(terms, sums, strict=True)}
         values["speed/images_per_second"] = self.images_per_second
         values["speed/data_wait_fraction"] = min(1.0, mean_wait / (time.perf_counter() - self._started))
         self.restart()
         return values
+
+
+def _weighted_sum(pairs: list[tuple[Tensor, int]]) -> Tensor:
+    values = torch.stack([value for value, _ in pairs])
+    return (values * values.new_tensor([images for _, images in pairs])).sum()

@@ -47,9 +47,7 @@ def test_a_data_frame_packs_as_its_file_does(data, tmp_path, monkeypatch, form):
         cbm_jobs.pack_table(table, tmp_path / name, image="image", label="label", **roles, quiet=True)
     for split in ("train", "test"):
         own, theirs = (pd.read_parquet(tmp_path / name / f"annotations/{split}.parquet") for name in ("frame", "file"))
-        pd.testing.assert_frame_equal(
-            own.assign(source_row=own["source_row"] + 2).astype(object), theirs.astype(object)
-        )
+        pd.testing.assert_frame_equal(own.astype(object), theirs.astype(object))
 
 
 def test_a_data_frames_mistakes_name_its_rows(data, tmp_path):
