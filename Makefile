@@ -3,6 +3,7 @@ VENV ?= .venv
 CONDA ?= micromamba
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
+IN_PARALLEL = --numprocesses=2 --dist=loadfile
 
 .PHONY: demo gpu-check gpu-packages test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
 
@@ -10,12 +11,12 @@ demo: $(INSTALLED)
 	$(BIN)/cbm demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not full and not integration"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not full and not integration"
 
 test-full: test test-integration test-slow test-long
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m "full and not long"
+	$(BIN)/pytest $(IN_PARALLEL) -m "full and not long"
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long

@@ -19,6 +19,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 CARRIED = ROOT / ".gpu-packages"  # from `make gpu-packages`
 NEEDED = "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis"
+NEEDED += " cloudpickle lazy_loader"
 MACHINE = """
 import platform, safetensors, torch
 from cbm_core.machine import usable_cores

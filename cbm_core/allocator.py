@@ -1,4 +1,4 @@
-"""Tunes glibc's allocator in the processes that are ours."""
+"""Tunes glibc's allocator in the processes that we start."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""What a worker tells whoever watches it: the terminal, and the run's history."""
+"""The progress, curve points and messages that a worker sends to the terminal and to the run's history."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

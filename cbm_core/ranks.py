@@ -1,4 +1,4 @@
-"""This process's place among the workers. With one worker, every collective is a no-op."""
+"""A worker's rank, and the collectives between ranks. With one worker, every collective is a no-op."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""One pass over a split that brings values for every annotation row to every rank."""
+"""Runs a function over a split, and gathers its value for every annotation row on every rank."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From a person's corrections, by name, to the values that a bottleneck takes; and back again."""
+"""Converts between concept values as people give them, by name, and the codes that a bottleneck takes."""
 
 import math
 from collections.abc import Mapping, Sequence

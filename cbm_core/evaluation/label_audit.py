@@ -1,4 +1,4 @@
-"""Which labels are probably wrong, and whose.
+"""Scores how likely each label is to be wrong, and how reliable each annotator is.
 
 Annotator m gives the true label with probability θ_m, and otherwise draws one from habits ξ_m of their own. A trained
 model's probabilities are each image's prior, and EM fits θ and ξ. Only the classes that someone gave change their odds,

@@ -1,4 +1,4 @@
-"""Checks an image once, when packing, so that the loader can trust it and take short cuts."""
+"""Validates an image once, when packing, and records what lets the loader decode it faster."""
 
 import io
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""φ(x): from stored pixels to features, with everything that must travel with the weights."""
+"""φ(x): the backbone, with the pixel and feature statistics that are saved together with its weights."""
 
 from collections.abc import Callable
 from typing import Any, Self

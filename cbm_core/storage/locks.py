@@ -1,4 +1,4 @@
-"""One holder at a time: a file lock in a folder, and a lease on S3. Either ends with the process that holds it."""
+"""Locks: a file lock in a folder, and a lease on S3. Both are released when their process ends."""
 
 import threading
 import time

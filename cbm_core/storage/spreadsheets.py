@@ -1,4 +1,4 @@
-"""CSV that people open in a spreadsheet, where no text of theirs may run as a formula."""
+"""Writes CSV for spreadsheets, escaping any text that would run as a formula."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Random numbers as a hash of what they are for.
+"""Random numbers computed as a hash of their purpose and their keys, such as the seed, epoch and sample.
 
 No generator state is involved, so a draw is the same in any order, on any worker, under any NumPy.
 """

@@ -1,4 +1,4 @@
-"""Work done ahead on threads, handed back in order."""
+"""Runs tasks ahead on threads, and returns their results in order."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""A run's folder: who it is (`run.json`), and its curves so far (`history.jsonl`)."""
+"""A run's folder: its settings and status (`run.json`), and its curves (`history.jsonl`)."""
 
 import dataclasses
 import json

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import cbm_jobs
 import toy
 
 pytestmark = pytest.mark.full
@@ -107,3 +108,22 @@ def test_interventions_on_the_birds(birds, store, tmp_path):
     assert min(at_random[28], curve("independent", "uncertain")[28]) >= 0.99
     joint = cbm_json("intervene", tmp_path / "joint")
     assert bool(joint["warning"]) == (min(p["accuracy"] for p in joint["curve"]) < tests["joint"]["accuracy"] - 0.005)
+
+
+@pytest.mark.long
+def test_a_model_of_20_birds_continued_on_25_beats_one_from_the_backbone(real_data, tmp_path):
+    frame = pd.read_csv(real_data / "birds/labels.csv")
+    species = frame["species"].drop_duplicates().sample(25, random_state=0)
+    roles = {"image": "image", "label": "species", "split": "split", "concepts": "has_*", "val_fraction": 0.1}
+    for count in (20, 25):
+        table = frame[frame["species"].isin(species[:count])]
+        cbm_jobs.pack_table(table, tmp_path / str(count), root=real_data / "birds", **roles, quiet=True)
+
+    def accuracy(count, name, **settings):
+        settings |= {"backbone.frozen": True, "augment": "none", "batch_size": 16, "method.concept_weight": 0.01}
+        metrics = cbm_jobs.train("joint", tmp_path / str(count), tmp_path / name, settings, stages=tmp_path / "stages")
+        print(name, metrics["test"])
+        return metrics["test"]["accuracy"]
+
+    accuracy(20, "first", epochs=30)
+    assert accuracy(25, "continued", epochs=3, init_from=tmp_path / "first") > accuracy(25, "afresh", epochs=3)

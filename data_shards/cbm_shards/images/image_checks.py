@@ -1,4 +1,4 @@
-"""Takes in many images on all cores, with a reason for each that cannot be used."""
+"""Validates many images on all cores, and gives a reason for each one that cannot be used."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""What training sees of the privileged information: all of it, some columns, or a control."""
+"""Restricts, shuffles or zeroes the privileged columns that training sees, for control experiments."""
 
 from dataclasses import replace
 

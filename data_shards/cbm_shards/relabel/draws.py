@@ -1,4 +1,4 @@
-"""Who labels an image, and with what. Each draw is a hash of the seed, the image's name and the annotator's."""
+"""Chooses each image's annotator and samples its label, from a hash of the seed and their names."""
 
 import hashlib
 from collections.abc import Iterable, Sequence

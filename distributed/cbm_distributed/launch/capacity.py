@@ -1,4 +1,4 @@
-"""Waits for a cluster to have room for the workers, or says that it never will."""
+"""Waits until a cluster has room for the workers, or raises an error if it never will."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""The actor between the driver and its workers. Apart, so that its process imports no PyTorch."""
+"""The actor that passes events, results and stop requests between driver and workers. It imports no PyTorch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

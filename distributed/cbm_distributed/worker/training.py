@@ -1,4 +1,4 @@
-"""What every rank runs, in the calling process or under Ray Train alike."""
+"""Checks, trains and evaluates a run. Every rank runs this, in the calling process or under Ray Train."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a few seeds can say."""
+"""Means, standard deviations and paired confidence intervals over seeds."""
 
 import math
 import statistics

@@ -1,1 +1,1 @@
-"""Commands that run on a cluster: what they need, and how they get there."""
+"""Sends commands to a Ray cluster, or renders them as Kubernetes manifests."""

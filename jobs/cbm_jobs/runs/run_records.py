@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from cbm_core.config import PLUGIN_PREFIX
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import Location, write_text
@@ -32,6 +33,8 @@ def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, 
     if changed := [key for key, value in now.items() if key in before and before[key] != value]:
         lines = [f"  {key}: {before[key]!r} there, {now[key]!r} now" for key in changed]
         remedy = "Choose another --out, or repeat the first command to resume."
+        if all(key.startswith(PLUGIN_PREFIX) for key in changed):
+            remedy = "A plug-in's code has changed. Choose another --out, or restore the code to resume."
         if changed == ["epochs"] and run.metrics() is not None:
             remedy = f"To train it further, add init_from={run.path}, with the extra epochs and another --out."
         raise UserError("\n".join([f"{run.path} holds a run with other settings:", *lines, remedy]))

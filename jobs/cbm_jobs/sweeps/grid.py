@@ -1,5 +1,6 @@
 """A grid, built in or the user's own, with the overrides applied to it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -91,6 +92,7 @@ def load_grid(grid: GridLike, overrides: Mapping[str, Any]) -> Grid:
     if "recipe" not in overrides:
         recipes = [name if name in recipe_names() else _beside(Path(str(grid)), name) for name in recipes]
     asha = {} if _is_true(asha) else None if str(asha).lower() == "false" else asha
+    fixed = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in fixed.items()}
     return _checked(Grid, {**document, "recipe": recipes, "set": fixed, "grid": axes, "asha": asha})
 
 

@@ -1,4 +1,4 @@
-"""What a sweep is going to do."""
+"""Describes a sweep's trials, shared stages and resources before it starts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a sweep leaves behind: its tables and pictures, in its folder and so in its MLflow parent."""
+"""Writes a sweep's tables and plots to its folder, from which they reach its MLflow run."""
 
 import statistics
 import time

@@ -1,4 +1,4 @@
-"""Runs the unfinished ones of a sweep's trials, after the stages that they share, and keeps their records."""
+"""Runs a sweep's unfinished trials, after the stages that they share, and updates their records."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
