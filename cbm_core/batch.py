@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cbm_core.config import LUMA
+from cbm_core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Batch:
 
     def mean(self, per_row: Tensor) -> Tensor:
         """This part's share of the mean over all rows of the global batch."""
+        if per_row.shape != self.row_weight.shape:  # broadcasting would give a wrong loss, and no error
+            raise UserError(
+                f"batch.mean takes one value for each of the {len(self.row)} rows, not the shape {list(per_row.shape)}."
+            )
         return (per_row * self.row_weight).sum()
 
     def concept_means(self, per_row_and_concept: Tensor) -> Tensor:

@@ -118,5 +118,5 @@ def _describe(problem: Mapping[str, Any], method: object) -> str:
     if key.startswith("method."):
         own = [name.removeprefix("method.") for name in known if name.startswith("method.")]
         return f"Unknown config key {key!r} for {named}. {suggest(key.removeprefix('method.'), own)}"
-    in_a_section = [name for name in known if name.endswith(f".{key}")]
+    in_a_section = [name for name in known if name.endswith(f".{key.replace('.', '_')}") or name.startswith(f"{key}_")]
     return f"Unknown config key {key!r}. {suggest(in_a_section[0] if in_a_section else key, known)}"

@@ -24,6 +24,7 @@ class Focal(Method):
 
     def forward(self, batch):
         logits = batch.per_row(self.predictor(batch.image).label)
-        cross_entropy = F.cross_entropy(logits, batch.label, reduction="none")
-        miss = (1 - (-cross_entropy).exp()).clamp(min=1e-12)  # at 0, a power below 1 has no gradient
+        cross_entropy = F.cross_entropy(logits, batch.label, reduction="none", label_smoothing=batch.label_smoothing)
+        p = logits.softmax(1).gather(1, batch.label[:, None])[:, 0]
+        miss = (1 - p).clamp(min=1e-12)  # at 0, a power below 1 has no gradient
         return {"label": Loss(batch.mean(miss**self.config.gamma * cross_entropy))}

@@ -14,6 +14,15 @@ from cbm_core.schema import Concept
 TRUTH = {"1": 1, "1.0": 1, "yes": 1, "y": 1, "true": 1, "0": 0, "0.0": 0, "no": 0, "n": 0, "false": 0}
 
 
+def named_corrections(corrections: Any) -> dict[str, object]:
+    """From None, a dict, or a Series such as a row of a table, whose empty cells correct nothing."""
+    if getattr(corrections, "ndim", None) == 1 and hasattr(corrections, "dropna"):
+        return dict(corrections.dropna())
+    if not isinstance(corrections, Mapping | None):
+        raise UserError(f"Corrections must be a dict or a Series of concepts, not a {type(corrections).__name__}.")
+    return dict(corrections or {})
+
+
 def encode_corrections(corrections: Mapping[str, object], concepts: Sequence[Concept]) -> Tensor:
     """(1, k), coded as in `Batch.concepts`, with NaN for those left alone."""
     positions = {concept.name: position for position, concept in enumerate(concepts)}
@@ -21,6 +30,8 @@ def encode_corrections(corrections: Mapping[str, object], concepts: Sequence[Con
     for name, value in corrections.items():
         if name not in positions and (meant := f"{name}::{value}") in positions:
             faults.append(f"{name} is a group of concepts. Did you mean to set {meant!r} to 1?")
+        elif name not in positions and (parts := str(name).rpartition("="))[0] in positions:
+            faults.append(f"{name} is one category. Did you mean to set {parts[0]!r} to {parts[2]!r}?")
         elif name not in positions:
             faults.append(f"The model has no concept {name!r}. {suggest(name, positions)}")
         elif isinstance(code := _code(concepts[positions[name]], str(value).strip()), str):

@@ -69,8 +69,8 @@ def evaluate(
     metrics |= mean_scores(per_concept)
     for plugin in plugins:
         value = plugin.value(Prediction(rows.get("output"), rows.get("concept_logits")), Truth(rows["label"], truth))
-        if not math.isfinite(value):
-            raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value}.")
+        if value is None or torch.as_tensor(value).numel() != 1 or not math.isfinite(value):
+            raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value!s:.60}, not a finite number.")
         metrics[plugin.name] = float(value)
     return Evaluation({"count": len(truth), **metrics}, per_concept)
 

@@ -26,7 +26,7 @@ def is_path(image: object) -> bool:
 def image_list(images: Images) -> list[Any]:
     if is_path(images) or isinstance(images, Image.Image):
         return [images]
-    if isinstance(images, Mapping) or hasattr(images, "columns") or not isinstance(images, Iterable):
+    if isinstance(images, Mapping | bytes) or hasattr(images, "columns") or not isinstance(images, Iterable):
         raise UserError(f"Images must be {KINDS}, or a list or a Series of those, not a {type(images).__name__}.")
     return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
 

@@ -64,13 +64,18 @@ def _from_library(name: str, pretrained: bool, fetches: bool, image_size: int, a
     if name.removeprefix(TORCHVISION_PREFIX) in torchvision_names:
         return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, fetches, image_size)
     if "/" in name and not name.startswith(TORCHVISION_PREFIX):
-        raise UserError(f"Unknown backbone {name!r}. Did you mean {TRANSFORMERS_PREFIX}{name} or {HUB_PREFIX}{name}?")
+        hint = f"{TRANSFORMERS_PREFIX}{name}, or for a model in timm's format {HUB_PREFIX}{name}"
+        raise UserError(f"Unknown backbone {name!r}. Did you mean {HUB_PREFIX + name if _is_timms(name) else hint}?")
     words = re.findall(r"[a-z]+|[0-9]+", name.lower())
     if words and (alike := [own for own in timm.list_pretrained() if re.search(f"(^|[_.]){'_?'.join(words)}", own)]):
         by_size = sorted(alike, key=lambda own: (not re.search("tiny|small", own), len(own)))
         raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(by_size, 5)}.")
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
     raise unknown("backbone", name, known)
+
+
+def _is_timms(repository: str) -> bool:
+    return repository.startswith("timm/")
 
 
 def _from_plugin(plugin: Registration, pretrained: bool) -> Backbone:
@@ -89,9 +94,11 @@ def _from_plugin(plugin: Registration, pretrained: bool) -> Backbone:
 
 def _from_transformers(name: str, fetches: bool, image_size: int, architecture: Architecture | None) -> Backbone:
     weights = None
+    if _is_timms(repository := name.removeprefix(TRANSFORMERS_PREFIX)):
+        raise UserError(f"{repository} is in timm's format. Name it {HUB_PREFIX}{repository}.")
     if fetches or architecture is None:
         with _fetching_weights(name, True):
-            architecture, weights = transformers_backbone.download(name.removeprefix(TRANSFORMERS_PREFIX))
+            architecture, weights = transformers_backbone.download(repository)
     with _fetching_weights(name, False):
         network = transformers_backbone.TransformersNetwork(architecture, image_size)
     if fetches and weights:
@@ -104,7 +111,10 @@ def _from_timm_hub(name: str, fetches: bool, image_size: int, architecture: Arch
 
     with _fetching_weights(name, fetches or architecture is None):
         if architecture is None:
-            card, model, arguments = timm.models.load_model_config_from_hf(name.removeprefix(HUB_PREFIX))
+            try:
+                card, model, arguments = timm.models.load_model_config_from_hf(own := name.removeprefix(HUB_PREFIX))
+            except KeyError:
+                raise UserError(f"{own} is not in timm's format. Try {TRANSFORMERS_PREFIX}{own}.") from None
             card = {key: value for key, value in card.items() if not key.startswith("label_")}
             architecture = {"model": model, "card": card, "arguments": arguments}
         options = {**architecture["arguments"], "num_classes": 0}
@@ -136,7 +146,7 @@ def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) ->
     try:
         card = timm.models.get_pretrained_cfg(name)
     except RuntimeError:
-        tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        tags = timm.list_pretrained(f"{name}_*") or timm.list_pretrained(f"{name.partition('.')[0]}.*")
         raise UserError(f"timm has no weights named {name!r}. {suggest(name, tags)}") from None
     options: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
     if has_tower := auxiliary and name.partition(".")[0] == "inception_v3":

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
@@ -42,6 +43,7 @@ class Encoder(nn.Module):
         self.config = config
         self.bf16 = False
         self.compiled_network: Callable[[Tensor], Any] | None = None  # set during a compiled training step
+        self.keeps_norm_statistics = False  # batch norm then trains its weights, but with its stored statistics
         self._synced = False
         backbone = create_backbone(config, image_size, fetch_weights, weights, architecture)
         self.architecture = backbone.architecture
@@ -77,6 +79,8 @@ class Encoder(nn.Module):
         super().train(mode)
         for path in self._frozen_modules:  # their batch-norm statistics are frozen too
             self.network.get_submodule(path).training = False
+        for module in self.network.modules() if self.keeps_norm_statistics else ():
+            module.training &= not isinstance(module, BatchNorm)
         return self
 
     def forward(self, image: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Method(nn.Module, Generic[ConfigT]):
             raise UserError(f"{config.name} needs class labels, and {schema.label.name} is real. Try tram or baseline.")
         if encoder.auxiliary_width and not self.takes_auxiliary_tower:
             raise UserError(f"{config.name} does not train an auxiliary tower. Set backbone.auxiliary_weight=0.")
-        self.config = config
+        self.config, self.schema = config, schema
         if self.freezes_parent:
             encoder.freeze()
 

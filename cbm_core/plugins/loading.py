@@ -61,6 +61,8 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
         raise
     except Exception as error:
         hint = f" Did you mean the file {name}.py?" if Path(f"{name}.py").is_file() else ""
+        if getattr(error, "name", None) == (package := name.partition(".")[0]) and Path(package).is_dir():
+            hint += " Install the package, or set PYTHONPATH=. to import it from this folder."
         raise UserError(f"Could not load the plug-in {name}: {_described(error)}{hint}") from error
 
 

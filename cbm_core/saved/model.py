@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
+from cbm_core.evaluation.corrections import named_corrections
 from cbm_core.methods import method_type
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
@@ -67,7 +69,7 @@ class SavedModel:
         """Take paths, PIL images, arrays or tensors of any size, and resize and normalise them as evaluation does."""
         from cbm_core.saved.outputs import outputs_for  # pandas is slow to import, and training does not need it
 
-        return outputs_for(self.predictor, self.schema, self.config, images, corrections or {})
+        return outputs_for(self.predictor, self.schema, self.config, images, named_corrections(corrections))
 
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
@@ -123,8 +125,11 @@ def read_card(run: PathLike) -> Card:
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
     card = read_versioned(folder / "model.json", FORMAT_VERSION)
-    for needed in card.get("plugins", ()):
-        _check_plugin(run, **{key: needed[key] for key in PLUGIN_KEYS})
+    plugins = [{key: needed[key] for key in PLUGIN_KEYS} for needed in card.get("plugins", ())]
+    if missing := [_how_to_load(run, **needed) for needed in plugins if not find(needed["kind"], needed["name"])]:
+        raise UserError("\n".join([*missing, *load_installed()]))
+    for needed in plugins:
+        _warn_of_change(str(folder), **needed)
     try:
         config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
     except (KeyError, ValueError) as error:
@@ -132,15 +137,21 @@ def read_card(run: PathLike) -> Card:
     return Card(schema, config, card["epoch"], card.get("architecture"))
 
 
-def _check_plugin(run: PathLike, kind: Kind, name: str, origin: str, checksum: str) -> None:
-    if not (found := find(kind, name)):
-        if origin == "__main__":
-            remedy = "It was defined in a notebook or a script. Run that code first, or put it in a file for --plugin."
-        else:
-            remedy = f"Pass --plugin {origin}, or in Python call cbm_core.load_plugin({origin!r})."
-            remedy += "" if origin.endswith(".py") else " Its package must be installed."
-        raise UserError(
-            "\n".join([f"{run} needs the plug-in that defines the {kind} {name}. {remedy}", *load_installed()])
-        )
-    if found.origin == origin and found.checksum != checksum:
-        warnings.warn(f"The code of the {kind} {name} has changed since {run} was trained.", stacklevel=1)
+def _how_to_load(run: PathLike, kind: Kind, name: str, origin: str, checksum: str) -> str:
+    if origin == "__main__":
+        remedy = "It was defined in a notebook or a script. Run that code first, or put it in a file for --plugin."
+    else:
+        remedy = f"Pass --plugin {origin}, or in Python call cbm_core.load_plugin({origin!r})."
+        remedy += "" if origin.endswith(".py") else " Its package must be installed."
+    return f"{run} needs the plug-in that defines the {kind} {name}. {remedy}"
+
+
+def _warn_of_change(run: str, kind: Kind, name: str, origin: str, checksum: str) -> None:
+    if (found := find(kind, name)) and found.origin == origin and found.checksum != checksum:
+        _warn_once(f"The code of the {kind} {name} has changed since {run} was trained.")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """A command may read a model's card several times."""
+    warnings.warn(text, stacklevel=1)

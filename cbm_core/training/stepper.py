@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
+from cbm_core.models.contract import check_losses
 from cbm_core.models.method import Method
 from cbm_core.ranks import Ranks
 from cbm_core.storage.files import digest
@@ -95,6 +96,7 @@ class Stepper:
         with model.no_sync() if is_deferred else nullcontext():  # type: ignore[operator]
             batch = batch if self._copies is None else batch.to_gpu(self.ranks.device, self._copies)
             losses = model(batch, eager) if self._compiled else model(batch)
+            check_losses(losses, self.config.method.name)
             total = torch.stack([loss.weight * loss.value for loss in losses.values()]).sum()
             # DDP averages where the shares must be added. A non-finite loss poisons its own gradients,
             # which carry the news to every rank without another collective.

@@ -127,3 +127,11 @@ def test_a_split_gives_a_row_for_each_image_in_the_tables_order(run, cbm):
     )
     assert len(cbm_jobs.predict(run, split="train")) == 49
     assert cbm("predict", run, "--split", "val", "--csv").stdout.lstrip("\ufeff").startswith("image,truth,label,loss,")
+
+
+def test_a_row_of_a_table_corrects_the_concepts_that_it_has(run, files):
+    model, row = load_model(run), pd.Series({"is_red": 1, "tone": None})
+    assert model(files, row).probabilities.equals(model(files, {"is_red": 1}).probabilities)
+    assert cbm_jobs.predict(run, files, row, quiet=True) == cbm_jobs.predict(run, files, {"is_red": 1}, quiet=True)
+    with pytest.raises(UserError, match="must be a dict or a Series of concepts, not a list"):
+        model(files, ["is_red=1"])

@@ -60,7 +60,8 @@ def check_cells(column: pd.Series, problems: Problems) -> None:
     too_long = [text for text in column.cat.categories if len(text) > LONGEST_CELL]
     report(column, column.isin(too_long), f"{column.name} has over {LONGEST_CELL:,} characters", "", problems)
     report(column, column.isin(SHEET_ERRORS), f"{column.name} has a formula's error", "Mend the formula.", problems)
-    report(column, column == NESTED, f"{column.name} has a list or an object", "Give each value a key.", problems)
+    remedy = "A cell must hold one text or number, such as an image's path."
+    report(column, column == NESTED, f"{column.name} has a list or an object", remedy, problems)
 
 
 def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:

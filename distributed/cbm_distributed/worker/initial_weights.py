@@ -30,6 +30,9 @@ class SourceRun:
         config, old = self.card.config, self.card.schema
         source = create_method(config, old, fetch_weights=False, architecture=self.card.architecture)
         weights = {**self._training_only_weights(), **{f"predictor.{k}": v for k, v in self.weights.items()}}
+        if getattr(source.predictor, "reads_logits", False) != getattr(method.predictor, "reads_logits", False):
+            # One head reads logits, and the other probabilities.
+            weights = {name: own for name, own in weights.items() if not name.startswith("predictor.head.")}
         left = transfer(source, old, weights, method, schema)
         before, now = set(names_in(old)["classes"]), {c.name for c in old.concepts}
         known = [f"{len(before & set(schema.label.classes)):,} of {len(schema.label.classes):,} classes"] * bool(before)
@@ -76,6 +79,8 @@ def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initia
     for encoder in _encoders(method):
         for statistic in ENCODER_STATISTICS:
             encoder.get_buffer(statistic).copy_(source.weights[f"encoder.{statistic}"])
+        # Standardised features magnify small changes, such as that from stored statistics to a batch's own.
+        encoder.keeps_norm_statistics = bool((encoder.feature_std != 1).any())
         if encoder.dense and source.card.config.backbone.dense == config.backbone.dense:
             encoder.dense.load_state_dict({key: source.weights[f"encoder.dense.{key}"] for key in ("weight", "bias")})
     return Initial(method, tensors_checksum(source.weights), source)

@@ -13,6 +13,7 @@ from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metrics, measured_metrics, selection_metric
 from cbm_core.events import Emit, Notice
+from cbm_core.models.contract import check_predictor
 from cbm_core.models.precision import agreed_precision
 from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks, Worker
@@ -54,11 +55,15 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     class_weights(config, dataset.schema.label, train.annotations)
     initial = initial_method(config, dataset.schema, store)
     method = initial.method
+    if find("method", config.method.name):
+        check_predictor(method.predictor, config.method.name)
     selection_metric(config, dataset.schema, method.predictor)
     for size in set(config.train_sizes):
         method.predictor.encoder.width_at(size, "train_sizes")
     if config.compile and not method.can_compile:
         emit(Notice(f"{config.method.name} cannot be compiled, so compile=true changes nothing.", warning=True))
+    if config.optimizer.backbone_lr and config.backbone.frozen:
+        emit(Notice("The backbone is frozen, so optimizer.backbone_lr changes nothing.", warning=True))
     used = used_columns(dataset.schema, config)
     if method.needs_privileged and config.privileged.control == "none":
         for check in check_privileged(train.annotations, dataset.schema):

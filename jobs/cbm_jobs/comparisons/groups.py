@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cbm_core.config import PLUGIN_PREFIX
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import digest, locate
@@ -96,7 +97,11 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     differing = [key for key in keys if any(g.settings.get(key) != groups[0].settings.get(key) for g in groups)]
     is_explained = {"backbone.name", "backbone.pretrained", "backbone.norm", "backbone.frozen"} & set(differing)
-    return [key for key in differing if not (key == "backbone.checksum" and is_explained)]
+    # A plug-in that only some use is already named by another key.
+    unshared = {
+        key for key in differing if key.startswith(PLUGIN_PREFIX) and any(key not in g.settings for g in groups)
+    }
+    return [key for key in differing if key not in unshared and not (key == "backbone.checksum" and is_explained)]
 
 
 def _runs(paths: Sequence[str], emit: Emit) -> Iterator[_Found]:

@@ -54,6 +54,9 @@ def pack_table(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Pack a file or a DataFrame of annotations and its images into `out`, and return what `inspect` says of it."""
+    for argument, column in {"image": image, "label": label, "split": split, "group": group}.items():
+        if isinstance(column, pd.Series):
+            raise UserError(f"{argument} takes a column's name, such as {argument}={column.name!r}.")
     check_destination(locate(out))
     options = TableOptions(
         image=image,

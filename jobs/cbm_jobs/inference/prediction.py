@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cbm_core.errors import UserError, some
-from cbm_core.evaluation.corrections import by_name, encode_corrections
+from cbm_core.evaluation.corrections import by_name, encode_corrections, named_corrections
 from cbm_core.evaluation.explanations import explain as explain_one
 from cbm_core.events import Emit, Notice, Progress
 from cbm_core.images.decoding import Pixels
@@ -56,12 +56,13 @@ def predict(
     if (images is None) == (split is None and data is None):
         raise UserError("Give either images, or a split of a packed data set.")
     model = load_model(run)
+    corrections = named_corrections(corrections)
     if (corrections or explain) and not isinstance(model.predictor, Correctable):
         raise UserError(
             f"A {model.config.method.name} model does not predict its label from concepts, so there is nothing to "
             "correct or explain. Train joint, sequential, independent or cem."
         )
-    codes = encode_corrections(corrections or {}, model.schema.concepts)
+    codes = encode_corrections(corrections, model.schema.concepts)
     if images is None:
         sources, others = packed_images(data_of(run, data)[0], split or "test", model.schema.label), list[str]()
     else:

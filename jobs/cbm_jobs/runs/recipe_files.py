@@ -44,21 +44,26 @@ class Recipe:
         # Where a paper starts training its own network means nothing for these.
         fitting = {"backbone.train_from": None} if self.is_built_in and is_scaled_down else {}
         defaults, layers = self.layers[0], [*self.layers[1:], fitting, overrides]
-        if start := {key: value for layer in layers for key, value in layer.items()}.get("init_from"):
+        stated = {key: value for layer in layers for key, value in flatten(layer).items()}
+        if start := stated.get("init_from"):
+            inherited = {
+                **_network_of(start),
+                **({"backbone.frozen": False} if stated.get("backbone.train_from") else {}),
+            }
             # In full, since workers have another working directory.
-            return build_config(defaults, _network_of(start), *layers, {"init_from": str(locate(start))})
+            return build_config(defaults, inherited, *layers, {"init_from": str(locate(start))})
         return build_config(defaults, *layers)
 
 
 def _network_of(start: PathLike) -> dict[str, Any]:
-    """A run that starts from another has that one's backbone, unless it says otherwise."""
+    """A run that starts from another has that one's backbone and view of the images, unless it says otherwise."""
     if locate(start).is_file():
         return {}
     if not locate(start).is_dir():
         raise UserError(f"init_from: there is no run or weights file {start}.")
     config = read_card(start).config
-    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense"})
-    return {"backbone": backbone, "image_size": config.image_size}
+    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"})
+    return {"backbone": backbone, "image_size": config.image_size, "augment": config.augment}
 
 
 def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:

@@ -8,7 +8,7 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
-from cbm_core.events import Notice
+from cbm_core.events import Notice, Point
 from cbm_core.plugins.registry import built_in_methods
 from cbm_core.storage.tensor_files import save_tensors
 from cbm_jobs.runs.recipe_files import load_config
@@ -51,6 +51,24 @@ def test_the_known_classes_start_with_the_odds_that_they_had(data, more, tmp_pat
         torch.testing.assert_close(after.concept_logits[:, [5, 2, 3, 4, 6]], before.concept_logits)
     if name != "cem":  # whose softmax over the tones has one more
         torch.testing.assert_close(after.label[:, 1:], before.label)
+
+
+def test_a_frozen_run_stays_frozen_or_thaws_at_the_loss_that_it_had(data, tmp_path):
+    toy.train_here(toy.config(settings={"backbone.frozen": True, "augment": "none"}), data, old := tmp_path / "old")
+    losses = []
+    for number, own in enumerate([{}, {"backbone.frozen": False}, {"backbone.train_from": "block2"}]):
+        config, events = load_config("baseline", {**UNMOVED, "init_from": str(old), "precision": "fp32", **own}), []
+        assert (config.backbone.frozen, config.augment) == (not own, "none")
+        toy.train_here(config, data, tmp_path / str(number), events.append)
+        losses.append(next(event for event in events if isinstance(event, Point)).values["train/loss"])
+    assert losses[1:] == pytest.approx(2 * losses[:1], rel=1e-3)
+
+
+def test_a_head_on_logits_is_not_copied_to_read_probabilities(data, tmp_path):
+    toy.train_here(toy.config("joint", {"epochs": 1}), data, old := tmp_path / "old")
+    config, events = toy.config("independent", {**UNMOVED, "init_from": str(old)}), []
+    toy.train_here(config, data, tmp_path / "new", events.append)
+    assert any("These layers start afresh: head.layers.0" in getattr(event, "text", "") for event in events)
 
 
 def test_more_epochs_keep_the_tower_and_an_annotators_weights_follow_the_name(data, more, tmp_path):

@@ -76,7 +76,10 @@ def test_a_timm_model_on_the_hub_is_timms_own_and_later_needs_no_hub(data, tmp_p
     ("name", "message"),
     [
         ("dinov2", "have it in their names: vit_small_patch14_dinov2.lvd142m"),
-        ("facebook/dinov2-small", "Did you mean transformers:facebook/dinov2-small or hf-hub:"),
+        ("facebook/dinov2-small", "Did you mean transformers:facebook/dinov2-small, or"),
+        ("timm/resnet18.a1_in1k", "Did you mean hf-hub:timm/resnet18.a1_in1k"),
+        ("transformers:timm/resnet18.a1_in1k", "Name it hf-hub:"),
+        ("resnet18.a1", "Did you mean 'resnet18.a1_in1k'"),
         ("resnt18", "Did you mean 'resnet18'"),
     ],
 )

@@ -1,8 +1,10 @@
 """Plug-ins in one process. tests/integration/test_plugins.py takes them to workers and a cluster."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +161,34 @@ def test_a_remote_command_takes_the_file_along():
     assert command.words[:3] == ["train", "/x/focal.yaml", "--plugin=/x/focal.py"]
     assert command.files["focal.py"] == plugin_files.FOCAL.read_text()
     assert [each.name for each in registry.for_workers()] == ["focal"]
+
+
+def manuals_concept_method(folder, right="", wrong=""):
+    page = (Path(__file__).parents[3] / "docs/extending.md").read_text()
+    (source,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "SoftBottleneck" in block]
+    assert right in source
+    load_plugin(plugin_files.loose(folder, source.replace(right, wrong)))
+
+
+def test_the_manuals_concept_method_takes_corrections(data, tmp_path):
+    manuals_concept_method(tmp_path)
+    assert "concept_error" in toy.train_here(toy.config("soft"), data, tmp_path / "run")["test"]
+    model, image = load_model(tmp_path / "run"), np.zeros((8, 8, 3), np.uint8)
+    absent, present = (model(image, {"is_red": value}).probabilities for value in (0, 1))
+    assert not np.allclose(absent, present)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("predicted if truth is None else", "predicted if True else", "ignores `truth`"),
+        ("    def concepts(", "    predicts_concepts = False\n\n    def concepts(", "Set predicts_concepts = True"),
+        ("Loss(self.concept_loss(concept_logits, batch))", "label.sum()", "must return a dict of Loss"),
+        ("self.concept_loss(concept_logits, batch)", "label[:, 0]", "The loss concept of soft must be a tensor of one"),
+        ("self.concept_loss(concept_logits, batch)", "batch.mean(label[:, :1])", "one value for each of the"),
+    ],
+)
+def test_a_breach_of_the_contract_is_named(data, tmp_path, right, wrong, message):
+    manuals_concept_method(tmp_path, right, wrong)
+    with pytest.raises(UserError, match=message):
+        cbm_jobs.train("soft", data, tmp_path / "run", toy.SETTINGS, quiet=True)
