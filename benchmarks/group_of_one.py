@@ -6,6 +6,7 @@ Each run must reach the weights of a run without a group. One GPU is enough for 
 import argparse
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -35,7 +36,7 @@ def main() -> None:
         def weights(is_grouped: bool, compiles: bool) -> Tensors:
             run = Path(folder, f"{is_grouped}-{compiles}")
             config = build_config(SETTINGS, {"compile": compiles, "subset.fraction": fraction})
-            ranks = Ranks(device=device, communicates_alone=is_grouped)
+            ranks = replace(Ranks.joined(device), communicates_alone=True) if is_grouped else Ranks(device=device)
             train_run(config, dataset.folder, run, run / "stages", Worker(ranks, 2))
             return load_tensors(run / "model.safetensors")
 

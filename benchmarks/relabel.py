@@ -15,6 +15,7 @@ from turns import spread
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import usable_cores
+from cbm_core.models.precision import autocast
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.packing.pack import pack
@@ -50,7 +51,7 @@ def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
         shape = model.network.pretrained_cfg["input_size"]
         images = torch.randn(size, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
         count, started = counts.get(name, 0), time.perf_counter()
-        with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16, enabled=labeller.bf16):
+        with torch.inference_mode(), autocast(labeller.device, labeller.precision):
             outputs = [model.network(images[: count - done]) for done in range(0, count, size)]
             _ = outputs and outputs[-1].cpu()  # waits for the device
         bare += time.perf_counter() - started

@@ -30,7 +30,7 @@ from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config, parse_overrides
 from cbm_core.events import Progress, ignore
 from cbm_core.machine import usable_cores
-from cbm_core.models.precision import uses_bf16
+from cbm_core.models.precision import autocast, resolved_precision
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved.model import create_method, place
 from cbm_core.training.checkpoints import Checkpoints
@@ -104,14 +104,14 @@ def bare(
     optimizer = torch.optim.SGD(model.parameters(), config.optimizer.lr, momentum=0.9, fused=True)
     images = torch.randn(config.batch_size, config.image_size, config.image_size, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(classes, (config.batch_size,), device=device)
-    bf16 = uses_bf16(config.precision, device)
+    precision = resolved_precision(config.precision, device)
     if torch.distributed.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def epoch(steps: int = steps) -> float:
         for _ in range(steps):
             inputs, targets = next_batch() if next_batch else (images, labels)
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            with autocast(device, precision):
                 loss = F.cross_entropy(model(inputs), targets)
             loss.backward()
             optimizer.step()

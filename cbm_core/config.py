@@ -22,7 +22,7 @@ SMALL_CNN = "small-cnn"
 PLUGIN_PREFIX = "plugin."  # of the checksums among a run's settings
 LUMA = (0.299, 0.587, 0.114)  # the grey that colour jitter moves towards
 Antialias = bool | Literal["fast"]
-Precision = Literal["fastest", "auto", "bf16", "fp32"]
+Precision = Literal["fastest", "auto", "bf16", "fp16", "fp32"]
 ImageSize = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -142,7 +142,8 @@ class PrivilegedConfig(Record):
 
 class RunConfig(Record):
     method: SerializeAsAny[MethodConfig]
-    backbone: BackboneConfig = BackboneConfig()
+    # Not built on import: that would load the installed plug-ins, which import this module.
+    backbone: BackboneConfig = Field(default_factory=BackboneConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     subset: SubsetConfig = SubsetConfig()

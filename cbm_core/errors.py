@@ -18,6 +18,10 @@ class Diverged(CbmError):
     """Training produced a value that is not finite."""
 
 
+class OutOfMemory(CbmError):
+    """A step needs more memory than its device has."""
+
+
 class DecoderDied(CbmError):
     """One of the loader's processes was killed. Unlike a mistake, that may not happen a second time."""
 

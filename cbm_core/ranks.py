@@ -1,7 +1,8 @@
 """A worker's rank, and the collectives between ranks. With one worker, every collective is a no-op."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from cbm_core.events import Emit, ignore
 from cbm_core.interruptions import StopRequest
 
 T = TypeVar("T")
+LONGEST_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,16 @@ class Ranks:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     communicates_alone: bool = False  # so that one GPU is enough to test NCCL and DDP
+    # Python objects go over a gloo group that waits as long as any rank needs, where NCCL's watchdog would end the run.
+    # So a rank may work alone for long before `gather`, `from_leader` or `barrier`. A death still breaks the wait.
+    patient_group: Any = None
+
+    @classmethod
+    def joined(cls, device: torch.device, seconds_to_connect: float = 120) -> Self:
+        """Every rank calls this once the default group exists."""
+        group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds_to_connect))
+        group.set_timeout(LONGEST_WAIT)
+        return cls(dist.get_rank(), dist.get_world_size(), device, patient_group=group)
 
     @property
     def communicates(self) -> bool:
@@ -38,13 +50,13 @@ class Ranks:
         if not self.communicates:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.patient_group)
         return values
 
     def from_leader(self, value: T) -> T:
         values = [value]
         if self.communicates:
-            dist.broadcast_object_list(values, src=0)
+            dist.broadcast_object_list(values, src=0, group=self.patient_group)
         return values[0]
 
     def barrier(self) -> None:
@@ -53,6 +65,7 @@ class Ranks:
     def share_buffers(self, module: nn.Module) -> None:
         """Give every rank the leader's batch-norm statistics, which are the ones that get saved."""
         if self.communicates:
+            self.barrier()  # the leader may be waiting for a checkpoint's write
             for buffer in module.buffers():
                 dist.broadcast(buffer, src=0)
 
@@ -65,6 +78,11 @@ class Worker:
     threads: int
     emit: Emit = ignore
     stop_request: StopRequest = field(default_factory=StopRequest)  # only the leader is ever asked
+
+    @property
+    def training_threads(self) -> int:
+        """For PyTorch. A GPU worker's cores are for decoding."""
+        return self.threads if self.ranks.device.type == "cpu" else 1
 
     @property
     def decoders(self) -> int:

@@ -1,10 +1,11 @@
-# One image for Ray's head, its workers and MLflow. Build it from the repository's root.
+# One image for Ray's head, its workers and MLflow. Build it from the repository's root, with --platform linux/amd64.
 # PyTorch's default wheels bring CUDA along. For a much smaller CPU image, set TORCH_INDEX to its index of CPU wheels.
 FROM mambaorg/micromamba:2 AS turbojpeg
 RUN micromamba install --yes --name base --override-channels --channel conda-forge 'libjpeg-turbo>=3'
 
 FROM python:3.11-slim-bookworm
 COPY --from=turbojpeg /opt/conda/lib/libturbojpeg.so.0 /usr/local/lib/
+RUN ldconfig
 
 # g++ is for compile=true, and wget for KubeRay's own health checks.
 RUN apt-get update \
@@ -14,12 +15,13 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/cbm/constraints.txt
 COPY constraints.txt /opt/cbm/
 ARG TORCH_INDEX
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
+# That index has only some versions of PyTorch's dependencies, so the next install takes those from the usual one.
+RUN pip install ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch torchvision
 
 COPY . /opt/cbm/source
 # --build-arg FFCV=1 adds FFCV.
 ARG FFCV
-RUN pip install '/opt/cbm/source[server,dicom]' \
+RUN pip install '/opt/cbm/source[server,dicom,gcs]' \
     && if [ -n "$FFCV" ]; then /opt/cbm/source/scripts/install-ffcv; fi \
     && rm -r /opt/cbm/source
 

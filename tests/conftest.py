@@ -33,9 +33,10 @@ def _private_machine(tmp_path_factory):
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
         }.items():
             patch.setenv(name, value)
-        for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME"):
+        for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME", "KUBERNETES_SERVICE_HOST"):
             patch.delenv(name, raising=False)
         yield
 

@@ -34,17 +34,19 @@ class CrashAt:
             raise Crash
 
 
-def on_ranks(size, job, emit=ignore, device="cpu"):
+def on_ranks(size, job, emit=ignore, device="cpu", timeout=60):
     """Each rank's result, or the exception that it raised."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT) as pool:
-        futures = [pool.submit(_one_rank, job, emit, rank, size, folder, device) for rank in range(size)]
+        futures = [pool.submit(_one_rank, job, emit, rank, size, folder, device, timeout) for rank in range(size)]
         return [future.exception() or future.result() for future in futures]
 
 
-def _one_rank(job, emit, rank, size, folder, device):
+def _one_rank(job, emit, rank, size, folder, device, timeout):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     dist.init_process_group("gloo", f"file://{folder}/ranks", timedelta(seconds=60), size, rank)
     try:
-        return job(Worker(Ranks(rank, size, torch.device(device)), 1, emit))
+        ranks = Ranks.joined(torch.device(device))
+        dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+        return job(Worker(ranks, 1, emit))
     finally:
         dist.destroy_process_group()

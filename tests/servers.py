@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -60,6 +61,10 @@ def running(arguments, log, is_ready, **options):
         process.wait()
 
 
+def overlay(name):
+    return subprocess.check_output([program("kustomize"), "build", K8S / "overlays" / name], text=True)
+
+
 def mlflow_command(**replaced):
     """That of the manifest, with its variables expanded as Kubernetes does, and its environment."""
     deployment = next(yaml.safe_load_all((K8S / "base/mlflow.yaml").read_text()))
@@ -72,12 +77,14 @@ def mlflow_command(**replaced):
 
 
 class Gate:
-    """A port that passes connections on to a server, unless it is shut."""
+    """A port that passes connections on to a server, unless it is shut. It can break one, or hold bytes back."""
 
     def __init__(self, port):
         self._target, self._listener = (HOST, port), socket.create_server((HOST, 0), backlog=128)
         self.url = f"http://{HOST}:{self._listener.getsockname()[1]}"
         self._open, self.is_shut, self.turned_away = set(), False, 0
+        self.carried, self.breaks_at = 0, None  # in bytes
+        self.holds = lambda chunk: 0  # seconds
         threading.Thread(target=self._accept, daemon=True).start()
 
     @contextmanager
@@ -108,6 +115,12 @@ class Gate:
         self._open.add(source)
         with suppress(OSError):
             while chunk := source.recv(2**18):
+                self.carried += len(chunk)
+                if self.breaks_at and self.carried > self.breaks_at:
+                    self.breaks_at = None
+                    source.shutdown(socket.SHUT_RDWR)
+                    break
+                time.sleep(self.holds(chunk))
                 target.sendall(chunk)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

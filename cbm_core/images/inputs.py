@@ -13,14 +13,14 @@ from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.resizing import centre_view
 from cbm_core.images.validation import UnusableImage, take_in
 from cbm_core.storage.files import locate
-from cbm_core.storage.s3_path import S3Path
+from cbm_core.storage.object_path import ObjectPath
 
 Images = Any  # one image, a batch as an array or a tensor, or a list or a Series of images
 KINDS = "a path, a PIL image, an array or a tensor"
 
 
 def is_path(image: object) -> bool:
-    return isinstance(image, str | os.PathLike | S3Path)
+    return isinstance(image, str | os.PathLike | ObjectPath)
 
 
 def image_list(images: Images) -> list[Any]:

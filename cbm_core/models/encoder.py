@@ -11,7 +11,7 @@ from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.models.backbones import create_backbone
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
-from cbm_core.models.precision import uses_bf16
+from cbm_core.models.precision import autocast, resolved_precision
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.storage.tensor_files import Tensors
 
@@ -41,7 +41,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config
-        self.bf16 = False
+        self.precision: Precision = "fp32"
         self.compiled_network: Callable[[Tensor], Any] | None = None  # set during a compiled training step
         self.keeps_norm_statistics = False  # batch norm then trains its weights, but with its stored statistics
         self._synced = False
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
 
     def place(self, device: torch.device, precision: Precision, ranks: int) -> None:
         """Adapt to the hardware. The names and shapes of the weights stay as they are."""
-        self.bf16 = uses_bf16(precision, device)
+        self.precision = resolved_precision(precision, device)
         if self.config.norm == "sync" and ranks > 1 and not self._synced:
             use_sync_norm(self.network)
             self._synced = True
@@ -109,8 +109,8 @@ class Encoder(nn.Module):
             self.network.aux_logits = auxiliary  # type: ignore[assignment]
         with (
             running_statistics(self.network, when=count < 2 and not self._synced),
-            # Only the backbone runs in bf16: heads and losses cost little and need the precision.
-            torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16),
+            # Only the backbone runs in 16 bits: heads and losses cost little and need the precision.
+            autocast(image.device, self.precision),
         ):
             output = (self.compiled_network or self.network)(pixels.contiguous(memory_format=torch.channels_last))
         return [features[:count].float() for features in (output if auxiliary else [output])]

@@ -1,9 +1,10 @@
-"""Folders and S3 alike: atomic writes, checksums and version checks, shared by every stored format."""
+"""Folders and object stores alike: atomic writes, checksums and version checks, shared by every stored format."""
 
 import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -13,26 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from cbm_core.errors import UserError
-from cbm_core.storage.s3_path import SCHEME, S3Path
+from cbm_core.storage.object_path import ObjectPath
 
-Location = Path | S3Path
-PathLike = str | os.PathLike[str] | S3Path
+Location = Path | ObjectPath
+PathLike = str | os.PathLike[str] | ObjectPath
 
 
 def locate(path: PathLike) -> Location:
-    if str(path).lower().startswith("s3:") and not str(path).startswith(SCHEME):  # Path("s3://b") loses a slash
-        raise UserError(f"{path} is not quite a URL, which begins with {SCHEME}. In Python, pass it as text.")
-    if "://" in str(path) and not str(path).startswith(SCHEME):
-        raise UserError(f"A {str(path).partition('://')[0]}:// URL will not do. Name a folder, or an s3:// URL.")
-    return S3Path.parse(str(path)) if "://" in str(path) else local_path(path)
+    scheme = re.match(r"(s3|gs):", str(path).lower())
+    if scheme and not str(path).startswith(f"{scheme[0]}//"):  # Path("s3://b") loses a slash
+        raise UserError(f"{path} is not quite a URL, which begins with {scheme[0]}//. In Python, pass it as text.")
+    return ObjectPath.parse(str(path)) if "://" in str(path) else local_path(path)
 
 
 def local_path(path: PathLike, follow_links: bool = True) -> Path:
-    if not isinstance(path, str | os.PathLike | S3Path):
+    if not isinstance(path, str | os.PathLike | ObjectPath):
         raise UserError(f"Expected a path, not a {type(path).__name__}.")
     if "://" in str(path):
         raise UserError(f"{path} is a URL, and this has to be a local or mounted path.")
-    expanded = Path(str(path) if isinstance(path, S3Path) else path).expanduser()
+    expanded = Path(str(path) if isinstance(path, ObjectPath) else path).expanduser()
     return expanded.resolve() if follow_links else expanded.absolute()
 
 
@@ -44,7 +44,7 @@ def listed(names: PathLike | Iterable[PathLike]) -> list[str]:
 @contextmanager
 def atomic(path: Location) -> Iterator[Path]:
     """Yield a local scratch path that replaces `path` once it is whole and on disk."""
-    if isinstance(path, S3Path):
+    if isinstance(path, ObjectPath):
         with tempfile.TemporaryDirectory(prefix="cbm-") as folder, _naming(Path(folder)):
             yield Path(folder, path.name)
             path.upload(Path(folder, path.name))
@@ -93,7 +93,7 @@ def local_copy(path: Location) -> Iterator[Path]:
 
 
 def read_from(path: Location, offset: int) -> bytes:
-    if isinstance(path, S3Path):
+    if isinstance(path, ObjectPath):
         return path.read_bytes(offset)
     with path.open("rb") as file:
         file.seek(offset)

@@ -1,22 +1,29 @@
-"""Locks: a file lock in a folder, and a lease on S3. Both are released when their process ends."""
+"""Locks: a file lock in a folder, and a lease in an object store. Both are released when their process ends."""
 
+import logging
+import math
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.files import Location
-from cbm_core.storage.s3_path import S3Path, before_writes
-from cbm_core.storage.s3_requests import Conflict, request
+from cbm_core.storage.object_path import ObjectPath, before_writes
+from cbm_core.storage.object_store import ABSENT, Conflict, Piece, Unsupported
 
 LEASE_SECONDS = 15
 RENEWAL_SECONDS = 3
+SECONDS_FOR_RIVALS = 1
+WEAK_LOCKS = (
+    "does not keep to conditional writes, so two commands that start together could both get a lock. "
+    "Start one at a time for each run, or upgrade the server. For Google Cloud Storage, use a gs:// URL."
+)
+_has_conditions: dict[ObjectPath, bool] = {}  # by bucket
 
 
 class FolderLock:
@@ -42,12 +49,17 @@ class Lease:
 
     doubt_seconds = LEASE_SECONDS + RENEWAL_SECONDS
 
-    def __init__(self, path: S3Path) -> None:
-        self.path, self._holder = path, uuid.uuid4().hex
+    def __init__(self, path: ObjectPath) -> None:
+        self.path, self._holder = path, uuid.uuid4().hex.encode()
         self._renewing, self._renewed_at, self._is_lost = threading.Lock(), 0.0, False
         self._is_over, self._renewer = threading.Event(), threading.Thread(target=self._renew, daemon=True)
+        self._first_seen: dict[bytes, float] = {}  # of another holder's renewals
 
     def acquires(self, seconds: float) -> bool:
+        if self.path.root not in _has_conditions:
+            _has_conditions[self.path.root] = has_conditional_writes(self.path.parent)
+            if not _has_conditions[self.path.root]:
+                logging.getLogger(__name__).warning("Warning: %s %s", self.path.root, WEAK_LOCKS)
         deadline = time.monotonic() + seconds
         while not self._claims():
             if time.monotonic() >= deadline:
@@ -62,30 +74,32 @@ class Lease:
             self._is_over.set()
             before_writes.remove(self._confirm)
             self._renewer.join()
-            with suppress(CbmError, FileNotFoundError):  # it will lapse
-                if self.path.read_bytes().decode().startswith(self._holder):
-                    request(self.path, lambda s3: s3.delete_object(**self.path.address))
+            with suppress(CbmError):  # it will lapse
+                if self._read().content.startswith(self._holder):
+                    self.path.unlink(checks_locks=False)
+
+    def _read(self) -> Piece:
+        try:
+            return self.path.read()
+        except FileNotFoundError:
+            return Piece(b"", ABSENT, math.inf)
 
     def _claims(self, only_our_own: bool = False) -> bool:
-        try:
-            found = request(self.path, lambda s3: s3.get_object(**self.path.address))
-        except FileNotFoundError:
-            if only_our_own:
+        found, is_decisive = self._read(), _has_conditions[self.path.root]
+        if not (is_ours := found.content.startswith(self._holder)):
+            unchanged_for = time.monotonic() - self._first_seen.setdefault(found.content, time.monotonic())
+            if only_our_own or max(found.least_age, unchanged_for) < LEASE_SECONDS:
                 return False
-            condition = {"IfNoneMatch": "*"}
-        else:
-            now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])  # the server's clock, too
-            is_ours = found["Body"].read().decode(errors="replace").startswith(self._holder)
-            if not is_ours and (only_our_own or (now - found["LastModified"]).total_seconds() < LEASE_SECONDS):
-                return False
-            condition = {"IfMatch": found["ETag"]}
-        body, sent_at = f"{self._holder} {time.time()}".encode(), time.time()
+        sent_at = time.time()
         try:
-            request(self.path, lambda s3: s3.put_object(**self.path.address, Body=body, **condition))
+            self.path.write_if(b"%s %f" % (self._holder, sent_at), found.tag if is_decisive else None)
         except (Conflict, FileNotFoundError):
             return only_our_own and self._claims(only_our_own)  # an earlier try of ours may have got through
         self._renewed_at = sent_at
-        return True
+        if is_decisive or is_ours:
+            return True
+        time.sleep(SECONDS_FOR_RIVALS)  # of those who wrote at about the same time, the last one holds it
+        return self._read().content.startswith(self._holder)
 
     def _confirm(self, older_than: float = LEASE_SECONDS / 2) -> None:
         """A holder that was cut off, or asleep, may have been given up for dead."""
@@ -101,8 +115,28 @@ class Lease:
                 self._confirm(older_than=0)
 
 
+def has_conditional_writes(folder: ObjectPath) -> bool:
+    """Some servers ignore the conditions, some refuse them, and some never find one true."""
+    path = folder / f".conditions-{uuid.uuid4().hex[:8]}"
+
+    def is_written(content: bytes, replaced_tag: str) -> bool:
+        with suppress(Conflict):  # which a try that is repeated also meets
+            path.write_if(content, replaced_tag)
+        return path.is_file() and path.read_bytes() == content
+
+    try:
+        if not is_written(b"1", ABSENT) or is_written(b"2", ABSENT):
+            return False
+        first_tag = path.read().tag
+        return is_written(b"3", first_tag) and not is_written(b"4", first_tag)
+    except Unsupported:
+        return False
+    finally:
+        path.unlink()
+
+
 def lock_at(path: Location) -> FolderLock | Lease:
-    return Lease(path) if isinstance(path, S3Path) else FolderLock(path)
+    return Lease(path) if isinstance(path, ObjectPath) else FolderLock(path)
 
 
 @contextmanager

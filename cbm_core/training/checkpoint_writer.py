@@ -17,6 +17,7 @@ class CheckpointWriter:
 
     def __init__(self, checkpoints: Checkpoints) -> None:
         self.checkpoints, self.seconds_to_save = checkpoints, 0.0
+        self.saved_points = 0  # of the cursor's history
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="cbm-checkpoints")
         self._saving: Future[None] | None = None
         self._host: Tensors = {}
@@ -85,4 +86,5 @@ class CheckpointWriter:
             arrival.synchronize()
         if not non_finite and are_finite(snapshot.model):  # if not, all ranks stop at their next common check
             self.checkpoints.save(snapshot)
+            self.saved_points = len(snapshot.cursor.history)
         self.seconds_to_save = time.monotonic() - started

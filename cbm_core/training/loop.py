@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cbm_core.batch import Batch, BatchSource
 from cbm_core.config import RunConfig
-from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, UserError
+from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, Stopped, UserError
 from cbm_core.evaluation.metrics import Metrics, cost, evaluate, selection_metric
 from cbm_core.events import Emit, Notice, Point, Progress
 from cbm_core.interruptions import StopRequest
@@ -60,17 +60,21 @@ class Loop:
         self.cursor = Cursor()
         self.best: Tensors = {}
         self.epochs, self.steps_per_epoch = config.epochs, len(data.train)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._published = time.monotonic(), 0
 
     def run(self, stop_after: int | None = None, before_epoch: Callable[[Cursor], None] | None = None) -> Cursor:
         """Train from the newest checkpoint to the end, and leave the kept epoch's weights in the method."""
         self.epochs = stop_after or self.config.epochs  # the schedule still spans the config's epochs
         self._resume()
         with self.stop_request.watched(), closing(self.stepper), closing(self.writer):
-            while not self._is_over():
-                if before_epoch and not self.cursor.step % self.steps_per_epoch:
-                    before_epoch(self.cursor)
-                self.run_epoch()
+            try:
+                while not self._is_over():
+                    if before_epoch and not self.cursor.step % self.steps_per_epoch:
+                        before_epoch(self.cursor)
+                    self.run_epoch()
+            except (Diverged, Stopped):  # the stage ends here for good, and its curves show why
+                self._publish(len(self.cursor.history))
+                raise
             self.writer.wait()
         if self.best:
             self.method.load_state_dict(self.best)
@@ -94,6 +98,7 @@ class Loop:
         self.cursor, self.best = checkpoint.cursor, checkpoint.best
         self.method.load_state_dict(checkpoint.model)
         self.stepper.load_optimizer_state(checkpoint.optimizer)
+        self._publish(len(self.cursor.history))
         self.emit(Notice(f"Resuming after step {self.cursor.step:,}."))
 
     def _is_over(self) -> bool:
@@ -159,9 +164,13 @@ class Loop:
             self.cursor.kept_epoch, self.best = epoch, snapshot(self.method.state_dict())
 
     def _record(self, values: dict[str, float]) -> None:
-        point = Point(self.cursor.step, time.time(), values)
-        self.cursor.history.append(point)
-        self.emit(point)
+        self.cursor.history.append(Point(self.cursor.step, time.time(), values))
+
+    def _publish(self, points: int) -> None:
+        """A point waits for a checkpoint that holds it. A resume discards later ones, and MLflow cannot delete any."""
+        for point in self.cursor.history[self._published : points]:
+            self.emit(point)
+        self._published = max(self._published, points)
 
     def _save_or_stop(self, seconds_between_saves: float) -> None:
         """All ranks hold the same state, so the leader decides and writes alone."""
@@ -173,6 +182,7 @@ class Loop:
             self.writer.wait()
         elif not self.writer.is_busy() and age >= min(seconds_between_saves, self.config.checkpoint_seconds):
             self._start_saving()
+        self._publish(self.writer.saved_points)
         if is_asked:
             self.emit(Notice(f"Saved a checkpoint after step {self.cursor.step:,}."))
             raise Interrupted("Asked to end.")

@@ -12,14 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
 from cbm_core.models.contract import check_losses
+from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method
 from cbm_core.ranks import Ranks
 from cbm_core.storage.files import digest
 from cbm_core.training.averaging import AveragedWeights
 from cbm_core.training.compiling import CompiledMethod
+from cbm_core.training.loss_scaling import LossScale
 from cbm_core.training.optimization import create_optimizer, parameter_groups
 
 MOST_STEPS_QUEUED = 3
+LOSS_SCALE = ".loss_scale"  # in a checkpoint, where no parameter has such a name
 
 
 class Stepper:
@@ -37,6 +40,13 @@ class Stepper:
         # so a step never waits to read it.
         self.non_finite = torch.zeros((), device=ranks.device)
         self.optimizer.found_inf = self.non_finite  # type: ignore[attr-defined]
+        in_fp16 = any(
+            own.precision == "fp16" and not own.is_frozen for own in method.modules() if isinstance(own, Encoder)
+        )
+        self.loss_scale = LossScale(ranks.device) if in_fp16 else None
+        if self.loss_scale and config.optimizer.name == "sgd" and config.optimizer.momentum:
+            for parameter in self.parameters.values():  # fused SGD leaves them unset if it skips the first step
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self._model: nn.Module | None = None
         self._copies = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self._queued: deque[torch.cuda.Event] = deque()
@@ -54,8 +64,7 @@ class Stepper:
                 losses[name] = losses[name] + value if name in losses else value
 
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        self.non_finite.masked_fill_(~norm.isfinite(), 1)
+        norm = self._checked_norm(gradients, losses["loss"])
         if most := self.config.optimizer.clip_norm:
             nn.utils.clip_grads_with_norm_(list(self.parameters.values()), most, norm)
         for group in self.optimizer.param_groups:
@@ -68,21 +77,42 @@ class Stepper:
             self._keep_queue_short()
         return losses
 
+    def _checked_norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
+        """In fp16, gradients that overflow cost one step and halve the scale. Anything else is divergence."""
+        if self.loss_scale:
+            self.loss_scale.unscale(gradients)
+        norm = nn.utils.get_total_norm(gradients)
+        is_fatal = has_overflowed = ~norm.isfinite()
+        if self.loss_scale:
+            is_fatal = self.loss_scale.update(has_overflowed) | ~self.ranks.sum(loss.clone()).isfinite()
+            self.optimizer.found_inf = self.non_finite.masked_fill(has_overflowed, 1)  # type: ignore[attr-defined]
+        self.non_finite.masked_fill_(is_fatal, 1)
+        return norm
+
     def close(self) -> None:
         if self._compiled:
             torch.compiler.reset()  # or each stage's graphs would keep their GPU memory
 
     def optimizer_state(self) -> dict[str, Tensor]:
         averages = {f"{name}/ema": value for name, value in self.ema.averages.items()} if self.ema else {}
-        return averages | {
-            f"{name}/{slot}": value
-            for name, parameter in self.parameters.items()
-            for slot, value in self.optimizer.state.get(parameter, {}).items()
-        }
+        scale = self.loss_scale.state() if self.loss_scale else {}
+        return (
+            averages
+            | {f"{LOSS_SCALE}/{slot}": value for slot, value in scale.items()}
+            | {
+                f"{name}/{slot}": value
+                for name, parameter in self.parameters.items()
+                for slot, value in self.optimizer.state.get(parameter, {}).items()
+            }
+        )
 
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
         for key, value in state.items():
             name, slot = key.rsplit("/", 1)
+            if name == LOSS_SCALE:
+                if self.loss_scale:  # the run may have moved to a GPU that has bf16
+                    self.loss_scale.state()[slot].copy_(value)
+                continue
             if self.ema and slot == "ema":
                 self.ema.averages[name].copy_(value)
                 continue
@@ -100,12 +130,14 @@ class Stepper:
             total = torch.stack([loss.weight * loss.value for loss in losses.values()]).sum()
             # DDP averages where the shares must be added. A non-finite loss poisons its own gradients,
             # which carry the news to every rank without another collective.
-            total.backward(torch.where(total.isfinite(), float(self.ranks.size), math.nan))
+            factor = torch.where(total.isfinite(), float(self.ranks.size), math.nan)
+            total.backward(factor * self.loss_scale.scale if self.loss_scale else factor)
         return {"loss": total.detach(), **{f"{name}_loss": loss.value.detach() for name, loss in losses.items()}}
 
     def _wrap(self, batch: Batch) -> nn.Module:
         model: nn.Module = self._compiled or self.method
         if self.ranks.communicates:
+            self.ranks.barrier()  # some may still be fetching, and DDP would wait only so long
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
             # DDP regroups its buckets after its first pass, which changes the order of the sums.
             # Spending that pass on no images keeps a resumed run bit-exact.

@@ -16,6 +16,7 @@ from .data.relabelling import relabel as relabel
 from .demo import run_demo as run_demo
 from .inference.exporting import export as export
 from .inference.prediction import predict as predict
+from .remote.consulting import doctor as doctor
 from .remote.ray_job import render_ray_job as render_ray_job
 from .remote.submitting import submit as submit
 from .reports.reporting import report as report

@@ -38,6 +38,8 @@ def options(
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("Error: cbm-tram runs on Linux. On Windows, install it inside WSL 2.")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # end as for Ctrl-C, taking child processes along
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)

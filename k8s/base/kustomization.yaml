@@ -3,6 +3,7 @@ kind: Kustomization
 namespace: cbm
 resources:
   - settings.yaml
+  - service-account.yaml
   - raycluster.yaml
   - mlflow.yaml
   - postgres.yaml

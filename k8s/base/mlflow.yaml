@@ -11,6 +11,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: mlflow, app.kubernetes.io/part-of: cbm-tram}
     spec:
+      serviceAccountName: cbm-tram  # for artifacts in a bucket
       automountServiceAccountToken: false
       enableServiceLinks: false  # the Service's own MLFLOW_PORT is a URL, which the server would take for its port
       securityContext:

@@ -25,6 +25,7 @@ spec:
       metadata: &pod-metadata
         labels: {cbm-tram/role: ray, app.kubernetes.io/part-of: cbm-tram}
       spec:
+        serviceAccountName: cbm-tram
         terminationGracePeriodSeconds: 60
         securityContext: &pod-security
           runAsNonRoot: true
@@ -34,6 +35,8 @@ spec:
         containers:
           - name: ray-head
             image: cbm-tram
+            env: &cache-size  # that of the volume below. A pod that exceeds it is evicted
+              - {name: CBM_CACHE_VOLUME_GB, value: "40"}
             envFrom: &environment
               - configMapRef: {name: cbm-settings}
               - secretRef: {name: cbm-storage, optional: true}
@@ -41,7 +44,7 @@ spec:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}
             resources:
-              requests: {cpu: "2", memory: 12Gi}
+              requests: {cpu: "1", memory: 6Gi}
               limits: {cpu: "4", memory: 12Gi}
             readinessProbe:
               httpGet: {path: /api/gcs_healthz, port: 8265}
@@ -72,6 +75,8 @@ spec:
       template:
         metadata: *pod-metadata
         spec:
+          serviceAccountName: cbm-tram
+          automountServiceAccountToken: false  # only the head needs the API. A cloud identity has a token of its own
           restartPolicy: Never  # the autoscaler replaces a pod, and must not find two Rays in one
           terminationGracePeriodSeconds: 60
           securityContext: *pod-security
@@ -80,9 +85,10 @@ spec:
           containers:
             - name: ray-worker
               image: cbm-tram
+              env: *cache-size
               envFrom: *environment
-              resources:
-                requests: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1", ephemeral-storage: 40Gi}
+              resources:  # Ray counts the limits. The requests fit what is left of a machine with 8 cores and 30 GB
+                requests: {cpu: "6", memory: 20Gi, nvidia.com/gpu: "1", ephemeral-storage: 10Gi}
                 limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
               readinessProbe:
                 httpGet: {path: /api/local_raylet_healthz, port: 52365}

@@ -69,6 +69,7 @@ def test_omp_num_threads_limits_a_cpu_worker_unless_cores_are_named(groups, monk
     assert resources.resolve_resources(2, None, 0).cpus_per_worker == cores
     assert resources.resolve_slots(2, None, 1, None, 0).each.cpus_per_worker == cores
     assert resources.resolve_resources(2, 7, 0).cpus_per_worker == 7
+    monkeypatch.setattr(resources, "machine_fault", lambda: None)
     assert resources.resolve_resources(2, None, 1).cpus_per_worker == 32  # these decode
 
 
@@ -83,5 +84,16 @@ def test_openmp_is_told_of_a_quota_and_the_users_own_settings_stay(groups):
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_only_fastest_depends_on_the_cpu(monkeypatch, has_bf16):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-    found = {name: precision.uses_bf16(name, torch.device("cpu")) for name in ("fastest", "auto", "bf16", "fp32")}
-    assert found == {"fastest": has_bf16, "auto": False, "bf16": True, "fp32": False}
+    found = [precision.resolved_precision(name, torch.device("cpu")) for name in ("fastest", "auto", "bf16", "fp32")]
+    assert found == ["bf16" if has_bf16 else "fp32", "fp32", "bf16", "fp32"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [((6, 1), ["fp32", "fp32"]), ((7, 5), ["fp16", "fp32"]), ((8, 0), ["bf16", "bf16"])],
+    ids=["P4", "T4", "A100"],
+)
+def test_a_gpu_without_bf16_is_fastest_in_fp16(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= (8, 0))
+    assert [precision.resolved_precision(name, torch.device("cuda")) for name in ("fastest", "auto")] == expected

@@ -6,17 +6,19 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
+import requests
 
 import cbm_jobs
 import toy
 from cbm_core.storage.files import locate
 from disturbed import SETTINGS
-from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running
+from servers import HOST, Gate, answers, free_ports, lacking, mlflow_command, program, running
 from tracked import wait_for
 
 
@@ -65,6 +67,16 @@ def s3(environment, tmp_path_factory):
         environment.setenv(f"AWS_{name}", value)
     with running(arguments, folder / "log", lambda: answers(f"{gate.url}/healthz"), cwd=folder):
         boto3.Session().client("s3").create_bucket(Bucket="lab")
+        yield gate
+
+
+@pytest.fixture(scope="package")
+def gs(environment, tmp_path_factory):
+    """The gate to an emulator of Google Cloud Storage."""
+    (port,) = free_ports(1)
+    gate, script = Gate(port), [sys.executable, "-P", Path(__file__).with_name("gcs_server.py"), port]
+    environment.setenv("STORAGE_EMULATOR_HOST", gate.url)
+    with running(script, tmp_path_factory.mktemp("gcs") / "log", lambda: answers(gate.url)):
         yield gate
 
 
@@ -150,16 +162,36 @@ def ray_head(environment, s3, mlflow, tmp_path_factory):
 
     with ExitStack() as stack:
 
-        def start(role):
+        def start(role, prefix=(), variables=(), stack=stack):
             folder = tmp_path_factory.mktemp(role)
-            script = [sys.executable, "-P", Path(__file__).with_name("ray_node.py"), role, folder / "ready"]
-            own = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache")}
+            script = [*prefix, sys.executable, "-P", Path(__file__).with_name("ray_node.py"), role, folder / "ready"]
+            own = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache"), **dict(variables)}
             started = running(
                 [*script, port, dashboard_port], folder / "log", (folder / "ready").exists, env=own, cwd=folder
             )
-            return SimpleNamespace(process=stack.enter_context(started), cache=folder / "cache")
+            process = stack.enter_context(started)
+            return SimpleNamespace(process=process, cache=folder / "cache", id=(folder / "ready").read_text())
+
+        @contextmanager
+        def extra_node(prefix, variables):
+            with ExitStack() as own_stack:
+                node = start("worker", prefix, variables, own_stack)
+                try:
+                    yield node.id
+                finally:
+                    take_away(node)
+
+        def take_away(node):
+            """And wait until Ray knows."""
+            for process in [*psutil.Process(node.process.pid).children(recursive=True), node.process]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            node.process.wait()
+            url = f"{head.address}/api/v0/nodes?filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
+            wait_for(lambda: node.id not in requests.get(url, headers=headers).text, pause=0.3)
 
         head = SimpleNamespace(address=f"http://{HOST}:{dashboard_port}", start=start, nodes=[start("head")])
+        head.extra_node, head.take_away, head.settings = extra_node, take_away, settings
         headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         wait_for(lambda: answers(f"{head.address}/api/jobs/", headers=headers), pause=0.3)
         yield head
@@ -171,3 +203,39 @@ def two_nodes(ray_head):
     if len(ray_head.nodes) == 1 or ray_head.nodes[1].process.poll() is not None:
         ray_head.nodes[1:] = [ray_head.start("worker")]
     return ray_head
+
+
+@pytest.fixture(scope="package")
+def kubernetes(environment, tmp_path_factory):
+    schemas = os.environ.get("CBM_KUBERAY_CRDS") or lacking("set CBM_KUBERAY_CRDS to the folder of KubeRay's CRDs")
+    folder, token, (store, peer, port) = tmp_path_factory.mktemp("kube"), secrets.token_hex(12), free_ports(3)
+    key, store, peer = folder / "key.pem", f"http://{HOST}:{store}", f"http://{HOST}:{peer}"
+    subprocess.run([program("openssl"), "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+    (folder / "tokens").write_text(f"{token},tests,tests,system:masters\n")
+    cluster = {"server": f"https://{HOST}:{port}", "insecure-skip-tls-verify": True}
+    config = {"current-context": "own", "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}]}
+    config |= {"clusters": [{"name": "own", "cluster": cluster}], "users": [{"name": "own", "user": {"token": token}}]}
+    (folder / "config").write_text(json.dumps(config))
+    etcd = [program("etcd"), f"--data-dir={folder}/etcd", f"--listen-client-urls={store}", f"--listen-peer-urls={peer}"]
+    etcd += [f"--advertise-client-urls={store}", "--unsafe-no-fsync"]
+    server = [program("kube-apiserver"), f"--etcd-servers={store}", f"--cert-dir={folder}", f"--secure-port={port}"]
+    server += [f"--bind-address={HOST}", f"--advertise-address={HOST}", "--endpoint-reconciler-type=none"]
+    server += [f"--token-auth-file={folder}/tokens", "--service-cluster-ip-range=10.0.0.0/24"]
+    server += [f"--service-account-{flag}={key}" for flag in ("key-file", "signing-key-file")]
+    server += ["--service-account-issuer=tests", "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"]
+    common = [program("kubectl"), f"--kubeconfig={folder}/config", f"--cache-dir={folder}/cache"]
+
+    def call(*arguments, text=None):
+        return subprocess.run([*common, *arguments], input=text, capture_output=True, text=True, timeout=120)
+
+    with (
+        running(etcd, folder / "etcd.log", lambda: answers(f"{store}/health")),
+        running(server, folder / "log", lambda: not call("get", "--raw=/readyz").returncode),
+    ):
+        assert not call("apply", "--server-side", "-f", str(Path(schemas).resolve())).returncode
+        wait_for(lambda: not call("get", "rayjobs,rayclusters").returncode, pause=0.5)
+        call("create", "namespace", "cbm")
+        call("label", "namespace", "cbm", "pod-security.kubernetes.io/enforce=restricted")
+        yield SimpleNamespace(
+            call=call, config=folder / "config", port=port, token=token, certificate=folder / "apiserver.crt"
+        )

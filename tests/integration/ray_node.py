@@ -3,6 +3,7 @@
 A node on loopback, which `ray start` cannot make.
 """
 
+import os
 import socket
 import sys
 import tempfile
@@ -38,7 +39,10 @@ with socket.create_server(("127.0.0.1", 0)) as free:
     agent_port = free.getsockname()[1]
 ports = {"dashboard_agent_listen_port": agent_port, "min_worker_port": 0, "max_worker_port": 0}
 own |= {"num_cpus": 0, "autoscaling_config": sys.argv[5]} if sys.argv[5:] else {"num_cpus": 1}
-node = Node(RayParams(num_gpus=0, object_store_memory=2**27, **ports, **own), head=role == "head")
+node = Node(
+    RayParams(num_gpus=int(os.environ.get("NODE_GPUS", 0)), object_store_memory=2**27, **ports, **own),
+    head=role == "head",
+)
 ready.write_text(node.node_id)
 while True:
     time.sleep(60)

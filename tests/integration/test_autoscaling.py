@@ -29,26 +29,34 @@ CONFIG = {
     **{f"{key}_commands": [] for key in ("setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")},
     "available_node_types": {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-        "gpu": {"resources": {"CPU": 1, "GPU": 1, "object_store_memory": 2**27}, "node_config": {}, "max_workers": 2},
+        "gpu": {"resources": {"CPU": 3, "GPU": 1, "object_store_memory": 2**27}, "node_config": {}, "max_workers": 2},
     },
 }
 SCRIPT = """
+import threading
 from cbm_core import UserError
 from cbm_distributed.launch.cluster import ray_session
-from cbm_distributed.launch.resources import Resources
+from cbm_distributed.launch.resources import Resources, resolve_resources
 
 with ray_session(Resources(1, 1, 1)):
-    from cbm_distributed.launch.capacity import await_workers
+    from cbm_distributed.launch.capacity import await_workers, with_share_of_cpus
+    import ray
 
     try:
         await_workers(Resources(3, 1, 1), print)
     except UserError as error:
         print(error)
+    print(with_share_of_cpus(resolve_resources(2, None, 1), print))
+
+    other_job = ray.util.placement_group([{"GPU": 1}])
+    ray.get(other_job.ready())
+    threading.Timer(15, ray.util.remove_placement_group, [other_job]).start()
+    print("after the other job", await_workers(Resources(2, 1, 1), print))
     print("starts", await_workers(Resources(3, 1, 1, min_workers=1), print))
 """
 
 
-def test_a_cluster_scales_from_zero_as_far_as_it_can_and_refuses_what_is_beyond_it(tmp_path):
+def test_a_cluster_scales_from_zero_waits_for_other_jobs_and_refuses_what_is_beyond_it(tmp_path):
     port, dashboard_port = free_ports(2)
     (tmp_path / "autoscaling.json").write_text(
         json.dumps({**CONFIG, "provider": {**CONFIG["provider"], "gcs_address": f"{HOST}:{port}"}})
@@ -75,4 +83,5 @@ def test_a_cluster_scales_from_zero_as_far_as_it_can_and_refuses_what_is_beyond_
         "cannot supply 3 workers, each with 1 CPU and 1 GPU. It has 0 CPUs and 0 GPUs on 1 node, and is adding none.\n"
         in said
     )
+    assert ("2 workers, each with 3 CPUs and 1 GPU" in said, "after the other job 2" in said) == (True, True), said
     assert ("room for 2 of the 3 workers" in said, "starts 2" in said) == (True, True), said

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 
+import cbm_jobs
 import toy
 from cbm_core.storage.files import atomic
 from disturbed import assert_unharmed, checkpoints, training, under_way
@@ -101,3 +102,20 @@ def test_a_full_disk_is_named_and_harms_nothing(data, undisturbed, client, tmp_p
     assert "Traceback" not in done.stderr
     (tmp_path / "kept").rename(disk / "run")
     assert_unharmed(disk / "run", undisturbed, client)
+
+
+def test_a_slow_upload_of_the_model_is_waited_for(data, client, mlflow, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
+    monkeypatch.setattr(mlflow, "holds", lambda chunk: 3 * bool(re.match(rb"PUT \S+model.safetensors", chunk)))
+    cbm_jobs.train("baseline", data, tmp_path, {**toy.SETTINGS, "epochs": 1}, gpus_per_worker=0)
+    run = mlflow_run(client, tmp_path)
+    assert (run.info.status, len(client.list_artifacts(run.info.run_id, "model"))) == ("FINISHED", 2)
+
+
+def test_on_databricks_an_experiments_name_is_a_path(data, client, mlflow, tmp_path, monkeypatch):
+    """Its tracking API is MLflow's own, so our server stands in for a workspace."""
+    settings = {"MLFLOW_TRACKING_URI": "databricks", "DATABRICKS_HOST": mlflow.url, "DATABRICKS_TOKEN": "any"}
+    for name, value in {**settings, "MLFLOW_ENABLE_DB_SDK": "false", "MLFLOW_EXPERIMENT_NAME": "birds"}.items():
+        monkeypatch.setenv(name, value)
+    cbm_jobs.train("baseline", data, tmp_path, {**toy.SETTINGS, "epochs": 1}, gpus_per_worker=0)
+    assert client.get_experiment(mlflow_run(client, tmp_path).info.experiment_id).name == "/Shared/birds"

@@ -1,53 +1,20 @@
 """The manifests, before a real API server that has KubeRay's schemas."""
 
 import os
-import secrets
+import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
 import cbm_jobs
 from cbm_jobs.remote.manifest_checks import check_manifest
-from servers import HOST, K8S, answers, free_ports, lacking, program, running
-from tracked import wait_for
+from servers import K8S, overlay
 
 
-@pytest.fixture(scope="module")
-def kubectl(environment, tmp_path_factory):
-    schemas = os.environ.get("CBM_KUBERAY_CRDS") or lacking("set CBM_KUBERAY_CRDS to the folder of KubeRay's CRDs")
-    folder, token, (store, peer, port) = tmp_path_factory.mktemp("kube"), secrets.token_hex(12), free_ports(3)
-    key, store, peer = folder / "key.pem", f"http://{HOST}:{store}", f"http://{HOST}:{peer}"
-    subprocess.run([program("openssl"), "genrsa", "-out", key, "2048"], check=True, capture_output=True)
-    (folder / "tokens").write_text(f"{token},tests,tests,system:masters\n")
-    (folder / "config").write_text("{}")
-    etcd = [program("etcd"), f"--data-dir={folder}/etcd", f"--listen-client-urls={store}", f"--listen-peer-urls={peer}"]
-    etcd += [f"--advertise-client-urls={store}", "--unsafe-no-fsync"]
-    server = [program("kube-apiserver"), f"--etcd-servers={store}", f"--cert-dir={folder}", f"--secure-port={port}"]
-    server += [f"--bind-address={HOST}", f"--advertise-address={HOST}", "--endpoint-reconciler-type=none"]
-    server += [f"--token-auth-file={folder}/tokens", "--service-cluster-ip-range=10.0.0.0/24"]
-    server += [f"--service-account-{flag}={key}" for flag in ("key-file", "signing-key-file")]
-    server += ["--service-account-issuer=tests", "--disable-admission-plugins=ServiceAccount"]
-    common = [program("kubectl"), f"--kubeconfig={folder}/config", f"--server=https://{HOST}:{port}"]
-    common += [f"--token={token}", "--insecure-skip-tls-verify", f"--cache-dir={folder}/cache"]
-
-    def call(*arguments, text=None):
-        return subprocess.run([*common, *arguments], input=text, capture_output=True, text=True, timeout=120)
-
-    with (
-        running(etcd, folder / "etcd.log", lambda: answers(f"{store}/health")),
-        running(server, folder / "log", lambda: not call("get", "--raw=/readyz").returncode),
-    ):
-        assert not call("apply", "--server-side", "-f", str(Path(schemas).resolve())).returncode
-        wait_for(lambda: not call("get", "rayjobs,rayclusters").returncode, pause=0.5)
-        call("create", "namespace", "cbm")
-        call("label", "namespace", "cbm", "pod-security.kubernetes.io/enforce=restricted")
-        yield lambda text: call("create", "--dry-run=server", "--validate=strict", "-f", "-", text=text)
-
-
-def overlay(name):
-    return subprocess.check_output([program("kustomize"), "build", K8S / "overlays" / name], text=True)
+@pytest.fixture
+def kubectl(kubernetes):
+    return lambda text: kubernetes.call("create", "--dry-run=server", "--validate=strict", "-f", "-", text=text)
 
 
 def assert_valid(kubectl, text):
@@ -74,7 +41,7 @@ def assert_valid(kubectl, text):
 @pytest.mark.parametrize("name", sorted(path.name for path in K8S.glob("overlays/*")))
 def test_an_overlay_is_valid_and_exposes_nothing(kubectl, name):
     assert_valid(kubectl, text := overlay(name))
-    assert ("nvidia.com/gpu" in text, text.count("registry.example.com/cbm-tram:")) == (name == "gpu", 3)
+    assert ("nvidia.com/gpu" in text, text.count("registry.example.com/cbm-tram:")) == (name != "cpu", 3)
     assert not any(word in text for word in ("NodePort", "LoadBalancer", "kind: Ingress", "hostPort", "kind: Secret"))
 
 
@@ -103,3 +70,21 @@ def test_jobs_with_a_recipe_a_volume_or_no_workers_are_valid(kubectl, tmp_path):
 def test_a_broken_manifest_fails(kubectl, right, wrong, message):
     done = kubectl(overlay("gpu").replace(right, wrong))
     assert (done.returncode, message in done.stderr) == (1, True)
+
+
+def test_pods_that_reach_a_store_have_the_service_account():
+    documents = list(yaml.safe_load_all(overlay("gpu")))
+    by_kind = {document["kind"]: document for document in documents}
+    (job,) = cbm_jobs.render_ray_job(["inspect", "s3://lab/data"], "image", service_account="cbm-tram")
+    groups = [by_kind["RayCluster"]["spec"]["headGroupSpec"], *by_kind["RayCluster"]["spec"]["workerGroupSpecs"]]
+    groups += [by_kind["Deployment"]["spec"], job["spec"]["rayClusterSpec"]["headGroupSpec"]]
+    accounts = [group["template"]["spec"]["serviceAccountName"] for group in groups]
+    assert accounts == [by_kind["ServiceAccount"]["metadata"]["name"]] * 4
+
+
+def test_both_volumes_take_a_named_storage_class(kubectl, tmp_path):
+    shutil.copytree(K8S, tmp_path / "k8s")
+    edited = tmp_path / "k8s/overlays/gpu/kustomization.yaml"
+    edited.write_text(edited.read_text().replace("# components", "components"))
+    assert_valid(kubectl, text := overlay(edited.parent))
+    assert text.count("storageClassName: gp2") == 2

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import subprocess
+import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -106,7 +108,9 @@ def test_a_local_grid_and_its_recipe_travel_along(two_nodes, remote_data, out, c
 def test_what_the_cluster_cannot_supply_is_refused(ray_head, remote_data, out):
     command = ["train", "tram", "--data", remote_data, "--out", out, "--gpus-per-worker", 1, *toy.assignments()]
     done = toy.cbm(*submitted(ray_head, *command))
-    assert (done.returncode, "cannot supply 1 worker with 1 CPU and 1 GPU" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, "cannot supply 1 worker with a share of the CPUs and 1 GPU" in done.stderr) == (2, True), (
+        done.stderr
+    )
 
 
 def test_a_wrong_token_or_job_is_named(ray_head, monkeypatch):
@@ -131,3 +135,64 @@ def test_a_path_that_only_the_laptop_has_is_caught_before_the_job_is_sent(ray_he
     )
     assert (done.returncode, f"{tmp_path}/data exists only on this machine" in done.stderr) == (2, True), done.stderr
     assert RayJobs(ray_head.address).all() == before
+
+
+RECORDER = """
+import os, time
+import torch.distributed as dist
+from cbm_core import register_method
+from cbm_core.methods.tram import METHOD
+
+@register_method("recorded")
+class Recorded(METHOD):
+    def forward(self, batch):
+        with open("{log}", "a") as file:
+            file.writelines(f"{{dist.get_world_size()}} {{sample}}\\n" for sample in batch.sample.tolist())
+        time.sleep(3 if dist.get_world_size() == 1 else 0)  # so that a second worker is worth a restart
+        return super().forward(batch)
+"""
+
+
+def test_an_elastic_run_grows_when_a_node_comes(two_nodes, remote_data, out, undisturbed, client, tmp_path):
+    two_nodes.take_away(two_nodes.nodes[1])
+    (tmp_path / "recorder.py").write_text(RECORDER.format(log=tmp_path / "seen"))
+    command = ["train", "recorded", *training(remote_data, out, checkpoint_seconds=5)[2:]]
+    command += ["--plugin", tmp_path / "recorder.py", "--workers", 2, "--min-workers", 1]
+    with under_way(submitted(two_nodes, *command), out, tmp_path / "log", step=1) as submit:
+        two_nodes.nodes[1] = two_nodes.start("worker")
+    said = (tmp_path / "log").read_text()
+    assert (submit.returncode, "has room for more workers" in said, "Warning" in said) == (0, True, False), said
+    sizes, samples = zip(
+        *(map(int, line.split()) for line in (tmp_path / "seen").read_text().splitlines()), strict=True
+    )
+    assert (list(sizes) == sorted(sizes), set(sizes)) == (True, {1, 2})
+    assert Counter(samples) == dict.fromkeys(range(49), SETTINGS["epochs"])
+    assert_unharmed(out, undisturbed, client, ROUNDING)
+
+
+def test_a_callers_own_connection_is_a_cluster(two_nodes):
+    script = """
+import os, ray
+ray.init(os.environ.pop("RAY_ADDRESS"))
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import resolve_resources
+print(launcher_for(resolve_resources(1, None, None)).__class__.__name__, resolve_resources(8, None, 1).workers)
+"""
+    own = {**os.environ, **two_nodes.settings}
+    assert subprocess.check_output([sys.executable, "-c", script], env=own, text=True).split() == ["RayLauncher", "8"]
+
+
+def test_a_job_ends_with_the_reason_when_its_pods_stay_pending(ray_head):
+    """test_scheduling.py has the reason from a real scheduler."""
+    script = """
+from cbm_distributed.launch.cluster import ray_session
+from cbm_distributed.launch.resources import Resources
+with ray_session(Resources(1, 1, 1)):
+    from cbm_distributed.launch import capacity
+    capacity.obstacle = lambda: "The pod fits on no node."
+    capacity.await_workers(Resources(1, 1, 1), print)
+"""
+    own = {**os.environ, **ray_head.settings, "CBM_CLUSTER_AUTOSCALES": "true", "CBM_PENDING_MINUTES": "0.12"}
+    done = subprocess.run([sys.executable, "-c", script], env=own, capture_output=True, text=True, timeout=100)
+    assert re.search(r"Waiting for the cluster to scale up .* The pod fits on no node", done.stdout)
+    assert "in 0.12 minutes (CBM_PENDING_MINUTES). The pod fits on no node." in done.stderr

@@ -114,7 +114,7 @@ def test_interventions_on_the_birds(birds, store, tmp_path):
 def test_a_model_of_20_birds_continued_on_25_beats_one_from_the_backbone(real_data, tmp_path):
     frame = pd.read_csv(real_data / "birds/labels.csv")
     species = frame["species"].drop_duplicates().sample(25, random_state=0)
-    roles = {"image": "image", "label": "species", "split": "split", "concepts": "has_*", "val_fraction": 0.1}
+    roles = {"image": "image", "label": "species", "split": "split", "concepts": "has_*"}
     for count in (20, 25):
         table = frame[frame["species"].isin(species[:count])]
         cbm_jobs.pack_table(table, tmp_path / str(count), root=real_data / "birds", **roles, quiet=True)

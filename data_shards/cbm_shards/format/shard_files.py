@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.files import Location
-from cbm_core.storage.s3_path import S3Path
+from cbm_core.storage.object_path import ObjectPath
 from cbm_shards.format.manifest import StoredFile
 from cbm_shards.format.shard_cache import ShardCache
 
@@ -45,9 +45,9 @@ class ShardFile:
 class RemoteShardFile(ShardFile):
     """Until the shard is in the cache, each image is a request of its own, so nothing ever waits for a whole shard."""
 
-    path: S3Path
+    path: ObjectPath
 
-    def __init__(self, path: S3Path, stored: StoredFile) -> None:
+    def __init__(self, path: ObjectPath, stored: StoredFile) -> None:
         super().__init__(path)
         self.stored, self.cache = stored, ShardCache()
         self._copy = self.cache.path(stored.sha256)
@@ -88,7 +88,7 @@ class RemoteShardFile(ShardFile):
 
 
 def shard_file(path: Location, stored: StoredFile) -> ShardFile:
-    return RemoteShardFile(path, stored) if isinstance(path, S3Path) else ShardFile(path)
+    return RemoteShardFile(path, stored) if isinstance(path, ObjectPath) else ShardFile(path)
 
 
 def _pread(path: str | Path, offset: int, size: int) -> bytes:

@@ -1,10 +1,9 @@
 """A data set's training images as one FFCV file, written once on each node."""
 
 import math
-import shutil
 import zlib
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ import numpy as np
 from cbm_core.errors import UserError
 from cbm_core.storage.files import atomic, digest
 from cbm_core.storage.locks import FolderLock
+from cbm_shards.format.cache_space import cache_home, free_bytes
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
-from cbm_shards.format.shard_cache import SPARE_BYTES, cache_home
+from cbm_shards.format.shard_cache import ShardCache
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.image_reader import ImageReader
 from cbm_shards.loading.ffcv_library import check_ffcv, import_ffcv
@@ -59,8 +59,7 @@ class Beton:
             yield 0
         try:
             if not self._is_whole():
-                self._make_room()
-                with atomic(self.path) as scratch:
+                with self._room(), atomic(self.path) as scratch:
                     yield from self._write(scratch, threads)
         finally:
             lock.release()
@@ -73,16 +72,23 @@ class Beton:
             return False
         return np.array_equal(reader.alloc_table["size"], self.sizes)
 
-    def _make_room(self) -> None:
+    @contextmanager
+    def _room(self) -> Iterator[None]:
+        """Held while the file grows, or the shards that are fetched to write it would take it."""
         for leftover in self.path.parent.iterdir():
             if leftover.name != "lock":
                 leftover.unlink()
-        needed, free = self.sizes.sum() * 1.1 + SPARE_BYTES, shutil.disk_usage(self.path.parent).free
-        if needed > free:
+        needed, placeholder = int(self.sizes.sum() * 1.1), self.path.with_name("reserved")
+        if not ShardCache().reserves(placeholder, needed, is_shard=False):
             raise UserError(
-                f"loader=ffcv needs {needed / 1e9:.1f} GB in {self.path.parent}, which has {free / 1e9:.1f} GB free. "
-                "Set CBM_CACHE_DIR to a folder on a larger disk."
+                f"loader=ffcv needs {needed / 1e9:.1f} GB in {self.path.parent}, which has "
+                f"{max(0, free_bytes()) / 1e9:.1f} GB free. Set CBM_CACHE_DIR to a folder on a larger disk, "
+                "or on Kubernetes enlarge the cache's volume (--cache-gb)."
             )
+        try:
+            yield
+        finally:
+            placeholder.unlink(missing_ok=True)
 
     def _write(self, path: Path, threads: int) -> Generator[int, None, None]:
         """In this process, since FFCV's own driver waits for ever for a worker that has failed."""

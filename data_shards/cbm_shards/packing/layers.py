@@ -13,7 +13,7 @@ import pyarrow as pa
 from cbm_core.errors import UserError
 from cbm_core.schema import PrivilegedKind, Schema
 from cbm_core.storage.files import Location, write_json
-from cbm_core.storage.s3_path import S3Path
+from cbm_core.storage.object_path import ObjectPath
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, Manifest, Split, StoredFile
 from cbm_shards.format.source import fit_privileged, privileged_column
@@ -35,8 +35,10 @@ def reference_to(file: Location, out: Location) -> str:
     if isinstance(file, Path) and isinstance(out, Path):
         return Path(os.path.relpath(file, out)).as_posix()
     if isinstance(file, Path):
-        raise UserError(f"A layer in {out} could not reach images in {file.parent}. Copy the data set to S3 first.")
-    if isinstance(out, S3Path) and out.bucket == file.bucket:
+        raise UserError(
+            f"A layer in {out} could not reach images in {file.parent}. Copy the data set to the bucket first."
+        )
+    if isinstance(out, ObjectPath) and out.root == file.root:
         return posixpath.relpath(f"/{file.key}", f"/{out.key}")
     return str(file)
 

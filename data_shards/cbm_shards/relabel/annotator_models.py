@@ -12,9 +12,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from cbm_core.config import Precision
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.images.decoding import Pixels
 from cbm_core.images.resizing import centre_view
+from cbm_core.models.precision import autocast
 from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, digest, locate
 from cbm_core.storage.tensor_files import load_tensors, save_tensors, tensors_checksum
@@ -73,9 +75,9 @@ class AnnotatorModel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, source: ModelSource, classes: Sequence[str], bf16: bool = False) -> None:
+    def __init__(self, source: ModelSource, classes: Sequence[str], precision: Precision = "fp32") -> None:
         super().__init__()
-        self.is_run, self.bf16 = source.run is not None, bf16
+        self.is_run, self.precision = source.run is not None, precision
         own = self._open_run(source.run) if source.run else self._open_timm(source, classes)
         if set(own) != set(classes) and list(classes) != list(map(str, range(len(own)))):  # numbers are its indices
             lone = sorted(set(own) ^ set(classes))
@@ -89,7 +91,7 @@ class AnnotatorModel(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         image = views.permute(0, 3, 1, 2)
-        with torch.autocast(views.device.type, torch.bfloat16, enabled=self.bf16 and not self.is_run):
+        with autocast(views.device, "fp32" if self.is_run else self.precision):
             logits = self.network(image).label if self.is_run else self.network((image / 255 - self.mean) / self.std)
         log_p: Tensor = logits[:, self.order].double().log_softmax(1)
         return log_p
@@ -98,7 +100,7 @@ class AnnotatorModel(nn.Module):
         model = load_model(run)
         if model.schema.label.is_real or not model.predictor.predicts_label:
             raise UserError("it predicts no classes")
-        model.predictor.encoder.bf16 = self.bf16
+        model.predictor.encoder.precision = self.precision
         self.network: nn.Module = model.predictor
         self.view_key = model.config.image_size, model.config.crop_fraction
         self.view = partial(centre_view, size=model.config.image_size, crop_fraction=model.config.crop_fraction)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from cbm_core.config import Precision
 from cbm_core.errors import CbmError
+from cbm_core.gpus import check_device, explaining_memory
 from cbm_core.machine import free_memory
-from cbm_core.models.precision import uses_bf16
+from cbm_core.models.precision import resolved_precision
 from cbm_core.ranks import decoders_for
 from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
@@ -56,7 +57,8 @@ class Labeller:
         self.draws, self.annotators, self.device, self.threads = draws, annotators, torch.device(device), threads
         self.classes, self.samples = dataset.schema.label.classes, dataset.samples("train")
         self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples, 1)
-        self.bf16 = uses_bf16(precision, self.device)
+        check_device(self.device)
+        self.precision = resolved_precision(precision, self.device)
         self.models: dict[str, AnnotatorModel] = {}
 
     def free_bytes(self) -> int:
@@ -66,10 +68,11 @@ class Labeller:
         if list(self.models) != [source.name for source in group]:
             self.models.clear()
             for source in group:
-                model = AnnotatorModel(source, self.classes, self.bf16)
+                model = AnnotatorModel(source, self.classes, self.precision)
                 self.models[source.name] = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.inference_mode()
+    @explaining_memory("Lower --weights-gb, so that fewer models are held at once.")
     def label(self, task: Task) -> tuple[Task, pd.DataFrame]:
         """A row for each label: sample, annotator, label, its probability, and the model's top class."""
         self.load(task.group)
@@ -93,7 +96,9 @@ class Labeller:
         for name, parts in outputs.items():
             log_p, at = torch.cat(parts).cpu().numpy(), positions[name]
             if len(wrong := at[np.isnan(log_p).any(1)]):
-                raise CbmError(f"{name} gives no finite probabilities for {self.names[task.part.start + wrong[0]]}.")
+                image = self.names[task.part.start + wrong[0]]
+                hint = " Try --precision fp32, with a new --out." * (self.precision == "fp16")
+                raise CbmError(f"{name} gives no finite probabilities for {image}.{hint}")
             labels = self.draws.labels(log_p, keys[at], name)
             columns = {"sample": task.part.start + at, "annotator": name, "label": labels, "top1": log_p.argmax(1)}
             tables.append(pd.DataFrame({**columns, "probability": np.exp(log_p[np.arange(len(at)), labels])}))

@@ -2,19 +2,20 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, ignore
 from cbm_distributed.launch.ray_patches import environment, without_cloud_probe
-from cbm_distributed.launch.resources import Resources, is_connected
+from cbm_distributed.launch.resources import EMBEDDED_MARK, Resources, is_connected
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-EMBEDDED_MARK = "CBM_EMBEDDED_RAY"
 
 ANY_CLUSTER = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the folder and build an environment
@@ -31,6 +32,7 @@ EMBEDDED = {
     "NCCL_SOCKET_IFNAME": LOOPBACK,
 }
 OBJECT_STORE_BYTES = 200 * 2**20  # only small messages pass through it
+SHOWN_FROM_WORKERS = re.compile(r"NCCL|^Warning: ")
 
 
 def is_embedded() -> bool:
@@ -70,17 +72,39 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
                 _join(address)
             else:
                 _start_embedded(resources)
-            yield
+            with _workers_warnings(emit):
+                yield
         finally:
             ray.shutdown()
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _workers_warnings(emit: Emit) -> Iterator[None]:
+    """Ray would print all that its processes print, or nothing. NCCL explains a failure only there."""
+    from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
+
+    shown: set[str] = set()
+
+    def show(batch: dict[str, Any]) -> None:
+        for line in filter(SHOWN_FROM_WORKERS.search, batch["lines"]):
+            if line not in shown:
+                shown.add(line)
+                emit(Notice(f"On {batch['ip']}: {line.removeprefix('Warning: ')}", warning=True))
+
+    dispatcher.remove_handler("ray_print_logs")
+    dispatcher.add_handler(name := f"cbm-{id(show)}", show)
+    try:
+        yield
+    finally:
+        dispatcher.remove_handler(name)
 
 
 def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError:
         raise UserError(f"The Ray cluster at {address} refuses the token. Set RAY_AUTH_TOKEN to its own.") from None
     except (ConnectionError, ValueError) as error:
@@ -100,6 +124,5 @@ def _start_embedded(resources: Resources) -> None:
             include_dashboard=True,
             dashboard_host="127.0.0.1",
             dashboard_port=0,
-            log_to_driver=False,
             logging_level=logging.ERROR,
         )

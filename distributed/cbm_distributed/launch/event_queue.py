@@ -12,7 +12,7 @@ class EventQueue:
         self.events: list[Event] = []
         self.result: object = None
         self.error: Exception | None = None
-        self.has_begun = self.has_stop_request = False
+        self.has_begun = self.has_stop_request = self.has_growth_request = False
 
     def begin(self) -> None:
         self.has_begun = True
@@ -27,8 +27,11 @@ class EventQueue:
     def request_stop(self) -> None:
         self.has_stop_request = True
 
-    def is_stop_requested(self) -> bool:
-        return self.has_stop_request
+    def request_growth(self) -> None:
+        self.has_growth_request = True
+
+    def requests(self) -> tuple[bool, bool]:
+        return self.has_stop_request, self.has_growth_request
 
     def succeed(self, result: object) -> None:
         self.result = result

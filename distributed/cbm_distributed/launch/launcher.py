@@ -77,19 +77,23 @@ class RayLauncher:
         with ray_session(self.resources, emit), stop_request_on(signal.SIGTERM) as stop_request:
             from cbm_distributed.launch.ray_train import run_with_ray_train
 
-            return run_with_ray_train(self.resources, stop_request, job, emit)
+            return run_with_ray_train(self._sized(emit), stop_request, job, emit)
 
     def run_tasks(self, queue: TaskQueue, parallel: int | None, emit: Emit) -> None:
-        slots = Slots(self.resources, parallel)
-        with ray_session(slots.total, emit):
+        with ray_session(Slots(self.resources, parallel).total, emit):
             from cbm_distributed.launch.ray_tune import run_with_ray_tune
 
-            run_with_ray_tune(queue, slots, emit)
+            run_with_ray_tune(queue, Slots(self._sized(emit), parallel), emit)
 
     @contextmanager
     def labellers(self, create: CreateLabeller, emit: Emit) -> Iterator[LabellerPool]:
         with ray_session(self.resources, emit):
             from cbm_distributed.launch.ray_labellers import ray_labellers
 
-            with ray_labellers(create, self.resources, emit) as pool:
+            with ray_labellers(create, self._sized(emit), emit) as pool:
                 yield pool
+
+    def _sized(self, emit: Emit) -> Resources:
+        from cbm_distributed.launch.capacity import with_share_of_cpus
+
+        return with_share_of_cpus(self.resources, emit)

@@ -1,4 +1,4 @@
-"""Has a worker save and end when its driver gets SIGTERM, or when one of its nodes is about to be taken away."""
+"""Has a worker save and end when its driver gets SIGTERM, a node is about to be taken away, or the run can grow."""
 
 import os
 import threading
@@ -24,7 +24,10 @@ def watching(
     def watch() -> None:
         with suppress(ray.exceptions.RayError):  # the driver is gone, and Ray ends this process
             while not is_over.wait(SECONDS_BETWEEN_LOOKS):
-                if ray.get(event_queue.is_stop_requested.remote()) or not draining_nodes().isdisjoint(nodes):
+                must_stop, can_grow = ray.get(event_queue.requests.remote())
+                if can_grow and stop_request.is_watched:  # not elsewhere, which would lose work
+                    stop_request.is_asked = True
+                if must_stop or not draining_nodes().isdisjoint(nodes):
                     stop_request.is_asked = True
                     if not (stop_request.is_watched or is_over.wait(SECONDS_BETWEEN_LOOKS) or stop_request.is_watched):
                         before_exit()

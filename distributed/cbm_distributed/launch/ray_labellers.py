@@ -29,8 +29,8 @@ def ray_labellers(create: Callable[[str, int], Labeller], resources: Resources, 
     actors = [kind.remote(*arguments) for _ in range(resources.workers)]
     try:
         (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up
-        sharers = resources.workers if is_embedded() and not resources.gpus_per_worker else 1
-        yield LabellerPool(ray.get(first) // sharers, partial(_deal, actors))
+        share = resources.gpus_per_worker or (1 / resources.workers if is_embedded() else 1)
+        yield LabellerPool(int(ray.get(first) * share), partial(_deal, actors))
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), CbmError | OSError):
             raise cause from None

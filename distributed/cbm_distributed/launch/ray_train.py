@@ -7,30 +7,27 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from contextlib import closing, nullcontext, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import ray
 import ray.train
-import ray.train.torch
-import torch
-import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch.config import _TorchBackend
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, DecoderDied, Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress, ignore
 from cbm_core.interruptions import StopRequest
 from cbm_core.plugins.registry import for_workers
-from cbm_core.ranks import Ranks, Worker
+from cbm_core.ranks import Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
 from cbm_distributed.launch.event_queue import open_event_queue
+from cbm_distributed.launch.growth import Growth
 from cbm_distributed.launch.preemption import watching
+from cbm_distributed.launch.process_groups import FileRendezvous, join_ranks
 from cbm_distributed.launch.resources import Resources
 
 T = TypeVar("T")
@@ -45,17 +42,20 @@ class _WorkerLost(CbmError):
 def run_with_ray_train(resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], emit: Emit) -> T:
     """Jobs resume by themselves, so a restart is the same job again. Ray's own would also repeat a user's mistake."""
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    restarts, is_restart = 0, False
+    restarts, is_restart, grows = 0, False, False
     while True:
-        workers = await_workers(resources, emit, is_restart)
+        workers = await_workers(resources, emit, is_restart, waits_for_more=not grows)
+        growth = Growth(resources, workers)
         emit(Notice("Starting the workers, which takes about half a minute."))
         try:
-            with open_event_queue() as event_queue:
-                return _attempt(replace(resources, workers=workers), stop_request, job, event_queue, emit)
+            with open_event_queue() as event_queue, closing(growth):
+                return _attempt(replace(resources, workers=workers), stop_request, job, event_queue, growth, emit)
         except (Interrupted, _WorkerLost) as error:
             if stop_request.is_asked:
                 raise Interrupted("Asked to end.") from None
-            if isinstance(error, Interrupted):
+            if grows := isinstance(error, Interrupted) and growth.has_asked:
+                emit(Notice("The cluster has room for more workers, so the run starts again with them."))
+            elif isinstance(error, Interrupted):
                 emit(Notice("A node is being taken away, so the workers start again without it.", warning=True))
             elif (restarts := restarts + 1) > resources.max_restarts:
                 raise CbmError(
@@ -69,17 +69,25 @@ def run_with_ray_train(resources: Resources, stop_request: StopRequest, job: Cal
 
 
 def _attempt(
-    resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], event_queue: Any, emit: Emit
+    resources: Resources,
+    stop_request: StopRequest,
+    job: Callable[[Worker], T],
+    event_queue: Any,
+    growth: Growth,
+    emit: Emit,
 ) -> T:
     is_over, failure = threading.Event(), None
-    relay = threading.Thread(target=_relay, args=(event_queue, stop_request, emit, is_over), daemon=True)
+    relay = threading.Thread(target=_relay, args=(event_queue, stop_request, growth, emit, is_over), daemon=True)
     relay.start()
+    timeout = resources.seconds_for_a_collective
     work = partial(_work, for_workers(), job, resources, event_queue)
     # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
             lambda: work(),  # Ray Train takes only a function
-            torch_config=_FileRendezvous(path=f"{scratch}/ranks") if is_embedded() else TorchConfig(),
+            torch_config=FileRendezvous(path=f"{scratch}/ranks", timeout_s=timeout)
+            if is_embedded()
+            else TorchConfig(timeout_s=timeout),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=resources.workers,
                 use_gpu=resources.gpus_per_worker > 0,
@@ -107,7 +115,7 @@ def _attempt(
     return result
 
 
-def _relay(event_queue: Any, stop_request: StopRequest, emit: Emit, is_over: threading.Event) -> None:
+def _relay(event_queue: Any, stop_request: StopRequest, growth: Growth, emit: Emit, is_over: threading.Event) -> None:
     is_last_round, next_notice = False, time.monotonic() + SECONDS_TO_START
     while not is_last_round:
         is_last_round = is_over.wait(POLL_SECONDS)
@@ -120,7 +128,10 @@ def _relay(event_queue: Any, stop_request: StopRequest, emit: Emit, is_over: thr
         if not stop_request.is_watched and time.monotonic() > next_notice:
             events.append(Notice("Still waiting for the workers to start. Others may have taken their place.", True))
             next_notice += SECONDS_TO_START
+        if not is_last_round and growth.is_due():
+            event_queue.request_growth.remote()
         for event in events:
+            growth.heard(event)
             try:
                 emit(event)
             except (CbmError, OSError) as error:  # the curves cannot be stored, as on a full disk
@@ -131,9 +142,7 @@ def _relay(event_queue: Any, stop_request: StopRequest, emit: Emit, is_over: thr
 def _work(plugins: object, job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
     """`plugins` were registered here when they were unpickled, ahead of the job."""
     keep_freed_memory()
-    context = ray.train.get_context()
-    device = ray.train.torch.get_device() if resources.gpus_per_worker else torch.device("cpu")
-    ranks = Ranks(context.get_world_rank(), context.get_world_size(), device)
+    ranks = join_ranks(resources.gpus_per_worker > 0)
     nodes = ranks.gather(ray.get_runtime_context().get_node_id())
     event_queue.begin.remote()
 
@@ -168,31 +177,3 @@ def _poster(event_queue: Any) -> Emit:
         event_queue.post.remote(event)
 
     return post
-
-
-@dataclass
-class _FileRendezvous(TorchConfig):
-    """PyTorch's TCP rendezvous listens on every interface. On one machine a file does as well."""
-
-    path: str = ""
-
-    @property
-    def backend_cls(self) -> type[_TorchBackend]:
-        return _FileBackend
-
-
-class _FileBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
-        worker_group.execute(_join_ranks, backend, backend_config.path, backend_config.timeout_s)
-
-
-def _join_ranks(backend: str, path: str, timeout_s: int) -> None:
-    context = ray.train.get_context()
-    dist.init_process_group(
-        backend,
-        f"file://{path}",
-        timedelta(seconds=timeout_s),
-        world_size=context.get_world_size(),
-        rank=context.get_world_rank(),
-    )

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -10,12 +11,14 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
+from cbm_core.gpus import machine_fault, usable_gpus
 from cbm_core.interruptions import StopRequest
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
 
 T = TypeVar("T")
 RESTARTS = 3
+EMBEDDED_MARK = "CBM_EMBEDDED_RAY"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Resources:
     gpus_per_worker: float
     min_workers: int | None = None  # so many will do, where a cluster has no room for all
     max_restarts: int = RESTARTS
+    takes_share_of_cpus: bool = False  # in place of `cpus_per_worker`, once the cluster's nodes are known
+    seconds_for_a_collective: int = 1800
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -38,7 +43,8 @@ class Resources:
     def __str__(self) -> str:
         gpus = f" and {self.gpus_per_worker:g} GPU" if self.gpus_per_worker else ""
         workers = "1 worker with" if self.workers == 1 else f"{self.workers} workers, each with"
-        return f"{workers} {self.cpus_per_worker} CPU{'s' * (self.cpus_per_worker > 1)}{gpus}"
+        cpus = f"{self.cpus_per_worker} CPU{'s' * (self.cpus_per_worker > 1)}"
+        return f"{workers} {'a share of the CPUs' if self.takes_share_of_cpus else cpus}{gpus}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,12 @@ def is_connected() -> bool:
 
 
 def is_on_cluster() -> bool:
-    return bool(os.environ.get("RAY_ADDRESS"))
+    """Also if the caller has joined one with its own `ray.init`, but not if that started a Ray on this machine."""
+    if (has_address := bool(os.environ.get("RAY_ADDRESS"))) or not is_connected():
+        return has_address
+    if (node := sys.modules["ray"]._private.worker.global_worker.node) is None:
+        raise UserError("A ray:// connection cannot drive training. Use cbm_jobs.submit with the dashboard's URL.")
+    return not node.head and EMBEDDED_MARK not in os.environ
 
 
 def with_faults(resources: Resources, min_workers: int | None, max_restarts: int) -> Resources:
@@ -73,22 +84,33 @@ def with_faults(resources: Resources, min_workers: int | None, max_restarts: int
     return replace(resources, min_workers=min_workers, max_restarts=max_restarts)
 
 
-def resolve_resources(workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None) -> Resources:
+def resolve_resources(
+    workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None, are_ranks: bool = True
+) -> Resources:
+    """Workers that are not ranks of one group can share a GPU."""
     for flag, count in (("--workers", workers), ("--cpus-per-worker", cpus_per_worker)):
         if count is not None and count < 1:
             raise UserError(f"{flag} must be at least 1, not {count}.")
     if gpus_per_worker is not None and not 0 <= gpus_per_worker <= 1:
         raise UserError(f"--gpus-per-worker must be from 0 to 1, not {gpus_per_worker:g}. For more GPUs, add workers.")
+    if are_ranks and workers > 1 and 0 < (gpus_per_worker or 0) < 1:
+        warnings.warn("NCCL refuses two workers on one GPU, so each takes a whole one.", stacklevel=1)
+        gpus_per_worker = 1.0
     if is_on_cluster():
+        if gpus_per_worker is None and not os.environ.get("RAY_ADDRESS"):  # the caller's own connection
+            gpus_per_worker = float("GPU" in sys.modules["ray"].cluster_resources())
         if gpus_per_worker is None:
             raise UserError(
                 "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."
             )
-        return Resources(workers, cpus_per_worker or 1, gpus_per_worker)
+        takes_share = gpus_per_worker > 0 and not cpus_per_worker
+        return Resources(workers, cpus_per_worker or 1, gpus_per_worker, takes_share_of_cpus=takes_share)
 
     present = torch.cuda.device_count()
-    gpus = float(present > 0) if gpus_per_worker is None else gpus_per_worker
-    if gpus and workers > present:  # NCCL refuses two ranks on one GPU
+    if gpus_per_worker and (fault := machine_fault()):
+        raise UserError(f"{fault} --gpus-per-worker 0 runs on CPUs.")
+    gpus = float(usable_gpus() > 0) if gpus_per_worker is None else gpus_per_worker
+    if gpus and workers > present * int(1 / gpus + 1e-6):
         raise UserError(
             f"Each worker needs a GPU of its own: --workers is {workers}, and this machine has {present}. "
             "--gpus-per-worker 0 trains on CPUs."
@@ -100,11 +122,11 @@ def resolve_slots(
     trials: int, parallel: int | None, workers: int, cpus_per_worker: int | None, gpus_per_worker: float | None
 ) -> Slots:
     """On one machine, trials fill its GPUs or else its cores, and share the cores equally."""
+    if workers > 1 and 0 < (gpus_per_worker or 0) < 1:
+        raise UserError("The workers of a trial cannot share a GPU. Give each a whole one, or use --workers 1.")
     each = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     if parallel is not None and parallel < 1:
         raise UserError(f"--parallel must be at least 1, not {parallel}.")
-    if workers > 1 and 0 < each.gpus_per_worker < 1:
-        raise UserError("The workers of a trial cannot share a GPU. Give each a whole one, or use --workers 1.")
     if is_on_cluster():
         return Slots(each, parallel)
     if each.gpus_per_worker:

@@ -33,13 +33,14 @@ def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
             mark.unlink(missing_ok=True)
 
 
-def check_marks(marks: Sequence[Path]) -> None:
+def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while unseen := [mark for mark in marks if not mark.exists()]:
         if time.monotonic() > deadline:
             raise UserError(
-                f"{unseen[0].parent} is local to the node that started the job: {socket.gethostname()} cannot see it. "
-                "Use an s3:// URL, or a folder that every node mounts at that path."
+                f"{shown or unseen[0].parent} is local to the node that started the job: "
+                f"{socket.gethostname()} cannot see it. "
+                "Use an s3:// or gs:// URL, or a folder that every node mounts at that path."
             )
         time.sleep(0.5)
 

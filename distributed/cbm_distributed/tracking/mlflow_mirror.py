@@ -1,6 +1,7 @@
 """Makes an MLflow run match a run's folder. Any delivery can be repeated without doubling anything."""
 
 import json
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from cbm_core.events import Point
 from cbm_core.storage.files import Location, local_copy
 from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking.mlflow_views import VIEW_TAG, runs_view, sweep_view
-from cbm_distributed.tracking.session import sqlite_path
+from cbm_distributed.tracking.session import FAIL_FAST, sqlite_path
 
 RUN_TAG = "cbm.run_id"
 ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
@@ -25,6 +26,8 @@ MLFLOW_STATUS = {
     "STOPPED": "KILLED",  # MLflow has no other word for it, so a tag says why
 }
 LONGEST_TAG = 5000
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+SLOWEST_BYTES_PER_SECOND = 10**5
 
 
 class Mirror:
@@ -72,7 +75,7 @@ class Mirror:
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
         if record.data and not (run.inputs and run.inputs.dataset_inputs):
             source = json.dumps({"uri": record.data})
-            kind = "s3" if "://" in record.data else "local"
+            kind = record.data.partition("://")[0] if "://" in record.data else "local"
             dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], kind, source)
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
         _upload(client, run_id, self.folder.path / "config.yaml")
@@ -83,6 +86,8 @@ class Mirror:
         return client, run_id
 
     def _experiment(self, client: MlflowClient, name: str) -> str:
+        if self.uri.startswith("databricks") and not name.startswith("/"):  # its experiments are a workspace's files
+            name = f"/Shared/{name.replace('/', '-')}"
         if (experiment := client.get_experiment_by_name(name)) is None:
             database = sqlite_path(self.uri)
             artifacts = (database.parent / "mlruns").as_uri() if database else None
@@ -126,8 +131,14 @@ class Mirror:
 
 
 def _upload(client: MlflowClient, run_id: str, path: Location, folder: str | None = None) -> None:
+    """A server answers only once it has passed the file on to its own store, so the timeout grows with the file."""
+    usual = os.environ.get(TIMEOUT) or FAIL_FAST[TIMEOUT]
     with local_copy(path) as copy:
-        client.log_artifact(run_id, str(copy), folder)
+        os.environ[TIMEOUT] = str(int(usual) + copy.stat().st_size // SLOWEST_BYTES_PER_SECOND)  # it has no argument
+        try:
+            client.log_artifact(run_id, str(copy), folder)
+        finally:
+            os.environ[TIMEOUT] = usual
 
 
 def _ms(seconds: float) -> int:

@@ -47,6 +47,19 @@ def without_password(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
+def server_fault(uri: str) -> str | None:
+    """A database that does not exist yet is not created."""
+    if (database := sqlite_path(uri)) and not database.exists():
+        return None if os.access(database.parent, os.W_OK) else f"{database.parent} cannot be written."
+    program = [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_probe"]
+    done = subprocess.run(program, env=_environment(uri), capture_output=True, text=True, timeout=120)
+    return done.stdout.strip() or (done.stderr[-400:] if done.returncode else None)
+
+
+def _environment(uri: str) -> dict[str, str]:
+    return {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
+
+
 @contextmanager
 def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[list[str]]:
     """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery.
@@ -55,7 +68,6 @@ def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterat
     """
     if RAY_JOB_MARK in os.environ and not os.environ.get("MLFLOW_TRACKING_URI"):
         emit(Notice("The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can take this run to MLflow later.", True))
-    environment = {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
     faults: list[str] = []
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
@@ -63,7 +75,7 @@ def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterat
             stdin=subprocess.PIPE,  # its end of file is the signal to finish, however we end
             stdout=subprocess.PIPE,
             stderr=log,
-            env=environment,
+            env=_environment(uri),
             start_new_session=True,  # so that Ctrl-C leaves it to record the interruption
         )
         assert process.stdin and process.stdout  # noqa: PT018

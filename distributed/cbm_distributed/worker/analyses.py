@@ -21,7 +21,7 @@ from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.stage_data import open_loader
-from cbm_distributed.worker.training import opened_model
+from cbm_distributed.worker.training import opened_model, torch_threads
 from cbm_shards.format.dataset import Dataset
 
 
@@ -44,6 +44,7 @@ def intervene_run(
         cases = [
             _cases(model, Dataset(path, schema), split, store, options.invisible, worker) for path, split in places
         ]
+    with torch_threads(worker.threads):  # the rest is the CPU's work, also beside a GPU
         predictor = model.predictor.cpu()
         assert isinstance(predictor, Correctable)
         tested = Interventions(predictor, schema, cases[0])
@@ -91,6 +92,7 @@ def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -
             )
             for split in dataset.manifest.splits
         }
+    with torch_threads(worker.threads):
         layers = [name for name in splits["train"] if name != TRUTH and only in (None, name)]
         own = layers[worker.ranks.rank :: worker.ranks.size]
         scores = {}

@@ -42,7 +42,10 @@ class FeatureStage:
             "pixels": [encoder.pixel_mean.tolist(), encoder.pixel_std.tolist()],
             "image_size": config.image_size,
             "crop_fraction": config.crop_fraction,
-            "bf16": encoder.bf16,
+            "bf16": encoder.precision == "bf16",
+            **(
+                {"fp16": True} if encoder.precision == "fp16" else {}
+            ),  # only then, so that stored stages keep their keys
         }
         if plugin := find("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum

@@ -79,7 +79,7 @@ class StageRunner:
         method.load_state_dict(load_tensors(stage.folder / "weights.safetensors"))
         if self.halving and worker.ranks.leads:
             self.halving.note(role, cursor)
-        for point in cursor.history:  # some may be from before a crash, or from another run
+        for point in cursor.history:  # those after the last checkpoint, or all of another run's
             worker.emit(point)
         val = first_pass.val if first_pass else result["val"]
         return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)

@@ -1,5 +1,6 @@
 """Checks, trains and evaluates a run. Every rank runs this, in the calling process or under Ray Train."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metrics, measured_metrics, selection_metric
 from cbm_core.events import Emit, Notice
+from cbm_core.gpus import check_device, explaining_memory
 from cbm_core.models.contract import check_predictor
 from cbm_core.models.precision import agreed_precision
 from cbm_core.plugins.registry import find
@@ -31,6 +33,8 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
 from cbm_shards.loading.privileged_checks import check_privileged
+
+FOR_MORE_MEMORY = "Use a GPU with more free memory, or --gpus-per-worker 0."
 
 
 class Checked(NamedTuple):
@@ -120,28 +124,51 @@ def evaluate_run(
 @contextmanager
 def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
     model = load_model(run)
-    with torch_settings(model.config, worker):
+    with torch_settings(model.config, worker, trains=False):
         config = model.config.model_copy(update={"precision": agreed_precision(model.config.precision, worker.ranks)})
         place(model.predictor, config, Ranks(device=worker.ranks.device))
         yield model
 
 
 @contextmanager
-def torch_settings(config: RunConfig, worker: Worker) -> Iterator[None]:
+def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> Iterator[None]:
     """Restored afterwards, since a lone worker is the user's own process."""
     device = worker.ranks.device
-    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    check_device(device)
+    benchmark = torch.backends.cudnn.benchmark
     turns_deterministic = config.deterministic and not torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(worker.threads if device.type == "cpu" else 1)  # a GPU's cores are for decoding
     torch.backends.cudnn.benchmark = not config.deterministic
     if turns_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)  # some layers have no such kernel
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with (
+            torch_threads(worker.training_threads),
+            explaining_memory(_for_less_memory(config, worker) if trains else FOR_MORE_MEMORY),
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        ):
             yield
     finally:
-        torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
         if turns_deterministic:
             torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _for_less_memory(config: RunConfig, worker: Worker) -> str:
+    at_once = min(math.ceil(config.batch_size / worker.ranks.size), config.micro_batch_size or config.batch_size)
+    if at_once == 1 or config.backbone.frozen:  # frozen features are computed in batches of a fixed size
+        return "Lower image_size, or take a smaller backbone."
+    return (
+        f"A worker takes {at_once} images at once. Set micro_batch_size={math.ceil(at_once / 2)} or less, "
+        "which splits each batch and adds up the gradients."
+    )

@@ -25,7 +25,7 @@ Plugins = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 Workers = Annotated[int, Option(metavar="N", help="Data-parallel workers. More than one runs on Ray Train.")]
-Cpus = Annotated[int | None, Option(metavar="N", help="By default, an equal share of this machine's cores.")]
+Cpus = Annotated[int | None, Option(metavar="N", help="By default, an equal share of the machine's cores.")]
 Gpus = Annotated[float | None, Option(metavar="N", help="By default 1 if this machine has a GPU, else 0.")]
 Run = Annotated[str, Argument(metavar="RUN", help="A finished run's folder.")]
 OtherData = Annotated[str | None, Option("--data", metavar="DATA", help="By default, the run's own data.")]

@@ -159,7 +159,7 @@ def relabel(
     ] = None,
     seed: Seed = 0,
     precision: Annotated[
-        str | None, Option(metavar="P", help="bf16 or fp32. By default, bf16 where the hardware has it.")
+        str | None, Option(metavar="P", help="bf16, fp16 or fp32. By default, the hardware's fastest.")
     ] = None,
     workers: Annotated[int, Option(metavar="N", help="More than one runs on Ray.")] = 1,
     cpus_per_worker: Cpus = None,

@@ -1,4 +1,4 @@
-"""The commands that train, and that open MLflow."""
+"""The commands that train, check a set-up, and open MLflow."""
 
 import sys
 from typing import Annotated
@@ -68,6 +68,23 @@ def train(
     )
     print_json(metrics) if as_json else print_metrics("split", metrics)
     print(f"\nThe model is in {out}. `cbm ui` shows the run in MLflow.", file=sys.stderr)
+
+
+@app.command()
+def doctor(
+    address: Annotated[
+        str | None, Option(metavar="URL", help="Of Ray's dashboard, to check every node of that cluster.")
+    ] = None,
+    data: Annotated[str | None, Option("--data", metavar="DATA", help="A packed data set to read.")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="Where a run is to go. Nothing is left there.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find what would stop or slow a run: in the GPUs, the network, the stores, MLflow and the versions."""
+    from cbm_jobs.output.tables import print_findings
+
+    result = cbm_jobs.doctor(address, data=data, out=out)
+    print_json(result) if as_json else print_findings(result["findings"])
+    raise typer.Exit(0 if result["passed"] else 1)
 
 
 @app.command()

@@ -60,7 +60,8 @@ def relabel(
         raise UserError("Name at least one model.")
     if weights_gb is not None and not weights_gb > 0:
         raise UserError(f"--weights-gb must be above 0, not {weights_gb}.")
-    resources, run = resolve_resources(workers, cpus_per_worker, gpus_per_worker), RunFolder(folder / RELABELLING)
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker, are_ranks=False)
+    run = RunFolder(folder / RELABELLING)
     settings = {**draws.model_dump(), "models": sorted(source.name for source in sources)}
     settings |= {"random_weights": random_weights, "data.fingerprint": dataset.manifest.fingerprint}
     record = run.record()

@@ -16,6 +16,7 @@ from cbm_core.errors import UserError, some
 from cbm_core.evaluation.corrections import by_name, encode_corrections, named_corrections
 from cbm_core.evaluation.explanations import explain as explain_one
 from cbm_core.events import Emit, Notice, Progress
+from cbm_core.gpus import explaining_memory, usable_gpus
 from cbm_core.images.decoding import Pixels
 from cbm_core.images.inputs import Images, model_input
 from cbm_core.images.validation import UnusableImage
@@ -37,6 +38,7 @@ FAR_OUT = 5
 Result = dict[str, Any]
 
 
+@explaining_memory("With CUDA_VISIBLE_DEVICES set to nothing, it runs on the CPU.")
 def predict(
     run: PathLike,
     images: Images = None,
@@ -67,7 +69,7 @@ def predict(
         sources, others = packed_images(data_of(run, data)[0], split or "test", model.schema.label), list[str]()
     else:
         sources, others = given_images(images)
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device("cuda", 0) if usable_gpus() else torch.device("cpu")
     place(model.predictor.encoder, model.config, Ranks(device=device))
     if not isinstance(model.predictor, Correctable):  # whose heads stay on the CPU, where they are explained
         place(model.predictor, model.config, Ranks(device=device))

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cbm_core.errors import some
 from cbm_core.storage.spreadsheets import columns_of
 
 Rows = Sequence[Mapping[str, Any]]
@@ -45,6 +46,22 @@ def print_audit(out: str, result: Mapping[str, Any]) -> None:
         print_rows(annotators[-MOST_ANNOTATORS:])
         shown = f"{MOST_ANNOTATORS} least reliable of " if len(annotators) > MOST_ANNOTATORS else ""
         print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
+
+
+def print_findings(findings: Rows) -> None:
+    """Nodes that agree share a line. The remedies come last, where they are seen."""
+    nodes: dict[tuple[str, ...], list[str]] = {}
+    for finding in findings:
+        key = tuple(finding[name] for name in ("check", "status", "detail", "remedy"))
+        nodes.setdefault(key, []).append(finding["node"])
+    checks = [finding["check"] for finding in findings]
+    rows = sorted(nodes.items(), key=lambda item: checks.index(item[0][0]))
+    print_table(
+        ["check", "result", "on", "found"],
+        [[check, status, some(on, 2), detail] for (check, status, detail, _), on in rows],
+    )
+    for check, status, remedy in dict.fromkeys((key[0], key[1], key[3]) for key, _ in rows if key[3]):
+        print(f"\n{status.capitalize()}, {check}: {remedy}")
 
 
 def as_markdown(rows: Rows) -> str:

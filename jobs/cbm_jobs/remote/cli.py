@@ -88,11 +88,15 @@ def render(
     image: Annotated[str, Option(metavar="NAME", help="Built from k8s/Dockerfile.")],
     nodes: Annotated[int, Option(metavar="N", help="Worker pods.")] = 1,
     gpus: Annotated[int, Option(metavar="N", help="For each node, or 0.")] = 1,
-    cpus: Annotated[int | None, Option(metavar="N", help="For each node. By default 8 for each GPU.")] = None,
-    memory_gb: Annotated[int | None, Option(metavar="N", help="For each node. By default 4 for each CPU.")] = None,
+    cpus: Annotated[int | None, Option(metavar="N", help="Of one machine. By default 8 for each GPU.")] = None,
+    memory_gb: Annotated[int | None, Option(metavar="N", help="Of one machine. By default 4 for each CPU.")] = None,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="By default, made from the command.")] = None,
     namespace: Annotated[str, Option(metavar="NAME", help="Where k8s/base is applied.")] = "cbm",
     claim: Annotated[str | None, Option(metavar="PVC:PATH", help="A shared volume to mount on every pod.")] = None,
+    service_account: Annotated[
+        str | None, Option(metavar="NAME", help="For a cloud identity in place of keys. k8s/base creates cbm-tram.")
+    ] = None,
+    cache_gb: Annotated[int | None, Option(metavar="N", help="Each node's disk for shards and FFCV's file.")] = None,
 ) -> None:
     """Print a RayJob that runs a command, with its workers and GPUs set to match the nodes."""
     import yaml
@@ -107,5 +111,7 @@ def render(
         name=name,
         namespace=namespace,
         claim=claim,
+        service_account=service_account,
+        cache_gb=cache_gb,
     )
     print(yaml.safe_dump_all(manifests, sort_keys=False, width=10**6), end="")

@@ -94,7 +94,7 @@ def _cluster_paths(locations: Sequence[str]) -> list[str]:
     for path in (path for path in paths if not Path(path).is_absolute()):
         raise UserError(
             f"{path} is relative to a folder on this machine, which the cluster cannot see. "
-            "Use an s3:// URL, or the full path of a folder that all its nodes mount."
+            "Use an s3:// or gs:// URL, or the full path of a folder that all its nodes mount."
         )
     return paths
 

@@ -27,7 +27,10 @@ def _faults(manifest: Mapping[str, Any]) -> Iterator[str]:
         yield "rayVersion is missing, and without it the operator gives the pods no token."
     if cluster.get("authOptions", {}).get("mode") != "token":
         yield "authOptions.mode must be token, or anyone who reaches the head can run code on it."
-    for group in (groups := cluster.get("workerGroupSpecs", [])):
+    groups = cluster.get("workerGroupSpecs", [])
+    if cluster.get("enableInTreeAutoscaling") and not groups:
+        yield "Without a group of workers the autoscaler crashes. Set enableInTreeAutoscaling to false."
+    for group in groups:
         if not group["minReplicas"] <= group.get("replicas", 0) <= group["maxReplicas"]:
             yield f"The group {group['groupName']} needs minReplicas ≤ replicas ≤ maxReplicas."
     pods = [group["template"] for group in (cluster["headGroupSpec"], *groups)]

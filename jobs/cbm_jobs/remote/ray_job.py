@@ -13,12 +13,16 @@ from cbm_core.errors import UserError
 from cbm_core.storage.files import digest
 from cbm_jobs.remote.command import JOB_ENVIRONMENT, RemoteCommand, remote_command
 from cbm_jobs.remote.manifest_checks import LABEL, check_manifest
+from cbm_shards.format.cache_space import VOLUME_GB
 
 TEMPLATE = Path(__file__).with_name("raycluster.yaml")
 FILES = "/etc/cbm"
 GPU, DISK = "nvidia.com/gpu", "ephemeral-storage"
 SECONDS_KEPT = 600  # after the job ends, for its logs
 CPUS_PER_GPU, GB_PER_CPU = 8, 4
+# A pod requests these shares of its machine. Kubernetes and its daemons keep the rest. The pod's limit is the whole.
+CPU_SHARE, MEMORY_SHARE = 3 / 4, 5 / 8
+SECONDS_TO_START = 1800  # for the head. After that the job itself says why workers do not come
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,10 @@ def render_ray_job(
     name: str | None = None,
     namespace: str = "cbm",
     claim: str | None = None,
+    service_account: str | None = None,
+    cache_gb: int | None = None,
 ) -> list[dict[str, Any]]:
-    """The manifests that run a `cbm` command on so many nodes. `gpus`, `cpus` and `memory_gb` are for each."""
+    """The manifests that run a `cbm` command on so many nodes. `gpus`, `cpus` and `memory_gb` describe a machine."""
     cpus = CPUS_PER_GPU * max(1, gpus) if cpus is None else cpus
     shape = Nodes(nodes, gpus, cpus, GB_PER_CPU * cpus if memory_gb is None else memory_gb)
     for flag, value, least in (
@@ -49,11 +55,14 @@ def render_ray_job(
         ("gpus", gpus, 0),
         ("cpus", cpus, max(1, gpus)),
         ("memory-gb", shape.memory_gb, 1),
+        ("cache-gb", 2 if cache_gb is None else cache_gb, 2),
     ):
         if value < least:
             raise UserError(f"--{flag} must be at least {least}, not {value}.")
     if not re.fullmatch(r"[\w][\w./:@-]*", image) or not LABEL.fullmatch(namespace):
         raise UserError(f"--image {image!r} or --namespace {namespace!r} is not a name that Kubernetes takes.")
+    if service_account and not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", service_account):
+        raise UserError(f"--service-account {service_account!r} is not a name that Kubernetes takes.")
     remote = remote_command(command, FILES)
     claim_name, _, mount = (claim or "").partition(":")
     if claim and not (LABEL.fullmatch(claim_name) and mount.startswith("/")):
@@ -62,7 +71,9 @@ def render_ray_job(
         )
     for path in (*remote.read, *remote.written):
         if not (claim and Path(path).is_relative_to(mount)):
-            raise UserError(f"The job's pods would not have {path}. Use an s3:// URL, or mount a volume with --claim.")
+            raise UserError(
+                f"The job's pods would not have {path}. Use an s3:// or gs:// URL, or mount a volume with --claim."
+            )
     has_workers = _set_flags(remote, shape)
     remote.check_counts()
 
@@ -70,6 +81,11 @@ def render_ray_job(
     metadata = {"name": name, "namespace": namespace}
     cluster = _cluster(image, shape, has_workers)
     head, *workers = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
+    for pod in (head, *workers):
+        del pod["spec"]["serviceAccountName"]  # a namespace that was set up by an earlier release has none
+        pod["spec"] |= {"serviceAccountName": service_account} if service_account else {}
+    for pod in (workers or [head]) if cache_gb else ():
+        _size_cache(pod["spec"], cache_gb or 0)
     submitter = _submitter(head)
     for pod in (head, *workers) if claim else ():
         _mount(pod, {"name": "shared", "persistentVolumeClaim": {"claimName": claim_name}}, mount)
@@ -80,6 +96,7 @@ def render_ray_job(
         "runtimeEnvYAML": yaml.safe_dump({"env_vars": JOB_ENVIRONMENT}),
         "submissionMode": "K8sJobMode",
         "backoffLimit": 1,  # a new cluster if the head is lost; the command resumes
+        "preRunningDeadlineSeconds": SECONDS_TO_START,
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": SECONDS_KEPT,
         "rayClusterSpec": cluster,
@@ -126,17 +143,30 @@ def _cluster(image: str, nodes: Nodes, has_workers: bool) -> dict[str, Any]:
     head, worker = (each["template"]["spec"] for each in (cluster["headGroupSpec"], group))
     head["containers"][0]["image"] = worker["containers"][0]["image"] = image
     limits = {"cpu": str(nodes.cpus), "memory": f"{nodes.memory_gb}Gi"}
+    requests = {
+        "cpu": f"{int(nodes.cpus * CPU_SHARE * 1000)}m",
+        "memory": f"{int(nodes.memory_gb * MEMORY_SHARE * 1024)}Mi",
+    }
     if not has_workers:  # the command does its work on the head
-        head["containers"][0]["resources"] = {"requests": limits, "limits": limits}
-        return {**cluster, "workerGroupSpecs": []}
+        head["containers"][0]["resources"] = {"requests": requests, "limits": limits}
+        del cluster["autoscalerOptions"]
+        return {**cluster, "enableInTreeAutoscaling": False, "workerGroupSpecs": []}
     group["maxReplicas"] = nodes.count
     if nodes.gpus:
-        limits[GPU] = str(nodes.gpus)
+        limits[GPU] = requests[GPU] = str(nodes.gpus)
     else:
         del worker["tolerations"]
     disk = worker["containers"][0]["resources"]["requests"][DISK]
-    worker["containers"][0]["resources"] = {"requests": {**limits, DISK: disk}, "limits": limits}
+    worker["containers"][0]["resources"] = {"requests": {**requests, DISK: disk}, "limits": limits}
     return cluster
+
+
+def _size_cache(pod: dict[str, Any], gigabytes: int) -> None:
+    (volume,) = [volume for volume in pod["volumes"] if volume["name"] == "cache"]
+    container = pod["containers"][0]
+    volume["emptyDir"]["sizeLimit"] = container["resources"]["requests"][DISK] = f"{gigabytes}Gi"
+    sizes = {VOLUME_GB: gigabytes, "CBM_CACHE_GB": gigabytes * 3 // 4}
+    container["env"] = [{"name": name, "value": str(size)} for name, size in sizes.items()]
 
 
 def _submitter(head: dict[str, Any]) -> dict[str, Any]:

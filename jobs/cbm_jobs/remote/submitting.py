@@ -30,21 +30,9 @@ def submit(address: str, command: Sequence[str], *, detach: bool = False, quiet:
     remote.check_counts()
     jobs = RayJobs(address)
     _check_paths(remote, jobs)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in remote.files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        files, plugins = Path(folder) if remote.files else None, [*remote.modules, *installed_modules()]
-        job = jobs.submit(remote.entrypoint, f"cbm-{remote.words[0]}", _variables(), files, plugins)
-
+    job = start_job(jobs, remote)
     with terminal(quiet) as emit:
         emit(Notice(f"Submitted {job}."))
-        if remote.options.get("gpus_per_worker") and not remote.options["cpus_per_worker"]:
-            emit(
-                Notice(
-                    "Each worker has 1 CPU, which cannot decode images as fast as a GPU trains. Set --cpus-per-worker.",
-                    True,
-                )
-            )
         later = f"`cbm jobs logs {job} --address {address} --follow` shows it, and `cbm jobs stop` stops it."
         if detach:
             link = _variables().get(LINK_VARIABLE)
@@ -60,11 +48,20 @@ def submit(address: str, command: Sequence[str], *, detach: bool = False, quiet:
     return ending
 
 
+def start_job(jobs: RayJobs, remote: RemoteCommand) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in remote.files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        files, plugins = Path(folder) if remote.files else None, [*remote.modules, *installed_modules()]
+        return jobs.submit(remote.entrypoint, f"cbm-{remote.words[0]}", _variables(), files, plugins)
+
+
 def _variables() -> dict[str, str]:
     """Anyone who lists the jobs can read these. Credentials are the cluster's own."""
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
     link = os.environ.get(LINK_VARIABLE) or (uri if uri.startswith("http") else "")
     own = {LINK_VARIABLE: without_password(link), "MLFLOW_EXPERIMENT_NAME": os.environ.get("MLFLOW_EXPERIMENT_NAME")}
+    own |= {name: os.environ.get(name) for name in ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "CBM_PENDING_MINUTES")}
     own[SUBMITTED] = ",".join(installed_modules())  # their code goes along, but not their entry points
     return {**JOB_ENVIRONMENT, **{name: value for name, value in own.items() if value}}
 
@@ -79,5 +76,5 @@ def _check_paths(remote: RemoteCommand, jobs: RayJobs) -> None:
         if missing := json.loads(next(line for line in reversed(answer) if line.startswith("["))):
             where = "only on this machine" if Path(missing[0]).exists() else "neither here nor on the cluster"
             raise UserError(
-                f"{some(missing)} exists {where}. Use an s3:// URL, or a folder that all the cluster's nodes mount."
+                f"{some(missing)} exists {where}. Use an s3:// or gs:// URL, or a folder that all the nodes mount."
             )

@@ -31,9 +31,10 @@ class TrialsFailed(CbmError):
         lines = [f"  {name}: {reason}" for name, reason in failures.items()]
         if len(lines) > MOST_FAILURES_SHOWN:
             lines[MOST_FAILURES_SHOWN:] = [f"  and {len(lines) - MOST_FAILURES_SHOWN:,} more"]
-        super().__init__(
-            "\n".join([f"{len(failures):,} failed, and the rest have ended. The same command retries these:", *lines])
+        heading = (
+            f"{len(failures):,} failed, and the rest have ended. The same command retries any that did not diverge:"
         )
+        super().__init__("\n".join([heading, *lines]))
         self.result = result
 
 

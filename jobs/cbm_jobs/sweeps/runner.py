@@ -31,6 +31,7 @@ from cbm_jobs.sweeps.trials import Trial
 T = TypeVar("T")
 SHARES_ON_A_CLUSTER = 8
 SECONDS_BETWEEN_UPDATES = 0.25
+FOR_GOOD = "It will again, at these settings."  # in a record, this marks a trial that has diverged
 
 
 class TrialRunner:
@@ -49,7 +50,10 @@ class TrialRunner:
             leader = self.sweep.trial(first_seeds.get(trial.label, trial.name)).record()
             if leader and leader.status == "STOPPED" and self.sweep.trial(trial.name).record() is None:
                 self._record_end(trial, TaskResult("STOPPED", leader.error))
-        self._left = {trial.name: trial for trial in trials if not self._is_over(trial)}
+        diverged = {trial.name: reason for trial in trials if (reason := self._divergence(trial))}
+        self.failures |= diverged
+        self._left = {trial.name: trial for trial in trials if not (trial.name in diverged or self._is_over(trial))}
+        after = [task for task in after if diverged.keys().isdisjoint(task.needs)]
         if done := len(trials) - len(self._left):
             self.emit(Notice(f"{done:,} of {len(trials):,} are done already."))
 
@@ -92,9 +96,7 @@ class TrialRunner:
 
     def ended(self, task: str, task_result: TaskResult) -> None:
         if task_result.reason:  # the advice for a single run, which is to change its settings
-            task_result = replace(
-                task_result, reason=task_result.reason.replace(LOWER_RATE, "It will again, at these settings.")
-            )
+            task_result = replace(task_result, reason=task_result.reason.replace(LOWER_RATE, FOR_GOOD))
         has_started = self._running.pop(task, None) is not None
         self._done += 1
         if trial := self._left.get(task):
@@ -110,6 +112,10 @@ class TrialRunner:
     def _is_over(self, trial: Trial) -> bool:
         run = self.sweep.trial(trial.name)
         return is_finished(run) or ((record := run.record()) is not None and record.status == "STOPPED")
+
+    def _divergence(self, trial: Trial) -> str | None:
+        record = self.sweep.trial(trial.name).record()
+        return record.error if record and record.status == "FAILED" and FOR_GOOD in (record.error or "") else None
 
     def _begin(self, trial: Trial) -> None:
         parent, weights = self.sweep.record(), self.checks.of(trial.config).weights

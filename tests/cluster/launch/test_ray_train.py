@@ -1,6 +1,7 @@
 """Real Ray Train, on one embedded cluster that these tests share."""
 
 import ipaddress
+import os
 import signal
 import threading
 from pathlib import Path
@@ -12,9 +13,14 @@ import torch
 import cbm_jobs
 import toy
 from cbm_core import Diverged, UserError
+from cbm_core.errors import OutOfMemory
+from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.launch.resources import resolve_resources
+from cbm_distributed.launch.cluster import _workers_warnings
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import Resources, resolve_resources
 from cbm_distributed.run_folder import RunFolder
+from tracked import wait_for
 
 SETTINGS = {**toy.SETTINGS, "backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02}
 ON_CPUS = {"cpus_per_worker": 1, "gpus_per_worker": 0}
@@ -73,6 +79,21 @@ def test_a_workers_error_reaches_the_driver_as_itself(cluster, data, tmp_path):
     with pytest.raises(Diverged, match="diverged by step"):
         cbm_jobs.train("baseline", data, tmp_path, {**SETTINGS, "optimizer.lr": 1e20}, workers=2, **ON_CPUS)
     assert RunFolder(tmp_path).record().status == "FAILED"
+
+
+@pytest.mark.full
+def test_running_out_of_memory_is_said_once_and_nccls_messages_are_shown(cluster, capsys):
+    def fail_as_a_gpu_does(worker):
+        os.write(1, b"host:1:1 [0] NCCL WARN Cuda failure 'out of memory'\nchatter\n")
+        with explaining_memory("Set micro_batch_size."):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    events = []
+    with _workers_warnings(events.append):
+        with pytest.raises(OutOfMemory, match=r"The GPU ran out of memory\. Set micro_batch_size"):
+            launcher_for(Resources(2, 1, 0)).run(fail_as_a_gpu_does, events.append)
+        wait_for(lambda: any("NCCL WARN Cuda failure" in event.text for event in events), 20)
+    assert not any(word in f"{events}{capsys.readouterr()}" for word in ("Restart", "chatter"))
 
 
 @pytest.mark.full

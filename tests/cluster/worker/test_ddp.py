@@ -1,5 +1,6 @@
 """The loop on several ranks, with real DDP and without Ray."""
 
+import time
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import toy
 from cbm_core import Diverged
+from cbm_core.events import Notice
 from cbm_core.plugins.registry import method_names
 from cbm_core.saved.model import create_method
 from cbm_distributed.worker.training import evaluate_run, train_run
@@ -103,3 +105,14 @@ def test_divergence_stops_every_rank_with_the_same_message(data, tmp_path):
     ends = on_ranks(3, job(toy.config(settings={**SGD, "optimizer.lr": 1e12}), data, tmp_path))
     assert [type(end) for end in ends] == [Diverged] * 3
     assert len({str(end) for end in ends}) == 1
+
+
+def dawdle(event):
+    """As when the leader uploads a large model."""
+    if isinstance(event, Notice) and event.text.startswith("Kept epoch") and torch.distributed.get_rank() == 0:
+        time.sleep(5)
+
+
+def test_the_leader_may_work_alone_for_longer_than_a_collective_waits(data, tmp_path):
+    first, second = on_ranks(2, job(toy.config(settings={"epochs": 1}), data, tmp_path), dawdle, timeout=3)
+    assert first["test"] == second["test"]

@@ -1,7 +1,10 @@
 """Training and the analyses on one GPU, with neither Ray nor MLflow."""
 
+import gc
 import mmap
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,7 +16,9 @@ from torch._dynamo.utils import counters
 import knees
 import toy
 from cbm_core import Diverged
+from cbm_core.errors import OutOfMemory
 from cbm_core.events import ignore
+from cbm_core.gpus import machine_fault, usable_gpus
 from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
@@ -21,6 +26,7 @@ from cbm_core.schema import Label
 from cbm_distributed.worker.analyses import InterventionOptions, intervene_run, probe_run
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import evaluate_run, train_run
+from cbm_jobs.diagnosis import hardware
 from cbm_jobs.runs.recipe_files import load_config, recipe_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai
@@ -200,3 +206,42 @@ def test_a_papers_recipe_runs_at_full_size(data, knee_data, tmp_path, name):
     config = load_config(name, settings)
     data = knee_data if name.startswith("oai/") else data
     assert train(config, data, tmp_path)["test"]["count"] == Dataset(data).split("test").rows
+
+
+def test_a_gpu_that_works_is_used_even_if_the_build_does_not_list_it(monkeypatch):
+    assert machine_fault() is None
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    assert usable_gpus() == torch.cuda.device_count()
+
+
+def test_a_gpu_that_has_no_kernels_is_named():
+    """With these two variables the driver finds none, as for a GPU that is too old."""
+    own = {**os.environ, "CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+    script = "import torch; from cbm_core.gpus import kernel_fault; print(kernel_fault(torch.device('cuda', 0)))"
+    assert "cannot use the GPU" in subprocess.check_output([sys.executable, "-c", script], env=own, text=True)
+
+
+def test_running_out_of_memory_names_a_micro_batch_size_that_fits(data, tmp_path):
+    settings = {"image_size": 1024, "batch_size": 48, "epochs": 1, "precision": "fp32", "deterministic": True}
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**31  # the first layer's output alone takes 1.6 GB
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(OutOfMemory, match=r"The GPU ran out of memory\. .* micro_batch_size=24 or less"):
+            train(toy.config(settings=settings), data, tmp_path / "whole")
+        gc.collect()
+        assert train(toy.config(settings={**settings, "micro_batch_size": 2}), data, tmp_path / "parts")["test"]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_fp16_learns(data, tmp_path, optimizer):
+    settings = {"precision": "fp16", "epochs": 20, "optimizer.name": optimizer, "checkpoint_seconds": 60}
+    settings["optimizer.lr"] = 0.02 if optimizer == "sgd" else 0.003
+    assert train(toy.config(settings=settings), data, tmp_path)["test"]["accuracy"] > 0.6
+
+
+def test_the_doctor_passes_this_gpu_and_counts_its_cores(data):
+    assert hardware.gpus(1).status == "ok"
+    assert "a ResNet-50 at" in hardware.cores(data, 1).detail

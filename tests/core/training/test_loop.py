@@ -227,3 +227,18 @@ def test_a_backbone_of_one_size_refuses_others_before_training(data, tmp_path):
     config = toy.config(settings={"backbone": backbone, "image_size": 32, "train_sizes": 16})
     with pytest.raises(UserError, match="does not take train_sizes=16"):
         preflight(config, Dataset(data), tmp_path, ignore)
+
+
+def test_no_point_is_published_that_a_resume_discards(data, tmp_path):
+    config, events = toy.config(settings={"checkpoint_seconds": 3600, "log_every": 1, "epochs": 2}), []
+
+    def crash_in_the_second_epoch(event):
+        events.append(event)
+        CrashAt("baseline", 7)(event)
+
+    with pytest.raises(Crash):
+        toy.train_here(config, data, tmp_path, crash_in_the_second_epoch)
+    toy.train_here(config, data, tmp_path, events.append)
+    (stage,) = tmp_path.glob("stages/*/stage.json")
+    kept = [Point(**point) for point in json.loads(stage.read_text())["result"]["cursor"]["history"]]
+    assert (len(kept), [event for event in events if isinstance(event, Point) and event not in kept]) == (10, [])

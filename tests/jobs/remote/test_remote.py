@@ -99,3 +99,22 @@ def test_our_checks_find_what_kubernetes_accepts(right, wrong, message):
 def test_a_job_must_say_whether_it_wants_gpus():
     with pytest.raises(UserError, match="state --gpus-per-worker"):
         cbm_jobs.submit("http://127.0.0.1:1", ["train", "tram", *PLACES.split()])
+
+
+@pytest.mark.parametrize("command", ["inspect s3://lab/data", f"train tram {PLACES}"])
+def test_rays_autoscaler_can_read_the_cluster_as_the_operator_stores_it(command):
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr as derive
+
+    (job,) = rendered(command)
+    stored = {key: value for key, value in job["spec"]["rayClusterSpec"].items() if value != []}
+    if stored["enableInTreeAutoscaling"]:
+        kinds = derive({"metadata": job["metadata"], "spec": stored})["available_node_types"]
+        assert kinds["workers"]["resources"].items() >= {"CPU": 8, "GPU": 1}.items()
+    assert stored["enableInTreeAutoscaling"] == command.startswith("train")
+
+
+@pytest.mark.parametrize(("options", "size"), [({}, 40), ({"cache_gb": 200}, 200)])
+def test_a_worker_knows_the_size_of_its_caches_volume(options, size):
+    pod = rendered(f"train tram {PLACES}", **options)[0]["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]
+    assert {"name": "cache", "emptyDir": {"sizeLimit": f"{size}Gi"}} in pod["spec"]["volumes"]
+    assert {"name": "CBM_CACHE_VOLUME_GB", "value": str(size)} in pod["spec"]["containers"][0]["env"]

@@ -41,6 +41,11 @@ def test_failing_stopping_choosing_and_retraining(cbm, data, tmp_path, client):
     (best,) = json.loads(cbm("compare", tmp_path, "--best", "--json").stdout)["rows"]
     assert (best["name"], best["seeds"]) == ("joint lr=0.02 retrained", [0, 1])
 
+    diverged = RunFolder(tmp_path / "trials/joint,lr=1e+20,seed=0")
+    record, again = diverged.record(), cbm(*arguments)
+    assert (again.returncode, "seed=0: Training diverged" in again.stderr, diverged.record()) == (1, True, record)
+    assert record.status == "FAILED"
+
     changed = cbm(*arguments, "epochs=4")
     assert (changed.returncode, "epochs: 3 there, 4 now" in changed.stderr, "--stages" in changed.stderr) == (
         2,

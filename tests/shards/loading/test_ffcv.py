@@ -167,3 +167,16 @@ def test_two_ranks_write_one_file_and_after_a_crash_reach_the_weights_of_one(dat
         assert [end["test"] for end in on_ranks(2, job)] == [pytest.approx(alone["test"], abs=1e-4)] * 2
         torch.testing.assert_close(toy.weights(tmp_path / run), toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
     assert len(list(tmp_path.glob("cache/ffcv/*/*.beton"))) == 1
+
+
+@needs_ffcv
+def test_the_file_stays_within_the_caches_volume_where_shards_give_way_to_it(cache, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("CBM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CBM_CACHE_VOLUME_GB", "0.5")
+    (tmp_path / "shards").mkdir()
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(3 * 10**8)
+    with pytest.raises(UserError, match=r"0\.0 GB free.*--cache-gb"):
+        written_beton(Dataset(data), ALONE)
+    (tmp_path / "weights").rename(tmp_path / "shards/old.tar")
+    assert (written_beton(Dataset(data), ALONE).path.is_file(), list(tmp_path.glob("shards/*.tar"))) == (True, [])

@@ -1,0 +1,31 @@
+"""Checks that a plug-in's method keeps the contract, where a breach would give a wrong result or an obscure error."""
+
+import torch
+from torch import Tensor
+
+from cbm_core.errors import UserError
+from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.method import Loss, Prediction, Predictor
+
+
+def check_losses(losses: object, method: str) -> None:
+    if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
+        raise UserError(f"The forward of {method} must return a dict of Loss, such as {{'label': Loss(value)}}.")
+    for name, loss in losses.items():
+        if not isinstance(loss.value, Tensor) or loss.value.ndim:
+            raise UserError(f"The loss {name} of {method} must be a tensor of one number. Reduce it with batch.mean.")
+
+
+@torch.no_grad()
+def check_predictor(predictor: Predictor, method: str) -> None:
+    features = torch.ones(2, predictor.encoder.width)
+    if not isinstance(prediction := predictor.eval().from_features(features), Prediction):
+        raise UserError(f"from_features of {method} must return a Prediction, not a {type(prediction).__name__}.")
+    for flag, output in (("predicts_label", prediction.label), ("predicts_concepts", prediction.concept_logits)):
+        if getattr(predictor, flag) != (is_given := output is not None):
+            raise UserError(f"Set {flag} = {is_given} on {type(predictor).__name__}, to match what it returns.")
+    if isinstance(predictor, Correctable) and not predictor.needs_calibration:
+        state = predictor.concepts(features)
+        absent, present = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
+        if torch.equal(absent, present):
+            raise UserError(f"head_inputs of {method} ignores `truth`, so corrections would change nothing.")

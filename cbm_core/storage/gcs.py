@@ -1,0 +1,134 @@
+"""Google Cloud Storage, through Google's client. Its S3 protocol takes only long-lived keys, and ignores conditions."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cbm_core.errors import CbmError, UserError
+from cbm_core.storage import object_store
+from cbm_core.storage.object_store import PART_BYTES, Address, Conflict, PassingError, Piece, answered, patiently
+
+T = TypeVar("T")
+NAME = "Cloud Storage"
+ONE_TRY = {"retry": None, "timeout": (5, 30)}
+
+
+class Gcs:
+    def size(self, path: Address) -> int:
+        return int(_request(path, lambda blob: blob.reload(**ONE_TRY) or blob.size))
+
+    def keys(self, path: Address, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+        query = {"prefix": prefix, "delimiter": None if nested else "/", "page_size": page_size, "page_token": None}
+
+        def next_page(blob: Any) -> tuple[list[str], str | None]:
+            page = next((listing := blob.bucket.list_blobs(**query, **ONE_TRY)).pages)
+            files = [entry.name for entry in page if not entry.name.endswith("/")]
+            return [*files, *(folder.rstrip("/") for folder in page.prefixes)], listing.next_page_token
+
+        while True:
+            try:
+                keys, query["page_token"] = _request(path, next_page)
+            except FileNotFoundError:
+                raise UserError(f"The bucket of {path} does not exist.") from None
+            yield from keys
+            if not query["page_token"]:
+                return
+
+    def read(self, path: Address, start: int, size: int | None) -> Piece:
+        span = {"start": start, "end": start + size - 1 if size else None} if start or size else {}
+
+        def get(blob: Any) -> Piece:
+            content = blob.download_as_bytes(**span, checksum=None, **ONE_TRY)  # our files carry their own
+            return Piece(content, str(blob.generation))  # with no age: the client does not pass on the server's time
+
+        try:
+            return _request(path, get)
+        except Conflict:
+            return Piece(b"")
+
+    def upload(self, path: Address, source: Path, check: Callable[[], None]) -> str | None:
+        def send(blob: Any) -> str:
+            from google.cloud.storage.retry import DEFAULT_RETRY
+
+            def is_worth_a_retry(error: Exception) -> bool:
+                check()
+                return bool(DEFAULT_RETRY._predicate(error))
+
+            options = dict(ONE_TRY)
+            if source.stat().st_size > 2 * PART_BYTES:  # the client then sends parts, and tries each again by itself
+                blob.chunk_size, patience = PART_BYTES, object_store.PATIENCE_SECONDS
+                options["retry"] = DEFAULT_RETRY.with_timeout(patience).with_predicate(is_worth_a_retry)
+            blob.upload_from_filename(str(source), **options)
+            return str(blob.generation)
+
+        return _request(path, send, check)
+
+    def write(self, path: Address, content: bytes, replaced_tag: str | None) -> str | None:
+        options = {"if_generation_match": None if replaced_tag is None else int(replaced_tag or 0), **ONE_TRY}
+        return str(_request(path, lambda blob: blob.upload_from_string(content, **options) or blob.generation))
+
+    def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None:
+        options = {"generation": version and int(version), **ONE_TRY}
+        _request(path, lambda blob: blob.bucket.delete_blob(blob.name, **options), check)
+
+
+def _request(path: Address, action: Callable[[Any], T], check: Callable[[], None] = lambda: None) -> T:
+    """Call `action` with the path's blob. It must be safe to repeat."""
+    try:
+        from google.cloud.storage.exceptions import DataCorruption
+    except ImportError:
+        raise UserError("gs:// URLs need Google's client: pip install 'cbm-tram[gcs]'") from None
+    from google.api_core.exceptions import GoogleAPICallError, RetryError
+    from google.auth.exceptions import GoogleAuthError, TransportError
+    from requests import RequestException
+    from urllib3.exceptions import HTTPError
+
+    settings = sorted(pair for pair in os.environ.items() if pair[0].startswith(("GOOGLE_", "STORAGE_EMULATOR_")))
+    endpoint = os.environ.get("STORAGE_EMULATOR_HOST", NAME)
+
+    def attempt() -> T:
+        check()
+        try:
+            result = action(_client(tuple(settings), os.getpid()).bucket(path.bucket).blob(path.key))
+            answered.add(endpoint)
+            return result
+        except GoogleAPICallError as error:
+            answered.add(endpoint)
+            _raise_if_final(path, int(error.code or 500), error.message)
+            raise PassingError(endpoint, error) from None
+        except (RequestException, HTTPError, TransportError, DataCorruption) as error:
+            raise PassingError(endpoint, error) from None
+        except RetryError as error:
+            raise CbmError(f"{NAME} has not served {path}: {error}") from None
+        except GoogleAuthError as error:
+            if getattr(error, "retryable", False):
+                raise PassingError(endpoint, error) from None
+            raise UserError(
+                f"{path} needs credentials. Run `gcloud auth application-default login`, "
+                f"or on Kubernetes give the pods a service account with Workload Identity. {error}"
+            ) from None
+
+    return patiently(NAME, path, attempt)
+
+
+def _raise_if_final(url: object, status: int, message: str) -> None:
+    if status == 404 and "specified bucket does not exist" in message:
+        raise UserError(f"The bucket of {url} does not exist.")
+    if status == 404:
+        raise FileNotFoundError(f"{url} is missing.")
+    if status in (412, 416):
+        raise Conflict
+    if status in (401, 403):
+        raise UserError(f"{NAME} refuses access to {url}. The account needs roles/storage.objectUser. {message}")
+    if status < 500 and status not in (408, 429):
+        raise CbmError(f"{NAME} refuses {url}: {message}")
+
+
+@functools.lru_cache(maxsize=1)
+def _client(settings: object, process: int) -> Any:
+    """A new one when the environment changes, and after a fork."""
+    from google.cloud.storage import Client
+
+    return Client(project=None)

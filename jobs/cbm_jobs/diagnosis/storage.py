@@ -1,0 +1,60 @@
+"""Checks of what one node can read and write: its cache, the data and the run's place."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from cbm_core.storage.files import Location, remove_tree, write_text
+from cbm_core.storage.locks import WEAK_LOCKS, has_conditional_writes, lock_at
+from cbm_core.storage.object_path import ObjectPath
+from cbm_distributed.launch.shared_storage import check_marks
+from cbm_jobs.diagnosis.findings import Verdict
+from cbm_shards.format.cache_space import cache_home, free_bytes
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.shard_cache import ShardCache
+
+MARK = "driver"
+
+
+def cache(data: Location | None) -> Verdict:
+    cache_home().mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=cache_home()).close()
+    shards = ShardCache()
+    room = max(0, free_bytes()) + sum(path.stat().st_size for path in shards.folder.glob("*.tar"))
+    fetched = Dataset(data).split("train").shards if isinstance(data, ObjectPath) else ()
+    needed = min(shards.most_bytes, sum(shard.bytes for shard in fetched))
+    detail = f"{cache_home()} has room for {room / 1e9:,.1f} GB."
+    if room < needed:
+        remedy = "Set CBM_CACHE_DIR to a larger disk, or enlarge the node's. Uncached images are fetched one by one."
+        return Verdict("warning", f"{detail} The shards would use {needed / 1e9:,.2f} GB.", remedy)
+    return Verdict("ok", detail)
+
+
+def reading(data: Location) -> Verdict:
+    dataset = Dataset(data)
+    dataset.verify(checksums=False)
+    dataset.samples("train").content(0)
+    return Verdict("ok", f"{data} has {dataset.split('train').images:,} training images, and they can be read.")
+
+
+def writing(folder: Location, is_marked: bool) -> Verdict:
+    """`folder` is a scratch folder in the run's place. If it `is_marked`, the driver has left a file in it."""
+    if is_marked and isinstance(folder, Path):
+        check_marks([folder / MARK], shown=folder.parent)
+    own, text = folder / f"node-{os.urandom(4).hex()}", os.urandom(8).hex()
+    try:
+        write_text(own / "file", text)
+        if (own / "file").read_text("utf-8") != text or [path.name for path in own.glob("f*")] != ["file"]:
+            return Verdict("failed", f"{folder.parent} does not show a file just written.", "Use another store.")
+        if isinstance(own, ObjectPath) and not has_conditional_writes(own):
+            cause, _, remedy = WEAK_LOCKS.partition(". ")
+            return Verdict("failed", f"{own.root} {cause}.", remedy)
+        first, second = lock_at(own / ".lock"), lock_at(own / ".lock")
+        holders = first.acquires(0), second.acquires(0)
+        first.release()
+        second.release()
+        if holders != (True, False):
+            return Verdict("failed", f"Locks do not work in {folder.parent}.", "Mount it with flock, or use a bucket.")
+    finally:
+        remove_tree(own)
+    return Verdict("ok", f"Writing, reading, listing and locking work in {folder.parent}.")

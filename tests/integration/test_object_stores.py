@@ -1,0 +1,123 @@
+"""Transfers and locks, on an S3 server and on an emulator of Google Cloud Storage."""
+
+import os
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+import torch
+
+import cbm_jobs
+import toy
+from cbm_core import UserError, load_model
+from cbm_core.storage import locks, object_path
+from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.locks import Lease, has_conditional_writes, locked
+from cbm_core.storage.object_store import PART_BYTES
+from tracked import mlflow_run
+
+HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
+
+
+@pytest.fixture(params=["s3", "gs"])
+def store(request):
+    """The gate to a server, and a new folder there."""
+    return request.getfixturevalue(request.param), locate(f"{request.param}://lab/{uuid.uuid4().hex[:8]}")
+
+
+def test_files_are_listed_read_and_deleted_as_in_a_folder(store):
+    folder = store[1]
+    for name, text in {"a": "0123456789", "empty": "", "in/b c": "é"}.items():
+        write_text(folder / name, text)
+    assert sorted(path.name for path in folder.iterdir()) == ["a", "empty", "in"]
+    assert [path.read_text("utf-8") for path in folder.glob("**/b*")] == ["é"]
+    assert [(folder / "a").read_bytes(*span) for span in ((2, 3), (8, 5), (7,), (20,))] == [b"234", b"89", b"789", b""]
+    assert ((folder / "empty").read_bytes(0, 5), (folder / "in").is_file(), (folder / "in").is_dir()) == (
+        b"",
+        False,
+        True,
+    )
+    for _ in range(2):  # Google answers 404 to the second
+        (folder / "a").unlink()
+    assert not (folder / "a").exists()
+    with pytest.raises(UserError, match="bucket of"):
+        locate(f"{folder.scheme}://other/data").exists()
+
+
+def test_an_error_costs_one_part_of_a_transfer(store, tmp_path):
+    (gate, folder), size = store, 5 * PART_BYTES
+    (tmp_path / "sent").write_bytes(os.urandom(size))
+    (folder / "first").upload(tmp_path / "sent")  # a new SeaweedFS refuses some parts while it creates volumes
+    for transfer, name in (((folder / "file").upload, "sent"), ((folder / "file").download, "received")):
+        gate.carried, gate.breaks_at = 0, 0.9 * size
+        transfer(tmp_path / name)
+        assert (gate.breaks_at, gate.carried < size + 1.1 * PART_BYTES) == (None, True)
+    assert (tmp_path / "received").read_bytes() == (tmp_path / "sent").read_bytes()
+
+
+def test_a_download_never_mixes_two_versions(store, tmp_path, monkeypatch):
+    path, read = store[1] / "file", object_path.ObjectPath.read
+    write_text(path, "old old old")
+
+    def read_and_replace(*arguments):
+        piece = read(*arguments)
+        if piece.content.startswith(b"old"):
+            write_text(path, "newer newer")
+        return piece
+
+    monkeypatch.setattr(object_path, "PART_BYTES", 4)
+    monkeypatch.setattr(object_path.ObjectPath, "read", read_and_replace)
+    path.download(tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "newer newer"
+
+
+def holders(path):
+    leases = [Lease(path) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        won = list(pool.map(lambda lease: lease.acquires(0), leases))
+    for lease in leases:
+        lease.release()
+    return sum(won)
+
+
+def test_one_of_several_gets_a_lease_and_a_dead_holders_lapses(store, monkeypatch):
+    folder = store[1]
+    assert (has_conditional_writes(folder), holders(folder / ".lock"), folder.exists()) == (True, 1, False)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2)
+    write_text(folder / ".lock", "a holder that died")
+    lease = Lease(folder / ".lock")
+    assert (lease.acquires(0), lease.acquires(4)) == (False, True)
+    lease.release()
+
+
+def test_a_store_that_ignores_conditions_is_found_out(gs, caplog):
+    folder = locate("gs://lax/run")
+    assert (has_conditional_writes(folder), holders(folder / ".lock")) == (False, 1)
+    assert "gs://lax does not keep to conditional writes" in caplog.text
+
+
+def test_a_versioned_bucket_keeps_no_old_leases_or_checkpoints(s3, monkeypatch):
+    client, folder = boto3.Session().client("s3"), locate("s3://versioned/run")
+    client.create_bucket(Bucket="versioned")
+    client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)
+    with locked(folder / ".lock"):
+        for name in 2 * ["history.jsonl", "model.json", "stage/unfinished/step-1"]:
+            write_text(folder / name, "text")
+        (folder / "stage/unfinished/step-1").unlink()
+        time.sleep(1)
+    kept = [version["Key"] for version in client.list_object_versions(Bucket="versioned")["Versions"]]
+    assert sorted(kept) == ["run/history.jsonl", "run/model.json", "run/model.json"]
+
+
+def test_packing_and_training_on_cloud_storage(gs, data, client, tmp_path):
+    table, settings = toy.write_table(tmp_path, toy.rich_rows()), {**toy.SETTINGS, "epochs": 1}
+    cbm_jobs.pack_table(table, "gs://lab/data", image="image", label="label", **toy.ROLES, quiet=True)
+    cbm_jobs.pack_table(table, tmp_path / "data", image="image", label="label", **toy.ROLES, quiet=True)
+    cbm_jobs.train("joint", "gs://lab/data", "gs://lab/run", settings, **HERE)
+    toy.train_here(load_model("gs://lab/run").config, tmp_path / "data", tmp_path / "run")
+    weights = dict(load_model("gs://lab/run").predictor.state_dict())
+    torch.testing.assert_close(weights, toy.weights(tmp_path / "run"), atol=0, rtol=0)
+    assert mlflow_run(client, "gs://lab/run").info.status == "FINISHED"
