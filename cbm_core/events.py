@@ -10,6 +10,7 @@ class Progress:
     done: int
     total: int
     detail: str = ""
+    can_pause: bool = False  # whether the task saves a checkpoint and ends when it is asked to
 
 
 @dataclass(frozen=True)

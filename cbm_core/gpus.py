@@ -10,7 +10,7 @@ import torch
 from cbm_core.errors import OutOfMemory, UserError
 
 FIRST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
-OUT_OF_MEMORY = re.compile(r"CUDA.*out of memory|_STATUS_(INTERNAL_ERROR_DEVICE_)?ALLOC|can't allocate memory")
+OUT_OF_MEMORY = re.compile(r"(?i:cuda).*out of memory|_STATUS_(INTERNAL_ERROR_DEVICE_)?ALLOC|can't allocate memory")
 
 
 def usable_gpus() -> int:

@@ -12,7 +12,7 @@ from cbm_core.events import Emit, ignore
 from cbm_core.interruptions import StopRequest
 
 T = TypeVar("T")
-LONGEST_WAIT = timedelta(days=7)
+LONGEST_WAIT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Ranks:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     communicates_alone: bool = False  # so that one GPU is enough to test NCCL and DDP
-    # Python objects go over a gloo group that waits as long as any rank needs, where NCCL's watchdog would end the run.
+    # Python objects go over a gloo group that waits for hours, where NCCL's watchdog would end the run.
     # So a rank may work alone for long before `gather`, `from_leader` or `barrier`. A death still breaks the wait.
     patient_group: Any = None
 

@@ -9,6 +9,7 @@ import toy
 from cbm_core.plugins import registry
 from cbm_shards import Loader
 
+os.environ["NO_GCE_CHECK"] = "true"  # Google's client reads it on import, and would ask a metadata address
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -33,7 +34,6 @@ def _private_machine(tmp_path_factory):
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_GCE_CHECK": "true",
         }.items():
             patch.setenv(name, value)
         for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME", "KUBERNETES_SERVICE_HOST"):

@@ -40,6 +40,13 @@ def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
     model.to(ranks.device)
 
 
+def for_inference(config: RunConfig, ranks: Ranks) -> RunConfig:
+    """A finished model runs in fp16 only if its config names that: one trained in another type may overflow."""
+    precision = agreed_precision(config.precision, ranks)
+    is_unasked = precision == "fp16" and config.precision != "fp16"
+    return config.model_copy(update={"precision": "fp32" if is_unasked else precision})
+
+
 def create_method(
     config: RunConfig,
     schema: Schema,

@@ -13,6 +13,7 @@ from cbm_core.storage.object_store import PART_BYTES, Address, Conflict, Passing
 T = TypeVar("T")
 NAME = "Cloud Storage"
 ONE_TRY = {"retry": None, "timeout": (5, 30)}
+SECONDS_FOR_A_PART = 240  # the client sends one in a single call, which the timeout for connecting covers as a whole
 
 
 class Gcs:
@@ -56,7 +57,7 @@ class Gcs:
                 check()
                 return bool(DEFAULT_RETRY._predicate(error))
 
-            options = dict(ONE_TRY)
+            options = {**ONE_TRY, "timeout": SECONDS_FOR_A_PART}
             if source.stat().st_size > 2 * PART_BYTES:  # the client then sends parts, and tries each again by itself
                 blob.chunk_size, patience = PART_BYTES, object_store.PATIENCE_SECONDS
                 options["retry"] = DEFAULT_RETRY.with_timeout(patience).with_predicate(is_worth_a_retry)

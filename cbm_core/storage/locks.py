@@ -19,10 +19,8 @@ from cbm_core.storage.object_store import ABSENT, Conflict, Piece, Unsupported
 LEASE_SECONDS = 15
 RENEWAL_SECONDS = 3
 SECONDS_FOR_RIVALS = 1
-WEAK_LOCKS = (
-    "does not keep to conditional writes, so two commands that start together could both get a lock. "
-    "Start one at a time for each run, or upgrade the server. For Google Cloud Storage, use a gs:// URL."
-)
+WEAK_LOCKS = "does not keep to conditional writes, so two commands that start together could both get a lock."
+FOR_WEAK_LOCKS = "Start one at a time, or upgrade the server. If an s3:// URL leads to Google's, use gs:// instead."
 _has_conditions: dict[ObjectPath, bool] = {}  # by bucket
 
 
@@ -59,7 +57,7 @@ class Lease:
         if self.path.root not in _has_conditions:
             _has_conditions[self.path.root] = has_conditional_writes(self.path.parent)
             if not _has_conditions[self.path.root]:
-                logging.getLogger(__name__).warning("Warning: %s %s", self.path.root, WEAK_LOCKS)
+                logging.getLogger(__name__).warning("Warning: %s %s %s", self.path.root, WEAK_LOCKS, FOR_WEAK_LOCKS)
         deadline = time.monotonic() + seconds
         while not self._claims():
             if time.monotonic() >= deadline:
@@ -76,7 +74,12 @@ class Lease:
             self._renewer.join()
             with suppress(CbmError):  # it will lapse
                 if self._read().content.startswith(self._holder):
-                    self.path.unlink(checks_locks=False)
+                    self.path.unlink(check=self._check_not_lapsed)
+
+    def _check_not_lapsed(self) -> None:
+        """After an outage, the object may be a successor's."""
+        if time.time() - self._renewed_at > LEASE_SECONDS - RENEWAL_SECONDS:
+            raise CbmError(f"The lease {self.path} has lapsed.")
 
     def _read(self) -> Piece:
         try:
@@ -103,9 +106,10 @@ class Lease:
 
     def _confirm(self, older_than: float = LEASE_SECONDS / 2) -> None:
         """A holder that was cut off, or asleep, may have been given up for dead."""
-        if time.time() - self._renewed_at > older_than:
+        while not self._is_lost and time.time() - self._renewed_at > older_than:
             with self._renewing:
                 self._is_lost = self._is_lost or not self._claims(only_our_own=True)
+            older_than = LEASE_SECONDS / 2  # the renewal itself may have taken that long
         if self._is_lost:
             raise CbmError(f"This process was out of touch, and another has taken over {self.path.parent}.")
 

@@ -19,6 +19,7 @@ STORES: dict[str, ObjectStore] = {"s3": S3(), "gs": Gcs()}
 OFTEN_REPLACED = re.compile(r"/\.[^/]*$|/history\.jsonl$|/unfinished/")
 before_writes: list[Callable[[], None]] = []  # each raises if this process has lost a lock
 _own_versions: dict["ObjectPath", str] = {}
+_left_alone: set["ObjectPath"] = set()  # buckets that keep no versions, or do not let us delete them
 
 
 class Status(NamedTuple):
@@ -134,9 +135,9 @@ class ObjectPath:
         """For locks. It raises Conflict unless the object has that tag, or None is given."""
         self._supersede(self.store.write(self, content, replaced_tag))
 
-    def unlink(self, missing_ok: bool = True, checks_locks: bool = True) -> None:
+    def unlink(self, missing_ok: bool = True, check: Callable[[], None] | None = None) -> None:
         with suppress(FileNotFoundError):  # Amazon answers as if it had been there, and Google does not
-            self.store.delete(self, None, _check_locks if checks_locks else lambda: None)
+            self.store.delete(self, None, check or _check_locks)
         self._supersede(None)
 
     def _supersede(self, version: str | None) -> None:
@@ -144,9 +145,11 @@ class ObjectPath:
         earlier = _own_versions.pop(self, None)
         if version and OFTEN_REPLACED.search(str(self)):
             _own_versions[self] = version
-        if earlier and earlier != version:
-            with suppress(CbmError, FileNotFoundError):
+        if earlier and earlier != version and self.root not in _left_alone:
+            try:
                 self.store.delete(self, earlier, lambda: None)
+            except (CbmError, FileNotFoundError):
+                _left_alone.add(self.root)
 
     def _keys(self, nested: bool = True, page_size: int = 1000) -> Iterator[str]:
         """Relative to this prefix."""

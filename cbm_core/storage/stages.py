@@ -39,10 +39,11 @@ class Stage:
         """Return what `build` returned on the leader, calling it on all ranks unless that was done before."""
         record = self.folder / "stage.json"
         lock = lock_at(self.store / f".{self.folder.name}.lock")
+        or_dead = ", or for the lock of one that died to lapse" if lock.doubt_seconds else ""
         try:
             # In short waits, since the other ranks' collective would time out during a long build.
             if not ranks.from_leader(ranks.leads and lock.acquires(seconds=0)):
-                emit(Notice(f"Waiting for another process that is building {self.folder}."))
+                emit(Notice(f"Waiting for another process that is building {self.folder}{or_dead}."))
                 while not ranks.from_leader(ranks.leads and lock.acquires(seconds=10)):
                     pass
             if ranks.from_leader(self.is_finished):

@@ -117,7 +117,7 @@ class Loop:
             self.meter.add(self.stepper.step(self._for_losses(batch), cursor.step, lr), batch.global_size)
             cursor.step += 1
             detail = f"epoch {epoch + 1}/{self.epochs}, {self.meter.images_per_second:,.0f} images/s"
-            self.emit(Progress(config.method.name, cursor.step, self.epochs * self.steps_per_epoch, detail))
+            self.emit(Progress(config.method.name, cursor.step, self.epochs * self.steps_per_epoch, detail, True))
 
             ends_epoch = cursor.step % self.steps_per_epoch == 0
             logs = ends_epoch or cursor.step % config.log_every == 0

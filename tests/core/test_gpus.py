@@ -12,6 +12,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError
 from cbm_core.errors import OutOfMemory
+from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker import analyses
@@ -80,3 +81,8 @@ def test_windows_is_told_what_to_use(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(SystemExit, match="inside WSL 2"):
         cli.main()
+
+
+def test_nccl_running_out_of_memory_is_recognised():
+    with pytest.raises(OutOfMemory), explaining_memory(""):
+        raise torch.distributed.DistBackendError("NCCL error: unhandled\nLast error:\nCuda failure 2 'out of memory'")

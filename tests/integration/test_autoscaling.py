@@ -46,7 +46,7 @@ with ray_session(Resources(1, 1, 1)):
         await_workers(Resources(3, 1, 1), print)
     except UserError as error:
         print(error)
-    print(with_share_of_cpus(resolve_resources(2, None, 1), print))
+    print(with_share_of_cpus(resolve_resources(2, None, 1), 1, print))
 
     other_job = ray.util.placement_group([{"GPU": 1}])
     ray.get(other_job.ready())

@@ -86,6 +86,7 @@ def test_one_of_several_gets_a_lease_and_a_dead_holders_lapses(store, monkeypatc
     folder = store[1]
     assert (has_conditional_writes(folder), holders(folder / ".lock"), folder.exists()) == (True, 1, False)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.5)
     write_text(folder / ".lock", "a holder that died")
     lease = Lease(folder / ".lock")
     assert (lease.acquires(0), lease.acquires(4)) == (False, True)

@@ -66,8 +66,8 @@ def standing(name):
     return next(each for each in yaml.safe_load_all(overlay(name)) if each["kind"] == "RayCluster")["spec"]
 
 
-def rendered(**nodes):
-    return cbm_jobs.render_ray_job(TRAIN, "image", **nodes)[0]["spec"]["rayClusterSpec"]
+def rendered(command=TRAIN, **nodes):
+    return cbm_jobs.render_ray_job(command, "image", **nodes)[0]["spec"]["rayClusterSpec"]
 
 
 def worker(cluster):
@@ -88,6 +88,7 @@ def test_pods_fit_common_machines(place):
         "the multi-GPU overlay": (worker(standing("multi-gpu")), four_gpus),
         "--gpus 4": (worker(rendered(gpus=4)), four_gpus),
         "the CPU overlay": (worker(standing("cpu")), no_gpu),
+        "a job without workers": (rendered(["inspect", "s3://lab/data"])["headGroupSpec"]["template"], no_gpu),
         "the head": (standing("gpu")["headGroupSpec"]["template"], no_gpu),
     }
     answers = {(name, machine): place(pod, machine) for name, (pod, machines) in cases.items() for machine in machines}

@@ -149,7 +149,7 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("train tram --data {data} --out {out} epoch=1", "Did you mean 'epochs'"),
         ("train tram --data {out} --out {out}", "cbm pack"),
         ("train tram --data {data} --out {data}", "neither a run nor an empty folder"),
-        ("train tram --data {data} --out gs://bucket/run", "or an s3:// URL"),
+        ("train tram --data {data} --out az://bucket/run", "or an s3:// or gs:// URL"),
         ("train tram --data {data} --out {out} --workers 0", "at least 1"),
         ("train tram --data {data} --out {out} backbone.name=small-cnn select=rmse", "not measured"),
         ("evaluate {out}", "no trained model"),

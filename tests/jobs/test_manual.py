@@ -14,7 +14,13 @@ import toy
 from cbm_jobs.cli import app
 
 ROOT = Path(__file__).parents[2]
-NOT_HERE = ("make ", "source ", "cbm ui", "cbm submit", "cbm doctor")  # these install, serve or need a cluster, and have their tests
+NOT_HERE = (
+    "make ",
+    "source ",
+    "cbm ui",
+    "cbm submit",
+    "cbm doctor",
+)  # these install, serve or need a cluster, and have their tests
 
 
 def blocks(page):

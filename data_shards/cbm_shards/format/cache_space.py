@@ -20,10 +20,10 @@ def cache_home() -> Path:
 def free_bytes() -> float:
     """An emptyDir shows the whole disk as free, and its pod is evicted at a limit that only the manifest states."""
     disk = shutil.disk_usage(cache_home())
-    free = disk.free - (SPARE_SHARE_IN_A_POD * disk.total if "KUBERNETES_SERVICE_HOST" in os.environ else 0)
-    if (volume := gigabytes_in(VOLUME_GB)) is not None:
-        free = min(free, volume - _used_bytes())
-    return free - SPARE_BYTES
+    if (volume := gigabytes_in(VOLUME_GB)) is None:
+        return disk.free - SPARE_BYTES
+    for_the_node = SPARE_SHARE_IN_A_POD * disk.total if "KUBERNETES_SERVICE_HOST" in os.environ else 0
+    return min(disk.free - for_the_node, volume - _used_bytes()) - SPARE_BYTES
 
 
 def gigabytes_in(variable: str) -> float | None:

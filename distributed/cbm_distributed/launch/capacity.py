@@ -59,12 +59,12 @@ def await_workers(resources: Resources, emit: Emit, is_restart: bool = False, wa
     return count
 
 
-def with_share_of_cpus(resources: Resources, emit: Emit) -> Resources:
-    """Each GPU gets its share of its node's CPUs. An autoscaler does not tell their number until a node is up."""
+def with_share_of_cpus(resources: Resources, least: int, emit: Emit) -> Resources:
+    """Each GPU gets its share of its node's CPUs. Their number is known only once `least` workers are up."""
     if not resources.takes_share_of_cpus:
         return resources
     if not ray.cluster_resources().get("GPU"):
-        await_workers(replace(resources, workers=1, min_workers=None), emit)
+        await_workers(replace(resources, workers=least, min_workers=None), emit)
     per_gpu = min(node.get("CPU", 0) / node["GPU"] for node in _nodes() if node.get("GPU"))
     cpus = max(1, int(min(per_gpu, MOST_CPUS_PER_GPU) * resources.gpus_per_worker))
     emit(Notice(f"Each worker takes {cpus} CPU{'s' * (cpus > 1)}."))
@@ -76,26 +76,26 @@ def draining_nodes() -> set[str]:
 
 
 def _await_least(group: PlacementGroup, least: int, resources: Resources, emit: Emit, is_restart: bool) -> None:
-    started = last_hope = unhindered_at = time.monotonic()
-    next_notice, minutes = started + 5, _minutes_of_patience()
+    started = last_hope = last_unhindered = time.time()
+    next_notice, minutes, had_hope = started + 5, _minutes_of_patience(), False
     while not group.wait(1):
-        now, outlook, has_room = time.monotonic(), _outlook([group]), _present(resources) >= least
+        now, outlook, has_room = time.time(), _outlook([group]), _present(resources) >= least
         # An autoscaler judges by what is free now, so its refusal is final only once other jobs have ended.
-        if has_room or outlook == "growing" or (outlook == "impossible" and _is_in_use(resources)):
-            last_hope = now
-        if not (hindrance := None if has_room else obstacle() or _failed_launch()):
-            unhindered_at = now
-        elif now - unhindered_at > 60 * minutes:
+        has_hope = has_room or outlook == "growing" or (outlook == "impossible" and _is_in_use(resources))
+        hindrance = None if has_room else obstacle() or _failed_launch(since=now - SECONDS_FOR_A_REPLACEMENT)
+        last_hope, had_hope = now if has_hope else last_hope, had_hope or has_hope
+        last_unhindered = last_unhindered if hindrance else now
+
+        if now - last_unhindered > 60 * minutes:
             raise UserError(
                 f"The cluster has not supplied {resources} in {minutes:g} minutes ({PATIENCE}). {hindrance}"
             )
-        is_final = outlook == "impossible" and last_hope == started  # or else it may date from before a change
-        patience = SECONDS_FOR_A_REPLACEMENT if is_restart else 3 if is_final else SECONDS_FOR_A_VERDICT
-        if now - last_hope > patience:
-            hint = "" if outlook == "impossible" else f" If it has an autoscaler that is slow, set {AUTOSCALES}=true."
-            hint = f" {hindrance}" if hindrance else hint
-            raise NoRoom(f"The cluster cannot supply {resources}. It has {_totals()}, and is adding none.{hint}")
-        if now > next_notice and (is_restart or last_hope == now):
+        is_final = outlook == "impossible" and not had_hope  # or else it may date from before a change
+        if now - last_hope > (SECONDS_FOR_A_REPLACEMENT if is_restart else 3 if is_final else SECONDS_FOR_A_VERDICT):
+            hint = "" if outlook == "impossible" else f"If it has an autoscaler that is slow, set {AUTOSCALES}=true."
+            text = f"The cluster cannot supply {resources}. It has {_totals()}, and is adding none. {hindrance or hint}"
+            raise NoRoom(text.rstrip())
+        if now > next_notice and (is_restart or has_hope):
             what = "to scale up" if outlook == "growing" else "to have room"
             text = f"Waiting for the cluster {what} for {resources}. It has {_totals()}. {hindrance or ''}"
             emit(Notice(text.rstrip(), warning=True))
@@ -127,8 +127,9 @@ def _outlook(groups: Sequence[PlacementGroup]) -> Outlook:
     return "growing" if is_adding or os.environ.get(AUTOSCALES, "").lower() in ("1", "true") else "unknown"
 
 
-def _failed_launch() -> str | None:
-    failures = _autoscalers_report().failed_instance_requests
+def _failed_launch(since: float) -> str | None:
+    """The autoscaler reports each for a day."""
+    failures = [failure for failure in _autoscalers_report().failed_instance_requests if failure.failed_ts >= since]
     return f"The autoscaler could not add a node: {failures[-1].reason}" if failures else None
 
 

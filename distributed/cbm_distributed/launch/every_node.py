@@ -1,6 +1,7 @@
 """Runs a function on each node of a cluster, for `cbm doctor`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import ray
@@ -9,33 +10,36 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cbm_core.events import Emit
 from cbm_distributed.launch.capacity import NoRoom, await_workers
-from cbm_distributed.launch.resources import Resources
+from cbm_distributed.launch.resources import Node, Resources
 
 T = TypeVar("T")
+HEAD = "node:__internal_head__"
 SECONDS_FOR_A_NODE = 300
-ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}  # also those that are in use
+ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 def wake_workers(emit: Emit) -> str:
-    """A cluster that has scaled to zero is asked for two workers, with GPUs if it can have any. Say what it has."""
-    if not ray.cluster_resources().get("CPU"):
-        try:
-            await_workers(Resources(2, 1, 1, min_workers=1), emit)
-        except NoRoom:
-            await_workers(Resources(2, 1, 0, min_workers=1), emit)
+    """An idle cluster that may have scaled down is asked for two GPUs, or else for less. Say what it has then."""
+    cpus, gpus = (ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU"))
+    if ray.available_resources().get("CPU", 0) == cpus and (gpus == 1 or not cpus):
+        for wanted in (Resources(2, 1, 1), Resources(1, 1, 1), Resources(1, 1, 0)):
+            with suppress(NoRoom) if wanted.gpus_per_worker else nullcontext():
+                await_workers(wanted, emit)
+                break
     has = ray.cluster_resources()
     return f"{len(_alive())} nodes with {has.get('CPU', 0):g} CPUs and {has.get('GPU', 0):g} GPUs."
 
 
-def on_every_node(function: Callable[[str, int], T]) -> dict[str, T | str]:
-    """It gets a node's name and Ray's count of its GPUs. A node that cannot run it gives the reason."""
-    tasks = {}
+def on_every_node(function: Callable[[Node], T]) -> dict[str, T | str]:
+    """A node that cannot run it gives the reason."""
+    tasks, free = {}, available_resources_per_node()
     for node in _alive():
-        name = f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})"
+        name = f"{node['NodeManagerHostname']} ({'head' if HEAD in node['Resources'] else node['NodeID'][:6]})"
         there: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         options: dict[str, Any] = {"num_cpus": 0, "max_retries": 0, "max_calls": 1, "runtime_env": ALL_GPUS_VISIBLE}
         task: Any = ray.remote(scheduling_strategy=there, **options)(_call)
-        tasks[name] = task.remote(function, name, int(node["Resources"].get("GPU", 0)))
+        gpus = int(node["Resources"].get("GPU", 0))
+        tasks[name] = task.remote(function, Node(name, gpus, free.get(node["NodeID"], {}).get("GPU", 0) < gpus))
     ray.wait(list(tasks.values()), num_returns=len(tasks), timeout=SECONDS_FOR_A_NODE)
     results: dict[str, T | str] = {}
     for name, answer in tasks.items():
@@ -57,8 +61,8 @@ def free_workers() -> Resources:
     return Resources(len(cpus), min(cpus, default=1), 0)
 
 
-def _call(function: Callable[[str, int], T], name: str, gpus: int) -> T:
-    return function(name, gpus)
+def _call(function: Callable[[Node], T], node: Node) -> T:
+    return function(node)
 
 
 def _alive() -> list[dict[str, Any]]:

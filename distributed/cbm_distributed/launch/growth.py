@@ -27,7 +27,9 @@ class Growth:
             return
         now = time.monotonic()
         self._restart_seconds = self._restart_seconds or now - self._created_at  # as long as this start took
-        if self._first is None or self._first[0].task != event.task or self._first[0].done >= event.done:
+        if not event.can_pause:
+            self._first, self._seconds_left = None, 0
+        elif self._first is None or self._first[0].task != event.task or self._first[0].done >= event.done:
             self._first, self._seconds_left = (event, now), 0
         elif (elapsed := now - self._first[1]) >= SECONDS_TO_MEASURE:
             self._seconds_left = elapsed / (event.done - self._first[0].done) * (event.total - event.done)

@@ -90,10 +90,10 @@ class RayLauncher:
         with ray_session(self.resources, emit):
             from cbm_distributed.launch.ray_labellers import ray_labellers
 
-            with ray_labellers(create, self._sized(emit), emit) as pool:
+            with ray_labellers(create, self._sized(emit, least=1), emit) as pool:
                 yield pool
 
-    def _sized(self, emit: Emit) -> Resources:
+    def _sized(self, emit: Emit, least: int | None = None) -> Resources:
         from cbm_distributed.launch.capacity import with_share_of_cpus
 
-        return with_share_of_cpus(self.resources, emit)
+        return with_share_of_cpus(self.resources, least or self.resources.min_workers or self.resources.workers, emit)

@@ -62,6 +62,13 @@ class Slots:
         return f"{self.count or 'as many as fit'} at a time, on {self.each}"
 
 
+@dataclass(frozen=True)
+class Node:
+    name: str
+    gpus: int = 0  # as many as Ray was told
+    are_gpus_in_use: bool = False
+
+
 def is_connected() -> bool:
     """Whether this process has joined Ray already, found out without importing it."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
@@ -98,7 +105,8 @@ def resolve_resources(
         gpus_per_worker = 1.0
     if is_on_cluster():
         if gpus_per_worker is None and not os.environ.get("RAY_ADDRESS"):  # the caller's own connection
-            gpus_per_worker = float("GPU" in sys.modules["ray"].cluster_resources())
+            has = sys.modules["ray"].cluster_resources()
+            gpus_per_worker = 1.0 if has.get("GPU") else 0.0 if has.get("CPU") else None
         if gpus_per_worker is None:
             raise UserError(
                 "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."

@@ -50,7 +50,8 @@ def without_password(text: str) -> str:
 def server_fault(uri: str) -> str | None:
     """A database that does not exist yet is not created."""
     if (database := sqlite_path(uri)) and not database.exists():
-        return None if os.access(database.parent, os.W_OK) else f"{database.parent} cannot be written."
+        nearest = next(folder for folder in database.parents if folder.exists())
+        return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is no folder to write in."
     program = [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_probe"]
     done = subprocess.run(program, env=_environment(uri), capture_output=True, text=True, timeout=120)
     return done.stdout.strip() or (done.stderr[-400:] if done.returncode else None)

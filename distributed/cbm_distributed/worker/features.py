@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from cbm_core.config import RunConfig
+from cbm_core.errors import CbmError
 from cbm_core.events import Progress
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import find
@@ -98,8 +99,11 @@ class FeatureStage:
                 outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
                 done += len(batch) * ranks.size
                 self.worker.emit(Progress(task, min(done, total - 1), total))
+            part = torch.cat(outputs).cpu().numpy()
+            if self.encoder.precision == "fp16" and not np.isfinite(part).all():
+                raise CbmError(f"{self.config.backbone.name} overflows in fp16. Set precision=fp32.")
             with atomic(self.parts[start]) as scratch, scratch.open("wb") as file:
-                np.save(file, torch.cat(outputs).cpu().numpy())
+                np.save(file, part)
         ranks.barrier()
         self.worker.emit(Progress(task, total, total))
 

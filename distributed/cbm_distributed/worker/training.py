@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from cbm_core.config import PrivilegedConfig, RunConfig
-from cbm_core.errors import UserError
+from cbm_core.errors import Diverged, UserError
 from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metrics, measured_metrics, selection_metric
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import check_device, explaining_memory
 from cbm_core.models.contract import check_predictor
-from cbm_core.models.precision import agreed_precision
+from cbm_core.models.precision import resolved_precision
 from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved.model import SavedModel, load_model, place
+from cbm_core.saved.model import SavedModel, for_inference, load_model, place
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, write_json
 from cbm_core.training.class_weights import class_weights
@@ -125,8 +125,7 @@ def evaluate_run(
 def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
     model = load_model(run)
     with torch_settings(model.config, worker, trains=False):
-        config = model.config.model_copy(update={"precision": agreed_precision(model.config.precision, worker.ranks)})
-        place(model.predictor, config, Ranks(device=worker.ranks.device))
+        place(model.predictor, for_inference(model.config, worker.ranks), Ranks(device=worker.ranks.device))
         yield model
 
 
@@ -148,6 +147,10 @@ def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> It
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         ):
             yield
+    except Diverged as error:
+        if trains and resolved_precision(config.precision, device) == "fp16":
+            raise Diverged(f"{error} It ran in fp16, whose range is small, so precision=fp32 may help.") from None
+        raise
     finally:
         torch.backends.cudnn.benchmark = benchmark
         if turns_deterministic:

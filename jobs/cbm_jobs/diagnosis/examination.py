@@ -18,7 +18,7 @@ from cbm_core.models.backbones import create_backbone
 from cbm_core.storage.files import Location, remove_tree, write_text
 from cbm_distributed.launch.cluster import ray_session
 from cbm_distributed.launch.launcher import launcher_for
-from cbm_distributed.launch.resources import Resources, is_on_cluster
+from cbm_distributed.launch.resources import Node, Resources, is_on_cluster
 from cbm_distributed.tracking.session import server_fault, tracking_uri, without_password
 from cbm_jobs.diagnosis import hardware, storage
 from cbm_jobs.diagnosis.findings import Finding, Verdict, examined
@@ -30,7 +30,6 @@ FOR_THE_NETWORK = (
     "Let the workers reach each other on all TCP ports. If they have several networks, set NCCL_SOCKET_IFNAME. "
     "NCCL_DEBUG=INFO shows more."
 )
-FOR_THE_STORE = "Give every node the same credentials, or mount the folder on all of them at the same path."
 FOR_MLFLOW = (
     "Check MLFLOW_TRACKING_URI. On Kubernetes, `kubectl -n cbm get pods,pvc` shows whether MLflow waits for a volume, "
     "as it does with no default StorageClass."
@@ -51,7 +50,8 @@ def examine(data: Location | None, out: Location | None, emit: Emit) -> list[Fin
 
 
 def _on_this_machine(on_node: "partial[list[Finding]]", here: str, emit: Emit) -> list[Finding]:
-    findings, gpus = on_node(here, 0), torch.cuda.device_count()
+    emit(Notice("Checking this machine only. --address checks a cluster."))
+    findings, gpus = on_node(Node(here)), torch.cuda.device_count()
     return [*findings, _all_reduce(Resources(gpus, 1, 1), findings, here, emit)]
 
 
@@ -68,20 +68,36 @@ def _on_the_cluster(on_node: "partial[list[Finding]]", emit: Emit) -> list[Findi
 
 
 def _node_findings(
-    data: Location | None, scratch: Location | None, is_marked: bool, versions: dict[str, str], node: str, gpus: int
+    data: Location | None, scratch: Location | None, is_marked: bool, versions: dict[str, str], machine: Node
 ) -> list[Finding]:
-    gpu = examined("GPU", node, partial(hardware.gpus, gpus), "Check that nvidia-smi works here.")
+    node = machine.name
+    gpu = examined(
+        "GPU", node, partial(hardware.gpus, machine.gpus, machine.are_gpus_in_use), "Check that nvidia-smi works here."
+    )
     count = torch.cuda.device_count() if gpu.status == "ok" else 0
-    stores = [examined("data", node, partial(storage.reading, data), FOR_THE_STORE)] if data else []
-    readable = data if stores and stores[0].status == "ok" else None
+    stores, speed = [], None
+
+    def read(data: Location) -> Verdict:
+        nonlocal speed
+        verdict, speed = storage.reading(data), hardware.loading_speed(data)
+        return verdict
+
+    for_a_node = " If other nodes pass, give this one their credentials, or mount the folder on it." * is_on_cluster()
+    if data:
+        stores.append(examined("data", node, partial(read, data), f"Check --data and its files.{for_a_node}"))
     if scratch:
-        stores.append(examined("out", node, partial(storage.writing, scratch, is_marked), FOR_THE_STORE))
+        stores.append(examined("out", node, partial(storage.writing, scratch, is_marked), f"Check --out.{for_a_node}"))
     return [
         examined("versions", node, partial(_versions, versions), ""),
         gpu,
-        examined("cores", node, partial(hardware.cores, readable, count), "Try again on an idle node.", "warning"),
+        examined("cores", node, partial(hardware.cores, speed, count), "Try again on an idle node.", "warning"),
         examined("shared memory", node, partial(hardware.shared_memory, count), "Mount a tmpfs at /dev/shm."),
-        examined("cache", node, partial(storage.cache, readable), "Set CBM_CACHE_DIR to a folder that can be written."),
+        examined(
+            "cache",
+            node,
+            partial(storage.cache, data if speed else None),
+            "Set CBM_CACHE_DIR to a folder that can be written.",
+        ),
         *stores,
     ]
 

@@ -17,15 +17,18 @@ from cbm_shards import Loader
 
 IMAGE_SIZE, BATCH_SIZE, SECONDS_TO_MEASURE = 224, 32, 2
 IMAGENET_PER_CORE = 600  # images a second, from docs/performance.md
+LEAST_FREE_SHARE = 0.8  # of a GPU's memory
 LEAST_SHARED_BYTES = 2**30
 GRADIENT_BYTES, REDUCTIONS = 10**8, 3  # of a ResNet-50
 LEAST_BYTES_PER_SECOND = 10**9  # below it, those gradients take a GPU longer to exchange than to compute
 
 
-def gpus(expected: int) -> Verdict:
+def gpus(expected: int, are_in_use: bool = False) -> Verdict:
     """`expected` is how many Ray was told that the node has."""
     if not (count := max(expected, torch.cuda.device_count())):
         return Verdict("skipped", "There is no GPU.")
+    if are_in_use:  # a second process might cost that job the memory that it needs
+        return Verdict("skipped", "Another job is using GPUs here.")
     for index in range(count):
         if fault := kernel_fault(torch.device("cuda", index)):
             cause, _, remedy = fault.partition(". ")
@@ -34,11 +37,15 @@ def gpus(expected: int) -> Verdict:
     return Verdict("ok", f"{count} × {torch.cuda.get_device_name()}, each runs a kernel. Training uses {precision}.")
 
 
-def cores(data: Location | None, gpu_count: int) -> Verdict:
-    per_core = loading_speed(data) if data else IMAGENET_PER_CORE
-    loading = f"A core loads {per_core:,.0f} of {'your' if data else 'ImageNet-sized'} images a second."
+def cores(measured: float | None, gpu_count: int) -> Verdict:
+    """`measured` is the loading speed of one, on the user's data."""
+    per_core, loading = measured or IMAGENET_PER_CORE, f"One loads {measured:,.0f} images a second." if measured else ""
     if not gpu_count:
-        return Verdict("ok", f"{usable_cores()} cores. {loading}")
+        return Verdict("ok", f"{usable_cores()} cores. {loading}".rstrip())
+    loading = loading or f"Without data to time, this assumes {per_core} images a second for each core."
+    free, total = torch.cuda.mem_get_info()
+    if free < LEAST_FREE_SHARE * total:
+        return Verdict("skipped", f"Another program is using the GPU. {loading}")
     return cores_for_gpus(usable_cores() // gpu_count, per_core, training_speed(torch.device("cuda")), loading)
 
 

@@ -4,16 +4,21 @@ import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from cbm_core.storage.files import Location, remove_tree, write_text
-from cbm_core.storage.locks import WEAK_LOCKS, has_conditional_writes, lock_at
+from cbm_core.storage.locks import FOR_WEAK_LOCKS, WEAK_LOCKS, has_conditional_writes, lock_at
 from cbm_core.storage.object_path import ObjectPath
 from cbm_distributed.launch.shared_storage import check_marks
+from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.diagnosis.findings import Verdict
+from cbm_jobs.runs.run_records import earlier_record
 from cbm_shards.format.cache_space import cache_home, free_bytes
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.shard_cache import ShardCache
 
 MARK = "driver"
+IMAGES_TO_READ = 16
 
 
 def cache(data: Location | None) -> Verdict:
@@ -33,12 +38,16 @@ def cache(data: Location | None) -> Verdict:
 def reading(data: Location) -> Verdict:
     dataset = Dataset(data)
     dataset.verify(checksums=False)
-    dataset.samples("train").content(0)
-    return Verdict("ok", f"{data} has {dataset.split('train').images:,} training images, and they can be read.")
+    for samples in map(dataset.samples, dataset.manifest.splits):
+        for sample in np.linspace(0, len(samples) - 1, IMAGES_TO_READ, dtype=int):
+            samples.content(sample)
+    detail = f"The sizes of {data}'s files are right, and a sample of each split can be read."
+    return Verdict("ok", f"{detail} `cbm inspect --verify` checks all.")
 
 
 def writing(folder: Location, is_marked: bool) -> Verdict:
     """`folder` is a scratch folder in the run's place. If it `is_marked`, the driver has left a file in it."""
+    earlier_record(RunFolder(folder.parent))  # which refuses what `cbm train` would
     if is_marked and isinstance(folder, Path):
         check_marks([folder / MARK], shown=folder.parent)
     own, text = folder / f"node-{os.urandom(4).hex()}", os.urandom(8).hex()
@@ -47,8 +56,7 @@ def writing(folder: Location, is_marked: bool) -> Verdict:
         if (own / "file").read_text("utf-8") != text or [path.name for path in own.glob("f*")] != ["file"]:
             return Verdict("failed", f"{folder.parent} does not show a file just written.", "Use another store.")
         if isinstance(own, ObjectPath) and not has_conditional_writes(own):
-            cause, _, remedy = WEAK_LOCKS.partition(". ")
-            return Verdict("failed", f"{own.root} {cause}.", remedy)
+            return Verdict("failed", f"{own.root} {WEAK_LOCKS}", FOR_WEAK_LOCKS)
         first, second = lock_at(own / ".lock"), lock_at(own / ".lock")
         holders = first.acquires(0), second.acquires(0)
         first.release()

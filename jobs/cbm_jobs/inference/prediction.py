@@ -24,7 +24,7 @@ from cbm_core.machine import usable_cores
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.ranks import Ranks
-from cbm_core.saved.model import SavedModel, load_model, place
+from cbm_core.saved.model import SavedModel, for_inference, load_model, place
 from cbm_core.storage.files import PathLike
 from cbm_jobs.analyses.analysis import data_of
 from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
@@ -70,9 +70,10 @@ def predict(
     else:
         sources, others = given_images(images)
     device = torch.device("cuda", 0) if usable_gpus() else torch.device("cpu")
-    place(model.predictor.encoder, model.config, Ranks(device=device))
+    config = for_inference(model.config, Ranks(device=device))
+    place(model.predictor.encoder, config, Ranks(device=device))
     if not isinstance(model.predictor, Correctable):  # whose heads stay on the CPU, where they are explained
-        place(model.predictor, model.config, Ranks(device=device))
+        place(model.predictor, config, Ranks(device=device))
 
     results: list[tuple[ImageSource, Result]] = []
     with terminal(quiet) as emit, torch.no_grad():

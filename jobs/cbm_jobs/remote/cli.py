@@ -96,7 +96,9 @@ def render(
     service_account: Annotated[
         str | None, Option(metavar="NAME", help="For a cloud identity in place of keys. k8s/base creates cbm-tram.")
     ] = None,
-    cache_gb: Annotated[int | None, Option(metavar="N", help="Each node's disk for shards and FFCV's file.")] = None,
+    cache_gb: Annotated[
+        int | None, Option(metavar="N", help="A pod's disk for shards and FFCV's file. By default 40.")
+    ] = None,
 ) -> None:
     """Print a RayJob that runs a command, with its workers and GPUs set to match the nodes."""
     import yaml

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ def render_ray_job(
     cache_gb: int | None = None,
 ) -> list[dict[str, Any]]:
     """The manifests that run a `cbm` command on so many nodes. `gpus`, `cpus` and `memory_gb` describe a machine."""
+    is_sized = bool(cpus or memory_gb)
     cpus = CPUS_PER_GPU * max(1, gpus) if cpus is None else cpus
     shape = Nodes(nodes, gpus, cpus, GB_PER_CPU * cpus if memory_gb is None else memory_gb)
     for flag, value, least in (
@@ -61,7 +63,7 @@ def render_ray_job(
             raise UserError(f"--{flag} must be at least {least}, not {value}.")
     if not re.fullmatch(r"[\w][\w./:@-]*", image) or not LABEL.fullmatch(namespace):
         raise UserError(f"--image {image!r} or --namespace {namespace!r} is not a name that Kubernetes takes.")
-    if service_account and not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", service_account):
+    if service_account and not re.fullmatch(r"[a-z0-9]+((-+|\.)[a-z0-9]+)*", service_account):
         raise UserError(f"--service-account {service_account!r} is not a name that Kubernetes takes.")
     remote = remote_command(command, FILES)
     claim_name, _, mount = (claim or "").partition(":")
@@ -76,10 +78,15 @@ def render_ray_job(
             )
     has_workers = _set_flags(remote, shape)
     remote.check_counts()
+    if not has_workers and (nodes > 1 or gpus > 1):
+        warnings.warn(f"{remote.words[0]} has no workers. It runs in one pod, without a GPU.", stacklevel=1)
+    if not service_account and any("gs://" in word for word in remote.words):
+        warnings.warn("The pods have no identity for gs:// URLs. Add --service-account cbm-tram.", stacklevel=1)
 
-    name = name or f"cbm-{remote.words[0]}-{digest([remote.words, remote.files, image, astuple(shape), claim])[:6]}"
+    identity = [remote.words, remote.files, image, astuple(shape), claim, *filter(None, (service_account, cache_gb))]
+    name = name or f"cbm-{remote.words[0]}-{digest(identity)[:6]}"
     metadata = {"name": name, "namespace": namespace}
-    cluster = _cluster(image, shape, has_workers)
+    cluster = _cluster(image, shape, has_workers, is_sized)
     head, *workers = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
     for pod in (head, *workers):
         del pod["spec"]["serviceAccountName"]  # a namespace that was set up by an earlier release has none
@@ -137,7 +144,7 @@ def _set_flags(remote: RemoteCommand, nodes: Nodes) -> bool:
     return True
 
 
-def _cluster(image: str, nodes: Nodes, has_workers: bool) -> dict[str, Any]:
+def _cluster(image: str, nodes: Nodes, has_workers: bool, is_sized: bool) -> dict[str, Any]:
     cluster = _unshared(yaml.safe_load(TEMPLATE.read_text(encoding="utf-8"))["spec"])
     (group,) = cluster["workerGroupSpecs"]
     head, worker = (each["template"]["spec"] for each in (cluster["headGroupSpec"], group))
@@ -148,7 +155,8 @@ def _cluster(image: str, nodes: Nodes, has_workers: bool) -> dict[str, Any]:
         "memory": f"{int(nodes.memory_gb * MEMORY_SHARE * 1024)}Mi",
     }
     if not has_workers:  # the command does its work on the head
-        head["containers"][0]["resources"] = {"requests": requests, "limits": limits}
+        usual = head["containers"][0]["resources"]["requests"]  # which a small node without a GPU can give
+        head["containers"][0]["resources"] = {"requests": requests if is_sized else usual, "limits": limits}
         del cluster["autoscalerOptions"]
         return {**cluster, "enableInTreeAutoscaling": False, "workerGroupSpecs": []}
     group["maxReplicas"] = nodes.count

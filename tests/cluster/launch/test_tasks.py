@@ -135,6 +135,7 @@ def test_a_reused_stage_still_sets_the_mark(data, tmp_path):
 def test_trials_fill_a_machine_of_16_cores(monkeypatch, gpus, asked, expected):
     monkeypatch.setattr(resources, "usable_cores", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr("cbm_core.gpus.kernel_fault", lambda device: None)
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             resources.resolve_slots(*asked)

@@ -242,6 +242,7 @@ def test_fp16_learns(data, tmp_path, optimizer):
     assert train(toy.config(settings=settings), data, tmp_path)["test"]["accuracy"] > 0.6
 
 
-def test_the_doctor_passes_this_gpu_and_counts_its_cores(data):
+def test_the_doctor_passes_this_gpu_and_counts_its_cores(data, monkeypatch):
+    monkeypatch.setattr(hardware, "LEAST_FREE_SHARE", 0)  # other tests run beside this one
     assert hardware.gpus(1).status == "ok"
-    assert "a ResNet-50 at" in hardware.cores(data, 1).detail
+    assert "a ResNet-50 at" in hardware.cores(hardware.loading_speed(data), 1).detail

@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 
+import cbm_core
 import toy
 from cbm_core import Diverged
+from cbm_core.errors import CbmError
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import create_method, place
 from cbm_core.training import loss_scaling
@@ -59,3 +61,13 @@ def test_the_scale_grows_and_resumes(data, tmp_path, monkeypatch):
 def test_every_rank_sees_divergence(data, tmp_path):
     config = toy.config(settings={**FP16, "optimizer.lr": 1e20})
     assert [type(end) for end in on_ranks(2, partial(train_run, config, data, tmp_path, tmp_path))] == [Diverged] * 2
+
+
+def test_features_that_overflow_are_never_stored(own_registry, data, tmp_path):
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 16), torch.nn.Flatten())
+    torch.nn.init.constant_(network[0].bias, 1e5)
+    cbm_core.register_backbone("large", network)
+    config = toy.config(settings={"precision": "fp16", "backbone.name": "large", "backbone.frozen": True})
+    with pytest.raises(CbmError, match="large overflows in fp16"):
+        toy.train_here(config, data, tmp_path)
+    assert not list(tmp_path.rglob("*.npy"))
