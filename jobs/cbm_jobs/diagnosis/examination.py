@@ -57,14 +57,15 @@ def _on_this_machine(on_node: "partial[list[Finding]]", here: str, emit: Emit) -
 
 def _on_the_cluster(on_node: "partial[list[Finding]]", emit: Emit) -> list[Finding]:
     with ray_session(Resources(1, 1, 0), emit):
-        from cbm_distributed.launch.every_node import free_workers, on_every_node, wake_workers
+        from cbm_distributed.launch.every_node import free_workers, on_every_node, resources_in_use, wake_workers
 
+        in_use = resources_in_use()
         findings = [examined("workers", CLUSTER, lambda: Verdict("ok", wake_workers(emit)), "See docs/cluster.md.")]
         emit(Notice("Checking every node."))
-        for node, result in on_every_node(on_node).items():
+        for node, result in on_every_node(on_node, in_use).items():
             remedy = "Give every node the same image, built from this release."
             findings += [Finding("Python", node, "failed", result, remedy)] if isinstance(result, str) else result
-        return [*findings, _all_reduce(free_workers(), findings, CLUSTER, emit)]
+        return [*findings, _all_reduce(free_workers(in_use), findings, CLUSTER, emit)]
 
 
 def _node_findings(
