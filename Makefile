@@ -33,8 +33,8 @@ GPU_PYTHON_VERSION ?= 3.12
 gpu-packages: $(INSTALLED)
 	rm -rf .gpu-packages
 	$(BIN)/pip install --quiet --constraint constraints.txt --target .gpu-packages --no-deps --no-compile \
-		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand cloudpickle et-xmlfile \
-		lazy-loader openpyxl pydantic pydantic-core pydicom safetensors simplejpeg typing-extensions typing-inspection webdataset
+		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand chardetng-py cloudpickle \
+		et-xmlfile lazy-loader openpyxl pydantic pydantic-core pydicom safetensors simplejpeg typing-extensions typing-inspection webdataset
 	$(if $(wildcard $(VENV)/lib/libturbojpeg.so.0),cp $(VENV)/lib/libturbojpeg.so.0 .gpu-packages/)
 
 lint: $(INSTALLED)

@@ -27,7 +27,7 @@ ImageSize = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 LABEL_METRICS = ("accuracy", "top5_accuracy", "nll", "calibration_error", "rmse", "mae")
-BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_auc", "concept_rmse")
+BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_macro_f1", "concept_auc", "concept_rmse")
 
 # These change how a run is carried out and watched, not what it learns, so a resume may alter them.
 OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
@@ -146,6 +146,7 @@ class RunConfig(Record):
     backbone: BackboneConfig = Field(default_factory=BackboneConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    head_schedule: Literal["same", "cosine", "constant"] = "same"
     subset: SubsetConfig = SubsetConfig()
     privileged: PrivilegedConfig = PrivilegedConfig()
     init_from: str | None = Field(default=None, min_length=1)
@@ -224,7 +225,8 @@ class RunConfig(Record):
 
     def stage_inputs(self) -> dict[str, Any]:
         """Those of them that are not at their default, so that a key added later renames no stored stage."""
-        changed = flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS), exclude_defaults=True))
+        unused = {*OPERATIONAL_KEYS, "head_schedule"}  # a head stage has that as its `schedule`
+        changed = flatten(self.model_dump(mode="json", exclude=unused, exclude_defaults=True))
         return {**changed, **self.plugin_checksums()}
 
     def plugins(self) -> list[Registration]:

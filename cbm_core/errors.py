@@ -14,6 +14,10 @@ class UserError(CbmError):
     """A mistake in the user's arguments, config or files."""
 
 
+class Damaged(UserError):
+    """A stored file is not as it was written. The message names it."""
+
+
 class Diverged(CbmError):
     """Training produced a value that is not finite."""
 

@@ -21,7 +21,8 @@ from cbm_shards.packing.pack import pack
 
 CLASSES = ["red", "green", "blue"]
 SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}
-SETTINGS |= {"antialias": "fast", "precision": "auto"}  # the same with and without a recipe, and on any CPU
+# The same with and without a recipe, and on any CPU.
+SETTINGS |= {"antialias": "fast", "precision": "auto", "head_schedule": "cosine"}
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 

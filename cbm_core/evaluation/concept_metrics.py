@@ -12,6 +12,7 @@ from cbm_core.models.concepts import ConceptLayout
 from cbm_core.schema import Concept
 
 PerConcept = dict[str, dict[str, float]]
+SCORES = ("error", "f1", "macro_f1", "auc", "rmse")
 
 
 def score_concepts(logits: Tensor, truth: Tensor, concepts: Sequence[Concept]) -> PerConcept:
@@ -27,7 +28,7 @@ def score_concepts(logits: Tensor, truth: Tensor, concepts: Sequence[Concept]) -
 
 
 def mean_scores(scores: PerConcept) -> dict[str, float]:
-    found = {name: [own[name] for own in scores.values() if name in own] for name in ("error", "f1", "auc", "rmse")}
+    found = {name: [own[name] for own in scores.values() if name in own] for name in SCORES}
     return {f"concept_{name}": fmean(values) for name, values in found.items() if values}
 
 
@@ -36,14 +37,16 @@ def _score(concept: Concept, output: NDArray[Any], target: NDArray[Any]) -> dict
         return {"rmse": float(np.sqrt(np.mean((output[0] - target) ** 2)))}
     is_binary = concept.kind == "binary"
     predicted = output[0] > 0.5 if is_binary else output.argmax(0)
-    f1, auc = [], []
-    for value, probability in enumerate(output, start=is_binary):  # each category against the rest
+    f1_of, auc = {}, []
+    for value in np.union1d(predicted, target):  # each value against the rest
         said, true = predicted == value, target == value
-        if said.any() or true.any():
-            f1.append(2 * (said & true).sum() / (said.sum() + true.sum()))
+        f1_of[value] = 2 * (said & true).sum() / (said.sum() + true.sum())
+    f1 = [score for value, score in f1_of.items() if value == 1 or not is_binary]
+    for value, probability in enumerate(output, start=is_binary):
+        true = target == value
         if true.any() and not true.all():
             auc.append(_auc(probability[true], np.sort(probability[~true])))
-    means = {name: fmean(values) for name, values in (("f1", f1), ("auc", auc)) if values}
+    means = {name: fmean(values) for name, values in (("f1", f1), ("macro_f1", f1_of.values()), ("auc", auc)) if values}
     return {"error": float(np.mean(predicted != target)), **means}
 
 

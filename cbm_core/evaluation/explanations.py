@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cbm_core.evaluation.head_updates import HeadUpdates
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.schema import Schema
 
@@ -23,29 +24,33 @@ class Explanation(NamedTuple):
 @torch.no_grad()
 def explain(predictor: Correctable, schema: Schema, state: ConceptState, corrections: Tensor) -> Explanation:
     """`state` and `corrections` have one row."""
-    actual = predictor.label(state, corrections).double()
-    probabilities = predictor.probabilities(state.logits, corrections)[0].double()
+    head = HeadUpdates(predictor, torch.arange(predictor.layout.width))
+    inputs = predictor.head_inputs(state, predictor.layout.as_units(corrections))
+    first_output, units_now = head.first(inputs), predictor.probabilities(state.logits, corrections)
+    actual, probabilities = head.label(first_output).double(), units_now[0].double()
+    tried = (torch.zeros_like(units_now), torch.ones_like(units_now), units_now - REAL_DOUBT, units_now + REAL_DOUBT)
+    absent, present, lower, higher = (head.terms(state, inputs, truth)[0] for truth in tried)
 
     def score(outputs: Tensor) -> Tensor:
         """The predicted class's logit above the mean of all classes, or the real label."""
         return outputs if schema.label.is_real else outputs[:, actual.argmax()] - outputs.mean(1)
 
-    def outputs_with(position: int, values: list[float]) -> Tensor:
-        tried = corrections.repeat(len(values), 1)
-        tried[:, position] = torch.tensor(values)
-        rows = ConceptState(*(None if x is None else x.expand(len(values), *x.shape[1:]) for x in state))  # type: ignore[arg-type]
-        return predictor.label(rows, tried).double()
+    def outputs_with(*terms: Tensor) -> Tensor:
+        return head.label(first_output + torch.cat(terms)).double()
 
-    contributions, worth = {}, {}
+    contributions, worth, actual_score = {}, {}, score(actual)
     for position, (concept, units) in enumerate(zip(schema.concepts, predictor.layout.units, strict=True)):
         own = probabilities[units]
         if concept.kind == "real":
-            neutral, chances = outputs_with(position, [0.0]), own.new_tensor([0.5, 0.5])
-            answers = outputs_with(position, [own.item() - REAL_DOUBT, own.item() + REAL_DOUBT])
+            neutral, chances = outputs_with(absent[units]), own.new_tensor([0.5, 0.5])
+            answers = outputs_with(lower[units], higher[units])
+        elif concept.kind == "binary":
+            neutral = answers = outputs_with(absent[units], present[units])
+            chances = torch.cat([1 - own, own])
         else:
-            chances = own if concept.categories else torch.cat([1 - own, own])
-            neutral = answers = outputs_with(position, list(map(float, range(len(chances)))))
-        contributions[concept.name] = (score(actual) - score(neutral).mean()).item()
+            neutral = answers = outputs_with(absent[units].sum(0) - absent[units] + present[units])
+            chances = own
+        contributions[concept.name] = (actual_score - score(neutral).mean()).item()
         if corrections[0, position].isnan():
             worth[concept.name] = concept.kind != "real", _information(answers, chances)
     ranked = dict(sorted(contributions.items(), key=lambda item: -abs(item[1])))

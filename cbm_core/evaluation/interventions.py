@@ -6,17 +6,20 @@ from statistics import fmean, stdev
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.errors import UserError
+from cbm_core.evaluation.head_updates import HeadUpdates
 from cbm_core.evaluation.metrics import Metrics, label_metrics, label_scores
-from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.schema import Schema
 
 Policy = Literal["random", "fixed", "uncertain"]
 Invisible = Literal["zero", "skip", "truth"]
 Curve = list[dict[str, Any]]
 NOTICEABLE = 0.005  # of accuracy, or of the RMSE
+NUMBERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,38 @@ def expert_answers(truth: Tensor, is_invisible: Tensor, invisible: Invisible) ->
 
 
 class Interventions:
-    @torch.no_grad()
     def __init__(self, predictor: Correctable, schema: Schema, cases: Cases) -> None:
         self.predictor, self.schema, self.cases = predictor, schema, cases
         self.groups = list(dict.fromkeys(concept.group for concept in schema.concepts))
-        self.group_of_concept = torch.tensor([self.groups.index(concept.group) for concept in schema.concepts])
-        self.state = predictor.concepts(cases.features)
+        positions = {group: position for position, group in enumerate(self.groups)}
+        self.group_of_concept = torch.tensor([positions[concept.group] for concept in schema.concepts])
+        self.head = HeadUpdates(predictor, self.group_of_concept[predictor.layout.concept_of_unit])
         self.metric = "rmse" if schema.label.is_real else "accuracy"
 
     @torch.no_grad()
-    def score(self, is_corrected: Tensor) -> Metrics:
-        """`is_corrected` flags groups: (G,) for all rows alike, or (R, G)."""
-        corrections = self.cases.answers.where(is_corrected[..., self.group_of_concept], torch.nan)
-        return label_metrics(label_scores(self.predictor.label(self.state, corrections), self.cases.label))
+    def _scores(self, turns: Tensor | None) -> list[Metrics]:
+        """With no corrections, and then with each group in its turn added or, without `turns`, corrected alone."""
+        points, parts = len(self.groups) + 1, []
+        orders = None if turns is None else turns.expand(len(self.cases.label), -1)
+        for rows, state in self._states():
+            inputs, label = self.predictor.head_inputs(state, None), self.cases.label[rows]
+            terms = self.head.terms(state, inputs, self.predictor.layout.as_units(self.cases.answers[rows]))
+            if orders is not None:
+                terms = terms[torch.arange(len(label))[:, None], orders[rows].argsort(1)].cumsum(1)
+            outputs = self.head.label(self.head.first(inputs)[:, None] + F.pad(terms, (0, 0, 1, 0)))
+            parts.append(label_scores(outputs.flatten(0, 1), label.repeat_interleave(points)))
+        scores = {name: torch.cat([part[name] for part in parts]).view(-1, points).T.contiguous() for name in parts[0]}
+        return [label_metrics({name: own[point] for name, own in scores.items()}) for point in range(points)]
+
+    def _states(self) -> Iterator[tuple[slice, ConceptState]]:
+        widest = max(self.head.first.out_features, len(self.schema.label.classes))
+        size = max(1, NUMBERS_AT_ONCE // max((len(self.groups) + 1) * widest, self.head.first.in_features))
+        for start in range(0, len(self.cases.label), size):
+            yield (rows := slice(start, start + size)), self.predictor.concepts(self.cases.features[rows])
 
     def curve(self, orders: Iterator[Tensor]) -> Curve:
         """The mean over orders, each correcting nested sets. An order gives each group's turn, from 0."""
-        runs = [[self.score(turns < count) for count in range(len(self.groups) + 1)] for turns in orders]
+        runs = [self._scores(turns) for turns in orders]
         curve: Curve = []
         for count, scores in enumerate(zip(*runs, strict=True)):
             point = {"groups": count, **{name: fmean(score[name] for score in scores) for name in scores[0]}}
@@ -65,20 +83,25 @@ class Interventions:
 
     def most_helpful_first(self) -> Tensor:
         """One order for all images, by how much each group helps when it alone is corrected."""
-        alone = [self.score(only) for only in torch.eye(len(self.groups), dtype=torch.bool)]
+        alone = self._scores(None)[1:]
         costs = [(score["rmse"],) if "rmse" in score else (-score["accuracy"], score["nll"]) for score in alone]
         return torch.tensor(sorted(range(len(costs)), key=costs.__getitem__)).argsort()
 
+    @torch.no_grad()
     def most_uncertain_first(self) -> Tensor:
         """Each image's own order, by the least sure concept of each group. Real concepts come last."""
         layout = self.predictor.layout
         if layout.is_real.all():
             raise UserError("Real-valued concepts have no uncertainty to order them by. Use --policy fixed or random.")
-        probabilities = layout.probabilities(self.state.logits.double())
-        top = torch.stack([probabilities[:, units].amax(1) for units in layout.units], dim=1)
+        probabilities = layout.probabilities(torch.cat([state.logits for _, state in self._states()]).double())
+        top = _reduced(probabilities, layout.concept_of_unit, "amax")
         sureness = torch.where(layout.is_binary, torch.maximum(top, 1 - top), top).masked_fill(layout.is_real, 2)
-        by_group = [sureness[:, self.group_of_concept == group].amin(1) for group in range(len(self.groups))]
-        return torch.stack(by_group, dim=1).argsort(dim=1, stable=True).argsort(1)
+        return _reduced(sureness, self.group_of_concept, "amin").argsort(dim=1, stable=True).argsort(1)
+
+
+def _reduced(values: Tensor, owner_of_column: Tensor, how: str) -> Tensor:
+    result = values.new_empty(len(values), int(owner_of_column.max()) + 1)
+    return result.scatter_reduce_(1, owner_of_column.expand_as(values), values, how, include_self=False)
 
 
 def harm(curve: Curve, rows: int) -> str | None:

@@ -20,7 +20,7 @@ from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 
 Metrics = dict[str, float]
-HIGHER_IS_BETTER = frozenset({"accuracy", "top5_accuracy", "concept_f1", "concept_auc"})
+HIGHER_IS_BETTER = frozenset({"accuracy", "top5_accuracy", "concept_f1", "concept_macro_f1", "concept_auc"})
 CALIBRATION_BINS = 15
 
 
@@ -144,7 +144,7 @@ def measured_metrics(config: RunConfig, schema: Schema, predictor: Predictor) ->
     if "accuracy" in names:
         names += ["top5_accuracy"] * (len(schema.label.classes) > 5) + ["calibration_error"]
     if "concept_error" in names:
-        names += ["concept_f1", "concept_auc"]
+        names += ["concept_f1", "concept_macro_f1", "concept_auc"]
     return names + [name for name in config.metrics if _applies(name, schema, predictor)]
 
 

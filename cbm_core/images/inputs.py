@@ -11,7 +11,8 @@ from PIL import Image, ImageOps
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.resizing import centre_view
-from cbm_core.images.validation import UnusableImage, take_in
+from cbm_core.images.validation import take_in
+from cbm_core.images.viewing import UnusableImage, as_rgb, viewed_pixels
 from cbm_core.storage.files import locate
 from cbm_core.storage.object_path import ObjectPath
 
@@ -31,22 +32,27 @@ def image_list(images: Images) -> list[Any]:
     return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
 
 
-def pixels_of(image: Any) -> Pixels:
+def pixels_of(image: Any, as_viewed: bool = True) -> Pixels:
     """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing."""
     if is_path(image):
         try:
-            stored = take_in(locate(image).read_bytes())
+            stored = take_in(locate(image).read_bytes(), as_viewed=as_viewed)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
         return decode(stored.content, stored.height_offset, stored.orientation)
+    if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
+        return viewed_pixels(b"", image, as_viewed)  # its tags say what white is
     if isinstance(image, Image.Image):
         upright = ImageOps.exif_transpose(image)
         is_deep = upright.mode.startswith(("I", "F"))
-        return _from_array(np.asarray(upright if is_deep else upright.convert("RGBA")))
+        array = np.asarray(upright if is_deep else upright.convert("RGBA"))
+        return _from_array(array, as_viewed)
     if hasattr(image, "permute"):  # a tensor has its channels first
-        return _from_array(np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True))
+        return _from_array(
+            np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True), as_viewed
+        )
     if isinstance(image, np.ndarray):
-        return _from_array(image)
+        return _from_array(image, as_viewed)
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
 
 
@@ -56,7 +62,7 @@ def model_input(pixels: Pixels, image_size: int, crop_fraction: float) -> NDArra
     return (view.astype(np.float32) / np.iinfo(view.dtype).max).transpose(2, 0, 1)
 
 
-def _from_array(array: NDArray[Any]) -> Pixels:
+def _from_array(array: NDArray[Any], as_viewed: bool) -> Pixels:
     array = array[..., None] if array.ndim == 2 else array
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise UnusableImage(
@@ -70,4 +76,4 @@ def _from_array(array: NDArray[Any]) -> Pixels:
         array = array.astype(f"u{array.itemsize}", copy=False)  # a TIFF's may be big-endian
     else:
         raise UnusableImage(f"its pixels are {array.dtype}, which does not say what white is; use uint8 or uint16")
-    return np.ascontiguousarray(np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3])
+    return as_rgb(array, as_viewed)

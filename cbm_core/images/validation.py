@@ -1,7 +1,8 @@
 """Validates an image once, when packing, and records what lets the loader decode it faster."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import cv2
 import numpy as np
@@ -10,14 +11,12 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cbm_core.images.decoding import Pixels, decode, find_height_offset, upright
 from cbm_core.images.resizing import resize
+from cbm_core.images.viewing import UnusableImage, is_transparent, viewed_pixels
 
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
 TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
-
-
-class UnusableImage(Exception):
-    pass
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 @dataclass(frozen=True)
@@ -29,38 +28,52 @@ class StoredImage:
     orientation: int
     height_offset: int
     bit_depth: int
+    was_transparent: bool = False
 
 
-def take_in(content: bytes, max_side: int | None = None) -> StoredImage:
-    """A JPEG or PNG keeps its bytes unless it must shrink. Any other format becomes a PNG, losslessly."""
+def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
+    """A JPEG or an opaque PNG keeps its bytes unless it must shrink. Any other image becomes a PNG, losslessly."""
     if not content:
         raise UnusableImage("the file is empty")
     if content.startswith(b"version https://git-lfs"):
         raise UnusableImage("it is a Git LFS pointer; run `git lfs pull`")
+    if content[4:8] == b"ftyp" and content[8:12] in HEIC_BRANDS and b"avif" not in content[:32]:
+        _add_heic_to_pillow()
     try:
         image = Image.open(io.BytesIO(content))
         if image.width * image.height > MOST_PIXELS:
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
         height_offset = _height_offset_if_plain(content, image) if is_jpeg else 0
-        if is_jpeg or image.format == "PNG":
+        has_alpha = is_transparent(content, image)
+        if is_jpeg or (image.format == "PNG" and not has_alpha):
             pixels = decode(content, 0, 1) if not height_offset else _decode_strictly(content)
             if pixels is None:
                 height_offset, pixels = 0, decode(content, 0, 1)
             orientation = _orientation(image)
         else:
-            pixels = _decode_other(content, image)
-            return _encode(_shrunk(upright(pixels, _orientation(image)), max_side), as_jpeg=False)
+            pixels = upright(viewed_pixels(content, image, as_viewed), _orientation(image))
+            return replace(_encode(_shrunk(pixels, max_side), as_jpeg=False), was_transparent=has_alpha)
     except UnidentifiedImageError:
-        raise UnusableImage("it is not an image in a known format") from None
+        kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
+        raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
-    except (OSError, ValueError, SyntaxError, cv2.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, cv2.error) as error:
         raise UnusableImage(str(error).rstrip(".")) from None
     if max_side and max(image.size) > max_side:
         return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)
     extension = "jpg" if is_jpeg else "png"
     return StoredImage(content, extension, *image.size, orientation, height_offset, 8 * pixels.itemsize)
+
+
+@cache
+def _add_heic_to_pillow() -> None:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise UnusableImage("it is HEIC; run `pip install pillow-heif`, or export it as a JPEG") from None
+    pillow_heif.register_heif_opener()
 
 
 def _height_offset_if_plain(content: bytes, image: Image.Image) -> int:
@@ -74,23 +87,6 @@ def _decode_strictly(content: bytes) -> Pixels | None:
     except ValueError:
         return None
     return pixels
-
-
-def _decode_other(content: bytes, image: Image.Image) -> Pixels:
-    if getattr(image, "n_frames", 1) > 1:
-        raise UnusableImage("it has several frames; save the one that is meant")
-    if image.mode.startswith("I;16"):
-        return np.repeat(np.asarray(image).astype(np.uint16)[..., None], 3, axis=2)
-    if image.mode in ("I", "F"):
-        raise UnusableImage("it has 32-bit pixels; save it with 8 or 16")
-    if 16 in np.atleast_1d(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 8)):
-        # Pillow would cut a colour TIFF to 8 bits. OpenCV turns it upright itself.
-        bgr = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-        if bgr is None:
-            raise UnusableImage("its 16-bit pixels cannot be read; save it as a PNG")
-        image.load()  # Pillow then drops the orientation tag, as it has applied it too
-        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
-    return np.asarray(image.convert("RGBA").convert("RGB"))
 
 
 def _orientation(image: Image.Image) -> int:

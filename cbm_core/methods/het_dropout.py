@@ -32,7 +32,7 @@ class HetDropout(Method[HetDropoutConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         features = batch.per_row(self.predictor.encoder(batch.image))
-        sigma = F.softplus(self.noise_scale(self.vector(batch)))
+        sigma = F.softplus(self.vector.through(self.noise_scale, batch))
         output = self.predictor.head(features * (1 + sigma * torch.randn_like(sigma)))
         return {
             "label": Loss(label_loss(self.label, output, batch)),

@@ -29,7 +29,7 @@ class MimlFcn(Method[MimlFcnConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         losses = row_losses(self.label, self.row_outputs(batch), batch)
-        unexplained = losses - self.slack(self.vector(batch))[:, 0]
+        unexplained = losses - self.vector.through(self.slack, batch)[:, 0]
         return {
             "label": Loss(batch.mean(losses)),
             "slack": Loss(batch.mean(unexplained.square()), self.config.slack_weight),

@@ -32,7 +32,7 @@ class PiDual(Method[PiDualConfig]):
         self.gate = side_network(width, width, 1)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        hidden = self.first(self.vector(batch)).relu()
+        hidden = self.vector.through(self.first, batch).relu()
         gate = self.gate(hidden).sigmoid()
         output = torch.lerp(self.row_outputs(batch), self.noise(hidden), gate[:, 0] if self.label.is_real else gate)
         return {"label": Loss(label_loss(self.label, output, batch))}

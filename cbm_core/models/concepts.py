@@ -1,5 +1,6 @@
 """Where each concept lies in a bottleneck, and the loss that trains it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
@@ -13,10 +14,26 @@ from cbm_core.config import MethodConfig
 from cbm_core.schema import Concept
 
 Imbalance = Literal["none", "positives", "whole"]
+NUMBERS_AT_ONCE = 2**22
 
 
 class ConceptConfig(MethodConfig):
     imbalance: Imbalance = "none"
+
+
+class _Block(nn.Module):
+    """The categorical concepts of one width, which are handled in one call."""
+
+    concepts: Tensor
+    units: Tensor  # (concepts, width)
+
+    def __init__(self, concepts: list[int], first_unit: Tensor, width: int) -> None:
+        super().__init__()
+        self.register_buffer("concepts", torch.tensor(concepts), persistent=False)
+        self.register_buffer("units", first_unit[concepts, None] + torch.arange(width), persistent=False)
+
+    def logits(self, logits: Tensor) -> Tensor:
+        return torch.unflatten(logits.index_select(1, self.units.flatten()), 1, self.units.shape)
 
 
 class ConceptLayout(nn.Module):
@@ -26,18 +43,29 @@ class ConceptLayout(nn.Module):
     is_binary: Tensor
     is_real: Tensor
     concept_of_unit: Tensor
+    category_of_unit: Tensor  # -1 for the other kinds
+    place_of_unit: Tensor  # among all units followed by those of the blocks
 
     def __init__(self, concepts: Sequence[Concept]) -> None:
         super().__init__()
         starts = [0, *accumulate(concept.width for concept in concepts)]
-        self.width = starts[-1]
+        self.width, first_unit = starts[-1], torch.tensor(starts[:-1])
         self.units = [slice(start, start + concept.width) for start, concept in zip(starts, concepts, strict=False)]
-        self.categorical = {j: self.units[j] for j, concept in enumerate(concepts) if concept.kind == "categorical"}
+        by_width = defaultdict(list)
+        for position, concept in enumerate(concepts):
+            if concept.kind == "categorical":
+                by_width[concept.width].append(position)
+        self._blocks = [_Block(positions, first_unit, width) for width, positions in by_width.items()]
+        self.blocks = nn.ModuleList(self._blocks)
+        in_blocks = [unit for block in self._blocks for unit in block.units.flatten().tolist()]
+        places = {unit: self.width + place for place, unit in enumerate(in_blocks)}
         tables = {
-            "first_unit": torch.tensor(starts[:-1]),
+            "first_unit": first_unit,
             "is_binary": torch.tensor([concept.kind == "binary" for concept in concepts]),
             "is_real": torch.tensor([concept.kind == "real" for concept in concepts]),
             "concept_of_unit": torch.repeat_interleave(torch.tensor(starts).diff()),
+            "category_of_unit": torch.tensor([n for c in concepts for n in range(len(c.categories)) or [-1]]),
+            "place_of_unit": torch.tensor([places.get(unit, unit) for unit in range(self.width)]),
         }
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
@@ -48,32 +76,32 @@ class ConceptLayout(nn.Module):
         scalar = logits.index_select(1, self.first_unit)
         binary = F.binary_cross_entropy_with_logits(scalar, target, reduction="none")
         losses = torch.where(self.is_binary, binary, (scalar - target).square())
-        for j, units in self.categorical.items():
-            losses[:, j] = F.cross_entropy(logits[:, units], target[:, j].long(), reduction="none")
+        for block in self._blocks:
+            codes = target.index_select(1, block.concepts).long()
+            own = F.cross_entropy(block.logits(logits).flatten(0, 1), codes.flatten(), reduction="none")
+            losses = losses.index_copy(1, block.concepts, own.view(codes.shape))
         return losses
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Sigmoid of binary concepts and softmax of categorical ones; real ones pass through."""
         result = torch.where(self.is_binary[self.concept_of_unit], logits.sigmoid(), logits)
-        for units in self.categorical.values():
-            result[:, units] = logits[:, units].softmax(1)
-        return result
+        chances = [block.logits(logits).softmax(2).flatten(1) for block in self._blocks]
+        return torch.cat([result, *chances], 1).index_select(1, self.place_of_unit) if chances else result
 
     def as_units(self, values: Tensor) -> Tensor:
         """The probabilities that state these values with certainty. NaN stays NaN."""
         result = values.index_select(1, self.concept_of_unit)
-        for j, units in self.categorical.items():
-            one_hot = values[:, j, None] == torch.arange(units.stop - units.start, device=values.device)
-            result[:, units] = torch.where(values[:, j, None].isnan(), torch.nan, one_hot.float())
-        return result
+        is_as_given = (self.category_of_unit < 0) | result.isnan()
+        return torch.where(is_as_given, result, (result == self.category_of_unit).to(result.dtype))
 
     def prior_logits(self, values: Tensor) -> Tensor:
         """The units that predict each concept's smoothed frequency among these rows."""
-        units = self.as_units(values)
-        ones, zeros = (units == 1).sum(0) + 1, (units == 0).sum(0) + 1
-        logits = (ones / zeros).log() * self.is_binary[self.concept_of_unit]
-        for part in self.categorical.values():
-            logits[part] = (ones[part] / ones[part].float().mean()).log()
+        ones, zeros = torch.ones(2, self.width, dtype=torch.int64, device=values.device)
+        for units in map(self.as_units, values.split(max(1, NUMBERS_AT_ONCE // self.width))):
+            ones, zeros = ones + (units == 1).sum(0), zeros + (units == 0).sum(0)
+        logits: Tensor = (ones / zeros).log() * self.is_binary[self.concept_of_unit]
+        for block in self._blocks:
+            logits[block.units] = (ones[block.units] / ones[block.units].float().mean(1, keepdim=True)).log()
         return logits
 
 

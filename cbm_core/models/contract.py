@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cbm_core.errors import UserError
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.heads import LabelHead
 from cbm_core.models.method import Loss, Prediction, Predictor
 
 
@@ -24,8 +25,22 @@ def check_predictor(predictor: Predictor, method: str) -> None:
     for flag, output in (("predicts_label", prediction.label), ("predicts_concepts", prediction.concept_logits)):
         if getattr(predictor, flag) != (is_given := output is not None):
             raise UserError(f"Set {flag} = {is_given} on {type(predictor).__name__}, to match what it returns.")
-    if isinstance(predictor, Correctable) and not predictor.needs_calibration:
-        state = predictor.concepts(features)
-        absent, present = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
-        if torch.equal(absent, present):
-            raise UserError(f"head_inputs of {method} ignores `truth`, so corrections would change nothing.")
+    if isinstance(predictor, Correctable):
+        _check_correctable(predictor, features, method)
+
+
+def _check_correctable(predictor: Correctable, features: Tensor, method: str) -> None:
+    """Interventions, explanations and the report redo the label head, and correct each unit's inputs separately."""
+    if type(predictor.head).forward is not LabelHead.forward or type(predictor).label is not Correctable.label:
+        raise UserError(f"{method} must get its label from a LabelHead on head_inputs, to be a Correctable.")
+    state, width = predictor.concepts(features), predictor.layout.width
+    absent, present = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
+    if torch.equal(absent, present) and not predictor.needs_calibration:
+        raise UserError(f"head_inputs of {method} ignores `truth`, so corrections would change nothing.")
+    each, left_over = divmod(absent.shape[1], width)
+    is_present = torch.arange(width) % 2 == 0
+    mixed = predictor.head_inputs(state, is_present.float().expand_as(state.logits))
+    if left_over or not torch.allclose(mixed, present.where(is_present.repeat_interleave(each), absent)):
+        raise UserError(
+            f"head_inputs of {method} must give each unit equally many inputs, in turn, from its own truth."
+        )

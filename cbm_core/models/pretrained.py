@@ -3,11 +3,12 @@
 import json
 
 from cbm_core.config import RunConfig
+from cbm_core.errors import Damaged
 from cbm_core.models.backbones import create_backbone
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.registry import find
 from cbm_core.storage.files import Location, digest
-from cbm_core.storage.tensor_files import Tensors, load_with_metadata, save_tensors
+from cbm_core.storage.tensor_files import Tensors, is_whole, load_with_metadata, save_tensors
 
 FORMAT_VERSION = 1
 
@@ -15,7 +16,7 @@ FORMAT_VERSION = 1
 def stage_weights(config: RunConfig, store: Location) -> None:
     path, name = _path(config, store), config.backbone.name
     is_downloaded = config.backbone.pretrained and not (config.init_from or find("backbone", name))
-    if is_downloaded and not path.is_file():
+    if is_downloaded and not is_whole(path):
         backbone = create_backbone(config.backbone, config.image_size)
         about = {
             "format_version": str(FORMAT_VERSION),
@@ -29,7 +30,10 @@ def staged_weights(config: RunConfig, store: Location) -> tuple[Tensors | None, 
     path = _path(config, store)
     if not (config.backbone.pretrained and path.is_file()):
         return None, None
-    weights, about = load_with_metadata(path)
+    try:
+        weights, about = load_with_metadata(path)
+    except Damaged:  # they come from the hub again, and `stage_weights` replaces the file
+        return None, None
     return weights, json.loads(about.get("architecture", "null"))
 
 

@@ -14,6 +14,7 @@ from cbm_core.models.heads import LabelHead
 from cbm_core.schema import Label, Privileged, Schema
 
 PRIME = 2**31 - 1  # products of two numbers below it fit an int64
+WIDEST_ONE_HOT = 1024  # beyond it, looking up a few weights is faster than multiplying them all
 
 
 class PrivilegedVector(nn.Module):
@@ -45,6 +46,24 @@ class PrivilegedVector(nn.Module):
         known = self.one_hot(batch.privileged)
         return known if self.width == self.known_width else torch.cat([known, self.random_part(batch.row)], 1)
 
+    def through(self, layers: nn.Linear | nn.Sequential, batch: Batch) -> Tensor:
+        """`layers(a)`, whose first is linear."""
+        if self.known_width <= WIDEST_ONE_HOT:
+            return layers(self(batch))  # type: ignore[no-any-return]
+        first, *rest = layers if isinstance(layers, nn.Sequential) else [layers]
+        assert isinstance(first, nn.Linear)
+        codes = batch.privileged
+        random = torch.arange(self.known_width, self.width, device=codes.device)
+        # In one look-up, since each has a gradient as large as the whole weight.
+        weights = first.weight.index_select(1, torch.cat([(codes.clamp(min=0) + self.starts).flatten(), random]))
+        known, of_random = weights.split([codes.numel(), len(random)], 1)
+        output: Tensor = (known.unflatten(1, codes.shape) * (codes >= 0)).sum(2).T + first.bias
+        if len(random):
+            output = output + F.linear(self.random_part(batch.row), of_random)
+        for layer in rest:
+            output = layer(output)
+        return output
+
 
 class TowerConfig(MethodConfig):
     tower_width: PositiveInt = 64
@@ -72,7 +91,7 @@ class Tower(nn.Module):
     def forward(self, features: Tensor, batch: Batch) -> Tensor:
         """An output for each annotation row, from its image's features and its own privileged information."""
         features = batch.per_row(features)
-        hidden = self.first(self.vector(batch)).relu()
+        hidden = self.vector.through(self.first, batch).relu()
         hidden = self.second(torch.cat([features, hidden], 1)).relu()
         output: Tensor = self.head(torch.cat([features, hidden], 1) if self.skip else hidden)
         return output

@@ -1,5 +1,6 @@
 """A saved model as ONNX or a PyTorch program, which run without this package."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
@@ -73,8 +74,8 @@ def _save_program(program: ExportedProgram, path: Path) -> None:
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it names this machine's folders
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    torch.export.save(program, content := io.BytesIO())  # its own writer aborts the process after a failed write
+    path.write_bytes(content.getbuffer())
 
 
 def _save_onnx(program: ExportedProgram, portable: Portable, path: Path) -> None:
@@ -130,6 +131,7 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         "outputs": {name: meanings[name] for name in portable.outputs},
         "resizing": {
             "rule": "Apply the EXIF orientation, scale the shorter side with antialiasing, and take the centre square.",
+            "transparency": "on white" if model.as_viewed else "ignored",
             "shorter_side": int(size / fraction),
             "interpolation": "bicubic",
             "centre_crop": size,

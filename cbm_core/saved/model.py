@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cbm_core.config import RunConfig
-from cbm_core.errors import UserError
+from cbm_core.errors import Damaged, UserError
 from cbm_core.evaluation.corrections import named_corrections
 from cbm_core.methods import method_type
 from cbm_core.models.encoder import Encoder
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cbm_core.saved.outputs import Outputs
 
 FORMAT_VERSION = 1
+MENDING = "Copy it again, or repeat the run's `cbm train` command, which writes it anew."
 PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
 
 
@@ -71,12 +72,15 @@ class SavedModel:
     schema: Schema
     config: RunConfig
     epoch: int
+    as_viewed: bool = True  # as its data set's images were packed, and so as it reads new ones
 
     def __call__(self, images: Any, corrections: Mapping[str, object] | None = None) -> "Outputs":
         """Take paths, PIL images, arrays or tensors of any size, and resize and normalise them as evaluation does."""
         from cbm_core.saved.outputs import outputs_for  # pandas is slow to import, and training does not need it
 
-        return outputs_for(self.predictor, self.schema, self.config, images, named_corrections(corrections))
+        return outputs_for(
+            self.predictor, self.schema, self.config, self.as_viewed, images, named_corrections(corrections)
+        )
 
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
@@ -91,6 +95,7 @@ class SavedModel:
                 "image_size": self.config.image_size,
                 "crop_fraction": self.config.crop_fraction,
                 "interpolation": "bicubic",
+                "as_viewed": self.as_viewed,
                 "mean": [round(value, 6) for value in encoder.pixel_mean.flatten().tolist()],
                 "std": [round(value, 6) for value in encoder.pixel_std.flatten().tolist()],
             },
@@ -110,6 +115,7 @@ class Card(NamedTuple):
     config: RunConfig
     epoch: int
     architecture: Architecture | None
+    as_viewed: bool
 
 
 def load_model(run: PathLike) -> SavedModel:
@@ -118,9 +124,11 @@ def load_model(run: PathLike) -> SavedModel:
     predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
     try:
         predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
+    except Damaged as damage:
+        raise Damaged(f"{damage} {MENDING}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
-    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch)
+    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed)
 
 
 def read_card(run: PathLike) -> Card:
@@ -139,9 +147,11 @@ def read_card(run: PathLike) -> Card:
         _warn_of_change(str(folder), **needed)
     try:
         config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
+        return Card(
+            schema, config, card["epoch"], card.get("architecture"), card["preprocessing"].get("as_viewed", False)
+        )
     except (KeyError, ValueError) as error:
         raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
-    return Card(schema, config, card["epoch"], card.get("architecture"))
 
 
 def _how_to_load(run: PathLike, kind: Kind, name: str, origin: str, checksum: str) -> str:

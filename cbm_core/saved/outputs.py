@@ -12,7 +12,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.evaluation.corrections import encode_corrections
 from cbm_core.images.inputs import Images, image_list, is_path, model_input, pixels_of
-from cbm_core.images.validation import UnusableImage
+from cbm_core.images.viewing import UnusableImage
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
@@ -31,7 +31,12 @@ class Outputs(NamedTuple):
 
 @torch.no_grad()
 def outputs_for(
-    predictor: Predictor, schema: Schema, config: RunConfig, images: Images, corrections: Mapping[str, object]
+    predictor: Predictor,
+    schema: Schema,
+    config: RunConfig,
+    as_viewed: bool,
+    images: Images,
+    corrections: Mapping[str, object],
 ) -> Outputs:
     if corrections and not isinstance(predictor, Correctable):
         raise UserError(
@@ -42,7 +47,7 @@ def outputs_for(
     device = predictor.encoder.pixel_mean.device
     codes, labels, units = encode_corrections(corrections, schema.concepts).to(device), [], []
     for start in range(0, len(each), BATCH_SIZE):
-        views = [_view(image, start + n, config) for n, image in enumerate(each[start : start + BATCH_SIZE])]
+        views = [_view(image, start + n, config, as_viewed) for n, image in enumerate(each[start : start + BATCH_SIZE])]
         pixels = torch.from_numpy(np.stack(views)).to(device)
         if isinstance(predictor, Correctable):
             state, own = predictor.concepts(predictor.encoder(pixels)), codes.expand(len(views), -1)
@@ -61,9 +66,9 @@ def outputs_for(
     return Outputs(probabilities.idxmax(axis=1).tolist(), probabilities, concepts)
 
 
-def _view(image: Any, position: int, config: RunConfig) -> Any:
+def _view(image: Any, position: int, config: RunConfig, as_viewed: bool) -> Any:
     try:
-        return model_input(pixels_of(image), config.image_size, config.crop_fraction)
+        return model_input(pixels_of(image, as_viewed), config.image_size, config.crop_fraction)
     except (UnusableImage, OSError, ValueError) as error:
         raise UserError(f"{image if is_path(image) else f'Image {position}'} cannot be read: {error}.") from None
 

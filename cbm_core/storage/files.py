@@ -11,13 +11,16 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from cbm_core.errors import UserError
+from pydantic import BaseModel, ValidationError
+
+from cbm_core.errors import Damaged, UserError
 from cbm_core.storage.object_path import ObjectPath
 
 Location = Path | ObjectPath
 PathLike = str | os.PathLike[str] | ObjectPath
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def locate(path: PathLike) -> Location:
@@ -142,16 +145,16 @@ def read_json(path: Location) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
+        raise Damaged(f"{path} is damaged: {error}") from None
     if not isinstance(document, dict):
-        raise UserError(f"{path} is damaged: it does not hold a JSON object.")
+        raise Damaged(f"{path} is damaged: it does not hold a JSON object.")
     return document
 
 
 def check_version(path: Location, document: Mapping[str, Any], newest: int) -> None:
     version = document.get("format_version")
     if not isinstance(version, int):
-        raise UserError(f"{path} was not written by cbm-tram: it has no format_version.")
+        raise Damaged(f"{path} was not written by cbm-tram: it has no format_version.")
     if version > newest:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {newest}. Upgrade cbm-tram."
@@ -162,6 +165,13 @@ def read_versioned(path: Location, newest: int) -> dict[str, Any]:
     document = read_json(path)
     check_version(path, document, newest)
     return document
+
+
+def read_record(path: Location, kind: type[ModelT], newest: int) -> ModelT:
+    try:
+        return kind.model_validate(read_versioned(path, newest))
+    except ValidationError as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def file_checksum(path: Location) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 import time
 import uuid
@@ -21,6 +22,7 @@ RENEWAL_SECONDS = 3
 SECONDS_FOR_RIVALS = 1
 WEAK_LOCKS = "does not keep to conditional writes, so two commands that start together could both get a lock."
 FOR_WEAK_LOCKS = "Start one at a time, or upgrade the server. If an s3:// URL leads to Google's, use gs:// instead."
+LOCK_CONTENT = re.compile(rb"([0-9a-f]{32} [0-9.]+)?")
 _has_conditions: dict[ObjectPath, bool] = {}  # by bucket
 
 
@@ -137,6 +139,14 @@ def has_conditional_writes(folder: ObjectPath) -> bool:
         return False
     finally:
         path.unlink()
+
+
+def is_lock(path: Location) -> bool:
+    """A file lock is empty, and a lease holds its holder and a time. Either may have been copied to the other store."""
+    try:
+        return path.is_file() and path.stat().st_size < 64 and bool(LOCK_CONTENT.fullmatch(path.read_bytes()))
+    except FileNotFoundError:  # just released
+        return False
 
 
 def lock_at(path: Location) -> FolderLock | Lease:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from cbm_core.errors import UserError
+from cbm_core.errors import Damaged
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.storage.files import Location, check_version, files_in
 from cbm_core.storage.tensor_files import Tensors, load_with_metadata, save_snapshot
@@ -52,7 +52,7 @@ class Checkpoints:
         for path in reversed(self._paths()):
             try:
                 tensors, metadata = load_with_metadata(path)
-            except UserError as damage:
+            except Damaged as damage:
                 emit(Notice(f"Going back to before the last checkpoint: {damage}", warning=True))
                 continue
             cursor = json.loads(metadata["cursor"])

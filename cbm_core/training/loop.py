@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +27,13 @@ from cbm_core.training.stepper import Stepper
 
 # Epochs on stored features can be shorter than a checkpoint's write.
 MOST_TIME_ON_CHECKPOINTS = 0.05
-UNSHOWN = ("concept_f1", "concept_auc", "top5_accuracy", "calibration_error")  # to keep an epoch on one line
+UNSHOWN = (
+    "concept_f1",
+    "concept_macro_f1",
+    "concept_auc",
+    "top5_accuracy",
+    "calibration_error",
+)  # to keep an epoch on one line
 
 
 @dataclass(frozen=True)
@@ -108,10 +115,11 @@ class Loop:
         return is_stale or epochs_done >= self.epochs
 
     def _train_epoch(self, epoch: int, start: int) -> float:
-        """Return the last logged loss."""
+        """Return the mean loss of the epoch's images."""
         cursor, config = self.cursor, self.config
         self.method.train()
         self.meter.restart()
+        windows = self._logged_since(cursor.step - start)
         for batch in self.meter.timed(self.data.train.batches(epoch, start)):
             lr = learning_rate(config, cursor.step, self.steps_per_epoch)
             self.meter.add(self.stepper.step(self._for_losses(batch), cursor.step, lr), batch.global_size)
@@ -124,11 +132,21 @@ class Loop:
             if logs or self.ranks.device.type == "cpu":  # a GPU would have to finish its queue first
                 self._stop_if_diverged()
             if logs:
-                values = self.meter.read()
+                images, values = self.meter.images, self.meter.read()
+                windows.append((values["train/loss"], images))
                 self._record({**values, "train/lr": lr, "train/epoch": cursor.step / self.steps_per_epoch})
             if not ends_epoch:  # the last step is saved together with its validation
                 self._save_or_stop(config.checkpoint_seconds)
-        return values["train/loss"]
+        return fmean(*zip(*windows, strict=True))
+
+    def _logged_since(self, step: int) -> list[tuple[float, int]]:
+        """After a resume, each loss that was logged earlier in the epoch, and of how many images it is."""
+        points = [point for point in self.cursor.history if point.step > step and "train/loss" in point.values]
+        starts = [step, *(point.step for point in points)]
+        return [
+            (point.values["train/loss"], (point.step - start) * self.config.batch_size)
+            for point, start in zip(points, starts, strict=False)
+        ]
 
     def _for_losses(self, batch: Batch) -> Batch:
         if (weights := self.data.class_weights) is not None:

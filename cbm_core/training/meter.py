@@ -17,7 +17,7 @@ class Meter:
 
     def restart(self) -> None:
         self._steps: list[tuple[dict[str, Tensor], int]] = []
-        self._images = 0
+        self.images = 0
         self._waited = 0.0
         self._started = time.perf_counter()
 
@@ -29,12 +29,12 @@ class Meter:
             asked = time.perf_counter()
 
     def add(self, losses: dict[str, Tensor], images: int) -> None:
-        self._images += images
+        self.images += images
         self._steps.append((losses, images))  # they are summed when read, which saves kernels at every step
 
     @property
     def images_per_second(self) -> float:
-        return self._images / (time.perf_counter() - self._started)
+        return self.images / (time.perf_counter() - self._started)
 
     def read(self) -> dict[str, float]:
         """Every rank must call this at the same step."""
@@ -45,7 +45,7 @@ class Meter:
                 terms.setdefault(name, []).append((value, images))
         own = [_weighted_sum(pairs) for pairs in terms.values()]
         *sums, mean_wait = self.ranks.sum(torch.stack([*own, waited])).tolist()
-        values = {f"train/{name}": total / self._images for name, total in zip(terms, sums, strict=True)}
+        values = {f"train/{name}": total / self.images for name, total in zip(terms, sums, strict=True)}
         values["speed/images_per_second"] = self.images_per_second
         values["speed/data_wait_fraction"] = min(1.0, mean_wait / (time.perf_counter() - self._started))
         self.restart()

@@ -17,6 +17,7 @@ from cbm_core.storage.files import (
     locate,
     read_from,
     read_json,
+    read_record,
     read_versioned,
     write_json,
     write_text,
@@ -64,7 +65,7 @@ class RunFolder:
 
     def record(self) -> RunRecord | None:
         path = self.path / "run.json"
-        return RunRecord.model_validate(read_versioned(path, FORMAT_VERSION)) if path.is_file() else None
+        return read_record(path, RunRecord, FORMAT_VERSION) if path.is_file() else None
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.path / "run.json", record.model_dump(mode="json"))
@@ -80,13 +81,16 @@ class RunFolder:
 
     def sweep(self) -> SweepIndex | None:
         path = self.path / "sweep.json"
-        return SweepIndex.model_validate(read_versioned(path, FORMAT_VERSION)) if path.is_file() else None
+        return read_record(path, SweepIndex, FORMAT_VERSION) if path.is_file() else None
 
     def write_sweep(self, index: SweepIndex) -> None:
         write_json(self.path / "sweep.json", index.model_dump(mode="json"))
 
     def trial(self, name: str) -> "RunFolder":
         return RunFolder(self.path / "trials" / name)
+
+    def trials(self) -> "list[RunFolder]":
+        return [self.trial(entry.name) for entry in index.trials] if (index := self.sweep()) else []
 
     @property
     def summary(self) -> Location:
@@ -112,7 +116,7 @@ class RunFolder:
         for line in lines:
             try:
                 points.append(Point(**json.loads(line)))
-            except ValueError:
+            except (ValueError, TypeError):
                 continue  # torn by a power cut; the finished stage supplies the point again
         return points, offset + sum(map(len, lines))
 

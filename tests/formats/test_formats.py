@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import cbm_jobs
 import toy
@@ -44,3 +46,25 @@ def test_the_interrupted_run_resumes_from_its_checkpoint(capsys):
     cbm_jobs.train("interrupted/config.yaml", "data", "interrupted")
     assert "Resuming after step 1." in capsys.readouterr().err
     torch.testing.assert_close(toy.weights(Path("interrupted")), toy.weights(Path("finished")), atol=1e-3, rtol=1e-3)
+
+
+def test_a_transparent_image_is_read_as_the_models_data_was_packed():
+    Image.new("RGBA", (20, 20), (200, 0, 0, 0)).save("clear.png")
+    version = stored("data/manifest.json")["format_version"]
+    Image.new("RGB", (20, 20), "white" if version > 1 else (200, 0, 0)).save("opaque.png")
+    cbm_jobs.train("interrupted/config.yaml", "data", "interrupted", quiet=True)
+    for run in ("finished", "interrupted"):
+        with nullcontext() if version > 1 else pytest.warns(UserWarning, match="format 1"):
+            clear, opaque = cbm_jobs.predict(run, ["clear.png", "opaque.png"])
+        assert clear["probabilities"] == pytest.approx(opaque["probabilities"])
+
+
+def test_its_run_can_be_compared_with_a_new_seed():
+    cbm_jobs.train(
+        "finished/config.yaml",
+        "data",
+        "new",
+        {"seed": 1, "head_schedule": stored("finished/model.json")["config"].get("head_schedule", "same")},
+        quiet=True,
+    )
+    assert sum(len(row["seeds"]) for row in cbm_jobs.compare(["finished", "new"], quiet=True)["rows"]) == 2

@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from cbm_core.config import MethodConfig, RunConfig
+from cbm_core.config import MethodConfig, RunConfig, ScheduleConfig
 
 
 class HeadStageConfig(MethodConfig):
@@ -19,6 +19,7 @@ def head_stage(run: RunConfig) -> RunConfig:
     given = {"lr": own.head_lr, "weight_decay": own.head_weight_decay}
     changes = {
         "optimizer": run.optimizer.model_copy(update={k: v for k, v in given.items() if v is not None}),
+        "schedule": run.schedule if run.head_schedule == "same" else ScheduleConfig(name=run.head_schedule),
         "epochs": own.head_epochs or run.epochs,
         "select": "auto" if run.select.startswith("concept") else run.select,
         "augment": "none",  # so each image passes through the frozen network once

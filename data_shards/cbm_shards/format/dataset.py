@@ -1,6 +1,7 @@
 """A packed data set, opened for reading."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Progress, ignore
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, file_checksum, locate
-from cbm_shards.format.annotations import Annotations
+from cbm_shards.format.annotations import ROWS_AT_ONCE, Annotations
 from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.format.samples import Samples
@@ -52,7 +53,7 @@ class Dataset:
         """The index and the encoded annotations, read once and shared by all loaders and threads."""
         if name not in self._samples:
             split = self.split(name)
-            stored = pq.read_table(self._checked(split.index), columns=list(INDEX_FIELDS.names or ()))
+            stored = self.index(name, list(INDEX_FIELDS.names or ()))
             index = np.empty(split.images, INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
@@ -64,12 +65,19 @@ class Dataset:
             self._samples[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
         return self._samples[name]
 
+    def index(self, name: str, columns: list[str]) -> pa.Table:
+        return pq.read_table(self._checked(self.split(name).index), columns=columns)
+
     def image_names(self, name: str) -> pa.ChunkedArray:
-        return pq.read_table(self._checked(self.split(name).index), columns=["image"])["image"]
+        return self.index(name, ["image"])["image"]
 
     def rows(self, name: str) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""
         return pq.read_table(self._checked(self.split(name).annotations))
+
+    def row_batches(self, name: str, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        file = pq.ParquetFile(self._checked(self.split(name).annotations))
+        yield from file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
 
     def is_invisible(self, name: str) -> NDArray[np.bool_]:
         """(rows, concepts): where the concept is known not to be visible in the image."""

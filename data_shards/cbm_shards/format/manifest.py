@@ -2,13 +2,11 @@
 
 from typing import Literal
 
-from pydantic import ValidationError
-
 from cbm_core.errors import UserError
 from cbm_core.schema import Record, Schema
-from cbm_core.storage.files import Location, digest, read_versioned
+from cbm_core.storage.files import Location, digest, read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer
@@ -49,6 +47,11 @@ class Manifest(Record):
     columns: Schema
 
     @property
+    def as_viewed(self) -> bool:
+        """Whether its images were packed as a viewer shows them. Version 1 kept their raw values."""
+        return self.format_version >= 2
+
+    @property
     def fingerprint(self) -> str:
         """Names the content, wherever it lies."""
         checksums = {name: [file.sha256 for file in split.files] for name, split in self.splits.items()}
@@ -64,7 +67,4 @@ def read_manifest(folder: Location) -> Manifest:
             raise UserError(f"Relabelling into {folder} did not finish. Run its `cbm relabel` command again.")
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
-    try:
-        return Manifest.model_validate(read_versioned(path, FORMAT_VERSION))
-    except ValidationError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
+    return read_record(path, Manifest, FORMAT_VERSION)

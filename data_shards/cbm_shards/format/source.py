@@ -12,6 +12,15 @@ from cbm_core.schema import Concept, ConceptKind, Label, Privileged, PrivilegedK
 
 QUANTILE_BINS = 10
 GROUP_SEPARATOR = "::"
+MOST_CATEGORIES = 10_000  # of a concept. Each takes a unit of the bottleneck, for every row
+IDENTIFIER = re.compile(
+    r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
+    re.IGNORECASE,
+)
+
+
+def is_identifier(name: str) -> bool:
+    return bool(IDENTIFIER.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
 
 
 def concept_column(name: str) -> str:
@@ -36,6 +45,7 @@ class Source:
     total_bytes: int
     notes: tuple[str, ...] = ()  # what the importer left out or filled in, for the user to read
     skipped: Mapping[str, str] = field(default_factory=dict)  # the images that were left out, and why
+    remarks: tuple[str, ...] = ()  # how the input was read, where that is no cause for a warning
 
 
 def fit_schema(
@@ -71,6 +81,11 @@ def _concept(name: str, kind: ConceptKind, values: pd.Series, is_train: pd.Serie
         raise UserError(f"The categorical concept {name} has no value in any row.")
     mean, std = _mean_and_std(values[is_train]) if kind == "real" else (0.0, 1.0)
     categories = _names(values) if kind == "categorical" else ()
+    if len(categories) > MOST_CATEGORIES:
+        raise UserError(
+            f"The concept {name} has {len(categories):,} different values, and the limit is {MOST_CATEGORIES:,}. "
+            "If it is free text or an id, give --concepts a glob or names that leave it out."
+        )
     group = name.partition(GROUP_SEPARATOR)[0]
     return Concept(name=name, kind=kind, group=group, categories=categories, mean=mean, std=std)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from cbm_core.errors import UserError
-from cbm_core.images.validation import StoredImage, UnusableImage, take_in
+from cbm_core.images.validation import StoredImage, take_in
+from cbm_core.images.viewing import UnusableImage
 from cbm_core.machine import usable_cores
 from cbm_shards.parallel import run_ahead
 

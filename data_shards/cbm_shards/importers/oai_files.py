@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, some
 from cbm_core.images.decoding import decode
-from cbm_core.images.validation import UnusableImage, take_in
+from cbm_core.images.validation import take_in
+from cbm_core.images.viewing import UnusableImage
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable, read_table

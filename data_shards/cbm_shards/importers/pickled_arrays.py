@@ -51,6 +51,8 @@ def read_arrays(path: Path, keys: list[str]) -> list[NDArray[Any]]:
 
 def _load(path: Path) -> Any:
     stream = io.BytesIO(path.read_bytes())
+    if not stream.getvalue():
+        raise ValueError("the file is empty. Download it again")
     if stream.getvalue().startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(stream) as archive:
             stream = io.BytesIO(archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl"))))

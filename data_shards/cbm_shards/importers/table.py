@@ -1,21 +1,22 @@
 """A table with one row per annotation, and a column of image paths."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
 import pandas as pd
 
-from cbm_core.errors import UserError, check_choice, some, suggest
-from cbm_core.schema import ConceptKind, PrivilegedKind
+from cbm_core.errors import UserError, some
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
 from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
+from cbm_shards.importers.table_columns import TableOptions, understood_columns
+from cbm_shards.packing.duplicates import identical_images, joined_units
 from cbm_shards.packing.splits import draw_splits
 from cbm_shards.problems import Problems, listing
 from cbm_shards.tables import cells
-from cbm_shards.tables.decimal_marks import with_points
 from cbm_shards.tables.image_paths import image_paths
 from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table
 
@@ -24,31 +25,11 @@ QUICKLY_CHECKED_BYTES = 2**28
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
 
 
-@dataclass(frozen=True)
-class TableOptions:
-    image: str
-    label: str
-    root: Path | None = None
-    split: str | None = None
-    group: str | None = None
-    concepts: Sequence[str] = ()
-    privileged: Sequence[str] = ()
-    kinds: Mapping[str, str] = field(default_factory=dict)
-    regression: bool = False
-    val_fraction: float | None = None
-    test_fraction: float | None = None
-    seed: int = 0
-    test_only: bool = False
-    sheet: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    skip_bad_images: bool = False
-
-
 class ImageFiles(NamedTuple):
     names: pd.Series  # each row's
-    total_bytes: int
+    sizes: Mapping[str, int]
     read: Callable[[str], bytes]
+    remarks: Sequence[str] = ()
 
 
 def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
@@ -62,8 +43,15 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
 
     def find_images() -> ImageFiles:
         hint = "--root names another folder, and --skip-bad-images leaves these rows out."
-        found = image_paths(table.column(options.image), root, problems, hint, may_lack=options.skip_bad_images)
-        return ImageFiles(*found, lambda name: (root / name).read_bytes())
+        embedded = table.embedded.get(table.headers.index(options.image), {})
+        found = image_paths(table.column(options.image), root, problems, hint, options.skip_bad_images, embedded)
+
+        def read(name: str) -> bytes:
+            return bytes(embedded[name]) if name in embedded else (root / name).read_bytes()
+
+        return ImageFiles(
+            found.names, found.sizes | {name: len(own) for name, own in embedded.items()}, read, found.remarks
+        )
 
     return source_from_table(table, options, problems, find_images)
 
@@ -71,18 +59,10 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
 def source_from_table(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
-    concepts, privileged = _assign_columns(table, options, problems)
-    problems.raise_if_any()
-
-    if options.decimal is not None:
-        check_choice("--decimal", options.decimal, (".", ","))
-    numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
-    numeric += [options.label] if options.regression else []
-    if (rewritten := with_points(table, numeric, options.decimal, problems)) is not table:
-        table = rewritten
-        concepts, privileged = _assign_columns(table, options, problems)  # 1,0 and 0,0 turn out to be binary
-
-    images, total_bytes, read_image = find_images()
+    table, concepts, privileged = understood_columns(table, options, problems)
+    table = table.with_columns({}, *_overlooked(table, options))
+    images, sizes, read_image, remarks = find_images()
+    table, total_bytes = table.remarking(*remarks), sum(sizes.values())
     names = [name for name in images.unique() if name]
     skipped = faults_of(names, read_image) if options.skip_bad_images else {}
     if skipped:
@@ -109,9 +89,28 @@ def source_from_table(
         problems.add_cases("Images cannot be read", faults, remedy="Mend them, or leave them out.")
     problems.raise_if_any()
 
-    rows = pd.DataFrame({**columns, "split": _final_splits(given, units, columns["label"], options)})
+    splits = _final_splits(given, units, columns["label"], options)
+    is_drawn = not options.test_only and (given is None or options.val_fraction or options.test_fraction)
+    kept = {name: sizes[name] for name in names if name not in skipped}
+    if is_drawn and (identical := identical_images(kept, read_image)):
+        with suppress(UserError):  # too few images differ. Those in two splits are then warned of
+            splits = _final_splits(given, joined_units(units, images, identical), columns["label"], options)
+            example = " = ".join(identical[0][:3])
+            table = table.remarking(
+                f"{len(identical):,} sets of identical images are drawn together, such as {example}."
+            )
+    rows = pd.DataFrame({**columns, "split": splits})
     schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
-    return Source(rows, schema, read_image, total_bytes, table.notes, skipped)
+    return Source(rows, schema, read_image, total_bytes, table.notes, skipped, table.remarks)
+
+
+def _overlooked(table: TextTable, options: TableOptions) -> Iterator[str]:
+    """Columns that no argument names, though they say which rows to use."""
+    for header in table.matching_loosely("split") if not (options.split or options.test_only) else ():
+        if "train" in {SPLIT_ALIASES.get(text.lower(), text.lower()) for text in table.column(header).cat.categories}:
+            yield f"The splits are drawn at random. To use the table's own, add --split {header}."
+    if "AssignmentStatus" in table.headers and (count := (table.column("AssignmentStatus") == "Rejected").sum()):
+        yield f"{count:,} rows are rejected assignments, and are packed like the others."
 
 
 def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
@@ -122,54 +121,6 @@ def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], opt
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
             kept = kept.with_columns({}, f"No image is left for these values of {header}: {some(lost)}.")
     return kept
-
-
-def _assign_columns(
-    table: TextTable, options: TableOptions, problems: Problems
-) -> tuple[dict[str, ConceptKind], dict[str, PrivilegedKind]]:
-    roles = {"--image": options.image, "--label": options.label, "--split": options.split, "--group": options.group}
-    for flag, header in roles.items():
-        if header is not None and (fault := table.fault(header)):
-            problems.add(f"{flag}: {fault}")
-        elif header is not None:
-            cells.check_cells(table.column(header), problems)
-    if options.image == options.label:
-        problems.add(f"--image and --label both name {options.image!r}.")
-
-    stated = {
-        header: kind
-        for pattern, kind in options.kinds.items()
-        for header in table.matching_loosely(pattern) or [pattern]
-    }
-
-    def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
-        kinds = {}
-        for pattern in patterns:
-            # A glob passes over the columns that already have a role, so that '*' means all the others.
-            for header in [h for h in table.matching_loosely(pattern) if h not in roles.values()] or [pattern]:
-                if fault := table.fault(header):
-                    problems.add(f"{flag}: {fault}")
-                elif header in (options.image, options.label, options.split):
-                    problems.add(f"{flag}: {header!r} is already the image, label or split column.")
-                else:
-                    cells.check_cells(table.column(header), problems)
-                    kinds[header] = stated.get(header) or guess(header)
-                    if kinds[header] not in allowed:
-                        problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
-        return kinds
-
-    def privileged_kind(header: str) -> PrivilegedKind:
-        return cells.privileged_kind(table.column(header), table.spellings(header))
-
-    privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), privileged_kind)
-    roles.update({header: header for header in privileged})
-    concepts = kinds_of(
-        "--concepts", options.concepts, get_args(ConceptKind), lambda h: cells.concept_kind(table.column(h))
-    )
-    for header in stated.keys() - concepts.keys() - privileged.keys():
-        hint = suggest(header, [*concepts, *privileged]) if concepts or privileged else ""
-        problems.add(f"--kind: {header!r} is not among the concepts or privileged columns. {hint}")
-    return concepts, privileged
 
 
 def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Series:

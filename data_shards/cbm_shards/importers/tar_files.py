@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cbm_core.errors import UserError
+from cbm_shards.images.image_folders import is_hidden
 
 
 class Span(NamedTuple):
@@ -47,8 +48,3 @@ def members(tar: Span, name: str) -> dict[str, Span]:
         if end >= tar.offset + tar.size or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise UserError(f"{name} is cut short or damaged after {len(found):,} files.")
     return found
-
-
-def is_hidden(name: str) -> bool:
-    """Such as .DS_Store, and the `._` twins that macOS adds to archives."""
-    return Path(name).name.startswith(".") or Path(name).name == "Thumbs.db"

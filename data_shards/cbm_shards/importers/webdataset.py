@@ -21,7 +21,8 @@ from cbm_core.schema import Label
 from cbm_core.storage.files import local_path
 from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.format.source import Source, natural_sorted
-from cbm_shards.importers.table import ImageFiles, TableOptions, source_from_table
+from cbm_shards.importers.table import ImageFiles, source_from_table
+from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.tar_files import Span, members
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
@@ -71,12 +72,12 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
             cells.report(table[options.label], is_unknown, "A label is not among --classes", "", problems)
         text = TextTable(table.astype("category").set_axis(range(table.shape[1]), axis=1), list(table))
         found = ImageFiles(
-            text.column(IMAGE), sum(span.size for span in spans.values()), lambda name: spans[name].read()
+            text.column(IMAGE), {name: span.size for name, span in spans.items()}, lambda name: spans[name].read()
         )
         roles = replace(options, image=IMAGE, split=SPLIT if any(splits) else None)
         source = source_from_table(text, roles, problems, lambda: found)
         label = Label(name=options.label, classes=names) if names else source.schema.label
-        yield replace(source, schema=source.schema.model_copy(update={"label": label}), notes=notes)
+        yield replace(source, schema=source.schema.model_copy(update={"label": label}), notes=(*notes, *source.notes))
 
 
 def _shards(patterns: Sequence[str]) -> list[Path]:

@@ -14,7 +14,7 @@ MOST_ROWS = 50_000  # of the first images, which packing drew at random
 PERMUTATIONS = 199
 SIGNIFICANT = 0.01
 TELLING = 0.3  # of the way from a class's base rate to certainty
-MOST_VALUES = 0.75
+MOST_VALUES = 0.9  # even where most annotators are careless, the rest point to no class
 MOST_VARIANCE = 0.8
 MOST_DISAGREEMENT = 0.4
 SAYS_IF_RIGHT = re.compile(r"(label_?)?(is|was)?_?((in)?correct|wrong|mislabell?ed)_?(guess|label)?", re.IGNORECASE)
@@ -118,7 +118,8 @@ def _share_telling(values: Indices, label: Indices, fitted: NDArray[np.bool_], s
     rows = np.bincount(values[scored], minlength=width)
     right = np.bincount(values[scored], guess[values[scored]] == label[scored], width) / np.maximum(rows, 1)
     is_telling = (guess >= 0) & (right - base_rate[guess] >= TELLING * (1 - base_rate[guess]))
-    return float(rows[is_telling].sum() / rows.sum())
+    rows[0] *= is_telling[0]  # unknown values do not make up for known ones that tell
+    return float(rows[is_telling].sum() / max(rows.sum(), scored.sum() / 2))
 
 
 def _variance_told(values: Indices, label: Reals, fitted: NDArray[np.bool_], scored: NDArray[np.bool_]) -> float:

@@ -15,7 +15,7 @@ from cbm_core.schema import PrivilegedKind, Schema
 from cbm_core.storage.files import Location, write_json
 from cbm_core.storage.object_path import ObjectPath
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import MANIFEST, Manifest, Split, StoredFile
+from cbm_shards.format.manifest import MANIFEST, Split, StoredFile
 from cbm_shards.format.source import fit_privileged, privileged_column
 from cbm_shards.packing.shard_writer import write_parquet
 
@@ -76,5 +76,5 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
             index=from_here(split.index),
             annotations=write_parquet(out, f"annotations/{name}.parquet", rows),
         )
-    manifest = Manifest(bit_depth=base.manifest.bit_depth, splits=splits, columns=schema)
+    manifest = base.manifest.model_copy(update={"splits": splits, "columns": schema})
     write_json(out / MANIFEST, manifest.model_dump(mode="json"))

@@ -1,30 +1,28 @@
 """Turns a `Source` into a data set. The same source and seed give the same bytes."""
 
 import math
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+from collections.abc import Generator
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Progress, ignore
+from cbm_core.events import Emit, Notice, Progress, ignore
 from cbm_core.images.validation import StoredImage
-from cbm_core.storage.files import Location, remove_tree, write_json, write_text
-from cbm_core.storage.locks import locked
+from cbm_core.storage.files import Location, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, Manifest
+from cbm_shards.format.manifest import MANIFEST, SPLITS, Manifest
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
-from cbm_shards.packing.shard_writer import FOLDERS, write_split
+from cbm_shards.packing.destination import SKIPPED, claim
+from cbm_shards.packing.shard_writer import write_split
 from cbm_shards.problems import listing
 
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
-SKIPPED = "skipped.csv"
 
 
 def pack(
@@ -53,38 +51,9 @@ def pack(
             write_text(out / SKIPPED, as_csv([{"image": n, "reason": why} for n, why in source.skipped.items()]))
         manifest = Manifest(bit_depth=16 if intake.has_16_bits else 8, splits=splits, columns=source.schema)
         write_json(out / MANIFEST, manifest.model_dump(mode="json"))
+    if intake.transparent:
+        emit(Notice(f"{intake.transparent:,} images have transparent parts, which are stored as white."))
     return manifest
-
-
-def check_destination(out: Location) -> None:
-    if (out / MANIFEST).exists():
-        raise UserError(f"{out} already holds a data set. Remove it, or choose another --out.")
-    if out.exists() and not (out / UNFINISHED_MARK).exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} is not an empty folder. Choose another --out.")
-
-
-@contextmanager
-def claim(out: Location) -> Iterator[None]:
-    """The mark says that what lies in `out` is our unfinished work, and its lock that we are still at it."""
-    check_destination(out)
-    mark = out / UNFINISHED_MARK
-    with locked(mark, refusal=f"Another process is packing {out}."):
-        try:
-            _clear(out)
-            yield
-        except BaseException:
-            _clear(out)
-            raise
-        finally:
-            if isinstance(mark, Path):  # a lease removes itself
-                mark.unlink()
-
-
-def _clear(out: Location) -> None:
-    for name in (MANIFEST, SKIPPED):
-        (out / name).unlink(missing_ok=True)
-    for folder in FOLDERS:
-        remove_tree(out / folder)
 
 
 def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
@@ -100,7 +69,7 @@ def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
 class _Intake:
     def __init__(self, source: Source, max_side: int | None, emit: Emit) -> None:
         self.source, self.max_side, self.emit = source, max_side, emit
-        self.has_16_bits = False
+        self.has_16_bits, self.transparent = False, 0
 
     def images(self, names: list[str]) -> Generator[StoredImage, None, None]:
         """After an unusable image nothing more is yielded, but the rest are checked, to name them all."""
@@ -112,6 +81,7 @@ class _Intake:
                 faults.append(f"{name}: {result}")
             elif not faults:
                 self.has_16_bits |= result.bit_depth == 16
+                self.transparent += result.was_transparent
                 yield result
         if faults:
             raise BadImages(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

@@ -19,8 +19,6 @@ from cbm_core.storage.files import Location, atomic, file_checksum
 from cbm_shards.format.manifest import Shard, Split, StoredFile
 from cbm_shards.format.stored_images import INDEX_FIELDS
 
-FOLDERS = ("shards", "index", "annotations")
-
 
 def write_split(
     folder: Location, split: str, names: list[str], rows: pa.Table, images: Iterator[StoredImage], shard_count: int

@@ -19,7 +19,7 @@ from cbm_core.images.resizing import centre_view
 from cbm_core.models.precision import autocast
 from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, digest, locate
-from cbm_core.storage.tensor_files import load_tensors, save_tensors, tensors_checksum
+from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors, tensors_checksum
 from cbm_shards.format.imagenet_classes import timm_classes
 from cbm_shards.problems import listing
 from cbm_shards.relabel.draws import RANDOM_LABELLER
@@ -138,7 +138,7 @@ def _timm_view(transform: Callable[[Image.Image], Tensor], pixels: Pixels) -> Pi
 def staged_in(folder: Location, card: ModelCard, classes: Sequence[str]) -> ModelCard:
     if card.source.run or card.source.random_weights:
         return card
-    if not (path := folder / f"{card.checksum}.safetensors").is_file():
+    if not is_whole(path := folder / f"{card.checksum}.safetensors"):
         save_tensors(path, AnnotatorModel(card.source, classes).network.state_dict())
     return replace(card, source=replace(card.source, staged=path))
 

@@ -48,8 +48,13 @@ class Parts:
 
     def finished_models(self, part: range) -> list[str]:
         try:
-            return list(json.loads(pq.read_schema(self._open(part)).metadata[b"models"]))
-        except (FileNotFoundError, pa.ArrowInvalid):  # a damaged part is done again
+            stored = self._open(part)
+        except FileNotFoundError:
+            return []
+        try:
+            table = pq.read_table(stored, page_checksum_verification=True)
+            return list(json.loads((table.schema.metadata or {})[b"models"]))
+        except (OSError, ValueError, KeyError):  # a damaged part is done again
             return []
 
     def tasks_left(self, groups: Sequence[Sequence[ModelCard]]) -> Iterator[Task]:
@@ -67,7 +72,8 @@ class Parts:
             _joined([pd.read_parquet(self._open(task.part)), rows]) if earlier else rows, preserve_index=False
         )
         with atomic(path) as scratch:
-            pq.write_table(table.replace_schema_metadata({"models": json.dumps([*earlier, *task.models])}), scratch)
+            table = table.replace_schema_metadata({"models": json.dumps([*earlier, *task.models])})
+            pq.write_table(table, scratch, write_page_checksum=True)
 
     def assemble(self, models: Sequence[str]) -> pd.DataFrame:
         """Every label, by image and then by annotator. The random labeller needs no work, and has no top class."""

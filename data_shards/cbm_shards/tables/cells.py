@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cbm_core.schema import ConceptKind, PrivilegedKind
+from cbm_shards.format.source import is_identifier
 from cbm_shards.problems import EXAMPLES, Problems
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
@@ -17,10 +18,6 @@ NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 MEANT_AS_NUMBER = re.compile(r"[-+−($€£\s]*[0-9.,][0-9.,'’\s]*([eE][+-]?[0-9]+)?[-)%$€£\s]*")
 WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s*[^\W\d]{1,7}")
 FILLERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "missing"})  # may mean missing, or a category
-IDENTIFIER = re.compile(
-    r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
-    re.IGNORECASE,
-)
 SHEET_ERRORS = ("#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 NESTED = "[…]"  # stands for a JSON list or object
 LONGEST_CELL = 32_767  # as in a spreadsheet
@@ -51,7 +48,7 @@ def concept_kind(column: pd.Series) -> ConceptKind:
 
 
 def privileged_kind(column: pd.Series, spellings: Iterable[str] = ()) -> PrivilegedKind:
-    if any(IDENTIFIER.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)) for name in (str(column.name), *spellings)):
+    if any(map(is_identifier, (str(column.name), *spellings))):
         return "categorical"
     return "numeric" if _is_meant_as_numbers(_known_counts(column)) else "categorical"
 
@@ -65,9 +62,9 @@ def check_cells(column: pd.Series, problems: Problems) -> None:
 
 
 def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:
-    """A concept or privileged column, with NaN where it is missing."""
+    """A concept or privileged column, with NaN where it is missing. Among categories, that is a blank."""
     if kind == "categorical":
-        known = column.cat.remove_categories([text for text in column.cat.categories if is_missing(text)])
+        known = column.cat.remove_categories([text for text in column.cat.categories if not text])
         check_spellings(known, problems)
         return known
     expected = "0/1, yes/no or true/false" if kind == "binary" else "a plain number, such as 1234.5"
@@ -75,8 +72,16 @@ def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Probl
     remedy = (
         f"Correct them, leave unknown ones blank, or state the column's kind, as in --kind '{column.name}={other}'."
     )
-    values = parse_reals(column, truth if kind == "binary" else number, expected, remedy, problems)
-    return values.astype("Int8") if kind == "binary" else values
+    if kind != "binary":
+        return parse_reals(column, number, expected, remedy, problems)
+    read = (lambda text: 0.0 if number(text) == -1 else truth(text)) if is_signed(column) else truth
+    return parse_reals(column, read, expected, remedy, problems).astype("Int8")
+
+
+def is_signed(column: pd.Series) -> bool:
+    """Whether -1 is its no, as in CelebA. Beside a 0 it more often means uncertain."""
+    numbers = {number(text) for text in column.cat.categories if not is_missing(text)}
+    return -1 in numbers and numbers <= {-1, 1}
 
 
 def parse_reals(

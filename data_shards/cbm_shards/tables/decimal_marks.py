@@ -22,6 +22,11 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
     texts = {text for column in columns.values() for text in column.cat.categories}
     commas = set(filter(WITH_COMMA.fullmatch, texts))
     points = {text for text in texts if "." in text and cells.number(text) is not None}
+    # A number with both marks, such as 1,300.25, can be read in only one way.
+    shown = {
+        mark for mark in GROUPED for text in texts if "," in text and "." in text and GROUPED[mark].fullmatch(text)
+    }
+    stated = stated or (shown.pop() if len(shown) == 1 else None)
     if not (stated or commas):
         if table.delimiter == ";" and points and all(map(GROUPED[","].fullmatch, points)):
             return table.with_columns({}, f"{min(points)} is read as a fraction. If it is thousands, add --decimal ,")

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cbm_core.errors import UserError
+from cbm_shards.tables.layouts import with_last_cells
 from cbm_shards.tables.table_headers import HEADER_WITHIN_ROWS, header_position, header_score
 
 DELIMITERS = ",;\t|"
@@ -41,7 +42,7 @@ def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> tuple[pa.Tab
 
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader((text[header.start :] + "\n").encode()),
+            pa.BufferReader((with_last_cells(text[header.start :], header.cells, header.delimiter) + "\n").encode()),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=LONGEST_ROW),  # threads would lose the row numbers
             pyarrow.csv.ParseOptions(
                 delimiter=header.delimiter,

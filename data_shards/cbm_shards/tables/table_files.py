@@ -4,22 +4,24 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError, some, suggest
-from cbm_shards.format.arrow_buffers import arrow_reader
 from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
 from cbm_shards.tables.delimited_text import read_delimited
-from cbm_shards.tables.text_files import WINDOWS, text_and_encoding
+from cbm_shards.tables.embedded_images import PAIR, Embedded, holds_images, named_images
+from cbm_shards.tables.layouts import from_celeba
+from cbm_shards.tables.parquet_files import read_parquet
+from cbm_shards.tables.text_files import text_and_encoding
 from cbm_shards.tables.workbooks import read_workbook
 
 PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -39,6 +41,8 @@ class TextTable:
     notes: tuple[str, ...] = ()  # the guesses that the user should know of
     delimiter: str | None = None  # None where the format has numbers of its own
     as_written: tuple[str, ...] = ()  # the headers, if `spelt_as` may have changed them
+    remarks: tuple[str, ...] = ()  # how it was read, where that is no cause for a warning
+    embedded: Mapping[int, Embedded] = field(default_factory=dict)  # by the position of a column that holds images
 
     def matching(self, pattern: str) -> list[str]:
         return table_headers.matching(self.headers, pattern)
@@ -55,14 +59,23 @@ class TextTable:
         notes = (*self.notes, note) if near_misses else self.notes
         return replace(self, headers=headers, as_written=tuple(self.headers), notes=notes)
 
-    def with_columns(self, columns: Mapping[str, pd.Series], note: str) -> Self:
+    def with_columns(self, columns: Mapping[str, pd.Series], *notes: str) -> Self:
         cells = self.cells.copy(deep=False)
         for header, column in columns.items():
             cells[self.headers.index(header)] = column
-        return replace(self, cells=cells, notes=(*self.notes, note))
+        return replace(self, cells=cells, notes=(*self.notes, *notes))
+
+    def with_new_columns(self, columns: Mapping[str, pd.Series]) -> Self:
+        added = pd.DataFrame(dict(enumerate(columns.values(), start=len(self.headers))))
+        return replace(self, cells=pd.concat([self.cells, added], axis=1), headers=[*self.headers, *columns])
+
+    def remarking(self, *remarks: str) -> Self:
+        return replace(self, remarks=(*self.remarks, *remarks))
 
     def fault(self, header: str) -> str | None:
         count = self.headers.count(header)
+        if count == 0 and {"annotations", "data", "total_annotations"} <= set(self.headers):
+            return f"there is no column {header!r} in Label Studio's full JSON. Export CSV or JSON-MIN from it instead."
         if count == 0:
             return f"there is no column {header!r}. {suggest(header, filter(None, self.headers))}"
         return f"{count} columns are named {header!r}. Rename all but one." if count > 1 else None
@@ -84,28 +97,38 @@ def read_table(path: Path, reading: Reading | None = None) -> TextTable:
 
 def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
     """The format is found from the content."""
-    reading, notes, delimiter = reading or Reading(), [], None
+    reading, notes, remarks, delimiter = reading or Reading(), [], [], None
     if content.startswith(OLD_OFFICE):
         raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
     if reading.sheet is not None and not content.startswith(ZIP):
         raise UserError(f"--sheet is for workbooks, and {path} is none.")
     try:
         if content.startswith(PARQUET):
-            table, first_row = pq.read_table(arrow_reader(content)), 1
+            table, first_row = read_parquet(path, content), 1
         elif content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
         else:
             text, encoding = text_and_encoding(content, path, reading.encoding)
-            if encoding == WINDOWS and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
-                notes.append(f"{path} is read as {WINDOWS}. If {word[0]!r} looks wrong, state --encoding.")
+            if reading.encoding or encoding.lower().startswith("utf"):
+                remarks.append(f"{path} is read as {encoding}.")
+            else:  # a guess, and a poor one where few letters are not ASCII
+                notes.append(f"{path} is read as {encoding}. If {_odd_words(text)} looks wrong, state --encoding.")
             if re.match(r'\s*(\[\s*)?\{\s*"', text):
                 table, first_row = _read_json(path, text), 1
             else:
-                table, first_row, delimiter = read_delimited(path, text, reading.wanted)
+                table, first_row, delimiter = read_delimited(path, from_celeba(path, text), reading.wanted)
+        return _text_table(table, first_row, f"{path} has no rows below its header.", notes, delimiter).remarking(
+            *remarks
+        )
+    except MemoryError:
+        raise UserError(f"{path} does not fit in memory. Leave out columns, or pack it on a larger machine.") from None
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
-    return _text_table(table, first_row, f"{path} has no rows below its header.", notes, delimiter)
+
+def _odd_words(text: str) -> str:
+    words = islice(re.finditer(r"[A-Za-z]{0,20}[^\0-\x7f][^\0-@]{0,20}", text), 1000)
+    return " or ".join(list(dict.fromkeys(repr(word[0]) for word in words))[:3]) or "any text"
 
 
 def frame_table(frame: pd.DataFrame) -> TextTable:
@@ -120,6 +143,8 @@ def _frame_column(column: pd.Series) -> pa.Array:
     """Arrow refuses a column of mixed types, or of Path objects."""
     if column.dtype.kind in "biufM":
         return pa.array(column, from_pandas=True)
+    if isinstance(first := next(iter(column.dropna()), None), bytes) or (isinstance(first, dict) and "bytes" in first):
+        return pa.array(column, PAIR if isinstance(first, dict) else pa.large_binary(), from_pandas=True)
 
     def text(value: Any) -> str | None:
         if not (pd.api.types.is_scalar(value) or isinstance(value, os.PathLike)):
@@ -138,12 +163,17 @@ def _frame_column(column: pd.Series) -> pa.Array:
 def _text_table(
     table: pa.Table, first_row: int, if_empty: str, notes: Sequence[str] = (), delimiter: str | None = None
 ) -> TextTable:
-    cells = pd.DataFrame({position: _as_text(column) for position, column in enumerate(table.columns)})
+    columns, embedded = dict(enumerate(table.columns)), {}
+    for position in [position for position, column in columns.items() if holds_images(column)]:
+        columns[position], embedded[position] = named_images(columns[position], first_row)
+    cells = pd.DataFrame({position: _as_text(column) for position, column in columns.items()})
     cells.index += first_row
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:
         raise UserError(if_empty)
-    return TextTable(cells, [header.strip() for header in table.column_names], tuple(notes), delimiter)
+    return TextTable(
+        cells, [header.strip() for header in table.column_names], tuple(notes), delimiter, embedded=embedded
+    )
 
 
 def _read_json(path: Path, text: str) -> pa.Table:
@@ -163,8 +193,9 @@ def _read_json(path: Path, text: str) -> pa.Table:
         raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
 
     def cell(value: Any) -> str | None:
-        if isinstance(value, list | dict):
-            return NESTED
+        if isinstance(value, list | dict):  # objects stay, since Label Studio's are understood later
+            is_answer = value and isinstance(value[0] if isinstance(value, list) else value, dict)
+            return json.dumps(value) if is_answer and len(str(value)) < 1000 else NESTED
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     keys = dict.fromkeys(key for row in rows for key in row)
@@ -172,8 +203,13 @@ def _read_json(path: Path, text: str) -> pa.Table:
 
 
 def _as_text(column: pa.ChunkedArray) -> pd.Series:
+    if pa.types.is_dictionary(column.type) and len(column):  # each text is handled once, however often it occurs
+        whole = column.combine_chunks()
+        names = _as_text(pa.chunked_array([whole.dictionary, pa.nulls(1, whole.dictionary.type)]))
+        codes, used = pd.factorize(names.cat.codes.to_numpy()[whole.indices.cast(pa.int32()).fill_null(-1)])
+        return pd.Series(pd.Categorical.from_codes(codes, names.cat.categories[used]))
     try:
         text = column.cast(pa.string())
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists and bytes, which can have no role
-        text = pa.chunked_array([pa.nulls(len(column), pa.string())])
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists and objects, which can have no role
+        text = pc.if_else(column.is_valid(), NESTED, "")
     return pc.utf8_trim_whitespace(text.fill_null("")).dictionary_encode().to_pandas()

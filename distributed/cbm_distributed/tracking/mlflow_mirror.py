@@ -34,7 +34,7 @@ class Mirror:
     def __init__(self, folder: RunFolder, uri: str, tags: Mapping[str, str] | None = None) -> None:
         self.folder, self.uri, self.tags = folder, uri, tags or {}
         self._opened: tuple[MlflowClient, str] | None = None
-        self._delivered: dict[str, set[int]] = defaultdict(set)
+        self._delivered: dict[str, dict[int, float]] = defaultdict(dict)  # the latest value at each step
         self._offset = 0
         self.page: str | None = None  # in MLflow's UI
 
@@ -82,7 +82,8 @@ class Mirror:
         if sweep := self.folder.sweep():
             client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(sweep))
         for key in run.data.metrics:
-            self._delivered[key] = {metric.step for metric in client.get_metric_history(run_id, key)}
+            history = sorted(client.get_metric_history(run_id, key), key=lambda metric: metric.timestamp)
+            self._delivered[key] = {metric.step: metric.value for metric in history}
         return client, run_id
 
     def _experiment(self, client: MlflowClient, name: str) -> str:
@@ -96,29 +97,30 @@ class Mirror:
             client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
 
-    def _log(self, client: MlflowClient, run_id: str, points: list[Point]) -> None:
+    def _log(self, client: MlflowClient, run_id: str, points: list[Point], replaces: bool = False) -> None:
+        """MLflow deletes no value, but of those at one step it shows the newest."""
         metrics = [
             Metric(key, value, _ms(point.time), point.step)
             for point in points
             for key, value in point.values.items()
-            if point.step not in self._delivered[key]
+            if point.step not in self._delivered[key] or (replaces and self._delivered[key][point.step] != value)
         ]
         if metrics:
             client.log_batch(run_id, metrics)
         for metric in metrics:
-            self._delivered[metric.key].add(metric.step)
+            self._delivered[metric.key][metric.step] = metric.value
 
     def _close(self, client: MlflowClient, run_id: str, record: RunRecord) -> None:
         ended = record.ended or time.time()
         if (results := self.folder.metrics()) is not None:
             final = {f"{split}/{name}": value for split, values in results.items() for name, value in values.items()}
-            self._log(client, run_id, [Point(0, ended, final)])
+            self._log(client, run_id, [Point(0, ended, final)], replaces=True)
             for name, folder in ARTIFACTS.items():
                 path = self.folder.path / name
                 sizes = {Path(file.path).name: file.file_size for file in client.list_artifacts(run_id, folder)}
                 if sizes.get(name) != path.stat().st_size:  # each analysis ends here too, and a model is large
                     _upload(client, run_id, path, folder)
-        self._log(client, run_id, self.folder.analysis_points())
+        self._log(client, run_id, self.folder.analysis_points(), replaces=True)
         for path in self.folder.analyses.glob("[!.]*"):
             _upload(client, run_id, path, "analyses")
         if self.folder.summary.is_file():

@@ -1,22 +1,24 @@
 """The stage that passes each image through a frozen backbone once."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 import torch
 
 from cbm_core.config import RunConfig
-from cbm_core.errors import CbmError
+from cbm_core.errors import CbmError, Damaged
 from cbm_core.events import Progress
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import find
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location, atomic, local_copy
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import tensors_checksum
+from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors, tensors_checksum
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
 from cbm_shards.loading.loader import WorkersLoader
@@ -52,22 +54,21 @@ class FeatureStage:
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
         self.count = dataset.split(split).images
-        self.parts = {start: self.stage.scratch / f"{start:09d}.npy" for start in range(0, self.count, PART_SIZE)}
+        starts = range(0, self.count, PART_SIZE)
+        self.parts = {start: self.stage.scratch / f"{start:09d}.safetensors" for start in starts}
 
     def features(self) -> Features:
         """The backbone's output for every image of the split, mapped from disk."""
         path, ranks = self.stage.folder / "features.npy", self.worker.ranks
+        shape = self.count, self.encoder.backbone_width
 
         def build() -> dict[str, Any]:
             self.compute(list(self.parts))
-            if ranks.leads:
-                _join(self.parts, path, (self.count, self.encoder.backbone_width))
-            return {"images": self.count}
+            return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.leads else None}
 
-        self.stage.ensure(build, ranks, self.worker.emit)
-        with local_copy(path) as copy:
-            features: Features = np.load(copy, mmap_mode="r")
-        return features
+        return self.stage.ensure(
+            build, lambda result: _mapped(path, shape, result.get("crc32")), ranks, self.worker.emit
+        )
 
     @torch.no_grad()
     def compute(self, starts: Sequence[int]) -> None:
@@ -75,8 +76,8 @@ class FeatureStage:
         if not starts:  # a small split has fewer parts than there are tasks to share them
             return
         ranks, task = self.worker.ranks, f"{self.split} features"
-        missing = [] if self.stage.is_finished else [start for start in starts if not self.parts[start].is_file()]
-        left = ranks.from_leader(missing)
+        looks = ranks.leads and not self.stage.is_finished
+        left = ranks.from_leader([start for start in starts if looks and not is_whole(self.parts[start])])
         own = left[ranks.rank :: ranks.size]
         loader = WorkersLoader(
             self.dataset.samples(self.split),
@@ -99,21 +100,36 @@ class FeatureStage:
                 outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
                 done += len(batch) * ranks.size
                 self.worker.emit(Progress(task, min(done, total - 1), total))
-            part = torch.cat(outputs).cpu().numpy()
-            if self.encoder.precision == "fp16" and not np.isfinite(part).all():
+            part = torch.cat(outputs).cpu()
+            if self.encoder.precision == "fp16" and not part.isfinite().all():
                 raise CbmError(f"{self.config.backbone.name} overflows in fp16. Set precision=fp32.")
-            with atomic(self.parts[start]) as scratch, scratch.open("wb") as file:
-                np.save(file, part)
+            save_tensors(self.parts[start], {"features": part})
         ranks.barrier()
         self.worker.emit(Progress(task, total, total))
 
 
-def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> None:
+def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> int:
+    """Return the CRC-32 of the numbers."""
+    checksum = 0
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         for part in parts.values():
-            with local_copy(part) as copy:
-                file.write(np.load(copy).astype("<f4").tobytes())
+            file.write(content := load_tensors(part)["features"].float().numpy().tobytes())
+            checksum = zlib.crc32(content, checksum)
+    return checksum
+
+
+def _mapped(path: Location, shape: tuple[int, int], checksum: int | None) -> Features:
+    """The first release stored no checksum."""
+    try:
+        with local_copy(path) as copy:
+            features: Features = np.lib.format.open_memmap(copy, mode="r")
+    except (FileNotFoundError, ValueError, SyntaxError, TokenError) as error:  # the header is parsed as Python
+        raise Damaged(f"{path} is missing or damaged: {error}.") from None
+    is_as_written = features.shape == shape and features.dtype == np.float32 and features.flags.c_contiguous
+    if not is_as_written or (checksum is not None and checksum != zlib.crc32(features.data)):
+        raise Damaged(f"{path} is damaged: its content differs from its checksum.")
+    return features
 
 
 def standardise(encoder: Encoder, train: Features) -> None:

@@ -93,6 +93,8 @@ def _encoders(method: Method[Any]) -> list[Encoder]:
 def _read_weights_file(path: Location) -> Tensors:
     from timm.models import load_state_dict  # it unpickles tensors only
 
+    if not path.stat().st_size:
+        raise UserError(f"init_from: {path} is empty.")
     try:
         with local_copy(path) as copy:
             weights: Tensors = load_state_dict(str(copy), weights_only=True)

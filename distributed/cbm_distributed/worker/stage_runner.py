@@ -74,9 +74,14 @@ class StageRunner:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
 
-        result = stage.ensure(build, worker.ranks, worker.emit)
+        result, weights = stage.ensure(
+            build,
+            lambda result: (result, load_tensors(stage.folder / "weights.safetensors")),
+            worker.ranks,
+            worker.emit,
+        )
         cursor = Cursor.model_validate(result["cursor"])
-        method.load_state_dict(load_tensors(stage.folder / "weights.safetensors"))
+        method.load_state_dict(weights)
         if self.halving and worker.ranks.leads:
             self.halving.note(role, cursor)
         for point in cursor.history:  # those after the last checkpoint, or all of another run's

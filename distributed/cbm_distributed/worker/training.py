@@ -99,7 +99,7 @@ def train_run(
             scores = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test", config.metrics)
             metrics["test"] = scores.metrics
     if worker.ranks.leads:
-        SavedModel(predictor, dataset.schema, config, trained.epoch).save(run)
+        SavedModel(predictor, dataset.schema, config, trained.epoch, dataset.manifest.as_viewed).save(run)
         write_json(run / "metrics.json", metrics)
     return metrics
 

@@ -16,7 +16,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.ranks import Worker
-from cbm_core.storage.files import Location, PathLike, atomic, is_writable, locate, write_json, write_text
+from cbm_core.storage.files import PathLike, is_writable, locate, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources
@@ -37,13 +37,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Analysis:
-    name: str  # differs for any other options, since MLflow's metrics cannot be overwritten
+    name: str  # one of the same name replaces it
     result: Mapping[str, Any]
     table: Sequence[Mapping[str, Any]]
     series: Sequence[Mapping[str, Any]]  # MLflow's metrics, step by step
     plot: "Callable[[], Figure]"
 
     def save(self, run: RunFolder) -> None:
+        from cbm_jobs.output.figure_files import save_figure  # matplotlib is slow to import, and `predict` needs none
+
         stem = run.analyses / self.name
         write_text(stem.with_suffix(".csv"), as_csv(self.table))
         save_figure(self.plot(), stem.with_suffix(".png"))
@@ -53,11 +55,6 @@ class Analysis:
         ]
         document = {"format_version": FORMAT_VERSION, **self.result, "points": list(map(dataclasses.asdict, points))}
         write_json(stem.with_suffix(".json"), document)
-
-
-def save_figure(figure: "Figure", path: Location) -> None:
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format="png", dpi=130)
 
 
 def record(analysis: Analysis, run: PathLike, emit: Emit) -> None:

@@ -81,7 +81,7 @@ def _analysis(name: str, scores: Evaluation) -> Analysis:
     if table:
         worst_first = sorted(table, key=lambda row: -row.get("error", row.get("rmse", 0)))
         plot = partial(
-            plots.bars, worst_first, "concept", ["error", "f1", "auc", "rmse"], f"{name}: worst concepts first"
+            plots.bars, worst_first, "concept", ["error", "macro_f1", "auc", "rmse"], f"{name}: worst concepts first"
         )
     else:
         table = [{"metric": metric, "value": value} for metric, value in scores.metrics.items()]

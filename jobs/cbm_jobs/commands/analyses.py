@@ -56,6 +56,8 @@ def evaluate(
     else:
         print_metrics("concept", metrics.pop("concepts", {}))
         print_metrics("split", {split: metrics})
+        if per_concept and "concept_f1" in metrics:
+            print("macro_f1 is the mean F1 of a concept's values. f1 is the same, but of a binary concept's yes alone.")
 
 
 @app.command()

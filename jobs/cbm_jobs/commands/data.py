@@ -33,6 +33,9 @@ Kinds = Annotated[
     list[str] | None,
     Option(metavar="COL=KIND", help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI)."),
 ]
+Missing = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="Means missing, in place of NA, null and the like. Repeatable.")
+]
 Regression = Annotated[bool, Option("--regression", help="The label is a real value.")]
 ValFraction = Annotated[
     float | None, Option(metavar="F", help="Share to draw for val: 0.1, or none if splits are given.")
@@ -57,6 +60,7 @@ def pack_table(
     concepts: Concepts = None,
     privileged: Privileged = None,
     kind: Kinds = None,
+    missing: Missing = None,
     regression: Regression = False,
     max_side: MaxSide = None,
     val_fraction: ValFraction = None,
@@ -64,7 +68,7 @@ def pack_table(
     test_only: TestOnly = False,
     sheet: Annotated[str | None, Option(metavar="NAME", help="Of a workbook, if several have the columns.")] = None,
     encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Such as cp1250, if not UTF-8, UTF-16 or Windows-1252.")
+        str | None, Option(metavar="NAME", help="Such as cp1250, if the detected one is wrong.")
     ] = None,
     decimal: Annotated[str | None, Option(metavar="MARK", help="The decimal mark, `.` or `,`, if in doubt.")] = None,
     skip_bad_images: SkipBadImages = False,
@@ -83,6 +87,7 @@ def pack_table(
         concepts=concepts or (),
         privileged=privileged or (),
         kinds=_kinds(kind),
+        missing=missing,
         regression=regression,
         max_side=max_side,
         val_fraction=val_fraction,
@@ -108,6 +113,7 @@ def pack_webdataset(
     concepts: Concepts = None,
     privileged: Privileged = None,
     kind: Kinds = None,
+    missing: Missing = None,
     regression: Regression = False,
     max_side: MaxSide = None,
     val_fraction: ValFraction = None,
@@ -125,6 +131,7 @@ def pack_webdataset(
         concepts=concepts or (),
         privileged=privileged or (),
         kinds=_kinds(kind),
+        missing=missing,
         regression=regression,
         max_side=max_side,
         val_fraction=val_fraction,

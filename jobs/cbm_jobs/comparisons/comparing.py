@@ -11,10 +11,11 @@ from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import PathLike, digest, listed, locate, write_text
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import Analysis, save_figure
+from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.comparisons import plots
 from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
 from cbm_jobs.comparisons.table import Comparison, comparison, flat_rows, markdown, shown_metrics
+from cbm_jobs.output.figure_files import save_figure
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
 

@@ -13,6 +13,7 @@ from cbm_core.storage.files import PathLike
 from cbm_core.storage.spreadsheets import RowsEndingInLineFeeds
 from cbm_jobs.output.tables import print_table
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.data_checks import check_columns, copies_across_splits
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import concept_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
@@ -26,7 +27,9 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         manifest, schema = dataset.manifest, dataset.schema
         can_check = schema.privileged and "train" in manifest.splits
         checks = check_privileged(dataset.samples("train").annotations, schema) if can_check else []
-        for warning in filter(None, (check["warning"] for check in checks)):
+        columns = check_columns(dataset)
+        warnings = [*copies_across_splits(dataset), *columns.warnings, *filter(None, (c["warning"] for c in checks))]
+        for warning in warnings:
             emit(Notice(warning, warning=True))
     return {
         "format_version": manifest.format_version,
@@ -40,6 +43,8 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         "concepts": [concept.name for concept in schema.concepts],
         "privileged": [feature.name for feature in schema.privileged],
         "privileged_checks": checks,
+        "missing": columns.missing,
+        "warnings": warnings,
         "schema": schema.model_dump(mode="json"),
     }
 
@@ -71,7 +76,8 @@ def print_summary(data: PathLike, summary: dict[str, Any]) -> None:
     if summary["layer_of"]:
         print(f"It is a layer of labels for the images in {summary['layer_of']}.")
     print_table(["split", "images", "rows"], [[name, *counts.values()] for name, counts in summary["splits"].items()])
-    print_table(["role", "column", "read as"], _column_rows(Schema.model_validate(summary["schema"])))
+    schema = Schema.model_validate(summary["schema"])
+    print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
     if checks := summary["privileged_checks"]:
         print_table(["privileged column", "related to disagreement between annotators?"], map(_check_row, checks))
 
@@ -83,18 +89,21 @@ def _check_row(check: dict[str, Any]) -> list[str]:
     return [check["column"], f"{verdict} (p = {found['p_value']:.3f})"]
 
 
-def _column_rows(schema: Schema) -> list[list[str]]:
+def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[list[str]]:
     label = schema.label
     classes = f"{len(label.classes):,} classes: {some(label.classes, 3)}"
-    rows = [["label", label.name, _real(label.mean, label.std) if label.is_real else classes]]
+    rows = [["label", label.name, _real(label.mean, label.std) if label.is_real else classes, "0"]]
     for reading, run in groupby(schema.concepts, _concept_reading):
         concepts = list(run)
         groups = len({concept.group for concept in concepts})
         grouping = f", in {groups} group{'s' * (groups > 1)}" if groups < len(concepts) else ""
-        rows.append(["concept", some((concept.name for concept in concepts), 3), reading + grouping])
+        counts = sorted({missing["concepts"][concept.name] for concept in concepts})
+        gaps = " to ".join(f"{count:,}" for count in dict.fromkeys((counts[0], counts[-1])))
+        rows.append(["concept", some((concept.name for concept in concepts), 3), reading + grouping, gaps])
     for feature in schema.privileged:
         numeric = f"numeric, in {feature.width} quantile bins"
-        rows.append(["privileged", feature.name, _categorical(feature.categories) if feature.categories else numeric])
+        reading = _categorical(feature.categories) if feature.categories else numeric
+        rows.append(["privileged", feature.name, reading, f"{missing['privileged'][feature.name]:,}"])
     return rows
 
 

@@ -22,10 +22,12 @@ from cbm_shards.importers.cub_files import cub_root
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
-from cbm_shards.importers.table import TableOptions, import_table
+from cbm_shards.importers.table import import_table
+from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.webdataset import import_webdataset
+from cbm_shards.packing.destination import SKIPPED, check_destination, claim
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
-from cbm_shards.packing.pack import SKIPPED, check_destination, claim, pack
+from cbm_shards.packing.pack import pack
 from cbm_shards.problems import listing
 
 
@@ -41,6 +43,7 @@ def pack_table(
     concepts: str | Sequence[str] = (),
     privileged: str | Sequence[str] = (),
     kinds: Mapping[str, str] | None = None,
+    missing: str | Sequence[str] | None = None,
     regression: bool = False,
     max_side: int | None = None,
     val_fraction: float | None = None,
@@ -67,6 +70,7 @@ def pack_table(
         concepts=listed(concepts),
         privileged=listed(privileged),
         kinds=kinds or {},
+        missing=None if missing is None else listed(missing),
         regression=regression,
         val_fraction=val_fraction,
         test_fraction=test_fraction,
@@ -190,6 +194,7 @@ def pack_webdataset(
     concepts: str | Sequence[str] = (),
     privileged: str | Sequence[str] = (),
     kinds: Mapping[str, str] | None = None,
+    missing: str | Sequence[str] | None = None,
     regression: bool = False,
     max_side: int | None = None,
     val_fraction: float | None = None,
@@ -208,6 +213,7 @@ def pack_webdataset(
         concepts=listed(concepts),
         privileged=listed(privileged),
         kinds=kinds or {},
+        missing=None if missing is None else listed(missing),
         regression=regression,
         val_fraction=val_fraction,
         test_fraction=test_fraction,
@@ -224,6 +230,8 @@ def _optional_path(path: PathLike | None) -> Path | None:
 
 def _pack(source: Source, out: PathLike, max_side: int | None, seed: int, quiet: bool) -> dict[str, Any]:
     with terminal(quiet) as emit:
+        for text in source.remarks:
+            emit(Notice(text))
         for text in (*source.notes, *_gaps(source)):
             emit(Notice(text, warning=True))
         pack(source, locate(out), max_side, seed, emit)

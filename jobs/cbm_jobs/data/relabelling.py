@@ -22,8 +22,8 @@ from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, RELABELLING
+from cbm_shards.packing.destination import check_destination
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, keeps_concepts, reference_to, write_layer
-from cbm_shards.packing.pack import check_destination
 from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, check_models, model_sources, staged_in
 from cbm_shards.relabel.draws import Draws
 from cbm_shards.relabel.labeller import Labeller
@@ -83,6 +83,8 @@ def relabel(
             emit(Notice(f"{data} is a layer, so accuracy is measured against its labels, not the original ones.", True))
 
         def begin() -> None:
+            nonlocal is_finished
+            is_finished = run.record() is not None and (folder / MANIFEST).is_file()  # perhaps just now, by another
             if (record := run.record()) is None:
                 remove_tree(run.path / "unfinished")  # nothing says what it was drawn with
                 record = run_records.new_record(run, dataset.folder.name, settings)

@@ -2,10 +2,10 @@
 
 from typing import Any, cast, get_args
 
-from cbm_core.errors import UserError, check_choice
+from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.saved.export import Format, write_portable
 from cbm_core.saved.model import load_model
-from cbm_core.storage.files import PathLike, atomic, locate, write_json
+from cbm_core.storage.files import Location, PathLike, atomic, locate, read_json, write_json
 
 
 def export(run: PathLike, out: PathLike, format: str | None = None) -> dict[str, Any]:
@@ -19,8 +19,17 @@ def export(run: PathLike, out: PathLike, format: str | None = None) -> dict[str,
         raise UserError(f"{path} is a folder. --out names the file to write, such as model.{kind}.")
     if suffix != kind:  # also keeps a slip from replacing another kind of file
         raise UserError(f"--out must end in .{kind}, by which other tools know the format.")
+    if (beside := path.parent / f"{path.name}.json").exists() and not _is_description(beside):
+        raise UserError(f"{beside} exists, and is not the description of an export. Choose another --out.")
     model = load_model(run)
     with atomic(path) as scratch:
         description = write_portable(model, cast(Format, kind), scratch)
-    write_json(path.parent / f"{path.name}.json", description)
+    write_json(beside, description)
     return description
+
+
+def _is_description(path: Location) -> bool:
+    try:
+        return path.is_file() and {"format_version", "format", "inputs", "concept_units"} <= read_json(path).keys()
+    except Damaged:
+        return False

@@ -19,7 +19,7 @@ from cbm_core.events import Emit, Notice, Progress
 from cbm_core.gpus import explaining_memory, usable_gpus
 from cbm_core.images.decoding import Pixels
 from cbm_core.images.inputs import Images, model_input
-from cbm_core.images.validation import UnusableImage
+from cbm_core.images.viewing import UnusableImage
 from cbm_core.machine import usable_cores
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
@@ -68,7 +68,7 @@ def predict(
     if images is None:
         sources, others = packed_images(data_of(run, data)[0], split or "test", model.schema.label), list[str]()
     else:
-        sources, others = given_images(images)
+        sources, others = given_images(images, model.as_viewed)
     device = torch.device("cuda", 0) if usable_gpus() else torch.device("cpu")
     config = for_inference(model.config, Ranks(device=device))
     place(model.predictor.encoder, config, Ranks(device=device))

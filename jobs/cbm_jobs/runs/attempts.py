@@ -6,10 +6,11 @@ from typing import Any
 
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
 from cbm_core.config_parsing import validated
-from cbm_core.errors import UserError
-from cbm_core.events import Emit, Event, Point
+from cbm_core.errors import Damaged, UserError
+from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.plugins.registry import built_in_methods
-from cbm_core.storage.files import Location
+from cbm_core.storage.files import Location, read_json
+from cbm_core.storage.tensor_files import load_tensors
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import run_records
@@ -53,6 +54,25 @@ def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord |
 
 def is_finished(run: RunFolder) -> bool:
     return run.metrics() is not None and (run.path / "model.safetensors").is_file()
+
+
+def damage_to_results(run: RunFolder) -> str | None:
+    """What is wrong with the files of a run that has finished."""
+    try:
+        if run.metrics() is not None:
+            load_tensors(run.path / "model.safetensors")
+            read_json(run.path / "model.json")
+    except FileNotFoundError:
+        return f"{run.path / 'model.json'} is missing."
+    except Damaged as damage:
+        return f"{str(damage).rstrip('.')}."
+    return None
+
+
+def reopen_if_damaged(run: RunFolder, emit: Emit) -> None:
+    if damage := damage_to_results(run):
+        emit(Notice(f"{damage} It is written again from the run's stages, and any that are gone are trained.", True))
+        (run.path / "metrics.json").unlink()
 
 
 def begin_attempt(

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from cbm_core.errors import CbmError, UserError, some
+from cbm_core.errors import CbmError, Damaged, UserError, some
 from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
+from cbm_jobs.runs.attempts import damage_to_results
 
 
 def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None:
@@ -16,6 +17,7 @@ def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None
     folders, missed = [_run_in(name) for name in listed(runs)], []
     with terminal(quiet) as emit:
         for folder in folders:
+            _check_results(folder)
             with run_records.exclusive(folder.path), tracked(folder.path, tracking_uri(), emit) as faults:
                 pass
             if faults:
@@ -24,6 +26,13 @@ def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None
                 emit(Notice(f"{without_password(tracking_uri())} has all of {folder.path}."))
     if missed:
         raise CbmError(f"Not delivered: {some(missed)}")
+
+
+def _check_results(folder: RunFolder) -> None:
+    """MLflow may hold the only good copy of a model."""
+    for run in [folder, *folder.trials()]:
+        if damage := damage_to_results(run):
+            raise Damaged(f"{damage} Repeat the command that made {folder.path}, which writes it anew.")
 
 
 def _run_in(name: str) -> RunFolder:

@@ -15,7 +15,14 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs.attempts import begin_attempt, is_finished, record_to_resume, recording_history, run_settings
+from cbm_jobs.runs.attempts import (
+    begin_attempt,
+    is_finished,
+    record_to_resume,
+    recording_history,
+    reopen_if_damaged,
+    run_settings,
+)
 from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
@@ -50,6 +57,7 @@ def train(
 
     def begin() -> None:
         record_to_resume(run, run_settings(config, dataset, weights))
+        reopen_if_damaged(run, emit)
         if not is_finished(run):
             begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
 

@@ -9,7 +9,7 @@ from cbm_core.events import Emit
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
 from cbm_jobs.runs import run_records
-from cbm_jobs.runs.attempts import is_finished, record_to_resume, run_settings
+from cbm_jobs.runs.attempts import is_finished, record_to_resume, reopen_if_damaged, run_settings
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.trials import Trial
@@ -57,6 +57,8 @@ def opened_sweep(
         if folder.sweep() is None:
             folder.write_sweep(SweepIndex(keys=_varied_keys(trials), metric=metric, trials=()))
         list_trials(folder, trials)
+        for run in folder.trials():
+            reopen_if_damaged(run, emit)
         _settle(folder)  # after a kill that left no time for it
 
     with run_records.opened_run(folder, begin, emit, resuming="The same command runs what is unfinished."):
@@ -92,8 +94,7 @@ def _varied_keys(trials: Sequence[Trial]) -> tuple[str, ...]:
 
 def _settle(folder: RunFolder) -> None:
     """No trial is running now, whatever its record says."""
-    index = folder.sweep()
-    for run in (folder.trial(entry.name) for entry in (index.trials if index else ())):
+    for run in folder.trials():
         if is_finished(run):
             run_records.set_status(run, "FINISHED")
         elif (record := run.record()) and record.status == "RUNNING":

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
@@ -90,7 +91,10 @@ def test_after_a_crash_the_same_command_does_only_what_is_left(many_shards, alon
         Dataset(tmp_path)
     with pytest.raises(UserError, match="seed: 0 there, 1 now"):
         cbm_jobs.relabel(many_shards, tmp_path, MODELS, all_annotators=True, seed=1, **QUICK)
-    max(tmp_path.glob("relabelling/unfinished/*")).write_bytes(b"damaged")
+    part = max(tmp_path.glob("relabelling/unfinished/*"))
+    column, content = pq.read_metadata(part).row_group(0).column(2), bytearray(part.read_bytes())
+    content[(column.dictionary_page_offset or column.data_page_offset) + column.total_compressed_size - 1] ^= 1
+    part.write_bytes(content)
     for _ in range(2):
         cbm_jobs.relabel(many_shards, tmp_path, MODELS[::-1], all_annotators=True, **QUICK)
     assert sum(len(task.part) * len(task.models) for task in committed) == 49 * 3 + len(committed[16].part)

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.metrics import f1_score, roc_auc_score
 
 import toy
 from cbm_core import UserError
+from cbm_core.evaluation import interventions
 from cbm_core.evaluation.concept_metrics import score_concepts
+from cbm_core.evaluation.explanations import explain
 from cbm_core.evaluation.interventions import Cases, Interventions, expert_answers, harm
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
+from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema
 from cbm_jobs.studies.cbm_theory import LinearSetting
@@ -73,6 +77,55 @@ def test_policies_on_a_model_whose_curve_is_known():
     assert errors(study.random_orders(10, seed=0)) == pytest.approx([4.41, 2.94, 1.47, 0], abs=0.07)
 
 
+MIXED = (
+    *concepts("categorical", "binary", "real", "categorical", groups="pqpr"),
+    Concept(name="two", kind="categorical", group="q", categories=("a", "b")),
+)
+HEADS = [("joint", {}), ("joint", {"method.connection": "probabilities", "method.hidden": [5]}), ("cem", {})]
+
+
+def mixed_model(name, settings):
+    schema = Schema(label=Label(name="y", classes=("a", "b", "c")), concepts=MIXED)
+    model = create_method(toy.config(name, settings), schema).predictor.requires_grad_(False)
+    torch.manual_seed(0)
+    for tensor in [*model.head.parameters(), *(own for key, own in model.named_buffers() if key.endswith("_logit"))]:
+        tensor.normal_()
+    return schema, model, torch.randn(23, model.encoder.width)
+
+
+@pytest.mark.parametrize(("name", "settings"), HEADS)
+def test_a_curve_is_what_running_the_whole_head_at_each_point_gives(monkeypatch, name, settings):
+    monkeypatch.setattr(interventions, "NUMBERS_AT_ONCE", 400)
+    schema, model, features = mixed_model(name, settings)
+    answers, label = torch.randint(2, (23, 5)).float().where(torch.rand(23, 5) < 0.8, NAN), torch.randint(3, (23,))
+    study = Interventions(model, schema, Cases(features, label, answers))
+    (turns,) = study.random_orders(1, seed=0)
+    for count, point in enumerate(study.curve(iter([turns]))):
+        output = model.label(model.concepts(features), answers.where(turns[:, [0, 1, 0, 2, 1]] < count, NAN))
+        assert point["nll"] == pytest.approx(F.cross_entropy(output, label).item(), rel=1e-5)
+        assert point["accuracy"] == pytest.approx((output.argmax(1) == label).double().mean().item())
+
+
+@pytest.mark.parametrize(("name", "settings"), HEADS)
+def test_so_is_an_explanation(name, settings):
+    schema, model, features = mixed_model(name, settings)
+    state, given = model.concepts(features[:1]), torch.tensor([[NAN, 1, NAN, 2, NAN]])
+    actual, found = model.label(state, given)[0], explain(model, schema, state, given).contributions
+    for position, count in enumerate([3, 2, 1, 3, 2]):
+        tried = [given.index_fill(1, torch.tensor([position]), value) for value in range(count)]
+        change = actual - torch.cat([model.label(state, own) for own in tried]).mean(0)
+        assert found[MIXED[position].name] == pytest.approx((change[actual.argmax()] - change.mean()).item(), abs=1e-4)
+
+
+def test_categorical_concepts_of_several_widths():
+    layout, logits, values = ConceptLayout(MIXED), torch.randn(1, 10), torch.tensor([[2, 1, 0.5, NAN, 0]])
+    first, binary, real, second, two = logits[0].split([3, 1, 1, 3, 2])
+    chances = torch.cat([first.softmax(0), binary.sigmoid(), real, second.softmax(0), two.softmax(0)])
+    torch.testing.assert_close(layout.probabilities(logits)[0], chances)
+    torch.testing.assert_close(layout.loss(logits, values)[0, [0, 1, 4]], -chances[[2, 3, 8]].log())
+    np.testing.assert_array_equal(layout.as_units(values)[0], [0, 0, 1, 1, 0.5, NAN, NAN, NAN, 1, 0])
+
+
 def test_real_concepts_have_no_uncertain_order():
     schema = Schema(label=Label(name="y"), concepts=concepts("real"))
     study = Interventions(summing_model(schema, [1.0], "logits"), schema, Cases(*[torch.zeros(1, 1)] * 3))
@@ -120,7 +173,17 @@ def test_f1_and_auc_are_scikit_learns():
             roc_auc_score(category, softmax, multi_class="ovr"),
         ]
     )
-    assert scores["c2"] == {"count": 80, "error": 0}  # never true and never predicted: no F1, no AUC
+    assert scores["c0"]["macro_f1"] == pytest.approx(f1_score(binary, logits[:, 0] > 0, average="macro"))
+    assert scores["c1"]["macro_f1"] == scores["c1"]["f1"]
+    assert scores["c2"] == {"count": 80, "error": 0, "macro_f1": 1}  # never true and never predicted: no F1, no AUC
+
+
+def test_macro_f1_does_not_depend_on_how_a_concept_is_spelled():
+    logits, truth = torch.tensor([[2.0], [1], [-1], [-1], [-3]]), torch.tensor([[1.0], [0], [0], [0], [0]])
+    worded = Concept(name="c0", kind="categorical", group="p", categories=("big", "small"))
+    as_binary = score_concepts(logits, truth, concepts("binary"))["c0"]
+    as_words = score_concepts(torch.cat([logits, 0 * logits], 1), 1 - truth, [worded])["c0"]
+    assert as_binary["macro_f1"] == as_words["macro_f1"] == pytest.approx((2 / 3 + 6 / 7) / 2)
 
 
 def test_a_probe_finds_what_a_layer_holds_and_nothing_where_it_holds_nothing():

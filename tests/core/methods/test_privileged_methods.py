@@ -275,3 +275,15 @@ def test_methods_of_probabilities_refuse_a_real_label(measurements, name):
 @pytest.mark.parametrize("name", ["zero-imputation", "marginalisation"])
 def test_probes_leave_out_the_layers_that_read_privileged_information(data, batch, name):
     assert [*activations(built(data, name).predictor, batch)][-2:] == ["features", TRUTH]
+
+
+@pytest.mark.parametrize("name", ["tram-plus-plus", "pi-dual", "het-dropout", "miml-fcn"])
+def test_looking_up_a_wide_column_is_multiplying_its_one_hot(data, batch, monkeypatch, name):
+    method, results = built(data, name, {"method.random_size": 3} if name == "pi-dual" else {}), []
+    batch.privileged[::3, 0] = -1
+    for widest in (1024, 0):
+        monkeypatch.setattr("cbm_core.models.privileged.WIDEST_ONE_HOT", widest)
+        torch.manual_seed(0)
+        loss = sum(own.value for own in method(batch).values())
+        results.append([loss, *torch.autograd.grad(loss, [p for p in method.parameters() if p.requires_grad])])
+    torch.testing.assert_close(*results)

@@ -182,6 +182,7 @@ def test_the_manuals_concept_method_takes_corrections(data, tmp_path):
     ("right", "wrong", "message"),
     [
         ("predicted if truth is None else", "predicted if True else", "ignores `truth`"),
+        ("predicted, truth)", "predicted, truth).cumsum(1)", "equally many inputs, in turn, from its own truth"),
         ("    def concepts(", "    predicts_concepts = False\n\n    def concepts(", "Set predicts_concepts = True"),
         ("Loss(self.concept_loss(concept_logits, batch))", "label.sum()", "must return a dict of Loss"),
         ("self.concept_loss(concept_logits, batch)", "label[:, 0]", "The loss concept of soft must be a tensor of one"),

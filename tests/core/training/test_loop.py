@@ -242,3 +242,27 @@ def test_no_point_is_published_that_a_resume_discards(data, tmp_path):
     (stage,) = tmp_path.glob("stages/*/stage.json")
     kept = [Point(**point) for point in json.loads(stage.read_text())["result"]["cursor"]["history"]]
     assert (len(kept), [event for event in events if isinstance(event, Point) and event not in kept]) == (10, [])
+
+
+def test_an_epochs_line_has_the_loss_of_all_its_steps(data, tmp_path):
+    def lines(events):
+        return [float(e.text.split()[3]) for e in events if isinstance(e, Notice) and e.text.startswith("epoch")]
+
+    config, events, resumed = toy.config(settings={"epochs": 1, "log_every": 1}), [], []
+    toy.train_here(config, data, tmp_path / "whole", events.append)
+    *whole_batches, last_image = curve(events, "train/loss")
+    assert lines(events) == pytest.approx([(16 * sum(whole_batches) + last_image) / 49], abs=1e-4)
+    with pytest.raises(Crash):
+        toy.train_here(config, data, tmp_path / "resumed", CrashAt("baseline", 3))
+    toy.train_here(config, data, tmp_path / "resumed", resumed.append)
+    assert lines(resumed) == lines(events)
+
+
+@pytest.mark.parametrize(("choice", "rates"), [("cosine", [0.01, 0.005]), ("same", [0.002, 0.004])])
+def test_a_head_stage_has_a_schedule_of_its_own(data, tmp_path, choice, rates):
+    settings = {"method.head_lr": 0.01, "method.head_epochs": 2, "schedule.warmup_epochs": 5, "batch_size": 64}
+    toy.train_here(
+        toy.config("sequential", {**settings, "head_schedule": choice}), data, tmp_path, (events := []).append
+    )
+    assert curve(events, "train/lr") == pytest.approx(rates)
+    assert curve(events, "concepts/train/lr") == pytest.approx([2e-4, 4e-4, 6e-4])

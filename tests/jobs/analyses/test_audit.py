@@ -7,6 +7,8 @@ from sklearn.metrics import roc_auc_score
 import cbm_jobs
 import toy
 from cbm_core import UserError
+from cbm_jobs.data import synthetic
+from tracked import mlflow_run
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +65,21 @@ def test_a_column_that_gives_the_label_away_draws_a_warning(table, tmp_path, cap
     cbm_jobs.pack_table(table, tmp_path / "data", **roles, quiet=True)
     (warning,) = capsys.readouterr().err.splitlines()
     assert "true_label seems to give the label away" in warning
+
+
+def test_mlflow_shows_the_latest_audit(data, tmp_path, client):
+    cbm_jobs.train("baseline", data, run := tmp_path / "run", {**toy.SETTINGS, "epochs": 1}, quiet=True)
+    cbm_jobs.audit(run, tmp_path / "audit.csv", quiet=True)
+    document = json.loads((stored := run / "analyses/audit-train.json").read_text())
+    (point,) = document["points"]
+    for later, score in enumerate([-1.0, point["values"]["audit-train/mean_score"]], start=1):
+        again = {**point, "time": point["time"] + later, "values": {"audit-train/mean_score": score}}
+        stored.write_text(json.dumps({**document, "points": [again]}))
+        cbm_jobs.deliver(run, quiet=True)
+        assert mlflow_run(client, run).data.metrics["audit-train/mean_score"] == score
+
+
+def test_the_demos_annotators_do_not_give_the_label_away(tmp_path):
+    table = synthetic.draw_table(tmp_path)
+    roles = {"image": "image", "label": "label", "split": "split", "concepts": "*", "privileged": "annotator"}
+    assert cbm_jobs.pack_table(table, tmp_path / "data", **roles, quiet=True)["warnings"] == []

@@ -1,8 +1,10 @@
 """Exports, run by a process that cannot import our packages, against `predict`."""
 
 import json
+import resource
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,3 +99,20 @@ def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path
 def test_an_unclear_format_is_refused(tmp_path, out, kind, message):
     with pytest.raises(UserError, match=message):
         export(tmp_path, tmp_path / out, kind)
+
+
+def test_only_an_earlier_exports_description_is_replaced(data, tmp_path):
+    toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path)
+    assert export(tmp_path, tmp_path / "m.pt2") == export(tmp_path, tmp_path / "m.pt2")
+    for text in ('{"mine": 1}', "notes"):
+        (tmp_path / "m.onnx.json").write_text(text)
+        with pytest.raises(UserError, match=r"m\.onnx\.json exists"):
+            export(tmp_path, tmp_path / "m.onnx")
+        assert ((tmp_path / "m.onnx.json").read_text(), (tmp_path / "m.onnx").exists()) == (text, False)
+
+
+def test_a_write_that_fails_ends_with_status_1(data, tmp_path):
+    toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path / "run")
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    done = toy.cbm("export", tmp_path / "run", "--out", tmp_path / "m.pt2", preexec_fn=limit)
+    assert (done.returncode, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (1, 1, [tmp_path / "run"])

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -42,7 +43,10 @@ def test_failing_stopping_choosing_and_retraining(cbm, data, tmp_path, client):
     assert (best["name"], best["seeds"]) == ("joint lr=0.02 retrained", [0, 1])
 
     diverged = RunFolder(tmp_path / "trials/joint,lr=1e+20,seed=0")
+    whole = (model := Path(result["best"]["joint"]["runs"][0], "model.safetensors")).read_bytes()
+    model.write_bytes(whole[:-5000] + bytes(5000))
     record, again = diverged.record(), cbm(*arguments)
+    assert (f"{model} is damaged" in again.stderr, model.read_bytes()) == (True, whole)
     assert (again.returncode, "seed=0: Training diverged" in again.stderr, diverged.record()) == (1, True, record)
     assert record.status == "FAILED"
 

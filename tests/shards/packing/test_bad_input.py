@@ -14,7 +14,8 @@ from PIL import Image
 import toy
 from cbm_core import UserError
 from cbm_core.config_parsing import parse_yaml
-from cbm_core.images.validation import UnusableImage, take_in
+from cbm_core.images.validation import take_in
+from cbm_core.images.viewing import UnusableImage
 from cbm_jobs import pack_cub, pack_table, pack_webdataset
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.table import TableOptions, import_table

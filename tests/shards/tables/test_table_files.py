@@ -146,7 +146,7 @@ def test_a_decimal_mark_is_certain_or_asked_for(tmp_path, images, times, decimal
         (workbook(one=[*ROWS, ["2/e.png", "#REF!", "test"]]), {}, "a formula's error: row 7"),
         ('{"image": "2/c.png", "label": ["a"], "split": "train"}', {}, "a list or an object: row 1"),
         (b"\xd0\xcf\x11\xe0 old", {}, "Save it as xlsx"),
-        (text(ROWS).encode() + b"\xe9", {}, "not UTF-8 text, at line 7"),
+        (text(ROWS).encode() + b"\xe9", {"encoding": "utf-8"}, "not utf-8 text, at line 7"),
         (text(ROWS), {"encoding": "klingon"}, "Unknown --encoding"),
         ('{"image": "a"}\n{"image": \n', {}, "line 2, is not JSON"),
         (with_times("1", "x" * 40_000), {"privileged": ["t"]}, "over 32,767 characters: row 3"),
@@ -161,11 +161,27 @@ def test_what_is_unclear_is_named(tmp_path, images, content, options, message):
 def test_guesses_are_announced_and_can_be_overruled(tmp_path, images):
     rows = [ROWS[0], *([row[0], label, *row[2:]] for row, label in zip(ROWS[2:4], ["čáp", "sýkora"], strict=True))]
     content = text(rows).encode("cp1250")
-    assert "If 'èáp' looks wrong" in imported(content, tmp_path, images).notes[0]
-    assert imported(content, tmp_path, images, encoding="cp1250").schema.label.classes == ("sýkora", "čáp")
+    assert "as windows-1250. If 'čáp' or 'sýkora' looks wrong" in imported(content, tmp_path, images).notes[0]
+    stated = imported(content, tmp_path, images, encoding="cp1252")
+    assert (stated.schema.label.classes, stated.remarks[0][-10:]) == (("sýkora", "èáp"), "as cp1252.")
     assert len(imported(workbook(one=ROWS, two=rows), tmp_path, images, sheet="two").rows) == 2
     mixed = text([[header.replace("has_tail", "Has_Tail") for header in ROWS[0]], *ROWS[1:]])
     assert imported(mixed, tmp_path, images, concepts=["has_*"]).notes[0].endswith("Has_Tail.")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        *[("cp1252", words) for words in ("é", "café crème", "niño águila", "blåbær sørlig", "Größe €5", "città più")],
+        *[("cp1250", words) for words in ("żółw łoś gęś", "čáp špaček řeka")],
+        ("cp1251", "кошка собака"),
+        ("shift_jis", "ねこの写真 いぬの写真 鳥類"),
+        *[(name, "é 漢") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")],
+    ],
+)
+def test_a_short_table_in_any_usual_encoding(encoding, words):
+    content = text([["image", "label"], *(["a.png", word] for word in words.split())]).encode(encoding)
+    assert parse_table(content, Path("t")).column("label").tolist() == words.split()
 
 
 def test_a_workbooks_cells_are_read_as_they_are_shown():

@@ -6,5 +6,6 @@ batch_size: 64
 # The paper's penalty of 0.001 Σw² has twice that gradient.
 optimizer: {name: adam, lr: 0.001, eps: 0.0000001, weight_decay: 0.002}
 schedule: {name: constant}
+head_schedule: same
 epochs: 20
 select: last

@@ -5,4 +5,5 @@ augment: shift
 batch_size: 8
 optimizer: {name: adam, lr: 0.0005}
 schedule: {name: step, every: 10, factor: 0.5}
+head_schedule: same
 epochs: 30

@@ -1,0 +1,110 @@
+"""From an image that Pillow has opened to the pixels that a viewer shows, at their full depth."""
+
+import warnings
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, TiffImagePlugin
+
+from cbm_core.images.decoding import Pixels
+
+WHITE_IS_ZERO = 0
+PACKED_RAW = (
+    "This model's data set was packed in format 1, which kept an image's raw values. So the model ignores transparency "
+    "and a 16-bit TIFF's tags, as it did in training. Pack and train again to read images as a viewer shows them."
+)
+
+# Pillow opens a 16-bit WhiteIsZero TIFF only if it is little-endian.
+TiffImagePlugin.OPEN_INFO.setdefault((b"MM", WHITE_IS_ZERO, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+
+
+class UnusableImage(Exception):
+    pass
+
+
+def viewed_pixels(content: bytes, image: Image.Image, as_viewed: bool) -> Pixels:
+    """Not yet upright. Without `as_viewed`, they are the raw values that format 1 stored."""
+    raw, largest = _raw_values(content, image)
+    pixels, full = raw, np.iinfo(raw.dtype).max
+    if largest != full:
+        pixels = np.rint(np.minimum(pixels, largest) * (full / largest)).astype(raw.dtype)
+    # Pillow inverts only the 8-bit ones.
+    if image.mode.startswith("I;16") and _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
+        pixels = full - pixels
+    return as_rgb(pixels, as_viewed, raw if image.format == "TIFF" else pixels)
+
+
+def as_rgb(pixels: NDArray[Any], as_viewed: bool, raw: NDArray[Any] | None = None) -> Pixels:
+    """From 1, 3 or 4 channels."""
+    result, as_stored = _flattened(pixels) if pixels.shape[2] == 4 else pixels, pixels if raw is None else raw
+    if not as_viewed and not np.array_equal(result, as_stored[..., :3]):
+        warnings.warn(PACKED_RAW, stacklevel=1)
+        result = as_stored[..., :3]
+    return np.ascontiguousarray(np.repeat(result, 3, axis=2) if result.shape[2] == 1 else result)
+
+
+def is_transparent(content: bytes, image: Image.Image) -> bool:
+    """Many files have an alpha channel that hides nothing."""
+    if not image.has_transparency_data:
+        return False
+    raw = _raw_values(content, image)[0]
+    return raw.shape[2] == 4 and bool(raw[..., 3].min() < np.iinfo(raw.dtype).max)
+
+
+def _flattened(rgba: NDArray[Any]) -> Pixels:
+    """On white, unless all that shows is white: such a drawing goes on black."""
+    colour, alpha, full = rgba[..., :3], rgba[..., 3:], np.iinfo(rgba.dtype).max
+    if alpha.min() == full:
+        return colour
+    ground = 0 if alpha.any() and ((colour == full) | (alpha == 0)).all() else full
+    cover = alpha.astype(np.uint32)
+    flat: Pixels = ((colour * cover + ground * (full - cover) + full // 2) // full).astype(rgba.dtype)
+    return flat
+
+
+def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:
+    """(height, width, 1, 3 or 4 channels), and the value that stands for full brightness."""
+    if image.format not in ("HEIF", "PNG") and getattr(image, "n_frames", 1) > 1:
+        raise UnusableImage("it has several frames; save the one that is meant")
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        grey = np.asarray(image).astype(np.uint16)[..., None]
+        if "transparency" in image.info:
+            grey = np.dstack([grey, grey, grey, (grey != image.info["transparency"]) * np.uint16(65535)])
+        return grey, 2 ** _tag(image, ExifTags.Base.BitsPerSample, 16) - 1
+    if image.mode in ("I", "F"):
+        kind = "signed" if _tag(image, ExifTags.Base.BitsPerSample) == 16 else "32-bit"
+        raise UnusableImage(f"it has {kind} pixels, which do not say what white is; save it with 8 or 16 unsigned bits")
+    if image.format == "HEIF" and image.info.get("bit_depth", 8) > 8:
+        import pillow_heif
+
+        deep = np.asarray(pillow_heif.open_heif(content, convert_hdr_to_8bit=False))
+        return deep.reshape(*deep.shape[:2], -1), 65535
+    if (largest := _largest_colour_value(content, image)) > 255:  # Pillow would cut it to 8 bits
+        return _read_by_opencv(content, image), largest
+    return np.asarray(image.convert("RGBA")), 255
+
+
+def _largest_colour_value(content: bytes, image: Image.Image) -> int:
+    if image.format == "PPM":
+        arguments: Any = image.tile[0].args  # type: ignore[attr-defined]
+        return int(arguments[-1]) if image.mode == "RGB" and isinstance(arguments, tuple) else 255
+    if image.format == "JPEG2000":
+        size_segment = content.index(b"\xff\x4f\xff\x51")
+        return int(2 ** ((content[size_segment + 42] & 0x7F) + 1) - 1)
+    bits = content[24] if image.format == "PNG" else _tag(image, ExifTags.Base.BitsPerSample, 8)
+    return 65535 if bits == 16 and image.mode != "CMYK" else 255
+
+
+def _read_by_opencv(content: bytes, image: Image.Image) -> NDArray[Any]:
+    flags = cv2.IMREAD_UNCHANGED if image.has_transparency_data else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    if (bgr := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is None or bgr.dtype != np.uint16:
+        raise UnusableImage("its 16-bit pixels cannot be read; save it as a PNG")
+    image.load()  # OpenCV has turned a TIFF upright. Pillow does too, and then drops the orientation tag
+    return cv2.cvtColor(bgr, cv2.COLOR_BGRA2RGBA if bgr.ndim == 3 and bgr.shape[2] == 4 else cv2.COLOR_BGR2RGB)
+
+
+def _tag(image: Image.Image, tag: int, default: int = -1) -> int:
+    """A TIFF's, of its first channel."""
+    return int(np.atleast_1d(getattr(image, "tag_v2", {}).get(tag, default))[0])

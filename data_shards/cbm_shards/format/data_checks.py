@@ -1,0 +1,79 @@
+"""What a packed data set holds that its user may not expect: missing values, copies, constants and free text."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from cbm_core.errors import some
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.source import concept_column, is_identifier, privileged_column
+
+MOSTLY_UNIQUE = 0.5
+MANY_CATEGORIES = 50
+SENTENCE = re.compile(r"\S+(\s+\S+){3,}")
+EXAMPLES = 5
+
+
+class ColumnChecks(NamedTuple):
+    missing: dict[str, dict[str, int]]  # rows, by role and then by column
+    warnings: list[str]
+
+
+def check_columns(dataset: Dataset) -> ColumnChecks:
+    schema, missing = dataset.schema, Counter[str]()
+    columns = {concept_column(c.name): ("concepts", c.name, c.categories) for c in schema.concepts}
+    columns |= {privileged_column(p.name): ("privileged", p.name, p.categories) for p in schema.privileged}
+    values: dict[str, set[object]] = defaultdict(set)  # no more than it takes to tell that a column varies
+    for split in dataset.manifest.splits if columns else ():
+        for part in dataset.row_batches(split, list(columns)):
+            for stored, column in zip(part.schema.names, part.columns, strict=True):
+                known = column.filter(pc.invert(pc.is_null(column, nan_is_null=True)))
+                missing[stored] += len(column) - len(known)
+                if len(values[stored]) < 2:
+                    values[stored].update(known.unique()[:2].to_pylist())
+
+    rows, warnings = sum(split.rows for split in dataset.manifest.splits.values()), []
+    if rows > 1 and (constant := [name for stored, (_, name, _) in columns.items() if len(values[stored]) == 1]):
+        warnings.append(f"These columns have the same value wherever they have one: {some(constant)}.")
+    known_rows = {stored: rows - missing[stored] for stored in columns}
+    if texts := [name for stored, (_, name, own) in columns.items() if _is_free_text(name, own, known_rows[stored])]:
+        warnings.append(
+            f"These columns are read as categories, but look like free text, since few values repeat: {some(texts)}. "
+            "Leave them out, unless that is meant."
+        )
+    counts: dict[str, dict[str, int]] = {"concepts": {}, "privileged": {}}
+    for stored, (role, name, _) in columns.items():
+        counts[role][name] = missing[stored]
+    return ColumnChecks(counts, warnings)
+
+
+def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
+    if len(categories) <= max(2, MOSTLY_UNIQUE * rows):
+        return False
+    are_sentences = sum(map(bool, map(SENTENCE.fullmatch, categories))) > len(categories) / 2
+    return are_sentences or (len(categories) > MANY_CATEGORIES and not is_identifier(name))
+
+
+def copies_across_splits(dataset: Dataset) -> Iterator[str]:
+    """A warning, if there are any. Images of equal size and CRC-32 count as identical."""
+    splits = list(dataset.manifest.splits)
+    indexes = [dataset.index(split, ["size", "crc32"]) for split in splits]
+    keys = [index["size"].to_numpy() << 32 | index["crc32"].to_numpy() for index in indexes]
+    distinct, counts = np.unique(np.concatenate([np.unique(own) for own in keys]), return_counts=True)
+    if not len(shared := distinct[counts > 1]):
+        return
+    copies = defaultdict(list)
+    for split, own in zip(splits, keys, strict=True):
+        samples = np.flatnonzero(np.isin(own, shared))
+        for key, name in zip(own[samples], dataset.image_names(split).take(samples).to_pylist(), strict=True):
+            copies[key].append(f"{name} ({split})")
+    cases = sorted(" = ".join(names[:3]) for names in copies.values())
+    more = f"; and {len(cases) - EXAMPLES:,} more" if len(cases) > EXAMPLES else ""
+    yield (
+        f"{len(cases):,} images are in more than one split, which flatters the scores: "
+        f"{'; '.join(cases[:EXAMPLES])}{more}."
+    )

@@ -1,0 +1,54 @@
+"""Parquet, with the class names and the images that Hugging Face's `datasets` stores in it."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cbm_core.errors import UserError
+from cbm_core.machine import free_memory
+from cbm_shards.format.arrow_buffers import arrow_reader
+
+MOST_ROWS = 50_000_000
+# Less than packing takes, so that nothing is refused that would have fitted.
+BYTES_PER_ROW, BYTES_PER_CELL = 100, 2
+
+
+def read_parquet(path: Path, content: bytes) -> pa.Table:
+    stored = arrow_reader(content)
+    _check_size(path, footer := pq.read_metadata(stored))
+    schema = footer.schema.to_arrow_schema()
+    # As dictionaries, since a long text that is repeated takes no room in the file.
+    texts = [field.name for field in schema if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)]
+    table = pq.ParquetFile(stored, read_dictionary=texts).read()
+    for header, names in _class_names(schema).items():
+        if (position := schema.get_field_index(header)) >= 0 and pa.types.is_integer(schema.field(position).type):
+            numbers = pa.array(range(len(names)), schema.field(position).type)  # -1, for no label, is not among them
+            named = pa.array(names, pa.string()).take(pc.index_in(table[position], numbers))
+            table = table.set_column(position, header, named)
+    return table
+
+
+def _check_size(path: Path, footer: pq.FileMetaData) -> None:
+    """A few megabytes can hold billions of cells."""
+    if footer.num_rows > MOST_ROWS:
+        raise UserError(f"{path} has {footer.num_rows:,} rows, and the limit is {MOST_ROWS:,}.")
+    unpacked = sum(footer.row_group(number).total_byte_size for number in range(footer.num_row_groups))
+    needed = unpacked + footer.num_rows * (BYTES_PER_ROW + BYTES_PER_CELL * footer.num_columns)
+    if needed > (free := free_memory()):
+        raise UserError(
+            f"{path} has {footer.num_rows:,} rows of {footer.num_columns:,} columns. They need over "
+            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Leave out columns, or pack it on a larger machine."
+        )
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {
+        header: feature["names"]
+        for header, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
+    }

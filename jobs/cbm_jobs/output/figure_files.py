@@ -1,0 +1,42 @@
+"""Saves a figure, with fonts for whatever script its names are in."""
+
+import warnings
+from contextlib import suppress
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from cbm_core.storage.files import Location, atomic
+
+USUAL_FONT = "DejaVu Sans"
+
+
+def save_figure(figure: Figure, path: Location) -> None:
+    texts = figure.findobj(Text)
+    letters = {letter for text in texts for letter in text.get_text() if letter.isprintable() and not letter.isascii()}
+    fonts, lacking = _fonts_for(letters)
+    for text in texts if fonts else ():
+        text.set_fontfamily([USUAL_FONT, *fonts])
+    if lacking:
+        warnings.warn(
+            f"No font here can draw {lacking[:12]}, so {path.name} has boxes in their place. Install one, such as Noto "
+            "Sans CJK, and delete matplotlib's font cache. The tables have the names in full.",
+            stacklevel=1,
+        )
+    with atomic(path) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(scratch, format="png", dpi=130)
+
+
+def _fonts_for(letters: set[str]) -> tuple[list[str], str]:
+    """The fonts that draw these letters, and the letters that none draws."""
+    names, fonts = [], font_manager.fontManager.ttflist
+    for font in sorted(fonts, key=lambda font: (font.name != USUAL_FONT, "Sans" not in font.name, font.name)):
+        if letters and font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name:  # all boxes
+            with suppress(OSError, RuntimeError):  # it is gone since matplotlib listed it, or holds only pictures
+                known = font_manager.get_font(font.fname).get_charmap()
+                if drawn := {letter for letter in letters if ord(letter) in known}:
+                    names.append(font.name)
+                    letters = letters - drawn
+    return names, "".join(sorted(letters))

@@ -1,0 +1,61 @@
+"""Packing deletes only what it wrote."""
+
+import shutil
+from contextlib import contextmanager
+
+import pandas as pd
+import pytest
+
+import cbm_jobs
+from cbm_core import UserError
+from cbm_shards.packing import destination
+from cbm_shards.packing.destination import claim
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_data_set_that_is_finished_before_the_lock_is_ours_stays(data, tmp_path, monkeypatch):
+    real = destination.locked
+
+    @contextmanager
+    def after_another_has_finished(path, refusal):
+        shutil.copytree(data, path.parent)
+        with real(path, refusal):
+            yield
+
+    monkeypatch.setattr(destination, "locked", after_another_has_finished)
+    with pytest.raises(UserError, match="already holds a data set"), claim(tmp_path / "out"):
+        pass
+    assert cbm_jobs.inspect(tmp_path / "out", verify=True)["fingerprint"] == cbm_jobs.inspect(data)["fingerprint"]
+    assert not (tmp_path / "out" / "UNFINISHED").exists()
+
+
+@pytest.mark.parametrize(
+    ("mark", "name"),
+    [
+        ("the labels, that is", None),
+        ("", "annotations/ana.json"),
+        ("", "annotations/train.parquet"),
+        ("", "skipped.csv"),
+        ("", "notes.txt"),
+    ],
+)
+def test_a_users_own_mark_is_no_leave_to_delete(tmp_path, mark, name):
+    (tmp_path / "UNFINISHED").write_text(mark)
+    (tmp_path / "annotations").mkdir()
+    if name:
+        pd.DataFrame({"image": ["a"]}).to_parquet(tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="not an empty folder"), claim(tmp_path):
+        pass
+    assert contents(tmp_path) == before
+
+
+def test_our_unfinished_work_is_cleared(data, tmp_path):
+    out = shutil.copytree(data, tmp_path / "out")
+    (out / "manifest.json").rename(out / "shards" / ".train-000009.tar.0a1b2c3d.partial")
+    (out / "UNFINISHED").touch()
+    with claim(out):
+        assert [path.name for path in out.iterdir()] == ["UNFINISHED"]

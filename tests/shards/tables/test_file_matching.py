@@ -1,0 +1,68 @@
+"""A table's name for an image leads to one file, or to a refusal."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from cbm_core import UserError
+from cbm_shards.problems import Problems
+from cbm_shards.tables.image_paths import image_paths
+
+
+def matched(root, files, names, **options):
+    for file in files:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).write_bytes(b"x")
+    problems = Problems("t")
+    found = image_paths(pd.Series(names, dtype="category", name="image"), root, problems, "", **options)
+    problems.raise_if_any()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "way"),
+    [
+        ("https://example.org/study/a.png?size=full&v=2#top", "a.png", "from URLs"),
+        ("https://example.org/study/a%20%C3%A9.png", "deep/a é.png", "from URLs"),
+        ("https://example.org/a%20b.png", "a%20b.png", "from URLs"),
+        ("s3://bucket/cats/1.png", "cats/1.png", "from URLs"),
+        ("/data/local-files/?d=study%2Fcats/1.png", "cats/1.png", "from URLs"),
+        ("/data/upload/12/0a1b2c3d-my_cat.png", "my cat.png", "from full paths"),
+        ("/Users/ana/study/cats/1.png", "cats/1.png", "from full paths"),
+        ("export/a.png", "a.png", "in other folders"),
+        ("a", "train/a.png", "in other folders"),
+        ("00417203", "00417203.jpg", "with an ending added"),
+        ("cats/1.2.840", "cats/1.2.840.png", "with an ending added"),
+        ("caf\u00e9/th\u00e9.png", "cafe\u0301/the\u0301.png", "with another spelling"),
+        ("Cats\\IMG_1.jpg", "cats/img_1.JPG", "with another spelling"),
+    ],
+)
+def test_a_name_finds_its_file(tmp_path, name, file, way):
+    found = matched(tmp_path, [file, "dogs/1.png", "00417203.txt"], [name, name])
+    assert found.names.tolist() == [file, file]
+    assert found.sizes == {file: 1}
+    assert re.match(f"1 images are matched {way}, ", found.remarks[0])
+
+
+@pytest.mark.parametrize(
+    ("files", "names", "message"),
+    [
+        (["a.png", "a.jpg"], ["a"], "'a' fits a.* a"),
+        (["A.png", "a.PNG"], ["a.png"], "Several files fit"),
+        (["x/a.png", "y/a.png"], ["https://example.org/a.png"], "fits x/a.png, y/a.png"),
+        (["a.png"], ["https://example.org/a.png?id=1", "https://example.org/a.png?id=2"], "fit a.png"),
+        (["1.png"], ["https://example.org/cats/1.png", "https://example.org/dogs/1.png"], "fit 1.png"),
+        (["cats/2.png", "dogs/1.png"], ["https://example.org/cats/1.png"], r"https://example.*URLs are not fetched"),
+        (["a.png", "masks/b.png"], ["a.png", "b.png"], r"No such image file: row 1 \('b.png'\)"),
+        (["a.png"], ["a\0", "x" * 5000, "https://[", "/", "https://example.org/"], "No such image file"),
+    ],
+)
+def test_no_file_is_guessed_at(tmp_path, files, names, message):
+    with pytest.raises(UserError, match=message):
+        matched(tmp_path, files, names)
+
+
+def test_a_missing_image_does_not_take_its_namesakes_file(tmp_path):
+    names = ["https://example.org/cats/1.png", "https://example.org/dogs/1.png"]
+    assert matched(tmp_path, ["dogs/1.png"], names, may_lack=True).names.tolist() == [names[0], "dogs/1.png"]
