@@ -61,7 +61,7 @@ def explained_concepts(folder: Path, size: int) -> Work:
 
 
 def annotators(folder: Path, size: int) -> Work:
-    rows = table(folder, 80_000, 20_000).assign(
+    rows = table(folder, 80_000, 80_000).assign(
         split="train", annotator=np.random.default_rng(0).permutation(80_000) % size
     )
     packing(folder, rows, privileged="annotator")()

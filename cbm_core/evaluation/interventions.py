@@ -47,7 +47,7 @@ class Interventions:
     @torch.no_grad()
     def _scores(self, turns: Tensor | None) -> list[Metrics]:
         """With no corrections, and then with each group in its turn added or, without `turns`, corrected alone."""
-        points, parts = len(self.groups) + 1, []
+        points, scores = len(self.groups) + 1, dict[str, Tensor]()
         orders = None if turns is None else turns.expand(len(self.cases.label), -1)
         for rows, state in self._states():
             inputs, label = self.predictor.head_inputs(state, None), self.cases.label[rows]
@@ -55,8 +55,10 @@ class Interventions:
             if orders is not None:
                 terms = terms[torch.arange(len(label))[:, None], orders[rows].argsort(1)].cumsum(1)
             outputs = self.head.label(self.head.first(inputs)[:, None] + F.pad(terms, (0, 0, 1, 0)))
-            parts.append(label_scores(outputs.flatten(0, 1), label.repeat_interleave(points)))
-        scores = {name: torch.cat([part[name] for part in parts]).view(-1, points).T.contiguous() for name in parts[0]}
+            for name, values in label_scores(outputs.flatten(0, 1), label.repeat_interleave(points)).items():
+                if name not in scores:  # small pieces kept between the large ones would fragment the heap
+                    scores[name] = values.new_empty(points, len(self.cases.label))
+                scores[name][:, rows] = values.view(-1, points).T
         return [label_metrics({name: own[point] for name, own in scores.items()}) for point in range(points)]
 
     def _states(self) -> Iterator[tuple[slice, ConceptState]]:

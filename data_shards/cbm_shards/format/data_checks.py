@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from cbm_core.errors import some
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.image_identity import content_keys, in_several
 from cbm_shards.format.source import concept_column, is_identifier, privileged_column
 
 MOSTLY_UNIQUE = 0.5
@@ -59,12 +60,10 @@ def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
 
 
 def copies_across_splits(dataset: Dataset) -> Iterator[str]:
-    """A warning, if there are any. Images of equal size and CRC-32 count as identical."""
+    """A warning, if there are any."""
     splits = list(dataset.manifest.splits)
-    indexes = [dataset.index(split, ["size", "crc32"]) for split in splits]
-    keys = [index["size"].to_numpy() << 32 | index["crc32"].to_numpy() for index in indexes]
-    distinct, counts = np.unique(np.concatenate([np.unique(own) for own in keys]), return_counts=True)
-    if not len(shared := distinct[counts > 1]):
+    keys = content_keys([dataset.samples(split) for split in splits])
+    if not len(shared := in_several(keys)):
         return
     copies = defaultdict(list)
     for split, own in zip(splits, keys, strict=True):

@@ -53,7 +53,7 @@ class Dataset:
         """The index and the encoded annotations, read once and shared by all loaders and threads."""
         if name not in self._samples:
             split = self.split(name)
-            stored = self.index(name, list(INDEX_FIELDS.names or ()))
+            stored = self._index(name, list(INDEX_FIELDS.names or ()))
             index = np.empty(split.images, INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
@@ -65,11 +65,11 @@ class Dataset:
             self._samples[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
         return self._samples[name]
 
-    def index(self, name: str, columns: list[str]) -> pa.Table:
+    def _index(self, name: str, columns: list[str]) -> pa.Table:
         return pq.read_table(self._checked(self.split(name).index), columns=columns)
 
     def image_names(self, name: str) -> pa.ChunkedArray:
-        return self.index(name, ["image"])["image"]
+        return self._index(name, ["image"])["image"]
 
     def rows(self, name: str) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
@@ -26,8 +25,8 @@ from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.image_identity import content_keys
 from cbm_shards.format.manifest import MANIFEST
-from cbm_shards.format.samples import Samples
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -109,13 +108,7 @@ def warn_if_trained_on(run: PathLike, config: RunConfig, dataset: Dataset, split
         own = data_of(run, None)[0]
     except UserError:  # the run's own data is gone
         return
-
-    def contents(samples: Samples) -> NDArray[np.int64]:
-        return np.asarray(samples.index["size"] << 32 | samples.index["crc32"])
-
-    trained = [
-        contents(chosen_samples(own.samples(name), name, config)) for name in ("train", "val")[: 1 + config.retrain]
-    ]
-    scored = contents(dataset.samples(split))
+    splits = [chosen_samples(own.samples(name), name, config) for name in ("train", "val")[: 1 + config.retrain]]
+    scored, *trained = content_keys([dataset.samples(split), *splits])
     if seen := np.isin(scored, np.concatenate(trained)).sum():
         emit(Notice(f"The model was trained on {seen:,} of these {len(scored):,} {split} images.", warning=True))

@@ -1,8 +1,12 @@
 """What `pack` and `inspect` say of a data set."""
 
+import io
 import shutil
+import zlib
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import cbm_jobs
 import toy
@@ -63,3 +67,16 @@ def test_a_concept_of_too_many_categories_is_refused(tmp_path):
     with pytest.raises(UserError, match=f"x has 10,001 different values, and the limit is {source.MOST_CATEGORIES:,}"):
         packed(tmp_path, rows, split="split", concepts="*")
     assert not (tmp_path / "data").exists()
+
+
+def test_pngs_that_only_share_their_size_and_crc_are_not_copies(tmp_path):
+    random, seen = np.random.default_rng(0), {}
+    while True:
+        Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).save(buffer := io.BytesIO(), "PNG")
+        content = buffer.getvalue()
+        if (earlier := seen.setdefault((len(content), zlib.crc32(content)), content)) != content:
+            break
+    (tmp_path / "a.png").write_bytes(earlier)
+    (tmp_path / "b.png").write_bytes(content)
+    rows = [{"image": "a.png", "label": "x", "split": "train"}, {"image": "b.png", "label": "y", "split": "test"}]
+    assert not packed(tmp_path, rows, split="split")["warnings"]
