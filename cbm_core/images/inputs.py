@@ -41,7 +41,7 @@ def pixels_of(image: Any, as_viewed: bool = True) -> Pixels:
             raise UnusableImage("there is no such file") from None
         return decode(stored.content, stored.height_offset, stored.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
-        return viewed_pixels(b"", image, as_viewed)  # its tags say what white is
+        return viewed_pixels(image, b"", as_viewed).pixels  # its tags say what white is
     if isinstance(image, Image.Image):
         upright = ImageOps.exif_transpose(image)
         is_deep = upright.mode.startswith(("I", "F"))
@@ -76,4 +76,4 @@ def _from_array(array: NDArray[Any], as_viewed: bool) -> Pixels:
         array = array.astype(f"u{array.itemsize}", copy=False)  # a TIFF's may be big-endian
     else:
         raise UnusableImage(f"its pixels are {array.dtype}, which does not say what white is; use uint8 or uint16")
-    return as_rgb(array, as_viewed)
+    return as_rgb(array, as_viewed).pixels

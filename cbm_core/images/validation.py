@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cbm_core.images.decoding import Pixels, decode, find_height_offset, upright
 from cbm_core.images.resizing import resize
-from cbm_core.images.viewing import UnusableImage, is_transparent, viewed_pixels
+from cbm_core.images.viewing import Change, UnusableImage, viewed_pixels
 
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
@@ -28,7 +28,7 @@ class StoredImage:
     orientation: int
     height_offset: int
     bit_depth: int
-    was_transparent: bool = False
+    change: Change | None = None
 
 
 def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
@@ -45,21 +45,21 @@ def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True)
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
         height_offset = _height_offset_if_plain(content, image) if is_jpeg else 0
-        has_alpha = is_transparent(content, image)
-        if is_jpeg or (image.format == "PNG" and not has_alpha):
-            pixels = decode(content, 0, 1) if not height_offset else _decode_strictly(content)
-            if pixels is None:
-                height_offset, pixels = 0, decode(content, 0, 1)
-            orientation = _orientation(image)
-        else:
-            pixels = upright(viewed_pixels(content, image, as_viewed), _orientation(image))
-            return replace(_encode(_shrunk(pixels, max_side), as_jpeg=False), was_transparent=has_alpha)
+        if not (is_jpeg or (image.format == "PNG" and not image.has_transparency_data)):
+            viewed, change = viewed_pixels(image, content, as_viewed)
+            if change or image.format != "PNG":
+                viewed = _shrunk(upright(viewed, _orientation(image)), max_side)
+                return replace(_encode(viewed, as_jpeg=False), change=change)
+        pixels = decode(content, 0, 1) if not height_offset else _decode_strictly(content)
+        if pixels is None:
+            height_offset, pixels = 0, decode(content, 0, 1)
+        orientation = _orientation(image)
     except UnidentifiedImageError:
         kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
         raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
-    except (OSError, ValueError, SyntaxError, EOFError, cv2.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error) as error:
         raise UnusableImage(str(error).rstrip(".")) from None
     if max_side and max(image.size) > max_side:
         return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)
@@ -72,7 +72,7 @@ def _add_heic_to_pillow() -> None:
     try:
         import pillow_heif
     except ImportError:
-        raise UnusableImage("it is HEIC; run `pip install pillow-heif`, or export it as a JPEG") from None
+        raise UnusableImage("it is HEIC; install the `heic` extra (pillow-heif), or export it as a JPEG") from None
     pillow_heif.register_heif_opener()
 
 

@@ -1,7 +1,7 @@
 """From an image that Pillow has opened to the pixels that a viewer shows, at their full depth."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -10,10 +10,12 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from cbm_core.images.decoding import Pixels
 
+Change = Literal["put on white", "put on black", "read by their tags"]
 WHITE_IS_ZERO = 0
+NEARLY_WHITE = 0.04
 PACKED_RAW = (
     "This model's data set was packed in format 1, which kept an image's raw values. So the model ignores transparency "
-    "and a 16-bit TIFF's tags, as it did in training. Pack and train again to read images as a viewer shows them."
+    "and a 16-bit TIFF's tags, as it did in training. A new run on data that is packed again reads them as viewers do."
 )
 
 # Pillow opens a 16-bit WhiteIsZero TIFF only if it is little-endian.
@@ -24,8 +26,13 @@ class UnusableImage(Exception):
     pass
 
 
-def viewed_pixels(content: bytes, image: Image.Image, as_viewed: bool) -> Pixels:
-    """Not yet upright. Without `as_viewed`, they are the raw values that format 1 stored."""
+class Viewed(NamedTuple):
+    pixels: Pixels  # not yet upright
+    change: Change | None  # how they differ from the raw values
+
+
+def viewed_pixels(image: Image.Image, content: bytes, as_viewed: bool) -> Viewed:
+    """Without `as_viewed`, they are the raw values that format 1 stored. `content` is needed only for deep colour."""
     raw, largest = _raw_values(content, image)
     pixels, full = raw, np.iinfo(raw.dtype).max
     if largest != full:
@@ -33,35 +40,39 @@ def viewed_pixels(content: bytes, image: Image.Image, as_viewed: bool) -> Pixels
     # Pillow inverts only the 8-bit ones.
     if image.mode.startswith("I;16") and _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
-    return as_rgb(pixels, as_viewed, raw if image.format == "TIFF" else pixels)
+    if pixels is raw or image.format != "TIFF":
+        return as_rgb(pixels, as_viewed)
+    return Viewed(_in_colour(_chosen(pixels, raw, as_viewed)), "read by their tags")
 
 
-def as_rgb(pixels: NDArray[Any], as_viewed: bool, raw: NDArray[Any] | None = None) -> Pixels:
+def as_rgb(pixels: NDArray[Any], as_viewed: bool) -> Viewed:
     """From 1, 3 or 4 channels."""
-    result, as_stored = _flattened(pixels) if pixels.shape[2] == 4 else pixels, pixels if raw is None else raw
-    if not as_viewed and not np.array_equal(result, as_stored[..., :3]):
+    colour, alpha, full = pixels[..., :3], pixels[..., 3:], np.iinfo(pixels.dtype).max
+    # An alpha that would hide a whole picture is some other channel, or was never filled in.
+    if (alpha == full).all() or (not alpha.any() and (colour != colour[0, 0]).any()):
+        return Viewed(_in_colour(colour), None)
+    cover, ground = (
+        alpha.astype(np.uint32),
+        0 if _is_white_drawing(colour.min(2) / full, alpha[..., 0] / full) else full,
+    )
+    flat = ((colour * cover + ground * (full - cover) + full // 2) // full).astype(pixels.dtype)
+    return Viewed(_in_colour(_chosen(flat, colour, as_viewed)), "put on white" if ground else "put on black")
+
+
+def _is_white_drawing(lightness: NDArray[Any], alpha: NDArray[Any]) -> bool:
+    """It would be blank on white. Its soft edges may have been darkened by resizing, but no more than they fade."""
+    is_white = lightness.flat[alpha.argmax()] > 1 - NEARLY_WHITE and (lightness >= alpha - NEARLY_WHITE).all()
+    return bool(alpha.any() and is_white)
+
+
+def _chosen(viewed: Pixels, raw: Pixels, as_viewed: bool) -> Pixels:
+    if not as_viewed:
         warnings.warn(PACKED_RAW, stacklevel=1)
-        result = as_stored[..., :3]
-    return np.ascontiguousarray(np.repeat(result, 3, axis=2) if result.shape[2] == 1 else result)
+    return viewed if as_viewed else raw
 
 
-def is_transparent(content: bytes, image: Image.Image) -> bool:
-    """Many files have an alpha channel that hides nothing."""
-    if not image.has_transparency_data:
-        return False
-    raw = _raw_values(content, image)[0]
-    return raw.shape[2] == 4 and bool(raw[..., 3].min() < np.iinfo(raw.dtype).max)
-
-
-def _flattened(rgba: NDArray[Any]) -> Pixels:
-    """On white, unless all that shows is white: such a drawing goes on black."""
-    colour, alpha, full = rgba[..., :3], rgba[..., 3:], np.iinfo(rgba.dtype).max
-    if alpha.min() == full:
-        return colour
-    ground = 0 if alpha.any() and ((colour == full) | (alpha == 0)).all() else full
-    cover = alpha.astype(np.uint32)
-    flat: Pixels = ((colour * cover + ground * (full - cover) + full // 2) // full).astype(rgba.dtype)
-    return flat
+def _in_colour(pixels: NDArray[Any]) -> Pixels:
+    return np.ascontiguousarray(np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels)
 
 
 def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:

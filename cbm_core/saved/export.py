@@ -131,7 +131,7 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         "outputs": {name: meanings[name] for name in portable.outputs},
         "resizing": {
             "rule": "Apply the EXIF orientation, scale the shorter side with antialiasing, and take the centre square.",
-            "transparency": "on white" if model.as_viewed else "ignored",
+            "transparency": "on white, or on black if all that shows is white" if model.as_viewed else "ignored",
             "shorter_side": int(size / fraction),
             "interpolation": "bicubic",
             "centre_crop": size,

@@ -95,12 +95,12 @@ def local_copy(path: Location) -> Iterator[Path]:
         yield Path(folder, path.name)
 
 
-def read_from(path: Location, offset: int) -> bytes:
+def read_from(path: Location, offset: int, size: int | None = None) -> bytes:
     if isinstance(path, ObjectPath):
-        return path.read_bytes(offset)
+        return path.read_bytes(offset, size)
     with path.open("rb") as file:
         file.seek(offset)
-        return file.read()
+        return file.read(size)
 
 
 def append_text(path: Path, text: str) -> None:

@@ -9,8 +9,9 @@ MOST_SHOWN = 50
 
 
 class Problems:
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
+    def __init__(self, origin: str, guesses: Sequence[str] = ()) -> None:
+        """`guesses` are those made in reading the input, which may be the cause."""
+        self.origin, self.guesses = origin, guesses
         self._found: list[str] = []
 
     def __bool__(self) -> bool:
@@ -28,7 +29,7 @@ class Problems:
 
     def raise_if_any(self) -> None:
         if self._found:
-            raise UserError(listing(f"Cannot pack {self.origin}", self._found))
+            raise UserError(listing(f"Cannot pack {self.origin}", [*self._found, *self.guesses]))
 
 
 def listing(heading: str, items: Sequence[str], whole: bool = False) -> str:

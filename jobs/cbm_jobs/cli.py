@@ -1,5 +1,6 @@
 """The `cbm` command: its entry point, and how failures become exit statuses."""
 
+import io
 import logging
 import os
 import signal
@@ -49,6 +50,8 @@ def main() -> None:
         "TRANSFORMERS_VERBOSITY", "error"
     )  # it would list the classifier's weights, which we leave out
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # as with LC_ALL=C
+        sys.stdout.reconfigure(encoding="utf-8")
     configure_openmp(os.environ)
     keep_freed_memory()
     try:

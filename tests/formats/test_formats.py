@@ -5,6 +5,7 @@ import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -57,6 +58,10 @@ def test_a_transparent_image_is_read_as_the_models_data_was_packed():
         with nullcontext() if version > 1 else pytest.warns(UserWarning, match="format 1"):
             clear, opaque = cbm_jobs.predict(run, ["clear.png", "opaque.png"])
         assert clear["probabilities"] == pytest.approx(opaque["probabilities"])
+    rows = pd.DataFrame({"image": ["clear.png"], "label": ["red"]})
+    cbm_jobs.pack_table(rows, "new", image="image", label="label", test_only=True, quiet=True)
+    with nullcontext() if version > 1 else pytest.warns(UserWarning, match="1 images of .* have them applied"):
+        cbm_jobs.predict("finished", data="new")
 
 
 def test_its_run_can_be_compared_with_a_new_seed():

@@ -136,3 +136,18 @@ def test_a_damaged_model_is_trained_again_if_its_stages_are_gone_and_is_not_deli
         with pytest.raises(UserError, match=r"model\.safetensors"):
             cbm_jobs.deliver("finished")
         assert trained("finished") == undamaged[1][trained]
+
+
+def test_whole_weights_are_never_trained_again(undamaged, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(undamaged[0], tmp_path / "copy"))
+
+    def misspell(path, key):
+        path.write_text(path.read_text().replace(f'"{key}"', '"other"'))
+
+    misspell(card := Path("finished/model.json"), "schema")
+    misspell(max(Path().glob("finished/stages/joint-*/stage.json")), "cursor")
+    assert trained("finished") == undamaged[1][trained]
+    misspell(card, "schema")
+    shutil.rmtree("finished/stages")
+    with pytest.raises(UserError, match=r"(?s)model\.json is damaged.*The weights are whole"):
+        train("finished")

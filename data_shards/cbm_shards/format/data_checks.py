@@ -73,6 +73,6 @@ def copies_across_splits(dataset: Dataset) -> Iterator[str]:
     cases = sorted(" = ".join(names[:3]) for names in copies.values())
     more = f"; and {len(cases) - EXAMPLES:,} more" if len(cases) > EXAMPLES else ""
     yield (
-        f"{len(cases):,} images are in more than one split, which flatters the scores: "
+        f"Identical images in different splits flatter the scores. Sets of them: {len(cases):,}. "
         f"{'; '.join(cases[:EXAMPLES])}{more}."
     )

@@ -45,6 +45,7 @@ class Manifest(Record):
     bit_depth: Literal[8, 16]
     splits: dict[str, Split]
     columns: Schema
+    changed_images: int = 0  # those that version 1 would have stored with other pixels
 
     @property
     def as_viewed(self) -> bool:

@@ -30,12 +30,21 @@ class ImageFiles(NamedTuple):
     sizes: Mapping[str, int]
     read: Callable[[str], bytes]
     remarks: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
     if isinstance(given, Path):
-        table = read_table(given, Reading((options.image, options.label), options.sheet, options.encoding))
-        problems, root = Problems(str(given)), options.root or given.parent
+        table = read_table(
+            given,
+            Reading(
+                (options.image, options.label),
+                options.sheet,
+                options.encoding,
+                None if options.regression else options.label,
+            ),
+        )
+        problems, root = Problems(str(given), table.notes), options.root or given.parent
     else:
         table, problems, root = frame_table(given), Problems("The DataFrame"), options.root or Path.cwd()
     named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
@@ -50,7 +59,11 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
             return bytes(embedded[name]) if name in embedded else (root / name).read_bytes()
 
         return ImageFiles(
-            found.names, found.sizes | {name: len(own) for name, own in embedded.items()}, read, found.remarks
+            found.names,
+            found.sizes | {name: len(own) for name, own in embedded.items()},
+            read,
+            found.remarks,
+            found.notes,
         )
 
     return source_from_table(table, options, problems, find_images)
@@ -60,9 +73,8 @@ def source_from_table(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
     table, concepts, privileged = understood_columns(table, options, problems)
-    table = table.with_columns({}, *_overlooked(table, options))
-    images, sizes, read_image, remarks = find_images()
-    table, total_bytes = table.remarking(*remarks), sum(sizes.values())
+    images, sizes, read_image, remarks, notes = find_images()
+    table, total_bytes = table.remarking(*remarks).warning(*notes, *_overlooked(table, options)), sum(sizes.values())
     names = [name for name in images.unique() if name]
     skipped = faults_of(names, read_image) if options.skip_bad_images else {}
     if skipped:
@@ -97,7 +109,7 @@ def source_from_table(
             splits = _final_splits(given, joined_units(units, images, identical), columns["label"], options)
             example = " = ".join(identical[0][:3])
             table = table.remarking(
-                f"{len(identical):,} sets of identical images are drawn together, such as {example}."
+                f"Identical images stay in one split. Sets of them: {len(identical):,}, such as {example}."
             )
     rows = pd.DataFrame({**columns, "split": splits})
     schema = fit_schema(rows, options.label, concepts, privileged, options.test_only)
@@ -110,7 +122,7 @@ def _overlooked(table: TextTable, options: TableOptions) -> Iterator[str]:
         if "train" in {SPLIT_ALIASES.get(text.lower(), text.lower()) for text in table.column(header).cat.categories}:
             yield f"The splits are drawn at random. To use the table's own, add --split {header}."
     if "AssignmentStatus" in table.headers and (count := (table.column("AssignmentStatus") == "Rejected").sum()):
-        yield f"{count:,} rows are rejected assignments, and are packed like the others."
+        yield f"Rejected assignments are packed like the other rows. There are {count:,}."
 
 
 def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
@@ -119,7 +131,7 @@ def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], opt
         raise UserError(listing("Too few images can be read", [f"{name}: {why}" for name, why in faults.items()]))
     for header in filter(None, (None if options.regression else options.label, options.split)):
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
-            kept = kept.with_columns({}, f"No image is left for these values of {header}: {some(lost)}.")
+            kept = kept.warning(f"No image is left for these values of {header}: {some(lost)}.")
     return kept
 
 

@@ -42,7 +42,7 @@ def understood_columns(
     table = label_studio.with_plain_cells(table)
     concepts, privileged = _assigned(table, options, problems)
     problems.raise_if_any()
-    if options.missing is not None:
+    if options.missing:
         table = _blanked(table, [*concepts, *privileged], options.missing)
         concepts, privileged = _assigned(table, options, problems)  # 0, 1 and -999 turn out to be binary
 
@@ -54,14 +54,26 @@ def understood_columns(
         table = rewritten
         concepts, privileged = _assigned(table, options, problems)  # and so do 1,0 and 0,0
 
-    if options.missing is None:
+    if "" not in (options.missing or ()):
         texts = [name for name, kind in (*concepts.items(), *privileged.items()) if kind == "categorical"]
         table = _without_usual_missing(table, texts)
     label_studio.check_one_value(table.column(options.label), problems)
     table, concepts = label_studio.with_choices_as_concepts(table, concepts, problems)
-    if signed := [name for name, kind in concepts.items() if kind == "binary" and cells.is_signed(table.column(name))]:
-        table = table.remarking(f"-1 is read as no in {some(signed, 3)}.")
-    return table, concepts, privileged
+    return (
+        _telling_of_minus_one(table, [name for name, kind in concepts.items() if kind == "binary"]),
+        concepts,
+        privileged,
+    )
+
+
+def _telling_of_minus_one(table: TextTable, binary: Sequence[str]) -> TextTable:
+    """In CelebA it is no. In CheXpert, which has blanks and zeros too, it is uncertain."""
+    if not (signed := [name for name in binary if cells.is_signed(table.column(name))]):
+        return table
+    text = f"-1 is read as no in {some(signed, 3)}."
+    if any(cells.is_missing(own) or cells.truth(own) == 0 for name in binary for own in table.column(name).unique()):
+        return table.warning(f"{text} If it means uncertain, add --missing -1.")
+    return table.remarking(text)
 
 
 def _blanked(table: TextTable, headers: Sequence[str], spellings: Sequence[str]) -> TextTable:
@@ -82,7 +94,7 @@ def _without_usual_missing(table: TextTable, categorical: Sequence[str]) -> Text
     if not found:
         return table
     note = f"These cells are taken as missing: {some(found.values(), 4)}. To keep them as values, add --missing ''."
-    return _blanked(table, list(found), list(cells.MISSING)).with_columns({}, note)
+    return _blanked(table, list(found), list(cells.MISSING)).warning(note)
 
 
 def _assigned(

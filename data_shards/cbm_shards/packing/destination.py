@@ -1,6 +1,7 @@
 """The folder that a data set is packed into. Only files that packing wrote are ever deleted from it."""
 
 import re
+import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import Location
+from cbm_core.storage.files import Location, read_from
 from cbm_core.storage.locks import is_lock, locked
 from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK
@@ -17,6 +18,7 @@ from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK
 SKIPPED = "skipped.csv"
 FOLDERS = ("shards", "index", "annotations")
 SPLIT = f"({'|'.join(SPLITS)})"
+FIRST_MEMBER = re.compile(rb"(?=[a-z]+-[0-9]{9}\.(jpg|png)\0).{136}0{11}", re.DOTALL)  # its name, and a time of 0
 SCRATCH = re.compile(r"(.*/)?\.(.+\.[0-9a-f]{8}\.partial|conditions-[0-9a-f]{8})")
 
 
@@ -65,7 +67,9 @@ def _is_ours(path: Location, out: Location) -> bool:
             return _has_column(path, "crc32" if name.startswith("index") else "source_row")
         if name == SKIPPED:
             return path.read_bytes().startswith(b"image,reason")
-        return bool(re.fullmatch(rf"shards/{SPLIT}-[0-9]{{6}}\.tar", name) or SCRATCH.fullmatch(name))
+        if re.fullmatch(rf"shards/{SPLIT}-[0-9]{{6}}\.tar", name):
+            return bool(FIRST_MEMBER.match(read_from(path, 0, tarfile.BLOCKSIZE)))
+        return bool(SCRATCH.fullmatch(name))
     return True
 
 

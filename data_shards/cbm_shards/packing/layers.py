@@ -77,4 +77,6 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
             annotations=write_parquet(out, f"annotations/{name}.parquet", rows),
         )
     manifest = base.manifest.model_copy(update={"splits": splits, "columns": schema})
-    write_json(out / MANIFEST, manifest.model_dump(mode="json"))
+    write_json(
+        out / MANIFEST, manifest.model_dump(mode="json", exclude=set() if manifest.as_viewed else {"changed_images"})
+    )

@@ -1,6 +1,7 @@
 """Turns a `Source` into a data set. The same source and seed give the same bytes."""
 
 import math
+from collections import Counter
 from collections.abc import Generator
 from contextlib import closing
 
@@ -23,6 +24,7 @@ from cbm_shards.problems import listing
 
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
+TWO_GROUNDS = "Those on black are white drawings. If they are of one class, their ground gives it away."
 
 
 def pack(
@@ -49,10 +51,18 @@ def pack(
             splits[split] = write_split(out, split, names, table, own, math.ceil(len(names) / images_per_shard))
         if source.skipped:
             write_text(out / SKIPPED, as_csv([{"image": n, "reason": why} for n, why in source.skipped.items()]))
-        manifest = Manifest(bit_depth=16 if intake.has_16_bits else 8, splits=splits, columns=source.schema)
+        manifest = Manifest(
+            bit_depth=16 if intake.has_16_bits else 8,
+            splits=splits,
+            columns=source.schema,
+            changed_images=intake.changes.total(),
+        )
         write_json(out / MANIFEST, manifest.model_dump(mode="json"))
-    if intake.transparent:
-        emit(Notice(f"{intake.transparent:,} images have transparent parts, which are stored as white."))
+    if intake.changes:
+        counts = ", ".join(f"{count:,} {how}" for how, count in sorted(intake.changes.items()))
+        is_mixed = {"put on white", "put on black"} <= intake.changes.keys()
+        text = f"Images with transparency or special TIFF tags are stored as a viewer shows them: {counts}."
+        emit(Notice(f"{text} {TWO_GROUNDS}" if is_mixed else text, warning=is_mixed))
     return manifest
 
 
@@ -69,7 +79,7 @@ def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
 class _Intake:
     def __init__(self, source: Source, max_side: int | None, emit: Emit) -> None:
         self.source, self.max_side, self.emit = source, max_side, emit
-        self.has_16_bits, self.transparent = False, 0
+        self.has_16_bits, self.changes = False, Counter[str]()
 
     def images(self, names: list[str]) -> Generator[StoredImage, None, None]:
         """After an unusable image nothing more is yielded, but the rest are checked, to name them all."""
@@ -81,7 +91,7 @@ class _Intake:
                 faults.append(f"{name}: {result}")
             elif not faults:
                 self.has_16_bits |= result.bit_depth == 16
-                self.transparent += result.was_transparent
+                self.changes.update(filter(None, [result.change]))
                 yield result
         if faults:
             raise BadImages(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

@@ -29,7 +29,7 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
     stated = stated or (shown.pop() if len(shown) == 1 else None)
     if not (stated or commas):
         if table.delimiter == ";" and points and all(map(GROUPED[","].fullmatch, points)):
-            return table.with_columns({}, f"{min(points)} is read as a fraction. If it is thousands, add --decimal ,")
+            return table.warning(f"{min(points)} is read as a fraction. If it is thousands, add --decimal ,")
         return table
 
     mark, has_own_numbers = stated or ",", table.delimiter is None

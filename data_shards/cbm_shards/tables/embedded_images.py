@@ -1,5 +1,6 @@
 """Columns that hold the images themselves: bytes, or Hugging Face's pairs of `bytes` and `path`."""
 
+import hashlib
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -22,7 +23,7 @@ def holds_images(column: pa.ChunkedArray) -> bool:
 
 def named_images(column: pa.ChunkedArray, first_row: int) -> tuple[pa.ChunkedArray, Embedded]:
     """An image is named by its path, or else by its row. A path with no bytes is a file, as in any table."""
-    names, images = [], dict[str, pa.Buffer]()
+    names, images, namesakes = [], dict[str, pa.Buffer](), dict[tuple[str, bytes], str]()
     for row, cell in enumerate(column, start=first_row):
         is_pair = isinstance(cell, pa.StructScalar) and cell.is_valid
         content = cell["bytes"] if is_pair else cell
@@ -30,6 +31,7 @@ def named_images(column: pa.ChunkedArray, first_row: int) -> tuple[pa.ChunkedArr
         if content.is_valid:
             name = name or f"row-{row}"
             if images.setdefault(name, content.as_buffer()) != content.as_buffer():
-                images[name := f"row-{row}/{name}"] = content.as_buffer()
+                name = namesakes.setdefault((name, hashlib.sha256(content.as_buffer()).digest()), f"row-{row}/{name}")
+                images[name] = content.as_buffer()
         names.append(name)
     return pa.chunked_array([names], pa.string()), images

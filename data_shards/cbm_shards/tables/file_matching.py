@@ -2,95 +2,128 @@
 
 # os.path answers False for a name that no file could have, where pathlib raises.
 # ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
+
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, unquote_plus, urlsplit
 
 from cbm_shards.images.image_folders import files_below, has_image_ending
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://|/data/local-files/?\?")  # the second is Label Studio's
-UPLOAD = re.compile(r"(/upload/[0-9]+/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio puts this before a file's own name
-
-
-class Matches(NamedTuple):
-    files: list[str]  # more than one is ambiguous
-    shared_parts: int = 0  # of the name and the files' paths, counted from the end
+UPLOAD = re.compile(r"/upload/[0-9]+/[0-9a-f]{8}-([^/]+)$")  # Label Studio puts this before a file's own name
+Listing = dict[str, list[str]]
 
 
 class FileFinder:
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.abspath(root))
-        self._listings: dict[str, dict[str, list[str]]] = {}
+        self._listings: dict[str, Listing] = {}
 
     def in_place(self, name: str) -> list[str]:
         """In the folders that it names, but without its ending, or spelled in another case or Unicode form."""
-        found = ["/" if name.startswith("/") else ""]
-        for part in filter(None, name.split("/")):
-            found = [os.path.join(folder, entry) for folder in found for entry in self._entries(folder, part)]
+        found, parts = ["/" if name.startswith("/") else ""], _parts(name)
+        for left, part in zip(range(len(parts), 0, -1), parts, strict=True):
+            found = [os.path.join(folder, own) for folder in found for own in self._entries(folder, part, left > 1)]
         return [file for file in found if os.path.isfile(self.root / file)]
 
-    def anywhere(self, name: str) -> Matches:
-        """The images under the root whose paths end most like this one."""
-        for path in _paths_meant(name):
-            parts = [part for part in path.split("/") if part]
-            files = self._everything.get(_folded(parts[-1]), []) if parts else []
-            if scores := {file: score for file in files if (score := self._shared_parts(parts, file))}:
-                best = max(scores.values())
-                return Matches(sorted(file for file, score in scores.items() if score == best), best)
-        return Matches([])
+    def anywhere(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """For each name, the images under the root whose paths end most like it."""
+        paths = {name: list(map(_parts, _paths_meant(name))) for name in names}
+        named_folders = {_folded(folder) for own in paths.values() for parts in own for folder in parts[:-1]}
 
-    def _entries(self, folder: str, part: str) -> list[str]:
-        if part == ".." or os.path.isdir(self.root / folder / part):
+        def best(name: str) -> list[str]:
+            for parts in filter(None, paths[name]):
+                files = self._by_name.get(_folded(parts[-1]), [])
+                scores = {file: self._shared_parts(parts, file, is_relative(name), named_folders) for file in files}
+                if most := max(scores.values(), default=0):
+                    return sorted(file for file, score in scores.items() if score == most)
+            upload = UPLOAD.search(unquote(name))
+            return sorted(self._as_uploaded.get(_as_uploaded(upload[1]), [])) if upload else []
+
+        return {name: files for name in names if (files := best(name))}
+
+    def _shared_parts(self, parts: list[str], file: str, must_nest: bool, named_folders: set[str]) -> int:
+        """Counted from the end. 0 where the folders that differ mean something: cats/1.jpg is not dogs/1.jpg."""
+        named, found = [_folded(part) for part in parts], [_folded(part) for part in (self.root / file).parts]
+        for shared, (ours, theirs) in enumerate(zip(named[-2::-1], found[-2::-1], strict=False), start=1):
+            if ours != theirs:
+                is_below_root = shared <= file.count("/")
+                is_another_folder = ours in self._folders and ours not in found
+                is_another_rows = theirs in named_folders and theirs not in named
+                return 0 if (must_nest and is_below_root) or is_another_folder or is_another_rows else shared
+        return len(named)
+
+    def _entries(self, folder: str, part: str, is_folder: bool) -> list[str]:
+        if is_folder and os.path.isdir(self.root / folder / part):
             return [part]
         if folder not in self._listings:
-            can_list = os.path.isdir(self.root / folder) and os.access(self.root / folder, os.R_OK)
-            self._listings[folder] = _by_name(os.listdir(self.root / folder) if can_list else ())
+            self._listings[folder] = _listed_by(_folded, _listing(self.root / folder))
         entries = self._listings[folder].get(_folded(part), [])
         return [entry for entry in entries if part in (entry, entry.rpartition(".")[0])] or entries
 
     @cached_property
-    def _everything(self) -> dict[str, list[str]]:
-        return _by_name(files_below(self.root))
+    def _files(self) -> list[str]:
+        return list(files_below(self.root))
 
-    def _shared_parts(self, parts: list[str], file: str) -> int:
-        """0 if the name leads into a folder beside the file's own: cats/1.jpg is not dogs/1.jpg."""
-        folder, shared = (self.root / file).parent, 1
-        for part in reversed(parts[:-1]):
-            if _folded(part) != _folded(folder.name):
-                return 0 if part != ".." and os.path.isdir(folder.parent / part) else shared
-            folder, shared = folder.parent, shared + 1
-        return shared
+    @cached_property
+    def _by_name(self) -> Listing:
+        return _listed_by(_folded, self._files)
+
+    @cached_property
+    def _as_uploaded(self) -> Listing:
+        return _listed_by(_as_uploaded, self._files)
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        """The names of those below the root and beside it."""
+        beside = [name for name in _listing(self.root.parent) if os.path.isdir(self.root.parent / name)]
+        return set(map(_folded, {*beside, *(folder for file in self._files for folder in file.split("/")[:-1])}))
+
+
+def is_relative(name: str) -> bool:
+    return not (URL.match(name) or re.match("([A-Za-z]:)?/", name))
 
 
 def _paths_meant(name: str) -> list[str]:
-    path = as_typed = name
-    if URL.match(name):
-        try:
-            url = urlsplit(name)
-        except ValueError:
-            return []
-        as_typed = url.path  # some downloaders keep the escapes
-        path = parse_qs(url.query).get("d", [""])[0] if "/local-files" in url.path else unquote(url.path)
-    uploaded = UPLOAD.sub(r"\1", path)
-    return list(dict.fromkeys([path, as_typed, uploaded]))
+    if not URL.match(name):
+        return [name]
+    try:
+        url = urlsplit(name)
+    except ValueError:
+        return []
+    if "/local-files" in url.path:
+        return parse_qs(url.query).get("d", [])
+    return list(dict.fromkeys([unquote(url.path), url.path, unquote_plus(url.path)]))  # as downloaders name files
 
 
-def _by_name(paths: Iterable[str]) -> dict[str, list[str]]:
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part]
+
+
+def _listing(folder: Path) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+
+
+def _listed_by(key: Callable[[str], str], paths: Iterable[str]) -> Listing:
     """An image is listed with and without its ending."""
     listed = defaultdict(list)
     for path in paths:
-        listed[name := _folded(path.rpartition("/")[2])].append(path)
+        listed[name := key(path.rpartition("/")[2])].append(path)
         if has_image_ending(name):
             listed[name.rpartition(".")[0]].append(path)
     return listed
 
 
 def _folded(name: str) -> str:
-    """macOS and Windows ignore case, macOS has stored accents apart from their letters, and uploads lose spaces."""
-    return unicodedata.normalize("NFC", name.casefold()).replace(" ", "_")
+    """macOS and Windows ignore case, and macOS has stored accents apart from their letters."""
+    return unicodedata.normalize("NFC", name.casefold())
+
+
+def _as_uploaded(name: str) -> str:
+    """Label Studio's server, Django, keeps only letters, digits and -_. of a name."""
+    return re.sub(r"[^-\w.]", "", _folded(name).strip().replace(" ", "_"))

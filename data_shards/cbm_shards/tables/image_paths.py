@@ -3,28 +3,30 @@
 import os
 import re
 import stat
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import pandas as pd
 
 from cbm_core.errors import some
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.file_matching import URL, FileFinder, Matches
+from cbm_shards.tables.file_matching import URL, FileFinder, is_relative
 
 ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
-RESPELLED, ENDED = "with another spelling", "with an ending added"
-MOVED = {"URL": "from URLs", "full": "from full paths", "relative": "in other folders"}
+SIGNATURE = re.compile(r"\?(.*&)?([\w-]*signature|sig)=.*", re.IGNORECASE)  # of a URL that is valid for a while
+Matches = dict[str, list[str]]  # the files that fit each name
 
 
 class FoundImages(NamedTuple):
     names: pd.Series  # each row's
     sizes: dict[str, int]  # of the files that exist
     remarks: list[str]
+    notes: list[str]
 
 
 def image_paths(
@@ -40,14 +42,14 @@ def image_paths(
 
     images, remarks = cells.rename_values(column, normalised), []
     if elsewhere := _windows_prefix(images.unique(), root):
+        count = sum(name.startswith(elsewhere) for name in images.unique())
         images = cells.rename_values(images, lambda name: name.removeprefix(elsewhere))
-        remarks.append(f"{elsewhere} in {column.name} is read as {root}.")
+        remarks.append(f"Images matched from Windows paths: {count:,}, with {root} for {elsewhere}.")
     sizes = {name: _file_size(root / name) for name in images.unique() if name and name not in embedded}
-    matches, ways = _matched(sizes, FileFinder(root))
-    _refuse_ambiguity(images, matches, problems)
-    files = {name: found.files[0] for name, found in matches.items()}
-    for way, names in ways.items():
-        remarks.append(f"{len(names):,} images are matched {way}, such as {names[0]!r} to {root / files[names[0]]}.")
+    in_place, moved = _matched(sizes, FileFinder(root))
+    _refuse_ambiguity(str(column.name), in_place, moved, problems)
+    files = {name: found[0] for name, found in (in_place | moved).items()}
+    remarks += _how_matched(in_place, moved, root)
 
     absent = [name for name, size in sizes.items() if size is None and name not in files and not may_lack]
     where = f"URLs are not fetched, but looked for under {root}" if any(map(URL.match, absent)) else None
@@ -56,47 +58,58 @@ def image_paths(
     if files:
         images = cells.rename_values(images, lambda name: files.get(name, name))
         sizes |= {file: _file_size(root / file) for file in files.values()}
-    return FoundImages(images, {name: size for name, size in sizes.items() if size is not None}, remarks)
+    return FoundImages(
+        images, {name: size for name, size in sizes.items() if size is not None}, remarks, list(_unnamed_folders(moved))
+    )
 
 
-def _matched(sizes: Mapping[str, int | None], finder: FileFinder) -> tuple[dict[str, Matches], dict[str, list[str]]]:
-    """The files for the names that are none, and those names by the way in which they were matched."""
-    matches, ways = {}, defaultdict(list)
-    if not (absent := [name for name, size in sizes.items() if size is None]):
-        return {}, {}
-    for name in absent:
-        if not URL.match(name) and (files := finder.in_place(name)):
-            matches[name] = Matches(files)
-            ways[ENDED if files[0].count(".") > name.count(".") else RESPELLED].append(name)
+def _matched(sizes: Mapping[str, int | None], finder: FileFinder) -> tuple[Matches, Matches]:
+    """For the names that are no file's, the files in the folders that they name, and those in other folders."""
+    absent = [name for name, size in sizes.items() if size is None]
+    in_place = {name: files for name in absent if not URL.match(name) and (files := finder.in_place(name))}
     # Where other such names lead to their files, this one's is missing, and a namesake is a mask or a thumbnail.
-    in_place = {_kind(name) for name, size in sizes.items() if size is not None or name in matches}
-    moved = {name: finder.anywhere(name) for name in absent if _kind(name) not in in_place}
-    closest: dict[str, int] = defaultdict(int)
-    for found in moved.values():
-        for file in found.files:
-            closest[file] = max(closest[file], found.shared_parts)
-    for name, found in moved.items():
-        if files := [file for file in found.files if closest[file] == found.shared_parts]:
-            matches[name] = found._replace(files=files)
-            ways[MOVED[_kind(name)]].append(name)
-    return matches, ways
+    found = {_kind(name) for name, size in sizes.items() if size is not None or name in in_place} if absent else set()
+    return in_place, finder.anywhere([name for name in absent if _kind(name) not in found])
 
 
 def _kind(name: str) -> str:
-    return "URL" if URL.match(name) else "full" if name.startswith("/") or ON_WINDOWS.match(name) else "relative"
+    return "from URLs" if URL.match(name) else "in other folders" if is_relative(name) else "from full paths"
 
 
-def _refuse_ambiguity(images: pd.Series, matches: Mapping[str, Matches], problems: Problems) -> None:
-    claims = defaultdict(list)
-    for name, found in matches.items():
-        if found.shared_parts and len(found.files) == 1:
-            claims[found.files[0]].append(repr(name))
-    several = [f"{name!r} fits {some(found.files, 3)}" for name, found in matches.items() if len(found.files) > 1]
+def _how_matched(in_place: Matches, moved: Matches, root: Path) -> Iterator[str]:
+    ways = defaultdict(list)
+    for name, (file, *_) in in_place.items():
+        ways["with an ending added" if file.count(".") > name.count(".") else "with another spelling"].append(
+            (name, file)
+        )
+    for name, (file, *_) in moved.items():
+        ways[_kind(name)].append((name, file))
+    for way, pairs in ways.items():
+        yield f"Images matched {way}: {len(pairs):,}, such as {pairs[0][0]!r} to {root / pairs[0][1]}."
+
+
+def _unnamed_folders(moved: Matches) -> Iterator[str]:
+    """The rarest first, since that is where a namesake of a missing file would be."""
+    folders = ((name, file.rpartition("/")[0]) for name, (file, *_) in moved.items())
+    counts = Counter(
+        folder for name, folder in folders if folder and f"{folder}/".casefold() not in unquote(name).casefold()
+    )
+    if counts:
+        where = some((f"{count:,} in {folder}/" for folder, count in reversed(counts.most_common())), 6)
+        yield f"Images were found in folders that the table does not name: {where}. Check that they are the ones meant."
+
+
+def _refuse_ambiguity(column: str, in_place: Matches, moved: Matches, problems: Problems) -> None:
+    several = [f"{name!r} fits {some(files, 3)}" for name, files in (in_place | moved).items() if len(files) > 1]
     remedy = "Name a narrower --root, or write the files' paths."
-    problems.add_cases(f"Several files fit a name in {images.name}", several, remedy=remedy)
-    shared = [f"{some(names, 3)} fit {file}" for file, names in claims.items() if len(names) > 1]
+    problems.add_cases(f"Several files fit a name in {column}", several, remedy=remedy)
+    claims: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, files in moved.items():
+        if len(files) == 1:
+            claims[files[0]][SIGNATURE.sub("", name)] = repr(name)
+    shared = [f"{some(names.values(), 3)} fit {file}" for file, names in claims.items() if len(names) > 1]
     remedy = "Write them alike if they are one image, or else write the files' paths."
-    problems.add_cases(f"Several names in {images.name} fit one file", shared, remedy=remedy)
+    problems.add_cases(f"Several names in {column} fit one file", shared, remedy=remedy)
 
 
 def _windows_prefix(names: Iterable[str], root: Path) -> str:

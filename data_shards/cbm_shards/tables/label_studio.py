@@ -34,7 +34,8 @@ def check_one_value(column: pd.Series, problems: Problems, may_be_several: bool 
         remedy = "A label takes one. Keep one in each row, or name the column with --concepts."
         cells.report(column, column.isin(several), f"{column.name} holds several choices", remedy, problems)
     remedy = "A cell must hold a text, a number or choices, and no box or other object."
-    cells.report(column, column.isin(list(answers.keys() - several)), f"{column.name} holds JSON", remedy, problems)
+    objects = [text for text in answers if text.startswith("[")]
+    cells.report(column, column.isin(objects), f"{column.name} holds JSON", remedy, problems)
 
 
 def with_choices_as_concepts(

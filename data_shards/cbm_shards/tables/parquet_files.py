@@ -10,13 +10,14 @@ import pyarrow.parquet as pq
 from cbm_core.errors import UserError
 from cbm_core.machine import free_memory
 from cbm_shards.format.arrow_buffers import arrow_reader
+from cbm_shards.tables.table_headers import folded
 
 MOST_ROWS = 50_000_000
 # Less than packing takes, so that nothing is refused that would have fitted.
 BYTES_PER_ROW, BYTES_PER_CELL = 100, 2
 
 
-def read_parquet(path: Path, content: bytes) -> pa.Table:
+def read_parquet(path: Path, content: bytes, classes: str | None) -> pa.Table:
     stored = arrow_reader(content)
     _check_size(path, footer := pq.read_metadata(stored))
     schema = footer.schema.to_arrow_schema()
@@ -24,7 +25,12 @@ def read_parquet(path: Path, content: bytes) -> pa.Table:
     texts = [field.name for field in schema if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)]
     table = pq.ParquetFile(stored, read_dictionary=texts).read()
     for header, names in _class_names(schema).items():
-        if (position := schema.get_field_index(header)) >= 0 and pa.types.is_integer(schema.field(position).type):
+        if (
+            classes
+            and folded(header) == folded(classes)
+            and (position := schema.get_field_index(header)) >= 0
+            and pa.types.is_integer(schema.field(position).type)
+        ):
             numbers = pa.array(range(len(names)), schema.field(position).type)  # -1, for no label, is not among them
             named = pa.array(names, pa.string()).take(pc.index_in(table[position], numbers))
             table = table.set_column(position, header, named)

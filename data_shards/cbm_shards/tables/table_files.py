@@ -25,6 +25,7 @@ from cbm_shards.tables.text_files import text_and_encoding
 from cbm_shards.tables.workbooks import read_workbook
 
 PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+ANSWER = re.compile(r'\{"choices": \["|\[\{"(rating|number)"')
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Reading:
     wanted: Sequence[str] = ()  # names that the header holds, by which it is found
     sheet: str | None = None
     encoding: str | None = None
+    classes: str | None = None  # the column whose numbers get the class names that the file holds
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ class TextTable:
         added = pd.DataFrame(dict(enumerate(columns.values(), start=len(self.headers))))
         return replace(self, cells=pd.concat([self.cells, added], axis=1), headers=[*self.headers, *columns])
 
+    def warning(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
     def remarking(self, *remarks: str) -> Self:
         return replace(self, remarks=(*self.remarks, *remarks))
 
@@ -104,7 +109,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
         raise UserError(f"--sheet is for workbooks, and {path} is none.")
     try:
         if content.startswith(PARQUET):
-            table, first_row = read_parquet(path, content), 1
+            table, first_row = read_parquet(path, content, reading.classes), 1
         elif content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
         else:
@@ -193,9 +198,8 @@ def _read_json(path: Path, text: str) -> pa.Table:
         raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
 
     def cell(value: Any) -> str | None:
-        if isinstance(value, list | dict):  # objects stay, since Label Studio's are understood later
-            is_answer = value and isinstance(value[0] if isinstance(value, list) else value, dict)
-            return json.dumps(value) if is_answer and len(str(value)) < 1000 else NESTED
+        if isinstance(value, list | dict):  # Label Studio's answers are understood later
+            return json.dumps(value) if ANSWER.match(json.dumps(value)) else NESTED
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     keys = dict.fromkeys(key for row in rows for key in row)

@@ -13,12 +13,21 @@ def decode_text(content: bytes, path: Path) -> str:
 
 
 def text_and_encoding(content: bytes, path: Path, stated: str | None = None) -> tuple[str, str]:
-    wide = json.detect_encoding(content)  # chardetng, like the browser that it comes from, leaves out UTF-16 and UTF-32
-    encoding = stated or (chardetng_py.detect(content, allow_utf8=True) if wide == "utf-8" else wide)
+    encoding = stated or _detected(content)
     try:
         return content.decode(encoding).removeprefix("\ufeff"), encoding
     except (LookupError, UnicodeError) as error:
         if stated and isinstance(error, LookupError):
             raise UserError(f"Unknown --encoding {encoding!r}. Examples are utf-8, cp1250 and shift-jis.") from None
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise UserError(f"{path} is not {encoding} text, at line {line}. Save it as 'CSV UTF-8'.") from None
+        raise UserError(
+            f"{path} is not {encoding} text, at line {line}. Save it as 'CSV UTF-8', or state --encoding."
+        ) from None
+
+
+def _detected(content: bytes) -> str:
+    if (wide := json.detect_encoding(content)) != "utf-8":  # chardetng leaves out UTF-16 and UTF-32
+        return wide
+    # The hint of a Western country keeps a lone µ or ï in Windows-1252, but it would rule out Windows-1250.
+    guess: str = chardetng_py.detect(content, allow_utf8=True)
+    return guess if guess in ("UTF-8", "windows-1250") else chardetng_py.detect(content, tld=b"de")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cbm_core.batch import Batch
+from cbm_core.errors import Damaged
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate
 from cbm_core.events import Emit, Event, Notice, Point
@@ -18,7 +19,7 @@ from cbm_core.ranks import Worker
 from cbm_core.saved.model import place
 from cbm_core.storage.files import Location
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import load_tensors, save_tensors
+from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors
 from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, Splits
@@ -74,19 +75,13 @@ class StageRunner:
                 cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
 
-        result, weights = stage.ensure(
-            build,
-            lambda result: (result, load_tensors(stage.folder / "weights.safetensors")),
-            worker.ranks,
-            worker.emit,
-        )
-        cursor = Cursor.model_validate(result["cursor"])
+        cursor, val, weights = stage.ensure(build, partial(_read, stage), worker.ranks, worker.emit)
         method.load_state_dict(weights)
         if self.halving and worker.ranks.leads:
             self.halving.note(role, cursor)
         for point in cursor.history:  # those after the last checkpoint, or all of another run's
             worker.emit(point)
-        val = first_pass.val if first_pass else result["val"]
+        val = first_pass.val if first_pass else val
         return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)
 
     def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: slice | None) -> None:
@@ -107,6 +102,14 @@ class StageRunner:
                 stage.compute([start for owner, start in parts[share] if owner is stage])
             else:
                 stage.features()
+
+
+def _read(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, Tensors]:
+    try:
+        cursor, val = Cursor.model_validate(result["cursor"]), result["val"]
+    except (KeyError, ValueError):
+        raise Damaged(f"{stage.folder / 'stage.json'} is damaged.") from None
+    return cursor, val, load_tensors(stage.folder / "weights.safetensors")
 
 
 def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.ranks import Worker
+from cbm_core.saved.model import read_card
 from cbm_core.storage.files import PathLike, is_writable, locate, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.launcher import launcher_for
@@ -97,6 +99,12 @@ def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
     if not (is_named or is_own):
         raise UserError(f"{dataset.folder} has changed since {run} was trained on it. To use it anyway, pass --data.")
     dataset.verify(checksums=False)
+    if (count := dataset.manifest.changed_images) and not read_card(run).as_viewed:
+        warnings.warn(
+            f"{run} was trained on data of format 1, which ignored transparency and TIFF tags. {count:,} images of "
+            f"{dataset.folder} have them applied, so they look different from those that it knows.",
+            stacklevel=1,
+        )
     return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"
 
 

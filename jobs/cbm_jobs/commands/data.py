@@ -34,7 +34,7 @@ Kinds = Annotated[
     Option(metavar="COL=KIND", help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI)."),
 ]
 Missing = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="Means missing, in place of NA, null and the like. Repeatable.")
+    list[str] | None, Option(metavar="TEXT", help="Also means missing. Repeatable. '' keeps NA as a category.")
 ]
 Regression = Annotated[bool, Option("--regression", help="The label is a real value.")]
 ValFraction = Annotated[

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
 from cbm_core.config_parsing import validated
 from cbm_core.errors import Damaged, UserError
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.plugins.registry import built_in_methods
-from cbm_core.storage.files import Location, read_json
-from cbm_core.storage.tensor_files import load_tensors
+from cbm_core.saved.model import FORMAT_VERSION as MODEL_VERSION
+from cbm_core.schema import Schema
+from cbm_core.storage.files import Location, read_record
+from cbm_core.storage.tensor_files import is_whole, load_tensors
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import run_records
@@ -18,6 +22,15 @@ from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
 
 CHECKSUMS = ("data.fingerprint", "backbone.checksum")
+
+
+class _Card(BaseModel):
+    """What any model.json holds. Its config is not validated, since that may need a plug-in."""
+
+    epoch: int
+    preprocessing: dict[str, Any]
+    config: dict[str, Any]
+    columns: Schema = Field(alias="schema")
 
 
 def run_settings(config: RunConfig, dataset: Dataset, weights: str | None = None) -> dict[str, Any]:
@@ -61,7 +74,7 @@ def damage_to_results(run: RunFolder) -> str | None:
     try:
         if run.metrics() is not None:
             load_tensors(run.path / "model.safetensors")
-            read_json(run.path / "model.json")
+            read_record(run.path / "model.json", _Card, MODEL_VERSION)
     except FileNotFoundError:
         return f"{run.path / 'model.json'} is missing."
     except Damaged as damage:
@@ -70,9 +83,13 @@ def damage_to_results(run: RunFolder) -> str | None:
 
 
 def reopen_if_damaged(run: RunFolder, emit: Emit) -> None:
-    if damage := damage_to_results(run):
-        emit(Notice(f"{damage} It is written again from the run's stages, and any that are gone are trained.", True))
-        (run.path / "metrics.json").unlink()
+    if not (damage := damage_to_results(run)) or not (record := run.record()):
+        return
+    has_stage = any(run.store().glob(f"{record.settings['method.name']}-*/weights.safetensors"))
+    if not has_stage and is_whole(weights := run.path / "model.safetensors"):
+        raise Damaged(f"{damage} The weights are whole, so mend it or copy it again. To train anew, delete {weights}.")
+    emit(Notice(f"{damage} It is written again from the run's stages, and any that are gone are trained.", True))
+    (run.path / "metrics.json").unlink()
 
 
 def begin_attempt(

@@ -34,7 +34,7 @@ def test_missing_values_are_counted(data):
 def test_copies_in_two_splits_are_named(tmp_path):
     copies = [("train/1.png", "test/1.png"), ("train/3.png", "train/5.png")]
     (warning,) = packed(tmp_path, toy.rich_rows(9, 3, 3), copies, split="split")["warnings"]
-    assert warning.startswith("1 images")
+    assert "Sets of them: 1." in warning
     assert warning.endswith("train/1.png (train) = test/1.png (test).")
 
 
@@ -43,7 +43,7 @@ def test_a_drawn_split_keeps_copies_together(tmp_path, capsys, group):
     rows = [{"image": f"{n}.png", "label": toy.CLASSES[n % 3], "patient": n // 2} for n in range(60)]
     copies = [(f"{n}.png", f"{n + 30}.png") for n in range(0, 30, 3)]
     assert not packed(tmp_path, rows, copies, group=group)["warnings"]
-    assert "10 sets of identical images" in capsys.readouterr().err
+    assert "Sets of them: 10," in capsys.readouterr().err
     dataset = Dataset(tmp_path / "data")
     split_of = {name: split for split in dataset.manifest.splits for name in dataset.image_names(split).to_pylist()}
     together = copies + [(f"{n}.png", f"{n + 1}.png") for n in range(0, 60, 2) if group]

@@ -67,8 +67,20 @@ def test_transparency_goes_on_white(kind, mode, options):
 
 def test_a_white_drawing_goes_on_black():
     drawing = np.zeros((4, 4, 4), np.uint8)
-    drawing[1] = 255, 255, 255, 200
-    assert loaded(saved(Image.fromarray(drawing), "PNG"))[:2, 0].tolist() == [[0, 0, 0], [200, 200, 200]]
+    drawing[1], drawing[2] = (254, 254, 254, 255), 51  # the second is an edge that resizing has darkened
+    assert loaded(saved(Image.fromarray(drawing), "PNG"))[:3, 0, 0].tolist() == [0, 254, 10]
+
+
+def test_an_alpha_that_hides_everything_is_ignored():
+    hidden = RGBA * np.array([1, 1, 1, 0], np.uint8)
+    assert np.array_equal(loaded(saved(Image.fromarray(hidden), "TIFF")), RGBA[..., :3])
+
+
+def test_a_damaged_avif_is_unusable():
+    content = saved(Image.fromarray(RGBA[..., :3]), "AVIF")
+    start = content.index(b"mdat") + 4
+    with pytest.raises(UnusableImage):
+        take_in(content[:start] + bytes(len(content) - start))
 
 
 def netpbm(kind, largest, values):

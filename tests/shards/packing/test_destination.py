@@ -39,12 +39,14 @@ def test_a_data_set_that_is_finished_before_the_lock_is_ours_stays(data, tmp_pat
         ("", "annotations/ana.json"),
         ("", "annotations/train.parquet"),
         ("", "skipped.csv"),
+        ("", "shards/train-000000.tar"),
         ("", "notes.txt"),
     ],
 )
 def test_a_users_own_mark_is_no_leave_to_delete(tmp_path, mark, name):
     (tmp_path / "UNFINISHED").write_text(mark)
-    (tmp_path / "annotations").mkdir()
+    for folder in destination.FOLDERS:
+        (tmp_path / folder).mkdir()
     if name:
         pd.DataFrame({"image": ["a"]}).to_parquet(tmp_path / name)
     before = contents(tmp_path)

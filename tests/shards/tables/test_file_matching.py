@@ -26,9 +26,11 @@ def matched(root, files, names, **options):
         ("https://example.org/study/a.png?size=full&v=2#top", "a.png", "from URLs"),
         ("https://example.org/study/a%20%C3%A9.png", "deep/a é.png", "from URLs"),
         ("https://example.org/a%20b.png", "a%20b.png", "from URLs"),
+        ("https://example.org/a+b.png", "a b.png", "from URLs"),
+        ("dogs", "dogs.png", "with an ending added"),
         ("s3://bucket/cats/1.png", "cats/1.png", "from URLs"),
         ("/data/local-files/?d=study%2Fcats/1.png", "cats/1.png", "from URLs"),
-        ("/data/upload/12/0a1b2c3d-my_cat.png", "my cat.png", "from full paths"),
+        ("/data/upload/12/0a1b2c3d-my_cat_1.png", "my cat (1).png", "from full paths"),
         ("/Users/ana/study/cats/1.png", "cats/1.png", "from full paths"),
         ("export/a.png", "a.png", "in other folders"),
         ("a", "train/a.png", "in other folders"),
@@ -42,7 +44,7 @@ def test_a_name_finds_its_file(tmp_path, name, file, way):
     found = matched(tmp_path, [file, "dogs/1.png", "00417203.txt"], [name, name])
     assert found.names.tolist() == [file, file]
     assert found.sizes == {file: 1}
-    assert re.match(f"1 images are matched {way}, ", found.remarks[0])
+    assert re.match(f"Images matched {way}: 1, ", found.remarks[0])
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,11 @@ def test_a_name_finds_its_file(tmp_path, name, file, way):
         (["a.png"], ["https://example.org/a.png?id=1", "https://example.org/a.png?id=2"], "fit a.png"),
         (["1.png"], ["https://example.org/cats/1.png", "https://example.org/dogs/1.png"], "fit 1.png"),
         (["cats/2.png", "dogs/1.png"], ["https://example.org/cats/1.png"], r"https://example.*URLs are not fetched"),
+        (["Cats/2.png", "Dogs/1.png"], ["https://example.org/cats/1.png"], "No such image file"),
+        (["test/cat/1.png"], ["train/cat/1.png"], "No such image file"),
+        (["masks/1.png"], ["images/1.png"], "No such image file"),
+        (["train/images/2.png", "val/images/1.png"], ["/kaggle/input/train/1.png"], "No such image file"),
+        (["dogs/1.png", "dogs/2.png"], ["https://example.org/cats/1.png", "https://example.org/dogs/2.png"], "row 0"),
         (["a.png", "masks/b.png"], ["a.png", "b.png"], r"No such image file: row 1 \('b.png'\)"),
         (["a.png"], ["a\0", "x" * 5000, "https://[", "/", "https://example.org/"], "No such image file"),
     ],
@@ -66,3 +73,13 @@ def test_no_file_is_guessed_at(tmp_path, files, names, message):
 def test_a_missing_image_does_not_take_its_namesakes_file(tmp_path):
     names = ["https://example.org/cats/1.png", "https://example.org/dogs/1.png"]
     assert matched(tmp_path, ["dogs/1.png"], names, may_lack=True).names.tolist() == [names[0], "dogs/1.png"]
+
+
+def test_folders_that_the_table_does_not_name_are_counted_in_a_warning(tmp_path):
+    found = matched(tmp_path, ["images/1.png", "images/2.png", "masks/3.png"], ["1.png", "2.png", "3.png"])
+    assert "does not name: 1 in masks/, 2 in images/." in found.notes[0]
+
+
+def test_signed_urls_of_one_file_are_one_image(tmp_path):
+    names = [f"https://example.org/a.png?X-Amz-Date={n}&X-Amz-Signature={n}" for n in (1, 2)]
+    assert matched(tmp_path, ["a.png"], names).names.tolist() == ["a.png", "a.png"]

@@ -172,7 +172,10 @@ def test_guesses_are_announced_and_can_be_overruled(tmp_path, images):
 @pytest.mark.parametrize(
     ("encoding", "words"),
     [
-        *[("cp1252", words) for words in ("é", "café crème", "niño águila", "blåbær sørlig", "Größe €5", "città più")],
+        *[
+            ("cp1252", words)
+            for words in ("é", "café crème", "niño águila", "blåbær sørlig", "Größe €5", "città più", "naïve 10µm")
+        ],
         *[("cp1250", words) for words in ("żółw łoś gęś", "čáp špaček řeka")],
         ("cp1251", "кошка собака"),
         ("shift_jis", "ねこの写真 いぬの写真 鳥類"),

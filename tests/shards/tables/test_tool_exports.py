@@ -73,9 +73,9 @@ def test_no_class_is_named_in_json(rows_of, cell, message):
 
 
 def test_mechanical_turk_leaves_off_its_last_columns(rows_of, capsys):
-    table = "image,label,AssignmentStatus,Approve,Reject\n1.png,a,Submitted\n2.png,b,Approved,x\n3.png,a,Rejected,,bad"
+    table = "image,label,AssignmentStatus,Answer.x,Approve,Reject\n1.png,a,New\n2.png,b,Approved,,x\n3.png,a,Rejected,"
     assert rows_of(table)[1:] == ["1.png,a", "2.png,b", "3.png,a"]
-    assert "1 rows are rejected assignments" in capsys.readouterr().err
+    assert "like the other rows. There are 1." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("header", ["image,label,x", "image,label,x,Approve,Reject"])
@@ -89,6 +89,23 @@ def test_celeba(rows_of):
     with pytest.raises(UserError, match="it has 4 rows, and it has 3"):
         rows_of("4" + table[1:], "image_id", "Male")
     assert rows_of(table, "image_id", "Male", concepts="*")[1:] == ["1.png,-1,1", "2.png,1,0", "3.png,-1,0"]
+
+
+def test_minus_one_among_blanks_may_mean_uncertain(rows_of, capsys):
+    assert rows_of(with_column("1", "", "-1"), concepts="x")[3] == "3.png,a,0"
+    assert "Warning: -1 is read as no in x. If it means uncertain" in capsys.readouterr().err
+
+
+def test_a_refusal_names_the_encoding_that_was_guessed(rows_of):
+    with pytest.raises(UserError, match=r"(?s)no column 'y'.*read as windows-1252.*--encoding"):
+        rows_of(with_column("café", "thé", "thé").encode("cp1252"), concepts="y")
+
+
+def test_class_names_are_for_a_label_of_classes_only(rows_of):
+    named = {"_type": "ClassLabel", "names": ["absent", "present"]}
+    about = {"huggingface": json.dumps({"info": {"features": {"label": named, "x": named}}})}
+    table = parquet(pa.table({"image": NAMES, "label": [0, 1, 1], "x": [1, 0, 1]}, metadata=about))
+    assert rows_of(table, concepts="x", regression=True)[1] == "1.png,0.0,1"
 
 
 def test_minus_one_beside_zero_is_not_no(rows_of):
@@ -106,10 +123,10 @@ def test_a_number_with_both_marks_shows_which_is_decimal(rows_of, numbers):
     assert rows_of(with_column(*numbers), concepts="x")[1:] == ["1.png,a,1300.25", "2.png,b,2000.0", "3.png,a,0.5"]
 
 
-@pytest.mark.parametrize(("missing", "kept"), [(None, ""), ("", "NA")])
+@pytest.mark.parametrize(("missing", "kept"), [(None, ""), ("-999", ""), ("", "NA")])
 def test_na_among_categories_is_announced_and_can_be_kept(rows_of, capsys, missing, kept):
     assert rows_of(with_column("NA", "EU", "None"), privileged="x", missing=missing)[1] == f"1.png,a,{kept}"
-    assert ("1 in x, spelled NA. To keep them" in capsys.readouterr().err) == (missing is None)
+    assert ("1 in x, spelled NA. To keep them" in capsys.readouterr().err) == (missing != "")
 
 
 @pytest.mark.parametrize("as_frame", [False, True])
