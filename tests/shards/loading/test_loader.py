@@ -184,11 +184,12 @@ def test_leaving_a_loop_ends_its_threads(data):
 def test_small_images_are_read_once_and_look_the_same(data, tmp_path, monkeypatch, augment):
     copy = shutil.copytree(data, tmp_path / "data")
     keeping = loader(copy, augment=augment)
-    list(keeping.batches(0))
+    for epoch in range(3):  # batches that are prefetched before the first epoch's end may still read their images
+        list(keeping.batches(epoch))
     shutil.rmtree(copy / "shards")
     monkeypatch.setattr(image_reader, "SMALL_SIDE", 0)
-    expected = by_sample(loader(data, augment=augment).batches(1))
-    torch.testing.assert_close(by_sample(keeping.batches(1)), expected, atol=0, rtol=0)
+    expected = by_sample(loader(data, augment=augment).batches(3))
+    torch.testing.assert_close(by_sample(keeping.batches(3)), expected, atol=0, rtol=0)
 
 
 def test_jitter_left_to_the_device_gives_the_same_pixels(data, monkeypatch):
