@@ -22,7 +22,7 @@ import cbm_jobs
 from cbm_core import UserError
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.evaluation.interventions import Interventions
-from cbm_jobs.inference import prediction
+from cbm_jobs.inference import results
 
 CAP_BYTES = 3 * 2**30  # on a process's data segment
 TINY = {"backbone.name": "small-cnn", "image_size": 32, "augment": "none", "epochs": 1}
@@ -90,7 +90,7 @@ def parquet_rows(folder: Path, size: int) -> Work:
 # The function that the size bears on is timed too, since a command has a fixed cost of some seconds.
 CASES: dict[Callable[[Path, int], Work], tuple[int, int, Any, str]] = {
     ungrouped_concepts: (300, 3000, Interventions, "curve"),
-    explained_concepts: (300, 600, prediction, "explain_one"),
+    explained_concepts: (300, 600, results, "explain_one"),
     annotators: (500, 50_000, None, ""),
     classes: (2000, 20_000, Interventions, "curve"),
     notes: (4000, 40_000, None, ""),

@@ -1,7 +1,7 @@
 """The typed config of a run. docs/config.md describes each key."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -44,6 +44,7 @@ ConfigT = TypeVar("ConfigT", bound="MethodConfig")
 class MethodConfig(Record):
     """The `method.*` keys. A method with keys of its own declares them in a subclass."""
 
+    reads_head_start: ClassVar[bool] = False
     name: str
 
     def as_config(self, kind: type[ConfigT], name: str) -> ConfigT:
@@ -147,6 +148,7 @@ class RunConfig(Record):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     head_schedule: Literal["same", "cosine", "constant"] = "same"
+    head_start: Literal["random", "fitted"] = "random"
     subset: SubsetConfig = SubsetConfig()
     privileged: PrivilegedConfig = PrivilegedConfig()
     init_from: str | None = Field(default=None, min_length=1)
@@ -226,6 +228,7 @@ class RunConfig(Record):
     def stage_inputs(self) -> dict[str, Any]:
         """Those of them that are not at their default, so that a key added later renames no stored stage."""
         unused = {*OPERATIONAL_KEYS, "head_schedule"}  # a head stage has that as its `schedule`
+        unused |= set() if self.method.reads_head_start else {"head_start"}
         changed = flatten(self.model_dump(mode="json", exclude=unused, exclude_defaults=True))
         return {**changed, **self.plugin_checksums()}
 

@@ -12,6 +12,7 @@ from cbm_core.models.concepts import ConceptLayout
 from cbm_core.schema import Concept
 
 TRUTH = {"1": 1, "1.0": 1, "yes": 1, "y": 1, "true": 1, "0": 0, "0.0": 0, "no": 0, "n": 0, "false": 0}
+FAR_OUT = 5  # standard deviations, beyond which a real concept's value is likely in other units
 
 
 def named_corrections(corrections: Any) -> dict[str, object]:
@@ -54,6 +55,17 @@ def _code(concept: Concept, text: str) -> float | str:
     except ValueError:
         z_score = math.nan
     return z_score if abs(z_score) < 1e6 else f"Give a number in its own units, such as {concept.mean:.3g}."
+
+
+def as_given(codes: Sequence[float], concepts: Sequence[Concept]) -> dict[str, Any]:
+    """Undoes `encode_corrections`."""
+    named: dict[str, Any] = {}
+    for concept, code in zip(concepts, codes, strict=True):
+        if concept.kind == "real" and not math.isnan(code):
+            named[concept.name] = float(f"{code * concept.std + concept.mean:.6g}")
+        elif not math.isnan(code):
+            named[concept.name] = concept.categories[int(code)] if concept.categories else int(code)
+    return named
 
 
 def by_name(units: Sequence[float], concepts: Sequence[Concept], layout: ConceptLayout) -> dict[str, Any]:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from cbm_core.evaluation.head_updates import HeadUpdates
+from cbm_core.models.answers import AnswerModel, Answers, View
 from cbm_core.models.bottleneck import ConceptState, Correctable
+from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
 REAL_DOUBT = 0.5  # in standard deviations, either way: a real concept comes with no uncertainty of its own
@@ -22,8 +24,10 @@ class Explanation(NamedTuple):
 
 
 @torch.no_grad()
-def explain(predictor: Correctable, schema: Schema, state: ConceptState, corrections: Tensor) -> Explanation:
-    """`state` and `corrections` have one row."""
+def explain(
+    predictor: Correctable, schema: Schema, state: ConceptState, corrections: Tensor, winner: int | None = None
+) -> Explanation:
+    """`state` and `corrections` have one row. By default, the class to explain is the predicted one."""
     head = HeadUpdates(predictor, torch.arange(predictor.layout.width))
     inputs = predictor.head_inputs(state, predictor.layout.as_units(corrections))
     first_output, units_now = head.first(inputs), predictor.probabilities(state.logits, corrections)
@@ -32,8 +36,7 @@ def explain(predictor: Correctable, schema: Schema, state: ConceptState, correct
     absent, present, lower, higher = (head.terms(state, inputs, truth)[0] for truth in tried)
 
     def score(outputs: Tensor) -> Tensor:
-        """The predicted class's logit above the mean of all classes, or the real label."""
-        return outputs if schema.label.is_real else outputs[:, actual.argmax()] - outputs.mean(1)
+        return _score(outputs, int(actual.argmax()) if winner is None else winner)
 
     def outputs_with(*terms: Tensor) -> Tensor:
         return head.label(first_output + torch.cat(terms)).double()
@@ -53,8 +56,33 @@ def explain(predictor: Correctable, schema: Schema, state: ConceptState, correct
         contributions[concept.name] = (actual_score - score(neutral).mean()).item()
         if corrections[0, position].isnan():
             worth[concept.name] = concept.kind != "real", _information(answers, chances)
-    ranked = dict(sorted(contributions.items(), key=lambda item: -abs(item[1])))
-    return Explanation(ranked, max(worth, key=worth.__getitem__, default=None))
+    return Explanation(_ranked(contributions), max(worth, key=worth.__getitem__, default=None))
+
+
+@torch.no_grad()
+def explain_evidence(
+    model: AnswerModel, predictor: Predictor, schema: Schema, view: View, answers: Answers
+) -> dict[str, float]:
+    """A concept's contribution as the model read it, plus what the score would lose without its answer."""
+    actual, count = model.label(predictor, view, answers).double(), len(schema.concepts)
+    winner, contributions = int(actual.argmax()), dict[str, float]()
+    if isinstance(predictor, Correctable) and view.state:
+        as_read = explain(predictor, schema, view.state, torch.full_like(answers.codes, torch.nan), winner)
+        contributions = {name: own / model.settings.temperature for name, own in as_read.contributions.items()}
+    for position in (~answers.codes[0].isnan()).nonzero()[:, 0].tolist():
+        without = model.label(predictor, view, answers.only(torch.arange(count) != position)).double()
+        name = schema.concepts[position].name
+        contributions[name] = contributions.get(name, 0) + (_score(actual, winner) - _score(without, winner)).item()
+    return _ranked(contributions)
+
+
+def _score(outputs: Tensor, winner: int) -> Tensor:
+    """The class's logit above the mean of all classes, or the real label."""
+    return outputs if outputs.ndim == 1 else outputs[:, winner] - outputs.mean(1)
+
+
+def _ranked(contributions: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(contributions.items(), key=lambda item: -abs(item[1])))
 
 
 def _information(outputs: Tensor, chances: Tensor) -> float:

@@ -20,15 +20,19 @@ class HeadUpdates:
         self._inputs_by_group, sizes = group_of_input.argsort(stable=True), group_of_input.bincount()
         self._starts = sizes.cumsum(0) - sizes
 
-    def terms(self, state: ConceptState, inputs: Tensor, truth: Tensor) -> Tensor:
-        """(rows, groups, width): what the first layer's output gains when a group's units are set to `truth`."""
-        changes = (self.predictor.head_inputs(state, truth) - inputs)[:, self._inputs_by_group]
+    def terms(self, state: ConceptState, inputs: Tensor, truth: Tensor, shares: Tensor | None = None) -> Tensor:
+        """(rows, groups, width): what the first layer's output gains when a group's units are set to `truth`.
+
+        With `shares`, each unit goes only that part of the way.
+        """
+        changes = self.predictor.head_inputs(state, truth) - inputs
+        if shares is not None:
+            changes = (changes.unflatten(1, (shares.shape[1], -1)) * shares[..., None]).flatten(1)
+        changes = changes[:, self._inputs_by_group]
         offsets = (torch.arange(len(inputs))[:, None] * inputs.shape[1] + self._starts).flatten()
         positions = self._inputs_by_group.repeat(len(inputs))
         sums = F.embedding_bag(positions, self._weights, offsets, mode="sum", per_sample_weights=changes.flatten())
         return sums.view(len(inputs), len(self._starts), -1)
 
     def label(self, first_output: Tensor) -> Tensor:
-        for layer in list(self.predictor.head.layers)[1:]:
-            first_output = layer(first_output)
-        return self.predictor.head.in_label_units(first_output)
+        return self.predictor.head.after_first_layer(first_output)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from cbm_core.config import BUILT_IN_METRICS, RunConfig
 from cbm_core.errors import LOWER_RATE, Diverged, UserError, suggest
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.concept_metrics import PerConcept, mean_scores, score_concepts
+from cbm_core.evaluation.confusion import concept_confusions, confusion
 from cbm_core.events import Emit, ignore
 from cbm_core.models.method import Prediction, Predictor
 from cbm_core.plugins.registry import Registration, find, unknown
@@ -27,6 +28,7 @@ CALIBRATION_BINS = 15
 class Evaluation(NamedTuple):
     metrics: Metrics
     per_concept: PerConcept
+    per_class: dict[str, Any] | None = None
 
 
 class Truth(NamedTuple):
@@ -44,6 +46,7 @@ def evaluate(
     emit: Emit = ignore,
     task: str = "",
     plugin_metrics: Sequence[str] = (),
+    per_class: bool = False,
 ) -> Evaluation:
     plugins = [_plugin_metric(name) for name in plugin_metrics if _applies(name, schema, predictor)]
 
@@ -52,6 +55,8 @@ def evaluate(
         columns = {} if label is None else label_scores(batch.per_row(label), batch.label)
         if label is not None and not schema.label.is_real:
             columns |= _ranking_scores(batch.per_row(label), batch.label)
+        if per_class and label is not None and not schema.label.is_real:
+            columns |= {"label": batch.label, "predicted": batch.per_row(label.argmax(1))}
         if plugins:
             columns |= {"label": batch.label, **({} if label is None else {"output": batch.per_row(label)})}
         if concept_logits is not None:
@@ -72,7 +77,15 @@ def evaluate(
         if value is None or torch.as_tensor(value).numel() != 1 or not math.isfinite(value):
             raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value!s:.60}, not a finite number.")
         metrics[plugin.name] = float(value)
-    return Evaluation({"count": len(truth), **metrics}, per_concept)
+    confusions: dict[str, Any] = {}
+    if per_class:
+        confusions["label"] = (
+            confusion(rows["label"], rows["predicted"], schema.label.classes) if "predicted" in rows else {}
+        )
+        confusions["concepts"] = (
+            concept_confusions(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
+        )
+    return Evaluation({"count": len(truth), **metrics}, per_concept, confusions or None)
 
 
 def _plugin_metric(name: str) -> Registration:

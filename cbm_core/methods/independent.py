@@ -8,7 +8,7 @@ from cbm_core.methods._shared.concept_methods import TwoStage, TwoStageConfig
 from cbm_core.models.bottleneck import ConceptState
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import Loss, Parents
+from cbm_core.models.method import Encoded, Loss, Parents
 from cbm_core.schema import Schema
 
 
@@ -25,10 +25,13 @@ class Independent(TwoStage):
         values = torch.from_numpy(train.concepts).to(self.prior_logits.device)
         self.prior_logits.copy_(self.predictor.layout.prior_logits(values))
 
+    def training_inputs(self, rows: Encoded | Batch) -> Tensor:
+        """A missing concept stands at its training frequency, so that nothing of the image enters."""
+        unseen = ConceptState(self.prior_logits.expand(len(rows.label), -1))
+        return self.predictor.head_inputs(unseen, self.predictor.layout.as_units(rows.concepts))
+
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        # A missing concept stands at its training frequency, so that nothing of the image enters.
-        unseen = ConceptState(self.prior_logits.expand(len(batch.label), -1))
-        return {"label": Loss(label_loss(self.label, self.predictor.label(unseen, batch.concepts), batch))}
+        return {"label": Loss(label_loss(self.label, self.predictor.head(self.training_inputs(batch)), batch))}
 
 
 METHOD = Independent

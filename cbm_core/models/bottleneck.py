@@ -54,6 +54,14 @@ class Correctable(Predictor):
         return where_known(truth, self.layout.probabilities(logits))
 
 
+class Asking(Correctable):
+    """One that has learnt which group of concepts to ask about next."""
+
+    def question_scores(self, inputs: Tensor, is_asked: Tensor) -> Tensor:
+        """(rows, groups), from the label head's inputs. Groups that were asked come last."""
+        raise NotImplementedError
+
+
 def where_known(truth: Tensor | None, predicted: Tensor) -> Tensor:
     return predicted if truth is None else torch.where(truth.isnan(), predicted, truth)
 

@@ -21,6 +21,12 @@ class ConceptConfig(MethodConfig):
     imbalance: Imbalance = "none"
 
 
+def group_positions(concepts: Sequence[Concept]) -> tuple[list[str], Tensor]:
+    """The groups, and each concept's position among them."""
+    positions = {group: position for position, group in enumerate(dict.fromkeys(c.group for c in concepts))}
+    return list(positions), torch.tensor([positions[concept.group] for concept in concepts])
+
+
 class _Block(nn.Module):
     """The categorical concepts of one width, which are handled in one call."""
 
@@ -87,6 +93,14 @@ class ConceptLayout(nn.Module):
         result = torch.where(self.is_binary[self.concept_of_unit], logits.sigmoid(), logits)
         chances = [block.logits(logits).softmax(2).flatten(1) for block in self._blocks]
         return torch.cat([result, *chances], 1).index_select(1, self.place_of_unit) if chances else result
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """(R, k): each concept's likeliest value."""
+        scalar = logits.index_select(1, self.first_unit)
+        values = torch.where(self.is_binary, (scalar > 0).to(scalar.dtype), scalar)
+        for block in self._blocks:
+            values[:, block.concepts] = block.logits(logits).argmax(2).to(values.dtype)
+        return values
 
     def as_units(self, values: Tensor) -> Tensor:
         """The probabilities that state these values with certainty. NaN stays NaN."""

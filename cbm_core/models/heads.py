@@ -25,6 +25,11 @@ class LabelHead(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.in_label_units(self.layers(inputs))
 
+    def after_first_layer(self, output: Tensor) -> Tensor:
+        for layer in list(self.layers)[1:]:
+            output = layer(output)
+        return self.in_label_units(output)
+
     def in_label_units(self, output: Tensor) -> Tensor:
         return output[..., 0] * self.label.std + self.label.mean if self.label.is_real else output
 

@@ -110,6 +110,26 @@ class Method(nn.Module, Generic[ConfigT]):
         raise NotImplementedError
 
 
+class Encoded(NamedTuple):
+    """Annotation rows after the encoder."""
+
+    features: Tensor
+    label: Tensor
+    concepts: Tensor
+
+
+class Solved(Method[ConfigT]):
+    """A method on fixed features whose heads are fitted to convergence, before any step of training."""
+
+    def rows_to_solve_on(self) -> int | None:
+        """None for all."""
+        return None
+
+    def solve(self, train: Encoded, val: Encoded | None) -> str | None:
+        """Returns a sentence for the user, if there is one."""
+        raise NotImplementedError
+
+
 class Supervised(Method[ConfigT]):
     """A method whose losses depend on its prediction alone, so an auxiliary tower can be scored alike."""
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from cbm_core.models.answers import AnswerModel, Answers, view_of
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import SavedModel
@@ -27,36 +28,41 @@ class Portable(nn.Module):
     unit_mean: Tensor
     unit_std: Tensor
 
-    def __init__(self, model: SavedModel) -> None:
+    def __init__(self, model: SavedModel, answers: AnswerModel | None = None) -> None:
         super().__init__()
-        self.predictor, self.is_real = model.predictor, model.schema.label.is_real
-        self.concepts = model.schema.concepts if model.predictor.predicts_concepts else ()
-        self.inputs = ["image", *(["corrections"] if isinstance(model.predictor, Correctable) else [])]
+        self.predictor, self.is_real, self.answers = model.predictor, model.schema.label.is_real, answers
+        self.concepts = model.schema.concepts if model.predictor.predicts_concepts or answers else ()
+        self.inputs = ["image", *(["corrections"] if isinstance(model.predictor, Correctable) or answers else [])]
         self.outputs = ["value" if self.is_real else "probabilities"] if model.predictor.predicts_label else []
         if self.concepts:
-            self.outputs.append("concepts")
+            self.outputs += ["concepts"] * model.predictor.predicts_concepts
             self.layout = ConceptLayout(self.concepts)
             units = [concept for concept in self.concepts for _ in range(concept.width)]
             self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in units]))
             self.register_buffer("unit_std", torch.tensor([concept.std for concept in units]))
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
-        if isinstance(self.predictor, Correctable):
-            assert corrections is not None
+        if corrections is not None:
             first = self.layout.first_unit
             codes = (corrections - self.unit_mean[first]) / self.unit_std[first]
+        if self.answers:
+            view = view_of(self.predictor, features := self.predictor.encoder(image))
+            label = self.answers.label(self.predictor, view, Answers(codes))
+            logits = view.state.logits if view.state else self.predictor.from_features(features).concept_logits
+            units = None if logits is None else self.answers.concepts(logits, Answers(codes))
+        elif isinstance(self.predictor, Correctable):
             state = self.predictor.concepts(self.predictor.encoder(image))
             label, units = self.predictor.label(state, codes), self.predictor.probabilities(state.logits, codes)
         else:
             label, logits = self.predictor(image)
-            units = self.layout.probabilities(logits) if self.concepts else logits
+            units = self.layout.probabilities(logits) if self.concepts and logits is not None else None
         outputs = [] if label is None else [label if self.is_real else label.softmax(1)]
-        return (*outputs, units * self.unit_std + self.unit_mean) if self.concepts else tuple(outputs)
+        return (*outputs, units * self.unit_std + self.unit_mean) if units is not None else tuple(outputs)
 
 
-def write_portable(model: SavedModel, kind: Format, path: Path) -> dict[str, Any]:
+def write_portable(model: SavedModel, kind: Format, path: Path, answers: AnswerModel | None = None) -> dict[str, Any]:
     """Returns the description that goes beside the file."""
-    portable, size = Portable(model).eval().requires_grad_(False), model.config.image_size
+    portable, size = Portable(model, answers).eval().requires_grad_(False), model.config.image_size
     examples = (torch.rand(3, 3, size, size), torch.full((3, len(portable.concepts)), torch.nan))[
         : len(portable.inputs)
     ]
@@ -127,6 +133,7 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
     return {
         "format_version": FORMAT_VERSION,
         "format": kind,
+        **({"use": "evidence", "sure": portable.answers.settings.sure} if portable.answers else {}),
         "inputs": {name: meanings[name] for name in portable.inputs},
         "outputs": {name: meanings[name] for name in portable.outputs},
         "resizing": {

@@ -27,6 +27,11 @@ def inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
 
+def revived(text: str) -> str:
+    """Undoes `inert`."""
+    return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
+
+
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     text, columns = io.StringIO(), columns_of(rows)
     lines = [columns, *(map(row.get, columns) for row in rows)]

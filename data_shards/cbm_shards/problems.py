@@ -9,9 +9,9 @@ MOST_SHOWN = 50
 
 
 class Problems:
-    def __init__(self, origin: str, guesses: Sequence[str] = ()) -> None:
+    def __init__(self, origin: str, guesses: Sequence[str] = (), verb: str = "pack") -> None:
         """`guesses` are those made in reading the input, which may be the cause."""
-        self.origin, self.guesses = origin, guesses
+        self.origin, self.guesses, self.verb = origin, guesses, verb
         self._found: list[str] = []
 
     def __bool__(self) -> bool:
@@ -29,7 +29,7 @@ class Problems:
 
     def raise_if_any(self) -> None:
         if self._found:
-            raise UserError(listing(f"Cannot pack {self.origin}", [*self._found, *self.guesses]))
+            raise UserError(listing(f"Cannot {self.verb} {self.origin}", [*self._found, *self.guesses]))
 
 
 def listing(heading: str, items: Sequence[str], whole: bool = False) -> str:

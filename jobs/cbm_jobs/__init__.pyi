@@ -1,6 +1,7 @@
 from .analyses.auditing import audit as audit
 from .analyses.evaluation import evaluate as evaluate
 from .analyses.intervention import intervene as intervene
+from .analyses.leaking import leakage as leakage
 from .analyses.probing import probe as probe
 from .comparisons.comparing import compare as compare
 from .data.inspection import inspect as inspect

@@ -15,7 +15,7 @@ from cbm_core.errors import OutOfMemory
 from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.resources import resolve_resources
-from cbm_distributed.worker import analyses
+from cbm_distributed.worker import analyses, interventions
 from cbm_distributed.worker.training import train_run
 from cbm_jobs import cli
 from cbm_shards.format.dataset import Dataset
@@ -71,9 +71,9 @@ def test_probes_and_interventions_use_the_cores_that_a_gpu_worker_keeps_from_pyt
     def note(event):
         threads[getattr(event, "task", None)] = torch.get_num_threads()
 
-    worker, options = Worker(Ranks(), 2, note), analyses.InterventionOptions("random", "test", "truth", 1, 0)
+    worker, options = Worker(Ranks(), 2, note), interventions.InterventionOptions("random", "test", "truth", 1, 0)
     analyses.probe_run(tmp_path, data, None, worker)
-    analyses.intervene_run(tmp_path, data, Dataset(data).schema, tmp_path / "stages", options, worker)
+    interventions.intervene_run(tmp_path, data, Dataset(data).schema, tmp_path / "stages", options, worker)
     assert [threads[task] for task in ("test activations", "fitting probes", "random orders")] == [1, 2, 2]
 
 

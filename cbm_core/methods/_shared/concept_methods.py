@@ -2,8 +2,9 @@
 
 from typing import ClassVar, TypeVar
 
+import torch
 from pydantic import NonNegativeFloat
-from torch import nn
+from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import RunConfig
@@ -12,8 +13,11 @@ from cbm_core.models.bottleneck import Bottleneck, Connection, Hidden
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import Loss, Method, Parents, Prediction, Supervised
+from cbm_core.models.method import Encoded, Loss, Parents, Prediction, Solved, Supervised
+from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
 from cbm_core.schema import Schema
+
+PRODUCTS_TO_SOLVE = 2**29  # rows times weights. With more rows, there are steps enough to finish the fit
 
 
 class WeightedConfig(ConceptConfig):
@@ -54,10 +58,11 @@ def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
 
 
 class TwoStageConfig(ConceptConfig, HeadStageConfig):
+    reads_head_start = True
     hidden: Hidden = ()
 
 
-class TwoStage(Method[TwoStageConfig]):
+class TwoStage(Solved[TwoStageConfig]):
     """The run's settings train x→c. This stage freezes that network, and trains the label head."""
 
     Config = TwoStageConfig
@@ -84,3 +89,20 @@ class TwoStage(Method[TwoStageConfig]):
 
     def prepare(self, train: Rows, parents: Parents) -> None:
         self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")
+
+    def rows_to_solve_on(self) -> int:
+        weights = sum(parameter.numel() for parameter in self.predictor.head.parameters())
+        return max(1, min(MOST_ROWS_TO_SOLVE, PRODUCTS_TO_SOLVE // weights))
+
+    def training_inputs(self, rows: Encoded) -> Tensor:
+        """Those of the label head."""
+        return self._predicted_inputs(rows)
+
+    def _predicted_inputs(self, rows: Encoded) -> Tensor:
+        return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
+
+    def solve(self, train: Encoded, val: Encoded | None) -> None:
+        with torch.no_grad():
+            examples = Examples(self.training_inputs(train), train.label)
+            held_out = val and Examples(self._predicted_inputs(val), val.label)
+        solve_label_head(self.predictor.head, examples, held_out)

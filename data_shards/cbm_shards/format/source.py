@@ -17,6 +17,9 @@ IDENTIFIER = re.compile(
     r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
     re.IGNORECASE,
 )
+NAMES_AN_ANNOTATOR = re.compile(
+    r"((.*[\W_])?(annotator|rater|worker|labell?er|reader)|user|model)[\W_]?(id|name|index|no|number)?", re.IGNORECASE
+)
 
 
 def is_identifier(name: str) -> bool:

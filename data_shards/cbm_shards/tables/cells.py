@@ -97,7 +97,7 @@ def check_spellings(column: pd.Series, problems: Problems) -> None:
     """`Cat` beside `cat`, or `1.0` beside `1`, would become two categories."""
     first: dict[str, str] = {}
     for text in column.dropna().unique():
-        other = first.setdefault(_as_it_looks(text), text)
+        other = first.setdefault(as_it_looks(text), text)
         if other != text:
             problems.add(
                 f"{column.name} has both {other!a} (row {(column == other).idxmax()}) and {text!a} "
@@ -117,7 +117,7 @@ def rename_values(column: pd.Series, rename: Callable[[str], str]) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(codes[column.cat.codes], names), column.index, name=column.name)
 
 
-def _as_it_looks(text: str) -> str:
+def as_it_looks(text: str) -> str:
     visible = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
     return re.sub(r"(?<=[0-9])\.0+$", "", " ".join(visible.casefold().split()))
 

@@ -34,11 +34,11 @@ class FileFinder:
     def anywhere(self, names: Sequence[str]) -> dict[str, list[str]]:
         """For each name, the images under the root whose paths end most like it."""
         paths = {name: list(map(_parts, _paths_meant(name))) for name in names}
-        named_folders = {_folded(folder) for own in paths.values() for parts in own for folder in parts[:-1]}
+        named_folders = {folded_name(folder) for own in paths.values() for parts in own for folder in parts[:-1]}
 
         def best(name: str) -> list[str]:
             for parts in filter(None, paths[name]):
-                files = self._by_name.get(_folded(parts[-1]), [])
+                files = self._by_name.get(folded_name(parts[-1]), [])
                 scores = {file: self._shared_parts(parts, file, is_relative(name), named_folders) for file in files}
                 if most := max(scores.values(), default=0):
                     return sorted(file for file, score in scores.items() if score == most)
@@ -49,7 +49,7 @@ class FileFinder:
 
     def _shared_parts(self, parts: list[str], file: str, must_nest: bool, named_folders: set[str]) -> int:
         """Counted from the end. 0 where the folders that differ mean something: cats/1.jpg is not dogs/1.jpg."""
-        named, found = [_folded(part) for part in parts], [_folded(part) for part in (self.root / file).parts]
+        named, found = [folded_name(part) for part in parts], [folded_name(part) for part in (self.root / file).parts]
         for shared, (ours, theirs) in enumerate(zip(named[-2::-1], found[-2::-1], strict=False), start=1):
             if ours != theirs:
                 is_below_root = shared <= file.count("/")
@@ -62,8 +62,8 @@ class FileFinder:
         if is_folder and os.path.isdir(self.root / folder / part):
             return [part]
         if folder not in self._listings:
-            self._listings[folder] = _listed_by(_folded, _listing(self.root / folder))
-        entries = self._listings[folder].get(_folded(part), [])
+            self._listings[folder] = _listed_by(folded_name, _listing(self.root / folder))
+        entries = self._listings[folder].get(folded_name(part), [])
         return [entry for entry in entries if part in (entry, entry.rpartition(".")[0])] or entries
 
     @cached_property
@@ -72,7 +72,7 @@ class FileFinder:
 
     @cached_property
     def _by_name(self) -> Listing:
-        return _listed_by(_folded, self._files)
+        return _listed_by(folded_name, self._files)
 
     @cached_property
     def _as_uploaded(self) -> Listing:
@@ -82,7 +82,7 @@ class FileFinder:
     def _folders(self) -> set[str]:
         """The names of those below the root and beside it."""
         beside = [name for name in _listing(self.root.parent) if os.path.isdir(self.root.parent / name)]
-        return set(map(_folded, {*beside, *(folder for file in self._files for folder in file.split("/")[:-1])}))
+        return set(map(folded_name, {*beside, *(folder for file in self._files for folder in file.split("/")[:-1])}))
 
 
 def is_relative(name: str) -> bool:
@@ -119,11 +119,11 @@ def _listed_by(key: Callable[[str], str], paths: Iterable[str]) -> Listing:
     return listed
 
 
-def _folded(name: str) -> str:
+def folded_name(name: str) -> str:
     """macOS and Windows ignore case, and macOS has stored accents apart from their letters."""
     return unicodedata.normalize("NFC", name.casefold())
 
 
 def _as_uploaded(name: str) -> str:
     """Label Studio's server, Django, keeps only letters, digits and -_. of a name."""
-    return re.sub(r"[^-\w.]", "", _folded(name).strip().replace(" ", "_"))
+    return re.sub(r"[^-\w.]", "", folded_name(name).strip().replace(" ", "_"))

@@ -1,7 +1,7 @@
 """Label Studio writes one choice as plain text, and anything else as JSON inside the cell."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +55,21 @@ def with_choices_as_concepts(
         table = table.with_new_columns(added).remarking(f"{header} holds lists of choices, read as {some(added, 3)}.")
         kinds |= dict.fromkeys(added, "binary")
     return table, kinds
+
+
+def with_ticks(table: TextTable, header: str, choices: Sequence[str], blanks: Container[str]) -> TextTable:
+    """The same where the choices are known. The column gives way to one for each."""
+    known = {cells.as_it_looks(choice): choice for choice in choices}
+    column = cells.rename_values(table.column(header), lambda text: "" if text.lower() in blanks else text)
+    said = {text: _choices(_answer(text)) or [text] for text in column.cat.categories if text}
+    ticked = {text: [known.get(cells.as_it_looks(each), each) for each in own] for text, own in said.items()}
+    added = {f"{header}{GROUP_SEPARATOR}{choice}": _is_ticked(column, ticked, choice) for choice in choices}
+    if others := natural_sorted({each for own in ticked.values() for each in own} - {*choices}):
+        table = table.warning(
+            f"These choices in {header} are no concepts, and say no to all that are: {some(others, 5)}."
+        )
+    table = table.with_new_columns(added)
+    return replace(table, headers=["" if own == header else own for own in table.headers])
 
 
 def _is_ticked(column: pd.Series, ticked: Mapping[str, list[str]], choice: str) -> pd.Series:

@@ -1,82 +1,49 @@
-"""What every rank runs for `cbm intervene`, `cbm probe` and `cbm audit`."""
+"""What every rank runs for `cbm leakage`, `cbm probe` and `cbm audit`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from cbm_core.batch import Batch
 from cbm_core.evaluation.collecting import Columns, collect
-from cbm_core.evaluation.interventions import Cases, Interventions, Invisible, Policy, expert_answers
 from cbm_core.evaluation.label_audit import Opinions
+from cbm_core.evaluation.leakage import measure_leakage
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.method import Encoded
+from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
-from cbm_distributed.worker.stage_data import open_loader
+from cbm_distributed.worker.stage_data import encoded, open_loader
 from cbm_distributed.worker.training import opened_model, torch_threads
 from cbm_shards.format.dataset import Dataset
 
 
-@dataclass(frozen=True)
-class InterventionOptions:
-    policy: Policy
-    split: str
-    invisible: Invisible
-    orders: int
-    seed: int
-    val_data: Location | None = None  # where the fixed order is chosen, if not in the data that is scored
-
-
-def intervene_run(
-    run: Location, data: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
-) -> dict[str, Any]:
-    """The backbone's output is a stored stage, so it is computed once for all points, orders and policies."""
-    with opened_model(run, worker) as model:
-        places = [(data, options.split), *([(options.val_data or data, "val")] if options.policy == "fixed" else [])]
-        cases = [
-            _cases(model, Dataset(path, schema), split, store, options.invisible, worker) for path, split in places
-        ]
-    with torch_threads(worker.threads):  # the rest is the CPU's work, also beside a GPU
-        predictor = model.predictor.cpu()
-        assert isinstance(predictor, Correctable)
-        tested = Interventions(predictor, schema, cases[0])
-        if options.policy == "random":
-            return {
-                "curve": tested.curve(_counted(tested.random_orders(options.orders, options.seed), options, worker))
-            }
-        if options.policy == "uncertain":
-            return {"curve": tested.curve(iter([tested.most_uncertain_first()]))}
-        turns = Interventions(predictor, schema, cases[1]).most_helpful_first()
-        return {"curve": tested.curve(iter([turns])), "order": [tested.groups[group] for group in turns.argsort()]}
-
-
-def _cases(
-    model: SavedModel, dataset: Dataset, split: str, store: Location, invisible: Invisible, worker: Worker
-) -> Cases:
+def encoded_rows(
+    model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker, most: int | None = None
+) -> Encoded:
+    """The backbone's output is a stored stage."""
     encoder = model.predictor.encoder
     features = FeatureStage(encoder, model.config, dataset, split, store, worker).features()
-    samples = replace(dataset.samples(split), features=features)
-    rows = collect(
-        lambda batch: {"features": batch.per_row(encoder(batch.image)), "label": batch.label, "truth": batch.concepts},
-        open_loader(samples, model.config, worker),
-        worker.ranks,
-    )
-    is_invisible = torch.from_numpy(dataset.is_invisible(split))
-    return Cases(rows["features"], rows["label"], expert_answers(rows["truth"], is_invisible, invisible))
+    return encoded(encoder, replace(dataset.samples(split), features=features), model.config, worker, most)
 
 
-def _counted(orders: Iterator[Tensor], options: InterventionOptions, worker: Worker) -> Iterator[Tensor]:
-    for done, order in enumerate(orders, start=1):
-        yield order
-        worker.emit(Progress("random orders", done, options.orders))
+def leakage_run(
+    run: Location, data: Location, schema: Schema, store: Location, split: str, seed: int, worker: Worker
+) -> dict[str, Any]:
+    dataset = Dataset(data, schema)
+    with opened_model(run, worker) as model:
+        train = encoded_rows(model, dataset, "train", store, worker, MOST_ROWS_TO_SOLVE)
+        has_val = "val" in dataset.manifest.splits
+        val = encoded_rows(model, dataset, "val", store, worker, MOST_ROWS_TO_SOLVE) if has_val else None
+        scored = encoded_rows(model, dataset, split, store, worker)
+    with torch_threads(worker.threads):
+        assert isinstance(model.predictor, Correctable)
+        return measure_leakage(model.predictor.cpu(), train, val, scored, seed)
 
 
 def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -> list[dict[str, Any]]:

@@ -6,8 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
+from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.models.encoder import Encoder, unit_range
+from cbm_core.models.method import Encoded
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
 from cbm_core.training.optimization import train_size
@@ -45,6 +48,17 @@ def open_loader(
         rank=ranks.rank,
         world_size=ranks.size,
     )
+
+
+def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worker, most: int | None) -> Encoded:
+    """On the CPU. With `most`, about so many rows: the first, which packing drew at random."""
+
+    def per_row(batch: Batch) -> Columns:
+        return {"features": batch.per_row(encoder(batch.image)), "label": batch.label, "concepts": batch.concepts}
+
+    if most is not None and most < len(samples.annotations.label):
+        samples = samples.take(np.arange(samples.annotations.first_row.searchsorted(most)))
+    return Encoded(**collect(per_row, open_loader(samples, config, worker), worker.ranks))
 
 
 def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:

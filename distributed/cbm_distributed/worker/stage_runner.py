@@ -14,21 +14,22 @@ from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Method, Parents
+from cbm_core.models.method import Encoded, Method, Parents, Solved
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import place
 from cbm_core.storage.files import Location
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors
+from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, snapshot
 from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import Initial, initial_method
-from cbm_distributed.worker.stage_data import StageData
+from cbm_distributed.worker.stage_data import StageData, encoded
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,13 @@ class StageRunner:
             if (role or parents or first_pass) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
+            if isinstance(method, Solved) and not (method.trains and (config.head_start == "random" or initial.source)):
+                _solve(method, stage_data)
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
             else:
-                cursor = Cursor(kept_epoch=max(parent.epoch for parent in parents.values()))
+                cursor = Cursor(kept_epoch=max((parent.epoch for parent in parents.values()), default=0))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
 
         cursor, val, weights = stage.ensure(build, partial(_read, stage), worker.ranks, worker.emit)
@@ -126,12 +129,28 @@ def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
     if not initial.source:
         _fit_pixel_statistics(method, stage_data)
     method.prepare(stage_data.training_samples(as_features=False).annotations, parents)
-    if initial.source:
+    if initial.source and (method.trains or not isinstance(method, Solved)):
         initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)
-    elif stage_data.config.backbone.frozen:
+    if not initial.source and stage_data.config.backbone.frozen:
         features = stage_data.training_samples(as_features=True).features
         assert features is not None
         standardise(stage_data.encoder, features)
+
+
+def _solve(method: Solved[Any], stage_data: StageData) -> None:
+    """The leader solves, so that all ranks start from the same numbers."""
+    worker, most, encoder = stage_data.worker, method.rows_to_solve_on(), stage_data.encoder.eval()
+
+    def on_device(samples: Samples) -> Encoded:
+        rows = encoded(encoder, samples, stage_data.config, worker, most)
+        return Encoded(*(column.to(worker.ranks.device) for column in rows))
+
+    train = on_device(stage_data.training_samples(as_features=True))
+    val = on_device(stage_data.samples("val", as_features=True)) if stage_data.validation() else None
+    if worker.ranks.leads and (sentence := method.solve(train, val)):
+        worker.emit(Notice(sentence))
+    heads = {name: own for name, own in method.state_dict().items() if not name.startswith("predictor.encoder.")}
+    method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
 
 
 def _fit(

@@ -105,7 +105,13 @@ def train_run(
 
 
 def evaluate_run(
-    run: Location, data: Location, schema: Schema, split: str, worker: Worker, store: Location | None = None
+    run: Location,
+    data: Location,
+    schema: Schema,
+    split: str,
+    worker: Worker,
+    store: Location | None = None,
+    per_class: bool = False,
 ) -> Evaluation:
     """With a `store`, the backbone's output is a stage there, which other analyses share."""
     with opened_model(run, worker) as model:
@@ -118,7 +124,7 @@ def evaluate_run(
             samples = samples.take(np.flatnonzero(is_known))
         loader = open_loader(samples, model.config, worker)
         loaded = [name for name in model.config.metrics if find("metric", name)]
-        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, loaded)
+        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, loaded, per_class)
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
+import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,7 @@ from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import read_card
-from cbm_core.storage.files import PathLike, is_writable, locate, write_json, write_text
+from cbm_core.storage.files import Location, PathLike, is_writable, locate, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources
@@ -82,6 +84,18 @@ def launch_for(run: PathLike, dataset: Dataset, resources: Resources) -> Launch:
         return launcher_for(resources).run(partial(after_checking, marks, job), emit)
 
     return launch
+
+
+@contextmanager
+def feature_store(run: RunFolder) -> Iterator[Location]:
+    """A finished run may have been moved away from its shared stages, or be read-only."""
+    if run.store().is_dir() and is_writable(run.store()):
+        yield run.store()
+    elif is_writable(run.path):
+        yield run.path / "stages"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
 
 
 def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:

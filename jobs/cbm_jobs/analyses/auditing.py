@@ -1,6 +1,5 @@
 """`cbm audit`."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -21,12 +20,9 @@ from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import privileged_column
+from cbm_shards.format.source import NAMES_AN_ANNOTATOR, privileged_column
 
 COLUMNS = ["image", "label", "suggested", "score"]
-NAMES_AN_ANNOTATOR = re.compile(
-    r"((.*[\W_])?(annotator|rater|worker|labell?er|reader)|user|model)[\W_]?(id|name|index|no|number)?", re.IGNORECASE
-)
 MOST_SUSPECTS = 10
 MEMORISED = 0.99
 WEAK = 0.02

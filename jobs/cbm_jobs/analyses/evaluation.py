@@ -14,7 +14,7 @@ from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
 from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_trained_on
-from cbm_jobs.output import plots
+from cbm_jobs.output import confusion_plots, plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
 
@@ -25,6 +25,7 @@ def evaluate(
     split: str = "test",
     *,
     per_concept: bool = False,
+    per_class: bool = False,
     shared: bool = False,
     workers: int = 1,
     cpus_per_worker: int | None = None,
@@ -48,12 +49,31 @@ def evaluate(
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
         scores = launch_for(run, dataset, resources)(
-            partial(evaluate_run, locate(run), dataset.folder, schema, split), emit
+            partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=per_class), emit
         )
         if shared:
-            scores = Evaluation(scores.metrics, {name: own for name, own in scores.per_concept.items() if own["count"]})
+            scores = scores._replace(
+                per_concept={name: own for name, own in scores.per_concept.items() if own["count"]}
+            )
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
-    return {**scores.metrics, "concepts": scores.per_concept} if per_concept else dict(scores.metrics)
+        if scores.per_class and any(scores.per_class.values()):
+            record(_confusion_analysis(f"confusion-{split}{suffix}", scores.per_class, schema), run, emit)
+        elif per_class:
+            emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
+    result: dict[str, Any] = {**scores.metrics, **({"concepts": scores.per_concept} if per_concept else {})}
+    return {**result, "per_class": scores.per_class} if per_class else result
+
+
+def _confusion_analysis(name: str, per_class: dict[str, Any], schema: Schema) -> Analysis:
+    matrices = [(schema.label.name, per_class["label"])] * bool(per_class["label"]) + [*per_class["concepts"].items()]
+    table = [
+        {"of": title, "true": true, "predicted": predicted, "count": count, "share": count / own["count"]}
+        for title, matrix in matrices
+        for true, own in matrix.items()
+        for predicted, count in own["predicted"].items()
+    ]
+    plot = partial(confusion_plots.matrices, matrices, bool(per_class["label"]), name)
+    return Analysis(name, per_class, table, [], plot)
 
 
 def _say_what_is_left_out(scored: Dataset, own: Schema, split: str, emit: Emit) -> None:

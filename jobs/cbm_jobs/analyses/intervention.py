@@ -1,29 +1,34 @@
 """`cbm intervene`."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast, get_args
+
+import pandas as pd
 
 from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError, check_choice
-from cbm_core.evaluation.interventions import Invisible, Policy, harm
+from cbm_core.evaluation.interventions import Curve, Invisible, Policy, harm
+from cbm_core.evaluation.uses import UseName
 from cbm_core.events import Emit, Notice
 from cbm_core.methods._shared.concept_methods import WeightedConfig
-from cbm_core.models.bottleneck import Correctable
-from cbm_core.saved.model import load_model
+from cbm_core.models.bottleneck import Asking, Correctable
+from cbm_core.saved.answers import check_use
+from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import Location, PathLike, is_writable, locate
+from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.analyses import InterventionOptions, intervene_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_trained_on
+from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
+from cbm_jobs.analyses.analysis import Analysis, data_of, feature_store, launch_for, record, warn_if_trained_on
+from cbm_jobs.analyses.evidence import answered_images, asking_settings, with_answer_model
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.tables.answer_tables import AnswerFile, AnswerTable, read_answers
 
 ORDERS = 10
 
@@ -32,50 +37,112 @@ def intervene(
     run: PathLike,
     policy: str = "random",
     *,
+    answers: PathLike | pd.DataFrame | None = None,
+    use: str = "override",
+    costs: Mapping[str, float] | None = None,
+    sure: float | None = None,
     data: PathLike | None = None,
     split: str = "test",
     invisible: str = "zero",
     orders: int = ORDERS,
     seed: int = 0,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """The label's metrics after 0, 1, 2, ... groups of concepts are replaced by their true values."""
+    """The label's metrics after 0, 1, 2, ... groups of concepts are answered, by people or by the data's own values.
+
+    `curves` has a curve for each use of the answers, and `curve` is that of `use`.
+    """
     check_choice("--policy", policy, get_args(Policy))
     check_choice("--invisible", invisible, get_args(Invisible))
     if orders < 1:
         raise UserError(f"--orders must be at least 1, not {orders}.")
     model = load_model(run)
-    if not isinstance(model.predictor, Correctable):
-        raise UserError(
-            f"A {model.config.method.name} model does not predict its label from concepts, so there is nothing to "
-            "correct. Train joint, sequential, independent or cem."
-        )
+    check_use(model, use)
+    _check_policy(model, policy)
     dataset, suffix = data_of(run, data)
     dataset.split(split)
-    if not dataset.schema.concepts:
-        raise UserError(f"{dataset.folder} has no concepts to take corrections from.")
-    with_val = dataset if policy != "fixed" or "val" in dataset.manifest.splits else data_of(run, None)[0]
-    if policy == "fixed" and "val" not in with_val.manifest.splits:
+    if answers is None and not dataset.schema.concepts:
+        raise UserError(f"{dataset.folder} has no concepts to take corrections from. Give people's with --answers.")
+    with_val = _with_val(run, dataset)
+    if policy == "fixed" and with_val is None:
         raise UserError("--policy fixed orders the groups on the val split, and the data has none.")
-    schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
+    schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
+    schema = Schema(label=model.schema.label, concepts=model.schema.concepts)
+    asking = asking_settings(schema, costs, sure)
     options = InterventionOptions(
-        cast(Policy, policy), split, cast(Invisible, invisible), orders, seed, with_val.folder
+        cast(Policy, policy),
+        split,
+        cast(Invisible, invisible),
+        orders,
+        seed,
+        with_val.folder if with_val else None,
+        cast(UseName, use),
     )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as emit:
+        if answers is not None:
+            file = AnswerFile(answers, sheet, encoding, decimal)
+            options = replace(options, people=_people(file, schema, dataset, with_val, options, emit))
         warn_if_trained_on(run, model.config, dataset, split, emit)
-        if policy == "fixed" and split != "val":
-            warn_if_trained_on(run, model.config, with_val, "val", emit)
         folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
+        options = with_answer_model(folder, model, schema, options, asking, launch, emit)
+        if with_val and split != "val" and (policy == "fixed" or options.answer_model):
+            warn_if_trained_on(run, model.config, with_val, "val", emit)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         record(analysis, run, emit)
         if warning := analysis.result["warning"]:
             emit(Notice(warning, warning=True))
     return dict(analysis.result)
+
+
+def _check_policy(model: SavedModel, policy: str) -> None:
+    if policy == "learnt" and not isinstance(model.predictor, Asking):
+        raise UserError(
+            f"Only intcem learns what to ask, and this is {model.config.method.name}. Use --policy informative."
+        )
+    if policy == "uncertain" and not isinstance(model.predictor, Correctable):
+        raise UserError(
+            f"A {model.config.method.name} model has no bottleneck to be uncertain of. Use --policy informative."
+        )
+
+
+def _with_val(run: PathLike, scored: Dataset) -> Dataset | None:
+    """The scored data if it has a val split, or else the run's own."""
+    try:
+        dataset = scored if "val" in scored.manifest.splits else data_of(run, None)[0]
+    except UserError:  # the run's own data is gone
+        return None
+    return dataset if "val" in dataset.manifest.splits else None
+
+
+def _people(
+    file: AnswerFile,
+    schema: Schema,
+    scored: Dataset,
+    with_val: Dataset | None,
+    options: InterventionOptions,
+    emit: Emit,
+) -> AnswerTable:
+    datasets = {own.folder: own for own in (scored, with_val) if own}.values()
+    names = [name for own in datasets for split in own.manifest.splits for name in own.image_names(split).to_pylist()]
+    people = read_answers(file, schema.concepts, names, emit)
+    if twice := {name for name, count in Counter(names).items() if count > 1}.intersection(people.images):
+        raise UserError(f"{min(twice)} names an image of --data and one of the run's own data. Pack them together.")
+    counts = {split: answered_images(people, scored, split) for split in scored.manifest.splits}
+    found = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    if not counts[options.split]:
+        raise UserError(f"{file.name} answers no {options.split} image: it has {found} images. Choose with --split.")
+    if options.policy == "fixed" and with_val and not answered_images(people, with_val, "val"):
+        raise UserError(f"--policy fixed orders the groups on val images, and {file.name} answers none.")
+    emit(Notice(f"{file.name} answers {found} images. Its {options.split} images are scored."))
+    return people
 
 
 def intervention_analysis(
@@ -90,26 +157,30 @@ def intervention_analysis(
 ) -> Analysis:
     with feature_store(run) as store:
         job = partial(intervene_run, run.path, dataset.folder, schema, store, options)
-        result = {"policy": options.policy, **launch(job, emit)}
-    warning = harm(curve := result["curve"], dataset.split(options.split).rows)
-    result["warning"] = warning and f"{warning} {_advice(method)}"
-    name = intervention_name(options) + suffix
-    return Analysis(name, result, curve, curve, partial(plots.intervention_curve, curve, f"{run.path.name}: {name}"))
+        result = {"policy": options.policy, "use": options.use, **launch(job, emit)}
+    if options.answer_model:
+        result["answer_model"] = options.answer_model.settings.model_dump(mode="json")
+    warning = harm(result["curve"], result["count"])
+    result["warning"] = warning and f"{warning} {_advice(method, options)}"
+    name, table = intervention_name(options) + suffix, intervention_table(result)
+    plot = partial(plots.intervention_curves, result["curves"], f"{run.path.name}: {name}")
+    return Analysis(name, result, table, table, plot)
 
 
-@contextmanager
-def feature_store(run: RunFolder) -> Iterator[Location]:
-    """A finished run may have been moved away from its shared stages, or be read-only."""
-    if run.store().is_dir() and is_writable(run.store()):
-        yield run.store()
-    elif is_writable(run.path):
-        yield run.path / "stages"
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder)
+def intervention_table(result: Mapping[str, Any]) -> Curve:
+    """The chosen use's curve, and beside it the other use's under that use's name."""
+    table = [dict(point) for point in result["curve"]]
+    for use in result["curves"].keys() - {result["use"]}:
+        for row, point in zip(table, result["curves"][use], strict=True):
+            row |= {f"{use}_{name}": value for name, value in point.items() if name != "groups"}
+    return table
 
 
-def _advice(method: MethodConfig) -> str:
+def _advice(method: MethodConfig, options: InterventionOptions) -> str:
+    if options.use == "evidence":
+        return "Those who answered these images may be less reliable than those who answered train and val."
+    if options.people:
+        return "People make mistakes, and an override believes them all. Try --use evidence."
     if isinstance(method, WeightedConfig):
         remedy = "a larger method.concept_weight" if method.concept_weight else "joint"
         return (
@@ -122,6 +193,7 @@ def _advice(method: MethodConfig) -> str:
 
 def intervention_name(options: InterventionOptions) -> str:
     parts = ["intervene", options.policy, options.split]
+    parts += ["answers"] * (options.people is not None) + ["evidence"] * (options.use == "evidence")
     if options.invisible != "zero":
         parts.append(f"invisible-{options.invisible}")
     if options.policy == "random" and (options.orders, options.seed) != (ORDERS, 0):

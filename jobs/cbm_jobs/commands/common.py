@@ -33,6 +33,16 @@ SplitName = Annotated[str, Option(metavar="NAME", help="train, val or test.")]
 Annotator = Annotated[
     str | None, Option(metavar="COL", help="The privileged column of annotators, if its name does not say so.")
 ]
+AnswersFile = Annotated[
+    str | None, Option(metavar="FILE", help="A table of images, and people's answers about their concepts.")
+]
+Use = Annotated[
+    str,
+    Option(metavar="HOW", help="override: an answer replaces its concept. evidence: it is weighed against the image."),
+]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="Of a workbook, if several have the columns.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Such as cp1250, if the detected one is wrong.")]
+Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark, `.` or `,`, if in doubt.")]
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="For the random draws.")]
 Out = Annotated[str, Option(metavar="DATA", help="A new folder for the data set.")]
 SkipBadImages = Annotated[bool, Option("--skip-bad-images", help="List and leave out images that cannot be read.")]

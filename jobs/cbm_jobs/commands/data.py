@@ -11,12 +11,15 @@ from cbm_core.errors import UserError
 from cbm_jobs.commands import data_sets
 from cbm_jobs.commands.common import (
     Cpus,
+    Decimal,
+    Encoding,
     Gpus,
     Json,
     MaxSide,
     Out,
     Plugins,
     Seed,
+    Sheet,
     SkipBadImages,
     print_json,
     show_summary,
@@ -66,11 +69,9 @@ def pack_table(
     val_fraction: ValFraction = None,
     test_fraction: TestFraction = None,
     test_only: TestOnly = False,
-    sheet: Annotated[str | None, Option(metavar="NAME", help="Of a workbook, if several have the columns.")] = None,
-    encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Such as cp1250, if the detected one is wrong.")
-    ] = None,
-    decimal: Annotated[str | None, Option(metavar="MARK", help="The decimal mark, `.` or `,`, if in doubt.")] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
     skip_bad_images: SkipBadImages = False,
     seed: Seed = 0,
     as_json: Json = False,

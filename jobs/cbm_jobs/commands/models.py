@@ -10,14 +10,19 @@ import cbm_jobs
 from cbm_core.errors import UserError
 from cbm_jobs.commands.common import (
     Annotator,
+    AnswersFile,
     Cpus,
+    Decimal,
+    Encoding,
     Gpus,
     Json,
     OtherData,
     Plugins,
     Run,
+    Sheet,
     SkipBadImages,
     SplitName,
+    Use,
     Workers,
     print_json,
 )
@@ -38,7 +43,13 @@ def predict(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept. Repeatable.")
     ] = None,
+    answers: AnswersFile = None,
+    use: Use = "override",
     explain: Annotated[bool, Option("--explain", help="Each concept's contribution, and which to check next.")] = False,
+    maps: Annotated[str | None, Option(metavar="DIR", help="Gets a picture of where each concept is seen.")] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
     skip_bad_images: SkipBadImages = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row for each image, for a spreadsheet.")] = False,
     as_json: Json = False,
@@ -54,7 +65,19 @@ def predict(
     concepts = read_card(run).schema.concepts
     corrections = _corrections(assignments or [], {concept.name for concept in concepts})
     results = cbm_jobs.predict(
-        run, images or None, corrections, split=split, data=data, explain=explain, skip_bad_images=skip_bad_images
+        run,
+        images or None,
+        corrections,
+        answers=answers,
+        use=use,
+        split=split,
+        data=data,
+        explain=explain,
+        maps=maps or False,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        skip_bad_images=skip_bad_images,
     )
     if as_json:
         print_json(results)
@@ -62,6 +85,8 @@ def predict(
         sys.stdout.write(spreadsheets.as_csv([spreadsheet_row(result) for result in results]))
     else:
         print_predictions(results, corrections, {concept.name for concept in concepts if concept.kind == "binary"})
+        if maps:
+            print(f"\nThe maps are in {maps}.")
 
 
 def _corrections(assignments: list[str], names: set[str]) -> dict[str, str]:
@@ -81,9 +106,16 @@ def _corrections(assignments: list[str], names: set[str]) -> dict[str, str]:
 def report(
     run: Run,
     out: Annotated[str, Option(metavar="FILE.html", help="One page, which holds its images and needs no server.")],
+    files: Annotated[
+        list[str] | None, Argument(metavar="IMAGE_OR_FOLDER...", help="New images, in place of a split's.")
+    ] = None,
+    use: Use = "override",
     data: OtherData = None,
     split: SplitName = "test",
-    images: Annotated[int, Option(metavar="N", help="How many images to show.")] = 48,
+    images: Annotated[
+        int | None, Option(metavar="N", help="How many to show. By default 48 of a split, or all new images.")
+    ] = None,
+    skip_bad_images: SkipBadImages = False,
     annotator: Annotator = None,
     workers: Workers = 1,
     cpus_per_worker: Cpus = None,
@@ -94,6 +126,9 @@ def report(
     cbm_jobs.report(
         run,
         out,
+        files or None,
+        use=use,
+        skip_bad_images=skip_bad_images,
         data=data,
         split=split,
         images=images,
@@ -112,10 +147,11 @@ def export(
     kind: Annotated[
         str | None, Option("--format", metavar="FORMAT", help="onnx or pt2. By default, FILE's ending.")
     ] = None,
+    use: Use = "override",
     plugins: Plugins = None,
 ) -> None:
     """Write a model that runs without cbm-tram, at any batch size."""
-    description = cbm_jobs.export(run, out, kind)
+    description = cbm_jobs.export(run, out, kind, use=use)
     for side in ("inputs", "outputs"):
         for name, meaning in description[side].items():
             print(f"{side[:-1]} {name}: {meaning}")

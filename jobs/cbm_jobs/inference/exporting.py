@@ -3,12 +3,14 @@
 from typing import Any, cast, get_args
 
 from cbm_core.errors import Damaged, UserError, check_choice
+from cbm_core.evaluation.uses import USES
+from cbm_core.saved.answers import check_use, load_answer_model
 from cbm_core.saved.export import Format, write_portable
 from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, PathLike, atomic, locate, read_json, write_json
 
 
-def export(run: PathLike, out: PathLike, format: str | None = None) -> dict[str, Any]:
+def export(run: PathLike, out: PathLike, format: str | None = None, *, use: str = "override") -> dict[str, Any]:
     """Write the model to `out`, and its description, which is also returned, to `out` + ".json"."""
     path, kinds = locate(out), get_args(Format)
     suffix = path.name.rpartition(".")[2].lower()
@@ -21,9 +23,13 @@ def export(run: PathLike, out: PathLike, format: str | None = None) -> dict[str,
         raise UserError(f"--out must end in .{kind}, by which other tools know the format.")
     if (beside := path.parent / f"{path.name}.json").exists() and not _is_description(beside):
         raise UserError(f"{beside} exists, and is not the description of an export. Choose another --out.")
-    model = load_model(run)
+    model, answers = load_model(run), None
+    check_choice("--use", use, USES)
+    if use == "evidence":
+        check_use(model, use)
+        answers = load_answer_model(model, run)
     with atomic(path) as scratch:
-        description = write_portable(model, cast(Format, kind), scratch)
+        description = write_portable(model, cast(Format, kind), scratch, answers)
     write_json(beside, description)
     return description
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import pandas as pd
@@ -23,6 +23,7 @@ class ImageSource:
     read: Callable[[], Pixels]
     index: Any = None  # in the Series or the table that it came from
     labels: list[Any] = field(default_factory=list)  # one for each of its annotation rows
+    concepts: list[float] = field(default_factory=list)  # the codes in the first of them, if they were asked for
 
     @property
     def truth(self) -> Any:
@@ -46,8 +47,11 @@ def given_images(images: Images, as_viewed: bool) -> tuple[list[ImageSource], li
     return sources, others
 
 
-def packed_images(dataset: Dataset, split: str, label: Label) -> list[ImageSource]:
-    """In the order in which they are stored. Each one's index is its row in the table that it was packed from."""
+def packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
+    """In the order in which they are stored. Each one's index is its row in the table that it was packed from.
+
+    With `first`, only so many, which packing drew at random, and with their concepts.
+    """
     if label.is_real != dataset.schema.label.is_real:
         raise UserError("The model and the data differ in their label: one has classes, the other real values.")
     samples, names, rows = dataset.samples(split), dataset.image_names(split).to_pylist(), dataset.rows(split)
@@ -57,6 +61,10 @@ def packed_images(dataset: Dataset, split: str, label: Label) -> list[ImageSourc
         *_, orientation, height_offset = samples.index.item(sample)
         return decode(samples.content(sample), height_offset, orientation)
 
-    spans = enumerate(pairwise(first_rows.tolist()))
+    spans = islice(enumerate(pairwise(first_rows.tolist())), first)
     positions = rows["source_row"].to_numpy()[first_rows[:-1]].tolist()
-    return [ImageSource(names[n], partial(read, n), positions[n], labels[start:stop]) for n, (start, stop) in spans]
+    recorded = samples.annotations.concepts[:, : None if first else 0]
+    return [
+        ImageSource(names[n], partial(read, n), positions[n], labels[start:stop], recorded[start].tolist())
+        for n, (start, stop) in spans
+    ]

@@ -1,79 +1,91 @@
-"""`cbm predict`. It needs the run's two model files, and neither Ray nor MLflow."""
+"""`cbm predict`. It needs the run's model files, and neither Ray nor MLflow."""
 
 import math
+import re
 import sys
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from cbm_core.errors import UserError, some
-from cbm_core.evaluation.corrections import by_name, encode_corrections, named_corrections
-from cbm_core.evaluation.explanations import explain as explain_one
-from cbm_core.events import Emit, Notice, Progress
-from cbm_core.gpus import explaining_memory, usable_gpus
-from cbm_core.images.decoding import Pixels
-from cbm_core.images.inputs import Images, model_input
-from cbm_core.images.viewing import UnusableImage
-from cbm_core.machine import usable_cores
-from cbm_core.models.bottleneck import ConceptState, Correctable
-from cbm_core.models.concepts import ConceptLayout
-from cbm_core.ranks import Ranks
-from cbm_core.saved.model import SavedModel, for_inference, load_model, place
-from cbm_core.storage.files import PathLike
+from cbm_core.errors import UserError, check_choice, some
+from cbm_core.evaluation.concept_maps import ConceptMaps
+from cbm_core.evaluation.corrections import FAR_OUT, encode_corrections, named_corrections
+from cbm_core.evaluation.uses import USES, as_evidence
+from cbm_core.events import Emit, Notice
+from cbm_core.gpus import explaining_memory
+from cbm_core.images.inputs import Images
+from cbm_core.images.resizing import centre_view
+from cbm_core.models.answers import Answers
+from cbm_core.saved.answers import check_use, load_answer_model
+from cbm_core.saved.model import SavedModel, load_model
+from cbm_core.storage.files import Location, PathLike, atomic, digest, locate
 from cbm_jobs.analyses.analysis import data_of
+from cbm_jobs.inference.image_batches import ON_THE_CPU, image_batches, place_for_images
 from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
-from cbm_jobs.output.prediction_tables import frame_row
+from cbm_jobs.inference.results import Reader, Result, Said
+from cbm_jobs.output.prediction_tables import frame_row, shown_value
 from cbm_jobs.output.terminal import terminal
-from cbm_shards.parallel import run_ahead
-from cbm_shards.problems import listing
-
-BATCH_SIZE = 16
-FAR_OUT = 5
-Result = dict[str, Any]
+from cbm_shards.tables.answer_tables import AnswerFile, read_answers
 
 
-@explaining_memory("With CUDA_VISIBLE_DEVICES set to nothing, it runs on the CPU.")
+@explaining_memory(ON_THE_CPU)
 def predict(
     run: PathLike,
     images: Images = None,
     corrections: Mapping[str, object] | None = None,
     *,
+    answers: PathLike | pd.DataFrame | None = None,
+    use: str = "override",
     split: str | None = None,
     data: PathLike | None = None,
     as_frame: bool = False,
     explain: bool = False,
+    maps: bool | PathLike = False,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
     skip_bad_images: bool = False,
     quiet: bool = False,
 ) -> Any:
     """A result for each of the `images`, or for each image of a `split` with its truth and loss.
 
-    `corrections` give concepts' true values, for all the images. The results are a list, or a DataFrame if `as_frame`.
+    `corrections` give concepts' values for all the images, and `answers` for each image. The results are a list, or a
+    DataFrame if `as_frame`. `maps` is True for each concept's map as an array, or a folder for them as pictures.
     """
     if (images is None) == (split is None and data is None):
         raise UserError("Give either images, or a split of a packed data set.")
-    model = load_model(run)
-    corrections = named_corrections(corrections)
-    if (corrections or explain) and not isinstance(model.predictor, Correctable):
-        raise UserError(
-            f"A {model.config.method.name} model does not predict its label from concepts, so there is nothing to "
-            "correct or explain. Train joint, sequential, independent or cem."
-        )
+    model, corrections = load_model(run), named_corrections(corrections)
+    check_choice("--use", use, USES)
+    if corrections and answers is not None:
+        raise UserError("Give either --set, which holds for all images, or --answers.")
+    if corrections or explain or answers is not None or use == "evidence":
+        check_use(model, use)
+    if maps and not model.predictor.predicts_concepts:
+        raise UserError(f"A {model.config.method.name} model predicts no concepts, so it has no maps of them.")
+    if not isinstance(maps, bool) and locate(maps).is_file():
+        raise UserError(f"{maps} is a file. --maps names a folder for the pictures.")
+    evidence = as_evidence(load_answer_model(model, run), model.predictor, model.schema) if use == "evidence" else None
     codes = encode_corrections(corrections, model.schema.concepts)
     if images is None:
-        sources, others = packed_images(data_of(run, data)[0], split or "test", model.schema.label), list[str]()
+        dataset = data_of(run, data)[0]
+        sources, others = packed_images(dataset, split or "test", model.schema.label), list[str]()
+        names = (
+            [name for own in dataset.manifest.splits for name in dataset.image_names(own).to_pylist()]
+            if answers is not None
+            else []
+        )
     else:
         sources, others = given_images(images, model.as_viewed)
-    device = torch.device("cuda", 0) if usable_gpus() else torch.device("cpu")
-    config = for_inference(model.config, Ranks(device=device))
-    place(model.predictor.encoder, config, Ranks(device=device))
-    if not isinstance(model.predictor, Correctable):  # whose heads stay on the CPU, where they are explained
-        place(model.predictor, config, Ranks(device=device))
+        names = [str(source.name) for source in sources]
+    reader = Reader(model, evidence, explain, answers is not None or evidence is not None, bool(maps))
+    place_for_images(model, with_heads=not reader.has_heads_on_cpu)
+    mapper = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None
 
     results: list[tuple[ImageSource, Result]] = []
     with terminal(quiet) as emit, torch.no_grad():
@@ -83,15 +95,62 @@ def predict(
                 emit(Notice(f"{text} Is it in the same units?", warning=True))
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
-        for part, pixels in _batches(model, sources, skip_bad_images, emit):
-            for source, result in zip(part, _results(model, pixels.to(device), codes, explain), strict=True):
-                results.append((source, {"image": source.name, **_scored(source, result), **result}))
+        said = (
+            {} if answers is None else _said(AnswerFile(answers, sheet, encoding, decimal), model, names, sources, emit)
+        )
+        for part, pixels in image_batches(model, sources, skip_bad_images, emit):
+            part_maps = mapper(pixels) if mapper else None
+            for n, (source, result_given) in enumerate(zip(part, reader.read(pixels), strict=True)):
+                shown: Result = {}
+                for own in said.get(str(source.name)) or [Said(Answers(codes), ~codes.isnan())]:
+                    result = result_given(own)
+                    if part_maps is not None and not shown:
+                        shown["maps"] = _maps(model, maps, source, part_maps[n], result.get("uncorrected", result))
+                    who = {} if own.annotator is None else {"annotator": own.annotator}
+                    results.append(
+                        (source, {"image": source.name, **who, **_scored(source, result), **result, **shown})
+                    )
     if images is None:
         results.sort(key=lambda pair: pair[0].index)
     if not as_frame:
         return [result for _, result in results]
     index = None if sources[0].index is None else [source.index for source, _ in results]
     return pd.DataFrame([frame_row(result) for _, result in results], index)
+
+
+def _said(
+    file: AnswerFile, model: SavedModel, names: list[str], sources: list[ImageSource], emit: Emit
+) -> dict[str, list[Said]]:
+    """An image that several people answer gets a result for each of them."""
+    table, said = read_answers(file, model.schema.concepts, names, emit), defaultdict(list)
+    for row, image in enumerate(table.images):
+        own = slice(row, row + 1)
+        said[image].append(
+            Said(table.answers[own], table.is_asked[own], table.annotators[row] if table.annotators else None)
+        )
+    count = sum(str(source.name) in said for source in sources)
+    emit(Notice(f"{file.name} has answers for {count:,} of these {len(sources):,} images.", warning=not count))
+    return said
+
+
+def _maps(model: SavedModel, where: bool | PathLike, source: ImageSource, maps: Tensor, result: Result) -> Any:
+    concepts = model.schema.concepts
+    if isinstance(where, bool):
+        return {concept.name: own for concept, own in zip(concepts, maps.numpy(), strict=True)}
+    from cbm_jobs.output.map_sheets import TILE, map_sheet  # matplotlib is slow to import
+
+    captions = [(c.name, shown_value(result["concepts"][c.name], c.kind == "binary")) for c in concepts]
+    with atomic(path := _sheet_path(locate(where), str(source.name))) as scratch:
+        scratch.write_bytes(
+            map_sheet(centre_view(source.read(), TILE, model.config.crop_fraction), maps.numpy(), captions)
+        )
+    return str(path)
+
+
+def _sheet_path(folder: Location, image: str) -> Location:
+    """The digest tells apart namesakes in different folders."""
+    stem = re.sub(r"[^\w.-]", "_", PurePosixPath(image).stem)[:50]
+    return folder / f"{stem}-{digest(image)[:8]}.jpg"
 
 
 def _scored(source: ImageSource, result: Result) -> Result:
@@ -103,69 +162,3 @@ def _scored(source: ImageSource, result: Result) -> Result:
     chances = [result["probabilities"].get(label) for label in source.labels]
     loss = None if None in chances else fmean(-math.log(max(chance, sys.float_info.min)) for chance in chances)
     return {"truth": source.truth, "loss": loss}
-
-
-def _batches(
-    model: SavedModel, sources: list[ImageSource], skips: bool, emit: Emit
-) -> Iterator[tuple[list[ImageSource], Tensor]]:
-    def view(source: ImageSource) -> Pixels | str:
-        try:
-            return model_input(source.read(), model.config.image_size, model.config.crop_fraction)
-        except (UnusableImage, OSError, ValueError) as error:
-            return f"{source.name if isinstance(source.name, str) else f'image {source.name}'}: {error}"
-
-    faults, done = [], 0
-    parts = (sources[start : start + BATCH_SIZE] for start in range(0, len(sources), BATCH_SIZE))
-    for part, views in run_ahead(((part, [partial(view, own) for own in part]) for part in parts), usable_cores(), 1):
-        faults += [own for own in views if isinstance(own, str)]
-        good = [(source, own) for source, own in zip(part, views, strict=True) if not isinstance(own, str)]
-        if good and (skips or not faults):
-            yield [source for source, _ in good], torch.from_numpy(np.stack([own for _, own in good]))
-        if len(sources) > BATCH_SIZE:
-            emit(Progress("predicting", done := done + len(part), len(sources)))
-    if faults:
-        text = listing(f"{len(faults):,} of {len(sources):,} images cannot be read", faults, whole=skips)
-        if len(faults) == len(sources):
-            raise UserError(text)
-        if not skips:
-            raise UserError(f"{text}\nMend them, or leave them out with --skip-bad-images.")
-        emit(Notice(text, warning=True))
-
-
-def _results(model: SavedModel, pixels: Tensor, codes: Tensor, explain: bool) -> Iterator[Result]:
-    predictor, concepts = model.predictor, model.schema.concepts
-    if not isinstance(predictor, Correctable):
-        labels, logits = (None if output is None else output.cpu() for output in predictor(pixels))
-        for n in range(len(pixels)):
-            result = {} if labels is None else _label(model, labels[n])
-            if logits is not None:
-                layout = ConceptLayout(concepts)
-                result["concepts"] = by_name(layout.probabilities(logits[n, None])[0].tolist(), concepts, layout)
-            yield result
-        return
-    states = predictor.concepts(predictor.encoder(pixels).cpu())
-    for n in range(len(pixels)):
-        state = ConceptState(states.logits[n, None], None if states.embeddings is None else states.embeddings[n, None])
-
-        def under(corrections: Tensor | None, state: ConceptState = state) -> Result:
-            units = predictor.probabilities(state.logits, corrections)[0].tolist()
-            named = by_name(units, concepts, predictor.layout)
-            return {**_label(model, predictor.label(state, corrections)[0]), "concepts": named}
-
-        result = under(codes)
-        if not codes.isnan().all():
-            result["uncorrected"] = under(None)
-        if explain:
-            result |= explain_one(predictor, model.schema, state, codes)._asdict()
-        yield result
-
-
-def _label(model: SavedModel, output: Tensor) -> Result:
-    if model.schema.label.is_real:
-        return {"label": output.item()}
-    classes, probabilities = model.schema.label.classes, output.double().softmax(0)
-    ranked = {
-        classes[n]: p
-        for p, n in zip(*(x.tolist() for x in probabilities.sort(stable=True, descending=True)), strict=True)
-    }
-    return {"label": next(iter(ranked)), "probabilities": ranked}

@@ -22,13 +22,14 @@ def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figu
     return figure, panels
 
 
-def intervention_curve(curve: Rows, title: str) -> Figure:
+def intervention_curves(curves: Mapping[str, Rows], title: str) -> Figure:
     figure, (axes,) = panels_of(1, 6.5, 4, title)
-    metric = "rmse" if "rmse" in curve[0] else "accuracy"
-    values = [point[metric] for point in curve]
-    axes.errorbar(range(len(curve)), values, [point.get(f"{metric}_std", 0) for point in curve], marker="o", ms=4)
-    axes.axhline(values[0], color="grey", linestyle=":", label="no corrections")
-    axes.set(xlabel="groups of concepts corrected", ylabel=metric)
+    for use, curve in curves.items():
+        metric = "rmse" if "rmse" in curve[0] else "accuracy"
+        values, spreads = [point[metric] for point in curve], [point.get(f"{metric}_std", 0) for point in curve]
+        axes.errorbar(range(len(curve)), values, spreads, marker="o", ms=4, label=f"answers as {use}")
+    axes.axhline(values[0], color="grey", linestyle=":", label="no answers")
+    axes.set(xlabel="groups of concepts answered", ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     return figure

@@ -17,11 +17,15 @@ def print_predictions(results: Sequence[Result], corrected: Collection[str], bin
         print("\n--json and --csv give every probability and concept.")
         return
     for result in results:
-        _print_one(result, corrected, binary)
+        _print_one(result, result.get("answers", corrected), binary)
 
 
 def spreadsheet_row(result: Result) -> dict[str, Any]:
-    row = {key: result[key] for key in ("image", "truth", "label", "loss") if key in result}
+    row = {
+        key: result[key]
+        for key in ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
+        if key in result
+    }
     if "probabilities" in result:
         row["probability"] = result["probabilities"][result["label"]]
         row |= {f"class: {name}": p for name, p in sorted(result["probabilities"].items())}
@@ -29,8 +33,9 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
         parts = {f"{name}={k}": p for k, p in value.items()} if isinstance(value, dict) else {name: value}
         row |= {f"concept: {part}": own for part, own in parts.items()}
     if "contributions" in result:
-        row["check_next"] = result["check_next"]
-        row |= {f"contribution: {name}": result["contributions"][name] for name in result["concepts"]}
+        row |= {"check_next": result["check_next"]} if "check_next" in result else {}
+        names = result.get("concepts", result["contributions"])
+        row |= {f"contribution: {name}": result["contributions"].get(name, 0.0) for name in names}
     return row
 
 
@@ -40,20 +45,24 @@ def frame_row(result: Result) -> dict[str, Any]:
 
 
 def _summary(result: Result, binary: Collection[str]) -> dict[str, Any]:
-    row = {key: result[key] for key in ("image", "truth") if key in result}
+    row = {key: result[key] for key in ("image", "annotator", "truth") if key in result}
     if "label" in result:
         row["prediction"] = _verdict(result)
     if "uncorrected" in result:
         row["uncorrected"] = _verdict(result["uncorrected"])
-    if concepts := result.get("concepts"):
+    if "ask_next" in result:
+        row["ask next"] = "sure enough" if result.get("sure_enough") else result["ask_next"]
+    elif concepts := result.get("concepts"):
         shown = _most_telling(concepts, binary)[:3]
-        row["concepts"] = ", ".join(f"{name} {_value(concepts[name], name in binary)}" for name in shown)
+        row["concepts"] = ", ".join(f"{name} {shown_value(concepts[name], name in binary)}" for name in shown)
     return row
 
 
 def _print_one(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
     before = result.get("uncorrected")
     print(f"\n{result['image']}" + (f": {_verdict(result)}" if "label" in result else ""))
+    if result.get("annotator"):
+        print(f"As answered by {result['annotator']}")
     if before:
         print(f"Before the correction: {_verdict(before)}")
     if "probabilities" in result:
@@ -67,15 +76,23 @@ def _print_one(result: Result, corrected: Collection[str], binary: Collection[st
         order = list(contributions) if contributions else _most_telling(concepts, binary)
         rows = []
         for name in list(dict.fromkeys([*corrected, *order]))[: max(CONCEPTS_SHOWN, len(corrected))]:
-            row = {"concept": name, "value": _value(concepts[name], name in binary)}
-            if before and name in corrected:
-                row["value"] += f", corrected from {_value(before['concepts'][name], name in binary)}"
-            rows.append(row | ({"contribution": f"{contributions[name]:+.2f}"} if contributions else {}))
+            row = {"concept": name, "value": shown_value(concepts[name], name in binary)}
+            if "ask_next" in result and name in corrected:
+                row["value"] += f", answered {result['answers'][name]}"
+            elif before and name in corrected:
+                row["value"] += f", corrected from {shown_value(before['concepts'][name], name in binary)}"
+            rows.append(row | ({"contribution": f"{contributions.get(name, 0):+.2f}"} if contributions else {}))
         print_rows(rows)
         if len(rows) < len(concepts):
             print(f"and {len(concepts) - len(rows):,} more concepts, which --json and --csv give")
+    elif contributions := result.get("contributions"):
+        print_rows([{"answer": name, "contribution": f"{own:+.2f}"} for name, own in contributions.items()])
     if name := result.get("check_next"):
-        print(f"\nCheck next: {name}, now {_value(result['concepts'][name], name in binary)}.")
+        print(f"\nCheck next: {name}, now {shown_value(result['concepts'][name], name in binary)}.")
+    if result.get("sure_enough"):
+        print("\nThat is sure enough to stop asking.")
+    elif group := result.get("ask_next"):
+        print(f"\nAsk next: {group}.")
 
 
 def _most_telling(concepts: Mapping[str, Any], binary: Collection[str]) -> list[str]:
@@ -88,7 +105,7 @@ def _verdict(result: Result) -> str:
     return f"{label} ({result['probabilities'][label]:.1%})" if "probabilities" in result else f"{label:.4g}"
 
 
-def _value(value: Any, is_binary: bool) -> str:
+def shown_value(value: Any, is_binary: bool) -> str:
     if isinstance(value, dict):
         likeliest = max(value, key=value.__getitem__)
         return f"{likeliest} ({value[likeliest]:.0%})"

@@ -12,6 +12,7 @@ from cbm_core.storage.spreadsheets import columns_of
 
 Rows = Sequence[Mapping[str, Any]]
 MOST_ANNOTATORS = 30
+MOST_RECALLS = 40
 MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
 
 
@@ -36,6 +37,25 @@ def print_rows(rows: Rows) -> None:
 
 def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float]]) -> None:
     print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
+
+
+def print_recalls(per_class: Mapping[str, Any]) -> None:
+    """The lowest first."""
+
+    def scores(value: str, own: Mapping[str, Any]) -> dict[str, Any]:
+        mistakes = (f"{name} ({count:,})" for name, count in own["predicted"].items() if name != value)
+        return {"count": own["count"], "recall": own["recall"], "taken for": some(mistakes, 3)}
+
+    of_concepts = [
+        {"concept": concept, "value": value, **scores(value, own)}
+        for concept, matrix in per_class.get("concepts", {}).items()
+        for value, own in matrix.items()
+    ]
+    of_label = [{"class": name, **scores(name, own)} for name, own in per_class.get("label", {}).items()]
+    for rows in (of_concepts, of_label):
+        print_rows(sorted(rows, key=lambda row: row["recall"])[:MOST_RECALLS])
+        if len(rows) > MOST_RECALLS:
+            print(f"and {len(rows) - MOST_RECALLS:,} more with a higher recall, which --json gives")
 
 
 def print_audit(out: str, result: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ from cbm_core.storage.files import listed, locate
 from cbm_jobs.commands.app import app
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
-WRITTEN = ("out", "stages")
+WRITTEN = ("out", "stages", "maps")
 ONLY_HERE = ("ui",)
 UNREAD = {"init_from": None}  # when a config is checked here, since only the cluster may be able to read that run
 JOB_ENVIRONMENT = {

@@ -1,115 +1,68 @@
-// The part of the page that answers clicks. Users' text only ever becomes textContent.
+// Shows the current image with its prediction, its reasons and its maps, and moves between the images.
 
 const CLASSES_SHOWN = 5;
 const REASONS_SHOWN = 10;
-const byId = (id) => document.getElementById(id);
-const percent = (p, digits = 0) => `${(100 * p).toFixed(digits)}%`;
-const rounded = (value) => Number(value.toPrecision(4));
-const uncorrected = () => model.concepts.map(() => null);
-const readable = (name) => name.replace(/^has_/, "").replaceAll("_", " ").replaceAll("::", ": ");
+const DARKEST = 0.75;
 const labelText = (label) => (isReal ? rounded(label) : model.label.classes[label]);
 const labelOf = (values) => (isReal ? values[0] : argmax(values));
+const isLabelled = model.images[0].label !== null;
+const asEvidence = () => Boolean(evidence) && byId("use").value === "evidence";
+const result = (image, answers) => (asEvidence() ? weighed : outputs)(image, answers);
 
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+let current;
+let mapped = 0; // the concept whose map is shown
+
+function answer(pairs, cannotTell = false) {
+  for (const [j, code] of pairs) {
+    current.answers[j] = code;
+    current.skipped = [...current.skipped.filter((own) => own !== j), ...(cannotTell ? [j] : [])];
+  }
+  keep(current);
+  show(current);
 }
 
-function bar(name, text, share, data) {
+function bar(name, text, share, data, before) {
   const line = element("i");
   line.style.width = percent(Math.abs(share), 1);
-  const className = share < 0 ? "against" : "";
-  const row = element("div", { className }, element("span", {}, name), element("output", {}, text), line);
+  const row = element("div", { className: share < 0 ? "against" : "" }, element("span", {}, name), element("output", {}, text), line);
+  if (before !== undefined) row.appendChild(element("i", { className: "before" })).style.width = percent(before, 1);
   Object.assign(row.dataset, data);
   return row;
 }
 
-// The most likely code.
-function reading(image, concept, code) {
-  const units = unitsOf(image, concept, code);
-  return concept.kind === "real" ? units[0] : concept.kind === "binary" ? Number(units[0] > 0.5) : argmax(units);
-}
-
-function valueText(concept, code) {
-  if (concept.kind === "real") return String(rounded(code * concept.std + concept.mean));
-  return concept.kind === "binary" ? ["no", "yes"][code] : concept.categories[code];
-}
-
-let current;
-
-function correct(j, code) {
-  current.corrections[j] = code;
-  show(current);
-}
-
-function controlsOf(concept, j) {
-  const short = readable(concept.name.slice(concept.group.length + 2));
-  if (concept.kind === "real") {
-    const input = element("input", { type: "number", step: "any", ariaLabel: concept.name });
-    input.onchange = () => correct(j, input.value === "" ? null : (input.valueAsNumber - concept.mean) / concept.std);
-    return [input];
-  }
-  if (concept.kind === "categorical") {
-    return concept.categories.map((category, n) => {
-      const onclick = () => correct(j, current.corrections[j] === n ? null : n);
-      return element("button", { onclick }, category, element("small"));
-    });
-  }
-  const onclick = () => {
-    const [predicted, code] = [reading(current, concept, null), current.corrections[j]];
-    correct(j, code === null ? 1 - predicted : code === predicted ? null : predicted);
-  };
-  return [element("button", { onclick }, short || readable(concept.name), element("small"))];
-}
-
-function buildConcepts() {
-  const rows = new Map();
-  model.concepts.forEach((concept, j) => {
-    concept.controls = controlsOf(concept, j);
-    for (const control of concept.controls) control.dataset.concept = concept.name;
-    const heading = concept.kind !== "binary" ? concept.name : concept.group === concept.name ? "" : concept.group;
-    if (!rows.has(heading)) {
-      rows.set(heading, element("div"));
-      const title = element("span", {}, readable(heading) || "yes or no");
-      byId("concepts").append(element("div", { className: "group" }, title, rows.get(heading)));
-    }
-    rows.get(heading).append(...concept.controls);
-  });
-}
-
-function showConcept(image, concept, j, checkNext) {
-  const [code, recorded] = [image.corrections[j], image.recorded[j]];
-  const units = unitsOf(image, concept, code);
-  const read = reading(image, concept, code);
-  concept.controls.forEach((control, n) => {
-    control.className = "chip";
-    control.title = `${concept.name}, recorded as ${recorded === null ? "unknown" : valueText(concept, recorded)}`;
-    control.classList.toggle("suggested", j === checkNext);
-    if (concept.kind === "real") {
-      control.value = valueText(concept, read);
-      control.classList.toggle("yes", code !== null);
-      return;
-    }
-    const stands = concept.kind === "binary" || n === read;
-    control.classList.toggle("differs", stands && recorded !== null && recorded !== read);
-    if (code !== null && stands) control.classList.add(units[n] ? "yes" : "no");
-    control.style.setProperty("--fill", percent(units[n]));
-    control.lastChild.textContent = code === null ? percent(units[n]) : units[n] ? "✓" : "✗";
-  });
+function showMap(j = mapped) {
+  const [canvas, picture, isOn] = [byId("map"), byId("picture"), Boolean(current.maps) && byId("show-maps").checked];
+  mapped = j;
+  canvas.hidden = !isOn;
+  byId("mapped").textContent = isOn ? readable(model.concepts[j].name) : "";
+  if (!isOn) return;
+  const all = (current.mapBytes ??= bytesOf(current.maps));
+  const count = all.length / model.concepts.length;
+  canvas.width = canvas.height = Math.sqrt(count);
+  const shade = new ImageData(canvas.width, canvas.height);
+  all.subarray(j * count, (j + 1) * count).forEach((light, at) => (shade.data[4 * at + 3] = DARKEST * (255 - light)));
+  canvas.getContext("2d").putImageData(shade, 0, 0);
+  // The model sees a square from the centre.
+  const { naturalWidth: width, naturalHeight: height } = picture;
+  const side = Math.min(picture.width / width, picture.height / height) * Math.min(width, height) * model.cropFraction;
+  canvas.style.width = canvas.style.height = `${side}px`;
 }
 
 function showVerdict(image, actual) {
-  const [label, first] = [labelOf(actual), labelOf(outputs(image, uncorrected()))];
+  const alone = result(image, unanswered());
+  const [label, first, isAnswered] = [labelOf(actual), labelOf(alone), image.answers.some((code) => code !== null)];
   byId("prediction").textContent = isReal ? `${model.label.name} ${labelText(label)}` : labelText(label);
   byId("prediction").dataset.value = label;
   const agrees = !isReal && label === image.label;
-  const record = agrees ? "Agrees with the recorded label." : `Recorded as ${labelText(image.label)}.`;
-  const change = label === first ? "" : ` Uncorrected: ${labelText(first)}.`;
+  const record = !isLabelled ? "" : agrees ? "Agrees with the recorded label. " : `Recorded as ${labelText(image.label)}. `;
   const className = isReal ? "" : agrees ? "good" : "bad";
-  byId("recorded").replaceChildren(element("span", { className }, record), change);
-  const ranked = isReal ? [] : softmax(actual).map((p, c) => [model.label.classes[c], p]).sort((a, b) => b[1] - a[1]);
-  const rows = ranked.slice(0, CLASSES_SHOWN).map(([name, p]) => bar(name, percent(p, 1), p, { name, value: p }));
+  byId("recorded").replaceChildren(element("span", { className }, record), label === first ? "" : `Before your answers: ${labelText(first)}.`);
+  const [now, before] = isReal ? [[], []] : [softmax(actual), softmax(alone)];
+  const shown = [...now.keys()].sort((a, b) => now[b] - now[a]).filter((c, rank) => rank < CLASSES_SHOWN || c === first);
+  const rows = shown.map((c) => {
+    const [name, text] = [model.label.classes[c], (isAnswered ? `${percent(before[c], 1)} → ` : "") + percent(now[c], 1)];
+    return bar(name, text, now[c], { name, value: now[c], before: before[c] }, isAnswered ? before[c] : undefined);
+  });
   byId("classes").replaceChildren(...rows);
   byId("why").textContent = `Why ${labelText(label)}`;
 }
@@ -119,38 +72,81 @@ function showReasons(image, contributions) {
   const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
   const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
     const concept = model.concepts[j];
-    const text = `${readable(concept.name)} — ${valueText(concept, reading(image, concept, image.corrections[j]))}`;
+    const text = `${readable(concept.name)} — ${valueText(concept, reading(image, concept, image.answers[j]))}`;
     const signed = `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
-    return bar(text, signed, value / longest, { name: concept.name, value });
+    return Object.assign(bar(text, signed, value / longest, { name: concept.name, value }), { onpointerenter: () => showMap(j) });
   });
   byId("contributions").replaceChildren(...rows);
 }
 
+// An image needs attention if it is wrong or, where no label is recorded, if the model is not sure enough.
+function mark(image) {
+  const actual = result(image, image.answers);
+  image.isOpen = !isReal && (isLabelled ? labelOf(actual) !== image.label : Math.max(...softmax(actual)) < model.sure);
+  image.thumbnail.className = `${image.isOpen ? "wrong" : ""} ${hasAnswers(image) ? "answered" : ""}`;
+  image.thumbnail.ariaLabel = [image.name, image.isOpen && (isLabelled ? "wrong" : "unsure"), hasAnswers(image) && "answered"].filter(Boolean).join(", ");
+}
+
+function showCounts() {
+  const [open, answered] = [model.images.filter((image) => image.isOpen), model.images.filter(hasAnswers)];
+  const state = isLabelled ? "wrong" : `under ${percent(model.sure)} sure`;
+  byId("tally").textContent = `${isReal ? "" : `${open.length} of ${model.images.length} are ${state}. `}${answered.length} answered.`;
+  byId("next-open").disabled = open.every((image) => image === current);
+  byId("save").disabled = !answered.length;
+  byId("reset").disabled = !hasAnswers(current);
+  byId("use-recorded").hidden = current.recorded.every((code) => code === null);
+}
+
 function show(image) {
+  const isAnother = image !== current;
   current = image;
-  const { actual, contributions, checkNext } = explain(image, image.corrections);
-  for (const other of model.images) other.thumbnail.setAttribute("aria-pressed", other === image);
-  image.thumbnail.classList.toggle("wrong", !isReal && labelOf(actual) !== image.label);
-  Object.assign(byId("picture"), { src: image.picture, alt: image.name });
-  byId("file").textContent = image.name;
+  const { actual, contributions, question } = (asEvidence() ? explainEvidence : explain)(image, image.answers, image.skipped);
+  for (const other of model.images) other.thumbnail.ariaPressed = other === image;
+  if (isAnother) {
+    Object.assign(byId("picture"), { src: image.picture, alt: image.name });
+    byId("file").textContent = image.name;
+    byId("gallery").scrollLeft = image.thumbnail.offsetLeft - byId("gallery").clientWidth / 2;
+  }
+  mark(image);
+  showCounts();
   showVerdict(image, actual);
   showReasons(image, contributions);
-  model.concepts.forEach((concept, j) => showConcept(image, concept, j, checkNext));
-  const next = checkNext === null ? "" : model.concepts[checkNext].name;
-  byId("next").replaceChildren(next ? "Check next: " : "Every concept is set.", element("b", {}, readable(next)));
-  byId("next").dataset.name = next;
-  byId("reset").disabled = image.corrections.every((code) => code === null);
-  byId("use-recorded").disabled = image.recorded.every((code) => code === null);
+  model.concepts.forEach((concept, j) => showChips(image, concept, j, question?.concepts.includes(j)));
+  showQuestion(question, asEvidence() && !isReal && Math.max(...softmax(actual)) >= model.sure);
+  showMap(byId("concepts").contains(document.activeElement) ? mapped : question?.concepts[0]);
+}
+
+function nextOpen() {
+  const after = model.images.indexOf(current) + 1;
+  return [...model.images.slice(after), ...model.images.slice(0, after)].find((image) => image.isOpen);
 }
 
 for (const image of model.images) {
-  image.corrections = uncorrected();
-  const isWrong = !isReal && labelOf(outputs(image, image.corrections)) !== image.label;
-  const properties = { title: image.name, className: isWrong ? "wrong" : "", onclick: () => show(image) };
-  image.thumbnail = element("button", properties, element("img", { src: image.picture, alt: image.name }));
+  restore(image);
+  image.thumbnail = element("button", { title: image.name, onclick: () => show(image) }, element("img", { src: image.picture, alt: "" }));
   byId("gallery").append(image.thumbnail);
 }
-byId("reset").onclick = () => show(Object.assign(current, { corrections: uncorrected() }));
-byId("use-recorded").onclick = () => show(Object.assign(current, { corrections: [...current.recorded] }));
-buildConcepts();
-show(model.images[0]);
+if (evidence) {
+  byId("use").value = model.use;
+  byId("use").onchange = () => {
+    model.images.forEach(mark);
+    show(current);
+  };
+}
+Object.assign(byId("next-open"), { textContent: isLabelled ? "Next wrong" : "Next unsure", hidden: isReal, onclick: () => show(nextOpen()) });
+byId("reset").onclick = () => answer(model.concepts.map((_, j) => [j, null]));
+byId("use-recorded").onclick = () => answer([...current.recorded.entries()]);
+byId("annotator").value = stored(ANNOTATOR) ?? "";
+byId("annotator").oninput = ({ target }) => stored(ANNOTATOR, target.value);
+byId("save").onclick = () => saveAnswers(byId("annotator").value.trim());
+byId("show-maps").parentElement.hidden = !model.images[0].maps;
+byId("show-maps").onchange = byId("picture").onload = window.onresize = () => showMap();
+window.onstorage = () => {
+  model.images.forEach(restore); // the same page in another tab
+  model.images.forEach(mark);
+  show(current);
+};
+rove(byId("gallery"));
+buildChips();
+model.images.forEach(mark);
+show(nextOpen() ?? model.images[0]);

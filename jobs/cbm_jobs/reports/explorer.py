@@ -2,58 +2,100 @@
 
 import base64
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cbm_core.errors import UserError
+from cbm_core.evaluation.concept_maps import ConceptMaps
 from cbm_core.evaluation.explanations import REAL_DOUBT
+from cbm_core.evaluation.uses import ThroughClasses
+from cbm_core.events import Emit, Notice
+from cbm_core.gpus import explaining_memory
+from cbm_core.models.answers import BIN_EDGES, SURE, TINY, AnswerModel
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
+from cbm_core.storage.files import digest
+from cbm_core.storage.spreadsheets import FORMULA
+from cbm_core.storage.tensor_files import tensors_checksum
+from cbm_jobs.inference.image_batches import ON_THE_CPU, image_batches, place_for_images
+from cbm_jobs.inference.image_sources import ImageSource
 from cbm_jobs.reports.pictures import data_url
-from cbm_shards.format.dataset import Dataset
-from cbm_shards.images.image_reader import ImageReader
-from cbm_shards.loading.loader import Loader
 
 LONGEST_SIDE = 512
-BATCH_SIZE = 8
 
 
+@explaining_memory(ON_THE_CPU)
 @torch.no_grad()
-def explorer(model: SavedModel, dataset: Dataset, split: str, count: int) -> dict[str, Any]:
-    """The split's first images, which packing drew at random. `dataset` is coded by the model's schema."""
-    predictor, config = model.predictor, model.config
+def explorer(
+    model: SavedModel, sources: list[ImageSource], answers: AnswerModel | None, use: str, skips: bool, emit: Emit
+) -> dict[str, Any]:
+    predictor, schema, images = model.predictor, model.schema, []
     assert isinstance(predictor, Correctable)
-    samples = dataset.samples(split)
-    samples = samples.take(np.arange(min(count, len(samples))))
-    reader, names, images = ImageReader(samples, 1), dataset.image_names(split), []
-    options: dict[str, Any] = {"image_size": config.image_size, "crop_fraction": config.crop_fraction}
-    for batch in Loader(samples, split, batch_size=BATCH_SIZE, shuffle=False, **options):
-        state = predictor.concepts(predictor.encoder(batch.image))
+    checksum = tensors_checksum(predictor.state_dict())
+    place_for_images(model, with_heads=False)
+    try:
+        mapper = ConceptMaps(predictor, schema, model.config.image_size)
+    except UserError as refusal:
+        mapper = None
+        emit(Notice(str(refusal)))
+    for part, pixels in image_batches(model, sources, skips, emit):
+        state = predictor.concepts(predictor.encoder(pixels).cpu())
         stated = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
-        inputs = {k: predictor.head_inputs(state, torch.full_like(state.logits, unit)) for k, unit in stated.items()}
-        units = predictor.probabilities(state.logits, None)
-        for n, sample in enumerate(batch.sample.tolist()):
-            row = int(torch.searchsorted(batch.owner, n))  # the first, of an image with several
-            recorded = batch.concepts[row].tolist() or [math.nan] * len(model.schema.concepts)
+        arrays = {k: predictor.head_inputs(state, torch.full_like(state.logits, unit)) for k, unit in stated.items()}
+        arrays["units"] = predictor.probabilities(state.logits, None)
+        arrays |= {"beliefs": answers.beliefs(state.logits)} if answers else {}
+        maps = (255 * mapper(pixels)).round().byte() if mapper else None
+        for n, source in enumerate(part):
+            picture = data_url(source.read(), LONGEST_SIDE)
             images.append(
                 {
-                    "name": names[sample].as_py(),
-                    "picture": data_url(reader.whole(sample), LONGEST_SIDE),
-                    "label": batch.label[row].item(),
-                    "recorded": [None if math.isnan(value) else value for value in recorded],
-                    "units": _packed(units[n]),
-                    **{name: _packed(values[n]) for name, values in inputs.items()},
+                    "name": str(source.name),
+                    "key": digest([checksum, str(source.name), picture]),  # of its answers, in the browser's storage
+                    "picture": picture,
+                    "label": _label(source.labels, schema.label.classes),
+                    "recorded": [
+                        None if math.isnan(own) else own for own in source.concepts or [math.nan] * len(schema.concepts)
+                    ],
+                    "maps": None if maps is None else base64.b64encode(maps[n].numpy().tobytes()).decode(),
+                    **{name: _packed(values[n]) for name, values in arrays.items()},
                 }
             )
     layers = [layer for layer in predictor.head.layers if isinstance(layer, nn.Linear)]
     return {
-        "label": model.schema.label.model_dump(mode="json"),
-        "concepts": [concept.model_dump(mode="json") for concept in model.schema.concepts],
+        "label": schema.label.model_dump(mode="json"),
+        "concepts": [concept.model_dump(mode="json") for concept in schema.concepts],
         "layers": [{"weight": _packed(layer.weight), "bias": _packed(layer.bias)} for layer in layers],
+        "evidence": answers and _evidence(answers, model),
+        "use": use,
+        "sure": answers.settings.sure if answers else SURE,
         "realDoubt": REAL_DOUBT,
+        "cropFraction": model.config.crop_fraction,
+        "formula": FORMULA.pattern.replace(r"\Z", "$"),
         "images": images,
+    }
+
+
+def _label(labels: Sequence[Any], classes: Sequence[str]) -> Any:
+    """That of the first annotation, as are the recorded concepts."""
+    return None if not labels else classes.index(labels[0]) if classes else labels[0]
+
+
+def _evidence(answers: AnswerModel, model: SavedModel) -> dict[str, Any]:
+    settings, through_classes = answers.settings, answers.settings.route == "classes"
+    return {
+        **settings.model_dump(mode="json", include={"route", "weight", "temperature", "is_of_people"}),
+        "costs": list(settings.costs.items()),
+        "sizes": answers.sizes,
+        "edges": BIN_EDGES,
+        "tiny": TINY,
+        "parts": ThroughClasses(answers, model.schema).parts,
+        "logLikelihood": _packed(answers.log_likelihood if through_classes else torch.zeros(0)),
+        "guess": _packed(answers.guess),
+        "known": _packed(answers.known),
+        "answerRate": _packed(answers.answer_rate),
     }
 
 

@@ -5,7 +5,10 @@
 const model = JSON.parse(document.getElementById("model").textContent);
 const isReal = model.label.classes.length === 0;
 
-const unpack = (text) => new Float32Array(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
+const bytesOf = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
+const unpack = (text) => new Float32Array(bytesOf(text).buffer);
+const unanswered = () => model.concepts.map(() => null);
+const replaced = (corrections, j, code) => corrections.map((own, n) => (n === j ? code : own));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 const argmax = (values) => values.reduce((best, value, n) => (value > values[best] ? n : best), 0);
@@ -28,14 +31,16 @@ function unitsOf(image, concept, code) {
   return concept.categories.length ? concept.categories.map((_, n) => Number(n === code)) : [code];
 }
 
-function outputs(image, corrections) {
+// `share` says how far each concept goes from the model's value to the correction.
+function outputs(image, corrections, share = () => 1) {
   let values = Array.from(image.predicted);
   const perUnit = values.length / unitCount;
   model.concepts.forEach((concept, j) => {
     if (corrections[j] === null) return;
+    const part = share(j);
     unitsOf(image, concept, corrections[j]).forEach((unit, n) => {
       for (let at = (concept.first + n) * perUnit, end = at + perUnit; at < end; at++) {
-        values[at] = image.absent[at] + unit * (image.present[at] - image.absent[at]);
+        values[at] += part * (image.absent[at] + unit * (image.present[at] - image.absent[at]) - values[at]);
       }
     });
   });
@@ -66,20 +71,22 @@ function information(answers, chances) {
   return entropy(given[0].map((_, c) => expected(given.map((own) => own[c])))) - expected(given.map(entropy));
 }
 
-function explain(image, corrections) {
+const score = (values, winner) => (isReal ? values[0] : values[winner] - mean(values));
+
+function explain(image, corrections, skipped, winner) {
   const actual = outputs(image, corrections);
-  const predicted = argmax(actual);
-  const score = (values) => (isReal ? values[0] : values[predicted] - mean(values));
+  winner ??= argmax(actual);
   const open = [];
   const contributions = model.concepts.map((concept, j) => {
-    const given = (code) => outputs(image, corrections.map((own, n) => (n === j ? code : own)));
+    const given = (code) => outputs(image, replaced(corrections, j, code));
     const own = unitsOf(image, concept, corrections[j]);
     const real = concept.kind === "real";
     const chances = real ? [0.5, 0.5] : concept.kind === "binary" ? [1 - own[0], own[0]] : own;
     const answers = chances.map((_, n) => given(real ? own[0] + (2 * n - 1) * model.realDoubt : n));
-    if (corrections[j] === null) open.push({ j, real, worth: information(answers, chances) });
-    return score(actual) - mean((real ? [given(0)] : answers).map(score));
+    if (corrections[j] === null && !skipped.includes(j)) open.push({ j, real, worth: information(answers, chances) });
+    return score(actual, winner) - mean((real ? [given(0)] : answers).map((values) => score(values, winner)));
   });
   open.sort((a, b) => a.real - b.real || b.worth - a.worth);
-  return { actual, contributions, checkNext: open.length ? open[0].j : null };
+  const question = open.length ? { name: model.concepts[open[0].j].name, concepts: [open[0].j] } : null;
+  return { actual, contributions, question };
 }

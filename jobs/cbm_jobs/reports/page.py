@@ -1,13 +1,14 @@
 """Fills in the page's template. Everything that is put into it is escaped."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from cbm_core.evaluation.interventions import Curve
+from cbm_core.evaluation.interventions import NOTICEABLE, Curve
 
 FOLDER = Path(__file__).parent
 METRIC_NAMES = {
@@ -36,6 +37,21 @@ def _format(metric: str, value: float, digits: int = 1) -> str:
     return f"{value:.{digits}%}" if metric in SHARES else f"{value:#.3g}".rstrip(".")
 
 
+def _caption(name: str, curve: Curve, metric: str) -> str:
+    """Its two ends, and any fall in between."""
+    values, sign = [point[metric] for point in curve], 1 if metric == "accuracy" else -1
+    start, end = _format(metric, values[0]), _format(metric, values[-1])
+    text = f"{name.capitalize()}: {METRIC_NAMES[metric]} goes from {start} to {end}"
+    best_so_far = list(accumulate((sign * value for value in values), max))
+    fall, count = max(
+        (best - sign * value, -count) for count, (best, value) in enumerate(zip(best_so_far, values, strict=True))
+    )
+    if fall <= NOTICEABLE * (1 if metric == "accuracy" else values[0]):
+        return f"{text}."
+    peak, worst = _format(metric, sign * best_so_far[-count]), _format(metric, values[-count])
+    return f"{text}, and on the way it worsens from {peak} to {worst}, at {-count} of {len(values) - 1} groups."
+
+
 def _chart(curves: Mapping[str, Curve]) -> dict[str, Any]:
     from matplotlib.ticker import MaxNLocator
 
@@ -57,8 +73,7 @@ def _chart(curves: Mapping[str, Curve]) -> dict[str, Any]:
     counts = [int(count) for count in MaxNLocator(7, integer=True).tick_values(0, groups) if 0 <= count <= groups]
     return {
         "metric": METRIC_NAMES[metric],
-        "start": _format(metric, first[0][metric]),
-        "end": _format(metric, first[-1][metric]),
+        "captions": [_caption(name, curve, metric) for name, curve in curves.items()],
         "x_ticks": [(x(count), count) for count in counts],
         "y_ticks": [(y(tick), _format(metric, tick, digits=0)) for tick in ticks],
         "lines": {

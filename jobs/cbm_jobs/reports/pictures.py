@@ -3,19 +3,16 @@
 import base64
 import io
 
-import numpy as np
 from PIL import Image
 
 from cbm_core.images.decoding import Pixels
+from cbm_jobs.output.map_sheets import for_screens
 
 LOSSLESS_UP_TO = 96
 
 
 def data_url(pixels: Pixels, longest_side: int) -> str:
-    if pixels.dtype == np.uint16:  # X-rays seldom use the whole range
-        low, high = np.percentile(pixels, [0.5, 99.5])
-        pixels = np.interp(pixels, (low, max(high, low + 1)), (0, 255)).astype(np.uint8)
-    image = Image.fromarray(pixels)
+    image = Image.fromarray(for_screens(pixels))
     image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
     kind = "png" if max(image.size) <= LOSSLESS_UP_TO else "jpeg"
     image.save(content := io.BytesIO(), kind, quality=88)

@@ -5,21 +5,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cbm_core.errors import UserError
+from cbm_core.errors import UserError, check_choice, some
 from cbm_core.evaluation.interventions import Curve, Policy
+from cbm_core.evaluation.uses import USES
 from cbm_core.events import Emit, Event, Notice
+from cbm_core.images.inputs import Images
+from cbm_core.models.answers import AnswerModel
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.saved.answers import load_answer_model, stored_answer_model
 from cbm_core.saved.model import SavedModel, load_model
-from cbm_core.schema import schema_for_scoring
+from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import Location, PathLike, is_writable, local_copy, locate, write_text
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.analyses import InterventionOptions
+from cbm_distributed.worker.interventions import InterventionOptions
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import data_of, deliver_analyses, launch_for, warn_if_trained_on
+from cbm_jobs.analyses.analysis import data_of, deliver_analyses, feature_store, launch_for, warn_if_trained_on
 from cbm_jobs.analyses.auditing import annotator_column, judged_rows, ranked_annotators, warn_of_a_poor_judge
-from cbm_jobs.analyses.intervention import ORDERS, feature_store, intervention_analysis
+from cbm_jobs.analyses.intervention import ORDERS, intervention_analysis
+from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.reports.explorer import explorer
 from cbm_jobs.reports.page import render
@@ -28,6 +33,7 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.images.image_reader import ImageReader
 
 MARK = b'<meta name="generator" content="cbm report">'
+SPLIT_IMAGES = 48
 MOST_IMAGES = 1000
 SUSPECTS_SIDE = 256
 
@@ -35,27 +41,35 @@ SUSPECTS_SIDE = 256
 def report(
     run: PathLike,
     out: PathLike,
+    files: Images = None,
     *,
+    use: str = "override",
     data: PathLike | None = None,
     split: str = "test",
-    images: int = 48,
+    images: int | None = None,
     annotator: str | None = None,
+    skip_bad_images: bool = False,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> None:
-    """Write one self-contained page to `out`, and keep a copy with the run and in MLflow."""
-    if not 1 <= images <= MOST_IMAGES:
+    """Write one self-contained page to `out`, of a split or of new `files`. A split's is kept with the run too."""
+    if images is not None and not 1 <= images <= MOST_IMAGES:
         raise UserError(f"--images must be from 1 to {MOST_IMAGES:,}, not {images}.")
+    if files is not None and (data is not None or split != "test"):
+        raise UserError("Give either images, or a split of a packed data set.")
+    check_choice("--use", use, USES)
     model, path, folder = load_model(run), locate(out), RunFolder(locate(run))
     _check_destination(path)
-    dataset, suffix = data_of(run, data)
-    count, predictor = dataset.split(split).images, model.predictor
-    schema = schema_for_scoring(model.schema, dataset.schema, predictor.predicts_concepts)
-    audits = predictor.predicts_label and not isinstance(predictor, Correctable)
-    column = annotator_column(dataset.schema, annotator) if audits else None
-    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
+    is_correctable = isinstance(model.predictor, Correctable)
+    if not is_correctable and (files is not None or use == "evidence"):
+        raise UserError(
+            f"A {model.config.method.name} model has no bottleneck to correct in a page. Use `cbm predict`, or give it "
+            f"one with `cbm train post-hoc init_from={run}`."
+        )
+    answers = load_answer_model(model, run) if use == "evidence" else stored_answer_model(model, run)
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as show:
         notices: list[Notice] = []
@@ -67,46 +81,97 @@ def report(
                 notices.append(event)
             show(event)
 
-        warn_if_trained_on(run, model.config, dataset, split, emit)
-        with feature_store(folder) if isinstance(predictor, Correctable) else nullcontext() as store:
-            scores = launch(partial(evaluate_run, folder.path, dataset.folder, schema, split, store=store), emit)
-        parts: dict[str, Any] = {"explorer": None, "curves": {}, "audit": None}
-        if isinstance(predictor, Correctable):
-            parts["explorer"] = explorer(model, Dataset(dataset.folder, schema), split, images)
-            parts["curves"] = _curves(folder, model, dataset, split, launch, emit) if schema.concepts else {}
-        elif audits:
-            audited = "train" if "train" in dataset.manifest.splits else split
-            rows = judged_rows(folder.path, model, dataset, audited, column, launch, emit)
-            warn_of_a_poor_judge(rows, schema.label, audited == "train" and not suffix, emit)
-            reader = ImageReader(dataset.samples(audited), 1)
-            suspects = rows[rows["suggested"] != rows["label"]][:images]
-            pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["image"].cat.codes]
-            parts["audit"] = {
-                "split": audited,
-                "count": len(rows),
-                "is_real": schema.label.is_real,
-                "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
-                "column": column,
-                "annotators": ranked_annotators(rows, schema.label),
-            }
+        parts: dict[str, Any] = {
+            "metrics": {},
+            "explorer": None,
+            "curves": {},
+            "audit": None,
+            "quality": [],
+            "count": 0,
+        }
+        if files is None:
+            dataset, suffix = data_of(run, data)
+            launch, shown = launch_for(run, dataset, resources), images or SPLIT_IMAGES
+            schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
+            audits = model.predictor.predicts_label and not is_correctable
+            column = annotator_column(dataset.schema, annotator) if audits else None
+            parts |= _scores(folder, model, dataset, schema, split, launch, emit)
+            if audits:
+                parts["audit"] = _audit(folder, model, dataset, split, column, shown, not suffix, launch, emit)
+            elif is_correctable:
+                parts["curves"] = (
+                    _curves(folder, model, dataset, split, answers, launch, emit) if schema.concepts else {}
+                )
+                sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, shown)
+        else:
+            sources = _new_images(files, model, images, emit)
+        if is_correctable:
+            parts["explorer"] = explorer(model, sources, answers, use, skip_bad_images, emit)
         page = render(
-            scores.metrics,
             name=folder.path.name,
-            target=schema.label.name if predictor.predicts_label else "concepts",
+            target=model.schema.label.name if model.predictor.predicts_label else "concepts",
             config=model.config,
-            data=dataset.folder.name,
-            split=split,
-            count=count,
             warnings=[notice.text for notice in notices if notice.warning],  # its readers have not seen the terminal
-            quality=sorted(scores.per_concept.items(), key=lambda own: (own[1].get("auc", 2), -own[1].get("rmse", 0))),
             **parts,
         )
         write_text(path, page)
-        if is_writable(folder.path):
+        if files is None and is_writable(folder.path):
             write_text(folder.analyses / f"report-{split}{suffix}.html", page)
             deliver_analyses(folder, show)
-        else:
+        elif files is None:
             show(Notice(f"{run} is read-only, so the page is not kept with it or in MLflow.", warning=True))
+
+
+def _new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
+    sources, others = given_images(files, model.as_viewed)
+    sources = list({source.name: source for source in sources}.values())  # one row of the saved answers for each
+    if others:
+        emit(Notice(f"These files are not images: {some(others, 3)}."))
+    if count is None and len(sources) > MOST_IMAGES:
+        raise UserError(
+            f"A page holds {MOST_IMAGES:,} images, and these are {len(sources):,}. Name fewer, or set --images."
+        )
+    if count is not None and count < len(sources):
+        emit(Notice(f"The page has the first {count:,} of {len(sources):,} images.", warning=True))
+    return sources[:count]
+
+
+def _scores(
+    run: RunFolder, model: SavedModel, dataset: Dataset, schema: Schema, split: str, launch: Launch, emit: Emit
+) -> dict[str, Any]:
+    count = dataset.split(split).images
+    warn_if_trained_on(run.path, model.config, dataset, split, emit)
+    with feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
+        scores = launch(partial(evaluate_run, run.path, dataset.folder, schema, split, store=store), emit)
+    quality = sorted(scores.per_concept.items(), key=lambda own: (own[1].get("auc", 2), -own[1].get("rmse", 0)))
+    return {"metrics": scores.metrics, "quality": quality, "data": dataset.folder.name, "split": split, "count": count}
+
+
+def _audit(
+    run: RunFolder,
+    model: SavedModel,
+    dataset: Dataset,
+    split: str,
+    column: str | None,
+    shown: int,
+    is_own_data: bool,
+    launch: Launch,
+    emit: Emit,
+) -> dict[str, Any]:
+    audited, label = "train" if "train" in dataset.manifest.splits else split, model.schema.label
+    rows = judged_rows(run.path, model, dataset, audited, column, launch, emit)
+    warn_of_a_poor_judge(rows, label, audited == "train" and is_own_data, emit)
+    reader = ImageReader(dataset.samples(audited), 1)
+    suspects = rows[rows["suggested"] != rows["label"]][:shown]
+    pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["image"].cat.codes]
+    return {
+        "split": audited,
+        "count": len(rows),
+        "is_real": label.is_real,
+        "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
+        "column": column,
+        "annotators": ranked_annotators(rows, label),
+    }
 
 
 def _check_destination(path: Location) -> None:
@@ -119,7 +184,13 @@ def _check_destination(path: Location) -> None:
 
 
 def _curves(
-    run: RunFolder, model: SavedModel, dataset: Dataset, split: str, launch: Launch, emit: Emit
+    run: RunFolder,
+    model: SavedModel,
+    dataset: Dataset,
+    split: str,
+    answers: AnswerModel | None,
+    launch: Launch,
+    emit: Emit,
 ) -> dict[str, Curve]:
     policies: dict[str, Policy] = {"least sure first": "uncertain", "in random order": "random"}
     if all(concept.kind == "real" for concept in model.schema.concepts):
@@ -132,4 +203,8 @@ def _curves(
         curves[name] = result["curve"]
     if result["warning"]:
         emit(Notice(result["warning"], warning=True))
+    if answers:
+        own = replace(options, policy="informative", use="evidence", answer_model=answers)
+        result = intervention_analysis(run, model.config.method, dataset, schema, own, launch, emit).result
+        curves["as evidence, most informative first"] = result["curve"]
     return curves

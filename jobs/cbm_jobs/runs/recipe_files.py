@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cbm_core.config import SMALL_CNN, RunConfig, flatten
+from cbm_core.config import SMALL_CNN, RunConfig, default_crop_fraction, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError
 from cbm_core.plugins.registry import names_of, unknown
@@ -63,7 +63,10 @@ def _network_of(start: PathLike) -> dict[str, Any]:
         raise UserError(f"init_from: there is no run or weights file {start}.")
     config = read_card(start).config
     backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"})
-    return {"backbone": backbone, "image_size": config.image_size, "augment": config.augment}
+    view: dict[str, Any] = {"image_size": config.image_size, "augment": config.augment}
+    if config.crop_fraction != default_crop_fraction(config.augment):
+        view["crop_fraction"] = config.crop_fraction
+    return {"backbone": backbone, **view}
 
 
 def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:

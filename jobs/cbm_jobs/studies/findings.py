@@ -6,7 +6,7 @@ from typing import Any
 
 from cbm_core.storage.files import read_versioned
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
-from cbm_distributed.worker.analyses import InterventionOptions
+from cbm_distributed.worker.interventions import InterventionOptions
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.analyses.intervention import ORDERS, intervention_name
 from cbm_jobs.comparisons.seed_statistics import spread

@@ -13,6 +13,7 @@ from cbm_core.evaluation.concept_metrics import score_concepts
 from cbm_core.evaluation.explanations import explain
 from cbm_core.evaluation.interventions import Cases, Interventions, expert_answers, harm
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
+from cbm_core.models.answers import Answers
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema
@@ -67,7 +68,9 @@ def test_policies_on_a_model_whose_curve_is_known():
     schema = Schema(label=Label(name="y"), concepts=concepts(*["binary"] * 4, groups="ppqr"))
     model = summing_model(schema, [1.0, 1.0, 8.0, 4.0], "probabilities")
     predicted = torch.tensor([[0.99, 0.6, 0.9, 0.2]]).expand(400, -1)  # all are true: errors of 0.41, 0.8 and 3.2
-    study = Interventions(model, schema, Cases(predicted.logit(), torch.full((400,), 14.0), torch.ones(400, 4)))
+    study = Interventions(
+        model, schema, Cases(predicted.logit(), torch.full((400,), 14.0), Answers(torch.ones(400, 4)))
+    )
 
     def errors(orders):
         return [point["mae"] for point in study.curve(iter(orders))]
@@ -98,7 +101,7 @@ def test_a_curve_is_what_running_the_whole_head_at_each_point_gives(monkeypatch,
     monkeypatch.setattr(interventions, "NUMBERS_AT_ONCE", 400)
     schema, model, features = mixed_model(name, settings)
     answers, label = torch.randint(2, (23, 5)).float().where(torch.rand(23, 5) < 0.8, NAN), torch.randint(3, (23,))
-    study = Interventions(model, schema, Cases(features, label, answers))
+    study = Interventions(model, schema, Cases(features, label, Answers(answers)))
     (turns,) = study.random_orders(1, seed=0)
     for count, point in enumerate(study.curve(iter([turns]))):
         output = model.label(model.concepts(features), answers.where(turns[:, [0, 1, 0, 2, 1]] < count, NAN))

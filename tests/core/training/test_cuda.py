@@ -23,7 +23,8 @@ from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.schema import Label
-from cbm_distributed.worker.analyses import InterventionOptions, intervene_run, probe_run
+from cbm_distributed.worker.analyses import probe_run
+from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import evaluate_run, train_run
 from cbm_jobs.diagnosis import hardware

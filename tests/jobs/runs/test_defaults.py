@@ -50,7 +50,11 @@ def test_a_released_run_resumes_from_a_command_that_names_neither(tmp_path, monk
 @pytest.mark.parametrize("is_released", [True, False])
 def test_a_sweep_keeps_its_own(data, tmp_path, is_released):
     (grid := tmp_path / "grid.yaml").write_text("recipe: baseline\ngrid: {optimizer.lr: [0.01, 0.001]}\n")
-    began = {"antialias": False, "precision": "auto", "head_schedule": "same"} if is_released else {}
+    began = (
+        {"antialias": False, "precision": "auto", "head_schedule": "same", "head_start": "random"}
+        if is_released
+        else {}
+    )
     first = cbm_jobs.sweep(grid, data, tmp_path / "out", SETTINGS | began, parallel=1, quiet=True)
     if is_released:
         record = json.loads((path := tmp_path / "out/run.json").read_text())

@@ -7,5 +7,6 @@ batch_size: 64
 optimizer: {name: adam, lr: 0.001, eps: 0.0000001, weight_decay: 0.002}
 schedule: {name: constant}
 head_schedule: same
+head_start: random
 epochs: 20
 select: last

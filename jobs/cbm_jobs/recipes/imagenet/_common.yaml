@@ -7,5 +7,6 @@ batch_size: 256
 optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 0.0002}
 schedule: {name: step, milestones: [30, 60, 80], factor: 0.1, warmup_epochs: 5}
 head_schedule: same
+head_start: random
 epochs: 90
 select: last

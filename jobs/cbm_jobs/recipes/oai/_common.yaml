@@ -6,4 +6,5 @@ batch_size: 8
 optimizer: {name: adam, lr: 0.0005}
 schedule: {name: step, every: 10, factor: 0.5}
 head_schedule: same
+head_start: random
 epochs: 30

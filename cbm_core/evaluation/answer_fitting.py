@@ -1,0 +1,178 @@
+"""Fits an `AnswerModel`: counts how people answer, and chooses on val how far to believe them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cbm_core.models.answers import AnswerModel, Answers, AnswerSettings, Levels, Route, View, view_of
+from cbm_core.models.concepts import group_positions
+from cbm_core.models.method import Predictor
+from cbm_core.schema import Schema
+
+TEMPERATURES = [2 ** (step / 8) for step in range(-16, 25)]
+CLASS_WEIGHTS = [0.0, *(2 ** (step / 2) for step in range(-12, 1))]  # answers are correlated, so at most 1
+CONCEPT_WEIGHTS = [0.0, *(3.0**step for step in range(-4, 7))]  # the largest is as good as an override
+CLASS_PSEUDO_COUNT = 10  # pulls a class's own answers towards how people answer in general
+CONFUSION_PSEUDO_COUNT = 4
+TRUST_PSEUDO_COUNT = 20
+MOST_TRUST = 2
+LEAST_ERROR = 1e-4  # of a real concept, squared
+VAL_NUMBERS = 2**21  # a few settings are chosen as well on some thousands of rows as on all
+FEWEST_VAL_ROWS = 300
+
+
+class Recorded(NamedTuple):
+    """Annotation rows, as the data set has them."""
+
+    label: Tensor
+    concepts: Tensor
+
+
+class Answered(NamedTuple):
+    """Answers, each row beside an annotation row of its image."""
+
+    rows: Tensor  # positions in `Recorded`
+    answers: Answers
+
+
+@torch.no_grad()
+def fit_answer_model(
+    predictor: Predictor, schema: Schema, recorded: Recorded, answered: Answered, val_features: Tensor
+) -> AnswerModel:
+    """The last rows of `recorded` are those of val, whose features are given. The others are those of train."""
+    model, first_val = AnswerModel(schema, AnswerSettings()), len(recorded.label) - len(val_features)
+    limit = max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(len(schema.label.classes), model.layout.width))
+    val = Recorded(*(column[first_val:][:limit] for column in recorded))
+    _calibrate(model, view_of(predictor, val_features[:limit]), val)
+
+    is_train = answered.rows < first_val
+    held_out = (~is_train).nonzero()[:limit, 0]
+    train = Recorded(*(column[:first_val] for column in recorded))
+    _count(model, train, Answered(answered.rows[is_train], answered.answers[is_train]))
+    rows = answered.rows[held_out]
+    view = view_of(predictor, val_features[rows - first_val])
+    _choose(model, predictor, schema, view, answered.answers[held_out], recorded.label[rows])
+    _count(model, recorded, answered)
+    _update(model, rows=len(answered.rows))
+    return model
+
+
+def _update(model: AnswerModel, **changes: Any) -> None:
+    model.settings = model.settings.model_copy(update=changes)
+
+
+def _label_loss(output: Tensor, label: Tensor) -> float:
+    """A little smoothing, so that a val split without a mistake does not make the model certain."""
+    if label.is_floating_point():
+        return F.mse_loss(output, label).item()
+    return F.cross_entropy(output, label, label_smoothing=1 / (len(label) + 2) / output.shape[1]).item()
+
+
+def _calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
+    def best(loss: Callable[[float], float], choices: Iterable[float]) -> float:
+        return min(sorted(choices, key=lambda choice: abs(choice - 1)), key=loss)
+
+    if not val.label.is_floating_point():
+        _update(model, temperature=best(lambda own: _label_loss(view.output / own, val.label), TEMPERATURES))
+    if view.state is None:
+        return
+    layout, logits, is_known = model.layout, view.state.logits, ~val.concepts.isnan()
+    is_scored = is_known & ~layout.is_real
+    choices = [choice for choice in TEMPERATURES[::2] if choice >= 1]
+    _update(
+        model,
+        concept_temperature=best(lambda own: layout.loss(logits / own, val.concepts)[is_scored].sum().item(), choices),
+    )
+    errors = (layout.loss(logits, val.concepts) * is_known).sum(0)
+    model.known.copy_((errors + 1) / (is_known.sum(0) + 1))  # `_count` replaces those of the other kinds
+
+
+def _count(model: AnswerModel, recorded: Recorded, answered: Answered) -> None:
+    """How often each value is said: of each recorded value, and of each class."""
+    classes, codes = model.log_likelihood.shape[1], answered.answers.codes
+    truth, said = _values(model, recorded.concepts), _values(model, codes)
+    overall = [_shares(_counts(own, size) + 1) for own, size in zip(truth, model.sizes, strict=True)]
+    kappa = _agreement(model, truth[:, answered.rows], said, overall, answered.answers.levels)
+    model.answer_rate.copy_(((said >= 0).sum(1) + 1) / (len(codes) + 1))
+    for j, (size, span) in enumerate(zip(model.sizes, model.spans, strict=True)):
+        pooled = kappa * torch.eye(size) + (1 - kappa) * _shares(_counts(said[j], size) + size * overall[j])
+        confusion = _table(truth[j, answered.rows], said[j], size, size) + CONFUSION_PSEUDO_COUNT * pooled
+        if model.layout.is_real[j]:
+            errors = (codes[:, j] - recorded.concepts[answered.rows, j]).square()
+            model.guess[span] = ((errors.nansum() + 1 - kappa) / ((errors >= 0).sum() + 1)).clamp(min=LEAST_ERROR)
+        else:  # a wrong answer can only be a guess
+            mistakes, chances = confusion.sum(0) - confusion.diagonal(), confusion.sum() - confusion.sum(1)
+            model.guess[span] = mistakes / chances.clamp(min=1)
+            model.known[j] = (1 - model.guess[span].sum()).clamp(min=0)
+        if classes:
+            by_class = _shares(_table(truth[j], recorded.label, size, classes) + overall[j][:, None])
+            own = _table(said[j], recorded.label[answered.rows], size, classes)
+            model.log_likelihood[span] = _shares(own + CLASS_PSEUDO_COUNT * _shares(confusion.T) @ by_class).log()
+
+
+def _agreement(
+    model: AnswerModel, truth: Tensor, said: Tensor, overall: list[Tensor], levels: Mapping[str, Levels]
+) -> Tensor:
+    """Cohen's kappa between the answers and the record. It also sets the trust in each level."""
+    is_paired = ((truth >= 0) & (said >= 0)).T
+    chance = torch.stack([shares[own.long()] for shares, own in zip(overall, said, strict=True)], 1)
+    gained, room = ((said == truth).T.float() - chance) * is_paired, (1 - chance) * is_paired
+    kappa: Tensor = ((gained.sum() + 0.5) / (room.sum() + 1)).clamp(0.01, 1)
+    trust, expected = {}, room * kappa
+    for kind, own in levels.items():  # each explains what those before it leave
+        factors = _trust(own, gained, expected, kappa)
+        trust[kind], expected = dict(zip(own.names, factors.tolist(), strict=True)), expected * factors[own.codes]
+    _update(model, trust=trust)
+    return kappa
+
+
+def _counts(values: Tensor, size: int) -> Tensor:
+    return values[values >= 0].bincount(minlength=size)
+
+
+def _values(model: AnswerModel, codes: Tensor) -> Tensor:
+    """(k, rows), with -1 for no answer."""
+    parts = codes.split(max(1, VAL_NUMBERS // codes.shape[1]))
+    return torch.cat([model.values(part).masked_fill(part.isnan(), -1).short() for part in parts]).T.contiguous()
+
+
+def _shares(counts: Tensor) -> Tensor:
+    return counts / counts.sum(0)
+
+
+def _table(first: Tensor, second: Tensor, rows: int, columns: int) -> Tensor:
+    cells = (first.long() * columns + second)[(first >= 0) & (second >= 0)]
+    return cells.bincount(minlength=rows * columns).view(rows, columns).float()
+
+
+def _trust(levels: Levels, gained: Tensor, expected: Tensor, kappa: Tensor) -> Tensor:
+    """Each level's agreement beyond chance, as a multiple of the usual one. With few answers it stays near 1."""
+    codes, prior = levels.codes.flatten(), TRUST_PSEUDO_COUNT * kappa
+    sums = [torch.zeros(len(levels.names)).index_add_(0, codes, each.flatten()) + prior for each in (gained, expected)]
+    return (sums[0] / sums[1]).clamp(0, MOST_TRUST)
+
+
+def _choose(
+    model: AnswerModel, predictor: Predictor, schema: Schema, view: View, answers: Answers, label: Tensor
+) -> None:
+    """The route and the weight must serve a few answers and all of them alike."""
+    groups, group_of_concept = group_positions(schema.concepts)
+    turns = torch.rand(len(label), len(groups), generator=torch.Generator().manual_seed(0)).argsort(1)
+    subsets = [answers.only(turns[:, group_of_concept] < len(groups) / 4), answers]
+    losses: dict[tuple[Route, float], float] = {}
+    for weight in CONCEPT_WEIGHTS if view.state else ():
+        _update(model, route="concepts", weight=weight)
+        losses["concepts", weight] = sum(_label_loss(model.label(predictor, view, own), label) for own in subsets)
+    if schema.label.classes:
+        _update(model, weight=1.0)
+        start, sums = view.output / model.settings.temperature, []
+        for own in subsets:
+            values, weights = model.first_value + model.values(own.codes), model.weights(own)
+            sums.append(F.embedding_bag(values, model.log_likelihood, mode="sum", per_sample_weights=weights))
+        for weight in CLASS_WEIGHTS:
+            losses["classes", weight] = sum(_label_loss(start + weight * total, label) for total in sums)
+    route, weight = min(losses, key=losses.__getitem__)
+    _update(model, route=route, weight=weight)

@@ -1,0 +1,144 @@
+// The chips and the question, through which concepts are answered. Users' text only ever becomes textContent.
+
+const byId = (id) => document.getElementById(id);
+const percent = (p, digits = 0) => `${(100 * p).toFixed(digits)}%`;
+const rounded = (value) => Number(value.toPrecision(4));
+const readable = (name) => name.replace(/^has_/, "").replaceAll("_", " ").replaceAll("::", ": ");
+const shortName = (concept) => readable(concept.name.slice(concept.group.length + 2) || concept.name);
+const zScore = (concept, input) => (Number.isFinite(input.valueAsNumber) ? (input.valueAsNumber - concept.mean) / concept.std : null);
+
+function element(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+// The most likely code.
+function reading(image, concept, code = null) {
+  const units = unitsOf(image, concept, code);
+  return concept.kind === "real" ? units[0] : concept.kind === "binary" ? Number(units[0] > 0.5) : argmax(units);
+}
+
+function valueText(concept, code) {
+  if (concept.kind === "real") return String(rounded(code * concept.std + concept.mean));
+  return concept.kind === "binary" ? ["no", "yes"][code] : concept.categories[code];
+}
+
+// One stop for Tab, with the arrow keys moving among the buttons.
+function rove(container) {
+  const buttons = [...container.querySelectorAll("button")];
+  const stopAt = (own) => buttons.forEach((button) => (button.tabIndex = button === own ? 0 : -1));
+  container.addEventListener("focusin", ({ target }) => buttons.includes(target) && stopAt(target));
+  container.addEventListener("keydown", (event) => {
+    const at = buttons.indexOf(event.target);
+    const to = { ArrowRight: at + 1, ArrowDown: at + 1, ArrowLeft: at - 1, ArrowUp: at - 1, Home: 0, End: buttons.length - 1 }[event.key];
+    if (at < 0 || !buttons[to]) return;
+    event.preventDefault();
+    buttons[to].focus();
+  });
+  stopAt(buttons[0]);
+}
+
+function chipsOf(concept, j) {
+  const chip = (text, onclick) => element("button", { onclick }, text, element("small"), element("b"));
+  if (concept.kind === "real") {
+    const input = element("input", { type: "number", step: "any" });
+    input.onchange = () => answer([[j, zScore(concept, input)]]);
+    return [input];
+  }
+  if (concept.kind === "categorical") {
+    return concept.categories.map((category, n) => chip(category, () => answer([[j, current.answers[j] === n ? null : n]])));
+  }
+  const onclick = () => {
+    const [predicted, code] = [reading(current, concept), current.answers[j]];
+    answer([[j, code === null ? 1 - predicted : code === predicted ? null : predicted]]);
+  };
+  return [chip(shortName(concept), onclick)];
+}
+
+function buildChips() {
+  const rows = new Map();
+  model.concepts.forEach((concept, j) => {
+    concept.chips = chipsOf(concept, j);
+    for (const chip of concept.chips) {
+      chip.dataset.concept = concept.name;
+      chip.onfocus = chip.onpointerenter = () => showMap(j);
+    }
+    const heading = concept.kind !== "binary" ? concept.name : concept.group === concept.name ? "" : concept.group;
+    if (!rows.has(heading)) {
+      rows.set(heading, element("div"));
+      const title = element("span", {}, readable(heading) || "yes or no");
+      byId("concepts").append(element("div", { className: "group" }, title, rows.get(heading)));
+    }
+    if (concept.kind === "real") concept.belief = element("small", { className: "quiet" });
+    rows.get(heading).append(...concept.chips, ...(concept.belief ? [concept.belief] : []));
+  });
+  rove(byId("concepts"));
+}
+
+// A chip always shows the model's belief, and beside it any answer.
+function showChips(image, concept, j, isAskedNext) {
+  const [code, recorded, read] = [image.answers[j], image.recorded[j], reading(image, concept)];
+  const beliefs = unitsOf(image, concept, null);
+  const verdict = code === read ? "confirmed" : "changed";
+  concept.chips.forEach((chip, n) => {
+    const name = readable(concept.name) + (concept.kind === "categorical" ? `: ${concept.categories[n]}` : "");
+    const isAnswered = code !== null && (concept.kind !== "categorical" || code === n);
+    const belief = concept.kind === "real" ? valueText(concept, read) : percent(beliefs[n]);
+    chip.className = `chip ${isAnswered ? verdict : ""} ${isAskedNext ? "suggested" : ""}`;
+    chip.title = recorded === null ? concept.name : `${concept.name}, recorded as ${valueText(concept, recorded)}`;
+    chip.ariaLabel = `${name}. Model: ${belief}.${isAnswered ? ` Answered ${valueText(concept, code)}, ${verdict}.` : ""}`;
+    if (concept.kind === "real") {
+      Object.assign(chip, { value: isAnswered ? valueText(concept, code) : "", placeholder: belief });
+      concept.belief.textContent = `model: ${belief}`;
+      return;
+    }
+    const stands = reading(image, concept, code);
+    chip.ariaPressed = isAnswered;
+    chip.classList.toggle("differs", recorded !== null && recorded !== stands && (concept.kind === "binary" || n === stands));
+    chip.style.setProperty("--fill", belief);
+    chip.querySelector("small").textContent = belief;
+    const mark = concept.kind === "binary" && code === 0 ? "✗" : "✓";
+    chip.querySelector("b").textContent = isAnswered ? mark : image.skipped.includes(j) ? "?" : "";
+  });
+}
+
+// The field for one concept of a question, and a function that reads its code.
+function fieldOf(concept, j) {
+  const options = () => concept.categories.map((category, n) => new Option(category, n));
+  const [input, read] = {
+    binary: () => [element("input", { type: "checkbox" }), () => Number(input.checked)],
+    real: () => [element("input", { type: "number", step: "any" }), () => zScore(concept, input)],
+    categorical: () => [element("select", {}, new Option(""), ...options()), () => (input.value === "" ? null : Number(input.value))],
+  }[concept.kind]();
+  const label = element("label", { onpointerenter: () => showMap(j) }, input, shortName(concept));
+  input.onfocus = () => showMap(j);
+  return { label, read };
+}
+
+function showQuestion(question, isSure) {
+  const [form, concepts] = [byId("question"), question?.concepts ?? []];
+  const hadFocus = form.contains(document.activeElement);
+  const lead = isSure ? "Sure enough to stop. To go on, check " : "Check next: ";
+  byId("next").replaceChildren(question ? lead : "Every question is answered.", element("b", {}, readable(question?.name ?? "")));
+  Object.assign(byId("next").dataset, { name: question?.name ?? "", sure: isSure });
+  const button = (text, onclick) => element("button", { type: "button", onclick }, text);
+  const parts = [];
+  const only = concepts.length === 1 && model.concepts[concepts[0]];
+  if (only && only.kind !== "real") {
+    if (only.name !== question.name) byId("next").lastChild.textContent = readable(only.name);
+    const codes = only.kind === "binary" ? [1, 0] : [...only.categories.keys()];
+    parts.push(...codes.map((code) => button(valueText(only, code), () => answer([[concepts[0], code]]))));
+  } else if (question) {
+    const fields = concepts.map((j) => fieldOf(model.concepts[j], j));
+    const hint = concepts.some((j) => model.concepts[j].kind === "binary") ? [element("span", { className: "quiet" }, "Tick all that hold.")] : [];
+    parts.push(element("div", {}, ...hint, ...fields.map(({ label }) => label)), element("button", {}, "Answer"));
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      answer(concepts.map((j, n) => [j, fields[n].read()]));
+    };
+  }
+  if (question) parts.push(button("can't tell", () => answer(concepts.map((j) => [j, null]), true)));
+  byId("choices").replaceChildren(...parts);
+  if (hadFocus) (form.querySelector("input, select, button") ?? byId("next")).focus({ preventScroll: true });
+}
