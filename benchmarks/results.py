@@ -12,11 +12,11 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import parse_overrides
 
 SEEDS = (0, 1, 2)
-CORRECTABLE = ("sequential", "independent", "joint", "cem", "standard")
+CORRECTABLE = ("sequential", "independent", "joint", "cem", "intcem", "post-hoc", "standard")
 ROWS = {
     "concepts": [
         *("sequential", "independent", "joint", "joint method.connection=probabilities"),
-        *("joint method.concept_weight=0.01", "cem", "standard", "multitask", "senn", "baseline"),
+        *("joint method.concept_weight=0.01", "cem", "intcem", "post-hoc", "standard", "multitask", "senn", "baseline"),
     ],
     "privileged": [
         *("baseline", "tram", "tram privileged.control=zero", "tram privileged.control=shuffle", "tram-plus-plus"),

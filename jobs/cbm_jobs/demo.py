@@ -13,11 +13,13 @@ from cbm_distributed.launch.cluster import ray_session
 from cbm_distributed.launch.ray_patches import environment
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.tracking.session import tracking_uri
+from cbm_jobs.analyses.intervention import intervene
 from cbm_jobs.data import synthetic
 from cbm_jobs.data.packing import pack_table
 from cbm_jobs.output.tables import print_table
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs.training import train
+from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST
 
 WORKERS = 2
@@ -33,7 +35,7 @@ SIDE_INFORMATION = {"baseline": "none", "joint": "concepts", "tram": "who gave e
 
 
 def run_demo(out: PathLike = "cbm-demo", *, quiet: bool = False) -> dict[str, dict[str, Metrics]]:
-    """Draw a synthetic data set, train three methods on it with Ray Train, and return their metrics."""
+    """Draw a synthetic data set, train three methods on it with Ray Train, correct one, and return their metrics."""
     folder = local_path(out)
     data = folder / "synthetic-shapes"
     # The demo is local even where a cluster or a team's server is set up, and keeps to its own folder.
@@ -54,7 +56,7 @@ def run_demo(out: PathLike = "cbm-demo", *, quiet: bool = False) -> dict[str, di
                 quiet=quiet,
             )
         with ray_session(resolve_resources(WORKERS, 1, 0), emit):
-            return {
+            results = {
                 recipe: train(
                     recipe,
                     data,
@@ -67,6 +69,12 @@ def run_demo(out: PathLike = "cbm-demo", *, quiet: bool = False) -> dict[str, di
                 )
                 for recipe in SIDE_INFORMATION
             }
+        answers = synthetic.simulated_answers(Dataset(data))
+        found = intervene(
+            folder / "runs/joint", "informative", answers=answers, use="evidence", gpus_per_worker=0, quiet=True
+        )
+    results["joint"]["after_answers"] = {use: curve[-1]["accuracy"] for use, curve in found["curves"].items()}
+    return results
 
 
 def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> None:
@@ -81,5 +89,15 @@ def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> N
     print(f"\nSynthetic shapes, labelled by {annotators}.")
     print("Each model is tested on images alone, against the true labels.")
     print_table(["method", "side information", "accuracy", "gain", "concept error"], rows)
+    before, after = results["joint"]["test"]["accuracy"], results["joint"]["after_answers"]
+    print(f"\nA simulated person tells joint each colour and shape, {synthetic.MISTAKE_RATE:.0%} of them wrongly.")
+    uses = {
+        "no answers": before,
+        "answers override the concepts": after["override"],
+        "answers are evidence": after["evidence"],
+    }
+    print_table(["joint", "accuracy"], [[use, f"{accuracy:.1%}"] for use, accuracy in uses.items()])
     command = "cbm" if shutil.which("cbm") else os.path.relpath(Path(sys.executable).with_name("cbm"))
+    page = [command, "report", f"{out}/runs/joint", "--out", "report.html"]
     print(f"\nCompare the runs in MLflow:  {shlex.join([command, 'ui', str(out)])}")
+    print(f"Correct the model yourself:  {shlex.join(page)}")

@@ -87,6 +87,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     results = json.loads(subprocess.check_output(demo, cwd=tmp_path, env=environment, timeout=900))
     accuracy = {name: metrics["test"]["accuracy"] for name, metrics in results.items()}
     assert min(accuracy["joint"], accuracy["tram"]) >= accuracy["baseline"] + 0.05
+    assert results["joint"]["after_answers"]["evidence"] >= accuracy["joint"] + 0.02
     assert (tmp_path / "cbm-demo/mlflow.db").is_file()
 
 

@@ -109,7 +109,9 @@ def report(
     files: Annotated[
         list[str] | None, Argument(metavar="IMAGE_OR_FOLDER...", help="New images, in place of a split's.")
     ] = None,
-    use: Use = "override",
+    use: Annotated[
+        str | None, Option(metavar="HOW", help="override or evidence. By default evidence, if that has been fitted.")
+    ] = None,
     data: OtherData = None,
     split: SplitName = "test",
     images: Annotated[

@@ -5,7 +5,11 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageDraw
+
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.source import concept_column
 
 IMAGE_SIZE = 32
 OVERSAMPLING = 3
@@ -14,6 +18,7 @@ CORNERS = {"triangle": 3, "square": 4, "circle": 40}
 CLASSES = [f"{colour} {shape}" for colour in COLOURS for shape in CORNERS]
 ANNOTATORS, CARELESS = 10, 8
 CARELESS_RATE = 0.9
+MISTAKE_RATE = 0.15
 COUNTS = {"train": 2000, "val": 500, "test": 1000}
 
 
@@ -39,6 +44,19 @@ def draw_table(folder: Path, seed: int = 0) -> Path:
                 who = f"simulated-{annotator}" if split == "train" else ""
                 writer.writerow([name, label, split, who, colour, shape, hollow, radius])
     return table
+
+
+def simulated_answers(dataset: Dataset, seed: int = 0) -> pd.DataFrame:
+    """What one more simulated person says of each image's colour and shape. Some of it is wrong."""
+    random, splits = np.random.default_rng(seed), dataset.manifest.splits
+    answers = pd.DataFrame({"image": [name for split in splits for name in dataset.image_names(split).to_pylist()]})
+    for concept, values in (("colour", list(COLOURS)), ("shape", list(CORNERS))):
+        truth = [
+            values.index(own) for split in splits for own in dataset.rows(split)[concept_column(concept)].to_pylist()
+        ]
+        steps = random.integers(1, len(values), len(answers)) * (random.random(len(answers)) < MISTAKE_RATE)
+        answers[concept] = np.array(values)[(truth + steps) % len(values)]
+    return answers
 
 
 def _draw(random: np.random.Generator, colour: str, shape: str, hollow: int, radius: float) -> Image.Image:

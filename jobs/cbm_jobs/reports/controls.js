@@ -40,7 +40,14 @@ function rove(container) {
 }
 
 function chipsOf(concept, j) {
-  const chip = (text, onclick) => element("button", { onclick }, text, element("small"), element("b"));
+  const chip = (text, act) => {
+    const onclick = ({ currentTarget }) => {
+      const top = currentTarget.getBoundingClientRect().top;
+      act();
+      window.scrollBy(0, currentTarget.getBoundingClientRect().top - top); // on a phone, what lies above it may grow
+    };
+    return element("button", { onclick }, text, element("small"), element("b"));
+  };
   if (concept.kind === "real") {
     const input = element("input", { type: "number", step: "any" });
     input.onchange = () => answer([[j, zScore(concept, input)]]);

@@ -43,7 +43,7 @@ def report(
     out: PathLike,
     files: Images = None,
     *,
-    use: str = "override",
+    use: str | None = None,
     data: PathLike | None = None,
     split: str = "test",
     images: int | None = None,
@@ -59,7 +59,7 @@ def report(
         raise UserError(f"--images must be from 1 to {MOST_IMAGES:,}, not {images}.")
     if files is not None and (data is not None or split != "test"):
         raise UserError("Give either images, or a split of a packed data set.")
-    check_choice("--use", use, USES)
+    check_choice("--use", use or "override", USES)
     model, path, folder = load_model(run), locate(out), RunFolder(locate(run))
     _check_destination(path)
     is_correctable = isinstance(model.predictor, Correctable)
@@ -69,6 +69,7 @@ def report(
             f"one with `cbm train post-hoc init_from={run}`."
         )
     answers = load_answer_model(model, run) if use == "evidence" else stored_answer_model(model, run)
+    use = use or ("evidence" if answers else "override")
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as show:
