@@ -11,9 +11,12 @@ import numpy as np
 from PIL import Image
 from safetensors.torch import load_file
 
+import cbm_jobs
+from cbm_core import load_model
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore
 from cbm_core.ranks import Ranks, Worker
+from cbm_core.saved.answers import load_answer_model, save_answer_model
 from cbm_distributed.worker.training import train_run
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.loading import loader
@@ -94,6 +97,15 @@ def config(method="baseline", settings=None):
 def train_here(run_config, data, run, emit=ignore, store=None):
     """One worker in this process, with neither Ray nor MLflow."""
     return train_run(run_config, data, run, store or run / "stages", Worker(Ranks(), 1, emit))
+
+
+def fit_answers(run, data, **settings):
+    """With settings that make an answer count, whatever a few val images would choose."""
+    cbm_jobs.intervene(run, use="evidence", data=data, orders=1, quiet=True)
+    answers = load_answer_model(model := load_model(run), run)
+    chosen = {"weight": 0.4, "temperature": 1.5, "concept_temperature": 2.0, **settings}
+    answers.settings = answers.settings.model_copy(update=chosen)
+    save_answer_model(answers, model, run)
 
 
 def weights(run):

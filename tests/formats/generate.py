@@ -36,7 +36,9 @@ def main(out):
         train("finished")
         with patch("cbm_jobs.runs.training.train_run", crashing), suppress(Crash):
             train("interrupted")
+        toy.fit_answers("finished", "data", route="classes")
         shutil.rmtree("finished/stages")
+        shutil.rmtree("finished/analyses")
         for record in Path().glob("*/run.json"):  # nothing of the machine that wrote it
             neutral = {"data": "data", "environment": {}, "error": None}
             record.write_text(json.dumps({**json.loads(record.read_text()), **neutral}, indent=2))
@@ -44,6 +46,8 @@ def main(out):
             shutil.copytree(name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock"))
     os.chdir(out)
     Path("predictions.json").write_text(json.dumps(cbm_jobs.predict("finished", "images", {"is_red": 1}), indent=2))
+    weighed = cbm_jobs.predict("finished", "images", {"is_red": 1, "level": 12.5}, use="evidence")
+    Path("evidence.json").write_text(json.dumps(weighed, indent=2))
 
 
 if __name__ == "__main__":

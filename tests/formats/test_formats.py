@@ -43,6 +43,15 @@ def test_the_model_predicts_and_scores_as_it_did():
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
+def test_answers_are_weighed_as_they_were():
+    if not Path("finished/answers.safetensors").exists():  # as in the first release
+        cbm_jobs.intervene("finished", use="evidence", data="data", quiet=True)
+    found = cbm_jobs.predict("finished", "images", {"is_red": 1, "level": 12.5}, use="evidence")
+    assert [result["ask_next"] for result in found] == ["tone"] * 3
+    for result, expected in zip(found, stored("evidence.json") if Path("evidence.json").exists() else (), strict=False):
+        assert flatten(result) == pytest.approx(flatten(expected), abs=1e-3)
+
+
 def test_the_interrupted_run_resumes_from_its_checkpoint(capsys):
     cbm_jobs.train("interrupted/config.yaml", "data", "interrupted")
     assert "Resuming after step 1." in capsys.readouterr().err
@@ -65,11 +74,6 @@ def test_a_transparent_image_is_read_as_the_models_data_was_packed():
 
 
 def test_its_run_can_be_compared_with_a_new_seed():
-    cbm_jobs.train(
-        "finished/config.yaml",
-        "data",
-        "new",
-        {"seed": 1, "head_schedule": stored("finished/model.json")["config"].get("head_schedule", "same")},
-        quiet=True,
-    )
-    assert sum(len(row["seeds"]) for row in cbm_jobs.compare(["finished", "new"], quiet=True)["rows"]) == 2
+    antialias = stored("finished/model.json")["config"].get("antialias", False)
+    cbm_jobs.train("finished/config.yaml", "data", "new", {"seed": 1, "antialias": antialias}, quiet=True)
+    assert [len(row["seeds"]) for row in cbm_jobs.compare(["finished", "new"], quiet=True)["rows"]] == [2]

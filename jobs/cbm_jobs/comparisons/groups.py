@@ -14,6 +14,7 @@ from cbm_jobs.comparisons.labels import as_text, short_names
 from cbm_jobs.runs.attempts import recorded_settings
 
 DATA = "data.fingerprint"
+HEAD_KEYS = ("head_schedule", "head_start")  # they change nothing in a method without a head stage
 UNREMARKABLE = {"retrain": False, "privileged.control": "none", "subset.fraction": 1.0}
 
 
@@ -47,6 +48,7 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
         record = run.record()
         assert record is not None
         settings = recorded_settings(record)
+        settings = {key: own for key, own in settings.items() if "method.head_lr" in settings or key not in HEAD_KEYS}
         seed, recipe = settings.pop("seed"), record.recipe or settings["method.name"]
         group = groups.setdefault(digest(settings), Group(entry.label if entry else recipe, recipe, settings, sweep))
         group.chosen |= bool(entry and entry.chosen)
@@ -101,6 +103,7 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     unshared = {
         key for key in differing if key.startswith(PLUGIN_PREFIX) and any(key not in g.settings for g in groups)
     }
+    unshared |= {key for key in HEAD_KEYS if len({g.settings[key] for g in groups if key in g.settings}) == 1}
     return [key for key in differing if key not in unshared and not (key == "backbone.checksum" and is_explained)]
 
 

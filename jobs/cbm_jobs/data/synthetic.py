@@ -37,7 +37,7 @@ def draw_table(folder: Path, seed: int = 0) -> Path:
                 colour, shape = label.split()
                 hollow, radius = int(random.integers(2)), round(random.uniform(9, 14), 1)
                 name = f"images/{split}-{number:04d}.png"
-                _draw(random, colour, shape, hollow, radius).save(folder / name)
+                draw_shape(random, colour, shape, hollow, radius).save(folder / name)
                 annotator = int(random.integers(ANNOTATORS))
                 if split == "train" and annotator < CARELESS and random.random() < CARELESS_RATE:
                     label = favourites[annotator]
@@ -59,7 +59,7 @@ def simulated_answers(dataset: Dataset, seed: int = 0) -> pd.DataFrame:
     return answers
 
 
-def _draw(random: np.random.Generator, colour: str, shape: str, hollow: int, radius: float) -> Image.Image:
+def draw_shape(random: np.random.Generator, colour: str, shape: str, hollow: int, radius: float) -> Image.Image:
     side = IMAGE_SIZE * OVERSAMPLING
     canvas = Image.new("RGB", (side, side), tuple(random.integers(10, 70, 3).tolist()))
     centre = side / 2 + random.uniform(-2, 2, 2) * OVERSAMPLING

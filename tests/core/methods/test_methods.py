@@ -98,6 +98,25 @@ def test_cem(data, batch, rate):
     assert total(method(batch)).item() == pytest.approx(expected, rel=1e-5)
 
 
+def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
+    """Its policy asks for the tone, and then for is_red."""
+    method = built(data, "intcem", {"method": {"intervention_rate": 0, "questions": 2, "discount": 1.5}})
+    model, order = method.predictor, np.array([30.0, 60, 0])
+    model.policy_scores.weight.data.zero_()
+    model.policy_scores.bias.data = torch.tensor(order).float()
+    monkeypatch.setattr(torch, "randint", lambda low, high, size, device: torch.full(size, 2))
+    state = model.concepts(batch.per_row(model.encoder(batch.image)))
+
+    def losses(*asked):
+        told = batch.concepts.where(torch.tensor([j in asked for j in range(3)]), torch.nan)
+        return cross_entropy(model.label(state, told).detach().double().numpy(), batch.label)
+
+    first, second = np.argmin([losses(j) for j in range(3)], 0), 2 * np.argmin([losses(1, 0), losses(1, 2)], 0)
+    found = method(batch)
+    assert found["label"].value.item() == pytest.approx(np.mean(losses() + 2.25 * losses(1, 0)) / 3.25, rel=1e-5)
+    assert found["policy"].value.item() == pytest.approx(np.mean(60 - order[first] + 30 - order[second]) / 2, rel=1e-4)
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_senn_against_explicit_jacobians(data, batch, frozen):
     method = built(data, "senn", {"method.concepts": 4, "backbone.frozen": frozen})

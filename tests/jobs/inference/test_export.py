@@ -92,6 +92,24 @@ def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path
             np.testing.assert_allclose(outputs[name], values, atol=1e-4, rtol=0, err_msg=f"{key} {name}")
 
 
+@pytest.mark.parametrize(("method", "route"), [("cem", "classes"), ("sequential", "concepts"), ("baseline", "classes")])
+def test_so_does_one_that_takes_answers_as_evidence(data, tmp_path, method, route):
+    files = [str(path) for path in sorted(data.parent.glob("source/t*/*.png"))[:7]]
+    toy.train_here(toy.config(method, {"epochs": 1}), data, tmp_path)
+    toy.fit_answers(tmp_path, data, route=route)
+    abouts = {str(path): export(tmp_path, path, use="evidence") for path in (tmp_path / "m.onnx", tmp_path / "m.pt2")}
+    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, *abouts], input=json.dumps(files), text=True)
+    found = json.loads(printed)
+    assert len(found) == 8
+    for key, outputs in found.items():
+        path, size, case = key.split("|")
+        corrections = {"tone": "fresh", "level": 12.5} if case == "corrected" else {}
+        expected = as_outputs(predict(tmp_path, files[: int(size)], corrections, use="evidence"), abouts[path])
+        assert outputs.keys() == expected.keys()
+        for name, values in expected.items():
+            np.testing.assert_allclose(outputs[name], values, atol=1e-4, rtol=0, err_msg=f"{key} {name}")
+
+
 @pytest.mark.parametrize(
     ("out", "kind", "message"),
     [("model", None, "Give --format"), ("m.onnx", "onx", "Did you mean 'onnx'"), ("m.csv", "pt2", "must end in")],

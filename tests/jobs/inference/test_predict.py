@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,3 +128,29 @@ def test_it_imports_neither_ray_nor_mlflow(run, photos):
         f"import cbm_jobs, sys; cbm_jobs.predict('{run}', '{photos}'); print({{'ray', 'mlflow'}} & {{*sys.modules}})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_each_image_gets_its_own_answers(run, photos, tmp_path):
+    (table := tmp_path / "answers.csv").write_text("image,tone,level\n1.png,fresh,\ntest/2.jpg,,12.5\n")
+    results = predict(run, photos, answers=table, quiet=True)
+    for position, answers in enumerate([{}, {"tone": "fresh"}, {"level": 12.5}]):
+        assert results[position]["answers"] == answers
+        expected = predict(run, photos, answers)[position]
+        assert results[position]["probabilities"] == pytest.approx(expected["probabilities"])
+    with pytest.raises(UserError, match="either --set"):
+        predict(run, photos, {"tone": "warm"}, answers=table)
+
+
+def test_namesakes_get_a_sheet_of_maps_each(run, photos, tmp_path):
+    images = [photos / "0.jpg", photos.parent / "val/0.jpg"]
+    results = json.loads(cbm("predict", run, *images, "--maps", tmp_path / "maps", "--json"))
+    assert sorted(result["maps"] for result in results) == sorted(map(str, (tmp_path / "maps").iterdir()))
+    assert len({Image.open(result["maps"]).tobytes() for result in results}) == 2
+
+
+@pytest.mark.full
+def test_a_map_points_at_the_shape_that_has_the_concept(tmp_path):
+    script = Path(__file__).parents[3] / "benchmarks/maps.py"
+    settings = ["backbone.name=small-cnn", "image_size=64", "epochs=8", "precision=fp32"]
+    hits = json.loads(subprocess.check_output([sys.executable, script, tmp_path, *settings]))
+    assert hits["trained"]["colours"] > 0.85 > 0.5 > hits["random"]["colours"]

@@ -1,0 +1,19 @@
+import pytest
+
+from cbm_jobs.reports.page import _caption
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "ending"),
+    [
+        ("accuracy", [0.5, 0.7, 0.699, 0.9], "from 50.0% to 90.0%."),
+        (
+            "accuracy",
+            [0.8, 0.82, 0.4, 0.9],
+            "to 90.0%, and on the way it worsens from 82.0% to 40.0%, at 2 of 3 groups.",
+        ),
+        ("rmse", [2.0, 3.0, 1.0], "to 1.00, and on the way it worsens from 2.00 to 3.00, at 1 of 2 groups."),
+    ],
+)
+def test_a_caption_names_any_fall(metric, values, ending):
+    assert _caption("in turn", [{metric: value} for value in values], metric).endswith(ending)

@@ -1,0 +1,98 @@
+"""Tables of answers, as people save them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cbm_core import UserError
+from cbm_core.schema import Concept
+from cbm_shards.tables.answer_tables import AnswerFile, read_answers
+
+NAN = float("nan")
+CONCEPTS = [
+    Concept(name="wing::black", kind="binary", group="wing"),
+    Concept(name="wing::white", kind="binary", group="wing"),
+    Concept(name="tone", kind="categorical", group="tone", categories=("=warm", "cold", "unknown")),
+    Concept(name="size", kind="real", group="size", mean=10, std=2),
+]
+IMAGES = ["cats/1.jpg", "cats/é.jpg", "dogs/1.jpg"]
+CLEAN = "image,wing::black,wing::white,tone,size\ncats/1.jpg,1,0,=warm,12.5\ncats/é.jpg,0,1,unknown,\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **options):
+        (path := tmp_path / "answers.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_answers(AnswerFile(path, **options), CONCEPTS, IMAGES, read.notices.append)
+
+    read.notices = []
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.encode("utf-16"),
+        "Answers\r\n\r\nFile name;Wing::Black;wing::white ;TONE;size;notes\r\n"
+        "C:\\data\\Cats\\1.JPG;yes;FALSE;'=warm;12,5;hm\r\né;n;Y;Unknown;N/A;\r\n",
+        "x,wing::black,wing::white,tone,size\n./cats/1.jpg,1.0,-1,=warm,\nhttps://example.org/cats/%C3%A9.jpg?a=b,0,1,unknown,\n"
+        "cats/1.jpg,1,,,12.5\n",
+        "image,wing,tone,size\ncats/1.jpg,Black,=warm,12.5\ncats/é.jpg,white,unknown,\n",
+        '{"image": "cats/1.jpg", "wing": {"choices": ["black"]}, "tone": "=warm", "size": 12.5}\n'
+        '{"image": "cats/é.jpg", "wing": "white", "tone": "unknown"}',
+    ],
+)
+def test_each_spelling_gives_the_same(read, text):
+    table = read(text)
+    assert (table.images, table.annotators) == (IMAGES[:2], None)
+    np.testing.assert_array_equal(table.answers.codes, [[1, 0, 0, 1.25], [0, 1, 2, NAN]])
+
+
+def test_a_data_frame():
+    frame = pd.DataFrame({"wing::black": [True, None], "size": [NAN, 8]}, pd.Index(IMAGES[1:], name="image"))
+    table = read_answers(AnswerFile(frame), CONCEPTS, IMAGES, pytest.fail)
+    np.testing.assert_array_equal(table.answers.codes, [[1, NAN, NAN, NAN], [NAN, NAN, NAN, -1]])
+
+
+def test_people_are_kept_apart_and_each_answer_keeps_its_certainty(read):
+    table = read(
+        "image,worker_id,confidence,wing::black,wing::white\n"
+        "dogs/1.jpg,007,0.93,1,\ndogs/1.jpg,7,Sure,0,Can’t tell\ndogs/1.jpg,007,0.41,,1\ncats/1.jpg,7,,,\n"
+    )
+    assert (table.images, table.annotators) == (["dogs/1.jpg"] * 2, ["007", "7"])
+    np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1], [0, NAN]])
+    assert table.is_asked.tolist() == [[True, True, False, False]] * 2
+    names, codes = table.answers.levels["certainty"]
+    assert [[names[code] for code in row[:2]] for row in codes] == [["0.9", "0.4"], ["sure", "sure"]]
+
+
+def test_what_is_left_out_is_named(read):
+    table = read("image,size,sise\ncats/1.jpg,1200,3\nbirds/2.jpg,9,3\n")
+    assert table.images == ["cats/1.jpg"]
+    texts = "\n".join(notice.text for notice in read.notices)
+    assert all(part in texts for part in ("not read: sise", "1 of the 2 images", "birds/2.jpg", "same units"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("image,size\n1.jpg,3", r"'1.jpg' fits cats/1.jpg, dogs/1.jpg"),
+        ("image,size\nx/cats/1.jpg,3\ny/cats/1.jpg,3", "Several names fit one image"),
+        ("image,size\nfish.jpg,3", r"No image of .* It has 'fish.jpg', and they are named like 'cats/1.jpg'"),
+        ("image,size\n,3", "image is blank: row 2"),
+        ("image,size\né,3\né,4", r"rows 2 and 3 \(size\). If they are different people's"),
+        ("image,tone\né,cool", r"row 2 \('cool'\). Did you mean 'cold'"),
+        ("image,wing::black\né,2", r"wing::black is not 0/1.*row 2"),
+        ('image,size\né,"1,200"', "two readings"),
+        ("image,size\né,", "holds no answer"),
+        ("image,colour\né,red", "No column is named after a concept"),
+        ("image,size,Size\né,1,2", "both name the concept size"),
+        ("image,size,size\né,1,2", "2 columns are named 'size'"),
+        ("size,tone\n1,cold", "No column names the images"),
+        ("image,rater,worker,size\né,a,b,1", "Any of rater, worker"),
+    ],
+)
+def test_a_mistake_is_named(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
