@@ -231,5 +231,6 @@ def _plain(text: str) -> str:
 
 def _certainty(text: str) -> str:
     """Numbers keep one digit, so that each level has enough answers to be judged by."""
+    text = "" if cells.is_missing(text) else cells.as_it_looks(text)
     number = cells.number(text.replace(",", ".").removesuffix("%").strip())
-    return text.casefold() if number is None else f"{float(f'{number:.1g}'):g}"
+    return text if number is None else f"{float(f'{number:.1g}'):g}"
