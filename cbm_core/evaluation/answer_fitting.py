@@ -1,6 +1,8 @@
 """Fits an `AnswerModel`: counts how people answer, and chooses on val how far to believe them."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,12 +38,21 @@ class Answered(NamedTuple):
 
     rows: Tensor  # positions in `Recorded`
     answers: Answers
+    is_asked: Tensor | None = None  # (rows, k). By default, everything was
+
+    def take(self, rows: Tensor) -> "Answered":
+        return Answered(self.rows[rows], self.answers[rows], None if self.is_asked is None else self.is_asked[rows])
+
+
+class Fitted(NamedTuple):
+    model: AnswerModel
+    from_train: AnswerModel  # with the counts of train alone, to be scored on val
 
 
 @torch.no_grad()
 def fit_answer_model(
     predictor: Predictor, schema: Schema, recorded: Recorded, answered: Answered, val_features: Tensor
-) -> AnswerModel:
+) -> Fitted:
     """The last rows of `recorded` are those of val, whose features are given. The others are those of train."""
     model, first_val = AnswerModel(schema, AnswerSettings()), len(recorded.label) - len(val_features)
     limit = max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(len(schema.label.classes), model.layout.width))
@@ -51,13 +62,14 @@ def fit_answer_model(
     is_train = answered.rows < first_val
     held_out = (~is_train).nonzero()[:limit, 0]
     train = Recorded(*(column[:first_val] for column in recorded))
-    _count(model, train, Answered(answered.rows[is_train], answered.answers[is_train]))
+    _count(model, train, answered.take(is_train))
     rows = answered.rows[held_out]
     view = view_of(predictor, val_features[rows - first_val])
     _choose(model, predictor, schema, view, answered.answers[held_out], recorded.label[rows])
-    _count(model, recorded, answered)
     _update(model, rows=len(answered.rows))
-    return model
+    from_train = copy.deepcopy(model)
+    _count(model, recorded, answered)
+    return Fitted(model, from_train)
 
 
 def _update(model: AnswerModel, **changes: Any) -> None:
@@ -65,10 +77,7 @@ def _update(model: AnswerModel, **changes: Any) -> None:
 
 
 def _label_loss(output: Tensor, label: Tensor) -> float:
-    """A little smoothing, so that a val split without a mistake does not make the model certain."""
-    if label.is_floating_point():
-        return F.mse_loss(output, label).item()
-    return F.cross_entropy(output, label, label_smoothing=1 / (len(label) + 2) / output.shape[1]).item()
+    return (F.mse_loss if label.is_floating_point() else F.cross_entropy)(output, label).item()
 
 
 def _calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
@@ -76,7 +85,9 @@ def _calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
         return min(sorted(choices, key=lambda choice: abs(choice - 1)), key=loss)
 
     if not val.label.is_floating_point():
-        _update(model, temperature=best(lambda own: _label_loss(view.output / own, val.label), TEMPERATURES))
+        smoothing = 1 / (len(val.label) + 2) / view.output.shape[1]  # or a split without a mistake would mean certainty
+        loss = partial(F.cross_entropy, target=val.label, label_smoothing=smoothing)
+        _update(model, temperature=best(lambda own: loss(view.output / own).item(), TEMPERATURES))
     if view.state is None:
         return
     layout, logits, is_known = model.layout, view.state.logits, ~val.concepts.isnan()
@@ -96,7 +107,8 @@ def _count(model: AnswerModel, recorded: Recorded, answered: Answered) -> None:
     truth, said = _values(model, recorded.concepts), _values(model, codes)
     overall = [_shares(_counts(own, size) + 1) for own, size in zip(truth, model.sizes, strict=True)]
     kappa = _agreement(model, truth[:, answered.rows], said, overall, answered.answers.levels)
-    model.answer_rate.copy_(((said >= 0).sum(1) + 1) / (len(codes) + 1))
+    asked = len(codes) if answered.is_asked is None else answered.is_asked.sum(0)
+    model.answer_rate.copy_(((said >= 0).sum(1) + 1) / (asked + 1))
     for j, (size, span) in enumerate(zip(model.sizes, model.spans, strict=True)):
         pooled = kappa * torch.eye(size) + (1 - kappa) * _shares(_counts(said[j], size) + size * overall[j])
         confusion = _table(truth[j, answered.rows], said[j], size, size) + CONFUSION_PSEUDO_COUNT * pooled

@@ -85,4 +85,10 @@ def judge(figures: dict[str, float], is_real: bool) -> dict[str, Any]:
     kept = skill["rounded"] / skill["as_predicted"]
     verdict: Verdict = "no" if follows < HALF else "yes" if follows >= NEARLY_ALL and kept >= MOST else "partly"
     reason = None if verdict == "yes" else "swap" if follows < NEARLY_ALL else "rounding"
-    return {"verdict": verdict, "reason": reason, "follows": follows, "kept": kept}
+    return {
+        "verdict": verdict,
+        "reason": reason,
+        "follows": follows,
+        "kept": kept,
+        "random": skill["new_head_on_random"] / skill["as_predicted"],
+    }

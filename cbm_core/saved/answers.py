@@ -1,6 +1,7 @@
 """A run's `answers.safetensors`: how people answer, as fitted for that run's model."""
 
 import json
+import warnings
 
 from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.evaluation.uses import USES
@@ -63,4 +64,6 @@ def load_answer_model(model: SavedModel, run: PathLike) -> AnswerModel:
             f"{run} has no model of how people answer. Fit one with `cbm intervene {run} --use evidence`, "
             "and with --answers if you have some."
         )
+    if not answers.settings.weight:
+        warnings.warn(f"As evidence, answers change nothing in {run}, since they did not help on val.", stacklevel=1)
     return answers

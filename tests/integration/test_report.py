@@ -209,6 +209,11 @@ def test_an_expert_can_work_in_it(page, grouped, tmp_path, width, scheme):
         page.click("#next-open")
     assert set(visited) == wrong
 
+    page.click("#use-recorded")
+    assert page.locator(".chip.changed:not(.sample)").count()
+    page.click("#save")
+    assert page.inner_text("#tally").endswith(" 0 answered.")
+
     chip = page.locator("button.chip").nth(3)
     chip.scroll_into_view_if_needed()
     box, belief, states = chip.bounding_box(), chip.locator("small").inner_text(), []

@@ -71,6 +71,9 @@ class Dataset:
     def image_names(self, name: str) -> pa.ChunkedArray:
         return self._index(name, ["image"])["image"]
 
+    def all_image_names(self) -> list[str]:
+        return [name for split in self.manifest.splits for name in self.image_names(split).to_pylist()]
+
     def rows(self, name: str) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""
         return pq.read_table(self._checked(self.split(name).annotations))

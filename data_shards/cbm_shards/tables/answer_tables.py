@@ -1,5 +1,6 @@
 """Reads a table of what people say of images' concepts."""
 
+import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ ROLES = {
     "certainty": re.compile(r"certainty|confidence", re.IGNORECASE),
 }
 CANNOT_TELL = frozenset({"not visible", "can't tell", "don't know", "unknown", "unsure", "?"})  # coded as infinity
+NEARLY_ALIKE, MOST_COMPARED = 0.8, 100
 NO_ANSWER = cells.MISSING | CANNOT_TELL
 
 
@@ -54,8 +56,19 @@ class AnswerTable:
     answers: Answers
     is_asked: torch.Tensor  # (rows, k), also where they could not tell
 
+    @property
+    def is_full(self) -> torch.Tensor:
+        """For each row, whether it is of a person who was given all the questions, and not a few."""
+        return 2 * self.is_asked.sum(1) >= self.is_asked.shape[1]
 
-def read_answers(file: AnswerFile, concepts: Sequence[Concept], images: Sequence[str], emit: Emit) -> AnswerTable:
+    def presumably_asked(self) -> torch.Tensor:
+        """In a full row, a blank is a question that could not be answered. In another, it was not asked."""
+        return self.is_asked | self.is_full[:, None]
+
+
+def read_answers(
+    file: AnswerFile, concepts: Sequence[Concept], images: Sequence[str], emit: Emit, are_files: bool = False
+) -> AnswerTable:
     """The rows of other images than `images` are left out, with a warning."""
     table = _opened(file, concepts)
     problems = Problems(file.name, table.notes, "read")
@@ -81,15 +94,21 @@ def read_answers(file: AnswerFile, concepts: Sequence[Concept], images: Sequence
     columns = {role: cells.rename_values(table.column(header), revived) for role, header in roles.items()}
     names = cells.rename_values(columns["image"], plain_path)
     cells.report(names, names == "", f"{names.name} is blank", "", problems)
-    matches = match_names(filter(None, names.unique()), images, problems)
+    matches = match_names(filter(None, names.unique()), images, problems, are_files)
+    if "annotator" in columns:
+        cells.check_spellings(columns["annotator"], problems)
+    if not problems and np.isnan(codes).all():
+        problems.add("It holds no answer: every concept's cell is blank.")
     problems.raise_if_any()
 
     for note in table.notes:
         emit(Notice(note, warning=True))
-    if unused := [header for header in table.headers if header and header not in {*headers.values(), *roles.values()}]:
-        emit(
-            Notice(f"These columns of {file.name} are not concepts of the model, and are not read: {some(unused, 5)}.")
-        )
+    _tell_of_unread(
+        file,
+        [own for own in table.headers if own and own not in {*headers.values(), *roles.values()}],
+        [c.name for c in concepts if c.name not in headers],
+        emit,
+    )
     if not matches:
         raise UserError(
             f"No image of {file.name} is among these. It has {names.iloc[0]!r}, and they are named like {images[0]!r}."
@@ -107,6 +126,17 @@ def read_answers(file: AnswerFile, concepts: Sequence[Concept], images: Sequence
     is_kept = names.isin(list(matches)).to_numpy()
     columns = {role: own[is_kept] for role, own in (columns | {"image": names.map(matches)}).items()}
     return _merged(columns, codes[is_kept], concepts, problems)
+
+
+def _tell_of_unread(file: AnswerFile, headers: Sequence[str], unanswered: Sequence[str], emit: Emit) -> None:
+    if not headers:
+        return
+    near = (
+        (header, difflib.get_close_matches(header, unanswered, 1, NEARLY_ALIKE)) for header in headers[:MOST_COMPARED]
+    )
+    slips = [f"{header} for {names[0]}" for header, names in near if names]
+    text = f"These columns of {file.name} are not concepts of the model, and are not read: {some(headers, 5)}."
+    emit(Notice(text + f" Is {some(slips, 3)} a slip?" * bool(slips), warning=bool(slips)))
 
 
 def _opened(file: AnswerFile, concepts: Sequence[Concept]) -> TextTable:
@@ -128,7 +158,7 @@ def _with_groups_spread(table: TextTable, concepts: Sequence[Concept]) -> TextTa
             choices.setdefault(concept.group, []).append(concept.name.removeprefix(prefix))
     for group, own in choices.items():
         if table.headers.count(group) == 1 and not table.matching(f"{group}{GROUP_SEPARATOR}*"):
-            table = label_studio.with_ticks(table, group, own, NO_ANSWER)
+            table = label_studio.with_ticks(table, group, own, lambda text: _plain(text) in NO_ANSWER)
     return table
 
 
@@ -194,12 +224,13 @@ def _merged(
     keys = [columns[role].astype(str) for role in ("image", "annotator") if role in columns]
     owner, people = pd.MultiIndex.from_arrays(keys).factorize()
     rows, positions = np.nonzero(~np.isnan(codes))
-    if not len(rows):
-        problems.add("It holds no answer: every concept's cell is blank.")
+    is_answer = np.isfinite(codes[rows, positions])
     merged, source = (
         np.full((len(people), len(concepts)), np.nan, np.float32),
         np.zeros((len(people), len(concepts)), np.int64),
     )
+    merged[owner[rows], positions] = np.inf  # unless another of their rows can tell
+    rows, positions = rows[is_answer], positions[is_answer]
     merged[owner[rows], positions], source[owner[rows], positions] = codes[rows, positions], rows
     differing = np.flatnonzero(merged[owner[rows], positions] != codes[rows, positions])
     numbers = columns["image"].index

@@ -1,7 +1,8 @@
 """Label Studio writes one choice as plain text, and anything else as JSON inside the cell."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
 
+LIST_SEPARATOR = re.compile(r"\s*(?:[,;|/&+\n]|\band\b)\s*")
 JSON_STARTS = ('{"', '[{"')
 
 
@@ -57,23 +59,25 @@ def with_choices_as_concepts(
     return table, kinds
 
 
-def with_ticks(table: TextTable, header: str, choices: Sequence[str], blanks: Container[str]) -> TextTable:
-    """The same where the choices are known. The column gives way to one for each."""
-    known = {cells.as_it_looks(choice): choice for choice in choices}
-    column = cells.rename_values(table.column(header), lambda text: "" if text.lower() in blanks else text)
-    said = {text: _choices(_answer(text)) or [text] for text in column.cat.categories if text}
-    ticked = {text: [known.get(cells.as_it_looks(each), each) for each in own] for text, own in said.items()}
+def with_ticks(table: TextTable, header: str, choices: Sequence[str], is_no_answer: Callable[[str], bool]) -> TextTable:
+    """The same where the choices are known, and may also be typed as a list. The column gives way to one for each."""
+    known, column = {cells.as_it_looks(choice): choice for choice in choices}, table.column(header)
+
+    def listed(text: str) -> list[str]:
+        typed = [text] if cells.as_it_looks(text) in known else LIST_SEPARATOR.split(text)
+        return [known.get(cells.as_it_looks(each), each) for each in _choices(_answer(text)) or typed if each]
+
+    ticked = {text: listed(text) for text in column.cat.categories if not is_no_answer(text)}
     added = {f"{header}{GROUP_SEPARATOR}{choice}": _is_ticked(column, ticked, choice) for choice in choices}
     if others := natural_sorted({each for own in ticked.values() for each in own} - {*choices}):
-        table = table.warning(
-            f"These choices in {header} are no concepts, and say no to all that are: {some(others, 5)}."
-        )
+        text = f"In {header}, the model has no concept for {some(map(repr, others), 5)}."
+        table = table.warning(f"{text} A cell that names none of {some(choices)} says no to them all.")
     table = table.with_new_columns(added)
     return replace(table, headers=["" if own == header else own for own in table.headers])
 
 
 def _is_ticked(column: pd.Series, ticked: Mapping[str, list[str]], choice: str) -> pd.Series:
-    return cells.rename_values(column, lambda text: text and str(int(choice in ticked[text])))
+    return cells.rename_values(column, lambda text: str(int(choice in ticked[text])) if text in ticked else text)
 
 
 def _has_json(column: pd.Series) -> bool:

@@ -3,6 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from cbm_core.errors import some
@@ -17,10 +18,10 @@ def plain_path(name: str) -> str:
     return name if not name or URL.match(name) else posixpath.normpath(name.replace("\\", "/"))
 
 
-def match_names(given: Iterable[str], known: Sequence[str], problems: Problems) -> dict[str, str]:
+def match_names(given: Iterable[str], known: Sequence[str], problems: Problems, are_files: bool) -> dict[str, str]:
     """A name matches itself, or else the one path that ends with it or that it ends with, in any case.
 
-    A name without a match is left out.
+    A name without a match is left out. Files are known by their full paths, so train/1.jpg is not 1.jpg in test/.
     """
     by_path = {plain_path(name): name for name in known}
     given = list(dict.fromkeys(given))
@@ -28,7 +29,7 @@ def match_names(given: Iterable[str], known: Sequence[str], problems: Problems) 
     rest = {name: _parts(name) for name in given if name not in matches}
     last_parts, ending_in, whole = {parts[-1] for parts in rest.values()}, defaultdict(list), defaultdict(list)
     for path, name in by_path.items() if rest else ():
-        *folders, file = _parts(path)
+        *folders, file = _parts(str(Path(name).absolute()) if are_files and Path(name).is_file() else path)
         for last in {file, file.rpartition(".")[0] if has_image_ending(file) else file} & last_parts:
             whole[*folders, last].append(name)
             for start in range(len(folders) + 1):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbm_core.evaluation.answer_fitting import Answered, Recorded, fit_answer_model
+from cbm_core.evaluation.answer_fitting import Answered, Fitted, Recorded, fit_answer_model
 from cbm_core.evaluation.interventions import Cases, Interventions, Invisible, Policy, expert_answers
 from cbm_core.evaluation.uses import Override, Use, UseName, as_evidence
 from cbm_core.events import Progress
@@ -41,7 +41,7 @@ class InterventionOptions:
 
 def fit_answers_run(
     run: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
-) -> AnswerModel:
+) -> Fitted:
     assert options.val_data is not None
     dataset = Dataset(options.val_data, schema)
     splits = [split for split in FITTED_ON if split in dataset.manifest.splits]
@@ -71,7 +71,7 @@ def _answered(dataset: Dataset, splits: list[str], options: InterventionOptions)
         start += len(own.label)
     pairs = sorted((row, n) for n, name in enumerate(options.people.images) for row in spans.get(name, ()))
     rows, people = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T
-    return Answered(rows, options.people.answers[people])
+    return Answered(rows, options.people.answers[people], options.people.presumably_asked()[people])
 
 
 def intervene_run(

@@ -8,7 +8,6 @@ from typing import Any
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.models.answers import AnswerModel
 from cbm_core.saved.answers import FILE, save_answer_model, stored_answer_model
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
@@ -51,33 +50,42 @@ def with_answer_model(
     launch: Launch,
     emit: Emit,
 ) -> InterventionOptions:
-    """It is saved if the command asks for evidence in any way. One of people is only replaced by another of people."""
+    """It is saved if the command asks for evidence in any way, unless the run has one of people from more rows."""
     is_needed = options.use == "evidence" or options.policy == "informative" or bool(asking)
-    is_kept = is_needed or options.people is not None
+    is_kept, path = is_needed or options.people is not None, run.path / FILE
     stored = stored_answer_model(model, run.path) if is_kept else None
     of_people = stored if stored and stored.settings.is_of_people else None
+    changes = {**(stored.settings.model_dump(include={"costs", "sure"}) if stored else {}), **asking}
     if (obstacle := _obstacle(options)) is None:
         with feature_store(run) as store:
-            fitted: AnswerModel = launch(partial(fit_answers_run, run.path, schema, store, options), emit)
-        asking = {**(stored.settings.model_dump(include={"costs", "sure"}) if stored else {}), **asking}
-        asking = {**asking, "is_of_people": options.people is not None}
-        if options.split != "test":
-            emit(Notice(f"How people answer was fitted on {options.split} too, which flatters evidence here.", True))
+            kept, from_train = launch(partial(fit_answers_run, run.path, schema, store, options), emit)
+        scored = from_train if options.split == "val" else kept
+        for own in (kept, from_train):
+            own.settings = own.settings.model_copy(update={**changes, "is_of_people": options.people is not None})
+        if of_people and not options.people:
+            kept = of_people
+            emit(Notice(f"These figures are of the data's own concepts. {path} remains the model of people."))
+        elif of_people and of_people.settings.rows > kept.settings.rows:
+            scored = kept = of_people
+            emit(Notice(f"{path} was fitted on more answers, so it is used. To fit on these instead, remove it."))
     elif options.people and of_people:
+        scored = kept = of_people
         emit(Notice(f"{obstacle} So the run's own model of how people answer is used."))
-        fitted, is_kept = of_people, bool(asking)
     elif is_needed:
         raise UserError(obstacle)
     else:
         emit(Notice(f"{obstacle} So only overrides are scored."))
         return options
-    fitted.settings = fitted.settings.model_copy(update=asking)
-    if is_kept and of_people and not options.people:
-        emit(Notice(f"{run.path / FILE} was fitted on people's answers, and stays as it is."))
-    elif is_kept and is_writable(run.path):
-        save_answer_model(fitted, model, run.path)
-        emit(Notice(f"The model of the answers is {run.path / FILE}. `predict`, `report` and `export` can use it."))
-    return replace(options, answer_model=fitted)
+    if options.split == "train" or (options.split == "val" and scored is of_people):
+        emit(Notice(f"How people answer was counted on {options.split} too, which flatters evidence here.", True))
+    kept.settings = kept.settings.model_copy(update=changes)
+    if is_kept and (asking or kept is not stored) and is_writable(run.path):
+        save_answer_model(kept, model, run.path)
+        verb = "is saved as" if stored is None else "has the new --cost and --sure in" if kept is stored else "replaces"
+        emit(Notice(f"The model of the answers {verb} {path}. `predict`, `report` and `export` can use it."))
+    elif is_kept and not is_writable(run.path):
+        emit(Notice(f"{run.path} is read-only, so the model of the answers is not saved.", warning=True))
+    return replace(options, answer_model=scored)
 
 
 def _obstacle(options: InterventionOptions) -> str | None:

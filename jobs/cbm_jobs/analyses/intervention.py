@@ -28,7 +28,7 @@ from cbm_jobs.analyses.evidence import answered_images, asking_settings, with_an
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.answer_tables import AnswerFile, AnswerTable, read_answers
+from cbm_shards.tables.answer_tables import AnswerFile, read_answers
 
 ORDERS = 10
 
@@ -89,7 +89,8 @@ def intervene(
     with terminal(quiet) as emit:
         if answers is not None:
             file = AnswerFile(answers, sheet, encoding, decimal)
-            options = replace(options, people=_people(file, schema, dataset, with_val, options, emit))
+            options = _with_people(file, schema, dataset, with_val, options, emit)
+            split = options.split
         warn_if_trained_on(run, model.config, dataset, split, emit)
         folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
         options = with_answer_model(folder, model, schema, options, asking, launch, emit)
@@ -122,27 +123,33 @@ def _with_val(run: PathLike, scored: Dataset) -> Dataset | None:
     return dataset if "val" in dataset.manifest.splits else None
 
 
-def _people(
+def _with_people(
     file: AnswerFile,
     schema: Schema,
     scored: Dataset,
     with_val: Dataset | None,
     options: InterventionOptions,
     emit: Emit,
-) -> AnswerTable:
+) -> InterventionOptions:
     datasets = {own.folder: own for own in (scored, with_val) if own}.values()
-    names = [name for own in datasets for split in own.manifest.splits for name in own.image_names(split).to_pylist()]
+    names = [name for own in datasets for name in own.all_image_names()]
     people = read_answers(file, schema.concepts, names, emit)
     if twice := {name for name, count in Counter(names).items() if count > 1}.intersection(people.images):
         raise UserError(f"{min(twice)} names an image of --data and one of the run's own data. Pack them together.")
     counts = {split: answered_images(people, scored, split) for split in scored.manifest.splits}
     found = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    if options.split == "test" and not counts["test"] and counts.get("val"):
+        options = replace(options, split="val")
     if not counts[options.split]:
         raise UserError(f"{file.name} answers no {options.split} image: it has {found} images. Choose with --split.")
     if options.policy == "fixed" and with_val and not answered_images(people, with_val, "val"):
         raise UserError(f"--policy fixed orders the groups on val images, and {file.name} answers none.")
     emit(Notice(f"{file.name} answers {found} images. Its {options.split} images are scored."))
-    return people
+    if people.is_full.float().mean() < 0.5:
+        emit(
+            Notice("Most of its rows answer few questions. The others count as asked in vain, so the curves rise late.")
+        )
+    return replace(options, people=people)
 
 
 def intervention_analysis(

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from cbm_core.errors import UserError
+from cbm_core.evaluation.leakage import MOST
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model
 from cbm_core.schema import schema_for_scoring
@@ -79,10 +80,11 @@ def _sentence(result: Mapping[str, Any]) -> str:
     metric = "RMSE" if is_real else "accuracy"
     if result["reason"] == "no_skill":
         return f"No: its {metric} of {shown['as_predicted']} is hardly better than a fixed guess's {shown['chance']}."
+    control = shown["new_head_on_random"]
     follows = f"with an RMSE of {shown['swapped']}" if is_real else f"{shown['swapped']} of the time"
     return (
         f"{OPENINGS[result['verdict']]}: given another image's concepts it gives that image's label {follows}, where "
         f"the concepts allow {shown['new_head_on_true']}; and its {metric} of {shown['as_predicted']} becomes "
-        f"{shown['rounded']} once its concepts are rounded, against {shown['new_head_on_random']} from "
-        f"{result['units']:,} random ones."
+        f"{shown['rounded']} once its concepts are rounded. {result['units']:,} random concepts reach "
+        + (f"{control} too, so its {metric} alone proves nothing." if result["random"] >= MOST else f"only {control}.")
     )

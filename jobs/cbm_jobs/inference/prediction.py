@@ -31,6 +31,7 @@ from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_i
 from cbm_jobs.inference.results import Reader, Result, Said
 from cbm_jobs.output.prediction_tables import frame_row, shown_value
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.answer_tables import AnswerFile, read_answers
 
 
@@ -75,14 +76,8 @@ def predict(
     if images is None:
         dataset = data_of(run, data)[0]
         sources, others = packed_images(dataset, split or "test", model.schema.label), list[str]()
-        names = (
-            [name for own in dataset.manifest.splits for name in dataset.image_names(own).to_pylist()]
-            if answers is not None
-            else []
-        )
     else:
-        sources, others = given_images(images, model.as_viewed)
-        names = [str(source.name) for source in sources]
+        dataset, (sources, others) = None, given_images(images, model.as_viewed)
     reader = Reader(model, evidence, explain, answers is not None or evidence is not None, bool(maps))
     place_for_images(model, with_heads=not reader.has_heads_on_cpu)
     mapper = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None
@@ -96,7 +91,9 @@ def predict(
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
         said = (
-            {} if answers is None else _said(AnswerFile(answers, sheet, encoding, decimal), model, names, sources, emit)
+            {}
+            if answers is None
+            else _said(AnswerFile(answers, sheet, encoding, decimal), model, dataset, sources, emit)
         )
         for part, pixels in image_batches(model, sources, skip_bad_images, emit):
             part_maps = mapper(pixels) if mapper else None
@@ -119,10 +116,11 @@ def predict(
 
 
 def _said(
-    file: AnswerFile, model: SavedModel, names: list[str], sources: list[ImageSource], emit: Emit
+    file: AnswerFile, model: SavedModel, dataset: Dataset | None, sources: list[ImageSource], emit: Emit
 ) -> dict[str, list[Said]]:
     """An image that several people answer gets a result for each of them."""
-    table, said = read_answers(file, model.schema.concepts, names, emit), defaultdict(list)
+    names = dataset.all_image_names() if dataset else [str(source.name) for source in sources]
+    table, said = read_answers(file, model.schema.concepts, names, emit, dataset is None), defaultdict(list)
     for row, image in enumerate(table.images):
         own = slice(row, row + 1)
         said[image].append(

@@ -36,15 +36,20 @@ def _draw(axes: Axes, name: str, matrix: Confusion) -> None:
         name += f": the most confused {MOST_VALUES} of {len(names):,}"
         names = list(dict.fromkeys(value for pair in pairs for value in pair))[:MOST_VALUES]
     rows = [matrix.get(value, {"count": 1, "predicted": {}}) for value in names]
-    shares = [[row["predicted"].get(value, 0) / row["count"] for value in names] for row in rows]
+    counts = [[row["predicted"].get(value, 0) for value in names] for row in rows]
+    others = [sum(row["predicted"].values()) - sum(own) for row, own in zip(rows, counts, strict=True)]
+    counts = [[*own, other] for own, other in zip(counts, others, strict=True)] if any(others) else counts
+    shares = [[count / row["count"] for count in own] for row, own in zip(rows, counts, strict=True)]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for y, row in enumerate(rows):
-        for x, value in enumerate(names):
-            if count := row["predicted"].get(value):
+    for y, own in enumerate(counts):
+        for x, count in enumerate(own):
+            if count:
                 axes.text(
                     x, y, count, ha="center", va="center", size=8, color="white" if shares[y][x] > 0.6 else "black"
                 )
     short = [value[:LETTERS] for value in names]
-    axes.set_xticks(range(len(names)), short, rotation=45, ha="right", parse_math=False, size=8)
+    axes.set_xticks(
+        range(len(counts[0])), short + ["(others)"] * any(others), rotation=45, ha="right", parse_math=False, size=8
+    )
     axes.set_yticks(range(len(names)), short, parse_math=False, size=8)
     axes.set_title(name, parse_math=False, size=10)

@@ -26,7 +26,7 @@ def for_screens(pixels: Pixels) -> Pixels:
 def map_sheet(view: Pixels, maps: NDArray[np.float32], captions: Sequence[tuple[str, str]]) -> bytes:
     """A JPEG file. `view` is what the model saw, at the size of a tile, and a caption is a concept and its value."""
     photo = Image.fromarray(for_screens(view))
-    tiles = [(photo, ("what the model sees", ""))]
+    tiles = [(photo, ("what the model sees", f"maps of {maps.shape[1]} × {maps.shape[2]}"))]
     for own, caption in zip(maps, captions, strict=True):
         light = np.asarray(Image.fromarray(own).resize((TILE, TILE), Image.Resampling.BILINEAR))[..., None]
         tiles.append(

@@ -29,6 +29,8 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
     if "probabilities" in result:
         row["probability"] = result["probabilities"][result["label"]]
         row |= {f"class: {name}": p for name, p in sorted(result["probabilities"].items())}
+    if "answers" in result:
+        row["uncorrected"] = result.get("uncorrected", result)["label"]
     for name, value in result.get("concepts", {}).items():
         parts = {f"{name}={k}": p for k, p in value.items()} if isinstance(value, dict) else {name: value}
         row |= {f"concept: {part}": own for part, own in parts.items()}

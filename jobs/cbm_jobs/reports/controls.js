@@ -123,17 +123,19 @@ function fieldOf(concept, j) {
   return { label, read };
 }
 
-function showQuestion(question, isSure) {
+function showQuestion(image, question, isSure) {
   const [form, concepts] = [byId("question"), question?.concepts ?? []];
+  const only = concepts.length === 1 && model.concepts[concepts[0]];
   const hadFocus = form.contains(document.activeElement);
   const lead = isSure ? "Sure enough to stop. To go on, check " : "Check next: ";
-  byId("next").replaceChildren(question ? lead : "Every question is answered.", element("b", {}, readable(question?.name ?? "")));
+  byId("next").replaceChildren(question ? lead : "Every question is answered.", element("b", {}, readable(only ? only.name : (question?.name ?? ""))));
   Object.assign(byId("next").dataset, { name: question?.name ?? "", sure: isSure });
+  const asked = `${image.key} ${concepts}`;
+  if (form.dataset.asked === asked) return; // its ticks stay
+  form.dataset.asked = asked;
   const button = (text, onclick) => element("button", { type: "button", onclick }, text);
   const parts = [];
-  const only = concepts.length === 1 && model.concepts[concepts[0]];
   if (only && only.kind !== "real") {
-    if (only.name !== question.name) byId("next").lastChild.textContent = readable(only.name);
     const codes = only.kind === "binary" ? [1, 0] : [...only.categories.keys()];
     parts.push(...codes.map((code) => button(valueText(only, code), () => answer([[concepts[0], code]]))));
   } else if (question) {

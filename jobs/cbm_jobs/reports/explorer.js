@@ -12,7 +12,23 @@ const result = (image, answers) => (asEvidence() ? weighed : outputs)(image, ans
 let current;
 let mapped = 0; // the concept whose map is shown
 
+// Recorded values are only tried out. They are never kept or saved as the person's answers.
+let setAside = null;
+
+function endTrial() {
+  if (setAside) Object.assign(current, setAside);
+  if (setAside) mark(current);
+  setAside = null;
+}
+
+function tryRecorded() {
+  if (setAside) endTrial();
+  else [setAside, current.answers] = [{ answers: current.answers }, [...current.recorded]];
+  show(current);
+}
+
 function answer(pairs, cannotTell = false) {
+  endTrial();
   for (const [j, code] of pairs) {
     current.answers[j] = code;
     current.skipped = [...current.skipped.filter((own) => own !== j), ...(cannotTell ? [j] : [])];
@@ -72,7 +88,8 @@ function showReasons(image, contributions) {
   const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
   const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
     const concept = model.concepts[j];
-    const text = `${readable(concept.name)} — ${valueText(concept, reading(image, concept, image.answers[j]))}`;
+    const [seen, said] = [null, image.answers[j]].map((code) => valueText(concept, reading(image, concept, code)));
+    const text = `${readable(concept.name)} — ${asEvidence() && seen !== said ? `seen as ${seen}, answered ${said}` : said}`;
     const signed = `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
     return Object.assign(bar(text, signed, value / longest, { name: concept.name, value }), { onpointerenter: () => showMap(j) });
   });
@@ -94,11 +111,13 @@ function showCounts() {
   byId("next-open").disabled = open.every((image) => image === current);
   byId("save").disabled = !answered.length;
   byId("reset").disabled = !hasAnswers(current);
+  byId("use-recorded").ariaPressed = setAside !== null;
   byId("use-recorded").hidden = current.recorded.every((code) => code === null);
 }
 
 function show(image) {
   const isAnother = image !== current;
+  if (isAnother) endTrial();
   current = image;
   const { actual, contributions, question } = (asEvidence() ? explainEvidence : explain)(image, image.answers, image.skipped);
   for (const other of model.images) other.thumbnail.ariaPressed = other === image;
@@ -112,7 +131,7 @@ function show(image) {
   showVerdict(image, actual);
   showReasons(image, contributions);
   model.concepts.forEach((concept, j) => showChips(image, concept, j, question?.concepts.includes(j)));
-  showQuestion(question, asEvidence() && !isReal && Math.max(...softmax(actual)) >= model.sure);
+  showQuestion(image, question, asEvidence() && !isReal && Math.max(...softmax(actual)) >= model.sure);
   showMap(byId("concepts").contains(document.activeElement) ? mapped : question?.concepts[0]);
 }
 
@@ -127,21 +146,28 @@ for (const image of model.images) {
   byId("gallery").append(image.thumbnail);
 }
 if (evidence) {
-  byId("use").value = model.use;
+  const key = `cbm-report ${model.images[0].key} ${model.use}`;
+  byId("use").value = stored(key) ?? model.use;
   byId("use").onchange = () => {
+    stored(key, byId("use").value);
     model.images.forEach(mark);
     show(current);
   };
 }
 Object.assign(byId("next-open"), { textContent: isLabelled ? "Next wrong" : "Next unsure", hidden: isReal, onclick: () => show(nextOpen()) });
 byId("reset").onclick = () => answer(model.concepts.map((_, j) => [j, null]));
-byId("use-recorded").onclick = () => answer([...current.recorded.entries()]);
+byId("use-recorded").onclick = tryRecorded;
 byId("annotator").value = stored(ANNOTATOR) ?? "";
 byId("annotator").oninput = ({ target }) => stored(ANNOTATOR, target.value);
-byId("save").onclick = () => saveAnswers(byId("annotator").value.trim());
+byId("save").onclick = () => {
+  endTrial();
+  show(current);
+  if (model.images.some(hasAnswers)) saveAnswers(byId("annotator").value.trim());
+};
 byId("show-maps").parentElement.hidden = !model.images[0].maps;
 byId("show-maps").onchange = byId("picture").onload = window.onresize = () => showMap();
 window.onstorage = () => {
+  endTrial();
   model.images.forEach(restore); // the same page in another tab
   model.images.forEach(mark);
   show(current);

@@ -1,5 +1,6 @@
 """`cbm report`."""
 
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.answers import load_answer_model, stored_answer_model
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import Location, PathLike, is_writable, local_copy, locate, write_text
+from cbm_core.storage.files import Location, PathLike, files_in, is_writable, local_copy, locate, read_json, write_text
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
@@ -69,7 +70,7 @@ def report(
             f"one with `cbm train post-hoc init_from={run}`."
         )
     answers = load_answer_model(model, run) if use == "evidence" else stored_answer_model(model, run)
-    use = use or ("evidence" if answers else "override")
+    use = use or ("evidence" if answers and answers.settings.weight else "override")
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as show:
@@ -101,7 +102,7 @@ def report(
                 parts["audit"] = _audit(folder, model, dataset, split, column, shown, not suffix, launch, emit)
             elif is_correctable:
                 parts["curves"] = (
-                    _curves(folder, model, dataset, split, answers, launch, emit) if schema.concepts else {}
+                    _curves(folder, model, dataset, split, suffix, answers, launch, emit) if schema.concepts else {}
                 )
                 sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, shown)
         else:
@@ -189,6 +190,7 @@ def _curves(
     model: SavedModel,
     dataset: Dataset,
     split: str,
+    suffix: str,
     answers: AnswerModel | None,
     launch: Launch,
     emit: Emit,
@@ -201,11 +203,24 @@ def _curves(
     for name, policy in policies.items():
         own = replace(options, policy=policy)
         result = intervention_analysis(run, model.config.method, dataset, schema, own, launch, emit).result
-        curves[name] = result["curve"]
+        curves[f"recorded values as overrides, {name}"] = result["curve"]
     if result["warning"]:
         emit(Notice(result["warning"], warning=True))
-    if answers:
+    if answers and answers.settings.is_of_people:
+        curves |= _curves_of_people(run, split, suffix)
+    elif answers:
         own = replace(options, policy="informative", use="evidence", answer_model=answers)
         result = intervention_analysis(run, model.config.method, dataset, schema, own, launch, emit).result
-        curves["as evidence, most informative first"] = result["curve"]
+        curves["recorded values as evidence, most informative first"] = result["curve"]
     return curves
+
+
+def _curves_of_people(run: RunFolder, split: str, suffix: str) -> dict[str, Curve]:
+    """As `cbm intervene --answers` last measured them. Recorded values would make overrides look safe."""
+    names = re.compile(rf"intervene-\w+-{split}-answers(-evidence)?{re.escape(suffix)}\.json")
+    found = [read_json(path) for path in files_in(run.analyses, "intervene-*.json") if names.fullmatch(path.name)]
+    if not found:
+        return {}
+    latest = max(found, key=lambda result: result["points"][0]["time"])
+    uses = {"override": "overrides", "evidence": "evidence"}
+    return {f"people's answers as {uses[use]}": curve for use, curve in latest["curves"].items()}

@@ -135,7 +135,7 @@ def test_twenty_questions(monkeypatch, route):
 
 def fitted(truth, said, label, schema, predictor, features, levels=None):
     answered = Answered(torch.arange(len(label)), Answers(said, levels or {}))
-    return fit_answer_model(predictor, schema, Recorded(label, truth), answered, features[-1000:])
+    return fit_answer_model(predictor, schema, Recorded(label, truth), answered, features[-1000:]).model
 
 
 def with_class_concepts(copies, mistakes):

@@ -42,18 +42,39 @@ def test_the_verdict(weights, bias, verdict, rounded, swapped):
     assert found["verdict"] == verdict
 
 
+def test_embeddings_that_carry_the_label_pass_every_test_but_the_swap():
+    predictor = create_method(toy.config("cem", {"method.embedding_size": 1}), SCHEMA).predictor
+    predictor.embed = torch.nn.Identity()  # so all four embeddings are the label
+    predictor.head.layers[0].weight.data = torch.tensor([[0.0, 0], [5, 5]])
+    predictor.head.layers[0].bias.data = torch.tensor([0.0, -5])
+    label = torch.arange(2000) % 2
+    rows = Encoded(label[:, None].expand(-1, 4).float(), label, label[:, None].expand(-1, 2).float())
+    found = measure_leakage(predictor, rows, None, rows, seed=0)
+    assert [found["figures"][name] for name in ("rounded", "true", "swapped")] == pytest.approx([1, 1, 0.5], abs=0.04)
+    assert found["verdict"] == "no"
+
+
 def test_what_counts_as_partly():
     figures = {"as_predicted": 0.9, "rounded": 0.9, "swapped": 1.0, "new_head_on_true": 1.0, "chance": 0.5}
+    figures["new_head_on_random"] = 0.7
     assert judge(figures, False)["verdict"] == "yes"
     assert judge(figures | {"rounded": 0.7}, False) == {
         "verdict": "partly",
         "reason": "rounding",
         "follows": 1,
         "kept": pytest.approx(0.5),
+        "random": pytest.approx(0.5),
     }
     assert judge(figures | {"swapped": 0.85}, False)["verdict"] == "partly"
     assert judge(figures | {"swapped": 0.6, "new_head_on_true": 0.6}, False)["verdict"] == "no"
-    errors = {"as_predicted": 1.0, "rounded": 1.0, "swapped": 1.5, "new_head_on_true": 1.0, "chance": 2.0}
+    errors = {
+        "as_predicted": 1.0,
+        "rounded": 1.0,
+        "swapped": 1.5,
+        "new_head_on_true": 1.0,
+        "chance": 2.0,
+        "new_head_on_random": 2.0,
+    }
     assert judge(errors, True)["follows"] == pytest.approx((4 - 2.25) / (4 - 1))
 
 

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 import toy
-from cbm_core import UserError
-from cbm_jobs import intervene, predict
+from cbm_core import UserError, load_model
+from cbm_core.saved.answers import load_answer_model
+from cbm_jobs import intervene, predict, report
 
 UNSEEN = {"optimizer.lr": 1e-9, "epochs": 1}  # so that the answers have all to tell
 
@@ -69,6 +70,41 @@ def test_a_model_of_people_outlasts_other_commands_and_serves_a_table_without_va
     assert intervene(run, answers=people, data=wide, orders=1, quiet=True)["answer_model"] == first["answer_model"]
 
 
+def test_a_smaller_table_does_not_replace_it_and_new_costs_reach_it(run, wide, people):
+    def stored():
+        return load_answer_model(load_model(run), run).settings
+
+    intervene(run, answers=people, data=wide, orders=1, quiet=True)
+    before = stored()
+    intervene(run, answers=people[people["annotator"] == "bo"], data=wide, orders=1, quiet=True)
+    intervene(run, sure=0.7, costs={"level": 2}, data=wide, orders=1, quiet=True)
+    assert stored() == before.model_copy(update={"sure": 0.7, "costs": {"level": 2}})
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("val",)])
+def test_without_test_answers_val_is_scored_by_counts_that_it_did_not_enter(run, wide, people, splits):
+    """Only on val does a warm tone mean blue."""
+    ana = people[(people["annotator"] == "ana") & people["image"].str.startswith(splits)].copy()
+    on_val = ana["image"].str.startswith("val")
+    ana.loc[on_val, "tone"] = ana["tone"][on_val].map({"warm": "fresh", "fresh": "cold", "cold": "warm"})
+    result = intervene(run, answers=ana, use="evidence", data=wide, orders=1, quiet=True)
+    assert result["count"] == 45
+    assert result["curve"][-1]["accuracy"] < 0.6
+
+
+def test_a_weight_of_nothing_is_said(run, wide):
+    toy.fit_answers(run, wide, weight=0.0)
+    with pytest.warns(UserWarning, match="answers change nothing"):
+        predict(run, use="evidence", data=wide, quiet=True)
+
+
+def test_the_report_shows_what_people_achieved(run, wide, people, tmp_path):
+    curves = intervene(run, "informative", answers=people, data=wide, quiet=True)["curves"]
+    report(run, tmp_path / "page.html", data=wide, images=1, quiet=True)
+    start, end = (curves["evidence"][point]["accuracy"] for point in (0, -1))
+    assert f"answers as evidence: accuracy goes from {start:.1%} to {end:.1%}" in (tmp_path / "page.html").read_text()
+
+
 def test_test_answers_do_not_enter_the_fit(run, wide, people):
     intervene(run, answers=people, data=wide, orders=1, quiet=True)
     before = predict(run, corrections={"tone": "cold"}, use="evidence", data=wide, quiet=True)
@@ -103,7 +139,7 @@ def test_mistakes(run, wide, people):
 
     for options, message in [
         ({"answers": of("test"), "use": "evidence"}, "at least 20 val images, and the table has them for 0"),
-        ({"answers": of("val")}, "answers no test image: it has 0 train, 45 val, 0 test"),
+        ({"answers": of("train")}, "answers no test image: it has 60 train, 0 val, 0 test"),
         ({"answers": of("test"), "policy": "fixed"}, "answers none"),
         ({"answers": "absent.csv"}, "absent.csv is not a file"),
         ({"use": "evidense"}, "Did you mean 'evidence'"),

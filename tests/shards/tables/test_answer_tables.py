@@ -64,14 +64,39 @@ def test_people_are_kept_apart_and_each_answer_keeps_its_certainty(read):
     np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1], [0, NAN]])
     assert table.is_asked.tolist() == [[True, True, False, False]] * 2
     names, codes = table.answers.levels["certainty"]
-    assert [[names[code] for code in row[:2]] for row in codes] == [["0.9", "0.4"], ["sure", "sure"]]
+    assert [names[code] for code in codes[table.answers.codes.isfinite()]] == ["0.9", "0.4", "sure"]
+
+
+def test_a_groups_cell_as_people_type_it(read):
+    cells = ['"black, white"', "White and black", "black|red", "Can’t tell"]
+    table = read("image,annotator,wing\n" + "".join(f"é,{n},{cell}\n" for n, cell in enumerate(cells)))
+    np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1], [1, 1], [1, 0], [NAN, NAN]])
+    assert table.is_asked[:, :2].all()
+    assert "no concept for 'red'" in read.notices[0].text
+
+
+def test_an_answer_wins_over_an_earlier_or_later_doubt(read):
+    assert read("image,size\né,?\né,12\né,?").answers.codes[0, 3] == 1
+
+
+def test_blanks_are_unasked_only_in_rows_that_answer_few_questions(read):
+    table = read("image,wing::black,tone,size\né,1,,\ndogs/1.jpg,1,cold,\n")
+    assert table.presumably_asked().tolist() == [[True, False, False, False], [True] * 4]
+
+
+def test_a_file_is_known_by_its_full_path(tmp_path, monkeypatch):
+    (tmp_path / "test").mkdir()
+    monkeypatch.chdir(tmp_path / "test")
+    (tmp_path / "test/0.jpg").touch()
+    frame = pd.DataFrame({"image": ["train/0.jpg", "test/0.jpg"], "size": [12, None]})
+    assert read_answers(AnswerFile(frame), CONCEPTS, ["0.jpg"], lambda _: None, are_files=True).images == []
 
 
 def test_what_is_left_out_is_named(read):
-    table = read("image,size,sise\ncats/1.jpg,1200,3\nbirds/2.jpg,9,3\n")
+    table = read("image,size,tones\ncats/1.jpg,1200,3\nbirds/2.jpg,9,3\n")
     assert table.images == ["cats/1.jpg"]
     texts = "\n".join(notice.text for notice in read.notices)
-    assert all(part in texts for part in ("not read: sise", "1 of the 2 images", "birds/2.jpg", "same units"))
+    assert all(part in texts for part in ("tones for tone a slip", "1 of the 2 images", "birds/2.jpg", "same units"))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +110,7 @@ def test_what_is_left_out_is_named(read):
         ("image,tone\né,cool", r"row 2 \('cool'\). Did you mean 'cold'"),
         ("image,wing::black\né,2", r"wing::black is not 0/1.*row 2"),
         ('image,size\né,"1,200"', "two readings"),
+        ("image,annotator,size\né,Ana,1\né,ana,2", "both 'Ana' \\(row 2\\) and 'ana'"),
         ("image,size\né,", "holds no answer"),
         ("image,colour\né,red", "No column is named after a concept"),
         ("image,size,Size\né,1,2", "both name the concept size"),
