@@ -36,7 +36,7 @@ def print_interventions(result: Mapping[str, Any]) -> None:
 
 
 def _weighing(settings: Mapping[str, Any]) -> str:
-    source = "people's answers" if settings["is_of_people"] else "the data's own concepts"
+    source = "given answers" if settings["is_of_people"] else "the data's own concepts"
     fit = f"That was fitted on {settings['rows']:,} rows of {source}."
     if not settings["weight"]:
         return f"As evidence, answers count for nothing, since they did not help on val. {fit}"

@@ -38,7 +38,7 @@ def _format(metric: str, value: float, digits: int = 1) -> str:
 
 
 def _caption(name: str, curve: Curve, metric: str) -> str:
-    """Its two ends, and any fall in between."""
+    """Its two ends, and any fall in between that they do not show."""
     values, sign = [point[metric] for point in curve], 1 if metric == "accuracy" else -1
     start, end = _format(metric, values[0]), _format(metric, values[-1])
     text = f"{name.capitalize()}: {METRIC_NAMES[metric]} goes from {start} to {end}"
@@ -46,7 +46,7 @@ def _caption(name: str, curve: Curve, metric: str) -> str:
     fall, count = max(
         (best - sign * value, -count) for count, (best, value) in enumerate(zip(best_so_far, values, strict=True))
     )
-    if fall <= NOTICEABLE * (1 if metric == "accuracy" else values[0]):
+    if fall - max(0, sign * (values[0] - values[-1])) <= NOTICEABLE * (1 if metric == "accuracy" else values[0]):
         return f"{text}."
     peak, worst = _format(metric, sign * best_so_far[-count]), _format(metric, values[-count])
     return f"{text}, and on the way it worsens from {peak} to {worst}, at {-count} of {len(values) - 1} groups."

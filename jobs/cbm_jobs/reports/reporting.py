@@ -205,7 +205,7 @@ def _curves(
         result = intervention_analysis(run, model.config.method, dataset, schema, own, launch, emit).result
         curves[f"recorded values as overrides, {name}"] = result["curve"]
     if result["warning"]:
-        emit(Notice(result["warning"], warning=True))
+        emit(Notice("With answers as overrides: " * bool(answers) + result["warning"], warning=True))
     if answers and answers.settings.is_of_people:
         curves |= _curves_of_people(run, split, suffix)
     elif answers:
@@ -223,4 +223,4 @@ def _curves_of_people(run: RunFolder, split: str, suffix: str) -> dict[str, Curv
         return {}
     latest = max(found, key=lambda result: result["points"][0]["time"])
     uses = {"override": "overrides", "evidence": "evidence"}
-    return {f"people's answers as {uses[use]}": curve for use, curve in latest["curves"].items()}
+    return {f"the given answers as {uses[use]}": curve for use, curve in latest["curves"].items()}

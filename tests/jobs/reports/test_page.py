@@ -12,6 +12,7 @@ from cbm_jobs.reports.page import _caption
             [0.8, 0.82, 0.4, 0.9],
             "to 90.0%, and on the way it worsens from 82.0% to 40.0%, at 2 of 3 groups.",
         ),
+        ("accuracy", [0.8, 0.4, 0.4], "from 80.0% to 40.0%."),
         ("rmse", [2.0, 3.0, 1.0], "to 1.00, and on the way it worsens from 2.00 to 3.00, at 1 of 2 groups."),
     ],
 )
