@@ -60,8 +60,9 @@ def test_every_method_trains_under_ddp_with_an_empty_rank(data, tmp_path, name):
     first, second = on_ranks(2, job(config, data, tmp_path / "two"))
     assert (first, first["test"]["count"]) == (second, 13)
     initial, two = create_method(config, Dataset(data).schema).predictor, toy.weights(tmp_path / "two")
-    assert [key for key, parameter in initial.named_parameters() if torch.equal(parameter, two[key])] == []
-    if not name.startswith(("het", "cem", "senn")):
+    unchanged = [key for key, parameter in initial.named_parameters() if torch.equal(parameter, two[key])]
+    assert unchanged == [key for key, _ in initial.encoder.named_parameters("encoder") if name == "post-hoc"]
+    if not name.startswith(("het", "cem", "intcem", "senn")):
         toy.train_here(config, data, tmp_path / "one")
         torch.testing.assert_close(two, toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 

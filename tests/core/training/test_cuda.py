@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pandas as pd
@@ -60,7 +61,7 @@ def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_pa
     test = train(config, data, tmp_path / "whole")["test"]
     stage = "tower" if name.endswith(("imputation", "marginalisation")) else name
     assert test["concept_error"] < 0.1 if name == "concepts" else test["accuracy"] > 0.6
-    with pytest.raises(Crash):
+    with nullcontext() if name == "post-hoc" else pytest.raises(Crash):  # it takes no steps
         train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(stage, 6))
     train(config, data, tmp_path / "broken")
     torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
