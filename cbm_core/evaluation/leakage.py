@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from cbm_core.evaluation.metrics import label_metrics, label_scores
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.heads import LabelHead
 from cbm_core.models.method import Encoded
@@ -57,9 +58,7 @@ def _outputs(predictor: Correctable, states: list[ConceptState], codes: Tensor) 
 
 
 def _score(label: Label, output: Tensor, target: Tensor) -> float:
-    if label.is_real:
-        return (output - target).square().mean().sqrt().item()
-    return (output.argmax(1) == target).double().mean().item()
+    return label_metrics(label_scores(output, target))["rmse" if label.is_real else "accuracy"]
 
 
 def _new_head(label: Label, inputs: list[Tensor], splits: list[Encoded]) -> float:

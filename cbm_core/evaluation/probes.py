@@ -17,6 +17,7 @@ from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Predictor
 from cbm_core.models.privileged import Tower
+from cbm_core.models.solving import Scaling, minimise
 from cbm_core.schema import Concept
 
 TRUTH = "/truth"  # no layer has a slash in its name
@@ -81,18 +82,15 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
     train, truth = splits["train"][layer], splits["train"][TRUTH]
     if truth.isnan().all():
         raise UserError("No concept is known in the train split, so there is nothing to probe for.")
-    mean, std = train.mean(0), train.std(0, correction=0)
-    std = std.clamp(min=1e-2 * std.mean().item() or 1.0)
+    mean, std = Scaling.of(train)
     inputs, layout = (train - mean) / std, ConceptLayout(concepts)
     row_weights = ~truth.isnan() / (~truth.isnan()).sum(0).clamp(min=1)
     weight = torch.zeros(train.shape[1], layout.width, requires_grad=True)
     bias = layout.prior_logits(truth).requires_grad_()
 
     def objective(penalty: float) -> Tensor:
-        weight.grad = bias.grad = None
-        loss = (layout.loss(inputs @ weight + bias, truth) * row_weights).sum() + penalty * weight.square().sum()
-        loss.backward()
-        return loss.detach()
+        loss: Tensor = (layout.loss(inputs @ weight + bias, truth) * row_weights).sum()
+        return loss + penalty * weight.square().sum()
 
     @torch.no_grad()
     def scores(split: Columns) -> Metrics:
@@ -100,7 +98,6 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
 
     fits = []
     for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each starts from the last
-        solver = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
-        solver.step(partial(objective, penalty))
+        minimise(partial(objective, penalty), [weight, bias], ITERATIONS)
         fits.append({name: scores(split) for name, split in splits.items() if name != "train"})
     return min(fits, key=lambda fit: concept_cost(fit.get("val", {})))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from cbm_core.errors import check_choice, some, suggest
+from cbm_core.errors import some, suggest
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
@@ -46,8 +46,6 @@ def understood_columns(
         table = _blanked(table, [*concepts, *privileged], options.missing)
         concepts, privileged = _assigned(table, options, problems)  # 0, 1 and -999 turn out to be binary
 
-    if options.decimal is not None:
-        check_choice("--decimal", options.decimal, (".", ","))
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
     numeric += [options.label] if options.regression else []
     if (rewritten := with_points(table, numeric, options.decimal, problems)) is not table:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cbm_core.errors import UserError, check_choice, some, suggest
+from cbm_core.errors import UserError, some, suggest
 from cbm_core.evaluation.corrections import FAR_OUT
 from cbm_core.events import Emit, Notice
 from cbm_core.models.answers import Answers, Levels
@@ -140,8 +140,6 @@ def _tell_of_unread(file: AnswerFile, headers: Sequence[str], unanswered: Sequen
 
 
 def _opened(file: AnswerFile, concepts: Sequence[Concept]) -> TextTable:
-    if file.decimal is not None:
-        check_choice("--decimal", file.decimal, (".", ","))
     if isinstance(file.table, pd.DataFrame):
         return frame_table(file.table)
     if not (path := locate(file.table)).is_file():
@@ -206,11 +204,9 @@ def _codes(column: pd.Series, concept: Concept, problems: Problems) -> pd.Series
     )
     remedy = "Correct them, or leave them blank for no answer."
     if concept.kind == "real":
-        reals = cells.parse_reals(column, cells.number, "a plain number, such as 1234.5", remedy, problems)
-        return (reals - concept.mean) / concept.std
+        return (cells.parse_numbers(column, remedy, problems) - concept.mean) / concept.std
     if concept.kind == "binary":
-        read = (lambda text: float(cells.number(text) == 1)) if cells.is_signed(column) else cells.truth
-        return cells.parse_reals(column, read, "0/1, yes/no or true/false", remedy, problems)
+        return cells.parse_truths(column, remedy, problems)
     if odd := [text for text in column.unique() if text and not is_category(text)]:
         fault = f"{column.name} is none of the model's categories"
         cells.report(column, column.isin(odd), fault, f"{suggest(odd[0], concept.categories)} {remedy}", problems)

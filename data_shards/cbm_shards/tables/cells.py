@@ -67,15 +67,22 @@ def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Probl
         known = column.cat.remove_categories([text for text in column.cat.categories if not text])
         check_spellings(known, problems)
         return known
-    expected = "0/1, yes/no or true/false" if kind == "binary" else "a plain number, such as 1234.5"
     other = "real" if kind == "binary" else "categorical"
     remedy = (
         f"Correct them, leave unknown ones blank, or state the column's kind, as in --kind '{column.name}={other}'."
     )
     if kind != "binary":
-        return parse_reals(column, number, expected, remedy, problems)
+        return parse_numbers(column, remedy, problems)
+    return parse_truths(column, remedy, problems).astype("Int8")
+
+
+def parse_numbers(column: pd.Series, remedy: str, problems: Problems) -> pd.Series:
+    return parse_reals(column, number, "a plain number, such as 1234.5", remedy, problems)
+
+
+def parse_truths(column: pd.Series, remedy: str, problems: Problems) -> pd.Series:
     read = (lambda text: 0.0 if number(text) == -1 else truth(text)) if is_signed(column) else truth
-    return parse_reals(column, read, expected, remedy, problems).astype("Int8")
+    return parse_reals(column, read, "0/1, yes/no or true/false", remedy, problems)
 
 
 def is_signed(column: pd.Series) -> bool:

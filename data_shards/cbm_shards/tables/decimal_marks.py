@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cbm_core.errors import some
+from cbm_core.errors import check_choice, some
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
@@ -18,6 +18,8 @@ STATE_IT = "State the decimal mark with --decimal , or --decimal . or, if these 
 
 def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, problems: Problems) -> TextTable:
     """One mark holds for all the `numeric` columns, and a number that could be read two ways is reported."""
+    if stated is not None:
+        check_choice("--decimal", stated, (".", ","))
     columns = {name: table.column(name) for name in numeric}
     texts = {text for column in columns.values() for text in column.cat.categories}
     commas = set(filter(WITH_COMMA.fullmatch, texts))

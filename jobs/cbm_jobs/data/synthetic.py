@@ -49,7 +49,7 @@ def draw_table(folder: Path, seed: int = 0) -> Path:
 def simulated_answers(dataset: Dataset, seed: int = 0) -> pd.DataFrame:
     """What one more simulated person says of each image's colour and shape. Some of it is wrong."""
     random, splits = np.random.default_rng(seed), dataset.manifest.splits
-    answers = pd.DataFrame({"image": [name for split in splits for name in dataset.image_names(split).to_pylist()]})
+    answers = pd.DataFrame({"image": dataset.all_image_names()})
     for concept, values in (("colour", list(COLOURS)), ("shape", list(CORNERS))):
         truth = [
             values.index(own) for split in splits for own in dataset.rows(split)[concept_column(concept)].to_pylist()

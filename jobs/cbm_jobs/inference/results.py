@@ -1,7 +1,7 @@
 """What `predict` says of one image."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,7 @@ class Reader:
         predictor, answers, evidence = self.predictor, said.answers, self.evidence
         bottleneck = state if isinstance(predictor, Correctable) else None
 
+        @cache
         def view() -> View:
             own = predictor.label(state) if isinstance(predictor, Correctable) and state else output
             assert own is not None
