@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import requests
+from playwright.sync_api import sync_playwright
 
 import cbm_jobs
 import toy
@@ -239,3 +240,11 @@ def kubernetes(environment, tmp_path_factory):
         yield SimpleNamespace(
             call=call, config=folder / "config", port=port, token=token, certificate=folder / "apiserver.crt"
         )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("CBM_BROWSER") or shutil.which("chromium") or lacking("chromium is not installed")
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=offline)

@@ -218,7 +218,7 @@ def test_ui_serves_the_runs_on_loopback_and_ends_with_its_processes(run):
     arguments = toy.command("ui", run.parent, "--port", port, "--no-browser")
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as ui:
         try:
-            assert any(f"http://127.0.0.1:{port}/#/experiments/1/runs" in line for line in ui.stderr)
+            assert any(f"http://127.0.0.1:{port}/cbm#/experiments/1/runs" in line for line in ui.stderr)
             url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=data"
             assert json.load(build_opener(ProxyHandler({})).open(url))["experiment"]["name"] == "data"
             children = psutil.Process(ui.pid).children(recursive=True)

@@ -16,7 +16,7 @@ from cbm_core.events import Point
 from cbm_core.storage.files import Location, local_copy
 from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking.mlflow_views import VIEW_TAG, runs_view, sweep_view
-from cbm_distributed.tracking.session import FAIL_FAST, sqlite_path
+from cbm_distributed.tracking.session import CHOSEN_TAG, FAIL_FAST, sqlite_path
 
 RUN_TAG = "cbm.run_id"
 ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
@@ -73,6 +73,8 @@ class Mirror:
         tags |= {**self.tags, **({"recipe": record.recipe} if record.recipe else {})}
         params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
+        if self.tags and CHOSEN_TAG not in tags and CHOSEN_TAG in run.data.tags:  # a resumed sweep found a better one
+            client.delete_tag(run_id, CHOSEN_TAG)
         if record.data and not (run.inputs and run.inputs.dataset_inputs):
             source = json.dumps({"uri": record.data})
             kind = record.data.partition("://")[0] if "://" in record.data else "local"

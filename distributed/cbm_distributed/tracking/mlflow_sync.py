@@ -15,6 +15,7 @@ import requests
 from cbm_core.storage.files import locate
 from cbm_core.storage.locks import locked
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.session import CHOSEN_TAG
 
 SECONDS_BETWEEN_DELIVERIES = 3
 SECONDS_TO_ANSWER = 4
@@ -38,7 +39,7 @@ class MlflowSync:
         sweep, tags = self.folder.sweep(), {"mlflow.parentRunId": str(parent), "sweep": self.folder.path.name}
         for trial in sweep.trials if sweep else ():
             try:
-                self._deliver_trial(trial.name, tags, is_last)
+                self._deliver_trial(trial.name, tags | ({CHOSEN_TAG: "yes"} if trial.chosen else {}), is_last)
             except Exception as failure:  # one that MLflow refuses must not hold up the others
                 failures.append(failure)
         if is_last:
@@ -52,7 +53,7 @@ class MlflowSync:
             return
         if (record := folder.record()) is None:
             return
-        state = [record.status, record.ended, *sorted(path.name for path in folder.analyses.glob("*.json"))]
+        state = [record.status, record.ended, tags, *sorted(path.name for path in folder.analyses.glob("*.json"))]
         if state == self._closed_at.get(name) or not (folder.path / "config.yaml").is_file():  # that follows at once
             return
         closes = is_last or record.status != "RUNNING"

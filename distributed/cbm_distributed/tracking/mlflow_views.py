@@ -1,14 +1,15 @@
 """The view of an experiment's runs that `cbm ui` opens, in the form that MLflow's UI saves."""
 
 import json
+import time
 from typing import Any
 
 from cbm_distributed.run_folder import SweepIndex
-from cbm_distributed.tracking.session import SAVED_VIEW
+from cbm_distributed.tracking.session import CHOSEN_TAG, SAVED_VIEW
 
 VIEW_TAG = f"mlflow.sharedViewState.{SAVED_VIEW}"
 NAME_COLUMN = "attributes.`Run Name`"
-MOST_KEYS = 8  # a tag holds 5,000 characters
+MOST_KEYS = 8  # more would not fit on a screen
 COLUMNS = [
     "params.`method.name`",
     "params.`backbone.name`",
@@ -18,7 +19,7 @@ COLUMNS = [
 
 
 def runs_view() -> str:
-    return json.dumps({"selectedColumns": COLUMNS})
+    return _saved({"selectedColumns": COLUMNS})
 
 
 def sweep_view(sweep: SweepIndex) -> str:
@@ -30,7 +31,12 @@ def sweep_view(sweep: SweepIndex) -> str:
         charts.append({"type": "CONTOUR", "xaxis": axes[0], "yaxis": axes[1], "zaxis": metric})
     elif len(axes) > 2:
         charts.append({"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [sweep.metric]})
-    own_columns = [*(f"params.`{key}`" for key in (*keys, "seed")), f"metrics.`{sweep.metric}`", "tags.`stopped`"]
+    own_columns = [
+        *(f"params.`{key}`" for key in (*keys, "seed")),
+        f"metrics.`{sweep.metric}`",
+        f"tags.`{CHOSEN_TAG}`",
+        "tags.`stopped`",
+    ]
     view = {
         "selectedColumns": list(dict.fromkeys([*own_columns, *COLUMNS])),
         "columnOrder": [NAME_COLUMN, *own_columns],
@@ -43,4 +49,11 @@ def sweep_view(sweep: SweepIndex) -> str:
         ],
         "isAccordionReordered": True,
     }
-    return json.dumps(view)
+    return _saved(view)
+
+
+def _saved(view: dict[str, Any]) -> str:
+    """With a name, so that the Views menu lists it."""
+    return json.dumps(
+        {"name": SAVED_VIEW, "createdAt": int(time.time()) * 1000, "state": json.dumps(view, separators=(",", ":"))}
+    )

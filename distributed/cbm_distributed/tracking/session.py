@@ -22,6 +22,8 @@ from cbm_core.storage.files import Location
 SQLITE = "sqlite:///"
 LINK_VARIABLE = "CBM_MLFLOW_LINK"  # the server's address for people, where it differs from that for jobs
 RAY_JOB_MARK = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+CHOSEN_TAG = "chosen"  # on the trials that their sweep chose
+START_PAGE = "/cbm"
 SAVED_VIEW = "cbm"  # the table of runs, with the columns that matter
 NO_OUTSIDE_CONTACT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -11,6 +11,7 @@ import time
 import webbrowser
 from contextlib import closing, suppress
 from http.client import HTTPConnection
+from typing import Any
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Notice
@@ -19,6 +20,7 @@ from cbm_distributed.tracking.session import (
     NO_OUTSIDE_CONTACT,
     SAVED_VIEW,
     SQLITE,
+    START_PAGE,
     sqlite_path,
     tracking_uri,
     without_password,
@@ -26,6 +28,8 @@ from cbm_distributed.tracking.session import (
 from cbm_jobs.output.terminal import terminal
 
 HOST = "127.0.0.1"
+MODE = "workflowType=machine_learning"  # the default mode is for language models, and hides the runs
+MOST_EXPERIMENTS = 200
 
 
 def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool = True) -> None:
@@ -44,7 +48,17 @@ def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool 
         with tempfile.TemporaryFile() as log:
             # The default server takes 16 processes and 2.6 GB.
             settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-            options = ["--host", HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
+            options = [
+                "--host",
+                HOST,
+                "--port",
+                str(port),
+                "--workers",
+                "1",
+                "--no-serve-artifacts",
+                "--app-name",
+                "cbm",
+            ]
             server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mlflow", "server", *options],
                 env={**os.environ, **NO_OUTSIDE_CONTACT, **settings},
@@ -53,12 +67,23 @@ def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool 
                 start_new_session=True,  # a group of its own, so that its workers end with it
             )
             try:
-                while server.poll() is None and (page := _first_page(port)) is None:
+                while server.poll() is None and (pages := _pages(port)) is None:
                     time.sleep(0.3)
                 if server.poll() is None:
-                    url = f"http://{HOST}:{port}/#{page}"
-                    emit(Notice(f"MLflow is at {url}\nCtrl-C stops it."))
-                    _open(url, browser)
+                    urls = {
+                        name: f"http://{HOST}:{port}{START_PAGE}#{page}"
+                        for name, page in (pages or {"": f"/experiments?{MODE}"}).items()
+                    }
+                    links = [f"  {name}: {url}" for name, url in urls.items()]
+                    listing = ["The experiments, by their newest run:", *links] if len(links) > 1 else []
+                    emit(
+                        Notice(
+                            "\n".join(
+                                [f"MLflow is at {(first := next(iter(urls.values())))}", *listing, "Ctrl-C stops it."]
+                            )
+                        )
+                    )
+                    _open(first, browser)
                 server.wait()
             except KeyboardInterrupt:
                 return
@@ -77,19 +102,27 @@ def _check_port(port: int) -> None:
         raise UserError(f"Cannot listen on port {port}: {error}. Choose another with --port.") from None
 
 
-def _first_page(port: int) -> str | None:
-    """The newest experiment's runs, or None until the server answers."""
+def _pages(port: int) -> dict[str, str] | None:
+    """Each experiment's runs, the one with the newest run first. None until the server answers."""
+    found = []
     with closing(HTTPConnection(HOST, port, timeout=30)) as connection:
+
+        def search(kind: str, **query: object) -> list[dict[str, Any]]:
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", f"/api/2.0/mlflow/{kind}/search", json.dumps(query), headers)
+            return list(json.load(connection.getresponse()).get(kind, []))
+
         try:
-            connection.request("GET", "/api/2.0/mlflow/experiments/search?max_results=100")
-            experiments = json.load(connection.getresponse()).get("experiments", [])
+            for experiment in search("experiments", max_results=MOST_EXPERIMENTS):
+                number, tags = experiment["experiment_id"], {tag["key"] for tag in experiment.get("tags", [])}
+                view = f"&viewStateShareKey={SAVED_VIEW}" * (f"mlflow.sharedViewState.{SAVED_VIEW}" in tags)
+                for run in search("runs", experiment_ids=[number], max_results=1, order_by=["start_time DESC"]):
+                    found.append(
+                        (int(run["info"]["start_time"]), experiment["name"], f"/experiments/{number}/runs?{MODE}{view}")
+                    )
         except (OSError, ValueError):
             return None
-    mode = "workflowType=machine_learning"  # the default mode is for language models, and hides the runs
-    for experiment in experiments:
-        if any(tag["key"] == f"mlflow.sharedViewState.{SAVED_VIEW}" for tag in experiment.get("tags", [])):
-            return f"/experiments/{experiment['experiment_id']}/runs?{mode}&viewStateShareKey={SAVED_VIEW}"
-    return f"/experiments?{mode}"
+    return {name: page for _, name, page in sorted(found, reverse=True)}
 
 
 def _open(url: str, browser: bool) -> None:

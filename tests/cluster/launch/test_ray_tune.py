@@ -41,7 +41,9 @@ def test_a_grid_shares_its_teacher_and_a_point_equals_its_config_alone(cluster, 
     assert {
         f"analyses/{name}" for name in ("heat-map-distill.png", "learning-curves.png", "comparison-test.csv")
     } <= artifacts
-    view = json.loads(client.get_experiment(parent.info.experiment_id).tags["mlflow.sharedViewState.cbm"])
+    view = json.loads(
+        json.loads(client.get_experiment(parent.info.experiment_id).tags["mlflow.sharedViewState.cbm"])["state"]
+    )
     assert view["selectedColumns"][:2] == ["params.`method.temperature`", "params.`method.distill_weight`"]
 
 
