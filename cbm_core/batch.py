@@ -29,7 +29,7 @@ class Batch:
     label: Tensor  # (R,) class index or real value
     concepts: Tensor  # (R, k) 0 or 1, category index or z-score; NaN where missing
     privileged: Tensor  # (R, p) category or bin index; -1 where missing or unseen in training
-    row_weight: Tensor  # (R,) in training, times the weight of the row's class
+    row_weight: Tensor  # (R,) in training, times the weight of the row and of its class
     concept_weight: Tensor  # (R, k) zero where missing
     global_size: int  # images on all ranks together
     jitter: Tensor | None = None  # (B, 2) brightness and saturation, where a GPU is yet to apply them
@@ -99,6 +99,10 @@ class Batch:
 
 class Rows(Protocol):
     """All the annotation rows of a split, coded as in a batch."""
+
+    @property
+    def first_row(self) -> NDArray[np.int64]:
+        """Of each image, and then the number of rows."""
 
     @property
     def label(self) -> NDArray[Any]: ...

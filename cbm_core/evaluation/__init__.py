@@ -1,1 +1,1 @@
-"""Metrics, interventions, explanations, probes and the label audit."""
+"""Metrics, interventions, explanations, probes and leakage."""

@@ -35,8 +35,9 @@ class PostHoc(Solved[PostHocConfig]):
         of_concepts = Examples(train.features, train.concepts), val and Examples(val.features, val.concepts)
         solve_concept_head(probes, self.predictor.layout, *of_concepts)
         with torch.no_grad():
-            of_label = Examples(probes(train.features), train.label), val and Examples(probes(val.features), val.label)
-        solve_sparse_head(head, *of_label, self.config.l1)
+            of_label = Examples(probes(train.features), train.label, train.weight)
+            held_out = val and Examples(probes(val.features), val.label)
+        solve_sparse_head(head, of_label, held_out, self.config.l1)
         used = (head.get_parameter("layers.0.weight") != 0).sum(1).float().mean()
         return f"The label head reads {used:.1f} of the {probes.out_features:,} concept units for each output."
 

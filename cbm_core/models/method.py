@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import ConfigT, MethodConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.models.encoder import Encoder
+from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 
 Parents = Mapping[str, "Method[Any]"]
@@ -64,6 +66,7 @@ class Method(nn.Module, Generic[ConfigT]):
     version: ClassVar[int] = 1  # raise it when results change, so that stored stages are not reused
     needs_concepts: ClassVar[bool] = False
     needs_privileged: ClassVar[bool] = False
+    reads_privileged: ClassVar[bool] = False  # if there is any, though it does not need it
     needs_classes: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
     acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
@@ -102,6 +105,9 @@ class Method(nn.Module, Generic[ConfigT]):
     def prepare(self, train: Rows, parents: Parents) -> None:
         """Set initial weights or buffers, before the first step."""
 
+    def after_step(self, ranks: Ranks) -> None:
+        """Update any state that is not a parameter. All ranks must end with the same."""
+
     def row_outputs(self, batch: Batch) -> Tensor:
         """The label's output for each annotation row, as this method would teach it."""
         return batch.per_row(self.predictor(batch.image).label)
@@ -116,6 +122,11 @@ class Encoded(NamedTuple):
     features: Tensor
     label: Tensor
     concepts: Tensor
+    weight: Tensor | None = None  # of the labels, in a cleaned layer
+
+    def to(self, device: torch.device) -> "Encoded":
+        weight = None if self.weight is None else self.weight.to(device)
+        return Encoded(self.features.to(device), self.label.to(device), self.concepts.to(device), weight)
 
 
 class Solved(Method[ConfigT]):

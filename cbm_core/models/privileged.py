@@ -90,7 +90,9 @@ class Tower(nn.Module):
 
     def forward(self, features: Tensor, batch: Batch) -> Tensor:
         """An output for each annotation row, from its image's features and its own privileged information."""
-        features = batch.per_row(features)
+        return self.of_rows(batch.per_row(features), batch)
+
+    def of_rows(self, features: Tensor, batch: Batch) -> Tensor:
         hidden = self.vector.through(self.first, batch).relu()
         hidden = self.second(torch.cat([features, hidden], 1)).relu()
         output: Tensor = self.head(torch.cat([features, hidden], 1) if self.skip else hidden)

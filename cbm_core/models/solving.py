@@ -24,6 +24,7 @@ MOST_ROWS_TO_SOLVE = 2**15
 class Examples(NamedTuple):
     inputs: Tensor
     target: Tensor
+    weight: Tensor | None = None
 
 
 class Scaling(NamedTuple):
@@ -36,7 +37,7 @@ class Scaling(NamedTuple):
         return cls(inputs.mean(0), std.clamp(min=1e-2 * std.mean().item() or 1.0))
 
     def applied(self, examples: Examples) -> Examples:
-        return Examples((examples.inputs.to(self.mean) - self.mean) / self.std, examples.target)
+        return examples._replace(inputs=(examples.inputs.to(self.mean) - self.mean) / self.std)
 
     @torch.no_grad()
     def fold_into(self, layer: nn.Linear) -> None:
@@ -56,8 +57,13 @@ def minimise(objective: Callable[[], Tensor], parameters: Iterable[Tensor], iter
     solver.step(with_gradients)
 
 
-def _label_loss(head: LabelHead, output: Tensor, label: Tensor) -> Tensor:
-    return ((output - label) / head.label.std).square().mean() if head.label.is_real else F.cross_entropy(output, label)
+def _label_loss(head: LabelHead, output: Tensor, examples: Examples) -> Tensor:
+    _, label, weight = examples
+    if head.label.is_real:
+        return (((output - label) / head.label.std).square() * (1 if weight is None else weight)).mean()
+    if weight is None:
+        return F.cross_entropy(output, label)
+    return (F.cross_entropy(output, label, reduction="none") * weight).mean()
 
 
 def _first_layer(head: LabelHead) -> nn.Linear:
@@ -78,10 +84,10 @@ def solve_label_head(head: LabelHead, train: Examples, val: Examples | None) -> 
 
         def objective(penalty: float = penalty) -> Tensor:
             size = torch.stack([weight.square().sum() for weight in weights]).sum()
-            return _label_loss(own, own(train.inputs), train.target) + penalty * size
+            return _label_loss(own, own(train.inputs), train) + penalty * size
 
         minimise(objective, own.parameters())
-        if (loss := _label_loss(own, own(val.inputs), val.target).item() if val else 0) < lowest:
+        if (loss := _label_loss(own, own(val.inputs), val).item() if val else 0) < lowest:
             lowest, best = loss, copy.deepcopy(own.state_dict())
         elif len(weights) == 1:
             break
@@ -101,7 +107,7 @@ def solve_sparse_head(head: LabelHead, train: Examples, val: Examples | None, pe
     bias, fits = torch.zeros_like(layer.bias).requires_grad_(), []
 
     def loss(examples: Examples, weight: Tensor) -> Tensor:
-        return _label_loss(head, head.in_label_units(F.linear(examples.inputs, weight, bias)), examples.target)
+        return _label_loss(head, head.in_label_units(F.linear(examples.inputs, weight, bias)), examples)
 
     for own in [penalty] if penalty else SPARSE_PENALTIES if val else [PENALTY_WITHOUT_VAL]:
 

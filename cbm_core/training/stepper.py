@@ -71,6 +71,7 @@ class Stepper:
             group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.method.after_step(self.ranks)
         if self.ema:
             self.ema.update(step)
         if self._copies:

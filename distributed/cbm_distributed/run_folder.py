@@ -38,6 +38,7 @@ class RunRecord(Record):
     defaults: dict[str, Any] = Field(default_factory=dict)  # the improved ones that it began with, for a resume
     recipe: str | None = None
     data: str | None = None
+    scored_on: dict[str, str] = Field(default_factory=dict)  # checksums of its val and test rows
     stages: str | None = None  # the store, where it lies outside the run
     environment: dict[str, str]
     status: Status = "RUNNING"

@@ -1,4 +1,3 @@
-from .analyses.auditing import audit as audit
 from .analyses.evaluation import evaluate as evaluate
 from .analyses.intervention import intervene as intervene
 from .analyses.leaking import leakage as leakage
@@ -17,6 +16,9 @@ from .data.relabelling import relabel as relabel
 from .demo import run_demo as run_demo
 from .inference.exporting import export as export
 from .inference.prediction import predict as predict
+from .noise.auditing import audit as audit
+from .noise.cleaning import clean as clean
+from .noise.voting import consensus as consensus
 from .remote.consulting import doctor as doctor
 from .remote.ray_job import render_ray_job as render_ray_job
 from .remote.submitting import submit as submit

@@ -20,6 +20,7 @@ from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt
 
 SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
+AUDIT = "image,label,suggested,score,reviewed\ntrain/1.png,green,red,0.9,drop\ntrain/2.jpg,blue,red,0.75,\n"
 
 
 def crashing(*arguments):
@@ -39,10 +40,12 @@ def main(out):
         toy.fit_answers("finished", "data", route="classes")
         shutil.rmtree("finished/stages")
         shutil.rmtree("finished/analyses")
+        Path("audit.csv").write_text(AUDIT)
+        cbm_jobs.clean("data", "cleaned", audit="audit.csv", reviewed="audit.csv")
         for record in Path().glob("*/run.json"):  # nothing of the machine that wrote it
             neutral = {"data": "data", "environment": {}, "error": None}
             record.write_text(json.dumps({**json.loads(record.read_text()), **neutral}, indent=2))
-        for name in ("data", "finished", "interrupted", "source/test"):
+        for name in ("data", "cleaned", "finished", "interrupted", "source/test"):
             shutil.copytree(name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock"))
     os.chdir(out)
     Path("predictions.json").write_text(json.dumps(cbm_jobs.predict("finished", "images", {"is_red": 1}), indent=2))

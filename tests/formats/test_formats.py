@@ -14,6 +14,7 @@ import cbm_jobs
 import toy
 from cbm_core.config import flatten
 from cbm_shards import Loader
+from cbm_shards.format.dataset import Dataset
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name, autouse=True)
@@ -32,6 +33,18 @@ def test_the_data_set_opens_whole():
     (batch,) = Loader("data", "train", image_size=8)
     brightest = [toy.CLASSES[channel] for channel in batch.per_row(batch.image.sum((2, 3)).argmax(1))]
     assert brightest == [summary["classes"][label] for label in batch.label]
+
+
+def test_a_cleaned_layer_has_its_weights_and_reads_images_as_its_base_does():
+    if not Path("cleaned").exists():  # the release had none
+        Path("audit.csv").write_text(
+            "image,label,suggested,score,reviewed\ntrain/1.png,green,red,1,drop\ntrain/2.jpg,blue,red,0.75,"
+        )
+        cbm_jobs.clean("data", "cleaned", audit="audit.csv", reviewed="audit.csv", quiet=True)
+    assert cbm_jobs.inspect("cleaned", verify=True, quiet=True)["splits"]["train"] == {"images": 8, "rows": 11}
+    (batch,) = Loader("cleaned", "train", image_size=8)
+    assert sorted(batch.row_weight.tolist()) == pytest.approx([1 / 41] + [4 / 41] * 10)
+    assert Dataset("cleaned").manifest.as_viewed == (stored("data/manifest.json")["format_version"] > 1)
 
 
 def test_the_model_predicts_and_scores_as_it_did():

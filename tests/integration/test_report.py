@@ -2,16 +2,12 @@
 
 import csv
 import json
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import toy
 from cbm_core import UserError
 from cbm_jobs import audit, predict, report, train
-from servers import lacking
 
 pytestmark = pytest.mark.integration
 SCRIPT = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1>"
@@ -24,14 +20,6 @@ CONTRAST = """node => {
   const ratio = light(numbers(getComputedStyle(node).color)) / light(numbers(getComputedStyle(behind).backgroundColor));
   return Math.max(ratio, 1 / ratio);
 }"""
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("CBM_BROWSER") or shutil.which("chromium") or lacking("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 
 
 @pytest.fixture
@@ -246,7 +234,10 @@ def test_an_expert_can_work_in_it(page, grouped, tmp_path, width, scheme):
 def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_path):
     toy.train_here(toy.config("tram"), hostile, tmp_path / "run")
     report(tmp_path / "run", tmp_path / "report.html", data=hostile, images=10, quiet=True)
-    found = audit(tmp_path / "run", tmp_path / "audit.csv", data=hostile, quiet=True)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert "val labels" in page.inner_text("#size")  # a page trains no folds
+    found = audit(tmp_path / "run", tmp_path / "audit.csv", data=hostile, parallel=1, quiet=True)
+    report(tmp_path / "run", tmp_path / "report.html", data=hostile, images=10, quiet=True)
     page.goto((tmp_path / "report.html").as_uri())
     with (tmp_path / "audit.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -255,7 +246,12 @@ def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_
     assert page.locator(".suspects .file").all_inner_texts() == disputed[:10]
     assert page.eval_on_selector_all(".suspects img", "all => all.every(image => image.naturalWidth >= 18)")
     shown = page.locator(".audit td:first-child").all_inner_texts()
-    assert shown == [row["annotator"] for row in reversed(found["annotators"])]
+    assert shown == [row["annotator"] for row in sorted(found["annotators"], key=lambda row: row["high"])]
+    assert page.inner_text("#size").startswith(f"About {found['wrong']:.0f} of the {found['count']} train labels")
+    assert page.locator(".audit h2").all_inner_texts() == ["Wrong labels", "Annotators", "Labels to check"]
+    confidences = [float(row["confidence"]) for row in rows if row["label"] != row["suggested"]][:10]
+    for text, own in zip(page.locator(".suggestion").all_inner_texts(), confidences, strict=True):
+        assert (text.startswith("Probably"), text.endswith(f"({min(own, 0.99):.0%})")) == (own >= 0.8, True)
     assert SCRIPT in shown
     assert {row["annotator"] for row in rows} == {SCRIPT, "'=1+1", "2", "3"}
     with pytest.raises(UserError, match="is not a report"):

@@ -103,6 +103,6 @@ class TwoStage(Solved[TwoStageConfig]):
 
     def solve(self, train: Encoded, val: Encoded | None) -> None:
         with torch.no_grad():
-            examples = Examples(self.training_inputs(train), train.label)
+            examples = Examples(self.training_inputs(train), train.label, train.weight)
             held_out = val and Examples(self._predicted_inputs(val), val.label)
         solve_label_head(self.predictor.head, examples, held_out)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cbm_core.batch import Batch
 from cbm_core.schema import Concept, Privileged, Schema
-from cbm_shards.format.source import concept_column, privileged_column
+from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
 from cbm_shards.hashed_rng import Indices, Reals
 
 UNKNOWN = -1
@@ -26,6 +26,7 @@ class Annotations:
     label: NDArray[Any]
     concepts: NDArray[np.float32]
     privileged: NDArray[np.signedinteger[Any]]
+    weight: NDArray[np.float32] | None = None  # of each row's label, with a mean of 1 over the split
 
     @classmethod
     def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
@@ -50,7 +51,18 @@ class Annotations:
                 concepts[own, position] = _concept_codes(part[name], concept) if name in stored_names else np.nan
             for position, feature in enumerate(schema.privileged):
                 privileged[own, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
-        return cls(np.cumsum(counts), label, concepts, privileged)
+        weight = _reals(file.read([WEIGHT])[WEIGHT]) if WEIGHT in stored_names else None
+        relative = None if weight is None else (weight / weight.mean()).astype(np.float32)
+        return cls(np.cumsum(counts), label, concepts, privileged, relative)
+
+    @property
+    def images(self) -> Indices:
+        """Each row's."""
+        return np.repeat(np.arange(len(self.first_row) - 1), np.diff(self.first_row))
+
+    @property
+    def weights(self) -> NDArray[np.float32]:
+        return np.ones(len(self.label), np.float32) if self.weight is None else self.weight
 
     def has_known_labels(self) -> NDArray[np.bool_]:
         """For each image, whether the schema has the classes of all its rows."""
@@ -62,7 +74,8 @@ class Annotations:
     def take(self, samples: Indices) -> "Annotations":
         owner, rows = self._rows_of(samples)
         first_row = np.searchsorted(owner, np.arange(len(samples) + 1))
-        return Annotations(first_row, self.label[rows], self.concepts[rows], self.privileged[rows])
+        weight = None if self.weight is None else self.weight[rows]
+        return Annotations(first_row, self.label[rows], self.concepts[rows], self.privileged[rows], weight)
 
     def followed_by(self, other: "Annotations") -> "Annotations":
         return Annotations(
@@ -70,6 +83,7 @@ class Annotations:
             np.concatenate([self.label, other.label]),
             np.concatenate([self.concepts, other.concepts]),
             np.concatenate([self.privileged, other.privileged]),
+            None if self.weight is None and other.weight is None else np.concatenate([self.weights, other.weights]),
         )
 
     def batch(self, image: torch.Tensor, samples: Indices, global_batch: Indices) -> Batch:
@@ -78,6 +92,7 @@ class Annotations:
         global_rows = rows if len(samples) == len(global_batch) else self._rows_of(global_batch)[1]
         known_counts = (~np.isnan(self.concepts[global_rows])).sum(0, dtype=np.float32)
         label, concepts = self.label[rows], self.concepts[rows]
+        share = torch.full((len(rows),), 1 / len(global_rows))
         return Batch(
             image=image,
             sample=torch.from_numpy(samples),
@@ -86,7 +101,7 @@ class Annotations:
             label=torch.from_numpy(label if label.dtype.kind == "f" else label.astype(np.int64)),
             concepts=torch.from_numpy(concepts),
             privileged=torch.from_numpy(self.privileged[rows].astype(np.int64)),
-            row_weight=torch.full((len(rows),), 1 / len(global_rows)),
+            row_weight=share if self.weight is None else share * torch.from_numpy(self.weight[rows]),
             concept_weight=torch.from_numpy(~np.isnan(concepts) / np.maximum(known_counts, 1)),
             global_size=len(global_batch),
         )

@@ -20,6 +20,7 @@ from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import shard_file
 from cbm_shards.format.source import visibility_column
 from cbm_shards.format.stored_images import INDEX_FIELDS
+from cbm_shards.hashed_rng import Indices
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
 
@@ -32,6 +33,7 @@ class Dataset:
         self.folder = locate(path)
         self.manifest = read_manifest(self.folder)
         self.schema = schema or self.manifest.columns
+        self._stored: dict[str, Samples] = {}
         self._samples: dict[str, Samples] = {}
 
     @property
@@ -52,31 +54,49 @@ class Dataset:
     def samples(self, name: str) -> Samples:
         """The index and the encoded annotations, read once and shared by all loaders and threads."""
         if name not in self._samples:
+            stored, kept = self.stored_samples(name), self.kept(name)
+            self._samples[name] = stored if kept is None else stored.take(kept)
+        return self._samples[name]
+
+    def kept(self, name: str) -> Indices | None:
+        """Where a layer has dropped images, the positions of the others in the index."""
+        if not self.split(name).dropped:
+            return None
+        return np.flatnonzero(np.diff(self.stored_samples(name).annotations.first_row))
+
+    def stored_samples(self, name: str) -> Samples:
+        """With any dropped images, which have no rows. Features and FFCV's file hold these, so layers share them."""
+        if name not in self._stored:
             split = self.split(name)
             stored = self._index(name, list(INDEX_FIELDS.names or ()))
-            index = np.empty(split.images, INDEX_FIELDS)
+            index = np.empty(len(stored), INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
             del stored
             pa.default_memory_pool().release_unused()
-            annotations = Annotations.read(self._checked(split.annotations), self.schema, split.images)
+            annotations = Annotations.read(self._checked(split.annotations), self.schema, len(index))
             pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
-            self._samples[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
-        return self._samples[name]
+            self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
+        return self._stored[name]
 
     def _index(self, name: str, columns: list[str]) -> pa.Table:
         return pq.read_table(self._checked(self.split(name).index), columns=columns)
 
     def image_names(self, name: str) -> pa.ChunkedArray:
-        return self._index(name, ["image"])["image"]
+        names, kept = self._index(name, ["image"])["image"], self.kept(name)
+        return names if kept is None else names.take(kept)
+
+    def row_images(self, name: str) -> pa.ChunkedArray:
+        """The name of each annotation row's image."""
+        return self._index(name, ["image"])["image"].take(self.rows(name, ["sample"])["sample"])
 
     def all_image_names(self) -> list[str]:
         return [name for split in self.manifest.splits for name in self.image_names(split).to_pylist()]
 
-    def rows(self, name: str) -> pa.Table:
+    def rows(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""
-        return pq.read_table(self._checked(self.split(name).annotations))
+        return pq.read_table(self._checked(self.split(name).annotations), columns=columns)
 
     def row_batches(self, name: str, columns: list[str]) -> Iterator[pa.RecordBatch]:
         file = pq.ParquetFile(self._checked(self.split(name).annotations))

@@ -30,6 +30,11 @@ class Samples(StoredImages):
             self, index=self.index[positions], annotations=self.annotations.take(positions), features=features
         )
 
+    def with_one_row_each(self) -> Self:
+        rows, first = self.annotations, self.annotations.first_row[:-1]
+        own = Annotations(np.arange(len(self) + 1), rows.label[first], rows.concepts[first], rows.privileged[first])
+        return replace(self, annotations=own)
+
     def followed_by(self, other: Self) -> Self:
         index = np.concatenate([self.index, other.index])
         index["shard"][len(self) :] += len(self.shards)

@@ -10,6 +10,7 @@ import pandas as pd
 from cbm_core.errors import UserError
 from cbm_core.schema import Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
 
+WEIGHT = "weight"  # the column of a cleaned layer that scales each row's label loss
 QUANTILE_BINS = 10
 GROUP_SEPARATOR = "::"
 MOST_CATEGORIES = 10_000  # of a concept. Each takes a unit of the bottleneck, for every row

@@ -8,6 +8,7 @@ import pandas as pd
 from cbm_core.errors import UserError, some
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.imagenet_classes import synsets
+from cbm_shards.packing.layers import refuse_cleaned
 
 
 def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list[str]]:
@@ -22,6 +23,7 @@ def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list
     features = _read(features_path := _find(release, places), named=False)
     if features.shape[1] != 2:
         raise UserError(f"{features_path} should hold each model's accuracy and size, and no more.")
+    refuse_cleaned(base)
     names = pd.Index(map(_stem, base.image_names("train").to_pylist()))
     if names.has_duplicates:
         raise UserError(f"In {base.folder}, several images are named {some(names[names.duplicated()])}.")

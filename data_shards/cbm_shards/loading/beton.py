@@ -34,9 +34,9 @@ class Beton:
     def __init__(self, dataset: Dataset) -> None:
         check_ffcv(dataset)
         names = [name for name in ("train", "val") if name in dataset.manifest.splits]
-        self.samples = dataset.samples("train")
+        self.samples = dataset.stored_samples("train")
         if "val" in names:
-            self.samples = self.samples.followed_by(dataset.samples("val"))
+            self.samples = self.samples.followed_by(dataset.stored_samples("val"))
         key = digest([shard.sha256 for name in names for shard in dataset.split(name).shards])
         self.path = cache_home() / "ffcv" / f"v{FORMAT_VERSION}-{key}" / "images.beton"
         index = self.samples.index

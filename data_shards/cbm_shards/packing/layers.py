@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from cbm_core.errors import UserError
 from cbm_core.schema import PrivilegedKind, Schema
-from cbm_core.storage.files import Location, write_json
+from cbm_core.storage.files import Location
 from cbm_core.storage.object_path import ObjectPath
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import MANIFEST, Split, StoredFile
+from cbm_shards.format.manifest import PACKED_VERSION, Split, StoredFile
 from cbm_shards.format.source import fit_privileged, privileged_column
 from cbm_shards.packing.shard_writer import write_parquet
 
@@ -43,6 +43,21 @@ def reference_to(file: Location, out: Location) -> str:
     return str(file)
 
 
+def seen_from(out: Location, base: Dataset, split: Split) -> Split:
+    """The same files, as a layer in `out` names them."""
+
+    def named(file: FileT) -> FileT:
+        return file.model_copy(update={"path": reference_to(base.location(file), out)})
+
+    files = {"shards": tuple(map(named, split.shards)), "index": named(split.index)}
+    return split.model_copy(update={**files, "annotations": named(split.annotations)})
+
+
+def refuse_cleaned(base: Dataset) -> None:
+    if base.manifest.format_version > PACKED_VERSION:
+        raise UserError(f"{base.folder} is a cleaned layer. Use the data set that holds its images, {base.base}.")
+
+
 def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: Mapping[str, PrivilegedKind]) -> None:
     """`train` has sample, label (a class index) and the privileged columns. Val and test keep their labels."""
     train = train.sort_values("sample", kind="stable", ignore_index=True)
@@ -52,9 +67,6 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
         concepts=base.schema.concepts if keeps_concepts(base) else (),
         privileged=tuple(fit_privileged(name, kind, train[name]) for name, kind in privileged.items()),
     )
-
-    def from_here(file: FileT) -> FileT:
-        return file.model_copy(update={"path": reference_to(base.location(file), out)})
 
     splits = {}
     for name, split in base.manifest.splits.items():
@@ -69,14 +81,6 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
         for column in privileged:
             values = train[column] if name == "train" else train[column][:0].reindex(range(len(rows)))
             rows = rows.append_column(privileged_column(column), pa.array(values))
-        splits[name] = Split(
-            images=split.images,
-            rows=len(rows),
-            shards=tuple(map(from_here, split.shards)),
-            index=from_here(split.index),
-            annotations=write_parquet(out, f"annotations/{name}.parquet", rows),
-        )
-    manifest = base.manifest.model_copy(update={"splits": splits, "columns": schema})
-    write_json(
-        out / MANIFEST, manifest.model_dump(mode="json", exclude=set() if manifest.as_viewed else {"changed_images"})
-    )
+        written = write_parquet(out, f"annotations/{name}.parquet", rows)
+        splits[name] = seen_from(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
+    base.manifest.model_copy(update={"splits": splits, "columns": schema}).write(out)

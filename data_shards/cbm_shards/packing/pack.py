@@ -12,9 +12,9 @@ import pyarrow as pa
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress, ignore
 from cbm_core.images.validation import StoredImage
-from cbm_core.storage.files import Location, write_json, write_text
+from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.manifest import MANIFEST, SPLITS, Manifest
+from cbm_shards.format.manifest import SPLITS, Manifest
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
@@ -57,7 +57,7 @@ def pack(
             columns=source.schema,
             changed_images=intake.changes.total(),
         )
-        write_json(out / MANIFEST, manifest.model_dump(mode="json"))
+        manifest.write(out)
     if intake.changes:
         counts = ", ".join(f"{count:,} {how}" for how, count in sorted(intake.changes.items()))
         is_mixed = {"put on white", "put on black"} <= intake.changes.keys()

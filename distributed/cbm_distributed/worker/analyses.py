@@ -4,9 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cbm_core.batch import Batch
-from cbm_core.evaluation.collecting import Columns, collect
-from cbm_core.evaluation.label_audit import Opinions
+from cbm_core.evaluation.collecting import collect
 from cbm_core.evaluation.leakage import measure_leakage
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
 from cbm_core.events import Progress
@@ -68,21 +66,3 @@ def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -
             worker.emit(Progress("fitting probes", done, len(own)))
     scores = {layer: score for share in worker.ranks.gather(scores) for layer, score in share.items()}
     return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]
-
-
-def audit_run(run: Location, data: Location, schema: Schema, split: str, worker: Worker) -> Opinions:
-    """The image-only model's view of each annotation row, in stored order."""
-    with opened_model(run, worker) as model:
-
-        def per_row(batch: Batch) -> Columns:
-            output = batch.per_row(model.predictor(batch.image).label)
-            columns = {"image": batch.per_row(batch.sample), "label": batch.label, "predicted": output}
-            if schema.label.is_real:
-                return columns
-            log_p = output.double().log_softmax(1)
-            columns["predicted_log_p"], columns["predicted"] = log_p.max(1)
-            return {**columns, "label_log_p": log_p.gather(1, batch.label[:, None])[:, 0]}
-
-        loader = open_loader(Dataset(data, schema).samples(split), model.config, worker)
-        rows = collect(per_row, loader, worker.ranks, worker.emit, f"reading {split}")
-    return {name: values.numpy() for name, values in rows.items()}

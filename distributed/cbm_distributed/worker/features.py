@@ -53,12 +53,12 @@ class FeatureStage:
         if plugin := find("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
-        self.count = dataset.split(split).images
+        self.count = dataset.split(split).images + dataset.split(split).dropped
         starts = range(0, self.count, PART_SIZE)
         self.parts = {start: self.stage.scratch / f"{start:09d}.safetensors" for start in starts}
 
     def features(self) -> Features:
-        """The backbone's output for every image of the split, mapped from disk."""
+        """The backbone's output for every image of the split, mapped from disk unless some are dropped."""
         path, ranks = self.stage.folder / "features.npy", self.worker.ranks
         shape = self.count, self.encoder.backbone_width
 
@@ -66,9 +66,10 @@ class FeatureStage:
             self.compute(list(self.parts))
             return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.leads else None}
 
-        return self.stage.ensure(
+        stored = self.stage.ensure(
             build, lambda result: _mapped(path, shape, result.get("crc32")), ranks, self.worker.emit
         )
+        return stored if (kept := self.dataset.kept(self.split)) is None else stored[kept]
 
     @torch.no_grad()
     def compute(self, starts: Sequence[int]) -> None:
@@ -80,7 +81,7 @@ class FeatureStage:
         left = ranks.from_leader([start for start in starts if looks and not is_whole(self.parts[start])])
         own = left[ranks.rank :: ranks.size]
         loader = WorkersLoader(
-            self.dataset.samples(self.split),
+            self.dataset.stored_samples(self.split),
             ranks.device,
             batch_size=BATCH_SIZE,
             image_size=self.config.image_size,

@@ -16,6 +16,7 @@ from cbm_core.storage.files import Location
 from cbm_core.training.optimization import train_size
 from cbm_distributed.worker.features import FeatureStage
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.folds import Fold
 from cbm_shards.format.samples import Features, Samples
 from cbm_shards.images.image_reader import Renderer
 from cbm_shards.loading.controls import controlled
@@ -58,7 +59,8 @@ def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worke
 
     if most is not None and most < len(samples.annotations.label):
         samples = samples.take(np.arange(samples.annotations.first_row.searchsorted(most)))
-    return Encoded(**collect(per_row, open_loader(samples, config, worker), worker.ranks))
+    weight = None if samples.annotations.weight is None else torch.from_numpy(samples.annotations.weight)
+    return Encoded(**collect(per_row, open_loader(samples, config, worker), worker.ranks), weight=weight)
 
 
 def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
@@ -67,7 +69,16 @@ def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
 
 
 class StageData:
-    def __init__(self, encoder: Encoder, config: RunConfig, dataset: Dataset, store: Location, worker: Worker) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        config: RunConfig,
+        dataset: Dataset,
+        store: Location,
+        worker: Worker,
+        fold: Fold | None = None,
+    ) -> None:
+        self.fold = fold
         self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
         self._features: dict[str, Features] = {}
 
@@ -75,14 +86,21 @@ class StageData:
         return FeatureStage(self.encoder, self.config, self.dataset, split, self.store, self.worker)
 
     def samples(self, split: str, as_features: bool) -> Samples:
+        return chosen_samples(self.all_samples(split, as_features), split, self.config)
+
+    def all_samples(self, split: str, as_features: bool) -> Samples:
         samples = self.dataset.samples(split)
         if as_features:
             if split not in self._features:
                 self._features[split] = self.feature_stage(split).features()
             samples = replace(samples, features=self._features[split])
-        return chosen_samples(samples, split, self.config)
+        return samples
 
     def training_samples(self, as_features: bool) -> Samples:
+        train = self.samples_of_all_folds(as_features)
+        return train.take(np.flatnonzero(~self.fold.holds(train, self.config.seed))) if self.fold else train
+
+    def samples_of_all_folds(self, as_features: bool) -> Samples:
         train = self.samples("train", as_features)
         if self.config.retrain:
             train = train.followed_by(self.samples("val", as_features))

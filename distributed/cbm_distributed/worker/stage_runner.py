@@ -7,14 +7,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from cbm_core.batch import Batch
+from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Encoded, Method, Parents, Solved
+from cbm_core.models.image_targets import OnConsensus
+from cbm_core.models.method import Encoded, Method, Parents, Predictor, Solved
+from cbm_core.noise.answers import Question
+from cbm_core.noise.verdicts import judge_answers
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import place
 from cbm_core.storage.files import Location
@@ -26,9 +31,12 @@ from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import Initial, initial_method
+from cbm_distributed.worker.judges import FoldTrainer, out_of_fold
 from cbm_distributed.worker.stage_data import StageData, encoded
-from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining
+from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining, plan_stages
+from cbm_shards.format.annotators import annotators_of
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.folds import Fold
 from cbm_shards.format.samples import Samples
 
 
@@ -42,8 +50,17 @@ class Trained:
 
 
 class StageRunner:
-    def __init__(self, dataset: Dataset, store: Location, worker: Worker, halving: Halving | None = None) -> None:
-        self.dataset, self.store, self.worker, self.halving = dataset, store, worker, halving
+    """With a `fold`, every stage trains without that fold's images."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        store: Location,
+        worker: Worker,
+        halving: Halving | None = None,
+        fold: Fold | None = None,
+    ) -> None:
+        self.dataset, self.store, self.worker, self.halving, self.fold = dataset, store, worker, halving, fold
 
     def train(self, planned: PlannedTraining, role: str = "") -> Trained:
         """`role` prefixes the names of the stage's curves."""
@@ -59,11 +76,12 @@ class StageRunner:
             "weights": initial.checksum,
             "parents": {name: parent.key for name, parent in parents.items()},
             "stop_after": first_pass.epoch if first_pass else None,
+            **({"fold": self.fold} if self.fold else {}),
         }
         stage = Stage(self.store, config.method.name, inputs)
         worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if first_pass else role))
         place(method, config, worker.ranks)
-        stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker)
+        stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker, self.fold)
 
         def build() -> dict[str, Any]:
             if (role or parents or first_pass) and method.trains:
@@ -71,6 +89,8 @@ class StageRunner:
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
             if isinstance(method, Solved) and not (method.trains and (config.head_start == "random" or initial.source)):
                 _solve(method, stage_data)
+            if isinstance(method, OnConsensus):
+                _take_consensus(method, stage_data, self.without_fold)
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
@@ -86,6 +106,11 @@ class StageRunner:
             worker.emit(point)
         val = first_pass.val if first_pass else val
         return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)
+
+    def without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
+        runner = StageRunner(self.dataset, self.store, self.worker, fold=fold)
+        trained = runner.train(plan_stages(config), f"fold{fold.number + 1}/")
+        return trained.method.predictor, trained.stage_data
 
     def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: slice | None) -> None:
         """With `share`, only those of the features' parts."""
@@ -143,7 +168,7 @@ def _solve(method: Solved[Any], stage_data: StageData) -> None:
 
     def on_device(samples: Samples) -> Encoded:
         rows = encoded(encoder, samples, stage_data.config, worker, most)
-        return Encoded(*(column.to(worker.ranks.device) for column in rows))
+        return rows.to(worker.ranks.device)
 
     train = on_device(stage_data.training_samples(as_features=True))
     val = on_device(stage_data.samples("val", as_features=True)) if stage_data.validation() else None
@@ -151,6 +176,18 @@ def _solve(method: Solved[Any], stage_data: StageData) -> None:
         worker.emit(Notice(sentence))
     heads = {name: own for name, own in method.state_dict().items() if not name.startswith("predictor.encoder.")}
     method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
+
+
+def _take_consensus(method: OnConsensus[Any], stage_data: StageData, without_fold: FoldTrainer) -> None:
+    ranks, rows = stage_data.worker.ranks, stage_data.training_samples(as_features=False).annotations
+    logits = out_of_fold(stage_data, without_fold, method.config.folds, concepts=False).label
+    targets = torch.empty(0), torch.empty(0)
+    if ranks.leads and logits is not None:
+        who = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
+        consensus = judge_answers([Question(logits, torch.from_numpy(rows.label).long())], who)
+        targets, wrong = (consensus.likeliest, consensus.chances), consensus.score.mean().item()
+        stage_data.worker.emit(Notice(f"About {wrong:.0%} of the training labels are probably wrong."))
+    method.take_consensus(*ranks.from_leader(targets))
 
 
 def _fit(

@@ -16,6 +16,7 @@ from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metr
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import check_device, explaining_memory
 from cbm_core.models.contract import check_predictor
+from cbm_core.models.image_targets import OnConsensus
 from cbm_core.models.precision import resolved_precision
 from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks, Worker
@@ -29,6 +30,7 @@ from cbm_distributed.worker.initial_weights import initial_method
 from cbm_distributed.worker.stage_data import chosen_samples, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
+from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
@@ -68,12 +70,14 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         emit(Notice(f"{config.method.name} cannot be compiled, so compile=true changes nothing.", warning=True))
     if config.optimizer.backbone_lr and config.backbone.frozen:
         emit(Notice("The backbone is frozen, so optimizer.backbone_lr changes nothing.", warning=True))
+    if isinstance(method, OnConsensus):
+        annotator_column(dataset.schema, method.config.annotator, "method.annotator")
     used = used_columns(dataset.schema, config)
     if method.needs_privileged and config.privileged.control == "none":
         for check in check_privileged(train.annotations, dataset.schema):
             if check["warning"] and check["column"] in used:
                 emit(Notice(check["warning"], warning=True))
-    if not method.needs_privileged and config.privileged != PrivilegedConfig():
+    if not (method.needs_privileged or method.reads_privileged) and config.privileged != PrivilegedConfig():
         emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."

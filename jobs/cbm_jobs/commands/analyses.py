@@ -8,7 +8,6 @@ from typer import Option
 import cbm_jobs
 from cbm_core.errors import UserError
 from cbm_jobs.commands.common import (
-    Annotator,
     AnswersFile,
     Cpus,
     Decimal,
@@ -191,32 +190,3 @@ def probe(
             f"\nScored on {result['split']}."
             + (f" The best layer on val is {result['best']}." if result["best"] else "")
         )
-
-
-@app.command()
-def audit(
-    run: Run,
-    out: Annotated[str, Option(metavar="FILE.csv", help="Gets every label, the most suspect first.")],
-    data: OtherData = None,
-    split: SplitName = "train",
-    annotator: Annotator = None,
-    workers: Workers = 1,
-    cpus_per_worker: Cpus = None,
-    gpus_per_worker: Gpus = None,
-    as_json: Json = False,
-    plugins: Plugins = None,
-) -> None:
-    """Find the labels that are probably wrong, and the annotators who are unreliable."""
-    from cbm_jobs.output.tables import print_audit
-
-    result = cbm_jobs.audit(
-        run,
-        out,
-        data=data,
-        split=split,
-        annotator=annotator,
-        workers=workers,
-        cpus_per_worker=cpus_per_worker,
-        gpus_per_worker=gpus_per_worker,
-    )
-    print_json(result) if as_json else print_audit(out, result)

@@ -2,8 +2,8 @@
 
 import typer
 
-from cbm_jobs.commands import analyses, data, models, runs, sweeps
+from cbm_jobs.commands import analyses, data, models, noise, runs, sweeps
 
 app = typer.Typer()
-for family in (runs, sweeps, data, models, analyses):
+for family in (runs, sweeps, data, models, analyses, noise):
     app.add_typer(family.app)

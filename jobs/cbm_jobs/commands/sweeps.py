@@ -23,7 +23,9 @@ DryRun = Annotated[bool, Option("--dry-run", help="List the trials, the stages t
 
 @app.command()
 def sweep(
-    grid: Annotated[str, Argument(metavar="GRID", help="cub, oai, concept-weight or distillation; or a YAML file.")],
+    grid: Annotated[
+        str, Argument(metavar="GRID", help="did-it-help, cub, oai, concept-weight, distillation or a YAML file.")
+    ],
     data: Annotated[str, Option("--data", metavar="DATA", help="A packed data set.")],
     out: Annotated[str, Option(metavar="DIR", help="The sweep's folder.")],
     overrides: Annotated[
@@ -164,6 +166,12 @@ def _print_sweep(result: Mapping[str, Any]) -> None:
     from cbm_jobs.comparisons.table import readable_rows
     from cbm_jobs.output.tables import print_rows
 
+    if verdict := result.get("verdict"):
+        print_rows(readable_rows(result["comparisons"]["val"]))
+        shown = result["comparisons"][verdict["split"]]
+        _print_comparison({**shown, "rows": [row for row in shown["rows"] if row["name"] in verdict["rows"].values()]})
+        print(f"\n{verdict['sentence']}")
+        return
     val, test = (result["comparisons"].get(split) for split in ("val", "test"))
     if val and result["selection"]:
         print_rows(readable_rows(val))

@@ -14,7 +14,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.comparisons import plots
 from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
-from cbm_jobs.comparisons.table import Comparison, comparison, flat_rows, markdown, shown_metrics
+from cbm_jobs.comparisons.table import Comparison, comparison, description, flat_rows, markdown, shown_metrics
 from cbm_jobs.output.figure_files import save_figure
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
@@ -84,7 +84,7 @@ def _record(result: Comparison, groups: Sequence[Group], out: PathLike | None, e
 
         with run_records.opened_run(folder, begin, emit, is_kept=out is not None):
             save_comparison(folder, result, groups)
-            write_text(folder.summary, markdown(result))
+            write_text(folder.summary, description(result))
     emit(
         Notice(
             f"The table and its pictures are in {f'{out}/analyses, and in ' if out else ''}MLflow's run {record.name}."

@@ -1,17 +1,21 @@
 """Sorts finished runs into groups that differ in the seed alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from cbm_core.config import PLUGIN_PREFIX
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import digest, locate
-from cbm_distributed.run_folder import RunFolder, TrialEntry
+from cbm_distributed.run_folder import RunFolder, RunRecord, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
 from cbm_jobs.runs.attempts import recorded_settings
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.row_checksums import row_checksums
 
 DATA = "data.fingerprint"
 HEAD_KEYS = ("head_schedule", "head_start")  # they change nothing in a method without a head stage
@@ -33,6 +37,27 @@ class Group:
         runs = {seed: (run.metrics() or {}).get(split, {}) for seed, run in sorted(self.runs.items())}
         names = [name for name in next(iter(runs.values())) if all(name in run for run in runs.values())]
         return {name: {seed: run[name] for seed, run in runs.items()} for name in names if name != "count"}
+
+    def is_scored_like(self, other: "Group", split: str, metric: str = "") -> bool:
+        if self.settings[DATA] == other.settings[DATA]:
+            return True
+        key = f"{split}/concepts" if metric.startswith("concept") else split
+        return key in self._scored_on and self._scored_on[key] == other._scored_on.get(key)
+
+    @cached_property
+    def record(self) -> RunRecord:
+        record = next(iter(self.runs.values())).record()
+        assert record is not None
+        return record
+
+    @cached_property
+    def _scored_on(self) -> dict[str, str]:
+        """The runs of early releases did not note it, but their data may still be there."""
+        if not self.record.scored_on and self.record.data:
+            with suppress(UserError):
+                if (dataset := Dataset(self.record.data)).manifest.fingerprint == self.settings[DATA]:
+                    return row_checksums(dataset)
+        return self.record.scored_on
 
 
 class _Found(NamedTuple):
@@ -68,6 +93,9 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
             family = [group for group in own if group.settings["method.name"] == method]
             _refuse_false_seeds(family)
             _label(family, recipe if len(methods) == 1 else f"{recipe} method={method}")
+    if len(names := _data_names(groups.values())) > 1:
+        for group in groups.values():
+            group.label += f" data={names[group.settings[DATA]]}"
     return list(groups.values())
 
 
@@ -88,6 +116,8 @@ def find_baseline(groups: Sequence[Group], name: str | None) -> Group | None:
     ]
     if len(found) > 1 and sum(group.chosen for group in found) == 1:
         found = [group for group in found if group.chosen]
+    if len(found) > 1 and len({digest({**group.settings, DATA: None}) for group in found}) == 1:
+        found = found[:1]  # the same settings on several data sets, as before and after cleaning
     if name and not found:
         raise UserError(f"No run here is of --baseline {name}. {suggest(name, [group.label for group in groups])}")
     if name and len(found) > 1:
@@ -154,8 +184,17 @@ def _refuse_false_seeds(family: Sequence[Group]) -> None:
             raise UserError("\n".join([f"{first} and {second} differ in more than the seed:", *lines, remedy]))
 
 
+def _data_names(groups: Iterable[Group]) -> dict[str, str]:
+    """By fingerprint: as little of each folder's path as tells them apart."""
+    paths = {group.settings[DATA]: str(group.record.data).split("/") for group in groups}
+    for length in range(1, max(map(len, paths.values())) + 1):
+        if len(set((names := {key: "/".join(own[-length:]) for key, own in paths.items()}).values())) == len(paths):
+            return names
+    return {key: f"{own[-1]}@{key[:6]}" for key, own in paths.items()}  # a folder that was packed anew
+
+
 def _label(family: Sequence[Group], name: str) -> None:
-    keys = differing_keys(family)
+    keys = [key for key in differing_keys(family) if key != DATA]
     names = short_names(keys)
     for group in family:
         values = {key: group.settings.get(key) for key in keys}

@@ -8,7 +8,7 @@ from cbm_core.errors import some
 from cbm_core.evaluation.metrics import cost
 from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
 from cbm_jobs.comparisons.seed_statistics import Difference, paired_difference, spread
-from cbm_jobs.output.tables import as_markdown, with_spreads
+from cbm_jobs.output.tables import as_markdown, as_text_table, with_spreads
 
 Comparison = Mapping[str, Any]
 SHOWN = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")
@@ -18,8 +18,12 @@ def comparison(groups: Sequence[Group], split: str, baseline: Group | None) -> d
     rows, base = [], baseline.metrics(split) if baseline else {}
     for group in sorted(groups, key=lambda group: group is not baseline):
         metrics = group.metrics(split)
-        is_paired = baseline is not None and group is not baseline and group.settings[DATA] == baseline.settings[DATA]
-        pairs = {name: paired_difference(metrics[name], base[name]) for name in base if is_paired and name in metrics}
+        shared = [
+            name
+            for name in base
+            if name in metrics and baseline and group is not baseline and group.is_scored_like(baseline, split, name)
+        ]
+        pairs = {name: paired_difference(metrics[name], base[name]) for name in shared}
         rows.append(
             {
                 "name": group.label,
@@ -62,7 +66,7 @@ def readable_rows(result: Comparison) -> list[dict[str, Any]]:
             cells |= {name: values.get("mean"), f"{name}_std": values.get("std")}
         if paired := [name for name in names if name in row["difference"]][:2]:
             cells |= {f"Δ {name}": _interval(row["difference"][name]) for name in paired}
-            cells["verdict"] = _verdict(paired[0], row["difference"][paired[0]])
+            cells["verdict"] = verdict_on(paired[0], row["difference"][paired[0]])
         rows.append(cells)
     return with_spreads(rows)
 
@@ -71,12 +75,18 @@ def markdown(result: Comparison) -> str:
     return "\n".join([as_markdown(readable_rows(result)), *(f"{note}\n" for note in result["notes"])]).rstrip() + "\n"
 
 
+def description(result: Comparison, opening: str = "") -> str:
+    """For MLflow, whose own tables have no space between cells. The chosen rows come first."""
+    rows = readable_rows({**result, "rows": sorted(result["rows"], key=lambda row: not row["chosen"])})
+    return "\n\n".join(filter(None, [opening, f"```\n{as_text_table(rows)}```", *result["notes"]])) + "\n"
+
+
 def _interval(difference: Difference) -> str:
     ends = "" if difference["low"] is None else f" ({difference['low']:+.3f} to {difference['high']:+.3f})"
     return f"{difference['mean']:+.3f}{ends}"
 
 
-def _verdict(metric: str, difference: Difference) -> str:
+def verdict_on(metric: str, difference: Difference) -> str:
     if difference["low"] is None or difference["high"] is None:
         return "needs 2 seeds"
     best, worst = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
@@ -92,7 +102,11 @@ def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[
     if any(group.chosen for group in groups):
         notes.append("A star marks what its sweep chose on val.")
     if len({group.settings[DATA] for group in groups}) > 1:
-        notes.append("The rows are not all on the same data. Only those on the baseline's have a difference.")
+        first = baseline or groups[0]
+        if unlike := [group.label for group in groups if not group.is_scored_like(first, split)]:
+            notes.append(f"There is no Δ for {some(unlike, 4)}, whose {split} rows differ from {first.label}'s.")
+        else:
+            notes.append(f"The data sets differ, but have the same {split} rows.")
     if baseline is None or len(groups) == 1:
         return notes
     notes.append(f"Δ is the difference from {baseline.label}, paired by seed, with its 95% confidence interval.")

@@ -57,7 +57,7 @@ def write_rows(data: PathLike, out: TextIO) -> None:
     parts = []
     for split in dataset.manifest.splits:
         rows = dataset.rows(split)
-        rows = rows.append_column("image", dataset.image_names(split).take(rows["sample"]))
+        rows = rows.append_column("image", dataset.row_images(split))
         parts.append(rows.append_column("split", pa.repeat(split, len(rows))))
     table = (
         pa.concat_tables(parts, promote_options="permissive")

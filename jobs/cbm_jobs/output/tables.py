@@ -11,7 +11,6 @@ from cbm_core.errors import some
 from cbm_core.storage.spreadsheets import columns_of
 
 Rows = Sequence[Mapping[str, Any]]
-MOST_ANNOTATORS = 30
 MOST_RECALLS = 40
 MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
 
@@ -58,16 +57,6 @@ def print_recalls(per_class: Mapping[str, Any]) -> None:
             print(f"and {len(rows) - MOST_RECALLS:,} more with a higher recall, which --json gives")
 
 
-def print_audit(out: str, result: Mapping[str, Any]) -> None:
-    print_rows(result["suspects"])
-    disputed = "" if result["disputed"] is None else f" For {result['disputed']:,} it suggests another."
-    print(f"\nThese are the most suspect of the {result['count']:,} labels in {out}.{disputed}")
-    if annotators := result["annotators"]:
-        print_rows(annotators[-MOST_ANNOTATORS:])
-        shown = f"{MOST_ANNOTATORS} least reliable of " if len(annotators) > MOST_ANNOTATORS else ""
-        print(f"\nThe {shown}{len(annotators):,} annotators, with the most suspect last.")
-
-
 def print_findings(findings: Rows) -> None:
     """Nodes that agree share a line. The remedies come last, where they are seen."""
     nodes: dict[tuple[str, ...], list[str]] = {}
@@ -88,6 +77,13 @@ def as_markdown(rows: Rows) -> str:
     columns = columns_of(rows)
     lines = [columns, ["---"] * len(columns), *([_format(row.get(column)) for column in columns] for row in rows)]
     return "".join(f"| {' | '.join(cell.translate(MARKDOWN_ESCAPES) for cell in line)} |\n" for line in lines)
+
+
+def as_text_table(rows: Rows) -> str:
+    columns = columns_of(rows)
+    lines = [columns, *([" ".join(_format(row.get(column)).split()) for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    return "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
 
 def with_spreads(rows: Rows) -> list[dict[str, Any]]:

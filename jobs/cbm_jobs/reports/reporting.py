@@ -23,20 +23,19 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.interventions import InterventionOptions
 from cbm_distributed.worker.training import evaluate_run
 from cbm_jobs.analyses.analysis import data_of, deliver_analyses, feature_store, launch_for, warn_if_trained_on
-from cbm_jobs.analyses.auditing import annotator_column, judged_rows, ranked_annotators, warn_of_a_poor_judge
 from cbm_jobs.analyses.intervention import ORDERS, intervention_analysis
 from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
+from cbm_jobs.noise.judging import Hardware
 from cbm_jobs.output.terminal import terminal
+from cbm_jobs.reports.audit_section import audit_section
 from cbm_jobs.reports.explorer import explorer
 from cbm_jobs.reports.page import render
-from cbm_jobs.reports.pictures import data_url
+from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.images.image_reader import ImageReader
 
 MARK = b'<meta name="generator" content="cbm report">'
 SPLIT_IMAGES = 48
 MOST_IMAGES = 1000
-SUSPECTS_SIDE = 256
 
 
 def report(
@@ -99,7 +98,8 @@ def report(
             column = annotator_column(dataset.schema, annotator) if audits else None
             parts |= _scores(folder, model, dataset, schema, split, launch, emit)
             if audits:
-                parts["audit"] = _audit(folder, model, dataset, split, column, shown, not suffix, launch, emit)
+                hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
+                parts["audit"] = audit_section(folder, model, dataset, split, suffix, column, shown, hardware, emit)
             elif is_correctable:
                 parts["curves"] = (
                     _curves(folder, model, dataset, split, suffix, answers, launch, emit) if schema.concepts else {}
@@ -147,33 +147,6 @@ def _scores(
         scores = launch(partial(evaluate_run, run.path, dataset.folder, schema, split, store=store), emit)
     quality = sorted(scores.per_concept.items(), key=lambda own: (own[1].get("auc", 2), -own[1].get("rmse", 0)))
     return {"metrics": scores.metrics, "quality": quality, "data": dataset.folder.name, "split": split, "count": count}
-
-
-def _audit(
-    run: RunFolder,
-    model: SavedModel,
-    dataset: Dataset,
-    split: str,
-    column: str | None,
-    shown: int,
-    is_own_data: bool,
-    launch: Launch,
-    emit: Emit,
-) -> dict[str, Any]:
-    audited, label = "train" if "train" in dataset.manifest.splits else split, model.schema.label
-    rows = judged_rows(run.path, model, dataset, audited, column, launch, emit)
-    warn_of_a_poor_judge(rows, label, audited == "train" and is_own_data, emit)
-    reader = ImageReader(dataset.samples(audited), 1)
-    suspects = rows[rows["suggested"] != rows["label"]][:shown]
-    pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["image"].cat.codes]
-    return {
-        "split": audited,
-        "count": len(rows),
-        "is_real": label.is_real,
-        "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
-        "column": column,
-        "annotators": ranked_annotators(rows, label),
-    }
 
 
 def _check_destination(path: Location) -> None:

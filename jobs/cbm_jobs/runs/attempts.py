@@ -20,6 +20,7 @@ from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.row_checksums import row_checksums
 
 CHECKSUMS = ("data.fingerprint", "backbone.checksum")
 
@@ -110,6 +111,7 @@ def begin_attempt(
         "recipe": record.recipe or recipe,
         "experiment": experiment or record.experiment,
         "data": str(dataset.folder),
+        "scored_on": record.scored_on or row_checksums(dataset),
         "stages": record.stages if stages is None else str(stages),
         "environment": {**run_records.package_versions(), "resources": str(resources)},
     }

@@ -47,6 +47,7 @@ class Grid(Record):
     seeds: Seeds | None = None  # by default, the recipe's own
     metric: str | None = None
     asha: Asha | None = None
+    verdict: bool = False  # choose between the recipes, add a control, and say whether they helped
 
 
 def grid_names() -> list[str]:
@@ -66,7 +67,7 @@ def load_grid(grid: GridLike, overrides: Mapping[str, Any]) -> Grid:
 
     for key, value in flatten(overrides).items():
         section, _, inner = key.partition(".")
-        if key in ("seeds", "metric", "recipe"):
+        if key in ("seeds", "metric", "recipe", "verdict"):
             document[key] = value
         elif section == "asha" and (inner or _is_true(value)):  # asha=true keeps the file's own options
             asha = {**(asha if isinstance(asha, dict) else {}), **({inner: value} if inner else {})}
@@ -112,7 +113,8 @@ def grid_document(grid: Grid) -> dict[str, Any]:
     recipes = [
         name if name in (*recipe_names(), *names_of("method")) else str(local_path(name)) for name in grid.recipe
     ]
-    return {**grid.model_dump(mode="json", exclude_none=True), "recipe": recipes, "set": grid.set, "grid": axes}
+    keys = grid.model_dump(mode="json", exclude_none=True, exclude=set() if grid.verdict else {"verdict"})
+    return {**keys, "recipe": recipes, "set": grid.set, "grid": axes}
 
 
 def _checked(kind: type[T], document: Mapping[str, Any]) -> T:

@@ -9,7 +9,7 @@ from cbm_core.storage.files import PathLike, locate, write_text
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.halving import Halving
-from cbm_jobs.comparisons.table import markdown
+from cbm_jobs.comparisons.table import description
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs.attempts import is_finished
 from cbm_jobs.runs.defaults import defaults_for
@@ -21,6 +21,7 @@ from cbm_jobs.sweeps.plan import describe_plan, plan_sentence
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.selection import Selection
 from cbm_jobs.sweeps.trials import Expansion, Trial, expand
+from cbm_jobs.sweeps.verdict import BASELINE, Finalists, fitted_to
 from cbm_shards.format.dataset import Dataset
 
 NO_VAL = "the data has no val split, and a choice made on test would flatter itself. Pack it with --val-fraction"
@@ -42,15 +43,21 @@ def sweep(
 ) -> dict[str, Any]:
     """Train every point of a grid, or those that are unfinished, and choose the best of each recipe on val."""
     loaded, folder = load_grid(grid, overrides or {}), RunFolder(locate(out))
-    expansion, dataset = expand(loaded, defaults_for(folder)), Dataset(data)
+    dataset = Dataset(data)
+    loaded, unfit = fitted_to(loaded, dataset.schema) if loaded.verdict else (loaded, [])
+    expansion = expand(loaded, defaults_for(folder))
     trials, has_val = expansion.trials, "val" in dataset.manifest.splits
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     if not has_val and (expansion.retrains or loaded.asha):
         raise UserError(f"{'asha' if loaded.asha else 'Retraining the best'} has to choose, but {NO_VAL}.")
+    if not has_val and loaded.verdict:
+        raise UserError(f"A verdict has to choose between methods, but {NO_VAL}.")
     settings = sweep_settings(_own_settings(loaded, expansion), trials, dataset)
     refuse_other_sweep(folder, settings)
 
     with terminal(quiet) as emit:
+        if unfit:
+            emit(Notice(f"These need class labels or privileged columns, and are left out: {', '.join(unfit)}."))
         checks = Checks(trials, dataset, locate(stages) if stages else folder.store(), emit)
         recipes = dict.fromkeys(trial.recipe for trial in trials)
         selections = {
@@ -83,7 +90,24 @@ def sweep(
                 runner.slots = resolve_slots(len(again), parallel, workers, cpus_per_worker, gpus_per_worker)
                 runner.run(again)
             best |= {name: point for name, point in retrained.items() if _are_finished(folder, point)}
-            result = {**plan, **_save_results(folder, [*trials, *again], best, dataset)}
+            chosen, verdict = [trial for point in best.values() for trial in point], None
+            if loaded.verdict:
+                points = {
+                    name: best.get(name) or list(own.trials)
+                    for name, own in selections.items()
+                    if name in best or not own.has_rivals
+                }
+                finalists = Finalists.of(folder, points, selections[BASELINE].metrics[0])
+                if finalists.control:
+                    emit(
+                        Notice(
+                            f"Training {finalists.with_it[0].label} again, with its privileged information shuffled."
+                        )
+                    )
+                    runner.run(finalists.control)
+                again, chosen = [*again, *finalists.control], [*chosen, *finalists.without, *finalists.with_it]
+                verdict = finalists.verdict("test" if "test" in dataset.manifest.splits else "val")
+            result = {**plan, **_save_results(folder, [*trials, *again], best, chosen, verdict, dataset)}
             if runner.failures:
                 raise results.TrialsFailed(runner.failures, result)
     return result
@@ -100,6 +124,7 @@ def _own_settings(grid: Grid, expansion: Expansion) -> dict[str, Any]:
         "metric": grid.metric,
         "asha": grid.asha and grid.asha.model_dump(),
         "retrains": sorted(expansion.retrains),
+        **({"verdict": True} if grid.verdict else {}),
     }
 
 
@@ -116,14 +141,21 @@ def _are_finished(folder: RunFolder, trials: Sequence[Trial]) -> bool:
 
 
 def _save_results(
-    folder: RunFolder, trials: Sequence[Trial], best: Mapping[str, list[Trial]], dataset: Dataset
+    folder: RunFolder,
+    trials: Sequence[Trial],
+    best: Mapping[str, list[Trial]],
+    chosen: Sequence[Trial],
+    verdict: Mapping[str, Any] | None,
+    dataset: Dataset,
 ) -> dict[str, Any]:
-    chosen = [trial for point in best.values() for trial in point]
     list_trials(folder, trials, chosen)
     groups = results.groups_of(folder, trials, dataset, chosen)
     comparisons = results.save_comparisons(folder, groups, dataset)
     if comparisons:
-        write_text(folder.summary, markdown(next(iter(comparisons.values()))))
+        winners = [f"**{group.label}**" for group in groups if group.chosen]
+        opening = verdict["sentence"] if verdict else f"Chosen on val: {', '.join(winners)}." if winners else ""
+        shown = comparisons[verdict["split"]] if verdict else next(iter(comparisons.values()))
+        write_text(folder.summary, description(shown, opening))
     if len({trial.recipe for trial in trials}) == len(best) == 1:
         finished = sum(len(group.runs) for group in groups)
         results.log_best(folder, next(group for group in groups if group.chosen), finished)
@@ -134,4 +166,5 @@ def _save_results(
             for name, point in best.items()
         },
         "comparisons": comparisons,
+        **({"verdict": verdict} if verdict else {}),
     }

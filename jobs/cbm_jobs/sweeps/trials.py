@@ -33,6 +33,12 @@ class Trial:
         safe = re.sub(r"[^A-Za-z0-9_.,=+-]|^[.-]", "_", plain)[:LONGEST_NAME]
         return f"{safe}{'' if safe == plain else '-' + digest(self.label)[:6]},seed={self.config.seed}"
 
+    def shuffled(self) -> "Trial":
+        privileged = self.config.privileged.model_copy(update={"control": "shuffle"})
+        return replace(
+            self, label=f"{self.label} shuffled", config=self.config.model_copy(update={"privileged": privileged})
+        )
+
     def retrained(self) -> "Trial":
         config = self.config.model_copy(update={"retrain": True})
         return replace(self, label=self.label + RETRAINED, config=config)

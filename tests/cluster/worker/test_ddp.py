@@ -35,6 +35,7 @@ def job(config, data, run):
         ("tram", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
         ("distilled-tram", 2, {"backbone.norm": "group", "method.random_size": 4, "privileged.control": "shuffle"}),
         ("marginalisation", 2, {"backbone.frozen": True, "backbone.dense": 8, "augment": "none"}),
+        ("elr", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
         ("pi-dual", 2, {"backbone.norm": "group"}),
         ("joint", 2, {"backbone.frozen": True, "augment": "none"}),
         ("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),

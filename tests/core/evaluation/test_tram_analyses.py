@@ -1,18 +1,15 @@
-"""Calibration, the label audit's arithmetic, and the TRAM paper's simulations."""
+"""Calibration, and the TRAM paper's simulations."""
 
-import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score, top_k_accuracy_score
+from sklearn.metrics import top_k_accuracy_score
 
 import toy
 from cbm_core import load_model
-from cbm_core.evaluation.label_audit import judge_classes
 from cbm_core.evaluation.metrics import calibration_error
 from cbm_jobs.studies.tram_theory import PrivilegedSetting
 from cbm_jobs.studies.tram_toy import ToySetting
 from cbm_shards import Loader
-from formulas import softmax
 
 
 def test_calibration_error():
@@ -27,40 +24,6 @@ def test_top5_accuracy_is_scikit_learns(tmp_path):
     (test,) = Loader(data, "test", image_size=16)
     logits = load_model(tmp_path / "run").predictor(test.image).label.detach()
     assert metrics["test"]["top5_accuracy"] == pytest.approx(top_k_accuracy_score(test.label, logits, k=5))
-
-
-def opinions(log_p, image, label):
-    best = {"predicted": log_p.argmax(1)[image], "predicted_log_p": log_p.max(1)[image]}
-    return {"image": image, "label": label, "label_log_p": log_p[image, label], **best}
-
-
-@pytest.mark.parametrize("per_image", [1, 3])
-def test_the_audit_recovers_a_planted_model(per_image):
-    """With calibrated probabilities and the planted skills known, Bayes' rule gives the answer directly."""
-    random, images, skill = np.random.default_rng(0), 6000, np.array([0.95, 0.9, 0.6, 0.1])
-    habits = softmax(2 * random.standard_normal((4, 5)))
-    p = softmax(1.5 * random.standard_normal((images, 5)))
-    truth, image = random.multinomial(1, p).argmax(1), np.repeat(np.arange(images), per_image)
-    who = random.integers(4, size=len(image))
-    label = np.where(random.random(len(who)) < skill[who], truth[image], random.multinomial(1, habits[who]).argmax(1))
-    likelihood = skill[who, None] * (label[:, None] == np.arange(5)) + ((1 - skill[who]) * habits[who, label])[:, None]
-    posterior = softmax(np.log(p) + np.log(likelihood).reshape(images, per_image, 5).sum(1))[image]
-
-    rows = opinions(np.log(p), image, label)
-    suggested, score = judge_classes(rows, who, 5)
-    assert np.abs(score - (1 - posterior[np.arange(len(label)), label])).mean() < 0.02
-    assert (suggested == posterior.argmax(1)).mean() > 0.97
-    is_wrong = label != truth[image]
-    assert roc_auc_score(is_wrong, score) > roc_auc_score(is_wrong, -rows["label_log_p"]) + 0.05
-
-
-def test_the_audit_survives_certainty_and_many_annotators():
-    log_p = np.array([[0, -800.0], [-800, 0]])
-    suggested, score = judge_classes(
-        opinions(log_p, np.repeat([0, 1], 60), np.arange(120) // 119), np.arange(120) % 60, 2
-    )
-    assert suggested.tolist() == [0] * 60 + [1] * 60
-    np.testing.assert_allclose(score, [0] * 60 + [1] * 59 + [0], atol=1e-6)
 
 
 def is_within_error(row, key="closed_form"):

@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from scipy import stats
 
+import cbm_jobs
 import toy
 from cbm_core import UserError
 from cbm_core.events import ignore
@@ -102,8 +104,20 @@ def test_an_unfair_comparison_says_so(made, tmp_path_factory):
     other = toy.packed(tmp_path_factory.mktemp("other"), toy.rich_rows(train=9), **toy.ROLES)
     result = compared([*made("baseline", BASELINE), *made("tram", TRAM, {"epochs": 9}), *made("cem", TRAM, on=other)])
     assert [bool(row["difference"]) for row in result["rows"]] == [False, True, False]
-    assert "not all on the same data" in markdown(result)
+    assert "There is no Δ for cem data=" in markdown(result)
     assert "differ from the baseline in epochs" in markdown(result)
+
+
+def test_runs_are_paired_wherever_their_test_rows_are_the_same(made, data, tmp_path_factory):
+    layer = tmp_path_factory.mktemp("layers") / "cleaned"
+    cbm_jobs.clean(data, layer, drop_annotators="1", quiet=True)
+    paths = [*made("baseline", BASELINE), *made("baseline", TRAM, on=layer)]
+    for record in (Path(path, "run.json") for path in paths[:3]):  # as earlier releases wrote it
+        record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "scored_on"}))
+    shutil.rmtree(layer)
+    rows = compared(paths)["rows"]
+    assert [row["name"] for row in rows] == ["baseline data=data", "baseline data=cleaned"]
+    assert rows[1]["difference"]["accuracy"]["mean"] == pytest.approx(0.03)
 
 
 def test_a_run_of_the_first_release_is_named_after_its_method(made):
@@ -121,5 +135,5 @@ def test_the_command_logs_one_run_however_often_it_is_repeated(cbm, made, tmp_pa
     assert "better" in cbm("compare", *paths).stdout
     assert json.loads(cbm("compare", *paths, "--json", "--out", tmp_path / "out").stdout) == compared(paths)
     (run,) = client.search_runs([client.get_experiment_by_name("compared").experiment_id])
-    assert run.data.tags["mlflow.note.content"] == cbm("compare", *paths, "--format", "markdown").stdout
+    assert "+0.030 (+0.005 to +0.055)   " in run.data.tags["mlflow.note.content"]
     assert "analyses/comparison-test.png" in {file.path for file in client.list_artifacts(run.info.run_id, "analyses")}

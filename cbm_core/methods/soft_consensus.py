@@ -1,0 +1,25 @@
+"""Cross-entropy to each image's consensus: what its labels, their annotators and held-out predictions make likely."""
+
+import torch.nn.functional as F
+
+from cbm_core.batch import Batch
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.heads import DirectPredictor
+from cbm_core.models.image_targets import ConsensusConfig, ImageTargets, OnConsensus
+from cbm_core.models.method import Loss
+from cbm_core.schema import Schema
+
+
+class SoftConsensus(OnConsensus[ConsensusConfig]):
+    def __init__(self, config: ConsensusConfig, schema: Schema, encoder: Encoder) -> None:
+        super().__init__(config, schema, encoder)
+        self.predictor = DirectPredictor(encoder, schema.label)
+        self.targets = ImageTargets(len(schema.label.classes))
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        logits, targets = self.predictor(batch.image).label, self.targets(batch.sample)
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=batch.label_smoothing)
+        return {"label": Loss(batch.mean(batch.per_row(losses)))}
+
+
+METHOD = SoftConsensus

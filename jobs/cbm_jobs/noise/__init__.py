@@ -1,0 +1,1 @@
+"""The commands that find wrong labels, and act on them."""

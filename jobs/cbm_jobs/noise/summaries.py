@@ -1,0 +1,111 @@
+"""What an audit's tables say as a whole: of the data, of each annotator, and of each class and concept."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cbm_core.errors import some
+from cbm_core.events import Emit, Notice
+from cbm_core.noise.agreement import Agreement, agreement, reliability_interval
+from cbm_jobs.noise.judging import Tables
+
+Rows = list[dict[str, Any]]
+MOST_CONFUSIONS = 3
+WEAK = 0.02
+
+
+def has_classes(labels: pd.DataFrame | None) -> bool:
+    return labels is not None and isinstance(labels["label"].dtype, pd.CategoricalDtype)
+
+
+def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
+    disputed = rows[rows["suggested"] != rows[given]]
+    return {
+        "count": len(rows),
+        "wrong": float(rows["score"].to_numpy(np.float64).sum()),
+        "disputed": len(disputed),
+        "right_suggestions": float(disputed["confidence"].sum()),
+        "agreement": _agreement(rows, given),
+    }
+
+
+def _agreement(rows: pd.DataFrame, given: str) -> Agreement | None:
+    """Over several concepts, each one's values count as values of their own."""
+    of = ["concept"] * ("concept" in rows)
+    item, value = (rows.groupby([name, *of], observed=True).ngroup().to_numpy() for name in ("image", given))
+    return agreement(item, value)
+
+
+def by_concept(concepts: pd.DataFrame) -> Rows:
+    """Those with the largest share of wrong values first."""
+    found = [
+        {"concept": name, **size_of_the_problem(own, "value")}
+        for name, own in concepts.groupby("concept", observed=True)
+    ]
+    return sorted(found, key=lambda own: -own["wrong"] / own["count"])
+
+
+def doubted_classes(labels: pd.DataFrame) -> list[str]:
+    """Those for most of whose labels another is suggested."""
+    shares = (labels["suggested"] != labels["label"]).groupby(labels["label"], observed=True).mean()
+    return list(shares[shares > 0.75].index)
+
+
+def ranked_annotators(tables: Tables) -> Rows:
+    """The most reliable first."""
+    parts = []
+    if (labels := tables.labels) is not None:
+        table = labels.groupby("annotator", observed=True).agg(rows=("score", "size"), mean_score=("score", "mean"))
+        if has_classes(labels):
+            table["model_agreement"] = labels.groupby("annotator", observed=True)["agrees"].mean()
+            table = table.join(_reliability(labels).drop(columns="rows"))
+            confusions = _confusions(labels)
+            table["confusions"] = [confusions.get(name, []) for name in table.index]
+        parts.append(table)
+    if tables.concepts is not None:
+        parts.append(_reliability(tables.concepts).add_prefix("concept_"))
+    if (table := pd.concat(parts, axis=1)).empty:
+        return []
+    key = table["mean_score"] if labels is not None else -table["concept_reliability"]
+    ranked: Rows = table.loc[key.sort_values(kind="stable").index].reset_index().to_dict("records")
+    return [{name: own for name, own in row.items() if own == own} for row in ranked]  # NaN is left out
+
+
+def _reliability(rows: pd.DataFrame) -> pd.DataFrame:
+    scores = rows["score"].astype(np.float64)
+    table = (1 - scores).groupby(rows["annotator"], observed=True).agg(rows="size", reliability="mean")
+    named = scores[rows["annotator"].notna()].to_numpy()
+    if len(named):
+        table["low"], table["high"] = reliability_interval(
+            table["reliability"].to_numpy(), table["rows"].to_numpy(), named
+        )
+    return table
+
+
+def _confusions(labels: pd.DataFrame) -> dict[str, Rows]:
+    """What each gave at least twice in error. `truth` is None if no one class was mostly the one suggested."""
+    disputed = labels[labels["suggested"] != labels["label"]]
+    counts = disputed.groupby(["annotator", "label", "suggested"], observed=True).size().rename("rows").reset_index()
+    counts["all"] = counts.groupby(["annotator", "label"], observed=True)["rows"].transform("sum")
+    first = counts.sort_values("rows", ascending=False, kind="stable").drop_duplicates(["annotator", "label"])
+    found: dict[str, Rows] = {}
+    for who, given, truth, rows, total in (
+        first[first["all"] > 1].sort_values("all", ascending=False, kind="stable").to_numpy()
+    ):
+        one = {"truth": truth, "given": given, "rows": rows} if 2 * rows > total else None
+        found.setdefault(who, []).append(one or {"truth": None, "given": given, "rows": total})
+    return {who: own[:MOST_CONFUSIONS] for who, own in found.items()}
+
+
+def warn_of_doubts(tables: Tables, emit: Emit) -> None:
+    if (labels := tables.labels) is None or not has_classes(labels):
+        return
+    if labels["agrees"].mean() < labels["label"].value_counts(normalize=True).max() + WEAK:
+        text = (
+            "On images that it has not seen, the model is hardly better than guessing one class, so it is a poor judge."
+        )
+        emit(Notice(f"{text} There may be far more wrong labels than it finds.", warning=True))
+    if names := doubted_classes(labels):
+        text = f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {some(names, 4)}."
+        emit(Notice(f"{text} They may be mistakes, or rare classes that the model cannot see. Look at some.", True))

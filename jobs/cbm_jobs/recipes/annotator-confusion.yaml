@@ -1,0 +1,3 @@
+# Learns each annotator's confusions beside the network. Needs privileged columns.
+method:
+  name: annotator-confusion
