@@ -131,6 +131,25 @@ def audits(source: Path, out: Path) -> Scores:
     return scores
 
 
+def judges(source: Path, out: Path) -> Scores:
+    """For a fine-tuned network, on a tenth of the labels: the default judge against true folds."""
+    table, scores, tuned = (
+        pd.read_csv(source / "labels.csv"),
+        defaultdict(list),
+        {"image_size": 64, "augment": "flip", "epochs": 5, "precision": "fp32"},
+    )
+    for seed in SEEDS:
+        tenth = table[table["split"] == "train"].sample(frac=0.1, random_state=seed)
+        data, run = packed(tenth, source, out / f"tenth{seed}", ["annotator", "batch_seconds"]), out / f"tuned{seed}"
+        cbm_jobs.train("baseline", data, run, {**tuned, "seed": seed}, **ALONE)
+        for name, folds in {"the default": None, "3 folds": 3}.items():
+            started = time.perf_counter()
+            result = cbm_jobs.audit(run, run / "audit.csv", folds=folds, parallel=1, **ALONE)
+            own = {"seconds": time.perf_counter() - started}
+            scores[name].append(scored(pd.read_csv(run / "audit.csv"), tenth, result["wrong"]) | own)
+    return scores
+
+
 def consensuses(source: Path, out: Path) -> Scores:
     from crowdkit import aggregation
 
@@ -176,12 +195,12 @@ def print_table(scores: Scores) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["audit", "consensus"])
+    parser.add_argument("table", choices=list(jobs := {"audit": audits, "judges": judges, "consensus": consensuses}))
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    job, folder = (audits, "cifar100n") if arguments.table == "audit" else (consensuses, "cifar10")
-    print_table(job(arguments.data / folder, arguments.out))
+    folder = "cifar10" if arguments.table == "consensus" else "cifar100n"
+    print_table(jobs[arguments.table](arguments.data / folder, arguments.out))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ CONFIDENCE = 0.95
 
 
 class Agreement(TypedDict):
-    images: int  # those with two answers or more
+    items: int  # images, or their concepts, with two answers or more
     agreement: float  # the chance that two answers about one image are the same
     alpha: float | None  # Krippendorff's: 1 is perfect, and 0 is chance. None if all answers are the same
 
@@ -25,7 +25,7 @@ def agreement(image: NDArray[Any], value: NDArray[Any]) -> Agreement | None:
     observed, totals = float(((alike[cell] - 1) / (sizes - 1)).mean()), np.bincount(value)
     chance = float((totals * (totals - 1)).sum() / (count * (count - 1)))
     alpha = (observed - chance) / (1 - chance) if chance < 1 else None
-    return {"images": len(np.unique(image)), "agreement": observed, "alpha": alpha}
+    return {"items": len(np.unique(image)), "agreement": observed, "alpha": alpha}
 
 
 def reliability_interval(reliability: Reals, rows: NDArray[Any], scores: NDArray[Any]) -> tuple[Reals, Reals]:

@@ -41,6 +41,7 @@ class Judged(NamedTuple):
     predicted: Tensor | None  # each row's label, by the judge alone
     label: Verdicts | None  # also None for a real label
     concepts: Verdicts | None
+    is_as_predicted: Tensor | None  # (rows, concepts)
 
 
 def on_all_of_train(config: RunConfig) -> RunConfig:
@@ -84,7 +85,7 @@ def _opinions(
 def _judged(dataset: Dataset, split: str, found: Prediction, column: str | None) -> Judged:
     schema, rows = dataset.schema, dataset.samples(split).annotations
     who = annotators_of(rows, schema, column, annotator_codes(dataset, split, column))
-    predicted = label = concepts = None
+    predicted = label = concepts = is_as_predicted = None
     if found.label is not None:
         predicted = (found.label if schema.label.is_real else found.label.argmax(1))[who.image]
         if not schema.label.is_real:
@@ -95,5 +96,6 @@ def _judged(dataset: Dataset, split: str, found: Prediction, column: str | None)
         pads = [(int(concept.kind == "binary"), 0) for concept in schema.concepts]  # no has a logit of 0
         questions = [Question(F.pad(found.concept_logits[:, units[j]], pads[j]), given[:, j].long()) for j in places]
         concepts = judge_answers(questions, who)
+        is_as_predicted = torch.stack([logits.argmax(1)[who.image] == own for logits, own in questions], 1)
     kept = tuple(schema.concepts[place] for place in places)
-    return Judged(schema.model_copy(update={"concepts": kept}), predicted, label, concepts)
+    return Judged(schema.model_copy(update={"concepts": kept}), predicted, label, concepts, is_as_predicted)

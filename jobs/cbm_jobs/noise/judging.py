@@ -37,9 +37,11 @@ class Hardware:
 
 
 class Tables(NamedTuple):
-    """The most suspect first. Both have image, sample, split, annotator, suggested, score and confidence."""
+    """The most suspect first. Both have image, sample, split, annotator, suggested, score, confidence and
+    `agrees`, which says whether the judge alone would give that answer.
+    """
 
-    labels: pd.DataFrame | None  # with label, and whether the judge alone `agrees`
+    labels: pd.DataFrame | None  # with label
     concepts: pd.DataFrame | None  # with concept and value
     judge: str  # frozen, pretrained or folds; or model, if train is not among the splits
     folds: int | None
@@ -155,6 +157,7 @@ def _of_labels(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged)
 
 def _of_concepts(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged) -> list[pd.DataFrame]:
     assert judged.concepts is not None
+    assert judged.is_as_predicted is not None
     stored, parts = dataset.rows(split), []
     for place, concept in enumerate(judged.schema.concepts):
         score, suggested, confidence = (own[:, place].numpy() for own in judged.concepts[:3])
@@ -165,6 +168,7 @@ def _of_concepts(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judge
             suggested=pd.Categorical.from_codes(suggested, names),
             score=score,
             confidence=confidence,
+            agrees=judged.is_as_predicted[:, place].numpy(),
         )
         parts.append(own[~np.isnan(score)])
     return parts

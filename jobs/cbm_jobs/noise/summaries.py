@@ -21,20 +21,25 @@ def has_classes(labels: pd.DataFrame | None) -> bool:
 
 def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
     disputed = rows[rows["suggested"] != rows[given]]
+    values = rows.groupby("concept", observed=True)[given].nunique() if "concept" in rows else rows[given].nunique()
     return {
         "count": len(rows),
         "wrong": float(rows["score"].to_numpy(np.float64).sum()),
         "disputed": len(disputed),
         "right_suggestions": float(disputed["confidence"].sum()),
-        "agreement": _agreement(rows, given),
+        "agreement": (found := _agreement(rows, given)),
+        "model_disagrees": int((~rows["agrees"]).sum()),
+        # Between two values, a person's doubt looks just like the judge's own, unless a second person shows it.
+        "is_lower_bound": found is None and bool(np.median(values) <= 2),
     }
 
 
 def _agreement(rows: pd.DataFrame, given: str) -> Agreement | None:
-    """Over several concepts, each one's values count as values of their own."""
+    """Chance differs from concept to concept, so several have no one alpha."""
     of = ["concept"] * ("concept" in rows)
     item, value = (rows.groupby([name, *of], observed=True).ngroup().to_numpy() for name in ("image", given))
-    return agreement(item, value)
+    found = agreement(item, value)
+    return {**found, "alpha": None} if found and of and rows["concept"].nunique() > 1 else found
 
 
 def by_concept(concepts: pd.DataFrame) -> Rows:

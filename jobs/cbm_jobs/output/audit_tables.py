@@ -18,8 +18,17 @@ JUDGES = {
 def headline(size: Mapping[str, Any], noun: str) -> str:
     wrong, count, right = size["wrong"], size["count"], size["right_suggestions"]
     text = f"About {wrong:,.0f} of the {count:,} {noun} ({wrong / count:.0%}) are probably wrong."
+    disagrees = size["model_disagrees"]
+    if size["is_lower_bound"] and wrong < disagrees / 2:
+        return (
+            f"Between {wrong:,.0f} and about {disagrees:,} of the {count:,} {noun} are wrong. "
+            "With two values to choose from and one answer for each image, people's mistakes look like the judge's. "
+            "The scores rank them, but may be too low. Second answers for a few hundred images would settle it."
+        )
+    if wrong < disagrees / 4:
+        text += f" The judge disagrees with {disagrees:,}, but most of those look like its own mistakes."
     if not size["disputed"]:
-        return f"{text} For none is another more likely."
+        return text
     return f"{text} For {size['disputed']:,} another is suggested, and about {right:,.0f} of those are right."
 
 
@@ -93,7 +102,9 @@ def _annotator(own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _concept(own: Mapping[str, Any]) -> dict[str, Any]:
-    cells = {"concept": own["concept"], "values": own["count"], "probably wrong": f"{own['wrong'] / own['count']:.1%}"}
+    shares = {"probably wrong": own["wrong"], "the judge disagrees": own["model_disagrees"]}
+    cells = {"concept": own["concept"], "values": own["count"]}
+    cells |= {name: f"{value / own['count']:.1%}" for name, value in shares.items()}
     if found := own["agreement"]:
         cells |= {"annotators agree": f"{found['agreement']:.1%}", "Krippendorff's alpha": found["alpha"]}
     return cells

@@ -151,7 +151,7 @@ def test_krippendorffs_alpha_is_that_of_his_own_example():
         [3],
     ]
     found = agreement(np.repeat(np.arange(12), list(map(len, units))), np.concatenate(units))
-    assert found == {"images": 11, "agreement": pytest.approx(32 / 40), "alpha": pytest.approx(0.743, abs=5e-4)}
+    assert found == {"items": 11, "agreement": pytest.approx(32 / 40), "alpha": pytest.approx(0.743, abs=5e-4)}
     assert agreement(np.arange(3), np.arange(3)) is None
 
 

@@ -181,3 +181,12 @@ def test_a_fine_tuned_run_is_judged_by_the_backbone_that_it_began_with(data, tmp
         result = cbm_jobs.audit(tmp_path / name, tmp_path / f"{name}.csv", data=data, quiet=True)
         assert result["judge"] == name.replace("tuned", "pretrained")
     assert (tmp_path / "tuned.csv").read_text() == (tmp_path / "frozen.csv").read_text()
+
+
+def test_yes_or_no_labels_that_cannot_be_judged_are_not_cleared(tmp_path, capsys):
+    rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "split": "train"} for n in range(60)]  # the images are noise
+    data = toy.packed(tmp_path, rows, split="split")
+    toy.train_here(toy.config(settings={**FROZEN, "epochs": 1}), data, tmp_path / "run")
+    print_audit("audit.csv", result := cbm_jobs.audit(tmp_path / "run", tmp_path / "audit.csv", data=data, quiet=True))
+    assert 20 < result["model_disagrees"] < 45
+    assert f"and about {result['model_disagrees']} of the 60 labels" in capsys.readouterr().out

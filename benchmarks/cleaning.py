@@ -1,0 +1,73 @@
+"""Test accuracy on CIFAR-100N after `cbm clean`, beside training on the crowd's labels, over three seeds.
+
+The judge is always a frozen ResNet-18 at 112 px, whatever network is then trained.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+from noisy_labels import ALONE, SEEDS, packed, trained
+
+import cbm_jobs
+from cbm_core.allocator import keep_freed_memory
+from cbm_core.config_parsing import parse_overrides
+from cbm_jobs.comparisons.seed_statistics import paired_difference
+
+COLUMNS = ["annotator", "batch_seconds"]
+ROWS = ["baseline", "baseline reweight", "baseline reweight shuffled", "baseline drop", "baseline relabel"]
+
+
+def audited(source: Path, out: Path, seed: int, is_shuffled: bool) -> Path:
+    data, table = out / "crowd", out / f"audit-{seed}{'-shuffled' * is_shuffled}.csv"
+    if is_shuffled:
+        rows = pd.read_csv(source / "labels.csv").query("split == 'train'")
+        rows[COLUMNS] = rows[COLUMNS].sample(frac=1, random_state=seed).to_numpy()
+        data = packed(rows, source, out / f"shuffled{seed}", COLUMNS)
+    if not table.exists():
+        cbm_jobs.audit(trained(data, seed, out), table, **ALONE)
+    return table
+
+
+def measure(arguments: argparse.Namespace, row: str, seed: int) -> dict[str, float]:
+    (recipe, *cleaning), out = (word for word in row.split() if "=" not in word), arguments.out
+    settings = parse_overrides([*arguments.settings, *(word for word in row.split() if "=" in word), f"seed={seed}"])
+    data = out / "-".join([*cleaning, str(seed)] if cleaning else ["crowd"])
+    if not data.exists():
+        audit = audited(arguments.source, out, seed, "shuffled" in cleaning)
+        cbm_jobs.clean(out / "crowd", data, audit=audit, suspects=cleaning[0], quiet=True)
+    run = out / arguments.name / "-".join([*row.split(), str(seed)])
+    metrics = cbm_jobs.train(recipe, data, run, settings, stages=out / "stages", **ALONE)
+    return {split: own["accuracy"] for split, own in metrics.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="the folder of labels.csv")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("name", help="of a folder in OUT for these runs")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--rows", nargs="+", default=ROWS, help="a recipe, with any way of cleaning and any KEY=VALUE")
+    arguments = parser.parse_args()
+    if not (arguments.out / "crowd").exists():
+        roles = {"image": "image", "label": "label", "split": "split", "privileged": COLUMNS}
+        cbm_jobs.pack_table(arguments.source / "labels.csv", arguments.out / "crowd", **roles, quiet=True)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), keep_freed_memory) as pool:
+        results = {row: pool.map(partial(measure, arguments, row), SEEDS) for row in arguments.rows}
+        results = {row: list(runs) for row, runs in results.items()}
+
+    print("| | val | test | test, from the first row (95% interval) |\n| --- | --- | --- | --- |")
+    tests = {row: {seed: run["test"] for seed, run in zip(SEEDS, runs, strict=True)} for row, runs in results.items()}
+    for row, runs in results.items():
+        val, test = ([run[split] for run in runs] for split in ("val", "test"))
+        gain = paired_difference(tests[row], tests[arguments.rows[0]])
+        cells = [f"{statistics.fmean(val):.3f}", f"{statistics.fmean(test):.3f} ± {statistics.stdev(test):.3f}"]
+        print(f"| {row} | {' | '.join(cells)} |", "{mean:+.3f} ({low:+.3f} to {high:+.3f}) |".format(**gain))
+
+
+if __name__ == "__main__":
+    main()

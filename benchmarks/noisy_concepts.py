@@ -1,0 +1,83 @@
+"""Concepts from real people: the audit of their answers, and TRAM-CBM against its control.
+
+DATA is a folder with birds/ (CUB's crowd answers and certainties) and blood-cells/ (a second annotator).
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+
+import cbm_jobs
+
+SEEDS = (0, 1, 2)
+FROZEN = {"backbone.frozen": True, "backbone.dense": 256, "augment": "none", "precision": "fp32", "image_size": 112}
+ROWS = {"joint": {}, "tram-cbm": {}, "tram-cbm shuffled": {"privileged.control": "shuffle"}}
+ALONE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
+
+
+def birds(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
+    """Train and val have the crowd's answers, with each group's certainty. Test has the species' own concepts."""
+    table, answers = (pd.read_csv(source / name, index_col="image") for name in ("labels.csv", "crowd-answers.csv"))
+    images, names = (
+        pd.read_csv(source / "cub-files" / name, sep=" ", header=None, index_col=0)[1]
+        for name in ("images.txt", "attributes.txt")
+    )
+    lines = pd.read_csv(source / "cub-files/image_attribute_labels.partial.txt.gz", sep=" ", header=None)
+    by = ["images/" + lines[0].map(images), "certainty of " + lines[1].map(names).str.partition("::")[0]]
+    answered = answers.join(table[["species", "split"]]).join(lines[3].groupby(by).max().unstack())
+    roles = {"label": "species", "concepts": "has_*", "privileged": "certainty of *"}
+    return pd.concat([answered, table[table["split"] == "test"]]).rename_axis("image").reset_index(), roles, table
+
+
+def blood(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
+    first, second = (pd.read_csv(source / name) for name in ("labels.csv", "second-opinions.csv"))
+    rows = pd.concat([first.assign(annotator="first"), second[second["split"] == "train"].assign(annotator="second")])
+    return rows, {"label": "cell_type", "concepts": "*", "privileged": "annotator"}, second.set_index("image")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["birds", "blood-cells"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    source, out, is_birds = arguments.data / arguments.table, arguments.out, arguments.table == "birds"
+    rows, roles, reference = (birds if is_birds else blood)(source)
+
+    def trained(row: str, name: str, own: pd.DataFrame, seed: int) -> tuple[Path, dict[str, float]]:
+        if not (out / name / "manifest.json").exists():
+            cbm_jobs.pack_table(own, out / name, image="image", split="split", root=source, **roles, quiet=True)
+        run, settings = out / f"{name}-{row.replace(' ', '-')}-{seed}", {**FROZEN, **ROWS[row], "seed": seed}
+        return run, cbm_jobs.train(row.split()[0], out / name, run, settings, stages=out / "stages", **ALONE)["test"]
+
+    print("| recipe | accuracy | concept error |\n| --- | --- | --- |")
+    for row in ROWS:
+        tests = [trained(row, "all", rows, seed)[1] for seed in SEEDS]
+        cells = ([test[name] for test in tests] for name in ("accuracy", "concept_error"))
+        print(
+            f"| {row} | {' | '.join(f'{statistics.fmean(own):.3f} ± {statistics.stdev(own):.3f}' for own in cells)} |"
+        )
+
+    run = trained("joint", "all", rows, 0)[0]
+    print("\nAgreement:", cbm_jobs.audit(run, out / "audit.csv", **ALONE)["concepts"]["agreement"])
+    if not is_birds:  # the second annotator is the reference, so the audit must not see their rows
+        if not (out / "first").exists():
+            cbm_jobs.clean(out / "all", out / "first", drop_annotators="second", quiet=True)
+        cbm_jobs.audit(run, out / "audit.csv", data=out / "first", **ALONE)
+    found = pd.read_csv(out / "audit-concepts.csv", dtype={"value": str})
+    found = found.join(reference.stack().astype(str).rename("reference"), on=["image", "concept"]).dropna(
+        subset="reference"
+    )
+    differs = found["value"] != found["reference"].replace({"yes": "1", "no": "0"})
+    print(f"Of {len(found):,} values, {differs.mean():.3f} differ from the reference.")
+    print(
+        f"Their mean score is {found['score'].mean():.3f}, and its AUROC {roc_auc_score(differs, found['score']):.3f}."
+    )
+
+
+if __name__ == "__main__":
+    main()
