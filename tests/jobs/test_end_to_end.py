@@ -67,6 +67,7 @@ def test_privileged_information_on_simulated_annotators(real_data, tmp_path):
     is_wrong = rows["label"] != rows["true_label"]
     assert roc_auc_score(is_wrong, rows["score"]) >= 0.93
     assert {row["annotator"] for row in annotators[10:]} == set(rows["annotator"][is_wrong])
+    assert rows["score"].sum() == pytest.approx(is_wrong.sum(), rel=0.2)
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
@@ -128,3 +129,24 @@ def test_a_model_of_20_birds_continued_on_25_beats_one_from_the_backbone(real_da
 
     accuracy(20, "first", epochs=30)
     assert accuracy(25, "continued", epochs=3, init_from=tmp_path / "first") > accuracy(25, "afresh", epochs=3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("share", [0.1, pytest.param(1, marks=pytest.mark.long)])
+def test_the_audit_counts_and_finds_real_peoples_wrong_labels(real_data, tmp_path, share):
+    table = pd.read_csv(real_data / "cifar100n/labels.csv").query("split == 'train'").sample(frac=share, random_state=0)
+    roles = {"image": "image", "label": "label", "split": "split", "privileged": "annotator"}
+    cbm_jobs.pack_table(table, tmp_path / "data", root=real_data / "cifar100n", **roles, quiet=True)
+    settings = {
+        "backbone.name": "resnet18.a1_in1k",
+        "backbone.frozen": True,
+        "augment": "none",
+        "image_size": 112,
+        "epochs": 1,
+    }
+    toy.train_here(toy.config(settings=settings | {"checkpoint_seconds": 60}), tmp_path / "data", tmp_path / "run")
+    result = cbm_jobs.audit(tmp_path / "run", tmp_path / "audit.csv", data=tmp_path / "data", quiet=True)
+    rows = pd.read_csv(tmp_path / "audit.csv").merge(table)
+    is_wrong = rows["label"] != rows["true_label"]
+    assert result["wrong"] == pytest.approx(is_wrong.sum(), rel=0.2)
+    assert roc_auc_score(is_wrong, rows["score"]) >= (0.9 if share == 1 else 0.84)

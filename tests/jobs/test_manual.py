@@ -28,7 +28,16 @@ def blocks(page):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("pages", [["README.md", "docs/using.md"], ["docs/data.md"], ["docs/python.md"]], ids="+".join)
+@pytest.mark.parametrize(
+    "pages",
+    [
+        ["README.md", "docs/using.md"],
+        ["docs/data.md"],
+        ["docs/python.md"],
+        pytest.param(["docs/noisy-labels.md"], marks=pytest.mark.long),
+    ],
+    ids="+".join,
+)
 def test_the_commands_run(tmp_path, pages):
     rows = [
         {

@@ -111,9 +111,9 @@ def only_chosen(groups: Sequence[Group], baseline: Group | None) -> list[Group]:
 def find_baseline(groups: Sequence[Group], name: str | None) -> Group | None:
     """By default the `baseline` method, if it is clear which group that is."""
     wanted = name or "baseline"
-    found = [group for group in groups if group.label == wanted] or [
-        group for group in groups if wanted in (group.recipe, group.settings["method.name"])
-    ]
+    found = [group for group in groups if group.label == wanted]
+    found = found or [group for group in groups if group.recipe == wanted]  # `averaged` has the baseline's method too
+    found = found or [group for group in groups if group.settings["method.name"] == wanted]
     if len(found) > 1 and sum(group.chosen for group in found) == 1:
         found = [group for group in found if group.chosen]
     if len(found) > 1 and len({digest({**group.settings, DATA: None}) for group in found}) == 1:

@@ -105,6 +105,7 @@ class Finalists:
             findings = {"better": "helps", "worse": "does harm"}
             finding = findings.get(verdict_on(self.metric, own), "makes no clear difference")
             text += f" The privileged information itself {finding}: {self._amount(own)} against its shuffled control."
+        text += " The intervals cover the seeds, and not the choice of images."
         if split == "val":
             text += " The data has no test split, and val chose these methods, so the figures flatter them."
         return text

@@ -120,6 +120,21 @@ def test_runs_are_paired_wherever_their_test_rows_are_the_same(made, data, tmp_p
     assert rows[1]["difference"]["accuracy"]["mean"] == pytest.approx(0.03)
 
 
+def test_another_recipe_of_the_baselines_method_is_not_the_baseline(made, data, tmp_path_factory):
+    paths = [
+        *made(
+            "baseline",
+            TRAM,
+            {"ema_decay": 0.9},
+            recipe="averaged",
+            on=toy.packed(tmp_path_factory.mktemp("fewer"), toy.rich_rows(train=20), **toy.ROLES),
+        ),
+        *made("baseline", BASELINE),
+    ]
+    result = compared(paths)
+    assert result["baseline"].startswith("baseline data=toy")
+
+
 def test_a_run_of_the_first_release_is_named_after_its_method(made):
     (path,) = made("tram", [0.5], recipe="mine")
     record = json.loads((file := Path(path, "run.json")).read_text())
