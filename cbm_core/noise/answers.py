@@ -90,6 +90,20 @@ def _candidates(log_p: Tensor, item: Tensor, value: Tensor) -> tuple[Tensor, Ten
     )
 
 
+def at_own_frequencies(question: Question, image: Tensor) -> Question:
+    """For a judge that learnt on other data. Values that are commoner here would look like guesses."""
+    most = max(1, NUMBERS_TO_CALIBRATE // question.logits.shape[1])
+    logits, given = question.logits[image[:most]], question.given[:most]
+    scale, shift = torch.ones((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+
+    def objective() -> Tensor:
+        loss = F.cross_entropy(logits * scale + shift, given, ignore_index=-1, reduction="sum")
+        return loss + (scale - 1).square() + shift.square().sum() / 8
+
+    minimise(objective, [scale, shift], 30)
+    return Question(question.logits * scale.detach().clamp(min=0) + shift.detach(), question.given)
+
+
 def _calibration(questions: Sequence[Question], image: Tensor) -> Tensor:
     """The factor on the logits with which they best predict the answers as given."""
     most = max(1, NUMBERS_TO_CALIBRATE // sum(own.logits.shape[1] for own in questions))

@@ -47,6 +47,9 @@ class ReturnedTable:
             self.problems,
         )
         self._emit, self._images = emit, dataset.all_image_names()
+        self.other_data = "Is it a table of other data?"
+        if dataset.base:
+            self.other_data = f"If this layer changed those rows, apply the table to its base, {dataset.base}."
 
     def has(self, name: str) -> bool:
         return name in self._table.headers
@@ -61,7 +64,7 @@ class ReturnedTable:
         """As the data set names them."""
         names = cells.rename_values(self.text("image"), plain_path)
         matches = match_names(filter(None, names.unique()), self._images, self.problems, are_files=False)
-        remedy = f"Is it a table of other data? Those here are named like {self._images[0]!r}."
+        remedy = f"{self.other_data} The images here are named like {self._images[0]!r}."
         cells.report(names, ~names.isin(list(matches)), "The data has no such image", remedy, self.problems)
         return names.map(matches).astype(object)
 

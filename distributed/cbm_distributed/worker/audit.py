@@ -11,7 +11,7 @@ from torch import Tensor
 from cbm_core.config import RunConfig, SubsetConfig
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Prediction
-from cbm_core.noise.answers import Question
+from cbm_core.noise.answers import Question, at_own_frequencies
 from cbm_core.noise.verdicts import Verdicts, judge_answers
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel, read_card
@@ -55,7 +55,7 @@ def train_fold(run: Location, data: Location, store: Location, fold: Fold, worke
 
 
 def audit_run(run: Location, data: Location, store: Location, options: AuditOptions, worker: Worker) -> list[Judged]:
-    """Each split is judged by itself, so that nothing about val or test reaches a cleaned train split."""
+    """Each split is judged by itself, so that no val or test label is weighed with those of train."""
     judged = []
     with opened_model(run, worker) as model:
         for split in options.splits:
@@ -85,17 +85,23 @@ def _opinions(
 def _judged(dataset: Dataset, split: str, found: Prediction, column: str | None) -> Judged:
     schema, rows = dataset.schema, dataset.samples(split).annotations
     who = annotators_of(rows, schema, column, annotator_codes(dataset, split, column))
+
+    def verdicts(questions: list[Question]) -> Verdicts:
+        return judge_answers(
+            [own if split == "train" else at_own_frequencies(own, who.image) for own in questions], who
+        )
+
     predicted = label = concepts = is_as_predicted = None
     if found.label is not None:
         predicted = (found.label if schema.label.is_real else found.label.argmax(1))[who.image]
         if not schema.label.is_real:
-            label = judge_answers([Question(found.label, torch.from_numpy(rows.label).long())], who)
+            label = verdicts([Question(found.label, torch.from_numpy(rows.label).long())])
     places = [place for place, concept in enumerate(schema.concepts) if concept.kind != "real"]
     if found.concept_logits is not None and places:
         units, given = ConceptLayout(schema.concepts).units, torch.from_numpy(np.nan_to_num(rows.concepts, nan=-1))
         pads = [(int(concept.kind == "binary"), 0) for concept in schema.concepts]  # no has a logit of 0
         questions = [Question(F.pad(found.concept_logits[:, units[j]], pads[j]), given[:, j].long()) for j in places]
-        concepts = judge_answers(questions, who)
+        concepts = verdicts(questions)
         is_as_predicted = torch.stack([logits.argmax(1)[who.image] == own for logits, own in questions], 1)
     kept = tuple(schema.concepts[place] for place in places)
     return Judged(schema.model_copy(update={"concepts": kept}), predicted, label, concepts, is_as_predicted)

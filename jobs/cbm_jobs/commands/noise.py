@@ -103,7 +103,8 @@ def clean(
     out: Annotated[str, Option(metavar="DATA2", help="A new folder for the layer.")],
     audit: Annotated[list[str] | None, Option(metavar="FILE", help="An audit's table, to act on. Repeatable.")] = None,
     suspects: Annotated[
-        str | None, Option(metavar="HOW", help="reweight, drop or relabel. By default reweight.")
+        str | None,
+        Option(metavar="HOW", help="reweight, drop or relabel. By default, reweight class labels and drop the rest."),
     ] = None,
     threshold: Annotated[
         float | None, Option(metavar="SCORE", help="Drop or relabel above it. By default 0.5.")

@@ -15,7 +15,7 @@ from cbm_jobs.output.tables import print_table
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.data_checks import check_columns, copies_across_splits
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import concept_column, privileged_column
+from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
 
 
@@ -54,6 +54,8 @@ def write_rows(data: PathLike, out: TextIO) -> None:
     dataset = Dataset(data)
     headers = {concept_column(concept.name): concept.name for concept in dataset.schema.concepts}
     headers |= {privileged_column(feature.name): feature.name for feature in dataset.schema.privileged}
+    is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
+    headers |= {WEIGHT: WEIGHT} if is_weighted else {}
     parts = []
     for split in dataset.manifest.splits:
         rows = dataset.rows(split)

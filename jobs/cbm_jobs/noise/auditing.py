@@ -92,8 +92,11 @@ def _result(tables: Tables, more: list[str], column: str | None, concepts_file: 
         result |= {"count": len(labels), "suspects": _first(labels[[*OF_LABELS, *more]])}
         if summaries.has_classes(labels):
             result |= summaries.size_of_the_problem(labels, "label")
-            splits = labels.groupby("split", observed=True)["score"].agg(count="size", wrong="sum")
-            result |= {"splits": splits.to_dict("index"), "doubted_classes": summaries.doubted_classes(labels)}
+            splits = {
+                name: summaries.size_of_the_problem(own, "label")
+                for name, own in labels.groupby("split", observed=True)
+            }
+            result |= {"splits": splits, "doubted_classes": summaries.doubted_classes(labels)}
     if concepts is not None:
         result["concepts"] = {
             **summaries.size_of_the_problem(concepts, "value"),

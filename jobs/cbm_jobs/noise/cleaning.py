@@ -8,8 +8,9 @@ import pandas as pd
 from cbm_core.errors import UserError, check_choice, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import PathLike, listed, locate
-from cbm_jobs.noise.decisions import Decisions, Splits
+from cbm_jobs.noise.decisions import Decisions
 from cbm_jobs.noise.judging import splits_named
+from cbm_jobs.noise.returned_rows import Splits
 from cbm_jobs.noise.table_files import REVIEWED, write_table
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.annotators import annotator_column
@@ -22,7 +23,6 @@ from cbm_shards.tables.audit_tables import TableFile
 ACTIONS = ("reweight", "drop", "relabel")
 Files = PathLike | Sequence[PathLike]
 SECOND_LABELS = "second-labels.csv"
-DEVIATIONS = 3.0  # the threshold for a real label
 
 
 def clean(
@@ -47,7 +47,7 @@ def clean(
     changeable = {name for own in listed(split) for name in splits_named(dataset, own)}
     if not (audits or consensus or listed(reviewed) or people):
         raise UserError("Say what to change, with --audit, --consensus, --reviewed or --drop-annotator.")
-    action, threshold = _action(dataset, bool(audits), suspects, threshold, changeable)
+    _check_action(dataset, bool(audits), suspects, threshold)
     if audits and consensus:
         raise UserError("--audit and --consensus would each decide the same labels. Give one of them.")
     check_destination(folder)
@@ -63,7 +63,7 @@ def clean(
         if consensus:
             decisions.take_consensus(TableFile(consensus, sheet, encoding, decimal))
         for path in audits:
-            decisions.act_on_audit(TableFile(path, sheet, encoding, decimal), action, threshold)
+            decisions.act_on_audit(TableFile(path, sheet, encoding, decimal), suspects, threshold)
         with claim(folder):
             write_cleaned_layer(dataset, folder, splits)
         parts = [change for own in splits.values() for change in own.changes]
@@ -81,22 +81,15 @@ def clean(
     }
 
 
-def _action(
-    dataset: Dataset, has_audit: bool, suspects: str | None, threshold: float | None, splits: set[str]
-) -> tuple[str, float]:
+def _check_action(dataset: Dataset, has_audit: bool, suspects: str | None, threshold: float | None) -> None:
+    is_real = dataset.schema.label.is_real
     if not has_audit and (suspects or threshold is not None):
         raise UserError("--suspects and --threshold need --audit.")
-    check_choice("--suspects", action := suspects or ACTIONS[0], ACTIONS)
-    if has_audit and action == "reweight" and threshold is not None:
-        raise UserError("Reweighting has no threshold. Add --suspects drop, or --suspects relabel.")
-    if has_audit and action == "reweight" and splits != {"train"}:
-        raise UserError("Only train can be reweighted, since scores on val and test count every row alike.")
-    is_real = dataset.schema.label.is_real
-    if threshold is not None and not (0 <= threshold < (float("inf") if is_real else 1)):
-        raise UserError(
-            f"--threshold is a score, which is at least 0{'' if is_real else ' and below 1'}. It is {threshold}."
-        )
-    return action, (DEVIATIONS if is_real else 0.5) if threshold is None else threshold
+    check_choice("--suspects", suspects or "drop", ACTIONS)
+    if threshold is not None and suspects in (None, "reweight"):
+        raise UserError("--threshold needs --suspects drop, or --suspects relabel.")
+    if threshold is not None and not 0 <= threshold < (float("inf") if is_real else 1):
+        raise UserError(f"--threshold must be at least 0{'' if is_real else ' and below 1'}, not {threshold}.")
 
 
 def _drop_annotators(decisions: Decisions, people: Sequence[str], column: str | None) -> None:
@@ -122,7 +115,7 @@ def _worth_a_second_label(doubts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     columns = ["image", "suggested", "confidence"]
     rows = pd.concat([own[columns] for own in doubts]) if doubts else pd.DataFrame(columns=columns)
     rows = rows.dropna().drop_duplicates("image").sort_values("confidence", kind="stable")
-    return rows.assign(worth=1 - rows["confidence"])[["image", "suggested", "worth"]].astype(
+    return rows.assign(worth=(1 - rows["confidence"]).astype(float).round(4))[["image", "suggested", "worth"]].astype(
         {"image": "category", "suggested": "category"}
     )
 

@@ -19,6 +19,21 @@ def has_classes(labels: pd.DataFrame | None) -> bool:
     return labels is not None and isinstance(labels["label"].dtype, pd.CategoricalDtype)
 
 
+def is_judged(rows: pd.DataFrame, given: str) -> bool:
+    """Whether people can be held against each other, or the judge's mean recall is clearly above chance."""
+    if rows["image"].duplicated().any():
+        return True
+    recalls = rows.groupby(given, observed=True)["agrees"].agg(["mean", "size"])
+    chance = 1 / len(recalls)
+    error = chance * np.sqrt((chance * (1 - chance) / recalls["size"]).sum())
+    return bool(len(recalls) == 1 or recalls["mean"].mean() > chance + max(WEAK, 2 * error))
+
+
+def _any_is_judged(rows: pd.DataFrame, given: str) -> bool:
+    parts = rows.groupby(["split", "concept"] if "concept" in rows else "split", observed=True)
+    return any(is_judged(own, given) for _, own in parts)
+
+
 def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
     disputed = rows[rows["suggested"] != rows[given]]
     values = rows.groupby("concept", observed=True)[given].nunique() if "concept" in rows else rows[given].nunique()
@@ -28,6 +43,7 @@ def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
         "disputed": len(disputed),
         "right_suggestions": float(disputed["confidence"].sum()),
         "agreement": (found := _agreement(rows, given)),
+        "is_judged": _any_is_judged(rows, given),
         "model_disagrees": int((~rows["agrees"]).sum()),
         # Between two values, a person's doubt looks just like the judge's own, unless a second person shows it.
         "is_lower_bound": found is None and bool(np.median(values) <= 2),
@@ -48,7 +64,7 @@ def by_concept(concepts: pd.DataFrame) -> Rows:
         {"concept": name, **size_of_the_problem(own, "value")}
         for name, own in concepts.groupby("concept", observed=True)
     ]
-    return sorted(found, key=lambda own: -own["wrong"] / own["count"])
+    return sorted(found, key=lambda own: -own["wrong"] / own["count"] * own["is_judged"])
 
 
 def doubted_classes(labels: pd.DataFrame) -> list[str]:
@@ -85,6 +101,8 @@ def _reliability(rows: pd.DataFrame) -> pd.DataFrame:
         table["low"], table["high"] = reliability_interval(
             table["reliability"].to_numpy(), table["rows"].to_numpy(), named
         )
+    if not _any_is_judged(rows, "value" if "concept" in rows else "label"):
+        table["low"], table["high"] = 0.0, 1.0
     return table
 
 
@@ -106,11 +124,9 @@ def _confusions(labels: pd.DataFrame) -> dict[str, Rows]:
 def warn_of_doubts(tables: Tables, emit: Emit) -> None:
     if (labels := tables.labels) is None or not has_classes(labels):
         return
-    if labels["agrees"].mean() < labels["label"].value_counts(normalize=True).max() + WEAK:
-        text = (
-            "On images that it has not seen, the model is hardly better than guessing one class, so it is a poor judge."
-        )
-        emit(Notice(f"{text} There may be far more wrong labels than it finds.", warning=True))
+    if splits := [name for name, own in labels.groupby("split", observed=True) if not is_judged(own, "label")]:
+        text = f"On {' and '.join(splits)}, the model is not clearly better than chance, so it is a poor judge."
+        emit(Notice(f"{text} Its scores there mean little. More images, or a better backbone, would help.", True))
     if names := doubted_classes(labels):
         text = f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {some(names, 4)}."
         emit(Notice(f"{text} They may be mistakes, or rare classes that the model cannot see. Look at some.", True))

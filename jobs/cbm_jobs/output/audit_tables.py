@@ -19,6 +19,10 @@ def headline(size: Mapping[str, Any], noun: str) -> str:
     wrong, count, right = size["wrong"], size["count"], size["right_suggestions"]
     text = f"About {wrong:,.0f} of the {count:,} {noun} ({wrong / count:.0%}) are probably wrong."
     disagrees = size["model_disagrees"]
+    if not size["is_judged"]:
+        return (
+            f"The judge is not clearly better than chance, so it cannot say how many of the {count:,} {noun} are wrong."
+        )
     if size["is_lower_bound"] and wrong < disagrees / 2:
         return (
             f"Between {wrong:,.0f} and about {disagrees:,} of the {count:,} {noun} are wrong. "
@@ -29,7 +33,8 @@ def headline(size: Mapping[str, Any], noun: str) -> str:
         text += f" The judge disagrees with {disagrees:,}, but most of those look like its own mistakes."
     if not size["disputed"]:
         return text
-    return f"{text} For {size['disputed']:,} another is suggested, and about {right:,.0f} of those are right."
+    share = right / size["disputed"]
+    return f"{text} Another is suggested for {size['disputed']:,}. About {share:.0%} of such suggestions are right."
 
 
 def confusions_text(confusions: Rows) -> str:
@@ -49,9 +54,7 @@ def print_audit(out: str, result: Mapping[str, Any]) -> None:
             if found := size["agreement"]:
                 print(f"  Two annotators of one image agree on {found['agreement']:.1%} of them.")
     if len(splits := result.get("splits", {})) > 1:
-        print(
-            "By split: " + ", ".join(f"{name} {own['wrong'] / own['count']:.0%}" for name, own in splits.items()) + "."
-        )
+        print("By split: " + ", ".join(f"{name} {_wrong_share(own)}" for name, own in splits.items()) + ".")
     others = " The run's own model judges val and test." * (result["judge"] != "model" and len(splits) > 1)
     print(f"The judge: {JUDGES[result['judge']]}.{others}")
     if annotators := result["annotators"]:
@@ -89,6 +92,10 @@ def print_cleaning(out: str, result: Mapping[str, Any]) -> None:
         print(f"\nA second label would be worth most for these images. All are ranked in {out}/second-labels.csv.")
 
 
+def _wrong_share(size: Mapping[str, Any]) -> str:
+    return f"{size['wrong'] / size['count']:.1%}" if size["is_judged"] else "unknown"
+
+
 def _annotator(own: Mapping[str, Any]) -> dict[str, Any]:
     def interval(prefix: str) -> str:
         return "{:.0%} ({:.0%} to {:.0%})".format(*(own[prefix + name] for name in ("reliability", "low", "high")))
@@ -102,9 +109,11 @@ def _annotator(own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _concept(own: Mapping[str, Any]) -> dict[str, Any]:
-    shares = {"probably wrong": own["wrong"], "the judge disagrees": own["model_disagrees"]}
     cells = {"concept": own["concept"], "values": own["count"]}
-    cells |= {name: f"{value / own['count']:.1%}" for name, value in shares.items()}
+    cells |= {
+        "probably wrong": _wrong_share(own),
+        "the judge disagrees": f"{own['model_disagrees'] / own['count']:.1%}",
+    }
     if found := own["agreement"]:
         cells |= {"annotators agree": f"{found['agreement']:.1%}", "Krippendorff's alpha": found["alpha"]}
     return cells

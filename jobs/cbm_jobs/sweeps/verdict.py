@@ -47,11 +47,13 @@ class Finalists:
     baseline: Point
     without: Point  # the best without privileged information. Empty if there is none
     with_it: Point
+    unfinished: list[str]
 
     @classmethod
     def of(cls, sweep: RunFolder, points: Mapping[str, Point], metric: str) -> Self:
         """`points` has each recipe's best, and they compete on val."""
         whole = {name: own for name, own in points.items() if all(is_finished(sweep.trial(t.name)) for t in own)}
+        unfinished = [name for name in points if name not in whole]
         baseline = whole.pop(BASELINE, [])
 
         def best(uses: bool) -> Point:
@@ -62,7 +64,7 @@ class Finalists:
                 default=[],
             )
 
-        return cls(sweep, metric, baseline, best(False), best(True))
+        return cls(sweep, metric, baseline, best(False), best(True), unfinished)
 
     @property
     def control(self) -> Point:
@@ -106,6 +108,8 @@ class Finalists:
             finding = findings.get(verdict_on(self.metric, own), "makes no clear difference")
             text += f" The privileged information itself {finding}: {self._amount(own)} against its shuffled control."
         text += " The intervals cover the seeds, and not the choice of images."
+        if self.unfinished:
+            text += f" These did not finish, and were left out: {', '.join(self.unfinished)}."
         if split == "val":
             text += " The data has no test split, and val chose these methods, so the figures flatter them."
         return text

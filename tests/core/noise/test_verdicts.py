@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from cbm_core.noise import verdicts
 from cbm_core.noise.agreement import agreement, reliability_interval
-from cbm_core.noise.answers import Annotators, Question
+from cbm_core.noise.answers import Annotators, Question, at_own_frequencies
 from cbm_core.noise.out_of_fold import by_linear_heads
 from cbm_core.noise.verdicts import judge_answers
 from formulas import softmax
@@ -70,6 +70,14 @@ def test_an_annotators_own_swap_is_undone_without_a_judge():
     matrices = np.array([np.eye(4)[[1, 1, 2, 3]]] * 2 + [0.7 * np.eye(4) + 0.075] * 3)
     best = matrices[who, :, label].reshape(-1, 5, 4).prod(1).argmax(1)[image]
     assert (majority == truth).mean() + 0.02 < (suggested == truth).mean() > (best == truth).mean() - 0.01
+
+
+def test_other_class_frequencies_are_not_taken_for_guessing():
+    _, logits, image, truth, who = planted(6, 3000, 1, spread=0.5)
+    shifted = Question(torch.tensor(logits + 3 * (np.arange(6) < 2)).float(), torch.tensor(truth))
+    recalibrated = at_own_frequencies(shifted, torch.tensor(image)).logits.numpy()
+    assert softmax(recalibrated).mean(0) == pytest.approx(np.bincount(truth) / 3000, abs=0.005)
+    assert judged(recalibrated, image, truth, who)[0].mean() < 0.03
 
 
 def test_a_hasty_answer_is_trusted_less():

@@ -183,10 +183,19 @@ def test_a_fine_tuned_run_is_judged_by_the_backbone_that_it_began_with(data, tmp
     assert (tmp_path / "tuned.csv").read_text() == (tmp_path / "frozen.csv").read_text()
 
 
-def test_yes_or_no_labels_that_cannot_be_judged_are_not_cleared(tmp_path, capsys):
-    rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "split": "train"} for n in range(60)]  # the images are noise
-    data = toy.packed(tmp_path, rows, split="split")
+@pytest.mark.parametrize(
+    ("tinted", "said"), [(0, "it cannot say how many of the 120 labels"), (0.5, "Between 0 and about")]
+)
+def test_labels_that_cannot_be_judged_are_not_cleared(tmp_path, capsys, tinted, said):
+    """An image without a tint is noise, on which a judge can only guess."""
+    rows = [
+        {"image": f"{n}.png", "label": toy.CLASSES[n % 2], "split": "train", "annotator": "ana"} for n in range(120)
+    ]
+    toy.write_table(
+        tmp_path / "source", [row if n < 120 * tinted else {**row, "label": ""} for n, row in enumerate(rows)]
+    )
+    data = toy.packed(tmp_path, rows, split="split", privileged=["annotator"])
     toy.train_here(toy.config(settings={**FROZEN, "epochs": 1}), data, tmp_path / "run")
     print_audit("audit.csv", result := cbm_jobs.audit(tmp_path / "run", tmp_path / "audit.csv", data=data, quiet=True))
-    assert 20 < result["model_disagrees"] < 45
-    assert f"and about {result['model_disagrees']} of the 60 labels" in capsys.readouterr().out
+    assert said in capsys.readouterr().out
+    assert (result["annotators"][0]["low"] == 0) == (tinted == 0)

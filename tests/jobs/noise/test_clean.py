@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError
 from cbm_jobs import clean
+from cbm_jobs.data.inspection import write_rows
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 
@@ -166,6 +168,31 @@ def test_a_table_that_is_unclear_is_refused_with_its_row(cleaned, tmp_path, text
     with pytest.raises(UserError, match=message):
         cleaned(text, option)
     assert [path.name for path in tmp_path.iterdir()] == ["table.csv"]
+
+
+def test_a_review_in_one_table_does_not_excuse_ignoring_anothers(cleaned, tmp_path):
+    (other := tmp_path / "other.csv").write_text("image,reviewed\ntrain/5.png,drop")
+    with pytest.raises(UserError, match=r"would be ignored: row 2 \('keep'\)"):
+        cleaned(reviewed("keep", "", "", "", ""), reviewed=other)
+
+
+def test_a_table_of_the_base_is_not_applied_to_a_layer_that_dropped_its_rows(data, cleaned, capsys):
+    layer = cleaned(reviewed("drop", "", "", "", ""), "reviewed")
+    assert "1 more of its labels go with it" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"apply the table to its base, {data}"):
+        cleaned(base=layer)
+
+
+def test_by_default_labels_are_reweighted_and_concept_values_dropped(data, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(AUDIT)
+    (tmp_path / "b.csv").write_text("image,concept,value,suggested,score\ntrain/1.png,is_red,0,1,0.7")
+    counts = clean(data, tmp_path / "layer", audit=[tmp_path / "a.csv", tmp_path / "b.csv"], quiet=True)["splits"][
+        "train"
+    ]
+    assert counts == {"images": 49, "dropped": 0, "relabelled": 0, "reweighted": 4, "concept_values": 1}
+    assert "lacks 58 of the 62 labels" in capsys.readouterr().err
+    write_rows(tmp_path / "layer", text := io.StringIO())
+    assert sorted(pd.read_csv(io.StringIO(text.getvalue()))["weight"].dropna())[:3] == pytest.approx([0.1, 0.1, 0.25])
 
 
 def test_classes_that_look_like_numbers_or_verdicts_stay_themselves(cleaned, tmp_path):
