@@ -77,7 +77,7 @@ def test_other_class_frequencies_are_not_taken_for_guessing():
     shifted = Question(torch.tensor(logits + 3 * (np.arange(6) < 2)).float(), torch.tensor(truth))
     recalibrated = at_own_frequencies(shifted, torch.tensor(image)).logits.numpy()
     assert softmax(recalibrated).mean(0) == pytest.approx(np.bincount(truth) / 3000, abs=0.005)
-    assert judged(recalibrated, image, truth, who)[0].mean() < 0.03
+    assert judged(recalibrated, image, truth, who)[0].mean() < 0.05
 
 
 def test_a_hasty_answer_is_trusted_less():

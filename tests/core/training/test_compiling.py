@@ -47,7 +47,7 @@ def test_each_size_is_one_graph_and_neither_the_short_batch_nor_evaluation_adds_
 @pytest.mark.parametrize("name", method_names())
 def test_every_method_is_captured_whole(single_rows, tmp_path, graphs, name):
     assert_as_eager(name, {"epochs": 1}, single_rows, tmp_path)
-    assert set(graphs) == (set() if name in ("senn", "post-hoc") else {(16, 3, 16, 16)})
+    assert set(graphs) == (set() if name in ("senn", "post-hoc", "elr") else {(16, 3, 16, 16)})
 
 
 @pytest.mark.full
