@@ -20,6 +20,7 @@ FEWEST_PRIOR_ROWS = 2  # with fewer, two answers can explain each other
 COST_OF_MISTAKES = 5  # nats, if no answer were known. Without evidence for mistakes, we assume none
 LEAST_SHARE = 0.003  # of a kind at the start, since EM cannot leave zero
 CORRELATIONS = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
+CLEAR_SHARE = 0.05
 TINY = 1e-12
 
 
@@ -154,6 +155,10 @@ class AnnotatorModel:
             [own.requires_grad_() for own in (self.log_sharpness, self.log_rows, self.effects)],
             STEPS_PER_ROUND,
         )
+        # Guesses show on clear images too, so the crowd's fit has seen them all. With a sharper judge, the matrices
+        # would blame the judge's own confusions on good annotators.
+        if self.crowd[GUESSED] > max(self.crowd[UNSURE].item(), CLEAR_SHARE):
+            self.log_sharpness.data.clamp_(max=self.crowd_log_sharpness.item())
 
     def _fit_the_crowd(self, problem: _Problem) -> None:
         """This settles how much noise there is, which EM would approach too slowly."""
