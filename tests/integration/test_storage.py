@@ -39,6 +39,7 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
             cbm_jobs.intervene(run, data=data, **HERE),
             cbm_jobs.audit(run, home / "audit.csv", data=data, **HERE),
         ]
+        assert results[-1][-1]["concepts"].pop("file") == str(home / "audit-concepts.csv")
     assert results[0] == results[1]
     assert (out / "audit.csv").read_bytes() == (tmp_path / "audit.csv").read_bytes()
     assert [path.name for path in out.glob("**/.*")] == []
