@@ -9,6 +9,7 @@ from cbm_core.events import Emit
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
 from cbm_distributed.launch.tasks import Launch, Task
+from cbm_distributed.worker.judges import fold_config, folds_to_train
 from cbm_distributed.worker.stage_plan import FEATURES, PlannedFeatures, PlannedStage, in_order, plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.training import torch_settings
@@ -33,8 +34,14 @@ class SharedStages:
             self.shared[stage] = f"stage {stage.name}" + f" #{seen[stage.name]}" * (totals[stage.name] > 1)
 
     def trainings(self) -> dict[str, int]:
-        """How many stages of each method there are."""
-        return dict(Counter(stage.name for stage in self.users if stage.name != FEATURES))
+        """How many stages of each method there are, and how many folds they train for themselves."""
+        stages = [stage for stage in self.users if stage.name != FEATURES]
+        folds = {
+            fold_config(stage.config).model_dump_json(): folds_to_train(stage.config)
+            for stage in stages
+            if folds_to_train(stage.config)
+        }
+        return dict(Counter(stage.name for stage in stages) + Counter(fold=sum(folds.values())))
 
     def needed_by(self, run: str) -> tuple[str, ...]:
         return self._tasks_for(self._stages_of[run])

@@ -14,7 +14,7 @@ from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.events import Notice
 from cbm_core.methods import method_type
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.image_targets import OnConsensus
+from cbm_core.models.image_targets import ConsensusConfig, OnConsensus
 from cbm_core.models.method import Prediction, Predictor
 from cbm_core.noise.out_of_fold import FOLDS, HeadLoss, by_linear_heads
 from cbm_core.ranks import Worker
@@ -44,6 +44,13 @@ def fold_config(config: RunConfig) -> RunConfig:
     if issubclass(method_type(config.method.name), OnConsensus):  # which would need folds of its own
         return config.model_copy(update={"method": MethodConfig(name="baseline"), "privileged": PrivilegedConfig()})
     return config
+
+
+def folds_to_train(config: RunConfig) -> int:
+    """For the consensus that this stage trains on, if it has one."""
+    if not isinstance(config.method, ConsensusConfig) or judge_for(config, config.method.folds) != "folds":
+        return 0
+    return config.method.folds or FOLDS_FROM_SCRATCH
 
 
 def out_of_fold(data: StageData, without_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
