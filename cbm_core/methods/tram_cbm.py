@@ -10,7 +10,7 @@ from torch import nn
 from cbm_core.batch import Batch
 from cbm_core.methods._shared.concept_methods import LabelAndConcepts
 from cbm_core.methods.joint import JointConfig
-from cbm_core.models.bottleneck import Bottleneck, ConceptState
+from cbm_core.models.bottleneck import Bottleneck
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Loss, Prediction
 from cbm_core.models.privileged import Tower, TowerConfig
@@ -43,8 +43,9 @@ class TramCbm(LabelAndConcepts[TramCbmConfig]):
         concepts = self.concept_tower(features, batch)
         inputs = concepts if self.predictor.reads_logits else self.predictor.layout.probabilities(concepts)
         towers = self.losses(Prediction(self.label_tower.of_rows(inputs, batch), concepts), batch)
-        logits = self.predictor.concept_head(features.detach())
-        label = self.predictor.label(ConceptState(logits))
+        label, logits = self.predictor.from_features(features.detach())
+        assert label is not None
+        assert logits is not None
         image_only = self.losses(Prediction(batch.per_row(label), batch.per_row(logits)), batch)
         return {
             **{f"tower_{name}": loss for name, loss in towers.items()},

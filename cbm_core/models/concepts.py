@@ -88,6 +88,11 @@ class ConceptLayout(nn.Module):
             losses = losses.index_copy(1, block.concepts, own.view(codes.shape))
         return losses
 
+    def mean_losses(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Each concept's, over the rows where it is known."""
+        is_known = ~target.isnan()
+        return (self.loss(logits, target) * is_known).sum(0) / is_known.sum(0).clamp(min=1)
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """Sigmoid of binary concepts and softmax of categorical ones; real ones pass through."""
         result = torch.where(self.is_binary[self.concept_of_unit], logits.sigmoid(), logits)

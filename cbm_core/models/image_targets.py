@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from cbm_core.config import MethodConfig
 from cbm_core.models.method import Method
 
+MOST_FOLDS = 20
+
 
 class ImageTargets(nn.Module):
     """Only each image's likeliest classes, since all 1,000 of ImageNet's would take 5 GB.
@@ -37,7 +39,7 @@ class ImageTargets(nn.Module):
 
 class ConsensusConfig(MethodConfig):
     annotator: str | None = None
-    folds: int | None = Field(default=None, ge=2, le=20)
+    folds: int | None = Field(default=None, ge=2, le=MOST_FOLDS)
 
 
 ConsensusT = TypeVar("ConsensusT", bound=ConsensusConfig)

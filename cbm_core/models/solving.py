@@ -130,9 +130,7 @@ def solve_concept_head(layer: nn.Linear, layout: ConceptLayout, train: Examples,
     lowest = torch.full_like(layout.first_unit, torch.inf, dtype=torch.float32)
 
     def losses(examples: Examples) -> Tensor:
-        is_known = ~examples.target.isnan()
-        each = layout.loss(F.linear(examples.inputs, weight, bias), examples.target) * is_known
-        return each.sum(0) / is_known.sum(0).clamp(min=1)
+        return layout.mean_losses(F.linear(examples.inputs, weight, bias), examples.target)
 
     for penalty in PENALTIES[:-1] if val else [PENALTY_WITHOUT_VAL]:
 

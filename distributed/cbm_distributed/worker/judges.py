@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.batch import Batch
-from cbm_core.config import MethodConfig, PrivilegedConfig, RunConfig
+from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.events import Notice
 from cbm_core.methods import method_type
+from cbm_core.methods._shared.privileged_methods import baseline_stage
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.image_targets import ConsensusConfig, OnConsensus
 from cbm_core.models.method import Prediction, Predictor
@@ -33,7 +34,7 @@ FOLDS_FROM_SCRATCH = 3
 
 def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
     """Features will do only if no label has shaped them, and the run that `init_from` names may have seen these."""
-    starts_from_a_file = bool(config.init_from and locate(config.init_from).is_file())
+    starts_from_a_file = _starts_from_a_file(config)
     if folds is None and config.backbone.frozen and (starts_from_a_file or not config.init_from):
         return "frozen"
     return "pretrained" if folds is None and (config.backbone.pretrained or starts_from_a_file) else "folds"
@@ -42,7 +43,7 @@ def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
 def fold_config(config: RunConfig) -> RunConfig:
     """What the folds' networks train with."""
     if issubclass(method_type(config.method.name), OnConsensus):  # which would need folds of its own
-        return config.model_copy(update={"method": MethodConfig(name="baseline"), "privileged": PrivilegedConfig()})
+        return baseline_stage(config)
     return config
 
 
@@ -76,8 +77,12 @@ def predictions(predictor: Predictor, samples: Samples, config: RunConfig, worke
     return Prediction(columns.get("label"), columns.get("concept_logits"))
 
 
+def _starts_from_a_file(config: RunConfig) -> bool:
+    return bool(config.init_from and locate(config.init_from).is_file())
+
+
 def _as_pretrained(data: StageData) -> StageData:
-    config, is_a_file = data.config, bool(data.config.init_from and locate(data.config.init_from).is_file())
+    config, is_a_file = data.config, _starts_from_a_file(data.config)
     unchanged = {"frozen": True, "train_from": None, "auxiliary_weight": 0.0, "pixel_statistics": "weights"}
     backbone = config.backbone.model_copy(update=unchanged | ({} if is_a_file else {"norm": "batch"}))
     changes = {"backbone": backbone, "method": MethodConfig(name="baseline")}
@@ -109,8 +114,7 @@ def _by_heads(samples: Samples, schema: Schema, seed: int, worker: Worker) -> Pr
     layout, values = ConceptLayout(schema.concepts).to(device), torch.from_numpy(rows.concepts).to(device)
 
     def concept_loss(output: Tensor, own: Tensor) -> Tensor:
-        is_known = ~values[own].isnan()
-        return ((layout.loss(output, values[own]) * is_known).sum(0) / is_known.sum(0).clamp(min=1)).sum()
+        return layout.mean_losses(output, values[own]).sum()
 
     return Prediction(of_label, outputs(layout.prior_logits(values), concept_loss))
 

@@ -71,11 +71,11 @@ def clean(
         write_table(folder / "changes.csv", changes.astype("category"))
         if len(worth := _worth_a_second_label(decisions.doubts)):
             write_table(folder / SECOND_LABELS, worth.assign(**{REVIEWED: ""}))
-        _warn_of_losses(dataset, Dataset(folder), splits, emit)
-    after = Dataset(folder).manifest.splits
+        layer = Dataset(folder)
+        _warn_of_losses(dataset, layer, splits, emit)
     return {
         "splits": {
-            name: {"images": after[name].images, **_counts(changes[changes["split"] == name])} for name in splits
+            name: {"images": layer.split(name).images, **_counts(changes[changes["split"] == name])} for name in splits
         },
         "second_labels": worth[:10].astype(object).to_dict("records"),
     }

@@ -9,6 +9,7 @@ import pandas as pd
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
+from cbm_core.models.image_targets import MOST_FOLDS
 from cbm_core.models.pretrained import stage_weights
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
@@ -24,8 +25,6 @@ from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 from cbm_shards.format.source import concept_column
-
-MOST_FOLDS = 20
 
 
 @dataclass(frozen=True)
