@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
@@ -156,6 +157,7 @@ class RunConfig(Record):
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
     select: str = "auto"
+    fewest_val_images: NonNegativeInt = 0
     metrics: tuple[str, ...] = Field(default=(), validate_default=True)  # those of plug-ins
     retrain: bool = False
     ema_decay: float | None = Field(default=None, gt=0, lt=1)

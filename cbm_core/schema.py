@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from cbm_core.errors import UserError, some
 
@@ -37,6 +37,7 @@ class Concept(Record):
     categories: tuple[str, ...] = ()
     mean: float = 0.0
     std: float = 1.0
+    labelled_by: str | None = Field(default=None, exclude_if=lambda name: name is None)  # a model, in place of people
 
     @property
     def width(self) -> int:
@@ -61,6 +62,19 @@ class Schema(Record):
     label: Label
     concepts: tuple[Concept, ...] = ()
     privileged: tuple[Privileged, ...] = ()
+
+    @property
+    def model_labelled(self) -> list[str]:
+        return [concept.name for concept in self.concepts if concept.labelled_by]
+
+    @property
+    def labelling_note(self) -> str | None:
+        """For wherever model-labelled concepts, or scores against them, are shown."""
+        if not (names := self.model_labelled):
+            return None
+        models = " and ".join(dict.fromkeys(filter(None, (concept.labelled_by for concept in self.concepts))))
+        which = "The concepts" if len(names) == len(self.concepts) else f"The concepts {some(names, 3)}"
+        return f"{which} are model-labelled, by {models}, so they need not mean what their names say."
 
 
 def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared: bool = False) -> Schema:

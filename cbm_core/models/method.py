@@ -71,7 +71,7 @@ class Method(nn.Module, Generic[ConfigT]):
     takes_auxiliary_tower: ClassVar[bool] = False
     acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
     freezes_parent: ClassVar[bool] = False  # it takes its one parent's encoder, and leaves it as it is
-    trains: ClassVar[bool] = True
+    trains: bool = True
     can_compile: ClassVar[bool] = True  # `torch.compile` has no second derivatives
 
     predictor: Predictor
@@ -79,7 +79,10 @@ class Method(nn.Module, Generic[ConfigT]):
     def __init__(self, config: ConfigT, schema: Schema, encoder: Encoder) -> None:
         super().__init__()
         if self.needs_concepts and not schema.concepts:
-            raise UserError(f"{config.name} needs concepts, and the data has none. Pack it with --concepts.")
+            raise UserError(
+                f"{config.name} needs concepts, and the data has none. Pack it with --concepts or --class-concepts, "
+                "or have a model label it with `cbm concepts`."
+            )
         if self.needs_privileged and not schema.privileged:
             raise UserError(
                 f"{config.name} needs privileged information, and the data has none. Pack it with --privileged."

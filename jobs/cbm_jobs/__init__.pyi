@@ -7,6 +7,7 @@ from .data.inspection import inspect as inspect
 from .data.packing import pack_cifar10h as pack_cifar10h
 from .data.packing import pack_cifar10n as pack_cifar10n
 from .data.packing import pack_cub as pack_cub
+from .data.packing import pack_folder as pack_folder
 from .data.packing import pack_imagenet as pack_imagenet
 from .data.packing import pack_imagenet_pi as pack_imagenet_pi
 from .data.packing import pack_oai as pack_oai

@@ -1,9 +1,9 @@
 """What the methods that learn from concepts share: the joint objective, and training in two stages."""
 
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
@@ -15,6 +15,7 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
 from cbm_core.models.method import Encoded, Loss, Parents, Prediction, Solved, Supervised
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
+from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
 
 PRODUCTS_TO_SOLVE = 2**29  # rows times weights. With more rows, there are steps enough to finish the fit
@@ -60,6 +61,13 @@ def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
 class TwoStageConfig(ConceptConfig, HeadStageConfig):
     reads_head_start = True
     hidden: Hidden = ()
+    concepts_per_class: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.concepts_per_class and self.hidden:
+            raise ValueError("concepts_per_class gives a linear head; leave out method.hidden")
+        return self
 
 
 class TwoStage(Solved[TwoStageConfig]):
@@ -76,6 +84,7 @@ class TwoStage(Solved[TwoStageConfig]):
         self.label = schema.label
         self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden)
         self.predictor.concept_head.requires_grad_(False)
+        self.trains = not config.concepts_per_class
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
@@ -91,6 +100,8 @@ class TwoStage(Solved[TwoStageConfig]):
         self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")
 
     def rows_to_solve_on(self) -> int:
+        if not self.trains:
+            return MOST_ROWS_TO_SOLVE
         weights = sum(parameter.numel() for parameter in self.predictor.head.parameters())
         return max(1, min(MOST_ROWS_TO_SOLVE, PRODUCTS_TO_SOLVE // weights))
 
@@ -101,8 +112,11 @@ class TwoStage(Solved[TwoStageConfig]):
     def _predicted_inputs(self, rows: Encoded) -> Tensor:
         return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
 
-    def solve(self, train: Encoded, val: Encoded | None) -> None:
+    def solve(self, train: Encoded, val: Encoded | None) -> str | None:
         with torch.no_grad():
             examples = Examples(self.training_inputs(train), train.label, train.weight)
             held_out = val and Examples(self._predicted_inputs(val), val.label)
+        if count := self.config.concepts_per_class:
+            return solve_rules(self.predictor.head, self.predictor.layout, examples, held_out, count)
         solve_label_head(self.predictor.head, examples, held_out)
+        return None

@@ -1,7 +1,7 @@
 """A split's annotation rows, encoded for training and gathered into batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -85,6 +85,12 @@ class Annotations:
             np.concatenate([self.privileged, other.privileged]),
             None if self.weight is None and other.weight is None else np.concatenate([self.weights, other.weights]),
         )
+
+    def with_unlabelled(self, other: "Annotations") -> "Annotations":
+        """Those rows get a stand-in for a label, and no weight. The others' weights keep the mean at 1."""
+        standing_in = replace(other, label=np.full_like(other.label, self.label[0]), weight=other.weights * 0)
+        both = self.followed_by(standing_in)
+        return replace(both, weight=both.weights * np.float32(len(both.label) / len(self.label)))
 
     def batch(self, image: torch.Tensor, samples: Indices, global_batch: Indices) -> Batch:
         """Every rank holds all annotations, so it counts the global batch's without asking the others."""

@@ -29,15 +29,15 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
     columns = {concept_column(c.name): ("concepts", c.name, c.categories) for c in schema.concepts}
     columns |= {privileged_column(p.name): ("privileged", p.name, p.categories) for p in schema.privileged}
     values: dict[str, set[object]] = defaultdict(set)  # no more than it takes to tell that a column varies
-    for split in dataset.manifest.splits if columns else ():
-        for part in dataset.row_batches(split, list(columns)):
+    for holder, split in dataset.parts().values() if columns else ():
+        for part in holder.row_batches(split, list(columns)):
             for stored, column in zip(part.schema.names, part.columns, strict=True):
                 known = column.filter(pc.invert(pc.is_null(column, nan_is_null=True)))
                 missing[stored] += len(column) - len(known)
                 if len(values[stored]) < 2:
                     values[stored].update(known.unique()[:2].to_pylist())
 
-    rows, warnings = sum(split.rows for split in dataset.manifest.splits.values()), []
+    rows, warnings = sum(split.rows for split in dataset.manifest.stored_splits.values()), []
     if rows > 1 and (constant := [name for stored, (_, name, _) in columns.items() if len(values[stored]) == 1]):
         warnings.append(f"These columns have the same value wherever they have one: {some(constant)}.")
     known_rows = {stored: rows - missing[stored] for stored in columns}
@@ -61,15 +61,15 @@ def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
 
 def copies_across_splits(dataset: Dataset) -> Iterator[str]:
     """A warning, if there are any."""
-    splits = list(dataset.manifest.splits)
-    keys = content_keys([dataset.samples(split) for split in splits])
+    parts = dataset.parts()
+    keys = content_keys([part.samples(split) for part, split in parts.values()])
     if not len(shared := in_several(keys)):
         return
     copies = defaultdict(list)
-    for split, own in zip(splits, keys, strict=True):
+    for (shown, (part, split)), own in zip(parts.items(), keys, strict=True):
         samples = np.flatnonzero(np.isin(own, shared))
-        for key, name in zip(own[samples], dataset.image_names(split).take(samples).to_pylist(), strict=True):
-            copies[key].append(f"{name} ({split})")
+        for key, name in zip(own[samples], part.image_names(split).take(samples).to_pylist(), strict=True):
+            copies[key].append(f"{name} ({shown})")
     cases = sorted(" = ".join(names[:3]) for names in copies.values())
     more = f"; and {len(cases) - EXAMPLES:,} more" if len(cases) > EXAMPLES else ""
     yield (

@@ -1,8 +1,9 @@
 """A packed data set, opened for reading."""
 
+import copy
 import hashlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, file_checksum, locate
 from cbm_shards.format.annotations import ROWS_AT_ONCE, Annotations
 from cbm_shards.format.arrow_buffers import read_buffer
-from cbm_shards.format.manifest import WRONG_CHECKSUM, Split, StoredFile, read_manifest
+from cbm_shards.format.manifest import UNLABELLED, WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import shard_file
 from cbm_shards.format.source import visibility_column
@@ -41,6 +42,23 @@ class Dataset:
         """If this is a layer, the data set that holds its images."""
         home = self.location(next(iter(self.manifest.splits.values())).index).parent.parent.resolve()
         return None if home == self.folder else home
+
+    @cached_property
+    def unlabelled(self) -> "Dataset | None":
+        """The images that have concepts and no label, as the train split of a data set of their own."""
+        if self.manifest.unlabelled is None:
+            return None
+        own = copy.copy(self)
+        own.manifest = self.manifest.model_copy(
+            update={"splits": {"train": self.manifest.unlabelled}, UNLABELLED: None}
+        )
+        own._stored, own._samples = {}, {}
+        return own
+
+    def parts(self) -> dict[str, tuple["Dataset", str]]:
+        """Each split and any unlabelled images, by name, with the data set and the split to read them from."""
+        splits = {name: (self, name) for name in self.manifest.splits}
+        return splits | ({UNLABELLED: (self.unlabelled, "train")} if self.unlabelled else {})
 
     def location(self, file: StoredFile) -> Location:
         """A layer names its images by URL, unless they are on the same file system or in the same bucket."""
@@ -92,7 +110,7 @@ class Dataset:
         return self._index(name, ["image"])["image"].take(self.rows(name, ["sample"])["sample"])
 
     def all_image_names(self) -> list[str]:
-        return [name for split in self.manifest.splits for name in self.image_names(split).to_pylist()]
+        return [name for part, split in self.parts().values() for name in part.image_names(split).to_pylist()]
 
     def rows(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """The annotations as stored: names and raw values, not codes."""
@@ -113,7 +131,7 @@ class Dataset:
 
     def verify(self, checksums: bool, emit: Emit = ignore) -> None:
         """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""
-        files = [file for split in self.manifest.splits.values() for file in split.files]
+        files = [file for split in self.manifest.stored_splits.values() for file in split.files]
         faults = []
         jobs = ((None, [partial(self._fault, file, checksums)]) for file in files)
         for _, (fault,) in run_ahead(jobs, CHECKS_AT_ONCE, CHECKS_AT_ONCE):

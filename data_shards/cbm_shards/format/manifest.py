@@ -1,18 +1,26 @@
 """`manifest.json`: written last, so a folder that has one is a whole data set."""
 
+from itertools import islice
+from pathlib import Path
 from typing import Any, Literal
 
 from cbm_core.errors import UserError
+from cbm_core.images.folders import files_below, has_image_ending
 from cbm_core.schema import Record, Schema
 from cbm_core.storage.files import Location, digest, read_record, write_json
 
-FORMAT_VERSION = 3  # only a cleaned layer needs it
+# A data set is written in the lowest version that can hold it.
+FORMAT_VERSION = 4  # with unlabelled images, or model-labelled concepts
+CLEANED_VERSION = 3
 PACKED_VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer
+PHRASES = "phrases"  # the same, for a layer of concepts
 WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 SPLITS = ("train", "val", "test")
+UNLABELLED = "unlabelled"  # images with concepts and no label. They are stored as a split is
+FILES_TO_LOOK_AT = 1000
 
 
 class StoredFile(Record):
@@ -49,6 +57,16 @@ class Manifest(Record):
     columns: Schema
     changed_images: int = 0  # those that version 1 would have stored with other pixels
     raw_pixels: bool = False  # in a cleaned layer over data of version 1
+    unlabelled: Split | None = None
+    cleaned: bool = False  # which version 3 implies
+
+    @property
+    def stored_splits(self) -> dict[str, Split]:
+        return self.splits | ({UNLABELLED: self.unlabelled} if self.unlabelled else {})
+
+    @property
+    def is_cleaned(self) -> bool:
+        return self.cleaned or self.format_version == CLEANED_VERSION
 
     @property
     def as_viewed(self) -> bool:
@@ -58,7 +76,7 @@ class Manifest(Record):
     @property
     def fingerprint(self) -> str:
         """Names the content, wherever it lies."""
-        checksums = {name: [file.sha256 for file in split.files] for name, split in self.splits.items()}
+        checksums = {name: [file.sha256 for file in split.files] for name, split in self.stored_splits.items()}
         return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
 
     def write(self, folder: Location) -> None:
@@ -67,6 +85,7 @@ class Manifest(Record):
             {} if self.format_version >= 3 else {"raw_pixels": True, "splits": {"__all__": {"dropped"}}}
         )
         later |= {} if self.format_version >= 2 else {"changed_images": True}
+        later |= {} if self.format_version >= 4 else {"unlabelled": True, "cleaned": True}
         write_json(folder / MANIFEST, self.model_dump(mode="json", exclude=later))
 
 
@@ -77,6 +96,20 @@ def read_manifest(folder: Location) -> Manifest:
             raise UserError(f"Packing {folder} did not finish. Run its `cbm pack` command again.")
         if (folder / RELABELLING).is_dir():
             raise UserError(f"Relabelling into {folder} did not finish. Run its `cbm relabel` command again.")
+        if (folder / PHRASES / "run.json").is_file():
+            raise UserError(f"Labelling {folder} did not finish. Run its `cbm concepts` command again.")
+        if folder.is_file():
+            raise UserError(f"{folder} is a file, and not a packed data set. `cbm pack table` packs a table.")
+        if _holds_images(folder):
+            raise UserError(
+                f"{folder} is a folder of images, and not a packed data set. Pack it once with "
+                f"`cbm pack folder {folder} --out DATA`, and then name DATA."
+            )
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
     return read_record(path, Manifest, FORMAT_VERSION)
+
+
+def _holds_images(folder: Location) -> bool:
+    is_plain = isinstance(folder, Path) and not (folder / "run.json").exists()  # a run has its plots
+    return is_plain and any(map(has_image_ending, islice(files_below(Path(str(folder))), FILES_TO_LOOK_AT)))

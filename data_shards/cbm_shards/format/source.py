@@ -9,6 +9,7 @@ import pandas as pd
 
 from cbm_core.errors import UserError
 from cbm_core.schema import Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
+from cbm_shards.format.manifest import UNLABELLED
 
 WEIGHT = "weight"  # the column of a cleaned layer that scales each row's label loss
 QUANTILE_BINS = 10
@@ -71,9 +72,10 @@ def fit_schema(
     else:
         mean, std = _mean_and_std(rows["label"][is_train])
         label = Label(name=label_name, mean=mean, std=std)
+    teaches = is_train | (rows["split"] == UNLABELLED)
     return Schema(
         label=label,
-        concepts=tuple(_concept(name, kind, rows[concept_column(name)], is_train) for name, kind in concepts.items()),
+        concepts=tuple(_concept(name, kind, rows[concept_column(name)], teaches) for name, kind in concepts.items()),
         privileged=tuple(
             fit_privileged(name, kind, rows[privileged_column(name)][is_train]) for name, kind in privileged.items()
         ),

@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 
 from cbm_core.errors import UserError, some
+from cbm_core.images.folders import is_hidden
 from cbm_core.schema import Label, Schema
 from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.format.source import Source
-from cbm_shards.images.image_folders import is_hidden
 from cbm_shards.importers.tar_files import Span, members
 from cbm_shards.packing.splits import draw_splits
 from cbm_shards.tables.text_files import decode_text

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+import pandas as pd
+
 from cbm_core.errors import some, suggest
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.problems import Problems
@@ -16,7 +18,7 @@ from cbm_shards.tables.table_files import TextTable
 @dataclass(frozen=True)
 class TableOptions:
     image: str
-    label: str
+    label: str  # blank for a table of concepts alone
     root: Path | None = None
     split: str | None = None
     group: str | None = None
@@ -33,6 +35,10 @@ class TableOptions:
     decimal: str | None = None
     missing: Sequence[str] | None = None
     skip_bad_images: bool = False
+    class_concepts: Path | pd.DataFrame | None = None
+    image_concepts: Sequence[Path | pd.DataFrame] = ()
+    sheet_of_concepts: str | None = None
+    leaves_out_unlabelled: bool = False  # those without concepts too, in place of refusing them
 
 
 def understood_columns(
@@ -55,7 +61,8 @@ def understood_columns(
     if "" not in (options.missing or ()):
         texts = [name for name, kind in (*concepts.items(), *privileged.items()) if kind == "categorical"]
         table = _without_usual_missing(table, texts)
-    label_studio.check_one_value(table.column(options.label), problems)
+    if options.label:
+        label_studio.check_one_value(table.column(options.label), problems)
     table, concepts = label_studio.with_choices_as_concepts(table, concepts, problems)
     return (
         _telling_of_minus_one(table, [name for name, kind in concepts.items() if kind == "binary"]),
@@ -98,7 +105,12 @@ def _without_usual_missing(table: TextTable, categorical: Sequence[str]) -> Text
 def _assigned(
     table: TextTable, options: TableOptions, problems: Problems
 ) -> tuple[dict[str, ConceptKind], dict[str, PrivilegedKind]]:
-    roles = {"--image": options.image, "--label": options.label, "--split": options.split, "--group": options.group}
+    roles = {
+        "--image": options.image,
+        "--label": options.label or None,
+        "--split": options.split,
+        "--group": options.group,
+    }
     for flag, header in roles.items():
         if header is not None and (fault := table.fault(header)):
             problems.add(f"{flag}: {fault}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cbm_core.errors import UserError
-from cbm_shards.images.image_folders import is_hidden
+from cbm_core.images.folders import is_hidden
 
 
 class Span(NamedTuple):

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,13 @@ IMAGES_PER_TASK = 16
 
 
 class Beton:
-    """It holds train, then val. Plain JPEGs keep their bytes, and any other image is stored decoded and upright."""
+    """It holds all but test. Plain JPEGs keep their bytes, and any other image is stored decoded and upright."""
 
     def __init__(self, dataset: Dataset) -> None:
         check_ffcv(dataset)
-        names = [name for name in ("train", "val") if name in dataset.manifest.splits]
-        self.samples = dataset.stored_samples("train")
-        if "val" in names:
-            self.samples = self.samples.followed_by(dataset.stored_samples("val"))
-        key = digest([shard.sha256 for name in names for shard in dataset.split(name).shards])
+        parts = [part for name, part in dataset.parts().items() if name != "test"]
+        self.samples = reduce(Samples.followed_by, (part.stored_samples(split) for part, split in parts))
+        key = digest([shard.sha256 for part, split in parts for shard in part.split(split).shards])
         self.path = cache_home() / "ffcv" / f"v{FORMAT_VERSION}-{key}" / "images.beton"
         index = self.samples.index
         self.is_jpeg = (index["height_offset"] > 0) & (index["orientation"] == 1)
@@ -45,8 +43,13 @@ class Beton:
         self.sizes = np.where(self.is_jpeg, index["size"], self.widths * self.heights * 3)
 
     def positions(self, samples: Samples) -> Indices:
-        """Where the file holds each of a subset of train, or of train followed by val."""
-        ours, theirs = (s.index["shard"].astype(np.int64) << 40 | s.index["offset"] for s in (self.samples, samples))
+        """Where the file holds each of these."""
+        numbers = {str(shard.path): number for number, shard in enumerate(self.samples.shards)}
+        ours, theirs = (
+            np.array([numbers[str(shard.path)] for shard in s.shards], np.int64)[s.index["shard"]] << 40
+            | s.index["offset"]
+            for s in (self.samples, samples)
+        )
         positions: Indices = np.searchsorted(ours, theirs)
         return positions
 

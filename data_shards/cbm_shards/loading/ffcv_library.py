@@ -16,8 +16,8 @@ LONGEST_SIDE = 2**16 - 1
 def check_ffcv(dataset: Dataset) -> None:
     if dataset.manifest.bit_depth == 16:
         raise UserError(f"FFCV holds only 8-bit images, and {dataset.folder} has 16-bit ones. Use loader=webdataset.")
-    for split in {"train", "val"} & set(dataset.manifest.splits):
-        if max(dataset.samples(split).index[side].max() for side in ("width", "height")) > LONGEST_SIDE:
+    for part, split in (own for name, own in dataset.parts().items() if name != "test"):
+        if max(part.samples(split).index[side].max() for side in ("width", "height")) > LONGEST_SIDE:
             raise UserError(f"FFCV holds no image with a side above {LONGEST_SIDE:,} pixels. Use loader=webdataset.")
     if importlib.util.find_spec("ffcv") is None:
         raise UserError(f"loader=ffcv needs FFCV, which is not installed. {HOW_TO_INSTALL}")

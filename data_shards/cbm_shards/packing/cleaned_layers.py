@@ -11,9 +11,9 @@ from cbm_core.errors import UserError
 from cbm_core.storage.files import Location
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import FORMAT_VERSION
+from cbm_shards.format.manifest import CLEANED_VERSION
 from cbm_shards.format.source import WEIGHT, concept_column
-from cbm_shards.packing.layers import seen_from
+from cbm_shards.packing.layers import layer_manifest, seen_from
 from cbm_shards.packing.shard_writer import write_parquet
 
 CHANGES = ["image", "split", "annotator", "column", "before", "after", "reason"]
@@ -102,5 +102,4 @@ def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, Edite
             splits[name] = own.model_copy(
                 update={**counts, "annotations": write_parquet(out, f"annotations/{name}.parquet", rows)}
             )
-    changes = {"splits": splits, "format_version": FORMAT_VERSION, "raw_pixels": not base.manifest.as_viewed}
-    base.manifest.model_copy(update=changes).write(out)
+    layer_manifest(out, base, CLEANED_VERSION, splits=splits, cleaned=True).write(out)

@@ -13,11 +13,11 @@ from cbm_core.errors import UserError
 from cbm_core.storage.files import Location, read_from
 from cbm_core.storage.locks import is_lock, locked
 from cbm_shards.format.arrow_buffers import read_buffer
-from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK
+from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, UNLABELLED
 
 SKIPPED = "skipped.csv"
 FOLDERS = ("shards", "index", "annotations")
-SPLIT = f"({'|'.join(SPLITS)})"
+SPLIT = f"({'|'.join((*SPLITS, UNLABELLED))})"
 FIRST_MEMBER = re.compile(rb"(?=[a-z]+-[0-9]{9}\.(jpg|png)\0).{136}0{11}", re.DOTALL)  # its name, and a time of 0
 SCRATCH = re.compile(r"(.*/)?\.(.+\.[0-9a-f]{8}\.partial|conditions-[0-9a-f]{8})")
 

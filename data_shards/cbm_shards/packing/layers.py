@@ -15,7 +15,7 @@ from cbm_core.schema import PrivilegedKind, Schema
 from cbm_core.storage.files import Location
 from cbm_core.storage.object_path import ObjectPath
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import PACKED_VERSION, Split, StoredFile
+from cbm_shards.format.manifest import Manifest, Split, StoredFile
 from cbm_shards.format.source import fit_privileged, privileged_column
 from cbm_shards.packing.shard_writer import write_parquet
 
@@ -53,8 +53,20 @@ def seen_from(out: Location, base: Dataset, split: Split) -> Split:
     return split.model_copy(update={**files, "annotations": named(split.annotations)})
 
 
+def layer_manifest(out: Location, base: Dataset, version: int, **changes: object) -> Manifest:
+    """The base's, in at least this version. Its unlabelled images stay where they are."""
+    old = base.manifest
+    own = {
+        "format_version": max(version, old.format_version),
+        "raw_pixels": not old.as_viewed,
+        "cleaned": old.is_cleaned,
+        "unlabelled": old.unlabelled and seen_from(out, base, old.unlabelled),
+    }
+    return old.model_copy(update=own | changes)
+
+
 def refuse_cleaned(base: Dataset) -> None:
-    if base.manifest.format_version > PACKED_VERSION:
+    if base.manifest.is_cleaned:
         raise UserError(f"{base.folder} is a cleaned layer. Use the data set that holds its images, {base.base}.")
 
 
@@ -83,4 +95,5 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
             rows = rows.append_column(privileged_column(column), pa.array(values))
         written = write_parquet(out, f"annotations/{name}.parquet", rows)
         splits[name] = seen_from(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
-    base.manifest.model_copy(update={"splits": splits, "columns": schema}).write(out)
+    # Their rows lack the new privileged columns, and only a model's label would give them some.
+    layer_manifest(out, base, 1, splits=splits, columns=schema, unlabelled=None).write(out)

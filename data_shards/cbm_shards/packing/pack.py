@@ -14,7 +14,7 @@ from cbm_core.events import Emit, Notice, Progress, ignore
 from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.manifest import SPLITS, Manifest
+from cbm_shards.format.manifest import FORMAT_VERSION, PACKED_VERSION, SPLITS, UNLABELLED, Manifest
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
@@ -39,7 +39,8 @@ def pack(
     if max_side is not None and max_side < 1:
         raise UserError(f"--max-side must be at least 1, not {max_side}.")
     rows = source.rows.assign(source_row=np.arange(len(source.rows)))
-    by_split = {split: _shuffled(part, seed) for split in SPLITS if len(part := rows[rows["split"] == split])}
+    parts = {split: rows[rows["split"] == split] for split in (*SPLITS, UNLABELLED)}
+    by_split = {split: _shuffled(part, seed) for split, part in parts.items() if len(part)}
     all_names = [name for names, _ in by_split.values() for name in names]
     images_per_shard = max(1, min(shard_images, SHARD_BYTES * len(all_names) // max(1, source.total_bytes)))
     intake = _Intake(source, max_side, emit)
@@ -51,7 +52,10 @@ def pack(
             splits[split] = write_split(out, split, names, table, own, math.ceil(len(names) / images_per_shard))
         if source.skipped:
             write_text(out / SKIPPED, as_csv([{"image": n, "reason": why} for n, why in source.skipped.items()]))
+        unlabelled = splits.pop(UNLABELLED, None)
         manifest = Manifest(
+            format_version=FORMAT_VERSION if unlabelled else PACKED_VERSION,
+            unlabelled=unlabelled,
             bit_depth=16 if intake.has_16_bits else 8,
             splits=splits,
             columns=source.schema,

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from cbm_core.errors import some
-from cbm_shards.images.image_folders import has_image_ending
+from cbm_core.images.folders import has_image_ending
 from cbm_shards.problems import Problems
 from cbm_shards.tables.file_matching import URL, folded_name
 

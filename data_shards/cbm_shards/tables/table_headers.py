@@ -16,7 +16,8 @@ def header_score(row: Sequence[str], wanted: Sequence[str]) -> tuple[int, int]:
     if not wanted:
         return 0, bool(filled)
     named = len(set(map(folded, wanted)) & set(map(folded, filled)))
-    return named, 1 if named == len(wanted) else len(filled)
+    has_blank_corner = len(filled) > 1 and not row[0].strip()  # as above an index
+    return named, 1 if named == len(wanted) else len(filled) + has_blank_corner
 
 
 def header_position(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
 """The loaders of one stage: its subset of the data, from stored features wherever those will do."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
 from cbm_core.evaluation.collecting import Columns, collect
+from cbm_core.methods import method_type
 from cbm_core.models.encoder import Encoder, unit_range
 from cbm_core.models.method import Encoded
 from cbm_core.ranks import Worker
@@ -100,6 +101,19 @@ class StageData:
         train = self.samples_of_all_folds(as_features)
         return train.take(np.flatnonzero(~self.fold.holds(train, self.config.seed))) if self.fold else train
 
+    def with_unlabelled(self, as_features: bool) -> Samples:
+        """The training samples and, if this stage learns concepts, the images that have only those."""
+        train, kind = self.training_samples(as_features), method_type(self.config.method.name)
+        if self._unlabelled is None or not kind.needs_concepts or kind.freezes_parent:
+            return train
+        others = self._unlabelled.all_samples("train", as_features)
+        return replace(train.followed_by(others), annotations=train.annotations.with_unlabelled(others.annotations))
+
+    @cached_property
+    def _unlabelled(self) -> "StageData | None":
+        images = self.dataset.unlabelled
+        return None if images is None else StageData(self.encoder, self.config, images, self.store, self.worker)
+
     def samples_of_all_folds(self, as_features: bool) -> Samples:
         train = self.samples("train", as_features)
         if self.config.retrain:
@@ -108,14 +122,14 @@ class StageData:
 
     def training(self) -> WorkersLoader:
         never_varies = self.config.augment == "none" and not self.config.train_sizes
-        samples = self.training_samples(as_features=self.encoder.is_frozen and never_varies)
+        samples = self.with_unlabelled(as_features=self.encoder.is_frozen and never_varies)
         renderer = None
         if self.config.loader == "ffcv" and samples.features is None:
             renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
         return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
     def unaugmented_training(self) -> WorkersLoader:
-        return open_loader(self.training_samples(self.encoder.is_frozen), self.config, self.worker)
+        return open_loader(self.with_unlabelled(self.encoder.is_frozen), self.config, self.worker)
 
     def validation(self) -> WorkersLoader | None:
         return self.evaluation("val") if "val" in self.dataset.manifest.splits and not self.config.retrain else None

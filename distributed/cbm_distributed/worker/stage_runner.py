@@ -13,7 +13,7 @@ from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged
 from cbm_core.evaluation.collecting import Columns, collect
-from cbm_core.evaluation.metrics import Metrics, evaluate
+from cbm_core.evaluation.metrics import Metrics, evaluate, selection_metric
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.image_targets import OnConsensus
@@ -28,6 +28,7 @@ from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, s
 from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, Splits
+from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.features import standardise
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import Initial, initial_method
@@ -153,7 +154,7 @@ def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
     method = initial.method
     if not initial.source:
         _fit_pixel_statistics(method, stage_data)
-    method.prepare(stage_data.training_samples(as_features=False).annotations, parents)
+    method.prepare(stage_data.with_unlabelled(as_features=False).annotations, parents)
     if initial.source and (method.trains or not isinstance(method, Solved)):
         initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)
     if not initial.source and stage_data.config.backbone.frozen:
@@ -170,8 +171,11 @@ def _solve(method: Solved[Any], stage_data: StageData) -> None:
         rows = encoded(encoder, samples, stage_data.config, worker, most)
         return rows.to(worker.ranks.device)
 
-    train = on_device(stage_data.training_samples(as_features=True))
-    val = on_device(stage_data.samples("val", as_features=True)) if stage_data.validation() else None
+    train, val = on_device(stage_data.with_unlabelled(as_features=True)), None
+    if stage_data.validation() and not too_little_val(stage_data.dataset, stage_data.config, "label"):
+        val = on_device(stage_data.samples("val", as_features=True))
+        if too_little_val(stage_data.dataset, stage_data.config, "concepts"):
+            val = val._replace(concepts=torch.full_like(val.concepts, torch.nan))
     if worker.ranks.leads and (sentence := method.solve(train, val)):
         worker.emit(Notice(sentence))
     heads = {name: own for name, own in method.state_dict().items() if not name.startswith("predictor.encoder.")}
@@ -200,9 +204,13 @@ def _fit(
     train, val, worker = stage_data.training(), stage_data.validation(), stage_data.worker
     schema, rows = stage_data.dataset.schema, stage_data.training_samples(as_features=False).annotations
     splits = Splits(schema, train, val, train.has_fixed_rows, class_weights(stage_data.config, schema.label, rows))
-    loop = Loop(
-        method, stage_data.config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.stop_request
-    )
+    config = stage_data.config
+    if val and (
+        reason := too_little_val(stage_data.dataset, config, selection_metric(config, schema, method.predictor))
+    ):
+        worker.emit(Notice(f"The last epoch will be kept: {reason}.", warning=True))
+        config = config.model_copy(update={"select": "last", "patience": None})
+    loop = Loop(method, config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.stop_request)
     with train.kept_ready(), val.kept_ready() if val else nullcontext():
         cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))

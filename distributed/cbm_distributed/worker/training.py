@@ -31,6 +31,7 @@ from cbm_distributed.worker.stage_data import chosen_samples, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_shards.format.annotators import annotator_column
+from cbm_shards.format.concept_coverage import classes_without_concepts, concept_coverage, coverage_sentence
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
@@ -72,6 +73,13 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         emit(Notice("The backbone is frozen, so optimizer.backbone_lr changes nothing.", warning=True))
     if isinstance(method, OnConsensus):
         annotator_column(dataset.schema, method.config.annotator, "method.annotator")
+    if method.needs_concepts:
+        for sentence in filter(None, [coverage_sentence(concept_coverage(dataset)), dataset.schema.labelling_note]):
+            emit(Notice(sentence))
+        for warning in classes_without_concepts(dataset):
+            emit(Notice(warning, warning=True))
+    elif dataset.manifest.unlabelled:
+        emit(Notice(f"{config.method.name} learns no concepts, so it does not use the images without a label."))
     used = used_columns(dataset.schema, config)
     if method.needs_privileged and config.privileged.control == "none":
         for check in check_privileged(train.annotations, dataset.schema):

@@ -1,4 +1,4 @@
-"""`cbm pack` for tables and shards, `cbm relabel` and `cbm inspect`."""
+"""`cbm pack` for folders, tables and shards, `cbm relabel` and `cbm inspect`."""
 
 import sys
 from typing import Annotated
@@ -47,6 +47,58 @@ TestFraction = Annotated[
     float | None, Option(metavar="F", help="Share to draw for test: 0.2, or none if splits are given.")
 ]
 TestOnly = Annotated[bool, Option("--test-only", help="All rows are a test set, for `cbm evaluate --data`.")]
+ClassConcepts = Annotated[
+    str | None, Option(metavar="FILE", help="A table with a row for each class, and a column for each concept.")
+]
+ImageConcepts = Annotated[
+    list[str] | None, Option(metavar="FILE", help="The same with a row for some of the images. Repeatable.")
+]
+
+
+@pack.command("folder")
+def pack_folder(
+    folder: Annotated[str, Argument(metavar="DIR", help="Holds a folder for each class, or train/, val/ and test/.")],
+    out: Out,
+    class_concepts: ClassConcepts = None,
+    image_concepts: ImageConcepts = None,
+    concepts: Concepts = None,
+    kind: Kinds = None,
+    missing: Missing = None,
+    max_side: MaxSide = None,
+    val_fraction: Annotated[
+        float | None, Option(metavar="F", help="Share of train to draw for val: 0.1, unless there is a val/.")
+    ] = None,
+    test_fraction: Annotated[
+        float | None, Option(metavar="F", help="The same for test: 0.2, unless there is a val/ or a test/.")
+    ] = None,
+    test_only: TestOnly = False,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    skip_bad_images: SkipBadImages = False,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Pack images that lie in a folder for each class, with any concepts of the classes or of some images."""
+    summary = cbm_jobs.pack_folder(
+        folder,
+        out,
+        class_concepts=class_concepts,
+        image_concepts=image_concepts or (),
+        concepts=concepts or (),
+        kinds=_kinds(kind),
+        missing=missing,
+        max_side=max_side,
+        val_fraction=val_fraction,
+        test_fraction=test_fraction,
+        test_only=test_only,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        skip_bad_images=skip_bad_images,
+        seed=seed,
+    )
+    show_summary(out, summary, as_json)
 
 
 @pack.command("table")
@@ -61,6 +113,8 @@ def pack_table(
         str | None, Option(metavar="COL", help="Rows of one value, such as a patient, stay in one split.")
     ] = None,
     concepts: Concepts = None,
+    class_concepts: ClassConcepts = None,
+    image_concepts: ImageConcepts = None,
     privileged: Privileged = None,
     kind: Kinds = None,
     missing: Missing = None,
@@ -86,6 +140,8 @@ def pack_table(
         split=split,
         group=group,
         concepts=concepts or (),
+        class_concepts=class_concepts,
+        image_concepts=image_concepts or (),
         privileged=privileged or (),
         kinds=_kinds(kind),
         missing=missing,

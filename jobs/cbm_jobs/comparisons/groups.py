@@ -69,11 +69,9 @@ class _Found(NamedTuple):
 
 def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
     groups: dict[str, Group] = {}
-    for run, sweep, entry, had_rivals in _runs(paths, emit):
-        record = run.record()
-        assert record is not None
-        settings = recorded_settings(record)
-        settings = {key: own for key, own in settings.items() if "method.head_lr" in settings or key not in HEAD_KEYS}
+    found = list(_runs(paths, emit))
+    records = [record for each in found if (record := each.run.record())]
+    for (run, sweep, entry, had_rivals), record, settings in zip(found, records, _settings(records), strict=True):
         seed, recipe = settings.pop("seed"), record.recipe or settings["method.name"]
         group = groups.setdefault(digest(settings), Group(entry.label if entry else recipe, recipe, settings, sweep))
         group.chosen |= bool(entry and entry.chosen)
@@ -97,6 +95,14 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
         for group in groups.values():
             group.label += f" data={names[group.settings[DATA]]}"
     return list(groups.values())
+
+
+def _settings(records: Sequence[RunRecord]) -> list[dict[str, Any]]:
+    """Early releases lack `fewest_val_images`, so it counts only where runs differ in nothing else."""
+    each = [recorded_settings(record) for record in records]
+    each = [{key: own[key] for key in own if "method.head_lr" in own or key not in HEAD_KEYS} for own in each]
+    without = [{key: own[key] for key in own if key != "fewest_val_images"} for own in each]
+    return without if len(set(map(digest, without))) == len(set(map(digest, each))) else each
 
 
 def only_chosen(groups: Sequence[Group], baseline: Group | None) -> list[Group]:

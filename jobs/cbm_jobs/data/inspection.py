@@ -13,6 +13,7 @@ from cbm_core.storage.files import PathLike
 from cbm_core.storage.spreadsheets import RowsEndingInLineFeeds
 from cbm_jobs.output.tables import print_table
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.concept_coverage import classes_without_concepts, concept_coverage, coverage_sentence
 from cbm_shards.format.data_checks import check_columns, copies_across_splits
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
@@ -28,7 +29,8 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         can_check = schema.privileged and "train" in manifest.splits
         checks = check_privileged(dataset.samples("train").annotations, schema) if can_check else []
         columns = check_columns(dataset)
-        warnings = [*copies_across_splits(dataset), *columns.warnings, *filter(None, (c["warning"] for c in checks))]
+        warnings = [*copies_across_splits(dataset), *columns.warnings, *classes_without_concepts(dataset)]
+        warnings += filter(None, (check["warning"] for check in checks))
         for warning in warnings:
             emit(Notice(warning, warning=True))
     return {
@@ -37,10 +39,13 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         "layer_of": dataset.base and str(dataset.base),
         "bit_depth": manifest.bit_depth,
         "splits": {name: {"images": split.images, "rows": split.rows} for name, split in manifest.splits.items()},
-        "shards": sum(len(split.shards) for split in manifest.splits.values()),
-        "bytes": sum(file.bytes for split in manifest.splits.values() for file in split.files),
+        "unlabelled_images": manifest.unlabelled.images if manifest.unlabelled else 0,
+        "shards": sum(len(split.shards) for split in manifest.stored_splits.values()),
+        "bytes": sum(file.bytes for split in manifest.stored_splits.values() for file in split.files),
         "classes": list(schema.label.classes),
         "concepts": [concept.name for concept in schema.concepts],
+        "model_labelled": schema.model_labelled,
+        "concept_coverage": concept_coverage(dataset) if schema.concepts else {},
         "privileged": [feature.name for feature in schema.privileged],
         "privileged_checks": checks,
         "missing": columns.missing,
@@ -57,10 +62,9 @@ def write_rows(data: PathLike, out: TextIO) -> None:
     is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
     headers |= {WEIGHT: WEIGHT} if is_weighted else {}
     parts = []
-    for split in dataset.manifest.splits:
-        rows = dataset.rows(split)
-        rows = rows.append_column("image", dataset.row_images(split))
-        parts.append(rows.append_column("split", pa.repeat(split, len(rows))))
+    for name, (part, split) in dataset.parts().items():
+        rows = part.rows(split).append_column("image", part.row_images(split))
+        parts.append(rows.append_column("split", pa.repeat(name, len(rows))))
     table = (
         pa.concat_tables(parts, promote_options="permissive")
         .sort_by("source_row")
@@ -80,6 +84,8 @@ def print_summary(data: PathLike, summary: dict[str, Any]) -> None:
     print_table(["split", "images", "rows"], [[name, *counts.values()] for name, counts in summary["splits"].items()])
     schema = Schema.model_validate(summary["schema"])
     print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
+    for sentence in filter(None, [coverage_sentence(summary["concept_coverage"]), schema.labelling_note]):
+        print(f"\n{sentence}")
     if checks := summary["privileged_checks"]:
         print_table(["privileged column", "related to disagreement between annotators?"], map(_check_row, checks))
 
@@ -112,7 +118,11 @@ def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[lis
 def _concept_reading(concept: Concept) -> str:
     if concept.kind == "real":
         return _real(concept.mean, concept.std)
-    return _categorical(concept.categories) if concept.categories else "binary"
+    return (
+        _categorical(concept.categories)
+        if concept.categories
+        else "binary" + ", model-labelled" * bool(concept.labelled_by)
+    )
 
 
 def _real(mean: float, std: float) -> str:

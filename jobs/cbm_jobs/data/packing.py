@@ -1,8 +1,9 @@
 """`cbm pack`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -12,6 +13,7 @@ from cbm_core.storage.files import PathLike, listed, local_path, locate
 from cbm_jobs.data.inspection import inspect
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import UNLABELLED
 from cbm_shards.format.source import Source, concept_column
 from cbm_shards.images.image_checks import BadImages
 from cbm_shards.importers.cifar10h import import_cifar10h
@@ -19,6 +21,7 @@ from cbm_shards.importers.cifar10n import import_cifar10n
 from cbm_shards.importers.cifar_files import CifarOptions
 from cbm_shards.importers.cub import CubOptions, import_cub
 from cbm_shards.importers.cub_files import cub_root
+from cbm_shards.importers.folder import import_folder
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
@@ -30,9 +33,56 @@ from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
 from cbm_shards.packing.pack import pack
 from cbm_shards.problems import listing
 
+Table: TypeAlias = PathLike | pd.DataFrame
+
+
+def pack_folder(
+    folder: PathLike,
+    out: PathLike,
+    *,
+    class_concepts: Table | None = None,
+    image_concepts: Table | Sequence[Table] = (),
+    concepts: str | Sequence[str] = (),
+    kinds: Mapping[str, str] | None = None,
+    missing: str | Sequence[str] | None = None,
+    max_side: int | None = None,
+    val_fraction: float | None = None,
+    test_fraction: float | None = None,
+    test_only: bool = False,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    skip_bad_images: bool = False,
+    seed: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Pack a folder for each class into `out`, with any tables of concepts, and return what `inspect` says of it."""
+    check_destination(locate(out))
+    options = TableOptions(
+        "image",
+        "label",
+        concepts=listed(concepts),
+        kinds=kinds or {},
+        missing=None if missing is None else listed(missing),
+        val_fraction=val_fraction,
+        test_fraction=test_fraction,
+        seed=seed,
+        test_only=test_only,
+        sheet_of_concepts=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        skip_bad_images=skip_bad_images,
+        leaves_out_unlabelled=True,
+        **_concept_tables(class_concepts, image_concepts),
+    )
+    if options.concepts and options.class_concepts is None and not options.image_concepts:
+        raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
+    with _offering_to_skip():
+        return _pack(import_folder(local_path(folder, follow_links=False), options), out, max_side, seed, quiet)
+
 
 def pack_table(
-    table: PathLike | pd.DataFrame,
+    table: Table,
     out: PathLike,
     *,
     image: str,
@@ -41,6 +91,8 @@ def pack_table(
     split: str | None = None,
     group: str | None = None,
     concepts: str | Sequence[str] = (),
+    class_concepts: Table | None = None,
+    image_concepts: Table | Sequence[Table] = (),
     privileged: str | Sequence[str] = (),
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
@@ -80,10 +132,28 @@ def pack_table(
         encoding=encoding,
         decimal=decimal,
         skip_bad_images=skip_bad_images,
+        **_concept_tables(class_concepts, image_concepts),
     )
+    with _offering_to_skip():
+        return _pack(import_table(_table(table), options), out, max_side, seed, quiet)
+
+
+def _table(table: Table) -> Path | pd.DataFrame:
+    return table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
+
+
+def _concept_tables(of_classes: Table | None, of_images: Table | Sequence[Table]) -> dict[str, Any]:
+    each = list(of_images) if isinstance(of_images, list | tuple) else [of_images]
+    return {
+        "class_concepts": None if of_classes is None else _table(of_classes),
+        "image_concepts": [*map(_table, each)],
+    }
+
+
+@contextmanager
+def _offering_to_skip() -> Iterator[None]:
     try:
-        given = table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
-        return _pack(import_table(given, options), out, max_side, seed, quiet)
+        yield
     except BadImages as error:
         raise UserError(f"{error}\nMend them, or leave them out with --skip-bad-images.") from None
 
@@ -252,5 +322,6 @@ def _gaps(source: Source) -> Iterator[str]:
     trained = set(source.rows["label"][is_train].unique()) if schema.label.classes else set()
     if untrained := [name for name in schema.label.classes if name not in trained]:
         yield f"These classes have no training rows: {some(untrained)}."
-    if blank := [c.name for c in schema.concepts if source.rows[concept_column(c.name)][is_train].isna().all()]:
+    teaches = is_train | (source.rows["split"] == UNLABELLED)
+    if blank := [c.name for c in schema.concepts if source.rows[concept_column(c.name)][teaches].isna().all()]:
         yield f"These concepts have no value in any training row, so they cannot be learnt: {some(blank)}."

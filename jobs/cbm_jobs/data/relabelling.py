@@ -166,6 +166,8 @@ def _finish(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFold
         rows["log_parameters"] = np.log(of_model["parameters"].to_numpy(np.float32))
     if dataset.schema.concepts and not keeps_concepts(dataset):
         emit(Notice("Images have several rows of concepts, so the new rows have none.", warning=True))
+    if dataset.unlabelled:
+        emit(Notice("The images that have concepts and no label are not in the layer.", warning=True))
     write_layer(dataset, folder, rows, {name: kind for name, kind in MODEL_PRIVILEGED.items() if name in rows})
     remove_tree(parts.folder)
 

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cbm_distributed.run_folder import RunFolder
 
-IMPROVED_DEFAULTS = {"antialias": "fast", "precision": "fastest", "head_schedule": "cosine", "head_start": "fitted"}
+IMPROVED_DEFAULTS = {
+    "antialias": "fast",
+    "precision": "fastest",
+    "head_schedule": "cosine",
+    "head_start": "fitted",
+    "fewest_val_images": 50,
+}
 
 
 def defaults_for(run: "RunFolder") -> dict[str, Any]:

@@ -8,6 +8,7 @@ from cbm_core.errors import UserError, suggest
 from cbm_core.evaluation.metrics import cost
 from cbm_core.methods import method_type
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.halving import Halving
 from cbm_jobs.runs.attempts import is_finished
 from cbm_jobs.sweeps.checks import Checks
@@ -42,7 +43,9 @@ class Selection:
         of_concepts = [name for name in offered if name.startswith("concept")][:1]
         if own.startswith("concept"):
             of_concepts, own = [own], offered[0]
-        elif not all(map(_has_concept_stage, trials)):
+        elif not all(map(_has_concept_stage, trials)) or (
+            of_concepts and too_little_val(checks.dataset, trials[0].config, of_concepts[0])
+        ):
             of_concepts = []
         return cls(trials, list(dict.fromkeys([*of_concepts, own])), offered)
 

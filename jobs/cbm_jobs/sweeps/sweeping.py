@@ -8,6 +8,7 @@ from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, locate, write_text
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.halving import Halving
 from cbm_jobs.comparisons.table import description
 from cbm_jobs.output.terminal import terminal
@@ -65,6 +66,9 @@ def sweep(
         }
         if not has_val and any(selection.has_rivals for selection in selections.values()):
             emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
+        rivalries = [selection for selection in selections.values() if selection.has_rivals]
+        for reason in {too_little_val(dataset, own.trials[0].config, own.metrics[0]) for own in rivalries} - {None}:
+            emit(Notice(f"The choice between trials will be largely luck: {reason}.", warning=True))
         plan = describe_plan(folder, trials, slots, stages)
         plan["selection"] = {name: c.metrics for name, c in selections.items() if has_val and c.has_rivals}
         plan["retrains"] = sorted(expansion.retrains)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from cbm_core.storage.files import Location
+
 # Pillow knows these endings, though such files are no photographs. It lacks those that phones and cameras give.
 NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".grib"}
 OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
@@ -14,6 +16,19 @@ OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"
 def has_image_ending(name: str) -> bool:
     ending = os.path.splitext(name)[1].lower()  # noqa: PTH122
     return ending in OTHER_IMAGES or (ending in Image.registered_extensions() and ending not in NOT_IMAGES)
+
+
+def may_be_an_image(path: Location) -> bool:
+    """By its ending, so that a damaged image is reported, or else by its content."""
+    if has_image_ending(path.name):
+        return True
+    if Path(path.name).suffix.lower() in NOT_IMAGES or not (isinstance(path, Path) and path.is_file()):
+        return False
+    try:
+        Image.open(path).close()
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        return isinstance(error, Image.DecompressionBombError)
+    return True
 
 
 def files_below(top: Path) -> Iterator[str]:
