@@ -1,5 +1,6 @@
 """What a data set's columns mean. The schema travels with the data and with every model."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -107,3 +108,8 @@ def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared:
             f"The data's concepts differ from the model's; {'; '.join(found)}." + f" {ONLY_SHARED}" * (not shared)
         )
     return Schema(label=model.label, concepts=model.concepts)
+
+
+def unit_names(concepts: Sequence[Concept]) -> list[str]:
+    """A category's is `concept=category`."""
+    return [name for c in concepts for name in [f"{c.name}={each}" for each in c.categories] or [c.name]]

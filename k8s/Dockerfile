@@ -21,7 +21,7 @@ RUN pip install ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch torch
 COPY . /opt/cbm/source
 # --build-arg FFCV=1 adds FFCV.
 ARG FFCV
-RUN pip install '/opt/cbm/source[server,dicom,gcs,heic]' \
+RUN pip install '/opt/cbm/source[server,dicom,gcs,heic,transformers]' \
     && if [ -n "$FFCV" ]; then /opt/cbm/source/scripts/install-ffcv; fi \
     && rm -r /opt/cbm/source
 

@@ -44,4 +44,4 @@ def assert_unharmed(out, undisturbed, client, tolerance=0):
     assert run.info.status == "FINISHED"
     assert steps(client, run, "train/loss") == list(range(5, STEPS + 1, 5))
     assert steps(client, run, "val_curve/accuracy") == list(range(25, STEPS + 1, 25))
-    assert len(client.list_artifacts(run.info.run_id, "model")) == 2
+    assert len(client.list_artifacts(run.info.run_id, "model")) == 5

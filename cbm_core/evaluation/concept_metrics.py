@@ -37,7 +37,7 @@ def _score(concept: Concept, output: NDArray[Any], target: NDArray[Any]) -> dict
         return {"rmse": float(np.sqrt(np.mean((output[0] - target) ** 2)))}
     is_binary = concept.kind == "binary"
     predicted = output[0] > 0.5 if is_binary else output.argmax(0)
-    f1_of, auc = {}, []
+    f1_of, aucs = {}, []
     for value in np.union1d(predicted, target):  # each value against the rest
         said, true = predicted == value, target == value
         f1_of[value] = 2 * (said & true).sum() / (said.sum() + true.sum())
@@ -45,12 +45,14 @@ def _score(concept: Concept, output: NDArray[Any], target: NDArray[Any]) -> dict
     for value, probability in enumerate(output, start=is_binary):
         true = target == value
         if true.any() and not true.all():
-            auc.append(_auc(probability[true], np.sort(probability[~true])))
-    means = {name: fmean(values) for name, values in (("f1", f1), ("macro_f1", f1_of.values()), ("auc", auc)) if values}
+            aucs.append(auc(probability[true], np.sort(probability[~true])))
+    means = {
+        name: fmean(values) for name, values in (("f1", f1), ("macro_f1", f1_of.values()), ("auc", aucs)) if values
+    }
     return {"error": float(np.mean(predicted != target)), **means}
 
 
-def _auc(positives: NDArray[Any], sorted_negatives: NDArray[Any]) -> float:
+def auc(positives: NDArray[Any], sorted_negatives: NDArray[Any]) -> float:
     """The chance that a positive outranks a negative, a tie counting half."""
     below, not_above = sorted_negatives.searchsorted(positives), sorted_negatives.searchsorted(positives, "right")
     return float((below + not_above).mean() / (2 * len(sorted_negatives)))

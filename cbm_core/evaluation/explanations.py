@@ -34,29 +34,40 @@ def explain(
     actual, probabilities = head.label(first_output).double(), units_now[0].double()
     tried = (torch.zeros_like(units_now), torch.ones_like(units_now), units_now - REAL_DOUBT, units_now + REAL_DOUBT)
     absent, present, lower, higher = (head.terms(state, inputs, truth)[0] for truth in tried)
+    layout, winner = predictor.layout, int(actual.argmax()) if winner is None else winner
+    owner = layout.concept_of_unit
+    is_real, is_binary = layout.is_real[owner], layout.is_binary[owner]
 
-    def score(outputs: Tensor) -> Tensor:
-        return _score(outputs, int(actual.argmax()) if winner is None else winner)
+    def by_concept(by_unit: Tensor) -> Tensor:
+        return by_unit.new_zeros(len(layout.units), *by_unit.shape[1:]).index_add_(0, owner, by_unit)
 
-    def outputs_with(*terms: Tensor) -> Tensor:
-        return head.label(first_output + torch.cat(terms)).double()
+    def outputs_with(terms: Tensor) -> Tensor:
+        return head.label(first_output + terms).double()
 
-    contributions, worth, actual_score = {}, {}, score(actual)
-    for position, (concept, units) in enumerate(zip(schema.concepts, predictor.layout.units, strict=True)):
-        own = probabilities[units]
-        if concept.kind == "real":
-            neutral, chances = outputs_with(absent[units]), own.new_tensor([0.5, 0.5])
-            answers = outputs_with(lower[units], higher[units])
-        elif concept.kind == "binary":
-            neutral = answers = outputs_with(absent[units], present[units])
-            chances = torch.cat([1 - own, own])
-        else:
-            neutral = answers = outputs_with(absent[units].sum(0) - absent[units] + present[units])
-            chances = own
-        contributions[concept.name] = (actual_score - score(neutral).mean()).item()
-        if corrections[0, position].isnan():
-            worth[concept.name] = concept.kind != "real", _information(answers, chances)
-    return Explanation(_ranked(contributions), max(worth, key=worth.__getitem__, default=None))
+    # Each unit has two answers. A category's yes is a no to the others, and its own no is not an answer.
+    no = outputs_with(lower.where(is_real[:, None], absent))
+    yes = outputs_with(higher.where(is_real[:, None], by_concept(absent)[owner] - absent + present))
+    chance_of_yes = probabilities.where(~is_real, 0.5)
+    chance_of_no = (1 - chance_of_yes) * (is_real | is_binary)
+    neutral = _score(yes, winner).lerp(_score(no, winner), is_binary.double() / 2)
+    if is_real.any():
+        neutral = _score(outputs_with(absent), winner).where(is_real, neutral)
+    contributions = _score(actual, winner) - by_concept(neutral) / owner.bincount()
+
+    def expected(of_no: Tensor, of_yes: Tensor) -> Tensor:
+        return by_concept(chance_of_no[:, None] * of_no + chance_of_yes[:, None] * of_yes)
+
+    # What the answer is expected to tell of the label: a real label's variance, or their mutual information.
+    if actual.ndim == 1:
+        no, yes = (no - actual)[:, None], (yes - actual)[:, None]
+        worth = (expected(no.square(), yes.square()) - expected(no, yes).square())[:, 0]
+    else:
+        no, yes, entropy = no.softmax(1), yes.softmax(1), torch.special.entr
+        worth = (entropy(expected(no, yes)) - expected(entropy(no), entropy(yes))).sum(1)
+    is_open, names = corrections[0].isnan(), [concept.name for concept in schema.concepts]
+    is_open = is_open & ~layout.is_real if (is_open & ~layout.is_real).any() else is_open
+    check_next = names[int(worth.masked_fill(~is_open, -torch.inf).argmax())] if is_open.any() else None
+    return Explanation(_ranked(dict(zip(names, contributions.tolist(), strict=True))), check_next)
 
 
 @torch.no_grad()
@@ -83,11 +94,3 @@ def _score(outputs: Tensor, winner: int) -> Tensor:
 
 def _ranked(contributions: dict[str, float]) -> dict[str, float]:
     return dict(sorted(contributions.items(), key=lambda item: -abs(item[1])))
-
-
-def _information(outputs: Tensor, chances: Tensor) -> float:
-    """What the answer is expected to tell of the label: their mutual information, or a real label's variance."""
-    if outputs.ndim == 1:
-        return (chances @ (outputs - chances @ outputs).square()).item()
-    given = outputs.softmax(1)
-    return float(torch.special.entr(chances @ given).sum() - chances @ torch.special.entr(given).sum(1))

@@ -7,7 +7,7 @@ from torch import nn
 
 from cbm_core.models.bottleneck import Bottleneck, ConceptState
 from cbm_core.models.method import Predictor
-from cbm_core.schema import Schema
+from cbm_core.schema import Schema, unit_names
 
 
 class Term(NamedTuple):
@@ -27,7 +27,7 @@ def class_rules(predictor: Predictor, schema: Schema) -> dict[str, list[Term]]:
     points = layer.weight * (yes - no) * (label.std if label.is_real else 1)
     if not label.is_real and layer.weight.all():  # what all classes have in common says nothing
         points = points - points.mean(0)
-    names = [name for c in schema.concepts for name in [f"{c.name}={each}" for each in c.categories] or [c.name]]
+    names = unit_names(schema.concepts)
     return {
         output: sorted((Term(*pair) for pair in zip(names, own, strict=True) if pair[1]), key=lambda t: -abs(t.points))
         for output, own in zip(label.classes or [label.name], points.tolist(), strict=True)

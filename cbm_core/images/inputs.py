@@ -34,9 +34,9 @@ def image_list(images: Images) -> list[Any]:
 
 def pixels_of(image: Any, as_viewed: bool = True) -> Pixels:
     """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing."""
-    if is_path(image):
+    if is_path(image) or isinstance(image, bytes):
         try:
-            stored = take_in(locate(image).read_bytes(), as_viewed=as_viewed)
+            stored = take_in(image if isinstance(image, bytes) else locate(image).read_bytes(), as_viewed=as_viewed)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
         return decode(stored.content, stored.height_offset, stored.orientation)

@@ -16,6 +16,7 @@ from cbm_core.images.viewing import Change, UnusableImage, viewed_pixels
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
 TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error)
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -31,8 +32,8 @@ class StoredImage:
     change: Change | None = None
 
 
-def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
-    """A JPEG or an opaque PNG keeps its bytes unless it must shrink. Any other image becomes a PNG, losslessly."""
+def open_image(content: bytes) -> Image.Image:
+    """Only its header is read."""
     if not content:
         raise UnusableImage("the file is empty")
     if content.startswith(b"version https://git-lfs"):
@@ -40,7 +41,16 @@ def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True)
     if content[4:8] == b"ftyp" and content[8:12] in HEIC_BRANDS and b"avif" not in content[:32]:
         _add_heic_to_pillow()
     try:
-        image = Image.open(io.BytesIO(content))
+        return Image.open(io.BytesIO(content))
+    except UnidentifiedImageError:
+        kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
+        raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
+
+
+def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
+    """A JPEG or an opaque PNG keeps its bytes unless it must shrink. Any other image becomes a PNG, losslessly."""
+    try:
+        image = open_image(content)
         if image.width * image.height > MOST_PIXELS:
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
@@ -54,12 +64,9 @@ def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True)
         if pixels is None:
             height_offset, pixels = 0, decode(content, 0, 1)
         orientation = _orientation(image)
-    except UnidentifiedImageError:
-        kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
-        raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error) as error:
+    except DECODING_ERRORS as error:
         raise UnusableImage(str(error).rstrip(".")) from None
     if max_side and max(image.size) > max_side:
         return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)

@@ -1,6 +1,8 @@
 """A vision model of the `transformers` library, or the image half of a vision-language one, as a backbone."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,9 +17,9 @@ Architecture = dict[str, Any]
 class TransformersNetwork(nn.Module):
     def __init__(self, architecture: Architecture, image_size: int) -> None:
         super().__init__()
-        library = _library()
-        config = library.AutoConfig.for_model(**architecture["config"])
-        self.model = library.AutoModel.from_config(config, trust_remote_code=False).float()
+        transformers = library()
+        config = transformers.AutoConfig.for_model(**architecture["config"])
+        self.model = transformers.AutoModel.from_config(config, trust_remote_code=False).float()
         if not architecture["has_pooler"]:
             self.model.pooler = None
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -44,13 +46,26 @@ class TransformersNetwork(nn.Module):
             parameter.requires_grad_(gradient is not None)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The library would list every weight that we leave out on purpose."""
+    logging = library().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@quietly()
 def download(repository: str) -> tuple[Architecture, Tensors]:
     """From a hub's name or a folder. Code that comes with a model is never run."""
-    library = _library()
-    config = library.AutoConfig.from_pretrained(repository, trust_remote_code=False)
+    transformers = library()
+    config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     with torch.random.fork_rng(devices=[]):  # the heads then start alike, whether or not there was a download
-        model, loading = library.AutoModel.from_pretrained(
+        model, loading = transformers.AutoModel.from_pretrained(
             repository, config=config, output_loading_info=True, trust_remote_code=False
         )
     if model.main_input_name != "pixel_values":
@@ -59,7 +74,7 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
         raise UserError(f"{repository} has no weights for {some(missing, 3)}.")
     if loading["missing_keys"]:  # a classifier's checkpoint has no trained pooler
         model.pooler = None
-    processor = library.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
+    processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
     own = {
         key: value for key, value in config.to_dict().items() if key not in ("id2label", "label2id", "_name_or_path")
@@ -68,9 +83,9 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     return architecture, {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
 
 
-def _library() -> Any:
+def library() -> Any:
     try:
         import transformers
     except ImportError:
-        raise UserError("transformers: backbones need that library: pip install 'cbm-tram[transformers]'") from None
+        raise UserError("That needs the library transformers: pip install 'cbm-tram[transformers]'") from None
     return transformers

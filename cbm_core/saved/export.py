@@ -145,7 +145,9 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         },
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
-        "concepts": [c.model_dump(mode="json", include={"name", "kind", "categories"}) for c in portable.concepts],
+        "concepts": [
+            c.model_dump(mode="json", include={"name", "kind", "categories", "labelled_by"}) for c in portable.concepts
+        ],
         "concept_units": [
             f"{c.name}={category}" if category else c.name
             for c in portable.concepts

@@ -16,7 +16,7 @@ from cbm_core.images.viewing import UnusableImage
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
-from cbm_core.schema import Schema
+from cbm_core.schema import Schema, unit_names
 
 BATCH_SIZE = 16
 
@@ -75,5 +75,5 @@ def _view(image: Any, position: int, config: RunConfig, as_viewed: bool) -> Any:
 
 def _concept_table(units: Tensor, schema: Schema, index: Any) -> pd.DataFrame:
     owners = [concept for concept in schema.concepts for _ in range(concept.width)]
-    names = [name for c in schema.concepts for name in [f"{c.name}={each}" for each in c.categories] or [c.name]]
+    names = unit_names(schema.concepts)
     return pd.DataFrame(units.double().numpy() * [c.std for c in owners] + [c.mean for c in owners], index, names)

@@ -3,6 +3,8 @@ from .analyses.intervention import intervene as intervene
 from .analyses.leaking import leakage as leakage
 from .analyses.probing import probe as probe
 from .comparisons.comparing import compare as compare
+from .concepts.labelling import label_concepts as label_concepts
+from .concepts.next_images import label_next as label_next
 from .data.inspection import inspect as inspect
 from .data.packing import pack_cifar10h as pack_cifar10h
 from .data.packing import pack_cifar10n as pack_cifar10n
@@ -27,5 +29,6 @@ from .reports.reporting import report as report
 from .runs.delivery import deliver as deliver
 from .runs.training import train as train
 from .runs.ui import serve_ui as serve_ui
+from .serving.server import serve as serve
 from .studies.reproduction import reproduce as reproduce
 from .sweeps.sweeping import sweep as sweep

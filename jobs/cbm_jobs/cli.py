@@ -46,9 +46,7 @@ def main() -> None:
             signal.signal(ending, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.getLogger("timm").setLevel(logging.ERROR)
-    os.environ.setdefault(
-        "TRANSFORMERS_VERBOSITY", "error"
-    )  # it would list the classifier's weights, which we leave out
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # as with LC_ALL=C
         sys.stdout.reconfigure(encoding="utf-8")

@@ -16,8 +16,10 @@ from unittest.mock import patch
 
 import cbm_jobs
 import toy
+from cbm_distributed.tracking.mlflow_model import describe_model
 from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt
+from tiny_models import vision_language
 
 SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
 AUDIT = "image,label,suggested,score,reviewed\ntrain/1.png,green,red,0.9,drop\ntrain/2.jpg,blue,red,0.75,\n"
@@ -32,7 +34,11 @@ def main(out):
     out.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        toy.packed(Path(scratch), toy.rich_rows(9, 3, 3), shard_images=5, **toy.ROLES)
+        rows = toy.rich_rows(9, 3, 3)
+        rows.append({**rows[2], "image": "unlabelled/0.png", "label": ""})
+        toy.packed(Path(scratch), rows, shard_images=5, **toy.ROLES)
+        options = {"model": vision_language("siglip", Path("tiny")), "backbone": "small-cnn", "stages": "stages"}
+        cbm_jobs.label_concepts("data", "phrased", ["spots"], keep="spots", **options)
         train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS)
         train("finished")
         with patch("cbm_jobs.runs.training.train_run", crashing), suppress(Crash):
@@ -42,10 +48,13 @@ def main(out):
         shutil.rmtree("finished/analyses")
         Path("audit.csv").write_text(AUDIT)
         cbm_jobs.clean("data", "cleaned", audit="audit.csv", reviewed="audit.csv")
-        for record in Path().glob("*/run.json"):  # nothing of the machine that wrote it
-            neutral = {"data": "data", "environment": {}, "error": None}
+        Path("mlflow").mkdir()
+        describe_model(json.loads(Path("finished/model.json").read_text()), "0" * 32, Path("mlflow"))
+        for record in Path().glob("**/run.json"):  # nothing of the machine that wrote it
+            neutral = {"environment": {}, "error": None}
+            neutral |= {} if record.parent.name == "phrases" else {"data": "data"}
             record.write_text(json.dumps({**json.loads(record.read_text()), **neutral}, indent=2))
-        for name in ("data", "cleaned", "finished", "interrupted", "source/test"):
+        for name in ("data", "cleaned", "phrased", "mlflow", "finished", "interrupted", "source/test"):
             shutil.copytree(name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock"))
     os.chdir(out)
     Path("predictions.json").write_text(json.dumps(cbm_jobs.predict("finished", "images", {"is_red": 1}), indent=2))

@@ -90,3 +90,19 @@ def test_its_run_can_be_compared_with_a_new_seed():
     antialias = stored("finished/model.json")["config"].get("antialias", False)
     cbm_jobs.train("finished/config.yaml", "data", "new", {"seed": 1, "antialias": antialias}, quiet=True)
     assert [len(row["seeds"]) for row in cbm_jobs.compare(["finished", "new"], quiet=True)["rows"]] == [2]
+
+
+def test_unlabelled_images_model_labelled_concepts_and_the_mlflow_model_open():
+    import mlflow
+
+    if not Path("phrased").exists():  # the release had none of them
+        assert cbm_jobs.inspect("data", quiet=True)["unlabelled_images"] == 0
+        return
+    summary = cbm_jobs.inspect("phrased", verify=True, quiet=True)
+    assert (summary["model_labelled"], summary["concept_coverage"]["unlabelled"]["with_concepts"]) == (["spots"], 1)
+    for name in ("model.json", "model.safetensors"):
+        shutil.copy(Path("finished", name), "mlflow")
+    expected = stored("predictions.json")[0]
+    rows = pd.DataFrame({"image": [Path(expected["image"]).read_bytes()], "corrections": '{"is_red": 1}'})
+    found = mlflow.pyfunc.load_model("mlflow").predict(rows)["probabilities"][0]
+    assert found == pytest.approx(expected["probabilities"], abs=1e-3)

@@ -109,7 +109,7 @@ def test_a_slow_upload_of_the_model_is_waited_for(data, client, mlflow, tmp_path
     monkeypatch.setattr(mlflow, "holds", lambda chunk: 3 * bool(re.match(rb"PUT \S+model.safetensors", chunk)))
     cbm_jobs.train("baseline", data, tmp_path, {**toy.SETTINGS, "epochs": 1}, gpus_per_worker=0)
     run = mlflow_run(client, tmp_path)
-    assert (run.info.status, len(client.list_artifacts(run.info.run_id, "model"))) == ("FINISHED", 2)
+    assert (run.info.status, len(client.list_artifacts(run.info.run_id, "model"))) == ("FINISHED", 5)
 
 
 def test_on_databricks_an_experiments_name_is_a_path(data, client, mlflow, tmp_path, monkeypatch):

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 
 import pytest
+import typer
 import yaml
 
 import cbm_jobs
+from cbm_jobs.cli import app
 from cbm_jobs.remote.manifest_checks import check_manifest
 from servers import K8S, overlay
 
@@ -49,6 +51,14 @@ def test_an_overlay_is_valid_and_exposes_nothing(kubectl, name):
 def test_an_example_is_valid(kubectl, script):
     settings = {**os.environ, "IMAGE": "registry.example.com/cbm-tram:cuda", "STORE": "s3://lab"}
     assert_valid(kubectl, subprocess.check_output([script], env=settings, text=True))
+
+
+def test_the_servers_example_is_valid_and_its_command_is_ours(kubectl):
+    assert_valid(kubectl, text := (K8S / "examples/serve.yaml").read_text())
+    (container,) = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"]
+    _, name, *words = container["command"]
+    options = typer.main.get_command(app).commands[name].make_context(name, words).params
+    assert (options["host"], options["port"]) == ("0.0.0.0", container["ports"][0]["containerPort"])
 
 
 def test_jobs_with_a_recipe_a_volume_or_no_workers_are_valid(kubectl, tmp_path):

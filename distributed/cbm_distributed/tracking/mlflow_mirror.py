@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,13 +14,15 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from cbm_core.events import Point
-from cbm_core.storage.files import Location, local_copy
+from cbm_core.storage.files import Location, local_copy, read_json
 from cbm_distributed.run_folder import RunFolder, RunRecord
+from cbm_distributed.tracking.mlflow_model import FOLDER, describe_model
 from cbm_distributed.tracking.mlflow_views import VIEW_TAG, runs_view, sweep_view
 from cbm_distributed.tracking.session import CHOSEN_TAG, FAIL_FAST, sqlite_path
 
 RUN_TAG = "cbm.run_id"
-ARTIFACTS = {"model.safetensors": "model", "model.json": "model", "metrics.json": None}
+MODELS_TAG = "mlflow.log-model.history"  # by which the UI offers to register the model
+ARTIFACTS = {"model.safetensors": FOLDER, "model.json": FOLDER, "metrics.json": None}
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: runs_view()}
 MLFLOW_STATUS = {
     "RUNNING": "KILLED",  # a driver that is gone and still says RUNNING had no chance to say otherwise
@@ -122,6 +125,7 @@ class Mirror:
                 sizes = {Path(file.path).name: file.file_size for file in client.list_artifacts(run_id, folder)}
                 if sizes.get(name) != path.stat().st_size:  # each analysis ends here too, and a model is large
                     _upload(client, run_id, path, folder)
+            self._describe_model(client, run_id)
         self._log(client, run_id, self.folder.analysis_points(), replaces=True)
         for path in self.folder.analyses.glob("[!.]*"):
             _upload(client, run_id, path, "analyses")
@@ -132,6 +136,14 @@ class Mirror:
         if record.status != "FAILED" and "error" in client.get_run(run_id).data.tags:
             client.delete_tag(run_id, "error")
         client.set_terminated(run_id, MLFLOW_STATUS.get(record.status, record.status), _ms(ended))
+
+    def _describe_model(self, client: MlflowClient, run_id: str) -> None:
+        """In place, since MLflow's own `log_model` would store the weights a second time."""
+        if MODELS_TAG not in client.get_run(run_id).data.tags:
+            with tempfile.TemporaryDirectory() as scratch:
+                model = describe_model(read_json(self.folder.path / "model.json"), run_id, Path(scratch))
+                client.log_artifacts(run_id, scratch, FOLDER)
+            client.set_tag(run_id, MODELS_TAG, json.dumps([model.get_tags_dict()]))
 
 
 def _upload(client: MlflowClient, run_id: str, path: Location, folder: str | None = None) -> None:

@@ -1,14 +1,19 @@
 """What every rank runs for `cbm leakage`, `cbm probe` and `cbm audit`."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from cbm_core.evaluation.collecting import collect
 from cbm_core.evaluation.leakage import measure_leakage
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Encoded
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
 from cbm_core.ranks import Worker
@@ -66,3 +71,34 @@ def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -
             worker.emit(Progress("fitting probes", done, len(own)))
     scores = {layer: score for share in worker.ranks.gather(scores) for layer, score in share.items()}
     return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]
+
+
+@torch.no_grad()
+def _concept_logits(model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker) -> Tensor:
+    """For each image."""
+    features = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker).features()
+    loader = open_loader(replace(dataset.samples(split), features=features).with_one_row_each(), model.config, worker)
+    return collect(lambda batch: {"logits": model.predictor(batch.image).concept_logits}, loader, worker.ranks)[
+        "logits"
+    ]
+
+
+def extremes_run(
+    run: Location, data: Location, split: str, store: Location, count: int, worker: Worker
+) -> tuple[list[list[int]], list[list[int]]]:
+    """For each unit of the bottleneck, the images that show it most, and least."""
+    with opened_model(run, worker) as model:
+        logits = _concept_logits(model, Dataset(data), split, store, worker)
+    values = ConceptLayout(model.schema.concepts).probabilities(logits.double()).T
+    return values.topk(count).indices.tolist(), values.topk(count, largest=False).indices.tolist()
+
+
+def doubts_run(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> Tensor:
+    """(training images, concepts): the entropy in bits. For a real concept, its distance from the mean."""
+    with opened_model(run, worker) as model:
+        logits = _concept_logits(model, Dataset(data, schema), "train", store, worker)
+    layout = ConceptLayout(schema.concepts)
+    units, owner = layout.probabilities(logits), layout.concept_of_unit
+    bits = (torch.special.entr(units) + torch.special.entr(1 - units).where(layout.is_binary[owner], 0)) / math.log(2)
+    by_unit: Tensor = bits.where(~layout.is_real[owner], units.abs().tanh())
+    return by_unit.new_zeros(len(logits), len(schema.concepts)).index_add_(1, owner, by_unit)

@@ -53,13 +53,14 @@ class FeatureStage:
         if plugin := find("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
+        self.path = self.stage.folder / "features.npy"
         self.count = dataset.split(split).images + dataset.split(split).dropped
         starts = range(0, self.count, PART_SIZE)
         self.parts = {start: self.stage.scratch / f"{start:09d}.safetensors" for start in starts}
 
     def features(self) -> Features:
         """The backbone's output for every image of the split, mapped from disk unless some are dropped."""
-        path, ranks = self.stage.folder / "features.npy", self.worker.ranks
+        path, ranks = self.path, self.worker.ranks
         shape = self.count, self.encoder.backbone_width
 
         def build() -> dict[str, Any]:

@@ -19,6 +19,7 @@ from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Point
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import read_card
+from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, is_writable, locate, write_json, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.launcher import launcher_for
@@ -120,6 +121,13 @@ def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
             stacklevel=1,
         )
     return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"
+
+
+def warn_if_model_labelled(model: Schema, data: Schema | None, emit: Emit) -> None:
+    if data and (note := data.labelling_note):
+        emit(Notice(f"{note} Scores of concepts, and recorded values, are against that model's labels.", warning=True))
+    elif note := model.labelling_note:
+        emit(Notice(note, warning=True))
 
 
 def warn_if_trained_on(run: PathLike, config: RunConfig, dataset: Dataset, split: str, emit: Emit) -> None:

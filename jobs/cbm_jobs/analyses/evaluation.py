@@ -13,7 +13,7 @@ from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_trained_on
+from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_model_labelled, warn_if_trained_on
 from cbm_jobs.output import confusion_plots, plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
@@ -40,6 +40,8 @@ def evaluate(
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
         warn_if_trained_on(run, model.config, dataset, split, emit)
+        if model.predictor.predicts_concepts:
+            warn_if_model_labelled(model.schema, dataset.schema, emit)
         if split != "test" and not suffix and model.config.subset != SubsetConfig():
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
         if shared:

@@ -23,7 +23,15 @@ from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, feature_store, launch_for, record, warn_if_trained_on
+from cbm_jobs.analyses.analysis import (
+    Analysis,
+    data_of,
+    feature_store,
+    launch_for,
+    record,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.analyses.evidence import answered_images, asking_settings, with_answer_model
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
@@ -92,6 +100,7 @@ def intervene(
             options = _with_people(file, schema, dataset, with_val, options, emit)
             split = options.split
         warn_if_trained_on(run, model.config, dataset, split, emit)
+        warn_if_model_labelled(model.schema, dataset.schema, emit)
         folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
         options = with_answer_model(folder, model, schema, options, asking, launch, emit)
         if with_val and split != "val" and (policy == "fixed" or options.answer_model):

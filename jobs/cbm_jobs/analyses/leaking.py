@@ -13,7 +13,15 @@ from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.analyses import leakage_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, feature_store, launch_for, record, warn_if_trained_on
+from cbm_jobs.analyses.analysis import (
+    Analysis,
+    data_of,
+    feature_store,
+    launch_for,
+    record,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 
@@ -61,6 +69,7 @@ def leakage(
     )
     with terminal(quiet) as emit, feature_store(folder) as store:
         warn_if_trained_on(run, model.config, dataset, split, emit)
+        warn_if_model_labelled(model.schema, dataset.schema, emit)
         result = launch(partial(leakage_run, folder.path, dataset.folder, schema, store, split, seed), emit)
         result["sentence"], name, table = _sentence(result), f"leakage-{split}{suffix}", leakage_table(result)
         plot = partial(

@@ -11,7 +11,7 @@ from cbm_core.storage.files import Location, PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.worker.analyses import probe_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_trained_on
+from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_model_labelled, warn_if_trained_on
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
@@ -36,6 +36,7 @@ def probe(
         raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
+        warn_if_model_labelled(dataset.schema, dataset.schema, emit)
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
         analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch_for(run, dataset, resources), emit)

@@ -2,8 +2,8 @@
 
 import typer
 
-from cbm_jobs.commands import analyses, data, models, noise, runs, sweeps
+from cbm_jobs.commands import analyses, concepts, data, models, noise, runs, sweeps
 
 app = typer.Typer()
-for family in (runs, sweeps, data, models, analyses, noise):
+for family in (runs, sweeps, data, concepts, models, analyses, noise):
     app.add_typer(family.app)

@@ -158,3 +158,19 @@ def export(
         for name, meaning in description[side].items():
             print(f"{side[:-1]} {name}: {meaning}")
     print(f"\nThe model is {out}. {out}.json has the names and the resizing rule.")
+
+
+@app.command()
+def serve(
+    run: Run,
+    port: Annotated[int, Option(metavar="N", help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="0.0.0.0 lets in other machines. There is no login.")
+    ] = "127.0.0.1",
+    use: Use = "override",
+    batch_size: Annotated[int | None, Option(metavar="N", help="At most. By default 4, or on a GPU 64.")] = None,
+    max_mb: Annotated[float, Option(metavar="MB", help="The largest request.")] = 32,
+    plugins: Plugins = None,
+) -> None:
+    """Answer HTTP requests: images and corrections in; labels, concepts and explanations out."""
+    cbm_jobs.serve(run, host=host, port=port, use=use, batch_size=batch_size, max_mb=max_mb)

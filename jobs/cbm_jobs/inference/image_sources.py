@@ -15,6 +15,7 @@ from cbm_core.images.inputs import Images, image_list, is_path, pixels_of
 from cbm_core.schema import Label
 from cbm_jobs.inference.image_files import find_images
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ def given_images(images: Images, as_viewed: bool) -> tuple[list[ImageSource], li
     return sources, others
 
 
+def packed_pixels(samples: Samples, sample: int) -> Pixels:
+    *_, orientation, height_offset = samples.index.item(sample)
+    return decode(samples.content(sample), height_offset, orientation)
+
+
 def packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
     """In the order in which they are stored. Each one's index is its row in the table that it was packed from.
 
@@ -57,14 +63,12 @@ def packed_images(dataset: Dataset, split: str, label: Label, first: int | None 
     samples, names, rows = dataset.samples(split), dataset.image_names(split).to_pylist(), dataset.rows(split)
     labels, first_rows = rows["label"].to_pylist(), samples.annotations.first_row
 
-    def read(sample: int) -> Pixels:
-        *_, orientation, height_offset = samples.index.item(sample)
-        return decode(samples.content(sample), height_offset, orientation)
-
     spans = islice(enumerate(pairwise(first_rows.tolist())), first)
     positions = rows["source_row"].to_numpy()[first_rows[:-1]].tolist()
     recorded = samples.annotations.concepts[:, : None if first else 0]
     return [
-        ImageSource(names[n], partial(read, n), positions[n], labels[start:stop], recorded[start].tolist())
+        ImageSource(
+            names[n], partial(packed_pixels, samples, n), positions[n], labels[start:stop], recorded[start].tolist()
+        )
         for n, (start, stop) in spans
     ]

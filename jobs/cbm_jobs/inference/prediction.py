@@ -88,6 +88,8 @@ def predict(
             if concept.kind == "real" and abs(code) > FAR_OUT:
                 text = f"{concept.name} is set {abs(code):,.0f} standard deviations from its training mean."
                 emit(Notice(f"{text} Is it in the same units?", warning=True))
+        if (note := model.schema.labelling_note) and (model.predictor.predicts_concepts or evidence):
+            emit(Notice(note))
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
         said = (

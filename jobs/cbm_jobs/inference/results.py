@@ -34,10 +34,11 @@ class Reader:
     ) -> None:
         self.model, self.evidence, self.explains, self.lists_answers = model, evidence, explains, lists_answers
         self.predictor, self.concepts = model.predictor, model.schema.concepts
+        self.model_labelled = model.schema.model_labelled
         self.layout = ConceptLayout(self.concepts) if self.predictor.predicts_concepts else None
         self.has_heads_on_cpu = isinstance(self.predictor, Correctable) or evidence is not None or maps
 
-    def read(self, pixels: Tensor) -> Iterator[Callable[[Said], Result]]:
+    def read(self, pixels: Tensor) -> Iterator[Callable[..., Result]]:
         """For each image, its result as a function of the answers."""
         predictor, state = self.predictor, None
         if isinstance(predictor, Correctable):
@@ -53,7 +54,8 @@ class Reader:
             )
             yield partial(self._result, label, None if units is None else ConceptState(units, embeddings))
 
-    def _result(self, output: Tensor | None, state: ConceptState | None, said: Said) -> Result:
+    def _result(self, output: Tensor | None, state: ConceptState | None, said: Said, explains: bool = False) -> Result:
+        explains = explains or self.explains
         predictor, answers, evidence = self.predictor, said.answers, self.evidence
         bottleneck = state if isinstance(predictor, Correctable) else None
 
@@ -79,6 +81,8 @@ class Reader:
             return result
 
         result = under(answers)
+        if self.model_labelled and ("concepts" in result or evidence):
+            result["model_labelled"] = self.model_labelled
         if not answers.codes.isnan().all():
             result["uncorrected"] = under(Answers(torch.full_like(answers.codes, torch.nan)))
         if self.lists_answers:
@@ -87,11 +91,11 @@ class Reader:
             result["ask_next"] = evidence.next_question(view(), answers, said.is_asked)
             if "probabilities" in result:
                 result["sure_enough"] = result["probabilities"][result["label"]] >= evidence.model.settings.sure
-            if self.explains:
+            if explains:
                 result["contributions"] = explain_evidence(
                     evidence.model, predictor, self.model.schema, view(), answers
                 )
-        elif self.explains and isinstance(predictor, Correctable) and state:
+        elif explains and isinstance(predictor, Correctable) and state:
             result |= explain_one(predictor, self.model.schema, state, answers.codes)._asdict()
         return result
 

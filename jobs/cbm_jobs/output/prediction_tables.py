@@ -33,7 +33,8 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
         row["uncorrected"] = result.get("uncorrected", result)["label"]
     for name, value in result.get("concepts", {}).items():
         parts = {f"{name}={k}": p for k, p in value.items()} if isinstance(value, dict) else {name: value}
-        row |= {f"concept: {part}": own for part, own in parts.items()}
+        kind = "model-labelled concept" if name in result.get("model_labelled", ()) else "concept"
+        row |= {f"{kind}: {part}": own for part, own in parts.items()}
     if "contributions" in result:
         row |= {"check_next": result["check_next"]} if "check_next" in result else {}
         names = result.get("concepts", result["contributions"])
@@ -76,9 +77,9 @@ def _print_one(result: Result, corrected: Collection[str], binary: Collection[st
     if concepts := result.get("concepts"):
         contributions = result.get("contributions")
         order = list(contributions) if contributions else _most_telling(concepts, binary)
-        rows = []
+        rows, heading = [], "concept" + " (model-labelled)" * (len(result.get("model_labelled", ())) == len(concepts))
         for name in list(dict.fromkeys([*corrected, *order]))[: max(CONCEPTS_SHOWN, len(corrected))]:
-            row = {"concept": name, "value": shown_value(concepts[name], name in binary)}
+            row = {heading: name, "value": shown_value(concepts[name], name in binary)}
             if "ask_next" in result and name in corrected:
                 row["value"] += f", answered {result['answers'][name]}"
             elif before and name in corrected:

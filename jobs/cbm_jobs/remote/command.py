@@ -20,7 +20,7 @@ from cbm_jobs.commands.app import app
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages", "maps")
-ONLY_HERE = ("ui",)
+ONLY_HERE = ("ui", "serve")
 UNREAD = {"init_from": None}  # when a config is checked here, since only the cluster may be able to read that run
 JOB_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",

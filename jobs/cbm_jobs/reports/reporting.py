@@ -22,12 +22,20 @@ from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.interventions import InterventionOptions
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import data_of, deliver_analyses, feature_store, launch_for, warn_if_trained_on
+from cbm_jobs.analyses.analysis import (
+    data_of,
+    deliver_analyses,
+    feature_store,
+    launch_for,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.analyses.intervention import ORDERS, intervention_analysis
 from cbm_jobs.inference.image_sources import ImageSource, given_images, packed_images
 from cbm_jobs.noise.judging import Hardware
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.reports.audit_section import audit_section
+from cbm_jobs.reports.concept_sections import extremes_section, rules_section
 from cbm_jobs.reports.explorer import explorer
 from cbm_jobs.reports.page import render
 from cbm_shards.format.annotators import annotator_column
@@ -89,6 +97,8 @@ def report(
             "audit": None,
             "quality": [],
             "count": 0,
+            "rules": rules_section(model),
+            "extremes": [],
         }
         if files is None:
             dataset, suffix = data_of(run, data)
@@ -104,15 +114,19 @@ def report(
                 parts["curves"] = (
                     _curves(folder, model, dataset, split, suffix, answers, launch, emit) if schema.concepts else {}
                 )
+                parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
                 sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, shown)
         else:
             sources = _new_images(files, model, images, emit)
+            warn_if_model_labelled(model.schema, None, emit)
         if is_correctable:
             parts["explorer"] = explorer(model, sources, answers, use, skip_bad_images, emit)
         page = render(
             name=folder.path.name,
             target=model.schema.label.name if model.predictor.predicts_label else "concepts",
             config=model.config,
+            is_real=model.schema.label.is_real,
+            marked=model.schema.model_labelled,
             warnings=[notice.text for notice in notices if notice.warning],  # its readers have not seen the terminal
             **parts,
         )
@@ -142,6 +156,8 @@ def _scores(
     run: RunFolder, model: SavedModel, dataset: Dataset, schema: Schema, split: str, launch: Launch, emit: Emit
 ) -> dict[str, Any]:
     count = dataset.split(split).images
+    if model.predictor.predicts_concepts:
+        warn_if_model_labelled(model.schema, dataset.schema, emit)
     warn_if_trained_on(run.path, model.config, dataset, split, emit)
     with feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
         scores = launch(partial(evaluate_run, run.path, dataset.folder, schema, split, store=store), emit)

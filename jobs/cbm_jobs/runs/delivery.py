@@ -10,6 +10,7 @@ from cbm_distributed.tracking.session import tracked, tracking_uri, without_pass
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import damage_to_results
+from cbm_shards.format.manifest import PHRASES, RELABELLING
 
 
 def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None:
@@ -36,7 +37,7 @@ def _check_results(folder: RunFolder) -> None:
 
 
 def _run_in(name: str) -> RunFolder:
-    for folder in (RunFolder(locate(name)), RunFolder(locate(name) / "relabelling")):
+    for folder in (RunFolder(locate(name)), *(RunFolder(locate(name) / job) for job in (RELABELLING, PHRASES))):
         if folder.record() is not None:
             return folder
     raise UserError(f"{name} holds no run: there is no run.json.")

@@ -1,0 +1,81 @@
+"""`cbm serve`'s images a second, as a share of the bare forward pass's. The clients share this machine's cores."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
+
+import torch
+from turns import ratio, seconds, spread, take_turns
+from urllib3 import encode_multipart_formdata
+
+from cbm_core import load_model
+from cbm_core.allocator import keep_freed_memory
+from cbm_jobs.inference.image_batches import place_for_images
+from cbm_jobs.inference.image_files import find_images
+
+BATCH_SIZES = (1, 4, 8, 16, 64)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a finished run")
+    parser.add_argument("images", help="a folder")
+    parser.add_argument("--count", type=int, default=192, help="images in a turn")
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    files = find_images(arguments.images)[0][: arguments.count]
+    model = load_model(arguments.run)
+    place_for_images(model, with_heads=True)
+    side, device = model.config.image_size, model.predictor.encoder.pixel_mean.device
+    pixels = torch.rand(len(files), 3, side, side, device=device)
+
+    @torch.no_grad()
+    def forward(size: int) -> None:
+        torch.cat([model.predictor.encoder(batch) for batch in pixels.split(size)]).cpu()
+
+    forward(BATCH_SIZES[-1])
+    best = min(BATCH_SIZES, key=lambda size: seconds(partial(forward, size)))
+    command = [sys.executable, "-m", "cbm_jobs", "serve", arguments.run, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
+
+            def client(bodies: list[tuple[bytes, str]]) -> None:
+                with closing(HTTPConnection("127.0.0.1", port)) as connection:
+                    for body, kind in bodies:
+                        connection.request("POST", "/predict", body, {"Content-Type": kind})
+                        assert "label" in json.load(connection.getresponse())[0]
+
+            def served(bodies: list[tuple[bytes, str]], clients: int) -> float:
+                with ThreadPoolExecutor(clients) as pool:
+                    return seconds(lambda: list(pool.map(client, (bodies[n::clients] for n in range(clients)))))
+
+            def bodies(explain: str) -> list[tuple[bytes, str]]:
+                forms = ({"images": ("image", Path(name).read_bytes()), "explain": explain} for name in files)
+                return list(map(encode_multipart_formdata, forms))
+
+            measures = {
+                "bare": partial(seconds, partial(forward, best)),
+                f"{arguments.clients} clients": partial(served, bodies("true"), arguments.clients),
+                f"{arguments.clients} clients, explain=false": partial(served, bodies("false"), arguments.clients),
+                "1 client": partial(served, bodies("true"), 1),
+            }
+            times = take_turns(measures, arguments.repeats)
+        finally:
+            server.terminate()
+    print(f"The bare forward pass is fastest in batches of {best}. Each request has one image.")
+    for name, own in times.items():
+        print(f"{name}: {spread([len(files) / each for each in own])} images/s, {ratio(times['bare'], own)} of bare")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Checks an image that came over the network, by its header alone: a small file can hold a huge image."""
+
+from PIL import Image
+
+from cbm_core.errors import UserError
+from cbm_core.images.validation import DECODING_ERRORS, open_image
+from cbm_core.images.viewing import UnusableImage
+
+MOST_PIXELS = 64_000_000
+# Pillow knows dozens more, and would hand an EPS file to Ghostscript.
+FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+
+
+class Refused(UserError):
+    def __init__(self, status: int, message: str) -> None:
+        """With its HTTP status."""
+        super().__init__(message)
+        self.status = status
+
+
+def checked_upload(name: str, content: bytes) -> bytes:
+    try:
+        image = open_image(content)
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+    except Image.DecompressionBombError:
+        raise Refused(413, f"{name} has over {MOST_PIXELS:,} pixels. Send it smaller.") from None
+    except (UnusableImage, *DECODING_ERRORS) as error:
+        raise Refused(422, f"{name} cannot be read: {error}.") from None
+    if image.format not in FORMATS:
+        raise Refused(415, f"{name} is {image.format}, and the server takes {', '.join(FORMATS)}.")
+    return content

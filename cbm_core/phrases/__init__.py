@@ -1,0 +1,1 @@
+"""Concepts that a vision-language model labels, from phrases."""

@@ -1,0 +1,105 @@
+"""Finds the phrases that would make poor concepts, from their scores on training images.
+
+Phrases are compared within classes. Over all images, any two that tell the same classes apart would look alike.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cbm_core.models.solving import Scaling
+
+LEAST_SPREAD = 0.5  # in logits, and then also under a third of the median phrase's
+SAME_AS_PHRASE, SAME_AS_CLASS = 0.95, 0.6  # correlations
+LEAST_LEARNT = 0.45  # the limit of Oikarinen et al. 2023
+FEWEST_IMAGES = 100  # to trust a correlation
+RIDGES = (0.1, 1, 10)  # times the number of images
+ARTICLES = {"a", "an", "the"}
+
+
+class Dropped(NamedTuple):
+    reason: str  # constant, duplicate, class name or not learnable
+    detail: str
+
+
+class Scores(NamedTuple):
+    of_phrases: Tensor  # (images, phrases)
+    of_classes: Tensor  # (images, classes), for the classes' names as phrases
+    label: Tensor  # each image's class, or zeros for a real label
+
+
+def words(text: str) -> list[str]:
+    return [word for word in re.findall(r"[^\W_]+", text.casefold()) if word not in ARTICLES]
+
+
+def class_phrase(name: str) -> str:
+    """`001.Sooty_Albatross` as a person would say it."""
+    return re.sub(r"^[0-9]+[._ ]+(?=\D)", "", name).replace("_", " ")
+
+
+def screen(
+    phrases: Sequence[str], classes: Sequence[str], scores: Scores, learnt: Tensor | None, kept: Collection[int]
+) -> dict[int, Dropped]:
+    """By the phrase's position. Of two that are the same, the first stays."""
+    spread, has_enough = scores.of_phrases.std(0, correction=0), len(scores.label) >= FEWEST_IMAGES
+    least = min(LEAST_SPREAD, max(spread.median().item() / 3, 1e-3))
+    own, of_classes = (_within_classes(each, scores.label) * has_enough for each in scores[:2])
+    like_phrases, like_classes = own.T @ own, own.T @ of_classes
+    first_with: dict[tuple[str, ...], int] = {}
+    is_open = torch.zeros(len(phrases), dtype=torch.bool)
+
+    def fault(n: int) -> Dropped | None:
+        if spread[n] < least:
+            return Dropped("constant", f"its scores differ by only {spread[n]:.2f} logits")
+        if name := next((name for name in classes if _names(phrases[n], name)), None):
+            return Dropped("class name", f"it names {name}")
+        if classes and (nearest := like_classes[n].max(0)).values >= SAME_AS_CLASS:
+            return Dropped("class name", f"it scores like {classes[int(nearest.indices)]} (r = {nearest.values:.2f})")
+        if (twin := first_with.get(tuple(words(phrases[n])))) is not None:
+            return Dropped("duplicate", f"it repeats {phrases[twin]!r}")
+        if (nearest := (like_phrases[n] * is_open).max(0)).values >= SAME_AS_PHRASE:
+            return Dropped("duplicate", f"it scores like {phrases[int(nearest.indices)]!r} (r = {nearest.values:.2f})")
+        if learnt is not None and learnt[n] < LEAST_LEARNT:
+            return Dropped("not learnable", f"the backbone's features hardly predict it (r = {learnt[n]:.2f})")
+        return None
+
+    dropped = {}
+    for n, phrase in enumerate(phrases):
+        if n not in kept and (found := fault(n)):
+            dropped[n] = found
+        else:
+            is_open[n] = True
+            first_with.setdefault(tuple(words(phrase)), n)
+    return dropped
+
+
+def _names(phrase: str, name: str) -> bool:
+    """`a sooty albatross in flight` and `an albatross` both name Sooty_Albatross. A class called 3 is no word."""
+    said, own = words(phrase), words(class_phrase(name))
+    if not said or len("".join(own)) < 3 or "".join(own).isdecimal():
+        return False
+    return said == own[-len(said) :] or any(said[at : at + len(own)] == own for at in range(len(said)))
+
+
+def _within_classes(scores: Tensor, label: Tensor) -> Tensor:
+    """Columns of unit length, so that their products are correlations."""
+    sums = scores.new_zeros(int(label.max()) + 1, scores.shape[1]).index_add_(0, label, scores)
+    return F.normalize(scores - (sums / label.bincount().clamp(min=1)[:, None])[label], dim=0, eps=1e-3)
+
+
+def learnability(features: Tensor, scores: Tensor) -> Tensor:
+    """Each phrase's correlation with a ridge regression's prediction of it, for images that the fit left out."""
+    scaling, count = Scaling.of(features), len(features)
+    basis, sizes, _ = torch.linalg.svd(((features - scaling.mean) / scaling.std).double(), full_matrices=False)
+    target = F.normalize((scores - scores.mean(0)).double(), dim=0)
+    correlations = []
+    for ridge in RIDGES:
+        shrinkage = sizes.square() / (sizes.square() + ridge * count)
+        leverage = (basis.square() @ shrinkage)[:, None]
+        left_out = (basis @ (shrinkage[:, None] * (basis.T @ target)) - leverage * target) / (1 - leverage)
+        correlations.append((F.normalize(left_out - left_out.mean(0), dim=0) * target).sum(0))
+    return torch.stack(correlations).amax(0).float()

@@ -1,0 +1,1 @@
+"""Getting concepts without labelling every image."""

@@ -1,0 +1,57 @@
+"""Heads that read a few concepts for each class."""
+
+import pytest
+import torch
+
+import toy
+from cbm_core import UserError, load_model
+from cbm_core.evaluation.rules import class_rules
+from cbm_core.models.bottleneck import ConceptState
+from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.heads import LabelHead
+from cbm_core.models.solving import Examples
+from cbm_core.models.sparse_rules import solve_rules
+from cbm_core.schema import Concept, Label
+
+LAYOUT = ConceptLayout([Concept(name=str(n), kind="real", group=str(n)) for n in range(12)])
+
+
+def test_it_finds_the_concepts_that_made_each_class():
+    truth = torch.zeros(4, 12)
+    for label, units in enumerate([(0, 5), (1, 6), (2, 9), (3, 11)]):
+        truth[label, units] = torch.tensor([3.0, -3.0])
+    inputs = torch.randn(800, 12, generator=torch.manual_seed(0))
+    head = LabelHead(12, Label(name="y", classes=tuple("abcd")))
+    solve_rules(head, LAYOUT, Examples(5 * inputs + 2, (inputs @ truth.T).argmax(1)), None, 2)
+    assert torch.equal(head.layers[0].weight.sign(), truth.sign())
+    assert (head(5 * inputs + 2).argmax(1) == (inputs @ truth.T).argmax(1)).float().mean() > 0.95
+
+
+def test_it_exchanges_a_concept_that_only_looked_best_and_heeds_weights():
+    inputs = torch.randn(500, 12, generator=torch.manual_seed(0))
+    inputs[:, 0] = inputs[:, 3] + inputs[:, 7] + 0.5 * inputs[:, 0]  # alone, it says most
+    label, weight = 100 + 10 * (inputs[:, 3] + inputs[:, 7]), (torch.arange(500) >= 100).float()
+    head = LabelHead(12, Label(name="y", mean=100, std=14))
+    solve_rules(head, LAYOUT, Examples(inputs, label.where(weight > 0, 0), weight), None, 2)
+    assert head.layers[0].weight[0].nonzero().flatten().tolist() == [3, 7]
+    torch.testing.assert_close(head(inputs), label, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(("method", "count"), [("sequential", 1), ("independent", 2), ("post-hoc", 9)])
+def test_a_saved_model_has_so_many_and_its_rule_is_what_corrections_do(data, tmp_path, method, count):
+    settings = {"backbone.frozen": True, "augment": "none", "method.concepts_per_class": count, "head_start": "random"}
+    settings |= {"optimizer.lr": 0.02, "epochs": 6}
+    assert toy.train_here(toy.config(method, settings), data, tmp_path)["test"]["accuracy"] > 0.6
+    model = load_model(tmp_path)
+    rules = class_rules(model.predictor, model.schema)
+    assert [len({term.concept.partition("=")[0] for term in rule}) for rule in rules.values()] == [min(count, 3)] * 3
+    corrections = torch.tensor([[0, torch.nan, torch.nan], [1, torch.nan, torch.nan]])
+    no, yes = model.predictor.label(ConceptState(torch.zeros(2, 5)), corrections)
+    found = torch.tensor([dict(rule).get("is_red", 0.0) for rule in rules.values()])
+    torch.testing.assert_close(found, yes - no - (yes - no).mean() * (count > 3), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "key"), [("sequential", {"method.hidden": [4]}), ("post-hoc", {"method.l1": 0.1})])
+def test_keys_that_contradict_it_are_refused(method, key):
+    with pytest.raises(UserError, match="concepts_per_class"):
+        toy.config(method, {"method.concepts_per_class": 2, **key})

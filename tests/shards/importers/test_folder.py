@@ -1,0 +1,201 @@
+"""Class folders, and concepts in tables of their own."""
+
+import io
+import os
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+import cbm_jobs
+import toy
+from cbm_core import UserError
+from cbm_jobs.data.inspection import write_rows
+from cbm_shards.format.dataset import Dataset
+
+CLASS_TABLE = "species,striped,size,legs\ncat,yes,small,4\nostrich,no,large,2\n"
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    def write(*names, each=1):
+        rows = [{"image": f"{name}/{n}.png".lstrip("/")} for name in names for n in range(each)]
+        toy.write_table(tmp_path / "top", rows).unlink()
+
+    return write
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(text, name="concepts.csv"):
+        (tmp_path / name).write_text(text)
+        return name
+
+    return write
+
+
+def rows_of(data="data"):
+    write_rows(data, text := io.StringIO())
+    return pd.read_csv(io.StringIO(text.getvalue()), dtype=str, keep_default_na=False, index_col="image")
+
+
+def packed(**options):
+    cbm_jobs.pack_folder("top", "data", **options)
+    return rows_of()
+
+
+def test_class_folders_give_the_bytes_of_their_table(folders, tmp_path):
+    folders("cat", "ostrich/young", "train", each=10)
+    (tmp_path / "top/cat/.DS_Store").write_text("x")
+    names = sorted(path.relative_to(tmp_path / "top").as_posix() for path in tmp_path.glob("top/**/*.png"))
+    frame = pd.DataFrame({"image": names, "label": [name.split("/")[0] for name in names]})
+    expected = cbm_jobs.pack_table(frame, "expected", image="image", label="label", root="top")
+    assert cbm_jobs.pack_folder("top", "data") == expected
+    assert [own["images"] for own in expected["splits"].values()] == [21, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("names", "counts"),
+    [
+        (["Training/{}", "valid/{}", "test/{}"], {"train": 20, "val": 20, "test": 20}),
+        (["{}/train", "{}/val"], {"train": 20, "val": 20}),
+        (["train/{}", "test/{}"], {"train": 18, "val": 2, "test": 20}),
+        (["train/{}"], {"train": 14, "val": 2, "test": 4}),
+    ],
+)
+def test_folders_give_the_splits_and_missing_ones_are_drawn(folders, names, counts):
+    folders(*(name.format(label) for name in names for label in ("cat", "ostrich")), each=10)
+    rows = packed()
+    assert rows["split"].value_counts().to_dict() == counts
+    assert all(label in image.split("/") for image, label in rows["label"].items())
+
+
+def test_what_is_left_out_is_named(folders, tmp_path, capsys):
+    folders("train/cat", "train/ostrich", "test", each=10)
+    (tmp_path / "top/train/dodo").mkdir()
+    (tmp_path / "top/train/cat/notes.txt").write_text("fluffy")
+    assert len(packed()) == 20
+    said = " ".join(capsys.readouterr().err.split())
+    for text in (
+        "10 images are left out",
+        "test/0.png",
+        "hold no image: train/dodo",
+        "not images: train/cat/notes.txt",
+    ):
+        assert text in said
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([""], "No image in .* is in a class's folder"),
+        (["photos/cat", "photos/dog"], "Did you mean .*top/photos"),
+        (["train/cat", "train/dog", "masks"], "beside them images in masks"),
+        (["cat/train", "cat/other", "dog/train"], "in none: cat/other"),
+        (["train/cat", "train/dog", "test/Cat"], "'Cat', 'cat'"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused(folders, names, message):
+    folders(*names)
+    with pytest.raises(UserError, match=message):
+        packed()
+
+
+def test_bad_files_are_refused_by_name(folders, tmp_path):
+    folders("cat", "ostrich", each=10)
+    (tmp_path / "top/cat/3.png").write_bytes(b"")
+    (tmp_path / "top/cat/gone.png").symlink_to("nowhere")
+    with pytest.raises(UserError, match=r"(?s)cat/3.png: the file is empty.*gone.png.*--skip-bad-images"):
+        packed()
+    assert len(packed(skip_bad_images=True)) == 19
+    Image.new("RGB", (8, 8)).save(os.fsdecode(b"top/cat/caf\xe9.png"))
+    with pytest.raises(UserError, match="not UTF-8"):
+        cbm_jobs.pack_folder("top", "other")
+
+
+def test_a_folder_in_the_wrong_place_leads_to_the_right_command(folders):
+    folders("cat", "ostrich")
+    with pytest.raises(UserError, match=r"folder of images.*cbm pack folder .*top --out"):
+        cbm_jobs.train("baseline", "top", "run")
+    with pytest.raises(UserError, match="cbm pack folder"):
+        cbm_jobs.pack_table("top", "data", image="image", label="label")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLASS_TABLE,
+        CLASS_TABLE.replace("species", "").replace(",", ";"),
+        "My animals\n\nclass_id,striped,size,legs,name\n2,no,large,2,Ostrich\n1,YES,small,4,CAT\n9,no,small,2,dodo\n",
+    ],
+)
+def test_each_image_gets_the_concepts_of_its_class(folders, table, text):
+    folders("001.cat", "002.ostrich", each=10)
+    rows = packed(class_concepts=table(text)).drop(columns="split").drop_duplicates()
+    assert rows.to_numpy().tolist() == [["001.cat", "1", "small", "4.0"], ["002.ostrich", "0", "large", "2.0"]]
+    assert [concept.kind for concept in Dataset("data").schema.concepts] == ["binary", "categorical", "real"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLASS_TABLE.replace("ostrich", "ostritch"), "'ostritch', beside the class 'ostrich'"),
+        (CLASS_TABLE + "cat,no,small,4\n", "striped has different values for: 'cat' in rows 2, 4"),
+        ("concept,cat,ostrich\nstriped,1,0\n", "Transpose"),
+        ("species,striped,tall\ncat,x,\nostrich,,x\n", "A blank means unknown"),
+        ("species,striped\ndog,1\nemu,0\n", "no column of the classes' names"),
+        ("species\ncat\nostrich\n", "no column of concepts"),
+    ],
+)
+def test_an_ambiguous_class_table_is_refused(folders, table, text, message):
+    folders("cat", "ostrich", each=10)
+    with pytest.raises(UserError, match=message):
+        packed(class_concepts=table(text))
+
+
+def test_an_images_own_value_wins_over_its_classs(tmp_path, table):
+    rows = [{"image": f"{n}.png", "label": ["cat", "ostrich"][n % 2], "striped": "" if n else 0} for n in range(20)]
+    tables = {"class_concepts": table(CLASS_TABLE), "image_concepts": table("image,striped\n0,1\n1,1\n2,\n", "own.csv")}
+    labels = toy.write_table(tmp_path, rows)
+    cbm_jobs.pack_table(labels, "data", image="image", label="label", concepts=["striped", "legs"], **tables)
+    found = rows_of()
+    assert list(found) == ["label", "split", "striped", "legs"]
+    assert found["striped"][:4].tolist() == ["0", "1", "1", "0"]
+
+
+def test_it_says_how_much_is_known_and_more_answers_move_no_image(folders, table):
+    folders("cat", "ostrich", "unlabelled", each=10)
+    cbm_jobs.pack_folder("top", "before")
+    before = rows_of("before")
+    cat = before.index[(before["label"] == "cat") & (before["split"] == "train")][0]
+    answers = table(f"file,species,annotator,striped\n{cat},cat,ana,1\nunlabelled/4.png,,ana,0\n")
+    summary = cbm_jobs.pack_folder("top", "data", image_concepts=[answers])
+    counts = {name: tuple(own.values()) for name, own in summary["concept_coverage"].items()}
+    assert counts == {"train": (14, 1), "val": (2, 0), "test": (4, 0), "unlabelled": (1, 1)}
+    assert (summary["concepts"], summary["format_version"]) == (["striped"], 4)
+    assert any("1 of 2 classes" in warning and "ostrich" in warning for warning in summary["warnings"])
+    rows = rows_of()
+    assert rows.loc["unlabelled/4.png"].tolist() == ["", "unlabelled", "0"]
+    assert rows["split"][before.index].equals(before["split"])
+
+
+def test_a_row_needs_a_label_or_a_concept_and_held_out_groups_stay_out(tmp_path, capsys):
+    def pack(changes, out="data"):
+        rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "split": ["train", "test"][n > 5]} for n in range(8)]
+        rows = [{"patient": row["split"], "c": n % 2, **row} for n, row in enumerate(rows)]
+        rows += [{"patient": "train", "c": 1, "label": "", "split": "", **own} for own in changes]
+        roles = {"image": "image", "label": "label", "split": "split", "group": "patient", "concepts": "c"}
+        return cbm_jobs.pack_table(toy.write_table(tmp_path, rows), out, **roles)
+
+    with pytest.raises(UserError, match=r"row 10\. Every row needs a label, or else a concept"):
+        pack([{"image": "8.png", "c": ""}])
+    with pytest.raises(UserError, match="Other rows of the same image"):
+        pack([{"image": "0.png"}])
+    assert pack([{"image": "8.png"}, {"image": "9.png", "patient": "test"}])["unlabelled_images"] == 1
+    assert "9.png" not in rows_of().index
+    assert "1 images without a label are left out" in capsys.readouterr().err
