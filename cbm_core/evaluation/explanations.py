@@ -32,8 +32,6 @@ def explain(
     inputs = predictor.head_inputs(state, predictor.layout.as_units(corrections))
     first_output, units_now = head.first(inputs), predictor.probabilities(state.logits, corrections)
     actual, probabilities = head.label(first_output).double(), units_now[0].double()
-    tried = (torch.zeros_like(units_now), torch.ones_like(units_now), units_now - REAL_DOUBT, units_now + REAL_DOUBT)
-    absent, present, lower, higher = (head.terms(state, inputs, truth)[0] for truth in tried)
     layout, winner = predictor.layout, int(actual.argmax()) if winner is None else winner
     owner = layout.concept_of_unit
     is_real, is_binary = layout.is_real[owner], layout.is_binary[owner]
@@ -44,14 +42,19 @@ def explain(
     def outputs_with(terms: Tensor) -> Tensor:
         return head.label(first_output + terms).double()
 
+    def terms(truth: Tensor) -> Tensor:
+        return head.terms(state, inputs, truth)[0]
+
     # Each unit has two answers. A category's yes is a no to the others, and its own no is not an answer.
-    no = outputs_with(lower.where(is_real[:, None], absent))
-    yes = outputs_with(higher.where(is_real[:, None], by_concept(absent)[owner] - absent + present))
+    absent, present = (
+        terms((units_now + change).where(is_real, value)) for value, change in ((0, -REAL_DOUBT), (1, REAL_DOUBT))
+    )
+    no, yes = outputs_with(absent), outputs_with(by_concept(absent)[owner] - absent + present)
     chance_of_yes = probabilities.where(~is_real, 0.5)
     chance_of_no = (1 - chance_of_yes) * (is_real | is_binary)
     neutral = _score(yes, winner).lerp(_score(no, winner), is_binary.double() / 2)
     if is_real.any():
-        neutral = _score(outputs_with(absent), winner).where(is_real, neutral)
+        neutral = _score(outputs_with(terms(torch.zeros_like(units_now))), winner).where(is_real, neutral)
     contributions = _score(actual, winner) - by_concept(neutral) / owner.bincount()
 
     def expected(of_no: Tensor, of_yes: Tensor) -> Tensor:
@@ -62,8 +65,8 @@ def explain(
         no, yes = (no - actual)[:, None], (yes - actual)[:, None]
         worth = (expected(no.square(), yes.square()) - expected(no, yes).square())[:, 0]
     else:
-        no, yes, entropy = no.softmax(1), yes.softmax(1), torch.special.entr
-        worth = (entropy(expected(no, yes)) - expected(entropy(no), entropy(yes))).sum(1)
+        no, yes = no.softmax(1), yes.softmax(1)
+        worth = (_entropy(expected(no, yes)) - expected(_entropy(no), _entropy(yes)))[:, 0]
     is_open, names = corrections[0].isnan(), [concept.name for concept in schema.concepts]
     is_open = is_open & ~layout.is_real if (is_open & ~layout.is_real).any() else is_open
     check_next = names[int(worth.masked_fill(~is_open, -torch.inf).argmax())] if is_open.any() else None
@@ -90,6 +93,11 @@ def explain_evidence(
 def _score(outputs: Tensor, winner: int) -> Tensor:
     """The class's logit above the mean of all classes, or the real label."""
     return outputs if outputs.ndim == 1 else outputs[:, winner] - outputs.mean(1)
+
+
+def _entropy(chances: Tensor) -> Tensor:
+    """`torch.special.entr` is not vectorised."""
+    return -(chances * chances.clamp(min=1e-300).log()).sum(1, keepdim=True)
 
 
 def _ranked(contributions: dict[str, float]) -> dict[str, float]:

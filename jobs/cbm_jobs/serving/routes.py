@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.images.uploads import MOST_PIXELS, Refused
-from cbm_core.machine import usable_cores
+from cbm_core.machine import compute_threads, usable_cores
 from cbm_jobs.serving.batching import Batcher
 from cbm_jobs.serving.served_model import Case, ServedModel
 
@@ -84,7 +84,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         redoc_url=None,
     )
     app.add_middleware(_Limits, most_bytes=most_bytes)
-    batcher = Batcher(served.answer, batch_size)
+    batcher = Batcher(served.answer, batch_size, compute_threads(usable_cores()))
     decoders = ThreadPoolExecutor(min(MOST_DECODERS, usable_cores()), "decoder")
 
     @app.exception_handler(CbmError)

@@ -174,16 +174,18 @@ def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
         return [12 // job for job in jobs]
 
     async def main():
-        batcher = Batcher(work, 3)
-        first = asyncio.create_task(batcher.run([0]))
-        await asyncio.sleep(0.05)
+        batcher, first = Batcher(work, 3, 1), []
+        for job in (0, 6):
+            first.append(asyncio.create_task(batcher.run([job])))
+            await asyncio.sleep(0.05)
         others = [asyncio.create_task(batcher.run(jobs)) for jobs in ([1], [2], [3, 4])]
         await asyncio.sleep(0)
         may_go.set()
-        return await asyncio.gather(first, *others, return_exceptions=True)
+        return await asyncio.gather(*first, *others, return_exceptions=True)
 
     failure, *answers = asyncio.run(main())
-    assert (type(failure), answers, batches) == (ZeroDivisionError, [[12], [6], [4, 3]], [[0], [1, 2, 3], [4]])
+    assert (type(failure), answers) == (ZeroDivisionError, [[2], [12], [6], [4, 3]])
+    assert sorted(batches) == [[0], [1, 2, 3], [4], [6]]
 
 
 def registered(run, client):
