@@ -7,28 +7,52 @@ from torch import nn
 
 from cbm_core.models.bottleneck import Bottleneck, ConceptState
 from cbm_core.models.method import Predictor
-from cbm_core.schema import Schema, unit_names
+from cbm_core.schema import Schema
 
 
 class Term(NamedTuple):
-    concept: str  # or `concept=category`
-    points: float  # that the score gains from no to yes, or for a real concept in one standard deviation
+    concept: str
+    points: dict[str, float]  # for each category, the most first; or under "" for yes, or for a standard deviation
+
+    @property
+    def size(self) -> float:
+        return max(self.points.values()) - min(self.points.values()) or abs(sum(self.points.values()))
+
+
+class Rule(NamedTuple):
+    """For concepts that are known, the score is the start plus their points."""
+
+    start: float
+    terms: list[Term]  # those that are not zero, the largest first
 
 
 @torch.no_grad()
-def class_rules(predictor: Predictor, schema: Schema) -> dict[str, list[Term]]:
-    """Each class's terms that are not zero, the largest first. Empty for a head that is no sum over the concepts."""
+def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
+    """By class, or under a real label's name. Empty for a head that is no sum over the concepts."""
     if not isinstance(predictor, Bottleneck) or len(predictor.head.layers) > 1:
         return {}
-    (layer,), label = predictor.head.layers, schema.label
+    (layer,), label, layout = predictor.head.layers, schema.label, predictor.layout
     assert isinstance(layer, nn.Linear)
     state = ConceptState(torch.zeros_like(layer.weight[:1]))
     no, yes = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
-    points = layer.weight * (yes - no) * (label.std if label.is_real else 1)
-    if not label.is_real and layer.weight.all():  # what all classes have in common says nothing
-        points = points - points.mean(0)
-    names = unit_names(schema.concepts)
-    return {
-        output: sorted((Term(*pair) for pair in zip(names, own, strict=True) if pair[1]), key=lambda t: -abs(t.points))
-        for output, own in zip(label.classes or [label.name], points.tolist(), strict=True)
-    }
+    starts, points = predictor.head(no).flatten(), layer.weight * (yes - no) * label.std
+    for concept, units in zip(schema.concepts, layout.units, strict=True):
+        if concept.categories:  # one of them always holds, so only their differences count
+            starts += (mean := points[:, units].mean(1))
+            points[:, units] -= mean[:, None]
+    if not label.is_real and layer.weight.all():  # nor does what all classes have in common
+        starts, points = starts - starts.mean(), points - points.mean(0)
+
+    def terms(own: list[float]) -> list[Term]:
+        found = [
+            Term(
+                concept.name,
+                dict(sorted(zip(concept.categories or [""], own[units], strict=True), key=lambda p: -p[1])),
+            )
+            for concept, units in zip(schema.concepts, layout.units, strict=True)
+            if any(own[units])
+        ]
+        return sorted(found, key=lambda term: -term.size)
+
+    each = zip(label.classes or [label.name], starts.tolist(), points.tolist(), strict=True)
+    return {name: Rule(start, terms(own)) for name, start, own in each}

@@ -41,5 +41,5 @@ def files_below(top: Path) -> Iterator[str]:
 
 
 def is_hidden(name: str) -> bool:
-    """Such as .DS_Store, and the `._` twins that macOS adds to archives."""
-    return Path(name).name.startswith(".") or Path(name).name == "Thumbs.db"
+    """Such as .DS_Store, and the `._` twins that macOS adds to archives. A Synology keeps thumbnails in @eaDir."""
+    return Path(name).name.startswith(".") or Path(name).name in ("Thumbs.db", "@eaDir")

@@ -5,6 +5,7 @@ Phrases are compared within classes. Over all images, any two that tell the same
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -32,8 +33,9 @@ class Scores(NamedTuple):
     label: Tensor  # each image's class, or zeros for a real label
 
 
-def words(text: str) -> list[str]:
-    return [word for word in re.findall(r"[^\W_]+", text.casefold()) if word not in ARTICLES]
+@lru_cache(maxsize=2**15)  # each phrase meets each class
+def words(text: str) -> tuple[str, ...]:
+    return tuple(word for word in re.findall(r"[^\W_]+", text.casefold()) if word not in ARTICLES)
 
 
 def class_phrase(name: str) -> str:
@@ -59,7 +61,7 @@ def screen(
             return Dropped("class name", f"it names {name}")
         if classes and (nearest := like_classes[n].max(0)).values >= SAME_AS_CLASS:
             return Dropped("class name", f"it scores like {classes[int(nearest.indices)]} (r = {nearest.values:.2f})")
-        if (twin := first_with.get(tuple(words(phrases[n])))) is not None:
+        if (twin := first_with.get(words(phrases[n]))) is not None:
             return Dropped("duplicate", f"it repeats {phrases[twin]!r}")
         if (nearest := (like_phrases[n] * is_open).max(0)).values >= SAME_AS_PHRASE:
             return Dropped("duplicate", f"it scores like {phrases[int(nearest.indices)]!r} (r = {nearest.values:.2f})")
@@ -73,7 +75,7 @@ def screen(
             dropped[n] = found
         else:
             is_open[n] = True
-            first_with.setdefault(tuple(words(phrase)), n)
+            first_with.setdefault(words(phrase), n)
     return dropped
 
 

@@ -256,3 +256,17 @@ def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_
     assert {row["annotator"] for row in rows} == {SCRIPT, "'=1+1", "2", "3"}
     with pytest.raises(UserError, match="is not a report"):
         report(tmp_path / "run", tmp_path / "audit.csv", data=hostile)
+
+
+def test_the_rules_and_the_images_that_most_show_a_concept_are_the_models(hostile, page, tmp_path):
+    settings = {**toy.SETTINGS, "backbone.frozen": True, "augment": "none", "method.concepts_per_class": 2}
+    toy.train_here(toy.config("post-hoc", settings), hostile, run := tmp_path / "run")
+    report(run, tmp_path / "page.html", data=hostile, images=1, quiet=True)
+    page.goto((tmp_path / "page.html").as_uri())
+    assert page.locator(".rule h4").all_inner_texts() == [SCRIPT, "blue", "green"]
+    assert [rule.locator("p").count() for rule in page.locator(".rule").all()] == [1 + 2] * 3
+    values = {result["image"]: result["concepts"]["is_red"] for result in predict(run, data=hostile, quiet=True)}
+    ranked = sorted(values.values())  # some tie in 32 bits
+    for end, expected in {"least": ranked[:4], "most": ranked[:-5:-1]}.items():
+        shown = page.locator(".extremes").first.locator(f".{end} img").all()
+        assert [values[picture.get_attribute("alt")] for picture in shown] == pytest.approx(expected, rel=1e-5)

@@ -150,3 +150,31 @@ def test_the_audit_counts_and_finds_real_peoples_wrong_labels(real_data, tmp_pat
     is_wrong = rows["label"] != rows["true_label"]
     assert result["wrong"] == pytest.approx(is_wrong.sum(), rel=0.2)
     assert roc_auc_score(is_wrong, rows["score"]) >= (0.9 if share == 1 else 0.84)
+
+
+@pytest.mark.long
+def test_the_birds_from_folders_with_a_class_table_or_few_answers(real_data, store, tmp_path):
+    table = pd.read_csv(real_data / "birds/labels.csv")
+    names = table["split"] + "/" + table["species"] + "/" + table["image"].str.rpartition("/")[2]
+    for name, image in zip(names, table["image"], strict=True):
+        (tmp_path / "birds" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "birds" / name).symlink_to(real_data / "birds" / image)
+    classes, answers = (
+        table.drop(columns=["image", "split"]),
+        table.assign(image=names).drop(columns=["species", "split"]),
+    )
+    is_test = table["split"] == "test"
+    tables = {
+        "classes": {"class_concepts": classes.drop_duplicates()},
+        "few": {"image_concepts": pd.concat([answers[~is_test].sample(frac=0.05, random_state=0), answers[is_test]])},
+    }
+    for name, own in tables.items():
+        cbm_jobs.pack_folder(tmp_path / "birds", tmp_path / name, **own, quiet=True)
+
+    def trained(data, *more):
+        arguments = ["--data", tmp_path / data, "--out", tmp_path / f"{data}{len(more)}", "--stages", store]
+        return cbm_json("train", "sequential", *arguments, *FROZEN, *more)["test"]
+
+    assert trained("classes")["accuracy"] >= 0.78
+    assert trained("classes", "method.concepts_per_class=5")["accuracy"] >= 0.72
+    assert trained("few")["concept_auc"] >= 0.79

@@ -32,6 +32,12 @@ def coverage_sentence(coverage: dict[str, Any]) -> str | None:
     return f"Images with any concept known: {', '.join(counts)}."
 
 
+def is_mostly_unknown(dataset: Dataset, split: str) -> str | None:
+    """How few of the split's images have concepts, if that is under half."""
+    known = has_concepts(dataset.samples(split).annotations)
+    return f"Only {known.sum():,} of the {len(known):,} {split} images have concepts" if known.mean() < 0.5 else None
+
+
 def classes_without_concepts(dataset: Dataset) -> Iterator[str]:
     """A warning, if there are any."""
     schema = dataset.schema
@@ -41,5 +47,5 @@ def classes_without_concepts(dataset: Dataset) -> Iterator[str]:
             yield (
                 f"{len(lacking):,} of {len(schema.label.classes):,} classes have no training image with a concept, so "
                 f"theirs are guessed from other classes: {some((schema.label.classes[n] for n in lacking), 5)}. "
-                "--class-concepts fills them in, and `cbm label-next` lists images to label."
+                "Give them a row in --class-concepts, or label the images that `cbm label-next` lists."
             )

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -21,8 +21,10 @@ from cbm_shards.tables.name_matching import match_names, plain_path
 from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table
 from cbm_shards.tables.table_headers import folded
 
+OF_NOTES = re.compile(r"(.*[\W_])?(names?|notes?|remarks?|comments?|descriptions?)", re.IGNORECASE)
 OF_LABELS = ("class", "label")
 FEWEST_CLASSES_TO_TELL_NAMES = 6  # among fewer, each may well have its own colour
+BLANKS = "A blank means unknown, so write 1 for yes and 0 for no."
 TYPES = {"binary": "Int8", "real": "float64", "categorical": "category"}
 
 
@@ -34,17 +36,22 @@ class Concepts:
     columns: dict[str, pd.Series] = field(default_factory=dict)
 
     def fill_in(self, other: "Concepts", problems: Problems) -> None:
-        """What is known already stays."""
-        for name, column in other.columns.items():
+        """What is known already stays, and so does the first spelling of a concept or a category."""
+        spelt = {folded(name): name for name in self.kinds}
+        for given, column in other.columns.items():
+            name, kind = given if given in self.kinds else spelt.get(folded(given), given), other.kinds[given]
             if name not in self.kinds or self.columns[name].isna().all():
-                self.kinds[name], self.columns[name] = other.kinds[name], column
-            elif self.kinds[name] == other.kinds[name]:
+                self.kinds[name], self.columns[name] = kind, column
+            elif self.kinds[name] == kind:
+                if kind == "categorical":
+                    known = {cells.as_it_looks(text): text for text in self.columns[name].cat.categories}
+                    column = column.map({own: known.get(cells.as_it_looks(own), own) for own in column.cat.categories})
                 own = self.columns[name].astype(object)
                 self.columns[name] = own.where(own.notna(), column.astype(object)).astype(TYPES[self.kinds[name]])
             elif column.notna().any():
                 problems.add(
-                    f"{name} is {self.kinds[name]} in one table and {other.kinds[name]} in another. "
-                    f"Write it alike, or state its kind, as in --kind '{name}=real'."
+                    f"{name} is {self.kinds[name]} in one table and {kind} in another. "
+                    "Write it alike, or state its kind with --kind."
                 )
 
     def is_known(self, index: pd.Index) -> pd.Series:
@@ -79,7 +86,11 @@ class ConceptTable:
         """By this table's own rows. Globs of --concepts that match here choose the columns, and else all count."""
         table, options = self.table, self.options
         if not (names := [pattern for pattern in options.concepts if self.has(pattern)]):
-            others = [header for header in table.headers if header not in ("", key) and is_other(header)]
+            others = [
+                header
+                for header in table.headers
+                if header not in ("", key) and (is_identifier(header) or OF_NOTES.fullmatch(header) or is_other(header))
+            ]
             names = [header for header in table.headers if header not in ("", key, *others)]
             text = f"These columns of {self.name} are not taken for concepts, unless --concepts names them"
             table = table.warning(*[f"{text}: {some(others)}."] * bool(others))
@@ -129,9 +140,12 @@ class ImageConcepts(ConceptTable):
 
         def is_other(header: str) -> bool:
             is_role = folded(header) in roles or any(role.fullmatch(header) for role in ROLES.values())
-            return is_role or is_identifier(header) or _names_classes(self.table.column(header), labels)
+            return is_role or _names_classes(self.table.column(header), labels)
 
-        return self.spread(self.parsed(key, is_other), names.astype(object).map(matches), images)
+        concepts = self.parsed(key, is_other)
+        if not concepts.is_known(names.index).any():
+            self.table = self.table.warning(f"{self.name} adds nothing: every concept's cell is blank.")
+        return self.spread(concepts, names.astype(object).map(matches), images)
 
 
 class ClassConcepts(ConceptTable):
@@ -160,12 +174,24 @@ class ClassConcepts(ConceptTable):
         def is_other(header: str) -> bool:
             column = table.column(header)
             is_each_different = column.nunique() == len(column) >= FEWEST_CLASSES_TO_TELL_NAMES
-            return is_identifier(header) or (is_each_different and cells.concept_kind(column) == "categorical")
+            return is_each_different and cells.concept_kind(column) == "categorical"
 
         concepts = self.parsed(key, is_other)
         if concepts.columns and all(own.nunique() <= 1 for own in concepts.columns.values()):
-            self.problems.add("No concept has two values. A blank means unknown, so write 1 for yes and 0 for no.")
+            self.problems.add(f"No concept has two values. {BLANKS}")
+        self.table = self.table.warning(*self._doubts(concepts, names[names.isin(list(matches))], lacking))
         return self.spread(concepts, names.astype(object).map(matches), labels)
+
+    def _doubts(self, concepts: Concepts, names: pd.Series, lacking: Sequence[str]) -> Iterator[str]:
+        if lacking:
+            yield f"{self.name} has no row for these classes: {some(lacking)}."
+        if ticks := [name for name, own in concepts.columns.items() if own.nunique() == 1 and own.isna().any()]:
+            yield f"These columns of {self.name} have one value and blanks: {some(ticks)}. {BLANKS}"
+        alike = defaultdict(set)
+        for name, row in zip(names, pd.DataFrame(concepts.columns, names.index).astype(str).to_numpy(), strict=True):
+            alike[tuple(map(str, row))].add(name)
+        if twins := [" and ".join(sorted(own)) for own in alike.values() if len(own) > 1]:
+            yield f"The concepts cannot tell these classes apart, since their rows are the same: {some(twins, 5)}."
 
 
 def _names_classes(column: pd.Series, labels: pd.Series) -> bool:

@@ -1,5 +1,6 @@
 """A folder for each class, with or without folders for the splits."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -42,6 +43,9 @@ def import_folder(top: Path, options: TableOptions) -> Source:
 
     table = TextTable(rows.astype("category").set_axis(range(3), axis=1), list(rows.columns))
     table = table.warning(*_empty_classes(top, rows, names))
+    fractions = {"val": options.val_fraction, "test": options.test_fraction}
+    if options.split and (drawn := [name for name, share in fractions.items() if share]):
+        table = table.remarking(f"No folder has {' or '.join(drawn)} images by class, so those are drawn from train.")
     if others := [name for name in is_image if not is_image[name]]:
         table = table.remarking(f"These files are not images: {some(others, 3)}.")
     sizes = {name: (top / name).stat().st_size if (top / name).is_file() else 0 for name in names}
@@ -86,9 +90,23 @@ def _check_classes(top: Path, rows: pd.DataFrame, options: TableOptions) -> None
         is_deeper = rows["image"][rows["label"] != ""].str.count("/").min() > 1 and not rows["split"].any()
         remedy = f"Did you mean {top / classes[0]}?" if is_deeper else LAYOUT
         raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}")
+    if not rows["split"].any() and len(splits := _splits_in_disguise(rows)) > 1:
+        raise UserError(
+            f"{some(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
+            "the classes' folders directly inside. If they are classes, list the images for `cbm pack table`."
+        )
     spellings = Counter(map(as_it_looks, classes))
     if alike := sorted(ascii(name) for name in classes if spellings[as_it_looks(name)] > 1):
         raise UserError(f"These folders would be different classes: {some(alike)}. Spell them alike, or plainly not.")
+
+
+def _splits_in_disguise(rows: pd.DataFrame) -> list[str]:
+    """Such as seg_train/seg_train/forest/1.jpg beside seg_test/seg_test/forest/2.jpg."""
+    inside: dict[str, set[str]] = {}
+    for name, own in rows.groupby("label")["image"]:
+        if any(map(_split_named, re.findall("[a-z]+", name.lower()))):
+            inside[name] = {image.split("/")[-2] for image in own if image.count("/") > 1}
+    return list(inside) if inside and set.intersection(*inside.values()) else []
 
 
 def _with_splits(top: Path, given: set[str], options: TableOptions) -> TableOptions:

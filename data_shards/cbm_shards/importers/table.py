@@ -152,11 +152,11 @@ def _check_unlabelled(
 
 def _left_out(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
     if len(names := blank.unique()):
-        yield f"{len(names):,} images are left out, since they are in no class and have no concept: {some(names, 3)}."
+        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {some(names, 3)}."
     if len(names := held_out.unique()):
         yield (
-            f"{len(names):,} images without a label are left out, since they belong with val or test, where they "
-            f"cannot be scored: {some(names, 3)}."
+            f"Images without a label left out, since they belong with val or test and cannot be scored: "
+            f"{len(names):,}. {some(names, 3)}."
         )
 
 

@@ -1,5 +1,6 @@
 """Reads phrases: a line each in a text file, or a table's column `phrase` with their names in any column `concept`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +38,7 @@ def read_phrases(given: Phrases, sheet: str | None, encoding: str | None, emit: 
     texts: dict[str, str] = {}
     if twice := [name for name, text in found if texts.setdefault(name, text) != text]:
         raise UserError(f"These concepts have two phrases: {some(twice)}. Keep one of each.")
-    if repeats := [text for n, (_, text) in enumerate(found) if found.index(found[n]) < n]:
+    if repeats := [phrase.text for phrase, count in Counter(found).items() if count > 1]:
         emit(Notice(f"These phrases are given twice, and count once: {some(repeats)}."))
     return list(dict.fromkeys(found))
 
@@ -49,7 +50,7 @@ def _from_file(name: str, sheet: str | None, encoding: str | None, emit: Emit) -
         text, read_as = text_and_encoding(path.read_bytes(), Path(name), encoding)
         if not (encoding or read_as.lower().startswith("utf")):
             emit(Notice(f"{name} is read as {read_as}. If a phrase looks wrong, state --encoding.", warning=True))
-        return [(line, line) for line in text.splitlines()]
+        return [(line, line) for line in text.splitlines() if not line.startswith("# ")]
     table = parse_table(path.read_bytes(), Path(name), Reading(["phrase"], sheet, encoding))
     table, problems = table.spelt_as(["phrase", "concept"]), Problems(name, table.notes, "read")
     if "phrase" not in table.headers:

@@ -58,7 +58,8 @@ class _load_pyfunc:  # MLflow's name for it
         for text, positions in texts.groupby(texts.to_numpy()).indices.items():
             try:
                 images = [checked_upload(f"Row {n}", bytes(memoryview(rows["image"].iloc[n]))) for n in positions]
-                labels, probabilities, concepts = self.model(images, json.loads(text or "{}"))
+                known = {name: value for name, value in dict(json.loads(text or "{}")).items() if value is not None}
+                labels, probabilities, concepts = self.model(images, known)
             except (UserError, ValueError, TypeError) as error:
                 raise MlflowException.invalid_parameter_value(str(error)) from None
             for n, position in enumerate(positions):

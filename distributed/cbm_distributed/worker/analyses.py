@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cbm_core.errors import UserError
 from cbm_core.evaluation.collecting import collect
 from cbm_core.evaluation.leakage import measure_leakage
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
@@ -23,6 +24,7 @@ from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.stage_data import encoded, open_loader
 from cbm_distributed.worker.training import opened_model, torch_threads
+from cbm_shards.format.concept_coverage import is_mostly_unknown
 from cbm_shards.format.dataset import Dataset
 
 
@@ -40,10 +42,18 @@ def leakage_run(
 ) -> dict[str, Any]:
     dataset = Dataset(data, schema)
     with opened_model(run, worker) as model:
-        train = encoded_rows(model, dataset, "train", store, worker, MOST_ROWS_TO_SOLVE)
-        has_val = "val" in dataset.manifest.splits
-        val = encoded_rows(model, dataset, "val", store, worker, MOST_ROWS_TO_SOLVE) if has_val else None
-        scored = encoded_rows(model, dataset, split, store, worker)
+
+        def rows_of(name: str, most: int | None) -> Encoded | None:
+            if not is_mostly_unknown(dataset, name):
+                return encoded_rows(model, dataset, name, store, worker, most)
+            rows = encoded_rows(model, dataset, name, store, worker)
+            known = (~rows.concepts.isnan().all(1)).nonzero()[:most, 0]
+            return Encoded(rows.features[known], rows.label[known], rows.concepts[known]) if len(known) else None
+
+        train, scored = rows_of("train", MOST_ROWS_TO_SOLVE), rows_of(split, None)
+        val = rows_of("val", MOST_ROWS_TO_SOLVE) if "val" in dataset.manifest.splits else None
+    if not (train and scored):
+        raise UserError(f"The controls are fitted on training images with concepts, and {data} has none.")
     with torch_threads(worker.threads):
         assert isinstance(model.predictor, Correctable)
         return measure_leakage(model.predictor.cpu(), train, val, scored, seed)

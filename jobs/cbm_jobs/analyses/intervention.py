@@ -35,6 +35,7 @@ from cbm_jobs.analyses.analysis import (
 from cbm_jobs.analyses.evidence import answered_images, asking_settings, with_answer_model
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.concept_coverage import is_mostly_unknown
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.answer_tables import AnswerFile, read_answers
 
@@ -177,7 +178,9 @@ def intervention_analysis(
     if options.answer_model:
         result["answer_model"] = options.answer_model.settings.model_dump(mode="json")
     warning = harm(result["curve"], result["count"])
-    result["warning"] = warning and f"{warning} {_advice(method, options)}"
+    result["warning"] = warning and f"{warning} {_advice(method, options, dataset.schema)}"
+    if not options.people and (few := is_mostly_unknown(dataset, options.split)):
+        result["warning"] = f"{few}, and the others are never corrected, so the curve says little."
     name, table = intervention_name(options) + suffix, intervention_table(result)
     plot = partial(plots.intervention_curves, result["curves"], f"{run.path.name}: {name}")
     return Analysis(name, result, table, table, plot)
@@ -192,11 +195,13 @@ def intervention_table(result: Mapping[str, Any]) -> Curve:
     return table
 
 
-def _advice(method: MethodConfig, options: InterventionOptions) -> str:
+def _advice(method: MethodConfig, options: InterventionOptions, schema: Schema) -> str:
     if options.use == "evidence":
         return "Those who answered these images may be less reliable than those who answered train and val."
     if options.people:
         return "People make mistakes, and an override believes them all. Try --use evidence."
+    if schema.model_labelled:
+        return "Model-labelled values are often wrong, and an override believes them all. Try --use evidence."
     if isinstance(method, WeightedConfig):
         remedy = "a larger method.concept_weight" if method.concept_weight else "joint"
         return (

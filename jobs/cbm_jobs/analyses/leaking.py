@@ -6,6 +6,7 @@ from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.evaluation.leakage import MOST
+from cbm_core.events import Notice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model
 from cbm_core.schema import schema_for_scoring
@@ -24,6 +25,7 @@ from cbm_jobs.analyses.analysis import (
 )
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
+from cbm_shards.format.concept_coverage import has_concepts, is_mostly_unknown
 
 MEANINGS = {
     "as_predicted": "the model as it is",
@@ -34,6 +36,7 @@ MEANINGS = {
     "new_head_on_random": "a new linear head on as many random concepts",
     "chance": "always the same guess",
 }
+FEWEST_IMAGES = 30
 OPENINGS = {
     "yes": "Yes, the prediction rests on the concepts",
     "partly": "The prediction rests only partly on the concepts",
@@ -62,6 +65,9 @@ def leakage(
     dataset.split(split)
     if not dataset.schema.concepts or "train" not in dataset.manifest.splits:
         raise UserError(f"The controls are fitted on a train split with concepts, and {dataset.folder} has none.")
+    few = is_mostly_unknown(dataset, split)
+    if few and has_concepts(dataset.samples(split).annotations).sum() < FEWEST_IMAGES:
+        raise UserError(f"{few}, and a verdict takes {FEWEST_IMAGES}. Label more, or try --split train.")
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
     folder, launch = (
         RunFolder(locate(run)),
@@ -70,6 +76,8 @@ def leakage(
     with terminal(quiet) as emit, feature_store(folder) as store:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
+        if few:
+            emit(Notice(f"{few}, so only those are scored.", warning=True))
         result = launch(partial(leakage_run, folder.path, dataset.folder, schema, store, split, seed), emit)
         result["sentence"], name, table = _sentence(result), f"leakage-{split}{suffix}", leakage_table(result)
         plot = partial(

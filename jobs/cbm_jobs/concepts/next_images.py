@@ -51,8 +51,10 @@ def label_next(
     known = np.fmax.reduceat(rows.concepts, rows.first_row[:-1])  # any of an image's rows will do
     is_unknown = np.isnan(known)
     if not is_unknown.any():
-        hint = " To check model-labelled ones, save answers from `cbm report --split train`."
-        raise UserError(f"Every concept of every training image has a value.{hint * bool(schema.model_labelled)}")
+        raise UserError(
+            "Every concept of every training image has a value. To correct those of a class or of a model, answer in "
+            "`cbm report --split train`, and give the saved answers to --image-concepts or to `cbm concepts --answers`."
+        )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit, feature_store(RunFolder(locate(run))) as store:
         doubts = launch_for(run, dataset, resources)(partial(doubts_run, locate(run), folder, schema, store), emit)

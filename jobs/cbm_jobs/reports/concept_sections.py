@@ -20,9 +20,11 @@ MOST_PICTURES, AT_EACH_END, SIDE = 1000, 4, 112
 
 
 def rules_section(model: SavedModel) -> list[dict[str, Any]]:
-    rules = class_rules(model.predictor, model.schema)
-    shown = {name: own if len(own) <= MOST_TERMS else own[:TERMS_OF_A_LONG_RULE] for name, own in rules.items()}
-    return [{"name": name, "terms": own, "more": len(rules[name]) - len(own)} for name, own in shown.items()]
+    is_sparse, found = getattr(model.config.method, "concepts_per_class", None), []
+    for name, (start, terms) in class_rules(model.predictor, model.schema).items():
+        shown = terms if is_sparse or len(terms) <= MOST_TERMS else terms[:TERMS_OF_A_LONG_RULE]
+        found.append({"name": name, "start": start, "terms": shown, "more": len(terms) - len(shown)})
+    return found
 
 
 def extremes_section(

@@ -1,6 +1,7 @@
 """The server's routes. A request holds its images' bytes, and nothing in it is ever taken for a path or a URL."""
 
 import asyncio
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cbm_core.errors import CbmError, UserError
+from cbm_core.errors import CbmError, UserError, some
 from cbm_core.images.uploads import MOST_PIXELS, Refused
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_jobs.serving.batching import Batcher
@@ -23,6 +24,7 @@ from cbm_jobs.serving.served_model import Case, ServedModel
 MOST_IMAGES = 64  # in a request
 MOST_REQUESTS = 128  # at once. More are told to come back, so that they cannot fill the memory
 MOST_DECODERS = 4  # each may hold an image of the largest size
+OPTIONS = ("corrections", "explain")
 HOW_TO_SEND = "Upload each image's bytes as a file in the form field `images`, as with curl -F images=@photo.jpg."
 
 
@@ -100,6 +102,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
 
     @app.post("/predict", response_model=list[Prediction], responses=faults)
     async def predict(
+        request: Request,
         images: Annotated[list[UploadFile], File(json_schema_extra={"items": {"type": "string", "format": "binary"}})],
         corrections: Annotated[
             str, Form(description='JSON: {"concept": value} for all the images, or a list with one for each.')
@@ -107,6 +110,9 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         explain: Annotated[bool, Form(description="Add the contributions, and the concept to check next.")] = True,
     ) -> JSONResponse:
         """A result for each image, in their order."""
+        fields = Counter(name for name, _ in (await request.form()).multi_items() if name != "images")
+        if odd := [*request.query_params, *(name for name, count in fields.items() if count > (name in OPTIONS))]:
+            raise UserError(f"Not understood: {some(odd)}. The form has images, and once each {' and '.join(OPTIONS)}.")
         if len(images) > MOST_IMAGES:
             raise Refused(413, f"The request has {len(images):,} images, and the limit is {MOST_IMAGES}.")
         names = [image.filename or str(n) for n, image in enumerate(images)]
@@ -123,6 +129,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         """Its classes and concepts, and the server's limits."""
         return {**served.description(), "limits": limits}
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         """It answers only once the model has made a prediction."""

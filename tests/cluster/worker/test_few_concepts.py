@@ -11,6 +11,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.events import Notice
+from cbm_jobs.analyses import leaking
 from cbm_shards.format.dataset import Dataset
 
 FROZEN = {"backbone.frozen": True, "augment": "none", "optimizer.lr": 0.02, "epochs": 6}
@@ -102,3 +103,12 @@ def test_the_images_to_label_next_even_out_the_classes_and_pack_again(few, tmp_p
     roles = {"image": "image", "label": "label", "image_concepts": out, "quiet": True, **ROLES}
     summary = cbm_jobs.pack_table(few.parent / "source/labels.csv", tmp_path / "more", **roles)
     assert (summary["concept_coverage"]["train"]["with_concepts"], summary["warnings"]) == (12, [])
+
+
+def test_no_verdict_rests_on_a_handful_of_images(few, tmp_path, monkeypatch):
+    toy.train_here(toy.config("sequential", FROZEN), few, tmp_path)
+    with pytest.raises(UserError, match="Only 5 of the 49 train images have concepts, and a verdict takes 30"):
+        cbm_jobs.leakage(tmp_path, data=few, split="train")
+    monkeypatch.setattr(leaking, "FEWEST_IMAGES", 5)
+    assert cbm_jobs.leakage(tmp_path, data=few, split="train", quiet=True)["figures"]["chance"] == pytest.approx(3 / 5)
+    assert "Only 0 of the 13 test images" in cbm_jobs.intervene(tmp_path, data=few, orders=1, quiet=True)["warning"]

@@ -38,17 +38,20 @@ def test_it_exchanges_a_concept_that_only_looked_best_and_heeds_weights():
 
 
 @pytest.mark.parametrize(("method", "count"), [("sequential", 1), ("independent", 2), ("post-hoc", 9)])
-def test_a_saved_model_has_so_many_and_its_rule_is_what_corrections_do(data, tmp_path, method, count):
+def test_a_saved_model_has_so_many_and_its_rule_adds_up_to_its_score(data, tmp_path, method, count):
     settings = {"backbone.frozen": True, "augment": "none", "method.concepts_per_class": count, "head_start": "random"}
     settings |= {"optimizer.lr": 0.02, "epochs": 6}
     assert toy.train_here(toy.config(method, settings), data, tmp_path)["test"]["accuracy"] > 0.6
     model = load_model(tmp_path)
     rules = class_rules(model.predictor, model.schema)
-    assert [len({term.concept.partition("=")[0] for term in rule}) for rule in rules.values()] == [min(count, 3)] * 3
-    corrections = torch.tensor([[0, torch.nan, torch.nan], [1, torch.nan, torch.nan]])
-    no, yes = model.predictor.label(ConceptState(torch.zeros(2, 5)), corrections)
-    found = torch.tensor([dict(rule).get("is_red", 0.0) for rule in rules.values()])
-    torch.testing.assert_close(found, yes - no - (yes - no).mean() * (count > 3), atol=1e-4, rtol=1e-4)
+    assert [len(rule.terms) for rule in rules.values()] == [min(count, 3)] * 3
+    holds = {"is_red": ("", 1), "tone": ("fresh", 1), "level": ("", -0.7)}
+    found = [
+        start + sum(points[holds[name][0]] * holds[name][1] for name, points in terms)
+        for start, terms in rules.values()
+    ]
+    (scores,) = model.predictor.label(ConceptState(torch.zeros(1, 5)), torch.tensor([[1, 1, -0.7]]))
+    assert found == pytest.approx((scores - scores.mean() * (count > 3)).tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(("method", "key"), [("sequential", {"method.hidden": [4]}), ("post-hoc", {"method.l1": 0.1})])

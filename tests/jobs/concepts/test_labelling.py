@@ -156,7 +156,9 @@ def test_mistakes_are_refused_before_any_work(data, layer, model, tmp_path):
 
 
 def test_phrases_are_read_as_people_save_them(tmp_path):
-    (tmp_path / "a.txt").write_bytes("a red,  round crown\r\n\r\n#1 côté \r\na red, round crown".encode("utf-16"))
+    (tmp_path / "a.txt").write_bytes(
+        "# heads\r\na red,  round crown\r\n\r\n#1 côté \r\na red, round crown".encode("utf-16")
+    )
     (tmp_path / "b.csv").write_text("Phrase;Concept;note\na red, round crown;crown::red;x\n#1 côté;;\n")
     (tmp_path / "c.csv").write_text("a red crown\na hooked bill\n")
     texts = ["a red, round crown", "#1 côté"]

@@ -102,6 +102,8 @@ def test_a_bad_request_gets_its_reason_and_the_server_goes_on(url, images):
         (post(url, images[0], corrections='{"is_rde": 1}'), 422, "Did you mean 'is_red'"),
         (post(url, images[0], corrections="is_red=1"), 422, "not JSON"),
         (post(url, images[0], corrections="[{}, {}]"), 422, "a list of 1"),
+        (post(url, images[0], correction="{}"), 422, "Not understood: correction"),
+        (post(url, images[0], corrections=["{}", "{}"]), 422, "Not understood: corrections"),
         (post(url, images[0], explain="perhaps"), 422, "explain:"),
         (requests.post(f"{url}/predict", good, timeout=60), 422, "curl -F"),
     ]
@@ -202,7 +204,7 @@ def test_mlflows_registry_takes_the_model_and_runs_it(run, images, client):
 
     model = mlflow.pyfunc.load_model(registered(run, client))
     assert model.metadata.signature.inputs.input_names() == ["image", "corrections"]
-    texts = [None, *map(json.dumps, CORRECTIONS[1:])]
+    texts = ['{"is_red": null}', *map(json.dumps, CORRECTIONS[1:])]
     found = model.predict(pd.DataFrame({"image": [own.read_bytes() for own in images[:3]], "corrections": texts}))
     for row, image, corrections in zip(found.to_dict("records"), images, CORRECTIONS, strict=False):
         (expected,) = cbm_jobs.predict(run, image, corrections, quiet=True)

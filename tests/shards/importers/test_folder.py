@@ -82,7 +82,7 @@ def test_what_is_left_out_is_named(folders, tmp_path, capsys):
     assert len(packed()) == 20
     said = " ".join(capsys.readouterr().err.split())
     for text in (
-        "10 images are left out",
+        "no concept: 10",
         "test/0.png",
         "hold no image: train/dodo",
         "not images: train/cat/notes.txt",
@@ -96,6 +96,10 @@ def test_what_is_left_out_is_named(folders, tmp_path, capsys):
         ([""], "No image in .* is in a class's folder"),
         (["photos/cat", "photos/dog"], "Did you mean .*top/photos"),
         (["train/cat", "train/dog", "masks"], "beside them images in masks"),
+        (
+            ["seg_train/seg_train/cat", "seg_train/seg_train/dog", "Test Set/cat"],
+            "Test Set, seg_train look like splits",
+        ),
         (["cat/train", "cat/other", "dog/train"], "in none: cat/other"),
         (["train/cat", "train/dog", "test/Cat"], "'Cat', 'cat'"),
     ],
@@ -158,6 +162,26 @@ def test_an_ambiguous_class_table_is_refused(folders, table, text, message):
         packed(class_concepts=table(text))
 
 
+def test_a_doubtful_class_table_is_warned_of(folders, table, capsys):
+    folders("cat", "lynx", "dog", "emu", each=10)
+    rows = packed(class_concepts=table("class,Latin name,fur,purrs\ncat,Felis,1,x\nlynx,Lynx,1,x\nemu,Dromaius,0,\n"))
+    said = " ".join(capsys.readouterr().err.split())
+    for text in ("no row for these classes: dog", "and blanks: purrs", "same: cat and lynx", "names them: Latin name"):
+        assert text in said
+    assert list(rows) == ["label", "split", "fur", "purrs"]
+
+
+def test_tables_may_spell_a_concept_and_a_category_differently(folders, table):
+    folders("cat", "ostrich", each=10)
+    own = table("image,Striped,size\ncat/0.png,no,Large\n", "own.csv")
+    rows = packed(class_concepts=table(CLASS_TABLE), image_concepts=own)[["Striped", "size"]]
+    assert rows.loc[["cat/0.png", "cat/1.png", "ostrich/0.png"]].to_numpy().tolist() == [
+        ["0", "Large"],
+        ["1", "small"],
+        ["0", "Large"],
+    ]
+
+
 def test_an_images_own_value_wins_over_its_classs(tmp_path, table):
     rows = [{"image": f"{n}.png", "label": ["cat", "ostrich"][n % 2], "striped": "" if n else 0} for n in range(20)]
     tables = {"class_concepts": table(CLASS_TABLE), "image_concepts": table("image,striped\n0,1\n1,1\n2,\n", "own.csv")}
@@ -198,4 +222,4 @@ def test_a_row_needs_a_label_or_a_concept_and_held_out_groups_stay_out(tmp_path,
         pack([{"image": "0.png"}])
     assert pack([{"image": "8.png"}, {"image": "9.png", "patient": "test"}])["unlabelled_images"] == 1
     assert "9.png" not in rows_of().index
-    assert "1 images without a label are left out" in capsys.readouterr().err
+    assert "cannot be scored: 1. 9.png" in capsys.readouterr().err

@@ -93,6 +93,20 @@ def test_batches_are_the_default_loaders_but_for_the_filter(data, cache, augment
 
 
 @needs_ffcv
+def test_images_without_a_label_follow_train_though_val_lies_between(tmp_path, cache):
+    rows = toy.rich_rows(9, 6, 3)
+    toy.write_table(tmp_path / "source", more := [{**row, "image": f"more/{n}.png"} for n, row in enumerate(rows[2:5])])
+    data = toy.packed(tmp_path, rows + [{**row, "label": ""} for row in more], **toy.ROLES)
+
+    def both(dataset):
+        return dataset.samples("train").followed_by(dataset.unlabelled.samples("train"))
+
+    (ours,), (theirs,) = (own.batches() for own in loaders(data, toy.config(settings={"augment": "none"}), ALONE, both))
+    assert len(ours) == 12
+    assert (ours.image.float().mean((2, 3)) - theirs.image.float().mean((2, 3))).abs().max() < 6
+
+
+@needs_ffcv
 def test_every_kind_of_image_shows_its_planned_crop(tmp_path, cache):
     source = tmp_path / "source"
     source.mkdir()
