@@ -16,6 +16,7 @@ from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards import Loader
 from cbm_shards.format import shard_cache
 from cbm_shards.format.dataset import Dataset
+from tiny_models import vision_language
 from tracked import children, wait_for
 
 HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
@@ -49,6 +50,16 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
         assert (Dataset(layer).base, torch.equal(pixels(layer), pixels(tmp_path / "data"))) == (out / "data", True)
     with pytest.raises(UserError, match="could not reach images"):
         cbm_jobs.relabel(tmp_path / "data", out / "other", [str(out / "run")], **HERE)
+
+
+def test_phrases_label_data_in_a_bucket_as_on_disk(data, out, tmp_path):
+    cbm_jobs.pack_table(data.parent / "source/labels.csv", out / "data", image="image", label="label", **toy.ROLES)
+    write_text(out / "phrases.txt", "spots\nstripes")
+    options = {"model": vision_language("siglip", tmp_path / "tiny"), "backbone": "small-cnn", "keep": "*", **HERE}
+    remote = cbm_jobs.label_concepts(out / "data", out / "layer", str(out / "phrases.txt"), **options)
+    assert cbm_jobs.label_concepts(out / "data", tmp_path / "layer", ["spots", "stripes"], **options) == remote
+    assert Dataset(out / "layer").manifest.fingerprint == Dataset(tmp_path / "layer").manifest.fingerprint
+    assert len(list(out.glob("data/stages/*/features.npy"))) == 3
 
 
 def test_a_sweep_and_its_comparison(remote_data, out, client):

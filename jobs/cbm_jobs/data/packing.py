@@ -1,4 +1,4 @@
-"""`cbm pack`."""
+"""`cbm pack` for folders, tables and shards."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,24 +12,14 @@ from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, listed, local_path, locate
 from cbm_jobs.data.inspection import inspect
 from cbm_jobs.output.terminal import terminal
-from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import UNLABELLED
 from cbm_shards.format.source import Source, concept_column
 from cbm_shards.images.image_checks import BadImages
-from cbm_shards.importers.cifar10h import import_cifar10h
-from cbm_shards.importers.cifar10n import import_cifar10n
-from cbm_shards.importers.cifar_files import CifarOptions
-from cbm_shards.importers.cub import CubOptions, import_cub
-from cbm_shards.importers.cub_files import cub_root
 from cbm_shards.importers.folder import import_folder
-from cbm_shards.importers.imagenet import import_imagenet
-from cbm_shards.importers.imagenet_pi import import_imagenet_pi
-from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.importers.table import import_table
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.webdataset import import_webdataset
-from cbm_shards.packing.destination import SKIPPED, check_destination, claim
-from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
+from cbm_shards.packing.destination import SKIPPED, check_destination
 from cbm_shards.packing.pack import pack
 from cbm_shards.problems import listing
 
@@ -78,7 +68,7 @@ def pack_folder(
     if options.concepts and options.class_concepts is None and not options.image_concepts:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
     with _offering_to_skip():
-        return _pack(import_folder(local_path(folder, follow_links=False), options), out, max_side, seed, quiet)
+        return pack_source(import_folder(local_path(folder, follow_links=False), options), out, max_side, seed, quiet)
 
 
 def pack_table(
@@ -116,7 +106,7 @@ def pack_table(
     options = TableOptions(
         image=image,
         label=label,
-        root=_optional_path(root),
+        root=optional_path(root),
         split=split,
         group=group,
         concepts=listed(concepts),
@@ -135,7 +125,7 @@ def pack_table(
         **_concept_tables(class_concepts, image_concepts),
     )
     with _offering_to_skip():
-        return _pack(import_table(_table(table), options), out, max_side, seed, quiet)
+        return pack_source(import_table(_table(table), options), out, max_side, seed, quiet)
 
 
 def _table(table: Table) -> Path | pd.DataFrame:
@@ -156,103 +146,6 @@ def _offering_to_skip() -> Iterator[None]:
         yield
     except BadImages as error:
         raise UserError(f"{error}\nMend them, or leave them out with --skip-bad-images.") from None
-
-
-def pack_cub(
-    source: PathLike,
-    out: PathLike,
-    *,
-    concepts: str = "published",
-    class_concepts: PathLike | None = None,
-    val_ids: PathLike | None = None,
-    val_fraction: float | None = None,
-    allow_missing: bool = False,
-    max_side: int | None = None,
-    seed: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CUB-200-2011 from its folder or its archive."""
-    check_destination(locate(out))
-    files = _optional_path(class_concepts), _optional_path(val_ids)
-    options = CubOptions(concepts, *files, val_fraction, allow_missing, seed)
-    with cub_root(local_path(source)) as root:
-        return _pack(import_cub(root, options), out, max_side, seed, quiet)
-
-
-def pack_oai(
-    source: PathLike,
-    out: PathLike,
-    *,
-    exclude: PathLike | None = None,
-    val_fraction: float = OaiOptions.val_fraction,
-    test_fraction: float = OaiOptions.test_fraction,
-    allow_missing: bool = False,
-    seed: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack the Osteoarthritis Initiative's knees from its release, or from a table of cropped ones."""
-    check_destination(locate(out))
-    options = OaiOptions(_optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
-    return _pack(import_oai(local_path(source, follow_links=False), options), out, None, seed, quiet)
-
-
-def pack_cifar10h(
-    source: PathLike,
-    out: PathLike,
-    *,
-    cifar: PathLike | None = None,
-    annotators: str = "paper",
-    val_fraction: float = 0.0,
-    seed: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CIFAR-10H's labels for training, and CIFAR-10's clean training set for testing."""
-    check_destination(locate(out))
-    options = CifarOptions(_optional_path(cifar), val_fraction, seed)
-    return _pack(import_cifar10h(local_path(source, follow_links=False), annotators, options), out, None, seed, quiet)
-
-
-def pack_cifar10n(
-    source: PathLike,
-    out: PathLike,
-    *,
-    cifar: PathLike | None = None,
-    labels: str = "all",
-    val_fraction: float = 0.0,
-    seed: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CIFAR-10N's labels for training, and CIFAR-10's clean test set."""
-    check_destination(locate(out))
-    options = CifarOptions(_optional_path(cifar), val_fraction, seed)
-    return _pack(import_cifar10n(local_path(source, follow_links=False), labels, options), out, None, seed, quiet)
-
-
-def pack_imagenet(
-    source: PathLike,
-    out: PathLike,
-    *,
-    val_labels: PathLike | None = None,
-    val_fraction: float = 0.0,
-    max_side: int | None = None,
-    seed: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split."""
-    check_destination(locate(out))
-    found = import_imagenet(local_path(source, follow_links=False), _optional_path(val_labels), val_fraction, seed)
-    return _pack(found, out, max_side, seed, quiet)
-
-
-def pack_imagenet_pi(source: PathLike, out: PathLike, *, data: PathLike, quiet: bool = False) -> dict[str, Any]:
-    """Join the ImageNet-PI release to the packed ImageNet in `data`, as a layer that copies no image."""
-    check_destination(folder := locate(out))
-    rows, notes = import_imagenet_pi(local_path(source), base := Dataset(data))
-    with terminal(quiet) as emit, claim(folder):
-        for text in notes:
-            emit(Notice(text, warning=True))
-        write_layer(base, folder, rows, MODEL_PRIVILEGED)
-    return inspect(out)
 
 
 def pack_webdataset(
@@ -291,14 +184,14 @@ def pack_webdataset(
         test_only=test_only,
     )
     with import_webdataset(listed(shards), None if classes is None else str(classes), options) as source:
-        return _pack(source, out, max_side, seed, quiet)
+        return pack_source(source, out, max_side, seed, quiet)
 
 
-def _optional_path(path: PathLike | None) -> Path | None:
+def optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else local_path(path, follow_links=False)
 
 
-def _pack(source: Source, out: PathLike, max_side: int | None, seed: int, quiet: bool) -> dict[str, Any]:
+def pack_source(source: Source, out: PathLike, max_side: int | None, seed: int, quiet: bool) -> dict[str, Any]:
     with terminal(quiet) as emit:
         for text in source.remarks:
             emit(Notice(text))

@@ -248,3 +248,9 @@ def test_the_doctor_passes_this_gpu_and_counts_its_cores(data, monkeypatch):
     monkeypatch.setattr(hardware, "LEAST_FREE_SHARE", 0)  # other tests run beside this one
     assert hardware.gpus(1).status == "ok"
     assert "a ResNet-50 at" in hardware.cores(hardware.loading_speed(data), 1).detail
+
+
+def test_rules_of_a_few_concepts_are_solved_on_the_gpu(data, tmp_path):
+    settings = {"backbone.frozen": True, "augment": "none", "method.concepts_per_class": 2}
+    assert train(toy.config("post-hoc", settings), data, tmp_path)["test"]["accuracy"] > 0.6
+    assert not toy.weights(tmp_path)["head.layers.0.weight"].all()
