@@ -55,7 +55,7 @@ def library_scores(folder, files, phrases):
         return pd.DataFrame(model(input_ids=tokens.input_ids, **pixels).logits_per_image.numpy(), columns=phrases)
 
 
-@pytest.mark.parametrize("kind", ["siglip", "clip"])
+@pytest.mark.parametrize("kind", ["siglip", pytest.param("clip", marks=pytest.mark.full)])
 def test_an_image_gets_yes_where_the_library_scores_it_high(data, own_data, tmp_path, kind):
     model = vision_language(kind, tmp_path / kind)
     result = cbm_jobs.label_concepts(own_data, tmp_path / "out", PHRASES, model=model, keep="*", **OPTIONS)
@@ -69,6 +69,7 @@ def test_an_image_gets_yes_where_the_library_scores_it_high(data, own_data, tmp_
     assert (result["kept"], result["auc"], Dataset(tmp_path / "out").schema.model_labelled) == (3, None, PHRASES)
 
 
+@pytest.mark.full
 def test_it_resumes_and_other_phrases_pass_no_image_through_the_model(own_data, model, tmp_path, monkeypatch, client):
     monkeypatch.setattr(features, "BATCHES_PER_PART", 1)
     monkeypatch.setattr(features, "PART_SIZE", 32)
@@ -121,6 +122,7 @@ def test_peoples_answers_are_kept_and_judge_the_phrases_outside_test(data, layer
     assert list(rows) == [*before.columns[:6], "spots", *before.columns[6:]]
 
 
+@pytest.mark.full
 def test_they_are_marked_wherever_they_are_shown(data, layer, tmp_path, cbm):
     run, image = tmp_path / "run", data.parent / "source/test/0.jpg"
     settings = toy.assignments(

@@ -154,6 +154,7 @@ def test_it_describes_itself_and_its_page_loads_nothing_from_elsewhere(url, imag
         cbm_jobs.serve("nowhere", port=int(url.rpartition(":")[2]))
 
 
+@pytest.mark.full
 def test_evidence_and_models_without_concepts_answer_as_predict_does(data, run, images, tmp_path):
     toy.fit_answers(run, data)
     toy.train_here(toy.config("baseline", {"epochs": 1}), data, tmp_path)
