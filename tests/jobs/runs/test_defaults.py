@@ -51,7 +51,13 @@ def test_a_released_run_resumes_from_a_command_that_names_neither(tmp_path, monk
 def test_a_sweep_keeps_its_own(data, tmp_path, is_released):
     (grid := tmp_path / "grid.yaml").write_text("recipe: baseline\ngrid: {optimizer.lr: [0.01, 0.001]}\n")
     began = (
-        {"antialias": False, "precision": "auto", "head_schedule": "same", "head_start": "random"}
+        {
+            "antialias": False,
+            "precision": "auto",
+            "head_schedule": "same",
+            "head_start": "random",
+            "fewest_val_images": 0,
+        }
         if is_released
         else {}
     )
