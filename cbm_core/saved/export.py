@@ -17,6 +17,7 @@ from cbm_core.models.answers import AnswerModel, Answers, view_of
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import SavedModel
+from cbm_core.schema import unit_names
 
 Format = Literal["onnx", "pt2"]
 FORMAT_VERSION = 1
@@ -148,11 +149,7 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         "concepts": [
             c.model_dump(mode="json", include={"name", "kind", "categories", "labelled_by"}) for c in portable.concepts
         ],
-        "concept_units": [
-            f"{c.name}={category}" if category else c.name
-            for c in portable.concepts
-            for category in c.categories or [""]
-        ],
+        "concept_units": unit_names(portable.concepts),
     }
 
 

@@ -9,7 +9,7 @@ from cbm_core.images.folders import files_below, has_image_ending
 from cbm_core.schema import Record, Schema
 from cbm_core.storage.files import Location, digest, read_record, write_json
 
-# A data set is written in the lowest version that can hold it.
+# A data set is packed in the lowest version that can hold it. A layer is never below its base.
 FORMAT_VERSION = 4  # with unlabelled images, or model-labelled concepts
 CLEANED_VERSION = 3
 PACKED_VERSION = 2

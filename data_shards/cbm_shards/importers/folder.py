@@ -15,12 +15,11 @@ from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import Source, natural_sorted
 from cbm_shards.importers.table import ImageFiles, source_from_table
 from cbm_shards.importers.table_columns import TableOptions
-from cbm_shards.importers.table_splits import DEFAULT_FRACTIONS, split_named
+from cbm_shards.importers.table_splits import DEFAULT_FRACTIONS, NO_LABEL, split_named
 from cbm_shards.problems import Problems
 from cbm_shards.tables.cells import as_it_looks
 from cbm_shards.tables.table_files import TextTable
 
-NO_CLASS = ("unlabelled", "unlabeled")
 LAYOUT = "Put each class's images in a folder of its own, as in cats/1.jpg or train/cats/1.jpg."
 
 
@@ -62,7 +61,7 @@ def _places(top: Path, folders: Sequence[list[str]]) -> list[Place]:
     """A folder named train that holds only images is a class."""
 
     def label(folder: str) -> str:
-        return "" if folder.lower() in NO_CLASS else folder
+        return "" if folder.lower() in NO_LABEL else folder
 
     padded = [(*own, "", "")[:2] for own in folders]
     if any(_split_named(first) and second for first, second in padded):

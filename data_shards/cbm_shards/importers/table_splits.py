@@ -10,6 +10,7 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+NO_LABEL = (UNLABELLED, "unlabeled")  # as people name such a split or folder
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
 
 
@@ -20,7 +21,7 @@ def split_named(text: str) -> str:
 def given_splits(column: pd.Series, has_label: pd.Series, problems: Problems) -> pd.Series:
     """A row without a label need not say that it is for training."""
     splits = cells.rename_values(column, split_named)
-    is_unsaid = ~has_label & splits.isin(["", UNLABELLED, "unlabeled"])
+    is_unsaid = ~has_label & splits.isin(["", *NO_LABEL])
     fault = f"{column.name} is not train, val or test"
     cells.report(column, ~splits.isin(SPLITS) & ~is_unsaid, fault, "Rename them, or remove these rows.", problems)
     return splits.cat.set_categories(SPLITS)

@@ -95,5 +95,5 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
             rows = rows.append_column(privileged_column(column), pa.array(values))
         written = write_parquet(out, f"annotations/{name}.parquet", rows)
         splits[name] = seen_from(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
-    # Their rows lack the new privileged columns, and only a model's label would give them some.
+    # Unlabelled images are left out, since their rows lack the new privileged columns.
     layer_manifest(out, base, 1, splits=splits, columns=schema, unlabelled=None).write(out)

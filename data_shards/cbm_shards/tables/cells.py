@@ -67,8 +67,8 @@ def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Probl
         known = column.cat.remove_categories([text for text in column.cat.categories if not text])
         check_spellings(known, problems)
         return known
-    has_words = any(truth(text) is None and number(text) is None and not is_missing(text) for text in column.unique())
-    other = "real" if kind == "binary" and not has_words else "categorical"
+    words = (truth(text) is None and number(text) is None and not is_missing(text) for text in column.unique())
+    other = "real" if kind == "binary" and not any(words) else "categorical"
     remedy = (
         f"Correct them, leave unknown ones blank, or state the column's kind, as in --kind '{column.name}={other}'."
     )

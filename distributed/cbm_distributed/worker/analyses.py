@@ -22,19 +22,25 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.judges import predictions
 from cbm_distributed.worker.stage_data import encoded, open_loader
 from cbm_distributed.worker.training import opened_model, torch_threads
 from cbm_shards.format.concept_coverage import is_mostly_unknown
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.samples import Samples
 
 
 def encoded_rows(
     model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker, most: int | None = None
 ) -> Encoded:
+    samples = _with_features(model, dataset, split, store, worker)
+    return encoded(model.predictor.encoder, samples, model.config, worker, most)
+
+
+def _with_features(model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker) -> Samples:
     """The backbone's output is a stored stage."""
-    encoder = model.predictor.encoder
-    features = FeatureStage(encoder, model.config, dataset, split, store, worker).features()
-    return encoded(encoder, replace(dataset.samples(split), features=features), model.config, worker, most)
+    features = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker).features()
+    return replace(dataset.samples(split), features=features)
 
 
 def leakage_run(
@@ -83,14 +89,12 @@ def probe_run(run: Location, data: Location, only: str | None, worker: Worker) -
     return [{"layer": layer, "width": splits["train"][layer].shape[1], **scores[layer]} for layer in layers]
 
 
-@torch.no_grad()
 def _concept_logits(model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker) -> Tensor:
     """For each image."""
-    features = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker).features()
-    loader = open_loader(replace(dataset.samples(split), features=features).with_one_row_each(), model.config, worker)
-    return collect(lambda batch: {"logits": model.predictor(batch.image).concept_logits}, loader, worker.ranks)[
-        "logits"
-    ]
+    samples = _with_features(model, dataset, split, store, worker)
+    logits = predictions(model.predictor, samples, model.config, worker, f"{split} concepts").concept_logits
+    assert logits is not None
+    return logits
 
 
 def extremes_run(

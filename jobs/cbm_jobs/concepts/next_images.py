@@ -42,8 +42,8 @@ def label_next(
         raise UserError(f"{out} exists, and may hold someone's answers. Choose another --out.")
     if not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts. Train sequential on those you have.")
-    folder = data_of(run, data)[0].folder
-    schema = schema_for_scoring(model.schema, Dataset(folder).schema, with_concepts=True)
+    packed = data_of(run, data)[0]
+    folder, schema = packed.folder, schema_for_scoring(model.schema, packed.schema, with_concepts=True)
     if not schema.concepts:
         raise UserError(f"{folder} has no concepts. Label a few images of each class first.")
     dataset = Dataset(folder, schema)

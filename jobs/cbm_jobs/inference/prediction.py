@@ -78,7 +78,7 @@ def predict(
         sources, others = packed_images(dataset, split or "test", model.schema.label), list[str]()
     else:
         dataset, (sources, others) = None, given_images(images, model.as_viewed)
-    reader = Reader(model, evidence, explain, answers is not None or evidence is not None, bool(maps))
+    reader = Reader(model, evidence, answers is not None or evidence is not None, bool(maps))
     place_for_images(model, with_heads=not reader.has_heads_on_cpu)
     mapper = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None
 
@@ -102,7 +102,7 @@ def predict(
             for n, (source, result_given) in enumerate(zip(part, reader.read(pixels), strict=True)):
                 shown: Result = {}
                 for own in said.get(str(source.name)) or [Said(Answers(codes), ~codes.isnan())]:
-                    result = result_given(own)
+                    result = result_given(own, explain)
                     if part_maps is not None and not shown:
                         shown["maps"] = _maps(model, maps, source, part_maps[n], result.get("uncorrected", result))
                     who = {} if own.annotator is None else {"annotator": own.annotator}

@@ -29,17 +29,15 @@ class Said(NamedTuple):
 
 
 class Reader:
-    def __init__(
-        self, model: SavedModel, evidence: Evidence | None, explains: bool, lists_answers: bool, maps: bool
-    ) -> None:
-        self.model, self.evidence, self.explains, self.lists_answers = model, evidence, explains, lists_answers
+    def __init__(self, model: SavedModel, evidence: Evidence | None, lists_answers: bool, maps: bool) -> None:
+        self.model, self.evidence, self.lists_answers = model, evidence, lists_answers
         self.predictor, self.concepts = model.predictor, model.schema.concepts
         self.model_labelled = model.schema.model_labelled
         self.layout = ConceptLayout(self.concepts) if self.predictor.predicts_concepts else None
         self.has_heads_on_cpu = isinstance(self.predictor, Correctable) or evidence is not None or maps
 
-    def read(self, pixels: Tensor) -> Iterator[Callable[..., Result]]:
-        """For each image, its result as a function of the answers."""
+    def read(self, pixels: Tensor) -> Iterator[Callable[[Said, bool], Result]]:
+        """For each image, its result as a function of the answers, and of whether to explain it."""
         predictor, state = self.predictor, None
         if isinstance(predictor, Correctable):
             state = predictor.concepts(predictor.encoder(pixels).cpu())
@@ -54,8 +52,7 @@ class Reader:
             )
             yield partial(self._result, label, None if units is None else ConceptState(units, embeddings))
 
-    def _result(self, output: Tensor | None, state: ConceptState | None, said: Said, explains: bool = False) -> Result:
-        explains = explains or self.explains
+    def _result(self, output: Tensor | None, state: ConceptState | None, said: Said, explains: bool) -> Result:
         predictor, answers, evidence = self.predictor, said.answers, self.evidence
         bottleneck = state if isinstance(predictor, Correctable) else None
 

@@ -39,7 +39,7 @@ class ServedModel:
             check_use(model, use)
             evidence = as_evidence(load_answer_model(model, run), model.predictor, model.schema)
         self.takes_corrections = evidence is not None or isinstance(model.predictor, Correctable)
-        self._reader = Reader(model, evidence, explains=False, lists_answers=evidence is not None, maps=False)
+        self._reader = Reader(model, evidence, lists_answers=evidence is not None, maps=False)
         place_for_images(model, with_heads=not self._reader.has_heads_on_cpu)
         self.device = model.predictor.encoder.pixel_mean.device
         blank = np.zeros((3, model.config.image_size, model.config.image_size), np.float32)
@@ -71,7 +71,7 @@ class ServedModel:
     def answer(self, cases: Sequence[Case]) -> list[Result]:
         pixels = torch.from_numpy(np.stack([case.pixels for case in cases])).to(self.device)
         return [
-            result_given(Said(Answers(case.codes), ~case.codes.isnan()), explains=case.explains)
+            result_given(Said(Answers(case.codes), ~case.codes.isnan()), case.explains)
             for case, result_given in zip(cases, self._reader.read(pixels), strict=True)
         ]
 
