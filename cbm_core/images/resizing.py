@@ -18,6 +18,38 @@ def resize(pixels: Pixels, width: int, height: int, box: Box | None = None) -> P
     return np.stack(planes, axis=-1).round().clip(0, 65535).astype(np.uint16)
 
 
+def model_view(pixels: Pixels, size: int, crop_fraction: float | None) -> Pixels:
+    """Return the square that a model is shown: the whole image or, with a `crop_fraction`, its centre."""
+    return whole_view(pixels, size) if crop_fraction is None else centre_view(pixels, size, crop_fraction)
+
+
+def whole_view(pixels: Pixels, size: int) -> Pixels:
+    """Scale the longer side to `size`, and pad the shorter one. Stretching would change the shapes of things."""
+    height, width = pixels.shape[:2]
+    if height == width == size:
+        return pixels
+    return pad_to_square(resize(pixels, *fitted_size(width, height, size)))
+
+
+def fitted_size(width: int, height: int, size: int) -> tuple[int, int]:
+    """The width and height of an image whose longer side is scaled to `size`."""
+    longer = max(width, height)
+    return max(1, round(width * size / longer)), max(1, round(height * size / longer))
+
+
+def pad_to_square(pixels: Pixels) -> Pixels:
+    """Centre the image on its own mean colour, which suits a dark scan as well as a bright photo."""
+    height, width = pixels.shape[:2]
+    if height == width:
+        return pixels
+    size = max(height, width)
+    top, left = (size - height) // 2, (size - width) // 2
+    square = np.empty((size, size, 3), pixels.dtype)
+    square[:] = np.rint(pixels.sum(axis=0, dtype=np.uint32).sum(axis=0) / (height * width))
+    square[top : top + height, left : left + width] = pixels
+    return square
+
+
 def centre_view(pixels: Pixels, size: int, crop_fraction: float) -> Pixels:
     """Scale the shorter side to size / crop_fraction and take the middle, as timm and torchvision do."""
     height, width = pixels.shape[:2]
