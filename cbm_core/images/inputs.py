@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
-from cbm_core.images.resizing import centre_view
+from cbm_core.images.resizing import model_view
 from cbm_core.images.validation import take_in
 from cbm_core.images.viewing import UnusableImage, as_rgb, viewed_pixels
 from cbm_core.storage.files import locate
@@ -56,9 +56,9 @@ def pixels_of(image: Any, as_viewed: bool = True) -> Pixels:
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
 
 
-def model_input(pixels: Pixels, image_size: int, crop_fraction: float) -> NDArray[Any]:
+def model_input(pixels: Pixels, image_size: int, crop_fraction: float | None) -> NDArray[Any]:
     """The view that evaluation uses, as (3, size, size) from 0 to 1."""
-    view = centre_view(pixels, image_size, crop_fraction)
+    view = model_view(pixels, image_size, crop_fraction)
     return (view.astype(np.float32) / np.iinfo(view.dtype).max).transpose(2, 0, 1)
 
 

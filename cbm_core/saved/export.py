@@ -20,7 +20,7 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 
 Format = Literal["onnx", "pt2"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Portable(nn.Module):
@@ -120,7 +120,7 @@ def _make_corrections_optional(graph: Any, count: int) -> None:
 
 
 def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[str, Any]:
-    size, fraction = model.config.image_size, model.config.crop_fraction
+    size = model.config.image_size
     meanings = {
         "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
         "corrections": (
@@ -137,19 +137,33 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         **({"use": "evidence", "sure": portable.answers.settings.sure} if portable.answers else {}),
         "inputs": {name: meanings[name] for name in portable.inputs},
         "outputs": {name: meanings[name] for name in portable.outputs},
-        "resizing": {
-            "rule": "Apply the EXIF orientation, scale the shorter side with antialiasing, and take the centre square.",
-            "transparency": "on white, or on black if all that shows is white" if model.as_viewed else "ignored",
-            "shorter_side": int(size / fraction),
-            "interpolation": "bicubic",
-            "centre_crop": size,
+        "pixels": {
+            "scale": "Divide 8-bit pixels by 255, and 16-bit pixels by 65,535. Repeat a grey channel three times.",
         },
+        "resizing": _resizing(model),
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
         "concepts": [
             c.model_dump(mode="json", include={"name", "kind", "categories", "labelled_by"}) for c in portable.concepts
         ],
         "concept_units": unit_names(portable.concepts),
+    }
+
+
+def _resizing(model: SavedModel) -> dict[str, Any]:
+    """How a program must fit an image to the model's square."""
+    size, fraction = model.config.image_size, model.config.crop_fraction
+    if fraction is None:
+        rule = "scale the longer side with antialiasing, and centre the result on a square of its own mean colour"
+        sizes = {"longer_side": size, "square": size}
+    else:
+        rule = "scale the shorter side with antialiasing, and take the centre square"
+        sizes = {"shorter_side": int(size / fraction), "centre_crop": size}
+    return {
+        "rule": f"Apply the EXIF orientation, {rule}.",
+        "transparency": "on white, or on black if all that shows is white" if model.as_viewed else "ignored",
+        "interpolation": "bicubic",
+        **sizes,
     }
 
 

@@ -20,7 +20,7 @@ from cbm_core.evaluation.uses import USES, as_evidence
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import explaining_memory
 from cbm_core.images.inputs import Images
-from cbm_core.images.resizing import centre_view
+from cbm_core.images.resizing import model_view
 from cbm_core.models.answers import Answers
 from cbm_core.saved.answers import check_use, load_answer_model
 from cbm_core.saved.model import SavedModel, load_model
@@ -142,7 +142,7 @@ def _maps(model: SavedModel, where: bool | PathLike, source: ImageSource, maps: 
     captions = [(c.name, shown_value(result["concepts"][c.name], c.kind == "binary")) for c in concepts]
     with atomic(path := _sheet_path(locate(where), str(source.name))) as scratch:
         scratch.write_bytes(
-            map_sheet(centre_view(source.read(), TILE, model.config.crop_fraction), maps.numpy(), captions)
+            map_sheet(model_view(source.read(), TILE, model.config.crop_fraction), maps.numpy(), captions)
         )
     return str(path)
 
