@@ -61,7 +61,7 @@ class Bench:
             splits[split] = seen_from(out, self.data, self.data.split(source)).model_copy(
                 update={"annotations": written}
             )
-        layer_manifest(out, self.data, 1, splits=splits).write(out)
+        layer_manifest(out, self.data, splits=splits).write(out)
         return out
 
     def drawn(self, seed: int, share: float = SHARE) -> dict[str, np.ndarray]:
@@ -113,7 +113,7 @@ class Bench:
             written = write_parquet(bare, f"annotations/{name}.parquet", rows)
             splits[name] = splits[name].model_copy(update={"annotations": written})
         without = self.data.schema.model_copy(update={"concepts": ()})
-        layer_manifest(bare, self.data, 1, splits=splits, columns=without).write(bare)
+        layer_manifest(bare, self.data, splits=splits, columns=without).write(bare)
         answered = self.hiding(f"answered-{seed}", self.drawn(seed) | {"test": np.arange(0)})
 
         def labelled(data: Path, name: str, phrases: object) -> tuple[Path, dict]:

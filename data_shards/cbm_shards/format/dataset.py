@@ -20,7 +20,7 @@ from cbm_shards.format.manifest import UNLABELLED, WRONG_CHECKSUM, Split, Stored
 from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import shard_file
 from cbm_shards.format.source import visibility_column
-from cbm_shards.format.stored_images import INDEX_FIELDS
+from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
@@ -86,16 +86,18 @@ class Dataset:
         """With any dropped images, which have no rows. Features and FFCV's file hold these, so layers share them."""
         if name not in self._stored:
             split = self.split(name)
-            stored = self._index(name, list(INDEX_FIELDS.names or ()))
+            file = pq.ParquetFile(self._checked(split.index))
+            groups = file.read([GROUP])[GROUP].to_numpy().copy() if GROUP in file.schema_arrow.names else None
+            stored = file.read(list(INDEX_FIELDS.names or ()))
             index = np.empty(len(stored), INDEX_FIELDS)
             for field in stored.column_names:
                 index[field] = stored[field].to_numpy()
-            del stored
+            del stored, file
             pa.default_memory_pool().release_unused()
             annotations = Annotations.read(self._checked(split.annotations), self.schema, len(index))
             pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
-            self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations)
+            self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations, groups=groups)
         return self._stored[name]
 
     def _index(self, name: str, columns: list[str]) -> pa.Table:

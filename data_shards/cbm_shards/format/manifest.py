@@ -1,18 +1,19 @@
 """`manifest.json`: written last, so a folder that has one is a whole data set."""
 
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from cbm_core.errors import UserError
+from pydantic import ValidationError
+
+from cbm_core.errors import Damaged, UserError
 from cbm_core.images.folders import files_below, has_image_ending
 from cbm_core.schema import Record, Schema
-from cbm_core.storage.files import Location, digest, read_record, write_json
+from cbm_core.storage.files import Location, digest, read_versioned, write_json
 
-# A data set is packed in the lowest version that can hold it. A layer is never below its base.
-FORMAT_VERSION = 4  # with unlabelled images, or model-labelled concepts
+FORMAT_VERSION = 5
 CLEANED_VERSION = 3
-PACKED_VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer
@@ -51,14 +52,14 @@ class Split(Record):
 
 
 class Manifest(Record):
-    format_version: int = PACKED_VERSION
+    format_version: int = FORMAT_VERSION
     bit_depth: Literal[8, 16]
     splits: dict[str, Split]
     columns: Schema
     changed_images: int = 0  # those that version 1 would have stored with other pixels
-    raw_pixels: bool = False  # in a cleaned layer over data of version 1
+    raw_pixels: bool = False  # transparency and a TIFF's tags were ignored when the images were packed
     unlabelled: Split | None = None
-    cleaned: bool = False  # which version 3 implies
+    cleaned: bool = False  # it is a layer that `cbm clean` wrote, or lies over one
 
     @property
     def stored_splits(self) -> dict[str, Split]:
@@ -66,12 +67,12 @@ class Manifest(Record):
 
     @property
     def is_cleaned(self) -> bool:
-        return self.cleaned or self.format_version == CLEANED_VERSION
+        return self.cleaned
 
     @property
     def as_viewed(self) -> bool:
-        """Whether its images were packed as a viewer shows them. Version 1 kept their raw values."""
-        return self.format_version >= 2 and not self.raw_pixels
+        """Whether its images were packed as a viewer shows them."""
+        return not self.raw_pixels
 
     @property
     def fingerprint(self) -> str:
@@ -80,13 +81,16 @@ class Manifest(Record):
         return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
 
     def write(self, folder: Location) -> None:
-        """With only the keys of its own version."""
-        later: dict[str, Any] = (
-            {} if self.format_version >= 3 else {"raw_pixels": True, "splits": {"__all__": {"dropped"}}}
-        )
-        later |= {} if self.format_version >= 2 else {"changed_images": True}
-        later |= {} if self.format_version >= 4 else {"unlabelled": True, "cleaned": True}
-        write_json(folder / MANIFEST, self.model_dump(mode="json", exclude=later))
+        write_json(folder / MANIFEST, self.model_dump(mode="json"))
+
+
+def upgrade_manifest(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest of any earlier version as one of version 5, with the same meaning and fingerprint.
+
+    Version 1 stored raw pixels, and version 3 was that of cleaned layers. An index from before version 5 has no groups.
+    """
+    implied = {1: {"raw_pixels": True}, 3: {"cleaned": True}}.get(document["format_version"], {})
+    return {**document, **implied, "format_version": 5}
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -107,7 +111,15 @@ def read_manifest(folder: Location) -> Manifest:
             )
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
-    return read_record(path, Manifest, FORMAT_VERSION)
+    try:
+        return Manifest.model_validate(upgrade_manifest(read_versioned(path, FORMAT_VERSION)))
+    except ValidationError as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
+
+
+def stored_version(folder: Location) -> int:
+    """The version that the data set was written in, to show to the user."""
+    return int(read_versioned(folder / MANIFEST, FORMAT_VERSION)["format_version"])
 
 
 def _holds_images(folder: Location) -> bool:

@@ -19,6 +19,8 @@ Features = NDArray[np.float32]
 class Samples(StoredImages):
     annotations: Annotations
     features: Features | None = None  # a frozen backbone's output, to be loaded in place of the pixels
+    # A number for each image, shared by those of one patient and by copies. None if the data set stores no groups.
+    groups: Indices | None = None
 
     def without_annotations(self) -> StoredImages:
         return StoredImages(self.index, self.shards, self.bit_depth)
@@ -26,14 +28,14 @@ class Samples(StoredImages):
     def take(self, positions: Indices) -> Self:
         """`positions` must be in ascending order."""
         features = None if self.features is None else self.features[positions]
-        return replace(
-            self, index=self.index[positions], annotations=self.annotations.take(positions), features=features
-        )
+        groups = None if self.groups is None else self.groups[positions]
+        annotations = self.annotations.take(positions)
+        return replace(self, index=self.index[positions], annotations=annotations, features=features, groups=groups)
 
     def with_one_row_each(self) -> Self:
         rows, first = self.annotations, self.annotations.first_row[:-1]
-        own = Annotations(np.arange(len(self) + 1), rows.label[first], rows.concepts[first], rows.privileged[first])
-        return replace(self, annotations=own)
+        kept = Annotations(np.arange(len(self) + 1), rows.label[first], rows.concepts[first], rows.privileged[first])
+        return replace(self, annotations=kept)
 
     def followed_by(self, other: Self) -> Self:
         index = np.concatenate([self.index, other.index])
@@ -41,12 +43,16 @@ class Samples(StoredImages):
         features = None
         if self.features is not None and other.features is not None:
             features = np.concatenate([self.features, other.features])
+        groups = None
+        if self.groups is not None and other.groups is not None:
+            groups = np.concatenate([self.groups, other.groups])
         return replace(
             self,
             index=index,
             annotations=self.annotations.followed_by(other.annotations),
             shards=self.shards + other.shards,
             features=features,
+            groups=groups,
         )
 
     def subset(self, config: SubsetConfig, seed: int) -> Self:

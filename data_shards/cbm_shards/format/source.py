@@ -51,6 +51,7 @@ class Source:
     notes: tuple[str, ...] = ()  # what the importer left out or filled in, for the user to read
     skipped: Mapping[str, str] = field(default_factory=dict)  # the images that were left out, and why
     remarks: tuple[str, ...] = ()  # how the input was read, where that is no cause for a warning
+    groups: pd.Series | None = None  # each row's, under any names. Without them each image is a group by itself
 
 
 def fit_schema(

@@ -75,7 +75,12 @@ def import_oai(source: Path, options: OaiOptions) -> Source:
     schema = schema.model_copy(update={"label": schema.label.model_copy(update={"std": 1.0})})
     where = {knee.image: (knee.files[0], knee.side) for knee in knees.itertuples()}
     return Source(
-        rows, schema, lambda name: oai_files.knee_png(*where[name]), len(rows) * BYTES_PER_IMAGE, tuple(notes)
+        rows,
+        schema,
+        lambda name: oai_files.knee_png(*where[name]),
+        len(rows) * BYTES_PER_IMAGE,
+        tuple(notes),
+        groups=knees["patient"],
     )
 
 

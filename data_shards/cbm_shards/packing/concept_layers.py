@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cbm_core.schema import Concept
 from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import FORMAT_VERSION, UNLABELLED
+from cbm_shards.format.manifest import UNLABELLED
 from cbm_shards.format.source import GROUP_SEPARATOR, concept_column
 from cbm_shards.packing.layers import layer_manifest, seen_from
 from cbm_shards.packing.shard_writer import write_parquet
@@ -39,4 +39,4 @@ def write_concept_layer(
         concepts[name] = Concept(name=name, kind="binary", group=group, labelled_by=model if is_marked else None)
     schema = base.schema.model_copy(update={"concepts": tuple(concepts.values())})
     unlabelled = splits.pop(UNLABELLED, None)
-    layer_manifest(out, base, FORMAT_VERSION, splits=splits, unlabelled=unlabelled, columns=schema).write(out)
+    layer_manifest(out, base, splits=splits, unlabelled=unlabelled, columns=schema).write(out)

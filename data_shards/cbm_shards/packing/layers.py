@@ -53,16 +53,10 @@ def seen_from(out: Location, base: Dataset, split: Split) -> Split:
     return split.model_copy(update={**files, "annotations": named(split.annotations)})
 
 
-def layer_manifest(out: Location, base: Dataset, version: int, **changes: object) -> Manifest:
-    """The base's, in at least this version. Its unlabelled images stay where they are."""
-    old = base.manifest
-    own = {
-        "format_version": max(version, old.format_version),
-        "raw_pixels": not old.as_viewed,
-        "cleaned": old.is_cleaned,
-        "unlabelled": old.unlabelled and seen_from(out, base, old.unlabelled),
-    }
-    return old.model_copy(update=own | changes)
+def layer_manifest(out: Location, base: Dataset, _version: int = 0, /, **changes: object) -> Manifest:
+    """The base's manifest with `changes`, for a layer in `out`. Its unlabelled images stay where they are."""
+    unlabelled = base.manifest.unlabelled and seen_from(out, base, base.manifest.unlabelled)
+    return base.manifest.model_copy(update={"unlabelled": unlabelled} | changes)
 
 
 def refuse_cleaned(base: Dataset) -> None:
@@ -96,4 +90,4 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
         written = write_parquet(out, f"annotations/{name}.parquet", rows)
         splits[name] = seen_from(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
     # Unlabelled images are left out, since their rows lack the new privileged columns.
-    layer_manifest(out, base, 1, splits=splits, columns=schema, unlabelled=None).write(out)
+    layer_manifest(out, base, splits=splits, columns=schema, unlabelled=None).write(out)

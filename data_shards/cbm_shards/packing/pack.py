@@ -14,9 +14,9 @@ from cbm_core.events import Emit, Notice, Progress, ignore
 from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.manifest import FORMAT_VERSION, PACKED_VERSION, SPLITS, UNLABELLED, Manifest
+from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest
 from cbm_shards.format.source import Source
-from cbm_shards.hashed_rng import permutation
+from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
 from cbm_shards.packing.destination import SKIPPED, claim
 from cbm_shards.packing.shard_writer import write_split
@@ -43,18 +43,22 @@ def pack(
     by_split = {split: _shuffled(part, seed) for split, part in parts.items() if len(part)}
     all_names = [name for names, _ in by_split.values() for name in names]
     images_per_shard = max(1, min(shard_images, SHARD_BYTES * len(all_names) // max(1, source.total_bytes)))
+    groups = _group_numbers(source, all_names)
     intake = _Intake(source, max_side, emit)
 
     with claim(out), closing(intake.images(all_names)) as images:
-        splits = {}
+        splits, start = {}, 0
         for split, (names, table) in by_split.items():
-            own = (next(images) for _ in names)
-            splits[split] = write_split(out, split, names, table, own, math.ceil(len(names) / images_per_shard))
+            stored = (next(images) for _ in names)
+            shard_count = math.ceil(len(names) / images_per_shard)
+            splits[split] = write_split(
+                out, split, names, groups[start : start + len(names)], table, stored, shard_count
+            )
+            start += len(names)
         if source.skipped:
             write_text(out / SKIPPED, as_csv([{"image": n, "reason": why} for n, why in source.skipped.items()]))
         unlabelled = splits.pop(UNLABELLED, None)
         manifest = Manifest(
-            format_version=FORMAT_VERSION if unlabelled else PACKED_VERSION,
             unlabelled=unlabelled,
             bit_depth=16 if intake.has_16_bits else 8,
             splits=splits,
@@ -68,6 +72,15 @@ def pack(
         text = f"Images with transparency or special TIFF tags are stored as a viewer shows them: {counts}."
         emit(Notice(f"{text} {TWO_GROUNDS}" if is_mixed else text, warning=is_mixed))
     return manifest
+
+
+def _group_numbers(source: Source, names: list[str]) -> Indices:
+    """Each image's group, numbered in the shuffled order of `names`, so that no patient's id can be read from it."""
+    if source.groups is None:
+        return np.arange(len(names))
+    images = source.rows["image"].drop_duplicates()
+    groups = pd.Series(pd.factorize(source.groups[images.index])[0], images.to_numpy())
+    return pd.factorize(groups[names])[0].astype(np.int64)
 
 
 def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:

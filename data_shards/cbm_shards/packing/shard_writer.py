@@ -17,13 +17,20 @@ import pyarrow.parquet as pq
 from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, atomic, file_checksum
 from cbm_shards.format.manifest import Shard, Split, StoredFile
-from cbm_shards.format.stored_images import INDEX_FIELDS
+from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS
+from cbm_shards.hashed_rng import Indices
 
 
 def write_split(
-    folder: Location, split: str, names: list[str], rows: pa.Table, images: Iterator[StoredImage], shard_count: int
+    folder: Location,
+    split: str,
+    names: list[str],
+    groups: Indices,
+    rows: pa.Table,
+    images: Iterator[StoredImage],
+    shard_count: int,
 ) -> Split:
-    """`rows` are sorted by their `sample`, the position in `names` and `images`."""
+    """`rows` are sorted by their `sample`, the position in `names`, `groups` and `images`."""
     from webdataset import TarWriter  # takes a second to import
 
     index = np.empty(len(names), INDEX_FIELDS)
@@ -43,7 +50,8 @@ def write_split(
                     index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
             shards.append(Shard(images=count, **_describe(name, scratch)))
 
-    index_table = pa.table({"image": names, **{field: index[field].copy() for field in INDEX_FIELDS.names or ()}})
+    fields = {field: index[field].copy() for field in INDEX_FIELDS.names or ()}
+    index_table = pa.table({"image": names, **fields, GROUP: groups})
     return Split(
         images=len(names),
         rows=len(rows),
@@ -59,9 +67,9 @@ def _documents(names: list[str], rows: pa.Table) -> Iterator[bytes]:
     chunks = rows.drop_columns(["sample", "source_row"]).to_batches(1024)
     annotations = (_nested(row) for chunk in chunks for row in _plain(chunk).to_pylist())
     for name, count in zip(names, counts.tolist(), strict=True):
-        own = list(islice(annotations, count))
-        labels = {annotation["label"] for annotation in own}
-        document = {"image": name, "label": labels.pop() if len(labels) == 1 else None, "annotations": own}
+        of_image = list(islice(annotations, count))
+        labels = {annotation["label"] for annotation in of_image}
+        document = {"image": name, "label": labels.pop() if len(labels) == 1 else None, "annotations": of_image}
         yield json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
 
 

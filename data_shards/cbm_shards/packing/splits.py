@@ -58,3 +58,6 @@ def _commonest_stratum(unit: np.ndarray, labels: pd.Series) -> np.ndarray:
     ranked = pairs[np.lexsort((-counts, pairs // width))]
     commonest: np.ndarray = ranked[np.unique(ranked // width, return_index=True)[1]] % width
     return commonest
+
+
+draw_stable_splits = draw_splits

@@ -16,6 +16,7 @@ from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.concept_coverage import classes_without_concepts, concept_coverage, coverage_sentence
 from cbm_shards.format.data_checks import check_columns, copies_across_splits
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import stored_version
 from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
 
@@ -34,7 +35,7 @@ def inspect(data: PathLike, *, verify: bool = False, quiet: bool = False) -> dic
         for warning in warnings:
             emit(Notice(warning, warning=True))
     return {
-        "format_version": manifest.format_version,
+        "format_version": stored_version(dataset.folder),
         "fingerprint": manifest.fingerprint,
         "layer_of": dataset.base and str(dataset.base),
         "bit_depth": manifest.bit_depth,
