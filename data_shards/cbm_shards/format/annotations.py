@@ -20,6 +20,18 @@ UNKNOWN = -1
 ROWS_AT_ONCE = 2**18
 
 
+def reviewed_column(concept: str | None) -> str:
+    """The column of a cleaned layer that is true where a person has settled this concept, or the label for None."""
+    return "reviewed" if concept is None else f"reviewed/{concept}"
+
+
+def is_reviewed(rows: pa.Table, concept: str | None) -> NDArray[np.bool_]:
+    """For each stored row, whether a person has settled this concept, or the label for None."""
+    if (name := reviewed_column(concept)) not in rows.column_names:
+        return np.zeros(len(rows), np.bool_)
+    return np.array(rows[name].fill_null(False).to_numpy(), np.bool_)
+
+
 @dataclass(frozen=True)
 class Annotations:
     first_row: Indices  # sample i has the rows first_row[i] to first_row[i + 1]

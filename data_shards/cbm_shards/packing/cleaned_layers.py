@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cbm_core.errors import UserError
 from cbm_core.storage.files import Location
+from cbm_shards.format.annotations import is_reviewed, reviewed_column
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.manifest import CLEANED_VERSION
 from cbm_shards.format.source import WEIGHT, concept_column
 from cbm_shards.packing.layers import layer_manifest, seen_from
 from cbm_shards.packing.shard_writer import write_parquet
@@ -29,6 +30,22 @@ class EditedSplit:
         self.is_kept = np.ones(len(self.rows), np.bool_)
         self.changes: list[pd.DataFrame] = []
         self._edited: dict[str, pd.Series] = {}
+        self._reviewed: dict[str, NDArray[np.bool_]] = {}  # the columns that have new verdicts
+
+    @property
+    def is_edited(self) -> bool:
+        """A verdict that confirms a label changes nothing, but has to be stored."""
+        return bool(self.changes or self._reviewed)
+
+    def is_reviewed(self, concept: str | None) -> NDArray[np.bool_]:
+        """For each row, whether a person has settled the concept (None is the label), here or in an earlier layer."""
+        name = reviewed_column(concept)
+        return self._reviewed[name] if name in self._reviewed else is_reviewed(self._stored, concept)
+
+    def mark_reviewed(self, concept: str | None, rows: pd.Index) -> None:
+        marks = self.is_reviewed(concept)
+        marks[rows] = True
+        self._reviewed[reviewed_column(concept)] = marks
 
     def original(self, concept: str | None) -> pd.Series:
         """The label, or a concept. Yes and no are the texts 1 and 0."""
@@ -44,7 +61,7 @@ class EditedSplit:
         values = values[self.is_kept[values.index]]
         values = values[(own[values.index] != values) & (own[values.index].notna() | values.notna())]
         if len(values):
-            self._note(values.index, concept or "label", own[values.index], values, reason)
+            self._note(values.index, _column(concept), own[values.index], values, reason)
             own[values.index] = values
             self._edited[_column(concept)] = own
 
@@ -70,11 +87,9 @@ class EditedSplit:
             kind = pa.float32() if name == WEIGHT else table[name].type
             column = pa.array(values, pa.float64() if pa.types.is_floating(kind) else pa.string(), from_pandas=True)
             column = column.dictionary_encode() if pa.types.is_dictionary(kind) else column.cast(kind)
-            table = (
-                table.set_column(table.column_names.index(name), name, column)
-                if name in table.column_names
-                else table.append_column(name, column)
-            )
+            table = _with_column(table, name, column)
+        for name, marks in self._reviewed.items():
+            table = _with_column(table, name, pa.array(marks))
         return table.filter(self.is_kept)
 
     def _note(self, rows: pd.Index, column: str, before: pd.Series, after: Any, reason: str) -> None:
@@ -85,16 +100,22 @@ class EditedSplit:
             self.changes.append(change[CHANGES])
 
 
+def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    if name in table.column_names:
+        return table.set_column(table.column_names.index(name), name, column)
+    return table.append_column(name, column)
+
+
 def _column(concept: str | None) -> str:
     return "label" if concept is None else concept_column(concept)
 
 
 def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, EditedSplit]) -> None:
-    """A split without changes keeps the very file that it had."""
+    """Write the annotations, and last the manifest. A split that was not edited keeps the file that it had."""
     splits = {}
     for name, split in base.manifest.splits.items():
         splits[name] = own = seen_from(out, base, split)
-        if edited[name].changes:
+        if edited[name].is_edited:
             rows = edited[name].table()
             if not (images := len(rows["sample"].unique())):
                 raise UserError(f"That would leave no image in {name}.")
@@ -102,4 +123,4 @@ def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, Edite
             splits[name] = own.model_copy(
                 update={**counts, "annotations": write_parquet(out, f"annotations/{name}.parquet", rows)}
             )
-    layer_manifest(out, base, CLEANED_VERSION, splits=splits, cleaned=True).write(out)
+    layer_manifest(out, base, splits=splits, cleaned=True).write(out)

@@ -15,7 +15,7 @@ from cbm_distributed.worker.audit import AuditOptions
 from cbm_jobs.analyses.analysis import Analysis, data_of, record
 from cbm_jobs.noise import summaries
 from cbm_jobs.noise.judging import Hardware, Tables, judged_tables, splits_named
-from cbm_jobs.noise.table_files import REVIEWED, check_destination, write_table
+from cbm_jobs.noise.table_files import REVIEWED, check_destination, replace_table
 from cbm_jobs.output import plots
 from cbm_jobs.output.audit_tables import confusions_text
 from cbm_jobs.output.terminal import terminal
@@ -46,9 +46,9 @@ def audit(
     """
     model, path = load_model(run), locate(out)
     beside = path.parent / f"{path.name.removesuffix('.csv')}-concepts.csv" if model.predictor.predicts_label else path
-    check_destination(path, OF_LABELS if model.predictor.predicts_label else OF_CONCEPTS, "an audit")
+    check_destination(path, "an audit")
     if model.predictor.predicts_concepts:
-        check_destination(beside, OF_CONCEPTS, "an audit")
+        check_destination(beside, "an audit")
     dataset, suffix = data_of(run, data)
     column = annotator_column(dataset.schema, annotator)
     options = AuditOptions(splits_named(dataset, split), column, folds, concepts=True)
@@ -62,7 +62,7 @@ def audit(
         more = [*["annotator"] * bool(column), "confidence", "split"]
         for place, own, columns in ((path, tables.labels, OF_LABELS), (beside, tables.concepts, OF_CONCEPTS)):
             if own is not None:
-                write_table(place, own[[*columns, *more]].assign(**{REVIEWED: ""}))
+                replace_table(place, own[[*columns, *more]].assign(**{REVIEWED: ""}), "an audit")
         result = _result(tables, more, column, str(beside))
         name = f"audit-{split}{suffix}"
         plot = partial(plots.histogram, rows["score"].to_numpy(), "score", f"{name}: how suspect the labels are")

@@ -42,7 +42,27 @@ def clean(
     decimal: str | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Write a layer over `data` in which labels are dropped, reweighted or changed. It copies no image."""
+    """Write a layer over `data` in which labels are dropped, reweighted or changed. It copies no image.
+
+    Args:
+        data: A packed data set, or a layer.
+        out: A new folder for the layer.
+        audit: Tables that `audit` wrote, whose scores to act on.
+        suspects: `reweight`, `drop` or `relabel`. By default class labels are reweighted, and other suspects dropped.
+        threshold: The score above which a row is dropped or relabelled.
+        consensus: A table that `consensus` wrote, whose labels to take.
+        reviewed: Tables with a person's verdicts. They outrank the other options, also in any later cleaning.
+        drop_annotators: The people whose rows to leave out.
+        annotator: The column that names them, if its name does not say so.
+        split: The splits that may change.
+        sheet: The sheet to read, in a workbook.
+        encoding: The tables' encoding, if it cannot be told.
+        decimal: Their decimal mark, if it cannot be told.
+        quiet: Show only warnings.
+
+    Returns:
+        The number of changes in each split, and the images for which a second label is worth most.
+    """
     dataset, folder, audits, people = Dataset(data), locate(out), listed(audit), listed(drop_annotators)
     changeable = {name for own in listed(split) for name in splits_named(dataset, own)}
     if not (audits or consensus or listed(reviewed) or people):
@@ -64,13 +84,14 @@ def clean(
             decisions.take_consensus(TableFile(consensus, sheet, encoding, decimal))
         for path in audits:
             decisions.act_on_audit(TableFile(path, sheet, encoding, decimal), suspects, threshold)
-        with claim(folder):
-            write_cleaned_layer(dataset, folder, splits)
         parts = [change for own in splits.values() for change in own.changes]
         changes = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=CHANGES)
-        write_table(folder / "changes.csv", changes.astype("category"))
-        if len(worth := _worth_a_second_label(decisions.doubts)):
-            write_table(folder / SECOND_LABELS, worth.assign(**{REVIEWED: ""}))
+        worth = _worth_a_second_label(decisions.doubts)
+        with claim(folder):
+            write_table(folder / "changes.csv", changes.astype("category"))
+            if len(worth):
+                write_table(folder / SECOND_LABELS, worth.assign(**{REVIEWED: ""}))
+            write_cleaned_layer(dataset, folder, splits)
         layer = Dataset(folder)
         _warn_of_losses(dataset, layer, splits, emit)
     return {
@@ -104,9 +125,8 @@ def _drop_annotators(decisions: Decisions, people: Sequence[str], column: str | 
         raise UserError(
             f"--drop-annotator: {column} has no {unknown[0]!r} in {where}. {suggest(unknown[0], sorted(known))}"
         )
-    settled = [image for concept, image in decisions.reviewed if concept is None]
     for own in splits:
-        is_dropped = own.rows["annotator"].isin(people) & ~own.rows["image"].isin(settled)
+        is_dropped = own.rows["annotator"].isin(people) & ~own.is_reviewed(None)
         own.drop(own.rows.index[is_dropped], "annotator")
 
 
@@ -132,7 +152,7 @@ def _counts(changes: pd.DataFrame) -> dict[str, int]:
 
 
 def _warn_of_losses(before: Dataset, after: Dataset, splits: Splits, emit: Emit) -> None:
-    if not any(own.changes for own in splits.values()):
+    if not any(split.is_edited for split in splits.values()):
         emit(Notice("No row has changed.", warning=True))
     for name in ("val", "test"):
         if name in splits and splits[name].changes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from cbm_core.errors import UserError
@@ -18,7 +19,7 @@ DEVIATIONS = 3.0  # the threshold for a real label
 
 
 class Decisions:
-    """Only the `changeable` splits are changed. `reviewed` holds what a person has settled, by concept and image."""
+    """Only the `changeable` splits are changed. `reviewed` holds this cleaning's verdicts, by concept and image."""
 
     def __init__(self, dataset: Dataset, splits: Splits, changeable: set[str], emit: Emit) -> None:
         self.dataset, self.splits, self.changeable, self.emit = dataset, splits, changeable, emit
@@ -28,23 +29,16 @@ class Decisions:
 
     def review(self, file: TableFile) -> None:
         table = ReturnedTable(file, [REVIEWED], self.dataset, self.emit)
-        rows = self.reader.identified(table, are_values_needed=False)
-        self.reader.check_values(table, rows)
-        table.keep(is_filled := table.text(REVIEWED) != "")
-        if not is_filled.any():
-            table.problems.add(
-                f"The column {REVIEWED} is blank. Fill it with {KEEP}, {ACCEPT}, {DROP} or the right value."
+        rows = self.reader.review(table)
+        if rows.empty:
+            raise UserError(
+                f"{file.path}: The column {REVIEWED} is blank. Fill it with {KEEP}, {ACCEPT}, {DROP} or the right value."
             )
-        table.check()
-        rows, typed = rows[is_filled], table.text(REVIEWED)
-        rows = rows.assign(verdict=self.reader.verdicts(table, rows, typed))
-        is_split = rows.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
-        cells.report(typed, is_split, "One image has different verdicts", "Leave one.", table.problems)
-        table.check()
         self.reviewed |= set(zip(rows["concept"], rows["image"], strict=True))
         for split, concept, own in self._by_place(rows.drop_duplicates(["image", "concept"]), file, "verdicts"):
             verdicts = split.rows["image"].map(own.set_index("image")["verdict"]).dropna()
             is_dropped = verdicts == DROPPED
+            split.mark_reviewed(concept, verdicts.index)
             split.set(concept, verdicts[~is_dropped], "reviewed")
             self._drop(split, concept, verdicts.index[is_dropped], "reviewed")
             if concept is None:
@@ -86,7 +80,8 @@ class Decisions:
         rows = self.reader.identified(table)
         self.reader.check_values(table, rows)
         if table.has(REVIEWED):
-            is_lost = (table.text(REVIEWED) != "") & rows.index.isin(self._unreviewed(rows).index)
+            is_applied = np.array([key in self.reviewed for key in zip(rows["concept"], rows["image"], strict=True)])
+            is_lost = (table.text(REVIEWED) != "") & ~is_applied.astype(bool)
             fault = "It holds a review, which would be ignored"
             cells.report(table.text(REVIEWED), is_lost, fault, "Pass it as --reviewed too.", table.problems)
         rows["score"] = table.numbers("score") if is_real else table.shares("score")
@@ -112,7 +107,12 @@ class Decisions:
                 self._drop(split, concept, suspects.index, reason)
 
     def _unreviewed(self, rows: pd.DataFrame) -> pd.DataFrame:
-        return rows[[own not in self.reviewed for own in zip(rows["concept"], rows["image"], strict=True)]]
+        """Without what a person has settled, in this cleaning or in an earlier one."""
+        is_settled = pd.Series(False, rows.index)
+        for concept, images in rows.groupby("concept", dropna=False)["image"]:
+            for split in self.splits.values():
+                is_settled[images.index] |= images.isin(split.rows["image"][split.is_reviewed(concept_or_none(concept))])
+        return rows[~is_settled]
 
     def _by_place(
         self, rows: pd.DataFrame, file: TableFile, noun: str

@@ -19,6 +19,24 @@ class RowReader:
     def __init__(self, dataset: Dataset, splits: Splits) -> None:
         self.dataset, self.splits = dataset, splits
 
+    def review(self, table: ReturnedTable) -> pd.DataFrame:
+        """The rows that have a verdict: image, concept, and as `verdict` the right value or DROPPED.
+
+        The other rows are removed from `table`.
+        """
+        rows = self.identified(table, are_values_needed=False)
+        self.check_values(table, rows)
+        table.keep(is_filled := table.text(REVIEWED) != "")
+        table.check()
+        rows, typed = rows[is_filled], table.text(REVIEWED)
+        if rows.empty:
+            return rows.assign(verdict=None)
+        rows = rows.assign(verdict=self.verdicts(table, rows, typed))
+        is_split = rows.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
+        cells.report(typed, is_split, "One image has different verdicts", "Leave one.", table.problems)
+        table.check()
+        return rows
+
     def identified(self, table: ReturnedTable, are_values_needed: bool = True) -> pd.DataFrame:
         """Each row's image, concept (None for the label) and, if the table has it, the value that was given."""
         rows = pd.DataFrame({"image": table.images()})

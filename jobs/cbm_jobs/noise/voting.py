@@ -17,7 +17,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.audit import AuditOptions
 from cbm_jobs.noise.judging import Hardware, judged_tables, splits_named
 from cbm_jobs.noise.summaries import warn_of_doubts
-from cbm_jobs.noise.table_files import check_destination, write_table
+from cbm_jobs.noise.table_files import check_destination, replace_table
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.annotators import annotator_codes, annotator_column, annotators_of
 from cbm_shards.format.dataset import Dataset
@@ -44,7 +44,7 @@ def consensus(
     """Write one label for each image to `out`, the least sure first. A `run` adds its model as one more voice."""
     check_choice("--method", method, METHODS)
     dataset, path = Dataset(data), locate(out)
-    check_destination(path, COLUMNS, "a consensus")
+    check_destination(path, "a consensus")
     splits, column = splits_named(dataset, split), annotator_column(dataset.schema, annotator)
     if dataset.schema.label.is_real:
         raise UserError(f"A consensus needs class labels, and {dataset.schema.label.name} is real.")
@@ -66,7 +66,7 @@ def consensus(
             chosen = _with_the_model(dataset, run, AuditOptions(splits, column, folds, False), hardware, emit)
         table = pd.concat([_described(dataset, *own) for own in zip(splits, chosen, strict=True)], ignore_index=True)
         table = table.sort_values("confidence", kind="stable").astype({"image": "category", "label": "category"})
-        write_table(path, table[COLUMNS])
+        replace_table(path, table[COLUMNS], "a consensus")
         if (ties := int(table["is_tied"].sum())) and method == "majority":
             emit(Notice(f"{ties:,} images have a tie, which goes to the class that is given most often overall.", True))
     rows = dataset.samples(splits[0]).annotations

@@ -155,7 +155,7 @@ def test_a_review_is_not_overwritten(data, tmp_path):
     toy.train_here(toy.config(settings={**FROZEN, "epochs": 1}), data, tmp_path / "run")
     cbm_jobs.audit(tmp_path / "run", out := tmp_path / "audit.csv", data=data, quiet=True)
     out.write_text(out.read_text().replace("train,\n", "train,drop\n", 1))
-    with pytest.raises(UserError, match="holds a person's review"):
+    with pytest.raises(UserError, match="may hold a person's work"):
         cbm_jobs.audit(tmp_path / "run", out, data=data)
 
 
