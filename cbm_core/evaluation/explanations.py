@@ -25,9 +25,18 @@ class Explanation(NamedTuple):
 
 @torch.no_grad()
 def explain(
-    predictor: Correctable, schema: Schema, state: ConceptState, corrections: Tensor, winner: int | None = None
+    predictor: Correctable,
+    schema: Schema,
+    state: ConceptState,
+    corrections: Tensor,
+    winner: int | None = None,
+    skipped: Tensor | None = None,
 ) -> Explanation:
-    """`state` and `corrections` have one row. By default, the class to explain is the predicted one."""
+    """Each concept's contribution to one image's score, and the concept that is most worth checking.
+
+    `state`, `corrections` and `skipped` have one row. `winner` is the class to explain, by default the predicted one.
+    `skipped` is true for the concepts that were answered with "can't tell", which are not asked about again.
+    """
     head = HeadUpdates(predictor, torch.arange(predictor.layout.width))
     inputs = predictor.head_inputs(state, predictor.layout.as_units(corrections))
     first_output, units_now = head.first(inputs), predictor.probabilities(state.logits, corrections)
@@ -68,6 +77,7 @@ def explain(
         no, yes = no.softmax(1), yes.softmax(1)
         worth = (_entropy(expected(no, yes)) - expected(_entropy(no), _entropy(yes)))[:, 0]
     is_open, names = corrections[0].isnan(), [concept.name for concept in schema.concepts]
+    is_open = is_open if skipped is None else is_open & ~skipped[0]
     is_open = is_open & ~layout.is_real if (is_open & ~layout.is_real).any() else is_open
     check_next = names[int(worth.masked_fill(~is_open, -torch.inf).argmax())] if is_open.any() else None
     return Explanation(_ranked(dict(zip(names, contributions.tolist(), strict=True))), check_next)
@@ -82,12 +92,46 @@ def explain_evidence(
     winner, contributions = int(actual.argmax()), dict[str, float]()
     if isinstance(predictor, Correctable) and view.state:
         as_read = explain(predictor, schema, view.state, torch.full_like(answers.codes, torch.nan), winner)
-        contributions = {name: own / model.settings.temperature for name, own in as_read.contributions.items()}
+        contributions = {name: value / model.settings.temperature for name, value in as_read.contributions.items()}
     for position in (~answers.codes[0].isnan()).nonzero()[:, 0].tolist():
         without = model.label(predictor, view, answers.only(torch.arange(count) != position)).double()
         name = schema.concepts[position].name
         contributions[name] = contributions.get(name, 0) + (_score(actual, winner) - _score(without, winner)).item()
     return _ranked(contributions)
+
+
+@torch.no_grad()
+def counts_as(
+    predictor: Correctable, schema: Schema, state: ConceptState, corrections: Tensor | None = None
+) -> dict[str, float | dict[str, float]]:
+    """How the label head reads each binary concept and each category, from 0 for a no to 1 for a yes.
+
+    `state` and `corrections` have one row. Real concepts, and those that never varied in training, are left out.
+    """
+    degrees = unit_degrees(predictor, state, corrections)[0].tolist()
+    return {
+        concept.name: dict(zip(concept.categories, degrees[units], strict=True))
+        if concept.categories
+        else degrees[units.start]
+        for concept, units, varies in zip(schema.concepts, predictor.layout.units, predictor.varies, strict=True)
+        if varies and concept.kind != "real"
+    }
+
+
+@torch.no_grad()
+def unit_degrees(predictor: Correctable, state: ConceptState, corrections: Tensor | None = None) -> Tensor:
+    """(rows, units): where each unit's input to the label head lies between that for a no (0) and a yes (1).
+
+    For a head that reads probabilities this is the probability, and for a real concept the z-score. A head that reads
+    logits knows a no and a yes by their typical logits. It can take 38% as nearly a yes, and go below 0 or above 1.
+    """
+    truth = None if corrections is None else predictor.layout.as_units(corrections)
+    given, no, yes = (
+        predictor.head_inputs(state, values).double().unflatten(1, (predictor.layout.width, -1))
+        for values in (truth, torch.zeros_like(state.logits), torch.ones_like(state.logits))
+    )
+    squared_distance = (yes - no).square().sum(2)
+    return (((given - no) * (yes - no)).sum(2) / squared_distance).where(squared_distance > 0, 0)
 
 
 def _score(outputs: Tensor, winner: int) -> Tensor:

@@ -20,7 +20,7 @@ class Term(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """For concepts that are known, the score is the start plus their points."""
+    """The score is the start, plus each term's points times what its concept counts as (`unit_degrees`)."""
 
     start: float
     terms: list[Term]  # those that are not zero, the largest first
@@ -37,22 +37,24 @@ def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
     no, yes = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
     starts, points = predictor.head(no).flatten(), layer.weight * (yes - no) * label.std
     for concept, units in zip(schema.concepts, layout.units, strict=True):
-        if concept.categories:  # one of them always holds, so only their differences count
+        # Probabilities of categories add up to 1, so only the differences of their points count. Logits do not.
+        if concept.categories and not predictor.reads_logits:
             starts += (mean := points[:, units].mean(1))
             points[:, units] -= mean[:, None]
-    if not label.is_real and layer.weight.all():  # nor does what all classes have in common
+    is_dense = layer.weight[:, predictor.varies[layout.concept_of_unit]].all()
+    if is_dense and not label.is_real:  # what all classes have in common does not count
         starts, points = starts - starts.mean(), points - points.mean(0)
 
-    def terms(own: list[float]) -> list[Term]:
+    def terms(row: list[float]) -> list[Term]:
         found = [
             Term(
                 concept.name,
-                dict(sorted(zip(concept.categories or [""], own[units], strict=True), key=lambda p: -p[1])),
+                dict(sorted(zip(concept.categories or [""], row[units], strict=True), key=lambda p: -p[1])),
             )
             for concept, units in zip(schema.concepts, layout.units, strict=True)
-            if any(own[units])
+            if any(row[units])
         ]
         return sorted(found, key=lambda term: -term.size)
 
     each = zip(label.classes or [label.name], starts.tolist(), points.tolist(), strict=True)
-    return {name: Rule(start, terms(own)) for name, start, own in each}
+    return {name: Rule(start, terms(row)) for name, start, row in each}

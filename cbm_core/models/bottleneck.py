@@ -1,11 +1,15 @@
 """Predictors whose concepts a person can correct."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from cbm_core.batch import Rows
+from cbm_core.errors import UserError
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import LabelHead
@@ -27,10 +31,42 @@ class Correctable(Predictor):
 
     predicts_concepts = True
     head: LabelHead
+    input_mask: Tensor | None  # 0 for the label head's inputs from constant concepts. None, and not stored, if all vary
 
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__(encoder)
         self.layout = ConceptLayout(schema.concepts)
+        self.register_buffer("input_mask", None)
+        self.register_load_state_dict_pre_hook(_expect_stored_mask)
+
+    @property
+    def varies(self) -> Tensor:
+        """For each concept, False if the label head cannot read it because it never varied in training."""
+        if self.input_mask is None:
+            return torch.ones_like(self.layout.is_real)
+        return self.input_mask.view(self.layout.width, -1)[self.layout.first_unit, 0] > 0
+
+    @torch.no_grad()
+    def hide_constant_concepts(self, train: Rows) -> None:
+        """Keep the label head from reading the concepts that have fewer than two values in the training rows.
+
+        Nothing can be learnt of such a concept, so whatever moves its unit is something else in the image.
+        """
+        varies = torch.from_numpy(np.fmax.reduce(train.concepts) > np.fmin.reduce(train.concepts))
+        if not varies.any():
+            raise UserError(
+                "No concept has two different values in the training rows, so there is nothing to learn of them. "
+                "An empty cell means unknown. Where it means no, write 0."
+            )
+        if not varies.all():
+            weight = self.head.get_parameter("layers.0.weight")
+            by_unit = varies.to(weight)[self.layout.concept_of_unit]
+            self.input_mask = by_unit.repeat_interleave(weight.shape[1] // self.layout.width)
+            weight.mul_(self.input_mask)
+
+    def masked(self, inputs: Tensor) -> Tensor:
+        """The label head's inputs, with zeros for the concepts that never varied in training."""
+        return inputs if self.input_mask is None else inputs * self.input_mask.to(inputs.dtype)
 
     def concepts(self, features: Tensor) -> ConceptState:
         raise NotImplementedError
@@ -52,6 +88,12 @@ class Correctable(Predictor):
     def probabilities(self, logits: Tensor, corrections: Tensor | None) -> Tensor:
         truth = None if corrections is None else self.layout.as_units(corrections)
         return where_known(truth, self.layout.probabilities(logits))
+
+
+def _expect_stored_mask(model: Correctable, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before weights are loaded: the model has a mask only if they have one."""
+    mask = weights.get(f"{prefix}input_mask")
+    model.input_mask = None if mask is None else mask.to(model.layout.first_unit.device, copy=True)
 
 
 class Asking(Correctable):
@@ -84,12 +126,12 @@ class Bottleneck(Correctable):
 
     def head_inputs(self, state: ConceptState, truth: Tensor | None) -> Tensor:
         if not self.reads_logits:
-            return where_known(truth, self.layout.probabilities(state.logits))
+            return self.masked(where_known(truth, self.layout.probabilities(state.logits)))
         if truth is None:
-            return state.logits
+            return self.masked(state.logits)
         typical = torch.where(truth == 1, self.present_logit, self.absent_logit)
         corrected = torch.where(self.layout.is_real[self.layout.concept_of_unit], truth, typical)
-        return torch.where(truth.isnan(), state.logits, corrected)
+        return self.masked(torch.where(truth.isnan(), state.logits, corrected))
 
     def calibrate(self, train_logits: Tensor, train_concepts: Tensor) -> None:
         """Certainty is an infinite logit, which the label head has never seen, so percentiles stand for it."""

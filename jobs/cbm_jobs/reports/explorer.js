@@ -58,9 +58,10 @@ function showMap(j = mapped) {
   const shade = new ImageData(canvas.width, canvas.height);
   all.subarray(j * count, (j + 1) * count).forEach((light, at) => (shade.data[4 * at + 3] = DARKEST * (255 - light)));
   canvas.getContext("2d").putImageData(shade, 0, 0);
-  // The model sees a square from the centre.
+  // The model sees the whole image in a padded square or, if it crops, a square from the centre.
   const { naturalWidth: width, naturalHeight: height } = picture;
-  const side = Math.min(picture.width / width, picture.height / height) * Math.min(width, height) * model.cropFraction;
+  const seen = model.cropFraction === null ? Math.max(width, height) : Math.min(width, height) * model.cropFraction;
+  const side = Math.min(picture.width / width, picture.height / height) * seen;
   canvas.style.width = canvas.style.height = `${side}px`;
 }
 
