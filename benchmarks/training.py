@@ -37,10 +37,9 @@ from cbm_core.training.checkpoints import Checkpoints
 from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import torch_settings
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
 
-DEFAULTS = {**IMPROVED_DEFAULTS, "backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd"}
+DEFAULTS = {"augment": "crop-flip", "backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd"}
 DEFAULTS |= {"epochs": 1000, "checkpoint_seconds": 5}  # so that each turn writes one
 Epoch = Callable[..., object]
 NextBatch = Callable[[], tuple[Tensor, Tensor]]

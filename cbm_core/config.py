@@ -16,12 +16,15 @@ from pydantic import (
 )
 
 from cbm_core.augmentations import step_names
+from cbm_core.migrations import stage_key_settings
 from cbm_core.plugins.registry import Registration, find, find_method
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
 PLUGIN_PREFIX = "plugin."  # of the checksums among a run's settings
 LUMA = (0.299, 0.587, 0.114)  # the grey that colour jitter moves towards
+FEWEST_VAL_IMAGES = 50
+DENSE_WIDTH_ON_FROZEN_FEATURES = 256
 Antialias = bool | Literal["fast"]
 Precision = Literal["fastest", "auto", "bf16", "fp16", "fp32"]
 ImageSize = Annotated[int, Field(ge=8, le=4096)]
@@ -34,9 +37,15 @@ BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_macr
 OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
 
 
-def default_crop_fraction(augment: str) -> float:
-    """Random crops enlarge objects, so a model trained on them is tested on a centre crop."""
+def centre_crop_fraction(augment: str) -> float:
+    """The number that `crop_fraction=centre` stands for. Random crops enlarge objects, so it then enlarges them too."""
     return 0.875 if "crop" in step_names(augment) else 1.0
+
+
+def _default_fewest_val_images(known: Mapping[str, Any]) -> int:
+    """A small val split chooses nothing, unless the user has asked for a choice with `select` or `patience`."""
+    is_asked_for = known["select"] not in ("auto", "last") or known["patience"] is not None
+    return 0 if is_asked_for else FEWEST_VAL_IMAGES
 
 
 ConfigT = TypeVar("ConfigT", bound="MethodConfig")
@@ -148,8 +157,8 @@ class RunConfig(Record):
     backbone: BackboneConfig = Field(default_factory=BackboneConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
-    head_schedule: Literal["same", "cosine", "constant"] = "same"
-    head_start: Literal["random", "fitted"] = "random"
+    head_schedule: Literal["same", "cosine", "constant"] = "cosine"
+    head_start: Literal["random", "fitted"] = "fitted"
     subset: SubsetConfig = SubsetConfig()
     privileged: PrivilegedConfig = PrivilegedConfig()
     init_from: str | None = Field(default=None, min_length=1)
@@ -157,7 +166,7 @@ class RunConfig(Record):
     epochs: PositiveInt = 30
     patience: PositiveInt | None = None
     select: str = "auto"
-    fewest_val_images: NonNegativeInt = 0
+    fewest_val_images: NonNegativeInt = Field(default_factory=_default_fewest_val_images)
     metrics: tuple[str, ...] = Field(default=(), validate_default=True)  # those of plug-ins
     retrain: bool = False
     ema_decay: float | None = Field(default=None, gt=0, lt=1)
@@ -169,11 +178,11 @@ class RunConfig(Record):
     streams: PositiveInt = 64
     image_size: ImageSize = 224
     train_sizes: tuple[ImageSize, ...] = ()
-    augment: str = "crop-flip"
-    crop_fraction: float = Field(gt=0, le=1, default_factory=lambda known: default_crop_fraction(known["augment"]))
-    antialias: Antialias = False
+    augment: str = "none"  # any flip, crop or change of colour can make some concept untrue
+    crop_fraction: float | None = Field(default=None, gt=0, le=1)  # None for the whole image
+    antialias: Antialias = "fast"
     loader: Literal["webdataset", "ffcv"] = "webdataset"
-    precision: Precision = "auto"
+    precision: Precision = "fastest"
     deterministic: bool = False
     compile: bool = False
     checkpoint_seconds: float = Field(default=60, ge=0)
@@ -185,6 +194,21 @@ class RunConfig(Record):
         if isinstance(value, Mapping) and isinstance(value.get("name"), str):
             return find_method(value["name"]).Config.model_validate(value)
         return value
+
+    @field_validator("backbone")
+    @classmethod
+    def _with_a_layer_to_shape(cls, backbone: BackboneConfig, info: ValidationInfo) -> BackboneConfig:
+        """Add a dense layer to a frozen backbone, if the method works only by changing the features, as TRAM does."""
+        method = info.data.get("method")
+        is_left_open = backbone.frozen and "dense" not in backbone.model_fields_set
+        if method and is_left_open and find_method(method.name).acts_through_features:
+            return backbone.model_copy(update={"dense": DENSE_WIDTH_ON_FROZEN_FEATURES})
+        return backbone
+
+    @field_validator("crop_fraction", mode="before")
+    @classmethod
+    def _centre_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        return centre_crop_fraction(info.data.get("augment", "none")) if value in ("centre", "center") else value
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -228,11 +252,12 @@ class RunConfig(Record):
         return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS)))
 
     def stage_inputs(self) -> dict[str, Any]:
-        """Those of them that are not at their default, so that a key added later renames no stored stage."""
+        """The settings and the plug-ins' checksums that a stage's key is made from."""
         unused = {*OPERATIONAL_KEYS, "head_schedule"}  # a head stage has that as its `schedule`
         unused |= set() if self.method.reads_head_start else {"head_start"}
-        changed = flatten(self.model_dump(mode="json", exclude=unused, exclude_defaults=True))
-        return {**changed, **self.plugin_checksums()}
+        settings = flatten(self.model_dump(mode="json", exclude=unused))
+        not_default = flatten(self.model_dump(mode="json", exclude=unused, exclude_defaults=True))
+        return {**stage_key_settings(settings, not_default), **self.plugin_checksums()}
 
     def plugins(self) -> list[Registration]:
         """Those of the loaded plug-ins that this run uses."""

@@ -111,5 +111,16 @@ def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared:
 
 
 def unit_names(concepts: Sequence[Concept]) -> list[str]:
-    """A category's is `concept=category`."""
-    return [name for c in concepts for name in [f"{c.name}={each}" for each in c.categories] or [c.name]]
+    """A name for each unit of the bottleneck. A category's is `concept=category`, with more `=` if that is taken."""
+    names: list[str] = []
+    taken = {concept.name for concept in concepts if not concept.categories}
+    for concept in concepts:
+        if not concept.categories:
+            names.append(concept.name)
+        for category in concept.categories:
+            sign = "="
+            while (name := f"{concept.name}{sign}{category}") in taken:
+                sign += "="
+            taken.add(name)
+            names.append(name)
+    return names

@@ -24,9 +24,8 @@ from cbm_shards.packing.pack import pack
 
 CLASSES = ["red", "green", "blue"]
 SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}
-# The same with and without a recipe, and on any CPU.
-SETTINGS |= {"antialias": "fast", "precision": "auto", "head_schedule": "cosine", "head_start": "fitted"}
-SETTINGS |= {"fewest_val_images": 0}
+# Unlike users' defaults: the same numbers on any CPU, a choice on 11 val images, and random views in every epoch.
+SETTINGS |= {"precision": "auto", "fewest_val_images": 0, "augment": "crop-flip"}
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 

@@ -13,6 +13,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged, UserError
 from cbm_core.evaluation.corrections import named_corrections
 from cbm_core.methods import method_type
+from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
@@ -21,6 +22,7 @@ from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.loading import load_installed
 from cbm_core.plugins.registry import Kind, find
 from cbm_core.ranks import Ranks
+from cbm_core.saved.private_names import hide_names, restore_names, save_names
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
@@ -28,7 +30,6 @@ from cbm_core.storage.tensor_files import load_tensors, save_tensors
 if TYPE_CHECKING:
     from cbm_core.saved.outputs import Outputs
 
-FORMAT_VERSION = 1
 MENDING = "Copy it again, or repeat the run's `cbm train` command, which writes it anew."
 PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
 
@@ -73,6 +74,7 @@ class SavedModel:
     config: RunConfig
     epoch: int
     as_viewed: bool = True  # as its data set's images were packed, and so as it reads new ones
+    bit_depth: int | None = None  # of its data set's images, if that is known
 
     def __call__(self, images: Any, corrections: Mapping[str, object] | None = None) -> "Outputs":
         """Take paths, PIL images, arrays or tensors of any size, and resize and normalise them as evaluation does."""
@@ -89,24 +91,26 @@ class SavedModel:
         encoder = self.predictor.encoder
         save_tensors(folder / "model.safetensors", self.predictor.state_dict())
         card = {
-            "format_version": FORMAT_VERSION,
+            "format_version": MODEL_VERSION,
             "epoch": self.epoch,
             "preprocessing": {
                 "image_size": self.config.image_size,
                 "crop_fraction": self.config.crop_fraction,
                 "interpolation": "bicubic",
                 "as_viewed": self.as_viewed,
+                "bit_depth": self.bit_depth,
                 "mean": [round(value, 6) for value in encoder.pixel_mean.flatten().tolist()],
                 "std": [round(value, 6) for value in encoder.pixel_std.flatten().tolist()],
             },
             "config": self.config.model_dump(mode="json"),
-            "schema": self.schema.model_dump(mode="json"),
+            "schema": hide_names(self.schema).model_dump(mode="json"),
             **self.predictor.card(),
         }
         if encoder.architecture:
             card["architecture"] = encoder.architecture
         if plugins := [each for each in self.config.plugins() if each.kind in ("method", "backbone")]:
             card["plugins"] = [{key: getattr(each, key) for key in PLUGIN_KEYS} for each in plugins]
+        save_names(self.schema, folder)
         write_json(folder / "model.json", card)
 
 
@@ -116,6 +120,7 @@ class Card(NamedTuple):
     epoch: int
     architecture: Architecture | None
     as_viewed: bool
+    bit_depth: int | None
 
 
 def load_model(run: PathLike) -> SavedModel:
@@ -128,7 +133,7 @@ def load_model(run: PathLike) -> SavedModel:
         raise Damaged(f"{damage} {MENDING}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
-    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed)
+    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed, card.bit_depth)
 
 
 def read_card(run: PathLike) -> Card:
@@ -139,18 +144,23 @@ def read_card(run: PathLike) -> Card:
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
-    card = read_versioned(folder / "model.json", FORMAT_VERSION)
+    card = read_versioned(folder / "model.json", MODEL_VERSION)
     plugins = [{key: needed[key] for key in PLUGIN_KEYS} for needed in card.get("plugins", ())]
     if missing := [_how_to_load(run, **needed) for needed in plugins if not find(needed["kind"], needed["name"])]:
         raise UserError("\n".join([*missing, *load_installed()]))
     for needed in plugins:
         _warn_of_change(str(folder), **needed)
     try:
-        config, schema = RunConfig.model_validate(card["config"]), Schema.model_validate(card["schema"])
+        card = upgrade_model_card(card)
         return Card(
-            schema, config, card["epoch"], card.get("architecture"), card["preprocessing"].get("as_viewed", False)
+            restore_names(Schema.model_validate(card["schema"]), folder),
+            RunConfig.model_validate(card["config"]),
+            card["epoch"],
+            card.get("architecture"),
+            card["preprocessing"]["as_viewed"],
+            card["preprocessing"]["bit_depth"],
         )
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
 
 

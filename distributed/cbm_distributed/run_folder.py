@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from cbm_core.errors import Damaged
 from cbm_core.events import Point
+from cbm_core.migrations import RUN_VERSION, upgrade_run_record
 from cbm_core.schema import Record
 from cbm_core.storage.files import (
     Location,
@@ -23,19 +25,19 @@ from cbm_core.storage.files import (
     write_text,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of sweep.json and of the analyses
 SECONDS_BETWEEN_UPLOADS = 5
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED", "STOPPED"]  # the last is by a sweep, on purpose
 
 
 class RunRecord(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = RUN_VERSION
     id: str
     name: str
     experiment: str
     started: float
     settings: dict[str, Any]  # the config's identity, the data's fingerprint and the weights' checksum
-    defaults: dict[str, Any] = Field(default_factory=dict)  # the improved ones that it began with, for a resume
+    defaults: dict[str, Any] = Field(default_factory=dict)  # those that it began with, and that have since changed
     recipe: str | None = None
     data: str | None = None
     scored_on: dict[str, str] = Field(default_factory=dict)  # checksums of its val and test rows
@@ -65,8 +67,16 @@ class RunFolder:
         self.path = path
 
     def record(self) -> RunRecord | None:
-        path = self.path / "run.json"
-        return read_record(path, RunRecord, FORMAT_VERSION) if path.is_file() else None
+        if not (path := self.path / "run.json").is_file():
+            return None
+        try:
+            return RunRecord.model_validate(upgrade_run_record(read_versioned(path, RUN_VERSION)))
+        except (ValidationError, TypeError) as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
+
+    def defaults(self) -> dict[str, Any]:
+        """The config's defaults that a resume applies in place of today's. A new run has none."""
+        return record.defaults if (record := self.record()) else {}
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.path / "run.json", record.model_dump(mode="json"))

@@ -22,7 +22,8 @@ def test_overrides_are_typed_and_win_over_the_recipe():
 def test_defaults_follow_other_keys():
     assert parsed().backbone.pretrained
     assert not parsed("backbone.name=small-cnn").backbone.pretrained
-    assert (parsed().crop_fraction, parsed("augment=none").crop_fraction) == (0.875, 1)
+    assert parsed("crop_fraction=centre").crop_fraction == 1
+    assert parsed("crop_fraction=centre", "augment=crop-flip").crop_fraction == 0.875
     assert (parsed().optimizer.weight_decay, parsed("optimizer.name=sgd").optimizer.weight_decay) == (0.01, 0)
 
 

@@ -87,8 +87,7 @@ def test_a_transparent_image_is_read_as_the_models_data_was_packed():
 
 
 def test_its_run_can_be_compared_with_a_new_seed():
-    antialias = stored("finished/model.json")["config"].get("antialias", False)
-    cbm_jobs.train("finished/config.yaml", "data", "new", {"seed": 1, "antialias": antialias}, quiet=True)
+    cbm_jobs.train("finished/config.yaml", "data", "new", {"seed": 1}, quiet=True)
     assert [len(row["seeds"]) for row in cbm_jobs.compare(["finished", "new"], quiet=True)["rows"]] == [2]
 
 

@@ -85,7 +85,7 @@ def test_a_broken_manifest_fails(kubectl, right, wrong, message):
 def test_pods_that_reach_a_store_have_the_service_account():
     documents = list(yaml.safe_load_all(overlay("gpu")))
     by_kind = {document["kind"]: document for document in documents}
-    (job,) = cbm_jobs.render_ray_job(["inspect", "s3://lab/data"], "image", service_account="cbm-tram")
+    (job,) = cbm_jobs.render_ray_job(["inspect", "s3://lab/data"], "image")
     groups = [by_kind["RayCluster"]["spec"]["headGroupSpec"], *by_kind["RayCluster"]["spec"]["workerGroupSpecs"]]
     groups += [by_kind["Deployment"]["spec"], job["spec"]["rayClusterSpec"]["headGroupSpec"]]
     accounts = [group["template"]["spec"]["serviceAccountName"] for group in groups]

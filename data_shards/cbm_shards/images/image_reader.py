@@ -8,7 +8,7 @@ import numpy as np
 
 from cbm_core.config import Antialias
 from cbm_core.images.decoding import Pixels, decode
-from cbm_core.images.resizing import centre_view
+from cbm_core.images.resizing import model_view
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.crop_decoding import Crop, decode_crop, reduction_for
@@ -25,7 +25,7 @@ class Renderer(Protocol):
 
 
 class ImageReader:
-    def __init__(self, images: StoredImages, crop_fraction: float, antialias: Antialias = False) -> None:
+    def __init__(self, images: StoredImages, crop_fraction: float | None, antialias: Antialias = False) -> None:
         self.images, self.crop_fraction, self.antialias = images, crop_fraction, antialias
         self.dtype = images.dtype
 
@@ -33,7 +33,7 @@ class ImageReader:
         size = out.shape[1]
         for position, sample in enumerate(samples.tolist()):
             if crops is None:
-                out[position] = self._as_depth(centre_view(self._read(sample), size, self.crop_fraction))
+                out[position] = self._as_depth(model_view(self._read(sample), size, self.crop_fraction))
             else:
                 crop = crops[position].tolist()
                 reduction = reduction_for(crop, size) if self.antialias == "fast" else 1

@@ -19,6 +19,7 @@ import torch
 from cbm_core.errors import UserError
 from cbm_core.events import Progress
 from cbm_core.images.decoding import Pixels
+from cbm_core.images.resizing import fitted_size, pad_to_square
 from cbm_core.ranks import Worker
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
@@ -28,7 +29,7 @@ from cbm_shards.loading.beton import JPEG, Beton
 from cbm_shards.loading.ffcv_library import import_ffcv
 
 SECONDS_BETWEEN_MEETINGS = 1
-State = tuple[Path, StoredImages, float, Indices]
+State = tuple[Path, StoredImages, float | None, Indices]
 
 
 def written_beton(dataset: Dataset, worker: Worker) -> Beton:
@@ -46,7 +47,7 @@ def written_beton(dataset: Dataset, worker: Worker) -> Beton:
 
 
 class FfcvReader:
-    def __init__(self, beton: Beton, samples: Samples, crop_fraction: float) -> None:
+    def __init__(self, beton: Beton, samples: Samples, crop_fraction: float | None) -> None:
         self.__setstate__((beton.path, samples.without_annotations(), crop_fraction, beton.positions(samples)))
 
     def __getstate__(self) -> State:
@@ -60,8 +61,24 @@ class FfcvReader:
     def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
         positions = self._positions[samples]
         self._check(samples, positions)
-        crops = self._centres(samples) if crops is None else np.ascontiguousarray(crops)
-        failed = np.zeros(len(samples), np.bool_)
+        if crops is not None:
+            self._decode(positions, np.ascontiguousarray(crops), out)
+        elif self._crop_fraction is not None:
+            self._decode(positions, self._centres(samples, self._crop_fraction), out)
+        else:
+            self._decode_whole(samples, positions, out)
+
+    def _decode_whole(self, samples: Indices, positions: Indices, out: Pixels) -> None:
+        """One image at a time, since each has its own shape before it is padded."""
+        widths, heights = self._samples.upright_sizes(samples)
+        for number, (width, height) in enumerate(zip(widths.tolist(), heights.tolist(), strict=True)):
+            fitted_width, fitted_height = fitted_size(width, height, out.shape[1])
+            fitted = np.empty((1, fitted_height, fitted_width, 3), np.uint8)
+            self._decode(positions[number : number + 1], np.array([[0, 0, width, height]]), fitted)
+            out[number] = pad_to_square(fitted[0])
+
+    def _decode(self, positions: Indices, crops: Indices, out: Pixels) -> None:
+        failed = np.zeros(len(positions), np.bool_)
         self._pipeline(positions, self._metadata, self._storage, (out, crops, failed), None)
         if failed.any():
             raise UserError(f"FFCV cannot decode image {positions[failed][0]} of {self._path}. Use loader=webdataset.")
@@ -75,9 +92,9 @@ class FfcvReader:
             if shape != [width, height] or zlib.crc32(content[address : address + int(sizes[position])]) != crc32:
                 raise UserError(f"{self._path} is damaged. Remove it, and the next run writes it again.")
 
-    def _centres(self, samples: Indices) -> Indices:
+    def _centres(self, samples: Indices, crop_fraction: float) -> Indices:
         widths, heights = self._samples.upright_sizes(samples)
-        sides = np.maximum(1, np.rint(np.minimum(widths, heights) * self._crop_fraction)).astype(np.int64)
+        sides = np.maximum(1, np.rint(np.minimum(widths, heights) * crop_fraction)).astype(np.int64)
         return np.stack([(widths - sides) // 2, (heights - sides) // 2, sides, sides], axis=1)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cbm_core.augmentations import parse_steps, step_names
 from cbm_core.batch import Batch
-from cbm_core.config import Antialias, default_crop_fraction
+from cbm_core.config import Antialias
 from cbm_core.errors import UserError
 from cbm_core.machine import usable_cores
 from cbm_core.storage.files import PathLike
@@ -39,6 +39,9 @@ class Loader:
 
     `batch_size` is global: each of `world_size` ranks gets its share of every batch, which in the last
     batch may be empty. Only the train split is shuffled, unless `shuffle` says otherwise.
+
+    Without a random crop in `augment`, each image is shown whole and padded to a square, or with `crop_fraction` its
+    centre is taken.
 
     `threads` is the number of decoders. After a whole epoch they go on to the next one's first batches. They end when
     an epoch is left unfinished, or with the loader.
@@ -67,14 +70,13 @@ class Loader:
         if antialias not in ("fast", True, False, None):
             raise UserError(f"antialias must be 'fast', True or False, not {antialias!r}.")
         self._threads = usable_cores() if threads is None else threads
-        crop_fraction = default_crop_fraction(augment) if crop_fraction is None else crop_fraction
         sizes = {"batch_size": batch_size, "image_size": image_size, "threads": self._threads, "streams": streams}
         for name, size in sizes.items():
             if size < 1:
                 raise UserError(f"{name} must be at least 1, not {size}.")
         if not 0 <= rank < world_size:
             raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0.")
-        if not 0 < crop_fraction <= 1:
+        if crop_fraction is not None and not 0 < crop_fraction <= 1:
             raise UserError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}.")
 
         self._samples = data if isinstance(data, Samples) else Dataset(data).samples(split)

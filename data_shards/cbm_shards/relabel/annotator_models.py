@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cbm_core.config import Precision
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.images.decoding import Pixels
-from cbm_core.images.resizing import centre_view
+from cbm_core.images.resizing import model_view
 from cbm_core.models.precision import autocast
 from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, digest, locate
@@ -103,7 +103,7 @@ class AnnotatorModel(nn.Module):
         model.predictor.encoder.precision = self.precision
         self.network: nn.Module = model.predictor
         self.view_key = model.config.image_size, model.config.crop_fraction
-        self.view = partial(centre_view, size=model.config.image_size, crop_fraction=model.config.crop_fraction)
+        self.view = partial(model_view, size=model.config.image_size, crop_fraction=model.config.crop_fraction)
         return model.schema.label.classes
 
     def _open_timm(self, source: ModelSource, classes: Sequence[str]) -> Sequence[str]:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,11 +13,8 @@ from cbm_core.storage.files import digest, locate
 from cbm_distributed.run_folder import RunFolder, RunRecord, TrialEntry
 from cbm_jobs.comparisons.labels import as_text, short_names
 from cbm_jobs.runs.attempts import recorded_settings
-from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.row_checksums import row_checksums
 
 DATA = "data.fingerprint"
-HEAD_KEYS = ("head_schedule", "head_start")  # they change nothing in a method without a head stage
 UNREMARKABLE = {"retrain": False, "privileged.control": "none", "subset.fraction": 1.0}
 
 
@@ -42,22 +38,13 @@ class Group:
         if self.settings[DATA] == other.settings[DATA]:
             return True
         key = f"{split}/concepts" if metric.startswith("concept") else split
-        return key in self._scored_on and self._scored_on[key] == other._scored_on.get(key)
+        return key in self.record.scored_on and self.record.scored_on[key] == other.record.scored_on.get(key)
 
     @cached_property
     def record(self) -> RunRecord:
         record = next(iter(self.runs.values())).record()
         assert record is not None
         return record
-
-    @cached_property
-    def _scored_on(self) -> dict[str, str]:
-        """The runs of early releases did not note it, but their data may still be there."""
-        if not self.record.scored_on and self.record.data:
-            with suppress(UserError):
-                if (dataset := Dataset(self.record.data)).manifest.fingerprint == self.settings[DATA]:
-                    return row_checksums(dataset)
-        return self.record.scored_on
 
 
 class _Found(NamedTuple):
@@ -71,7 +58,8 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
     groups: dict[str, Group] = {}
     found = list(_runs(paths, emit))
     records = [record for each in found if (record := each.run.record())]
-    for (run, sweep, entry, had_rivals), record, settings in zip(found, records, _settings(records), strict=True):
+    for (run, sweep, entry, had_rivals), record in zip(found, records, strict=True):
+        settings = recorded_settings(record)
         seed, recipe = settings.pop("seed"), record.recipe or settings["method.name"]
         group = groups.setdefault(digest(settings), Group(entry.label if entry else recipe, recipe, settings, sweep))
         group.chosen |= bool(entry and entry.chosen)
@@ -95,14 +83,6 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[Group]:
         for group in groups.values():
             group.label += f" data={names[group.settings[DATA]]}"
     return list(groups.values())
-
-
-def _settings(records: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    """Early releases lack `fewest_val_images`, so it counts only where runs differ in nothing else."""
-    each = [recorded_settings(record) for record in records]
-    each = [{key: own[key] for key in own if "method.head_lr" in own or key not in HEAD_KEYS} for own in each]
-    without = [{key: own[key] for key in own if key != "fewest_val_images"} for own in each]
-    return without if len(set(map(digest, without))) == len(set(map(digest, each))) else each
 
 
 def only_chosen(groups: Sequence[Group], baseline: Group | None) -> list[Group]:
@@ -139,7 +119,6 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     unshared = {
         key for key in differing if key.startswith(PLUGIN_PREFIX) and any(key not in g.settings for g in groups)
     }
-    unshared |= {key for key in HEAD_KEYS if len({g.settings[key] for g in groups if key in g.settings}) == 1}
     return [key for key in differing if key not in unshared and not (key == "backbone.checksum" and is_explained)]
 
 

@@ -65,7 +65,7 @@ def relabel(
     settings = {**draws.model_dump(), "models": sorted(source.name for source in sources)}
     settings |= {"random_weights": random_weights, "data.fingerprint": dataset.manifest.fingerprint}
     record = run.record()
-    earlier = {"precision": "fp32", **record.settings} if record else {}  # a job that names none ran in fp32
+    earlier = record.settings if record else {}
     settings["precision"] = precision = precision or earlier.get("precision", "fastest")
     check_choice("--precision", precision, get_args(Precision))
     if record is not None:

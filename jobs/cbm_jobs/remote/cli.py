@@ -94,7 +94,7 @@ def render(
     namespace: Annotated[str, Option(metavar="NAME", help="Where k8s/base is applied.")] = "cbm",
     claim: Annotated[str | None, Option(metavar="PVC:PATH", help="A shared volume to mount on every pod.")] = None,
     service_account: Annotated[
-        str | None, Option(metavar="NAME", help="For a cloud identity in place of keys. k8s/base creates cbm-tram.")
+        str | None, Option(metavar="NAME", help="The pods run as this, in place of k8s/base's cbm-tram.")
     ] = None,
     cache_gb: Annotated[
         int | None, Option(metavar="N", help="A pod's disk for shards and FFCV's file. By default 40.")

@@ -80,17 +80,14 @@ def render_ray_job(
     remote.check_counts()
     if not has_workers and (nodes > 1 or gpus > 1):
         warnings.warn(f"{remote.words[0]} has no workers. It runs in one pod, without a GPU.", stacklevel=1)
-    if not service_account and any("gs://" in word for word in remote.words):
-        warnings.warn("The pods have no identity for gs:// URLs. Add --service-account cbm-tram.", stacklevel=1)
 
     identity = [remote.words, remote.files, image, astuple(shape), claim, *filter(None, (service_account, cache_gb))]
     name = name or f"cbm-{remote.words[0]}-{digest(identity)[:6]}"
     metadata = {"name": name, "namespace": namespace}
     cluster = _cluster(image, shape, has_workers, is_sized)
     head, *workers = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
-    for pod in (head, *workers):
-        del pod["spec"]["serviceAccountName"]  # a namespace that was set up by an earlier release has none
-        pod["spec"] |= {"serviceAccountName": service_account} if service_account else {}
+    for pod in (head, *workers) if service_account else ():
+        pod["spec"]["serviceAccountName"] = service_account
     for pod in (workers or [head]) if cache_gb else ():
         _size_cache(pod["spec"], cache_gb or 0)
     submitter = _submitter(head)

@@ -10,15 +10,14 @@ from cbm_core.config import PLUGIN_PREFIX, RunConfig
 from cbm_core.config_parsing import validated
 from cbm_core.errors import Damaged, UserError
 from cbm_core.events import Emit, Event, Notice, Point
+from cbm_core.migrations import CONFIG_VERSION, MODEL_VERSION
 from cbm_core.plugins.registry import built_in_methods
-from cbm_core.saved.model import FORMAT_VERSION as MODEL_VERSION
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, read_record
 from cbm_core.storage.tensor_files import is_whole, load_tensors
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import run_records
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.row_checksums import row_checksums
 
@@ -101,21 +100,23 @@ def begin_attempt(
     weights: str | None,
     stages: Location | None,
     resources: Resources,
-    experiment: str | None = None,
+    sweep: RunRecord | None = None,
 ) -> None:
+    """Write the run's record and config. A trial takes its MLflow experiment and its defaults from its `sweep`."""
     settings = run_settings(config, dataset, weights)
     if (record := record_to_resume(run, settings)) is None:
         (run.path / "history.jsonl").unlink(missing_ok=True)
-        record = run_records.new_record(run, dataset.folder.name, settings, defaults=IMPROVED_DEFAULTS)
+        record = run_records.new_record(run, dataset.folder.name, settings, defaults=sweep.defaults if sweep else {})
     attempt = {
         "recipe": record.recipe or recipe,
-        "experiment": experiment or record.experiment,
+        "experiment": sweep.experiment if sweep else record.experiment,
         "data": str(dataset.folder),
         "scored_on": record.scored_on or row_checksums(dataset),
         "stages": record.stages if stages is None else str(stages),
         "environment": {**run_records.package_versions(), "resources": str(resources)},
     }
-    run_records.start(run, record.model_copy(update=attempt), config.model_dump(mode="json"))
+    stored_config = {"format_version": CONFIG_VERSION, **config.model_dump(mode="json")}
+    run_records.start(run, record.model_copy(update=attempt), stored_config)
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cbm_core.config import SMALL_CNN, RunConfig, default_crop_fraction, flatten
+from cbm_core.config import FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop_fraction, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError
+from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
 from cbm_core.plugins.registry import names_of, unknown
 from cbm_core.saved.model import read_card
-from cbm_core.storage.files import PathLike, local_path, locate
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
+from cbm_core.storage.files import PathLike, check_version, local_path, locate
 
 RecipeLike = PathLike | Mapping[str, Any]  # a built-in recipe, a plug-in's method, a YAML file, or such a file's keys
 BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -28,31 +28,35 @@ def recipe_name(recipe: RecipeLike) -> str:
 
 
 def load_config(
-    recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] = IMPROVED_DEFAULTS
+    recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> RunConfig:
+    """Return the checked config of a recipe with these overrides. For `defaults`, see `Recipe`."""
     return Recipe(recipe, defaults).config(overrides or {})
 
 
 class Recipe:
-    def __init__(self, recipe: RecipeLike, defaults: Mapping[str, Any] = IMPROVED_DEFAULTS) -> None:
+    """A recipe's settings. `defaults` replace the config's own, so that a stored run resumes as it began."""
+
+    def __init__(self, recipe: RecipeLike, defaults: Mapping[str, Any] | None = None) -> None:
         self.name, self.is_built_in = recipe_name(recipe), recipe in recipe_names()
-        self.layers = [defaults, *_layers(recipe)]
+        self.defaults = defaults or {}
+        self.layers = [flatten(layer) for layer in _layers(recipe)]
 
     def config(self, overrides: Mapping[str, Any]) -> RunConfig:
         given = flatten(overrides)
+        stated = {key: value for layer in self.layers for key, value in layer.items()}
         is_scaled_down = given.get("backbone.name") == SMALL_CNN or str(given.get("backbone.frozen")).lower() == "true"
-        # Where a paper starts training its own network means nothing for these.
-        fitting = {"backbone.train_from": None} if self.is_built_in and is_scaled_down else {}
-        defaults, layers = self.layers[0], [*self.layers[1:], fitting, overrides]
-        stated = {key: value for layer in layers for key, value in flatten(layer).items()}
-        if start := stated.get("init_from"):
-            inherited = {
-                **_network_of(start),
-                **({"backbone.frozen": False} if stated.get("backbone.train_from") else {}),
-            }
-            # In full, since workers have another working directory.
-            return build_config(defaults, inherited, *layers, {"init_from": str(locate(start))})
-        return build_config(defaults, *layers)
+        if self.is_built_in and is_scaled_down:
+            stated["backbone.train_from"] = None  # where a paper starts training its own network means nothing here
+        if given.keys() & {"select", "patience"} and stated.get("fewest_val_images") == FEWEST_VAL_IMAGES:
+            del stated["fewest_val_images"]  # a run's config.yaml states this default, which would discard them
+        if not (start := {**stated, **given}.get("init_from")):
+            return build_config(self.defaults, stated, given)
+        inherited = _network_of(start)
+        if {**stated, **given}.get("backbone.train_from"):
+            inherited["backbone.frozen"] = False
+        # In full, since workers have another working directory.
+        return build_config(self.defaults, inherited, stated, given, {"init_from": str(locate(start))})
 
 
 def _network_of(start: PathLike) -> dict[str, Any]:
@@ -62,17 +66,17 @@ def _network_of(start: PathLike) -> dict[str, Any]:
     if not locate(start).is_dir():
         raise UserError(f"init_from: there is no run or weights file {start}.")
     config = read_card(start).config
-    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"})
-    view: dict[str, Any] = {"image_size": config.image_size, "augment": config.augment}
-    if config.crop_fraction != default_crop_fraction(config.augment):
-        view["crop_fraction"] = config.crop_fraction
-    return {"backbone": backbone, **view}
+    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"}, exclude_none=True)
+    view = config.model_dump(include={"image_size", "augment", "crop_fraction"})
+    if config.crop_fraction == centre_crop_fraction(config.augment):
+        view["crop_fraction"] = "centre"  # which follows a change of `augment`
+    return flatten({"backbone": backbone, **view})
 
 
 def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:
     """A paper's built-in recipes add to the `_common.yaml` beside them."""
     if isinstance(recipe, Mapping):
-        return [recipe]
+        return [upgrade_recipe(recipe)]
     if recipe in recipe_names():
         path = BUILT_IN / f"{recipe}.yaml"
         paths = [*path.parent.glob("_common.yaml"), path]
@@ -87,4 +91,6 @@ def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:
     layers = [parse_yaml(path.read_bytes(), str(recipe)) for path in paths]
     if not isinstance(layers[-1], dict):
         raise UserError(f"{recipe} must hold config keys with their values, such as `epochs: 10`.")
-    return layers
+    if "format_version" in layers[-1]:
+        check_version(paths[-1], layers[-1], CONFIG_VERSION)
+    return [*layers[:-1], upgrade_recipe(layers[-1])]

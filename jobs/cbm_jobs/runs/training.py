@@ -23,7 +23,6 @@ from cbm_jobs.runs.attempts import (
     reopen_if_damaged,
     run_settings,
 )
-from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
 from cbm_shards.format.dataset import Dataset
@@ -47,7 +46,7 @@ def train(
 ) -> dict[str, Metrics]:
     """Train a recipe, or resume it, and return the metrics of the val and test splits."""
     run = RunFolder(locate(out))
-    config, dataset = load_config(recipe, overrides, defaults_for(run)), Dataset(data)
+    config, dataset = load_config(recipe, overrides, run.defaults()), Dataset(data)
     resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
     store = None if stages is None else locate(stages)
     if record_to_resume(run, run_settings(config, dataset)) is None:  # before the slower checks; later with the lock

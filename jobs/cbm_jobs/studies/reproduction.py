@@ -15,7 +15,6 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs import run_records
-from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.studies.catalogue import STUDIES
 from cbm_jobs.studies.experiments import EXPERIMENTS
 from cbm_jobs.studies.running import StudyRun
@@ -54,7 +53,7 @@ def reproduce(
         if data is None:
             result = _simulate(experiment, folder, overrides or {}, emit)
         else:
-            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, defaults_for(folder))
+            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, folder.defaults())
             slots = resolve_slots(len(study.trials), parallel, workers, cpus_per_worker, gpus_per_worker)
             result = study.run(folder, slots, stages, dry_run, emit)
         if not dry_run:

@@ -15,7 +15,6 @@ from cbm_jobs.analyses.intervention import intervention_analysis
 from cbm_jobs.analyses.probing import probe_analysis
 from cbm_jobs.comparisons.labels import as_text
 from cbm_jobs.output.tables import as_markdown, with_spreads
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.studies.catalogue import BEST_LAYER, Model, Study
 from cbm_jobs.studies.findings import analysis_name, findings, intervention_options
@@ -36,7 +35,7 @@ class StudyRun:
         study: Study,
         dataset: Dataset,
         overrides: Mapping[str, Any],
-        defaults: Mapping[str, Any] = IMPROVED_DEFAULTS,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.study, self.dataset, self.overrides = name, study, dataset, flatten(overrides)
         self._check_data()

@@ -10,7 +10,6 @@ from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import is_finished, record_to_resume, reopen_if_damaged, run_settings
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.trials import Trial
 from cbm_shards.format.dataset import Dataset
@@ -52,7 +51,7 @@ def opened_sweep(
             weights = checks.of(trial.config).weights
             record_to_resume(folder.trial(trial.name), run_settings(trial.config, checks.dataset, weights))
         name = checks.dataset.folder.name
-        record = folder.record() or run_records.new_record(folder, name, settings, defaults=IMPROVED_DEFAULTS)
+        record = folder.record() or run_records.new_record(folder, name, settings)
         run_records.start(folder, record.model_copy(update={"stages": str(locate(stages))} if stages else {}), document)
         if folder.sweep() is None:
             folder.write_sweep(SweepIndex(keys=_varied_keys(trials), metric=metric, trials=()))

@@ -118,10 +118,9 @@ class TrialRunner:
         return record.error if record and record.status == "FAILED" and FOR_GOOD in (record.error or "") else None
 
     def _begin(self, trial: Trial) -> None:
-        parent, weights = self.sweep.record(), self.checks.of(trial.config).weights
-        experiment = parent.experiment if parent else None
+        weights = self.checks.of(trial.config).weights
         run, dataset, store = self.sweep.trial(trial.name), self.checks.dataset, self.sweep.store()
-        begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, experiment)
+        begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, self.sweep.record())
 
     def _record_end(self, trial: Trial, task_result: TaskResult, has_started: bool = False) -> None:
         if not has_started:

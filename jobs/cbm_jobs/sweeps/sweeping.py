@@ -13,7 +13,6 @@ from cbm_distributed.worker.halving import Halving
 from cbm_jobs.comparisons.table import description
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.runs.attempts import is_finished
-from cbm_jobs.runs.defaults import defaults_for
 from cbm_jobs.sweeps import results
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials, opened_sweep, refuse_other_sweep, sweep_settings
@@ -46,7 +45,7 @@ def sweep(
     loaded, folder = load_grid(grid, overrides or {}), RunFolder(locate(out))
     dataset = Dataset(data)
     loaded, unfit = fitted_to(loaded, dataset.schema) if loaded.verdict else (loaded, [])
-    expansion = expand(loaded, defaults_for(folder))
+    expansion = expand(loaded, folder.defaults())
     trials, has_val = expansion.trials, "val" in dataset.manifest.splits
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     if not has_val and (expansion.retrains or loaded.asha):

@@ -11,7 +11,6 @@ from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
 from cbm_core.storage.files import digest
 from cbm_jobs.comparisons.labels import as_text, short_names
-from cbm_jobs.runs.defaults import IMPROVED_DEFAULTS
 from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.sweeps.grid import MOST_TRIALS, Grid, Settings
 
@@ -50,7 +49,7 @@ class Expansion:
     retrains: frozenset[str]  # the recipes whose best point is trained again, with val
 
 
-def expand(grid: Grid, defaults: Settings = IMPROVED_DEFAULTS) -> Expansion:
+def expand(grid: Grid, defaults: Settings | None = None) -> Expansion:
     recipes = [Recipe(name, defaults) for name in grid.recipe]
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise UserError("Two of the recipes have the same name, so their results could not be told apart.")

@@ -124,7 +124,7 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
     result = cbm_jobs.relabel(
         data, tmp_path / "new", tmp_path / "teacher", random_share=0, precision="fp32", quiet=True
     )
-    (old,), (new,) = (Loader(d, image_size=16, crop_fraction=0.875, shuffle=False) for d in (data, tmp_path / "new"))
+    (old,), (new,) = (Loader(d, image_size=16, shuffle=False) for d in (data, tmp_path / "new"))
     p = load_model(tmp_path / "teacher").predictor(old.image).label.softmax(1).detach()
     np.testing.assert_allclose(labels(tmp_path / "new")["probability"], p[range(49), new.label], rtol=1e-4)
     expected = [(guess[old.owner] == old.label).double().mean().item() for guess in (p.argmax(1), new.label)]

@@ -9,7 +9,6 @@ import torch
 import toy
 from cbm_core import load_model
 from cbm_core.config import SubsetConfig
-from cbm_core.config_parsing import build_config
 from cbm_core.events import Point, Progress
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
@@ -79,19 +78,6 @@ def test_pixel_statistics_can_come_from_the_data(data, tmp_path):
     assert preprocessing["mean"] + preprocessing["std"] == pytest.approx(
         [pixels.mean()] * 3 + [pixels.std()] * 3, rel=1e-3
     )
-
-
-def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():
-    """Else a run that was interrupted before an upgrade would not find its checkpoints."""
-    config = build_config({"method": {"name": "tram", "tower_width": 8}, "epochs": 2, "optimizer.name": "sgd"})
-    assert config.stage_inputs() == {
-        "method.name": "tram",
-        "method.tower_width": 8,
-        "optimizer.name": "sgd",
-        "optimizer.weight_decay": 0.0,
-        "epochs": 2,
-        "crop_fraction": 0.875,
-    }
 
 
 def test_methods_that_differ_only_at_test_time_share_one_tower(data, tmp_path):

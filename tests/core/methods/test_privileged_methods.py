@@ -244,7 +244,7 @@ print(kilobytes("VmHWM") - before)
 @pytest.mark.parametrize("name", [*WITH_PI, "heteroscedastic", "distill-no-pi", "two-step-no-pi"])
 def test_a_saved_model_predicts_from_the_image_alone(data, tmp_path, name):
     metrics = toy.train_here(toy.config(name, {"epochs": 1, "checkpoint_seconds": 60}), data, tmp_path)
-    (test,) = Loader(data, "test", image_size=16, crop_fraction=0.875)
+    (test,) = Loader(data, "test", image_size=16)
     logits = load_model(tmp_path).predictor(test.image).label.detach().numpy()
     assert cross_entropy(logits, test.label).mean() == pytest.approx(metrics["test"]["nll"], rel=1e-4)
 

@@ -56,7 +56,7 @@ def test_each_method_learns_and_its_saved_model_gives_the_reported_metrics(data,
     assert metrics == json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["accuracy"] == 1
 
-    batch = next(iter(Loader(data, "test", image_size=16, crop_fraction=0.875)))
+    batch = next(iter(Loader(data, "test", image_size=16)))
     logits, units = load_model(tmp_path).predictor(batch.image)
     assert metrics["test"]["count"] == 13
     assert metrics["test"]["nll"] == pytest.approx(F.cross_entropy(logits, batch.label).item(), rel=1e-4)

@@ -2,6 +2,7 @@
 backbone: {name: mobilenetv1_100.ra4_e3600_r224_in1k, dense: 64}
 image_size: 32
 augment: none
+crop_fraction: centre
 batch_size: 64
 # The paper's penalty of 0.001 Σw² has twice that gradient.
 optimizer: {name: adam, lr: 0.001, eps: 0.0000001, weight_decay: 0.002}

@@ -2,6 +2,7 @@
 backbone: {name: resnet50, pretrained: false}
 image_size: 224
 augment: crop-flip
+crop_fraction: centre
 batch_size: 256
 # The paper's penalty of 0.0001 Σw² has twice that gradient.
 optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 0.0002}

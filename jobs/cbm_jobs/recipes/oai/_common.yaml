@@ -2,6 +2,7 @@
 backbone: {name: resnet18.tv_in1k, train_from: layer2, pixel_statistics: data}
 image_size: 512
 augment: shift
+crop_fraction: centre
 batch_size: 8
 optimizer: {name: adam, lr: 0.0005}
 schedule: {name: step, every: 10, factor: 0.5}

@@ -1,0 +1,76 @@
+"""Everything that is known about earlier releases: how to read what they stored as if it were written today.
+
+Each `upgrade_*` function takes a stored document and returns it in the newest format. Readers call it once, and
+writers write only the newest format, so no other module looks at a version number.
+
+To change a default of the config:
+
+1. Add its first value to `FIRST_DEFAULTS`, if it is not there yet.
+2. Raise `RUN_VERSION`, and let `upgrade_run_record` add the old value to the `defaults` of earlier records.
+3. Name the change in CHANGELOG.md.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+Document = dict[str, Any]
+
+RUN_VERSION = 2  # of run.json
+CONFIG_VERSION = 2  # of a training run's config.yaml
+MODEL_VERSION = 2  # of model.json
+
+# For each key whose default has changed: its first default, which is also how runs behaved before the key existed.
+FIRST_DEFAULTS: Mapping[str, Any] = {
+    "antialias": False,
+    "augment": "crop-flip",
+    "fewest_val_images": 0,
+    "head_schedule": "same",
+    "head_start": "random",
+    "precision": "auto",
+}
+# These defaults now depend on other keys. Before version 2 of run.json, they were as follows.
+_DEFAULTS_BEFORE_RULES = {"crop_fraction": "centre", "backbone.dense": None}
+# Version 1 of config.yaml has no number. It states every key, even these, which people do not write all together.
+_KEYS_OF_A_STORED_CONFIG = frozenset({"streams", "loader", "deterministic", "checkpoint_seconds", "log_every"})
+
+
+def stage_key_settings(settings: Mapping[str, Any], not_default: Mapping[str, Any]) -> Document:
+    """Return the settings that a stage's key is made from: those that differ from their first default.
+
+    So neither a new key nor a new default renames a stored stage, and a stage is never reused under a new default.
+    `settings` has every key, and `not_default` those that differ from today's default. Both have dotted names.
+    """
+    unchanged_keys = {key: value for key, value in not_default.items() if key not in FIRST_DEFAULTS}
+    changed_keys = {key: settings[key] for key, first in FIRST_DEFAULTS.items() if settings.get(key, first) != first}
+    return {**unchanged_keys, **changed_keys, "crop_fraction": settings["crop_fraction"]}  # it was always part of it
+
+
+def upgrade_run_record(record: Document) -> Document:
+    """Upgrade the run.json of a run, a sweep or another job."""
+    if record["format_version"] >= RUN_VERSION or not isinstance(settings := record.get("settings"), dict):
+        return record
+    if record.get("data") is not None and "method.name" in settings:  # a training run
+        settings = {**FIRST_DEFAULTS, **settings}
+    elif "random_weights" in settings:  # a relabelling job, which at first always ran in fp32
+        settings = {"precision": "fp32", **settings}
+    defaults = {**FIRST_DEFAULTS, **_DEFAULTS_BEFORE_RULES, **record.get("defaults", {})}
+    return {**record, "format_version": RUN_VERSION, "settings": settings, "defaults": defaults}
+
+
+def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:
+    """Return a recipe's config keys. If it is a run's config.yaml, they include those that its release lacked."""
+    keys = {key: value for key, value in recipe.items() if key != "format_version"}
+    is_version_1 = "format_version" not in recipe and recipe.keys() >= _KEYS_OF_A_STORED_CONFIG
+    return {**FIRST_DEFAULTS, "crop_fraction": "centre", **keys} if is_version_1 else keys
+
+
+def upgrade_model_card(card: Document) -> Document:
+    """Upgrade a model.json."""
+    if card["format_version"] >= MODEL_VERSION:
+        return card
+    return {
+        **card,
+        "format_version": MODEL_VERSION,
+        "config": {**FIRST_DEFAULTS, **card["config"]},
+        "preprocessing": {"as_viewed": False, "bit_depth": None, **card["preprocessing"]},
+    }
