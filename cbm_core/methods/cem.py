@@ -37,7 +37,7 @@ class Embeddings(Correctable):
         assert state.embeddings is not None
         present, absent = state.embeddings.chunk(2, dim=2)
         chances = where_known(truth, self.layout.probabilities(state.logits))
-        return torch.lerp(absent, present, chances[..., None]).flatten(1)
+        return self.masked(torch.lerp(absent, present, chances[..., None]).flatten(1))
 
 
 class Cem(LabelAndConcepts[CemConfig]):

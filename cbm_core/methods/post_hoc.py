@@ -5,10 +5,11 @@ from typing import Self
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from cbm_core.batch import Rows
 from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.models.bottleneck import Bottleneck
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Encoded, Solved
+from cbm_core.models.method import Encoded, Parents, Solved
 from cbm_core.models.solving import Examples, solve_concept_head, solve_sparse_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
@@ -40,13 +41,16 @@ class PostHoc(Solved[PostHocConfig]):
     def own_stage(cls, run: RunConfig) -> RunConfig:
         return run.model_copy(update={"augment": "none", "train_sizes": ()})
 
+    def prepare(self, train: Rows, parents: Parents) -> None:
+        self.predictor.hide_constant_concepts(train)
+
     def solve(self, train: Encoded, val: Encoded | None) -> str:
         probes, head = self.predictor.concept_head, self.predictor.head
         known = Examples(val.features, val.concepts) if val and not val.concepts.isnan().all() else None
         solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), known)
         with torch.no_grad():
-            of_label = Examples(probes(train.features), train.label, train.weight)
-            held_out = val and Examples(probes(val.features), val.label)
+            of_label = Examples(self.predictor.masked(probes(train.features)), train.label, train.weight)
+            held_out = val and Examples(self.predictor.masked(probes(val.features)), val.label)
         if count := self.config.concepts_per_class:
             return solve_rules(head, self.predictor.layout, of_label, held_out, count)
         solve_sparse_head(head, of_label, held_out, self.config.l1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import RunConfig
 from cbm_core.methods._shared.head_stage import HeadStageConfig, head_stage
-from cbm_core.models.bottleneck import Bottleneck, Connection, Hidden
+from cbm_core.models.bottleneck import Bottleneck, Connection, Correctable, Hidden
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
@@ -45,6 +45,8 @@ class LabelAndConcepts(Supervised[WeightedT]):
     def prepare(self, train: Rows, parents: Parents) -> None:
         if self.total_weight:  # with λ = 0 not even the concepts' frequencies may enter
             self.concept_loss.prepare(train, *self.concept_heads())
+            if isinstance(self.predictor, Correctable):
+                self.predictor.hide_constant_concepts(train)
 
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
         scale = 1 / (1 + self.total_weight)
@@ -98,6 +100,7 @@ class TwoStage(Solved[TwoStageConfig]):
 
     def prepare(self, train: Rows, parents: Parents) -> None:
         self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")
+        self.predictor.hide_constant_concepts(train)
 
     def rows_to_solve_on(self) -> int:
         if not self.trains:

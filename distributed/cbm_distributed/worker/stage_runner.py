@@ -11,7 +11,7 @@ import torch
 
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
-from cbm_core.errors import Damaged
+from cbm_core.errors import CbmError, Damaged
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate, selection_metric
 from cbm_core.events import Emit, Event, Notice, Point
@@ -50,8 +50,12 @@ class Trained:
     val: Metrics | None  # of a retrained model, those of the run that chose its epochs
 
 
+class StageNotStored(CbmError):
+    """A runner that may only reuse stages would have had to train one."""
+
+
 class StageRunner:
-    """With a `fold`, every stage trains without that fold's images."""
+    """With a `fold`, every stage trains without that fold's images. With `reuses_only`, none is trained."""
 
     def __init__(
         self,
@@ -60,7 +64,9 @@ class StageRunner:
         worker: Worker,
         halving: Halving | None = None,
         fold: Fold | None = None,
+        reuses_only: bool = False,
     ) -> None:
+        self.reuses_only = reuses_only
         self.dataset, self.store, self.worker, self.halving, self.fold = dataset, store, worker, halving, fold
 
     def train(self, planned: PlannedTraining, role: str = "") -> Trained:
@@ -85,6 +91,8 @@ class StageRunner:
         stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker, self.fold)
 
         def build() -> dict[str, Any]:
+            if self.reuses_only:
+                raise StageNotStored(f"The stage {stage.folder} is not finished.")
             if (role or parents or first_pass) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
@@ -109,7 +117,7 @@ class StageRunner:
         return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)
 
     def without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
-        runner = StageRunner(self.dataset, self.store, self.worker, fold=fold)
+        runner = StageRunner(self.dataset, self.store, self.worker, fold=fold, reuses_only=self.reuses_only)
         trained = runner.train(plan_stages(config), f"fold{fold.number + 1}/")
         return trained.method.predictor, trained.stage_data
 

@@ -111,7 +111,9 @@ class Decisions:
         is_settled = pd.Series(False, rows.index)
         for concept, images in rows.groupby("concept", dropna=False)["image"]:
             for split in self.splits.values():
-                is_settled[images.index] |= images.isin(split.rows["image"][split.is_reviewed(concept_or_none(concept))])
+                is_settled[images.index] |= images.isin(
+                    split.rows["image"][split.is_reviewed(concept_or_none(concept))]
+                )
         return rows[~is_settled]
 
     def _by_place(
