@@ -1,8 +1,8 @@
 """A table with one row per annotation, and a column of image paths."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
 from cbm_shards.importers.concept_tables import ClassConcepts, Concepts, ImageConcepts, with_own_patterns
 from cbm_shards.importers.table_columns import TableOptions, understood_columns
 from cbm_shards.importers.table_splits import check_together, final_splits, given_splits, split_named
-from cbm_shards.packing.duplicates import identical_images, joined_units
+from cbm_shards.packing.grouping import group_and_split
 from cbm_shards.problems import Problems, listing
 from cbm_shards.tables import cells
 from cbm_shards.tables.image_paths import image_paths
@@ -116,20 +116,14 @@ def source_from_table(
         problems.add_cases("Images cannot be read", faults, remedy="Mend them, or leave them out.")
     problems.raise_if_any()
 
-    splits = final_splits(given, units, labels, options)
-    is_drawn = not options.test_only and (given is None or options.val_fraction or options.test_fraction)
     kept = {name: sizes[name] for name in images[~is_blank].unique()}
-    if is_drawn and (identical := identical_images(kept, read_image)):
-        with suppress(UserError):  # too few images differ. Those in two splits are then warned of
-            splits = final_splits(given, joined_units(units, images, identical), labels, options)
-            example = " = ".join(identical[0][:3])
-            table = table.remarking(
-                f"Identical images stay in one split. Sets of them: {len(identical):,}, such as {example}."
-            )
-    table = table.warning(*_left_out(images[is_blank], images[splits.isna() & ~is_blank]))
+    grouping = group_and_split(images, labels, units, given, partial(final_splits, options=options), kept, read_image)
+    splits = grouping.splits
+    table = table.remarking(*grouping.remarks).warning(*grouping.warnings)
+    table = table.warning(*_left_out(images[is_blank], images[splits.isna() & ~is_blank & ~grouping.is_copy]))
     rows = pd.DataFrame({**columns, "split": splits})[splits.notna() & ~is_blank]
     schema = fit_schema(rows, options.label, concepts.kinds, privileged, options.test_only)
-    return Source(rows, schema, read_image, total_bytes, table.notes, skipped, table.remarks)
+    return Source(rows, schema, read_image, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
 
 
 def _check_unlabelled(

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cbm_core.errors import UserError, some, suggest
+from cbm_core.storage.files import PathLike, locate
 from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
@@ -92,6 +93,13 @@ class TextTable:
 
     def column(self, header: str) -> pd.Series:
         return self.cells[self.headers.index(header)].rename(header)
+
+
+def is_workbook(table: PathLike | pd.DataFrame) -> bool:
+    """True if `table` names an xlsx file, whatever its ending."""
+    if isinstance(table, pd.DataFrame) or not (path := locate(table)).is_file():
+        return False
+    return path.read_bytes().startswith(ZIP)
 
 
 def read_table(path: Path, reading: Reading | None = None) -> TextTable:
