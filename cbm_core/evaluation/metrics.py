@@ -1,7 +1,9 @@
 """Exact evaluation: every annotation row counts once, on any number of ranks."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,7 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     per_concept: PerConcept
     per_class: dict[str, Any] | None = None
+    without_block: dict[str, list[float]] | None = None  # each metric again, with each block of rows left out in turn
 
 
 class Truth(NamedTuple):
@@ -47,7 +50,13 @@ def evaluate(
     task: str = "",
     plugin_metrics: Sequence[str] = (),
     per_class: bool = False,
+    blocks: Tensor | None = None,
 ) -> Evaluation:
+    """Score a predictor on all the rows of `source`. Every rank must call this.
+
+    `task` names the progress bar. `per_class` adds the confusion matrices. `blocks` gives each row the number of a
+    block, and adds `without_block`, from which a jackknife estimates how much the scores depend on the images drawn.
+    """
     plugins = [_plugin_metric(name) for name in plugin_metrics if _applies(name, schema, predictor)]
 
     def per_row(batch: Batch) -> Columns:
@@ -65,18 +74,21 @@ def evaluate(
 
     predictor.eval()
     rows = collect(per_row, source, ranks, emit, task)
-    truth = rows.pop("concepts")
-    if not all(values.isfinite().all() for values in rows.values()):
+    truth = rows["concepts"]
+    if not all(values.isfinite().all() for name, values in rows.items() if name != "concepts"):
         raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
-    has_concepts = predictor.predicts_concepts and schema.concepts
-    per_concept = score_concepts(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
-    metrics = label_metrics(rows) if predictor.predicts_label else {}
-    metrics |= mean_scores(per_concept)
-    for plugin in plugins:
-        value = plugin.value(Prediction(rows.get("output"), rows.get("concept_logits")), Truth(rows["label"], truth))
-        if value is None or torch.as_tensor(value).numel() != 1 or not math.isfinite(value):
-            raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value!s:.60}, not a finite number.")
-        metrics[plugin.name] = float(value)
+    has_concepts = bool(predictor.predicts_concepts and schema.concepts)
+
+    def score(rows: Columns) -> tuple[Metrics, PerConcept]:
+        per_concept = score_concepts(rows["concept_logits"], rows["concepts"], schema.concepts) if has_concepts else {}
+        of_label = label_metrics(rows) if predictor.predicts_label else {}
+        return of_label | mean_scores(per_concept), per_concept
+
+    metrics, per_concept = score(rows)
+    metrics |= {plugin.name: _plugin_value(plugin, rows) for plugin in plugins}
+    without_block = None
+    if blocks is not None:
+        without_block = _without_each_block(lambda part: score(part)[0], plugins, rows, blocks)
     confusions: dict[str, Any] = {}
     if per_class:
         confusions["label"] = (
@@ -85,7 +97,31 @@ def evaluate(
         confusions["concepts"] = (
             concept_confusions(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
         )
-    return Evaluation({"count": len(truth), **metrics}, per_concept, confusions or None)
+    return Evaluation({"count": len(truth), **metrics}, per_concept, confusions or None, without_block)
+
+
+def _without_each_block(
+    score: Callable[[Columns], Metrics], plugins: Sequence[Registration], rows: Columns, blocks: Tensor
+) -> dict[str, list[float]]:
+    """A metric that is undefined without one of the blocks is left out."""
+    values: dict[str, list[float]] = defaultdict(list)
+    numbers = blocks.unique()
+    for number in numbers if len(numbers) > 1 else ():
+        rest = {name: column[blocks != number] for name, column in rows.items()}
+        for name, value in score(rest).items():
+            values[name].append(value)
+        for plugin in plugins:
+            with suppress(Exception):  # a plug-in's code may fail in any way if it loses its only row of a class
+                values[plugin.name].append(_plugin_value(plugin, rest))
+    return {name: found for name, found in values.items() if len(found) == len(numbers)}
+
+
+def _plugin_value(plugin: Registration, rows: Columns) -> float:
+    prediction = Prediction(rows.get("output"), rows.get("concept_logits"))
+    value = plugin.value(prediction, Truth(rows["label"], rows["concepts"]))
+    if value is None or torch.as_tensor(value).numel() != 1 or not math.isfinite(value):
+        raise UserError(f"The metric {plugin.name} of {plugin.origin} returned {value!s:.60}, not a finite number.")
+    return float(value)
 
 
 def _plugin_metric(name: str) -> Registration:

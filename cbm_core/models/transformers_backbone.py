@@ -87,5 +87,5 @@ def library() -> Any:
     try:
         import transformers
     except ImportError:
-        raise UserError("That needs the library transformers: pip install 'cbm-tram[transformers]'") from None
+        raise UserError("That needs the library transformers: pip install transformers sentencepiece") from None
     return transformers

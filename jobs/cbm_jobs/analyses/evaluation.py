@@ -5,6 +5,7 @@ from typing import Any
 
 from cbm_core.config import SubsetConfig
 from cbm_core.errors import UserError, some
+from cbm_core.evaluation.confusion import missed_classes, missed_sentence
 from cbm_core.evaluation.metrics import Evaluation
 from cbm_core.events import Emit, Notice
 from cbm_core.plugins.registry import find
@@ -51,14 +52,17 @@ def evaluate(
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
         scores = launch_for(run, dataset, resources)(
-            partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=per_class), emit
+            partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=True), emit
         )
+        assert scores.per_class is not None
+        if missed := missed_classes(scores.per_class["label"]):
+            emit(Notice(missed_sentence(missed, split), warning=True))
         if shared:
             scores = scores._replace(
                 per_concept={name: own for name, own in scores.per_concept.items() if own["count"]}
             )
         record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
-        if scores.per_class and any(scores.per_class.values()):
+        if per_class and scores.per_class and any(scores.per_class.values()):
             record(_confusion_analysis(f"confusion-{split}{suffix}", scores.per_class, schema), run, emit)
         elif per_class:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
