@@ -66,8 +66,8 @@ class Gcs:
 
         return _request(path, send, check)
 
-    def write(self, path: Address, content: bytes, replaced_tag: str | None) -> str | None:
-        options = {"if_generation_match": None if replaced_tag is None else int(replaced_tag or 0), **ONE_TRY}
+    def write(self, path: Address, content: bytes, replaced_tag: str) -> str | None:
+        options = {"if_generation_match": int(replaced_tag or 0), **ONE_TRY}
         return str(_request(path, lambda blob: blob.upload_from_string(content, **options) or blob.generation))
 
     def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None:
@@ -80,7 +80,7 @@ def _request(path: Address, action: Callable[[Any], T], check: Callable[[], None
     try:
         from google.cloud.storage.exceptions import DataCorruption
     except ImportError:
-        raise UserError("gs:// URLs need Google's client: pip install 'cbm-tram[gcs]'") from None
+        raise UserError("gs:// URLs need Google's client: pip install google-cloud-storage") from None
     from google.api_core.exceptions import GoogleAPICallError, RetryError
     from google.auth.exceptions import GoogleAuthError, TransportError
     from requests import RequestException

@@ -1,14 +1,19 @@
-"""Locks: a file lock in a folder, and a lease in an object store. Both are released when their process ends."""
+"""Locks: a file lock in a folder, and a lease in an object store. Both are released when their process ends.
 
-import logging
+A store whose locks do not work is refused, since two commands could then overwrite each other's results.
+"""
+
+import fcntl
 import math
 import re
+import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -17,13 +22,17 @@ from cbm_core.storage.files import Location
 from cbm_core.storage.object_path import ObjectPath, before_writes
 from cbm_core.storage.object_store import ABSENT, Conflict, Piece, Unsupported
 
+LocationT = TypeVar("LocationT", Path, ObjectPath)
 LEASE_SECONDS = 15
 RENEWAL_SECONDS = 3
-SECONDS_FOR_RIVALS = 1
-WEAK_LOCKS = "does not keep to conditional writes, so two commands that start together could both get a lock."
-FOR_WEAK_LOCKS = "Start one at a time, or upgrade the server. If an s3:// URL leads to Google's, use gs:// instead."
+RISK = "so two commands could overwrite each other's results there."
+FOR_A_BUCKET = "Upgrade the server, or use a folder. If an s3:// URL leads to Google's, use gs:// instead."
+FOR_A_FOLDER = (
+    "Use a local disk, or mount it with locks (Lustre's option flock, or NFS without nolock and local_lock). "
+    "Name a mounted bucket by its s3:// or gs:// URL."
+)
 LOCK_CONTENT = re.compile(rb"([0-9a-f]{32} [0-9.]+)?")
-_has_conditions: dict[ObjectPath, bool] = {}  # by bucket
+_sound_stores: set[ObjectPath | int] = set()  # the buckets and devices that have passed `check_locks`
 
 
 class FolderLock:
@@ -33,7 +42,7 @@ class FolderLock:
         self.path, self._lock = path, FileLock(path)
 
     def acquires(self, seconds: float) -> bool:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        check_locks(self.path.parent)
         try:
             self._lock.acquire(seconds)
         except Timeout:
@@ -56,10 +65,7 @@ class Lease:
         self._first_seen: dict[bytes, float] = {}  # of another holder's renewals
 
     def acquires(self, seconds: float) -> bool:
-        if self.path.root not in _has_conditions:
-            _has_conditions[self.path.root] = has_conditional_writes(self.path.parent)
-            if not _has_conditions[self.path.root]:
-                logging.getLogger(__name__).warning("Warning: %s %s %s", self.path.root, WEAK_LOCKS, FOR_WEAK_LOCKS)
+        check_locks(self.path.parent)
         deadline = time.monotonic() + seconds
         while not self._claims():
             if time.monotonic() >= deadline:
@@ -90,21 +96,18 @@ class Lease:
             return Piece(b"", ABSENT, math.inf)
 
     def _claims(self, only_our_own: bool = False) -> bool:
-        found, is_decisive = self._read(), _has_conditions[self.path.root]
-        if not (is_ours := found.content.startswith(self._holder)):
+        found = self._read()
+        if not found.content.startswith(self._holder):
             unchanged_for = time.monotonic() - self._first_seen.setdefault(found.content, time.monotonic())
             if only_our_own or max(found.least_age, unchanged_for) < LEASE_SECONDS:
                 return False
         sent_at = time.time()
         try:
-            self.path.write_if(b"%s %f" % (self._holder, sent_at), found.tag if is_decisive else None)
+            self.path.write_if(b"%s %f" % (self._holder, sent_at), found.tag)
         except (Conflict, FileNotFoundError):
             return only_our_own and self._claims(only_our_own)  # an earlier try of ours may have got through
         self._renewed_at = sent_at
-        if is_decisive or is_ours:
-            return True
-        time.sleep(SECONDS_FOR_RIVALS)  # of those who wrote at about the same time, the last one holds it
-        return self._read().content.startswith(self._holder)
+        return True
 
     def _confirm(self, older_than: float = LEASE_SECONDS / 2) -> None:
         """A holder that was cut off, or asleep, may have been given up for dead."""
@@ -121,9 +124,57 @@ class Lease:
                 self._confirm(older_than=0)
 
 
+def check_locks(folder: Location) -> None:
+    """Raise unless locks work in `folder`, which is created. A process tests each bucket or file system once."""
+    if isinstance(folder, ObjectPath):
+        if folder.root not in _sound_stores and not has_conditional_writes(folder):
+            raise UserError(f"{folder.root} does not keep to conditional writes, {RISK} {FOR_A_BUCKET}")
+        _sound_stores.add(folder.root)
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        device = folder.stat().st_dev
+        if device not in _sound_stores and not _has_file_locks(folder):
+            raise UserError(f"Locks do not work in {folder}, {RISK} {FOR_A_FOLDER}")
+        _sound_stores.add(device)
+
+
+def check_lock_is_seen(path: Path) -> None:
+    """Raise unless this machine sees the lock that another holds on `path`. Some mounts lock on one machine only."""
+    if not _is_locked(path):
+        raise UserError(f"Locks in {path.parent} do not reach {socket.gethostname()}, {RISK} {FOR_A_FOLDER}")
+
+
+def _has_file_locks(folder: Path) -> bool:
+    """Some file systems refuse every lock, and some grant every one."""
+    path = _probe_in(folder)
+    try:
+        with path.open("xb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return False
+            return _is_locked(path)
+    finally:
+        with suppress(OSError):  # it could not be created, and that error says why
+            path.unlink()
+
+
+def _is_locked(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that those who look do not see each other
+        except OSError as error:
+            return isinstance(error, BlockingIOError | PermissionError)  # SMB answers with the second
+    return False
+
+
+def _probe_in(folder: LocationT) -> LocationT:
+    return folder / f".conditions-{uuid.uuid4().hex[:8]}"
+
+
 def has_conditional_writes(folder: ObjectPath) -> bool:
     """Some servers ignore the conditions, some refuse them, and some never find one true."""
-    path = folder / f".conditions-{uuid.uuid4().hex[:8]}"
+    path = _probe_in(folder)
 
     def is_written(content: bytes, replaced_tag: str) -> bool:
         with suppress(Conflict):  # which a try that is repeated also meets

@@ -131,8 +131,8 @@ class ObjectPath:
         """The object appears whole or not at all."""
         self._supersede(self.store.upload(self, source, _check_locks))
 
-    def write_if(self, content: bytes, replaced_tag: str | None) -> None:
-        """For locks. It raises Conflict unless the object has that tag, or None is given."""
+    def write_if(self, content: bytes, replaced_tag: str) -> None:
+        """For locks. It raises Conflict unless the object has that tag."""
         self._supersede(self.store.write(self, content, replaced_tag))
 
     def unlink(self, missing_ok: bool = True, check: Callable[[], None] | None = None) -> None:

@@ -60,8 +60,8 @@ class ObjectStore(Protocol):
 
     def upload(self, path: Address, source: Path, check: Callable[[], None]) -> str | None: ...
 
-    def write(self, path: Address, content: bytes, replaced_tag: str | None) -> str | None:
-        """Raise Conflict unless the object has that tag. None sets no condition."""
+    def write(self, path: Address, content: bytes, replaced_tag: str) -> str | None:
+        """Raise Conflict unless the object has that tag."""
 
     def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None: ...
 

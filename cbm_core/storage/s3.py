@@ -63,8 +63,8 @@ class S3:
             return _version(_upload_in_parts(path, source, check))
         return _version(_request(path, lambda s3: s3.put_object(**_at(path), Body=source.read_bytes()), check))
 
-    def write(self, path: Address, content: bytes, replaced_tag: str | None) -> str | None:
-        condition = {None: {}, ABSENT: {"IfNoneMatch": "*"}}.get(replaced_tag, {"IfMatch": replaced_tag})
+    def write(self, path: Address, content: bytes, replaced_tag: str) -> str | None:
+        condition = {"IfNoneMatch": "*"} if replaced_tag == ABSENT else {"IfMatch": replaced_tag}
         return _version(_request(path, lambda s3: s3.put_object(**_at(path), Body=content, **condition)))
 
     def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None:

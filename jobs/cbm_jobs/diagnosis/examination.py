@@ -4,7 +4,7 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,12 @@ from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.models.backbones import create_backbone
 from cbm_core.storage.files import Location, remove_tree, write_text
+from cbm_core.storage.locks import locked
 from cbm_distributed.launch.cluster import ray_session
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Node, Resources, is_on_cluster
 from cbm_distributed.tracking.session import server_fault, tracking_uri, without_password
+from cbm_distributed.tracking.sharing import share_setting
 from cbm_jobs.diagnosis import hardware, storage
 from cbm_jobs.diagnosis.findings import Finding, Verdict, examined
 from cbm_jobs.runs.run_records import package_versions
@@ -129,7 +131,8 @@ def _mlflow() -> Verdict:
         return Verdict("warning", "The cluster names no server.", "Set MLFLOW_TRACKING_URI in the head's environment.")
     if fault := server_fault(uri := tracking_uri()):
         raise UserError(without_password(f"MLflow at {uri}: {fault}"))
-    return Verdict("ok", f"Runs go to {without_password(uri)}.")
+    shared = "with pictures and people's names" if share_setting() else "with aggregates and models only"
+    return Verdict("ok", f"Runs go to {without_password(uri)}, {shared}.")
 
 
 def _weights() -> Verdict:
@@ -149,12 +152,16 @@ def _scratch_in(out: Location | None) -> Iterator[tuple[Location | None, bool]]:
         return
     scratch, is_marked = out / f".doctor-{uuid.uuid4().hex[:8]}", False
     created = [folder for folder in (out, *out.parents) if not folder.exists()] if isinstance(out, Path) else []
+    held = ExitStack()
     with suppress(CbmError, OSError):  # each node's own check then says why
         write_text(scratch / storage.MARK, "")
         is_marked = True
+        if isinstance(scratch, Path):
+            held.enter_context(locked(scratch / storage.MARK))
     try:
         yield scratch, is_marked
     finally:
+        held.close()
         with suppress(CbmError, OSError):
             if is_marked:
                 remove_tree(scratch)

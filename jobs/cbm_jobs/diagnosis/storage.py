@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cbm_core.storage.files import Location, remove_tree, write_text
-from cbm_core.storage.locks import FOR_WEAK_LOCKS, WEAK_LOCKS, has_conditional_writes, lock_at
+from cbm_core.storage.locks import check_lock_is_seen, check_locks
 from cbm_core.storage.object_path import ObjectPath
 from cbm_distributed.launch.shared_storage import check_marks
 from cbm_distributed.run_folder import RunFolder
@@ -46,23 +46,19 @@ def reading(data: Location) -> Verdict:
 
 
 def writing(folder: Location, is_marked: bool) -> Verdict:
-    """`folder` is a scratch folder in the run's place. If it `is_marked`, the driver has left a file in it."""
+    """`folder` is a scratch folder in the run's place. If it `is_marked`, the driver holds a locked file in it."""
     earlier_record(RunFolder(folder.parent))  # which refuses what `cbm train` would
     if is_marked and isinstance(folder, Path):
         check_marks([folder / MARK], shown=folder.parent)
-    own, text = folder / f"node-{os.urandom(4).hex()}", os.urandom(8).hex()
+        check_locks(folder.parent)
+        check_lock_is_seen(folder / MARK)
+    else:
+        check_locks(folder.parent)
+    scratch, text = folder / f"node-{os.urandom(4).hex()}", os.urandom(8).hex()
     try:
-        write_text(own / "file", text)
-        if (own / "file").read_text("utf-8") != text or [path.name for path in own.glob("f*")] != ["file"]:
+        write_text(scratch / "file", text)
+        if (scratch / "file").read_text("utf-8") != text or [path.name for path in scratch.glob("f*")] != ["file"]:
             return Verdict("failed", f"{folder.parent} does not show a file just written.", "Use another store.")
-        if isinstance(own, ObjectPath) and not has_conditional_writes(own):
-            return Verdict("failed", f"{own.root} {WEAK_LOCKS}", FOR_WEAK_LOCKS)
-        first, second = lock_at(own / ".lock"), lock_at(own / ".lock")
-        holders = first.acquires(0), second.acquires(0)
-        first.release()
-        second.release()
-        if holders != (True, False):
-            return Verdict("failed", f"Locks do not work in {folder.parent}.", "Mount it with flock, or use a bucket.")
     finally:
-        remove_tree(own)
+        remove_tree(scratch)
     return Verdict("ok", f"Writing, reading, listing and locking work in {folder.parent}.")
