@@ -1,4 +1,7 @@
-"""A program that copies a run and its trials to MLflow until its standard input closes. Its argument is the run."""
+"""A program that copies a run and its trials to MLflow until its standard input closes.
+
+Its argument is the run, which --remove-private may follow.
+"""
 
 import json
 import os
@@ -12,24 +15,25 @@ from typing import Any
 
 import requests
 
+from cbm_core.errors import CbmError
 from cbm_core.storage.files import locate
 from cbm_core.storage.locks import locked
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.tracking.session import CHOSEN_TAG
+from cbm_distributed.tracking.session import CHOSEN_TAG, REMOVE_PRIVATE
 
 SECONDS_BETWEEN_DELIVERIES = 3
 SECONDS_TO_ANSWER = 4
 SECONDS_WITHOUT_DRIVER = 30
 STANDARD_OUTPUT = 1
-LOCK = ".courier.lock"  # the name that every release takes
+LOCK = ".mlflow.lock"
 
 
 class MlflowSync:
-    def __init__(self, folder: RunFolder, uri: str) -> None:
+    def __init__(self, folder: RunFolder, uri: str, removes_private: bool = False) -> None:
         from cbm_distributed.tracking.mlflow_mirror import Mirror
 
-        self.folder, self.mirror = folder, Mirror(folder, uri)
-        self._new_mirror = partial(Mirror, uri=uri)
+        self._new_mirror = partial(Mirror, uri=uri, removes_private=removes_private)
+        self.folder, self.mirror = folder, self._new_mirror(folder)
         self._open_trials: dict[str, Mirror] = {}
         self._closed_at: dict[str, list[Any]] = {}
 
@@ -75,7 +79,7 @@ def check_server(uri: str) -> None:
             raise ConnectionError("the server does not answer.") from None
 
 
-def main(run: str) -> None:
+def main(run: str, removes_private: bool) -> None:
     """Prints a JSON line with the run's page once that exists, and one with the last round's error."""
     folder, uri, driver = RunFolder(locate(run)), os.environ["MLFLOW_TRACKING_URI"], os.getppid()
     sync, page = None, None
@@ -84,7 +88,7 @@ def main(run: str) -> None:
         nonlocal sync, page
         try:
             check_server(uri)
-            sync = sync or MlflowSync(folder, uri)
+            sync = sync or MlflowSync(folder, uri, removes_private)
             sync.deliver(is_last)
         except Exception as failure:  # whatever it was, the next round tries again
             return failure
@@ -120,4 +124,7 @@ def _say(**report: str | None) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray sends it to all of a job's processes, and we have the last word
     sys.stdout = sys.stderr  # MLflow prints as it closes a run, which fails once the driver is gone
-    main(sys.argv[1])
+    try:
+        main(sys.argv[1], REMOVE_PRIVATE in sys.argv[2:])
+    except CbmError as error:  # the run's folder cannot be locked
+        _say(error=str(error))

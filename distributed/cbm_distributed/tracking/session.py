@@ -18,11 +18,13 @@ from typing import IO
 
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import Location
+from cbm_distributed.tracking.sharing import share_setting
 
 SQLITE = "sqlite:///"
 LINK_VARIABLE = "CBM_MLFLOW_LINK"  # the server's address for people, where it differs from that for jobs
 RAY_JOB_MARK = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 CHOSEN_TAG = "chosen"  # on the trials that their sweep chose
+REMOVE_PRIVATE = "--remove-private"  # an argument of mlflow_sync.py
 START_PAGE = "/cbm"
 SAVED_VIEW = "cbm"  # the table of runs, with the columns that matter
 NO_OUTSIDE_CONTACT = {
@@ -64,17 +66,22 @@ def _environment(uri: str) -> dict[str, str]:
 
 
 @contextmanager
-def tracked(run: Location, uri: str, emit: Emit, is_kept: bool = True) -> Iterator[list[str]]:
+def tracked(
+    run: Location, uri: str, emit: Emit, is_kept: bool = True, removes_private: bool = False
+) -> Iterator[list[str]]:
     """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery.
 
-    The list that it yields then holds the reason, if that delivery failed.
+    The list that it yields then holds the reason, if that delivery failed. `is_kept` is false for a temporary folder.
+    With `removes_private`, MLflow's copies of files that may not be shared are removed.
     """
+    share_setting()  # to refuse a misspelt value before the work
     if RAY_JOB_MARK in os.environ and not os.environ.get("MLFLOW_TRACKING_URI"):
         emit(Notice("The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can take this run to MLflow later.", True))
     faults: list[str] = []
+    arguments = [str(run), REMOVE_PRIVATE] if removes_private else [str(run)]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_sync", str(run)],
+            [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_sync", *arguments],
             stdin=subprocess.PIPE,  # its end of file is the signal to finish, however we end
             stdout=subprocess.PIPE,
             stderr=log,

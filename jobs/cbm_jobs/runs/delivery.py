@@ -14,17 +14,23 @@ from cbm_shards.format.manifest import PHRASES, RELABELLING
 
 
 def deliver(runs: PathLike | Sequence[PathLike], *, quiet: bool = False) -> None:
-    """Bring MLflow up to date with these runs or sweeps. Nothing that it has already is sent twice."""
+    """Bring MLflow up to date with `runs`, which are the folders of runs or sweeps. `quiet` hides the notices.
+
+    Unless CBM_MLFLOW_SHARE is all, this also removes MLflow's copies of the private files that those folders hold.
+    """
     folders, missed = [_run_in(name) for name in listed(runs)], []
     with terminal(quiet) as emit:
         for folder in folders:
             _check_results(folder)
-            with run_records.exclusive(folder.path), tracked(folder.path, tracking_uri(), emit) as faults:
+            with (
+                run_records.exclusive(folder.path),
+                tracked(folder.path, tracking_uri(), emit, removes_private=True) as faults,
+            ):
                 pass
             if faults:
                 missed.append(str(folder.path))
             else:
-                emit(Notice(f"{without_password(tracking_uri())} has all of {folder.path}."))
+                emit(Notice(f"{without_password(tracking_uri())} is up to date with {folder.path}."))
     if missed:
         raise CbmError(f"Not delivered: {some(missed)}")
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -11,11 +12,13 @@ import time
 import webbrowser
 from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import Any
 
 from cbm_core.errors import CbmError, UserError
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import PathLike, local_path
+from cbm_distributed.tracking.moved_store import follow_move
 from cbm_distributed.tracking.session import (
     NO_OUTSIDE_CONTACT,
     SAVED_VIEW,
@@ -44,6 +47,8 @@ def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool 
             _open(without_password(uri), browser)
             return
         _check_port(port)
+        if database:
+            _follow_move(database, emit)
         emit(Notice("Starting MLflow."))
         with tempfile.TemporaryFile() as log:
             # The default server takes 16 processes and 2.6 GB.
@@ -93,6 +98,13 @@ def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool 
                 server.wait()
             log.seek(0)
             raise CbmError(without_password(f"MLflow stopped:\n{log.read()[-2000:].decode(errors='replace')}"))
+
+
+def _follow_move(database: Path, emit: Emit) -> None:
+    try:
+        follow_move(database)
+    except sqlite3.Error as error:  # the curves and settings can still be shown
+        emit(Notice(f"Cannot update {database}, so artifacts that have moved will be missing: {error}.", warning=True))
 
 
 def _check_port(port: int) -> None:

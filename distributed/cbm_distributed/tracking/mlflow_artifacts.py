@@ -1,0 +1,97 @@
+"""Uploads the files of a run's folder that may be shared to its MLflow run."""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from cbm_core.storage.files import Location, files_in, local_copy, read_json
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.anonymous_model import ANSWERS, CARD, write_anonymous_copy
+from cbm_distributed.tracking.mlflow_model import FOLDER, describe_model
+from cbm_distributed.tracking.model_environment import WHEELS, running_code_as_wheel
+from cbm_distributed.tracking.session import FAIL_FAST
+from cbm_distributed.tracking.sharing import Sharing
+
+ANALYSES = "analyses"
+WEIGHTS = "model.safetensors"
+MODELS_TAG = "mlflow.log-model.history"  # by which the UI offers to register the model
+WHEEL_TAG = "cbm.wheel"  # the one that the model requires
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+SLOWEST_BYTES_PER_SECOND = 10**5
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    client: MlflowClient
+    run_id: str
+    folder: RunFolder
+    sharing: Sharing
+
+    def upload(self, path: Location, destination: str | None = None) -> None:
+        """A server answers only once it has passed the file on to its own store, so the timeout grows with the file."""
+        usual = os.environ.get(TIMEOUT) or FAIL_FAST[TIMEOUT]
+        with local_copy(path) as copy:
+            seconds = int(usual) + copy.stat().st_size // SLOWEST_BYTES_PER_SECOND
+            os.environ[TIMEOUT] = str(seconds)  # MLflow has no argument for it
+            try:
+                self.client.log_artifact(self.run_id, str(copy), destination)
+            finally:
+                os.environ[TIMEOUT] = usual
+
+    def upload_model(self) -> None:
+        """Make `model/` an MLflow model. MLflow's own `log_model` would store the weights a second time."""
+        weights = self.folder.path / WEIGHTS
+        if self._sizes(FOLDER).get(WEIGHTS) != weights.stat().st_size:  # they are large, and each analysis ends here
+            self.upload(weights, FOLDER)
+        for name in (CARD, ANSWERS):
+            if (path := self.folder.path / name).is_file():
+                self._upload_without_names(path)
+        self._upload_description()
+
+    def upload_analyses(self) -> None:
+        for path in files_in(self.folder.analyses, "[!.]*"):
+            if self.sharing.allows_file(path.name):
+                self.upload(path, ANALYSES)
+
+    def remove_private_analyses(self) -> None:
+        """Remove MLflow's copies of the files that may not be shared. It keeps any that the run's folder has lost."""
+        for name in self._sizes(ANALYSES):
+            if not self.sharing.allows_file(name) and (self.folder.analyses / name).is_file():
+                self._remove(f"{ANALYSES}/{name}")
+
+    def _upload_without_names(self, path: Location) -> None:
+        if self.sharing.everything:
+            self.upload(path, FOLDER)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            write_anonymous_copy(path, Path(scratch))
+            self.upload(Path(scratch, path.name), FOLDER)
+
+    def _upload_description(self) -> None:
+        """Upload MLmodel and the environment, unless this version of our code has done so already."""
+        wheel = running_code_as_wheel()[0]
+        earlier = self.client.get_run(self.run_id).data.tags.get(WHEEL_TAG)
+        if earlier == wheel:
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            model = describe_model(read_json(self.folder.path / CARD), self.run_id, Path(scratch))
+            self.client.log_artifacts(self.run_id, scratch, FOLDER)
+        self.client.set_tag(self.run_id, MODELS_TAG, json.dumps([model.get_tags_dict()]))
+        self.client.set_tag(self.run_id, WHEEL_TAG, wheel)
+        if earlier:
+            with suppress(Exception):  # a store may forbid that, and nothing requires the wheel any more
+                self._remove(f"{FOLDER}/{WHEELS}/{Path(earlier).name}")
+
+    def _remove(self, artifact: str) -> None:
+        location = self.client.get_run(self.run_id).info.artifact_uri
+        get_artifact_repository(location, self.client.tracking_uri).delete_artifacts(artifact)
+
+    def _sizes(self, destination: str) -> dict[str, int]:
+        """The sizes of the artifacts in one folder, by name."""
+        return {Path(file.path).name: file.file_size for file in self.client.list_artifacts(self.run_id, destination)}
