@@ -1,9 +1,10 @@
-"""Fits an `AnswerModel`: counts how people answer, and chooses on val how far to believe them."""
+"""Fits an `AnswerModel` to given answers: counts how people answer, and chooses on val how far to believe them."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ MOST_TRUST = 2
 LEAST_ERROR = 1e-4  # of a real concept, squared
 VAL_NUMBERS = 2**21  # a few settings are chosen as well on some thousands of rows as on all
 FEWEST_VAL_ROWS = 300
+ENOUGH_FOR_ANY_WEIGHT = 100  # answered val rows. Fewer can choose a large weight by luck
+INDEPENDENT_ANSWERS = 4  # so many concepts count in full. See `cautious_weight`
 
 
 class Recorded(NamedTuple):
@@ -51,13 +54,22 @@ class Fitted(NamedTuple):
 
 @torch.no_grad()
 def fit_answer_model(
-    predictor: Predictor, schema: Schema, recorded: Recorded, answered: Answered, val_features: Tensor
+    predictor: Predictor,
+    schema: Schema,
+    recorded: Recorded,
+    answered: Answered,
+    val_features: Tensor,
+    is_of_people: bool = True,
 ) -> Fitted:
-    """The last rows of `recorded` are those of val, whose features are given. The others are those of train."""
-    model, first_val = AnswerModel(schema, AnswerSettings()), len(recorded.label) - len(val_features)
-    limit = max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(len(schema.label.classes), model.layout.width))
+    """Fit a model of the `answered` rows, which are people's or else the data's own concepts.
+
+    The last rows of `recorded` are those of val, whose features are given. The others are those of train.
+    """
+    model = AnswerModel(schema, AnswerSettings(is_of_people=is_of_people))
+    first_val = len(recorded.label) - len(val_features)
+    limit = val_rows_needed(schema)
     val = Recorded(*(column[first_val:][:limit] for column in recorded))
-    _calibrate(model, view_of(predictor, val_features[:limit]), val)
+    calibrate(model, view_of(predictor, val_features[:limit]), val)
 
     is_train = answered.rows < first_val
     held_out = (~is_train).nonzero()[:limit, 0]
@@ -65,36 +77,52 @@ def fit_answer_model(
     _count(model, train, answered.take(is_train))
     rows = answered.rows[held_out]
     view = view_of(predictor, val_features[rows - first_val])
-    _choose(model, predictor, schema, view, answered.answers[held_out], recorded.label[rows])
-    _update(model, rows=len(answered.rows))
+    largest = math.inf if len(rows) >= ENOUGH_FOR_ANY_WEIGHT or not is_of_people else cautious_weight(schema)
+    weights: dict[Route, list[float]] = {
+        "concepts": [weight for weight in CONCEPT_WEIGHTS if weight <= largest],
+        "classes": [weight for weight in CLASS_WEIGHTS if weight <= largest],
+    }
+    choose_route(model, predictor, schema, view, answered.answers[held_out], recorded.label[rows], weights)
+    model.update(rows=len(answered.rows))
     from_train = copy.deepcopy(model)
     _count(model, recorded, answered)
     return Fitted(model, from_train)
 
 
-def _update(model: AnswerModel, **changes: Any) -> None:
-    model.settings = model.settings.model_copy(update=changes)
+def val_rows_needed(schema: Schema) -> int:
+    """How many val rows are enough to choose an answer model's settings."""
+    units = sum(concept.width for concept in schema.concepts)
+    return max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(len(schema.label.classes), units))
+
+
+def cautious_weight(schema: Schema) -> float:
+    """The largest weight for answers whose mistakes have not been measured.
+
+    One person's mistakes about one image go together, so the more concepts there are, the less each answer adds.
+    """
+    return min(1.0, math.sqrt(INDEPENDENT_ANSWERS / len(schema.concepts)))
 
 
 def _label_loss(output: Tensor, label: Tensor) -> float:
     return (F.mse_loss if label.is_floating_point() else F.cross_entropy)(output, label).item()
 
 
-def _calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
+def calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
+    """Set the temperatures of the label and of the concepts, and the model's errors on real concepts."""
+
     def best(loss: Callable[[float], float], choices: Iterable[float]) -> float:
         return min(sorted(choices, key=lambda choice: abs(choice - 1)), key=loss)
 
     if not val.label.is_floating_point():
         smoothing = 1 / (len(val.label) + 2) / view.output.shape[1]  # or a split without a mistake would mean certainty
         loss = partial(F.cross_entropy, target=val.label, label_smoothing=smoothing)
-        _update(model, temperature=best(lambda own: loss(view.output / own).item(), TEMPERATURES))
+        model.update(temperature=best(lambda own: loss(view.output / own).item(), TEMPERATURES))
     if view.state is None:
         return
     layout, logits, is_known = model.layout, view.state.logits, ~val.concepts.isnan()
     is_scored = is_known & ~layout.is_real
     choices = [choice for choice in TEMPERATURES[::2] if choice >= 1]
-    _update(
-        model,
+    model.update(
         concept_temperature=best(lambda own: layout.loss(logits / own, val.concepts)[is_scored].sum().item(), choices),
     )
     errors = (layout.loss(logits, val.concepts) * is_known).sum(0)
@@ -104,8 +132,8 @@ def _calibrate(model: AnswerModel, view: View, val: Recorded) -> None:
 def _count(model: AnswerModel, recorded: Recorded, answered: Answered) -> None:
     """How often each value is said: of each recorded value, and of each class."""
     classes, codes = model.log_likelihood.shape[1], answered.answers.codes
-    truth, said = _values(model, recorded.concepts), _values(model, codes)
-    overall = [_shares(_counts(own, size) + 1) for own, size in zip(truth, model.sizes, strict=True)]
+    truth, said = value_positions(model, recorded.concepts), value_positions(model, codes)
+    overall = [value_shares(values, size) for values, size in zip(truth, model.sizes, strict=True)]
     kappa = _agreement(model, truth[:, answered.rows], said, overall, answered.answers.levels)
     asked = len(codes) if answered.is_asked is None else answered.is_asked.sum(0)
     model.answer_rate.copy_(((said >= 0).sum(1) + 1) / (asked + 1))
@@ -120,7 +148,7 @@ def _count(model: AnswerModel, recorded: Recorded, answered: Answered) -> None:
             model.guess[span] = mistakes / chances.clamp(min=1)
             model.known[j] = (1 - model.guess[span].sum()).clamp(min=0)
         if classes:
-            by_class = _shares(_table(truth[j], recorded.label, size, classes) + overall[j][:, None])
+            by_class = shares_by_class(truth[j], recorded.label, size, classes)
             own = _table(said[j], recorded.label[answered.rows], size, classes)
             model.log_likelihood[span] = _shares(own + CLASS_PSEUDO_COUNT * _shares(confusion.T) @ by_class).log()
 
@@ -137,7 +165,7 @@ def _agreement(
     for kind, own in levels.items():  # each explains what those before it leave
         factors = _trust(own, gained, expected, kappa)
         trust[kind], expected = dict(zip(own.names, factors.tolist(), strict=True)), expected * factors[own.codes]
-    _update(model, trust=trust)
+    model.update(trust=trust)
     return kappa
 
 
@@ -145,8 +173,18 @@ def _counts(values: Tensor, size: int) -> Tensor:
     return values[values >= 0].bincount(minlength=size)
 
 
-def _values(model: AnswerModel, codes: Tensor) -> Tensor:
-    """(k, rows), with -1 for no answer."""
+def value_shares(values: Tensor, size: int) -> Tensor:
+    """(size,): how common each of a concept's values is, kept away from 0."""
+    return _shares(_counts(values, size) + 1)
+
+
+def shares_by_class(values: Tensor, label: Tensor, size: int, classes: int) -> Tensor:
+    """(size, classes): the same within each class."""
+    return _shares(_table(values, label, size, classes) + value_shares(values, size)[:, None])
+
+
+def value_positions(model: AnswerModel, codes: Tensor) -> Tensor:
+    """(k, rows): each code's position among its concept's values, with -1 for no answer."""
     parts = codes.split(max(1, VAL_NUMBERS // codes.shape[1]))
     return torch.cat([model.values(part).masked_fill(part.isnan(), -1).short() for part in parts]).T.contiguous()
 
@@ -167,24 +205,30 @@ def _trust(levels: Levels, gained: Tensor, expected: Tensor, kappa: Tensor) -> T
     return (sums[0] / sums[1]).clamp(0, MOST_TRUST)
 
 
-def _choose(
-    model: AnswerModel, predictor: Predictor, schema: Schema, view: View, answers: Answers, label: Tensor
+def choose_route(
+    model: AnswerModel,
+    predictor: Predictor,
+    schema: Schema,
+    view: View,
+    answers: Answers,
+    label: Tensor,
+    candidates: Mapping[Route, Sequence[float]],
 ) -> None:
-    """The route and the weight must serve a few answers and all of them alike."""
+    """Set the route and the weight, among the `candidates`, with the lowest loss after a few answers and after all."""
     groups, group_of_concept = group_positions(schema.concepts)
     turns = torch.rand(len(label), len(groups), generator=torch.Generator().manual_seed(0)).argsort(1)
     subsets = [answers.only(turns[:, group_of_concept] < len(groups) / 4), answers]
     losses: dict[tuple[Route, float], float] = {}
-    for weight in CONCEPT_WEIGHTS if view.state else ():
-        _update(model, route="concepts", weight=weight)
+    for weight in candidates["concepts"] if view.state else ():
+        model.update(route="concepts", weight=weight)
         losses["concepts", weight] = sum(_label_loss(model.label(predictor, view, own), label) for own in subsets)
     if schema.label.classes:
-        _update(model, weight=1.0)
+        model.update(weight=1.0)
         start, sums = view.output / model.settings.temperature, []
         for own in subsets:
             values, weights = model.first_value + model.values(own.codes), model.weights(own)
             sums.append(F.embedding_bag(values, model.log_likelihood, mode="sum", per_sample_weights=weights))
-        for weight in CLASS_WEIGHTS:
+        for weight in candidates["classes"]:
             losses["classes", weight] = sum(_label_loss(start + weight * total, label) for total in sums)
     route, weight = min(losses, key=losses.__getitem__)
-    _update(model, route=route, weight=weight)
+    model.update(route=route, weight=weight)

@@ -1,4 +1,4 @@
-"""Images as people have them in Python: paths, PIL images, arrays and tensors, alone or in a collection."""
+"""Images as people have them in Python: paths, files, PIL images, arrays and tensors, alone or in a collection."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,8 @@ from cbm_core.storage.files import locate
 from cbm_core.storage.object_path import ObjectPath
 
 Images = Any  # one image, a batch as an array or a tensor, or a list or a Series of images
-KINDS = "a path, a PIL image, an array or a tensor"
+KINDS = "a path, a file or its bytes, a PIL image, an array or a tensor"
+NEARLY_BLACK = 4096  # of 65,535. Twelve bits in a 16-bit file stay below it
 
 
 def is_path(image: object) -> bool:
@@ -25,18 +26,56 @@ def is_path(image: object) -> bool:
 
 
 def image_list(images: Images) -> list[Any]:
-    if is_path(images) or isinstance(images, Image.Image):
+    if is_path(images) or isinstance(images, Image.Image | bytes | bytearray) or _is_open_file(images):
         return [images]
-    if isinstance(images, Mapping | bytes) or hasattr(images, "columns") or not isinstance(images, Iterable):
+    if isinstance(images, Mapping) or hasattr(images, "columns") or not isinstance(images, Iterable):
         raise UserError(f"Images must be {KINDS}, or a list or a Series of those, not a {type(images).__name__}.")
     return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
 
 
-def pixels_of(image: Any, as_viewed: bool = True) -> Pixels:
-    """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing."""
-    if is_path(image) or isinstance(image, bytes):
+def pixels_of(image: Any, as_viewed: bool = True, bit_depth: int | None = None) -> Pixels:
+    """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing.
+
+    `as_viewed` and `bit_depth` are those of the model's training images. Raises if the image is on another scale.
+    """
+    pixels = _read(image, as_viewed)
+    has_floats = image.mode == "F" if isinstance(image, Image.Image) else "float" in str(getattr(image, "dtype", ""))
+    if not has_floats:  # those state their scale themselves
+        check_bit_depth(pixels, bit_depth)
+    return pixels
+
+
+def check_bit_depth(pixels: Pixels, trained_on: int | None) -> None:
+    """Raise if the pixels may be on another scale than the training images, which had `trained_on` bits.
+
+    16-bit files often use only 10 or 12 of their bits, so an 8-bit copy of one is far brighter than the original.
+    """
+    if trained_on == 16 and pixels.dtype == np.uint8:
+        raise UnusableImage(
+            "it has 8-bit pixels, and the model learnt from 16-bit images, whose scale may differ; give the 16-bit "
+            "original, or save it with 16 bits on the training images' scale (times 16, if those hold 12-bit values)"
+        )
+    if trained_on == 8 and pixels.dtype == np.uint16 and 0 < pixels.max() < NEARLY_BLACK:
+        raise UnusableImage(
+            f"its 16-bit pixels reach only {pixels.max():,} of 65,535, which is nearly black to a model that learnt "
+            "from 8-bit images; convert it to 8 bits as those were"
+        )
+
+
+def _is_open_file(image: object) -> bool:
+    return callable(getattr(image, "read", None))
+
+
+def _read(image: Any, as_viewed: bool) -> Pixels:
+    if _is_open_file(image):
+        if getattr(image, "seekable", bool)():  # one that was just written stands at its end
+            image.seek(0)
+        if isinstance(image.read(0), str):
+            raise UnusableImage('it is open as text; open it with "rb"')
+        image = image.read()
+    if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            stored = take_in(image if isinstance(image, bytes) else locate(image).read_bytes(), as_viewed=as_viewed)
+            stored = take_in(locate(image).read_bytes() if is_path(image) else bytes(image), as_viewed=as_viewed)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
         return decode(stored.content, stored.height_offset, stored.orientation)

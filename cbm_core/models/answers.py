@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +63,8 @@ class AnswerSettings(Record):
     trust: dict[str, dict[str, float]] = {}  # noqa: RUF012  a factor for each annotator and each certainty
     costs: dict[str, float] = {}  # noqa: RUF012  of asking a group, where that is not 1
     sure: float = SURE
-    is_of_people: bool = False  # or else of the data's own concepts
-    rows: int = 0  # of answers that it was fitted on
+    is_of_people: bool = False  # whether it was fitted on people's answers
+    rows: int = 0  # that it was fitted on, of answers or else of recorded concepts
 
 
 class AnswerModel(nn.Module):
@@ -93,6 +93,10 @@ class AnswerModel(nn.Module):
         self.register_buffer("answer_rate", torch.ones(len(self.sizes)))
         self.register_buffer("first_value", torch.tensor(starts[:-1]), persistent=False)
         self.register_buffer("edges", torch.tensor(BIN_EDGES), persistent=False)
+
+    def update(self, **settings: Any) -> None:
+        """Change some of the settings."""
+        self.settings = self.settings.model_copy(update=settings)
 
     def values(self, codes: Tensor) -> Tensor:
         """Each answer's position among its concept's values. It is 0 where there is no answer."""

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from cbm_core.models.answers import AnswerModel, Answers, view_of
+from cbm_core.models.answers import AnswerModel, Answers
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
+from cbm_core.saved.inference import conclude, see
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 
@@ -43,20 +44,12 @@ class Portable(nn.Module):
             self.register_buffer("unit_std", torch.tensor([concept.std for concept in units]))
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
+        codes = image.new_empty(0)
         if corrections is not None:
             first = self.layout.first_unit
             codes = (corrections - self.unit_mean[first]) / self.unit_std[first]
-        if self.answers:
-            view = view_of(self.predictor, features := self.predictor.encoder(image))
-            label = self.answers.label(self.predictor, view, Answers(codes))
-            logits = view.state.logits if view.state else self.predictor.from_features(features).concept_logits
-            units = None if logits is None else self.answers.concepts(logits, Answers(codes))
-        elif isinstance(self.predictor, Correctable):
-            state = self.predictor.concepts(self.predictor.encoder(image))
-            label, units = self.predictor.label(state, codes), self.predictor.probabilities(state.logits, codes)
-        else:
-            label, logits = self.predictor(image)
-            units = self.layout.probabilities(logits) if self.concepts and logits is not None else None
+        layout = self.layout if self.concepts else None
+        label, units = conclude(self.predictor, layout, see(self.predictor, image), Answers(codes), self.answers)
         outputs = [] if label is None else [label if self.is_real else label.softmax(1)]
         return (*outputs, units * self.unit_std + self.unit_mean) if units is not None else tuple(outputs)
 
@@ -121,11 +114,17 @@ def _make_corrections_optional(graph: Any, count: int) -> None:
 
 def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[str, Any]:
     size = model.config.image_size
+    effect = (
+        "Each is a person's answer, and is weighed against the image."
+        if portable.answers
+        else "Each replaces its concept."
+    )
     meanings = {
         "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
         "corrections": (
             f"float32 (batch, {len(portable.concepts)}), in the order of `concepts`: 0 or 1, a category's position, or "
-            f"a real value in its own units. NaN leaves a concept alone.{' Optional.' if kind == 'onnx' else ''}"
+            f'a real value in its own units. NaN is no answer, or "can\'t tell". {effect}'
+            + (" Optional." if kind == "onnx" else "")
         ),
         "probabilities": "float32 (batch, classes), in the order of `classes`",
         "value": "float32 (batch,), in the label's own units",
@@ -135,16 +134,19 @@ def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[st
         "format_version": FORMAT_VERSION,
         "format": kind,
         **({"use": "evidence", "sure": portable.answers.settings.sure} if portable.answers else {}),
+        **({"use": "override"} if "corrections" in portable.inputs and not portable.answers else {}),
         "inputs": {name: meanings[name] for name in portable.inputs},
         "outputs": {name: meanings[name] for name in portable.outputs},
         "pixels": {
             "scale": "Divide 8-bit pixels by 255, and 16-bit pixels by 65,535. Repeat a grey channel three times.",
+            "trained_on_bits": model.bit_depth,
         },
         "resizing": _resizing(model),
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
         "concepts": [
-            c.model_dump(mode="json", include={"name", "kind", "categories", "labelled_by"}) for c in portable.concepts
+            c.model_dump(mode="json", include={"name", "kind", "group", "categories", "labelled_by"})
+            for c in portable.concepts
         ],
         "concept_units": unit_names(portable.concepts),
     }

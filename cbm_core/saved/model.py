@@ -1,9 +1,8 @@
 """A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,9 +10,9 @@ from torch import nn
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged, UserError
-from cbm_core.evaluation.corrections import named_corrections
 from cbm_core.methods import method_type
 from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
+from cbm_core.models.answers import AnswerModel
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
@@ -22,6 +21,7 @@ from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.loading import load_installed
 from cbm_core.plugins.registry import Kind, find
 from cbm_core.ranks import Ranks
+from cbm_core.saved.answers import load_answer_model
 from cbm_core.saved.private_names import hide_names, restore_names, save_names
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
@@ -74,15 +74,24 @@ class SavedModel:
     config: RunConfig
     epoch: int
     as_viewed: bool = True  # as its data set's images were packed, and so as it reads new ones
-    bit_depth: int | None = None  # of its data set's images, if that is known
+    bit_depth: int | None = None  # of its training images, unless that is unknown or either depth is on their scale
+    folder: Location | None = None  # where it was loaded from
 
-    def __call__(self, images: Any, corrections: Mapping[str, object] | None = None) -> "Outputs":
-        """Take paths, PIL images, arrays or tensors of any size, and resize and normalise them as evaluation does."""
+    @cached_property
+    def answer_model(self) -> AnswerModel:
+        """How far to believe people's answers about the concepts."""
+        return load_answer_model(self, self.folder)
+
+    def __call__(self, images: Any, corrections: Any = None, *, answers: Any = None) -> "Outputs":
+        """Predict for paths, files, PIL images, arrays or tensors of any size, which are read as in evaluation.
+
+        `answers` are what a person says of the concepts, and are weighed against the image. `corrections` replace the
+        concepts, to ask "what if". Each is a dict or a Series for all the images, or a list or a DataFrame with a row
+        for each image.
+        """
         from cbm_core.saved.outputs import outputs_for  # pandas is slow to import, and training does not need it
 
-        return outputs_for(
-            self.predictor, self.schema, self.config, self.as_viewed, images, named_corrections(corrections)
-        )
+        return outputs_for(self, images, corrections, answers)
 
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
@@ -133,7 +142,9 @@ def load_model(run: PathLike) -> SavedModel:
         raise Damaged(f"{damage} {MENDING}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
-    return SavedModel(predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed, card.bit_depth)
+    return SavedModel(
+        predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed, card.bit_depth, locate(run)
+    )
 
 
 def read_card(run: PathLike) -> Card:

@@ -1,24 +1,38 @@
 """What calling a loaded model returns."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
-from cbm_core.evaluation.corrections import encode_corrections
+from cbm_core.evaluation.corrections import encode_corrections, named_corrections
 from cbm_core.images.inputs import Images, image_list, is_path, model_input, pixels_of
 from cbm_core.images.viewing import UnusableImage
-from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.answers import AnswerModel, Answers
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.method import Predictor
+from cbm_core.saved.answers import TrainedModel, answer_model_notice, check_use
+from cbm_core.saved.inference import conclude, see
 from cbm_core.schema import Schema, unit_names
+from cbm_core.storage.files import Location
 
 BATCH_SIZE = 16
+
+
+class LoadedModel(TrainedModel, Protocol):
+    """What is needed here of a `SavedModel`, which imports this module."""
+
+    @property
+    def as_viewed(self) -> bool: ...
+    @property
+    def bit_depth(self) -> int | None: ...
+    @property
+    def folder(self) -> Location | None: ...
+    @property
+    def answer_model(self) -> AnswerModel: ...
 
 
 class Outputs(NamedTuple):
@@ -30,35 +44,35 @@ class Outputs(NamedTuple):
 
 
 @torch.no_grad()
-def outputs_for(
-    predictor: Predictor,
-    schema: Schema,
-    config: RunConfig,
-    as_viewed: bool,
-    images: Images,
-    corrections: Mapping[str, object],
-) -> Outputs:
-    if corrections and not isinstance(predictor, Correctable):
-        raise UserError(
-            f"A {config.method.name} model does not predict its label from concepts, so it takes no corrections."
-        )
+def outputs_for(model: LoadedModel, images: Images, corrections: Any, answers: Any) -> Outputs:
+    """The model's predictions for `images`, with `corrections` as overrides or `answers` as evidence."""
+    predictor, schema = model.predictor, model.schema
+    if corrections is not None and answers is not None:
+        raise UserError("Give either corrections, which replace the concepts, or people's answers.")
     if not (each := image_list(images)):
         raise UserError("There are no images in an empty list.")
-    device = predictor.encoder.pixel_mean.device
-    codes, labels, units = encode_corrections(corrections, schema.concepts).to(device), [], []
-    for start in range(0, len(each), BATCH_SIZE):
-        views = [_view(image, start + n, config, as_viewed) for n, image in enumerate(each[start : start + BATCH_SIZE])]
-        pixels = torch.from_numpy(np.stack(views)).to(device)
-        if isinstance(predictor, Correctable):
-            state, own = predictor.concepts(predictor.encoder(pixels)), codes.expand(len(views), -1)
-            labels.append(predictor.label(state, own).cpu())
-            units.append(predictor.probabilities(state.logits, own).cpu())
-        else:
-            label, logits = predictor(pixels)
-            labels += [] if label is None else [label.cpu()]
-            units += [] if logits is None else [ConceptLayout(schema.concepts).probabilities(logits.cpu())]
-
     index = images.index if isinstance(images, pd.Series) else None
+    rows = _rows_of_values(corrections if answers is None else answers, len(each), index)
+    device, answer_model = predictor.encoder.pixel_mean.device, None
+    if answers is not None:
+        answer_model = model.answer_model.to(device)
+        if notice := answer_model_notice(answer_model, model.folder):
+            warnings.warn(notice, stacklevel=4)
+    elif any(rows):
+        check_use(model, "override")
+    codes = torch.cat([encode_corrections(row, schema.concepts).codes for row in rows]).expand(len(each), -1)
+    layout = ConceptLayout(schema.concepts).to(device) if predictor.predicts_concepts else None
+
+    labels, units = [], []
+    for start in range(0, len(each), BATCH_SIZE):
+        views = [_view(image, start + n, model) for n, image in enumerate(each[start : start + BATCH_SIZE])]
+        seen = see(predictor, torch.from_numpy(np.stack(views)).to(device))
+        found = conclude(predictor, layout, seen, Answers(codes[start : start + BATCH_SIZE].to(device)), answer_model)
+        if found.label is not None:
+            labels.append(found.label.cpu())
+        if found.units is not None:
+            units.append(found.units.cpu())
+
     concepts = _concept_table(torch.cat(units), schema, index) if units else None
     if not labels or schema.label.is_real:
         return Outputs(torch.cat(labels).tolist() if labels else None, None, concepts)
@@ -66,9 +80,23 @@ def outputs_for(
     return Outputs(probabilities.idxmax(axis=1).tolist(), probabilities, concepts)
 
 
-def _view(image: Any, position: int, config: RunConfig, as_viewed: bool) -> Any:
+def _rows_of_values(values: Any, count: int, index: Any) -> list[dict[str, object]]:
+    """One dict for all of the `count` images, or one for each. `index` is that of a Series of images."""
+    if isinstance(values, pd.DataFrame):
+        if index is not None and not values.index.equals(index):
+            raise UserError("The Series of images and the DataFrame of values must have the same index.")
+        values = [row for _, row in values.astype(object).iterrows()]
+    if not isinstance(values, list) or any(isinstance(row, str) for row in values):
+        return [named_corrections(values)]
+    if len(values) != count:
+        raise UserError(f"There are {count:,} images, and values of concepts for {len(values):,}. Give a row for each.")
+    return [named_corrections(row) for row in values]
+
+
+def _view(image: Any, position: int, model: LoadedModel) -> Any:
     try:
-        return model_input(pixels_of(image, as_viewed), config.image_size, config.crop_fraction)
+        pixels = pixels_of(image, model.as_viewed, model.bit_depth)
+        return model_input(pixels, model.config.image_size, model.config.crop_fraction)
     except (UnusableImage, OSError, ValueError) as error:
         raise UserError(f"{image if is_path(image) else f'Image {position}'} cannot be read: {error}.") from None
 

@@ -1,6 +1,7 @@
 """The files that make a run's model an MLflow model, and what MLflow calls to load and run it."""
 
-import json
+import base64
+import logging
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -11,20 +12,28 @@ import yaml
 from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types.schema import ColSpec, DataType, Map, Schema
+from mlflow.types.schema import AnyType, ColSpec, DataType, Map, Schema
 
-from cbm_core.errors import UserError
+from cbm_core.errors import UserError, check_choice
 
 FOLDER = "model"  # among the run's artifacts
 DESCRIPTION = "MLmodel"
 LOADER = "cbm_distributed.tracking.mlflow_model"  # stored models name it, so it cannot move
 REQUIREMENTS, PYTHON_ENV = "requirements.txt", "python_env.yaml"
+OVERRIDES_ONLY = (
+    "This MLflow model is of an earlier release, so `corrections` override its concepts, and people's mistakes can "
+    "make the label worse. `cbm serve` on its run weighs them as evidence."
+)
 
 
 def describe_model(card: dict[str, Any], run_id: str, folder: Path) -> Model:
     """Write to `folder` what MLflow needs beside model.json and the weights."""
     schema = card["schema"]
-    inputs = [ColSpec(DataType.binary, "image"), ColSpec(DataType.string, "corrections", required=False)]
+    inputs = [
+        ColSpec(DataType.binary, "image"),
+        ColSpec(AnyType(), "corrections", required=False),  # an object, or its JSON
+        ColSpec(DataType.string, "use", required=False),
+    ]
     outputs = [ColSpec(DataType.string if schema["label"]["classes"] else DataType.double, "label")]
     outputs += [ColSpec(Map(DataType.double), name) for name in ("probabilities", "concepts")]
     marked = {own["name"]: own["labelled_by"] for own in schema["concepts"] if "labelled_by" in own}
@@ -47,23 +56,63 @@ class _load_pyfunc:  # MLflow's name for it
     def __init__(self, path: str) -> None:
         from cbm_core.saved.model import load_model  # PyTorch is slow to import, and tracking does not need it
 
-        self.model = load_model(path)
+        self.model, self.use = load_model(path), "evidence"
+        if "use" not in Model.load(path).get_input_schema().input_names():  # its requests have no way to choose
+            self.use = "override"
+            logging.getLogger(__name__).warning(OVERRIDES_ONLY)
 
     def predict(self, rows: pd.DataFrame, params: object = None) -> pd.DataFrame:
-        """An image is its file's bytes, and never a path. Corrections are a JSON object."""
-        from cbm_core.images.uploads import checked_upload
+        """A row has an image's bytes (never a path), and optionally `corrections` and their `use`."""
+        try:
+            return self._predict(rows)
+        except (UserError, ValueError, TypeError) as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
 
-        texts = rows["corrections"].fillna("") if "corrections" in rows else pd.Series("", rows.index)
+    def _predict(self, rows: pd.DataFrame) -> pd.DataFrame:
+        from cbm_core.evaluation.uses import USES
+        from cbm_core.saved.answers import has_answer_model
+
+        records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+        positions_by_use: dict[str, list[int]] = {}
+        for position, record in enumerate(records):
+            check_choice("use", use := record.get("use") or self.use, USES)
+            positions_by_use.setdefault(use, []).append(position)
         results: dict[int, dict[str, Any]] = {}
-        for text, positions in texts.groupby(texts.to_numpy()).indices.items():
-            try:
-                images = [checked_upload(f"Row {n}", bytes(memoryview(rows["image"].iloc[n]))) for n in positions]
-                known = {name: value for name, value in dict(json.loads(text or "{}")).items() if value is not None}
-                labels, probabilities, concepts = self.model(images, known)
-            except (UserError, ValueError, TypeError) as error:
-                raise MlflowException.invalid_parameter_value(str(error)) from None
-            for n, position in enumerate(positions):
-                tables = {"probabilities": probabilities, "concepts": concepts}
-                results[position] = {"label": labels and labels[n]}
-                results[position] |= {k: {} if own is None else own.iloc[n].to_dict() for k, own in tables.items()}
+        for use, positions in positions_by_use.items():
+            images = [_image(position, records[position]["image"]) for position in positions]
+            values = [_values(position, records[position].get("corrections")) for position in positions]
+            weighs = use == "evidence" and (any(values) or has_answer_model(self.model, self.model.folder))
+            outputs = self.model(images, answers=values) if weighs else self.model(images, values)
+            for row, position in enumerate(positions):
+                results[position] = {
+                    "label": outputs.labels[row] if outputs.labels else None,
+                    "probabilities": _row(outputs.probabilities, row),
+                    "concepts": _row(outputs.concepts, row),
+                }
         return pd.DataFrame([results[position] for position in range(len(rows))], rows.index)
+
+
+def _image(position: int, cell: Any) -> bytes:
+    """MLflow's server decodes base64 in a request's DataFrame, and leaves it as it is under `inputs` or `instances`."""
+    from cbm_core.images.uploads import checked_upload
+
+    if not isinstance(cell, bytes | bytearray):
+        raise UserError(f"Row {position} has no image. Give a file's bytes, or over HTTP their base64.")
+    try:
+        content = base64.b64decode(b"".join(bytes(cell).split()), validate=True)
+    except ValueError:
+        content = bytes(cell)
+    return checked_upload(f"Row {position}", content)
+
+
+def _values(position: int, cell: Any) -> dict[str, Any]:
+    from cbm_core.evaluation.corrections import parse_corrections
+
+    values = parse_corrections(cell) if isinstance(cell, str) else cell
+    if not isinstance(values, dict | None):
+        raise UserError(f"The corrections of row {position} must be an object of concepts and values, or its JSON.")
+    return values or {}
+
+
+def _row(table: pd.DataFrame | None, row: int) -> dict[Any, Any]:
+    return {} if table is None else table.iloc[row].to_dict()

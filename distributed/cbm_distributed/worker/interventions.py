@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cbm_core.evaluation.answer_fitting import Answered, Fitted, Recorded, fit_answer_model
+from cbm_core.evaluation.assumed_answers import val_rows_to_simulate
 from cbm_core.evaluation.interventions import Cases, Interventions, Invisible, Policy, expert_answers
 from cbm_core.evaluation.uses import Override, Use, UseName, as_evidence
 from cbm_core.events import Progress
@@ -19,6 +20,7 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.analyses import encoded_rows
+from cbm_distributed.worker.final_model import assumed_for
 from cbm_distributed.worker.training import opened_model, torch_threads
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.answer_tables import AnswerTable
@@ -42,6 +44,7 @@ class InterventionOptions:
 def fit_answers_run(
     run: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
 ) -> Fitted:
+    """Fit an answer model to the people in `options`, or else to the data's own concepts."""
     assert options.val_data is not None
     dataset = Dataset(options.val_data, schema)
     splits = [split for split in FITTED_ON if split in dataset.manifest.splits]
@@ -51,9 +54,20 @@ def fit_answers_run(
         rows = [dataset.samples(split).annotations for split in splits]
         label = torch.from_numpy(np.concatenate([own.label for own in rows])).to(val.label.dtype)
         recorded = Recorded(label, torch.from_numpy(np.concatenate([own.concepts for own in rows])))
+        answered = _answered(dataset, splits, options)
         return fit_answer_model(
-            model.predictor.cpu(), schema, recorded, _answered(dataset, splits, options), val.features
+            model.predictor.cpu(), schema, recorded, answered, val.features, options.people is not None
         )
+
+
+def assume_answers_run(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> AnswerModel:
+    """The answer model that training writes, for a run that lacks it."""
+    dataset, val = Dataset(data, schema), None
+    with opened_model(run, worker) as model:
+        if "val" in dataset.manifest.splits and not model.config.retrain:
+            val = encoded_rows(model, dataset, "val", store, worker, val_rows_to_simulate(schema))
+    with torch_threads(worker.threads):
+        return assumed_for(model, dataset.samples("train"), val)
 
 
 def _answered(dataset: Dataset, splits: list[str], options: InterventionOptions) -> Answered:

@@ -25,8 +25,10 @@ from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, write_json
 from cbm_core.training.class_weights import class_weights
 from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.final_model import required_bit_depth, write_answer_model
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import initial_method
+from cbm_distributed.worker.split_scores import score_run
 from cbm_distributed.worker.stage_data import chosen_samples, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
@@ -88,8 +90,8 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     if not (method.needs_privileged or method.reads_privileged) and config.privileged != PrivilegedConfig():
         emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
-        text = f"{config.method.name} helps by shaping the features, so on frozen ones it is no more than the baseline."
-        emit(Notice(f"{text} backbone.dense=256 adds a layer for it to shape.", warning=True))
+        text = f"{config.method.name} helps by shaping the features, so with backbone.dense=null on frozen ones"
+        emit(Notice(f"{text} it is no more than the baseline.", warning=True))
     main, measured = (
         main_metrics(dataset.schema, method.predictor),
         measured_metrics(config, dataset.schema, method.predictor),
@@ -104,14 +106,14 @@ def train_run(
     dataset = Dataset(data)
     with torch_settings(config, worker):
         trained = StageRunner(dataset, store, worker, halving).train(plan_stages(config))
-        predictor = trained.method.predictor
-        metrics = {"val": trained.val} if trained.val else {}
-        if "test" in dataset.manifest.splits:
-            test = trained.stage_data.evaluation("test")
-            scores = evaluate(predictor, dataset.schema, test, worker.ranks, worker.emit, "test", config.metrics)
-            metrics["test"] = scores.metrics
+        metrics = score_run(trained, run, worker)
+        bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.leads else None
+        model = SavedModel(
+            trained.method.predictor, dataset.schema, config, trained.epoch, dataset.manifest.as_viewed, bit_depth
+        )
+        write_answer_model(model, trained.stage_data, run)
     if worker.ranks.leads:
-        SavedModel(predictor, dataset.schema, config, trained.epoch, dataset.manifest.as_viewed).save(run)
+        model.save(run)
         write_json(run / "metrics.json", metrics)
     return metrics
 

@@ -1,4 +1,4 @@
-"""Finds the answer model for `cbm intervene`: fits one, takes the run's own, or says why there is none."""
+"""Finds the answer model for `cbm intervene`: fits one, or takes the run's own."""
 
 import math
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ from typing import Any
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.saved.answers import FILE, save_answer_model, stored_answer_model
+from cbm_core.models.answers import AnswerModel
+from cbm_core.saved.answers import FILE, load_answer_model, save_answer_model, stored_answer_model
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import is_writable
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.interventions import InterventionOptions, fit_answers_run
+from cbm_distributed.worker.interventions import FITTED_ON, InterventionOptions, assume_answers_run, fit_answers_run
 from cbm_jobs.analyses.analysis import feature_store
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.answer_tables import AnswerTable
@@ -44,51 +45,74 @@ def answered_images(people: AnswerTable, dataset: Dataset, split: str) -> int:
 def with_answer_model(
     run: RunFolder,
     model: SavedModel,
+    dataset: Dataset,
     schema: Schema,
     options: InterventionOptions,
     asking: Mapping[str, Any],
     launch: Launch,
     emit: Emit,
 ) -> InterventionOptions:
-    """It is saved if the command asks for evidence in any way, unless the run has one of people from more rows."""
-    is_needed = options.use == "evidence" or options.policy == "informative" or bool(asking)
-    is_kept, path = is_needed or options.people is not None, run.path / FILE
-    stored = stored_answer_model(model, run.path) if is_kept else None
-    of_people = stored if stored and stored.settings.is_of_people else None
+    """Add to `options` the answer model with which to score `dataset`, and bring the run's own up to date.
+
+    The run's is replaced only by one that was fitted on people's answers. The data's own concepts are never wrong, so
+    a model that was fitted on those is scored, and not saved.
+    """
+    stored = stored_answer_model(model, run.path)
     changes = {**(stored.settings.model_dump(include={"costs", "sure"}) if stored else {}), **asking}
-    if (obstacle := _obstacle(options)) is None:
-        with feature_store(run) as store:
-            kept, from_train = launch(partial(fit_answers_run, run.path, schema, store, options), emit)
-        scored = from_train if options.split == "val" else kept
-        for own in (kept, from_train):
-            own.settings = own.settings.model_copy(update={**changes, "is_of_people": options.people is not None})
-        if of_people and not options.people:
-            kept = of_people
-            emit(Notice(f"These figures are of the data's own concepts. {path} remains the model of people."))
-        elif of_people and of_people.settings.rows > kept.settings.rows:
-            scored = kept = of_people
-            emit(Notice(f"{path} was fitted on more answers, so it is used. To fit on these instead, remove it."))
-    elif options.people and of_people:
-        scored = kept = of_people
-        emit(Notice(f"{obstacle} So the run's own model of how people answer is used."))
-    elif is_needed:
-        raise UserError(obstacle)
-    else:
-        emit(Notice(f"{obstacle} So only overrides are scored."))
-        return options
-    if options.split == "train" or (options.split == "val" and scored is of_people):
+    obstacle = _obstacle(options)
+    with feature_store(run) as store:
+        fitted = None if obstacle else launch(partial(fit_answers_run, run.path, schema, store, options), emit)
+        kept = stored if stored and stored.settings.rows else None
+        if fitted and options.people:
+            if kept and kept.settings.is_of_people and kept.settings.rows > fitted.model.settings.rows:
+                fitted = None
+                emit(
+                    Notice(f"{run.path / FILE} was fitted on more answers, so it is used. To fit on these, remove it.")
+                )
+            else:
+                kept = fitted.model
+        if kept is None and (source := _with_recorded_concepts(dataset, options)):
+            kept = launch(partial(assume_answers_run, run.path, source.folder, schema, store), emit)
+    if kept is None:
+        kept = load_answer_model(model, run.path)
+    scored = kept if fitted is None else fitted.from_train if options.split == "val" else fitted.model
+    for each in (kept, scored):
+        each.update(**changes)
+
+    if obstacle:
+        emit(Notice(f"{obstacle} So evidence is scored with the run's answer model as it is."))
+    elif not options.people:
+        emit(
+            Notice(
+                "The data's own concepts answer, and are trusted as such. People gain less: give theirs with --answers."
+            )
+        )
+    counted_on = FITTED_ON if fitted is None and kept.settings.is_of_people else ("train",)
+    if options.split in counted_on:
         emit(Notice(f"How people answer was counted on {options.split} too, which flatters evidence here.", True))
-    kept.settings = kept.settings.model_copy(update=changes)
-    if is_kept and (asking or kept is not stored) and is_writable(run.path):
-        save_answer_model(kept, model, run.path)
-        verb = "is saved as" if stored is None else "has the new --cost and --sure in" if kept is stored else "replaces"
-        emit(Notice(f"The model of the answers {verb} {path}. `predict`, `report` and `export` can use it."))
-    elif is_kept and not is_writable(run.path):
-        emit(Notice(f"{run.path} is read-only, so the model of the answers is not saved.", warning=True))
+    if asking or (kept is not stored and kept.settings.rows):
+        _save(kept, stored, model, run, emit)
     return replace(options, answer_model=scored)
 
 
+def _with_recorded_concepts(scored: Dataset, options: InterventionOptions) -> Dataset | None:
+    """The data from whose training split ordinary people can be assumed."""
+    dataset = Dataset(options.val_data) if options.val_data else scored
+    return dataset if dataset.schema.concepts and "train" in dataset.manifest.splits else None
+
+
+def _save(kept: AnswerModel, stored: AnswerModel | None, model: SavedModel, run: RunFolder, emit: Emit) -> None:
+    if not is_writable(run.path):
+        emit(Notice(f"{run.path} is read-only, so the answer model is not saved.", warning=True))
+        return
+    save_answer_model(kept, model, run.path)
+    people = "these people" if kept.settings.is_of_people else "ordinary people"
+    news = "the new --cost and --sure" if kept is stored else f"a model of how {people} answer"
+    emit(Notice(f"{run.path / FILE} has {news}, for `predict`, `serve`, `report` and `export`."))
+
+
 def _obstacle(options: InterventionOptions) -> str | None:
+    """Why no answer model can be fitted, or None."""
     if options.val_data is None:
         return "How far to believe answers is chosen on a val split, and the data has none."
     dataset = Dataset(options.val_data)

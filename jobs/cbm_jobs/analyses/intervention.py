@@ -47,7 +47,7 @@ def intervene(
     policy: str = "random",
     *,
     answers: PathLike | pd.DataFrame | None = None,
-    use: str = "override",
+    use: str | None = None,
     costs: Mapping[str, float] | None = None,
     sure: float | None = None,
     data: PathLike | None = None,
@@ -65,13 +65,17 @@ def intervene(
 ) -> dict[str, Any]:
     """The label's metrics after 0, 1, 2, ... groups of concepts are answered, by people or by the data's own values.
 
-    `curves` has a curve for each use of the answers, and `curve` is that of `use`.
+    `answers` is a table of people's answers. Those about train and val images also refine the run's answer model.
+    In the result, `curves` has a curve for each use of the answers, and `curve` is that of `use`: by default
+    "evidence" for people's answers, and "override" for the data's own values. `policy` orders the questions, `costs`
+    has what a group costs to ask, and asking stops at the probability `sure`.
     """
     check_choice("--policy", policy, get_args(Policy))
     check_choice("--invisible", invisible, get_args(Invisible))
     if orders < 1:
         raise UserError(f"--orders must be at least 1, not {orders}.")
     model = load_model(run)
+    use = use or ("override" if answers is None else "evidence")
     check_use(model, use)
     _check_policy(model, policy)
     dataset, suffix = data_of(run, data)
@@ -103,8 +107,8 @@ def intervene(
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
         folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
-        options = with_answer_model(folder, model, schema, options, asking, launch, emit)
-        if with_val and split != "val" and (policy == "fixed" or options.answer_model):
+        options = with_answer_model(folder, model, dataset, schema, options, asking, launch, emit)
+        if with_val and split != "val":
             warn_if_trained_on(run, model.config, with_val, "val", emit)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         record(analysis, run, emit)
@@ -197,9 +201,11 @@ def intervention_table(result: Mapping[str, Any]) -> Curve:
 
 def _advice(method: MethodConfig, options: InterventionOptions, schema: Schema) -> str:
     if options.use == "evidence":
+        if options.answer_model and not options.answer_model.settings.is_of_people and options.people:
+            return "These people are less reliable than is assumed. Fit on their answers for train and val images."
         return "Those who answered these images may be less reliable than those who answered train and val."
     if options.people:
-        return "People make mistakes, and an override believes them all. Try --use evidence."
+        return "People make mistakes, and an override believes them all. Leave out --use override."
     if schema.model_labelled:
         return "Model-labelled values are often wrong, and an override believes them all. Try --use evidence."
     if isinstance(method, WeightedConfig):

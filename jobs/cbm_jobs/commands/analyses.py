@@ -20,7 +20,6 @@ from cbm_jobs.commands.common import (
     Seed,
     Sheet,
     SplitName,
-    Use,
     Workers,
     print_json,
 )
@@ -74,7 +73,10 @@ def evaluate(
 def intervene(
     run: Run,
     answers: AnswersFile = None,
-    use: Use = "override",
+    use: Annotated[
+        str | None,
+        Option(metavar="HOW", help="The main curve: evidence or override. By default evidence with --answers."),
+    ] = None,
     policy: Annotated[
         str, Option(metavar="ORDER", help="random, informative, fixed (best first on val), uncertain or learnt.")
     ] = "random",
@@ -101,6 +103,7 @@ def intervene(
     plugins: Plugins = None,
 ) -> None:
     """Show how a model improves as people answer questions about its concepts."""
+    from cbm_core.evaluation.corrections import unique_pairs
     from cbm_jobs.output.intervention_tables import print_interventions
 
     result = cbm_jobs.intervene(
@@ -108,7 +111,7 @@ def intervene(
         policy,
         answers=answers,
         use=use,
-        costs=dict(map(_cost, costs or ())),
+        costs=unique_pairs(map(_cost, costs or ())),
         sure=sure,
         data=data,
         split=split,

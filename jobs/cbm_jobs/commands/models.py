@@ -22,7 +22,6 @@ from cbm_jobs.commands.common import (
     Sheet,
     SkipBadImages,
     SplitName,
-    Use,
     Workers,
     print_json,
 )
@@ -41,10 +40,14 @@ def predict(
     ] = None,
     data: OtherData = None,
     assignments: Annotated[
-        list[str] | None, Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept. Repeatable.")
+        list[str] | None,
+        Option("--set", metavar="CONCEPT=VALUE", help="What if a concept or a group had this value? Repeatable."),
     ] = None,
     answers: AnswersFile = None,
-    use: Use = "override",
+    use: Annotated[
+        str | None,
+        Option(metavar="HOW", help="evidence or override. By default --answers are evidence, and --set overrides."),
+    ] = None,
     explain: Annotated[bool, Option("--explain", help="Each concept's contribution, and which to check next.")] = False,
     maps: Annotated[str | None, Option(metavar="DIR", help="Gets a picture of where each concept is seen.")] = None,
     sheet: Sheet = None,
@@ -56,6 +59,7 @@ def predict(
     plugins: Plugins = None,
 ) -> None:
     """Give the label, its probabilities and the concepts of new images."""
+    from cbm_core.evaluation.corrections import as_given, encode_corrections, parse_assignments
     from cbm_core.saved.model import read_card
     from cbm_core.storage import spreadsheets
     from cbm_jobs.output.prediction_tables import print_predictions, spreadsheet_row
@@ -63,7 +67,7 @@ def predict(
     if as_csv and as_json:
         raise UserError("Choose one of --csv and --json.")
     concepts = read_card(run).schema.concepts
-    corrections = _corrections(assignments or [], {concept.name for concept in concepts})
+    corrections = parse_assignments(assignments or [], concepts)
     results = cbm_jobs.predict(
         run,
         images or None,
@@ -82,24 +86,12 @@ def predict(
     if as_json:
         print_json(results)
     elif as_csv:
-        sys.stdout.write(spreadsheets.as_csv([spreadsheet_row(result) for result in results]))
+        sys.stdout.write(spreadsheets.as_csv([spreadsheet_row(result, concepts) for result in results]))
     else:
-        print_predictions(results, corrections, {concept.name for concept in concepts if concept.kind == "binary"})
+        corrected = as_given(encode_corrections(corrections, concepts).codes[0].tolist(), concepts)
+        print_predictions(results, corrected, {concept.name for concept in concepts if concept.kind == "binary"})
         if maps:
             print(f"\nThe maps are in {maps}.")
-
-
-def _corrections(assignments: list[str], names: set[str]) -> dict[str, str]:
-    """A concept's name, or its category, may itself hold an equals sign."""
-    corrections: dict[str, str] = {}
-    for text in assignments:
-        splittings = [(text[:at].strip(), text[at + 1 :]) for at, character in enumerate(text) if character == "="]
-        if not splittings:
-            raise UserError(f"--set takes CONCEPT=VALUE, such as '{text}=1', not {text!r}.")
-        name, value = max(splittings, key=lambda pair: (pair[0] in names, len(pair[0])))
-        if corrections.setdefault(name, value) != value:
-            raise UserError(f"--set gives {name} two values.")
-    return corrections
 
 
 @app.command()
@@ -110,7 +102,7 @@ def report(
         list[str] | None, Argument(metavar="IMAGE_OR_FOLDER...", help="New images, in place of a split's.")
     ] = None,
     use: Annotated[
-        str | None, Option(metavar="HOW", help="override or evidence. By default evidence, if that has been fitted.")
+        str | None, Option(metavar="HOW", help="How answers count at first: evidence (the default) or override.")
     ] = None,
     data: OtherData = None,
     split: SplitName = "test",
@@ -149,7 +141,10 @@ def export(
     kind: Annotated[
         str | None, Option("--format", metavar="FORMAT", help="onnx or pt2. By default, FILE's ending.")
     ] = None,
-    use: Use = "override",
+    use: Annotated[
+        str | None,
+        Option(metavar="HOW", help="How its input `corrections` counts: evidence (the default) or override."),
+    ] = None,
     plugins: Plugins = None,
 ) -> None:
     """Write a model that runs without cbm-tram, at any batch size."""
@@ -167,10 +162,13 @@ def serve(
     host: Annotated[
         str, Option(metavar="ADDRESS", help="0.0.0.0 lets in other machines. There is no login.")
     ] = "127.0.0.1",
-    use: Use = "override",
+    use: Annotated[
+        str | None,
+        Option(metavar="HOW", help="How corrections count, unless a request says: evidence (the default) or override."),
+    ] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="At most. By default 4, or on a GPU 64.")] = None,
     max_mb: Annotated[float, Option(metavar="MB", help="The largest request.")] = 32,
     plugins: Plugins = None,
 ) -> None:
-    """Answer HTTP requests: images and corrections in; labels, concepts and explanations out."""
+    """Answer HTTP requests: images and people's answers in; labels, concepts and explanations out."""
     cbm_jobs.serve(run, host=host, port=port, use=use, batch_size=batch_size, max_mb=max_mb)

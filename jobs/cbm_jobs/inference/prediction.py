@@ -22,7 +22,7 @@ from cbm_core.gpus import explaining_memory
 from cbm_core.images.inputs import Images
 from cbm_core.images.resizing import model_view
 from cbm_core.models.answers import Answers
-from cbm_core.saved.answers import check_use, load_answer_model
+from cbm_core.saved.answers import answer_model_notice, check_use
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.storage.files import Location, PathLike, atomic, digest, locate
 from cbm_jobs.analyses.analysis import data_of
@@ -41,8 +41,8 @@ def predict(
     images: Images = None,
     corrections: Mapping[str, object] | None = None,
     *,
-    answers: PathLike | pd.DataFrame | None = None,
-    use: str = "override",
+    answers: PathLike | pd.DataFrame | pd.Series | Mapping[str, object] | None = None,
+    use: str | None = None,
     split: str | None = None,
     data: PathLike | None = None,
     as_frame: bool = False,
@@ -54,31 +54,49 @@ def predict(
     skip_bad_images: bool = False,
     quiet: bool = False,
 ) -> Any:
-    """A result for each of the `images`, or for each image of a `split` with its truth and loss.
+    """Predict for new images, or for a split of a packed data set, and return a result for each image.
 
-    `corrections` give concepts' values for all the images, and `answers` for each image. The results are a list, or a
-    DataFrame if `as_frame`. `maps` is True for each concept's map as an array, or a folder for them as pictures.
+    Args:
+        run: The folder of a finished run.
+        images: Paths, folders or images in memory. Without them, `split` is predicted, with each truth and loss.
+        corrections: Values for all the images, by concept or group, which replace the model's to ask "what if".
+        answers: What people say, which is weighed against the image: a table with a column of images, or one dict
+            for all the images.
+        use: "evidence" or "override", to take `corrections` or `answers` in the other way.
+        split: The split to predict, by default "test".
+        data: The packed data set that has the split, by default the run's.
+        as_frame: Return a DataFrame in place of a list of dicts.
+        explain: Add each concept's contribution, and the concept to check next.
+        maps: True for each concept's map as an array, or a folder for the maps as pictures.
+        sheet: The sheet that has the answers, in a workbook.
+        encoding: The encoding of the file of answers, if the detected one is wrong.
+        decimal: Its decimal mark, if that is in doubt.
+        skip_bad_images: Leave out images that cannot be read.
+        quiet: Print only warnings.
     """
     if (images is None) == (split is None and data is None):
         raise UserError("Give either images, or a split of a packed data set.")
     model, corrections = load_model(run), named_corrections(corrections)
+    use = use or ("override" if answers is None else "evidence")
     check_choice("--use", use, USES)
     if corrections and answers is not None:
         raise UserError("Give either --set, which holds for all images, or --answers.")
     if corrections or explain or answers is not None or use == "evidence":
         check_use(model, use)
+    if isinstance(answers, Mapping | pd.Series):
+        corrections, answers = named_corrections(answers), None
     if maps and not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts, so it has no maps of them.")
     if not isinstance(maps, bool) and locate(maps).is_file():
         raise UserError(f"{maps} is a file. --maps names a folder for the pictures.")
-    evidence = as_evidence(load_answer_model(model, run), model.predictor, model.schema) if use == "evidence" else None
-    codes = encode_corrections(corrections, model.schema.concepts)
+    evidence = as_evidence(model.answer_model, model.predictor, model.schema) if use == "evidence" else None
+    codes, is_asked = encode_corrections(corrections, model.schema.concepts)
     if images is None:
         dataset = data_of(run, data)[0]
         sources, others = packed_images(dataset, split or "test", model.schema.label), list[str]()
     else:
-        dataset, (sources, others) = None, given_images(images, model.as_viewed)
-    reader = Reader(model, evidence, answers is not None or evidence is not None, bool(maps))
+        dataset, (sources, others) = None, given_images(images, model.as_viewed, model.bit_depth)
+    reader = Reader(model, evidence, answers is not None, bool(maps))
     place_for_images(model, with_heads=not reader.has_heads_on_cpu)
     mapper = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None
 
@@ -90,6 +108,8 @@ def predict(
                 emit(Notice(f"{text} Is it in the same units?", warning=True))
         if (note := model.schema.labelling_note) and (model.predictor.predicts_concepts or evidence):
             emit(Notice(note))
+        if evidence and (notice := answer_model_notice(evidence.model, run)):
+            emit(Notice(notice, warning=True))
         if others:
             emit(Notice(f"These files are not images: {some(others, 3)}."))
         said = (
@@ -101,11 +121,11 @@ def predict(
             part_maps = mapper(pixels) if mapper else None
             for n, (source, result_given) in enumerate(zip(part, reader.read(pixels), strict=True)):
                 shown: Result = {}
-                for own in said.get(str(source.name)) or [Said(Answers(codes), ~codes.isnan())]:
-                    result = result_given(own, explain)
+                for person in said.get(str(source.name)) or [Said(Answers(codes), is_asked)]:
+                    result = result_given(person, explain)
                     if part_maps is not None and not shown:
                         shown["maps"] = _maps(model, maps, source, part_maps[n], result.get("uncorrected", result))
-                    who = {} if own.annotator is None else {"annotator": own.annotator}
+                    who = {} if person.annotator is None else {"annotator": person.annotator}
                     results.append(
                         (source, {"image": source.name, **who, **_scored(source, result), **result, **shown})
                     )
@@ -114,7 +134,7 @@ def predict(
     if not as_frame:
         return [result for _, result in results]
     index = None if sources[0].index is None else [source.index for source, _ in results]
-    return pd.DataFrame([frame_row(result) for _, result in results], index)
+    return pd.DataFrame([frame_row(result, model.schema.concepts) for _, result in results], index)
 
 
 def _said(

@@ -1,20 +1,19 @@
 """What `predict` says of one image."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cbm_core.evaluation.corrections import as_given, by_name
-from cbm_core.evaluation.explanations import explain as explain_one
-from cbm_core.evaluation.explanations import explain_evidence
+from cbm_core.evaluation.explanations import counts_as, explain, explain_evidence
 from cbm_core.evaluation.uses import Evidence
-from cbm_core.models.answers import Answers, View
-from cbm_core.models.bottleneck import ConceptState, Correctable
+from cbm_core.models.answers import Answers
+from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.method import Prediction
+from cbm_core.saved.inference import Seen, conclude, see
 from cbm_core.saved.model import SavedModel
 
 Result = dict[str, Any]
@@ -26,9 +25,12 @@ class Said(NamedTuple):
     answers: Answers
     is_asked: Tensor  # (1, k), also where they could not tell
     annotator: str | None = None
+    is_what_if: bool = False  # then it overrides the concepts, even where the reader takes evidence
 
 
 class Reader:
+    """Turns batches of images into results. With `evidence` it weighs answers, and without it they override."""
+
     def __init__(self, model: SavedModel, evidence: Evidence | None, lists_answers: bool, maps: bool) -> None:
         self.model, self.evidence, self.lists_answers = model, evidence, lists_answers
         self.predictor, self.concepts = model.predictor, model.schema.concepts
@@ -38,63 +40,51 @@ class Reader:
 
     def read(self, pixels: Tensor) -> Iterator[Callable[[Said, bool], Result]]:
         """For each image, its result as a function of the answers, and of whether to explain it."""
-        predictor, state = self.predictor, None
-        if isinstance(predictor, Correctable):
-            state = predictor.concepts(predictor.encoder(pixels).cpu())
-            labels, logits = Prediction(None, state.logits)
-        elif self.has_heads_on_cpu:
-            labels, logits = predictor.from_features(predictor.encoder(pixels).cpu())
-        else:
-            labels, logits = predictor(pixels)
-        for n in range(len(pixels)):
-            label, units, embeddings = (
-                None if own is None else own[n, None].cpu() for own in (labels, logits, state and state.embeddings)
-            )
-            yield partial(self._result, label, None if units is None else ConceptState(units, embeddings))
+        seen = see(self.predictor, pixels, self.has_heads_on_cpu)
+        for position in range(len(pixels)):
+            yield partial(self._result, seen.image(position))
 
-    def _result(self, output: Tensor | None, state: ConceptState | None, said: Said, explains: bool) -> Result:
-        predictor, answers, evidence = self.predictor, said.answers, self.evidence
-        bottleneck = state if isinstance(predictor, Correctable) else None
-
-        @cache
-        def view() -> View:
-            own = predictor.label(state) if isinstance(predictor, Correctable) and state else output
-            assert own is not None
-            return View(own, bottleneck)
-
-        def under(answers: Answers) -> Result:
-            label, units = output, self.layout.probabilities(state.logits) if self.layout and state else None
-            if evidence:
-                label = evidence.model.label(predictor, view(), answers)
-                units = evidence.model.concepts(state.logits, answers) if state else None
-            elif isinstance(predictor, Correctable) and state:
-                label, units = (
-                    predictor.label(state, answers.codes),
-                    predictor.probabilities(state.logits, answers.codes),
-                )
-            result = {} if label is None else _label(self.model, label[0])
-            if units is not None and self.layout:
-                result["concepts"] = by_name(units[0].tolist(), self.concepts, self.layout)
-            return result
-
-        result = under(answers)
+    def _result(self, seen: Seen, said: Said, explains: bool) -> Result:
+        answers, evidence = said.answers, None if said.is_what_if else self.evidence
+        result = self._prediction(seen, answers, evidence)
         if self.model_labelled and ("concepts" in result or evidence):
             result["model_labelled"] = self.model_labelled
         if not answers.codes.isnan().all():
-            result["uncorrected"] = under(Answers(torch.full_like(answers.codes, torch.nan)))
-        if self.lists_answers:
+            result["uncorrected"] = self._prediction(seen, Answers(torch.full_like(answers.codes, torch.nan)), evidence)
+        if self.lists_answers or evidence:
             result["answers"] = as_given(answers.codes[0].tolist(), self.concepts)
         if evidence:
-            result["ask_next"] = evidence.next_question(view(), answers, said.is_asked)
+            result["ask_next"] = evidence.next_question(seen.view(self.predictor), answers, said.is_asked)
             if "probabilities" in result:
                 result["sure_enough"] = result["probabilities"][result["label"]] >= evidence.model.settings.sure
-            if explains:
-                result["contributions"] = explain_evidence(
-                    evidence.model, predictor, self.model.schema, view(), answers
-                )
-        elif explains and isinstance(predictor, Correctable) and state:
-            result |= explain_one(predictor, self.model.schema, state, answers.codes)._asdict()
+        if explains:
+            result |= self._explanation(seen, said, evidence, result.get("ask_next"))
         return result
+
+    def _prediction(self, seen: Seen, answers: Answers, evidence: Evidence | None) -> Result:
+        label, units = conclude(self.predictor, self.layout, seen, answers, evidence.model if evidence else None)
+        result = {} if label is None else _label(self.model, label[0])
+        if units is not None and self.layout:
+            result["concepts"] = by_name(units[0].tolist(), self.concepts, self.layout)
+        return result
+
+    def _explanation(self, seen: Seen, said: Said, evidence: Evidence | None, next_group: str | None) -> Result:
+        predictor, schema, state, codes = self.predictor, self.model.schema, seen.state, said.answers.codes
+        result: Result = {}
+        if evidence:
+            view = seen.view(predictor)
+            result["contributions"] = explain_evidence(evidence.model, predictor, schema, view, said.answers)
+        if not isinstance(predictor, Correctable) or state is None:
+            return result
+        if evidence:
+            sureness = evidence.model.belief_in(
+                state.logits, evidence.model.values(predictor.layout.likeliest(state.logits))
+            )
+            members = [position for position, concept in enumerate(self.concepts) if concept.group == next_group]
+            result["check_next"] = self.concepts[members[int(sureness[0, members].argmin())]].name if members else None
+        else:
+            result |= explain(predictor, schema, state, codes, skipped=said.is_asked)._asdict()
+        return result | {"counts_as": counts_as(predictor, schema, state, None if evidence else codes)}
 
 
 def _label(model: SavedModel, output: Tensor) -> Result:

@@ -36,8 +36,8 @@ def print_interventions(result: Mapping[str, Any]) -> None:
 
 
 def _weighing(settings: Mapping[str, Any]) -> str:
-    source = "given answers" if settings["is_of_people"] else "the data's own concepts"
-    fit = f"That was fitted on {settings['rows']:,} rows of {source}."
+    source = "given answers" if settings["is_of_people"] else "recorded concepts"
+    fit = f"That was fitted on {settings['rows']:,} rows of {source}." if settings["rows"] else ""
     if not settings["weight"]:
         return f"As evidence, answers count for nothing, since they did not help on val. {fit}"
     return f"As evidence, answers {ROUTES[settings['route']]}, with a weight of {settings['weight']:.2g}. {fit}"

@@ -1,9 +1,12 @@
 """Predictions as people read them, and as the rows of a spreadsheet."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
+from cbm_core.schema import Concept, unit_names
 from cbm_jobs.output.tables import print_rows, print_table
 
 CLASSES_SHOWN = 5
@@ -20,7 +23,8 @@ def print_predictions(results: Sequence[Result], corrected: Collection[str], bin
         _print_one(result, result.get("answers", corrected), binary)
 
 
-def spreadsheet_row(result: Result) -> dict[str, Any]:
+def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
+    """A result as flat columns. `concepts` are the model's."""
     row = {
         key: result[key]
         for key in ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
@@ -31,10 +35,13 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
         row |= {f"class: {name}": p for name, p in sorted(result["probabilities"].items())}
     if "answers" in result:
         row["uncorrected"] = result.get("uncorrected", result)["label"]
-    for name, value in result.get("concepts", {}).items():
-        parts = {f"{name}={k}": p for k, p in value.items()} if isinstance(value, dict) else {name: value}
-        kind = "model-labelled concept" if name in result.get("model_labelled", ()) else "concept"
-        row |= {f"{kind}: {part}": own for part, own in parts.items()}
+    if "concepts" in result:
+        columns = iter(unit_names(concepts))
+        for concept in concepts:
+            value = result["concepts"][concept.name]
+            kind = "model-labelled concept" if concept.labelled_by else "concept"
+            for unit in value.values() if concept.categories else [value]:
+                row[f"{kind}: {next(columns)}"] = unit
     if "contributions" in result:
         row |= {"check_next": result["check_next"]} if "check_next" in result else {}
         names = result.get("concepts", result["contributions"])
@@ -42,8 +49,8 @@ def spreadsheet_row(result: Result) -> dict[str, Any]:
     return row
 
 
-def frame_row(result: Result) -> dict[str, Any]:
-    row = {"prediction" if key == "label" else key: value for key, value in spreadsheet_row(result).items()}
+def frame_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
+    row = {"prediction" if key == "label" else key: value for key, value in spreadsheet_row(result, concepts).items()}
     return {**row, "uncorrected": result["uncorrected"]["label"]} if "uncorrected" in result else row
 
 
@@ -84,18 +91,38 @@ def _print_one(result: Result, corrected: Collection[str], binary: Collection[st
                 row["value"] += f", answered {result['answers'][name]}"
             elif before and name in corrected:
                 row["value"] += f", corrected from {shown_value(before['concepts'][name], name in binary)}"
+            if "counts_as" in result:
+                row["counts as"] = _shown_degree(result["counts_as"].get(name))
             rows.append(row | ({"contribution": f"{contributions.get(name, 0):+.2f}"} if contributions else {}))
         print_rows(rows)
         if len(rows) < len(concepts):
             print(f"and {len(concepts) - len(rows):,} more concepts, which --json and --csv give")
+        if contributions:
+            rest = _score(result) - sum(contributions.get(row[heading], 0) for row in rows)
+            print(f"The start and any other concepts add {rest:+.2f}, for a score of {_score(result):+.2f}.")
     elif contributions := result.get("contributions"):
         print_rows([{"answer": name, "contribution": f"{own:+.2f}"} for name, own in contributions.items()])
-    if name := result.get("check_next"):
+    if "ask_next" not in result and (name := result.get("check_next")):
         print(f"\nCheck next: {name}, now {shown_value(result['concepts'][name], name in binary)}.")
     if result.get("sure_enough"):
         print("\nThat is sure enough to stop asking.")
     elif group := result.get("ask_next"):
         print(f"\nAsk next: {group}.")
+
+
+def _score(result: Result) -> float:
+    """What the contributions explain: the class's logit above the mean of all classes, or the real label."""
+    if "probabilities" not in result:
+        return float(result["label"])
+    logits = {name: math.log(max(chance, math.ulp(0))) for name, chance in result["probabilities"].items()}
+    return logits[result["label"]] - fmean(logits.values())
+
+
+def _shown_degree(degree: Any) -> str:
+    if isinstance(degree, dict):
+        largest = max(degree, key=degree.__getitem__)
+        return f"{largest} ({degree[largest]:.2f})"
+    return "" if degree is None else f"{'yes' if degree > 0.5 else 'no'} ({degree:.2f})"
 
 
 def _most_telling(concepts: Mapping[str, Any], binary: Collection[str]) -> list[str]:

@@ -24,7 +24,10 @@ from cbm_jobs.serving.served_model import Case, ServedModel
 MOST_IMAGES = 64  # in a request
 MOST_REQUESTS = 128  # at once. More are told to come back, so that they cannot fill the memory
 MOST_DECODERS = 4  # each may hold an image of the largest size
-OPTIONS = ("corrections", "explain")
+OPTIONS = ("corrections", "use", "explain")
+ABOUT_CORRECTIONS = (
+    'JSON: {"concept or group": value} for all the images, or a list with one for each. A value may be "can\'t tell".'
+)
 HOW_TO_SEND = "Upload each image's bytes as a file in the form field `images`, as with curl -F images=@photo.jpg."
 
 
@@ -38,10 +41,13 @@ class Prediction(BaseModel):
     model_labelled: list[str] | None = Field(None, description="The concepts that were learnt from a model's labels.")
     uncorrected: dict[str, Any] | None = Field(None, description="The prediction without the corrections.")
     contributions: dict[str, float] | None = Field(None, description="How far each concept moves the score.")
+    counts_as: dict[str, float | dict[str, float]] | None = Field(
+        None, description="How the label head reads each concept, from 0 for a typical no to 1 for a typical yes."
+    )
     check_next: str | None = Field(None, description="The concept whose answer should tell most.")
-    answers: dict[str, Any] | None = Field(None, description="With --use evidence, the corrections as they were read.")
-    ask_next: str | None = Field(None, description="With --use evidence, the group of concepts to ask about.")
-    sure_enough: bool | None = Field(None, description="With --use evidence, whether to stop asking.")
+    answers: dict[str, Any] | None = Field(None, description="The corrections as they were read.")
+    ask_next: str | None = Field(None, description="The group of concepts to ask about, if any is left.")
+    sure_enough: bool | None = Field(None, description="Whether to stop asking.")
 
 
 class Fault(BaseModel):
@@ -104,22 +110,23 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
     async def predict(
         request: Request,
         images: Annotated[list[UploadFile], File(json_schema_extra={"items": {"type": "string", "format": "binary"}})],
-        corrections: Annotated[
-            str, Form(description='JSON: {"concept": value} for all the images, or a list with one for each.')
-        ] = "{}",
+        corrections: Annotated[str, Form(description=ABOUT_CORRECTIONS)] = "{}",
+        use: Annotated[
+            str, Form(description='"evidence" weighs them against the image. "override" asks what if.')
+        ] = "",
         explain: Annotated[bool, Form(description="Add the contributions, and the concept to check next.")] = True,
     ) -> JSONResponse:
         """A result for each image, in their order."""
         fields = Counter(name for name, _ in (await request.form()).multi_items() if name != "images")
         if odd := [*request.query_params, *(name for name, count in fields.items() if count > (name in OPTIONS))]:
-            raise UserError(f"Not understood: {some(odd)}. The form has images, and once each {' and '.join(OPTIONS)}.")
+            raise UserError(f"Not understood: {some(odd)}. The form has images, and once each {', '.join(OPTIONS)}.")
         if len(images) > MOST_IMAGES:
             raise Refused(413, f"The request has {len(images):,} images, and the limit is {MOST_IMAGES}.")
         names = [image.filename or str(n) for n, image in enumerate(images)]
 
         def cases() -> list[Case]:
-            each = zip(names, images, served.codes(corrections, len(images)), strict=True)
-            return [Case(served.pixels(name, own.file.read()), codes, explain) for name, own, codes in each]
+            each = zip(names, images, served.said(corrections, len(images), use), strict=True)
+            return [Case(served.pixels(name, image.file.read()), said, explain) for name, image, said in each]
 
         results = await batcher.run(await asyncio.get_running_loop().run_in_executor(decoders, cases))
         return JSONResponse([{"image": name, **result} for name, result in zip(names, results, strict=True)])

@@ -9,6 +9,7 @@ import uvicorn
 from cbm_core.errors import UserError, check_choice
 from cbm_core.evaluation.uses import USES
 from cbm_core.events import Notice
+from cbm_core.saved.answers import answer_model_notice
 from cbm_core.storage.files import PathLike
 from cbm_jobs.output.terminal import terminal
 from cbm_jobs.serving.routes import create_app
@@ -23,13 +24,17 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    use: str = "override",
+    use: str | None = None,
     batch_size: int | None = None,
     max_mb: float = 32,
     quiet: bool = False,
 ) -> None:
-    """Answer HTTP requests with a run's model until interrupted. Port 0 takes a free one."""
-    check_choice("--use", use, USES)
+    """Answer HTTP requests with a run's model until interrupted. Port 0 takes a free one.
+
+    `use` is how a request's corrections count unless it says otherwise: as "evidence", the default, or as an
+    "override". `batch_size` is the most images in one forward pass, and `max_mb` the largest request.
+    """
+    check_choice("--use", use or "evidence", USES)
     if (batch_size is not None and batch_size < 1) or not 0 < max_mb < 1e6:
         raise UserError("--batch-size and --max-mb must be above 0.")
     with _bound(host, port) as listener, terminal(quiet) as emit:
@@ -41,6 +46,8 @@ def serve(
             emit(Notice(f"Anyone who can reach {address} can use the model: there is no login.", warning=True))
         if note := served.model.schema.labelling_note:
             emit(Notice(note))
+        if served.evidence and (notice := answer_model_notice(served.evidence.model, run)):
+            emit(Notice(notice, warning=True))
         listener.listen()
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         emit(

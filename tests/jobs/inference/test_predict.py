@@ -132,7 +132,7 @@ def test_it_imports_neither_ray_nor_mlflow(run, photos):
 
 def test_each_image_gets_its_own_answers(run, photos, tmp_path):
     (table := tmp_path / "answers.csv").write_text("image,tone,level\n1.png,fresh,\ntest/2.jpg,,12.5\n")
-    results = predict(run, photos, answers=table, quiet=True)
+    results = predict(run, photos, answers=table, use="override", quiet=True)
     for position, answers in enumerate([{}, {"tone": "fresh"}, {"level": 12.5}]):
         assert results[position]["answers"] == answers
         expected = predict(run, photos, answers)[position]
