@@ -2,24 +2,21 @@
 
 import base64
 import logging
-import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import yaml
 from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, DataType, Map, Schema
 
 from cbm_core.errors import UserError, check_choice
+from cbm_distributed.tracking.model_environment import CONDA_ENV, PYTHON_ENV, write_environment
 
 FOLDER = "model"  # among the run's artifacts
 DESCRIPTION = "MLmodel"
 LOADER = "cbm_distributed.tracking.mlflow_model"  # stored models name it, so it cannot move
-REQUIREMENTS, PYTHON_ENV = "requirements.txt", "python_env.yaml"
 OVERRIDES_ONLY = (
     "This MLflow model is of an earlier release, so `corrections` override its concepts, and people's mistakes can "
     "make the label worse. `cbm serve` on its run weighs them as evidence."
@@ -43,12 +40,9 @@ def describe_model(card: dict[str, Any], run_id: str, folder: Path) -> Model:
         signature=ModelSignature(Schema([*inputs]), Schema([*outputs])),
         metadata={"model_labelled": marked} if marked else None,
     )
-    pyfunc.add_to_model(model, LOADER, python_env=PYTHON_ENV)
+    pyfunc.add_to_model(model, LOADER, conda_env=CONDA_ENV, python_env=PYTHON_ENV)
     model.save(folder / DESCRIPTION)
-    extra = "[transformers]" * card["config"]["backbone"]["name"].startswith("transformers:")
-    (folder / REQUIREMENTS).write_text(f"cbm-tram{extra}=={metadata.version('cbm-tram')}\n")
-    environment = {"python": platform.python_version(), "dependencies": [f"-r {REQUIREMENTS}"]}
-    (folder / PYTHON_ENV).write_text(yaml.safe_dump(environment | {"build_dependencies": ["pip"]}))
+    write_environment(card, folder)
     return model
 
 
