@@ -19,6 +19,7 @@ from turns import ratio, take_turns
 from cbm_core.machine import usable_cores
 
 SETTINGS = ["backbone.name=small-cnn", "image_size=32", "epochs=2", "log_every=5", "subset.fraction=0.3"]
+SETTINGS += ["augment=crop-flip"]
 
 
 def training_seconds(data: Path, neighbours: int, environment: dict[str, str]) -> float:

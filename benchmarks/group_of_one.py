@@ -19,7 +19,7 @@ from cbm_core.storage.tensor_files import Tensors, load_tensors
 from cbm_distributed.worker.training import train_run
 
 SETTINGS = {"method.name": "tram", "backbone.name": "small-cnn", "image_size": 32, "batch_size": 12, "epochs": 2}
-SETTINGS |= {"optimizer.name": "sgd", "precision": "fp32", "deterministic": True}
+SETTINGS |= {"optimizer.name": "sgd", "precision": "fp32", "deterministic": True, "augment": "crop-flip"}
 
 
 def main() -> None:

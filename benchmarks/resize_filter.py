@@ -15,6 +15,7 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.training import train_run
 
 SETTINGS = {"method.name": "baseline", "backbone.train_from": "layer4", "image_size": 48, "epochs": 4, "select": "last"}
+SETTINGS |= {"augment": "crop-flip", "crop_fraction": "centre"}
 
 
 def main() -> None:

@@ -4,33 +4,34 @@ import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from cbm_core.errors import UserError
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
+from cbm_core.storage.locks import check_lock_is_seen, check_locks, locked
 from cbm_distributed.launch.resources import is_on_cluster
 from cbm_shards.format.manifest import MANIFEST
 
 T = TypeVar("T")
+MARK_PREFIX = ".seen-"
 SECONDS_TO_APPEAR = 5  # a network file system caches what it has not seen
 
 
 @contextmanager
 def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
     """Files for workers to look for. A folder of the same name will do for the data, but not for what is written."""
+    for folder in written:
+        check_locks(folder)
     folders = [folder for folder in written if isinstance(folder, Path) and is_on_cluster()]
-    marks = [folder / f".seen-{uuid.uuid4().hex[:8]}" for folder in folders]
-    try:
+    marks = [folder / f"{MARK_PREFIX}{uuid.uuid4().hex[:8]}" for folder in folders]
+    with ExitStack() as stack:
         for mark in marks:
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+            stack.callback(mark.unlink, missing_ok=True)
+            stack.enter_context(locked(mark))  # workers must see the lock too
         yield [*marks, *([data / MANIFEST] if isinstance(data, Path) else [])]
-    finally:
-        for mark in marks:
-            mark.unlink(missing_ok=True)
 
 
 def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
@@ -43,6 +44,9 @@ def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
                 "Use an s3:// or gs:// URL, or a folder that every node mounts at that path."
             )
         time.sleep(0.5)
+    for mark in marks:
+        if mark.name.startswith(MARK_PREFIX):
+            check_lock_is_seen(mark)
 
 
 def after_checking(marks: Sequence[Path], job: Callable[[Worker], T], worker: Worker) -> T:

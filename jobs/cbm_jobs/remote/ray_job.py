@@ -12,6 +12,7 @@ import yaml
 
 from cbm_core.errors import UserError
 from cbm_core.storage.files import digest
+from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
 from cbm_jobs.remote.command import JOB_ENVIRONMENT, RemoteCommand, remote_command
 from cbm_jobs.remote.manifest_checks import LABEL, check_manifest
 from cbm_shards.format.cache_space import VOLUME_GB
@@ -95,9 +96,10 @@ def render_ray_job(
         _mount(pod, {"name": "shared", "persistentVolumeClaim": {"claimName": claim_name}}, mount)
     if remote.files:
         _mount(head, {"name": "files", "configMap": {"name": name}}, FILES)
+    sharing = {SHARE_VARIABLE: setting} if (setting := share_setting()) else {}
     spec = {
         "entrypoint": remote.entrypoint,
-        "runtimeEnvYAML": yaml.safe_dump({"env_vars": JOB_ENVIRONMENT}),
+        "runtimeEnvYAML": yaml.safe_dump({"env_vars": JOB_ENVIRONMENT | sharing}),
         "submissionMode": "K8sJobMode",
         "backoffLimit": 1,  # a new cluster if the head is lost; the command resumes
         "preRunningDeadlineSeconds": SECONDS_TO_START,

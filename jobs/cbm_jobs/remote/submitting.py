@@ -16,6 +16,7 @@ from cbm_core.plugins.loading import SUBMITTED, installed_modules
 from cbm_distributed.launch.ray_jobs import RayJobs
 from cbm_distributed.tracking.session import LINK_VARIABLE, without_password
 from cbm_jobs.output.terminal import terminal
+from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
 from cbm_jobs.remote.command import JOB_ENVIRONMENT, RemoteCommand, remote_command
 
 LOOK_FOR_PATHS = "import json, os, sys; print(json.dumps([p for p in sys.argv[1:] if not os.path.exists(p)]))"
@@ -62,6 +63,7 @@ def _variables() -> dict[str, str]:
     link = os.environ.get(LINK_VARIABLE) or (uri if uri.startswith("http") else "")
     own = {LINK_VARIABLE: without_password(link), "MLFLOW_EXPERIMENT_NAME": os.environ.get("MLFLOW_EXPERIMENT_NAME")}
     own |= {name: os.environ.get(name) for name in ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "CBM_PENDING_MINUTES")}
+    own[SHARE_VARIABLE] = share_setting()
     own[SUBMITTED] = ",".join(installed_modules())  # their code goes along, but not their entry points
     return {**JOB_ENVIRONMENT, **{name: value for name, value in own.items() if value}}
 

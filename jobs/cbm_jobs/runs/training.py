@@ -12,6 +12,7 @@ from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, with_faults
 from cbm_distributed.launch.shared_storage import after_checking, marks_in
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.split_scores import warn_of_missed_classes
 from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.output.terminal import terminal
@@ -63,6 +64,7 @@ def train(
     with terminal(quiet) as emit, opened_run(run, begin, emit, resuming=RESUMING):
         if is_finished(run):
             emit(Notice(f"{out} is already finished."))
+            warn_of_missed_classes(run.path, emit)
             return run.metrics() or {}
         images = len(chosen_samples(dataset.samples("train"), "train", config))
         emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
@@ -72,4 +74,6 @@ def train(
             stage_weights(config, run.store())
         job = partial(train_run, config, dataset.folder, run.path, run.store())
         with marks_in(dataset.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
-            return launcher_for(resources).run(partial(after_checking, marks, job), recording)
+            metrics = launcher_for(resources).run(partial(after_checking, marks, job), recording)
+        warn_of_missed_classes(run.path, emit)
+        return metrics
