@@ -32,7 +32,8 @@ SHARES_OF_WEIGHT: dict[Route, tuple[float, ...]] = {
     "classes": (1, 0.7, 0.5, 0.35, 0.25),
     "concepts": (1, 0.3, 0.1, 0.03),
 }
-SHARE_WITHOUT_DATA = 0.3
+SHARE_WITHOUT_VAL = 0.5  # of the cautious weight, through the classes
+SHARE_WITHOUT_DATA = 0.3  # the same through the concepts
 BIN_MIDDLES = (-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53)  # the medians of the bins of a z-score
 
 
@@ -53,7 +54,7 @@ def assume_answer_model(predictor: Predictor, schema: Schema, train: Recorded, v
     model.known.fill_(REAL_ERROR)
     if val is None or len(val.label) < FEWEST_VAL_ROWS:
         _set_reliability(model, schema, shares)
-        route, share = ("classes", 1.0) if classes else ("concepts", SHARE_WITHOUT_DATA)
+        route, share = ("classes", SHARE_WITHOUT_VAL) if classes else ("concepts", SHARE_WITHOUT_DATA)
         model.update(route=route, weight=share * cautious_weight(schema))
         return model
 
