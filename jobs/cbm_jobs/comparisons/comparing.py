@@ -29,17 +29,22 @@ def compare(
     out: PathLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Average the runs and the sweeps' trials over seeds, and pair each setting with the baseline."""
+    """Average the runs and the sweeps' trials over seeds, and pair each setting with the baseline.
+
+    `runs` are folders of finished runs or sweeps. `baseline` is a recipe or a row's name, and by default the baseline
+    method. `split` is val or test. `best` shows only the points that sweeps chose. `out` keeps the tables and pictures.
+    Returns the rows, each with its metrics and its differences from the baseline, and the table's notes.
+    """
     if not listed(runs):
         raise UserError("Name the runs or sweeps to compare.")
     with terminal(quiet) as emit:
         groups = find_groups(listed(runs), emit)
         base = find_baseline(groups, baseline)
-        groups = only_chosen(groups, base) if best else groups
-        result = comparison(groups, _split(groups, split), base)
-        if base is None and len(groups) > 1:
+        shown = only_chosen(groups, base) if best else groups
+        result = comparison(groups, _split(shown, split), base, shown)
+        if base is None and len(shown) > 1:
             result["notes"].append("--baseline NAME adds each row's difference from one of them.")
-        _record(result, groups, out, emit)
+        _record(result, shown, out, emit)
     return result
 
 

@@ -7,23 +7,27 @@ from cbm_core.config import BUILT_IN_METRICS
 from cbm_core.errors import some
 from cbm_core.evaluation.metrics import cost
 from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
-from cbm_jobs.comparisons.seed_statistics import Difference, paired_difference, spread
+from cbm_jobs.comparisons.intervals import Difference
+from cbm_jobs.comparisons.pairing import Pairing
+from cbm_jobs.comparisons.seed_statistics import spread
 from cbm_jobs.output.tables import as_markdown, as_text_table, with_spreads
 
 Comparison = Mapping[str, Any]
 SHOWN = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")
 
 
-def comparison(groups: Sequence[Group], split: str, baseline: Group | None) -> dict[str, Any]:
-    rows, base = [], baseline.metrics(split) if baseline else {}
-    for group in sorted(groups, key=lambda group: group is not baseline):
-        metrics = group.metrics(split)
-        shared = [
-            name
-            for name in base
-            if name in metrics and baseline and group is not baseline and group.is_scored_like(baseline, split, name)
-        ]
-        pairs = {name: paired_difference(metrics[name], base[name]) for name in shared}
+def comparison(
+    groups: Sequence[Group], split: str, baseline: Group | None, shown: Sequence[Group] | None = None
+) -> dict[str, Any]:
+    """Each group's means on a split, and its differences from the baseline.
+
+    With `shown`, only those groups get a row. The others still count as comparisons, since they had their chance.
+    """
+    pairing, rivals = Pairing(split), [group for group in groups if group is not baseline]
+    found = pairing.differences([(group, baseline) for group in rivals]) if baseline else []
+    differences = {id(group): each for group, each in zip(rivals, found, strict=False)}
+    shown, rows = groups if shown is None else shown, []
+    for group in sorted(shown, key=lambda group: group is not baseline):
         rows.append(
             {
                 "name": group.label,
@@ -31,11 +35,16 @@ def comparison(groups: Sequence[Group], split: str, baseline: Group | None) -> d
                 "chosen": group.chosen,
                 "seeds": sorted(group.runs),
                 "runs": [str(run.path) for _, run in sorted(group.runs.items())],
-                "metrics": {name: spread(values.values()) for name, values in metrics.items()},
-                "difference": {name: difference for name, difference in pairs.items() if difference},
+                "metrics": {name: spread(values.values()) for name, values in group.metrics(split).items()},
+                "difference": differences.get(id(group), {}),
             }
         )
-    notes = _notes(groups, split, baseline)
+    notes = _notes(shown, split, baseline, comparisons=sum(map(bool, found)))
+    if bounded := [group.label for group in shown if group.label in pairing.bounded]:
+        notes.append(
+            f"The runs of {some(bounded, 4)} cannot be paired with the baseline's image by image, so their intervals "
+            "are the widest that the means allow. That takes a scores.json of the same images in each run."
+        )
     return {"split": split, "baseline": baseline and baseline.label, "rows": rows, "notes": notes}
 
 
@@ -87,15 +96,14 @@ def _interval(difference: Difference) -> str:
 
 
 def verdict_on(metric: str, difference: Difference) -> str:
+    """`better` or `worse` if the interval excludes zero."""
     if difference["low"] is None or difference["high"] is None:
-        return "needs 2 seeds"
+        return "needs 2 seeds" if difference["pairs"] == 1 else "unclear"
     best, worst = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
-    if worst - best < 1e-9:  # accuracies are discrete, so seeds can agree by chance, and then say nothing of the noise
-        return "unclear"
     return "better" if worst < 0 else "worse" if best > 0 else "unclear"
 
 
-def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[str]:
+def _notes(groups: Sequence[Group], split: str, baseline: Group | None, comparisons: int) -> list[str]:
     notes = []
     if any(len(group.runs) > 1 for group in groups):
         notes.append(f"Each figure is the mean ± standard deviation over seeds, on the {split} split.")
@@ -109,7 +117,11 @@ def _notes(groups: Sequence[Group], split: str, baseline: Group | None) -> list[
             notes.append(f"The data sets differ, but have the same {split} rows.")
     if baseline is None or len(groups) == 1:
         return notes
-    notes.append(f"Δ is the difference from {baseline.label}, paired by seed, with its 95% confidence interval.")
+    together = f", and holds for all {comparisons:,} comparisons together" if comparisons > 1 else ""
+    notes.append(
+        f"Δ is the difference from {baseline.label}. "
+        f"Its 95% confidence interval covers the seeds and the choice of {split} images{together}."
+    )
     if apart := [group.label for group in groups if group.runs.keys().isdisjoint(baseline.runs)]:
         notes.append(f"With no seed in common with the baseline, there is no Δ for {some(apart, 4)}.")
     if uneven := [g.label for g in groups if g.runs.keys() != baseline.runs.keys() and g.label not in apart]:

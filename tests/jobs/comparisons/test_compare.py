@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy import stats
 
@@ -16,12 +17,22 @@ from cbm_core.events import ignore
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.split_scores import SplitScores, write_split_scores
 from cbm_jobs.comparisons.groups import find_baseline, find_groups
 from cbm_jobs.comparisons.table import comparison, flat_rows, markdown, readable_rows
 from cbm_jobs.runs.attempts import begin_attempt
 from cbm_shards.format.dataset import Dataset
 
 BASELINE, TRAM = [0.40, 0.50, 0.60], [0.43, 0.52, 0.64]  # the seeds differ by far more than the methods do
+IMAGES = 30_000
+DIFFICULTY = np.random.default_rng(0).permutation(IMAGES) / IMAGES  # a model gets those below its accuracy right
+
+
+def split_scores(accuracy):
+    is_right = DIFFICULTY < accuracy
+    rests = [np.delete(is_right, slice(block, None, 30)).mean() for block in range(30)]
+    without_block = {"accuracy": rests, "nll": [1 - rest for rest in rests]}
+    return SplitScores(units=IMAGES, blocks="same", without_block=without_block, missed_classes={})
 
 
 @pytest.fixture
@@ -35,8 +46,9 @@ def made(data, tmp_path):
             )
             begin_attempt(run, recipe or method, config, Dataset(on), None, None, Resources(1, 1, 0))
             (run.path / "metrics.json").write_text(
-                json.dumps({"test": {"count": 9, "accuracy": accuracy, "nll": 1 - accuracy}})
+                json.dumps({"test": {"count": IMAGES, "accuracy": accuracy, "nll": 1 - accuracy}})
             )
+            write_split_scores(run.path, {"test": split_scores(accuracy)})
             paths.append(str(run.path))
         return paths
 
@@ -52,22 +64,48 @@ def test_the_difference_is_paired_by_seed(made):
     result = compared([*made("tram", TRAM)[::-1], *made("baseline", BASELINE)])
     baseline, tram = result["rows"]
     assert baseline["metrics"]["accuracy"] == pytest.approx({"mean": 0.5, "std": 0.1})
-    low, high = stats.ttest_rel(TRAM, BASELINE).confidence_interval()
-    assert tram["difference"]["accuracy"] == pytest.approx({"mean": 0.03, "low": low, "high": high, "pairs": 3})
+    of_seeds = stats.ttest_rel(TRAM, BASELINE).confidence_interval().high - 0.03
+    by_image = np.mean([(DIFFICULTY < a) * 1.0 - (DIFFICULTY < b) for a, b in zip(TRAM, BASELINE, strict=True)], 0)
+    of_images = stats.t.ppf(0.975, 29) * stats.sem(by_image.reshape(-1, 30).mean(0))
+    low, high = 0.03 + np.hypot(of_seeds, of_images) * np.array([-1, 1])
+    expected = {"mean": 0.03, "low": low, "high": high, "pairs": 3}
+    assert tram["difference"]["accuracy"] == pytest.approx(expected, abs=1e-6)
     assert "| tram | 3 | 0.530 ± 0.105 | 0.470 ± 0.105 | +0.030 (+0.005 to +0.055) |" in markdown(result)
     row = list(csv.DictReader(io.StringIO(as_csv(flat_rows(result)))))[1]
     assert float(row["nll_difference_low"]) == pytest.approx(-high)
 
 
+def test_runs_without_stored_scores_get_the_widest_interval_that_their_means_allow(made):
+    paths = [*made("baseline", BASELINE), *made("tram", TRAM)]
+    Path(paths[0], "scores.json").unlink()
+    result = compared(paths)
+    # The data has 13 test images, and models of accuracy 0.50 and 0.53 can differ on 97% of them.
+    of_images = stats.t.ppf(0.975, 12) * np.sqrt(0.97 / 13 + 2 / 13**2)
+    of_seeds = stats.ttest_rel(TRAM, BASELINE).confidence_interval().high - 0.03
+    difference = result["rows"][1]["difference"]
+    assert difference["accuracy"]["high"] == pytest.approx(0.03 + np.hypot(of_images, of_seeds))
+    assert difference["nll"]["high"] is None
+    assert readable_rows(result)[1]["verdict"] == "unclear"
+    assert "The runs of tram cannot be paired with the baseline's image by image" in markdown(result)
+
+
+def test_rows_that_are_not_shown_still_count_as_comparisons(made):
+    paths = [*made("baseline", BASELINE), *made("tram", TRAM), *made("joint", [0.41, 0.49, 0.6])]
+    groups = find_groups(paths, ignore)
+    whole, best = comparison(groups, "test", groups[0]), comparison(groups, "test", groups[0], shown=groups[:2])
+    assert best["rows"] == whole["rows"][:2]
+    assert "holds for all 2 comparisons together" in markdown(best)
+
+
 def test_verdicts_and_names(made):
     paths = [
         *made("baseline", BASELINE),
-        *made("tram", TRAM),
+        *made("tram", [0.53, 0.62, 0.74]),
         *made("tram", [0.45, 0.46, 0.6], {"privileged.control": "shuffle"}),
     ]
     paths += [
-        *made("joint", [0.3, 0.4, 0.49]),
-        *made("multitask", [0.5, 0.6, 0.7]),
+        *made("joint", [0.2, 0.3, 0.39]),
+        *made("multitask", [0.41, 0.51, 0.61]),
         *made("cem", [0.9, 0.9], first_seed=2),
     ]
     verdicts = {row["test"]: row["verdict"] for row in readable_rows(compared(paths))}
@@ -112,8 +150,6 @@ def test_runs_are_paired_wherever_their_test_rows_are_the_same(made, data, tmp_p
     layer = tmp_path_factory.mktemp("layers") / "cleaned"
     cbm_jobs.clean(data, layer, drop_annotators="1", quiet=True)
     paths = [*made("baseline", BASELINE), *made("baseline", TRAM, on=layer)]
-    for record in (Path(path, "run.json") for path in paths[:3]):  # as earlier releases wrote it
-        record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "scored_on"}))
     shutil.rmtree(layer)
     rows = compared(paths)["rows"]
     assert [row["name"] for row in rows] == ["baseline data=data", "baseline data=cleaned"]

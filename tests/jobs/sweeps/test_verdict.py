@@ -45,6 +45,9 @@ def test_the_sweep_ends_in_a_sentence_about_the_best_and_its_control(noisy, tmp_
         in verdict["sentence"]
     )
     assert min(over_baseline) > 0.1
+    (row,) = (row for row in result["comparisons"]["test"]["rows"] if row["name"] == "annotator-confusion")
+    assert verdict["differences"]["with_pi"] == row["difference"]["accuracy"]
+    assert not any("cannot be paired" in note for note in result["comparisons"]["test"]["notes"])
     assert mlflow_run(client, tmp_path / "sweep").data.tags["mlflow.note.content"].startswith(verdict["sentence"])
     chosen = {
         run.info.run_name.partition(",")[0] for run in children(client, tmp_path / "sweep") if "chosen" in run.data.tags
