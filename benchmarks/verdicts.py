@@ -4,8 +4,7 @@ import argparse
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
-from scipy.stats import ttest_1samp
+from scipy.special import ndtr, ndtri, stdtrit
 
 from cbm_jobs.comparisons.intervals import Paired, intervals, jackknife
 
@@ -61,8 +60,8 @@ def simulate(table: Table, repeats: int, seed: int = 0) -> dict[str, float]:
         pairs = zip(by_seed.tolist(), without_block, strict=True)
         found = intervals([Paired(each, jackknife(rests, table.groups, is_share=True)) for each, rests in pairs])
         low, high = (np.array([difference[end] for difference in found]) for end in ("low", "high"))
-        is_null, varies = truth[1:] == 0, by_seed.std(1) > 1e-9
-        alone = ttest_1samp(by_seed[is_null & varies], 0, axis=1).confidence_interval().low
+        is_null, error = truth[1:] == 0, by_seed.std(1, ddof=1) / table.seeds**0.5
+        alone = (by_seed.mean(1) - stdtrit(table.seeds - 1, 0.975) * error)[is_null & (error > 1e-9)]
         holds = (low <= truth[1:]) & (truth[1:] <= high)
         outcomes.append([(low[is_null] > 0).any(), (alone > 0).any(), table.gain and low[0] > 0, holds.all()])
     return dict(zip(("false better", "seeds alone", "found", "all hold"), np.mean(outcomes, 0).tolist(), strict=True))

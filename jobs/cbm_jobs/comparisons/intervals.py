@@ -35,6 +35,14 @@ class Paired(NamedTuple):
     images: ImageError | None
 
 
+class _Pool(NamedTuple):
+    """The variances over seeds of all comparisons."""
+
+    mean: float
+    median: float
+    degrees: float  # of freedom of the mean (Satterthwaite)
+
+
 def jackknife(without_block: NDArray[np.float64], units: int, is_share: bool) -> ImageError:
     """The image error from a difference's values with each block of images left out.
 
@@ -51,7 +59,7 @@ def intervals(family: Sequence[Paired]) -> list[Difference]:
     The margins for the seeds and for the images each have their own Student quantile, and add up in squares.
     """
     quantile = 1 - (1 - CONFIDENCE) / 2 / max(1, len(family))
-    pool = [paired.by_seed for paired in family if len(paired.by_seed) > 1]
+    pool = _pooled([paired.by_seed for paired in family if len(paired.by_seed) > 1])
     results: list[Difference] = []
     for by_seed, images in family:
         mean, pairs = statistics.fmean(by_seed), len(by_seed)
@@ -64,22 +72,31 @@ def intervals(family: Sequence[Paired]) -> list[Difference]:
     return results
 
 
-def _seed_margin(by_seed: Sequence[float], pool: Sequence[Sequence[float]], quantile: float) -> float:
-    """Three seeds say little of their own spread, so a comparison borrows from all those in the `pool`.
+def _pooled(family: Sequence[Sequence[float]]) -> _Pool:
+    variances = [_variance(by_seed) for by_seed in family]
+    noise = sum(variance**2 / (len(by_seed) - 1) for variance, by_seed in zip(variances, family, strict=True))
+    if not noise:
+        return _Pool(0, 0, math.inf)
+    return _Pool(statistics.fmean(variances), statistics.median_low(variances), sum(variances) ** 2 / noise)
 
-    It takes the larger of its variance and the pool's mean variance, with the pool's degrees of freedom
-    (Satterthwaite). The margin is never less than the uncorrected one of its seeds alone. So that one unstable method
-    does not hide the gains of all others, it is never more than the corrected one of its seeds or of the pool's median.
+
+def _seed_margin(by_seed: Sequence[float], pool: _Pool, quantile: float) -> float:
+    """Three seeds say little of their own spread, so a comparison borrows from the others.
+
+    It takes the larger of its variance and the pool's mean, with the pool's degrees of freedom. The margin is never
+    less than the uncorrected one of its seeds alone. So that one unstable method does not hide the gains of all
+    others, it is never more than the corrected one of its seeds or of the pool's median.
     """
-    variances, degrees = np.array([np.var(each, ddof=1) for each in pool]), np.array([len(each) - 1 for each in pool])
-    if not variances.any():
-        return 0.0
-    variance, alone = statistics.variance(by_seed), len(by_seed) - 1
-    together = min(variances.sum() ** 2 / (variances**2 / degrees).sum(), MOST_POOLING * alone)
-    pooled = _student(together, quantile) * math.sqrt(max(variance, variances.mean()))
-    least = _student(alone, (1 + CONFIDENCE) / 2) * math.sqrt(variance)
-    most = _student(alone, quantile) * math.sqrt(max(variance, statistics.median_low(variances)))
+    variance, degrees = _variance(by_seed), len(by_seed) - 1
+    pooled = _student(min(pool.degrees, MOST_POOLING * degrees), quantile) * math.sqrt(max(variance, pool.mean))
+    least = _student(degrees, (1 + CONFIDENCE) / 2) * math.sqrt(variance)
+    most = _student(degrees, quantile) * math.sqrt(max(variance, pool.median))
     return min(max(pooled, least), most) / math.sqrt(len(by_seed))
+
+
+def _variance(values: Sequence[float]) -> float:
+    mean = statistics.fmean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
 
 
 def _student(degrees: float, quantile: float) -> float:

@@ -29,7 +29,7 @@ DIFFICULTY = np.random.default_rng(0).permutation(IMAGES) / IMAGES  # a model ge
 
 
 def split_scores(accuracy):
-    is_right = DIFFICULTY < accuracy
+    is_right = accuracy > DIFFICULTY
     rests = [np.delete(is_right, slice(block, None, 30)).mean() for block in range(30)]
     without_block = {"accuracy": rests, "nll": [1 - rest for rest in rests]}
     return SplitScores(units=IMAGES, blocks="same", without_block=without_block, missed_classes={})
@@ -65,7 +65,7 @@ def test_the_difference_is_paired_by_seed(made):
     baseline, tram = result["rows"]
     assert baseline["metrics"]["accuracy"] == pytest.approx({"mean": 0.5, "std": 0.1})
     of_seeds = stats.ttest_rel(TRAM, BASELINE).confidence_interval().high - 0.03
-    by_image = np.mean([(DIFFICULTY < a) * 1.0 - (DIFFICULTY < b) for a, b in zip(TRAM, BASELINE, strict=True)], 0)
+    by_image = np.mean([(a > DIFFICULTY) * 1.0 - (b > DIFFICULTY) for a, b in zip(TRAM, BASELINE, strict=True)], 0)
     of_images = stats.t.ppf(0.975, 29) * stats.sem(by_image.reshape(-1, 30).mean(0))
     low, high = 0.03 + np.hypot(of_seeds, of_images) * np.array([-1, 1])
     expected = {"mean": 0.03, "low": low, "high": high, "pairs": 3}
