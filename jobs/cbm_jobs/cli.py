@@ -16,6 +16,7 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, UserError
 from cbm_core.machine import configure_openmp
 from cbm_jobs.commands.app import app as local_commands
+from cbm_jobs.commands.repeats import refuse_repeated_settings
 from cbm_jobs.remote.cli import app as cluster_commands
 
 app = typer.Typer(
@@ -53,6 +54,7 @@ def main() -> None:
     configure_openmp(os.environ)
     keep_freed_memory()
     try:
+        refuse_repeated_settings(app, sys.argv[1:])
         app(prog_name="cbm")
     except (CbmError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

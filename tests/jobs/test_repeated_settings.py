@@ -1,0 +1,54 @@
+"""No value on a command line is dropped because a later one has the same name."""
+
+import pytest
+import typer
+
+from cbm_core import UserError
+from cbm_jobs.cli import app
+from cbm_jobs.commands.repeats import refuse_repeated_settings
+
+
+def commands(group, words=()):
+    for name, command in group.commands.items():
+        yield from commands(command, (*words, name)) if hasattr(command, "commands") else [((*words, name), command)]
+
+
+def test_every_command_refuses_two_values_for_an_option():
+    checked = 0
+    for words, command in commands(typer.main.get_command(app)):
+        options = [p for p in command.params if p.param_type_name == "option" and not (p.multiple or p.is_flag)]
+        for flag in [option.opts[0] for option in options[-1:]]:
+            with pytest.raises(UserError, match=f"{flag} takes one value, and is given '1' and '2'"):
+                refuse_repeated_settings(app, [*words, flag, "1", f"{flag}=2"])
+            checked += 1
+    assert checked > 20
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("pack table t.csv --image i --label GRD --label MLN --out o", "--label takes one value"),
+        ("pack table t.csv --image i --label l --out o --kind a=b=real --kind a=b=binary", "a=b is set twice"),
+        ("train joint --data d epochs=1 --out o epochs=2", "epochs is set twice, to '1' and to '2'"),
+        ("sweep grid.yaml --data d --out o seeds=1 seeds=2", "seeds is set twice"),
+        ("intervene run --cost size=1 --cost size=2", "size is set twice"),
+        ("predict run a.png --set red=1 --set red=0", "red is set twice"),
+    ],
+)
+def test_the_command_line_ends_with_a_message(cbm, line, message):
+    result = cbm(*line.split())
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "pack table t.csv --out o --out o --concepts a --concepts b --missing -1 --missing -9 --json --json",
+        "predict run a.png --set a=b=1 --set a=c=0",
+        "submit --address a -- train joint --address b",
+        "pack table --no-such-option",
+    ],
+)
+def test_nothing_else_is_refused(line):
+    assert refuse_repeated_settings(app, line.split()) is None
