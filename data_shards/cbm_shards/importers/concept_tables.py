@@ -13,11 +13,12 @@ from cbm_core.errors import UserError, some
 from cbm_core.schema import ConceptKind
 from cbm_core.storage.spreadsheets import revived
 from cbm_shards.format.source import is_identifier
-from cbm_shards.importers.table_columns import TableOptions, understood_columns
+from cbm_shards.importers.table_columns import TableOptions, stated_kinds, understood_columns
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.answer_tables import NEARLY_ALIKE, ROLES
 from cbm_shards.tables.name_matching import match_names, plain_path
+from cbm_shards.tables.rejected_rows import without_rejected
 from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table
 from cbm_shards.tables.table_headers import folded
 
@@ -25,6 +26,7 @@ OF_NOTES = re.compile(r"(.*[\W_])?(names?|notes?|remarks?|comments?|descriptions
 OF_LABELS = ("class", "label")
 FEWEST_CLASSES_TO_TELL_NAMES = 6  # among fewer, each may well have its own colour
 BLANKS = "A blank means unknown, so write 1 for yes and 0 for no."
+TICKS = (1, "x", "X")
 TYPES = {"binary": "Int8", "real": "float64", "categorical": "category"}
 
 
@@ -44,8 +46,8 @@ class Concepts:
                 self.kinds[name], self.columns[name] = kind, column
             elif self.kinds[name] == kind:
                 if kind == "categorical":
-                    known = {cells.as_it_looks(text): text for text in self.columns[name].cat.categories}
-                    column = column.map({own: known.get(cells.as_it_looks(own), own) for own in column.cat.categories})
+                    known = {cells.spelling_key(text): text for text in self.columns[name].cat.categories}
+                    column = column.map({own: known.get(cells.spelling_key(own), own) for own in column.cat.categories})
                 own = self.columns[name].astype(object)
                 self.columns[name] = own.where(own.notna(), column.astype(object)).astype(TYPES[self.kinds[name]])
             elif column.notna().any():
@@ -103,6 +105,7 @@ class ConceptTable:
 
     def spread(self, concepts: Concepts, keys: pd.Series, onto: pd.Series) -> Concepts:
         """Each of the packed rows gets the values of this table's rows that have its key."""
+        self._refuse_long_form(concepts, keys)
         self.problems.raise_if_any()
         columns = {}
         for name, column in concepts.columns.items():
@@ -116,10 +119,23 @@ class ConceptTable:
         self.problems.raise_if_any()
         return Concepts(concepts.kinds, columns)
 
+    def _refuse_long_form(self, concepts: Concepts, keys: pd.Series) -> None:
+        """Such a table has a row for each key and concept, and a column of the concepts' names."""
+        if len(concepts.columns) < 2 or keys.dropna().duplicated(keep=False).mean() <= 0.5:
+            return
+        name, column = next(iter(concepts.columns.items()))
+        is_each_once = not pd.DataFrame({"key": keys, "name": column}).dropna().duplicated().any()
+        if concepts.kinds[name] == "categorical" and is_each_once and 2 * column.nunique() <= len(column):
+            raise UserError(
+                f"{self.name} has a row for each {keys.name} and {name}. Each {name} needs a column of its own: "
+                f"{some(column.dropna().unique(), 3)}. Pivot the table, so that each {keys.name} has one row."
+            )
+
 
 class ImageConcepts(ConceptTable):
     def __init__(self, given: Path | pd.DataFrame, options: TableOptions) -> None:
         super().__init__(given, options, ["image"])
+        self.table = without_rejected(self.table, options.concepts, self.problems)
 
     def of(self, images: pd.Series, labels: pd.Series) -> Concepts:
         options, headers = self.options, self.table.headers
@@ -179,14 +195,24 @@ class ClassConcepts(ConceptTable):
         concepts = self.parsed(key, is_other)
         if concepts.columns and all(own.nunique() <= 1 for own in concepts.columns.values()):
             self.problems.add(f"No concept has two values. {BLANKS}")
+        elif ticks := self._columns_of_ticks(table, concepts):
+            self.problems.add(f"These columns have only ticks and blanks: {some(ticks)}. {BLANKS}")
         self.table = self.table.warning(*self._doubts(concepts, names[names.isin(list(matches))], lacking))
         return self.spread(concepts, names.astype(object).map(matches), labels)
+
+    def _columns_of_ticks(self, table: TextTable, concepts: Concepts) -> list[str]:
+        """Read as they are, these would say that every class has the concept or is unknown."""
+        stated = stated_kinds(table, self.options, self.problems)
+        return [
+            name
+            for name, column in concepts.columns.items()
+            if name in table.headers and name not in stated and (table.column(name) == "").any()
+            if column.nunique() == 1 and column.dropna().iloc[0] in TICKS
+        ]
 
     def _doubts(self, concepts: Concepts, names: pd.Series, lacking: Sequence[str]) -> Iterator[str]:
         if lacking:
             yield f"{self.name} has no row for these classes: {some(lacking)}."
-        if ticks := [name for name, own in concepts.columns.items() if own.nunique() == 1 and own.isna().any()]:
-            yield f"These columns of {self.name} have one value and blanks: {some(ticks)}. {BLANKS}"
         alike = defaultdict(set)
         for name, row in zip(names, pd.DataFrame(concepts.columns, names.index).astype(str).to_numpy(), strict=True):
             alike[tuple(map(str, row))].add(name)

@@ -12,13 +12,18 @@ from cbm_core.errors import UserError, some
 from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
 from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
 from cbm_shards.importers.concept_tables import ClassConcepts, Concepts, ImageConcepts, with_own_patterns
+from cbm_shards.importers.repeated_rows import repeated_rows
 from cbm_shards.importers.table_columns import TableOptions, understood_columns
-from cbm_shards.importers.table_splits import check_together, final_splits, given_splits, split_named
+from cbm_shards.importers.table_labels import Labels, read_labels, with_label_kind, with_one_label_column
+from cbm_shards.importers.table_roles import found_roles
+from cbm_shards.importers.table_splits import check_together, final_splits, given_splits
 from cbm_shards.packing.grouping import group_and_split
 from cbm_shards.problems import Problems, listing
 from cbm_shards.tables import cells
+from cbm_shards.tables.file_matching import FileFinder
 from cbm_shards.tables.image_paths import image_paths
-from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table
+from cbm_shards.tables.rejected_rows import without_rejected
+from cbm_shards.tables.table_files import Reading, TextTable, frame_table, no_header, read_table
 
 QUICKLY_CHECKED_BYTES = 2**28
 
@@ -49,6 +54,10 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
         table, problems, root = frame_table(given), Problems("The DataFrame"), options.root or Path.cwd()
     named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
     table = table.spelt_as(list(filter(None, named)))
+    if isinstance(given, Path) and _is_header_a_row(table, options, root):
+        raise UserError(no_header(given, table.cells.index[0] - 1, options.image))
+    table = without_rejected(table, named, problems, "" if options.regression else options.label)
+    table, options = with_one_label_column(table, options, problems)
 
     def find_images() -> ImageFiles:
         hint = "--root names another folder, and --skip-bad-images leaves these rows out."
@@ -72,26 +81,39 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
 def source_from_table(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
+    """Make a table's rows ready to pack. `find_images` is called once the columns are known to exist."""
     if not options.label:
         raise UserError("--label names no column.")
+    options, remarks = found_roles(table, with_label_kind(options), problems)
+    try:
+        return _source(table.remarking(*remarks), options, problems, find_images)
+    except UserError as error:
+        error.args = ("\n".join([str(error), *remarks]),)  # a column that the user did not name may be the cause
+        raise
+
+
+def _source(
+    table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
+) -> Source:
     of_images = [ImageConcepts(given, options) for given in options.image_concepts]
     of_classes = [] if options.class_concepts is None else [ClassConcepts(options.class_concepts, options)]
     options = with_own_patterns(table, options, [*of_images, *of_classes])
     table, kinds, privileged = understood_columns(table, options, problems)
     images, sizes, read_image, remarks, notes = find_images()
-    table, total_bytes = table.remarking(*remarks).warning(*notes, *_overlooked(table, options)), sum(sizes.values())
+    table, total_bytes = table.remarking(*remarks).warning(*notes), sum(sizes.values())
     names = [name for name in images.unique() if name]
     skipped = faults_of(names, read_image) if options.skip_bad_images else {}
     if skipped:
         table = _without(table, images.isin(list(skipped)), skipped, options)
         images = images[table.cells.index]
 
-    labels = _labels(table.column(options.label), options.regression, problems)
+    read = read_labels(table, options, problems)
+    labels, table = read.values, table.warning(*read.warnings)
     concepts = Concepts(kinds, {name: cells.parse(table.column(name), kind, problems) for name, kind in kinds.items()})
     for own in of_images if not problems else ():
         concepts.fill_in(own.of(images, labels), problems)
     is_blank = labels.isna() & ~concepts.is_known(labels.index)
-    _check_unlabelled(table.column(options.label), images, labels, is_blank, options, problems)
+    _check_unlabelled(table.column(options.label), images, read, is_blank, options, problems)
     for other in of_classes if not problems else ():
         concepts.fill_in(other.of(labels), problems)
     for each in (*of_images, *of_classes):
@@ -100,10 +122,13 @@ def source_from_table(
     for name, kind in privileged.items():
         columns[privileged_column(name)] = cells.parse(table.column(name), kind, problems)
 
+    is_repeat = repeated_rows(table, columns, options, problems)
+
     units = images
     if options.group:
         units = table.column(options.group)
-        cells.report(units, units == "", f"{options.group} is blank", "Every row needs its group.", problems)
+        is_unknown = units.isin([text for text in units.cat.categories if cells.is_missing(text) and text != "NA"])
+        cells.report(units, is_unknown, f"{options.group} is blank", "Every row needs its group.", problems)
         cells.check_spellings(units, problems)
         check_together(images, units, "An image is in two groups", problems)
     given = given_splits(table.column(options.split), labels.notna(), problems) if options.split else None
@@ -120,8 +145,13 @@ def source_from_table(
     grouping = group_and_split(images, labels, units, given, partial(final_splits, options=options), kept, read_image)
     splits = grouping.splits
     table = table.remarking(*grouping.remarks).warning(*grouping.warnings)
-    table = table.warning(*_left_out(images[is_blank], images[splits.isna() & ~is_blank & ~grouping.is_copy]))
-    rows = pd.DataFrame({**columns, "split": splits})[splits.notna() & ~is_blank]
+    table = table.warning(
+        *_left_out(images[is_blank & ~images.isin(list(kept))], images[splits.isna() & ~is_blank & ~grouping.is_copy])
+    )
+    if count := is_repeat.sum():
+        text = f"Repeated rows left out, so that an annotator has one voice for an image: {count:,}"
+        table = table.remarking(f"{text}, such as row {is_repeat.idxmax()}.")
+    rows = pd.DataFrame({**columns, "split": splits})[splits.notna() & ~is_blank & ~is_repeat]
     schema = fit_schema(rows, options.label, concepts.kinds, privileged, options.test_only)
     return Source(rows, schema, read_image, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
 
@@ -129,18 +159,19 @@ def source_from_table(
 def _check_unlabelled(
     column: pd.Series,
     images: pd.Series,
-    labels: pd.Series,
+    labels: Labels,
     is_blank: pd.Series,
     options: TableOptions,
     problems: Problems,
 ) -> None:
     """`is_blank` marks the rows with neither a label nor a concept."""
-    fault, is_missing = f"{column.name} is missing", column.isin(_missing_labels(column, options.regression))
+    fault, is_missing = f"{column.name} is missing", labels.is_missing
     if not options.leaves_out_unlabelled:
-        cells.report(column, is_missing & is_blank, fault, "Every row needs a label, or else a concept.", problems)
-    is_mixed = is_missing & ~is_blank & images.isin(images[labels.notna()])
+        is_forgotten = is_missing & is_blank & ~labels.is_missing_on_purpose
+        cells.report(column, is_forgotten, fault, "Every row needs a label, or else a concept.", problems)
+    is_mixed = is_missing & ~is_blank & images.isin(images[labels.values.notna()])
     cells.report(column, is_mixed, fault, "Other rows of the same image have a label, so these need one too.", problems)
-    if is_missing.all() and not is_blank.all():
+    if is_missing.all() and (labels.is_missing_on_purpose.any() or not is_blank.all()):
         problems.add(f"{fault} in every row.")
 
 
@@ -154,13 +185,12 @@ def _left_out(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
         )
 
 
-def _overlooked(table: TextTable, options: TableOptions) -> Iterator[str]:
-    """Columns that no argument names, though they say which rows to use."""
-    for header in table.matching_loosely("split") if not (options.split or options.test_only) else ():
-        if "train" in map(split_named, table.column(header).cat.categories):
-            yield f"The splits are drawn at random. To use the table's own, add --split {header}."
-    if "AssignmentStatus" in table.headers and (count := (table.column("AssignmentStatus") == "Rejected").sum()):
-        yield f"Rejected assignments are packed like the other rows. There are {count:,}."
+def _is_header_a_row(table: TextTable, options: TableOptions, root: Path) -> bool:
+    """Whether --image names an image file, and --label one of its own column's labels or a number."""
+    if options.image not in table.headers or options.label not in table.headers:
+        return False
+    is_label = options.label in table.column(options.label).cat.categories or cells.number(options.label) is not None
+    return is_label and bool(FileFinder(root).in_place(options.image))
 
 
 def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
@@ -171,27 +201,3 @@ def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], opt
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
             kept = kept.warning(f"No image is left for these values of {header}: {some(lost)}.")
     return kept
-
-
-def _missing_labels(column: pd.Series, regression: bool) -> list[str]:
-    """Among classes only a blank or a failed look-up is missing: `NA` and `None` are names like any other."""
-    if regression:
-        return [text for text in column.cat.categories if cells.is_missing(text)]
-    numbers = _numbers(column)
-    spellings = ("", "#n/a", "nan") if len(numbers) > 1 and None not in numbers else ("",)  # among numbers, NaN too
-    return [text for text in column.cat.categories if text == "#N/A" or text.lower() in spellings]
-
-
-def _numbers(column: pd.Series) -> list[float | None]:
-    return [cells.number(text.replace(",", ".")) for text in column.unique() if not cells.is_missing(text)]
-
-
-def _labels(column: pd.Series, regression: bool, problems: Problems) -> pd.Series:
-    """With NaN where it is missing."""
-    if regression:
-        return cells.parse_reals(column, cells.number, "a number", "Drop --regression for classes.", problems)
-    labels, numbers = column.cat.remove_categories(_missing_labels(column, regression)), _numbers(column)
-    cells.check_spellings(labels, problems)
-    if len(numbers) > 20 and None not in numbers and any(value and value % 1 for value in numbers):
-        problems.add(f"{column.name} holds {len(numbers):,} different real numbers. Add --regression.")
-    return labels

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.decimal_marks import with_points
 from cbm_shards.tables.name_matching import match_names, plain_path
+from cbm_shards.tables.rejected_rows import without_rejected
 from cbm_shards.tables.table_files import Reading, TextTable, frame_table, parse_table
 from cbm_shards.tables.table_headers import folded
 
@@ -30,9 +31,9 @@ ROLES = {
     "annotator": NAMES_AN_ANNOTATOR,
     "certainty": re.compile(r"certainty|confidence", re.IGNORECASE),
 }
-CANNOT_TELL = frozenset({"not visible", "can't tell", "don't know", "unknown", "unsure", "?"})  # coded as infinity
 NEARLY_ALIKE, MOST_COMPARED = 0.8, 100
-NO_ANSWER = cells.MISSING | CANNOT_TELL
+FORM_PREFIX = re.compile(r"^(input|output|answer)[.:](?!:)", re.IGNORECASE)  # as crowd platforms name their columns
+FEWEST_TO_TELL_UNITS = 3
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,11 @@ def read_answers(
     file: AnswerFile, concepts: Sequence[Concept], images: Sequence[str], emit: Emit, are_files: bool = False
 ) -> AnswerTable:
     """The rows of other images than `images` are left out, with a warning."""
-    table = _opened(file, concepts)
+    table = _without_form_prefixes(_opened(file, concepts), concepts)
     problems = Problems(file.name, table.notes, "read")
-    table = _with_groups_spread(label_studio.with_plain_cells(table), concepts)
+    all_rows = len(table.cells)
+    table = without_rejected(table, [concept.name for concept in concepts], problems)
+    table = _with_groups_spread(label_studio.with_plain_cells(table), concepts, problems)
     headers = _concept_headers(table, concepts, problems)
     roles = _roles(table, set(headers.values()), problems)
     table.require([*headers.values(), *roles.values()], problems)
@@ -86,11 +89,12 @@ def read_answers(
     for position, concept in enumerate(concepts):
         if concept.name in headers:
             column = table.column(headers[concept.name])
-            codes[:, position] = own = _codes(column, concept, problems)
-            codes[
-                own.isna() & column.isin([text for text in column.cat.categories if _plain(text) in CANNOT_TELL]),
-                position,
-            ] = np.inf
+            codes[:, position] = answers = _codes(column, concept, problems)
+            cannot_tell = column.isin(list(filter(cells.says_cannot_tell, column.cat.categories)))
+            codes[answers.isna() & cannot_tell, position] = np.inf
+    _check_minus_ones(
+        [table.column(headers[c.name]) for c in concepts if c.name in headers and c.kind == "binary"], problems
+    )
     columns = {role: cells.rename_values(table.column(header), revived) for role, header in roles.items()}
     names = cells.rename_values(columns["image"], plain_path)
     cells.report(names, names == "", f"{names.name} is blank", "", problems)
@@ -101,6 +105,8 @@ def read_answers(
         problems.add("It holds no answer: every concept's cell is blank.")
     problems.raise_if_any()
 
+    if rejected := all_rows - len(table.cells):
+        emit(Notice(f"Rows of rejected work left out of {file.name}: {rejected:,}."))
     for note in table.notes:
         emit(Notice(note, warning=True))
     _tell_of_unread(
@@ -128,6 +134,14 @@ def read_answers(
     return _merged(columns, codes[is_kept], concepts, problems)
 
 
+def _check_minus_ones(binary: Sequence[pd.Series], problems: Problems) -> None:
+    if unclear := [str(column.name) for column in cells.unclear_minus_ones(binary)]:
+        problems.add(
+            f"-1 may mean no or can't tell in {some(unclear, 3)}, since the answers also have blanks or zeros. "
+            "Write 0 for no, and ? for can't tell."
+        )
+
+
 def _tell_of_unread(file: AnswerFile, headers: Sequence[str], unanswered: Sequence[str], emit: Emit) -> None:
     if not headers:
         return
@@ -148,7 +162,18 @@ def _opened(file: AnswerFile, concepts: Sequence[Concept]) -> TextTable:
     return parse_table(path.read_bytes(), Path(str(path)), Reading(wanted, file.sheet, file.encoding))
 
 
-def _with_groups_spread(table: TextTable, concepts: Sequence[Concept]) -> TextTable:
+def _without_form_prefixes(table: TextTable, concepts: Sequence[Concept]) -> TextTable:
+    """`Answer.wing` is the column `wing`, unless the model has the longer name or the table has the shorter one."""
+    names = {folded(name) for concept in concepts for name in (concept.name, concept.group)}
+    short = [FORM_PREFIX.sub("", header) for header in table.headers]
+    headers = [
+        header if folded(header) in names or short.count(name) > 1 else name
+        for header, name in zip(table.headers, short, strict=True)
+    ]
+    return replace(table, headers=headers)
+
+
+def _with_groups_spread(table: TextTable, concepts: Sequence[Concept], problems: Problems) -> TextTable:
     """A column that is named after a group holds the group's choices that were ticked, as in Label Studio."""
     choices: dict[str, list[str]] = {}
     for concept in concepts:
@@ -156,7 +181,7 @@ def _with_groups_spread(table: TextTable, concepts: Sequence[Concept]) -> TextTa
             choices.setdefault(concept.group, []).append(concept.name.removeprefix(prefix))
     for group, own in choices.items():
         if table.headers.count(group) == 1 and not table.matching(f"{group}{GROUP_SEPARATOR}*"):
-            table = label_studio.with_ticks(table, group, own, lambda text: _plain(text) in NO_ANSWER)
+            table = label_studio.with_ticks(table, group, own, _is_no_answer, problems)
     return table
 
 
@@ -170,6 +195,8 @@ def _concept_headers(table: TextTable, concepts: Sequence[Concept], problems: Pr
             problems.add(f"The columns {headers[name]!r} and {header!r} both name the concept {name}.")
     if not headers:
         problems.add(f"No column is named after a concept, such as {some(exact, 3)}. It has {some(table.headers, 5)}.")
+        for header in filter(lambda header: table.column(header).isin(list(exact)).any(), table.headers):
+            problems.add(f"{header} holds the concepts' names. Pivot the table, so that each concept has a column.")
         problems.raise_if_any()
     return headers
 
@@ -193,24 +220,28 @@ def _codes(column: pd.Series, concept: Concept, problems: Problems) -> pd.Series
     """As in `Batch.concepts`."""
     cells.check_cells(column, problems)
     exact = {category: position for position, category in enumerate(concept.categories)}
-    positions = {cells.as_it_looks(category): position for category, position in exact.items()}
+    positions = {cells.spelling_key(category): position for category, position in exact.items()}
 
     def is_category(text: str) -> bool:
-        return cells.as_it_looks(text) in positions
+        return cells.spelling_key(text) in positions
 
     column = cells.rename_values(column, revived)
-    column = cells.rename_values(
-        column, lambda text: "" if _plain(text) in NO_ANSWER and not is_category(text) else text
-    )
+    column = cells.rename_values(column, lambda text: "" if _is_no_answer(text) and not is_category(text) else text)
     remedy = "Correct them, or leave them blank for no answer."
     if concept.kind == "real":
-        return (cells.parse_numbers(column, remedy, problems) - concept.mean) / concept.std
+        scores = (cells.parse_numbers(column, remedy, problems) - concept.mean) / concept.std
+        if scores.count() >= FEWEST_TO_TELL_UNITS and scores.abs().median() > FAR_OUT:
+            problems.add(
+                f"Most answers for {column.name} are over {FAR_OUT} standard deviations from the training mean of "
+                f"{concept.mean:.4g}. Give them in the units of the training data."
+            )
+        return scores
     if concept.kind == "binary":
         return cells.parse_truths(column, remedy, problems)
     if odd := [text for text in column.unique() if text and not is_category(text)]:
         fault = f"{column.name} is none of the model's categories"
         cells.report(column, column.isin(odd), fault, f"{suggest(odd[0], concept.categories)} {remedy}", problems)
-    return column.astype(str).map(lambda text: exact.get(text, positions.get(cells.as_it_looks(text), np.nan)))
+    return column.astype(str).map(lambda text: exact.get(text, positions.get(cells.spelling_key(text), np.nan)))
 
 
 def _merged(
@@ -251,9 +282,8 @@ def _merged(
     return AnswerTable(list(people.get_level_values(0)), annotators, answers, ~given.isnan())
 
 
-def _plain(text: str) -> str:
-    """Phones and word processors curl an apostrophe."""
-    return text.lower().replace("’", "'")
+def _is_no_answer(text: str) -> bool:
+    return cells.is_missing(text) or cells.says_cannot_tell(text)
 
 
 def _certainty(text: str) -> str:

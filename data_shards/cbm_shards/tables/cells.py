@@ -3,23 +3,33 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
+from cbm_core.evaluation.corrections import CANNOT_TELL
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.format.source import is_identifier
 from cbm_shards.problems import EXAMPLES, Problems
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 TRUTH = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+TRUTH |= {"+": 1.0, "✓": 1.0, "✔": 1.0, "✗": 0.0, "✘": 0.0}
+DASHES = frozenset({"-", "−", "–"})  # no, in a column that has a plus sign
+DOUBTS = {re.sub("[ ']", "", text) for text in CANNOT_TELL} | {"notsure", "donotknow", "uncertain"}
+USUAL_CODE = re.compile(r"-1|-9+|99+")  # for a missing number
+DECIMAL = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*?)0*)?")
+# Spaces, hyphens and underscores inside a name, except between two digits or as a number's sign.
+WORD_GAP = re.compile(r"(?<=[^\W_])[ _-]+(?=[^\W\d_])|(?<=[^\W\d_])([ _]+|-)(?=\d)")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 MEANT_AS_NUMBER = re.compile(r"[-+−($€£\s]*[0-9.,][0-9.,'’\s]*([eE][+-]?[0-9]+)?[-)%$€£\s]*")
 WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s*[^\W\d]{1,7}")
 FILLERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "missing"})  # may mean missing, or a category
 SHEET_ERRORS = ("#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 NESTED = "[…]"  # stands for a JSON list or object
+MOST_PAIRS = 20
 LONGEST_CELL = 32_767  # as in a spreadsheet
 LARGEST = 1e30  # leaves float32 room for a square root of the variance
 
@@ -37,10 +47,43 @@ def is_missing(text: str) -> bool:
     return text.lower() in MISSING
 
 
+def says_cannot_tell(text: str) -> bool:
+    """In any spelling, such as `Can’t tell` or `cant_tell`."""
+    return re.sub(r"[\s_'’-]", "", text.lower()) in DOUBTS
+
+
+def code_matcher(codes: Iterable[str]) -> Callable[[str], bool]:
+    """A test of whether a cell is one of the `codes`: in any case, and as a number, so that -1 is also -1.0."""
+
+    def key(text: str) -> object:
+        value = number(re.sub(r",(?![0-9]{3}$)", ".", text))  # 1,000 may be a thousand
+        return text.lower() if value is None else value
+
+    keys = {key(code.strip()) for code in codes}
+    return lambda text: key(text) in keys
+
+
+def is_usual_code(value: float | None) -> bool:
+    """Whether it is a number that often stands for a missing value, such as -1 or 999."""
+    return value is not None and bool(USUAL_CODE.fullmatch(f"{value:.15g}"))
+
+
+def possible_codes(column: pd.Series) -> list[str]:
+    """The cells with a usual code that stands apart from the column's other numbers."""
+    numbers = {text: value for text in column.unique() if (value := number(text)) is not None}
+    values = sorted(set(numbers.values()))
+    if len(values) < 3:
+        return []
+    is_apart = {values[0]: values[0] < min(0, 5 * values[1]), values[-1]: values[-1] > max(0, 5 * values[-2])}
+    return [text for text, value in numbers.items() if is_apart.get(value) and is_usual_code(value)]
+
+
 def concept_kind(column: pd.Series) -> ConceptKind:
     """A column that is nearly of one kind is given that kind, so that its odd cells get reported."""
     counts = _known_counts(column)
     if counts.empty or _share(counts, lambda text: truth(text) is not None or number(text) == -1) >= 0.98:
+        return "binary"
+    if _has_yes_and_no(column, counts):
         return "binary"
     if _share(counts, MEANT_AS_NUMBER.fullmatch) < 1 and _share(counts, lambda text: truth(text) is not None) >= 0.8:
         return "binary"
@@ -82,7 +125,12 @@ def parse_numbers(column: pd.Series, remedy: str, problems: Problems) -> pd.Seri
 
 
 def parse_truths(column: pd.Series, remedy: str, problems: Problems) -> pd.Series:
-    read = (lambda text: 0.0 if number(text) == -1 else truth(text)) if is_signed(column) else truth
+    minus_one_is_no, has_plus = is_signed(column), "+" in column.cat.categories
+
+    def read(text: str) -> float | None:
+        is_no = (minus_one_is_no and number(text) == -1) or (has_plus and text in DASHES)
+        return 0.0 if is_no else truth(text)
+
     return parse_reals(column, read, "0/1, yes/no or true/false", remedy, problems)
 
 
@@ -90,6 +138,17 @@ def is_signed(column: pd.Series) -> bool:
     """Whether -1 is its no, as in CelebA. Beside a 0 it more often means uncertain."""
     numbers = {number(text) for text in column.cat.categories if not is_missing(text)}
     return -1 in numbers and numbers <= {-1, 1}
+
+
+def unclear_minus_ones(columns: Iterable[pd.Series]) -> list[pd.Series]:
+    """Those of a table's yes-or-no `columns` in which -1 may be no, as in CelebA, or uncertain, as in CheXpert.
+
+    It is plainly no only if none of the columns has a blank or another way to say no.
+    """
+    columns = list(columns)
+    if any(is_missing(text) or truth(text) == 0 for column in columns for text in column.unique()):
+        return list(filter(is_signed, columns))
+    return []
 
 
 def parse_reals(
@@ -101,16 +160,25 @@ def parse_reals(
     return pd.Series(np.array(list(by_code.values()), np.float64)[column.cat.codes], index=column.index)
 
 
-def check_spellings(column: pd.Series, problems: Problems) -> None:
-    """`Cat` beside `cat`, or `1.0` beside `1`, would become two categories."""
-    first: dict[str, str] = {}
-    for text in column.dropna().unique():
-        other = first.setdefault(as_it_looks(text), text)
-        if other != text:
-            problems.add(
-                f"{column.name} has both {other!a} (row {(column == other).idxmax()}) and {text!a} "
-                f"(row {(column == text).idxmax()}). Spell them alike, or make them plainly different."
-            )
+def check_spellings(column: pd.Series, problems: Problems, key: Callable[[str], str] | None = None) -> None:
+    """Report values that would become two categories, though they have one `key`: by default `spelling_key`."""
+    for _, case in pairs_alike(column, key or spelling_key):
+        problems.add(f"{column.name} has both {case}. Spell them alike, or make them plainly different.")
+
+
+def pairs_alike(column: pd.Series, key: Callable[[str], str]) -> list[tuple[tuple[str, str], str]]:
+    """The first few pairs of different values with one `key`, each with a phrase that gives their rows."""
+
+    def pairs() -> Iterator[tuple[str, str]]:
+        first: dict[str, str] = {}
+        for text in column.dropna().unique():
+            if (other := first.setdefault(key(text), text)) != text:
+                yield other, text
+
+    return [
+        (pair, " and ".join(f"{text!a} (row {(column == text).idxmax()})" for text in pair))
+        for pair in islice(pairs(), MOST_PAIRS)
+    ]
 
 
 def report(column: pd.Series, is_wrong: pd.Series, fault: str, remedy: str, problems: Problems) -> None:
@@ -128,6 +196,27 @@ def rename_values(column: pd.Series, rename: Callable[[str], str]) -> pd.Series:
 def as_it_looks(text: str) -> str:
     visible = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
     return re.sub(r"(?<=[0-9])\.0+$", "", " ".join(visible.casefold().split()))
+
+
+def spelling_key(text: str) -> str:
+    """Equal for names that differ only in case, Unicode form, the gaps between words, or how a number is written."""
+    looks = as_it_looks(text).replace("’", "'").replace("–", "-")
+    if decimal := DECIMAL.fullmatch(looks):
+        return f"{decimal[1]}{decimal[2]}.{decimal[3] or ''}".removesuffix(".")
+    return WORD_GAP.sub("", looks)
+
+
+def _has_yes_and_no(column: pd.Series, counts: pd.Series) -> bool:
+    """Then its other words, such as `yes?`, are doubts and no categories. Grades such as `++` or `2` are none."""
+    texts = {text.lower() for text in column.unique()}
+    if "+" in texts:
+        return bool(texts & DASHES) and "++" not in texts
+    if texts >= {"yes", "no"} or texts >= {"true", "false"}:
+        return True
+    others = [text for text in counts.index if truth(text) is None]
+    if any(MEANT_AS_NUMBER.fullmatch(text) or re.search("[2-9]", text) for text in others):
+        return False
+    return {0, 1} <= set(map(truth, texts)) and _share(counts, lambda text: truth(text) is not None) > 0.5
 
 
 def _known_counts(column: pd.Series) -> pd.Series:

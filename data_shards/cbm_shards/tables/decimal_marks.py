@@ -31,7 +31,8 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
     stated = stated or (shown.pop() if len(shown) == 1 else None)
     if not (stated or commas):
         if table.delimiter == ";" and points and all(map(GROUPED[","].fullmatch, points)):
-            return table.warning(f"{min(points)} is read as a fraction. If it is thousands, add --decimal ,")
+            for name, column in columns.items():  # such as 1.250, where semicolons suggest decimal commas
+                cells.report(column, column.isin(points), f"{name} has numbers with two readings", STATE_IT, problems)
         return table
 
     mark, has_own_numbers = stated or ",", table.delimiter is None

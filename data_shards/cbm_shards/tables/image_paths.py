@@ -15,10 +15,9 @@ import pandas as pd
 from cbm_core.errors import some
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.file_matching import URL, FileFinder, is_relative
+from cbm_shards.tables.file_matching import URL, FileFinder, is_relative, names_sharing_an_image
 
 ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
-SIGNATURE = re.compile(r"\?(.*&)?([\w-]*signature|sig)=.*", re.IGNORECASE)  # of a URL that is valid for a while
 Matches = dict[str, list[str]]  # the files that fit each name
 
 
@@ -103,13 +102,8 @@ def _refuse_ambiguity(column: str, in_place: Matches, moved: Matches, problems: 
     several = [f"{name!r} fits {some(files, 3)}" for name, files in (in_place | moved).items() if len(files) > 1]
     remedy = "Name a narrower --root, or write the files' paths."
     problems.add_cases(f"Several files fit a name in {column}", several, remedy=remedy)
-    claims: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, files in moved.items():
-        if len(files) == 1:
-            claims[files[0]][SIGNATURE.sub("", name)] = repr(name)
-    shared = [f"{some(names.values(), 3)} fit {file}" for file, names in claims.items() if len(names) > 1]
     remedy = "Write them alike if they are one image, or else write the files' paths."
-    problems.add_cases(f"Several names in {column} fit one file", shared, remedy=remedy)
+    problems.add_cases(f"Several names in {column} fit one file", names_sharing_an_image(moved), remedy=remedy)
 
 
 def _windows_prefix(names: Iterable[str], root: Path) -> str:

@@ -1,17 +1,18 @@
 """Matches the images that a table names to those of a data set, or to files that were named elsewhere."""
 
+# os.path answers False for a name that no file could have, where pathlib raises.
+# ruff: noqa: PTH100, PTH113, PTH117
+
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from cbm_core.errors import some
-from cbm_core.images.folders import has_image_ending
 from cbm_shards.problems import Problems
-from cbm_shards.tables.file_matching import URL, folded_name
+from cbm_shards.tables.file_matching import URL, ImageIndex, names_sharing_an_image
 
-Parts = tuple[str, ...]
+SPLIT_FOLDERS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 
 def plain_path(name: str) -> str:
@@ -19,39 +20,29 @@ def plain_path(name: str) -> str:
 
 
 def match_names(given: Iterable[str], known: Sequence[str], problems: Problems, are_files: bool) -> dict[str, str]:
-    """A name matches itself, or else the one path that ends with it or that it ends with, in any case.
+    """For each `given` name, the `known` image that it means, by the rules of `ImageIndex`.
 
-    A name without a match is left out. Files are known by their full paths, so train/1.jpg is not 1.jpg in test/.
+    A name without a match is left out, and an ambiguous one goes to `problems`. With `are_files`, the known images
+    are files, and are compared by their full paths: train/1.jpg is not 1.jpg in the working directory test/.
     """
     by_path = {plain_path(name): name for name in known}
     given = list(dict.fromkeys(given))
-    matches = {name: by_path[name] for name in given if name in by_path}
-    rest = {name: _parts(name) for name in given if name not in matches}
-    last_parts, ending_in, whole = {parts[-1] for parts in rest.values()}, defaultdict(list), defaultdict(list)
-    for path, name in by_path.items() if rest else ():
-        *folders, file = _parts(str(Path(name).absolute()) if are_files and Path(name).is_file() else path)
-        for last in {file, file.rpartition(".")[0] if has_image_ending(file) else file} & last_parts:
-            whole[*folders, last].append(name)
-            for start in range(len(folders) + 1):
-                ending_in[*folders[start:], last].append(name)
-    several = []
-    for name, parts in rest.items():
-        shorter = (whole[parts[start:]] for start in range(len(parts)) if parts[start:] in whole)
-        if len(fits := whole.get(parts) or ending_in.get(parts) or next(shorter, [])) > 1:
-            several.append(f"{name!r} fits {some(fits, 3)}")
-        elif fits:
-            matches[name] = fits[0]
+    found = {name: [by_path[name]] for name in given if name in by_path}
+    if rest := [name for name in given if name not in found]:
+        images = defaultdict(list)
+        for path, name in by_path.items():
+            images[os.path.abspath(name) if are_files and os.path.isfile(name) else path].append(name)
+        for name, paths in ImageIndex(images, other_folders=SPLIT_FOLDERS).find(rest, given).items():
+            if not (are_files and _is_another_file(name, paths)):
+                found[name] = [image for path in paths for image in images[path]]
+    several = [f"{name!r} fits {some(fits, 3)}" for name, fits in found.items() if len(fits) > 1]
     problems.add_cases("Several images fit a name", several, remedy="Write more of their paths.")
-    claims = defaultdict(list)
-    for name, image in matches.items():
-        claims[image].append(repr(name))
-    shared = [f"{some(names, 3)} fit {image}" for image, names in claims.items() if len(names) > 1]
-    problems.add_cases("Several names fit one image", shared, remedy="Write them alike if they are one image.")
-    return matches
+    remedy = "Write them alike if they are one image."
+    problems.add_cases("Several names fit one image", names_sharing_an_image(found), remedy=remedy)
+    return {name: fits[0] for name, fits in found.items() if len(fits) == 1}
 
 
-def _parts(name: str) -> Parts:
-    if URL.match(name):
-        url = urlsplit(name.replace("[", "%5B").replace("]", "%5D"))
-        name = unquote(url.query.removeprefix("d=") if "/local-files" in url.path else url.path)
-    return tuple(part for part in folded_name(name).split("/") if part not in ("", ".", "..")) or ("",)
+def _is_another_file(name: str, paths: Sequence[str]) -> bool:
+    if not (os.path.isabs(name) and os.path.isfile(name)):
+        return False
+    return os.path.realpath(name) not in map(os.path.realpath, paths)

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cbm_core.errors import UserError, some, suggest
+from cbm_core.images.folders import has_image_ending
 from cbm_core.storage.files import PathLike, locate
 from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
@@ -72,6 +73,14 @@ class TextTable:
         added = pd.DataFrame(dict(enumerate(columns.values(), start=len(self.headers))))
         return replace(self, cells=pd.concat([self.cells, added], axis=1), headers=[*self.headers, *columns])
 
+    def without_columns(self, headers: Sequence[str]) -> Self:
+        """They lose their names, so that the other columns keep their positions."""
+        return replace(self, headers=["" if header in headers else header for header in self.headers])
+
+    def without_rows(self, is_dropped: pd.Series) -> Self:
+        kept = {position: column[~is_dropped].cat.remove_unused_categories() for position, column in self.cells.items()}
+        return replace(self, cells=pd.DataFrame(kept))
+
     def warning(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
 
@@ -82,6 +91,8 @@ class TextTable:
         count = self.headers.count(header)
         if count == 0 and {"annotations", "data", "total_annotations"} <= set(self.headers):
             return f"there is no column {header!r} in Label Studio's full JSON. Export CSV or JSON-MIN from it instead."
+        if count == 0 and len(self.headers) == 1 and header in self.headers[0].split():
+            return f"there is no column {header!r}, since spaces do not separate columns. Use commas or tabs."
         if count == 0:
             return f"there is no column {header!r}. {suggest(header, filter(None, self.headers))}"
         return f"{count} columns are named {header!r}. Rename all but one." if count > 1 else None
@@ -120,6 +131,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
             table, first_row = read_parquet(path, content, reading.classes), 1
         elif content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
+            _refuse_data_as_header(path, table, first_row)
         else:
             text, encoding = text_and_encoding(content, path, reading.encoding)
             if reading.encoding or encoding.lower().startswith("utf"):
@@ -130,6 +142,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
                 table, first_row = _read_json(path, text), 1
             else:
                 table, first_row, delimiter = read_delimited(path, from_celeba(path, text), reading.wanted)
+                _refuse_data_as_header(path, table, first_row)
         return _text_table(table, first_row, f"{path} has no rows below its header.", notes, delimiter).remarking(
             *remarks
         )
@@ -137,6 +150,23 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
         raise UserError(f"{path} does not fit in memory. Leave out columns, or pack it on a larger machine.") from None
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
+
+
+def _refuse_data_as_header(path: Path, table: pa.Table, first_row: int) -> None:
+    def names_an_image(text: str) -> bool:
+        return "." in text and any(map(has_image_ending, text.split()))
+
+    for header, column in zip(table.column_names, table.columns, strict=True):
+        if names_an_image(header) and all(map(names_an_image, filter(None, column[:3].to_pylist()))):
+            raise UserError(no_header(path, first_row - 1, header))
+
+
+def no_header(path: Path, row: int, image: str) -> str:
+    """The message for a table whose first row, which names `image`, is data."""
+    return (
+        f"{path} has no header: row {row} is data, since it names the image {image!r}. Add a first row that names "
+        "the columns, such as image,label. Commas, semicolons or tabs must separate the cells, and not spaces."
+    )
 
 
 def _odd_words(text: str) -> str:

@@ -1,6 +1,7 @@
 """Finds a table's header below any title rows, and its columns whatever their case and spacing."""
 
 import fnmatch
+import re
 from collections.abc import Sequence
 
 HEADER_WITHIN_ROWS = 50
@@ -8,6 +9,11 @@ HEADER_WITHIN_ROWS = 50
 
 def folded(name: str) -> str:
     return "_".join(name.casefold().split())
+
+
+def snake_case(name: str) -> str:
+    """`PatientID`, `Patient ID` and `patient-id` all give `patient_id`."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()))
 
 
 def header_score(row: Sequence[str], wanted: Sequence[str]) -> tuple[int, int]:

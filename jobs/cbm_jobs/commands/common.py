@@ -36,10 +36,6 @@ Annotator = Annotated[
 AnswersFile = Annotated[
     str | None, Option(metavar="FILE", help="A table of images, and people's answers about their concepts.")
 ]
-Use = Annotated[
-    str,
-    Option(metavar="HOW", help="override: an answer replaces its concept. evidence: it is weighed against the image."),
-]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="Of a workbook, if several have the columns.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Such as cp1250, if the detected one is wrong.")]
 Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark, `.` or `,`, if in doubt.")]

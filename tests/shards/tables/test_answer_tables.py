@@ -36,7 +36,7 @@ def read(tmp_path):
         CLEAN.encode("utf-16"),
         "Answers\r\n\r\nFile name;Wing::Black;wing::white ;TONE;size;notes\r\n"
         "C:\\data\\Cats\\1.JPG;yes;FALSE;'=warm;12,5;hm\r\né;n;Y;Unknown;N/A;\r\n",
-        "x,wing::black,wing::white,tone,size\n./cats/1.jpg,1.0,-1,=warm,\nhttps://example.org/cats/%C3%A9.jpg?a=b,0,1,unknown,\n"
+        "x,wing::black,wing::white,tone,size\n./cats/1.jpg,1.0,0.00,=warm,\nhttps://example.org/cats/%C3%A9.jpg?a=b,0,1,unknown,\n"
         "cats/1.jpg,1,,,12.5\n",
         "image,wing,tone,size\ncats/1.jpg,Black,=warm,12.5\ncats/é.jpg,white,unknown,\n",
         '{"image": "cats/1.jpg", "wing": {"choices": ["black"]}, "tone": "=warm", "size": 12.5}\n'
@@ -49,6 +49,36 @@ def test_each_spelling_gives_the_same(read, text):
     np.testing.assert_array_equal(table.answers.codes, [[1, 0, 0, 1.25], [0, 1, 2, NAN]])
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "/data/upload/12/0a1b2c3d-é.jpg",
+        "/data/local-files/?d=study%2Fcats%2F%C3%A9.jpg&x=1",
+        "https://example.org/batch7/%C3%A9.jpg",
+        "D:\\export\\É.JPG",
+    ],
+)
+def test_an_image_is_named_as_for_packing(read, name):
+    assert read(f"image,size\n{name},12").images == ["cats/é.jpg"]
+
+
+@pytest.mark.parametrize("doubt", ["can't tell", "Cannot tell", "cant_tell", "Not sure", "don’t know", "?"])
+def test_any_question_may_be_one_that_a_person_cannot_tell(read, doubt):
+    table = read(f"image,wing,tone,size\né,{doubt},{doubt},{doubt}\n")
+    assert table.answers.codes.isnan().all()
+    assert table.is_asked.all()
+
+
+def test_a_crowd_platforms_results_lose_their_rejected_rows(read):
+    table = read(
+        "HITId,WorkerId,AssignmentStatus,Input.image_url,Answer.wing\n"
+        "h,ana,Approved,https://example.org/é.jpg,\"['black', 'white']\"\nh,bo,Rejected,https://example.org/é.jpg,white\n"
+    )
+    assert table.annotators == ["ana"]
+    np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1]])
+    assert read.notices[0].text.endswith("answers.csv: 1.")
+
+
 def test_a_data_frame():
     frame = pd.DataFrame({"wing::black": [True, None], "size": [NAN, 8]}, pd.Index(IMAGES[1:], name="image"))
     table = read_answers(AnswerFile(frame), CONCEPTS, IMAGES, pytest.fail)
@@ -58,9 +88,9 @@ def test_a_data_frame():
 def test_people_are_kept_apart_and_each_answer_keeps_its_certainty(read):
     table = read(
         "image,worker_id,confidence,wing::black,wing::white\n"
-        "dogs/1.jpg,007,0.93,1,\ndogs/1.jpg,7,Sure,0,Can’t tell\ndogs/1.jpg,007,0.41,,1\ncats/1.jpg,7,,,\n"
+        "dogs/1.jpg,007,0.93,1,\ndogs/1.jpg,8,Sure,0,Can’t tell\ndogs/1.jpg,007,0.41,,1\ncats/1.jpg,8,,,\n"
     )
-    assert (table.images, table.annotators) == (["dogs/1.jpg"] * 2, ["007", "7"])
+    assert (table.images, table.annotators) == (["dogs/1.jpg"] * 2, ["007", "8"])
     np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1], [0, NAN]])
     assert table.is_asked.tolist() == [[True, True, False, False]] * 2
     names, codes = table.answers.levels["certainty"]
@@ -111,6 +141,12 @@ def test_what_is_left_out_is_named(read):
         ("image,wing::black\né,2", r"wing::black is not 0/1.*row 2"),
         ('image,size\né,"1,200"', "two readings"),
         ("image,annotator,size\né,Ana,1\né,ana,2", "both 'Ana' \\(row 2\\) and 'ana'"),
+        ("image,annotator,size\né,007,1\né,7,2", "both '007' \\(row 2\\) and '7'"),
+        ("image,wing::black,wing::white\né,-1,0", "no or can't tell in wing::black"),
+        ("image,wing\né,blak", "no choice 'blak': row 2 .* Write 'black'"),
+        ("image,size\né,120\ncats/1.jpg,90\ndogs/1.jpg,100", "units of the training data"),
+        ("image,question,answer\né,size,3", "question holds the concepts' names. Pivot"),
+        ("image,size\n/old/train/é.jpg,3", "No image of"),
         ("image,size\né,", "holds no answer"),
         ("image,colour\né,red", "No column is named after a concept"),
         ("image,size,Size\né,1,2", "both name the concept size"),

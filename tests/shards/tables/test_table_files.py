@@ -118,6 +118,8 @@ def test_any_bytes_give_a_table_or_a_message(content, start):
         (["1,234", "2"], ",", [1.234, 2]),
         (["1,234", "2.5"], ".", [1234, 2.5]),
         (["1.234", "2,5"], ",", [1234, 2.5]),
+        (["1.250", "980"], None, r"two readings: row 2 \('1.250'\).*--decimal"),
+        (["1.250", "980"], ".", [1.25, 980]),
         (["1,234", "2"], None, r"two readings: row 2 \('1,234'\).*--decimal"),
         (["1.234", "2,5"], None, r"decimal points, in a table with decimal commas: row 2"),
         (["1.5", "2,5"], ",", r"decimal points.*row 2"),
@@ -211,7 +213,6 @@ def test_a_decimal_comma_never_changes_a_typed_number(tmp_path, images):
     rows = [ROWS[0], [*ROWS[1][:6], "1.125"], [*ROWS[2][:6], "2,5"]]
     source = imported(workbook(one=rows), tmp_path, images, privileged=["reaction_time"], decimal=",")
     assert source.rows["privileged/reaction_time"].tolist() == [1.125, 2.5]
-    assert "--decimal ," in imported(with_times("1.250", "980"), tmp_path, images, privileged=["t"]).notes[0]
 
 
 def test_a_columns_kind_does_not_depend_on_how_its_name_is_typed(tmp_path, images):

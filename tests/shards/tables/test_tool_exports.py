@@ -74,8 +74,8 @@ def test_no_class_is_named_in_json(rows_of, cell, message):
 
 def test_mechanical_turk_leaves_off_its_last_columns(rows_of, capsys):
     table = "image,label,AssignmentStatus,Answer.x,Approve,Reject\n1.png,a,New\n2.png,b,Approved,,x\n3.png,a,Rejected,"
-    assert rows_of(table)[1:] == ["1.png,a", "2.png,b", "3.png,a"]
-    assert "like the other rows. There are 1." in capsys.readouterr().err
+    assert rows_of(table)[1:] == ["1.png,a", "2.png,b"]
+    assert "rejected work left out: 1, where AssignmentStatus is Rejected" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("header", ["image,label,x", "image,label,x,Approve,Reject"])
@@ -92,8 +92,10 @@ def test_celeba(rows_of):
 
 
 def test_minus_one_among_blanks_may_mean_uncertain(rows_of, capsys):
-    assert rows_of(with_column("1", "", "-1"), concepts="x")[3] == "3.png,a,0"
-    assert "Warning: -1 is read as no in x. If it means uncertain" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"no or uncertain in x.*--missing -1.*--kind 'x=binary'"):
+        rows_of(with_column("1", "", "-1"), concepts="x")
+    assert rows_of(with_column("1", "", "-1"), concepts="x", kinds={"*": "binary"})[3] == "3.png,a,0"
+    assert "-1 is read as no in x." in capsys.readouterr().err
 
 
 def test_a_refusal_names_the_encoding_that_was_guessed(rows_of):

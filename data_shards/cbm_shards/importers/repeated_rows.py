@@ -1,0 +1,55 @@
+"""Finds the rows in which an annotator answers an image again."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from cbm_shards.format.source import NAMES_AN_ANNOTATOR
+from cbm_shards.importers.table_columns import TableOptions
+from cbm_shards.importers.table_labels import ONE_LABEL_ONLY
+from cbm_shards.problems import EXAMPLES, Problems
+from cbm_shards.tables import cells
+from cbm_shards.tables.table_files import TextTable
+
+# Where a larger share of people's images have two labels, the rows list what each image shows. Fewer are retests.
+MOST_CHANGED_MINDS = 0.25
+
+
+def repeated_rows(
+    table: TextTable, stored: Mapping[str, pd.Series], options: TableOptions, problems: Problems
+) -> pd.Series:
+    """Mark each row that equals an earlier row by the same annotator, in all the `stored` columns.
+
+    `stored` has at least `image` and `label`. Rows without an annotator's name may be anyone's, so none repeats.
+    """
+    people = _annotators(table, options)
+    if people.empty or not stored["image"].duplicated().any():
+        return pd.Series(False, table.cells.index)
+    is_named = people.notna().any(axis=1)
+    answers = people.assign(image=stored["image"], label=stored["label"])[is_named].dropna(subset="label")
+    if not (options.regression or options.labels_as_written):
+        _refuse_several_labels(answers.drop_duplicates(), options, problems)
+    return pd.concat([people, pd.DataFrame(stored)], axis=1).duplicated() & is_named
+
+
+def _annotators(table: TextTable, options: TableOptions) -> pd.DataFrame:
+    """The columns that name annotators, whether or not they are stored, with NaN for no name."""
+    columns = {}
+    for position, header in enumerate(table.headers):
+        if NAMES_AN_ANNOTATOR.fullmatch(header) and header not in (options.image, options.label):
+            column = table.cells[position]
+            columns[position] = column.cat.remove_categories(list(filter(cells.is_missing, column.cat.categories)))
+    return pd.DataFrame(columns)
+
+
+def _refuse_several_labels(answers: pd.DataFrame, options: TableOptions, problems: Problems) -> None:
+    pair = answers.groupby([name for name in answers if name != "label"], observed=True, dropna=False).ngroup()
+    several = pair[pair.duplicated()].unique()
+    if len(several) > max(1, MOST_CHANGED_MINDS * pair.nunique()):
+        cases = []
+        for number in several[:EXAMPLES]:
+            rows = answers[pair == number].head(3)
+            labels = " and ".join(f"{label} (row {row})" for row, label in rows["label"].items())
+            cases.append(f"{rows['image'].iloc[0]} is {labels}")
+        remedy = f"{ONE_LABEL_ONLY} If people were asked twice, add --kind '{options.label}=categorical'."
+        problems.add_cases("One annotator gives an image several labels", cases, len(several), remedy)
