@@ -7,7 +7,7 @@ import torch
 
 import toy
 from cbm_core.storage.tensor_files import load_tensors
-from tracked import mlflow_run, steps, wait_for
+from tracked import MODEL_FILES, mlflow_run, model_files, steps, wait_for
 
 SETTINGS = {"batch_size": 2, "epochs": 4, "log_every": 5, "backbone.norm": "group", "select": "last"}
 SETTINGS |= {"optimizer.name": "sgd", "optimizer.lr": 0.002}
@@ -44,4 +44,4 @@ def assert_unharmed(out, undisturbed, client, tolerance=0):
     assert run.info.status == "FINISHED"
     assert steps(client, run, "train/loss") == list(range(5, STEPS + 1, 5))
     assert steps(client, run, "val_curve/accuracy") == list(range(25, STEPS + 1, 25))
-    assert len(client.list_artifacts(run.info.run_id, "model")) == 5
+    assert model_files(client, run) >= MODEL_FILES

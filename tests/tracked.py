@@ -1,6 +1,24 @@
 """Looks up what reached MLflow."""
 
+import os
 import time
+
+MODEL_FILES = {
+    "model.json",
+    "model.safetensors",
+    "MLmodel",
+    "requirements.txt",
+    "python_env.yaml",
+    "conda.yaml",
+    "wheels",
+}
+
+
+def current_client():
+    """For the store that the environment names at this moment."""
+    from mlflow import MlflowClient
+
+    return MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
 
 
 def runs_of(client, folder):
@@ -11,6 +29,10 @@ def runs_of(client, folder):
 def mlflow_run(client, folder):
     (run,) = runs_of(client, folder)
     return run
+
+
+def model_files(client, run):
+    return {file.path.removeprefix("model/") for file in client.list_artifacts(run.info.run_id, "model")}
 
 
 def steps(client, run, name):

@@ -11,7 +11,7 @@ import toy
 from cbm_core.storage.files import atomic
 from disturbed import assert_unharmed, checkpoints, training, under_way
 from servers import HOST, lacking
-from tracked import mlflow_run, runs_of, wait_for
+from tracked import MODEL_FILES, mlflow_run, model_files, runs_of, wait_for
 
 
 def test_the_driver_is_killed(remote_data, out, undisturbed, client, tmp_path):
@@ -109,7 +109,8 @@ def test_a_slow_upload_of_the_model_is_waited_for(data, client, mlflow, tmp_path
     monkeypatch.setattr(mlflow, "holds", lambda chunk: 3 * bool(re.match(rb"PUT \S+model.safetensors", chunk)))
     cbm_jobs.train("baseline", data, tmp_path, {**toy.SETTINGS, "epochs": 1}, gpus_per_worker=0)
     run = mlflow_run(client, tmp_path)
-    assert (run.info.status, len(client.list_artifacts(run.info.run_id, "model"))) == ("FINISHED", 5)
+    assert run.info.status == "FINISHED"
+    assert model_files(client, run) >= MODEL_FILES
 
 
 def test_on_databricks_an_experiments_name_is_a_path(data, client, mlflow, tmp_path, monkeypatch):

@@ -93,10 +93,14 @@ def test_one_of_several_gets_a_lease_and_a_dead_holders_lapses(store, monkeypatc
     lease.release()
 
 
-def test_a_store_that_ignores_conditions_is_found_out(gs, caplog):
-    folder = locate("gs://lax/run")
-    assert (has_conditional_writes(folder), holders(folder / ".lock")) == (False, 1)
-    assert "gs://lax does not keep to conditional writes" in caplog.text
+def test_a_store_that_ignores_conditions_is_refused_and_left_empty(gs, data):
+    refusal = "gs://lax does not keep to conditional writes"
+    with pytest.raises(UserError, match=refusal):
+        cbm_jobs.train("baseline", data, "gs://lax/run", toy.SETTINGS, **HERE)
+    table = data.parent / "source/labels.csv"
+    with pytest.raises(UserError, match=refusal):
+        cbm_jobs.pack_table(table, "gs://lax/data", image="image", label="label", **toy.ROLES, quiet=True)
+    assert not locate("gs://lax").exists()
 
 
 def test_a_versioned_bucket_keeps_no_old_leases_or_checkpoints(s3, monkeypatch):

@@ -1,4 +1,4 @@
-"""`cbm ui` with several experiments, in a real browser."""
+"""`cbm ui` with several experiments, in a folder that was moved, in a real browser."""
 
 import re
 import shutil
@@ -6,6 +6,7 @@ import socket
 import subprocess
 
 import pytest
+import requests
 from playwright.sync_api import expect
 
 import cbm_jobs
@@ -16,23 +17,30 @@ QUICK = {**toy.SETTINGS, "backbone.frozen": True, "augment": "none", "epochs": 4
 
 
 def test_it_opens_the_newest_experiment_and_shows_each_ones_runs(browser, data, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project}/mlflow.db")
     for name in ("first", "second"):
         cbm_jobs.train(
             "baseline", shutil.copytree(data, tmp_path / name), tmp_path / f"run-on-{name}", QUICK, quiet=True
         )
     grid = {"recipe": "baseline", "grid": {"optimizer.lr": [1e-6, 0.02]}}
     result = cbm_jobs.sweep(grid, tmp_path / "first", tmp_path / "rates", QUICK, parallel=1, quiet=True)
+    moved = project.rename(tmp_path / "moved project")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
     with subprocess.Popen(
-        toy.command("ui", tmp_path, "--port", port, "--no-browser"), stderr=subprocess.PIPE, text=True
+        toy.command("ui", moved, "--port", port, "--no-browser"), stderr=subprocess.PIPE, text=True
     ) as ui:
         try:
             said = "".join(iter(ui.stderr.readline, "Ctrl-C stops it.\n"))
             links = dict(re.findall(r"  (\w+): (\S+)", said))
             assert (list(links), re.search(r"MLflow is at (\S+)", said)[1]) == (["first", "second"], links["first"])
+            (weights, *_) = moved.glob("mlruns/*/artifacts/model/model.safetensors")
+            query = {"run_uuid": weights.parents[2].name, "path": "model/model.safetensors"}
+            served = requests.get(f"http://127.0.0.1:{port}/get-artifact", query, timeout=60)
+            assert served.content == weights.read_bytes()
+
             page = browser.new_page(viewport={"width": 1900, "height": 1000})
             page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
             expect.set_options(timeout=30_000)
@@ -49,7 +57,6 @@ def test_it_opens_the_newest_experiment_and_shows_each_ones_runs(browser, data, 
             expect(row.locator('[col-id*="chosen"]')).to_have_text("yes")
             accuracy = result["trials"][1]["val"]["accuracy"]
             assert float(row.locator('[col-id*="val/accuracy"]').inner_text()) == pytest.approx(accuracy, abs=1e-3)
-            page.screenshot(path="/tmp/n/ui1.png")
 
             page.get_by_role("link", name="rates", exact=True).first.click()
             expect(page.get_by_text("Chosen on val:")).to_have_text("Chosen on val: baseline lr=0.02.")
