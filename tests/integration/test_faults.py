@@ -75,6 +75,14 @@ def test_mlflow_never_answers_and_one_command_delivers_the_run(data, undisturbed
     assert toy.cbm("deliver", out).returncode == 0
     assert_unharmed(out, undisturbed, client)
 
+    # Delivering also takes back a private file, such as an earlier release uploaded.
+    run_id, page = mlflow_run(client, out).info.run_id, out / "analyses/report-test.html"
+    page.parent.mkdir()
+    page.write_text("pictures")
+    client.log_artifact(run_id, str(page), "analyses")
+    cbm_jobs.deliver(out, quiet=True)
+    assert client.list_artifacts(run_id, "analyses") == []
+
 
 def test_a_full_disk_is_named_and_harms_nothing(data, undisturbed, client, tmp_path):
     """The disk is a small tmpfs that only this script sees. It grows when training has filled it."""

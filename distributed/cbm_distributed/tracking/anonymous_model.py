@@ -5,6 +5,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from cbm_core.saved.private_names import hide_names
+from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, read_json, write_json
 
 CARD = "model.json"
@@ -18,11 +20,9 @@ def write_anonymous_copy(source: Location, folder: Path) -> None:
 
 
 def _copy_card(source: Location, target: Path) -> None:
-    """Any privileged column may name people. Only the number of its values is needed to build the model."""
+    """A model.json of version 1 holds the values of privileged columns, any of which may name people."""
     card = read_json(source)
-    for column in card["schema"].get("privileged", ()):
-        if values := column.get("categories"):
-            column["categories"] = [f"(hidden {number})" for number in range(len(values))]
+    card["schema"] = hide_names(Schema.model_validate(card["schema"])).model_dump(mode="json")
     write_json(target, card)
 
 
