@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import MethodConfig
@@ -97,7 +98,8 @@ class Senn(Method[SennConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         x = self.predictor.inputs(batch.image).detach().requires_grad_()
-        h, theta, scores = self.predictor.explain(x)
+        with sdpa_kernel(SDPBackend.MATH):  # a transformer's fused attention has no second derivative
+            h, theta, scores = self.predictor.explain(x)
         if self.config.grades:
             label = batch.mean(F.cross_entropy(batch.per_row(scores), batch.label.long(), reduction="none"))
         else:

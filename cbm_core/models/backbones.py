@@ -67,8 +67,8 @@ def _from_library(name: str, pretrained: bool, fetches: bool, image_size: int, a
         hint = f"{TRANSFORMERS_PREFIX}{name}, or for a model in timm's format {HUB_PREFIX}{name}"
         raise UserError(f"Unknown backbone {name!r}. Did you mean {HUB_PREFIX + name if _is_timms(name) else hint}?")
     words = re.findall(r"[a-z]+|[0-9]+", name.lower())
-    if words and (alike := [own for own in timm.list_pretrained() if re.search(f"(^|[_.]){'_?'.join(words)}", own)]):
-        by_size = sorted(alike, key=lambda own: (not re.search("tiny|small", own), len(own)))
+    if words and (alike := [full for full in timm.list_pretrained() if re.search(f"(^|[_.]){'_?'.join(words)}", full)]):
+        by_size = sorted(alike, key=lambda full: (not re.search("tiny|small", full), len(full)))
         raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(by_size, 5)}.")
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
     raise unknown("backbone", name, known)
@@ -103,6 +103,8 @@ def _from_transformers(name: str, fetches: bool, image_size: int, architecture: 
         network = transformers_backbone.TransformersNetwork(architecture, image_size)
     if fetches and weights:
         network.load_state_dict(weights)
+    if weights and not network.is_deterministic(image_size):
+        raise UserError(f"{repository} gives an image other features each time, even in evaluation. Choose another.")
     return Backbone(network, tuple(architecture["mean"]), tuple(architecture["std"]), architecture=architecture)
 
 
@@ -111,10 +113,13 @@ def _from_timm_hub(name: str, fetches: bool, image_size: int, architecture: Arch
 
     with _fetching_weights(name, fetches or architecture is None):
         if architecture is None:
+            repository = name.removeprefix(HUB_PREFIX)
             try:
-                card, model, arguments = timm.models.load_model_config_from_hf(own := name.removeprefix(HUB_PREFIX))
+                card, model, arguments = timm.models.load_model_config_from_hf(repository)
             except KeyError:
-                raise UserError(f"{own} is not in timm's format. Try {TRANSFORMERS_PREFIX}{own}.") from None
+                raise UserError(
+                    f"{repository} is not in timm's format. Try {TRANSFORMERS_PREFIX}{repository}."
+                ) from None
             card = {key: value for key, value in card.items() if not key.startswith("label_")}
             architecture = {"model": model, "card": card, "arguments": arguments}
         options = {**architecture["arguments"], "num_classes": 0}

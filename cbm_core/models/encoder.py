@@ -13,7 +13,8 @@ from cbm_core.models.backbones import create_backbone
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
 from cbm_core.models.precision import autocast, resolved_precision
 from cbm_core.models.transformers_backbone import Architecture
-from cbm_core.storage.tensor_files import Tensors
+from cbm_core.storage.files import digest
+from cbm_core.storage.tensor_files import Tensors, tensors_checksum
 
 
 def unit_range(image: Tensor) -> Tensor:
@@ -62,6 +63,12 @@ class Encoder(nn.Module):
     @property
     def is_frozen(self) -> bool:
         return not any(p.requires_grad for p in self.network.parameters())
+
+    def checksum(self, with_weights: bool = True) -> str | None:
+        """Tells apart backbones of one name: by their weights, and by any adjustments to how they read an image."""
+        weights = tensors_checksum(self.network.state_dict()) if with_weights else None
+        adjustments = (self.architecture or {}).get("adjustments")
+        return digest([weights, adjustments]) if adjustments else weights
 
     def freeze(self) -> None:
         self._freeze(self._paths())

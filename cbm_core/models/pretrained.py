@@ -4,13 +4,14 @@ import json
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged
-from cbm_core.models.backbones import create_backbone
+from cbm_core.models.backbones import TRANSFORMERS_PREFIX, create_backbone
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.registry import find
 from cbm_core.storage.files import Location, digest
 from cbm_core.storage.tensor_files import Tensors, is_whole, load_with_metadata, save_tensors
 
 FORMAT_VERSION = 1
+TRANSFORMERS_VERSION = 2  # raised when `transformers_backbone.download` describes a model in another way
 
 
 def stage_weights(config: RunConfig, store: Location) -> None:
@@ -38,5 +39,6 @@ def staged_weights(config: RunConfig, store: Location) -> tuple[Tensors | None, 
 
 
 def _path(config: RunConfig, store: Location) -> Location:
-    key = digest([FORMAT_VERSION, config.backbone.name, config.image_size, config.backbone.has_tower])
+    version = TRANSFORMERS_VERSION if config.backbone.name.startswith(TRANSFORMERS_PREFIX) else FORMAT_VERSION
+    key = digest([version, config.backbone.name, config.image_size, config.backbone.has_tower])
     return store / "pretrained" / f"{key}.safetensors"

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from cbm_core.errors import UserError, some
+from cbm_core.models.processor_probing import probed_rule, stated_rule
 from cbm_core.storage.tensor_files import Tensors
 
 Architecture = dict[str, Any]
 
 
 class TransformersNetwork(nn.Module):
+    """Takes RGB pixels that are normalised with the architecture's `mean` and `std`."""
+
+    channels: Tensor | None
+
     def __init__(self, architecture: Architecture, image_size: int) -> None:
         super().__init__()
         transformers = library()
@@ -24,16 +29,36 @@ class TransformersNetwork(nn.Module):
             self.model.pooler = None
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizes else {}
+        adjustments = architecture.get("adjustments", {})
+        channels = torch.tensor(adjustments["channels"]) if "channels" in adjustments else None
+        self.register_buffer("channels", channels, persistent=False)
+        self.is_unmasked = adjustments.get("unmasked", False)
         self._freeze_unused(image_size)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The model's own pooled output, or else its class token, or else the mean of its feature map."""
-        output = self.model(pixel_values=pixels, **self.options)
+        options: dict[str, Any] = dict(self.options)
+        if self.channels is not None:
+            pixels = pixels.index_select(1, self.channels)
+        if self.is_unmasked:  # the model sorts its patches by this noise, and would otherwise draw it at random
+            side = self.model.config.patch_size
+            patches = (pixels.shape[2] // side) * (pixels.shape[3] // side)
+            options["noise"] = torch.arange(patches, device=pixels.device).float().expand(pixels.shape[0], -1)
+        output = self.model(pixel_values=pixels, **options)
         features: Tensor | None = getattr(output, "pooler_output", None)
         if features is not None:
             return features.flatten(1)
         hidden: Tensor = output.last_hidden_state
         return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
+
+    @torch.no_grad()
+    def is_deterministic(self, image_size: int) -> bool:
+        """Whether an image gets the same features each time, in evaluation."""
+        with torch.random.fork_rng(devices=[]):
+            pixels = torch.rand(1, 3, image_size, image_size)
+            before = torch.get_rng_state()
+            features = self.eval()(pixels)
+            return torch.get_rng_state().equal(before) or bool(features.equal(self(pixels)))
 
     @torch.enable_grad()
     def _freeze_unused(self, image_size: int) -> None:
@@ -75,11 +100,17 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     if loading["missing_keys"]:  # a classifier's checkpoint has no trained pooler
         model.pooler = None
     processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
-    own = {
-        key: value for key, value in config.to_dict().items() if key not in ("id2label", "label2id", "_name_or_path")
-    }
-    architecture = {"config": own, "has_pooler": not loading["missing_keys"], "mean": list(mean), "std": list(std)}
+    rule, left_out = probed_rule(processor, repository), ("id2label", "label2id", "_name_or_path")
+    settings = {key: value for key, value in config.to_dict().items() if key not in left_out}
+    architecture = {"config": settings, "has_pooler": not loading["missing_keys"], "mean": rule.mean, "std": rule.std}
+
+    # Whatever departs from the model's config and its processor's stated mean and std. It is part of stages' keys.
+    adjustments: dict[str, Any] = {} if rule == stated_rule(processor) else rule._asdict()
+    if settings.get("mask_ratio") and "noise" in inspect.signature(model.forward).parameters:
+        settings["mask_ratio"] = 0.0  # a masked autoencoder hides patches in evaluation too
+        adjustments["unmasked"] = True
+    if adjustments:
+        architecture["adjustments"] = adjustments
     return architecture, {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
 
 
