@@ -50,7 +50,7 @@ def encoder_of(folder, **options):
 
 
 def as_read_before(architecture, processor):
-    """The architecture that release 0.1 stored: the processor's stated mean and std, and the config as it is."""
+    """What stored models have: the processor's stated mean and std, and the config as it is."""
     stated = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
     kept = {key: architecture[key] for key in ("config", "has_pooler")}
     return kept | {"mean": list(stated[0]), "std": list(stated[1])}
@@ -66,7 +66,7 @@ def test_the_model_gets_its_processors_output_and_gives_the_same_features_each_t
     features = encoder(IMAGE)
     torch.testing.assert_close(seen[0], expected, atol=1e-5, rtol=1e-5)
     assert features.equal(encoder(IMAGE))
-    model.config.mask_ratio = 0
+    model.config.mask_ratio = 0.0
     output = model(expected)
     wanted = output.last_hidden_state[:, 0] if kind == "mae" else output.pooler_output
     torch.testing.assert_close(features, wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)
