@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from cbm_core.models.bottleneck import Bottleneck, ConceptState
+from cbm_core.models.bottleneck import Bottleneck, ConceptState, Correctable
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
@@ -26,6 +26,14 @@ class Rule(NamedTuple):
     terms: list[Term]  # those that are not zero, the largest first
 
 
+def are_centred(predictor: Correctable) -> bool:
+    """True if the rules leave out what all classes have in common. That would fill in the zeros of a sparse head."""
+    weight = predictor.head.get_parameter("layers.0.weight").unflatten(1, (predictor.layout.width, -1))
+    return not predictor.head.label.is_real and bool(
+        weight[:, predictor.varies[predictor.layout.concept_of_unit]].all()
+    )
+
+
 @torch.no_grad()
 def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
     """By class, or under a real label's name. Empty for a head that is no sum over the concepts."""
@@ -41,8 +49,7 @@ def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
         if concept.categories and not predictor.reads_logits:
             starts += (mean := points[:, units].mean(1))
             points[:, units] -= mean[:, None]
-    is_dense = layer.weight[:, predictor.varies[layout.concept_of_unit]].all()
-    if is_dense and not label.is_real:  # what all classes have in common does not count
+    if are_centred(predictor):
         starts, points = starts - starts.mean(), points - points.mean(0)
 
     def terms(row: list[float]) -> list[Term]:

@@ -1,8 +1,13 @@
 """`cbm report` in a real browser."""
 
 import csv
+import html
 import json
+import re
+import shlex
+import shutil
 
+import numpy as np
 import pytest
 
 import toy
@@ -11,6 +16,7 @@ from cbm_jobs import audit, predict, report, train
 
 pytestmark = pytest.mark.integration
 SCRIPT = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1>"
+FITS = "node => node.scrollWidth <= node.clientWidth"
 CONTRAST = """node => {
   const numbers = (colour) => colour.match(/[\\d.]+/g).map(Number);
   const linear = (c) => (c /= 255) <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4;
@@ -26,7 +32,9 @@ CONTRAST = """node => {
 def page(browser):
     page, faults = browser.new_page(), []
     page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
+    )
     yield page
     assert not faults
     assert page.evaluate("window.ran") is None
@@ -53,10 +61,42 @@ def bars(page, name):
     )
 
 
-def test_clicking_a_concept_gives_what_the_command_does(page, hostile, tmp_path, client):
+def number(text):
+    return float(text.replace("−", "-").strip("×% "))
+
+
+def texts(page, selector, *parts):
+    """For each visible match, the visible text of these parts."""
+    script = """(nodes, parts) => nodes.filter(node => node.checkVisibility())
+        .map(node => parts.map(part => node.querySelector(part)?.innerText ?? ""))"""
+    return page.eval_on_selector_all(selector, script, parts)
+
+
+def chances_by_the_rules(page):
+    """Works out each class's rule as a reader would, from the numbers that are printed."""
+    scores = {}
+    for position, (name,) in enumerate(texts(page, ".rule", "h4"), start=1):
+        *lines, total = texts(page, f".rule:nth-child({position}) p", "b", ".name", ".times", "output")
+        score = 0
+        for points, text, times, printed in lines:
+            if points:
+                value = number(points) * number(times or "1")
+            else:
+                value = score / number(text.split("÷")[1]) - score if "÷" in text else number(printed)
+            assert value == pytest.approx(number(printed), abs=0.03 + 0.01 * abs(number(points or "5")))
+            score += value
+        assert sum(number(line[3]) for line in lines) == pytest.approx(number(total[3]), abs=0.005 * (len(lines) + 1))
+        scores[name] = score
+    weights = np.exp(list(scores.values()))
+    return dict(zip(scores, weights / weights.sum(), strict=True))
+
+
+def test_clicking_a_concept_gives_what_the_command_does(page, hostile, tmp_path, client, monkeypatch):
+    monkeypatch.setenv("CBM_MLFLOW_SHARE", "all")
     train("sequential", hostile, tmp_path / "clicked", toy.SETTINGS, quiet=True)
     assert toy.cbm("report", tmp_path / "clicked", "--out", tmp_path / "report.html").returncode == 0
     page.goto((tmp_path / "report.html").as_uri())
+    page.select_option("#use", "override")
     page.locator("#gallery button").nth(2).click()
     before, image = bars(page, "classes"), hostile.parent / "source" / page.inner_text("#file")
     page.click("[data-concept=is_red]")
@@ -79,12 +119,12 @@ def test_clicking_a_concept_gives_what_the_command_does(page, hostile, tmp_path,
 def test_every_kind_of_concept_and_head_is_explained_alike(page, hostile, tmp_path, method, is_real):
     data = packed_with(tmp_path, lambda label: 10.0 * toy.CLASSES.index(label), regression=True) if is_real else hostile
     toy.train_here(toy.config(method, {"method.hidden": [8]}), data, tmp_path / "run")
-    report(tmp_path / "run", tmp_path / "report.html", data=data, quiet=True)
+    report(tmp_path / "run", tmp_path / "report.html", data=data, use="override", quiet=True)
     page.goto((tmp_path / "report.html").as_uri())
     image = data.parent / "source" / page.inner_text("#file")
 
     def agrees(corrections):
-        (result,) = predict(tmp_path / "run", image, corrections, explain=True)
+        (result,) = predict(tmp_path / "run", image, corrections, use="override", explain=True)
         if is_real:
             assert float(page.get_attribute("#prediction", "data-value")) == pytest.approx(result["label"], abs=1e-4)
         assert bars(page, "classes") == pytest.approx(result.get("probabilities", {}), abs=1e-5)
@@ -170,6 +210,7 @@ def test_answers_to_new_images_outlast_a_reload_and_are_saved_for_predict(page, 
     page.click("#choices button:has-text('tell')")
     asked_instead = page.get_attribute("#next", "data-name")
     page.fill("#annotator", "Zoë")
+    page.click("text=They are mine")
     page.reload()
     assert page.inner_text("#tally").endswith("2 answered.")
     with page.expect_download() as saving:
@@ -199,8 +240,9 @@ def test_an_expert_can_work_in_it(page, grouped, tmp_path, width, scheme):
 
     page.click("#use-recorded")
     assert page.locator(".chip.changed:not(.sample)").count()
-    page.click("#save")
+    assert page.is_disabled("#save")
     assert page.inner_text("#tally").endswith(" 0 answered.")
+    page.click("#use-recorded")
 
     chip = page.locator("button.chip").nth(3)
     chip.scroll_into_view_if_needed()
@@ -219,9 +261,7 @@ def test_an_expert_can_work_in_it(page, grouped, tmp_path, width, scheme):
 
     photo, question = (page.locator(name).bounding_box() for name in ("#picture", "#question"))
     assert question["y"] + question["height"] - photo["y"] < 700
-    assert page.evaluate(
-        "[document.documentElement, document.querySelector('.quality')].every(e => e.scrollWidth <= e.clientWidth)"
-    )
+    assert page.evaluate(f"[document.documentElement, document.querySelector('.quality')].every({FITS})")
     page.check("#show-maps")
     chip.hover()
     (result,) = predict(grouped / "run", grouped / "source" / page.inner_text("#file"), maps=True)
@@ -254,6 +294,20 @@ def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_
         assert (text.startswith("Probably"), text.endswith(f"({min(own, 0.99):.0%})")) == (own >= 0.8, True)
     assert SCRIPT in shown
     assert {row["annotator"] for row in rows} == {SCRIPT, "'=1+1", "2", "3"}
+    summary = next((tmp_path / "run/analyses").glob("summary-test*.html")).read_text()
+    assert page.inner_text("#size") in html.unescape(summary)
+    for private in ("data:image", "train/", "=1+1"):
+        assert private not in html.unescape(summary)
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate(f"[document.documentElement, document.querySelector('.annotators')].every({FITS})")
+    assert page.locator("td.confusions").first.bounding_box()["width"] > 300
+
+    shutil.rmtree(tmp_path / "run/stages")
+    report(tmp_path / "run", tmp_path / "report.html", data=hostile, images=1, quiet=True)
+    assert not list((tmp_path / "run/stages").glob("tram-*"))
+    page.goto((tmp_path / "report.html").as_uri())
+    assert "val labels" in page.inner_text("#size")
     with pytest.raises(UserError, match="is not a report"):
         report(tmp_path / "run", tmp_path / "audit.csv", data=hostile)
 
@@ -264,9 +318,177 @@ def test_the_rules_and_the_images_that_most_show_a_concept_are_the_models(hostil
     report(run, tmp_path / "page.html", data=hostile, images=1, quiet=True)
     page.goto((tmp_path / "page.html").as_uri())
     assert page.locator(".rule h4").all_inner_texts() == [SCRIPT, "blue", "green"]
-    assert [rule.locator("p").count() for rule in page.locator(".rule").all()] == [1 + 2] * 3
+    for rule in page.locator(".rule").all():
+        assert len({name.split(":")[0] for name in rule.locator(".term .name").all_inner_texts()}) == 2
+    (result,) = predict(run, hostile.parent / "source" / page.inner_text("#file"), use="evidence")
+    assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.03)
     values = {result["image"]: result["concepts"]["is_red"] for result in predict(run, data=hostile, quiet=True)}
     ranked = sorted(values.values())  # some tie in 32 bits
     for end, expected in {"least": ranked[:4], "most": ranked[:-5:-1]}.items():
         shown = page.locator(".extremes").first.locator(f".{end} img").all()
         assert [values[picture.get_attribute("alt")] for picture in shown] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_audit_command_on_the_page_works_in_any_folder(page, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"backbone.frozen": True, "augment": "none", "epochs": 1}
+    toy.train_here(toy.config("baseline", settings), data, tmp_path / "runs/my run")
+    report("runs/my run", "page.html", data=data, images=1, quiet=True)
+    page.goto((tmp_path / "page.html").as_uri())
+    program, *arguments = shlex.split(page.inner_text("#audit-command"))
+    assert program == "cbm"
+    assert toy.cbm(*arguments, cwd=tmp_path / "runs").returncode == 0
+    assert (tmp_path / "runs/audit.csv").is_file()
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    """The page of a head that reads logits. Its concepts are too many to list, most are rare, and one is constant."""
+    folder, rows, random = tmp_path_factory.mktemp("many"), toy.rich_rows(), np.random.default_rng(0)
+    toy.write_table(folder / "source", rows)
+    for row in rows:
+        is_shown = [toy.CLASSES[j % 3] == row["label"] and random.random() < 0.4 for j in range(12)]
+        row |= {f"{('wing', 'tail')[j // 6]}::shade {j}": int(is_shown[j]) for j in range(12)}
+        row["webbed"] = 0
+        if row["split"] == "test" and row["label"] == "blue":
+            row["label"] = "red" if row["image"] < "test/3" else "green"
+        elif row["image"] == "test/1.png":
+            row["label"] = "blue"  # the one blue image of the test split is green
+    data = toy.packed(folder, rows, split="split", concepts=["wing*", "tail*", "tone", "level", "webbed"])
+    settings = {"backbone.frozen": True, "augment": "none", "optimizer.lr": 0.01, "epochs": 6}
+    toy.train_here(toy.config("sequential", settings), data, folder / "run")
+    report(folder / "run", folder / "page.html", data=data, quiet=True)
+    return folder
+
+
+def test_what_the_page_shows_adds_up_to_the_prediction(page, many):
+    page.goto((many / "page.html").as_uri())
+    assert page.input_value("#use") == "evidence"
+    doubted_yeses, starts = 0, {}
+
+    def adds_up(corrections, use):
+        (result,) = predict(many / "run", many / "source" / page.inner_text("#file"), corrections, use=use)
+        assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.03)
+        *parts, total = (number(text) for (text,) in texts(page, "#reasons .bars > div", "output"))
+        assert sum(parts) == pytest.approx(total, abs=0.065)
+        logits = np.log(list(result["probabilities"].values()))
+        assert total == pytest.approx(logits.max() - logits.mean(), abs=0.006)
+        assert starts.setdefault((result["label"], use), parts[-1]) == parts[-1]  # so no remainder hides in it
+
+    for position in range(6):
+        page.locator("#gallery button").nth(position).click()
+        adds_up({}, "evidence")
+        points = {name: number(text) for text, name in texts(page, ".rule[style*='order: 0'] .term", "b", ".name")}
+        for text, value in texts(page, "#contributions > div", "span", "output"):
+            if found := re.fullmatch(r"(.+)\ncounts as (yes|no) \(.+\), (\d+)% likely", text):
+                doubted_yeses += found[2] == "yes" and int(found[3]) < 50
+                if (of_a_yes := points.get(found[1].replace(": ", "::"))) and number(value):
+                    assert (number(value) * of_a_yes > 0) == (found[2] == "yes")
+    assert doubted_yeses
+    page.click("[data-concept=tone]:has-text('warm')")
+    adds_up({"tone": "warm"}, "evidence")
+    page.select_option("#use", "override")
+    adds_up({"tone": "warm"}, "override")
+    page.reload()
+    assert page.input_value("#use") == "evidence"
+
+
+def test_it_names_a_missed_class_and_claims_nothing_of_a_constant_concept(page, many):
+    page.goto((many / "page.html").as_uri())
+    assert "blue (0 of 1 right)" in "".join(page.locator("body > .warning").all_inner_texts())
+    assert page.inner_text("#constant").endswith(": webbed.")
+    for part in ("#rules", "#extremes", "#reasons", ".quality"):
+        assert "shade" in page.inner_text(part)
+        assert "webbed" not in page.inner_text(part)
+
+
+def test_the_summary_has_the_aggregates_and_no_picture_or_image_name(page, many):
+    (summary,) = (many / "run/analyses").glob("summary-test*.html")
+    assert not re.search(r"data:image|test/\d|<script", summary.read_text())
+    shown = []
+    for path in (summary, many / "page.html"):
+        page.goto(path.as_uri())
+        shown.append([page.inner_text(part) for part in (".tiles", ".quality", ".legend", "body > .warning")])
+    assert shown[0] == shown[1]
+
+
+def saved_rows(page):
+    """The table that Save gives, without its empty cells."""
+    page.click("#save")
+    if page.is_visible("#as-text"):
+        page.click("#as-text")
+    rows = csv.DictReader(page.input_value("#csv").splitlines())
+    return [{name: cell for name, cell in row.items() if cell} for row in rows]
+
+
+@pytest.fixture(scope="module")
+def questions(grouped):
+    """A page whose first question is a list to tick."""
+    report(grouped / "run", grouped / "questions.html", data=grouped / "data", quiet=True)
+    return grouped / "questions.html"
+
+
+@pytest.mark.parametrize("delay", [0, 400])
+def test_a_double_click_answers_one_question(page, questions, delay):
+    page.goto(questions.as_uri())
+    assert page.is_disabled("#answer")
+    page.locator("#choices input").first.check()
+    page.click("#answer")
+    # The second click lands on whichever button of the next question is under the pointer.
+    box = page.locator("#choices button:enabled:visible").first.bounding_box()
+    page.wait_for_timeout(delay)
+    page.mouse.move(box["x"] + 5, box["y"] + 5)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    (row,) = saved_rows(page)
+    assert list(row.values())[1:] == list("1000000")
+
+
+def test_trying_the_recorded_values_never_touches_a_persons_answers(page, questions):
+    page.goto(questions.as_uri())
+    page.click("text=none of these")
+    before, chances = saved_rows(page), bars(page, "classes")
+    assert list(before[0].values())[1:] == list("0000000")
+    page.click("#use-recorded")
+    page.click("[data-concept=tone]:has-text('fresh')")
+    page.dblclick("#reset")
+    assert bars(page, "classes") == chances
+    page.reload()
+    assert saved_rows(page) == before
+
+
+def test_each_person_keeps_their_own_answers(page, questions):
+    page.goto(questions.as_uri())
+    page.locator("#gallery button").first.click()
+    for name, tone in {"": "cold", "Ana": "fresh", "Ben": "cold"}.items():
+        page.locator("#annotator").clear()
+        page.locator("#annotator").press_sequentially(name)
+        assert page.inner_text("#tally").endswith(" 0 answered.")
+        page.click(f"[data-concept=tone]:has-text('{tone}')")
+    page.reload()
+    page.fill("#annotator", "ana")
+    page.locator("#gallery button").first.click()
+    assert page.inner_text("[data-concept=tone][aria-pressed=true]").startswith("fresh")
+    found = [(row.get("annotator"), row["tone"]) for row in saved_rows(page)]
+    assert found == [(None, "cold"), ("Ana", "fresh"), ("Ben", "cold")]
+
+
+def test_in_a_frame_like_mlflows_answers_count_and_can_be_copied_out(page, grouped, questions, tmp_path):
+    page.set_content("<iframe sandbox='allow-scripts' width=1200 height=700></iframe><textarea></textarea>")
+    load = "text => document.querySelector('iframe').src = URL.createObjectURL(new Blob([text], {type: 'text/html'}))"
+    page.evaluate(load, questions.read_text())
+    frame = page.frame_locator("iframe")
+    frame.locator("#choices input").nth(2).check()
+    frame.locator("#answer").click()
+    frame.get_by_text("can't tell").click()
+    assert frame.locator("#no-storage").is_visible()
+    frame.locator("#save").click()
+    assert "Copy this text" in frame.locator("#save-status").inner_text()
+    frame.locator("#copy").click()
+    page.locator("textarea").press("ControlOrMeta+v")
+    (table := tmp_path / "answers.csv").write_text(page.input_value("textarea"))
+    assert "can't tell" in table.read_text()
+    results = predict(grouped / "run", data=grouped / "data", answers=table, quiet=True)
+    (result,) = (result for result in results if result["answers"])
+    assert result["answers"] == {f"has_long_wing_colour::shade {j}": int(j == 2) for j in range(7)}
+    assert f"→ {result['probabilities'][result['label']]:.1%}" in frame.locator("#classes").inner_text()

@@ -1,18 +1,27 @@
 """The part of the page that shows how many labels are wrong, whose they are, and the most suspect."""
 
+from functools import partial
 from typing import Any
 
-from cbm_core.events import Emit
+from cbm_core.config import RunConfig
+from cbm_core.events import Emit, ignore
+from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
-from cbm_core.storage.files import read_json
+from cbm_core.storage.files import Location, read_json
+from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.audit import AuditOptions
-from cbm_distributed.worker.judges import judge_for
+from cbm_distributed.worker.audit import AuditOptions, on_all_of_train
+from cbm_distributed.worker.judges import fold_config, judge_for
+from cbm_distributed.worker.stage_plan import plan_stages
+from cbm_distributed.worker.stage_runner import StageNotStored, StageRunner
+from cbm_distributed.worker.training import torch_settings
+from cbm_jobs.analyses.analysis import feature_store, launch_for
 from cbm_jobs.noise import summaries
 from cbm_jobs.noise.judging import Hardware, judged_tables
 from cbm_jobs.output.audit_tables import JUDGES, confusions_text, headline, surely_worst_first
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.folds import Fold
 from cbm_shards.images.image_reader import ImageReader
 
 SUSPECTS_SIDE = 256
@@ -32,6 +41,8 @@ def audit_section(
     """A page never starts the training of folds. Without them, it shows the labels of a split that was held out."""
     stored = [run.analyses / f"audit-{name}{suffix}.json" for name in ("train", "all")]
     folds = next(filter(None, (read_json(path).get("folds") for path in stored if path.is_file())), None)
+    if folds and not _has_folds(run, model, dataset, folds, hardware):
+        folds = None
     splits = dataset.manifest.splits
     needs_folds = "train" in splits and not folds and judge_for(model.config) == "folds"
     split = "train" if "train" in splits and not needs_folds else "val" if "val" in splits else scored
@@ -54,5 +65,24 @@ def audit_section(
         "judge": JUDGES[tables.judge],
         "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
         "column": column,
-        "annotators": [{**own, "confusions": confusions_text(own.get("confusions", ()))} for own in annotators],
+        "annotators": [{**row, "confusions": confusions_text(row.get("confusions", ()))} for row in annotators],
     }
+
+
+def _has_folds(run: RunFolder, model: SavedModel, dataset: Dataset, count: int, hardware: Hardware) -> bool:
+    """True if the networks that `cbm audit` trained are still stored, and can be reused as they are."""
+    launch = launch_for(run.path, dataset, resolve_resources(1, hardware.cpus_per_worker, hardware.gpus_per_worker))
+    with feature_store(run) as store:
+        return launch(partial(_can_reuse_folds, model.config, dataset.folder, store, count), ignore)
+
+
+def _can_reuse_folds(run_config: RunConfig, data: Location, store: Location, count: int, worker: Worker) -> bool:
+    config = fold_config(on_all_of_train(run_config))
+    try:
+        with torch_settings(config, worker):
+            for number in range(count):
+                runner = StageRunner(Dataset(data), store, worker, fold=Fold(number, count), reuses_only=True)
+                runner.train(plan_stages(config))
+    except StageNotStored:
+        return False
+    return True

@@ -1,4 +1,4 @@
-// The chips and the question, through which concepts are answered. Users' text only ever becomes textContent.
+// The chips, through which single concepts are answered. Users' text only ever becomes textContent.
 
 const byId = (id) => document.getElementById(id);
 const percent = (p, digits = 0) => `${(100 * p).toFixed(digits)}%`;
@@ -27,7 +27,7 @@ function valueText(concept, code) {
 // One stop for Tab, with the arrow keys moving among the buttons.
 function rove(container) {
   const buttons = [...container.querySelectorAll("button")];
-  const stopAt = (own) => buttons.forEach((button) => (button.tabIndex = button === own ? 0 : -1));
+  const stopAt = (stop) => buttons.forEach((button) => (button.tabIndex = button === stop ? 0 : -1));
   container.addEventListener("focusin", ({ target }) => buttons.includes(target) && stopAt(target));
   container.addEventListener("keydown", (event) => {
     const at = buttons.indexOf(event.target);
@@ -54,10 +54,10 @@ function chipsOf(concept, j) {
     return [input];
   }
   if (concept.kind === "categorical") {
-    return concept.categories.map((category, n) => chip(category, () => answer([[j, current.answers[j] === n ? null : n]])));
+    return concept.categories.map((category, n) => chip(category, () => answer([[j, inUse(current).answers[j] === n ? null : n]])));
   }
   const onclick = () => {
-    const [predicted, code] = [reading(current, concept), current.answers[j]];
+    const [predicted, code] = [reading(current, concept), inUse(current).answers[j]];
     answer([[j, code === null ? 1 - predicted : code === predicted ? null : predicted]]);
   };
   return [chip(shortName(concept), onclick)];
@@ -85,7 +85,8 @@ function buildChips() {
 
 // A chip always shows the model's belief, and beside it any answer.
 function showChips(image, concept, j, isAskedNext) {
-  const [code, recorded, read] = [image.answers[j], image.recorded[j], reading(image, concept)];
+  const { answers, skipped } = inUse(image);
+  const [code, recorded, read] = [answers[j], image.recorded[j], reading(image, concept)];
   const beliefs = unitsOf(image, concept, null);
   const verdict = code === read ? "confirmed" : "changed";
   concept.chips.forEach((chip, n) => {
@@ -94,6 +95,8 @@ function showChips(image, concept, j, isAskedNext) {
     const belief = concept.kind === "real" ? valueText(concept, read) : percent(beliefs[n]);
     chip.className = `chip ${isAnswered ? verdict : ""} ${isAskedNext ? "suggested" : ""}`;
     chip.title = recorded === null ? concept.name : `${concept.name}, recorded as ${valueText(concept, recorded)}`;
+    if (!concept.varies) chip.title += ". It never varied in training, so the model does not use it.";
+    chip.classList.toggle("constant", !concept.varies);
     chip.ariaLabel = `${name}. Model: ${belief}.${isAnswered ? ` Answered ${valueText(concept, code)}, ${verdict}.` : ""}`;
     if (concept.kind === "real") {
       Object.assign(chip, { value: isAnswered ? valueText(concept, code) : "", placeholder: belief });
@@ -106,48 +109,6 @@ function showChips(image, concept, j, isAskedNext) {
     chip.style.setProperty("--fill", belief);
     chip.querySelector("small").textContent = belief;
     const mark = concept.kind === "binary" && code === 0 ? "✗" : "✓";
-    chip.querySelector("b").textContent = isAnswered ? mark : image.skipped.includes(j) ? "?" : "";
+    chip.querySelector("b").textContent = isAnswered ? mark : skipped.includes(j) ? "?" : "";
   });
-}
-
-// The field for one concept of a question, and a function that reads its code.
-function fieldOf(concept, j) {
-  const options = () => concept.categories.map((category, n) => new Option(category, n));
-  const [input, read] = {
-    binary: () => [element("input", { type: "checkbox" }), () => Number(input.checked)],
-    real: () => [element("input", { type: "number", step: "any" }), () => zScore(concept, input)],
-    categorical: () => [element("select", {}, new Option(""), ...options()), () => (input.value === "" ? null : Number(input.value))],
-  }[concept.kind]();
-  const label = element("label", { onpointerenter: () => showMap(j) }, input, shortName(concept));
-  input.onfocus = () => showMap(j);
-  return { label, read };
-}
-
-function showQuestion(image, question, isSure) {
-  const [form, concepts] = [byId("question"), question?.concepts ?? []];
-  const only = concepts.length === 1 && model.concepts[concepts[0]];
-  const hadFocus = form.contains(document.activeElement);
-  const lead = isSure ? "Sure enough to stop. To go on, check " : "Check next: ";
-  byId("next").replaceChildren(question ? lead : "Every question is answered.", element("b", {}, readable(only ? only.name : (question?.name ?? ""))));
-  Object.assign(byId("next").dataset, { name: question?.name ?? "", sure: isSure });
-  const asked = `${image.key} ${concepts}`;
-  if (form.dataset.asked === asked) return; // its ticks stay
-  form.dataset.asked = asked;
-  const button = (text, onclick) => element("button", { type: "button", onclick }, text);
-  const parts = [];
-  if (only && only.kind !== "real") {
-    const codes = only.kind === "binary" ? [1, 0] : [...only.categories.keys()];
-    parts.push(...codes.map((code) => button(valueText(only, code), () => answer([[concepts[0], code]]))));
-  } else if (question) {
-    const fields = concepts.map((j) => fieldOf(model.concepts[j], j));
-    const hint = concepts.some((j) => model.concepts[j].kind === "binary") ? [element("span", { className: "quiet" }, "Tick all that hold.")] : [];
-    parts.push(element("div", {}, ...hint, ...fields.map(({ label }) => label)), element("button", {}, "Answer"));
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      answer(concepts.map((j, n) => [j, fields[n].read()]));
-    };
-  }
-  if (question) parts.push(button("can't tell", () => answer(concepts.map((j) => [j, null]), true)));
-  byId("choices").replaceChildren(...parts);
-  if (hadFocus) (form.querySelector("input, select, button") ?? byId("next")).focus({ preventScroll: true });
 }

@@ -4,16 +4,14 @@ const evidence = model.evidence;
 const groups = [...new Set(model.concepts.map((concept) => concept.group))];
 const membersOf = (group) => model.concepts.flatMap((concept, j) => (concept.group === group ? [j] : []));
 
-if (evidence) {
-  for (const key of ["logLikelihood", "guess", "known", "answerRate"]) evidence[key] = unpack(evidence[key]);
-  for (const image of model.images) image.beliefs = unpack(image.beliefs);
-  evidence.costs = new Map(evidence.costs);
-  let valueCount = 0;
-  model.concepts.forEach((concept, j) => {
-    concept.firstValue = valueCount;
-    valueCount += evidence.sizes[j];
-  });
-}
+for (const key of ["logLikelihood", "guess", "known", "answerRate"]) evidence[key] = unpack(evidence[key]);
+for (const image of model.images) image.beliefs = unpack(image.beliefs);
+evidence.costs = new Map(evidence.costs);
+let valueCount = 0;
+model.concepts.forEach((concept, j) => {
+  concept.firstValue = valueCount;
+  valueCount += evidence.sizes[j];
+});
 
 const valueOf = (concept, code) => (concept.kind === "real" ? evidence.edges.filter((edge) => code > edge).length : code);
 
@@ -51,7 +49,7 @@ function informationOfPart(part, belief) {
   let outcomes = [belief.map(() => 1)];
   for (const j of part) {
     const values = Array.from({ length: evidence.sizes[j] }, (_, value) => logLikelihood(model.concepts[j], value));
-    outcomes = outcomes.flatMap((joint) => values.map((own) => joint.map((p, c) => p * Math.exp(own[c]))));
+    outcomes = outcomes.flatMap((joint) => values.map((terms) => joint.map((p, c) => p * Math.exp(terms[c]))));
   }
   const expected = (values) => sum(values.map((value, c) => belief[c] * value));
   const withinClasses = belief.map((_, c) => entropy(outcomes.map((joint) => joint[c])));
@@ -81,10 +79,8 @@ function nextGroup(image, answers, skipped, actual) {
 function explainEvidence(image, answers, skipped) {
   const actual = weighed(image, answers);
   const winner = argmax(actual);
-  const contributions = explain(image, unanswered(), [], winner).contributions.map((own, j) => {
-    const answer = answers[j] === null ? 0 : score(actual, winner) - score(weighed(image, replaced(answers, j, null)), winner);
-    return own / evidence.temperature + answer;
-  });
+  const ofAnswers = answers.map((code, j) => (code === null ? 0 : score(actual, winner) - score(weighed(image, replaced(answers, j, null)), winner)));
+  const contributions = explain(image, unanswered(), [], winner).contributions.map((asRead, j) => asRead / evidence.temperature + ofAnswers[j]);
   const group = nextGroup(image, answers, skipped, actual);
-  return { actual, contributions, question: group === null ? null : { name: group, concepts: membersOf(group) } };
+  return { actual, contributions, ofAnswers, question: group === null ? null : { name: group, concepts: membersOf(group) } };
 }

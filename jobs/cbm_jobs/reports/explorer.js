@@ -1,40 +1,39 @@
-// Shows the current image with its prediction, its reasons and its maps, and moves between the images.
+// Shows the current image with its prediction and its maps, and moves between the images.
 
 const CLASSES_SHOWN = 5;
-const REASONS_SHOWN = 10;
 const DARKEST = 0.75;
 const labelText = (label) => (isReal ? rounded(label) : model.label.classes[label]);
 const labelOf = (values) => (isReal ? values[0] : argmax(values));
 const isLabelled = model.images[0].label !== null;
-const asEvidence = () => Boolean(evidence) && byId("use").value === "evidence";
+const asEvidence = () => byId("use").value === "evidence";
 const result = (image, answers) => (asEvidence() ? weighed : outputs)(image, answers);
 
 let current;
 let mapped = 0; // the concept whose map is shown
+let trial = null; // the current image's recorded values, while they are tried out. They are never kept or saved
 
-// Recorded values are only tried out. They are never kept or saved as the person's answers.
-let setAside = null;
-
-function endTrial() {
-  if (setAside) Object.assign(current, setAside);
-  if (setAside) mark(current);
-  setAside = null;
-}
-
-function tryRecorded() {
-  if (setAside) endTrial();
-  else [setAside, current.answers] = [{ answers: current.answers }, [...current.recorded]];
-  show(current);
-}
+const inUse = (image) => (trial && image === current ? trial : answersOf(image));
 
 function answer(pairs, cannotTell = false) {
-  endTrial();
+  const given = { answers: [...inUse(current).answers], skipped: inUse(current).skipped };
   for (const [j, code] of pairs) {
-    current.answers[j] = code;
-    current.skipped = [...current.skipped.filter((own) => own !== j), ...(cannotTell ? [j] : [])];
+    given.answers[j] = code;
+    given.skipped = [...given.skipped.filter((other) => other !== j), ...(cannotTell ? [j] : [])];
   }
-  keep(current);
+  if (trial) trial = given;
+  else keep(current, given);
   show(current);
+}
+
+function toggleTrial() {
+  trial = trial ? null : { answers: [...current.recorded], skipped: [] };
+  show(current);
+}
+
+function reset() {
+  ignoreRepeats();
+  if (trial) toggleTrial();
+  else answer(model.concepts.map((_, j) => [j, null]));
 }
 
 function bar(name, text, share, data, before) {
@@ -67,13 +66,13 @@ function showMap(j = mapped) {
 
 function showVerdict(image, actual) {
   const alone = result(image, unanswered());
-  const [label, first, isAnswered] = [labelOf(actual), labelOf(alone), image.answers.some((code) => code !== null)];
+  const [label, first, isAnswered] = [labelOf(actual), labelOf(alone), inUse(image).answers.some((code) => code !== null)];
   byId("prediction").textContent = isReal ? `${model.label.name} ${labelText(label)}` : labelText(label);
   byId("prediction").dataset.value = label;
   const agrees = !isReal && label === image.label;
   const record = !isLabelled ? "" : agrees ? "Agrees with the recorded label. " : `Recorded as ${labelText(image.label)}. `;
   const className = isReal ? "" : agrees ? "good" : "bad";
-  byId("recorded").replaceChildren(element("span", { className }, record), label === first ? "" : `Before your answers: ${labelText(first)}.`);
+  byId("recorded").replaceChildren(element("span", { className }, record), label === first ? "" : `From the image alone: ${labelText(first)}.`);
   const [now, before] = isReal ? [[], []] : [softmax(actual), softmax(alone)];
   const shown = [...now.keys()].sort((a, b) => now[b] - now[a]).filter((c, rank) => rank < CLASSES_SHOWN || c === first);
   const rows = shown.map((c) => {
@@ -84,22 +83,9 @@ function showVerdict(image, actual) {
   byId("why").textContent = `Why ${labelText(label)}`;
 }
 
-function showReasons(image, contributions) {
-  const ranked = contributions.map((value, j) => [value, j]).sort((a, b) => Math.abs(b[0]) - Math.abs(a[0]));
-  const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
-  const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
-    const concept = model.concepts[j];
-    const [seen, said] = [null, image.answers[j]].map((code) => valueText(concept, reading(image, concept, code)));
-    const text = `${readable(concept.name)} — ${asEvidence() && seen !== said ? `seen as ${seen}, answered ${said}` : said}`;
-    const signed = `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
-    return Object.assign(bar(text, signed, value / longest, { name: concept.name, value }), { onpointerenter: () => showMap(j) });
-  });
-  byId("contributions").replaceChildren(...rows);
-}
-
 // An image needs attention if it is wrong or, where no label is recorded, if the model is not sure enough.
 function mark(image) {
-  const actual = result(image, image.answers);
+  const actual = result(image, answersOf(image).answers);
   image.isOpen = !isReal && (isLabelled ? labelOf(actual) !== image.label : Math.max(...softmax(actual)) < model.sure);
   image.thumbnail.className = `${image.isOpen ? "wrong" : ""} ${hasAnswers(image) ? "answered" : ""}`;
   image.thumbnail.ariaLabel = [image.name, image.isOpen && (isLabelled ? "wrong" : "unsure"), hasAnswers(image) && "answered"].filter(Boolean).join(", ");
@@ -110,17 +96,21 @@ function showCounts() {
   const state = isLabelled ? "wrong" : `under ${percent(model.sure)} sure`;
   byId("tally").textContent = `${isReal ? "" : `${open.length} of ${model.images.length} are ${state}. `}${answered.length} answered.`;
   byId("next-open").disabled = open.every((image) => image === current);
-  byId("save").disabled = !answered.length;
-  byId("reset").disabled = !hasAnswers(current);
-  byId("use-recorded").ariaPressed = setAside !== null;
+  byId("reset").disabled = !trial && !hasAnswers(current);
+  byId("use-recorded").ariaPressed = trial !== null;
   byId("use-recorded").hidden = current.recorded.every((code) => code === null);
+  byId("in-trial").hidden = !trial;
+  byId("about-evidence").hidden = !asEvidence();
+  byId("about-override").hidden = asEvidence();
 }
 
 function show(image) {
   const isAnother = image !== current;
-  if (isAnother) endTrial();
+  if (isAnother) trial = null;
   current = image;
-  const { actual, contributions, question } = (asEvidence() ? explainEvidence : explain)(image, image.answers, image.skipped);
+  const { answers, skipped } = inUse(image);
+  const explanation = (asEvidence() ? explainEvidence : explain)(image, answers, skipped);
+  const { actual, question } = explanation;
   for (const other of model.images) other.thumbnail.ariaPressed = other === image;
   if (isAnother) {
     Object.assign(byId("picture"), { src: image.picture, alt: image.name });
@@ -129,11 +119,18 @@ function show(image) {
   }
   mark(image);
   showCounts();
+  showPeople();
   showVerdict(image, actual);
-  showReasons(image, contributions);
+  showReasons(image, explanation);
+  showRules(image, actual);
   model.concepts.forEach((concept, j) => showChips(image, concept, j, question?.concepts.includes(j)));
   showQuestion(image, question, asEvidence() && !isReal && Math.max(...softmax(actual)) >= model.sure);
   showMap(byId("concepts").contains(document.activeElement) ? mapped : question?.concepts[0]);
+}
+
+function showAll() {
+  model.images.forEach(mark);
+  show(current);
 }
 
 function nextOpen() {
@@ -146,33 +143,26 @@ for (const image of model.images) {
   image.thumbnail = element("button", { title: image.name, onclick: () => show(image) }, element("img", { src: image.picture, alt: "" }));
   byId("gallery").append(image.thumbnail);
 }
-if (evidence) {
-  const key = `cbm-report ${model.images[0].key} ${model.use}`;
-  byId("use").value = stored(key) ?? model.use;
-  byId("use").onchange = () => {
-    stored(key, byId("use").value);
-    model.images.forEach(mark);
-    show(current);
-  };
-}
+Object.assign(byId("use"), { value: model.use, onchange: showAll });
 Object.assign(byId("next-open"), { textContent: isLabelled ? "Next wrong" : "Next unsure", hidden: isReal, onclick: () => show(nextOpen()) });
-byId("reset").onclick = () => answer(model.concepts.map((_, j) => [j, null]));
-byId("use-recorded").onclick = tryRecorded;
+byId("reset").onclick = reset;
+byId("use-recorded").onclick = toggleTrial;
 byId("annotator").value = stored(ANNOTATOR) ?? "";
-byId("annotator").oninput = ({ target }) => stored(ANNOTATOR, target.value);
-byId("save").onclick = () => {
-  endTrial();
-  show(current);
-  if (model.images.some(hasAnswers)) saveAnswers(byId("annotator").value.trim());
+byId("annotator").oninput = ({ target }) => {
+  stored(ANNOTATOR, target.value);
+  choosePerson(target.value);
+  showAll();
 };
+byId("save").onclick = saveAnswers;
+byId("as-text").onclick = showAsText;
+byId("copy").onclick = copyText;
 byId("show-maps").parentElement.hidden = !model.images[0].maps;
 byId("show-maps").onchange = byId("picture").onload = window.onresize = () => showMap();
 window.onstorage = () => {
-  endTrial();
   model.images.forEach(restore); // the same page in another tab
-  model.images.forEach(mark);
-  show(current);
+  showAll();
 };
+choosePerson(byId("annotator").value);
 rove(byId("gallery"));
 buildChips();
 model.images.forEach(mark);

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from cbm_core.errors import UserError
 from cbm_core.evaluation.concept_maps import ConceptMaps
-from cbm_core.evaluation.explanations import REAL_DOUBT
+from cbm_core.evaluation.explanations import REAL_DOUBT, unit_degrees
+from cbm_core.evaluation.rules import are_centred
 from cbm_core.evaluation.uses import ThroughClasses
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import explaining_memory
-from cbm_core.models.answers import BIN_EDGES, SURE, TINY, AnswerModel
+from cbm_core.models.answers import BIN_EDGES, TINY, AnswerModel
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import digest
@@ -22,6 +23,7 @@ from cbm_core.storage.spreadsheets import FORMULA
 from cbm_core.storage.tensor_files import tensors_checksum
 from cbm_jobs.inference.image_batches import ON_THE_CPU, image_batches, place_for_images
 from cbm_jobs.inference.image_sources import ImageSource
+from cbm_jobs.reports.page import decimals_for
 from cbm_jobs.reports.pictures import data_url
 
 LONGEST_SIDE = 512
@@ -30,8 +32,9 @@ LONGEST_SIDE = 512
 @explaining_memory(ON_THE_CPU)
 @torch.no_grad()
 def explorer(
-    model: SavedModel, sources: list[ImageSource], answers: AnswerModel | None, use: str, skips: bool, emit: Emit
+    model: SavedModel, sources: list[ImageSource], answers: AnswerModel, use: str, skips: bool, emit: Emit
 ) -> dict[str, Any]:
+    """The data for the page's scripts. `use` is how answers count at first, and `skips` leaves out bad images."""
     predictor, schema, images = model.predictor, model.schema, []
     assert isinstance(predictor, Correctable)
     checksum = tensors_checksum(predictor.state_dict())
@@ -41,12 +44,14 @@ def explorer(
     except UserError as refusal:
         mapper = None
         emit(Notice(str(refusal)))
+    unrecorded = [math.nan] * len(schema.concepts)
     for part, pixels in image_batches(model, sources, skips, emit):
         state = predictor.concepts(predictor.encoder(pixels).cpu())
         stated = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
         arrays = {k: predictor.head_inputs(state, torch.full_like(state.logits, unit)) for k, unit in stated.items()}
         arrays["units"] = predictor.probabilities(state.logits, None)
-        arrays |= {"beliefs": answers.beliefs(state.logits)} if answers else {}
+        arrays["degrees"] = unit_degrees(predictor, state)
+        arrays["beliefs"] = answers.beliefs(state.logits)
         maps = (255 * mapper(pixels)).round().byte() if mapper else None
         for n, source in enumerate(part):
             picture = data_url(source.read(), LONGEST_SIDE)
@@ -56,9 +61,7 @@ def explorer(
                     "key": digest([checksum, str(source.name), picture]),  # of its answers, in the browser's storage
                     "picture": picture,
                     "label": _label(source.labels, schema.label.classes),
-                    "recorded": [
-                        None if math.isnan(own) else own for own in source.concepts or [math.nan] * len(schema.concepts)
-                    ],
+                    "recorded": [None if math.isnan(code) else code for code in source.concepts or unrecorded],
                     "maps": None if maps is None else base64.b64encode(maps[n].numpy().tobytes()).decode(),
                     **{name: _packed(values[n]) for name, values in arrays.items()},
                 }
@@ -66,11 +69,16 @@ def explorer(
     layers = [layer for layer in predictor.head.layers if isinstance(layer, nn.Linear)]
     return {
         "label": schema.label.model_dump(mode="json"),
-        "concepts": [concept.model_dump(mode="json") for concept in schema.concepts],
+        "concepts": [
+            {**concept.model_dump(mode="json"), "varies": varies}
+            for concept, varies in zip(schema.concepts, predictor.varies.tolist(), strict=True)
+        ],
         "layers": [{"weight": _packed(layer.weight), "bias": _packed(layer.bias)} for layer in layers],
-        "evidence": answers and _evidence(answers, model),
+        "evidence": _evidence(answers, model),
         "use": use,
-        "sure": answers.settings.sure if answers else SURE,
+        "sure": answers.settings.sure,
+        "rulesAreCentred": are_centred(predictor),
+        "decimals": decimals_for(schema.label),
         "realDoubt": REAL_DOUBT,
         "cropFraction": model.config.crop_fraction,
         "formula": FORMULA.pattern.replace(r"\Z", "$"),

@@ -8,7 +8,7 @@ const isReal = model.label.classes.length === 0;
 const bytesOf = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
 const unpack = (text) => new Float32Array(bytesOf(text).buffer);
 const unanswered = () => model.concepts.map(() => null);
-const replaced = (corrections, j, code) => corrections.map((own, n) => (n === j ? code : own));
+const replaced = (corrections, j, code) => corrections.map((old, n) => (n === j ? code : old));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 const argmax = (values) => values.reduce((best, value, n) => (value > values[best] ? n : best), 0);
@@ -16,7 +16,7 @@ const entropy = (chances) => -sum(chances.map((p) => (p > 0 ? p * Math.log(p) : 
 
 const layers = model.layers.map((layer) => ({ weight: unpack(layer.weight), bias: unpack(layer.bias) }));
 for (const image of model.images) {
-  for (const key of ["units", "predicted", "absent", "present"]) image[key] = unpack(image[key]);
+  for (const key of ["units", "degrees", "predicted", "absent", "present"]) image[key] = unpack(image[key]);
 }
 let unitCount = 0;
 for (const concept of model.concepts) {
@@ -29,6 +29,11 @@ for (const concept of model.concepts) {
 function unitsOf(image, concept, code) {
   if (code === null) return Array.from(image.units.subarray(concept.first, concept.first + concept.width));
   return concept.categories.length ? concept.categories.map((_, n) => Number(n === code)) : [code];
+}
+
+// What the label head takes each of a concept's units for, from 0 for a no to 1 for a yes.
+function degreesOf(image, concept, code) {
+  return code === null ? Array.from(image.degrees.subarray(concept.first, concept.first + concept.width)) : unitsOf(image, concept, code);
 }
 
 // `share` says how far each concept goes from the model's value to the correction.
@@ -68,7 +73,7 @@ function information(answers, chances) {
     return expected(answers.map(([value]) => (value - centre) ** 2));
   }
   const given = answers.map(softmax);
-  return entropy(given[0].map((_, c) => expected(given.map((own) => own[c])))) - expected(given.map(entropy));
+  return entropy(given[0].map((_, c) => expected(given.map((chances) => chances[c])))) - expected(given.map(entropy));
 }
 
 const score = (values, winner) => (isReal ? values[0] : values[winner] - mean(values));
@@ -79,10 +84,10 @@ function explain(image, corrections, skipped, winner) {
   const open = [];
   const contributions = model.concepts.map((concept, j) => {
     const given = (code) => outputs(image, replaced(corrections, j, code));
-    const own = unitsOf(image, concept, corrections[j]);
+    const units = unitsOf(image, concept, corrections[j]);
     const real = concept.kind === "real";
-    const chances = real ? [0.5, 0.5] : concept.kind === "binary" ? [1 - own[0], own[0]] : own;
-    const answers = chances.map((_, n) => given(real ? own[0] + (2 * n - 1) * model.realDoubt : n));
+    const chances = real ? [0.5, 0.5] : concept.kind === "binary" ? [1 - units[0], units[0]] : units;
+    const answers = chances.map((_, n) => given(real ? units[0] + (2 * n - 1) * model.realDoubt : n));
     if (corrections[j] === null && !skipped.includes(j)) open.push({ j, real, worth: information(answers, chances) });
     return score(actual, winner) - mean((real ? [given(0)] : answers).map((values) => score(values, winner)));
   });

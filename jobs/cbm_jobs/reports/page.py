@@ -1,5 +1,6 @@
 """Fills in the page's template. Everything that is put into it is escaped."""
 
+import math
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -9,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from cbm_core.evaluation.interventions import NOTICEABLE, Curve
+from cbm_core.schema import Label
 
 FOLDER = Path(__file__).parent
 METRIC_NAMES = {
@@ -27,10 +29,15 @@ def render(metrics: Mapping[str, float], curves: Mapping[str, Curve], **parts: A
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(FOLDER), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.globals["own_file"] = lambda name: Markup((FOLDER / name).read_text("utf-8"))
+    environment.globals["file_text"] = lambda name: Markup((FOLDER / name).read_text("utf-8"))
     environment.filters["shown"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
     tiles = {text: _format(name, metrics[name]) for name, text in METRIC_NAMES.items() if name in metrics}
     return environment.get_template("page.html").render(tiles=tiles, chart=_chart(curves) if curves else None, **parts)
+
+
+def decimals_for(label: Label) -> int:
+    """How many decimals points and scores get: enough for a hundredth of a logit, or of a real label's spread."""
+    return max(0, 2 - math.floor(math.log10(label.std)))
 
 
 def _format(metric: str, value: float, digits: int = 1) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import toy
-from cbm_core import UserError
+from cbm_core import UserError, load_model
 from cbm_core.evaluation.explanations import counts_as, explain
 from cbm_core.evaluation.rules import class_rules
 from cbm_core.models.bottleneck import ConceptState
@@ -62,3 +62,25 @@ def test_a_concept_that_nobody_could_tell_is_not_asked_about_again(reads_logits)
 def test_training_is_refused_if_no_concept_varies(reads_logits):
     with pytest.raises(UserError, match="No concept has two different values"):
         reads_logits.hide_constant_concepts(SimpleNamespace(concepts=np.array([[1, np.nan], [np.nan, np.nan]])))
+
+
+@pytest.fixture(scope="module")
+def with_a_constant(tmp_path_factory):
+    rows = [row | {"webbed": int(row["split"] == "test" and row["label"] == "red")} for row in toy.rich_rows()]
+    return toy.packed(tmp_path_factory.mktemp("constant"), rows, split="split", concepts=["webbed", "is_red", "tone"])
+
+
+@pytest.mark.parametrize("method", ["sequential", "independent", "post-hoc", "joint", "cem"])
+def test_the_label_never_rests_on_a_concept_that_is_constant_in_training(with_a_constant, tmp_path, method):
+    toy.train_here(toy.config(method, {"epochs": 1}), with_a_constant, tmp_path)
+    model = load_model(tmp_path)
+    predictor, names = model.predictor, [concept.name for concept in model.schema.concepts]
+    assert dict(zip(names, predictor.varies.tolist(), strict=True)) == {"webbed": False, "is_red": True, "tone": True}
+    state = predictor.concepts(torch.randn(1, predictor.encoder.width))
+    for name, matters in {"webbed": False, "is_red": True}.items():
+        moved = state.logits.index_fill(1, predictor.layout.first_unit[names.index(name)], 9)
+        assert torch.equal(predictor.label(state._replace(logits=moved)), predictor.label(state)) != matters
+    assert explain(predictor, model.schema, state, torch.full((1, 3), torch.nan)).contributions["webbed"] == 0
+    assert "webbed" not in {
+        term.concept for rule in class_rules(predictor, model.schema).values() for term in rule.terms
+    }
