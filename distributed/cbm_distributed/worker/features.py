@@ -18,7 +18,7 @@ from cbm_core.plugins.registry import find
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location, atomic, local_copy
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors, tensors_checksum
+from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
 from cbm_shards.loading.loader import WorkersLoader
@@ -41,7 +41,7 @@ class FeatureStage:
             "version": VERSION,
             "images": dataset.split(split).images_fingerprint,
             "backbone": config.backbone.name,
-            "weights": tensors_checksum(encoder.network.state_dict()),
+            "weights": encoder.checksum(),
             "pixels": [encoder.pixel_mean.tolist(), encoder.pixel_std.tolist()],
             "image_size": config.image_size,
             "crop_fraction": config.crop_fraction,

@@ -64,12 +64,11 @@ class Initial:
 def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initial:
     if config.init_from is None:
         method = create_method(config, schema, store=store)
-        network = method.predictor.encoder.network
-        return Initial(method, tensors_checksum(network.state_dict()) if config.backbone.pretrained else None)
+        return Initial(method, method.predictor.encoder.checksum(with_weights=config.backbone.pretrained))
     if (path := locate(config.init_from)).is_file():
         method = create_method(config, schema, fetch_weights=False)
         _load_backbone(method, _read_weights_file(path), path)
-        return Initial(method, tensors_checksum(method.predictor.encoder.network.state_dict()))
+        return Initial(method, method.predictor.encoder.checksum())
 
     source = SourceRun(path, read_card(path), load_tensors(path / "model.safetensors"))
     if (name := source.card.config.backbone.name) != config.backbone.name:

@@ -17,6 +17,7 @@ from cbm_core.plugins.loading import is_file_name
 from cbm_core.plugins.registry import names_of
 from cbm_core.storage.files import listed, locate
 from cbm_jobs.commands.app import app
+from cbm_jobs.commands.repeats import refuse_repeated_settings
 
 PATH_METAVARS = re.compile(r"DATA2?|RUN|(RUN_OR_SWEEP|IMAGE_OR_FOLDER)\.\.\.|DIR|FILE(\.\w+)?|SOURCE(\.\.\.)?")
 WRITTEN = ("out", "stages", "maps")
@@ -100,6 +101,7 @@ def _cluster_paths(locations: Sequence[str]) -> list[str]:
 
 
 def _parse(words: list[str], loads_plugins: bool = True) -> tuple[list[Any], dict[str, Any]]:
+    refuse_repeated_settings(app, words)
     command: Any = typer.main.get_command(app)
     rest, name = words, "cbm"
     while hasattr(command, "commands"):

@@ -109,7 +109,8 @@ def sweep(
                     )
                     runner.run(finalists.control)
                 again, chosen = [*again, *finalists.control], [*chosen, *finalists.without, *finalists.with_it]
-                verdict = finalists.verdict("test" if "test" in dataset.manifest.splits else "val")
+                groups = results.groups_of(folder, [*trials, *again], dataset)
+                verdict = finalists.verdict("test" if "test" in dataset.manifest.splits else "val", groups)
             result = {**plan, **_save_results(folder, [*trials, *again], best, chosen, verdict, dataset)}
             if runner.failures:
                 raise results.TrialsFailed(runner.failures, result)
