@@ -184,6 +184,11 @@ class ClassConcepts(ConceptTable):
         slips = ((name, get_close_matches(name, lacking, 1, NEARLY_ALIKE)) for name in unknown)
         cases = [f"{name!r}, beside the class {near[0]!r}, which has no row" for name, near in slips if near]
         self.problems.add_cases(f"{key} has", cases, remedy="Spell it alike, or add a row for that class.")
+        if unknown and lacking and not cases:  # they are probably the same classes, by other names
+            self.problems.add(
+                f"{key} has {some(map(repr, unknown), 3)}, of no class, and has no row for "
+                f"{some(map(repr, lacking), 3)}. Name the classes as the images do, or add a blank row for each."
+            )
         if unknown:
             self.table = table.warning(f"These rows of {self.name} are of no class in the images: {some(unknown)}.")
 

@@ -37,7 +37,7 @@ def _annotators(table: TextTable, options: TableOptions) -> pd.DataFrame:
     columns = {}
     for position, header in enumerate(table.headers):
         if NAMES_AN_ANNOTATOR.fullmatch(header) and header not in (options.image, options.label):
-            column = table.cells[position]
+            column = cells.rename_values(table.cells[position], cells.spelling_key)
             columns[position] = column.cat.remove_categories(list(filter(cells.is_missing, column.cat.categories)))
     return pd.DataFrame(columns)
 

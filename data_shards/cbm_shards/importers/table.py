@@ -84,11 +84,12 @@ def source_from_table(
     """Make a table's rows ready to pack. `find_images` is called once the columns are known to exist."""
     if not options.label:
         raise UserError("--label names no column.")
-    options, remarks = found_roles(table, with_label_kind(options), problems)
+    found, remarks = found_roles(table, with_label_kind(options), problems)
     try:
-        return _source(table.remarking(*remarks), options, problems, find_images)
+        return _source(table.remarking(*remarks), found, problems, find_images)
     except UserError as error:
-        error.args = ("\n".join([str(error), *remarks]),)  # a column that the user did not name may be the cause
+        if any(word and word in str(error) for word in ("split", "group", found.split, found.group)):
+            error.args = ("\n".join([str(error), *remarks]),)  # a column that the user did not name may be the cause
         raise
 
 
@@ -129,7 +130,7 @@ def _source(
         units = table.column(options.group)
         is_unknown = units.isin([text for text in units.cat.categories if cells.is_missing(text) and text != "NA"])
         cells.report(units, is_unknown, f"{options.group} is blank", "Every row needs its group.", problems)
-        cells.check_spellings(units, problems)
+        units = cells.with_one_spelling(units, problems)
         check_together(images, units, "An image is in two groups", problems)
     given = given_splits(table.column(options.split), labels.notna(), problems) if options.split else None
     if given is not None:

@@ -182,8 +182,7 @@ def _refuse_constant_splits(known: pd.Series, table: TextTable, options: TableOp
 
 def _classes(known: pd.Series, options: TableOptions, problems: Problems) -> pd.Series:
     if options.labels_as_written:
-        cells.check_spellings(known, problems, cells.as_it_looks)
-        return known
+        return cells.with_one_spelling(known, problems, cells.as_it_looks)
     if several := listed_cells.cells_with_several_names(known):
         remedy = f"{ONE_LABEL_ONLY} Keep one in each row, or name the column with --concepts. {_if_meant(options)}"
         cells.report(known, known.isin(several), f"{known.name} holds several labels", remedy, problems)
@@ -192,7 +191,7 @@ def _classes(known: pd.Series, options: TableOptions, problems: Problems) -> pd.
         is_empty = known.isin([text for text, each in items.items() if not each])
         cells.report(known, is_empty, f"{known.name} is an empty list", "Give these rows a class.", problems)
         known = cells.rename_values(known, lambda text: next(iter(items[text]), text))
-    cells.check_spellings(known, problems)
+    known = cells.with_one_spelling(known, problems)
     listed_cells.check_word_order(known, problems)
     numbers = _numbers(known)
     if len(numbers) > 20 and None not in numbers and any(value and value % 1 for value in numbers):

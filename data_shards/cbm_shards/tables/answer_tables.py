@@ -96,11 +96,13 @@ def read_answers(
         [table.column(headers[c.name]) for c in concepts if c.name in headers and c.kind == "binary"], problems
     )
     columns = {role: cells.rename_values(table.column(header), revived) for role, header in roles.items()}
+    for column in columns.values():
+        cells.check_cells(column, problems)
     names = cells.rename_values(columns["image"], plain_path)
     cells.report(names, names == "", f"{names.name} is blank", "", problems)
     matches = match_names(filter(None, names.unique()), images, problems, are_files)
     if "annotator" in columns:
-        cells.check_spellings(columns["annotator"], problems)
+        columns["annotator"] = cells.with_one_spelling(columns["annotator"], problems)
     if not problems and np.isnan(codes).all():
         problems.add("It holds no answer: every concept's cell is blank.")
     problems.raise_if_any()
@@ -179,9 +181,16 @@ def _with_groups_spread(table: TextTable, concepts: Sequence[Concept], problems:
     for concept in concepts:
         if concept.kind == "binary" and concept.name.startswith(prefix := concept.group + GROUP_SEPARATOR):
             choices.setdefault(concept.group, []).append(concept.name.removeprefix(prefix))
-    for group, own in choices.items():
-        if table.headers.count(group) == 1 and not table.matching(f"{group}{GROUP_SEPARATOR}*"):
-            table = label_studio.with_ticks(table, group, own, _is_no_answer, problems)
+    names = {concept.name for concept in concepts}
+    for group, members in choices.items():
+        headers = [header for header in table.headers if revived(header) == group]
+        headers = headers or [
+            h for h in table.headers if folded(revived(h)) == folded(group) and h not in {*names, *choices}
+        ]
+        has_members = any(folded(revived(h)).startswith(folded(group + GROUP_SEPARATOR)) for h in table.headers)
+        if len(headers) == 1 and group not in names and not has_members:
+            table = replace(table, headers=[group if header == headers[0] else header for header in table.headers])
+            table = label_studio.with_ticks(table, group, members, _is_no_answer, problems)
     return table
 
 

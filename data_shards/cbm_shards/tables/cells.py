@@ -3,8 +3,10 @@
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -29,7 +31,7 @@ WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s*[^\W\d]{1,7}")
 FILLERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "missing"})  # may mean missing, or a category
 SHEET_ERRORS = ("#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 NESTED = "[…]"  # stands for a JSON list or object
-MOST_PAIRS = 20
+MOST_PAIRS, MANY_NUMBERS = 20, 6
 LONGEST_CELL = 32_767  # as in a spreadsheet
 LARGEST = 1e30  # leaves float32 room for a square root of the variance
 
@@ -87,7 +89,7 @@ def concept_kind(column: pd.Series) -> ConceptKind:
         return "binary"
     if _share(counts, MEANT_AS_NUMBER.fullmatch) < 1 and _share(counts, lambda text: truth(text) is not None) >= 0.8:
         return "binary"
-    return "real" if _is_meant_as_numbers(counts) else "categorical"
+    return "real" if _is_meant_as_numbers(counts) or _holds_measurements(counts) else "categorical"
 
 
 def privileged_kind(column: pd.Series, spellings: Iterable[str] = ()) -> PrivilegedKind:
@@ -108,8 +110,7 @@ def parse(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Probl
     """A concept or privileged column, with NaN where it is missing. Among categories, that is a blank."""
     if kind == "categorical":
         known = column.cat.remove_categories([text for text in column.cat.categories if not text])
-        check_spellings(known, problems)
-        return known
+        return with_one_spelling(known, problems)
     words = (truth(text) is None and number(text) is None and not is_missing(text) for text in column.unique())
     other = "real" if kind == "binary" and not any(words) else "categorical"
     remedy = (
@@ -160,6 +161,18 @@ def parse_reals(
     return pd.Series(np.array(list(by_code.values()), np.float64)[column.cat.codes], index=column.index)
 
 
+def with_one_spelling(column: pd.Series, problems: Problems, key: Callable[[str], str] | None = None) -> pd.Series:
+    """Merge the values that no reader could tell apart, and report the others that `check_spellings` finds."""
+    alike = defaultdict(list)
+    for text in column.cat.categories:
+        alike[_visible(text, "NFC")].append(text)
+    if len(alike) < len(column.cat.categories):
+        kept = {text: plain if plain in texts else min(texts) for plain, texts in alike.items() for text in texts}
+        column = rename_values(column, kept.__getitem__).where(column.notna())
+    check_spellings(column, problems, key)
+    return column
+
+
 def check_spellings(column: pd.Series, problems: Problems, key: Callable[[str], str] | None = None) -> None:
     """Report values that would become two categories, though they have one `key`: by default `spelling_key`."""
     for _, case in pairs_alike(column, key or spelling_key):
@@ -194,16 +207,31 @@ def rename_values(column: pd.Series, rename: Callable[[str], str]) -> pd.Series:
 
 
 def as_it_looks(text: str) -> str:
-    visible = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
-    return re.sub(r"(?<=[0-9])\.0+$", "", " ".join(visible.casefold().split()))
+    return re.sub(r"(?<=[0-9])\.0+$", "", _visible(text, "NFKC").casefold())
 
 
 def spelling_key(text: str) -> str:
     """Equal for names that differ only in case, Unicode form, the gaps between words, or how a number is written."""
-    looks = as_it_looks(text).replace("’", "'").replace("–", "-")
+    looks = as_it_looks(text).replace("’", "'").replace("–", "-").removesuffix(".")
     if decimal := DECIMAL.fullmatch(looks):
         return f"{decimal[1]}{decimal[2]}.{decimal[3] or ''}".removesuffix(".")
     return WORD_GAP.sub("", looks)
+
+
+def _visible(text: str, form: Literal["NFC", "NFKC"]) -> str:
+    """In one Unicode form, with plain spaces, and without the characters that do not show."""
+    spaced = " ".join(unicodedata.normalize(form, text).split())
+    if spaced.isprintable():
+        return spaced
+    return " ".join("".join(c for c in spaced if unicodedata.category(c) not in ("Cf", "Cc")).split())
+
+
+def _holds_measurements(counts: pd.Series) -> bool:
+    """Whether most cells are numbers, perhaps with a unit, that are too fine or too many to be grades."""
+    numbers = [text for text in counts.index if NUMBER.fullmatch(text) or WITH_UNIT.fullmatch(text)]
+    are_many = sum(map(bool, map(NUMBER.fullmatch, numbers))) >= MANY_NUMBERS
+    have_fractions = any(re.search(r"\.[0-9]*[1-9]", text) for text in numbers)
+    return (are_many or have_fractions) and bool(2 * counts[numbers].sum() > counts.sum())
 
 
 def _has_yes_and_no(column: pd.Series, counts: pd.Series) -> bool:

@@ -44,6 +44,13 @@ def test_class_names_stay_as_written_and_numbers_sort_by_value(tmp_path):
     assert read(tmp_path, rows_with(label=["NA", "10", "007", "2"])).schema.label.classes == ("2", "007", "10", "NA")
 
 
+def test_differences_that_do_not_show_make_no_class_or_category(tmp_path):
+    names = ["cafe\u0301\u00a0x\u200b", "caf\u00e9 x", "caf\u00e9  x\0", "tea"]
+    source = read(tmp_path, rows_with(label=names, drink=[*names[:3], ""]), concepts=["drink"])
+    assert source.rows["label"].tolist() == ["caf\u00e9 x"] * 3 + ["tea"]
+    assert source.rows["concept/drink"].cat.codes.tolist() == [0, 0, 0, -1]
+
+
 def test_privileged_columns_are_fitted_on_train_alone(tmp_path):
     rows = rows_with(
         annotator=[*[7, 8] * 10, 9], seconds=[*range(1, 21), 999], sure=[0] + [1] * 20, split=["train"] * 20 + ["test"]
@@ -68,7 +75,7 @@ def test_a_guess_can_be_overruled(tmp_path):
         ({"who": [1, 1], "split": ["train", "test"]}, {"group": "who"}, "who is in two splits"),
         ({"label": ["cat", ""]}, {}, "label is missing: row 3"),
         ({"label": ["cat", "Cat"]}, {}, "both 'cat' .* and 'Cat'"),
-        ({"label": ["caf\u00e9 x", "cafe\u0301\u00a0x\u200b"]}, {}, "Spell them alike"),
+        ({"label": ["ada", "ada."]}, {}, "Spell them alike"),
         ({"label": [0, 1, "NaN"]}, {}, "missing: row 4"),
         ({"who": ["P7", "p7"]}, {"group": "who"}, "Spell them alike"),
         ({"c": [0, 1] * 30 + [11]}, {"concepts": ["c"]}, r"row 62 \('11'\)"),

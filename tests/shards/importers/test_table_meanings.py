@@ -243,6 +243,8 @@ CONCEPT = {"concepts": ["c"]}
         ({"c": [1, 0, 1, "1?", "0/1"]}, CONCEPT, r"row 5 \('1\?'\)"),
         ({"c": ["+", "-", "+/-"]}, CONCEPT, r"row 4 \('\+/-'\)"),
         ({"c": ["grey", "grey brown", "brown grey"]}, CONCEPT, "order of their words"),
+        ({"c": ["about 60", 2.5, 12]}, CONCEPT, r"not a plain number.*row 2 \('about 60'\)"),
+        ({"c": ["2.5 mm", "4 mm"]}, CONCEPT, "not a plain number"),
         ({"c": [61.2, -1, 2.5]}, CONCEPT, "code for a missing value: row 3 .*--missing -1"),
         ({"c": [0, 1]}, {**CONCEPT, "kinds": {"c*": "real", "*c": "binary"}}, "two kinds to c"),
     ],
@@ -271,6 +273,7 @@ def test_a_table_of_images_concepts_names_them_as_label_studio_does(read):
     ("table", "message"),
     [
         ({"class": list("aabb"), "trait": ["fur", "tail"] * 2, "value": [1, 0, 0, 1]}, "Each trait needs a column"),
+        ({"class": ["a", "second"], "fur": [1, 0]}, "'second', of no class, and has no row for 'b'"),
         ({"class": ["a", "b"], "fur": [1, 0], "purrs": ["x", ""]}, "only ticks and blanks: purrs"),
     ],
 )

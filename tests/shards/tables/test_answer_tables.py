@@ -38,7 +38,7 @@ def read(tmp_path):
         "C:\\data\\Cats\\1.JPG;yes;FALSE;'=warm;12,5;hm\r\né;n;Y;Unknown;N/A;\r\n",
         "x,wing::black,wing::white,tone,size\n./cats/1.jpg,1.0,0.00,=warm,\nhttps://example.org/cats/%C3%A9.jpg?a=b,0,1,unknown,\n"
         "cats/1.jpg,1,,,12.5\n",
-        "image,wing,tone,size\ncats/1.jpg,Black,=warm,12.5\ncats/é.jpg,white,unknown,\n",
+        "image,WING,tone,size\ncats/1.jpg,Black,=warm,12.5\ncats/é.jpg,white,unknown,\n",
         '{"image": "cats/1.jpg", "wing": {"choices": ["black"]}, "tone": "=warm", "size": 12.5}\n'
         '{"image": "cats/é.jpg", "wing": "white", "tone": "unknown"}',
     ],
