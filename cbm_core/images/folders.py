@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from cbm_core.storage.files import Location
 
 # Pillow knows these endings, though such files are no photographs. It lacks those that phones and cameras give.
 NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".grib"}
 OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
+DICOM_MARK = slice(128, 132)
 
 
 def has_image_ending(name: str) -> bool:
@@ -26,9 +27,16 @@ def may_be_an_image(path: Location) -> bool:
         return False
     try:
         Image.open(path).close()
+    except UnidentifiedImageError:
+        with path.open("rb") as file:
+            return is_dicom(file.read(DICOM_MARK.stop))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         return isinstance(error, Image.DecompressionBombError)
     return True
+
+
+def is_dicom(content: bytes) -> bool:
+    return content[DICOM_MARK] == b"DICM"
 
 
 def files_below(top: Path) -> Iterator[str]:

@@ -10,12 +10,15 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cbm_core.images.decoding import Pixels, decode, find_height_offset, upright
+from cbm_core.images.folders import is_dicom
+from cbm_core.images.metadata import strip_metadata
 from cbm_core.images.resizing import resize
 from cbm_core.images.viewing import Change, UnusableImage, viewed_pixels
 
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
 TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
+DICOM = "it is DICOM, which cbm does not read; convert it to a PNG, as with `dcmj2pnm --write-16-bit-png`"
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error)
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
@@ -32,6 +35,16 @@ class StoredImage:
     change: Change | None = None
 
 
+@dataclass(frozen=True)
+class DecodedFile:
+    pixels: Pixels  # not yet upright
+    orientation: int
+    content: bytes = b""  # a JPEG or an opaque PNG, without its metadata. Empty for any other file
+    is_jpeg: bool = False
+    is_plain_jpeg: bool = False  # libjpeg-turbo reads it without complaint
+    change: Change | None = None
+
+
 def open_image(content: bytes) -> Image.Image:
     """Only its header is read."""
     if not content:
@@ -43,35 +56,48 @@ def open_image(content: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content))
     except UnidentifiedImageError:
+        if is_dicom(content):
+            raise UnusableImage(DICOM) from None
         kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
         raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
 
 
 def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
-    """A JPEG or an opaque PNG keeps its bytes unless it must shrink. Any other image becomes a PNG, losslessly."""
+    """Check an image file's bytes, and return them as a shard stores them. Raises `UnusableImage`."""
+    return store_image(decode_file(content, as_viewed), max_side)
+
+
+def decode_file(content: bytes, as_viewed: bool = True, least_side: int = 0) -> DecodedFile:
+    """Decode an image file of any format. With `least_side`, a JPEG may be shrunk to about that, which is faster."""
     try:
         image = open_image(content)
         if image.width * image.height > MOST_PIXELS:
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
-        height_offset = _height_offset_if_plain(content, image) if is_jpeg else 0
         if not (is_jpeg or (image.format == "PNG" and not image.has_transparency_data)):
             viewed, change = viewed_pixels(image, content, as_viewed)
             if change or image.format != "PNG":
-                viewed = _shrunk(upright(viewed, _orientation(image)), max_side)
-                return replace(_encode(viewed, as_jpeg=False), change=change)
-        pixels = decode(content, 0, 1) if not height_offset else _decode_strictly(content)
-        if pixels is None:
-            height_offset, pixels = 0, decode(content, 0, 1)
+                return DecodedFile(viewed, _orientation(image), change=change)
+        may_be_plain = is_jpeg and image.mode in ("RGB", "L") and find_height_offset(content) > 0
+        strict = _decode_strictly(content, least_side) if may_be_plain else None
+        pixels = decode(content, 0, 1) if strict is None else strict
         orientation = _orientation(image)
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
     except DECODING_ERRORS as error:
         raise UnusableImage(str(error).rstrip(".")) from None
-    if max_side and max(image.size) > max_side:
-        return _encode(_shrunk(upright(pixels, orientation), max_side), is_jpeg)
-    extension = "jpg" if is_jpeg else "png"
-    return StoredImage(content, extension, *image.size, orientation, height_offset, 8 * pixels.itemsize)
+    return DecodedFile(pixels, orientation, strip_metadata(content, orientation), is_jpeg, strict is not None)
+
+
+def store_image(file: DecodedFile, max_side: int | None = None) -> StoredImage:
+    """A JPEG or an opaque PNG is not compressed again unless it must shrink. Any other becomes a PNG, losslessly."""
+    height, width = file.pixels.shape[:2]
+    if not file.content or (max_side and max(width, height) > max_side):
+        pixels = _shrunk(upright(file.pixels, file.orientation), max_side)
+        return replace(_encode(pixels, file.is_jpeg), change=file.change)
+    height_offset = find_height_offset(file.content) if file.is_plain_jpeg else 0
+    extension, bit_depth = "jpg" if file.is_jpeg else "png", 8 * file.pixels.itemsize
+    return StoredImage(file.content, extension, width, height, file.orientation, height_offset, bit_depth)
 
 
 @cache
@@ -79,18 +105,14 @@ def _add_heic_to_pillow() -> None:
     try:
         import pillow_heif
     except ImportError:
-        raise UnusableImage("it is HEIC; install the `heic` extra (pillow-heif), or export it as a JPEG") from None
+        raise UnusableImage("it is HEIC; run `pip install pillow-heif`, or export it as a JPEG") from None
     pillow_heif.register_heif_opener()
 
 
-def _height_offset_if_plain(content: bytes, image: Image.Image) -> int:
-    return find_height_offset(content) if image.mode in ("RGB", "L") else 0
-
-
-def _decode_strictly(content: bytes) -> Pixels | None:
+def _decode_strictly(content: bytes, least_side: int) -> Pixels | None:
     """None on any complaint. Pillow then decides: it forgives stray bytes, but not truncation."""
     try:
-        pixels: Pixels = simplejpeg.decode_jpeg(content)
+        pixels: Pixels = simplejpeg.decode_jpeg(content, min_height=least_side, min_width=least_side)
     except ValueError:
         return None
     return pixels

@@ -10,9 +10,10 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from cbm_core.images.decoding import Pixels
 
-Change = Literal["put on white", "put on black", "read by their tags"]
+Change = Literal["put on white", "put on black", "read by their tags", "without their fourth band"]
 WHITE_IS_ZERO = 0
 NEARLY_WHITE = 0.04
+FEW_PIXELS = 0.01
 PACKED_RAW = (
     "This model's data set was packed in format 1, which kept an image's raw values. So the model ignores transparency "
     "and a 16-bit TIFF's tags, as it did in training. A new run on data that is packed again reads them as viewers do."
@@ -40,9 +41,27 @@ def viewed_pixels(image: Image.Image, content: bytes, as_viewed: bool) -> Viewed
     # Pillow inverts only the 8-bit ones.
     if image.mode.startswith("I;16") and _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
+    if image.format == "TIFF" and as_viewed and _has_extra_band(image, pixels):
+        return Viewed(_in_colour(pixels[..., :3]), "without their fourth band")
     if pixels is raw or image.format != "TIFF":
         return as_rgb(pixels, as_viewed)
     return Viewed(_in_colour(_chosen(pixels, raw, as_viewed)), "read by their tags")
+
+
+def _has_extra_band(image: Image.Image, pixels: NDArray[Any]) -> bool:
+    """Whether a TIFF has a band that is neither colour nor transparency, such as infrared."""
+    if image.mode == "RGB":
+        return _tag(image, ExifTags.Base.SamplesPerPixel) > 3
+    return pixels.shape[2] == 4 and is_measurement(pixels[..., 3])
+
+
+def is_measurement(band: NDArray[Any]) -> bool:
+    """Whether a TIFF's alpha holds something else. Many programs tag any fourth band as alpha.
+
+    Transparency leaves much of a picture clear or opaque, and a measurement lies in between.
+    """
+    is_opaque = band == np.iinfo(band.dtype).max
+    return bool(is_opaque.mean() < FEW_PIXELS and (~is_opaque & (band > 0)).mean() > 0.5)
 
 
 def as_rgb(pixels: NDArray[Any], as_viewed: bool) -> Viewed:

@@ -12,15 +12,18 @@ from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Progress, ignore
+from cbm_core.images.validation import decode_file
+from cbm_core.machine import usable_cores
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, PathLike, file_checksum, locate
 from cbm_shards.format.annotations import ROWS_AT_ONCE, Annotations
 from cbm_shards.format.arrow_buffers import read_buffer
+from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures, signature
 from cbm_shards.format.manifest import UNLABELLED, WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import shard_file
 from cbm_shards.format.source import visibility_column
-from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS
+from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.parallel import run_ahead
 from cbm_shards.problems import listing
@@ -48,12 +51,12 @@ class Dataset:
         """The images that have concepts and no label, as the train split of a data set of their own."""
         if self.manifest.unlabelled is None:
             return None
-        own = copy.copy(self)
-        own.manifest = self.manifest.model_copy(
+        part = copy.copy(self)
+        part.manifest = self.manifest.model_copy(
             update={"splits": {"train": self.manifest.unlabelled}, UNLABELLED: None}
         )
-        own._stored, own._samples = {}, {}
-        return own
+        part._stored, part._samples = {}, {}
+        return part
 
     def parts(self) -> dict[str, tuple["Dataset", str]]:
         """Each split and any unlabelled images, by name, with the data set and the split to read them from."""
@@ -107,6 +110,22 @@ class Dataset:
         names, kept = self._index(name, ["image"])["image"], self.kept(name)
         return names if kept is None else names.take(kept)
 
+    def has_signatures(self, name: str) -> bool:
+        """Whether the index stores them, so that `signatures` decodes no image."""
+        return SIGNATURE in pq.read_schema(self._checked(self.split(name).index)).names
+
+    def signatures(self, name: str) -> Signatures:
+        """One for each image of `samples(name)`, for `are_among`. If the index has none, every image is decoded."""
+        file, kept = pq.ParquetFile(self._checked(self.split(name).index)), self.kept(name)
+        if SIGNATURE in file.schema_arrow.names:
+            column = file.read([SIGNATURE])[SIGNATURE]
+            found = (column if kept is None else column.take(kept)).to_pylist()
+        else:
+            samples = self.samples(name)
+            jobs = ((None, [partial(_signature_of, samples, sample)]) for sample in range(len(samples)))
+            found = [result for _, (result,) in run_ahead(jobs, usable_cores(), 4 * usable_cores())]
+        return np.frombuffer(bytearray().join(found), np.uint8).reshape(-1, SIGNATURE_BYTES)
+
     def row_images(self, name: str) -> pa.ChunkedArray:
         """The name of each annotation row's image."""
         return self._index(name, ["image"])["image"].take(self.rows(name, ["sample"])["sample"])
@@ -159,3 +178,7 @@ class Dataset:
         if size != file.bytes:
             return f"{path} is damaged: it has {size:,} bytes, and the manifest says {file.bytes:,}."
         return f"{path} {WRONG_CHECKSUM}" if checksums and file_checksum(path) != file.sha256 else None
+
+
+def _signature_of(samples: Samples, sample: int) -> bytes:
+    return signature(decode_file(samples.content(sample)))

@@ -13,7 +13,6 @@ from cbm_core.schema import Record, Schema
 from cbm_core.storage.files import Location, digest, read_versioned, write_json
 
 FORMAT_VERSION = 5
-CLEANED_VERSION = 3
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer

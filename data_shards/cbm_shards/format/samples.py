@@ -56,13 +56,17 @@ class Samples(StoredImages):
         )
 
     def subset(self, config: SubsetConfig, seed: int) -> Self:
-        """For one seed, a smaller subset lies within a larger one. An image counts under its first row's label."""
-        if config == SubsetConfig():
-            return self
+        return self if config == SubsetConfig() else self.take(self.subset_positions(config, seed))
+
+    def subset_positions(self, config: SubsetConfig, seed: int) -> Indices:
+        """In ascending order. For one seed, a smaller subset lies within a larger one.
+
+        An image counts under its first row's label.
+        """
         order = permutation(len(self), "subset", seed)
         if config.per_class is None:
-            return self.take(np.sort(order[: max(1, round(config.fraction * len(self)))]))
+            return np.sort(order[: max(1, round(config.fraction * len(self)))])
         labels = self.annotations.label[self.annotations.first_row[order]]
         if labels.dtype.kind == "f":
             raise UserError("subset.per_class needs class labels. Use subset.fraction for a real label.")
-        return self.take(np.sort(np.concatenate([order[labels == c][: config.per_class] for c in np.unique(labels)])))
+        return np.sort(np.concatenate([order[labels == c][: config.per_class] for c in np.unique(labels)]))

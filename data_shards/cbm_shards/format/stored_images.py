@@ -9,6 +9,7 @@ from cbm_shards.format.shard_files import ShardFile
 from cbm_shards.hashed_rng import Indices
 
 GROUP = "group"  # the column of the index file that numbers the groups, across all splits
+SIGNATURE = "signature"  # and the one by which an image is recognised in another data set
 
 # One entry per image. Width and height are as stored, before the EXIF orientation is applied.
 INDEX_FIELDS = np.dtype(

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TypeVar
 
 from cbm_core.errors import UserError
-from cbm_core.images.validation import StoredImage, take_in
+from cbm_core.images.validation import DecodedFile, decode_file
 from cbm_core.images.viewing import UnusableImage
 from cbm_core.machine import usable_cores
 from cbm_shards.parallel import run_ahead
 
+T = TypeVar("T")
 IMAGES_PER_TASK = 16
 NO_SUCH_FILE = "there is no such file"
 
@@ -17,26 +19,32 @@ class BadImages(UserError):
     """Some images cannot be read, and the message lists them."""
 
 
-def image_or_fault(name: str, read: Callable[[str], bytes], max_side: int | None = None) -> StoredImage | str:
+def decoded_or_fault(name: str, read: Callable[[str], bytes], least_side: int = 0) -> DecodedFile | str:
     try:
-        return take_in(read(name), max_side)
+        return decode_file(read(name), least_side=least_side)
     except FileNotFoundError:
         return NO_SUCH_FILE
     except (UnusableImage, OSError, ValueError) as error:
         return str(error)
 
 
-def taken_in(
-    names: Sequence[str], read: Callable[[str], bytes], max_side: int | None = None
-) -> Iterator[tuple[str, StoredImage | str]]:
-    def take(part: Sequence[str]) -> list[StoredImage | str]:
-        return [image_or_fault(name, read, max_side) for name in part]
+def map_images(
+    function: Callable[[DecodedFile], T], names: Sequence[str], read: Callable[[str], bytes], least_side: int = 0
+) -> Iterator[tuple[str, T | str]]:
+    """Each name, in order, with the result of `function` on its image, or with why that cannot be read.
+
+    `read` gives a name's bytes, and `least_side` is as for `decode_file`.
+    """
+
+    def apply(part: Sequence[str]) -> list[T | str]:
+        files = (decoded_or_fault(name, read, least_side) for name in part)
+        return [file if isinstance(file, str) else function(file) for file in files]
 
     parts = (names[start : start + IMAGES_PER_TASK] for start in range(0, len(names), IMAGES_PER_TASK))
     threads = usable_cores()
-    for part, (results,) in run_ahead(((part, [partial(take, part)]) for part in parts), threads, depth=2 * threads):
+    for part, (results,) in run_ahead(((part, [partial(apply, part)]) for part in parts), threads, depth=2 * threads):
         yield from zip(part, results, strict=True)
 
 
 def faults_of(names: Sequence[str], read: Callable[[str], bytes]) -> dict[str, str]:
-    return {name: result for name, result in taken_in(names, read) if isinstance(result, str)}
+    return {name: fault for name, fault in map_images(lambda _: None, names, read) if fault}

@@ -16,6 +16,12 @@ from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, UNLABELLED
 
 SKIPPED = "skipped.csv"
+# How the tables of `cbm pack` and `cbm clean` begin.
+HEADERS = {
+    SKIPPED: b"image,reason",
+    "changes.csv": b"image,split,annotator,column,",
+    "second-labels.csv": b"image,suggested,worth,",
+}
 FOLDERS = ("shards", "index", "annotations")
 SPLIT = f"({'|'.join((*SPLITS, UNLABELLED))})"
 FIRST_MEMBER = re.compile(rb"(?=[a-z]+-[0-9]{9}\.(jpg|png)\0).{136}0{11}", re.DOTALL)  # its name, and a time of 0
@@ -65,8 +71,8 @@ def _is_ours(path: Location, out: Location) -> bool:
     with suppress(FileNotFoundError):  # a live packer has renamed or removed it
         if re.fullmatch(rf"(index|annotations)/{SPLIT}\.parquet", name):  # a user's tables may well be named so
             return _has_column(path, "crc32" if name.startswith("index") else "source_row")
-        if name == SKIPPED:
-            return path.read_bytes().startswith(b"image,reason")
+        if name in HEADERS:
+            return path.read_bytes().startswith(HEADERS[name])
         if re.fullmatch(rf"shards/{SPLIT}-[0-9]{{6}}\.tar", name):
             return bool(FIRST_MEMBER.match(read_from(path, 0, tarfile.BLOCKSIZE)))
         return bool(SCRATCH.fullmatch(name))

@@ -53,7 +53,7 @@ def seen_from(out: Location, base: Dataset, split: Split) -> Split:
     return split.model_copy(update={**files, "annotations": named(split.annotations)})
 
 
-def layer_manifest(out: Location, base: Dataset, _version: int = 0, /, **changes: object) -> Manifest:
+def layer_manifest(out: Location, base: Dataset, **changes: object) -> Manifest:
     """The base's manifest with `changes`, for a layer in `out`. Its unlabelled images stay where they are."""
     unlabelled = base.manifest.unlabelled and seen_from(out, base, base.manifest.unlabelled)
     return base.manifest.model_copy(update={"unlabelled": unlabelled} | changes)

@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress, ignore
-from cbm_core.images.validation import StoredImage
+from cbm_core.images.validation import DecodedFile, StoredImage, store_image
 from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.spreadsheets import as_csv
+from cbm_shards.format.image_identity import signature
 from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import Indices, permutation
-from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, taken_in
+from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, map_images
 from cbm_shards.packing.destination import SKIPPED, claim
 from cbm_shards.packing.shard_writer import write_split
 from cbm_shards.problems import listing
@@ -25,6 +26,7 @@ from cbm_shards.problems import listing
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
 TWO_GROUNDS = "Those on black are white drawings. If they are of one class, their ground gives it away."
+TWO_READINGS = "If the fourth band of those on white is a measurement too, save them with three bands."
 
 
 def pack(
@@ -67,11 +69,16 @@ def pack(
         )
         manifest.write(out)
     if intake.changes:
-        counts = ", ".join(f"{count:,} {how}" for how, count in sorted(intake.changes.items()))
-        is_mixed = {"put on white", "put on black"} <= intake.changes.keys()
-        text = f"Images with transparency or special TIFF tags are stored as a viewer shows them: {counts}."
-        emit(Notice(f"{text} {TWO_GROUNDS}" if is_mixed else text, warning=is_mixed))
+        emit(_notice_of(intake.changes))
     return manifest
+
+
+def _notice_of(changes: Counter[str]) -> Notice:
+    counts = ", ".join(f"{count:,} {how}" for how, count in sorted(changes.items()))
+    doubts = {"put on black": TWO_GROUNDS, "without their fourth band": TWO_READINGS}
+    found = [text for change, text in doubts.items() if changes[change] and changes["put on white"]]
+    text = f"Images with transparency, more bands or special TIFF tags are stored as RGB: {counts}."
+    return Notice(" ".join([text, *found]), warning=bool(found))
 
 
 def _group_numbers(source: Source, names: list[str]) -> Indices:
@@ -98,17 +105,21 @@ class _Intake:
         self.source, self.max_side, self.emit = source, max_side, emit
         self.has_16_bits, self.changes = False, Counter[str]()
 
-    def images(self, names: list[str]) -> Generator[StoredImage, None, None]:
+    def _stored(self, file: DecodedFile) -> tuple[StoredImage, bytes]:
+        return store_image(file, self.max_side), signature(file)
+
+    def images(self, names: list[str]) -> Generator[tuple[StoredImage, bytes], None, None]:
         """After an unusable image nothing more is yielded, but the rest are checked, to name them all."""
         faults: list[str] = []
-        for done, (name, result) in enumerate(taken_in(names, self.source.read_image, self.max_side), start=1):
+        for done, (name, result) in enumerate(map_images(self._stored, names, self.source.read_image), start=1):
             if done % IMAGES_PER_TASK == 0 or done == len(names):
                 self.emit(Progress("packing", done, len(names)))
             if isinstance(result, str):
                 faults.append(f"{name}: {result}")
             elif not faults:
-                self.has_16_bits |= result.bit_depth == 16
-                self.changes.update(filter(None, [result.change]))
+                image, _ = result
+                self.has_16_bits |= image.bit_depth == 16
+                self.changes.update(filter(None, [image.change]))
                 yield result
         if faults:
             raise BadImages(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from cbm_core.images.validation import StoredImage
 from cbm_core.storage.files import Location, atomic, file_checksum
 from cbm_shards.format.manifest import Shard, Split, StoredFile
-from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS
+from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
 from cbm_shards.hashed_rng import Indices
 
 
@@ -27,20 +27,20 @@ def write_split(
     names: list[str],
     groups: Indices,
     rows: pa.Table,
-    images: Iterator[StoredImage],
+    images: Iterator[tuple[StoredImage, bytes]],
     shard_count: int,
 ) -> Split:
-    """`rows` are sorted by their `sample`, the position in `names`, `groups` and `images`."""
+    """`rows` are sorted by their `sample`, the position in `names`, `groups` and `images` with their signatures."""
     from webdataset import TarWriter  # takes a second to import
 
     index = np.empty(len(names), INDEX_FIELDS)
     samples = zip(range(len(names)), images, _documents(names, rows), strict=True)
-    shards = []
+    shards, signatures = [], []
     for number in range(shard_count):
         name, count = f"shards/{split}-{number:06d}.tar", len(range(number, len(names), shard_count))
         with atomic(folder / name) as scratch:
             with scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-                for sample, image, document in islice(samples, count):
+                for sample, (image, signature), document in islice(samples, count):
                     key = f"{split}-{sample:09d}"
                     # One member at a time, so that the image's header is the next block.
                     offset = tar.tarstream.offset + tarfile.BLOCKSIZE
@@ -48,10 +48,11 @@ def write_split(
                     tar.write({"__key__": key, "json": document})
                     where = (number, offset, len(image.content), zlib.crc32(image.content))
                     index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
+                    signatures.append(signature)
             shards.append(Shard(images=count, **_describe(name, scratch)))
 
     fields = {field: index[field].copy() for field in INDEX_FIELDS.names or ()}
-    index_table = pa.table({"image": names, **fields, GROUP: groups})
+    index_table = pa.table({"image": names, **fields, GROUP: groups, SIGNATURE: pa.array(signatures, pa.binary())})
     return Split(
         images=len(names),
         rows=len(rows),

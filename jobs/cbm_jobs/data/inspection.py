@@ -1,6 +1,7 @@
 """`cbm inspect`."""
 
 import csv
+from collections import Counter
 from itertools import groupby
 from typing import Any, TextIO
 
@@ -62,6 +63,8 @@ def write_rows(data: PathLike, out: TextIO) -> None:
     headers |= {privileged_column(feature.name): feature.name for feature in dataset.schema.privileged}
     is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
     headers |= {WEIGHT: WEIGHT} if is_weighted else {}
+    taken = Counter(["image", "label", "split", *headers.values()])
+    headers = {stored: name if taken[name] == 1 else stored for stored, name in headers.items()}  # as concept/weight
     parts = []
     for name, (part, split) in dataset.parts().items():
         rows = part.rows(split).append_column("image", part.row_images(split))

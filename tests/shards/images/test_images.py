@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from cbm_core.images.decoding import decode
+from cbm_core.images.decoding import decode, find_height_offset
 from cbm_core.images.resizing import centre_view
 from cbm_core.images.validation import take_in
 from cbm_shards.images.augment import random_crops
@@ -36,7 +36,7 @@ def test_a_thumbnails_header_is_not_taken_for_the_images():
     thumbnail = saved(picture(10, 10))
     content = saved(picture())
     content = content[:2] + b"\xff\xe5" + (len(thumbnail) + 2).to_bytes(2, "big") + thumbnail + content[2:]
-    offset = take_in(content).height_offset
+    offset = find_height_offset(content)
     assert int.from_bytes(content[offset : offset + 2], "big") == 150
 
 

@@ -76,6 +76,16 @@ def test_an_alpha_that_hides_everything_is_ignored():
     assert np.array_equal(loaded(saved(Image.fromarray(hidden), "TIFF")), RGBA[..., :3])
 
 
+@pytest.mark.parametrize("tag", ["unassalpha", "unspecified"])
+@pytest.mark.parametrize("bands", [RGBA, DEEP], ids=["8", "16"])
+def test_a_tiffs_measured_fourth_band_leaves_the_colours_as_they_are(bands, tag):
+    bands = bands.copy()
+    bands[..., 3] = bands[..., 3] // 2 + 1
+    content = tiff(bands, photometric="rgb", extrasamples=[tag])
+    assert np.array_equal(loaded(content), bands[..., :3])
+    assert take_in(content).change == "without their fourth band"
+
+
 def test_a_damaged_avif_is_unusable():
     content = saved(Image.fromarray(RGBA[..., :3]), "AVIF")
     start = content.index(b"mdat") + 4

@@ -1,0 +1,45 @@
+"""Small grey versions of images, and the fine detail by which two of them are known to show the same scene."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from cbm_core.images.decoding import Pixels
+
+SIDE = 32
+FINE, COARSE, NEIGHBOURHOOD = 0.6, 1.4, 1.5  # widths of Gaussians, in a thumbnail's pixels
+FAINTEST = 1.0  # grey levels. Weaker detail may be rounding or compression
+RICH_DETAIL = 0.55  # nine photographs in ten have this amount, and a plain shape does not
+
+Thumbnails = NDArray[np.uint8]  # (SIDE, SIDE), or several of those
+Detail = NDArray[np.float32]
+
+
+def thumbnail(pixels: Pixels) -> Thumbnails:
+    """From RGB pixels. Those of 16 bits seldom use their whole range, so their brightest becomes white."""
+    small = cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    grey: NDArray[Any] = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)
+    if grey.dtype == np.uint16:
+        grey = np.rint(grey * (255 / max(255, int(grey.max()))))
+    return grey.astype(np.uint8)
+
+
+def detail(grey: NDArray[Any]) -> Detail:
+    """A thumbnail's texture, at the same strength wherever it has any. Brightness and contrast do not change it.
+
+    Without the equal strength, one sharp outline would make all images of a shape look alike.
+    """
+    grey = grey.astype(np.float32)
+    band = _blurred(grey, FINE) - _blurred(grey, COARSE)
+    return np.asarray(band / np.sqrt(_blurred(band * band, NEIGHBOURHOOD) + FAINTEST**2), np.float32)
+
+
+def amount_of(texture: Detail) -> float:
+    """From 0 for a flat image to nearly 1 for one with texture everywhere."""
+    return float(np.square(texture).mean())
+
+
+def _blurred(grey: NDArray[Any], width: float) -> NDArray[Any]:
+    return cv2.GaussianBlur(grey, (0, 0), width)
