@@ -5,7 +5,7 @@ import pandas as pd
 from cbm_core.errors import UserError
 from cbm_shards.format.manifest import SPLITS, UNLABELLED
 from cbm_shards.importers.table_columns import TableOptions
-from cbm_shards.packing.splits import draw_splits
+from cbm_shards.packing.splits import draw_stable_splits
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 
@@ -56,11 +56,11 @@ def _of_labelled(given: pd.Series | None, units: pd.Series, labels: pd.Series, o
     defaults = DEFAULT_FRACTIONS if given is None else dict.fromkeys(asked, 0.0)
     fractions = {name: defaults[name] if part is None else part for name, part in asked.items()}
     if given is None:
-        return draw_splits(units, labels, fractions, options.seed)
+        return draw_stable_splits(units, labels, fractions, options.seed)
     for name, part in fractions.items():
         if part and (given == name).any():
             raise UserError(f"The table already has a {name} split. Drop --{name}-fraction.")
     is_train, splits = given == "train", given.copy()
     if any(fractions.values()) and is_train.any():
-        splits[is_train] = draw_splits(units[is_train], labels[is_train], fractions, options.seed)
+        splits[is_train] = draw_stable_splits(units[is_train], labels[is_train], fractions, options.seed)
     return splits

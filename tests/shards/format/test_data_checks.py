@@ -13,6 +13,7 @@ import toy
 from cbm_core import UserError
 from cbm_shards.format import source
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.packing.pack import pack
 
 
 def packed(folder, rows, copies=(), **options):
@@ -32,13 +33,17 @@ def test_missing_values_are_counted(data):
 
 
 def test_copies_in_two_splits_are_named(tmp_path):
-    copies = [("train/1.png", "test/1.png"), ("train/3.png", "train/5.png")]
-    (warning,) = packed(tmp_path, toy.rich_rows(9, 3, 3), copies, split="split")["warnings"]
+    """As an earlier release packed them, and as a published data set keeps them."""
+    found = toy.source(tmp_path, toy.rich_rows(9, 3, 3), split="split")
+    for original, copy in [("train/1.png", "test/1.png"), ("train/3.png", "train/5.png")]:
+        shutil.copy(tmp_path / original, tmp_path / copy)
+    pack(found, tmp_path / "data")
+    (warning,) = cbm_jobs.inspect(tmp_path / "data")["warnings"]
     assert "Sets of them: 1." in warning
     assert warning.endswith("train/1.png (train) = test/1.png (test).")
 
 
-@pytest.mark.parametrize("group", [None, "patient"])
+@pytest.mark.parametrize("group", ["none", "patient"])
 def test_a_drawn_split_keeps_copies_together(tmp_path, capsys, group):
     rows = [{"image": f"{n}.png", "label": toy.CLASSES[n % 3], "patient": n // 2} for n in range(60)]
     copies = [(f"{n}.png", f"{n + 30}.png") for n in range(0, 30, 3)]
@@ -46,12 +51,12 @@ def test_a_drawn_split_keeps_copies_together(tmp_path, capsys, group):
     assert "Sets of them: 10," in capsys.readouterr().err
     dataset = Dataset(tmp_path / "data")
     split_of = {name: split for split in dataset.manifest.splits for name in dataset.image_names(split).to_pylist()}
-    together = copies + [(f"{n}.png", f"{n + 1}.png") for n in range(0, 60, 2) if group]
+    together = copies + [(f"{n}.png", f"{n + 1}.png") for n in range(0, 60, 2) if group == "patient"]
     assert all(split_of[one] == split_of[other] for one, other in together)
     assert len(split_of) == 60
 
 
-def test_constants_free_text_and_an_unused_split_are_warned_of(tmp_path, capsys):
+def test_constants_and_free_text_are_warned_of(tmp_path):
     rows = [
         {**row, "lit": 1 if n % 2 else "", "note": f"seen on day {n}", "worker": f"w{n}"}
         for n, row in enumerate(toy.rich_rows())
@@ -59,7 +64,6 @@ def test_constants_free_text_and_an_unused_split_are_warned_of(tmp_path, capsys)
     constant, text = packed(tmp_path, rows, concepts=["lit", "note", "tone"], privileged="worker")["warnings"]
     assert constant.endswith("one: lit.")
     assert "free text, since few values repeat: note." in text
-    assert "add --split split" in capsys.readouterr().err
 
 
 def test_a_concept_of_too_many_categories_is_refused(tmp_path):
