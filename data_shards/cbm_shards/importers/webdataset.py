@@ -41,7 +41,7 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
     """The samples become a table, with a column for each key of their JSON."""
     shards, problems = _shards(patterns), Problems(", ".join(patterns))
     top = Path(os.path.commonpath([path.parent for path in shards]))
-    splits = [None if options.test_only else _split_of(path) for path in shards]
+    splits = [None if options.test_only or options.split else _split_of(path) for path in shards]
     if any(splits) and not all(splits):
         unclear = (path.name for path, split in zip(shards, splits, strict=True) if not split)
         raise UserError(f"Some shards are named train, val or test, but not {some(unclear)}.")
@@ -74,7 +74,7 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
         found = ImageFiles(
             text.column(IMAGE), {name: span.size for name, span in spans.items()}, lambda name: spans[name].read()
         )
-        roles = replace(options, image=IMAGE, split=SPLIT if any(splits) else None)
+        roles = replace(options, image=IMAGE, split=SPLIT if any(splits) else options.split)
         source = source_from_table(text, roles, problems, lambda: found)
         label = Label(name=options.label, classes=names) if names else source.schema.label
         yield replace(source, schema=source.schema.model_copy(update={"label": label}), notes=(*notes, *source.notes))

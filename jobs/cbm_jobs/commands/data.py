@@ -30,11 +30,26 @@ pack = typer.Typer(no_args_is_help=True, help="Turn images and their annotations
 pack.add_typer(data_sets.pack)
 app.add_typer(pack, name="pack")
 
+Split = Annotated[
+    str | None,
+    Option(metavar="COL", help="Holds train, val or test. By default found by its values. `none` draws the splits."),
+]
+Group = Annotated[
+    str | None,
+    Option(
+        metavar="COL",
+        help="Rows of one value stay in one split. By default a column such as patient_id. `none` for no groups.",
+    ),
+]
 Concepts = Annotated[list[str] | None, Option(metavar="GLOB", help="Concept columns. Repeatable.")]
 Privileged = Annotated[list[str] | None, Option(metavar="COL", help="Privileged information. Repeatable.")]
 Kinds = Annotated[
     list[str] | None,
-    Option(metavar="COL=KIND", help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI)."),
+    Option(
+        metavar="COL=KIND",
+        help="Overrule a guess: binary, categorical, real (concepts) or numeric (PI). "
+        "LABEL=categorical takes the labels as written.",
+    ),
 ]
 Missing = Annotated[
     list[str] | None, Option(metavar="TEXT", help="Also means missing. Repeatable. '' keeps NA as a category.")
@@ -59,6 +74,17 @@ ImageConcepts = Annotated[
 def pack_folder(
     folder: Annotated[str, Argument(metavar="DIR", help="Holds a folder for each class, or train/, val/ and test/.")],
     out: Out,
+    group: Annotated[
+        str | None,
+        Option(
+            metavar="HOW",
+            help="Keep groups in one split: `subfolder`, a regular expression for the path inside a class's folder, "
+            "or `none`. By default, names such as patient_12.",
+        ),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Files or folders of DIR to leave out. Repeatable.")
+    ] = None,
     class_concepts: ClassConcepts = None,
     image_concepts: ImageConcepts = None,
     concepts: Concepts = None,
@@ -83,6 +109,8 @@ def pack_folder(
     summary = cbm_jobs.pack_folder(
         folder,
         out,
+        group=group,
+        exclude=exclude or (),
         class_concepts=class_concepts,
         image_concepts=image_concepts or (),
         concepts=concepts or (),
@@ -106,12 +134,12 @@ def pack_table(
     file: Annotated[str, Argument(metavar="FILE", help="CSV, TSV, xlsx, Parquet or JSON Lines.")],
     out: Out,
     image: Annotated[str, Option(metavar="COL", help="The column of image paths.")],
-    label: Annotated[str, Option(metavar="COL", help="The column to predict.")],
+    label: Annotated[
+        str, Option(metavar="COL", help="The column to predict, or a glob such as '*' for a 0/1 column for each class.")
+    ],
     root: Annotated[str | None, Option(metavar="DIR", help="Where image paths start, if not beside FILE.")] = None,
-    split: Annotated[str | None, Option(metavar="COL", help="Holds train, val or test. Else a split is drawn.")] = None,
-    group: Annotated[
-        str | None, Option(metavar="COL", help="Rows of one value, such as a patient, stay in one split.")
-    ] = None,
+    split: Split = None,
+    group: Group = None,
     concepts: Concepts = None,
     class_concepts: ClassConcepts = None,
     image_concepts: ImageConcepts = None,
@@ -167,6 +195,8 @@ def pack_webdataset(
     classes: Annotated[
         str | None, Option(metavar="FILE", help="Names for the class numbers, one to a line; or `imagenet`.")
     ] = None,
+    split: Split = None,
+    group: Group = None,
     concepts: Concepts = None,
     privileged: Privileged = None,
     kind: Kinds = None,
@@ -185,6 +215,8 @@ def pack_webdataset(
         out,
         label=label,
         classes=classes,
+        split=split,
+        group=group,
         concepts=concepts or (),
         privileged=privileged or (),
         kinds=_kinds(kind),

@@ -30,6 +30,8 @@ def pack_folder(
     folder: PathLike,
     out: PathLike,
     *,
+    group: str | None = None,
+    exclude: str | Sequence[str] = (),
     class_concepts: Table | None = None,
     image_concepts: Table | Sequence[Table] = (),
     concepts: str | Sequence[str] = (),
@@ -46,11 +48,17 @@ def pack_folder(
     seed: int = 0,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Pack a folder for each class into `out`, with any tables of concepts, and return what `inspect` says of it."""
+    """Pack a folder for each class into `out`, with any tables of concepts, and return what `inspect` says of it.
+
+    `group` keeps images in one split: "subfolder", "none", or a regular expression that finds the group in the path
+    inside a class's folder. `exclude` has globs for the files or folders to leave out, from `folder` on.
+    The other parameters are those of `pack_table`.
+    """
     check_destination(locate(out))
     options = TableOptions(
         "image",
         "label",
+        group=group,
         concepts=listed(concepts),
         kinds=kinds or {},
         missing=None if missing is None else listed(missing),
@@ -68,7 +76,8 @@ def pack_folder(
     if options.concepts and options.class_concepts is None and not options.image_concepts:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
     with _offering_to_skip():
-        return pack_source(import_folder(local_path(folder, follow_links=False), options), out, max_side, seed, quiet)
+        source = import_folder(local_path(folder, follow_links=False), options, listed(exclude))
+        return pack_source(source, out, max_side, seed, quiet)
 
 
 def pack_table(
@@ -98,7 +107,26 @@ def pack_table(
     seed: int = 0,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Pack a file or a DataFrame of annotations and its images into `out`, and return what `inspect` says of it."""
+    """Pack a file or a DataFrame of annotations and its images into `out`, and return what `inspect` says of it.
+
+    Args:
+        image, label: The columns of the images' paths and of what to predict.
+        root: Where those paths start, if not beside the table.
+        split: The column that says train, val or test. By default it is found; with "none" the splits are drawn.
+        group: The column, such as a patient's id, whose rows stay in one split. By default it is found, or "none".
+        concepts, privileged: Names or globs of the columns of concepts and of privileged information.
+        class_concepts, image_concepts: Other tables of concepts, with a row for each class or for some images.
+        kinds: Overrules how columns are read, as in {"grade": "categorical"}.
+        missing: Further texts that mean a missing value.
+        regression: The label is a real number.
+        max_side: Larger images are shrunk to this many pixels.
+        val_fraction, test_fraction: The shares to draw: 0.1 and 0.2, or none where splits are given.
+        test_only: Every row is for testing.
+        sheet, encoding, decimal: A workbook's sheet, and a text file's encoding and decimal mark, if not as guessed.
+        skip_bad_images: Leave out images that cannot be read, instead of refusing them.
+        seed: Decides the drawn splits and the stored order.
+        quiet: Print only warnings.
+    """
     for argument, column in {"image": image, "label": label, "split": split, "group": group}.items():
         if isinstance(column, pd.Series):
             raise UserError(f"{argument} takes a column's name, such as {argument}={column.name!r}.")
@@ -145,7 +173,7 @@ def _offering_to_skip() -> Iterator[None]:
     try:
         yield
     except BadImages as error:
-        raise UserError(f"{error}\nMend them, or leave them out with --skip-bad-images.") from None
+        raise UserError(f"{error}\nFix them, or leave them out with --skip-bad-images.") from None
 
 
 def pack_webdataset(
@@ -154,6 +182,8 @@ def pack_webdataset(
     *,
     label: str = "label",
     classes: PathLike | None = None,
+    split: str | None = None,
+    group: str | None = None,
     concepts: str | Sequence[str] = (),
     privileged: str | Sequence[str] = (),
     kinds: Mapping[str, str] | None = None,
@@ -173,6 +203,8 @@ def pack_webdataset(
     options = TableOptions(
         "",
         label,
+        split=split,
+        group=group,
         concepts=listed(concepts),
         privileged=listed(privileged),
         kinds=kinds or {},

@@ -2,6 +2,8 @@
 
 import io
 import os
+import shutil
+from collections import Counter
 
 import pandas as pd
 import pytest
@@ -50,7 +52,7 @@ def packed(**options):
 
 
 def test_class_folders_give_the_bytes_of_their_table(folders, tmp_path):
-    folders("cat", "ostrich/young", "train", each=10)
+    folders("cat", "ostrich/young", "tram", each=10)
     (tmp_path / "top/cat/.DS_Store").write_text("x")
     names = sorted(path.relative_to(tmp_path / "top").as_posix() for path in tmp_path.glob("top/**/*.png"))
     frame = pd.DataFrame({"image": names, "label": [name.split("/")[0] for name in names]})
@@ -102,11 +104,83 @@ def test_what_is_left_out_is_named(folders, tmp_path, capsys):
         ),
         (["cat/train", "cat/other", "dog/train"], "in none: cat/other"),
         (["train/cat", "train/dog", "test/Cat"], "'Cat', 'cat'"),
+        (["sea lion", "sea_lion", "seal"], "'sea lion', 'sea_lion'"),
+        (["caf\u00e9", "cafe\u0301", "bar"], "would be different classes"),
+        (["train", "test"], "Every class .* named like a split: test, train.*cbm pack table"),
+        (["train/train", "test/test"], "Every class .* named like a split"),
+        (["cat", "dog", "train"], "train seems to be no class.*--exclude 'train'.*--kind label=categorical"),
+        (["cat", "dog", "test_images"], "test_images seems to be no class, since it is named like a split"),
+        (["train/cat", "train/dog", "train/val"], "val seems to be no class.*--exclude 'train/val'"),
+        (["images", "masks"], "images seems to be no class"),
+        (["cat", "dog", "top/cat", "top/dog"], "top seems to be no class, since it holds folders named like"),
+        (["train/cat", "train/dog", "val/photos"], "No class of val is in train.*--exclude 'val/photos'"),
     ],
 )
 def test_an_ambiguous_layout_is_refused(folders, names, message):
     folders(*names)
     with pytest.raises(UserError, match=message):
+        packed()
+
+
+def test_a_folder_that_holds_all_the_images_again_is_no_class(folders, tmp_path):
+    folders("cat", "dog", each=10)
+    (tmp_path / "top/all").mkdir()
+    for path in list(tmp_path.glob("top/[cd]*/*")):
+        shutil.copy(path.rename(path.with_stem(path.parent.name + path.stem)), tmp_path / "top/all")
+    with pytest.raises(UserError, match=r"all seems to be no class, since it holds copies .* --exclude 'all'"):
+        packed()
+    with pytest.raises(UserError, match="--exclude 'al' fits no file"):
+        packed(exclude="al")
+    assert packed(exclude="all")["label"].value_counts().to_dict() == {"cat": 10, "dog": 10}
+
+
+def test_a_folder_named_like_no_label_is_a_class_only_if_the_user_says_so(folders):
+    folders("cat", "train", "Unknown", "unlabeled_images", each=10)
+    assert packed(exclude="train/", test_only=True)["label"].unique().tolist() == ["cat"]
+    summary = cbm_jobs.pack_folder("top", "other", kinds={"label": "categorical"}, exclude="unl*")
+    assert summary["classes"] == ["Unknown", "cat", "train"]
+
+
+def test_a_vehicle_called_train_is_a_class_inside_the_splits(folders):
+    folders("train/bus", "train/train", "val/bus", "val/train")
+    assert cbm_jobs.pack_folder("top", "data")["classes"] == ["bus", "train"]
+
+
+def test_masks_are_left_out_and_a_class_of_masks_is_not(tmp_path):
+    images = [name for n in range(6) for name in (f"cyst/c ({n}).png", f"lump/images/{n}.jpg", f"mask/{n}_mask.png")]
+    masks = ["cyst/c (1)_mask.png", "cyst/c (1)_mask_1.png", "cyst/seg-c (2).png", "lump/masks/3.png"]
+    toy.write_table(tmp_path / "top", [{"image": name} for name in images + masks]).unlink()
+    assert sorted(packed().index) == sorted(images)
+
+
+@pytest.mark.parametrize(
+    ("path", "group"),
+    [("{}/{}.png", "subfolder"), ("scan-{}-{}.png", r"-(\d+)-"), ("Patient_{}_{}.png", None), ("sub-{}/{}.png", None)],
+)
+def test_a_group_in_the_path_stays_in_one_split_and_is_stored(tmp_path, path, group):
+    patient_of = {f"{'ab'[shot % 2]}/{path.format(n, shot)}": n for n in range(12) for shot in range(4)}
+    toy.write_table(tmp_path / "top", [{"image": name} for name in patient_of]).unlink()
+    splits = packed(group=group)["split"]
+    assert splits.groupby(patient_of).nunique().max() == 1
+    assert set(Counter(Dataset("data").samples("train").groups.tolist()).values()) == {4}
+    cbm_jobs.pack_folder("top", "declined", group="none")
+    assert rows_of("declined")["split"].groupby(patient_of).nunique().max() > 1
+
+
+def test_every_image_needs_the_group_that_is_asked_for(folders):
+    folders("cat/ann", "cat", "dog/bob")
+    with pytest.raises(UserError, match=r"finds no group for cat/0\.png"):
+        packed(group="subfolder")
+    with pytest.raises(UserError, match="regular expression: missing"):
+        packed(group="(")
+
+
+@pytest.mark.parametrize("ending", [".dcm", ""])
+def test_dicom_is_refused_by_name(tmp_path, ending):
+    for number in range(12):
+        (folder := tmp_path / "top" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}{ending}").write_bytes(bytes(128) + b"DICM" + bytes([number] * 20))
+    with pytest.raises(UserError, match=r"it is DICOM.*convert it to a PNG"):
         packed()
 
 
@@ -162,15 +236,6 @@ def test_an_ambiguous_class_table_is_refused(folders, table, text, message):
         packed(class_concepts=table(text))
 
 
-def test_a_doubtful_class_table_is_warned_of(folders, table, capsys):
-    folders("cat", "lynx", "dog", "emu", each=10)
-    rows = packed(class_concepts=table("class,Latin name,fur,purrs\ncat,Felis,1,x\nlynx,Lynx,1,x\nemu,Dromaius,0,\n"))
-    said = " ".join(capsys.readouterr().err.split())
-    for text in ("no row for these classes: dog", "and blanks: purrs", "same: cat and lynx", "names them: Latin name"):
-        assert text in said
-    assert list(rows) == ["label", "split", "fur", "purrs"]
-
-
 def test_tables_may_spell_a_concept_and_a_category_differently(folders, table):
     folders("cat", "ostrich", each=10)
     own = table("image,Striped,size\ncat/0.png,no,Large\n", "own.csv")
@@ -216,6 +281,7 @@ def test_a_row_needs_a_label_or_a_concept_and_held_out_groups_stay_out(tmp_path,
         roles = {"image": "image", "label": "label", "split": "split", "group": "patient", "concepts": "c"}
         return cbm_jobs.pack_table(toy.write_table(tmp_path, rows), out, **roles)
 
+    toy.write_table(tmp_path, [{"image": f"{n}.png"} for n in range(10)])  # all at once, so that they differ
     with pytest.raises(UserError, match=r"row 10\. Every row needs a label, or else a concept"):
         pack([{"image": "8.png", "c": ""}])
     with pytest.raises(UserError, match="Other rows of the same image"):

@@ -1,0 +1,191 @@
+"""Tells which folders are classes and which are splits, and refuses a layout that could mean something else."""
+
+import filecmp
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from cbm_core.errors import UserError, some
+from cbm_shards.format.manifest import SPLITS
+from cbm_shards.format.source import natural_sorted
+from cbm_shards.importers.table_splits import NO_LABEL, split_named
+from cbm_shards.tables.cells import spelling_key
+
+LAYOUT = "Put each class's images in a folder of its own, as in cats/1.jpg or train/cats/1.jpg."
+IF_A_CLASS = "If it is a class, add --kind label=categorical."
+WITHOUT_LABEL = {*NO_LABEL, "unknown", "unsorted", "unclassified", "uncategorised", "uncategorized", "unannotated"}
+WITHOUT_LABEL |= {"nolabel", "nolabels", "notlabelled", "notlabeled", "tolabel"}
+IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
+FILLER_WORDS = {*IMAGE_WORDS, "set", "data"}  # as in test_images
+MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "gt", "groundtruth", "superpixels"}
+TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl")
+WORD = re.compile(r"[^\W\d_]+|\d+")
+
+
+class Place(NamedTuple):
+    image: str
+    label: str  # blank outside any class's folder
+    split: str
+    inside: str  # the path below the folders of its class and split
+
+
+def read_places(top: Path, names: Sequence[str], as_written: bool) -> tuple[pd.DataFrame, list[str]]:
+    """A `Place` for each image, and warnings. With `as_written`, a folder such as `unknown` is a class."""
+    places = pd.DataFrame(_places(top, names))
+    unnamed = [name for name in places["label"].unique() if _means_no_label(name) and not as_written]
+    places["label"] = places["label"].mask(places["label"].isin(unnamed), "")
+    doubtful = [name for name in unnamed if name.lower() not in NO_LABEL]
+    return places, [f"The images in the folder {name} are taken to have no label. {IF_A_CLASS}" for name in doubtful]
+
+
+def _means_no_label(folder: str) -> bool:
+    words = WORD.findall(folder.lower())
+    return "".join(word for word in words if word not in FILLER_WORDS) in WITHOUT_LABEL
+
+
+def _split_named(folder: str) -> str:
+    name = split_named(folder)
+    return name if name in SPLITS else ""
+
+
+def _places(top: Path, names: Sequence[str]) -> list[Place]:
+    folders = [(*name.split("/")[:-1], "", "")[:2] for name in names]
+    labelled = {(first, second) for first, second in set(folders) if first and not _means_no_label(first)}
+
+    def place(name: str, label: str, split: str, depth: int) -> Place:
+        return Place(name, label, _split_named(split), name.split("/", depth)[-1])
+
+    is_split_first = any(_split_named(first) and second for first, second in labelled)
+    if is_split_first and (strays := {first for first, _ in labelled if not _split_named(first)}):
+        raise UserError(
+            f"{top} has folders for the splits, and beside them images in {some(natural_sorted(strays))}. "
+            "Move those into a split's folder, or leave them out with --exclude."
+        )
+    if is_split_first:
+        return [
+            place(name, second if _split_named(first) else first, first, 2)
+            for name, (first, second) in zip(names, folders, strict=True)
+        ]
+    if any(_split_named(second) for _, second in labelled):  # cats/train/1.jpg
+        if strays := {f"{first}/{second}" for first, second in labelled if not _split_named(second)}:
+            raise UserError(
+                f"The classes in {top} have folders for the splits, and these images are in none: "
+                f"{some(natural_sorted(strays))}. Move them into one, or name the folder that holds the classes."
+            )
+        return [place(name, first, second, 2) for name, (first, second) in zip(names, folders, strict=True)]
+    return [place(name, first, "", 1) for name, (first, _) in zip(names, folders, strict=True)]
+
+
+def is_mask(places: pd.DataFrame) -> pd.Series:
+    """Marks images whose path is that of another in the same class, but for a word such as `mask`.
+
+    So 1_mask.png, 1_mask_2.png and masks/1.png are masks of 1.jpg or images/1.jpg.
+    """
+    paths = [
+        (label, split, *(word for word in WORD.findall(_stem(inside).lower()) if word not in IMAGE_WORDS))
+        for label, split, inside in zip(places["label"], places["split"], places["inside"], strict=True)
+    ]
+    plain = {path for path in paths if MASK_WORDS.isdisjoint(path[2:])}
+
+    def has_image(path: tuple[str, ...]) -> bool:
+        without = (*path[:2], *(word for word in path[2:] if word not in MASK_WORDS))
+        is_numbered = len(path) > 3 and path[-2] in MASK_WORDS and path[-1].isdigit()
+        return without in plain or (is_numbered and without[:-1] in plain)
+
+    return pd.Series([path not in plain and has_image(path) for path in paths], places.index, bool)
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"\.[^./]*$", "", path)
+
+
+def check_classes(top: Path, places: pd.DataFrame, others: Sequence[str], test_only: bool, as_written: bool) -> None:
+    """Refuse folders that may not be classes. `others` are the files that are not images, such as a table of labels."""
+    tables = [name for name in others if name.lower().endswith(TABLE_ENDINGS)]
+    if_listed = f" If the labels are in {some(tables, 2)}, use `cbm pack table`." if tables else ""
+    places = places[places["label"] != ""]
+    classes = list(places["label"].unique())
+    if not classes:
+        remedy = if_listed or " Or list them for `cbm pack table`."
+        raise UserError(f"No image in {top} is in a class's folder. {LAYOUT}{remedy}")
+    if not as_written and all(map(_split_named, classes)) and not (test_only and classes == ["train"]):
+        remedy = if_listed or " Or list them for `cbm pack table`."
+        raise UserError(f"Every class in {top} would be named like a split: {some(classes)}. {LAYOUT}{remedy}")
+    if len(classes) == 1 and not test_only:
+        is_deeper = places["image"].str.count("/").min() > 1 and not places["split"].any()
+        remedy = f"Did you mean {top / classes[0]}?" if is_deeper else LAYOUT
+        raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}{if_listed}")
+    if not places["split"].any() and len(splits := _splits_in_disguise(places)) > 1:
+        raise UserError(
+            f"{some(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
+            "the classes' folders directly inside. If they are classes, list the images for `cbm pack table`."
+        )
+    spellings = Counter(map(spelling_key, classes))
+    if alike := sorted(ascii(name) for name in classes if spellings[spelling_key(name)] > 1):
+        raise UserError(f"These folders would be different classes: {some(alike)}. Spell them alike, or plainly not.")
+    trained = set(places["label"][places["split"] == "train"])
+    for split in ("val", "test") if trained else ():
+        of_split = places[places["split"] == split]
+        if len(of_split) and trained.isdisjoint(of_split["label"]):
+            raise UserError(
+                f"No class of {split} is in train, since its folders are {some(of_split['label'].unique(), 3)}. Sort "
+                f"its images into the classes' folders, or leave them out with {_excluding(of_split)}.{if_listed}"
+            )
+    for name, reason in () if as_written else _no_classes(top, places).items():
+        raise UserError(
+            f"The folder {name} seems to be no class, since {reason}. Leave it out with "
+            f"{_excluding(places[places['label'] == name])}. {IF_A_CLASS}{if_listed}"
+        )
+
+
+def _excluding(places: pd.DataFrame) -> str:
+    """The options that leave out the folders of these images."""
+    folders = {row.image.removesuffix(f"/{row.inside}") for row in places.itertuples()}
+    return " ".join(f"--exclude {folder!r}" for folder in natural_sorted(folders)[:3])
+
+
+def _splits_in_disguise(places: pd.DataFrame) -> list[str]:
+    """Such as seg_train/seg_train/forest/1.jpg beside seg_test/seg_test/forest/2.jpg."""
+    inside: dict[str, set[str]] = {}
+    for name, images in places.groupby("label")["image"]:
+        if any(map(_split_named, re.findall("[a-z]+", name.lower()))):
+            inside[name] = {image.split("/")[-2] for image in images if image.count("/") > 1}
+    return list(inside) if inside and set.intersection(*inside.values()) else []
+
+
+def _no_classes(top: Path, places: pd.DataFrame) -> dict[str, str]:
+    """The folders that are probably something other than a class, each with the reason."""
+    paths = places.groupby("label")["inside"]
+    classes = set(places["label"])
+    nested = {name: {f for path in inside for f in path.split("/")[:-1]} & classes - {name} for name, inside in paths}
+    reasons = {}
+    for name in natural_sorted(classes):
+        words = [word for word in WORD.findall(name.lower()) if word not in FILLER_WORDS]
+        is_vehicle = words == ["train"] and places["split"].any()  # as in val/train/1.jpg
+        if len(words) == 1 and _split_named(words[0]) and not is_vehicle:
+            reasons[name] = "it is named like a split"
+        elif spelling_key(name) in IMAGE_WORDS:
+            reasons[name] = "any folder of images may have that name"
+        elif len(nested[name]) > 1 and not any(nested[other] for other in nested[name]):
+            reasons[name] = f"it holds folders named like the classes {some(natural_sorted(nested[name]), 3)}"
+    largest = places["label"].value_counts().index[0]
+    if not reasons and len(copied := _classes_copied_into(largest, top, places)) > 1:
+        reasons[largest] = f"it holds copies of the classes {some(copied, 3)}"
+    return reasons
+
+
+def _classes_copied_into(name: str, top: Path, places: pd.DataFrame) -> list[str]:
+    """The other classes whose first few files are all in this one too, under the same names."""
+    is_inside = places["label"] == name
+    by_file_name = {Path(image).name: top / image for image in places["image"][is_inside]}
+
+    def is_copied(image: str) -> bool:
+        copy = by_file_name.get(Path(image).name)
+        return copy is not None and copy.is_file() and (top / image).is_file() and filecmp.cmp(copy, top / image, False)
+
+    others = places[~is_inside].groupby("label")["image"]
+    return [other for other, images in others if len(images) < is_inside.sum() and all(map(is_copied, images[:5]))]
