@@ -142,12 +142,13 @@ def _source(
         problems.add_cases("Images cannot be read", faults, remedy="Mend them, or leave them out.")
     problems.raise_if_any()
 
-    kept = {name: sizes[name] for name in images[~is_blank].unique()}
-    grouping = group_and_split(images, labels, units, given, partial(final_splits, options=options), kept, read_image)
+    kept = list(images[~is_blank].unique())
+    draw = partial(final_splits, options=options)
+    grouping = group_and_split(images, labels, units, given, draw, kept, read_image, options.emit)
     splits = grouping.splits
     table = table.remarking(*grouping.remarks).warning(*grouping.warnings)
     table = table.warning(
-        *_left_out(images[is_blank & ~images.isin(list(kept))], images[splits.isna() & ~is_blank & ~grouping.is_copy])
+        *_left_out(images[is_blank & ~images.isin(kept)], images[splits.isna() & ~is_blank & ~grouping.is_copy])
     )
     if count := is_repeat.sum():
         text = f"Repeated rows left out, so that an annotator has one voice for an image: {count:,}"

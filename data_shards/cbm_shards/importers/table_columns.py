@@ -8,6 +8,7 @@ from typing import Any, get_args
 import pandas as pd
 
 from cbm_core.errors import some, suggest
+from cbm_core.events import Emit, ignore
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
@@ -43,6 +44,7 @@ class TableOptions:
     sheet_of_concepts: str | None = None
     leaves_out_unlabelled: bool = False  # those without concepts too, in place of refusing them
     labels_as_written: bool = False  # none is a list, or a code for "no label"
+    emit: Emit = ignore  # gets the progress of the search for copies
 
 
 def understood_columns(
