@@ -72,6 +72,7 @@ def test_the_wheel_holds_every_file_of_the_packages(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_mlflows_environment_manager_installs_the_wheel_and_the_model_runs_there(model, tmp_path, monkeypatch):
     """The new environment borrows this one's libraries, but not its editable install."""
     from mlflow.utils.virtualenv import _create_virtualenv, _get_python_env

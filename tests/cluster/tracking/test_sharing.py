@@ -6,10 +6,12 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from PIL import Image
 
 import cbm_jobs
@@ -18,6 +20,8 @@ from cbm_core import UserError, load_model
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked
+from cbm_jobs.remote.command import remote_command
+from cbm_jobs.remote.submitting import start_job
 from cbm_jobs.runs.run_records import set_status
 from tiny_models import vision_language
 from tracked import current_client, mlflow_run
@@ -77,7 +81,7 @@ def test_only_aggregates_go_unless_the_user_asks(planted, store, tmp_path, monke
     cbm_jobs.report(run, tmp_path / "report.html", **HERE)
     assert planted_in(run / "analyses") == {PERSON, IMAGE, PICTURE}
     assert planted_in(store) == set()
-    assert "audit-train.png" in shared_analyses(store)
+    assert {"audit-train.png", "summary-test.html"} <= shared_analyses(store)
     assert any(re.fullmatch(r"intervene-.*\.csv", name) for name in shared_analyses(store))
     metrics = mlflow_run(current_client(), run).data.metrics
     assert {"test", "audit-train"} <= {key.partition("/")[0] for key in metrics}
@@ -92,11 +96,13 @@ def test_only_aggregates_go_unless_the_user_asks(planted, store, tmp_path, monke
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_no_other_job_gives_mlflow_a_name_or_a_picture(planted, store, tmp_path):
     data, answers = planted
     run, tram = tmp_path / "run", tmp_path / "tram"
     cbm_jobs.train("joint", data, run, SMALL, **HERE)
     cbm_jobs.train("tram", data, tram, SMALL, **HERE)
+    cbm_jobs.report(tram, tmp_path / "report.html", **HERE)  # with an audit in it
     cbm_jobs.consensus(data, tmp_path / "consensus.csv", **HERE)
     cbm_jobs.predict(run, data.parent / "source/test", maps=tmp_path / "maps", quiet=True)
     cbm_jobs.evaluate(run, per_concept=True, per_class=True, **HERE)
@@ -174,3 +180,13 @@ def test_a_misspelt_setting_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CBM_MLFLOW_SHARE", "no")
     with pytest.raises(UserError, match="Set it to all, or unset it"), tracked(tmp_path, "sqlite:///unused", print):
         pytest.fail("the work began")
+
+
+@pytest.mark.parametrize("setting", [None, "all"])
+def test_a_job_on_a_cluster_gets_the_users_setting(setting, monkeypatch):
+    monkeypatch.setenv("CBM_MLFLOW_SHARE", setting or "")
+    command, jobs = ["inspect", "s3://lab/data"], Mock()
+    start_job(jobs, remote_command(command, folder="."))
+    assert jobs.submit.call_args.args[2].get("CBM_MLFLOW_SHARE") == setting
+    (rendered,) = cbm_jobs.render_ray_job(command, "image")
+    assert yaml.safe_load(rendered["spec"]["runtimeEnvYAML"])["env_vars"].get("CBM_MLFLOW_SHARE") == setting
