@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from cbm_core.images.decoding import Pixels
 
 SIDE = 32
+LEAST_SIDE = 16  # A smaller image has too few pixels to be told from one that resembles it, so it counts as flat
 FINE, COARSE, NEIGHBOURHOOD = 0.6, 1.4, 1.5  # widths of Gaussians, in a thumbnail's pixels
 FAINTEST = 1.0  # grey levels. Weaker detail may be rounding or compression
 RICH_DETAIL = 0.55  # nine photographs in ten have this amount, and a plain shape does not
@@ -19,6 +20,8 @@ Detail = NDArray[np.float32]
 
 def thumbnail(pixels: Pixels) -> Thumbnails:
     """From RGB pixels. Those of 16 bits seldom use their whole range, so their brightest becomes white."""
+    if min(pixels.shape[:2]) < LEAST_SIDE:
+        return np.zeros((SIDE, SIDE), np.uint8)
     small = cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     grey: NDArray[Any] = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)
     if grey.dtype == np.uint16:

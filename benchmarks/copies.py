@@ -1,0 +1,78 @@
+"""How many edited copies `cbm pack` finds among a table's images, and how many sets it finds without them.
+
+python benchmarks/copies.py TABLE LABEL
+"""
+
+import argparse
+import io
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageEnhance
+
+from cbm_core.events import ignore
+from cbm_shards.packing.copies import find_copies
+
+EACH = 100  # copies of each kind
+RANDOM = np.random.default_rng(0)
+
+
+def saved(image: Image.Image, quality: int = 90) -> bytes:
+    image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+    return buffer.getvalue()
+
+
+def noisy(image: Image.Image) -> Image.Image:
+    pixels = np.asarray(image)
+    return Image.fromarray((pixels + RANDOM.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8))
+
+
+def cropped(image: Image.Image, share: float) -> Image.Image:
+    left, top = RANDOM.uniform(0, 1 - share, 2) * image.size
+    return image.crop((left, top, left + share * image.width, top + share * image.height))
+
+
+EDITS: dict[str, Callable[[Image.Image], bytes]] = {
+    "JPEG of quality 50": lambda image: saved(image, 50),
+    "resized to 3/4": lambda image: saved(image.resize((image.width * 3 // 4, image.height * 3 // 4))),
+    "20% brighter, with noise": lambda image: saved(noisy(ImageEnhance.Brightness(image).enhance(1.2))),
+    "mirrored or quarter-turned": lambda image: saved(image.transpose(Image.Transpose(RANDOM.integers(7)))),
+    "shifted by 4%": lambda image: saved(image.rotate(0, translate=(image.width // 25, image.height // 25))),
+    "rotated by 5 degrees": lambda image: saved(image.rotate(5, Image.Resampling.BILINEAR)),
+    "cropped to 90% of each side": lambda image: saved(cropped(image, 0.9)),
+    "rotated by 10 degrees": lambda image: saved(image.rotate(10, Image.Resampling.BILINEAR)),
+    "cropped to 80% of each side": lambda image: saved(cropped(image, 0.8)),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path, help="A CSV with the column `image`.")
+    parser.add_argument("label", help="Its column of classes.")
+    arguments = parser.parse_args()
+    rows, root = pd.read_csv(arguments.table).drop_duplicates("image"), arguments.table.parent
+    names, classes = rows["image"].tolist(), pd.factorize(rows[arguments.label])[0]
+    originals = RANDOM.choice(len(names), (len(EDITS), EACH), replace=False)
+    edited = {
+        f"edited/{position}.jpg": edit(Image.open(root / names[position]).convert("RGB"))
+        for edit, positions in zip(EDITS.values(), originals, strict=True)
+        for position in positions
+    }
+
+    def read(name: str) -> bytes:
+        return edited.get(name) or (root / name).read_bytes()
+
+    start = time.process_time()
+    sets = find_copies([*names, *edited], np.append(classes, classes[originals]), read, ignore).near
+    print(f"{len(sets):,} images, {1000 * (time.process_time() - start) / len(sets):.1f} CPU-ms each")
+    sizes = np.bincount(sets[: len(names)])
+    print(f"{(sizes > 1).sum():,} sets among the table's {len(names):,} images. The largest has {sizes.max()}")
+    for kind, are_found in zip(EDITS, sets[originals] == sets[len(names) :].reshape(originals.shape), strict=True):
+        print(f"{kind}: {are_found.mean():.0%}")
+
+
+if __name__ == "__main__":
+    main()
