@@ -12,7 +12,7 @@ from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.resizing import model_view
 from cbm_core.images.validation import take_in
-from cbm_core.images.viewing import UnusableImage, as_rgb, viewed_pixels
+from cbm_core.images.viewing import UnusableImage, as_rgb, is_measurement, viewed_pixels
 from cbm_core.storage.files import locate
 from cbm_core.storage.object_path import ObjectPath
 
@@ -85,6 +85,8 @@ def _read(image: Any, as_viewed: bool) -> Pixels:
         upright = ImageOps.exif_transpose(image)
         is_deep = upright.mode.startswith(("I", "F"))
         array = np.asarray(upright if is_deep else upright.convert("RGBA"))
+        if image.format == "TIFF" and not is_deep and as_viewed and is_measurement(array[..., 3]):
+            array = array[..., :3]
         return _from_array(array, as_viewed)
     if hasattr(image, "permute"):  # a tensor has its channels first
         return _from_array(

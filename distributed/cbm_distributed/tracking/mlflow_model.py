@@ -19,7 +19,7 @@ DESCRIPTION = "MLmodel"
 LOADER = "cbm_distributed.tracking.mlflow_model"  # stored models name it, so it cannot move
 OVERRIDES_ONLY = (
     "This MLflow model is of an earlier release, so `corrections` override its concepts, and people's mistakes can "
-    "make the label worse. `cbm serve` on its run weighs them as evidence."
+    "make the label worse. `cbm deliver RUN` replaces it by one that weighs them as evidence."
 )
 
 
@@ -102,9 +102,13 @@ def _image(position: int, cell: Any) -> bytes:
 def _values(position: int, cell: Any) -> dict[str, Any]:
     from cbm_core.evaluation.corrections import parse_corrections
 
-    values = parse_corrections(cell) if isinstance(cell, str) else cell
+    is_json = isinstance(cell, str) and cell.strip()[:1] in ("", "{")
+    values = parse_corrections(cell) if is_json else cell
     if not isinstance(values, dict | None):
-        raise UserError(f"The corrections of row {position} must be an object of concepts and values, or its JSON.")
+        raise UserError(
+            f"The corrections of row {position} must be an object of concepts and values, or its JSON. "
+            "Under `inputs`, give each column as a list."
+        )
     return values or {}
 
 

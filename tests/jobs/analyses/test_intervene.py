@@ -56,8 +56,6 @@ def test_the_command_shows_both_uses_and_keeps_the_released_columns(run, wide, c
     assert "override accuracy   evidence accuracy" in cbm("intervene", run, "--data", wide, "--orders", 2).stdout
     (table,) = run.glob("analyses/*.csv")
     assert list(pd.read_csv(table))[:5] == ["groups", "accuracy", "nll", "accuracy_std", "evidence_accuracy"]
-    assert not (run / "answers.safetensors").exists()
-    assert "Fit one with `cbm intervene" in cbm("predict", run, "--data", wide, "--use", "evidence").stderr
 
 
 def test_a_model_of_people_outlasts_other_commands_and_serves_a_table_without_val(run, wide, people):
@@ -92,10 +90,10 @@ def test_without_test_answers_val_is_scored_by_counts_that_it_did_not_enter(run,
     assert result["curve"][-1]["accuracy"] < 0.6
 
 
-def test_a_weight_of_nothing_is_said(run, wide):
+def test_a_weight_of_nothing_is_said(run, wide, capsys):
     toy.fit_answers(run, wide, weight=0.0)
-    with pytest.warns(UserWarning, match="answers change nothing"):
-        predict(run, use="evidence", data=wide, quiet=True)
+    predict(run, use="evidence", data=wide, quiet=True)
+    assert "Answers change nothing" in capsys.readouterr().err
 
 
 def test_the_report_shows_what_people_achieved(run, wide, people, tmp_path):
@@ -124,7 +122,6 @@ def test_a_question_that_nobody_can_answer_is_not_asked_again(run, wide, people,
 
 
 def test_an_answer_model_that_is_damaged_or_another_runs_is_refused(run, wide, tmp_path):
-    intervene(run, use="evidence", data=wide, orders=1, quiet=True)
     toy.train_here(toy.config("joint", {**UNSEEN, "seed": 1}), wide, tmp_path / "other")
     shutil.copy(path := run / "answers.safetensors", tmp_path / "other")
     path.write_bytes(path.read_bytes()[:-1] + b"x")
@@ -138,7 +135,6 @@ def test_mistakes(run, wide, people):
         return people[people["image"].str.startswith(split)]
 
     for options, message in [
-        ({"answers": of("test"), "use": "evidence"}, "at least 20 val images, and the table has them for 0"),
         ({"answers": of("train")}, "answers no test image: it has 60 train, 0 val, 0 test"),
         ({"answers": of("test"), "policy": "fixed"}, "answers none"),
         ({"answers": "absent.csv"}, "absent.csv is not a file"),
@@ -150,4 +146,10 @@ def test_mistakes(run, wide, people):
     ]:
         with pytest.raises(UserError, match=message):
             intervene(run, data=wide, quiet=True, **options)
-    assert list(intervene(run, answers=of("test"), data=wide, orders=1, quiet=True)["curves"]) == ["override"]
+
+
+def test_without_val_answers_people_are_scored_as_ordinary_ones(run, wide, people):
+    result = intervene(run, answers=people[people["image"].str.startswith("test")], data=wide, orders=1, quiet=True)
+    assert result["curve"] == result["curves"]["evidence"]
+    assert result["answer_model"] == load_model(run).answer_model.settings.model_dump(mode="json")
+    assert not result["answer_model"]["is_of_people"]

@@ -5,12 +5,15 @@ import resource
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import toy
 from cbm_core import UserError
+from cbm_core.images.inputs import model_input, pixels_of
 from cbm_jobs import export, predict
 
 pytestmark = pytest.mark.integration
@@ -19,16 +22,13 @@ ELSEWHERE = """
 import json, sys
 sys.modules.update(dict.fromkeys(["cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs", "timm"]))
 import numpy as np, onnxruntime, torch
-from PIL import Image
-from torchvision.transforms import functional as F
 
 onnxruntime.disable_telemetry_events()
-files, results = json.load(sys.stdin), {}
+(files, reader), results = json.load(sys.stdin), {}
+exec(reader)
 for path in sys.argv[1:]:
     about = json.load(open(path + ".json"))
-    rule = about["resizing"]
-    resized = [F.resize(Image.open(f), rule["shorter_side"], F.InterpolationMode.BICUBIC) for f in files]
-    images = torch.stack([F.to_tensor(F.center_crop(image, rule["centre_crop"])) for image in resized]).numpy()
+    images = np.stack([read_image(file, about["resizing"]["square"]) for file in files])
     if about["format"] == "onnx":
         run = lambda inputs, session=onnxruntime.InferenceSession(path): session.run(None, inputs)
     else:
@@ -44,6 +44,8 @@ for path in sys.argv[1:]:
             results[f"{path}|{size}|{case}"] = {name: x.tolist() for name, x in zip(about["outputs"], outputs)}
 print(json.dumps(results))
 """
+MANUAL = (Path(__file__).parents[3] / "docs/using.md").read_text()
+READER = MANUAL[MANUAL.index("import numpy as np") : MANUAL.index("about = json.load")]  # defines read_image
 KINDS = {  # one for each kind of predictor
     "sequential": {"backbone.name": "resnet10t", "backbone.pretrained": False},
     "cem": {"method.hidden": [8]},
@@ -77,10 +79,12 @@ def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path
         toy.train_here(config, real if method == "independent" else data, tmp_path / method)
         for kind in ("onnx", "pt2"):
             path = tmp_path / f"{method}.{kind}"
-            abouts[str(path)] = export(tmp_path / method, path)
+            abouts[str(path)] = export(tmp_path / method, path, use="override")
             assert b"cbm_core/" not in path.read_bytes()
 
-    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, *abouts], input=json.dumps(files), text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ELSEWHERE, *abouts], input=json.dumps([files, READER]), text=True
+    )
     found = json.loads(printed)
     assert len(found) == 2 * 2 * (8 + 3)
     for key, outputs in found.items():
@@ -97,8 +101,11 @@ def test_so_does_one_that_takes_answers_as_evidence(data, tmp_path, method, rout
     files = [str(path) for path in sorted(data.parent.glob("source/t*/*.png"))[:7]]
     toy.train_here(toy.config(method, {"epochs": 1}), data, tmp_path)
     toy.fit_answers(tmp_path, data, route=route)
-    abouts = {str(path): export(tmp_path, path, use="evidence") for path in (tmp_path / "m.onnx", tmp_path / "m.pt2")}
-    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, *abouts], input=json.dumps(files), text=True)
+    use = "evidence" if method == "baseline" else None  # a bottleneck's default
+    abouts = {str(path): export(tmp_path, path, use=use) for path in (tmp_path / "m.onnx", tmp_path / "m.pt2")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ELSEWHERE, *abouts], input=json.dumps([files, READER]), text=True
+    )
     found = json.loads(printed)
     assert len(found) == 8
     for key, outputs in found.items():
@@ -110,6 +117,23 @@ def test_so_does_one_that_takes_answers_as_evidence(data, tmp_path, method, rout
             np.testing.assert_allclose(outputs[name], values, atol=1e-4, rtol=0, err_msg=f"{key} {name}")
 
 
+@pytest.mark.parametrize("kind", ["16 bits", "transparent", "white drawing", "turned"])
+def test_the_manuals_program_reads_images_as_predict_does(tmp_path, kind):
+    random, exif, manual = np.random.default_rng(0), Image.Exif(), {}
+    rgba = random.integers(256, size=(20, 33, 4), dtype=np.uint8)
+    exif[0x0112] = 6 if kind == "turned" else 1
+    pixels = {
+        "16 bits": random.integers(4096, size=(20, 33), dtype=np.uint16),
+        "transparent": rgba,
+        "white drawing": rgba | np.uint8([255, 255, 255, 0]),
+        "turned": rgba[..., :3],
+    }[kind]
+    Image.fromarray(pixels).save(path := tmp_path / "image.png", exif=exif)
+    exec(READER, manual)
+    step = 1 / np.iinfo(pixels.dtype).max
+    np.testing.assert_allclose(manual["read_image"](path, 16), model_input(pixels_of(path), 16, None), atol=1.5 * step)
+
+
 @pytest.mark.parametrize(
     ("out", "kind", "message"),
     [("model", None, "Give --format"), ("m.onnx", "onx", "Did you mean 'onnx'"), ("m.csv", "pt2", "must end in")],
@@ -119,9 +143,13 @@ def test_an_unclear_format_is_refused(tmp_path, out, kind, message):
         export(tmp_path, tmp_path / out, kind)
 
 
-def test_only_an_earlier_exports_description_is_replaced(data, tmp_path):
+def test_only_an_unchanged_earlier_export_is_replaced(data, tmp_path):
     toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path)
-    assert export(tmp_path, tmp_path / "m.pt2") == export(tmp_path, tmp_path / "m.pt2")
+    for _ in range(2):
+        assert "65,535" in export(tmp_path, tmp_path / "m.pt2")["pixels"]["scale"]
+    (tmp_path / "m.pt2").write_text("changed by its user")
+    with pytest.raises(UserError, match="unchanged export"):
+        export(tmp_path, tmp_path / "m.pt2")
     for text in ('{"mine": 1}', "notes"):
         (tmp_path / "m.onnx.json").write_text(text)
         with pytest.raises(UserError, match=r"m\.onnx\.json exists"):

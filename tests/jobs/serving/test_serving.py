@@ -74,7 +74,7 @@ def encoded(size, kind, mode="1"):
 
 
 def test_eight_clients_each_get_what_predict_gives(run, url, images):
-    expected = [cbm_jobs.predict(run, images, own, explain=True, quiet=True) for own in CORRECTIONS]
+    expected = [cbm_jobs.predict(run, images, answers=given, explain=True, quiet=True) for given in CORRECTIONS]
 
     def client(number):
         for turn in range(12):
@@ -87,6 +87,8 @@ def test_eight_clients_each_get_what_predict_gives(run, url, images):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda number: len(list(client(number))), range(8))) == [24] * 8
+    (what_if,) = post(url, images[0], corrections=json.dumps(CORRECTIONS[1]), use="override").json()
+    assert_same(what_if, cbm_jobs.predict(run, images[0], CORRECTIONS[1], explain=True, quiet=True)[0])
     assert "contributions" not in post(url, images[0], explain="false").json()[0]
 
 
@@ -104,6 +106,7 @@ def test_a_bad_request_gets_its_reason_and_the_server_goes_on(url, images):
         (post(url, images[0], corrections="[{}, {}]"), 422, "a list of 1"),
         (post(url, images[0], correction="{}"), 422, "Not understood: correction"),
         (post(url, images[0], corrections=["{}", "{}"]), 422, "Not understood: corrections"),
+        (post(url, images[0], use="overide"), 422, "Did you mean 'override'"),
         (post(url, images[0], explain="perhaps"), 422, "explain:"),
         (requests.post(f"{url}/predict", good, timeout=60), 422, "curl -F"),
     ]
@@ -156,16 +159,15 @@ def test_it_describes_itself_and_its_page_loads_nothing_from_elsewhere(url, imag
 
 @pytest.mark.full
 def test_evidence_and_models_without_concepts_answer_as_predict_does(data, run, images, tmp_path):
-    toy.fit_answers(run, data)
     toy.train_here(toy.config("baseline", {"epochs": 1}), data, tmp_path)
     for folder, use, corrections in [(run, "evidence", {"is_red": 1}), (tmp_path, "override", {})]:
         served = ServedModel(folder, use)
-        (codes,) = served.codes(json.dumps(corrections), 1)
-        (found,) = served.answer([Case(served.pixels("", images[1].read_bytes()), codes, True)])
+        (said,) = served.said(json.dumps(corrections), 1)
+        (found,) = served.answer([Case(served.pixels("", images[1].read_bytes()), said, True)])
         (expected,) = cbm_jobs.predict(folder, images[1], corrections, use=use, explain=bool(corrections), quiet=True)
         assert_same({"image": str(images[1]), **found}, expected)
     with pytest.raises(UserError, match="nothing to correct"):
-        served.codes('{"is_red": 1}', 1)
+        served.said('{"is_red": 1}', 1)
 
 
 def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
@@ -204,11 +206,11 @@ def test_mlflows_registry_takes_the_model_and_runs_it(run, images, client):
     import mlflow
 
     model = mlflow.pyfunc.load_model(registered(run, client))
-    assert model.metadata.signature.inputs.input_names() == ["image", "corrections"]
+    assert model.metadata.signature.inputs.input_names() == ["image", "corrections", "use"]
     texts = ['{"is_red": null}', *map(json.dumps, CORRECTIONS[1:])]
     found = model.predict(pd.DataFrame({"image": [own.read_bytes() for own in images[:3]], "corrections": texts}))
     for row, image, corrections in zip(found.to_dict("records"), images, CORRECTIONS, strict=False):
-        (expected,) = cbm_jobs.predict(run, image, corrections, quiet=True)
+        (expected,) = cbm_jobs.predict(run, image, answers=corrections, quiet=True)
         assert (row["label"], row["probabilities"]) == (
             expected["label"],
             pytest.approx(expected["probabilities"], abs=1e-4),
