@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.models.solving import Scaling
+from cbm_core.phrases.presence import presence
 
-LEAST_SPREAD = 0.5  # in logits, and then also under a third of the median phrase's
 SAME_AS_PHRASE, SAME_AS_CLASS = 0.95, 0.6  # correlations
 LEAST_LEARNT = 0.45  # the limit of Oikarinen et al. 2023
 FEWEST_IMAGES = 100  # to trust a correlation
@@ -23,13 +23,14 @@ ARTICLES = {"a", "an", "the"}
 
 
 class Dropped(NamedTuple):
-    reason: str  # constant, duplicate, class name or not learnable
+    reason: str  # absent, constant, duplicate, class name or not learnable
     detail: str
 
 
 class Scores(NamedTuple):
     of_phrases: Tensor  # (images, phrases)
     of_classes: Tensor  # (images, classes), for the classes' names as phrases
+    of_everyday: Tensor  # (images, phrases), for `presence.EVERYDAY`
     label: Tensor  # each image's class, or zeros for a real label
 
 
@@ -44,25 +45,36 @@ def class_phrase(name: str) -> str:
 
 
 def screen(
-    phrases: Sequence[str], classes: Sequence[str], scores: Scores, learnt: Tensor | None, kept: Collection[int]
+    phrases: Sequence[str],
+    classes: Sequence[str],
+    scores: Scores,
+    learnt: Tensor | None,
+    kept: Collection[int],
+    confirmed: Collection[int] = (),
 ) -> dict[int, Dropped]:
-    """By the phrase's position. Of two that are the same, the first stays."""
-    spread, has_enough = scores.of_phrases.std(0, correction=0), len(scores.label) >= FEWEST_IMAGES
-    least = min(LEAST_SPREAD, max(spread.median().item() / 3, 1e-3))
-    own, of_classes = (_within_classes(each, scores.label) * has_enough for each in scores[:2])
-    like_phrases, like_classes = own.T @ own, own.T @ of_classes
+    """The phrases to drop, by position. Of two that are the same, the first stays.
+
+    `learnt` is each phrase's `learnability`. Those in `kept` are never dropped. Those in `confirmed` are known from
+    people's answers to be true of some images and not of others.
+    """
+    seen, has_enough = presence(scores.of_phrases, scores.of_everyday), len(scores.label) >= FEWEST_IMAGES
+    is_absent, is_constant = seen.is_absent, seen.is_constant
+    of_phrases, of_classes = (_within_classes(each, scores.label) * has_enough for each in scores[:2])
+    like_phrases, like_classes = of_phrases.T @ of_phrases, of_phrases.T @ of_classes
     first_with: dict[tuple[str, ...], int] = {}
     is_open = torch.zeros(len(phrases), dtype=torch.bool)
 
     def fault(n: int) -> Dropped | None:
-        if spread[n] < least:
-            return Dropped("constant", f"its scores differ by only {spread[n]:.2f} logits")
         if name := next((name for name in classes if _names(phrases[n], name)), None):
             return Dropped("class name", f"it names {name}")
-        if classes and (nearest := like_classes[n].max(0)).values >= SAME_AS_CLASS:
-            return Dropped("class name", f"it scores like {classes[int(nearest.indices)]} (r = {nearest.values:.2f})")
         if (twin := first_with.get(words(phrases[n]))) is not None:
             return Dropped("duplicate", f"it repeats {phrases[twin]!r}")
+        if is_absent[n] and n not in confirmed:
+            return Dropped("absent", "the model sees it in almost no training image")
+        if is_constant[n] and n not in confirmed:
+            return Dropped("constant", "it fits all training images alike, so it seems true of all or of none")
+        if classes and (nearest := like_classes[n].max(0)).values >= SAME_AS_CLASS:
+            return Dropped("class name", f"it scores like {classes[int(nearest.indices)]} (r = {nearest.values:.2f})")
         if (nearest := (like_phrases[n] * is_open).max(0)).values >= SAME_AS_PHRASE:
             return Dropped("duplicate", f"it scores like {phrases[int(nearest.indices)]!r} (r = {nearest.values:.2f})")
         if learnt is not None and learnt[n] < LEAST_LEARNT:
@@ -81,10 +93,10 @@ def screen(
 
 def _names(phrase: str, name: str) -> bool:
     """`a sooty albatross in flight` and `an albatross` both name Sooty_Albatross. A class called 3 is no word."""
-    said, own = words(phrase), words(class_phrase(name))
-    if not said or len("".join(own)) < 3 or "".join(own).isdecimal():
+    said, named = words(phrase), words(class_phrase(name))
+    if not said or len("".join(named)) < 3 or "".join(named).isdecimal():
         return False
-    return said == own[-len(said) :] or any(said[at : at + len(own)] == own for at in range(len(said)))
+    return said == named[-len(said) :] or any(said[at : at + len(named)] == named for at in range(len(said)))
 
 
 def _within_classes(scores: Tensor, label: Tensor) -> Tensor:

@@ -7,16 +7,18 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from cbm_core.phrases.calibration import agreement, thresholds
+from cbm_core.phrases.presence import presence
 from cbm_core.phrases.screening import RIDGES, Scores, learnability, screen
 
 
 def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_apart_are_not():
     noise, label = torch.randn(400, 12, generator=torch.manual_seed(0)).T, torch.arange(400) % 2
     of_classes = torch.stack([noise[0] - 20 * label, noise[1] + 20 * label], 1)
+    everyday = torch.randn(400, 64, generator=torch.manual_seed(1)) / 3 - 2
     scores = {
         "a hooked bill": noise[2] + 20 * label,
         "long wings": noise[3] + 20 * label,
-        "a photo": noise[4] / 10,
+        "a photo": everyday.median(1).values + 5 + noise[4] / 3,
         "The hooked bill!": noise[5],
         "a hooked beak": noise[2] + noise[6] / 10,
         "an albatross": noise[7],
@@ -24,15 +26,16 @@ def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_
         "a sea swallow": noise[1] + noise[9] / 2,
         "a sad mood": noise[10],
         "sooty wings": noise[11],
+        "a rusty kettle": noise[4] - 6,
     }
-    phrases, learnt = list(scores), torch.tensor([0.9] * 8 + [0.2, 0.9])
+    phrases, learnt = list(scores), torch.tensor([0.9] * 8 + [0.2, 0.9, 0.9])
     arguments = (
         phrases,
         ["001.Sooty_Albatross", "Common_Tern"],
-        Scores(torch.stack([*scores.values()], 1), of_classes, label),
+        Scores(torch.stack([*scores.values()], 1), of_classes, everyday, label),
     )
     found = screen(*arguments, learnt, kept=())
-    assert {phrases[n]: own.reason for n, own in found.items()} == {
+    assert {phrases[n]: dropped.reason for n, dropped in found.items()} == {
         "a photo": "constant",
         "The hooked bill!": "duplicate",
         "a hooked beak": "duplicate",
@@ -40,9 +43,23 @@ def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_
         "like a common tern in flight": "class name",
         "a sea swallow": "class name",
         "a sad mood": "not learnable",
+        "a rusty kettle": "absent",
     }
     assert ("'a hooked bill'" in found[4].detail, "Common_Tern" in found[7].detail) == (True, True)
     assert screen(*arguments, learnt, kept={5}).keys() == found.keys() - {5}
+    assert screen(*arguments, learnt, kept=(), confirmed={2, 5, 10}).keys() == found.keys() - {2, 10}
+
+
+@pytest.mark.parametrize(("scale", "bias"), [(1, -15), (0.2, 20)])
+def test_phrases_of_no_image_or_of_all_are_told_from_rare_and_common_ones_on_any_models_scale(scale, bias):
+    """Each phrase has a level of its own, each image shifts all scores, and a true phrase gains 8."""
+    random = torch.manual_seed(0)
+    scores = torch.randn(1000, 69, generator=random) / 2 + 3 * torch.randn(1000, 1, generator=random)
+    scores[:, 5:] += torch.randn(64, generator=random)
+    scores[:, :5] += 8 * (torch.arange(1000)[:, None] < torch.tensor([0, 20, 300, 900, 1000]))
+    found = presence(*(scale * scores + bias).split([5, 64], dim=1))
+    assert found.is_absent.tolist() == [True, False, False, False, False]
+    assert found.is_constant.tolist() == [True, False, False, False, True]
 
 
 def test_learnability_is_that_of_ridge_regressions_without_each_image():

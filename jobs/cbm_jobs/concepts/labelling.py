@@ -12,8 +12,10 @@ import pandas as pd
 from cbm_core.config import BackboneConfig, RunConfig
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
+from cbm_core.images.inputs import is_path
 from cbm_core.models.backbones import TRANSFORMERS_PREFIX
 from cbm_core.models.pretrained import stage_weights
+from cbm_core.phrases.presence import EVERYDAY
 from cbm_core.phrases.screening import FEWEST_IMAGES, class_phrase
 from cbm_core.phrases.vision_language import VisionLanguageModel
 from cbm_core.saved.model import create_method
@@ -38,6 +40,7 @@ from cbm_shards.packing.layers import reference_to
 from cbm_shards.problems import listing
 from cbm_shards.tables.answer_tables import AnswerFile
 from cbm_shards.tables.phrase_files import Phrase, Phrases, read_phrases
+from cbm_shards.tables.table_files import is_workbook
 
 MODEL = "google/siglip2-base-patch16-224"
 NEAR_CHANCE, FEWEST_ANSWERS = 0.6, 20  # an AUC, and the answers that it takes to warn of it
@@ -62,7 +65,13 @@ def label_concepts(
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Have a vision-language model label every image with each phrase, as a layer in `out`. Say how each one fared."""
+    """Have a vision-language model label every image with each phrase, as a layer in `out`.
+
+    `phrases` is a file, a list, or a mapping from concepts' names to phrases. `model` is a CLIP or SigLIP, by name or
+    folder. `answers` are people's, which set the thresholds. `keep` names phrases or globs that are never dropped.
+    `backbone` is the network that must be able to learn the phrases, and `stages` the store of the embeddings.
+    `sheet` and `encoding` apply to both files. Returns each phrase's share of yes, or why it was dropped.
+    """
     dataset, folder, model = Dataset(data), locate(out), str(model)
     reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
     dataset.verify(checksums=False)
@@ -75,8 +84,12 @@ def label_concepts(
     store = locate(stages) if stages else _usual_store(dataset, run)
 
     with terminal(quiet) as emit:
-        given = read_phrases(phrases, sheet, encoding, emit)
-        kept, file = _kept(given, listed(keep)), None if answers is None else AnswerFile(answers, encoding=encoding)
+        # --sheet goes to each file that is a workbook. If neither is, reading the phrases refuses it.
+        answers_sheet = sheet if answers is not None and is_workbook(answers) else None
+        has_sheets = is_path(phrases) and is_workbook(str(phrases))
+        given = read_phrases(phrases, sheet if has_sheets or not answers_sheet else None, encoding, emit)
+        kept = _kept(given, listed(keep))
+        file = None if answers is None else AnswerFile(answers, answers_sheet, encoding)
         said = known_answers(dataset, [phrase.concept for phrase in given], file, emit)
         settings = {"model": model, "backbone": learner.backbone.name, "precision": precision, "keep": listed(keep)}
         settings |= {"phrases": digest(given), "answers": digest(said.to_csv())}
@@ -139,7 +152,7 @@ def _kept(phrases: Sequence[Phrase], patterns: Sequence[str]) -> set[int]:
     kept = set()
     for pattern in patterns:
         found = {
-            n for n, own in enumerate(phrases) if pattern in own or any(fnmatchcase(text, pattern) for text in own)
+            n for n, names in enumerate(phrases) if any(name == pattern or fnmatchcase(name, pattern) for name in names)
         }
         if not found:
             raise UserError(f"--keep {pattern!r} is none of the phrases. {suggest(pattern, (p.text for p in phrases))}")
@@ -174,17 +187,17 @@ def _scores(
     if dataset.split("train").images >= FEWEST_IMAGES:
         passes.append((learner, ["train"]))
     else:
-        emit(Notice(f"With under {FEWEST_IMAGES} training images, phrases are dropped only for their words.", True))
+        emit(Notice(f"With under {FEWEST_IMAGES} training images, phrases are not checked by correlations.", True))
     images = sum(split.images for split in dataset.manifest.stored_splits.values())
     emit(Notice(f"Scoring {images:,} images against {len(phrases):,} phrases with {name}: {resources}."))
-    texts = [*(phrase.text for phrase in phrases), *map(class_phrase, dataset.schema.label.classes)]
+    texts = [*(phrase.text for phrase in phrases), *map(class_phrase, dataset.schema.label.classes), *EVERYDAY]
     embedded_texts = model.embed(texts, store, emit)
     for config, _ in passes if is_on_cluster() else ():
         stage_weights(config, store)
     with marks_in(dataset.folder, store) as marks:
         job = partial(after_checking, marks, partial(embed, passes, dataset.folder, store))
         of_model, *of_learner = launcher_for(resources).run(job, emit)
-    scores = PhraseScores(dataset, model, {n: own.read() for n, own in of_model.items()}, embedded_texts, answers)
+    scores = PhraseScores(dataset, model, {n: part.read() for n, part in of_model.items()}, embedded_texts, answers)
     return scores, of_learner[0]["train"].read() if of_learner else None
 
 

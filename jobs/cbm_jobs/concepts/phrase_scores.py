@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cbm_core.phrases.calibration import agreement, thresholds
+from cbm_core.phrases.presence import EVERYDAY
 from cbm_core.phrases.screening import Dropped, Scores, learnability, screen
 from cbm_core.phrases.vision_language import VisionLanguageModel
 from cbm_shards.format.dataset import Dataset
@@ -17,6 +18,7 @@ from cbm_shards.packing.concept_layers import Values
 from cbm_shards.tables.phrase_files import Phrase
 
 IMAGES_AT_ONCE = 2**13  # and the most training images that phrases are judged on: the first, which packing drew
+FEWEST_UNANIMOUS = 30  # answers that all agree. The other value is then in under 10% of the images, with 95% confidence
 
 
 class PhraseScores:
@@ -28,12 +30,13 @@ class PhraseScores:
         texts: Tensor,
         answers: pd.DataFrame,
     ) -> None:
-        """`texts` embeds the phrases, which are the columns of `answers`, and then the classes' names."""
+        """`texts` embeds the phrases, which are the columns of `answers`, then the classes' names, then `EVERYDAY`."""
         self.dataset, self.model, self.embeddings, self.answers = dataset, model, embeddings, answers
-        self.texts, of_classes = texts[: answers.shape[1]], texts[answers.shape[1] :]
+        parts = texts.split([answers.shape[1], len(dataset.schema.label.classes), len(EVERYDAY)])
+        self.texts = parts[0]
         first, rows = torch.tensor(embeddings["train"][:IMAGES_AT_ONCE]), dataset.samples("train").annotations
         label = torch.from_numpy(rows.label[rows.first_row[: len(first)]]).long() * bool(dataset.schema.label.classes)
-        self.train = Scores(model.scores(first, self.texts), model.scores(first, of_classes), label)
+        self.train = Scores(*(model.scores(first, part) for part in parts), label=label)
         answered = [self._answered(name) for name in embeddings if name != "test"]  # test chooses nothing
         self.answered, self.said = (torch.cat(each) for each in zip(*answered, strict=True))
         self.thresholds = thresholds(self.train.of_phrases, self.answered, self.said)
@@ -44,13 +47,19 @@ class PhraseScores:
         """A row for each phrase. `features` are those of the backbone that is to learn them."""
         scores = self.train.of_phrases
         learnt = None if features is None else learnability(torch.tensor(features[: len(scores)]), scores)
-        dropped = screen(
-            [phrase.text for phrase in phrases], self.dataset.schema.label.classes, self.train, learnt, kept
-        )
+        has_yes, has_no = (self.said > 0.5).any(0), (self.said < 0.5).any(0)
+        confirmed = set((has_yes & has_no).nonzero()[:, 0].tolist())
+        texts, classes = [phrase.text for phrase in phrases], self.dataset.schema.label.classes
+        dropped = screen(texts, classes, self.train, learnt, kept, confirmed)
         shares, rows = (scores > self.thresholds).double().mean(0).tolist(), []
         for n, phrase in enumerate(phrases):
             if shares[n] in (0, 1) and n not in kept:
                 dropped.setdefault(n, Dropped("constant", f"every training image gets {'yes' if shares[n] else 'no'}"))
+            answers = int((self.said[:, n] - 0.5).abs().gt(0).sum())
+            if answers >= FEWEST_UNANIMOUS and n not in confirmed and n not in kept:
+                dropped.setdefault(
+                    n, Dropped("constant", f"all its {answers:,} answers say {'yes' if has_yes[n] else 'no'}")
+                )
             reason, detail = dropped.get(n, (None, None))
             rows.append(
                 {

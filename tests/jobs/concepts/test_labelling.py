@@ -157,6 +157,35 @@ def test_mistakes_are_refused_before_any_work(data, layer, model, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_sheet_reaches_the_answers_and_they_decide_which_phrases_vary(data, layer, model, tmp_path):
+    images = sorted(name for name in set(rows_of(data)["image"]) if name.startswith("train"))
+    with pd.ExcelWriter(tmp_path / "answers.xlsx") as workbook:
+        pd.DataFrame({"image": images[:3], "spots": 1}).to_excel(workbook, sheet_name="draft", index=False)
+        final = pd.DataFrame({"image": images, "spots": [0, 1] * 24 + [1]})
+        final.to_excel(workbook, sheet_name="final", index=False)
+    (tmp_path / "phrases.txt").write_text("spots\na rusty kettle\n")
+    options = {"answers": tmp_path / "answers.xlsx", "sheet": "final", "stages": layer[0].parent / "stages"}
+    result = cbm_jobs.label_concepts(
+        data, tmp_path / "out", tmp_path / "phrases.txt", model=model, **options, **OPTIONS
+    )
+    spots, kettle = result["phrases"]
+    assert (spots["answers"], spots["dropped"]) == (49, None)
+    assert kettle["dropped"] == "absent"  # a model with random weights sees nothing
+
+
+@pytest.mark.full
+@pytest.mark.long
+def test_the_default_model_drops_what_is_true_of_no_bird_or_of_all(real_data, tmp_path):
+    birds = real_data / "birds"
+    rows = pd.read_csv(birds / "labels.csv").query("split == 'train'").sample(48, random_state=1)
+    rows.assign(label=["odd", "even"] * 24)[["image", "label", "split"]].to_csv(tmp_path / "labels.csv", index=False)
+    roles = {"image": "image", "label": "label", "split": "split"}
+    cbm_jobs.pack_table(tmp_path / "labels.csv", tmp_path / "data", root=birds, **roles, quiet=True)
+    expected = {"a yellow belly": None, "brown wings": None, "a rusty kettle": "absent", "a bird": "constant"}
+    result = cbm_jobs.label_concepts(tmp_path / "data", tmp_path / "out", list(expected), quiet=True)
+    assert {row["phrase"]: row["dropped"] for row in result["phrases"]} == expected
+
+
 def test_phrases_are_read_as_people_save_them(tmp_path):
     (tmp_path / "a.txt").write_bytes(
         "# heads\r\na red,  round crown\r\n\r\n#1 côté \r\na red, round crown".encode("utf-16")
