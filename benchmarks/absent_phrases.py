@@ -1,6 +1,6 @@
 """How many phrases `cbm concepts` drops as absent or constant, of those true of no image, of all, and of some.
 
-DATA holds birds/ (crops of CUB) and labelme/ (scenes), each with its images and a labels.csv. Embeddings are kept in OUT.
+DATA holds birds/ (crops of CUB) and labelme/ (scenes), each with its images and a labels.csv. OUT keeps embeddings.
 Which phrases are true of these images is model-labelled, apart from the birds' 112 concepts.
 """
 

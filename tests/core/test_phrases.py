@@ -26,7 +26,7 @@ def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_
         "a sea swallow": noise[1] + noise[9] / 2,
         "a sad mood": noise[10],
         "sooty wings": noise[11],
-        "a rusty kettle": noise[4] - 6,
+        "a rusty kettle": noise[9] - 6,
     }
     phrases, learnt = list(scores), torch.tensor([0.9] * 8 + [0.2, 0.9, 0.9])
     arguments = (

@@ -109,12 +109,11 @@ def _notes(groups: Sequence[Group], split: str, baseline: Group | None, comparis
         notes.append(f"Each figure is the mean ± standard deviation over seeds, on the {split} split.")
     if any(group.chosen for group in groups):
         notes.append("A star marks what its sweep chose on val.")
-    if len({group.settings[DATA] for group in groups}) > 1:
-        first = baseline or groups[0]
-        if unlike := [group.label for group in groups if not group.is_scored_like(first, split)]:
-            notes.append(f"There is no Δ for {some(unlike, 4)}, whose {split} rows differ from {first.label}'s.")
-        else:
-            notes.append(f"The data sets differ, but have the same {split} rows.")
+    first = baseline or groups[0]
+    if unlike := [group.label for group in groups if not group.is_scored_like(first, split)]:
+        notes.append(f"There is no Δ for {some(unlike, 4)}, whose {split} rows differ from {first.label}'s.")
+    elif len({group.settings[DATA] for group in groups}) > 1:
+        notes.append(f"The data sets differ, but have the same {split} rows.")
     if baseline is None or len(groups) == 1:
         return notes
     together = f", and holds for all {comparisons:,} comparisons together" if comparisons > 1 else ""

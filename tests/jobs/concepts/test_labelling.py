@@ -14,7 +14,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError
 from cbm_core.images.inputs import pixels_of
-from cbm_core.images.resizing import centre_view
+from cbm_core.images.resizing import whole_view
 from cbm_core.models.encoder import Encoder
 from cbm_distributed.worker import features
 from cbm_jobs.data.inspection import write_rows
@@ -50,7 +50,7 @@ def library_scores(folder, files, phrases):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         [text.lower() for text in phrases], padding="max_length", max_length=24, return_tensors="pt"
     )
-    pixels = processor([Image.fromarray(centre_view(pixels_of(file), 16, 1)) for file in files], return_tensors="pt")
+    pixels = processor([Image.fromarray(whole_view(pixels_of(file), 16)) for file in files], return_tensors="pt")
     with torch.no_grad():
         return pd.DataFrame(model(input_ids=tokens.input_ids, **pixels).logits_per_image.numpy(), columns=phrases)
 
@@ -161,7 +161,7 @@ def test_the_sheet_reaches_the_answers_and_they_decide_which_phrases_vary(data, 
     images = sorted(name for name in set(rows_of(data)["image"]) if name.startswith("train"))
     with pd.ExcelWriter(tmp_path / "answers.xlsx") as workbook:
         pd.DataFrame({"image": images[:3], "spots": 1}).to_excel(workbook, sheet_name="draft", index=False)
-        final = pd.DataFrame({"image": images, "spots": [0, 1] * 24 + [1]})
+        final = pd.DataFrame({"image": images, "spots": [0, 1] * 24 + [1], "a rusty kettle": 0})
         final.to_excel(workbook, sheet_name="final", index=False)
     (tmp_path / "phrases.txt").write_text("spots\na rusty kettle\n")
     options = {"answers": tmp_path / "answers.xlsx", "sheet": "final", "stages": layer[0].parent / "stages"}
@@ -170,7 +170,7 @@ def test_the_sheet_reaches_the_answers_and_they_decide_which_phrases_vary(data, 
     )
     spots, kettle = result["phrases"]
     assert (spots["answers"], spots["dropped"]) == (49, None)
-    assert kettle["dropped"] == "absent"  # a model with random weights sees nothing
+    assert kettle["detail"] == "all its 49 answers say no"
 
 
 @pytest.mark.full
@@ -178,7 +178,7 @@ def test_the_sheet_reaches_the_answers_and_they_decide_which_phrases_vary(data, 
 def test_the_default_model_drops_what_is_true_of_no_bird_or_of_all(real_data, tmp_path):
     birds = real_data / "birds"
     rows = pd.read_csv(birds / "labels.csv").query("split == 'train'").sample(48, random_state=1)
-    rows.assign(label=["odd", "even"] * 24)[["image", "label", "split"]].to_csv(tmp_path / "labels.csv", index=False)
+    rows[["image", "split"]].assign(label=["odd", "even"] * 24).to_csv(tmp_path / "labels.csv", index=False)
     roles = {"image": "image", "label": "label", "split": "split"}
     cbm_jobs.pack_table(tmp_path / "labels.csv", tmp_path / "data", root=birds, **roles, quiet=True)
     expected = {"a yellow belly": None, "brown wings": None, "a rusty kettle": "absent", "a bird": "constant"}
