@@ -99,12 +99,6 @@ def test_a_test_set_alone_can_be_packed_and_scored(cbm, run, data, tmp_path):
     assert len(json.loads(cbm("intervene", run, "--data", shifted, "--policy", "fixed", "--json").stdout)["order"]) == 3
 
 
-def test_scoring_images_that_the_model_trained_on_draws_a_warning(cbm, run, data, tmp_path):
-    shutil.copytree(data.parent / "source", tmp_path / "source")
-    mixed = toy.packed(tmp_path, toy.rich_rows(train=3, val=0), test_only=True)
-    assert "trained on 3 of these 16 test images" in cbm("evaluate", run, "--data", mixed).stderr
-
-
 def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
     from mlflow import MlflowClient
 

@@ -1,7 +1,7 @@
 """The stages that several of a sweep's runs need, as tasks that build each one once, before those runs."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from cbm_core.config import RunConfig
@@ -46,11 +46,12 @@ class SharedStages:
     def needed_by(self, run: str) -> tuple[str, ...]:
         return self._tasks_for(self._stages_of[run])
 
-    def tasks(self, dataset: Dataset, store: Location, parallel: int) -> list[Task]:
+    def tasks(self, data_for: Callable[[RunConfig], Dataset], store: Location, parallel: int) -> list[Task]:
         """Where there are more places than sets of features, several tasks share the pass over the images."""
         shares = parallel // max(1, sum(stage.name == FEATURES for stage in self.shared))
         tasks = []
         for stage, name in self.shared.items():
+            dataset = data_for(stage.config)
             needs = self._tasks_for(list(in_order(stage))[:-1])
             splits = [split for split in dataset.manifest.splits if split in self._splits[stage]]
             build = partial(_launch_build, stage, splits, dataset.folder, store)

@@ -29,6 +29,9 @@ from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_jobs.output.terminal import terminal
+from cbm_jobs.runs.seen_images import inherited_by, seen_by, unseen_data
+from cbm_shards.format.cache_space import cache_home
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import content_keys
 from cbm_shards.format.manifest import MANIFEST
@@ -90,13 +93,17 @@ def launch_for(run: PathLike, dataset: Dataset, resources: Resources) -> Launch:
 @contextmanager
 def feature_store(run: RunFolder) -> Iterator[Location]:
     """A finished run may have been moved away from its shared stages, or be read-only."""
-    if run.store().is_dir() and is_writable(run.store()):
-        yield run.store()
-    elif is_writable(run.path):
-        yield run.path / "stages"
+    if store := _lasting_store(run):
+        yield store
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
+
+
+def _lasting_store(run: RunFolder) -> Location | None:
+    if run.store().is_dir() and is_writable(run.store()):
+        return run.store()
+    return run.path / "stages" if is_writable(run.path) else None
 
 
 def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
@@ -123,6 +130,21 @@ def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
     return dataset, "" if is_own else f"-{re.sub(r'[^A-Za-z0-9_-]', '_', dataset.folder.name)[:40]}-{fingerprint[:6]}"
 
 
+def data_to_score(run: PathLike, data: PathLike | None, split: str | None, quiet: bool) -> tuple[Dataset, str]:
+    """As `data_of`, but without the val and test images that the model has trained on. `split` must keep some."""
+    folder, (dataset, suffix) = RunFolder(locate(run)), data_of(run, data)
+    if split:
+        dataset.split(split)
+    if split == "val" and not suffix and read_card(run).config.retrain:
+        raise UserError(f"{run} has trained on every val image, as retrain=true asks. Score the test split.")
+    with terminal(quiet) as emit:
+        seen = seen_by(folder) if suffix else inherited_by(folder)  # packing keeps the run's own splits apart
+        unseen = unseen_data(dataset, seen, _lasting_store(folder) or cache_home(), emit)
+    if split and split not in unseen.manifest.splits:
+        raise UserError(f"{run} has trained on every {split} image of {dataset.folder}, so a score would mean nothing.")
+    return unseen, suffix
+
+
 def warn_if_model_labelled(model: Schema, data: Schema | None, emit: Emit) -> None:
     if data and (note := data.labelling_note):
         emit(Notice(f"{note} Scores of concepts, and recorded values, are against that model's labels.", warning=True))
@@ -131,7 +153,7 @@ def warn_if_model_labelled(model: Schema, data: Schema | None, emit: Emit) -> No
 
 
 def warn_if_trained_on(run: PathLike, config: RunConfig, dataset: Dataset, split: str, emit: Emit) -> None:
-    """Images are told apart by their bytes, so a copy that was resized goes unnoticed."""
+    """For what `data_to_score` leaves in: val after `retrain`, and copies in splits that packing did not check."""
     if split == "train":
         return
     try:

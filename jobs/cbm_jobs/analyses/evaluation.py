@@ -14,7 +14,14 @@ from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_model_labelled, warn_if_trained_on
+from cbm_jobs.analyses.analysis import (
+    Analysis,
+    data_to_score,
+    launch_for,
+    record,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.output import confusion_plots, plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
@@ -35,8 +42,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a finished run on a split of any data. With `shared`, only on the classes and concepts that both have."""
     model = load_model(run)
-    dataset, suffix = data_of(run, data)
-    dataset.split(split)
+    dataset, suffix = data_to_score(run, data, split, quiet)
     schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts, shared)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:

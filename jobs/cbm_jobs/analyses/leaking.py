@@ -16,7 +16,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.analyses import leakage_run
 from cbm_jobs.analyses.analysis import (
     Analysis,
-    data_of,
+    data_to_score,
     feature_store,
     launch_for,
     record,
@@ -61,8 +61,7 @@ def leakage(
         raise UserError(
             f"A {model.config.method.name} model has no bottleneck, so its prediction rests on no concepts."
         )
-    dataset, suffix = data_of(run, data)
-    dataset.split(split)
+    dataset, suffix = data_to_score(run, data, split, quiet)
     if not dataset.schema.concepts or "train" not in dataset.manifest.splits:
         raise UserError(f"The controls are fitted on a train split with concepts, and {dataset.folder} has none.")
     few = is_mostly_unknown(dataset, split)

@@ -11,7 +11,14 @@ from cbm_core.storage.files import Location, PathLike, locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.worker.analyses import probe_run
-from cbm_jobs.analyses.analysis import Analysis, data_of, launch_for, record, warn_if_model_labelled, warn_if_trained_on
+from cbm_jobs.analyses.analysis import (
+    Analysis,
+    data_to_score,
+    launch_for,
+    record,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.output import plots
 from cbm_jobs.output.terminal import terminal
 from cbm_shards.format.dataset import Dataset
@@ -28,7 +35,7 @@ def probe(
 ) -> dict[str, Any]:
     """Fit a linear map to the data's concepts from each layer. `best` is the layer that does best on val."""
     config = load_model(run).config
-    dataset, suffix = data_of(run, data)
+    dataset, suffix = data_to_score(run, data, None, quiet)
     splits = dataset.manifest.splits
     if not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")

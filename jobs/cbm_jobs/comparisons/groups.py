@@ -35,10 +35,11 @@ class Group:
         return {name: {seed: run[name] for seed, run in runs.items()} for name in names if name != "count"}
 
     def is_scored_like(self, other: "Group", split: str, metric: str = "") -> bool:
-        if self.settings[DATA] == other.settings[DATA]:
-            return True
+        """Whether both were scored on the same rows. On one data set, `init_from` may have left some out."""
         key = f"{split}/concepts" if metric.startswith("concept") else split
-        return key in self.record.scored_on and self.record.scored_on[key] == other.record.scored_on.get(key)
+        if key in self.record.scored_on and key in other.record.scored_on:
+            return self.record.scored_on[key] == other.record.scored_on[key]
+        return bool(self.settings[DATA] == other.settings[DATA])
 
     @cached_property
     def record(self) -> RunRecord:

@@ -26,6 +26,7 @@ from cbm_jobs.runs.attempts import (
 )
 from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
+from cbm_jobs.runs.seen_images import save_seen, seen_before, unseen_data
 from cbm_shards.format.dataset import Dataset
 
 RESUMING = "The same command resumes from the last checkpoint."
@@ -72,8 +73,11 @@ def train(
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
         if is_on_cluster():
             stage_weights(config, run.store())
-        job = partial(train_run, config, dataset.folder, run.path, run.store())
-        with marks_in(dataset.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
+        inherited = seen_before(config)
+        unseen = unseen_data(dataset, inherited, run.store(), emit)
+        save_seen(run, config, unseen, inherited)
+        job = partial(train_run, config, unseen.folder, run.path, run.store())
+        with marks_in(unseen.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
             metrics = launcher_for(resources).run(partial(after_checking, marks, job), recording)
         warn_of_missed_classes(run.path, emit)
         return metrics

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cbm_core.config import RunConfig
-from cbm_core.errors import LOWER_RATE
+from cbm_core.errors import LOWER_RATE, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.models.pretrained import stage_weights
 from cbm_core.ranks import Worker
@@ -24,9 +24,11 @@ from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, recording_history
+from cbm_jobs.runs.seen_images import SeenImages, save_seen, seen_before, unseen_data
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
 from cbm_jobs.sweeps.trials import Trial
+from cbm_shards.format.dataset import Dataset
 
 T = TypeVar("T")
 SHARES_ON_A_CLUSTER = 8
@@ -38,6 +40,7 @@ class TrialRunner:
     def __init__(self, sweep: RunFolder, checks: Checks, slots: Slots, emit: Emit) -> None:
         self.sweep, self.checks, self.slots, self.emit = sweep, checks, slots, emit
         self.failures: dict[str, str] = {}
+        self._starts: dict[str | None, tuple[Dataset, SeenImages]] = {}  # by `init_from`
 
     def run(
         self, trials: Sequence[Trial], halvings: Mapping[str, Halving] | None = None, after: Sequence[Task] = ()
@@ -59,11 +62,12 @@ class TrialRunner:
 
         dataset, store = self.checks.dataset, self.sweep.store()
         plan = SharedStages({name: trial.config for name, trial in self._left.items()})
-        tasks = plan.tasks(dataset, store, self.slots.count or SHARES_ON_A_CLUSTER)
+        tasks = plan.tasks(self._data_for, store, self.slots.count or SHARES_ON_A_CLUSTER)
         for name, trial in self._left.items():
             leader_name = first_seeds.get(trial.label, name)
             leaders = (leader_name,) if leader_name != name and leader_name in self._left else ()
-            work = partial(_train, trial.config, dataset.folder, self.sweep.trial(name), store, halvings.get(name))
+            data = self._data_for(trial.config).folder
+            work = partial(_train, trial.config, data, self.sweep.trial(name), store, halvings.get(name))
             tasks.append(Task(name, work, (*plan.needed_by(name), *leaders)))
         tasks += [Task(task.name, task.work, tuple(n for n in task.needs if n in self._left)) for task in after]
 
@@ -109,6 +113,19 @@ class TrialRunner:
         self.emit(Notice(line.rstrip()))
         self._show_progress()
 
+    def _data_for(self, config: RunConfig) -> Dataset:
+        return self._start_of(config)[0]
+
+    def _start_of(self, config: RunConfig) -> tuple[Dataset, SeenImages]:
+        """The data without the val and test images that `init_from` has trained on, and all that it has trained on."""
+        if config.init_from not in self._starts:
+            dataset, inherited = self.checks.dataset, seen_before(config)
+            unseen = unseen_data(dataset, inherited, self.sweep.store(), self.emit)
+            for split in dataset.manifest.splits.keys() - unseen.manifest.splits.keys():
+                raise UserError(f"{config.init_from} has trained on all of {split}, so its trials cannot be compared.")
+            self._starts[config.init_from] = unseen, inherited
+        return self._starts[config.init_from]
+
     def _is_over(self, trial: Trial) -> bool:
         run = self.sweep.trial(trial.name)
         return is_finished(run) or ((record := run.record()) is not None and record.status == "STOPPED")
@@ -121,6 +138,7 @@ class TrialRunner:
         weights = self.checks.of(trial.config).weights
         run, dataset, store = self.sweep.trial(trial.name), self.checks.dataset, self.sweep.store()
         begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, self.sweep.record())
+        save_seen(run, trial.config, *self._start_of(trial.config))
 
     def _record_end(self, trial: Trial, task_result: TaskResult, has_started: bool = False) -> None:
         if not has_started:

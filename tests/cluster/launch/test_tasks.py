@@ -23,7 +23,7 @@ from cbm_shards.format.dataset import Dataset
 
 
 def build_shared(plan, data, store, parallel, emit=ignore):
-    for task in plan.tasks(Dataset(data), store, parallel):
+    for task in plan.tasks(lambda _: Dataset(data), store, parallel):
         task.work(lambda job, emit: job(Worker(Ranks(), 1, emit)), emit)
 
 

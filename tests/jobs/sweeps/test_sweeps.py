@@ -50,7 +50,7 @@ def test_failing_stopping_choosing_and_retraining(cbm, data, tmp_path, client):
     assert (again.returncode, "seed=0: Training diverged" in again.stderr, diverged.record()) == (1, True, record)
     assert record.status == "FAILED"
 
-    changed = cbm(*arguments, "epochs=4")
+    changed = cbm(*["epochs=4" if word == "epochs=3" else word for word in arguments])
     assert (changed.returncode, "epochs: 3 there, 4 now" in changed.stderr, "--stages" in changed.stderr) == (
         2,
         True,
