@@ -70,6 +70,8 @@ def main() -> None:
     print(f"{len(sets):,} images, {1000 * (time.process_time() - start) / len(sets):.1f} CPU-ms each")
     sizes = np.bincount(sets[: len(names)])
     print(f"{(sizes > 1).sum():,} sets among the table's {len(names):,} images. The largest has {sizes.max()}")
+    mixed = (pd.Series(classes).groupby(sets[: len(names)]).nunique() > 1).sum()
+    print(f"{mixed:,} of those sets have images of several classes")
     for kind, are_found in zip(EDITS, sets[originals] == sets[len(names) :].reshape(originals.shape), strict=True):
         print(f"{kind}: {are_found.mean():.0%}")
 

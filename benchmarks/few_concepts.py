@@ -118,6 +118,7 @@ class Bench:
 
         def labelled(data: Path, name: str, phrases: object) -> tuple[Path, dict]:
             options = {"stages": self.stages, "precision": "fp32", "quiet": True}
+            options["keep"] = "*"  # or the control's phrases would all be dropped as absent
             return self.out / name, cbm_jobs.label_concepts(data, self.out / name, phrases, **options)
 
         self.figures["baseline: accuracy"].append(self.train("baseline", bare, seed)[1]["accuracy"])

@@ -18,7 +18,7 @@ from cbm_shards.format.image_identity import content_digest
 from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Thumbnails, amount_of, detail, thumbnail
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, map_images
-from cbm_shards.packing.near_copies import scored_pairs
+from cbm_shards.packing.near_copies import blurred_pairs, scored_pairs
 
 # The distance of two images is 1 less their score.
 NEAR, SURE, LEAST_DISTANCE = 0.2, 0.1, 0.02
@@ -68,12 +68,17 @@ def find_copies(names: Sequence[str], classes: Indices, read: Callable[[str], by
         else:
             by_pixels[images] = images[0]
     is_sure = (by_pixels[pairs[0]] == by_pixels[pairs[1]]) & (distances <= SURE) & ~has_plain
+    blurred = distinct[blurred_pairs(thumbnails)]
+    by_shapes = np.arange(len(names))
+    for images in _members(_components(blurred, len(names)), np.unique(blurred)):
+        if not (is_crowd(images) or in_crowd[images].any()):
+            by_shapes[images] = images[0]
     by_name = np.arange(len(names))
     for images in _named_after_one_image(names):
         if not is_crowd(images):
             by_name[images] = images[0]
     sure = joined(identical, _components(pairs[:, is_sure], len(names)))
-    near = joined(identical, by_pixels, by_name)
+    near = joined(identical, by_pixels, by_shapes, by_name)
     return Copies(identical, sure, near, np.flatnonzero(in_crowd & ~is_plain[identical]))
 
 
@@ -89,6 +94,14 @@ def joined(*numberings: Indices) -> Indices:
 def _components(pairs: Indices, count: int) -> Indices:
     links = coo_array((np.ones(pairs.shape[1], np.bool_), tuple(pairs)), shape=(count, count))
     return np.asarray(connected_components(links, directed=False)[1], np.int64)
+
+
+def _members(sets: Indices, images: Indices) -> list[list[int]]:
+    """`images`, in a list for each set."""
+    members: dict[int, list[int]] = {}
+    for image, number in zip(images.tolist(), sets[images].tolist(), strict=True):
+        members.setdefault(number, []).append(image)
+    return list(members.values())
 
 
 def _read_all(names: Sequence[str], read: Callable[[str], bytes], emit: Emit) -> tuple[Indices, Thumbnails]:

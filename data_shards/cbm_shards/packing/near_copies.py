@@ -3,33 +3,32 @@
 Their spectra propose a few pairs for each image. Each pair is then aligned, and judged by its fine detail.
 """
 
-import math
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from scipy.fft import fft2, irfft2, rfft2
+from scipy.fft import dctn, fft2, irfft2, rfft2
 
 from cbm_core.machine import usable_cores
-from cbm_shards.format.thumbnails import SIDE, Detail, Thumbnails, amount_of, detail
-from cbm_shards.hashed_rng import Indices, permutation, uniform
+from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Detail, Thumbnails, amount_of, detail
+from cbm_shards.hashed_rng import Indices, permutation
+from cbm_shards.packing.neighbours import Descriptors, nearest_neighbours
 from cbm_shards.parallel import run_ahead
 
 LEAST_DETAIL = 0.3
 DETAIL_TO_ALIGN = 0.45  # Drawings with less are compared as they lie, since any two triangles can be aligned
 HIGHEST_FREQUENCY = 8  # waves across an image, in a descriptor
-BLOCK = 2048  # images that are all compared with each other
 CANDIDATES = 4  # for each image
 LEAST_SIMILARITY = 0.45  # of a candidate's descriptor
 LARGEST_SHIFT = 4  # in a thumbnail's pixels
 WORTH_ALIGNING, MATCHED = 0.3, 0.8  # scores
 MARGIN = 2  # pixels at the edges that are not compared, since moving an image fills them with anything
 AT_ONCE = 256
-
-Descriptors = NDArray[np.float32]
+COARSE_FREQUENCIES = 8  # along each side
+MOST_SHOTS = 16  # of a blurred scene
+BLURRED_NEAR, BLURRED_GAP, BLURRED_FLOOR = 0.1, 4, 0.005  # a distance is 1 less the correlation of coarse shapes
 
 
 class Pairs(NamedTuple):
@@ -49,6 +48,25 @@ def scored_pairs(thumbnails: Thumbnails) -> Pairs:
     controls = np.stack([matched[:-1], matched[1:]])
     first, second = np.concatenate([pairs, controls], axis=1)
     return Pairs(first, second, np.concatenate([scores, _all_scores(thumbnails, controls)]))
+
+
+def blurred_pairs(thumbnails: Thumbnails) -> Indices:
+    """(2, pairs) of shots whose fine detail is only noise. Their coarse shapes agree far better than any other's."""
+    images = np.flatnonzero([amount_of(detail(grey)) >= RICH_DETAIL for grey in thumbnails])
+    weights = np.sqrt(np.hypot(*np.indices((COARSE_FREQUENCIES, COARSE_FREQUENCIES), np.float32)))
+    shapes = np.empty((len(images), weights.size), np.float32)
+    for start in range(0, len(images), AT_ONCE):
+        spectra = dctn(thumbnails[images[start : start + AT_ONCE]].astype(np.float32), axes=(1, 2))
+        coarse = spectra[:, :COARSE_FREQUENCIES, :COARSE_FREQUENCIES] * weights
+        shapes[start : start + AT_ONCE] = coarse.reshape(len(coarse), -1)
+    shapes /= np.linalg.norm(shapes, axis=1, keepdims=True) + 1e-6
+    others, similarities = nearest_neighbours(shapes, MOST_SHOTS)
+    distances = np.maximum(1 - similarities, BLURRED_FLOOR)
+    is_gap = (distances[:, :-1] <= BLURRED_NEAR) & (distances[:, 1:] >= BLURRED_GAP * distances[:, :-1])
+    is_gap &= others[:, 1:] >= 0
+    image, place = np.nonzero(np.logical_or.accumulate(is_gap[:, ::-1], axis=1)[:, ::-1])  # those before the last gap
+    pairs, votes = np.unique(np.sort([image, others[image, place]], axis=0), axis=1, return_counts=True)
+    return np.asarray(images[pairs[:, votes == 2]])
 
 
 def _all_scores(thumbnails: Thumbnails, pairs: Indices) -> NDArray[np.float32]:
@@ -83,34 +101,9 @@ def _descriptors(thumbnails: Thumbnails, images: Indices) -> Descriptors:
 
 def _candidates(descriptors: Descriptors) -> Indices:
     """(2, pairs): each image with its most similar others. No pair is listed twice."""
-    others = np.full((len(descriptors), CANDIDATES), -1)
-    similarities = np.full((len(descriptors), CANDIDATES), -1, np.float32)
-    for block in _blocks(descriptors):
-        rows, similarity = np.arange(len(block)), descriptors[block] @ descriptors[block].T
-        np.fill_diagonal(similarity, -1)
-        for _ in range(CANDIDATES):  # the best that is left replaces an image's worst candidate so far
-            best, worst = similarity.argmax(1), similarities[block].argmin(1)
-            is_new = (others[block] != block[best, None]).all(1)
-            is_better = is_new & (similarity[rows, best] > similarities[block, worst])
-            others[block[is_better], worst[is_better]] = block[best[is_better]]
-            similarities[block[is_better], worst[is_better]] = similarity[rows, best][is_better]
-            similarity[rows, best] = -1
+    others, similarities = nearest_neighbours(descriptors, CANDIDATES)
     image, place = np.nonzero(similarities >= LEAST_SIMILARITY)
     return np.unique(np.sort([image, others[image, place]], axis=0), axis=1)
-
-
-def _blocks(descriptors: Descriptors) -> Iterator[Indices]:
-    """Sets of at most BLOCK similar images: the leaves of random projection trees. More images get more trees."""
-    if len(descriptors) < 2:
-        return
-    depth = max(0, math.ceil(math.log2(len(descriptors) / BLOCK)))
-    for tree in range(1 + 2 * depth):
-        leaves = [np.arange(len(descriptors))]
-        for level in range(depth):
-            direction = uniform("near-copies", tree, level, np.arange(descriptors.shape[1])) - 0.5
-            places = descriptors @ direction.astype(np.float32)
-            leaves = [half for leaf in leaves for half in np.array_split(leaf[places[leaf].argsort(kind="stable")], 2)]
-        yield from leaves
 
 
 def _scores(first: Thumbnails, second: Thumbnails) -> NDArray[np.float32]:

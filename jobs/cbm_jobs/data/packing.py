@@ -1,7 +1,8 @@
 """`cbm pack` for folders, tables and shards."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -75,8 +76,9 @@ def pack_folder(
     )
     if options.concepts and options.class_concepts is None and not options.image_concepts:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
+    with terminal(quiet) as emit:
+        source = import_folder(local_path(folder, follow_links=False), replace(options, emit=emit), listed(exclude))
     with _offering_to_skip():
-        source = import_folder(local_path(folder, follow_links=False), options, listed(exclude))
         return pack_source(source, out, max_side, seed, quiet)
 
 
@@ -152,8 +154,10 @@ def pack_table(
         skip_bad_images=skip_bad_images,
         **_concept_tables(class_concepts, image_concepts),
     )
+    with terminal(quiet) as emit:
+        source = import_table(_table(table), replace(options, emit=emit))
     with _offering_to_skip():
-        return pack_source(import_table(_table(table), options), out, max_side, seed, quiet)
+        return pack_source(source, out, max_side, seed, quiet)
 
 
 def _table(table: Table) -> Path | pd.DataFrame:
@@ -215,7 +219,10 @@ def pack_webdataset(
         seed=seed,
         test_only=test_only,
     )
-    with import_webdataset(listed(shards), None if classes is None else str(classes), options) as source:
+    with ExitStack() as stack:
+        with terminal(quiet) as emit:
+            class_names = None if classes is None else str(classes)
+            source = stack.enter_context(import_webdataset(listed(shards), class_names, replace(options, emit=emit)))
         return pack_source(source, out, max_side, seed, quiet)
 
 

@@ -13,7 +13,7 @@ from cbm_core import UserError
 from cbm_jobs.data.synthetic import CLASSES, draw_shape
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import are_among
-from cbm_shards.packing import near_copies
+from cbm_shards.packing import neighbours
 
 SIDE = 96
 
@@ -30,8 +30,8 @@ def scene(seed):
     return Image.fromarray(np.average(layers, 0, (3, 2, 1)).astype(np.uint8))
 
 
-def noisy(image, seed):
-    noise = np.random.default_rng(seed).normal(0, 8, (SIDE, SIDE, 3))
+def noisy(image, seed, strength=8):
+    noise = np.random.default_rng(seed).normal(0, strength, (SIDE, SIDE, 3))
     return Image.fromarray((image + noise).clip(0, 255).astype(np.uint8))
 
 
@@ -62,13 +62,22 @@ def packed(out="data", **options):
     )
 
 
-@pytest.mark.parametrize("block", [near_copies.BLOCK, 60], ids=["all pairs", "trees"])
+@pytest.mark.parametrize("block", [neighbours.BLOCK, 60], ids=["all pairs", "trees"])
 def test_shots_of_one_scene_are_one_group(monkeypatch, block):
-    monkeypatch.setattr(near_copies, "BLOCK", block)
+    monkeypatch.setattr(neighbours, "BLOCK", block)
     save({f"{'ab'[n % 2]}/{k * 20 + n}.jpg": shot for n in range(20) for k, shot in enumerate(shots(n))})
     found = packed()
     of_scenes = found.groupby(lambda name: int(Path(name).stem) % 20)
     assert of_scenes.nunique().to_numpy().tolist() == [[1, 1]] * 20
+    assert found["group"].nunique() == 20
+
+
+def test_noisy_shots_of_a_scene_without_detail_are_one_group():
+    random = np.random.default_rng(0)
+    blurs = [Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize((SIDE, SIDE)) for _ in range(20)]
+    save({f"{'ab'[n % 2]}/{n}.png": noisy(blurs[n % 20], n, 30) for n in range(100)})
+    found = packed()
+    assert found.groupby(lambda name: int(Path(name).stem) % 20).nunique().to_numpy().tolist() == [[1, 1]] * 20
     assert found["group"].nunique() == 20
 
 
