@@ -1,6 +1,5 @@
 """Reads a table's labels, and tells classes from lists and from codes for "no label"."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +16,6 @@ from cbm_shards.tables.table_headers import folded
 
 ONE_LABEL_ONLY = "An image has one label, and multi-label data is not supported."
 PLACEHOLDERS = cells.MISSING | cells.FILLERS | {"test", "hidden", "tbd"}
-NEVER_NAMES = cells.MISSING - {"", "na"}  # NA may be North America
 FEWEST_TO_DOUBT, TOO_UNLIKELY = 10, 1e-6  # for a split whose images all have one label
 
 
@@ -88,8 +86,6 @@ def read_labels(table: TextTable, options: TableOptions, problems: Problems) -> 
         values = cells.parse_reals(known, cells.number, "a number", "Drop --regression for classes.", problems)
     else:
         values = _classes(known, options, problems)
-        if "NA" in values.cat.categories and not options.labels_as_written:
-            warnings.append(f"NA is a class of {column.name}. If it means that there is no label, add --missing NA.")
     return Labels(values.reindex(column.index), is_missing, is_on_purpose, warnings)
 
 
@@ -110,7 +106,7 @@ def _is_placeholder(text: str) -> bool:
 
 
 def _blanks(column: pd.Series, options: TableOptions) -> list[str]:
-    """Among classes only a blank or a failed look-up is missing: `NA` and `None` are names like any other."""
+    """Among classes only a blank or a failed look-up is missing. `None` is a name, and `NA` may be one."""
     if options.regression:
         return [text for text in column.cat.categories if cells.is_missing(text)]
     numbers = _numbers(column)
@@ -155,13 +151,11 @@ def _rows_without_label(table: TextTable, options: TableOptions, problems: Probl
 
 
 def _refuse_possible_codes(known: pd.Series, options: TableOptions, problems: Problems) -> None:
-    """Such as -1 beside the classes 0, 1 and 2, or N/A beside cat and dog."""
+    """Such as -1 beside the classes 0, 1 and 2, or NA beside cat and dog."""
     texts = list(known.cat.categories)
     codes = cells.possible_codes(known)
     if "" not in (options.missing or ()):
-        codes += [text for text in texts if text.lower() in NEVER_NAMES]
-        if "NA" in texts and all(re.fullmatch("NA|0|[1-9][0-9]*", text) for text in texts):
-            codes.append("NA")
+        codes += [text for text in texts if text.lower() in cells.MISSING]  # though NA may be North America
     if codes:
         remedy = f"If so, add --missing {codes[0]!r}. {_if_meant(options)}"
         cells.report(known, known.isin(codes), f"{known.name} may be a code for 'no label'", remedy, problems)

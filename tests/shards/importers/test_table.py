@@ -41,7 +41,8 @@ def test_concept_kinds_groups_and_missing_values(tmp_path):
 
 
 def test_class_names_stay_as_written_and_numbers_sort_by_value(tmp_path):
-    assert read(tmp_path, rows_with(label=["NA", "10", "007", "2"])).schema.label.classes == ("2", "007", "10", "NA")
+    source = read(tmp_path, rows_with(label=["NA", "10", "007", "2"]), kinds={"label": "categorical"})
+    assert source.schema.label.classes == ("2", "007", "10", "NA")
 
 
 def test_differences_that_do_not_show_make_no_class_or_category(tmp_path):

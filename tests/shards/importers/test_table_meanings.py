@@ -230,6 +230,7 @@ CONCEPT = {"concepts": ["c"]}
         ({"label": ["grey brown", "brown-grey"]}, {}, "order of their words"),
         ({"label": [0, 1, 2, -1]}, {}, r"code for 'no label': row 5 .*--missing '-1'"),
         ({"label": [0, 1, "NA"]}, {}, "code for 'no label'"),
+        ({"label": ["cat", "dog", "NA"]}, {}, "code for 'no label'"),
         ({"label": ["cat", "dog", "nan"]}, {}, "code for 'no label'"),
         ({"label": [1.5, 2.5, -999]}, {"regression": True}, "code for 'no label'.*label=real"),
         ({"label": [0, 1, 2], "c": [0, 3, 4]}, {**CONCEPT, "missing": ["0"]}, "meant only for the concepts"),

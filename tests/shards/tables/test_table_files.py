@@ -21,14 +21,14 @@ from saved_tables import WAYS, json_lines, parquet, saved, text, workbook
 
 ROWS = [
     ["image", "label", "split", "has_wing::black", "has_tail", "annotator", "reaction_time"],
-    ["été 1/a.b.png", "NA", "train", "1", "0", "17", "1.5"],
+    ["été 1/a.b.png", "Nil", "train", "1", "0", "17", "1.5"],
     ["2/a.b.png", "007", "train", "0", "", "4", "1234.25"],
     ["2/c.png", "None", "train", "", "1", "17", "3"],
     ["2/d.png", "café", "val", "1", "1", "", ""],
     ["2/e.png", "007", "test", "0", "0", "", "-0.5"],
 ]
 UNDERSTOOD = """image,label,split,has_wing::black,has_tail,annotator,reaction_time
-été 1/a.b.png,NA,train,1,0,17,1.5
+été 1/a.b.png,Nil,train,1,0,17,1.5
 2/a.b.png,007,train,0,,4,1234.25
 2/c.png,None,train,,1,17,3.0
 2/d.png,café,val,1,1,,
