@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Reals = NDArray[np.float64]
-CONFIDENCE = 0.95
+Z = 1.959964  # standard errors in half of a 95% interval
 
 
 class Agreement(TypedDict):
@@ -34,11 +34,14 @@ def reliability_interval(reliability: Reals, rows: NDArray[Any], scores: NDArray
     `scores` are all the answers' probabilities of being wrong. Their variance, as a share of what sure verdicts would
     have, is what one row is worth. Where hardly any is wrong, the doubt is slight, and so is the loss.
     """
-    from scipy.special import ndtri
-
-    wrong, z = float(scores.mean()), float(ndtri((1 + CONFIDENCE) / 2))
+    wrong = float(scores.mean())
     worth = (float(scores.var()) + 0.01) / (wrong * (1 - wrong) + 0.01)
-    spread = z**2 / (rows * worth)
-    margin = np.sqrt(spread * reliability * (1 - reliability) + spread**2 / 4)
-    low, high = ((reliability + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
+    return wilson_interval(reliability, rows * worth)
+
+
+def wilson_interval(share: Reals, rows: NDArray[Any]) -> tuple[Reals, Reals]:
+    """The 95% interval of a share of so many independent rows."""
+    spread = Z**2 / rows
+    margin = np.sqrt(spread * (share * (1 - share)).clip(0) + spread**2 / 4)
+    low, high = ((share + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
     return low.clip(0, 1), high.clip(0, 1)

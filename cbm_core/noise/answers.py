@@ -30,6 +30,8 @@ class Annotators(NamedTuple):
     name: Tensor  # from 0
     circumstances: Tensor  # (rows, p) such as the bin of the time taken. All columns are numbered together, from 0
     circumstance_count: int
+    are_people: bool = False  # if so, each name but 0 is one person, who has one voice for an image
+    group: Tensor | None = None  # (images,) each image's patient, or other group
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class Answers:
 
     def log_prior(self, log_sharpness: Tensor) -> Tensor:
         return (self.log_p * log_sharpness.clamp(-2, 2).exp() + self.log_count).log_softmax(1)
+
+    def judges_choice(self) -> Tensor:
+        """(N,): the value that the judge alone would give."""
+        named = self.log_p.masked_fill(self.candidates == OTHER, -torch.inf)
+        return self.candidates.gather(1, named.argmax(1, keepdim=True))[:, 0]
+
+    def votes(self) -> Tensor:
+        """(N, k): how many answers gave each candidate."""
+        is_given = self.candidates[self.item] == self.value[:, None]
+        return torch.zeros_like(self.candidates).index_add_(0, self.item, is_given.long())
 
 
 def answers_to(questions: Sequence[Question], annotators: Annotators) -> Answers:

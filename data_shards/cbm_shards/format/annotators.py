@@ -48,4 +48,12 @@ def annotators_of(rows: Annotations, schema: Schema, stated: str | None, names: 
     others = [place for place, each in enumerate(columns) if place not in own and each.width <= WIDEST_CIRCUMSTANCE]
     *starts, count = [0, *accumulate(columns[place].width + 1 for place in others)]
     who = codes[:, own].sum(1) if names is None else torch.from_numpy(names)
-    return Annotators(torch.from_numpy(rows.images), who, codes[:, others] + torch.tensor(starts).long(), count)
+    circumstances = codes[:, others] + torch.tensor(starts).long()
+    return Annotators(torch.from_numpy(rows.images), who, circumstances, count, are_people=True)
+
+
+def split_annotators(dataset: Dataset, split: str, column: str | None) -> Annotators:
+    """Who gave each row of a whole split, and its images' groups."""
+    samples = dataset.samples(split)
+    who = annotators_of(samples.annotations, dataset.schema, column, annotator_codes(dataset, split, column))
+    return who if samples.groups is None else who._replace(group=torch.tensor(samples.groups))

@@ -21,7 +21,7 @@ from cbm_distributed.worker.judges import fold_config, out_of_fold, predictions
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.training import opened_model, torch_settings
-from cbm_shards.format.annotators import annotator_codes, annotators_of
+from cbm_shards.format.annotators import split_annotators
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 
@@ -83,8 +83,7 @@ def _opinions(
 
 
 def _judged(dataset: Dataset, split: str, found: Prediction, column: str | None) -> Judged:
-    schema, rows = dataset.schema, dataset.samples(split).annotations
-    who = annotators_of(rows, schema, column, annotator_codes(dataset, split, column))
+    schema, rows, who = dataset.schema, dataset.samples(split).annotations, split_annotators(dataset, split, column)
 
     def verdicts(questions: list[Question]) -> Verdicts:
         return judge_answers(

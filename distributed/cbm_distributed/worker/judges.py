@@ -41,10 +41,15 @@ def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
 
 
 def fold_config(config: RunConfig) -> RunConfig:
-    """What the folds' networks train with."""
+    """What the folds' networks train with. They never start from a run, which may have learnt these very labels."""
     if issubclass(method_type(config.method.name), OnConsensus):  # which would need folds of its own
-        return baseline_stage(config)
-    return config
+        config = baseline_stage(config)
+    if not config.init_from or _starts_from_a_file(config):
+        return config
+    backbone = config.backbone
+    if not backbone.pretrained:  # it is now random, so all of it has to learn
+        backbone = backbone.model_copy(update={"frozen": False, "train_from": None})
+    return config.model_copy(update={"init_from": None, "backbone": backbone})
 
 
 def folds_to_train(config: RunConfig) -> int:

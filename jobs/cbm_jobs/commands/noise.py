@@ -25,6 +25,9 @@ app = typer.Typer()
 
 Data = Annotated[str, Argument(metavar="DATA", help="A packed data set.")]
 Splits = Annotated[str, Option("--split", metavar="NAME", help="train, val, test or all.")]
+Reviewed = Annotated[
+    list[str] | None, Option(metavar="FILE", help="A table whose column `reviewed` a person filled in. Repeatable.")
+]
 Folds = Annotated[int | None, Option(metavar="N", help="Train N networks like the run's, each without one fold.")]
 Parallel = Annotated[int | None, Option(metavar="N", help="Folds at a time. By default, as many as fit.")]
 
@@ -35,6 +38,10 @@ def audit(
     out: Annotated[str, Option(metavar="FILE.csv", help="Gets every label, the most suspect first.")],
     data: OtherData = None,
     split: Splits = "train",
+    reviewed: Reviewed = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
     annotator: Annotator = None,
     folds: Folds = None,
     parallel: Parallel = None,
@@ -51,6 +58,10 @@ def audit(
         run,
         out,
         data=data,
+        reviewed=reviewed or (),
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
         split=split,
         annotator=annotator,
         folds=folds,
@@ -110,9 +121,7 @@ def clean(
         float | None, Option(metavar="SCORE", help="Drop or relabel above it. By default 0.5.")
     ] = None,
     consensus: Annotated[str | None, Option(metavar="FILE", help="A consensus, whose labels to take.")] = None,
-    reviewed: Annotated[
-        list[str] | None, Option(metavar="FILE", help="A table whose column `reviewed` a person filled in. Repeatable.")
-    ] = None,
+    reviewed: Reviewed = None,
     drop_annotators: Annotated[
         list[str] | None, Option("--drop-annotator", metavar="NAME", help="Drop all their rows. Repeatable.")
     ] = None,

@@ -7,7 +7,17 @@ import pandas as pd
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_jobs.noise.returned_rows import ACCEPT, DROP, DROPPED, KEEP, RowReader, Splits, comparable, concept_or_none
+from cbm_jobs.noise.returned_rows import (
+    ACCEPT,
+    DROP,
+    DROPPED,
+    KEEP,
+    RowReader,
+    Splits,
+    check_reviews_agree,
+    comparable,
+    concept_or_none,
+)
 from cbm_jobs.noise.table_files import REVIEWED
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.cleaned_layers import EditedSplit
@@ -25,15 +35,17 @@ class Decisions:
         self.dataset, self.splits, self.changeable, self.emit = dataset, splits, changeable, emit
         self.reader = RowReader(dataset, splits)
         self.reviewed: set[tuple[str | None, str]] = set()
+        self._reviews: list[pd.DataFrame] = []
         self.doubts: list[pd.DataFrame] = []  # image, suggested and confidence, for the labels
 
     def review(self, file: TableFile) -> None:
         table = ReturnedTable(file, [REVIEWED], self.dataset, self.emit)
         rows = self.reader.review(table)
         if rows.empty:
-            raise UserError(
-                f"{file.path}: The column {REVIEWED} is blank. Fill it with {KEEP}, {ACCEPT}, {DROP} or the right value."
-            )
+            remedy = f"Fill it with {KEEP}, {ACCEPT}, {DROP} or the right value."
+            raise UserError(f"Cannot apply {file.path}. The column {REVIEWED} is blank. {remedy}")
+        self._reviews.append(rows)
+        check_reviews_agree(pd.concat(self._reviews, ignore_index=True))
         self.reviewed |= set(zip(rows["concept"], rows["image"], strict=True))
         for split, concept, own in self._by_place(rows.drop_duplicates(["image", "concept"]), file, "verdicts"):
             verdicts = split.rows["image"].map(own.set_index("image")["verdict"]).dropna()

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch import Tensor
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.models.image_targets import MOST_FOLDS
 from cbm_core.models.pretrained import stage_weights
+from cbm_core.noise.verdicts import Verdicts
+from cbm_core.noise.voices import is_voice
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
 from cbm_core.storage.files import Location
@@ -19,12 +24,14 @@ from cbm_distributed.launch.resources import is_on_cluster, resolve_resources, r
 from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.audit import AuditOptions, Judged, audit_run, train_fold
-from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, judge_for
+from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, fold_config, judge_for
 from cbm_jobs.analyses.analysis import feature_store, launch_for, warn_if_trained_on
+from cbm_shards.format.annotations import is_reviewed
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 from cbm_shards.format.source import concept_column
+from cbm_shards.hashed_rng import uniform
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,14 @@ class Hardware:
 
 
 class Tables(NamedTuple):
-    """The most suspect first. Both have image, sample, split, annotator, suggested, score, confidence and
-    `agrees`, which says whether the judge alone would give that answer.
+    """The most suspect first. Both tables have these columns, and class labels and concepts all of them:
+
+    - image, sample, split and annotator name the row, and `group` its patient or else its image;
+    - suggested, score, confidence (the cautious one), least_score and contradicted are as in `Verdicts`;
+    - `agrees` says whether the judge alone would give that answer;
+    - `is_voice` is false where the row only repeats a person's vote;
+    - `is_settled` is true where a cleaning has applied a person's verdict;
+    - `random` is a number for the image, or its concept, by which the random sample is drawn.
     """
 
     labels: pd.DataFrame | None  # with label
@@ -53,8 +66,15 @@ def splits_named(dataset: Dataset, split: str) -> tuple[str, ...]:
 
 
 def judged_tables(
-    run: RunFolder, model: SavedModel, dataset: Dataset, options: AuditOptions, hardware: Hardware, emit: Emit
+    run: RunFolder,
+    model: SavedModel,
+    dataset: Dataset,
+    options: AuditOptions,
+    hardware: Hardware,
+    emit: Emit,
+    trains_folds: bool = True,
 ) -> Tables:
+    """Judge the splits that `options` names. `trains_folds` is false where the folds' networks are already stored."""
     if options.folds is not None and not 2 <= options.folds <= MOST_FOLDS:
         raise UserError(f"--folds must be from 2 to {MOST_FOLDS}, not {options.folds}.")
     if options.folds and "train" not in options.splits:
@@ -68,7 +88,7 @@ def judged_tables(
     with feature_store(run) as store:
         if is_on_cluster() and judge in ("pretrained", "folds"):
             stage_weights(model.config, store)
-        if folds:
+        if folds and trains_folds:
             _train_folds(run, model, dataset, store, folds, hardware, emit)
         job = partial(audit_run, run.path, dataset.folder, store, replace(options, folds=folds))
         judged = launch_for(run.path, dataset, resources)(job, partial(_without_reuse, emit) if folds else emit)
@@ -107,7 +127,7 @@ def _train_folds(
     run: RunFolder, model: SavedModel, dataset: Dataset, store: Location, count: int, hardware: Hardware, emit: Emit
 ) -> None:
     emit(Notice(f"Training {count} networks, each without one fold. The same command again resumes or reuses them."))
-    if model.config.init_from:
+    if fold_config(model.config).init_from:
         text = f"The folds start from {model.config.init_from}. If that trained on these labels, they look too good."
         emit(Notice(text, warning=True))
     slots = resolve_slots(
@@ -125,10 +145,11 @@ def _launched(job: Any, launch: Launch, emit: Emit) -> None:
 
 
 def _rows(dataset: Dataset, split: str, column: str | None) -> pd.DataFrame:
-    sample = dataset.samples(split).annotations.images
+    sample, groups = dataset.samples(split).annotations.images, dataset.samples(split).groups
     columns = {
         "image": pd.Categorical.from_codes(sample, dataset.image_names(split).to_pylist()),
         "sample": sample,
+        "group": sample if groups is None else groups[sample],
         "split": pd.Categorical.from_codes(np.zeros(len(sample), np.int8), [split]),
         "annotator": annotator_names(dataset, split, column),
         "source_row": dataset.rows(split, ["source_row"])[0].to_numpy(),
@@ -146,12 +167,9 @@ def _of_labels(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged)
     if judged.label is None:
         score = np.abs(given.to_numpy() - predicted) / label.std
         return rows.assign(label=given, suggested=predicted, score=score, confidence=np.nan, agrees=False)
-    score, suggested, confidence = (own[:, 0].numpy() for own in judged.label[:3])
     given = given.cat.set_categories(label.classes)
-    named = pd.Categorical.from_codes(suggested, label.classes)
-    return rows.assign(
-        label=given, suggested=named, score=score, confidence=confidence, agrees=given.cat.codes == predicted
-    )
+    rows = _with_figures(rows, dataset, split, None, given, judged.label, 0, dataset.rows(split))
+    return rows.assign(label=given, agrees=given.cat.codes == predicted)
 
 
 def _of_concepts(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged) -> list[pd.DataFrame]:
@@ -159,18 +177,48 @@ def _of_concepts(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judge
     assert judged.is_as_predicted is not None
     stored, parts = dataset.rows(split), []
     for place, concept in enumerate(judged.schema.concepts):
-        score, suggested, confidence = (own[:, place].numpy() for own in judged.concepts[:3])
-        given, names = stored[concept_column(concept.name)].to_pandas(), concept.categories or ("0", "1")
-        own = rows.assign(
+        given = stored[concept_column(concept.name)].to_pandas()
+        if concept.categories:
+            given = given.cat.set_categories(concept.categories)
+        else:
+            given = pd.Series(pd.Categorical.from_codes(given.fillna(-1).astype(int), ("0", "1")))
+        part = _with_figures(rows, dataset, split, concept.name, given, judged.concepts, place, stored).assign(
             concept=pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [concept.name]),
-            value=given if concept.categories else pd.Categorical.from_codes(given.fillna(-1).astype(int), names),
-            suggested=pd.Categorical.from_codes(suggested, names),
-            score=score,
-            confidence=confidence,
+            value=given,
             agrees=judged.is_as_predicted[:, place].numpy(),
         )
-        parts.append(own[~np.isnan(score)])
+        parts.append(part[given.notna()])
     return parts
+
+
+def _with_figures(
+    rows: pd.DataFrame,
+    dataset: Dataset,
+    split: str,
+    concept: str | None,
+    given: pd.Series,
+    verdicts: Verdicts,
+    place: int,
+    stored: pa.Table,
+) -> pd.DataFrame:
+    """Add the columns for one question, whose `place` in the verdicts is given. A person's verdict outranks them."""
+    is_settled, codes, sample = is_reviewed(stored, concept), given.cat.codes.to_numpy(), rows["sample"].to_numpy()
+
+    def unless_settled(figures: Tensor, settled: Any) -> NDArray[Any]:
+        return np.where(is_settled, settled, figures[:, place].numpy())
+
+    # With the fingerprint, labels that were corrected after a review get a new sample.
+    purpose = f"spot check {dataset.manifest.fingerprint} {split} {concept or ''}"
+    return rows.assign(
+        suggested=pd.Categorical.from_codes(unless_settled(verdicts.suggested, codes), given.cat.categories),
+        score=unless_settled(verdicts.score, np.float32(0)),
+        confidence=unless_settled(verdicts.cautious_confidence, np.float32(1)),
+        least_score=unless_settled(verdicts.least_score, np.float32(0)),
+        contradicted=unless_settled(verdicts.contradicted, np.float32(0)),
+        is_voice=is_voice(sample, rows["annotator"].cat.codes.to_numpy(np.int64) + 1, codes),
+        is_settled=is_settled,
+        random=uniform(purpose, sample),
+    )
 
 
 def _ranked(parts: list[pd.DataFrame]) -> pd.DataFrame | None:

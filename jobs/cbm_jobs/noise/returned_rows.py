@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from cbm_core.errors import UserError, some
 from cbm_jobs.noise.table_files import REVIEWED
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.cleaned_layers import EditedSplit
@@ -99,6 +100,13 @@ class RowReader:
         return pd.Series(
             [own in names[concept] for own, concept in zip(verdicts, rows["concept"], strict=True)], rows.index, bool
         )
+
+
+def check_reviews_agree(verdicts: pd.DataFrame) -> None:
+    """Refuse verdicts from several tables that differ about one image."""
+    is_split = verdicts.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
+    if images := list(verdicts["image"][is_split].unique()):
+        raise UserError(f"The reviews give different verdicts for {some(images)}. Leave one for each image.")
 
 
 def concept_or_none(concept: object) -> str | None:

@@ -7,8 +7,11 @@ import pandas as pd
 
 from cbm_core.errors import some
 from cbm_core.events import Emit, Notice
-from cbm_core.noise.agreement import Agreement, agreement, reliability_interval
+from cbm_core.noise.agreement import Agreement, agreement
+from cbm_core.noise.ranges import reliabilities, wrong_range
+from cbm_core.noise.spot_check import certain_limits, checked_total
 from cbm_jobs.noise.judging import Tables
+from cbm_jobs.noise.spot_checks import reviewed_items
 
 Rows = list[dict[str, Any]]
 MOST_CONFUSIONS = 3
@@ -19,9 +22,15 @@ def has_classes(labels: pd.DataFrame | None) -> bool:
     return labels is not None and isinstance(labels["label"].dtype, pd.CategoricalDtype)
 
 
+def _has_second_opinions(rows: pd.DataFrame) -> bool:
+    """True if most answers have another person's beside them."""
+    voices = rows[rows["is_voice"]]
+    return bool(voices.duplicated(["image", "concept"] if "concept" in rows else "image", keep=False).mean() >= 0.5)
+
+
 def is_judged(rows: pd.DataFrame, given: str) -> bool:
     """Whether people can be held against each other, or the judge's mean recall is clearly above chance."""
-    if rows["image"].duplicated().any():
+    if _has_second_opinions(rows):
         return True
     recalls = rows.groupby(given, observed=True)["agrees"].agg(["mean", "size"])
     chance = 1 / len(recalls)
@@ -35,19 +44,41 @@ def _any_is_judged(rows: pd.DataFrame, given: str) -> bool:
 
 
 def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
+    """How many of these answers are wrong. `given` names the answers' column.
+
+    `low` and `high` are the range, and `wrong` an estimate within it. `reviewed` counts the verdicts on the random
+    sample that they rest on. If it is 0, `wrong` is the sum of the scores, and only the range should be trusted.
+    """
     disputed = rows[rows["suggested"] != rows[given]]
     values = rows.groupby("concept", observed=True)[given].nunique() if "concept" in rows else rows[given].nunique()
     return {
         "count": len(rows),
-        "wrong": float(rows["score"].to_numpy(np.float64).sum()),
+        **_total(rows, given),
         "disputed": len(disputed),
         "right_suggestions": float(disputed["confidence"].sum()),
-        "agreement": (found := _agreement(rows, given)),
+        "agreement": _agreement(rows[rows["is_voice"]], given),
         "is_judged": _any_is_judged(rows, given),
         "model_disagrees": int((~rows["agrees"]).sum()),
         # Between two values, a person's doubt looks just like the judge's own, unless a second person shows it.
-        "is_lower_bound": found is None and bool(np.median(values) <= 2),
+        "is_lower_bound": not _has_second_opinions(rows) and bool(np.median(values) <= 2),
     }
+
+
+def _total(rows: pd.DataFrame, given: str) -> dict[str, Any]:
+    items = reviewed_items(rows, given)
+    if items is not None and (checked := checked_total(items)):
+        return {"wrong": checked.wrong, "low": checked.low, "high": checked.high, "reviewed": checked.verdicts}
+    score, least_score, contradicted = (
+        rows[name].to_numpy(np.float64) for name in ("score", "least_score", "contradicted")
+    )
+    group = rows.groupby(["split", "group"], observed=True).ngroup().to_numpy()
+    low, high = wrong_range(least_score, contradicted, group)
+    if not _any_is_judged(rows, given):
+        low, high = 0, len(rows)
+    if items is not None:
+        fewest, most = certain_limits(items)
+        low, high = np.clip([low, high], fewest, most)
+    return {"wrong": float(np.clip(score.sum(), low, high)), "low": float(low), "high": float(high), "reviewed": 0}
 
 
 def _agreement(rows: pd.DataFrame, given: str) -> Agreement | None:
@@ -59,12 +90,12 @@ def _agreement(rows: pd.DataFrame, given: str) -> Agreement | None:
 
 
 def by_concept(concepts: pd.DataFrame) -> Rows:
-    """Those with the largest share of wrong values first."""
+    """Those with the largest share of wrong values first, by the middle of their range."""
     found = [
         {"concept": name, **size_of_the_problem(own, "value")}
         for name, own in concepts.groupby("concept", observed=True)
     ]
-    return sorted(found, key=lambda own: -own["wrong"] / own["count"] * own["is_judged"])
+    return sorted(found, key=lambda size: -(size["low"] + size["high"]) / size["count"] * size["is_judged"])
 
 
 def doubted_classes(labels: pd.DataFrame) -> list[str]:
@@ -88,19 +119,18 @@ def ranked_annotators(tables: Tables) -> Rows:
         parts.append(_reliability(tables.concepts).add_prefix("concept_"))
     if (table := pd.concat(parts, axis=1)).empty:
         return []
-    key = table["mean_score"] if labels is not None else -table["concept_reliability"]
+    key = -table["concept_reliability"] if labels is None else -table.get("reliability", -table["mean_score"])
     ranked: Rows = table.loc[key.sort_values(kind="stable").index].reset_index().to_dict("records")
     return [{name: own for name, own in row.items() if own == own} for row in ranked]  # NaN is left out
 
 
 def _reliability(rows: pd.DataFrame) -> pd.DataFrame:
-    scores = rows["score"].astype(np.float64)
-    table = (1 - scores).groupby(rows["annotator"], observed=True).agg(rows="size", reliability="mean")
-    named = scores[rows["annotator"].notna()].to_numpy()
+    named = rows[rows["annotator"].notna() & rows["is_voice"]]
+    by_name = named.groupby("annotator", observed=True)
+    table = by_name.agg(rows=("score", "size"))
     if len(named):
-        table["low"], table["high"] = reliability_interval(
-            table["reliability"].to_numpy(), table["rows"].to_numpy(), named
-        )
+        figures = (named[name].to_numpy(np.float64) for name in ("score", "contradicted"))
+        table["reliability"], table["low"], table["high"] = reliabilities(by_name.ngroup().to_numpy(), *figures)
     if not _any_is_judged(rows, "value" if "concept" in rows else "label"):
         table["low"], table["high"] = 0.0, 1.0
     return table

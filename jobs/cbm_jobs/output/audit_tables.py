@@ -6,6 +6,7 @@ from typing import Any
 from cbm_jobs.output.tables import Rows, print_rows
 
 MOST_SHOWN = 15
+NARROW = 0.05  # a review of 100 rows would not improve on such a range
 HELD_OUT = "none of which trained on the image that it judges"
 JUDGES = {
     "frozen": f"linear heads on the frozen backbone's features, {HELD_OUT}",
@@ -16,25 +17,30 @@ JUDGES = {
 
 
 def headline(size: Mapping[str, Any], noun: str) -> str:
-    wrong, count, right = size["wrong"], size["count"], size["right_suggestions"]
-    text = f"About {wrong:,.0f} of the {count:,} {noun} ({wrong / count:.0%}) are probably wrong."
-    disagrees = size["model_disagrees"]
-    if not size["is_judged"]:
+    """How many are wrong, in a few sentences. `size` is from `summaries.size_of_the_problem`."""
+    count = size["count"]
+    if not (size["is_judged"] or size["reviewed"]):
         return (
             f"The judge is not clearly better than chance, so it cannot say how many of the {count:,} {noun} are wrong."
         )
-    if size["is_lower_bound"] and wrong < disagrees / 2:
-        return (
-            f"Between {wrong:,.0f} and about {disagrees:,} of the {count:,} {noun} are wrong. "
-            "With two values to choose from and one answer for each image, people's mistakes look like the judge's. "
-            "The scores rank them, but may be too low. Second answers for a few hundred images would settle it."
+    text = (
+        f"Between {size['low']:,.0f} and {size['high']:,.0f} of the {count:,} {noun} ({_wrong_share(size)}) are wrong."
+    )
+    if size["reviewed"]:
+        text += (
+            f" This is a 95% interval around {size['wrong'] / count:.0%}, "
+            f"from a person's verdicts on {size['reviewed']:,} random rows."
         )
-    if wrong < disagrees / 4:
-        text += f" The judge disagrees with {disagrees:,}, but most of those look like its own mistakes."
-    if not size["disputed"]:
+    else:
+        text += " The range allows for mistakes that the data cannot reveal."
+    if size["is_lower_bound"]:
+        text += " With two values and one answer for each image, the scores rank the answers but may be far too low."
+    if not (size["disputed"] and size["is_judged"]):
         return text
-    share = right / size["disputed"]
-    return f"{text} Another is suggested for {size['disputed']:,}. About {share:.0%} of such suggestions are right."
+    share = size["right_suggestions"] / size["disputed"]
+    return (
+        f"{text} Another is suggested for {size['disputed']:,}. At a cautious estimate, {share:.0%} of those are right."
+    )
 
 
 def confusions_text(confusions: Rows) -> str:
@@ -48,11 +54,15 @@ def surely_worst_first(annotators: Rows) -> Rows:
 
 def print_audit(out: str, result: Mapping[str, Any]) -> None:
     concepts = result["concepts"]
-    for size, noun in ((result, "labels"), (concepts, "concept values")):
+    for size, noun, table in ((result, "labels", out), (concepts, "concept values", concepts and concepts["file"])):
         if size and size["wrong"] is not None:
             print(headline(size, noun))
             if found := size["agreement"]:
                 print(f"  Two annotators of one image agree on {found['agreement']:.1%} of them.")
+            if not size["reviewed"] and size["high"] - size["low"] > NARROW * size["count"]:
+                print(
+                    f"  To narrow it, fill in `reviewed` where `spot_check` has a number in {table}, and audit again."
+                )
     if len(splits := result.get("splits", {})) > 1:
         print("By split: " + ", ".join(f"{name} {_wrong_share(own)}" for name, own in splits.items()) + ".")
     others = " The run's own model judges val and test." * (result["judge"] != "model" and len(splits) > 1)
@@ -74,9 +84,8 @@ def print_consensus(out: str, result: Mapping[str, Any]) -> None:
     print_rows(result["least_sure"])
     print(f"\nThese are the least sure of the {result['images']:,} images in {out}.")
     if result["wrong"] is not None:
-        print(
-            f"About {result['wrong']:,.0f} of its labels are wrong. {result['overruled']:,} differ from the majority's."
-        )
+        print(f"At a cautious estimate, {result['wrong']:,.0f} of its labels are wrong.", end=" ")
+        print(f"{result['overruled']:,} differ from the majority's.")
     if found := result["agreement"]:
         print(f"Two annotators of one image agree on {found['agreement']:.1%} of the labels.")
 
@@ -93,7 +102,9 @@ def print_cleaning(out: str, result: Mapping[str, Any]) -> None:
 
 
 def _wrong_share(size: Mapping[str, Any]) -> str:
-    return f"{size['wrong'] / size['count']:.1%}" if size["is_judged"] else "unknown"
+    if not (size["is_judged"] or size["reviewed"]):
+        return "unknown"
+    return f"{size['low'] / size['count']:.1%} to {size['high'] / size['count']:.1%}"
 
 
 def _annotator(own: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +122,7 @@ def _annotator(own: Mapping[str, Any]) -> dict[str, Any]:
 def _concept(own: Mapping[str, Any]) -> dict[str, Any]:
     cells = {"concept": own["concept"], "values": own["count"]}
     cells |= {
-        "probably wrong": _wrong_share(own),
+        "wrong": _wrong_share(own),
         "the judge disagrees": f"{own['model_disagrees'] / own['count']:.1%}",
     }
     if found := own["agreement"]:

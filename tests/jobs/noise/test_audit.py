@@ -41,7 +41,17 @@ def test_wrong_labels_come_first_with_the_right_suggestion(table, tmp_path):
     data, run = trained(table, "noisy", {}, privileged="annotator")
     done = toy.cbm("audit", run, "--data", data, "--out", tmp_path / "audit.csv", "--json", "--parallel", 1)
     result, found = json.loads(done.stdout), pd.read_csv(tmp_path / "audit.csv")
-    assert list(found) == ["image", "label", "suggested", "score", "annotator", "confidence", "split", "reviewed"]
+    assert list(found) == [
+        "image",
+        "label",
+        "suggested",
+        "score",
+        "annotator",
+        "confidence",
+        "split",
+        "spot_check",
+        "reviewed",
+    ]
     assert (len(found), found["score"].is_monotonic_decreasing) == (200, True)
     truth = found["image"].map(dict(pd.read_csv(table)[["image", "true_label"]].to_numpy()))
     assert (found["suggested"] == truth).mean() > 0.93  # the labels themselves are 87% right
@@ -141,7 +151,7 @@ def test_concepts_and_all_splits_are_audited_and_can_be_cleaned(tmp_path, capsys
     assert result["concepts"]["by_concept"][0]["concept"] == "is_red"
     assert min(result["annotators"], key=lambda own: own["concept_reliability"])["annotator"] == "2"
     print_audit("audit.csv", json.loads(json.dumps(result, allow_nan=False)))
-    assert capsys.readouterr().out.startswith(f"About {result['wrong']:.0f} of the 230 labels")
+    assert capsys.readouterr().out.startswith(f"Between 0 and {result['high']:.0f} of the 230 labels")
 
     cleaned = cbm_jobs.clean(
         data, tmp_path / "mended", audit=tmp_path / "audit-concepts.csv", suspects="relabel", quiet=True
@@ -154,9 +164,10 @@ def test_concepts_and_all_splits_are_audited_and_can_be_cleaned(tmp_path, capsys
 def test_a_review_is_not_overwritten(data, tmp_path):
     toy.train_here(toy.config(settings={**FROZEN, "epochs": 1}), data, tmp_path / "run")
     cbm_jobs.audit(tmp_path / "run", out := tmp_path / "audit.csv", data=data, quiet=True)
-    out.write_text(out.read_text().replace("train,\n", "train,drop\n", 1))
-    with pytest.raises(UserError, match="may hold a person's work"):
-        cbm_jobs.audit(tmp_path / "run", out, data=data)
+    out.write_text(out.read_text().replace(",\n", ",drop\n", 1))
+    saved = out.read_bytes()
+    cbm_jobs.audit(tmp_path / "run", out, data=data, quiet=True)
+    assert out.read_bytes() == saved
 
 
 @pytest.mark.full
@@ -184,7 +195,7 @@ def test_a_fine_tuned_run_is_judged_by_the_backbone_that_it_began_with(data, tmp
 
 
 @pytest.mark.parametrize(
-    ("tinted", "said"), [(0, "it cannot say how many of the 120 labels"), (0.5, "Between 0 and about")]
+    ("tinted", "said"), [(0, "it cannot say how many of the 120 labels"), (0.5, "may be far too low")]
 )
 def test_labels_that_cannot_be_judged_are_not_cleared(tmp_path, capsys, tinted, said):
     """An image without a tint is noise, on which a judge can only guess."""

@@ -95,7 +95,7 @@ def test_weights_scale_the_label_loss_and_stack_with_a_later_cleaning(cleaned):
 def test_wrong_labels_without_weight_are_not_learnt(tmp_path, name):
     rows = toy.rich_rows(train=60)
     toy.write_table(tmp_path / "source", rows)
-    rows += [{**row, "label": "red"} for row in rows if row["split"] == "train"] * 4
+    rows += [{**row, "label": "red", "annotator": ""} for row in rows if row["split"] == "train"] * 4
     rows = [row for row in rows if row["split"] != "val"]
     data, audit = toy.packed(tmp_path, rows, **toy.ROLES), tmp_path / "audit.csv"
     wrong = [row for row in rows if row["label"] != toy.CLASSES[int(row["image"].split("/")[1].split(".")[0]) % 3]]
