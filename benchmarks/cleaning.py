@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pandas as pd
 from noisy_labels import ALONE, SEEDS, packed, trained
+from scipy.stats import ttest_rel
 
 import cbm_jobs
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.config_parsing import parse_overrides
-from cbm_jobs.comparisons.seed_statistics import paired_difference
 
 COLUMNS = ["annotator", "batch_seconds"]
 ROWS = ["baseline", "baseline reweight", "baseline reweight shuffled", "baseline drop", "baseline relabel"]
@@ -60,13 +60,13 @@ def main() -> None:
         results = {row: pool.map(partial(measure, arguments, row), SEEDS) for row in arguments.rows}
         results = {row: list(runs) for row, runs in results.items()}
 
-    print("| | val | test | test, from the first row (95% interval) |\n| --- | --- | --- | --- |")
-    tests = {row: {seed: run["test"] for seed, run in zip(SEEDS, runs, strict=True)} for row, runs in results.items()}
+    print("| | val | test | test, from the first row (95% interval over seeds) |\n| --- | --- | --- | --- |")
+    first = [run["test"] for run in results[arguments.rows[0]]]
     for row, runs in results.items():
         val, test = ([run[split] for run in runs] for split in ("val", "test"))
-        gain = paired_difference(tests[row], tests[arguments.rows[0]])
+        low, high = ttest_rel(test, first).confidence_interval() if test != first else (0, 0)
         cells = [f"{statistics.fmean(val):.3f}", f"{statistics.fmean(test):.3f} ± {statistics.stdev(test):.3f}"]
-        print(f"| {row} | {' | '.join(cells)} |", "{mean:+.3f} ({low:+.3f} to {high:+.3f}) |".format(**gain))
+        print(f"| {row} | {' | '.join(cells)} |", f"{(low + high) / 2:+.3f} ({low:+.3f} to {high:+.3f}) |")
 
 
 if __name__ == "__main__":

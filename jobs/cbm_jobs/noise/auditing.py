@@ -13,7 +13,7 @@ from cbm_core.saved.model import load_model
 from cbm_core.storage.files import Location, PathLike, listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.audit import AuditOptions
-from cbm_jobs.analyses.analysis import Analysis, data_of, record
+from cbm_jobs.analyses.analysis import Analysis, data_of, data_to_score, record
 from cbm_jobs.noise import summaries
 from cbm_jobs.noise.judging import Hardware, Tables, judged_tables, splits_named
 from cbm_jobs.noise.spot_checks import read_review, sample_numbers, with_verdicts
@@ -76,23 +76,24 @@ def audit(
     """
     model, path = load_model(run), locate(out)
     beside = path.parent / f"{path.name.removesuffix('.csv')}-concepts.csv" if model.predictor.predicts_label else path
-    dataset, suffix = data_of(run, data)
+    dataset, suffix = data_to_score(run, data, None, quiet)
+    whole = data_of(run, data)[0]  # a review may also name images that this run cannot judge
     places = [path, beside] if model.predictor.predicts_concepts and beside != path else [path]
     files = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
     column = annotator_column(dataset.schema, annotator)
     options = AuditOptions(splits_named(dataset, split), column, folds, concepts=True)
     hardware = Hardware(parallel, workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit:
-        reviews = [read_review(file, dataset, emit) for file in files]
+        reviews = [read_review(file, whole, emit) for file in files]
         for place in places:  # before the long part, so that a typing mistake is refused at once
-            _review_at(place, dataset, ignore)
+            _review_at(place, whole, ignore)
         tables = judged_tables(RunFolder(locate(run)), model, dataset, options, hardware, emit)
         if (rows := tables.concepts if tables.labels is None else tables.labels) is None:
             raise UserError(
                 f"A {model.config.method.name} model predicts no label, and only real concepts, which are not audited."
             )
         more = [*["annotator"] * bool(column), "confidence", "split"]
-        kept = {place: review for place in places if (review := _review_at(place, dataset, emit)) is not None}
+        kept = {place: review for place in places if (review := _review_at(place, whole, emit)) is not None}
         for place, table, columns in ((path, tables.labels, OF_LABELS), (beside, tables.concepts, OF_CONCEPTS)):
             if table is not None and place not in kept:
                 replace_table(place, _for_review(table, [*columns, *more]), "an audit")
