@@ -74,7 +74,8 @@ def concepts(
     print_rows([{k: v for k, v in row.items() if k not in ("phrase", "dropped", "detail")} for row in kept[:MOST_ROWS]])
     print(f"\n{out} has {result['kept']:,} concepts, model-labelled by {result['model']}.")
     if result["auc"] is None:
-        print("Nothing shows yet that they are right. --answers checks them against a few of your own.")
+        print("Without answers, each share of yes is a guess, and a phrase that nearly fits is taken for true.")
+        print("Answer for 30 random images and pass --answers, which checks the phrases and sets the shares.")
     else:
         print(f"Against the answers outside the test split, their mean AUC is {result['auc']:.3f}.")
     print(f"Every phrase is in {out}/phrases/analyses/phrases.csv.")
