@@ -83,7 +83,7 @@ def chances_by_the_rules(page):
                 value = number(points) * number(times or "1")
             else:
                 value = score / number(text.split("÷")[1]) - score if "÷" in text else number(printed)
-            assert value == pytest.approx(number(printed), abs=0.03 + 0.01 * abs(number(points or "5")))
+            assert value == pytest.approx(number(printed), abs=0.03 + 0.001 * abs(number(points or "20")))
             score += value
         assert sum(number(line[3]) for line in lines) == pytest.approx(number(total[3]), abs=0.005 * (len(lines) + 1))
         scores[name] = score
@@ -321,7 +321,7 @@ def test_the_rules_and_the_images_that_most_show_a_concept_are_the_models(hostil
     for rule in page.locator(".rule").all():
         assert len({name.split(":")[0] for name in rule.locator(".term .name").all_inner_texts()}) == 2
     (result,) = predict(run, hostile.parent / "source" / page.inner_text("#file"), use="evidence")
-    assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.03)
+    assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.01)
     values = {result["image"]: result["concepts"]["is_red"] for result in predict(run, data=hostile, quiet=True)}
     ranked = sorted(values.values())  # some tie in 32 bits
     for end, expected in {"least": ranked[:4], "most": ranked[:-5:-1]}.items():
@@ -368,7 +368,7 @@ def test_what_the_page_shows_adds_up_to_the_prediction(page, many):
 
     def adds_up(corrections, use):
         (result,) = predict(many / "run", many / "source" / page.inner_text("#file"), corrections, use=use)
-        assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.03)
+        assert chances_by_the_rules(page) == pytest.approx(result["probabilities"], abs=0.01)
         *parts, total = (number(text) for (text,) in texts(page, "#reasons .bars > div", "output"))
         assert sum(parts) == pytest.approx(total, abs=0.065)
         logits = np.log(list(result["probabilities"].values()))

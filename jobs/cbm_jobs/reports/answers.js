@@ -20,7 +20,11 @@ const hasAnswers = (image) => image.people.has(person);
 const imagesOf = (name) => model.images.filter((image) => image.people.has(name));
 const everyone = () => [...new Set(model.images.flatMap((image) => [...image.people.keys()]))];
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const store = (image) => stored(`cbm-report people ${image.key}`, [...image.people]);
+
+function store(image) {
+  stored(`cbm-report people ${image.key}`, [...image.people]);
+  byId("save-status").textContent = "The answers have changed since you saved them.";
+}
 
 function restore(image) {
   const [people, ofOnePerson] = [stored(`cbm-report people ${image.key}`), stored(`cbm-report ${image.key}`)];

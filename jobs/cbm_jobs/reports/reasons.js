@@ -60,6 +60,8 @@ function showRules(image, actual) {
   const byRule = model.rulesAreCentred ? centred(byHead) : byHead;
   const ofAnswers = centred(actual.map((value, c) => value - byHead[c] / temperature));
   const chances = softmax(actual);
+  const average = `Here the average class scores ${signed(mean(byHead) / temperature)}, and “Why” counts from there.`;
+  byId("average").textContent = isReal || model.rulesAreCentred ? "" : average;
   cards.forEach((card, c) => {
     const fill = (line, value, isShown = true) => {
       line.hidden = !isShown;
@@ -69,7 +71,7 @@ function showRules(image, actual) {
     const line = (name) => card.querySelector(`.${name}`);
     const terms = [...card.querySelectorAll(".term")].map((term) => {
       const degree = degrees[term.dataset.unit];
-      term.querySelector(".times").textContent = `× ${fixed(degree, 2)}`;
+      term.querySelector(".times").textContent = `× ${fixed(degree, 3)}`;
       return fill(term, term.dataset.points * degree);
     });
     const start = fill(line("start"), Number(line("start").dataset.points));

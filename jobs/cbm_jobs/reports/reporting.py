@@ -22,6 +22,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.training import evaluate_run
 from cbm_jobs.analyses.analysis import (
     data_of,
+    data_to_score,
     deliver_analyses,
     feature_store,
     launch_for,
@@ -100,19 +101,20 @@ def report(
             emit(Notice(sentence, warning=True))
         parts = _about_the_model(model, folder)
         if files is None:
-            dataset, suffix = data_of(run, data)
+            named, (dataset, suffix) = data_of(run, data)[0], data_to_score(run, data, split, quiet)
             launch, shown = launch_for(run, dataset, resources), images or SPLIT_IMAGES
             schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
             audits = model.predictor.predicts_label and not is_correctable
             column = annotator_column(dataset.schema, annotator) if audits else None
             parts |= _scores(folder, model, dataset, schema, split, launch, emit)
+            parts["data"] = named.folder.name
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
             summary = {**parts, "warnings": warnings(), "is_summary": True}  # later parts name images and people
             if audits:
                 hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
                 audit = audit_section(folder, model, dataset, split, suffix, column, shown, hardware, emit)
-                audit["command"] = _audit_command(folder, dataset if data else None, annotator)
+                audit["command"] = _audit_command(folder, named if data else None, annotator)
                 parts["audit"], summary["audit"] = audit, {**audit, "suspects": [], "annotators": []}
             elif is_correctable:
                 parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
@@ -200,7 +202,7 @@ def _scores(
     constant = set(constant_concepts(model))
     learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
     quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))
-    return {"metrics": scores.metrics, "quality": quality, "data": dataset.folder.name, "split": split, "count": count}
+    return {"metrics": scores.metrics, "quality": quality, "split": split, "count": count}
 
 
 def _check_destination(path: Location) -> None:
