@@ -8,6 +8,7 @@ import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import toy
@@ -287,7 +288,8 @@ def test_a_pi_model_shows_the_audits_suspects_and_annotators(page, hostile, tmp_
     assert page.eval_on_selector_all(".suspects img", "all => all.every(image => image.naturalWidth >= 18)")
     shown = page.locator(".audit td:first-child").all_inner_texts()
     assert shown == [row["annotator"] for row in sorted(found["annotators"], key=lambda row: row["high"])]
-    assert page.inner_text("#size").startswith(f"About {found['wrong']:.0f} of the {found['count']} train labels")
+    in_range = f"Between {found['low']:.0f} and {found['high']:.0f} of the {found['count']} train labels"
+    assert page.inner_text("#size").startswith(in_range)
     assert page.locator(".audit h2").all_inner_texts() == ["Wrong labels", "Annotators", "Labels to check"]
     confidences = [float(row["confidence"]) for row in rows if row["label"] != row["suggested"]][:10]
     for text, own in zip(page.locator(".suggestion").all_inner_texts(), confidences, strict=True):
@@ -329,7 +331,7 @@ def test_the_rules_and_the_images_that_most_show_a_concept_are_the_models(hostil
         assert [values[picture.get_attribute("alt")] for picture in shown] == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_audit_command_on_the_page_works_in_any_folder(page, data, tmp_path, monkeypatch):
+def test_the_audit_command_on_the_page_works_in_any_folder_and_its_review_is_shown(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"backbone.frozen": True, "augment": "none", "epochs": 1}
     toy.train_here(toy.config("baseline", settings), data, tmp_path / "runs/my run")
@@ -338,7 +340,13 @@ def test_the_audit_command_on_the_page_works_in_any_folder(page, data, tmp_path,
     program, *arguments = shlex.split(page.inner_text("#audit-command"))
     assert program == "cbm"
     assert toy.cbm(*arguments, cwd=tmp_path / "runs").returncode == 0
-    assert (tmp_path / "runs/audit.csv").is_file()
+
+    table = pd.read_csv(path := tmp_path / "runs/audit.csv", dtype=str)
+    table.assign(reviewed=table["label"].where(table["spot_check"].notna())).to_csv(path, index=False)
+    found = audit("runs/my run", path, data=data, quiet=True)
+    report("runs/my run", "page.html", data=data, images=1, quiet=True)
+    page.reload()
+    assert f"a person's verdicts on {found['reviewed']} random rows" in page.inner_text("#size")
 
 
 @pytest.fixture(scope="module")

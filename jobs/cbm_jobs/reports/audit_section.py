@@ -39,34 +39,47 @@ def audit_section(
     emit: Emit,
 ) -> dict[str, Any]:
     """A page never starts the training of folds. Without them, it shows the labels of a split that was held out."""
-    stored = [run.analyses / f"audit-{name}{suffix}.json" for name in ("train", "all")]
-    folds = next(filter(None, (read_json(path).get("folds") for path in stored if path.is_file())), None)
+    folds = next(filter(None, (audit.get("folds") for audit in _stored_audits(run, "train", suffix))), None)
     if folds and not _has_folds(run, model, dataset, folds, hardware):
         folds = None
     splits = dataset.manifest.splits
     needs_folds = "train" in splits and not folds and judge_for(model.config) == "folds"
     split = "train" if "train" in splits and not needs_folds else "val" if "val" in splits else scored
     if needs_folds and split == "train":
-        return {"needs_folds": True, "count": 0}
+        return {"needs_folds": True, "can_narrow": False, "count": 0}
     options = AuditOptions((split,), column, folds if split == "train" else None, concepts=False)
-    tables = judged_tables(run, model, dataset, options, hardware, emit)
+    tables = judged_tables(run, model, dataset, options, hardware, emit, trains_folds=False)
     summaries.warn_of_doubts(tables, emit)
     rows, is_real, reader = tables.labels, model.schema.label.is_real, ImageReader(dataset.samples(split), 1)
     assert rows is not None
     suspects = rows[rows["suggested"] != rows["label"]][:shown]
     pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["sample"]]
     annotators = surely_worst_first(summaries.ranked_annotators(tables))
+    size = None if is_real else _reviewed_size(run, split, suffix) or summaries.size_of_the_problem(rows, "label")
     return {
         "needs_folds": needs_folds,
         "split": split,
         "count": len(rows),
         "is_real": is_real,
-        "headline": None if is_real else headline(summaries.size_of_the_problem(rows, "label"), f"{split} labels"),
+        "headline": size and headline(size, f"{split} labels"),
+        "can_narrow": bool(size and not size["reviewed"] and split == "train"),
         "judge": JUDGES[tables.judge],
         "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
         "column": column,
         "annotators": [{**row, "confusions": confusions_text(row.get("confusions", ()))} for row in annotators],
     }
+
+
+def _stored_audits(run: RunFolder, split: str, suffix: str) -> list[dict[str, Any]]:
+    """The results of `cbm audit` that cover this split."""
+    paths = [run.analyses / f"audit-{name}{suffix}.json" for name in (split, "all")]
+    return [read_json(path) for path in paths if path.is_file()]
+
+
+def _reviewed_size(run: RunFolder, split: str, suffix: str) -> dict[str, Any] | None:
+    """The range of wrong labels as a person's review has narrowed it, if there was one."""
+    sizes = [audit.get("splits", {}).get(split, {}) for audit in _stored_audits(run, split, suffix)]
+    return max((size for size in sizes if size.get("reviewed")), key=lambda size: size["reviewed"], default=None)
 
 
 def _has_folds(run: RunFolder, model: SavedModel, dataset: Dataset, count: int, hardware: Hardware) -> bool:
