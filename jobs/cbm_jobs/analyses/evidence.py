@@ -84,7 +84,8 @@ def with_answer_model(
     elif not options.people:
         emit(
             Notice(
-                "The data's own concepts answer, and are trusted as such. People gain less: give theirs with --answers."
+                "These figures are for answers that are never wrong, and the run does not keep that trust. "
+                "Give real people's with --answers."
             )
         )
     counted_on = FITTED_ON if fitted is None and kept.settings.is_of_people else ("train",)

@@ -25,7 +25,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
 from cbm_jobs.analyses.analysis import (
     Analysis,
-    data_of,
+    data_to_score,
     feature_store,
     launch_for,
     record,
@@ -78,11 +78,10 @@ def intervene(
     use = use or ("override" if answers is None else "evidence")
     check_use(model, use)
     _check_policy(model, policy)
-    dataset, suffix = data_of(run, data)
-    dataset.split(split)
+    dataset, suffix = data_to_score(run, data, split, quiet)
     if answers is None and not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to take corrections from. Give people's with --answers.")
-    with_val = _with_val(run, dataset)
+    with_val = _with_val(run, dataset, quiet)
     if policy == "fixed" and with_val is None:
         raise UserError("--policy fixed orders the groups on the val split, and the data has none.")
     schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
@@ -128,10 +127,10 @@ def _check_policy(model: SavedModel, policy: str) -> None:
         )
 
 
-def _with_val(run: PathLike, scored: Dataset) -> Dataset | None:
+def _with_val(run: PathLike, scored: Dataset, quiet: bool) -> Dataset | None:
     """The scored data if it has a val split, or else the run's own."""
     try:
-        dataset = scored if "val" in scored.manifest.splits else data_of(run, None)[0]
+        dataset = scored if "val" in scored.manifest.splits else data_to_score(run, None, None, quiet)[0]
     except UserError:  # the run's own data is gone
         return None
     return dataset if "val" in dataset.manifest.splits else None
