@@ -92,6 +92,6 @@ class Artifacts:
         location = self.client.get_run(self.run_id).info.artifact_uri
         get_artifact_repository(location, self.client.tracking_uri).delete_artifacts(artifact)
 
-    def _sizes(self, destination: str) -> dict[str, int]:
+    def _sizes(self, destination: str) -> dict[str, int | None]:
         """The sizes of the artifacts in one folder, by name."""
         return {Path(file.path).name: file.file_size for file in self.client.list_artifacts(self.run_id, destination)}

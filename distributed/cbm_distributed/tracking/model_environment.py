@@ -54,7 +54,7 @@ def running_code_as_wheel() -> tuple[str, bytes]:
     info = f"cbm_tram-{installed.version}.dist-info"
     headers = (installed.read_text("METADATA") or "").partition("\n\n")[0]  # the README follows them
     files = dict(_source_files())
-    files[f"{info}/METADATA"] = f"{headers}\n".encode()
+    files[f"{info}/METADATA"] = f"{headers.rstrip()}\n".encode()
     files[f"{info}/entry_points.txt"] = (installed.read_text("entry_points.txt") or "").encode()
     build = f"0{hashlib.sha256(_record(files).encode()).hexdigest()[:12]}"  # it must begin with a digit
     files[f"{info}/WHEEL"] = WHEEL_FORMAT.format(build=build).encode()

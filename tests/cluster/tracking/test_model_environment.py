@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import cbm_jobs
+from cbm_core import load_model
 from cbm_distributed.tracking.model_environment import running_code_as_wheel, write_environment
 from tracked import current_client, mlflow_run
 
@@ -93,11 +94,11 @@ def test_mlflows_environment_manager_installs_the_wheel_and_the_model_runs_there
         print(json.dumps([cbm_core.__file__, probabilities, running_code_as_wheel()[0]]))
     """
     image = RELEASED / "images/0.jpg"
-    (expected,) = cbm_jobs.predict(RELEASED / "finished", image, quiet=True)
+    expected = load_model(RELEASED / "finished")([image], answers=[{}]).probabilities.iloc[0].to_dict()
     command = [tmp_path / "env/bin/python", "-c", script, model, image]
     origin, probabilities, its_wheel = json.loads(subprocess.check_output(command, cwd=tmp_path).splitlines()[-1])
     assert Path(origin).is_relative_to(packages)
-    assert probabilities == pytest.approx(expected["probabilities"], abs=1e-3)
+    assert probabilities == pytest.approx(expected, abs=1e-3)
     assert its_wheel == running_code_as_wheel()[0]  # so an installed copy ships the same code as a checkout
 
 
