@@ -36,8 +36,9 @@ def content_digest(file: DecodedFile) -> bytes:
 def signature(file: DecodedFile) -> bytes:
     """An image's digest, then a hash that survives resizing and compression. That is zero for a plain image."""
     texture = detail(upright(thumbnail(file.pixels), file.orientation))
-    bits = (dctn(texture)[HASHED_FREQUENCIES] > 0) & (amount_of(texture) >= RICH_DETAIL)
-    return content_digest(file) + np.packbits(bits).tobytes()
+    if amount_of(texture) < RICH_DETAIL:
+        return content_digest(file) + bytes(HASH_BYTES)
+    return content_digest(file) + np.packbits(dctn(texture)[HASHED_FREQUENCIES] > 0).tobytes()
 
 
 def are_among(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:

@@ -22,8 +22,8 @@ def thumbnail(pixels: Pixels) -> Thumbnails:
     """From RGB pixels. Those of 16 bits seldom use their whole range, so their brightest becomes white."""
     if min(pixels.shape[:2]) < LEAST_SIDE:
         return np.zeros((SIDE, SIDE), np.uint8)
-    small = cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
-    grey: NDArray[Any] = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)
+    grey: NDArray[Any] = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    grey = cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     if grey.dtype == np.uint16:
         grey = np.rint(grey * (255 / max(255, int(grey.max()))))
     return grey.astype(np.uint8)

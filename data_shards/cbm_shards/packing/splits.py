@@ -38,15 +38,15 @@ def draw_stable_splits(units: pd.Series, labels: pd.Series, held_out: Mapping[st
     dealt = np.zeros(len(sizes), np.int8)
     for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
         before = (np.cumsum(sizes[members]) - sizes[members]) / sizes[members].mean()  # in units of the mean size
-        start, border = 0, 0.0
+        start, border, surplus = 0, 0.0, 0.0
         for name, share in shares.items():
             border += share
-            exact = border * len(members) + roundings[strata[members[0]]]
+            exact = border * len(members) + roundings[strata[members[0]]] + surplus
             leeway = LEEWAY * max(0, min(share, 1 - border) * len(members) - EXACT_UP_TO)
-            fewest, most = (np.abs(before - limit).argmin() for limit in (exact - leeway, exact + leeway))
+            fewest, nearest, most = (np.abs(before - exact - step).argmin() for step in (-leeway, 0, leeway))
             end = max(start, np.clip((places[members] < border).sum(), fewest, most))
             dealt[members[start:end]] = SPLITS.index(name)
-            start = end
+            start, surplus = end, before[end] - before[nearest]  # val keeps its share, however many test took
     for name in shares:
         if not (dealt == SPLITS.index(name)).any():  # every class is too small to have a share
             is_spare = (dealt == 0) & (np.bincount(strata, dealt == 0)[strata] > 1)

@@ -43,6 +43,13 @@ def test_each_class_has_about_its_share(each, val, test):
     assert counts["val"].sum() > 0
 
 
+def test_a_small_val_keeps_its_share_beside_a_large_test():
+    labels = drawn(5000, 1)[1]
+    for seed in range(5):
+        splits = draw_stable_splits(labels.index.to_series(), labels, {"val": 0.002, "test": 0.3}, seed)
+        assert (splits == "val").sum() == 10
+
+
 def test_the_smallest_classes_train_and_still_fill_every_split():
     for seed in range(10):
         counts = pd.crosstab(*drawn(5, 3, seed)[::-1])
