@@ -76,6 +76,8 @@ def run_pages(folder, pages, skipped=()):
             if text.startswith("cbm serve"):
                 address = servers.enter_context(serving(text, **options))
                 continue
+            if text.startswith("cbm concepts"):
+                text += " --keep '*'"  # these images are noise, so no phrase is true of any
             command = [*program, text.replace("127.0.0.1:8000", address)]
             done = subprocess.run(command, capture_output=True, timeout=900, **options)
             assert done.returncode == 0, f"{text}\n{done.stderr[-2000:]}"
@@ -102,9 +104,11 @@ def test_the_commands_run(tmp_path, pages, skipped):
 
 @pytest.mark.full
 def test_the_tutorial_ends_at_a_server_that_knows_its_bird(tmp_path):
-    (first,), (corrected,) = map(json.loads, run_pages(tmp_path, ["docs/tutorial.md"])[-2:])
-    assert (first["label"], first["check_next"] in first["concepts"]) == ("tern", True)
-    assert (corrected["concepts"]["forked tail"], corrected["uncorrected"]["concepts"]) == (1, first["concepts"])
+    (first,), (answered,) = map(json.loads, run_pages(tmp_path, ["docs/tutorial.md"])[-2:])
+    assert first["label"] == answered["label"] == "tern"
+    assert first["ask_next"] in first["concepts"]
+    assert answered["ask_next"] != "forked tail"
+    assert answered["probabilities"]["tern"] >= first["probabilities"]["tern"]  # only terns have a forked tail
 
 
 def test_the_reference_has_every_command_and_flag():
