@@ -131,7 +131,7 @@ def unit_degrees(predictor: Correctable, state: ConceptState, corrections: Tenso
         for values in (truth, torch.zeros_like(state.logits), torch.ones_like(state.logits))
     )
     squared_distance = (yes - no).square().sum(2)
-    return (((given - no) * (yes - no)).sum(2) / squared_distance).where(squared_distance > 0, 0)
+    return torch.where(squared_distance > 0, ((given - no) * (yes - no)).sum(2) / squared_distance, 0)
 
 
 def _score(outputs: Tensor, winner: int) -> Tensor:

@@ -37,7 +37,7 @@ class Correctable(Predictor):
         super().__init__(encoder)
         self.layout = ConceptLayout(schema.concepts)
         self.register_buffer("input_mask", None)
-        self.register_load_state_dict_pre_hook(_expect_stored_mask)
+        self.register_load_state_dict_pre_hook(_expect_stored_mask)  # type: ignore[no-untyped-call]
 
     @property
     def varies(self) -> Tensor:
