@@ -1,6 +1,7 @@
 """What a run stores beside its metrics: the jackknife's scores, and the classes that it misses."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ import toy
 from cbm_core import load_model
 from cbm_core.evaluation.confusion import confusion, missed_classes, missed_sentence
 from cbm_distributed.worker.split_scores import read_split_scores, sampling_units, warn_of_missed_classes
+from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
+from local_ranks import on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +70,12 @@ def test_a_group_is_one_unit_whatever_the_order_of_packing(rare):
     assert sorted(units.reshape(7, 3).tolist()) == [[unit] * 3 for unit in range(7)]
     repacked = replace(samples, index=samples.index[::-1], groups=samples.groups + 50)
     assert sampling_units(repacked).tolist() == units[::-1].tolist()
+
+
+def test_two_workers_store_the_same_scores_as_one(rare, tmp_path):
+    on_ranks(2, partial(train_run, load_model(rare / "run").config, rare / "data", tmp_path, rare / "run/stages"))
+    alone, together = (read_split_scores(run) for run in (rare / "run", tmp_path))
+    assert list(together) == ["val", "test"]
+    for split, scores in together.items():
+        assert (scores.blocks, scores.missed_classes) == (alone[split].blocks, alone[split].missed_classes)
+        assert scores.without_block["nll"] == pytest.approx(alone[split].without_block["nll"], abs=1e-5)
