@@ -36,7 +36,8 @@ class PhraseScores:
         self.texts = parts[0]
         first, rows = torch.tensor(embeddings["train"][:IMAGES_AT_ONCE]), dataset.samples("train").annotations
         label = torch.from_numpy(rows.label[rows.first_row[: len(first)]]).long() * bool(dataset.schema.label.classes)
-        self.train = Scores(*(model.scores(first, part) for part in parts), label=label)
+        of_phrases, of_classes, of_everyday = (model.scores(first, part) for part in parts)
+        self.train = Scores(of_phrases, of_classes, of_everyday, label)
         answered = [self._answered(name) for name in embeddings if name != "test"]  # test chooses nothing
         self.answered, self.said = (torch.cat(each) for each in zip(*answered, strict=True))
         self.thresholds = thresholds(self.train.of_phrases, self.answered, self.said)
