@@ -64,25 +64,38 @@ def checked_total(items: Items) -> Checked | None:
     expected = (model.chances(slice(None), slope, shift) * wrong).sum(1)
     total = expected.sum() + ((wrong[judged, items.verdict[judged]] - expected[judged]) / inclusion[judged]).sum()
 
-    # As in Wilson's interval, each total is tested with the spread that the estimate would have if it were true.
-    some = np.unique(np.linspace(0, len(order) - 1, ITEMS_FOR_VARIANCE).astype(int))
-    some = np.argsort(expected, kind="stable")[some]
-    scale, offsets, spreads = len(order) / len(some), [], []
-    for step in SHIFTS:
-        chances = model.chances(some, slope, shift + step)
-        mean = (chances * wrong[some]).sum(1)
-        variance = (chances * (wrong[some] - mean[:, None]) ** 2).sum(1)
-        offsets.append(scale * (mean - expected[some]).sum())
-        spreads.append(np.sqrt(scale * (variance * (1 / inclusion[some] - 1)).sum()))
-    tried = np.linspace(-1, 1, 20_001) * answers.sum()
-    fitting = tried[np.abs(tried) <= Z * np.interp(tried, offsets, spreads) + 1e-9]
+    some = np.argsort(expected, kind="stable")[
+        np.unique(np.linspace(0, len(order) - 1, ITEMS_FOR_VARIANCE).astype(int))
+    ]
+    below, above = _margins(model.chances(some, slope, shift), wrong[some], inclusion[some], len(order) / len(some))
 
     # A row that the person left blank may be a hard one, so it counts as right at one end and as wrong at the other.
-    low = total + fitting.min() + ((wrong[blank].min(1) - expected[blank]) / inclusion[blank]).sum()
-    high = total + fitting.max() + ((answers[blank] - expected[blank]) / inclusion[blank]).sum()
+    low = total - below + ((wrong[blank].min(1) - expected[blank]) / inclusion[blank]).sum()
+    high = total + above + ((answers[blank] - expected[blank]) / inclusion[blank]).sum()
     fewest, most = certain_limits(items)
     total, low, high = np.clip([total, np.floor(low + 1e-6), np.ceil(high - 1e-6)], fewest, most).tolist()
     return Checked(total, low, high, len(judged))
+
+
+def _margins(chances: Reals, wrong: NDArray[np.int64], inclusion: Reals, scale: float) -> tuple[float, float]:
+    """How far the true total may lie below and above the estimate. Each of these items stands for `scale` items.
+
+    As in Wilson's interval, each total is tested with the spread that the estimate would have if it were the true one.
+    Other totals come from shifting the odds that nobody is right.
+    """
+    nobody = np.exp(SHIFTS)[:, None] * chances[:, 0]  # (shifts, items), not yet normalised
+
+    def moment(power: int) -> Reals:
+        rest = (chances[:, 1:] * wrong[:, 1:] ** power).sum(1)
+        result: Reals = (nobody * wrong[:, 0] ** power + rest) / (nobody + chances[:, 1:].sum(1))
+        return result
+
+    mean = moment(1)
+    offsets = scale * (mean.sum(1) - (chances * wrong).sum())
+    spreads = np.sqrt(scale * (moment(2) - mean**2).clip(0) @ (1 / inclusion - 1))
+    tried = np.linspace(-1, 1, 20_001) * scale * wrong[:, 0].sum()
+    fitting = tried[np.abs(tried) <= Z * np.interp(tried, offsets, spreads)]
+    return -float(fitting.min(initial=0)), float(fitting.max(initial=0))
 
 
 def certain_limits(items: Items) -> tuple[int, int]:

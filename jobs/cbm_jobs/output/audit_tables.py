@@ -35,6 +35,8 @@ def headline(size: Mapping[str, Any], noun: str) -> str:
         text += " The range allows for mistakes that the data cannot reveal."
     if size["is_lower_bound"]:
         text += " With two values and one answer for each image, the scores rank the answers but may be far too low."
+    elif not size["reviewed"]:
+        text += f" By the scores alone, it would be about {size['wrong']:,.0f}."
     if not (size["disputed"] and size["is_judged"]):
         return text
     share = size["right_suggestions"] / size["disputed"]
