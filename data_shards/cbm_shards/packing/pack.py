@@ -87,7 +87,7 @@ def _group_numbers(source: Source, names: list[str]) -> Indices:
         return np.arange(len(names))
     images = source.rows["image"].drop_duplicates()
     groups = pd.Series(pd.factorize(source.groups[images.index])[0], images.to_numpy())
-    return pd.factorize(groups[names])[0].astype(np.int64)
+    return np.asarray(pd.factorize(groups[names])[0], np.int64)
 
 
 def _shuffled(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
