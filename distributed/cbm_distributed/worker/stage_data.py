@@ -101,10 +101,13 @@ class StageData:
         train = self.samples_of_all_folds(as_features)
         return train.take(np.flatnonzero(~self.fold.holds(train, self.config.seed))) if self.fold else train
 
-    def with_unlabelled(self, as_features: bool) -> Samples:
-        """The training samples and, if this stage learns concepts, the images that have only those."""
+    def with_unlabelled(self, as_features: bool, or_parent: bool = False) -> Samples:
+        """The training samples and, if this stage learns concepts, the images that have only those.
+
+        With `or_parent`, also if it takes over the concepts that its parent has learnt.
+        """
         train, kind = self.training_samples(as_features), method_type(self.config.method.name)
-        if self._unlabelled is None or not kind.needs_concepts or kind.freezes_parent:
+        if self._unlabelled is None or not kind.needs_concepts or (kind.freezes_parent and not or_parent):
             return train
         others = self._unlabelled.all_samples("train", as_features)
         return replace(train.followed_by(others), annotations=train.annotations.with_unlabelled(others.annotations))

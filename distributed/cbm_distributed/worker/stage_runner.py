@@ -162,7 +162,7 @@ def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
     method = initial.method
     if not initial.source:
         _fit_pixel_statistics(method, stage_data)
-    method.prepare(stage_data.with_unlabelled(as_features=False).annotations, parents)
+    method.prepare(stage_data.with_unlabelled(as_features=False, or_parent=True).annotations, parents)
     if initial.source and (method.trains or not isinstance(method, Solved)):
         initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)
     if not initial.source and stage_data.config.backbone.frozen:
