@@ -30,7 +30,7 @@ def wrong_range(least_score: Reals, contradicted: Reals, group: NDArray[Any]) ->
     low = least_score.sum() - Z * np.sqrt(effect * (least_score * (1 - least_score)).sum())
     share = max(contradicted.mean(), least_score.mean())
     high = count * wilson_interval(np.array(share), np.array(count / effect))[1]
-    return Range(float(max(0, np.floor(low))), float(min(count, np.ceil(high))))
+    return Range(max(0.0, float(np.floor(low))), min(float(count), float(np.ceil(high))))
 
 
 def reliabilities(annotator: NDArray[Any], score: Reals, contradicted: Reals) -> tuple[Reals, Reals, Reals]:
