@@ -1,7 +1,8 @@
 """Everything that is known about earlier releases: how to read what they stored as if it were written today.
 
 Each `upgrade_*` function takes a stored document and returns it in the newest format. Readers call it once, and
-writers write only the newest format, so no other module looks at a version number.
+writers write only the newest format, so no other module looks at a version number. The exception is the answer model,
+whose upgrade needs PyTorch and so lies in `saved/answers.py`.
 
 To change a default of the config:
 
@@ -15,6 +16,7 @@ from typing import Any
 
 Document = dict[str, Any]
 
+DATA_VERSION = 5  # of a data set's or a layer's manifest.json
 RUN_VERSION = 2  # of run.json
 CONFIG_VERSION = 2  # of a training run's config.yaml
 MODEL_VERSION = 2  # of model.json
@@ -45,6 +47,19 @@ def stage_key_settings(settings: Mapping[str, Any], not_default: Mapping[str, An
     return {**unchanged_keys, **changed_keys, "crop_fraction": settings["crop_fraction"]}  # it was always part of it
 
 
+def upgrade_manifest(manifest: Document) -> Document:
+    """Upgrade a manifest.json, keeping its fingerprint. An index from before version 5 has no groups or signatures."""
+    if (version := manifest["format_version"]) >= DATA_VERSION:
+        return manifest
+    is_raw = version == 1 or manifest.get("raw_pixels", False)  # the key marks a later layer over version 1
+    return {
+        **{key: value for key, value in manifest.items() if key != "raw_pixels"},
+        "format_version": DATA_VERSION,
+        "image_reading": "raw" if is_raw else "blended",
+        "cleaned": version == 3 or manifest.get("cleaned", False),  # only cleaned layers had version 3
+    }
+
+
 def upgrade_run_record(record: Document) -> Document:
     """Upgrade the run.json of a run, a sweep or another job."""
     if record["format_version"] >= RUN_VERSION or not isinstance(settings := record.get("settings"), dict):
@@ -68,9 +83,11 @@ def upgrade_model_card(card: Document) -> Document:
     """Upgrade a model.json."""
     if card["format_version"] >= MODEL_VERSION:
         return card
+    preprocessing = dict(card["preprocessing"])
+    image_reading = "blended" if preprocessing.pop("as_viewed", False) else "raw"
     return {
         **card,
         "format_version": MODEL_VERSION,
         "config": {**FIRST_DEFAULTS, **card["config"]},
-        "preprocessing": {"as_viewed": False, "bit_depth": None, **card["preprocessing"]},
+        "preprocessing": {**preprocessing, "image_reading": image_reading, "bit_depth": None},
     }

@@ -9,6 +9,11 @@ from cbm_core.errors import UserError, some
 
 ConceptKind = Literal["binary", "categorical", "real"]
 PrivilegedKind = Literal["categorical", "numeric"]
+# How an image file becomes pixels. A model reads new images as its data set's were read when they were packed.
+#   viewed:  as a viewer shows it, and without a TIFF's fourth band if that is a measurement
+#   blended: the same, but any band that is tagged as alpha counts as transparency
+#   raw:     transparency and a TIFF's tags are ignored
+ImageReading = Literal["viewed", "blended", "raw"]
 ONLY_SHARED = "`cbm evaluate --shared` scores what the two have in common."
 
 

@@ -13,6 +13,7 @@ from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.resizing import model_view
 from cbm_core.images.validation import take_in
 from cbm_core.images.viewing import UnusableImage, as_rgb, is_measurement, viewed_pixels
+from cbm_core.schema import ImageReading
 from cbm_core.storage.files import locate
 from cbm_core.storage.object_path import ObjectPath
 
@@ -33,12 +34,12 @@ def image_list(images: Images) -> list[Any]:
     return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
 
 
-def pixels_of(image: Any, as_viewed: bool = True, bit_depth: int | None = None) -> Pixels:
+def pixels_of(image: Any, image_reading: ImageReading = "viewed", bit_depth: int | None = None) -> Pixels:
     """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing.
 
-    `as_viewed` and `bit_depth` are those of the model's training images. Raises if the image is on another scale.
+    `image_reading` and `bit_depth` are those of the model's training images. Raises if the image is on another scale.
     """
-    pixels = _read(image, as_viewed)
+    pixels = _read(image, image_reading)
     has_floats = image.mode == "F" if isinstance(image, Image.Image) else "float" in str(getattr(image, "dtype", ""))
     if not has_floats:  # those state their scale themselves
         check_bit_depth(pixels, bit_depth)
@@ -66,7 +67,7 @@ def _is_open_file(image: object) -> bool:
     return callable(getattr(image, "read", None))
 
 
-def _read(image: Any, as_viewed: bool) -> Pixels:
+def _read(image: Any, image_reading: ImageReading) -> Pixels:
     if _is_open_file(image):
         if getattr(image, "seekable", bool)():  # one that was just written stands at its end
             image.seek(0)
@@ -75,25 +76,27 @@ def _read(image: Any, as_viewed: bool) -> Pixels:
         image = image.read()
     if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            stored = take_in(locate(image).read_bytes() if is_path(image) else bytes(image), as_viewed=as_viewed)
+            stored = take_in(
+                locate(image).read_bytes() if is_path(image) else bytes(image), image_reading=image_reading
+            )
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
         return decode(stored.content, stored.height_offset, stored.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
-        return viewed_pixels(image, b"", as_viewed).pixels  # its tags say what white is
+        return viewed_pixels(image, b"", image_reading).pixels  # its tags say what white is
     if isinstance(image, Image.Image):
         upright = ImageOps.exif_transpose(image)
         is_deep = upright.mode.startswith(("I", "F"))
         array = np.asarray(upright if is_deep else upright.convert("RGBA"))
-        if image.format == "TIFF" and not is_deep and as_viewed and is_measurement(array[..., 3]):
+        if image.format == "TIFF" and not is_deep and image_reading == "viewed" and is_measurement(array[..., 3]):
             array = array[..., :3]
-        return _from_array(array, as_viewed)
+        return _from_array(array, image_reading)
     if hasattr(image, "permute"):  # a tensor has its channels first
         return _from_array(
-            np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True), as_viewed
+            np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True), image_reading
         )
     if isinstance(image, np.ndarray):
-        return _from_array(image, as_viewed)
+        return _from_array(image, image_reading)
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
 
 
@@ -103,7 +106,7 @@ def model_input(pixels: Pixels, image_size: int, crop_fraction: float | None) ->
     return (view.astype(np.float32) / np.iinfo(view.dtype).max).transpose(2, 0, 1)
 
 
-def _from_array(array: NDArray[Any], as_viewed: bool) -> Pixels:
+def _from_array(array: NDArray[Any], image_reading: ImageReading) -> Pixels:
     array = array[..., None] if array.ndim == 2 else array
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise UnusableImage(
@@ -117,4 +120,4 @@ def _from_array(array: NDArray[Any], as_viewed: bool) -> Pixels:
         array = array.astype(f"u{array.itemsize}", copy=False)  # a TIFF's may be big-endian
     else:
         raise UnusableImage(f"its pixels are {array.dtype}, which does not say what white is; use uint8 or uint16")
-    return as_rgb(array, as_viewed).pixels
+    return as_rgb(array, image_reading).pixels

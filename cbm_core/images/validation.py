@@ -14,6 +14,7 @@ from cbm_core.images.folders import is_dicom
 from cbm_core.images.metadata import strip_metadata
 from cbm_core.images.resizing import resize
 from cbm_core.images.viewing import Change, UnusableImage, viewed_pixels
+from cbm_core.schema import ImageReading
 
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
@@ -62,12 +63,12 @@ def open_image(content: bytes) -> Image.Image:
         raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
 
 
-def take_in(content: bytes, max_side: int | None = None, as_viewed: bool = True) -> StoredImage:
+def take_in(content: bytes, max_side: int | None = None, image_reading: ImageReading = "viewed") -> StoredImage:
     """Check an image file's bytes, and return them as a shard stores them. Raises `UnusableImage`."""
-    return store_image(decode_file(content, as_viewed), max_side)
+    return store_image(decode_file(content, image_reading), max_side)
 
 
-def decode_file(content: bytes, as_viewed: bool = True, least_side: int = 0) -> DecodedFile:
+def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_side: int = 0) -> DecodedFile:
     """Decode an image file of any format. With `least_side`, a JPEG may be shrunk to about that, which is faster."""
     try:
         image = open_image(content)
@@ -75,7 +76,7 @@ def decode_file(content: bytes, as_viewed: bool = True, least_side: int = 0) -> 
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
         if not (is_jpeg or (image.format == "PNG" and not image.has_transparency_data)):
-            viewed, change = viewed_pixels(image, content, as_viewed)
+            viewed, change = viewed_pixels(image, content, image_reading)
             if change or image.format != "PNG":
                 return DecodedFile(viewed, _orientation(image), change=change)
         may_be_plain = is_jpeg and image.mode in ("RGB", "L") and find_height_offset(content) > 0

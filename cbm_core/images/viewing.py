@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from cbm_core.images.decoding import Pixels
+from cbm_core.schema import ImageReading
 
 Change = Literal["put on white", "put on black", "read by their tags", "without their fourth band"]
 WHITE_IS_ZERO = 0
@@ -32,8 +33,8 @@ class Viewed(NamedTuple):
     change: Change | None  # how they differ from the raw values
 
 
-def viewed_pixels(image: Image.Image, content: bytes, as_viewed: bool) -> Viewed:
-    """Without `as_viewed`, they are the raw values that format 1 stored. `content` is needed only for deep colour."""
+def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReading) -> Viewed:
+    """Return an opened image's pixels. `content` is the file's bytes, which are needed only for deep colour."""
     raw, largest = _raw_values(content, image)
     pixels, full = raw, np.iinfo(raw.dtype).max
     if largest != full:
@@ -41,11 +42,11 @@ def viewed_pixels(image: Image.Image, content: bytes, as_viewed: bool) -> Viewed
     # Pillow inverts only the 8-bit ones.
     if image.mode.startswith("I;16") and _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
-    if image.format == "TIFF" and as_viewed and _has_extra_band(image, pixels):
+    if image.format == "TIFF" and image_reading == "viewed" and _has_extra_band(image, pixels):
         return Viewed(_in_colour(pixels[..., :3]), "without their fourth band")
     if pixels is raw or image.format != "TIFF":
-        return as_rgb(pixels, as_viewed)
-    return Viewed(_in_colour(_chosen(pixels, raw, as_viewed)), "read by their tags")
+        return as_rgb(pixels, image_reading)
+    return Viewed(_in_colour(_chosen(pixels, raw, image_reading)), "read by their tags")
 
 
 def _has_extra_band(image: Image.Image, pixels: NDArray[Any]) -> bool:
@@ -64,7 +65,7 @@ def is_measurement(band: NDArray[Any]) -> bool:
     return bool(is_opaque.mean() < FEW_PIXELS and (~is_opaque & (band > 0)).mean() > 0.5)
 
 
-def as_rgb(pixels: NDArray[Any], as_viewed: bool) -> Viewed:
+def as_rgb(pixels: NDArray[Any], image_reading: ImageReading) -> Viewed:
     """From 1, 3 or 4 channels."""
     colour, alpha, full = pixels[..., :3], pixels[..., 3:], np.iinfo(pixels.dtype).max
     # An alpha that would hide a whole picture is some other channel, or was never filled in.
@@ -75,7 +76,7 @@ def as_rgb(pixels: NDArray[Any], as_viewed: bool) -> Viewed:
         0 if _is_white_drawing(colour.min(2) / full, alpha[..., 0] / full) else full,
     )
     flat = ((colour * cover + ground * (full - cover) + full // 2) // full).astype(pixels.dtype)
-    return Viewed(_in_colour(_chosen(flat, colour, as_viewed)), "put on white" if ground else "put on black")
+    return Viewed(_in_colour(_chosen(flat, colour, image_reading)), "put on white" if ground else "put on black")
 
 
 def _is_white_drawing(lightness: NDArray[Any], alpha: NDArray[Any]) -> bool:
@@ -84,10 +85,11 @@ def _is_white_drawing(lightness: NDArray[Any], alpha: NDArray[Any]) -> bool:
     return bool(alpha.any() and is_white)
 
 
-def _chosen(viewed: Pixels, raw: Pixels, as_viewed: bool) -> Pixels:
-    if not as_viewed:
-        warnings.warn(PACKED_RAW, stacklevel=1)
-    return viewed if as_viewed else raw
+def _chosen(viewed: Pixels, raw: Pixels, image_reading: ImageReading) -> Pixels:
+    if image_reading != "raw":
+        return viewed
+    warnings.warn(PACKED_RAW, stacklevel=1)
+    return raw
 
 
 def _in_colour(pixels: NDArray[Any]) -> Pixels:

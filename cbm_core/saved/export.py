@@ -163,7 +163,9 @@ def _resizing(model: SavedModel) -> dict[str, Any]:
         sizes = {"shorter_side": int(size / fraction), "centre_crop": size}
     return {
         "rule": f"Apply the EXIF orientation, {rule}.",
-        "transparency": "on white, or on black if all that shows is white" if model.as_viewed else "ignored",
+        "transparency": "ignored"
+        if model.image_reading == "raw"
+        else "on white, or on black if all that shows is white",
         "interpolation": "bicubic",
         **sizes,
     }

@@ -23,7 +23,7 @@ from cbm_core.plugins.registry import Kind, find
 from cbm_core.ranks import Ranks
 from cbm_core.saved.answers import load_answer_model
 from cbm_core.saved.private_names import hide_names, restore_names, save_names
-from cbm_core.schema import Schema
+from cbm_core.schema import ImageReading, Schema
 from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
 
@@ -73,7 +73,7 @@ class SavedModel:
     schema: Schema
     config: RunConfig
     epoch: int
-    as_viewed: bool = True  # as its data set's images were packed, and so as it reads new ones
+    image_reading: ImageReading = "viewed"  # as its data set's images were packed, and so as it reads new ones
     bit_depth: int | None = None  # of its training images, unless that is unknown or either depth is on their scale
     folder: Location | None = None  # where it was loaded from
 
@@ -106,7 +106,7 @@ class SavedModel:
                 "image_size": self.config.image_size,
                 "crop_fraction": self.config.crop_fraction,
                 "interpolation": "bicubic",
-                "as_viewed": self.as_viewed,
+                "image_reading": self.image_reading,
                 "bit_depth": self.bit_depth,
                 "mean": [round(value, 6) for value in encoder.pixel_mean.flatten().tolist()],
                 "std": [round(value, 6) for value in encoder.pixel_std.flatten().tolist()],
@@ -128,7 +128,7 @@ class Card(NamedTuple):
     config: RunConfig
     epoch: int
     architecture: Architecture | None
-    as_viewed: bool
+    image_reading: ImageReading
     bit_depth: int | None
 
 
@@ -143,7 +143,7 @@ def load_model(run: PathLike) -> SavedModel:
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
     return SavedModel(
-        predictor.eval(), card.schema, card.config, card.epoch, card.as_viewed, card.bit_depth, locate(run)
+        predictor.eval(), card.schema, card.config, card.epoch, card.image_reading, card.bit_depth, locate(run)
     )
 
 
@@ -168,7 +168,7 @@ def read_card(run: PathLike) -> Card:
             RunConfig.model_validate(card["config"]),
             card["epoch"],
             card.get("architecture"),
-            card["preprocessing"]["as_viewed"],
+            card["preprocessing"]["image_reading"],
             card["preprocessing"]["bit_depth"],
         )
     except (KeyError, TypeError, ValueError) as error:

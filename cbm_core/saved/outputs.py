@@ -16,7 +16,7 @@ from cbm_core.models.answers import AnswerModel, Answers
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.answers import TrainedModel, answer_model_notice, check_use
 from cbm_core.saved.inference import conclude, see
-from cbm_core.schema import Schema, unit_names
+from cbm_core.schema import ImageReading, Schema, unit_names
 from cbm_core.storage.files import Location
 
 BATCH_SIZE = 16
@@ -26,7 +26,7 @@ class LoadedModel(TrainedModel, Protocol):
     """What is needed here of a `SavedModel`, which imports this module."""
 
     @property
-    def as_viewed(self) -> bool: ...
+    def image_reading(self) -> ImageReading: ...
     @property
     def bit_depth(self) -> int | None: ...
     @property
@@ -95,7 +95,7 @@ def _rows_of_values(values: Any, count: int, index: Any) -> list[dict[str, objec
 
 def _view(image: Any, position: int, model: LoadedModel) -> Any:
     try:
-        pixels = pixels_of(image, model.as_viewed, model.bit_depth)
+        pixels = pixels_of(image, model.image_reading, model.bit_depth)
         return model_input(pixels, model.config.image_size, model.config.crop_fraction)
     except (UnusableImage, OSError, ValueError) as error:
         raise UserError(f"{image if is_path(image) else f'Image {position}'} cannot be read: {error}.") from None

@@ -44,7 +44,7 @@ def test_a_cleaned_layer_has_its_weights_and_reads_images_as_its_base_does():
     assert cbm_jobs.inspect("cleaned", verify=True, quiet=True)["splits"]["train"] == {"images": 8, "rows": 11}
     (batch,) = Loader("cleaned", "train", image_size=8)
     assert sorted(batch.row_weight.tolist()) == pytest.approx([1 / 41] + [4 / 41] * 10)
-    assert Dataset("cleaned").manifest.as_viewed == (stored("data/manifest.json")["format_version"] > 1)
+    assert Dataset("cleaned").manifest.image_reading == Dataset("data").manifest.image_reading
 
 
 def test_the_model_predicts_and_scores_as_it_did():
@@ -84,6 +84,15 @@ def test_a_transparent_image_is_read_as_the_models_data_was_packed():
     cbm_jobs.pack_table(rows, "new", image="image", label="label", test_only=True, quiet=True)
     with nullcontext() if version > 1 else pytest.warns(UserWarning, match="1 images of .* have them applied"):
         cbm_jobs.predict("finished", data="new")
+
+
+def test_a_tiffs_fourth_band_is_read_as_the_models_data_was_packed():
+    Image.new("RGBA", (20, 20), (200, 0, 0, 51)).save("bands.tif")
+    version = stored("data/manifest.json")["format_version"]
+    Image.new("RGB", (20, 20), (244, 204, 204) if version in (2, 3, 4) else (200, 0, 0)).save("colours.png")
+    with nullcontext() if version > 1 else pytest.warns(UserWarning, match="format 1"):
+        bands, colours = cbm_jobs.predict("finished", ["bands.tif", "colours.png"])
+    assert bands["probabilities"] == pytest.approx(colours["probabilities"])
 
 
 def test_its_run_can_be_compared_with_a_new_seed():

@@ -1,18 +1,17 @@
 """`manifest.json`: written last, so a folder that has one is a whole data set."""
 
-from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import ValidationError
 
 from cbm_core.errors import Damaged, UserError
 from cbm_core.images.folders import files_below, has_image_ending
-from cbm_core.schema import Record, Schema
+from cbm_core.migrations import DATA_VERSION, upgrade_manifest
+from cbm_core.schema import ImageReading, Record, Schema
 from cbm_core.storage.files import Location, digest, read_versioned, write_json
 
-FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
 RELABELLING = "relabelling"  # the folder of the job that made a layer
@@ -51,12 +50,12 @@ class Split(Record):
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = DATA_VERSION
     bit_depth: Literal[8, 16]
     splits: dict[str, Split]
     columns: Schema
     changed_images: int = 0  # those that version 1 would have stored with other pixels
-    raw_pixels: bool = False  # transparency and a TIFF's tags were ignored when the images were packed
+    image_reading: ImageReading = "viewed"
     unlabelled: Split | None = None
     cleaned: bool = False  # it is a layer that `cbm clean` wrote, or lies over one
 
@@ -69,11 +68,6 @@ class Manifest(Record):
         return self.cleaned
 
     @property
-    def as_viewed(self) -> bool:
-        """Whether its images were packed as a viewer shows them."""
-        return not self.raw_pixels
-
-    @property
     def fingerprint(self) -> str:
         """Names the content, wherever it lies."""
         checksums = {name: [file.sha256 for file in split.files] for name, split in self.stored_splits.items()}
@@ -81,15 +75,6 @@ class Manifest(Record):
 
     def write(self, folder: Location) -> None:
         write_json(folder / MANIFEST, self.model_dump(mode="json"))
-
-
-def upgrade_manifest(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A manifest of any earlier version as one of version 5, with the same meaning and fingerprint.
-
-    Version 1 stored raw pixels, and version 3 was that of cleaned layers. An index from before version 5 has no groups.
-    """
-    implied = {1: {"raw_pixels": True}, 3: {"cleaned": True}}.get(document["format_version"], {})
-    return {**document, **implied, "format_version": 5}
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -111,14 +96,14 @@ def read_manifest(folder: Location) -> Manifest:
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
     try:
-        return Manifest.model_validate(upgrade_manifest(read_versioned(path, FORMAT_VERSION)))
+        return Manifest.model_validate(upgrade_manifest(read_versioned(path, DATA_VERSION)))
     except ValidationError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def stored_version(folder: Location) -> int:
     """The version that the data set was written in, to show to the user."""
-    return int(read_versioned(folder / MANIFEST, FORMAT_VERSION)["format_version"])
+    return int(read_versioned(folder / MANIFEST, DATA_VERSION)["format_version"])
 
 
 def _holds_images(folder: Location) -> bool:

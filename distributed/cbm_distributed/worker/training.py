@@ -109,7 +109,7 @@ def train_run(
         metrics = score_run(trained, run, worker)
         bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.leads else None
         model = SavedModel(
-            trained.method.predictor, dataset.schema, config, trained.epoch, dataset.manifest.as_viewed, bit_depth
+            trained.method.predictor, dataset.schema, config, trained.epoch, dataset.manifest.image_reading, bit_depth
         )
         write_answer_model(model, trained.stage_data, run)
     if worker.ranks.leads:

@@ -121,7 +121,7 @@ def data_of(run: PathLike, data: PathLike | None) -> tuple[Dataset, str]:
     if not (is_named or is_own):
         raise UserError(f"{dataset.folder} has changed since {run} was trained on it. To use it anyway, pass --data.")
     dataset.verify(checksums=False)
-    if (count := dataset.manifest.changed_images) and not read_card(run).as_viewed:
+    if (count := dataset.manifest.changed_images) and read_card(run).image_reading == "raw":
         warnings.warn(
             f"{run} was trained on data of format 1, which ignored transparency and TIFF tags. {count:,} images of "
             f"{dataset.folder} have them applied, so they look different from those that it knows.",

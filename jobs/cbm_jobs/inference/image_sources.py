@@ -12,7 +12,7 @@ import pandas as pd
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.inputs import Images, image_list, is_path, pixels_of
-from cbm_core.schema import Label
+from cbm_core.schema import ImageReading, Label
 from cbm_jobs.inference.image_files import find_images
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
@@ -32,17 +32,19 @@ class ImageSource:
         return statistics.mode(self.labels) if isinstance(self.labels[0], str) else statistics.fmean(self.labels)
 
 
-def given_images(images: Images, as_viewed: bool, bit_depth: int | None = None) -> tuple[list[ImageSource], list[str]]:
+def given_images(
+    images: Images, image_reading: ImageReading, bit_depth: int | None = None
+) -> tuple[list[ImageSource], list[str]]:
     """The images, and the other files in any folders among them. The other arguments are those of `pixels_of`."""
     each, sources, others = image_list(images), [], []
     indices = list(images.index) if isinstance(images, pd.Series) else [None] * len(each)
     for position, (image, index) in enumerate(zip(each, indices, strict=True)):
         if is_path(image):
             files, own_others = find_images(image)
-            sources += [ImageSource(name, partial(pixels_of, name, as_viewed, bit_depth), index) for name in files]
+            sources += [ImageSource(name, partial(pixels_of, name, image_reading, bit_depth), index) for name in files]
             others += own_others
         else:
-            sources.append(ImageSource(position, partial(pixels_of, image, as_viewed, bit_depth), index))
+            sources.append(ImageSource(position, partial(pixels_of, image, image_reading, bit_depth), index))
     if not sources:
         raise UserError(f"There are no images in {', '.join(map(str, each)) or 'an empty list'}.")
     return sources, others

@@ -95,7 +95,7 @@ def predict(
         dataset = data_of(run, data)[0]
         sources, others = packed_images(dataset, split or "test", model.schema.label), list[str]()
     else:
-        dataset, (sources, others) = None, given_images(images, model.as_viewed, model.bit_depth)
+        dataset, (sources, others) = None, given_images(images, model.image_reading, model.bit_depth)
     reader = Reader(model, evidence, answers is not None, bool(maps))
     place_for_images(model, with_heads=not reader.has_heads_on_cpu)
     mapper = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None

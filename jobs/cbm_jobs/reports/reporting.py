@@ -173,7 +173,7 @@ def _audit_command(run: RunFolder, data: Dataset | None, annotator: str | None) 
 
 
 def _new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
-    sources, others = given_images(files, model.as_viewed, model.bit_depth)
+    sources, others = given_images(files, model.image_reading, model.bit_depth)
     sources = list({source.name: source for source in sources}.values())  # one row of the saved answers for each
     if others:
         emit(Notice(f"These files are not images: {some(others, 3)}."))

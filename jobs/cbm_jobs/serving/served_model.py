@@ -46,7 +46,7 @@ class ServedModel:
 
     def pixels(self, name: str, content: bytes) -> NDArray[Any]:
         try:
-            whole = pixels_of(checked_upload(name, content), self.model.as_viewed, self.model.bit_depth)
+            whole = pixels_of(checked_upload(name, content), self.model.image_reading, self.model.bit_depth)
         except (UnusableImage, OSError, ValueError) as error:
             raise UserError(f"{name} cannot be read: {error}.") from None
         return model_input(whole, self.model.config.image_size, self.model.config.crop_fraction)

@@ -8,9 +8,9 @@ import pytest
 
 import toy
 from cbm_core import UserError
+from cbm_core.migrations import upgrade_manifest
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import fold_numbers
-from cbm_shards.format.manifest import upgrade_manifest
 from cbm_shards.hashed_rng import uniform
 from cbm_shards.packing.layers import write_layer
 from cbm_shards.packing.pack import pack
@@ -63,16 +63,23 @@ def test_data_without_groups_keeps_the_folds_that_its_stored_stages_had():
 
 
 @pytest.mark.parametrize(
-    ("name", "as_viewed", "is_cleaned"),
-    [("v1/data", False, False), ("v2/data", True, False), ("v3/cleaned", True, True), ("v4/data", True, False)],
+    ("name", "image_reading", "is_cleaned"),
+    [
+        ("v1/data", "raw", False),
+        ("v2/data", "blended", False),
+        ("v3/cleaned", "blended", True),
+        ("v4/data", "blended", False),
+    ],
 )
-def test_an_old_manifest_keeps_its_meaning_when_written_in_the_newest_version(tmp_path, name, as_viewed, is_cleaned):
+def test_an_old_manifest_keeps_its_meaning_when_written_in_the_newest_version(
+    tmp_path, name, image_reading, is_cleaned
+):
     old = Dataset(FORMATS / name).manifest
     old.write(tmp_path)
     document = json.loads((tmp_path / "manifest.json").read_text())
     assert document["format_version"] == 5
     assert upgrade_manifest(document) == document
     for manifest in (old, Dataset(tmp_path).manifest):
-        assert manifest.as_viewed == as_viewed
+        assert manifest.image_reading == image_reading
         assert manifest.is_cleaned == is_cleaned
         assert manifest.fingerprint == old.fingerprint

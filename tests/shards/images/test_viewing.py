@@ -168,6 +168,6 @@ def test_pixels_with_no_white_are_refused(kind, cause):
 
 def test_a_model_of_format_1_data_reads_as_it_was_trained():
     with pytest.warns(UserWarning, match="format 1"):
-        assert np.array_equal(loaded(saved(Image.fromarray(RGBA), "PNG"), as_viewed=False), RGBA[..., :3])
+        assert np.array_equal(loaded(saved(Image.fromarray(RGBA), "PNG"), image_reading="raw"), RGBA[..., :3])
     with pytest.warns(UserWarning, match="format 1"):
-        assert np.array_equal(loaded(tiff(GREY, photometric="miniswhite"), as_viewed=False), in_colour(GREY))
+        assert np.array_equal(loaded(tiff(GREY, photometric="miniswhite"), image_reading="raw"), in_colour(GREY))
