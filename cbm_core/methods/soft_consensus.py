@@ -11,6 +11,8 @@ from cbm_core.schema import Schema
 
 
 class SoftConsensus(OnConsensus[ConsensusConfig]):
+    version = 2
+
     def __init__(self, config: ConsensusConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.predictor = DirectPredictor(encoder, schema.label)

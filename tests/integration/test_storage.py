@@ -43,7 +43,7 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
         assert results[-1][-1]["concepts"].pop("file") == str(home / "audit-concepts.csv")
     assert results[0] == results[1]
     assert (out / "audit.csv").read_bytes() == (tmp_path / "audit.csv").read_bytes()
-    assert [path.name for path in out.glob("**/.*")] == []
+    assert {path.name for path in out.glob("**/.*")} == {".audit-concepts.csv.sha256", ".audit.csv.sha256"}
 
     for layer in (out / "layer", tmp_path / "layer"):
         cbm_jobs.relabel(out / "data", layer, [str(out / "run")], **HERE)

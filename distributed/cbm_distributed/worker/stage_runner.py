@@ -197,8 +197,7 @@ def _take_consensus(method: OnConsensus[Any], stage_data: StageData, without_fol
     if ranks.leads and logits is not None:
         who = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
         consensus = judge_answers([Question(logits, torch.from_numpy(rows.label).long())], who)
-        targets, wrong = (consensus.likeliest, consensus.chances), consensus.score.mean().item()
-        stage_data.worker.emit(Notice(f"About {wrong:.0%} of the training labels are probably wrong."))
+        targets = consensus.likeliest, consensus.chances
     method.take_consensus(*ranks.from_leader(targets))
 
 
