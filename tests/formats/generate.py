@@ -55,7 +55,9 @@ def main(out):
             neutral |= {} if record.parent.name == "phrases" else {"data": "data"}
             record.write_text(json.dumps({**json.loads(record.read_text()), **neutral}, indent=2))
         for name in ("data", "cleaned", "phrased", "mlflow", "finished", "interrupted", "source/test"):
-            shutil.copytree(name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock"))
+            shutil.copytree(
+                name, out / name.replace("source/test", "images"), ignore=shutil.ignore_patterns("*lock", "wheels")
+            )
     os.chdir(out)
     Path("predictions.json").write_text(json.dumps(cbm_jobs.predict("finished", "images", {"is_red": 1}), indent=2))
     weighed = cbm_jobs.predict("finished", "images", {"is_red": 1, "level": 12.5}, use="evidence")
