@@ -31,7 +31,7 @@ def listed_items(column: pd.Series) -> Items:
     A mark alone is no proof, as `tench, Tinca tinca` shows. The items must also occur in other cells.
     """
     texts = _texts(column)
-    quoted = {text: items for text in texts if (items := quoted_items(text)) is not None}
+    quoted = {text: found for text in texts if (found := quoted_items(text)) is not None}
     if any(quoted.values()):
         return {text: quoted.get(text, [text]) for text in texts}
     items = {text: _split(LIST_MARKS, text) for text in texts}

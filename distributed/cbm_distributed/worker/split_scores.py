@@ -42,7 +42,7 @@ def score_run(trained: Trained, run: Location, worker: Worker) -> dict[str, Metr
     """Return the metrics by split, and write `scores.json` to the folder `run`. Every rank must call this."""
     data, predictor, leads = trained.stage_data, trained.method.predictor, worker.ranks.leads
     metrics = {"val": trained.val} if trained.val else {}
-    splits = {}
+    splits: dict[str, SplitScores] = {}
     for split in ("val", "test"):
         if split not in data.dataset.manifest.splits or (split == "val" and data.config.retrain):
             continue  # a retrained model has trained on val, and has the val metrics of its first pass

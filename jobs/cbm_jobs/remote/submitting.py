@@ -15,8 +15,8 @@ from cbm_core.events import Notice
 from cbm_core.plugins.loading import SUBMITTED, installed_modules
 from cbm_distributed.launch.ray_jobs import RayJobs
 from cbm_distributed.tracking.session import LINK_VARIABLE, without_password
-from cbm_jobs.output.terminal import terminal
 from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
+from cbm_jobs.output.terminal import terminal
 from cbm_jobs.remote.command import JOB_ENVIRONMENT, RemoteCommand, remote_command
 
 LOOK_FOR_PATHS = "import json, os, sys; print(json.dumps([p for p in sys.argv[1:] if not os.path.exists(p)]))"
