@@ -108,9 +108,12 @@ def test_unlabelled_images_model_labelled_concepts_and_the_mlflow_model_open():
         return
     summary = cbm_jobs.inspect("phrased", verify=True, quiet=True)
     assert (summary["model_labelled"], summary["concept_coverage"]["unlabelled"]["with_concepts"]) == (["spots"], 1)
-    for name in ("model.json", "model.safetensors"):
+    for name in ("model.json", "model.safetensors", "answers.safetensors"):
         shutil.copy(Path("finished", name), "mlflow")
-    expected = stored("predictions.json")[0]
-    rows = pd.DataFrame({"image": [Path(expected["image"]).read_bytes()], "corrections": '{"is_red": 1}'})
+    if stored("data/manifest.json")["format_version"] == 4:  # its corrections override
+        expected, corrections = stored("predictions.json")[0], {"is_red": 1}
+    else:
+        expected, corrections = stored("evidence.json")[0], {"is_red": 1, "level": 12.5}
+    rows = pd.DataFrame({"image": [Path(expected["image"]).read_bytes()], "corrections": json.dumps(corrections)})
     found = mlflow.pyfunc.load_model("mlflow").predict(rows)["probabilities"][0]
     assert found == pytest.approx(expected["probabilities"], abs=1e-3)

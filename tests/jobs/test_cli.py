@@ -72,6 +72,7 @@ def test_other_data_is_matched_by_name(cbm, run, data, tmp_path):
     expected = json.loads((run / "metrics.json").read_text())["test"]
     assert json.loads(cbm("evaluate", run, "--data", other, "--json").stdout) == pytest.approx(expected)
 
+    shutil.copytree(data.parent / "source", tmp_path / "fewer/source")
     fewer = toy.packed(tmp_path / "fewer", toy.rich_rows(3, 1, 1), split="split", concepts=["tone", "level"])
     assert "only in the model: is_red" in cbm("evaluate", run, "--data", fewer).stderr
 

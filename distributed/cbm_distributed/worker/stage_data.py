@@ -146,8 +146,8 @@ class StageData:
         first = train.take(np.arange(min(len(train), IMAGES_FOR_PIXEL_STATISTICS)))
         sums = torch.zeros(2, dtype=torch.float64)
         options = {"batch_size": 16, "image_size": self.config.image_size, "threads": self.worker.threads}
-        options["crop_fraction"] = 1  # padding is no part of the data
-        for batch in WorkersLoader(first, torch.device("cpu"), None, None, **options):
+        view = None if self.config.crop_fraction is None else 1  # the whole image, or its central square
+        for batch in WorkersLoader(first, torch.device("cpu"), None, None, crop_fraction=view, **options):
             pixels = unit_range(batch.image).double()
             sums += torch.stack([pixels.mean(), pixels.square().mean()]) * len(batch)
         mean, square = (sums / len(first)).tolist()

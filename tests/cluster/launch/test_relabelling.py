@@ -157,7 +157,7 @@ def test_bf16_only_rounds_and_a_job_that_names_no_precision_resumes_in_fp32(many
         cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **{**options, "precision": "fp32"})
     record = json.loads((path := tmp_path / "old/relabelling/run.json").read_text())
     del record["settings"]["precision"]  # as the first release wrote it
-    path.write_text(json.dumps(record))
+    path.write_text(json.dumps(record | {"format_version": 1}))
     with pytest.raises(UserError, match="precision: 'fp32' there, 'bf16' now"):
         cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **{**options, "precision": "bf16"})
     cbm_jobs.relabel(many_shards, tmp_path / "old", MODELS, **options)
