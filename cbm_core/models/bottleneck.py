@@ -64,6 +64,13 @@ class Correctable(Predictor):
             self.input_mask = by_unit.repeat_interleave(weight.shape[1] // self.layout.width)
             weight.mul_(self.input_mask)
 
+    def read_again(self, is_read: Tensor) -> None:
+        """Let the label head read these concepts, even if they were hidden. `is_read` has a flag for each concept."""
+        if self.input_mask is not None:
+            self.input_mask.view(self.layout.width, -1)[
+                is_read.to(self.input_mask.device)[self.layout.concept_of_unit]
+            ] = 1
+
     def masked(self, inputs: Tensor) -> Tensor:
         """The label head's inputs, with zeros for the concepts that never varied in training."""
         return inputs if self.input_mask is None else inputs * self.input_mask.to(inputs.dtype)

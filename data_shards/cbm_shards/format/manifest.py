@@ -58,6 +58,7 @@ class Manifest(Record):
     image_reading: ImageReading = "viewed"
     unlabelled: Split | None = None
     cleaned: bool = False  # it is a layer that `cbm clean` wrote, or lies over one
+    part_of: str | None = None  # the fingerprint of its base, if it only leaves out images that a model has trained on
 
     @property
     def stored_splits(self) -> dict[str, Split]:

@@ -56,7 +56,7 @@ def seen_from(out: Location, base: Dataset, split: Split) -> Split:
 def layer_manifest(out: Location, base: Dataset, **changes: object) -> Manifest:
     """The base's manifest with `changes`, for a layer in `out`. Its unlabelled images stay where they are."""
     unlabelled = base.manifest.unlabelled and seen_from(out, base, base.manifest.unlabelled)
-    return base.manifest.model_copy(update={"unlabelled": unlabelled} | changes)
+    return base.manifest.model_copy(update={"unlabelled": unlabelled, "part_of": None} | changes)
 
 
 def refuse_cleaned(base: Dataset) -> None:

@@ -39,5 +39,5 @@ def without_seen(base: Dataset, seen: SeenBySplit, parent: Location) -> Dataset:
             changes = {"images": split.images - count, "dropped": split.dropped + count, "rows": len(rows)}
             annotations = write_parquet(out, f"annotations/{name}.parquet", rows)
             splits[name] = seen_from(out, base, split).model_copy(update={**changes, "annotations": annotations})
-    layer_manifest(out, base, splits=splits).write(out)
+    layer_manifest(out, base, splits=splits, part_of=base.manifest.fingerprint).write(out)
     return Dataset(out)

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
 from cbm_core.errors import UserError, some
 from cbm_core.events import Emit, Notice
+from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method
 from cbm_core.saved.model import Card, create_method, read_card
@@ -34,6 +37,13 @@ class SourceRun:
             # One head reads logits, and the other probabilities.
             weights = {name: own for name, own in weights.items() if not name.startswith("predictor.head.")}
         left = transfer(source, old, weights, method, schema)
+        if isinstance(source.predictor, Correctable) and "predictor.head.layers.0.weight" not in left:
+            source.predictor.input_mask = self.weights.get("input_mask")
+            read = {c.name for c, is_read in zip(old.concepts, source.predictor.varies, strict=True) if is_read}
+            if isinstance(
+                method.predictor, Correctable
+            ):  # the copied head was fitted with these inputs, and needs them
+                method.predictor.read_again(torch.tensor([c.name in read for c in schema.concepts]))
         before, now = set(names_in(old)["classes"]), {c.name for c in old.concepts}
         known = [f"{len(before & set(schema.label.classes)):,} of {len(schema.label.classes):,} classes"] * bool(before)
         known += [

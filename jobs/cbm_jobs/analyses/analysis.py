@@ -30,7 +30,7 @@ from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_distributed.worker.stage_data import chosen_samples
 from cbm_jobs.output.terminal import terminal
-from cbm_jobs.runs.seen_images import inherited_by, seen_by, unseen_data
+from cbm_jobs.runs.seen_images import inherited_by, refuse_untraced, seen_by, unseen_data
 from cbm_shards.format.cache_space import cache_home
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import content_keys
@@ -138,7 +138,10 @@ def data_to_score(run: PathLike, data: PathLike | None, split: str | None, quiet
     if split == "val" and not suffix and read_card(run).config.retrain:
         raise UserError(f"{run} has trained on every val image, as retrain=true asks. Score the test split.")
     with terminal(quiet) as emit:
-        seen = seen_by(folder) if suffix else inherited_by(folder)  # packing keeps the run's own splits apart
+        if suffix:
+            refuse_untraced(seen := seen_by(folder))
+        else:  # packing keeps the run's own splits apart
+            seen = inherited_by(folder)
         unseen = unseen_data(dataset, seen, _lasting_store(folder) or cache_home(), emit)
     if split and split not in unseen.manifest.splits:
         raise UserError(f"{run} has trained on every {split} image of {dataset.folder}, so a score would mean nothing.")

@@ -43,7 +43,9 @@ def compare(
         shown = only_chosen(groups, base) if best else groups
         result = comparison(groups, _split(shown, split), base, shown)
         if base is None and len(shown) > 1:
-            result["notes"].append("--baseline NAME adds each row's difference from one of them.")
+            result["notes"].append(
+                "--baseline NAME adds each row's difference from one of them, if both were scored on the same rows."
+            )
         _record(result, shown, out, emit)
     return result
 

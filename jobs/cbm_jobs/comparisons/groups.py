@@ -115,7 +115,9 @@ def find_baseline(groups: Sequence[Group], name: str | None) -> Group | None:
 def differing_keys(groups: Sequence[Group]) -> list[str]:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     differing = [key for key in keys if any(g.settings.get(key) != groups[0].settings.get(key) for g in groups)]
-    is_explained = {"backbone.name", "backbone.pretrained", "backbone.norm", "backbone.frozen"} & set(differing)
+    is_explained = {"backbone.name", "backbone.pretrained", "backbone.norm", "backbone.frozen", "init_from"} & set(
+        differing
+    )
     # A plug-in that only some use is already named by another key.
     unshared = {
         key for key in differing if key.startswith(PLUGIN_PREFIX) and any(key not in g.settings for g in groups)

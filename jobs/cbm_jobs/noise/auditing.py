@@ -99,7 +99,7 @@ def audit(
                 replace_table(place, _for_review(table, [*columns, *more]), "an audit")
         for place in kept:
             text = f"{place} holds a review, so it is read and left as it is, with its earlier scores."
-            emit(Notice(f"{text} For a new table, choose another --out, and pass this one as --reviewed.", True))
+            emit(Notice(f"{text} For a new table, choose another --out, and pass this one as --reviewed."))
         reviews += kept.values()
         tables = tables._replace(
             labels=with_verdicts(tables.labels, reviews), concepts=with_verdicts(tables.concepts, reviews)

@@ -208,7 +208,7 @@ def _with_figures(
         return np.where(is_settled, settled, figures[:, place].numpy())
 
     # With the fingerprint, labels that were corrected after a review get a new sample.
-    purpose = f"spot check {dataset.manifest.fingerprint} {split} {concept or ''}"
+    purpose = f"spot check {dataset.manifest.part_of or dataset.manifest.fingerprint} {split} {concept or ''}"
     return rows.assign(
         suggested=pd.Categorical.from_codes(unless_settled(verdicts.suggested, codes), given.cat.categories),
         score=unless_settled(verdicts.score, np.float32(0)),
@@ -217,7 +217,7 @@ def _with_figures(
         contradicted=unless_settled(verdicts.contradicted, np.float32(0)),
         is_voice=is_voice(sample, rows["annotator"].cat.codes.to_numpy(np.int64) + 1, codes),
         is_settled=is_settled,
-        random=uniform(purpose, sample),
+        random=uniform(purpose, sample if (kept := dataset.kept(split)) is None else kept[sample]),
     )
 
 

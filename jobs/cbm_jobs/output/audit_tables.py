@@ -10,7 +10,7 @@ NARROW = 0.05  # a review of 100 rows would not improve on such a range
 HELD_OUT = "none of which trained on the image that it judges"
 JUDGES = {
     "frozen": f"linear heads on the frozen backbone's features, {HELD_OUT}",
-    "pretrained": f"linear heads on the backbone as it was before fine-tuning, {HELD_OUT}",
+    "pretrained": f"linear heads on the backbone's pretrained weights, {HELD_OUT}",
     "folds": f"networks like the run's, {HELD_OUT}",
     "model": "the run's own model",
 }

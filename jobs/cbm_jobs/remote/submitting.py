@@ -63,6 +63,7 @@ def _variables() -> dict[str, str]:
     link = os.environ.get(LINK_VARIABLE) or (uri if uri.startswith("http") else "")
     own = {LINK_VARIABLE: without_password(link), "MLFLOW_EXPERIMENT_NAME": os.environ.get("MLFLOW_EXPERIMENT_NAME")}
     own |= {name: os.environ.get(name) for name in ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "CBM_PENDING_MINUTES")}
+    own["CBM_IMAGES_ARE_NEW"] = os.environ.get("CBM_IMAGES_ARE_NEW")
     own[SHARE_VARIABLE] = share_setting()
     own[SUBMITTED] = ",".join(installed_modules())  # their code goes along, but not their entry points
     return {**JOB_ENVIRONMENT, **{name: value for name, value in own.items() if value}}

@@ -26,7 +26,7 @@ from cbm_jobs.runs.attempts import (
 )
 from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
-from cbm_jobs.runs.seen_images import save_seen, seen_before, unseen_data
+from cbm_jobs.runs.seen_images import refuse_untraced, save_seen, seen_before, unseen_data
 from cbm_shards.format.dataset import Dataset
 
 RESUMING = "The same command resumes from the last checkpoint."
@@ -55,6 +55,9 @@ def train(
         config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
+    inherited = seen_before(config, dataset)
+    if not is_finished(run):
+        refuse_untraced(inherited)
 
     def begin() -> None:
         record_to_resume(run, run_settings(config, dataset, weights))
@@ -73,7 +76,6 @@ def train(
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
         if is_on_cluster():
             stage_weights(config, run.store())
-        inherited = seen_before(config)
         unseen = unseen_data(dataset, inherited, run.store(), emit)
         save_seen(run, config, unseen, inherited)
         job = partial(train_run, config, unseen.folder, run.path, run.store())

@@ -24,7 +24,7 @@ from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, recording_history
-from cbm_jobs.runs.seen_images import SeenImages, save_seen, seen_before, unseen_data
+from cbm_jobs.runs.seen_images import SeenImages, refuse_untraced, save_seen, seen_before, unseen_data
 from cbm_jobs.sweeps.checks import Checks
 from cbm_jobs.sweeps.folder import list_trials
 from cbm_jobs.sweeps.trials import Trial
@@ -119,7 +119,8 @@ class TrialRunner:
     def _start_of(self, config: RunConfig) -> tuple[Dataset, SeenImages]:
         """The data without the val and test images that `init_from` has trained on, and all that it has trained on."""
         if config.init_from not in self._starts:
-            dataset, inherited = self.checks.dataset, seen_before(config)
+            dataset = self.checks.dataset
+            refuse_untraced(inherited := seen_before(config, dataset))
             unseen = unseen_data(dataset, inherited, self.sweep.store(), self.emit)
             for split in dataset.manifest.splits.keys() - unseen.manifest.splits.keys():
                 raise UserError(f"{config.init_from} has trained on all of {split}, so its trials cannot be compared.")

@@ -53,6 +53,17 @@ def test_the_known_classes_start_with_the_odds_that_they_had(data, more, tmp_pat
         torch.testing.assert_close(after.label[:, 1:], before.label)
 
 
+@pytest.mark.parametrize("name", ["sequential", "joint", "cem"])
+def test_a_copied_head_keeps_reading_a_concept_that_is_constant_in_the_new_data(data, tmp_path, batch, name):
+    frozen = {"backbone.frozen": True, "augment": "none"}
+    toy.train_here(toy.config(name, frozen), data, tmp_path / "first")
+    constant = toy.packed(tmp_path, [{**row, "is_red": 0} for row in toy.rich_rows()], **toy.ROLES)
+    unchanged = {"init_from": str(tmp_path / "first"), "epochs": 1, "optimizer.lr": 1e-9}
+    toy.train_here(toy.config(name, frozen | unchanged), constant, tmp_path / "second")
+    before, after = (load_model(tmp_path / run).predictor(batch.image).label for run in ("first", "second"))
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=1e-3)
+
+
 def test_a_frozen_run_stays_frozen_or_thaws_at_the_loss_that_it_had(data, tmp_path):
     toy.train_here(toy.config(settings={"backbone.frozen": True, "augment": "none"}), data, old := tmp_path / "old")
     losses = []

@@ -60,6 +60,25 @@ def test_a_run_that_noted_nothing_is_traced_through_its_data(chain, tmp_path):
     assert cbm_jobs.evaluate(older, chain / "third-data", quiet=True)["count"] == 6
 
 
+def test_a_run_that_cannot_be_traced_is_refused_unless_the_user_vouches_for_the_images(chain, tmp_path, monkeypatch):
+    older = shutil.copytree(chain / "first", tmp_path / "older", ignore=shutil.ignore_patterns("trained_on.*"))
+    (older / "run.json").write_text((older / "run.json").read_text().replace("first-data", "gone"))
+    with pytest.raises(UserError, match="its training images may be in"):
+        cbm_jobs.evaluate(older, chain / "third-data", quiet=True)
+    with pytest.raises(UserError, match="its training images may be in"):
+        train(chain, "third", tmp_path / "third", init_from=older)
+    monkeypatch.setenv("CBM_IMAGES_ARE_NEW", "1")
+    assert cbm_jobs.evaluate(older, chain / "third-data", quiet=True)["count"] == 9
+
+
+def test_the_audits_random_sample_is_that_of_the_whole_data(chain, tmp_path):
+    for run in ("first", "second"):
+        cbm_jobs.audit(chain / run, tmp_path / f"{run}.csv", data=chain / "third-data", split="test", quiet=True)
+    first, second = (pd.read_csv(tmp_path / f"{run}.csv").sort_values("spot_check") for run in ("first", "second"))
+    assert second["spot_check"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert [name for name in first["image"] if name in set(second["image"])] == second["image"].tolist()
+
+
 def test_a_split_that_was_all_trained_on_gives_no_score(chain, tmp_path):
     table = pd.DataFrame({"image": ["0.png", "1.png"], "label": ["a", "b"]})
     cbm_jobs.pack_table(table, tmp_path / "seen", root=chain, image="image", label="label", test_only=True, quiet=True)
