@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 from cbm_core.events import ignore
 from cbm_core.phrases.presence import EVERYDAY, presence
 from cbm_core.phrases.vision_language import VisionLanguageModel
-from cbm_jobs.concepts.labelling import MODEL
+from cbm_jobs.phrases.label_concepts import MODEL
 
 UNRELATED = (
     "rusty kettle, expensive tractor, folding ladder, a broken piano, a plastic helmet, a wheel, "

@@ -23,8 +23,8 @@ from cbm_core.machine import usable_cores
 from cbm_core.models.solving import Examples
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.worker.analyses import encoded_rows
 from cbm_distributed.worker.training import train_run
+from cbm_jobs.analyses.worker import encoded_rows
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.layers import layer_manifest, seen_from

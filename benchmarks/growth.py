@@ -21,8 +21,8 @@ from PIL import Image
 import cbm_jobs
 from cbm_core import UserError
 from cbm_core.allocator import keep_freed_memory
-from cbm_core.evaluation.interventions import Interventions
-from cbm_jobs.inference import results
+from cbm_core.answers.intervention_curves import Interventions
+from cbm_jobs.prediction import results
 
 CAP_BYTES = 3 * 2**30  # on a process's data segment
 TINY = {"backbone.name": "small-cnn", "image_size": 32, "augment": "none", "epochs": 1}

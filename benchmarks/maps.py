@@ -17,7 +17,7 @@ import cbm_jobs
 from cbm_core import load_model
 from cbm_core.config_parsing import parse_overrides
 from cbm_core.saved.model import SavedModel, create_method
-from cbm_jobs.data.synthetic import COLOURS, CORNERS, IMAGE_SIZE, draw_shape
+from cbm_jobs.demos.synthetic import COLOURS, CORNERS, IMAGE_SIZE, draw_shape
 
 CONCEPTS = [*COLOURS, *CORNERS]
 

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 import cbm_jobs
-from cbm_core.noise.spot_check import NO_VERDICT, SAMPLE_SIZE, checked_total, draws
-from cbm_jobs.noise.spot_checks import reviewed_items
+from cbm_core.label_noise.spot_check import NO_VERDICT, SAMPLE_SIZE, checked_total, draws
+from cbm_jobs.label_noise.spot_checks import reviewed_items
 
 TABLES = {
     "labelme": "labelme/labels.csv",

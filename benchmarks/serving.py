@@ -17,8 +17,8 @@ from urllib3 import encode_multipart_formdata
 
 from cbm_core import load_model
 from cbm_core.allocator import keep_freed_memory
-from cbm_jobs.inference.image_batches import place_for_images
-from cbm_jobs.inference.image_files import find_images
+from cbm_jobs.prediction.image_batches import place_for_images
+from cbm_jobs.prediction.image_files import find_images
 
 BATCH_SIZES = (1, 4, 8, 16, 64)
 

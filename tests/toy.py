@@ -13,19 +13,22 @@ from safetensors.torch import load_file
 
 import cbm_jobs
 from cbm_core import load_model
+from cbm_core.answers.answer_file import load_answer_model, save_answer_model
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved.answers import load_answer_model, save_answer_model
 from cbm_distributed.worker.training import train_run
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.loading import loader
 from cbm_shards.packing.pack import pack
 
 CLASSES = ["red", "green", "blue"]
+# Users' defaults, except for what makes a run tiny and needs no download.
 SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epochs": 3, "checkpoint_seconds": 0}
-# Unlike users' defaults: the same numbers on any CPU, a choice on 11 val images, and random views in every epoch.
-SETTINGS |= {"precision": "auto", "fewest_val_images": 0, "augment": "crop-flip"}
+# For a test to add, if it is about one of these.
+RANDOM_VIEWS = {"augment": "crop-flip"}
+CHOOSING_ON_VAL = {"fewest_val_images": 0}  # by default, the toy data's 11 val images are too few to choose an epoch
+FP32 = {"precision": "fp32"}  # by default, a frozen backbone computes in bf16 on a CPU that has it
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from cbm_core.models.answers import AnswerModel, Answers
+from cbm_core.answers.answer_model import AnswerModel, Answers
+from cbm_core.inference.forward import conclude, see
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.saved.inference import conclude, see
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from cbm_core.answers.answer_file import load_answer_model
+from cbm_core.answers.answer_model import AnswerModel
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged, UserError
 from cbm_core.methods import method_type
 from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
-from cbm_core.models.answers import AnswerModel
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
@@ -21,14 +22,14 @@ from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.loading import load_installed
 from cbm_core.plugins.registry import Kind, find
 from cbm_core.ranks import Ranks
-from cbm_core.saved.answers import load_answer_model
 from cbm_core.saved.private_names import hide_names, restore_names, save_names
+from cbm_core.saved.run_address import find_run
 from cbm_core.schema import ImageReading, Schema
 from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
 
 if TYPE_CHECKING:
-    from cbm_core.saved.outputs import Outputs
+    from cbm_core.inference.outputs import Outputs
 
 MENDING = "Copy it again, or repeat the run's `cbm train` command, which writes it anew."
 PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
@@ -89,7 +90,7 @@ class SavedModel:
         concepts, to ask "what if". Each is a dict or a Series for all the images, or a list or a DataFrame with a row
         for each image.
         """
-        from cbm_core.saved.outputs import outputs_for  # pandas is slow to import, and training does not need it
+        from cbm_core.inference.outputs import outputs_for  # pandas is slow to import, and training does not need it
 
         return outputs_for(self, images, corrections, answers)
 
@@ -134,6 +135,7 @@ class Card(NamedTuple):
 
 def load_model(run: PathLike) -> SavedModel:
     """Open a finished run's model on the CPU, in evaluation mode, with no download."""
+    run = find_run(run)
     card = read_card(run)
     predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
     try:
@@ -148,10 +150,8 @@ def load_model(run: PathLike) -> SavedModel:
 
 
 def read_card(run: PathLike) -> Card:
-    folder = locate(run)
+    folder = locate(find_run(run))
     if not (folder / "model.json").is_file():
-        if (folder / "sweep.json").is_file():
-            raise UserError(f"{run} is a sweep. Name one of the runs in its trials/ folder.")
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")

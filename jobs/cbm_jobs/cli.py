@@ -1,4 +1,4 @@
-"""The `cbm` command: its entry point, and how failures become exit statuses."""
+"""The `cbm` program: its overview of the commands, and how failures become exit statuses."""
 
 import io
 import logging
@@ -6,43 +6,76 @@ import os
 import signal
 import sys
 import warnings
-from importlib import metadata
-from typing import Annotated
-
-import typer
-from typer import Option
+from collections.abc import Sequence
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, UserError
 from cbm_core.machine import configure_openmp
-from cbm_jobs.commands.app import app as local_commands
-from cbm_jobs.commands.repeats import refuse_repeated_settings
-from cbm_jobs.remote.cli import app as cluster_commands
+from cbm_jobs.common.commands import COMMANDS_BY_TASK, all_commands, find_command
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
-)
-app.add_typer(local_commands)
-app.add_typer(cluster_commands)
+HELP_FLAGS = ("--help", "-h")
+INTRODUCTION = """\
+Usage: cbm COMMAND [OPTIONS]
 
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(metadata.version("cbm-tram"))
-        raise typer.Exit
-
-
-@app.callback()
-def options(
-    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Train image models with concepts or privileged information. Start with `cbm demo`."""
+Train image models with concepts or privileged information. Start with `cbm demo`.
+`cbm COMMAND --help` explains a command's options, and `cbm --version` prints the version."""
 
 
 def main() -> None:
+    """Run the command line, and exit: 0 for success, 2 for a user's mistake, 130 if interrupted, and 1 otherwise."""
     if sys.platform == "win32":
         sys.exit("Error: cbm-tram runs on Linux. On Windows, install it inside WSL 2.")
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # end as for Ctrl-C, taking child processes along
+    _configure_process()
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # the reader has all it wants, as in `cbm predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except (CbmError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        is_mistake = isinstance(error, UserError | PermissionError | NotADirectoryError | FileExistsError)
+        status = 2 if is_mistake else 1
+    sys.exit(status)
+
+
+def _run(words: Sequence[str]) -> int:
+    if list(words) == ["--version"]:
+        from importlib import metadata
+
+        print(metadata.version("cbm-tram"))
+        return 0
+    prefix = "".join(f"{word} " for word in words if word not in HELP_FLAGS)
+    if overview := _overview(prefix):
+        print(f"{INTRODUCTION}\n\n{overview}")
+        return 0
+    command, rest = find_command(words)
+    from cbm_jobs.common.command_line import CommandLine  # the overview needs no parser
+
+    return CommandLine(command).run(rest)
+
+
+def _overview(prefix: str) -> str:
+    """List the commands whose names start with `prefix`, grouped by task, each with an example."""
+    commands = all_commands()
+    width = max(map(len, commands))
+    sections = []
+    for task, names in COMMANDS_BY_TASK.items():
+        entries = [
+            f"  {name:{width}}  {commands[name].summary}\n  {'':{width}}    {commands[name].example}"
+            for name in names
+            if name.startswith(prefix)
+        ]
+        if entries:
+            sections.append("\n".join([f"{task}:", *entries]))
+    return "\n\n".join(sections)
+
+
+def _configure_process() -> None:
+    """Set up signals, libraries' logging, the output's encoding, threads and memory."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # end as for Ctrl-C, which also ends child processes
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -53,10 +86,3 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     configure_openmp(os.environ)
     keep_freed_memory()
-    try:
-        refuse_repeated_settings(app, sys.argv[1:])
-        app(prog_name="cbm")
-    except (CbmError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        is_mistake = isinstance(error, UserError | PermissionError | NotADirectoryError | FileExistsError)
-        sys.exit(2 if is_mistake else 1)

@@ -15,9 +15,10 @@ from cbm_core.errors import OutOfMemory
 from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.resources import resolve_resources
-from cbm_distributed.worker import analyses, interventions
 from cbm_distributed.worker.training import train_run
 from cbm_jobs import cli
+from cbm_jobs.analyses import worker as analyses
+from cbm_jobs.answers import worker as interventions
 from cbm_shards.format.dataset import Dataset
 
 CANNOT = r"PyTorch \S+ cannot use the GPU: .*(driver of \d+ or later|that has CUDA)"

@@ -41,7 +41,7 @@ def main(out):
         cbm_jobs.label_concepts("data", "phrased", ["spots"], keep="spots", **options)
         train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS)
         train("finished")
-        with patch("cbm_jobs.runs.training.train_run", crashing), suppress(Crash):
+        with patch("cbm_jobs.runs.train.train_run", crashing), suppress(Crash):
             train("interrupted")
         toy.fit_answers("finished", "data", route="classes")
         shutil.rmtree("finished/stages")

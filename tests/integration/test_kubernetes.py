@@ -5,12 +5,12 @@ import shutil
 import subprocess
 
 import pytest
-import typer
 import yaml
 
 import cbm_jobs
-from cbm_jobs.cli import app
-from cbm_jobs.remote.manifest_checks import check_manifest
+from cbm_jobs.cluster.manifest_checks import check_manifest
+from cbm_jobs.common.command_line import CommandLine
+from cbm_jobs.common.commands import find_command
 from servers import K8S, overlay
 
 
@@ -56,8 +56,8 @@ def test_an_example_is_valid(kubectl, script):
 def test_the_servers_example_is_valid_and_its_command_is_ours(kubectl):
     assert_valid(kubectl, text := (K8S / "examples/serve.yaml").read_text())
     (container,) = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"]
-    _, name, *words = container["command"]
-    options = typer.main.get_command(app).commands[name].make_context(name, words).params
+    command, words = find_command(container["command"][1:])
+    options = CommandLine(command).parse(words)
     assert (options["host"], options["port"]) == ("0.0.0.0", container["ports"][0]["containerPort"])
 
 

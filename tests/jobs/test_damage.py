@@ -32,7 +32,7 @@ def interrupted(out, task, done):
     def crashing(*arguments):
         return train_run(*arguments[:-1], replace(arguments[-1], emit=CrashAt(task, done)))
 
-    with patch("cbm_jobs.runs.training.train_run", crashing), suppress(Crash):
+    with patch("cbm_jobs.runs.train.train_run", crashing), suppress(Crash):
         train(out)
 
 

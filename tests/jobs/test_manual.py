@@ -11,10 +11,8 @@ from itertools import chain
 from pathlib import Path
 
 import pytest
-import typer
 
 import toy
-from cbm_jobs.cli import app
 
 ROOT = Path(__file__).parents[2]
 BIRDS = ["tern", "albatross", "puffin"]
@@ -109,20 +107,6 @@ def test_the_tutorial_ends_at_a_server_that_knows_its_bird(tmp_path):
     assert first["ask_next"] in first["concepts"]
     assert answered["ask_next"] != "forked tail"
     assert answered["probabilities"]["tern"] >= first["probabilities"]["tern"]  # only terns have a forked tail
-
-
-def test_the_reference_has_every_command_and_flag():
-    reference = (ROOT / "docs/commands.md").read_text()
-
-    def check(command, name):
-        for own, child in getattr(command, "commands", {}).items():
-            check(child, f"{name} {own}")
-        if not hasattr(command, "commands"):
-            (row,) = re.findall(rf"^\| \[?`{name}[ `].*", reference, re.MULTILINE)
-            flags = {own.opts[0] for own in command.params if own.opts[0].startswith("--")}
-            assert flags - set(re.findall(r"--[a-z-]+", row + reference.partition("\n## ")[0])) == set(), name
-
-    check(typer.main.get_command(app), "cbm")
 
 
 def test_the_manuals_links_lead_somewhere():

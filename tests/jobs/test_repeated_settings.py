@@ -1,25 +1,21 @@
 """No value on a command line is dropped because a later one has the same name."""
 
 import pytest
-import typer
 
 from cbm_core import UserError
-from cbm_jobs.cli import app
-from cbm_jobs.commands.repeats import refuse_repeated_settings
-
-
-def commands(group, words=()):
-    for name, command in group.commands.items():
-        yield from commands(command, (*words, name)) if hasattr(command, "commands") else [((*words, name), command)]
+from cbm_jobs.common.command_line import CommandLine
+from cbm_jobs.common.commands import all_commands, find_command
+from cbm_jobs.common.repeated_options import refuse_repeated_settings
 
 
 def test_every_command_refuses_two_values_for_an_option():
     checked = 0
-    for words, command in commands(typer.main.get_command(app)):
+    for command_line in map(CommandLine, all_commands().values()):
+        command = command_line.parser()
         options = [p for p in command.params if p.param_type_name == "option" and not (p.multiple or p.is_flag)]
         for flag in [option.opts[0] for option in options[-1:]]:
             with pytest.raises(UserError, match=f"{flag} takes one value, and is given '1' and '2'"):
-                refuse_repeated_settings(app, [*words, flag, "1", f"{flag}=2"])
+                command_line.parse([flag, "1", f"{flag}=2"])
             checked += 1
     assert checked > 20
 
@@ -51,4 +47,5 @@ def test_the_command_line_ends_with_a_message(cbm, line, message):
     ],
 )
 def test_nothing_else_is_refused(line):
-    assert refuse_repeated_settings(app, line.split()) is None
+    command, rest = find_command(line.split())
+    assert refuse_repeated_settings(CommandLine(command).parser(), rest) is None

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from cbm_core.errors import UserError, some, suggest
-from cbm_core.noise.answers import Annotators
+from cbm_core.label_noise.annotations import Annotators
 from cbm_core.schema import Schema
 from cbm_shards.format.annotations import Annotations
 from cbm_shards.format.dataset import Dataset

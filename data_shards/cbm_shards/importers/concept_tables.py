@@ -16,7 +16,7 @@ from cbm_shards.format.source import is_identifier
 from cbm_shards.importers.table_columns import TableOptions, stated_kinds, understood_columns
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.answer_tables import NEARLY_ALIKE, ROLES
+from cbm_shards.tables.concept_cells import NEARLY_ALIKE, ROLES
 from cbm_shards.tables.name_matching import match_names, plain_path
 from cbm_shards.tables.rejected_rows import without_rejected
 from cbm_shards.tables.table_files import Reading, TextTable, frame_table, read_table

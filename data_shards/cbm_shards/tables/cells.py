@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from cbm_core.evaluation.corrections import CANNOT_TELL
+from cbm_core.answers.concept_values import CANNOT_TELL
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.format.source import is_identifier
 from cbm_shards.problems import EXAMPLES, Problems

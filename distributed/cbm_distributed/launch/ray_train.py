@@ -24,8 +24,8 @@ from cbm_core.plugins.registry import for_workers
 from cbm_core.ranks import Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
+from cbm_distributed.launch.elastic import Growth
 from cbm_distributed.launch.event_queue import open_event_queue
-from cbm_distributed.launch.growth import Growth
 from cbm_distributed.launch.preemption import watching
 from cbm_distributed.launch.process_groups import FileRendezvous, join_ranks
 from cbm_distributed.launch.resources import Resources

@@ -63,8 +63,8 @@ class _load_pyfunc:  # MLflow's name for it
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
     def _predict(self, rows: pd.DataFrame) -> pd.DataFrame:
-        from cbm_core.evaluation.uses import USES
-        from cbm_core.saved.answers import has_answer_model
+        from cbm_core.answers.answer_file import has_answer_model
+        from cbm_core.answers.uses import USES
 
         records = rows.astype(object).where(rows.notna(), None).to_dict("records")
         positions_by_use: dict[str, list[int]] = {}
@@ -100,7 +100,7 @@ def _image(position: int, cell: Any) -> bytes:
 
 
 def _values(position: int, cell: Any) -> dict[str, Any]:
-    from cbm_core.evaluation.corrections import parse_corrections
+    from cbm_core.answers.concept_values import parse_corrections
 
     is_json = isinstance(cell, str) and cell.strip()[:1] in ("", "{")
     values = parse_corrections(cell) if is_json else cell

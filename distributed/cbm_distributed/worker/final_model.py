@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
+from cbm_core.answers.answer_file import save_answer_model, stored_answer_model, takes_evidence
+from cbm_core.answers.answer_model import AnswerModel
+from cbm_core.answers.assumed_people import assume_answer_model, val_rows_to_simulate
+from cbm_core.answers.fitting import Recorded
 from cbm_core.errors import CbmError
-from cbm_core.evaluation.answer_fitting import Recorded
-from cbm_core.evaluation.assumed_answers import assume_answer_model, val_rows_to_simulate
 from cbm_core.images.decoding import decode
-from cbm_core.models.answers import AnswerModel
 from cbm_core.models.method import Encoded
-from cbm_core.saved.answers import save_answer_model, stored_answer_model, takes_evidence
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.stage_data import StageData, encoded

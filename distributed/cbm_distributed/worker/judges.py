@@ -12,12 +12,12 @@ from cbm_core.batch import Batch
 from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.events import Notice
+from cbm_core.label_noise.out_of_fold import FOLDS, HeadLoss, by_linear_heads
 from cbm_core.methods import method_type
 from cbm_core.methods._shared.privileged_methods import baseline_stage
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.image_targets import ConsensusConfig, OnConsensus
 from cbm_core.models.method import Prediction, Predictor
-from cbm_core.noise.out_of_fold import FOLDS, HeadLoss, by_linear_heads
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import place
 from cbm_core.schema import Schema

@@ -15,11 +15,11 @@ from cbm_core.errors import CbmError, Damaged
 from cbm_core.evaluation.collecting import Columns, collect
 from cbm_core.evaluation.metrics import Metrics, evaluate, selection_metric
 from cbm_core.events import Emit, Event, Notice, Point
+from cbm_core.label_noise.annotations import Question
+from cbm_core.label_noise.verdicts import judge_answers
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.image_targets import OnConsensus
 from cbm_core.models.method import Encoded, Method, Parents, Predictor, Solved
-from cbm_core.noise.answers import Question
-from cbm_core.noise.verdicts import judge_answers
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import place
 from cbm_core.storage.files import Location

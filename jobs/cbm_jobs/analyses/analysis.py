@@ -29,7 +29,7 @@ from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri
 from cbm_distributed.worker.stage_data import chosen_samples
-from cbm_jobs.output.terminal import terminal
+from cbm_jobs.common.terminal import terminal
 from cbm_jobs.runs.seen_images import inherited_by, refuse_untraced, seen_by, unseen_data
 from cbm_shards.format.cache_space import cache_home
 from cbm_shards.format.dataset import Dataset
@@ -51,7 +51,7 @@ class Analysis:
     plot: "Callable[[], Figure]"
 
     def save(self, run: RunFolder) -> None:
-        from cbm_jobs.output.figure_files import save_figure  # matplotlib is slow to import, and `predict` needs none
+        from cbm_jobs.common.figure_files import save_figure  # matplotlib is slow to import, and `predict` needs none
 
         stem = run.analyses / self.name
         write_text(stem.with_suffix(".csv"), as_csv(self.table))

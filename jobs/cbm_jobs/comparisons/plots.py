@@ -10,9 +10,9 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from cbm_core.evaluation.metrics import cost, is_higher_better
+from cbm_jobs.common.plots import MOST_BARS, panels_of
 from cbm_jobs.comparisons.groups import Group
 from cbm_jobs.comparisons.table import Comparison, shown_metrics
-from cbm_jobs.output.plots import MOST_BARS, panels_of
 
 COLOURS = 10
 Cells = Mapping[tuple[str, str], float | str]  # by row and column: a value, or why there is none

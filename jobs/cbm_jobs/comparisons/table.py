@@ -6,11 +6,11 @@ from typing import Any
 from cbm_core.config import BUILT_IN_METRICS
 from cbm_core.errors import some
 from cbm_core.evaluation.metrics import cost
+from cbm_jobs.common.tables import as_markdown, as_text_table, with_spreads
 from cbm_jobs.comparisons.groups import DATA, Group, differing_keys
 from cbm_jobs.comparisons.intervals import Difference
 from cbm_jobs.comparisons.pairing import Pairing
 from cbm_jobs.comparisons.seed_statistics import spread
-from cbm_jobs.output.tables import as_markdown, as_text_table, with_spreads
 
 Comparison = Mapping[str, Any]
 SHOWN = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")

@@ -10,15 +10,15 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import Location, read_json
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.audit import AuditOptions, on_all_of_train
 from cbm_distributed.worker.judges import fold_config, judge_for
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageNotStored, StageRunner
 from cbm_distributed.worker.training import torch_settings
 from cbm_jobs.analyses.analysis import feature_store, launch_for
-from cbm_jobs.noise import summaries
-from cbm_jobs.noise.judging import Hardware, judged_tables
-from cbm_jobs.output.audit_tables import JUDGES, confusions_text, headline, surely_worst_first
+from cbm_jobs.label_noise import summaries
+from cbm_jobs.label_noise.display import JUDGES, confusions_text, headline, surely_worst_first
+from cbm_jobs.label_noise.judging import Hardware, judged_tables
+from cbm_jobs.label_noise.worker import AuditOptions, on_all_of_train
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold

@@ -3,16 +3,16 @@
 from functools import cache, partial
 from typing import Any
 
-from cbm_core.evaluation.rules import class_rules
 from cbm_core.events import Emit
+from cbm_core.inference.rules import class_rules
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.analyses import extremes_run
 from cbm_jobs.analyses.analysis import feature_store
-from cbm_jobs.inference.image_sources import packed_pixels
+from cbm_jobs.analyses.worker import extremes_run
+from cbm_jobs.prediction.image_sources import packed_pixels
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 

@@ -3,16 +3,16 @@
 import re
 from dataclasses import replace
 
-from cbm_core.evaluation.interventions import Curve, Policy
+from cbm_core.answers.answer_model import AnswerModel
+from cbm_core.answers.intervention_curves import Curve, Policy
 from cbm_core.events import Emit, Notice
-from cbm_core.models.answers import AnswerModel
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
 from cbm_core.storage.files import files_in, read_json
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.interventions import InterventionOptions
-from cbm_jobs.analyses.intervention import ORDERS, intervention_analysis
+from cbm_jobs.answers.intervene import ORDERS, intervention_analysis
+from cbm_jobs.answers.worker import InterventionOptions
 from cbm_shards.format.dataset import Dataset
 
 

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cbm_core.answers.answer_model import BIN_EDGES, TINY, AnswerModel
+from cbm_core.answers.uses import ThroughClasses
 from cbm_core.errors import UserError
-from cbm_core.evaluation.concept_maps import ConceptMaps
-from cbm_core.evaluation.explanations import REAL_DOUBT, unit_degrees
-from cbm_core.evaluation.rules import are_centred
-from cbm_core.evaluation.uses import ThroughClasses
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import explaining_memory
-from cbm_core.models.answers import BIN_EDGES, TINY, AnswerModel
+from cbm_core.inference.concept_maps import ConceptMaps
+from cbm_core.inference.explanations import REAL_DOUBT, unit_degrees
+from cbm_core.inference.rules import are_centred
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import digest
 from cbm_core.storage.spreadsheets import FORMULA
 from cbm_core.storage.tensor_files import tensors_checksum
-from cbm_jobs.inference.image_batches import ON_THE_CPU, image_batches, place_for_images
-from cbm_jobs.inference.image_sources import ImageSource
+from cbm_jobs.prediction.image_batches import ON_THE_CPU, image_batches, place_for_images
+from cbm_jobs.prediction.image_sources import ImageSource
 from cbm_jobs.reports.page import decimals_for
 from cbm_jobs.reports.pictures import data_url
 

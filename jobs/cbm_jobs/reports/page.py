@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cbm_core.evaluation.interventions import NOTICEABLE, Curve
+from cbm_core.answers.intervention_curves import NOTICEABLE, Curve
 from cbm_core.schema import Label
 
 FOLDER = Path(__file__).parent

@@ -6,7 +6,7 @@ import io
 from PIL import Image
 
 from cbm_core.images.decoding import Pixels
-from cbm_jobs.output.map_sheets import for_screens
+from cbm_jobs.prediction.map_sheets import for_screens
 
 LOSSLESS_UP_TO = 96
 

@@ -10,6 +10,7 @@ from cbm_core.errors import UserError
 from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
 from cbm_core.plugins.registry import names_of, unknown
 from cbm_core.saved.model import read_card
+from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import PathLike, check_version, local_path, locate
 
 RecipeLike = PathLike | Mapping[str, Any]  # a built-in recipe, a plug-in's method, a YAML file, or such a file's keys
@@ -52,6 +53,7 @@ class Recipe:
             del stated["fewest_val_images"]  # a run's config.yaml states this default, which would discard them
         if not (start := {**stated, **given}.get("init_from")):
             return build_config(self.defaults, stated, given)
+        start = find_run(start)
         inherited = _network_of(start)
         if {**stated, **given}.get("backbone.train_from"):
             inherited["backbone.frozen"] = False

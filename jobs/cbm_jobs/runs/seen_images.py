@@ -15,11 +15,11 @@ from cbm_core.saved.model import read_card
 from cbm_core.storage.files import Location, check_version, locate
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
+from cbm_jobs.runs.unseen_layers import find_seen, without_seen
 from cbm_shards.format.cache_space import cache_home
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures
 from cbm_shards.format.row_checksums import row_checksums
-from cbm_shards.packing.unseen_layers import find_seen, without_seen
 
 FORMAT_VERSION = 1
 FILE_NAME = "trained_on.safetensors"

@@ -17,7 +17,7 @@ from typing import Any
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import PathLike, local_path
+from cbm_core.storage.files import local_path
 from cbm_distributed.tracking.moved_store import follow_move
 from cbm_distributed.tracking.session import (
     NO_OUTSIDE_CONTACT,
@@ -28,14 +28,15 @@ from cbm_distributed.tracking.session import (
     tracking_uri,
     without_password,
 )
-from cbm_jobs.output.terminal import terminal
+from cbm_jobs.common.parameter_types import InputFolder, Port
+from cbm_jobs.common.terminal import terminal
 
 HOST = "127.0.0.1"
 MODE = "workflowType=machine_learning"  # the default mode is for language models, and hides the runs
 MOST_EXPERIMENTS = 200
 
 
-def serve_ui(folder: PathLike | None = None, *, port: int = 5000, browser: bool = True) -> None:
+def serve_ui(folder: InputFolder | None = None, *, port: Port = 5000, browser: bool = True) -> None:
     """Serve MLflow's UI on loopback until interrupted, for `folder`'s mlflow.db or else where runs are tracked."""
     uri = tracking_uri() if folder is None else f"{SQLITE}{local_path(folder) / 'mlflow.db'}"
     database = sqlite_path(uri)

@@ -6,9 +6,9 @@ from typing import Any
 
 from cbm_core.storage.files import read_versioned
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
-from cbm_distributed.worker.interventions import InterventionOptions
 from cbm_jobs.analyses.analysis import Analysis
-from cbm_jobs.analyses.intervention import ORDERS, intervention_name
+from cbm_jobs.answers.intervene import ORDERS, intervention_name
+from cbm_jobs.answers.worker import InterventionOptions
 from cbm_jobs.comparisons.seed_statistics import spread
 from cbm_jobs.studies import plots
 from cbm_jobs.studies.catalogue import BEST_LAYER, Model, Study

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cbm_jobs.output.plots import Rows, panels_of
+from cbm_jobs.common.plots import Rows, panels_of
 from cbm_jobs.studies.tram_toy import GRID, MARGINAL, Trial
 
 

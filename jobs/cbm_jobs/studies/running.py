@@ -11,10 +11,10 @@ from cbm_core.storage.files import Location, PathLike, locate, write_text
 from cbm_distributed.launch.resources import Slots
 from cbm_distributed.launch.tasks import Launch, Task
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.intervention import intervention_analysis
-from cbm_jobs.analyses.probing import probe_analysis
+from cbm_jobs.analyses.probe import probe_analysis
+from cbm_jobs.answers.intervene import intervention_analysis
+from cbm_jobs.common.tables import as_markdown, with_spreads
 from cbm_jobs.comparisons.labels import as_text
-from cbm_jobs.output.tables import as_markdown, with_spreads
 from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.studies.catalogue import BEST_LAYER, Model, Study
 from cbm_jobs.studies.findings import analysis_name, findings, intervention_options

@@ -7,7 +7,7 @@ from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.launch.resources import Resources, Slots
 from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.output.tables import print_rows
+from cbm_jobs.common.tables import print_rows
 from cbm_jobs.sweeps.results import trial_row
 from cbm_jobs.sweeps.trials import Trial
 

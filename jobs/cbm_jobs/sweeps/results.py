@@ -9,12 +9,12 @@ from typing import Any
 from cbm_core.errors import CbmError
 from cbm_core.events import Point, ignore
 from cbm_distributed.run_folder import RunFolder
+from cbm_jobs.common.figure_files import save_figure
 from cbm_jobs.comparisons import plots
-from cbm_jobs.comparisons.comparing import save_comparison
+from cbm_jobs.comparisons.compare import save_comparison
 from cbm_jobs.comparisons.groups import Group, find_baseline
 from cbm_jobs.comparisons.labels import short_names
 from cbm_jobs.comparisons.table import comparison
-from cbm_jobs.output.figure_files import save_figure
 from cbm_jobs.runs.attempts import is_finished, recording_history, run_settings
 from cbm_jobs.sweeps.selection import Selection
 from cbm_jobs.sweeps.trials import RETRAINED, Trial

@@ -20,8 +20,8 @@ from cbm_core import UserError, load_model
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked
-from cbm_jobs.remote.command import remote_command
-from cbm_jobs.remote.submitting import start_job
+from cbm_jobs.cluster.remote_command import remote_command
+from cbm_jobs.cluster.submit import start_job
 from cbm_jobs.runs.run_records import set_status
 from tiny_models import vision_language
 from tracked import current_client, mlflow_run

@@ -11,7 +11,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.events import Notice
-from cbm_jobs.analyses import leaking
+from cbm_jobs.analyses import leakage as leaking
 from cbm_shards.format.dataset import Dataset
 
 FROZEN = {"backbone.frozen": True, "augment": "none", "optimizer.lr": 0.02, "epochs": 6}

@@ -8,12 +8,12 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 import toy
 from cbm_core import UserError
-from cbm_core.evaluation import interventions
+from cbm_core.answers import intervention_curves as interventions
+from cbm_core.answers.answer_model import Answers
+from cbm_core.answers.intervention_curves import Cases, Interventions, expert_answers, harm
 from cbm_core.evaluation.concept_metrics import score_concepts
-from cbm_core.evaluation.explanations import explain
-from cbm_core.evaluation.interventions import Cases, Interventions, expert_answers, harm
 from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
-from cbm_core.models.answers import Answers
+from cbm_core.inference.explanations import explain
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema

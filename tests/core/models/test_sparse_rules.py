@@ -5,7 +5,7 @@ import torch
 
 import toy
 from cbm_core import UserError, load_model
-from cbm_core.evaluation.rules import class_rules
+from cbm_core.inference.rules import class_rules
 from cbm_core.models.bottleneck import ConceptState
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.heads import LabelHead

@@ -18,7 +18,7 @@ import toy
 from cbm_core import UserError, load_model, load_plugin
 from cbm_core.plugins import loading, registry
 from cbm_core.saved.model import create_method
-from cbm_jobs.remote.command import remote_command
+from cbm_jobs.cluster.remote_command import remote_command
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 

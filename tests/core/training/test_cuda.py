@@ -24,11 +24,11 @@ from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.schema import Label
-from cbm_distributed.worker.analyses import probe_run
-from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import evaluate_run, train_run
-from cbm_jobs.diagnosis import hardware
+from cbm_jobs.analyses.worker import probe_run
+from cbm_jobs.answers.worker import InterventionOptions, intervene_run
+from cbm_jobs.cluster import hardware_checks as hardware
 from cbm_jobs.runs.recipe_files import load_config, recipe_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai

@@ -12,7 +12,7 @@ from PIL import Image
 import cbm_jobs
 import toy
 from cbm_core import UserError
-from cbm_jobs.data.inspection import write_rows
+from cbm_jobs.data.inspect import write_rows
 from cbm_shards.format.dataset import Dataset
 
 CLASS_TABLE = "species,striped,size,legs\ncat,yes,small,4\nostrich,no,large,2\n"

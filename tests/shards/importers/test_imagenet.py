@@ -16,7 +16,7 @@ from scipy.io import savemat
 import cbm_jobs
 import toy
 from cbm_core import UserError
-from cbm_jobs.data.inspection import write_rows
+from cbm_jobs.data.inspect import write_rows
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.imagenet import import_imagenet

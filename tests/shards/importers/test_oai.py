@@ -12,7 +12,7 @@ import knees
 import toy
 from cbm_core import UserError
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.worker.interventions import InterventionOptions, intervene_run
+from cbm_jobs.answers.worker import InterventionOptions, intervene_run
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai

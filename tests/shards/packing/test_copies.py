@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 
 import cbm_jobs
 from cbm_core import UserError
-from cbm_jobs.data.synthetic import CLASSES, draw_shape
+from cbm_jobs.demos.synthetic import CLASSES, draw_shape
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import are_among
 from cbm_shards.packing import neighbours

@@ -6,7 +6,7 @@ import pytest
 
 from cbm_core import UserError
 from cbm_core.schema import Concept
-from cbm_shards.tables.answer_tables import AnswerFile, read_answers
+from cbm_shards.tables.concept_cells import AnswerFile, read_answers
 
 NAN = float("nan")
 CONCEPTS = [

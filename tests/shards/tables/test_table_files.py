@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import toy
 from cbm_core import UserError
 from cbm_jobs import pack_table
-from cbm_jobs.data.inspection import write_rows
+from cbm_jobs.data.inspect import write_rows
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.tables import workbooks
 from cbm_shards.tables.table_files import Reading, parse_table

@@ -12,7 +12,7 @@ import pytest
 import toy
 from cbm_core import UserError
 from cbm_jobs import pack_table
-from cbm_jobs.data.inspection import write_rows
+from cbm_jobs.data.inspect import write_rows
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables import parquet_files
 from cbm_shards.tables.table_files import parse_table

@@ -1,0 +1,70 @@
+"""`cbm probe`."""
+
+from functools import partial
+from typing import Any
+
+from cbm_core.errors import UserError
+from cbm_core.evaluation.probes import concept_cost
+from cbm_core.events import Emit
+from cbm_core.saved.model import load_model
+from cbm_core.saved.run_address import find_run
+from cbm_core.storage.files import Location, locate
+from cbm_distributed.launch.resources import resolve_resources
+from cbm_distributed.launch.tasks import Launch
+from cbm_jobs.analyses.analysis import (
+    Analysis,
+    data_to_score,
+    launch_for,
+    record,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
+from cbm_jobs.analyses.worker import probe_run
+from cbm_jobs.common import plots
+from cbm_jobs.common.parameter_types import DataPath, RunPath
+from cbm_jobs.common.terminal import terminal
+from cbm_shards.format.dataset import Dataset
+
+
+def probe(
+    run: RunPath,
+    *,
+    data: DataPath | None = None,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Fit a linear map to the data's concepts from each layer. `best` is the layer that does best on val."""
+    run = find_run(run)
+    config = load_model(run).config
+    dataset, suffix = data_to_score(run, data, None, quiet)
+    splits = dataset.manifest.splits
+    if not dataset.schema.concepts:
+        raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")
+    if "train" not in splits or len(splits) < 2:
+        raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    with terminal(quiet) as emit:
+        warn_if_model_labelled(dataset.schema, dataset.schema, emit)
+        for split in splits:
+            warn_if_trained_on(run, config, dataset, split, emit)
+        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch_for(run, dataset, resources), emit)
+        record(analysis, run, emit)
+    return dict(analysis.result)
+
+
+def probe_analysis(
+    run: Location, dataset: Dataset, name: str, launch: Launch, emit: Emit, layer: str | None = None
+) -> Analysis:
+    splits = dataset.manifest.splits
+    layers = launch(partial(probe_run, run, dataset.folder, layer), emit)
+    best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
+    result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
+    table, title = probe_table(result), f"{run.name}: linear probes, on {result['split']}"
+    plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
+    return Analysis(name, result, table, table, plot)
+
+
+def probe_table(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"layer": layer["layer"], "width": layer["width"], **layer[result["split"]]} for layer in result["layers"]]

@@ -1,0 +1,1 @@
+"""What the features share: the command line, the terminal, tables and figures."""

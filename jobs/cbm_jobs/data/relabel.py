@@ -1,0 +1,182 @@
+"""`cbm relabel`."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast, get_args
+
+import numpy as np
+import pandas as pd
+from pydantic import ValidationError
+
+from cbm_core.config import Precision
+from cbm_core.errors import UserError, check_choice
+from cbm_core.events import Emit, Notice, Progress
+from cbm_core.storage.files import Location, PathLike, atomic, listed, locate, read_json, remove_tree
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import Resources, is_on_cluster, resolve_resources
+from cbm_distributed.run_folder import RunFolder
+from cbm_jobs.analyses.analysis import Analysis
+from cbm_jobs.common import plots
+from cbm_jobs.common.parameter_types import DataPath, OutputFolder, Seed
+from cbm_jobs.common.terminal import terminal
+from cbm_jobs.runs import run_records
+from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import MANIFEST, RELABELLING
+from cbm_shards.packing.destination import check_destination
+from cbm_shards.packing.layers import MODEL_PRIVILEGED, keeps_concepts, reference_to, write_layer
+from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, check_models, model_sources, staged_in
+from cbm_shards.relabel.draws import Draws
+from cbm_shards.relabel.labeller import Labeller
+from cbm_shards.relabel.parts import Parts, annotator_table, model_groups
+
+RANDOM_SHARE, BETA = 0.1, 0.5
+SHARE_FOR_WEIGHTS = 0.5  # of a worker's free memory; the rest is for images and activations
+
+
+def relabel(
+    data: DataPath,
+    out: OutputFolder,
+    models: PathLike | Sequence[PathLike] | None = None,
+    *,
+    all_annotators: bool = False,
+    beta: float | None = None,
+    random_share: float | None = None,
+    random_weights: bool = False,
+    weights_gb: float | None = None,
+    seed: Seed = 0,
+    precision: str | None = None,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Have models label the train split, as a layer in `out`, or finish doing so. Return how well each did."""
+    dataset, folder, draws = Dataset(data), locate(out), _draws(all_annotators, beta, random_share, seed)
+    reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
+    dataset.verify(checksums=False)
+    if dataset.schema.label.is_real:
+        raise UserError(f"Models label with classes, and the label of {data} is real.")
+    if not (sources := model_sources(listed(TABLE_4 if models is None else models), random_weights)):
+        raise UserError("Name at least one model.")
+    if weights_gb is not None and not weights_gb > 0:
+        raise UserError(f"--weights-gb must be above 0, not {weights_gb}.")
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker, are_ranks=False)
+    run = RunFolder(folder / RELABELLING)
+    settings = {**draws.model_dump(), "models": sorted(source.name for source in sources)}
+    settings |= {"random_weights": random_weights, "data.fingerprint": dataset.manifest.fingerprint}
+    record = run.record()
+    earlier = record.settings if record else {}
+    settings["precision"] = precision = precision or earlier.get("precision", "fastest")
+    check_choice("--precision", precision, get_args(Precision))
+    if record is not None:
+        run_records.refuse_changes(run, earlier, settings)
+    elif not run.path.is_dir() or (folder / MANIFEST).exists():
+        check_destination(folder)
+
+    with terminal(quiet) as emit:
+        is_finished = record is not None and (folder / MANIFEST).is_file()
+        checked = [source for source in sources if source.run or not is_finished]  # a run may have been trained anew
+        classes = dataset.schema.label.classes
+        cards = check_models(checked, classes, lambda done: emit(Progress("checking models", done, len(checked))))
+        settings |= {f"checksum.{_metric_name(card.source.name)}": card.checksum for card in cards}
+        if dataset.base is not None:
+            emit(Notice(f"{data} is a layer, so accuracy is measured against its labels, not the original ones.", True))
+
+        def begin() -> None:
+            nonlocal is_finished
+            is_finished = run.record() is not None and (folder / MANIFEST).is_file()  # perhaps just now, by another
+            if (record := run.record()) is None:
+                remove_tree(run.path / "unfinished")  # nothing says what it was drawn with
+                record = run_records.new_record(run, dataset.folder.name, settings)
+            run_records.refuse_changes(run, record.settings, settings)
+            if not is_finished:
+                run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
+
+        with run_records.opened_run(run, begin, emit):
+            if is_finished:
+                emit(Notice(f"{out} is already finished."))
+            else:
+                parts = Parts(run.path / "unfinished", dataset, draws)
+                _label_what_is_left(parts, cards, resources, weights_gb, cast(Precision, precision), emit)
+                _finish(parts, cards, folder, run, emit)
+    return _result(run)
+
+
+def _draws(all_annotators: bool, beta: float | None, random_share: float | None, seed: int) -> Draws:
+    if all_annotators and random_share is not None:
+        raise UserError("--all-annotators has no random labeller. Drop --random-share.")
+    if beta is not None and not all_annotators:
+        raise UserError("--beta needs --all-annotators.")
+    try:
+        if all_annotators:
+            return Draws(seed=seed, beta=BETA if beta is None else beta)
+        return Draws(seed=seed, random_share=RANDOM_SHARE if random_share is None else random_share)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from None
+
+
+def _label_what_is_left(
+    parts: Parts,
+    cards: list[ModelCard],
+    resources: Resources,
+    weights_gb: float | None,
+    precision: Precision,
+    emit: Emit,
+) -> None:
+    dataset, names = parts.dataset, [card.source.name for card in cards]
+    images = dataset.split("train").images
+    total, left = images * len(cards), sum(len(task.part) * len(task.models) for task in parts.tasks_left([cards]))
+    done = f", {1 - left / total:.0%} of it done before" if left < total else ""
+    emit(Notice(f"Relabelling {images:,} images with {len(cards)} model{'s' * (len(cards) > 1)}{done}: {resources}."))
+    if not left:
+        return
+    if is_on_cluster():
+        cards = [staged_in(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
+    create = partial(Labeller, dataset.folder, parts.draws, names, precision=precision)
+    with launcher_for(resources).labellers(create, emit) as pool:
+        groups = model_groups(cards, weights_gb * 1e9 if weights_gb else SHARE_FOR_WEIGHTS * pool.free_bytes)
+        if len(groups) > 1:
+            emit(Notice(f"The models do not fit in memory together, so they take turns in {len(groups)} groups."))
+        emit(Progress("relabelling", total - left, total))
+        for task, rows in pool.label(list(parts.tasks_left(groups))):
+            parts.commit(task, rows)
+            left -= len(task.part) * len(task.models)
+            emit(Progress("relabelling", total - left, total))
+
+
+def _finish(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFolder, emit: Emit) -> None:
+    dataset, classes = parts.dataset, parts.dataset.schema.label.classes
+    rows = parts.assemble([card.source.name for card in cards])
+    table = annotator_table(rows, dataset, cards)
+    named = {"image": pd.Categorical.from_codes(rows["sample"], dataset.image_names("train").to_pylist())}
+    named |= {column: pd.Categorical.from_codes(rows[column], classes) for column in ("label", "top1")}
+    with atomic(run.path / "predictions.parquet") as scratch:
+        rows.assign(**named)[["image", "annotator", "label", "probability", "top1"]].to_parquet(scratch, index=False)
+
+    agreement = float(np.average([row["agreement"] for row in table], weights=[row["images"] for row in table]))
+    metrics = {f"{_metric_name(row['annotator'])}/{key}": value for row in table for key, value in row.items()}
+    plot = partial(plots.bars, table, "annotator", ["top1_accuracy", "agreement"], f"{folder.name}: annotators")
+    result = {"rows": len(rows), "agreement": agreement, "annotators": table}
+    Analysis("annotators", result, table, [{**metrics, "agreement": agreement}], plot).save(run)
+
+    if parts.draws.beta:
+        of_model = pd.DataFrame(table).iloc[rows["annotator"].cat.codes]
+        rows["model_accuracy"] = of_model["top1_accuracy"].to_numpy(np.float32)
+        rows["log_parameters"] = np.log(of_model["parameters"].to_numpy(np.float32))
+    if dataset.schema.concepts and not keeps_concepts(dataset):
+        emit(Notice("Images have several rows of concepts, so the new rows have none.", warning=True))
+    if dataset.unlabelled:
+        emit(Notice("The images that have concepts and no label are not in the layer.", warning=True))
+    write_layer(dataset, folder, rows, {name: kind for name, kind in MODEL_PRIVILEGED.items() if name in rows})
+    remove_tree(parts.folder)
+
+
+def _metric_name(annotator: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", annotator)
+
+
+def _result(run: RunFolder) -> dict[str, Any]:
+    stored = read_json(run.analyses / "annotators.json")
+    return {key: stored[key] for key in ("rows", "agreement", "annotators")}

@@ -1,0 +1,1 @@
+"""`cbm demo` and its synthetic images."""

@@ -1,1 +1,0 @@
-"""Progress, tables and plots for people to read."""

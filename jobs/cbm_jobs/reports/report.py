@@ -1,0 +1,217 @@
+"""`cbm report`."""
+
+import shlex
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cbm_core.answers.answer_file import answer_model_notice, load_answer_model
+from cbm_core.answers.uses import USES
+from cbm_core.errors import UserError, check_choice, some
+from cbm_core.evaluation.confusion import missed_classes, missed_sentence
+from cbm_core.events import Emit, Event, Notice
+from cbm_core.images.inputs import Images
+from cbm_core.models.bottleneck import Correctable
+from cbm_core.saved.model import SavedModel, load_model
+from cbm_core.saved.run_address import find_run
+from cbm_core.schema import Schema, schema_for_scoring
+from cbm_core.storage.files import Location, is_writable, local_copy, locate, write_text
+from cbm_distributed.launch.resources import resolve_resources
+from cbm_distributed.launch.tasks import Launch
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.training import evaluate_run
+from cbm_jobs.analyses.analysis import (
+    data_of,
+    data_to_score,
+    deliver_analyses,
+    feature_store,
+    launch_for,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
+from cbm_jobs.common.parameter_types import Column, DataPath, OutputFile, RunPath
+from cbm_jobs.common.terminal import terminal
+from cbm_jobs.label_noise.judging import Hardware
+from cbm_jobs.prediction.image_sources import ImageSource, given_images, packed_images
+from cbm_jobs.reports.audit_section import audit_section
+from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section
+from cbm_jobs.reports.curves_section import curves_section
+from cbm_jobs.reports.explorer import explorer
+from cbm_jobs.reports.page import decimals_for, render
+from cbm_shards.format.annotators import annotator_column
+from cbm_shards.format.dataset import Dataset
+
+MARK = b'<meta name="generator" content="cbm report">'
+SPLIT_IMAGES = 48
+MOST_IMAGES = 1000
+
+
+def report(
+    run: RunPath,
+    out: OutputFile,
+    files: Images = None,
+    *,
+    use: str | None = None,
+    data: DataPath | None = None,
+    split: str = "test",
+    images: int | None = None,
+    annotator: Column | None = None,
+    skip_bad_images: bool = False,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    quiet: bool = False,
+) -> None:
+    """Write one self-contained page about the model in `run` to `out`. Nothing is trained.
+
+    The page shows new `files`, or else a `split` of `data`, which by default is the run's own. `images` is how many
+    it shows. `use` is how answers count when it opens: as "evidence", the default, or as an "override". `annotator`
+    names the column of annotators for the audit. A split's page is kept in the run's analyses/, beside a summary
+    with only aggregates, which goes to MLflow.
+    """
+    run = find_run(run)
+    if images is not None and not 1 <= images <= MOST_IMAGES:
+        raise UserError(f"--images must be from 1 to {MOST_IMAGES:,}, not {images}.")
+    if files is not None and (data is not None or split != "test"):
+        raise UserError("Give either images, or a split of a packed data set.")
+    check_choice("--use", use or "evidence", USES)
+    model, path, folder = load_model(run), locate(out), RunFolder(locate(run))
+    _check_destination(path)
+    is_correctable = isinstance(model.predictor, Correctable)
+    if not is_correctable and (files is not None or use == "evidence"):
+        raise UserError(
+            f"A {model.config.method.name} model has no bottleneck to correct in a page. Use `cbm predict`, or give it "
+            f"one with `cbm train post-hoc init_from={run}`."
+        )
+    answers = load_answer_model(model, run) if is_correctable else None
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+
+    with terminal(quiet) as show:
+        notices: list[Notice] = []
+
+        def emit(event: Event) -> None:
+            if isinstance(event, Notice):
+                if event in notices:  # the page's parts share stages
+                    return
+                notices.append(event)
+            show(event)
+
+        def warnings() -> list[str]:  # the page's readers have not seen the terminal
+            return [notice.text for notice in notices if notice.warning]
+
+        if answers and (sentence := answer_model_notice(answers, run)):
+            emit(Notice(sentence, warning=True))
+        parts = _about_the_model(model, folder)
+        if files is None:
+            named, (dataset, suffix) = data_of(run, data)[0], data_to_score(run, data, split, quiet)
+            launch, shown = launch_for(run, dataset, resources), images or SPLIT_IMAGES
+            schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
+            audits = model.predictor.predicts_label and not is_correctable
+            column = annotator_column(dataset.schema, annotator) if audits else None
+            parts |= _scores(folder, model, dataset, schema, split, launch, emit)
+            parts["data"] = named.folder.name
+            if answers and schema.concepts:
+                parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
+            summary = {**parts, "warnings": warnings(), "is_summary": True}  # later parts name images and people
+            if audits:
+                hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
+                audit = audit_section(folder, model, dataset, split, suffix, column, shown, hardware, emit)
+                audit["command"] = _audit_command(folder, named if data else None, annotator)
+                parts["audit"], summary["audit"] = audit, {**audit, "suspects": [], "annotators": []}
+            elif is_correctable:
+                parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
+                sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, shown)
+        else:
+            sources = _new_images(files, model, images, emit)
+            warn_if_model_labelled(model.schema, None, emit)
+        if answers:
+            parts["explorer"] = explorer(model, sources, answers, use or "evidence", skip_bad_images, emit)
+        page = render(**parts, warnings=warnings(), is_summary=False)
+        write_text(path, page)
+        if files is None and is_writable(folder.path):
+            write_text(folder.analyses / f"report-{split}{suffix}.html", page)
+            write_text(folder.analyses / f"summary-{split}{suffix}.html", render(**summary))
+            deliver_analyses(folder, show)
+        elif files is None:
+            show(Notice(f"{run} is read-only, so the page is not kept with it.", warning=True))
+
+
+def _about_the_model(model: SavedModel, run: RunFolder) -> dict[str, Any]:
+    """The page's parts that need no images. The others are empty."""
+    label = model.schema.label
+    return {
+        "name": run.path.name,
+        "target": label.name if model.predictor.predicts_label else "concepts",
+        "config": model.config,
+        "is_real": label.is_real,
+        "decimals": decimals_for(label),
+        "marked": model.schema.model_labelled,
+        "constant": constant_concepts(model),
+        "has_real_concepts": any(concept.kind == "real" for concept in model.schema.concepts),
+        "reads_logits": getattr(model.predictor, "reads_logits", False),
+        "rules": rules_section(model),
+        "metrics": {},
+        "count": 0,
+        "quality": [],
+        "curves": {},
+        "extremes": [],
+        "explorer": None,
+        "audit": None,
+    }
+
+
+def _audit_command(run: RunFolder, data: Dataset | None, annotator: str | None) -> str:
+    """With whole paths, so that it works in any folder."""
+
+    def whole(path: Location) -> str:
+        return str(path.absolute() if isinstance(path, Path) else path)
+
+    words = ["cbm", "audit", whole(run.path), "--out", "audit.csv"]
+    if data:
+        words += ["--data", whole(data.folder)]
+    if annotator:
+        words += ["--annotator", annotator]
+    return shlex.join(words)
+
+
+def _new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
+    sources, others = given_images(files, model.image_reading, model.bit_depth)
+    sources = list({source.name: source for source in sources}.values())  # one row of the saved answers for each
+    if others:
+        emit(Notice(f"These files are not images: {some(others, 3)}."))
+    if count is None and len(sources) > MOST_IMAGES:
+        raise UserError(
+            f"A page holds {MOST_IMAGES:,} images, and these are {len(sources):,}. Name fewer, or set --images."
+        )
+    if count is not None and count < len(sources):
+        emit(Notice(f"The page has the first {count:,} of {len(sources):,} images.", warning=True))
+    return sources[:count]
+
+
+def _scores(
+    run: RunFolder, model: SavedModel, dataset: Dataset, schema: Schema, split: str, launch: Launch, emit: Emit
+) -> dict[str, Any]:
+    count = dataset.split(split).images
+    if model.predictor.predicts_concepts:
+        warn_if_model_labelled(model.schema, dataset.schema, emit)
+    warn_if_trained_on(run.path, model.config, dataset, split, emit)
+    with feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
+        scores = launch(
+            partial(evaluate_run, run.path, dataset.folder, schema, split, store=store, per_class=True), emit
+        )
+    if scores.per_class and (missed := missed_classes(scores.per_class["label"])):
+        emit(Notice(missed_sentence(missed, split), warning=True))
+    constant = set(constant_concepts(model))
+    learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
+    quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))
+    return {"metrics": scores.metrics, "quality": quality, "split": split, "count": count}
+
+
+def _check_destination(path: Location) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. --out names the page to write, such as report.html.")
+    if path.is_file() and path.stat().st_size:
+        with local_copy(path) as copy, copy.open("rb") as file:
+            if MARK not in file.read(1000):
+                raise UserError(f"{path} exists, and is not a report. Choose another --out.")

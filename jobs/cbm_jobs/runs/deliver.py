@@ -1,0 +1,50 @@
+"""`cbm deliver`."""
+
+from collections.abc import Sequence
+
+from cbm_core.errors import CbmError, Damaged, UserError, some
+from cbm_core.events import Notice
+from cbm_core.storage.files import listed, locate
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
+from cbm_jobs.common.parameter_types import RunPath
+from cbm_jobs.common.terminal import terminal
+from cbm_jobs.runs import run_records
+from cbm_jobs.runs.attempts import damage_to_results
+from cbm_shards.format.manifest import PHRASES, RELABELLING
+
+
+def deliver(runs: RunPath | Sequence[RunPath], *, quiet: bool = False) -> None:
+    """Bring MLflow up to date with `runs`, which are the folders of runs or sweeps. `quiet` hides the notices.
+
+    Unless CBM_MLFLOW_SHARE is all, this also removes MLflow's copies of the private files that those folders hold.
+    """
+    folders, missed = [_run_in(name) for name in listed(runs)], []
+    with terminal(quiet) as emit:
+        for folder in folders:
+            _check_results(folder)
+            with (
+                run_records.exclusive(folder.path),
+                tracked(folder.path, tracking_uri(), emit, removes_private=True) as faults,
+            ):
+                pass
+            if faults:
+                missed.append(str(folder.path))
+            else:
+                emit(Notice(f"{without_password(tracking_uri())} is up to date with {folder.path}."))
+    if missed:
+        raise CbmError(f"Not delivered: {some(missed)}")
+
+
+def _check_results(folder: RunFolder) -> None:
+    """MLflow may hold the only good copy of a model."""
+    for run in [folder, *folder.trials()]:
+        if damage := damage_to_results(run):
+            raise Damaged(f"{damage} Repeat the command that made {folder.path}, which writes it anew.")
+
+
+def _run_in(name: str) -> RunFolder:
+    for folder in (RunFolder(locate(name)), *(RunFolder(locate(name) / job) for job in (RELABELLING, PHRASES))):
+        if folder.record() is not None:
+            return folder
+    raise UserError(f"{name} holds no run: there is no run.json.")

@@ -1,0 +1,86 @@
+"""`cbm train`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from cbm_core.evaluation.metrics import Metrics
+from cbm_core.events import Notice
+from cbm_core.models.pretrained import stage_weights
+from cbm_core.storage.files import locate
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, with_faults
+from cbm_distributed.launch.shared_storage import after_checking, marks_in
+from cbm_distributed.run_folder import RunFolder
+from cbm_distributed.worker.split_scores import warn_of_missed_classes
+from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_distributed.worker.training import preflight, train_run
+from cbm_jobs.common.parameter_types import DataPath, OutputFolder
+from cbm_jobs.common.terminal import terminal
+from cbm_jobs.runs.attempts import (
+    begin_attempt,
+    is_finished,
+    record_to_resume,
+    recording_history,
+    reopen_if_damaged,
+    run_settings,
+)
+from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
+from cbm_jobs.runs.run_records import opened_run
+from cbm_jobs.runs.seen_images import refuse_untraced, save_seen, seen_before, unseen_data
+from cbm_shards.format.dataset import Dataset
+
+RESUMING = "The same command resumes from the last checkpoint."
+
+
+def train(
+    recipe: RecipeLike,
+    data: DataPath,
+    out: OutputFolder,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    min_workers: int | None = None,
+    max_restarts: int = RESTARTS,
+    stages: OutputFolder | None = None,
+    quiet: bool = False,
+) -> dict[str, Metrics]:
+    """Train a recipe, or resume it, and return the metrics of the val and test splits."""
+    run = RunFolder(locate(out))
+    config, dataset = load_config(recipe, overrides, run.defaults()), Dataset(data)
+    resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
+    store = None if stages is None else locate(stages)
+    if record_to_resume(run, run_settings(config, dataset)) is None:  # before the slower checks; later with the lock
+        config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
+    with terminal(quiet) as emit:
+        weights = preflight(config, dataset, store or run.store(), emit).weights
+    inherited = seen_before(config, dataset)
+    if not is_finished(run):
+        refuse_untraced(inherited)
+
+    def begin() -> None:
+        record_to_resume(run, run_settings(config, dataset, weights))
+        reopen_if_damaged(run, emit)
+        if not is_finished(run):
+            begin_attempt(run, recipe_name(recipe), config, dataset, weights, store, resources)
+
+    with terminal(quiet) as emit, opened_run(run, begin, emit, resuming=RESUMING):
+        if is_finished(run):
+            emit(Notice(f"{out} is already finished."))
+            warn_of_missed_classes(run.path, emit)
+            return run.metrics() or {}
+        images = len(chosen_samples(dataset.samples("train"), "train", config))
+        emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
+        if config.patience and "val" not in dataset.manifest.splits:
+            emit(Notice("patience has no effect: the data has no val split.", warning=True))
+        if is_on_cluster():
+            stage_weights(config, run.store())
+        unseen = unseen_data(dataset, inherited, run.store(), emit)
+        save_seen(run, config, unseen, inherited)
+        job = partial(train_run, config, unseen.folder, run.path, run.store())
+        with marks_in(unseen.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
+            metrics = launcher_for(resources).run(partial(after_checking, marks, job), recording)
+        warn_of_missed_classes(run.path, emit)
+        return metrics

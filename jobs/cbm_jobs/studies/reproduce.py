@@ -1,0 +1,87 @@
+"""`cbm reproduce`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from cbm_core.errors import UserError, suggest
+from cbm_core.events import Emit, Notice
+from cbm_core.schema import Record
+from cbm_core.storage.files import locate
+from cbm_distributed.launch.resources import resolve_slots
+from cbm_distributed.run_folder import RunFolder
+from cbm_jobs.analyses.analysis import Analysis
+from cbm_jobs.common.parameter_types import DataPath, OutputFolder
+from cbm_jobs.common.terminal import terminal
+from cbm_jobs.runs import run_records
+from cbm_jobs.studies.catalogue import STUDIES
+from cbm_jobs.studies.experiments import EXPERIMENTS
+from cbm_jobs.studies.running import StudyRun
+from cbm_shards.format.dataset import Dataset
+
+
+def experiment_list() -> dict[str, str]:
+    return {name: entry.what for entries in (STUDIES, EXPERIMENTS) for name, entry in entries.items()}
+
+
+def reproduce(
+    experiment: str,
+    out: OutputFolder,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data: DataPath | None = None,
+    parallel: int | None = None,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
+    stages: OutputFolder | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Run one of the papers' experiments, and write its table and plot to `out`."""
+    if experiment not in experiment_list():
+        raise UserError(f"Unknown experiment {experiment!r}. {suggest(experiment, experiment_list())}")
+    if experiment in STUDIES and data is None:
+        raise UserError(
+            f"{experiment} trains on {STUDIES[experiment].benchmark.name}. Pack it, and name it with --data."
+        )
+    if experiment in EXPERIMENTS and (data is not None or dry_run):
+        raise UserError(f"{experiment} is a simulation, which takes neither --data nor --dry-run.")
+    folder = RunFolder(locate(out))
+    with terminal(quiet) as emit:
+        if data is None:
+            result = _simulate(experiment, folder, overrides or {}, emit)
+        else:
+            study = StudyRun(experiment, STUDIES[experiment], Dataset(data), overrides or {}, folder.defaults())
+            slots = resolve_slots(len(study.trials), parallel, workers, cpus_per_worker, gpus_per_worker)
+            result = study.run(folder, slots, stages, dry_run, emit)
+        if not dry_run:
+            emit(Notice(f"The table and the plot are {out}/analyses/{experiment}.csv and .png."))
+    return result
+
+
+def _simulate(experiment: str, run: RunFolder, overrides: Mapping[str, Any], emit: Emit) -> dict[str, Any]:
+    setting = _setting(EXPERIMENTS[experiment].setting, overrides)
+    settings = {"experiment": experiment, **setting.model_dump(mode="json")}
+    if (record := run_records.earlier_record(run)) is not None:
+        if "experiment" not in record.settings:
+            raise UserError(f"{run.path} holds the results of another job. Choose another --out.")
+        run_records.refuse_changes(run, record.settings, settings)
+
+    begin = partial(run_records.start, run, record or run_records.new_record(run, experiment, settings), settings)
+    with run_records.opened_run(run, begin, emit):
+        outcome = EXPERIMENTS[experiment].run(setting, emit)
+        Analysis(experiment, outcome.result, outcome.result["rows"], outcome.result["rows"], outcome.plot).save(run)
+    return outcome.result
+
+
+def _setting(kind: type[Record], overrides: Mapping[str, Any]) -> Record:
+    for key in overrides.keys() - kind.model_fields.keys():
+        raise UserError(f"Unknown key {key!r}. {suggest(key, kind.model_fields)}")
+    try:
+        return kind.model_validate(overrides)
+    except ValidationError as error:
+        text = "\n".join(" ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
+        raise UserError(text.replace("a valid tuple", "a list, such as '[1,2]'")) from None

@@ -1,0 +1,244 @@
+"""`cbm serve` and the MLflow model, over real HTTP on loopback."""
+
+import asyncio
+import base64
+import io
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import requests
+from PIL import Image
+
+import cbm_jobs
+import toy
+from cbm_core import UserError, load_model
+from cbm_core.config import flatten
+from cbm_jobs.prediction.batching import Batcher
+from cbm_jobs.prediction.routes import MOST_REQUESTS
+from cbm_jobs.prediction.served_model import Case, ServedModel
+
+CORRECTIONS = [{}, {"is_red": 1}, {"tone": "cold", "level": 12.5}]
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "run"
+    cbm_jobs.train("sequential", data, folder, toy.SETTINGS | {"precision": "fp32"}, quiet=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def images(data):
+    return sorted((data.parent / "source/test").iterdir())
+
+
+@contextmanager
+def serving(*arguments):
+    with subprocess.Popen(toy.command("serve", *arguments, "--port", 0), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert (server.wait(30), server.stderr.read()) == (0, "")
+
+
+@pytest.fixture(scope="module")
+def url(run):
+    with serving(run, "--max-mb", 1) as own:
+        yield own
+
+
+def post(url, *files, **form):
+    uploads = [("images", (str(own), own.read_bytes()) if isinstance(own, Path) else own) for own in files]
+    return requests.post(f"{url}/predict", form, files=uploads, timeout=60)
+
+
+def assert_same(found, expected):
+    assert flatten(found) == pytest.approx(flatten(expected), abs=1e-4)
+
+
+def encoded(size, kind, mode="1"):
+    Image.new(mode, size).save(content := io.BytesIO(), kind)
+    return content.getvalue()
+
+
+def test_eight_clients_each_get_what_predict_gives(run, url, images):
+    expected = [cbm_jobs.predict(run, images, answers=given, explain=True, quiet=True) for given in CORRECTIONS]
+
+    def client(number):
+        for turn in range(12):
+            chosen = [((number + turn + n) % len(images), (number + n) % 3) for n in range(1 + turn % 3)]
+            corrections = json.dumps([CORRECTIONS[which] for _, which in chosen])
+            results = post(url, *(images[n] for n, _ in chosen), corrections=corrections).json()
+            for result, (n, which) in zip(results, chosen, strict=True):
+                assert_same(result, expected[which][n])
+                yield result
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda number: len(list(client(number))), range(8))) == [24] * 8
+    (what_if,) = post(url, images[0], corrections=json.dumps(CORRECTIONS[1]), use="override").json()
+    assert_same(what_if, cbm_jobs.predict(run, images[0], CORRECTIONS[1], explain=True, quiet=True)[0])
+    assert "contributions" not in post(url, images[0], explain="false").json()[0]
+
+
+def test_a_bad_request_gets_its_reason_and_the_server_goes_on(url, images):
+    good = images[0].read_bytes()
+    cases = [
+        (post(url, images[0], ("cut.jpg", good[:400])), 422, "cut.jpg cannot be read"),
+        (post(url, ("empty.jpg", b"")), 422, "the file is empty"),
+        (post(url, ("big.jpg", good + bytes(2 * 10**6))), 413, "the limit is 1,000,000"),
+        (post(url, ("bomb.png", encoded((9000, 9000), "png"))), 413, "over 64,000,000 pixels"),
+        (post(url, ("a.eps", encoded((8, 8), "eps", "L"))), 415, "is EPS"),
+        (post(url, *[images[0]] * 65), 413, "65 images"),
+        (post(url, images[0], corrections='{"is_rde": 1}'), 422, "Did you mean 'is_red'"),
+        (post(url, images[0], corrections="is_red=1"), 422, "not JSON"),
+        (post(url, images[0], corrections="[{}, {}]"), 422, "a list of 1"),
+        (post(url, images[0], correction="{}"), 422, "Not understood: correction"),
+        (post(url, images[0], corrections=["{}", "{}"]), 422, "Not understood: corrections"),
+        (post(url, images[0], use="overide"), 422, "Did you mean 'override'"),
+        (post(url, images[0], explain="perhaps"), 422, "explain:"),
+        (requests.post(f"{url}/predict", good, timeout=60), 422, "curl -F"),
+    ]
+    for response, status, text in cases:
+        assert (response.status_code, text in response.json()["detail"]) == (status, True), response.text
+    head = b'--b\r\nContent-Disposition: form-data; name="images"; filename="a"\r\n\r\n'
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    assert (
+        requests.post(f"{url}/predict", iter([head, bytes(11 * 10**5)]), headers=headers, timeout=60).status_code == 413
+    )
+    assert post(url, images[0]).ok
+
+
+def test_it_opens_nothing_that_a_request_names(url, images):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for name in (str(images[0]), f"http://127.0.0.1:{listener.getsockname()[1]}/a.jpg"):
+            as_json = requests.post(f"{url}/predict", json={"images": [name]}, timeout=60)
+            assert {own.status_code for own in (post(url, images=name), post(url, (name, name)), as_json)} == {422}
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_when_full_it_says_so_and_stays_healthy(url, images):
+    held = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(MOST_REQUESTS)]
+    for own in held:
+        own.sendall(
+            b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+            b"Content-Length: 9\r\n\r\n"
+        )
+    assert requests.get(f"{url}/health", timeout=60).json() == {"status": "ok"}
+    assert (response := post(url, images[0])).status_code == 503
+    assert response.headers["Retry-After"]
+    for own in held:
+        own.close()
+    assert any(post(url, images[0]).ok for _ in range(200))
+
+
+def test_it_describes_itself_and_its_page_loads_nothing_from_elsewhere(url, images):
+    about = requests.get(f"{url}/model", timeout=60).json()
+    assert (about["classes"], about["limits"]["bytes"]) == (sorted(toy.CLASSES), 10**6)
+    described = requests.get(f"{url}/openapi.json", timeout=60).json()["components"]["schemas"]["Prediction"]
+    assert post(url, images[0], corrections='{"is_red": true}').json()[0].keys() <= described["properties"].keys()
+    links = re.findall(r'(?:src|href)="([^"]+)"', requests.get(url, timeout=60).text)
+    assert links
+    assert all(link.startswith("/") and requests.get(url + link, timeout=60).ok for link in links)
+    with pytest.raises(UserError, match="Cannot listen"):
+        cbm_jobs.serve("nowhere", port=int(url.rpartition(":")[2]))
+
+
+@pytest.mark.full
+def test_evidence_and_models_without_concepts_answer_as_predict_does(data, run, images, tmp_path):
+    toy.train_here(toy.config("baseline", {"epochs": 1}), data, tmp_path)
+    for folder, use, corrections in [(run, "evidence", {"is_red": 1}), (tmp_path, "override", {})]:
+        served = ServedModel(folder, use)
+        (said,) = served.said(json.dumps(corrections), 1)
+        (found,) = served.answer([Case(served.pixels("", images[1].read_bytes()), said, True)])
+        (expected,) = cbm_jobs.predict(folder, images[1], corrections, use=use, explain=bool(corrections), quiet=True)
+        assert_same({"image": str(images[1]), **found}, expected)
+    with pytest.raises(UserError, match="nothing to correct"):
+        served.said('{"is_red": 1}', 1)
+
+
+def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
+    batches, may_go = [], threading.Event()
+
+    def work(jobs):
+        may_go.wait(30)
+        batches.append(jobs)
+        return [12 // job for job in jobs]
+
+    async def main():
+        batcher, first = Batcher(work, 3, 1), []
+        for job in (0, 6):
+            first.append(asyncio.create_task(batcher.run([job])))
+            await asyncio.sleep(0.05)
+        others = [asyncio.create_task(batcher.run(jobs)) for jobs in ([1], [2], [3, 4])]
+        await asyncio.sleep(0)
+        may_go.set()
+        return await asyncio.gather(*first, *others, return_exceptions=True)
+
+    failure, *answers = asyncio.run(main())
+    assert (type(failure), answers) == (ZeroDivisionError, [[2], [12], [6], [4, 3]])
+    assert sorted(batches) == [[0], [1, 2, 3], [4], [6]]
+
+
+def registered(run, client):
+    import mlflow
+
+    identity = json.loads((run / "run.json").read_text())["id"]
+    experiments = [own.experiment_id for own in client.search_experiments()]
+    (tracked,) = client.search_runs(experiments, f"tags.`cbm.run_id` = '{identity}'")
+    return f"models:/colours/{mlflow.register_model(f'runs:/{tracked.info.run_id}/model', 'colours').version}"
+
+
+def test_mlflows_registry_takes_the_model_and_runs_it(run, images, client):
+    import mlflow
+
+    model = mlflow.pyfunc.load_model(registered(run, client))
+    assert model.metadata.signature.inputs.input_names() == ["image", "corrections", "use"]
+    texts = ['{"is_red": null}', *map(json.dumps, CORRECTIONS[1:])]
+    found = model.predict(pd.DataFrame({"image": [own.read_bytes() for own in images[:3]], "corrections": texts}))
+    for row, image, corrections in zip(found.to_dict("records"), images, CORRECTIONS, strict=False):
+        (expected,) = cbm_jobs.predict(run, image, answers=corrections, quiet=True)
+        assert (row["label"], row["probabilities"]) == (
+            expected["label"],
+            pytest.approx(expected["probabilities"], abs=1e-4),
+        )
+        assert row["concepts"]["tone=cold"] == pytest.approx(expected["concepts"]["tone"]["cold"], abs=1e-4)
+    with pytest.raises(mlflow.MlflowException, match="not an image"):
+        model.predict(pd.DataFrame({"image": [bytes(images[0])]}))
+
+
+@pytest.mark.full
+def test_mlflow_models_serve(run, images, client):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["mlflow", "models", "serve", "-m", registered(run, client), "--env-manager", "local", "-p", str(port)]
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as server:
+        try:
+            next(line for line in server.stderr if "Uvicorn running" in line)
+            records = [{"image": base64.b64encode(own.read_bytes()).decode()} for own in images]
+
+            def send(rows):
+                return requests.post(
+                    f"http://127.0.0.1:{port}/invocations", json={"dataframe_records": rows}, timeout=60
+                )
+
+            assert [row["label"] for row in send(records).json()["predictions"]] == load_model(run)(images).labels
+            assert send([{"image": "bm90aGluZw=="}]).status_code == 400
+        finally:
+            os.killpg(server.pid, signal.SIGTERM)
