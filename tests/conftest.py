@@ -7,6 +7,7 @@ import torch
 
 import toy
 from cbm_core.plugins import registry
+from cbm_distributed.tracking.sharing import SHARE_VARIABLE
 from cbm_shards import Loader
 
 os.environ["NO_GCE_CHECK"] = "true"  # Google's client reads it on import, and would ask a metadata address
@@ -39,6 +40,30 @@ def _private_machine(tmp_path_factory):
         for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME", "KUBERNETES_SERVICE_HOST"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_tracking(request):
+    """Only the integration tests, those marked `tracked` and those that use `client` send their runs to MLflow."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SHARE_VARIABLE, raising=False)
+        if not any(item.get_closest_marker("integration") for item in request.session.items):
+            patch.setenv(SHARE_VARIABLE, "nothing")
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tracking_of_a_module(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("tracked"):
+            patch.delenv(SHARE_VARIABLE, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _tracking_of_a_test(request, monkeypatch):
+    if request.node.get_closest_marker("tracked") or "client" in request.fixturenames:
+        monkeypatch.delenv(SHARE_VARIABLE, raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +101,7 @@ def client():
 
 
 @pytest.fixture
-def own_registry(monkeypatch):
+def empty_registry(monkeypatch):
     """So that a test's plug-ins end with it."""
     monkeypatch.setattr(registry, "_registered", registered := {})
     return registered

@@ -51,7 +51,7 @@ def test_ranks_never_share_a_gpu_but_labellers_may(monkeypatch):
     assert resolve_resources(2, 1, 0.5, are_ranks=False).bundle == {"CPU": 1, "GPU": 0.5}
 
 
-def test_running_out_of_memory_names_a_micro_batch_size_that_then_works(own_registry, data, tmp_path):
+def test_running_out_of_memory_names_a_micro_batch_size_that_then_works(empty_registry, data, tmp_path):
     @cbm_core.register_backbone("greedy")
     class Greedy(nn.Module):
         def forward(self, image):

@@ -74,7 +74,9 @@ def tracked(
     The list that it yields then holds the reason, if that delivery failed. `is_kept` is false for a temporary folder.
     With `removes_private`, MLflow's copies of files that may not be shared are removed.
     """
-    share_setting()  # to refuse a misspelt value before the work
+    if share_setting() == "nothing":
+        yield []
+        return
     if RAY_JOB_MARK in os.environ and not os.environ.get("MLFLOW_TRACKING_URI"):
         emit(Notice("The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can take this run to MLflow later.", True))
     faults: list[str] = []

@@ -38,10 +38,12 @@ WHERE_THE_MESSAGE_IS = "The whole message is in run.json, in the run's folder."
 
 
 def share_setting() -> str | None:
-    """The value of CBM_MLFLOW_SHARE: "all", or None for the default. Raises for any other."""
+    """The value of CBM_MLFLOW_SHARE: "all", "nothing", or None for the default. Raises for any other."""
     value = os.environ.get(SHARE_VARIABLE) or None
-    if value not in (None, "all"):
-        raise UserError(f"{SHARE_VARIABLE} is {value!r}. Set it to all, or unset it to give MLflow only aggregates.")
+    if value not in (None, "all", "nothing"):
+        raise UserError(
+            f"{SHARE_VARIABLE} is {value!r}. Set it to all or to nothing, or unset it to give MLflow only aggregates."
+        )
     return value
 
 

@@ -7,6 +7,7 @@ from cbm_core.events import Notice
 from cbm_core.storage.files import listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
+from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
 from cbm_jobs.common.parameter_types import RunPath
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.runs import run_records
@@ -19,6 +20,8 @@ def deliver(runs: RunPath | Sequence[RunPath], *, quiet: bool = False) -> None:
 
     Unless CBM_MLFLOW_SHARE is all, this also removes MLflow's copies of the private files that those folders hold.
     """
+    if share_setting() == "nothing":
+        raise UserError(f"{SHARE_VARIABLE} is nothing, so no run may go to MLflow. Unset it to deliver runs.")
     folders, missed = [_run_in(name) for name in listed(runs)], []
     with terminal(quiet) as emit:
         for folder in folders:

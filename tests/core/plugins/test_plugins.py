@@ -22,7 +22,7 @@ from cbm_jobs.cluster.remote_command import remote_command
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 
-pytestmark = pytest.mark.usefixtures("own_registry")
+pytestmark = pytest.mark.usefixtures("empty_registry")
 
 
 def test_the_focal_example_is_short_and_follows_its_formula(data, batch):
@@ -34,7 +34,7 @@ def test_the_focal_example_is_short_and_follows_its_formula(data, batch):
     assert method(batch)["label"].value.item() == pytest.approx(np.mean(-((1 - p) ** 1.5) * np.log(p)), rel=1e-5)
 
 
-def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp_path, own_registry):
+def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp_path, empty_registry):
     load_plugin(plugin_files.loose(tmp_path))
     metrics = cbm_jobs.train("own", data, tmp_path / "run", {**toy.SETTINGS, **plugin_files.SETTINGS}, quiet=True)
     assert metrics["test"]["misses"] == round(13 * (1 - metrics["test"]["accuracy"]))
@@ -44,10 +44,10 @@ def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp
     (result,) = cbm_jobs.predict(tmp_path / "run", data.parent / "source/test/0.jpg", {"is_red": 0}, explain=True)
     assert (result["concepts"]["is_red"], set(result["contributions"])) == (0, {"is_red", "tone", "level"})
 
-    own_registry.clear()
+    empty_registry.clear()
     with pytest.raises(UserError, match=r"needs the plug-in that defines the method own\. Pass --plugin own\.py"):
         load_model(tmp_path / "run")
-    assert not own_registry
+    assert not empty_registry
     assert (
         cbm_jobs.compare(tmp_path / "run", quiet=True)["rows"][0]["metrics"]["misses"]["mean"]
         == metrics["test"]["misses"]

@@ -63,7 +63,7 @@ def test_every_rank_sees_divergence(data, tmp_path):
     assert [type(end) for end in on_ranks(2, partial(train_run, config, data, tmp_path, tmp_path))] == [Diverged] * 2
 
 
-def test_features_that_overflow_are_never_stored(own_registry, data, tmp_path):
+def test_features_that_overflow_are_never_stored(empty_registry, data, tmp_path):
     network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 16), torch.nn.Flatten())
     torch.nn.init.constant_(network[0].bias, 1e5)
     cbm_core.register_backbone("large", network)
