@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
@@ -13,7 +13,7 @@ from cbm_core.storage.files import PathLike, digest, listed, locate, write_text
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.common.figure_files import save_figure
-from cbm_jobs.common.parameter_types import OutputFolder, RunPath
+from cbm_jobs.common.parameter_types import OutputFolder, RunPath, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.comparisons import plots
 from cbm_jobs.comparisons.groups import Group, find_baseline, find_groups, only_chosen
@@ -23,18 +23,29 @@ from cbm_jobs.runs import run_records
 
 def compare(
     runs: RunPath | Sequence[RunPath],
-    baseline: str | None = None,
+    baseline: Annotated[str, Shown("RECIPE")] | None = None,
     *,
-    split: str | None = None,
+    split: Literal["val", "test"] | None = None,
     best: bool = False,
     out: OutputFolder | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Average the runs and the sweeps' trials over seeds, and pair each setting with the baseline.
+    """Average runs over their seeds, and measure how each setting differs from a baseline.
 
-    `runs` are folders of finished runs or sweeps. `baseline` is a recipe or a row's name, and by default the baseline
-    method. `split` is val or test. `best` shows only the points that sweeps chose. `out` keeps the tables and pictures.
-    Returns the rows, each with its metrics and its differences from the baseline, and the table's notes.
+    Args:
+        runs: Folders of finished runs, folders of sweeps for all their trials, or MLflow addresses such as
+            models:/birds/1.
+        baseline: The recipe, or the name of the row, to compare the others with. By default the baseline method.
+        split: The split whose scores are compared. By default test, or val if the data has no test split.
+        best: Of a sweep, show only the points that it chose on val.
+        out: A folder in which to keep the tables and pictures. They also go to MLflow.
+        quiet: Print only warnings.
+
+    Returns:
+        A row for each setting, with its metrics and its differences from the baseline, and notes on the table.
+
+    Raises:
+        UserError: If a run is unfinished, or runs that look like seeds of one setting differ in more than the seed.
     """
     if not listed(runs):
         raise UserError("Name the runs or sweeps to compare.")

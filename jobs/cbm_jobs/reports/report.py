@@ -30,7 +30,7 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
-from cbm_jobs.common.parameter_types import Column, DataPath, OutputFile, RunPath
+from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
 from cbm_jobs.prediction.image_sources import ImageSource, given_images, packed_images
@@ -52,9 +52,9 @@ def report(
     out: OutputFile,
     files: Images = None,
     *,
-    use: str | None = None,
+    use: AnswerUse | None = None,
     data: DataPath | None = None,
-    split: str = "test",
+    split: SplitName = "test",
     images: int | None = None,
     annotator: Column | None = None,
     skip_bad_images: bool = False,
@@ -63,12 +63,29 @@ def report(
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> None:
-    """Write one self-contained page about the model in `run` to `out`. Nothing is trained.
+    """Write one self-contained web page about a trained model. Nothing is trained.
 
-    The page shows new `files`, or else a `split` of `data`, which by default is the run's own. `images` is how many
-    it shows. `use` is how answers count when it opens: as "evidence", the default, or as an "override". `annotator`
-    names the column of annotators for the audit. A split's page is kept in the run's analyses/, beside a summary
-    with only aggregates, which goes to MLflow.
+    For a concept bottleneck, the page lets people correct concepts and see the label change. For another model, it
+    shows the labels that the model doubts. A split's page is also kept in the run's analyses/ folder, beside a summary
+    without images or names. Only that summary goes to MLflow.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        out: The HTML file to write. It holds its images, and needs no server.
+        files: New images or folders to show, in place of a split's images.
+        use: How answers about concepts count when the page opens. By default as evidence.
+        data: A packed data set. By default, the run's own data.
+        split: The split to score and to show.
+        images: How many images to show, up to 1,000. By default 48 of a split, or all new images.
+        annotator: The privileged column of annotators, if its name does not say so.
+        skip_bad_images: List and leave out images that cannot be read.
+        workers: How many data-parallel workers score the split. More than one runs on Ray Train.
+        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs for each worker. By default 1 if this machine has a GPU, else 0.
+        quiet: Print only warnings.
+
+    Raises:
+        UserError: If `out` exists and is not a report, or new images are given for a model without a bottleneck.
     """
     run = find_run(run)
     if images is not None and not 1 <= images <= MOST_IMAGES:

@@ -40,7 +40,29 @@ def reproduce(
     dry_run: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Run one of the papers' experiments, and write its table and plot to `out`."""
+    """Run one of the papers' experiments, and write its table and its plot.
+
+    Args:
+        experiment: The experiment's name, such as cub-table or tram-toy. `cbm reproduce` lists all of them.
+        out: The folder for the experiment's runs, table and plot.
+        overrides: Keys to change, such as epochs and seeds to scale the experiment down.
+        data: The packed data set, if the experiment takes one. A simulation takes none.
+        parallel: How many trials run at a time. By default, as many as fit.
+        workers: How many data-parallel workers each trial has.
+        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs for each worker. With 0.25, four trials share a GPU. By default 1 if this machine
+            has a GPU, else 0.
+        stages: A folder in which to share finished stages with other sweeps and runs.
+        dry_run: Train nothing, and only list the trials, the stages that they share, and the resources.
+        quiet: Print only warnings.
+
+    Returns:
+        The table's rows, and a summary that explains them. A dry run returns the `TrainingPlan` instead.
+
+    Raises:
+        UserError: If the experiment is unknown, or the data does not suit it.
+        TrialsFailed: If a trial failed. It is raised after all other trials have ended, and its `result` has theirs.
+    """
     if experiment not in experiment_list():
         raise UserError(f"Unknown experiment {experiment!r}. {suggest(experiment, experiment_list())}")
     if experiment in STUDIES and data is None:

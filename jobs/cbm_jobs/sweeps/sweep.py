@@ -42,7 +42,33 @@ def sweep(
     dry_run: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Train every point of a grid, or those that are unfinished, and choose the best of each recipe on val."""
+    """Train every point of a grid, and choose the best point of each recipe on the val split.
+
+    The same call again resumes the unfinished trials. Afterwards, `out` can be used as a run: it stands for the winner.
+
+    Args:
+        grid: A YAML file, or a built-in grid: did-it-help, cub, oai, concept-weight or distillation. In Python, also a
+            dict with the keys of such a file.
+        data: A packed data set.
+        out: The sweep's folder.
+        overrides: Keys of the grid or the config to change, such as seeds, recipe, epochs or grid.batch_size.
+        parallel: How many trials run at a time. By default, as many as fit.
+        workers: How many data-parallel workers each trial has.
+        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs for each worker. With 0.25, four trials share a GPU. By default 1 if this machine
+            has a GPU, else 0.
+        stages: A folder in which to share finished stages with other sweeps and runs.
+        dry_run: Train nothing, and only list the trials, the stages that they share, and the resources.
+        quiet: Print only warnings.
+
+    Returns:
+        The trials with their scores, the best point of each recipe, the winner, and the tables of results. A dry run
+        returns only the keys of `SweepPlan`.
+
+    Raises:
+        UserError: If the grid has a mistake, or `out` holds another job or another grid.
+        TrialsFailed: If a trial failed. It is raised after all other trials have ended, and its `result` has theirs.
+    """
     loaded, folder = load_grid(grid, overrides or {}), RunFolder(locate(out))
     dataset = Dataset(data)
     loaded, unfit = fitted_to(loaded, dataset.schema) if loaded.verdict else (loaded, [])
