@@ -1,7 +1,7 @@
 """`cbm evaluate`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cbm_core.config import SubsetConfig
 from cbm_core.errors import UserError, some
@@ -24,8 +24,9 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.results import EvaluationResult
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, RunPath
+from cbm_jobs.common.parameter_types import DataPath, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.dataset import Dataset
 
@@ -33,7 +34,7 @@ from cbm_shards.format.dataset import Dataset
 def evaluate(
     run: RunPath,
     data: DataPath | None = None,
-    split: str = "test",
+    split: SplitName = "test",
     *,
     per_concept: bool = False,
     per_class: bool = False,
@@ -42,8 +43,30 @@ def evaluate(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Score a finished run on a split of any data. With `shared`, only on the classes and concepts that both have."""
+) -> EvaluationResult:
+    """Score a trained model on one split of a data set.
+
+    Val and test images of other data that the model has trained on are left out. A table and a plot of the scores are
+    stored in the run's folder.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        data: The packed data set to score on. By default, the one that the run was trained on.
+        split: The split to score.
+        per_concept: Also give the scores of each concept.
+        per_class: Also give the recall and the confusion matrix, for the label and for each concept.
+        shared: Score only the classes and concepts that both the model and the data have.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Show only warnings.
+
+    Returns:
+        Each metric by its name.
+
+    Raises:
+        UserError: If the data does not fit the model, or the model has trained on every image of the split.
+    """
     run = find_run(run)
     model = load_model(run)
     dataset, suffix = data_to_score(run, data, split, quiet)
@@ -77,7 +100,7 @@ def evaluate(
         elif per_class:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
     result: dict[str, Any] = {**scores.metrics, **({"concepts": scores.per_concept} if per_concept else {})}
-    return {**result, "per_class": scores.per_class} if per_class else result
+    return cast(EvaluationResult, {**result, "per_class": scores.per_class} if per_class else result)
 
 
 def _confusion_analysis(name: str, per_class: dict[str, Any], schema: Schema) -> Analysis:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cbm_core.errors import UserError
 from cbm_core.evaluation.leakage import MOST
@@ -23,9 +23,10 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.results import LeakageResult
 from cbm_jobs.analyses.worker import leakage_run
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, RunPath, Seed
+from cbm_jobs.common.parameter_types import DataPath, RunPath, Seed, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.concept_coverage import has_concepts, is_mostly_unknown
 
@@ -50,14 +51,34 @@ def leakage(
     run: RunPath,
     *,
     data: DataPath | None = None,
-    split: str = "test",
+    split: SplitName = "test",
     seed: Seed = 0,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Whether the prediction rests on the concepts: a `verdict` of yes, partly or no, a `sentence`, and `figures`."""
+) -> LeakageResult:
+    """Test whether a concept model's prediction rests on its concepts, or on information that leaks past them.
+
+    The label head is given rounded concepts, the true concepts and another image's concepts. New heads on the true
+    concepts and on random ones are the controls.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        data: A packed data set with concepts and a train split. By default, the one that the run was trained on.
+        split: The split to score.
+        seed: The seed for swapping the concepts and for drawing the random ones.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Show only warnings.
+
+    Returns:
+        A verdict of yes, partly or no, a sentence that explains it, and the figures behind it.
+
+    Raises:
+        UserError: If the model has no bottleneck, or too few images have concepts.
+    """
     run = find_run(run)
     model = load_model(run)
     if not isinstance(model.predictor, Correctable):
@@ -86,7 +107,7 @@ def leakage(
             plots.bars, table, "with", [result["metric"]], f"{folder.path.name}: {OPENINGS[result['verdict']]}"
         )
         record(Analysis(name, result, table, [result["figures"]], plot), run, emit)
-    return dict(result)
+    return cast(LeakageResult, dict(result))
 
 
 def leakage_table(result: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """`cbm probe`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from cbm_core.errors import UserError
 from cbm_core.evaluation.probes import concept_cost
@@ -19,6 +19,7 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.results import ProbeResult
 from cbm_jobs.analyses.worker import probe_run
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath
@@ -34,8 +35,25 @@ def probe(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Fit a linear map to the data's concepts from each layer. `best` is the layer that does best on val."""
+) -> ProbeResult:
+    """Measure how well a linear probe can read the data's concepts from each layer of a trained model.
+
+    The probes are fitted on train, and scored on val and test. The model itself need not predict concepts.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        data: A packed data set with concepts. By default, the one that the run was trained on.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Show only warnings.
+
+    Returns:
+        The concept metrics of each layer, and the layer that does best on val.
+
+    Raises:
+        UserError: If the data has no concepts, no train split, or no split to score on.
+    """
     run = find_run(run)
     config = load_model(run).config
     dataset, suffix = data_to_score(run, data, None, quiet)
@@ -51,7 +69,7 @@ def probe(
             warn_if_trained_on(run, config, dataset, split, emit)
         analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch_for(run, dataset, resources), emit)
         record(analysis, run, emit)
-    return dict(analysis.result)
+    return cast(ProbeResult, dict(analysis.result))
 
 
 def probe_analysis(

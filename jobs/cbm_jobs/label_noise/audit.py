@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,13 @@ from cbm_core.storage.files import Location, listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis, data_of, data_to_score, record
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFile, RunPath
+from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFile, RunPath, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import confusions_text
 from cbm_jobs.label_noise.judging import Hardware, Tables, judged_tables, splits_named
 from cbm_jobs.label_noise.output_files import REVIEWED, SPOT_CHECK, check_destination, is_replaceable, replace_table
+from cbm_jobs.label_noise.results import AuditResult
 from cbm_jobs.label_noise.returned_tables import TableFile
 from cbm_jobs.label_noise.spot_checks import read_review, sample_numbers, with_verdicts
 from cbm_jobs.label_noise.worker import AuditOptions
@@ -37,11 +38,11 @@ def audit(
     out: OutputFile,
     *,
     data: DataPath | None = None,
-    split: str = "train",
+    split: Literal["train", "val", "test", "all"] = "train",
     reviewed: InputFile | Sequence[InputFile] = (),
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    sheet: Annotated[str, Shown("NAME")] | None = None,
+    encoding: Annotated[str, Shown("NAME")] | None = None,
+    decimal: Annotated[str, Shown("MARK")] | None = None,
     annotator: Column | None = None,
     folds: int | None = None,
     parallel: int | None = None,
@@ -49,32 +50,39 @@ def audit(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Write every label of a split to `out`, the most suspect first, and rank the annotators, the best first.
+) -> AuditResult:
+    """Find the labels and concept values that are probably wrong, and rank the annotators.
 
-    If the model predicts concepts, their table goes beside `out`, with `-concepts` in its name. A table there that
-    holds a person's review is read, and left as it is.
+    Each value is compared with the other annotators' answers and with a judge, which is a model that did not train on
+    that image. If the run predicts concepts, their table is written beside `out`, with `-concepts` in its name.
 
     Args:
-        run: A finished run, whose backbone or network judges the labels.
-        out: The CSV file to write.
-        data: The data set to audit. By default, the run's own.
-        split: `train`, `val`, `test` or `all`.
-        reviewed: More tables with a person's verdicts. Those on the random sample narrow the range.
-        sheet: The sheet to read of those tables, in a workbook.
-        encoding: Their encoding, if it cannot be told.
-        decimal: Their decimal mark, if it cannot be told.
-        annotator: The annotators' column, if its name does not say so.
-        folds: Judge train by this many networks like the run's, each trained without one fold.
-        parallel: The folds to train at a time.
-        workers: The processes for each fold, and for reading the images.
-        cpus_per_worker: The CPUs of each.
-        gpus_per_worker: The GPUs of each.
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        out: The CSV file that gets every label, the most suspect first. If it already holds a person's review, it is
+            read and left as it is.
+        data: The packed data set to audit. By default, the one that the run was trained on.
+        split: The split to audit.
+        reviewed: A table in which a person has filled in the column "reviewed". Verdicts on the random sample narrow
+            the range for the number of wrong labels.
+        sheet: The sheet to read in a workbook, if several sheets have the needed columns.
+        encoding: The encoding of the files, such as cp1250, if the detected one is wrong.
+        decimal: The decimal mark of the tables, a point or a comma, if it cannot be detected.
+        annotator: The privileged column that names the annotators. By default, it is found by its name.
+        folds: Judge the train split with this many networks like the run's, each trained without one fold. By
+            default, linear heads on a frozen or pretrained backbone judge it, and otherwise 3 networks.
+        parallel: The number of folds to train at a time. By default, as many as fit.
+        workers: The number of data-parallel workers, for each fold and for reading the images. More than one runs on
+            Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
         quiet: Show only warnings.
 
     Returns:
-        `low` and `high`, the range for the number of wrong labels among `count`; `reviewed`, the random verdicts that
-        it rests on; the `suspects` and `annotators`; and the same figures for the `concepts`.
+        The range for the number of wrong labels, the most suspect labels, the annotators with the most reliable
+        first, and the same figures for the concepts.
+
+    Raises:
+        UserError: If the data does not fit the model, a review cannot be read, or `out` holds some other file.
     """
     run = find_run(run)
     model, path = load_model(run), locate(out)
@@ -127,7 +135,7 @@ def audit(
         if dataset.schema.concepts and not model.predictor.predicts_concepts:
             emit(Notice("To audit the concepts too, use a run that predicts them, such as one of `sequential`."))
         summaries.warn_of_doubts(tables, emit)
-    return result
+    return cast(AuditResult, result)
 
 
 def _review_at(path: Location, dataset: Dataset, emit: Emit) -> pd.DataFrame | None:

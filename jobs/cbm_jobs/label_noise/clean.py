@@ -1,19 +1,20 @@
 """`cbm clean`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Literal, cast
 
 import pandas as pd
 
 from cbm_core.errors import UserError, check_choice, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import PathLike, listed, locate
-from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFolder
+from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.cleaned_layers import CHANGES, EditedSplit, write_cleaned_layer
 from cbm_jobs.label_noise.decisions import Decisions
 from cbm_jobs.label_noise.judging import splits_named
 from cbm_jobs.label_noise.output_files import REVIEWED, write_table
+from cbm_jobs.label_noise.results import CleaningResult
 from cbm_jobs.label_noise.returned_rows import Splits
 from cbm_jobs.label_noise.returned_tables import TableFile
 from cbm_shards.format.annotators import annotator_column
@@ -31,38 +32,46 @@ def clean(
     out: OutputFolder,
     *,
     audit: InputFile | Sequence[InputFile] = (),
-    suspects: str | None = None,
-    threshold: float | None = None,
+    suspects: Literal["reweight", "drop", "relabel"] | None = None,
+    threshold: Annotated[float, Shown("SCORE")] | None = None,
     consensus: InputFile | None = None,
     reviewed: InputFile | Sequence[InputFile] = (),
-    drop_annotators: str | Sequence[str] = (),
+    drop_annotators: Annotated[str, Shown("NAME")] | Sequence[str] = (),
     annotator: Column | None = None,
-    split: str | Sequence[str] = "train",
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    split: Annotated[str, Shown("NAME")] | Sequence[str] = "train",
+    sheet: Annotated[str, Shown("NAME")] | None = None,
+    encoding: Annotated[str, Shown("NAME")] | None = None,
+    decimal: Annotated[str, Shown("MARK")] | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Write a layer over `data` in which labels are dropped, reweighted or changed. It copies no image.
+) -> CleaningResult:
+    """Drop, reweight or correct labels and concept values in a new layer, which copies no image.
+
+    The layer's file changes.csv lists every change.
 
     Args:
-        data: A packed data set, or a layer.
+        data: A packed data set, or a layer over one.
         out: A new folder for the layer.
-        audit: Tables that `audit` wrote, whose scores to act on.
-        suspects: `reweight`, `drop` or `relabel`. By default class labels are reweighted, and other suspects dropped.
-        threshold: The score above which a row is dropped or relabelled.
-        consensus: A table that `consensus` wrote, whose labels to take.
-        reviewed: Tables with a person's verdicts. They outrank the other options, also in any later cleaning.
-        drop_annotators: The people whose rows to leave out.
-        annotator: The column that names them, if its name does not say so.
-        split: The splits that may change.
-        sheet: The sheet to read, in a workbook.
-        encoding: The tables' encoding, if it cannot be told.
-        decimal: Their decimal mark, if it cannot be told.
+        audit: A table that an audit wrote. Its scores decide which rows are suspect.
+        suspects: What to do with the suspect rows of `audit`. By default, class labels are reweighted by one minus
+            their score, and suspect real labels and concept values are dropped.
+        threshold: Drop or relabel the rows whose score is above this. By default 0.5, or 3 standard deviations for a
+            real label.
+        consensus: A table that a consensus wrote. Its labels replace those of the data.
+        reviewed: A table in which a person has filled in the column "reviewed". These verdicts overrule the other
+            options, also in any later cleaning.
+        drop_annotators: An annotator whose rows are all dropped.
+        annotator: The privileged column that names the annotators. By default, it is found by its name.
+        split: A split that may change: train, val, test or all. By default, only train.
+        sheet: The sheet to read in a workbook, if several sheets have the needed columns.
+        encoding: The encoding of the files, such as cp1250, if the detected one is wrong.
+        decimal: The decimal mark of the tables, a point or a comma, if it cannot be detected.
         quiet: Show only warnings.
 
     Returns:
         The number of changes in each split, and the images for which a second label is worth most.
+
+    Raises:
+        UserError: If the options contradict each other, a table does not fit the data, or `out` is in use.
     """
     dataset, folder, audits, people = Dataset(data), locate(out), listed(audit), listed(drop_annotators)
     changeable = {name for own in listed(split) for name in splits_named(dataset, own)}
@@ -95,12 +104,16 @@ def clean(
             write_cleaned_layer(dataset, folder, splits)
         layer = Dataset(folder)
         _warn_of_losses(dataset, layer, splits, emit)
-    return {
-        "splits": {
-            name: {"images": layer.split(name).images, **_counts(changes[changes["split"] == name])} for name in splits
+    return cast(
+        CleaningResult,
+        {
+            "splits": {
+                name: {"images": layer.split(name).images, **_counts(changes[changes["split"] == name])}
+                for name in splits
+            },
+            "second_labels": worth[:10].astype(object).to_dict("records"),
         },
-        "second_labels": worth[:10].astype(object).to_dict("records"),
-    }
+    )
 
 
 def _check_action(dataset: Dataset, has_audit: bool, suspects: str | None, threshold: float | None) -> None:

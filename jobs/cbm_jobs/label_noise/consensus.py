@@ -1,6 +1,6 @@
 """`cbm consensus`."""
 
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from cbm_jobs.common.parameter_types import Column, DataPath, OutputFile, RunPat
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware, judged_tables, splits_named
 from cbm_jobs.label_noise.output_files import check_destination, replace_table
+from cbm_jobs.label_noise.results import ConsensusResult
 from cbm_jobs.label_noise.summaries import warn_of_doubts
 from cbm_jobs.label_noise.worker import AuditOptions
 from cbm_shards.format.annotations import is_reviewed
@@ -34,9 +35,9 @@ def consensus(
     data: DataPath,
     out: OutputFile,
     *,
-    method: str = "dawid-skene",
+    method: Literal["dawid-skene", "majority"] = "dawid-skene",
     run: RunPath | None = None,
-    split: str = "train",
+    split: Literal["train", "val", "test", "all"] = "train",
     annotator: Column | None = None,
     folds: int | None = None,
     parallel: int | None = None,
@@ -44,22 +45,34 @@ def consensus(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Write one label for each image to `out`, the least sure first.
+) -> ConsensusResult:
+    """Combine the annotators' labels into one label for each image, with its confidence.
 
     Args:
-        data: A packed data set.
-        out: The CSV file to write. One that has been edited since is not replaced.
-        method: `dawid-skene`, which weighs each annotator by their record, or `majority`.
-        run: A finished run, whose model is added as one more voice.
-        split: `train`, `val`, `test` or `all`.
-        annotator: The annotators' column, if its name does not say so.
-        folds: With `run`, as in `audit`. So are `parallel`, `workers`, `cpus_per_worker` and `gpus_per_worker`.
+        data: A packed data set with class labels.
+        out: The CSV file that gets one label for each image, the least sure first. A file that a person has edited is
+            not replaced.
+        method: How to combine the labels. Dawid-Skene weighs each annotator by how reliable they are, and the
+            majority counts all annotators alike.
+        run: Add this run's model as one more voter. A finished run's folder, a sweep's folder for its winner, or an
+            MLflow address such as models:/birds/1.
+        split: The split whose images get a label.
+        annotator: The privileged column that names the annotators. By default, it is found by its name.
+        folds: With `run`, let this many networks like the run's vote on the train split, each trained without one
+            fold. By default, linear heads on a frozen or pretrained backbone vote, and otherwise 3 networks.
+        parallel: The number of folds to train at a time. By default, as many as fit.
+        workers: The number of data-parallel workers, for each fold and for reading the images. More than one runs on
+            Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
         quiet: Show only warnings.
 
     Returns:
-        A cautious estimate of how many of its labels are `wrong`, how many `overruled` the majority, the annotators'
-        `agreement`, and the `least_sure` images.
+        A cautious estimate of how many chosen labels are wrong, how many differ from the majority's, how well the
+        annotators agree, and the least sure images.
+
+    Raises:
+        UserError: If the label is real, every image has one label and no `run` is given, or `out` has been edited.
     """
     run = None if run is None else find_run(run)
     check_choice("--method", method, METHODS)
@@ -99,14 +112,17 @@ def consensus(
             emit(Notice(f"{ties:,} images have a tie, which goes to the class that is given most often overall.", True))
     everyone = pd.concat(votes, names=["split"]).reset_index()
     image = everyone.groupby(["split", "sample"]).ngroup().to_numpy()
-    return {
-        "method": method if run is None else "model",
-        "images": len(table),
-        "wrong": None if method == "majority" else float((1 - table["confidence"]).sum()),
-        "overruled": int((table["agreeing"] < table["most"]).sum()),
-        "agreement": agreement(image, everyone["code"].to_numpy()),
-        "least_sure": table[COLUMNS][:10].astype(object).to_dict("records"),
-    }
+    return cast(
+        ConsensusResult,
+        {
+            "method": method if run is None else "model",
+            "images": len(table),
+            "wrong": None if method == "majority" else float((1 - table["confidence"]).sum()),
+            "overruled": int((table["agreeing"] < table["most"]).sum()),
+            "agreement": agreement(image, everyone["code"].to_numpy()),
+            "least_sure": table[COLUMNS][:10].astype(object).to_dict("records"),
+        },
+    )
 
 
 def _votes(dataset: Dataset, split: str, column: str | None) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, Literal, cast
 
 import pandas as pd
 
@@ -26,12 +26,13 @@ from cbm_distributed.launch.shared_storage import after_checking, marks_in
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, Glob, InputFile, OutputFolder
+from cbm_jobs.common.parameter_types import DataPath, Glob, InputFile, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.phrases.concept_layers import write_concept_layer
 from cbm_jobs.phrases.known_answers import known_answers
 from cbm_jobs.phrases.phrase_files import Phrase, Phrases, read_phrases
 from cbm_jobs.phrases.phrase_scores import PhraseScores
+from cbm_jobs.phrases.results import LabellingResult
 from cbm_jobs.phrases.worker import embed
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.recipe_files import load_config
@@ -53,25 +54,50 @@ def label_concepts(
     out: OutputFolder,
     phrases: InputFile | Phrases,
     *,
-    model: PathLike = MODEL,
+    model: Annotated[PathLike, Shown("NAME")] = MODEL,
     answers: InputFile | pd.DataFrame | None = None,
     keep: Glob | Sequence[Glob] = (),
-    backbone: str | None = None,
+    backbone: Annotated[str, Shown("NAME")] | None = None,
     stages: OutputFolder | None = None,
-    precision: str = "fastest",
-    sheet: str | None = None,
-    encoding: str | None = None,
+    precision: Literal["fastest", "auto", "bf16", "fp16", "fp32"] = "fastest",
+    sheet: Annotated[str, Shown("NAME")] | None = None,
+    encoding: Annotated[str, Shown("NAME")] | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Have a vision-language model label every image with each phrase, as a layer in `out`.
+) -> LabellingResult:
+    """Let a vision-language model answer each phrase with yes or no for every image, and store these as concepts.
 
-    `phrases` is a file, a list, or a mapping from concepts' names to phrases. `model` is a CLIP or SigLIP, by name or
-    folder. `answers` are people's, which set the thresholds. `keep` names phrases or globs that are never dropped.
-    `backbone` is the network that must be able to learn the phrases, and `stages` the store of the embeddings.
-    `sheet` and `encoding` apply to both files. Returns each phrase's share of yes, or why it was dropped.
+    Phrases that would make poor concepts are dropped. The same call again resumes an interrupted one. In Python,
+    `phrases` may also be a list, or a dict from the concepts' names to their phrases, and `answers` a DataFrame.
+
+    Args:
+        data: A packed data set.
+        out: A new folder for the layer of concepts. It refers to the images of `data`, and copies none.
+        phrases: A .txt file with one phrase on each line, or a table with a column "phrase". A column "concept" can
+            give the concepts other names.
+        model: A CLIP or SigLIP model, by its name on the Hugging Face Hub or its folder. By default, SigLIP 2 base
+            (google/siglip2-base-patch16-224).
+        answers: A table of images, with people's answers about their concepts. The answers check the phrases, and set
+            the score at which no turns into yes.
+        keep: Never drop the phrases or concepts that match this pattern.
+        backbone: The backbone that must be able to learn the phrases. By default, ResNet-18.
+        stages: The folder that stores the embeddings, for later calls to reuse. By default, the folder "stages" in
+            `data`.
+        precision: The number format for reading the images. By default, the fastest that the hardware has.
+        sheet: The sheet to read in a workbook, if several sheets have the needed columns.
+        encoding: The encoding of the files, such as cp1250, if the detected one is wrong.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Show only warnings.
+
+    Returns:
+        Each phrase's share of yes and its agreement with the answers, or the reason why it was dropped.
+
+    Raises:
+        UserError: If every phrase is dropped, the model cannot be loaded, or `out` was made with other settings.
     """
     dataset, folder, model = Dataset(data), locate(out), str(model)
     reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
@@ -118,7 +144,7 @@ def label_concepts(
                 names = [given[n].concept for n in chosen]
                 write_concept_layer(dataset, folder, names, _shown(model), partial(scores.values, chosen))
     stored = read_json(run.analyses / "phrases.json")
-    return {key: stored[key] for key in ("model", "kept", "auc", "phrases")}
+    return cast(LabellingResult, {key: stored[key] for key in ("model", "kept", "auc", "phrases")})
 
 
 def _is_finished(run: RunFolder, settings: dict[str, Any], store: Location) -> bool:

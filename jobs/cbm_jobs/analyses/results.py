@@ -1,0 +1,62 @@
+"""The results of `evaluate`, `leakage` and `probe`. Each is a plain dict, which can be written as JSON."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from cbm_core.evaluation.confusion import Confusion
+
+
+class ConfusionMatrices(TypedDict):
+    """Each matrix gives, for each true value, its `count`, its `recall` and how often each value was `predicted`."""
+
+    label: Confusion  # empty if the model predicts no classes
+    concepts: dict[str, Confusion]  # by the concept's name, for those that are not real
+
+
+class EvaluationResult(TypedDict, total=False):
+    """The result of `evaluate`. It has the metrics that apply to the model and the data, and those of any plug-in."""
+
+    count: int  # the number of annotation rows that were scored
+    accuracy: float  # the share of rows whose class is predicted
+    top5_accuracy: float  # the share whose class is among the five likeliest, if there are over five classes
+    nll: float  # the mean negative log-likelihood of the class
+    calibration_error: float  # the expected calibration error, with 15 bins
+    rmse: float  # the root mean squared error of a real label
+    mae: float  # the mean absolute error of a real label
+    concept_error: float  # the share of wrong values. Each `concept_` metric is a mean over the concepts
+    concept_f1: float  # the F1 of a binary concept's yes, or the macro F1 of a categorical concept
+    concept_macro_f1: float  # the mean F1 of all of a concept's values
+    concept_auc: float  # the area under the ROC curve
+    concept_rmse: float  # the root mean squared error of a real concept, in standard deviations
+    concepts: dict[str, dict[str, float]]  # with `per_concept`: each concept's count and scores
+    per_class: ConfusionMatrices  # with `per_class`
+
+
+class LeakageResult(TypedDict):
+    """The result of `leakage`. Skill is the share of the way from a fixed guess to a perfect score."""
+
+    verdict: Literal["yes", "partly", "no"]  # whether the prediction rests on the concepts
+    reason: Literal["no_skill", "swap", "rounding"] | None  # the test that failed, unless the verdict is yes
+    sentence: str  # the verdict and its figures, in words
+    metric: Literal["accuracy", "rmse"]  # what `figures` holds
+    figures: dict[str, float]  # as_predicted, rounded, true, swapped, new_head_on_true, new_head_on_random, chance
+    units: int  # the width of the bottleneck
+    follows: NotRequired[float]  # the skill with swapped concepts, as a share of the skill that the concepts allow
+    kept: NotRequired[float]  # the skill with rounded concepts, as a share of the model's skill
+    random: NotRequired[float]  # the skill of a head on random concepts, as a share of the model's skill
+
+
+class LayerProbe(TypedDict):
+    """How well the concepts can be read from one layer."""
+
+    layer: str  # the layer's name
+    width: int  # the number of its outputs
+    val: NotRequired[dict[str, float]]  # the concept metrics on val, if the data has that split
+    test: NotRequired[dict[str, float]]  # the concept metrics on test, if the data has that split
+
+
+class ProbeResult(TypedDict):
+    """The result of `probe`."""
+
+    layers: list[LayerProbe]  # from the input to the output
+    best: str | None  # the layer that does best on val. None without a val split
+    split: Literal["val", "test"]  # the split whose scores are shown
