@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,6 @@ from cbm_core.answers.concept_values import FAR_OUT
 from cbm_core.errors import UserError, some, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.schema import Concept
-from cbm_core.storage.files import PathLike, locate
 from cbm_core.storage.spreadsheets import revived
 from cbm_shards.format.source import GROUP_SEPARATOR, NAMES_AN_ANNOTATOR
 from cbm_shards.problems import Problems
@@ -23,7 +21,7 @@ from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.decimal_marks import with_points
 from cbm_shards.tables.name_matching import match_names, plain_path
 from cbm_shards.tables.rejected_rows import without_rejected
-from cbm_shards.tables.table_files import Reading, TextTable, frame_table, parse_table
+from cbm_shards.tables.table_files import TableFile, TextTable
 from cbm_shards.tables.table_headers import folded
 
 ROLES = {
@@ -36,16 +34,7 @@ FORM_PREFIX = re.compile(r"^(input|output|answer)[.:](?!:)", re.IGNORECASE)  # a
 FEWEST_TO_TELL_UNITS = 3
 
 
-@dataclass(frozen=True)
-class AnswerFile:
-    table: PathLike | pd.DataFrame
-    sheet: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-
-    @property
-    def name(self) -> str:
-        return "the DataFrame of answers" if isinstance(self.table, pd.DataFrame) else str(self.table)
+AnswerFile = TableFile
 
 
 @dataclass(frozen=True)
@@ -71,7 +60,7 @@ def read_answers(
     file: AnswerFile, concepts: Sequence[Concept], images: Sequence[str], emit: Emit, are_files: bool = False
 ) -> AnswerTable:
     """The rows of other images than `images` are left out, with a warning."""
-    table = _without_form_prefixes(_opened(file, concepts), concepts)
+    table = _without_form_prefixes(file.read(["image", *(concept.name for concept in concepts)]), concepts)
     problems = Problems(file.name, table.notes, "read")
     all_rows = len(table.cells)
     table = without_rejected(table, [concept.name for concept in concepts], problems)
@@ -153,15 +142,6 @@ def _tell_of_unread(file: AnswerFile, headers: Sequence[str], unanswered: Sequen
     slips = [f"{header} for {names[0]}" for header, names in near if names]
     text = f"These columns of {file.name} are not concepts of the model, and are not read: {some(headers, 5)}."
     emit(Notice(text + f" Is {some(slips, 3)} a slip?" * bool(slips), warning=bool(slips)))
-
-
-def _opened(file: AnswerFile, concepts: Sequence[Concept]) -> TextTable:
-    if isinstance(file.table, pd.DataFrame):
-        return frame_table(file.table)
-    if not (path := locate(file.table)).is_file():
-        raise UserError(f"--answers: {file.table} is not a file.")
-    wanted = ["image", *(concept.name for concept in concepts)]
-    return parse_table(path.read_bytes(), Path(str(path)), Reading(wanted, file.sheet, file.encoding))
 
 
 def _without_form_prefixes(table: TextTable, concepts: Sequence[Concept]) -> TextTable:

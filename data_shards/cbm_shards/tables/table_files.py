@@ -106,6 +106,29 @@ class TextTable:
         return self.cells[self.headers.index(header)].rename(header)
 
 
+@dataclass(frozen=True)
+class TableFile:
+    """A table that the user names, with the options that say how to read it."""
+
+    source: PathLike | pd.DataFrame  # a local file, a file in a bucket, or a DataFrame
+    sheet: str | None = None  # of a workbook; by default the one that has the wanted columns
+    encoding: str | None = None  # by default it is detected
+    decimal: str | None = None  # "." or ","; pass it to `with_points` once the numeric columns are known
+
+    @property
+    def name(self) -> str:
+        """How messages refer to the table."""
+        return "the DataFrame" if isinstance(self.source, pd.DataFrame) else str(self.source)
+
+    def read(self, wanted: Sequence[str] = ()) -> TextTable:
+        """Read the table as text. The `wanted` column names help to find its header row and its sheet."""
+        if isinstance(self.source, pd.DataFrame):
+            return frame_table(self.source)
+        if not (path := locate(self.source)).is_file():
+            raise UserError(f"{self.source} is not a file.")
+        return parse_table(path.read_bytes(), Path(str(path)), Reading(wanted, self.sheet, self.encoding))
+
+
 def is_workbook(table: PathLike | pd.DataFrame) -> bool:
     """True if `table` names an xlsx file, whatever its ending."""
     if isinstance(table, pd.DataFrame) or not (path := locate(table)).is_file():
