@@ -168,7 +168,7 @@ def _check_unlabelled(
 ) -> None:
     """`is_blank` marks the rows with neither a label nor a concept."""
     fault, is_missing = f"{column.name} is missing", labels.is_missing
-    if not options.leaves_out_unlabelled:
+    if not options.skip_unlabelled:
         is_forgotten = is_missing & is_blank & ~labels.is_missing_on_purpose
         cells.report(column, is_forgotten, fault, "Every row needs a label, or else a concept.", problems)
     is_mixed = is_missing & ~is_blank & images.isin(images[labels.values.notna()])

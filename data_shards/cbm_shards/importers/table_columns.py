@@ -21,8 +21,10 @@ MAY_BE_CATEGORIES = frozenset({"unknown", "not visible"})
 
 @dataclass(frozen=True)
 class TableOptions:
+    """How to read a table of annotations. `cbm_jobs.pack_table` explains the fields that have no comment here."""
+
     image: str
-    label: str  # blank for a table of concepts alone
+    label: str  # empty for a table that holds only concepts
     root: Path | None = None
     split: str | None = None
     group: str | None = None
@@ -41,10 +43,15 @@ class TableOptions:
     skip_bad_images: bool = False
     class_concepts: Path | pd.DataFrame | None = None
     image_concepts: Sequence[Path | pd.DataFrame] = ()
-    sheet_of_concepts: str | None = None
-    leaves_out_unlabelled: bool = False  # those without concepts too, in place of refusing them
-    labels_as_written: bool = False  # none is a list, or a code for "no label"
-    emit: Emit = ignore  # gets the progress of the search for copies
+    sheet_of_concepts: str | None = None  # the sheet to read from `class_concepts` and `image_concepts`
+    skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
+    labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"
+    emit: Emit = ignore  # receives the progress of the search for copies
+
+    @property
+    def has_concept_tables(self) -> bool:
+        """True if concepts also come from a table other than the main one."""
+        return self.class_concepts is not None or bool(self.image_concepts)
 
 
 def understood_columns(

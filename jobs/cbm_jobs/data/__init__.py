@@ -1,1 +1,1 @@
-"""The jobs that pack, inspect and relabel data sets."""
+"""Packing, inspecting and relabelling data sets."""

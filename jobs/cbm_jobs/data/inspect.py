@@ -1,9 +1,10 @@
-"""`cbm inspect`."""
+"""`cbm inspect`: describes a packed data set, checks its files, and prints its rows."""
 
 import csv
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
-from typing import Any, TextIO
+from typing import Any, TextIO, TypedDict
 
 import pyarrow as pa
 
@@ -23,8 +24,49 @@ from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
 
 
-def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> dict[str, Any]:
-    """Describe a packed data set. `verify` reads every file and compares it with its checksum."""
+class SplitSize(TypedDict):
+    """The size of one split."""
+
+    images: int  # the number of images
+    rows: int  # the number of annotations; an image has one for each annotator
+
+
+class DatasetSummary(TypedDict):
+    """The description of a packed data set that `inspect` and the `pack_*` functions return."""
+
+    format_version: int  # the version of the stored format
+    fingerprint: str  # a hash of the content, by which runs identify their data
+    layer_of: str | None  # for a layer of labels, the data set that holds its images
+    bit_depth: int  # 16 if any image has 16 bits for each channel, and otherwise 8
+    splits: dict[str, SplitSize]  # the sizes of train, val and test, where they exist
+    unlabelled_images: int  # the number of images that have concepts but no label
+    shards: int  # the number of tar files
+    bytes: int  # the size of all files together
+    classes: list[str]  # the classes' names, in order; empty for regression
+    concepts: list[str]  # the concepts' names, in order
+    model_labelled: list[str]  # the concepts whose values came from a model and not from people
+    concept_coverage: dict[str, Any]  # for each split, its "images" and how many are "with_concepts"
+    privileged: list[str]  # the names of the columns of privileged information
+    privileged_checks: list[Any]  # for each such "column", how it relates to "disagreement", and any "warning"
+    missing: dict[str, dict[str, int]]  # under "concepts" and "privileged", each column's number of missing values
+    warnings: list[str]  # possible problems, such as identical images in two splits
+    schema: dict[str, Any]  # the kind, categories and statistics of the label and of every column
+
+
+def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> DatasetSummary:
+    """Describe a packed data set, and warn of anything that could spoil training or the scores.
+
+    Args:
+        data: A packed data set.
+        verify: Read every file and compare it with its checksum.
+        quiet: Print only warnings.
+
+    Returns:
+        The data set's sizes, classes, concepts, privileged columns and warnings.
+
+    Raises:
+        UserError: If `data` is not a data set, or one of its files is missing or damaged.
+    """
     dataset = Dataset(data)
     with terminal(quiet or not verify) as emit:
         dataset.verify(checksums=verify, emit=emit)
@@ -39,7 +81,7 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> dic
     return {
         "format_version": stored_version(dataset.folder),
         "fingerprint": manifest.fingerprint,
-        "layer_of": dataset.base and str(dataset.base),
+        "layer_of": str(dataset.base) if dataset.base else None,
         "bit_depth": manifest.bit_depth,
         "splits": {name: {"images": split.images, "rows": split.rows} for name, split in manifest.splits.items()},
         "unlabelled_images": manifest.unlabelled.images if manifest.unlabelled else 0,
@@ -58,14 +100,16 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> dic
 
 
 def write_rows(data: PathLike, out: TextIO) -> None:
-    """The annotations as they were understood, as CSV, in the order of the packed table."""
+    """Write the annotations of the data set `data` to `out` as CSV, in the order of the table that was packed."""
     dataset = Dataset(data)
     headers = {concept_column(concept.name): concept.name for concept in dataset.schema.concepts}
     headers |= {privileged_column(feature.name): feature.name for feature in dataset.schema.privileged}
     is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
-    headers |= {WEIGHT: WEIGHT} if is_weighted else {}
-    taken = Counter(["image", "label", "split", *headers.values()])
-    headers = {stored: name if taken[name] == 1 else stored for stored, name in headers.items()}  # as concept/weight
+    if is_weighted:
+        headers[WEIGHT] = WEIGHT
+    # A name that would occur twice keeps its prefix, as in concept/weight.
+    name_counts = Counter(["image", "label", "split", *headers.values()])
+    headers = {stored: name if name_counts[name] == 1 else stored for stored, name in headers.items()}
     parts = []
     for name, (part, split) in dataset.parts().items():
         rows = part.rows(split).append_column("image", part.row_images(split))
@@ -81,58 +125,66 @@ def write_rows(data: PathLike, out: TextIO) -> None:
         writer.writerows(zip(*(column.to_pylist() for column in chunk.columns), strict=True))
 
 
-def print_summary(data: PathLike, summary: dict[str, Any]) -> None:
+def print_summary(data: PathLike, summary: DatasetSummary) -> None:
+    """Print the `summary` of the data set `data` as tables."""
     size = f"{summary['bytes'] / 1e6:,.1f} MB in {summary['shards']:,} shards"
     print(f"{data}: {size}, {summary['bit_depth']}-bit, fingerprint {summary['fingerprint']}")
     if summary["layer_of"]:
         print(f"It is a layer of labels for the images in {summary['layer_of']}.")
-    print_table(["split", "images", "rows"], [[name, *counts.values()] for name, counts in summary["splits"].items()])
+    sizes = [[name, split["images"], split["rows"]] for name, split in summary["splits"].items()]
+    print_table(["split", "images", "rows"], sizes)
     schema = Schema.model_validate(summary["schema"])
     print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
     for sentence in filter(None, [coverage_sentence(summary["concept_coverage"]), schema.labelling_note]):
         print(f"\n{sentence}")
     if checks := summary["privileged_checks"]:
-        print_table(["privileged column", "related to disagreement between annotators?"], map(_check_row, checks))
+        print_table(
+            ["privileged column", "related to disagreement between annotators?"], map(_privileged_check_row, checks)
+        )
 
 
-def _check_row(check: dict[str, Any]) -> list[str]:
-    if (found := check["disagreement"]) is None:
+def _privileged_check_row(check: Mapping[str, Any]) -> list[str]:
+    """Return a table row that says whether a privileged column is related to disagreement between annotators."""
+    if (relation := check["disagreement"]) is None:
         return [check["column"], "unknown: no training image has several annotations"]
-    verdict = f"yes: it explains {found['explained']:.1%} of its variance" if found["related"] else "no sign of it"
-    return [check["column"], f"{verdict} (p = {found['p_value']:.3f})"]
+    verdict = (
+        f"yes: it explains {relation['explained']:.1%} of its variance" if relation["related"] else "no sign of it"
+    )
+    return [check["column"], f"{verdict} (p = {relation['p_value']:.3f})"]
 
 
 def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[list[str]]:
+    """Return table rows of role, column, how it is read and missing values. Similar concepts share a row."""
     label = schema.label
     classes = f"{len(label.classes):,} classes: {some(label.classes, 3)}"
-    rows = [["label", label.name, _real(label.mean, label.std) if label.is_real else classes, "0"]]
-    for reading, run in groupby(schema.concepts, _concept_reading):
-        concepts = list(run)
+    rows = [["label", label.name, _describe_real(label.mean, label.std) if label.is_real else classes, "0"]]
+    for description, similar in groupby(schema.concepts, _describe_concept):
+        concepts = list(similar)
         groups = len({concept.group for concept in concepts})
-        grouping = f", in {groups} group{'s' * (groups > 1)}" if groups < len(concepts) else ""
+        grouping = ""
+        if groups < len(concepts):
+            grouping = ", in 1 group" if groups == 1 else f", in {groups} groups"
         counts = sorted({missing["concepts"][concept.name] for concept in concepts})
-        gaps = " to ".join(f"{count:,}" for count in dict.fromkeys((counts[0], counts[-1])))
-        rows.append(["concept", some((concept.name for concept in concepts), 3), reading + grouping, gaps])
+        missing_range = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
+        rows.append(["concept", some((concept.name for concept in concepts), 3), description + grouping, missing_range])
     for feature in schema.privileged:
         numeric = f"numeric, in {feature.width} quantile bins"
-        reading = _categorical(feature.categories) if feature.categories else numeric
-        rows.append(["privileged", feature.name, reading, f"{missing['privileged'][feature.name]:,}"])
+        description = _describe_categorical(feature.categories) if feature.categories else numeric
+        rows.append(["privileged", feature.name, description, f"{missing['privileged'][feature.name]:,}"])
     return rows
 
 
-def _concept_reading(concept: Concept) -> str:
+def _describe_concept(concept: Concept) -> str:
     if concept.kind == "real":
-        return _real(concept.mean, concept.std)
-    return (
-        _categorical(concept.categories)
-        if concept.categories
-        else "binary" + ", model-labelled" * bool(concept.labelled_by)
-    )
+        return _describe_real(concept.mean, concept.std)
+    if concept.categories:
+        return _describe_categorical(concept.categories)
+    return "binary, model-labelled" if concept.labelled_by else "binary"
 
 
-def _real(mean: float, std: float) -> str:
+def _describe_real(mean: float, std: float) -> str:
     return f"real, mean {mean:.4g}, standard deviation {std:.4g}"
 
 
-def _categorical(categories: tuple[str, ...]) -> str:
+def _describe_categorical(categories: tuple[str, ...]) -> str:
     return f"categorical: {some(categories, 4)}"

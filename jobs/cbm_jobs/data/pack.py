@@ -1,19 +1,19 @@
-"""`cbm pack` for folders, tables and shards."""
+"""`cbm pack folder`, `cbm pack table` and `cbm pack webdataset`: turn the user's own images into a data set."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any
 
 import pandas as pd
 
 from cbm_core.errors import UserError, some
 from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, listed, local_path, locate
-from cbm_jobs.common.parameter_types import Column, Glob, InputFile, InputFolder, InputPath, OutputFolder, Seed
+from cbm_jobs.common.parameter_types import Column, Glob, InputFile, InputFolder, InputPath, OutputFolder, Seed, Shown
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.data.inspect import inspect
+from cbm_jobs.data.inspect import DatasetSummary, inspect
 from cbm_shards.format.manifest import UNLABELLED
 from cbm_shards.format.source import Source, concept_column
 from cbm_shards.images.image_checks import BadImages
@@ -25,14 +25,12 @@ from cbm_shards.packing.destination import SKIPPED, check_destination
 from cbm_shards.packing.pack import pack
 from cbm_shards.problems import listing
 
-Table: TypeAlias = PathLike | pd.DataFrame
-
 
 def pack_folder(
     folder: InputFolder,
     out: OutputFolder,
     *,
-    group: str | None = None,
+    group: Annotated[str, Shown("HOW")] | None = None,
     exclude: Glob | Sequence[Glob] = (),
     class_concepts: InputFile | pd.DataFrame | None = None,
     image_concepts: InputFile | pd.DataFrame | Sequence[InputFile | pd.DataFrame] = (),
@@ -43,44 +41,53 @@ def pack_folder(
     val_fraction: float | None = None,
     test_fraction: float | None = None,
     test_only: bool = False,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    sheet: Annotated[str, Shown("NAME")] | None = None,
+    encoding: Annotated[str, Shown("NAME")] | None = None,
+    decimal: Annotated[str, Shown("MARK")] | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack a folder for each class into `out`, with any tables of concepts, and return what `inspect` says of it.
+) -> DatasetSummary:
+    """Pack images that lie in one folder for each class, with any tables of concepts.
 
-    `group` keeps images in one split: "subfolder", "none", or a regular expression that finds the group in the path
-    inside a class's folder. `exclude` has globs for the files or folders to leave out, from `folder` on.
-    The other parameters are those of `pack_table`.
+    Args:
+        folder: A folder that holds one folder for each class, or the folders train, val and test that do.
+        out: A new folder for the data set.
+        group: How to find the images that must stay in one split: "subfolder", "none", or a regular expression that
+            finds the group in the path inside a class's folder. By default, names such as patient_12 make groups.
+        exclude: A glob for files or folders to leave out. Its path starts inside `folder`.
+        class_concepts: A table with a row for each class and a column for each concept.
+        image_concepts: A table with a row for some or all of the images, and a column for each concept.
+        concepts: A name or glob of the columns to use from those tables. By default, all columns except ids, names and
+            notes.
+        kinds: The kind of a column, if the guess is wrong: binary, categorical or real. If the column label is
+            categorical, every folder is a class, whatever its name.
+        missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
+        max_side: Shrink larger images until their longer side has this many pixels.
+        val_fraction: The share of the training images to draw for val. By default 0.1, unless there is a val folder.
+        test_fraction: The share to draw for test. By default 0.2, unless there is a val or a test folder.
+        test_only: Put all images in the test split, to evaluate a trained model on them.
+        sheet: The sheet to read from a workbook of concepts, if several have the columns.
+        encoding: The encoding of the tables, such as cp1250, if the detected one is wrong.
+        decimal: The decimal mark in the tables, "." or ",", if a number could be read in two ways.
+        skip_bad_images: List and leave out the images that cannot be read, instead of stopping.
+        seed: The seed for drawing the splits and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+
+    Raises:
+        UserError: If `out` is not empty, or the input has mistakes or could be read in two ways.
     """
     check_destination(locate(out))
-    options = TableOptions(
-        "image",
-        "label",
-        group=group,
-        concepts=listed(concepts),
-        kinds=kinds or {},
-        missing=None if missing is None else listed(missing),
-        val_fraction=val_fraction,
-        test_fraction=test_fraction,
-        seed=seed,
-        test_only=test_only,
-        sheet_of_concepts=sheet,
-        encoding=encoding,
-        decimal=decimal,
-        skip_bad_images=skip_bad_images,
-        leaves_out_unlabelled=True,
-        **_concept_tables(class_concepts, image_concepts),
-    )
-    if options.concepts and options.class_concepts is None and not options.image_concepts:
+    options = _table_options(locals(), image="image", label="label", sheet_of_concepts=sheet, skip_unlabelled=True)
+    if options.concepts and not options.has_concept_tables:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
     with terminal(quiet) as emit:
         source = import_folder(local_path(folder, follow_links=False), replace(options, emit=emit), listed(exclude))
-    with _offering_to_skip():
-        return pack_source(source, out, max_side, seed, quiet)
+    with _suggest_skipping_bad_images():
+        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
 def pack_table(
@@ -103,82 +110,61 @@ def pack_table(
     val_fraction: float | None = None,
     test_fraction: float | None = None,
     test_only: bool = False,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    sheet: Annotated[str, Shown("NAME")] | None = None,
+    encoding: Annotated[str, Shown("NAME")] | None = None,
+    decimal: Annotated[str, Shown("MARK")] | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack a file or a DataFrame of annotations and its images into `out`, and return what `inspect` says of it.
+) -> DatasetSummary:
+    """Pack a table whose rows each give an image, its label, and any concepts and privileged information.
 
     Args:
-        image, label: The columns of the images' paths and of what to predict.
-        root: Where those paths start, if not beside the table.
-        split: The column that says train, val or test. By default it is found; with "none" the splits are drawn.
-        group: The column, such as a patient's id, whose rows stay in one split. By default it is found, or "none".
-        concepts, privileged: Names or globs of the columns of concepts and of privileged information.
-        class_concepts, image_concepts: Other tables of concepts, with a row for each class or for some images.
-        kinds: Overrules how columns are read, as in {"grade": "categorical"}.
-        missing: Further texts that mean a missing value.
-        regression: The label is a real number.
-        max_side: Larger images are shrunk to this many pixels.
-        val_fraction, test_fraction: The shares to draw: 0.1 and 0.2, or none where splits are given.
-        test_only: Every row is for testing.
-        sheet, encoding, decimal: A workbook's sheet, and a text file's encoding and decimal mark, if not as guessed.
-        skip_bad_images: Leave out images that cannot be read, instead of refusing them.
-        seed: Decides the drawn splits and the stored order.
+        table: A CSV, TSV, xlsx, Parquet or JSON Lines file, or in Python a DataFrame. An image may have several rows,
+            one for each annotator.
+        out: A new folder for the data set.
+        image: The column of the images' paths.
+        label: The column to predict. If each class has a 0/1 column, a glob of those columns, such as '*'.
+        root: The folder where the images' paths start. By default the table's folder, or for a DataFrame the working
+            directory.
+        split: The column that says train, val or test. By default it is found by its values. With "none", the splits
+            are drawn.
+        group: The column whose rows must stay in one split if they have the same value. By default a column such as
+            patient_id. With "none", there are no groups.
+        concepts: A name or glob of the columns of concepts.
+        class_concepts: Another table, with a row for each class and a column for each concept.
+        image_concepts: Another table, with a row for some or all of the images, and a column for each concept.
+        privileged: A name or glob of the columns of privileged information, such as the annotator.
+        kinds: The kind of a column, if the guess is wrong: binary, categorical or real for a concept, and categorical
+            or numeric for privileged information. If the label's column is categorical, labels are taken as written.
+        missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
+        regression: The label is a real number, not a class.
+        max_side: Shrink larger images until their longer side has this many pixels.
+        val_fraction: The share to draw for val. By default 0.1, or 0 if the table gives the splits.
+        test_fraction: The share to draw for test. By default 0.2, or 0 if the table gives the splits.
+        test_only: Put all rows in the test split, to evaluate a trained model on them.
+        sheet: The sheet to read from a workbook, if several have the columns.
+        encoding: The table's encoding, such as cp1250, if the detected one is wrong.
+        decimal: The decimal mark, "." or ",", if a number could be read in two ways.
+        skip_bad_images: List and leave out the images that cannot be read, instead of stopping.
+        seed: The seed for drawing the splits and for shuffling the stored images.
         quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+
+    Raises:
+        UserError: If `out` is not empty, or the input has mistakes or could be read in two ways.
     """
-    for argument, column in {"image": image, "label": label, "split": split, "group": group}.items():
+    for parameter, column in {"image": image, "label": label, "split": split, "group": group}.items():
         if isinstance(column, pd.Series):
-            raise UserError(f"{argument} takes a column's name, such as {argument}={column.name!r}.")
+            raise UserError(f"{parameter} takes a column's name, such as {parameter}={column.name!r}.")
     check_destination(locate(out))
-    options = TableOptions(
-        image=image,
-        label=label,
-        root=optional_path(root),
-        split=split,
-        group=group,
-        concepts=listed(concepts),
-        privileged=listed(privileged),
-        kinds=kinds or {},
-        missing=None if missing is None else listed(missing),
-        regression=regression,
-        val_fraction=val_fraction,
-        test_fraction=test_fraction,
-        seed=seed,
-        test_only=test_only,
-        sheet=sheet,
-        encoding=encoding,
-        decimal=decimal,
-        skip_bad_images=skip_bad_images,
-        **_concept_tables(class_concepts, image_concepts),
-    )
+    options = _table_options(locals())
     with terminal(quiet) as emit:
-        source = import_table(_table(table), replace(options, emit=emit))
-    with _offering_to_skip():
-        return pack_source(source, out, max_side, seed, quiet)
-
-
-def _table(table: Table) -> Path | pd.DataFrame:
-    return table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
-
-
-def _concept_tables(of_classes: Table | None, of_images: Table | Sequence[Table]) -> dict[str, Any]:
-    each = list(of_images) if isinstance(of_images, list | tuple) else [of_images]
-    return {
-        "class_concepts": None if of_classes is None else _table(of_classes),
-        "image_concepts": [*map(_table, each)],
-    }
-
-
-@contextmanager
-def _offering_to_skip() -> Iterator[None]:
-    try:
-        yield
-    except BadImages as error:
-        raise UserError(f"{error}\nFix them, or leave them out with --skip-bad-images.") from None
+        source = import_table(_local_table(table), replace(options, emit=emit))
+    with _suggest_skipping_bad_images():
+        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
 def pack_webdataset(
@@ -200,61 +186,136 @@ def pack_webdataset(
     test_only: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack WebDataset shards, given as brace patterns, globs or folders. The keys of their JSON are the columns."""
+) -> DatasetSummary:
+    """Pack WebDataset shards. The keys of each sample's JSON file are read as the columns of a table.
+
+    Args:
+        shards: Tar files, as a brace pattern such as 'train-{000..127}.tar', a glob or a folder. The words train, val
+            and test in their names give the splits.
+        out: A new folder for the data set.
+        label: The label's key in each .json file. A .cls file has the key "label".
+        classes: A file with the names for the class numbers, one on each line, or the word "imagenet".
+        split: The key that says train, val or test. By default the shards' names give the splits, or else a key with
+            those values. With "none", the splits are drawn.
+        group: The key whose samples must stay in one split if they have the same value. By default a key such as
+            patient_id. With "none", there are no groups.
+        concepts: A name or glob of the keys of concepts.
+        privileged: A name or glob of the keys of privileged information, such as the annotator.
+        kinds: The kind of a key, if the guess is wrong: binary, categorical or real for a concept, and categorical or
+            numeric for privileged information. If the label's key is categorical, labels are taken as written.
+        missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
+        regression: The label is a real number, not a class.
+        max_side: Shrink larger images until their longer side has this many pixels.
+        val_fraction: The share to draw for val. By default 0.1, or 0 if the splits are given.
+        test_fraction: The share to draw for test. By default 0.2, or 0 if the splits are given.
+        test_only: Put all samples in the test split, to evaluate a trained model on them.
+        seed: The seed for drawing the splits and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+
+    Raises:
+        UserError: If `out` is not empty, a shard is damaged, or a sample has no label or not exactly one image.
+    """
     check_destination(locate(out))
+    options = _table_options(locals(), image="")
     if classes is not None and regression:
         raise UserError("Choose one of --classes and --regression.")
-    options = TableOptions(
-        "",
-        label,
-        split=split,
-        group=group,
-        concepts=listed(concepts),
-        privileged=listed(privileged),
-        kinds=kinds or {},
-        missing=None if missing is None else listed(missing),
-        regression=regression,
-        val_fraction=val_fraction,
-        test_fraction=test_fraction,
-        seed=seed,
-        test_only=test_only,
-    )
-    with ExitStack() as stack:
+    class_names = None if classes is None else str(classes)
+    with ExitStack() as stack:  # keeps the unpacked shards until packing ends
         with terminal(quiet) as emit:
-            class_names = None if classes is None else str(classes)
             source = stack.enter_context(import_webdataset(listed(shards), class_names, replace(options, emit=emit)))
-        return pack_source(source, out, max_side, seed, quiet)
+        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
-def optional_path(path: PathLike | None) -> Path | None:
-    return None if path is None else local_path(path, follow_links=False)
+def pack_source(
+    source: Source, out: PathLike, *, max_side: int | None = None, seed: int, quiet: bool
+) -> DatasetSummary:
+    """Show an importer's remarks and warnings, and write its images and annotations as a data set.
 
+    Args:
+        source: What an importer has read.
+        out: A new folder for the data set.
+        max_side: The longest side that a stored image may have, in pixels.
+        seed: The seed for shuffling the stored images.
+        quiet: Print only warnings.
 
-def pack_source(source: Source, out: PathLike, max_side: int | None, seed: int, quiet: bool) -> dict[str, Any]:
+    Returns:
+        A description of the new data set.
+    """
     with terminal(quiet) as emit:
         for text in source.remarks:
             emit(Notice(text))
-        for text in (*source.notes, *_gaps(source)):
+        for text in (*source.notes, *_training_warnings(source)):
             emit(Notice(text, warning=True))
         pack(source, locate(out), max_side, seed, emit)
         if source.skipped:
             heading = (
                 f"{len(source.skipped):,} images are left out, with their rows. {locate(out) / SKIPPED} lists them"
             )
-            emit(Notice(listing(heading, [f"{name}: {why}" for name, why in source.skipped.items()]), warning=True))
+            reasons = [f"{name}: {reason}" for name, reason in source.skipped.items()]
+            emit(Notice(listing(heading, reasons), warning=True))
     return inspect(out)
 
 
-def _gaps(source: Source) -> Iterator[str]:
-    schema, is_train = source.schema, source.rows["split"] == "train"
+def optional_path(path: PathLike | None) -> Path | None:
+    """Return `path` as a local path, or None if no path is given."""
+    return None if path is None else local_path(path, follow_links=False)
+
+
+def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
+    """Return the `TableOptions` that a `pack_*` function was called with.
+
+    Args:
+        arguments: The function's `locals()`. Each argument fills the field of the same name, if there is one.
+        **extra: Values for fields that are not parameters of the function.
+    """
+    converters: dict[str, Any] = {
+        "root": optional_path,
+        "concepts": listed,
+        "privileged": listed,
+        "missing": listed,
+        "class_concepts": _local_table,
+        "image_concepts": _local_tables,
+    }
+    options = {}
+    for field in fields(TableOptions):
+        if (value := arguments.get(field.name)) is not None:
+            options[field.name] = converters[field.name](value) if field.name in converters else value
+    return TableOptions(**options | extra)
+
+
+def _local_table(table: PathLike | pd.DataFrame) -> Path | pd.DataFrame:
+    return table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
+
+
+def _local_tables(tables: Any) -> list[Path | pd.DataFrame]:
+    """Return one table, or a list or tuple of them, as a list of local paths and DataFrames."""
+    return [_local_table(table) for table in (tables if isinstance(tables, list | tuple) else [tables])]
+
+
+@contextmanager
+def _suggest_skipping_bad_images() -> Iterator[None]:
+    """Add a mention of --skip-bad-images to an error about unreadable images."""
+    try:
+        yield
+    except BadImages as error:
+        raise UserError(f"{error}\nFix them, or leave them out with --skip-bad-images.") from None
+
+
+def _training_warnings(source: Source) -> Iterator[str]:
+    """Yield a warning if there is no val split, or if a class or a concept has no training rows."""
+    schema, rows = source.schema, source.rows
+    is_train = rows["split"] == "train"
     if not is_train.any():
         return
-    if not (source.rows["split"] == "val").any():
+    if not (rows["split"] == "val").any():
         yield "There is no val split, so training will keep its last epoch. --val-fraction 0.1 draws one."
-    trained = set(source.rows["label"][is_train].unique()) if schema.label.classes else set()
+    trained = set(rows["label"][is_train].unique()) if schema.label.classes else set()
     if untrained := [name for name in schema.label.classes if name not in trained]:
         yield f"These classes have no training rows: {some(untrained)}."
-    teaches = is_train | (source.rows["split"] == UNLABELLED)
-    if blank := [c.name for c in schema.concepts if source.rows[concept_column(c.name)][teaches].isna().all()]:
+    teaches_concepts = is_train | (rows["split"] == UNLABELLED)
+    names = [concept.name for concept in schema.concepts]
+    if blank := [name for name in names if rows[concept_column(name)][teaches_concepts].isna().all()]:
         yield f"These concepts have no value in any training row, so they cannot be learnt: {some(blank)}."

@@ -1,12 +1,12 @@
-"""`cbm pack` for the papers' data sets."""
+"""`cbm pack` for the data sets of the papers: CUB, OAI, CIFAR-10H, CIFAR-10N, ImageNet and ImageNet-PI."""
 
-from typing import Any
+from typing import Literal
 
 from cbm_core.events import Notice
 from cbm_core.storage.files import local_path, locate
 from cbm_jobs.common.parameter_types import DataPath, InputFile, InputFolder, InputPath, OutputFolder, Seed
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.data.inspect import inspect
+from cbm_jobs.data.inspect import DatasetSummary, inspect
 from cbm_jobs.data.pack import optional_path, pack_source
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.cifar10h import import_cifar10h
@@ -25,7 +25,7 @@ def pack_cub(
     source: InputPath,
     out: OutputFolder,
     *,
-    concepts: str = "published",
+    concepts: Literal["published", "vote", "answers"] = "published",
     class_concepts: InputFile | None = None,
     val_ids: InputFile | None = None,
     val_fraction: float | None = None,
@@ -33,13 +33,33 @@ def pack_cub(
     max_side: int | None = None,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CUB-200-2011 from its folder or its archive."""
+) -> DatasetSummary:
+    """Pack the CUB-200-2011 birds, with concepts as in the concept bottleneck paper.
+
+    Args:
+        source: The CUB_200_2011 folder, or its .tgz file.
+        out: A new folder for the data set.
+        concepts: Which concepts to store. "published" is the paper's 112 attributes, by each class's majority vote.
+            "vote" is the attributes that win that vote in at least 10 classes. "answers" is every attribute, as it was
+            answered for each image.
+        class_concepts: A table of each class's concepts, to use instead of a vote. It has the column class_id, and a
+            0/1 column for each attribute.
+        val_ids: A file with the image ids of the val split.
+        val_fraction: The share of the training images to draw for val. By default 0.2.
+        allow_missing: Pack the images that are there and name the missing ones, instead of stopping.
+        max_side: Shrink larger images until their longer side has this many pixels.
+        seed: The seed for the random draws and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
     check_destination(locate(out))
-    files = optional_path(class_concepts), optional_path(val_ids)
-    options = CubOptions(concepts, *files, val_fraction, allow_missing, seed)
+    options = CubOptions(
+        concepts, optional_path(class_concepts), optional_path(val_ids), val_fraction, allow_missing, seed
+    )
     with cub_root(local_path(source)) as root:
-        return pack_source(import_cub(root, options), out, max_side, seed, quiet)
+        return pack_source(import_cub(root, options), out, max_side=max_side, seed=seed, quiet=quiet)
 
 
 def pack_oai(
@@ -47,16 +67,31 @@ def pack_oai(
     out: OutputFolder,
     *,
     exclude: InputFile | None = None,
-    val_fraction: float = OaiOptions.val_fraction,
-    test_fraction: float = OaiOptions.test_fraction,
+    val_fraction: float = 0.1,
+    test_fraction: float = 0.31,
     allow_missing: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack the Osteoarthritis Initiative's knees from its release, or from a table of cropped ones."""
+) -> DatasetSummary:
+    """Pack the knee X-rays of the Osteoarthritis Initiative, prepared as in the concept bottleneck paper.
+
+    Args:
+        source: The folder of the release, or a table of knees that are already cropped.
+        out: A new folder for the data set.
+        exclude: A file of patients, barcodes or images to leave out, one on each line.
+        val_fraction: The share to draw for val. A patient's knees stay in one split.
+        test_fraction: The share to draw for test, also by patient.
+        allow_missing: Pack the images that are there and name the missing ones, instead of stopping.
+        seed: The seed for the random draws and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
     check_destination(locate(out))
     options = OaiOptions(optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
-    return pack_source(import_oai(local_path(source, follow_links=False), options), out, None, seed, quiet)
+    imported = import_oai(local_path(source, follow_links=False), options)
+    return pack_source(imported, out, seed=seed, quiet=quiet)
 
 
 def pack_cifar10h(
@@ -64,17 +99,30 @@ def pack_cifar10h(
     out: OutputFolder,
     *,
     cifar: InputFolder | None = None,
-    annotators: str = "paper",
+    annotators: Literal["paper", "all"] = "paper",
     val_fraction: float = 0.0,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CIFAR-10H's labels for training, and CIFAR-10's clean training set for testing."""
+) -> DatasetSummary:
+    """Pack CIFAR-10H's human labels for training, and CIFAR-10's clean training set for testing.
+
+    Args:
+        source: The file cifar10h-raw.csv, its zip file, or their folder.
+        out: A new folder for the data set.
+        cifar: The folder that holds cifar-10-batches-py. By default it is looked for beside `source`, and in the folder
+            above.
+        annotators: Whose labels to keep. "paper" is the 41 least accurate annotators and 41 others.
+        val_fraction: The share of the training images to draw for val.
+        seed: The seed for the random draws and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
     check_destination(locate(out))
     options = CifarOptions(optional_path(cifar), val_fraction, seed)
-    return pack_source(
-        import_cifar10h(local_path(source, follow_links=False), annotators, options), out, None, seed, quiet
-    )
+    imported = import_cifar10h(local_path(source, follow_links=False), annotators, options)
+    return pack_source(imported, out, seed=seed, quiet=quiet)
 
 
 def pack_cifar10n(
@@ -82,15 +130,30 @@ def pack_cifar10n(
     out: OutputFolder,
     *,
     cifar: InputFolder | None = None,
-    labels: str = "all",
+    labels: Literal["all", "random1", "random2", "random3", "worst", "aggregate"] = "all",
     val_fraction: float = 0.0,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack CIFAR-10N's labels for training, and CIFAR-10's clean test set."""
+) -> DatasetSummary:
+    """Pack CIFAR-10N's human labels for training, and CIFAR-10's clean test set.
+
+    Args:
+        source: The file CIFAR-10_human.pt, or its folder.
+        out: A new folder for the data set.
+        cifar: The folder that holds cifar-10-batches-py. By default it is looked for beside `source`, and in the folder
+            above.
+        labels: Which of the release's sets of labels to keep. "all" is three labels for each image.
+        val_fraction: The share of the training images to draw for val.
+        seed: The seed for the random draws and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
     check_destination(locate(out))
     options = CifarOptions(optional_path(cifar), val_fraction, seed)
-    return pack_source(import_cifar10n(local_path(source, follow_links=False), labels, options), out, None, seed, quiet)
+    imported = import_cifar10n(local_path(source, follow_links=False), labels, options)
+    return pack_source(imported, out, seed=seed, quiet=quiet)
 
 
 def pack_imagenet(
@@ -102,19 +165,45 @@ def pack_imagenet(
     max_side: int | None = None,
     seed: Seed = 0,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split."""
+) -> DatasetSummary:
+    """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split.
+
+    Args:
+        source: The folder that holds train and val, or the official tar files.
+        out: A new folder for the data set.
+        val_labels: The validation images' labels, if they are not in `source`: the devkit, LOC_val_solution.csv, or a
+            file with a synset on each line.
+        val_fraction: The share of the training images to draw for val.
+        max_side: Shrink larger images until their longer side has this many pixels.
+        seed: The seed for the random draws and for shuffling the stored images.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
     check_destination(locate(out))
-    found = import_imagenet(local_path(source, follow_links=False), optional_path(val_labels), val_fraction, seed)
-    return pack_source(found, out, max_side, seed, quiet)
+    imported = import_imagenet(local_path(source, follow_links=False), optional_path(val_labels), val_fraction, seed)
+    return pack_source(imported, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
-def pack_imagenet_pi(source: InputPath, out: OutputFolder, *, data: DataPath, quiet: bool = False) -> dict[str, Any]:
-    """Join the ImageNet-PI release to the packed ImageNet in `data`, as a layer that copies no image."""
-    check_destination(folder := locate(out))
-    rows, notes = import_imagenet_pi(local_path(source), base := Dataset(data))
+def pack_imagenet_pi(source: InputPath, out: OutputFolder, *, data: DataPath, quiet: bool = False) -> DatasetSummary:
+    """Add ImageNet-PI's published labels to a packed ImageNet, as a layer that copies no image.
+
+    Args:
+        source: The release's low_noise or high_noise folder.
+        out: A new folder for the layer.
+        data: The data set that `cbm pack imagenet` made.
+        quiet: Print only warnings.
+
+    Returns:
+        A description of the new data set, as from `inspect`.
+    """
+    folder = locate(out)
+    check_destination(folder)
+    base = Dataset(data)
+    rows, warnings = import_imagenet_pi(local_path(source), base)
     with terminal(quiet) as emit, claim(folder):
-        for text in notes:
+        for text in warnings:
             emit(Notice(text, warning=True))
         write_layer(base, folder, rows, MODEL_PRIVILEGED)
     return inspect(out)
