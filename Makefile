@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 IN_PARALLEL = --numprocesses=2 --dist=loadfile
 
-.PHONY: demo gpu-check gpu-packages test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
+.PHONY: demo docs gpu-check gpu-packages test test-full test-slow test-long test-integration lint install install-ffcv install-turbojpeg constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cbm demo
@@ -34,7 +34,7 @@ gpu-packages: $(INSTALLED)
 	rm -rf .gpu-packages
 	$(BIN)/pip install --quiet --constraint constraints.txt --target .gpu-packages --no-deps --no-compile \
 		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand chardetng-py cloudpickle \
-		et-xmlfile lazy-loader openpyxl pydantic pydantic-core pydicom safetensors simplejpeg typing-extensions typing-inspection webdataset
+		docstring-parser et-xmlfile lazy-loader openpyxl pydantic pydantic-core pydicom safetensors simplejpeg typing-extensions typing-inspection webdataset
 	$(if $(wildcard $(VENV)/lib/libturbojpeg.so.0),cp $(VENV)/lib/libturbojpeg.so.0 .gpu-packages/)
 
 lint: $(INSTALLED)
@@ -42,6 +42,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the generated references again, and builds the site in site/.
+docs: $(INSTALLED)
+	$(BIN)/python scripts/generate_reference.py
+	$(BIN)/mkdocs build --strict
 
 install: $(INSTALLED)
 

@@ -21,7 +21,7 @@ from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt
 from tiny_models import vision_language
 
-SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
+SETTINGS = {**toy.SETTINGS, **toy.FP32, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
 AUDIT = "image,label,suggested,score,reviewed\ntrain/1.png,green,red,0.9,drop\ntrain/2.jpg,blue,red,0.75,\n"
 
 

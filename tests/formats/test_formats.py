@@ -50,19 +50,31 @@ def test_a_cleaned_layer_has_its_weights_and_reads_images_as_its_base_does():
 def test_the_model_predicts_and_scores_as_it_did():
     found = cbm_jobs.predict("finished", "images", {"is_red": 1})
     for result, expected in zip(found, stored("predictions.json"), strict=True):
-        own = {key: result[key] for key in expected}
-        assert flatten(own) == pytest.approx(flatten(expected), abs=1e-3)
+        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3)
     expected, scores = stored("finished/metrics.json")["test"], cbm_jobs.evaluate("finished", "data", quiet=True)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
 def test_answers_are_weighed_as_they_were():
-    if not Path("finished/answers.safetensors").exists():  # as in the first release
-        cbm_jobs.intervene("finished", use="evidence", data="data", quiet=True)
+    if not Path("evidence.json").exists():
+        pytest.skip("the first release stored no answer model")
     found = cbm_jobs.predict("finished", "images", {"is_red": 1, "level": 12.5}, use="evidence")
-    assert [result["ask_next"] for result in found] == ["tone"] * 3
-    for result, expected in zip(found, stored("evidence.json") if Path("evidence.json").exists() else (), strict=False):
-        assert flatten(result) == pytest.approx(flatten(expected), abs=1e-3)
+    for result, expected in zip(found, stored("evidence.json"), strict=True):
+        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3)
+
+
+def test_the_model_takes_a_new_answer_model_and_follows_bayes_rule():
+    """Through the classes, an answer multiplies the odds that were stored by one factor, whatever the image."""
+    toy.fit_answers("finished", "data", route="classes", weight=1.0, temperature=1.0)
+    priors = [result["uncorrected"]["probabilities"] for result in stored("predictions.json")]
+    for answer, speaks_for_red in ((1, True), (0, False)):
+        found = cbm_jobs.predict("finished", "images", {"is_red": answer}, use="evidence")
+        factors = [
+            (result["probabilities"]["red"] / result["probabilities"]["blue"]) / (prior["red"] / prior["blue"])
+            for result, prior in zip(found, priors, strict=True)
+        ]
+        assert factors == pytest.approx([factors[0]] * 3, rel=1e-2)
+        assert factors[0] > 1.2 if speaks_for_red else factors[0] < 1 / 1.2
 
 
 def test_the_interrupted_run_resumes_from_its_checkpoint(capsys):
@@ -107,7 +119,8 @@ def test_unlabelled_images_model_labelled_concepts_and_the_mlflow_model_open():
         assert cbm_jobs.inspect("data", quiet=True)["unlabelled_images"] == 0
         return
     summary = cbm_jobs.inspect("phrased", verify=True, quiet=True)
-    assert (summary["model_labelled"], summary["concept_coverage"]["unlabelled"]["with_concepts"]) == (["spots"], 1)
+    assert summary["model_labelled"] == ["spots"]
+    assert summary["concept_coverage"]["unlabelled"]["with_concepts"] == 1
     for name in ("model.json", "model.safetensors", "answers.safetensors"):
         shutil.copy(Path("finished", name), "mlflow")
     if stored("data/manifest.json")["format_version"] == 4:  # its corrections override

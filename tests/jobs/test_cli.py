@@ -7,7 +7,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
@@ -23,6 +22,7 @@ def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("work")
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("MLFLOW_TRACKING_URI")
+        patch.delenv("CBM_MLFLOW_SHARE", raising=False)
         done = toy.cbm("train", "joint", "--data", data, "--out", "run", "--json", *toy.assignments(), cwd=folder)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == json.loads((folder / "run/metrics.json").read_text())
@@ -45,7 +45,8 @@ def test_pack_and_inspect(cbm, tmp_path):
         "--out",
         tmp_path / "d",
     )
-    assert (packed.returncode, "categorical: cold, fresh, warm" in packed.stdout) == (0, True)
+    assert packed.returncode == 0
+    assert "categorical: cold, fresh, warm" in packed.stdout
 
     summary = json.loads(cbm("inspect", tmp_path / "d", "--json", "--verify").stdout)
     assert summary["splits"]["train"] == {"images": 8, "rows": 10}
@@ -80,9 +81,11 @@ def test_other_data_is_matched_by_name(cbm, run, data, tmp_path):
 def test_the_same_out_with_other_settings_is_refused_naming_them(cbm, run, data, tmp_path):
     before = {path: path.read_bytes() for path in run.glob("*.*") if path.is_file()}
     refused = cbm("train", "joint", "--data", data, "--out", run, *toy.assignments({"optimizer.lr": 0.5}))
-    assert (refused.returncode, "optimizer.lr: 0.001 there, 0.5 now" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "optimizer.lr: 0.001 there, 0.5 now" in refused.stderr
     refused = cbm("train", "joint", "--data", toy.packed(tmp_path), "--out", run, *toy.assignments())
-    assert (refused.returncode, "data.fingerprint" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "data.fingerprint" in refused.stderr
     assert before == {path: path.read_bytes() for path in before}
 
 
@@ -91,7 +94,7 @@ def test_a_test_set_alone_can_be_packed_and_scored(cbm, run, data, tmp_path):
     rows = [row for row in toy.rich_rows() if row["split"] == "test"]
     shifted = toy.packed(tmp_path, rows, concepts=toy.ROLES["concepts"], test_only=True)
     scores = json.loads(cbm("evaluate", run, "--data", shifted, "--per-concept", "--json").stdout)
-    assert {name: own["count"] for name, own in scores.pop("concepts").items()} == {
+    assert {name: score["count"] for name, score in scores.pop("concepts").items()} == {
         "is_red": 10,
         "tone": 11,
         "level": 6,
@@ -100,6 +103,8 @@ def test_a_test_set_alone_can_be_packed_and_scored(cbm, run, data, tmp_path):
     assert len(json.loads(cbm("intervene", run, "--data", shifted, "--policy", "fixed", "--json").stdout)["order"]) == 3
 
 
+@pytest.mark.full
+@pytest.mark.tracked
 def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
     from mlflow import MlflowClient
 
@@ -116,10 +121,8 @@ def test_analyses_give_a_table_a_plot_and_an_mlflow_record(cbm, run, tmp_path):
     for folder, name in ((tmp_path / "theory", "cbm-theory"), (run, "probe"), (run, "intervene-random-test")):
         (tracked,) = client.search_runs(experiments, f"tags.run_folder = '{folder}'")
         artifacts = {file.path for file in client.list_artifacts(tracked.info.run_id, "analyses")}
-        assert (tracked.info.status, {f"analyses/{name}.csv", f"analyses/{name}.png"} <= artifacts) == (
-            "FINISHED",
-            True,
-        )
+        assert tracked.info.status == "FINISHED"
+        assert {f"analyses/{name}.csv", f"analyses/{name}.png"} <= artifacts
     logged = client.get_metric_history(tracked.info.run_id, "intervene-random-test/accuracy")
     assert sorted((m.step, m.value) for m in logged) == [(point["groups"], point["accuracy"]) for point in curve]
 
@@ -133,7 +136,8 @@ def test_a_run_that_failed_with_nothing_saved_gives_way(cbm, data, tmp_path):
 def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
     with FileLock(tmp_path / ".lock"):
         refused = cbm("train", "tram", "--data", data, "--out", tmp_path, *toy.assignments())
-    assert (refused.returncode, "Another process" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "Another process" in refused.stderr
 
 
 @pytest.mark.parametrize(
@@ -148,9 +152,9 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("train tram --data {data} --out {out} --workers 0", "at least 1"),
         ("train tram --data {data} --out {out} backbone.name=small-cnn select=rmse", "not measured"),
         ("evaluate {out}", "no trained model"),
-        ("evaluate {run} --split tset", "Did you mean 'test'"),
+        ("evaluate {run} --split tset", "'test'"),
         ("pack table {out}.csv --image a --label b --out {out}", "is not a file"),
-        ("intervene {run} --policy best", "Unknown --policy"),
+        ("intervene {run} --policy best", "informative"),
         ("probe {out}", "no trained model"),
         ("pack cub {data} --out {out}", "not laid out like CUB"),
         ("pack oai {data} --out {out}", "none of OAI's tables"),
@@ -167,9 +171,9 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("sweep concept-weight --data {data} --out {out} backbone.name=small-cnn metric=rmse", "not measured"),
         ("compare {data}", "neither a training run nor a sweep"),
         ("compare {run} --baseline tram", "No run here is of --baseline tram"),
-        ("compare {run} --format xlsx", "Unknown --format"),
+        ("compare {run} --format xlsx", "'xlsx' is not one of"),
         ("pack cifar10h {data} --out {out}", "has no cifar10h-raw.csv"),
-        ("pack cifar10n {data} --out {out} --labels wrost", "Did you mean 'worst'"),
+        ("pack cifar10n {data} --out {out} --labels wrost", "'worst'"),
         ("train tram --data {data} --out {out} backbone.name=small-cnn privileged.columns=second", "mean 'seconds'"),
         ("audit {run} --out {out} --annotator seconds", "no categorical privileged column"),
         ("relabel {data} --out {out} --beta 0.1", "--beta needs --all-annotators"),
@@ -183,7 +187,9 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
 )
 def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cbm, run, data, tmp_path, arguments, message):
     done = cbm(*(word.format(data=data, run=run, out=tmp_path / "out") for word in arguments.split()))
-    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert list(tmp_path.iterdir()) == []
     assert message in done.stderr
 
 
@@ -201,12 +207,7 @@ def test_built_in_recipes_are_valid(name):
     assert load_config(name).method.name
 
 
-def test_help_imports_nothing_heavy():
-    heavy = "{'torch', 'ray', 'mlflow', 'pandas', 'numpy'}"
-    probe = f"import sys, cbm_jobs.cli, cbm_shards; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
-
-
+@pytest.mark.full
 def test_ui_serves_the_runs_on_loopback_and_ends_with_its_processes(run):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

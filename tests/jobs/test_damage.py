@@ -1,8 +1,9 @@
 """Each kind of stored file is damaged in turn. The result is the undamaged one, or a refusal that names the file."""
 
+import os
 import random
 import shutil
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,6 @@ from local_ranks import Crash, CrashAt
 
 SETTINGS = {**toy.SETTINGS, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
 train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS, quiet=True)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _without_mlflow():
-    """Its process takes seconds to start, and these are many runs."""
-    with patch("cbm_jobs.runs.run_records.tracked", lambda *_: nullcontext()):
-        yield
 
 
 def interrupted(out, task, done):
@@ -110,7 +104,7 @@ def after_each_damage(undamaged, tmp_path, monkeypatch, pattern):
 
 
 @pytest.mark.parametrize(("run", "pattern"), HEALED)
-def test_training_again_mends_it(undamaged, tmp_path, monkeypatch, capsys, run, pattern):
+def test_training_again_repairs_it(undamaged, tmp_path, monkeypatch, capsys, run, pattern):
     for path in after_each_damage(undamaged, tmp_path, monkeypatch, f"{run}/{pattern}"):
         assert trained(run) == undamaged[1][trained]
         is_mere_scratch = run == "features" or path.suffix in (".yaml", ".jsonl")
@@ -133,7 +127,7 @@ def test_or_else_it_is_refused_by_name(undamaged, tmp_path, monkeypatch, command
 def test_a_damaged_model_is_trained_again_if_its_stages_are_gone_and_is_not_delivered(undamaged, tmp_path, monkeypatch):
     for _ in after_each_damage(undamaged, tmp_path, monkeypatch, "finished/model.safetensors"):
         shutil.rmtree("finished/stages")
-        with pytest.raises(UserError, match=r"model\.safetensors"):
+        with patch.dict(os.environ, CBM_MLFLOW_SHARE=""), pytest.raises(UserError, match=r"model\.safetensors"):
             cbm_jobs.deliver("finished")
         assert trained("finished") == undamaged[1][trained]
 

@@ -54,13 +54,15 @@ def test_privileged_information_on_simulated_annotators(real_data, tmp_path):
     table, data = real_data / "cifar10/simulated-annotators.csv", tmp_path / "data"
     roles = ["--image", "image", "--label", "label", "--split", "split", "--privileged", "annotator"]
     cbm_json("pack", "table", table, *roles, "--out", data)
-    settings = ["--data", data, "backbone.name=small-cnn", "image_size=32", "augment=none", "epochs=10"]
+    settings = ["--data", data, "backbone.name=small-cnn", "image_size=32", "precision=fp32", "epochs=10"]
     baseline, tram, dual = (
         cbm_json("train", name, "--out", tmp_path / name, *settings)["test"]["accuracy"]
         for name in ("baseline", "tram", "pi-dual")
     )
-    assert tram >= max(0.48, baseline + 0.03)
-    assert dual >= 0.50
+    # The documented means are 0.459, 0.514 and 0.547. Half of each gain would give 0.487 and 0.503.
+    assert baseline <= 0.48
+    assert tram >= 0.50
+    assert dual >= 0.53
 
     annotators = cbm_json("audit", tmp_path / "tram", "--out", tmp_path / "audit.csv")["annotators"]
     rows = pd.read_csv(tmp_path / "audit.csv").merge(pd.read_csv(table))
@@ -70,6 +72,7 @@ def test_privileged_information_on_simulated_annotators(real_data, tmp_path):
     assert rows["score"].sum() == pytest.approx(is_wrong.sum(), rel=0.2)
 
 
+@pytest.mark.tracked
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     """The new environment borrows this one's libraries, but not its editable install."""
     venv.create(tmp_path / "env", with_pip=False)
@@ -80,7 +83,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     installed = {path.name for path in packages.iterdir() if not path.name.endswith(".dist-info")}
     assert installed == {"cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs"}  # Dask owns `distributed`
-    assert all((packages / "cbm_jobs" / name).is_file() for name in ("grids/cub.yaml", "remote/raycluster.yaml"))
+    assert all((packages / "cbm_jobs" / name).is_file() for name in ("grids/cub.yaml", "cluster/raycluster.yaml"))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -168,8 +171,8 @@ def test_the_birds_from_folders_with_a_class_table_or_few_answers(real_data, sto
         "classes": {"class_concepts": classes.drop_duplicates()},
         "few": {"image_concepts": pd.concat([answers[~is_test].sample(frac=0.05, random_state=0), answers[is_test]])},
     }
-    for name, own in tables.items():
-        cbm_jobs.pack_folder(tmp_path / "birds", tmp_path / name, **own, quiet=True)
+    for name, concepts in tables.items():
+        cbm_jobs.pack_folder(tmp_path / "birds", tmp_path / name, **concepts, quiet=True)
 
     def trained(data, *more):
         arguments = ["--data", tmp_path / data, "--out", tmp_path / f"{data}{len(more)}", "--stages", store]

@@ -1,6 +1,7 @@
 """The Python interface, with DataFrames, dicts and images in memory."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_jobs.runs.recipe_files import load_config
 
 RECIPE = {"method": {"name": "joint"}, **toy.SETTINGS}
 
@@ -46,8 +48,9 @@ def test_a_data_frame_packs_as_its_file_does(data, tmp_path, monkeypatch, form):
     for name, table in {"frame": frame, "file": "labels.csv"}.items():
         cbm_jobs.pack_table(table, tmp_path / name, image="image", label="label", **roles, quiet=True)
     for split in ("train", "test"):
-        own, theirs = (pd.read_parquet(tmp_path / name / f"annotations/{split}.parquet") for name in ("frame", "file"))
-        pd.testing.assert_frame_equal(own.astype(object), theirs.astype(object))
+        of_frame = pd.read_parquet(tmp_path / f"frame/annotations/{split}.parquet")
+        of_file = pd.read_parquet(tmp_path / f"file/annotations/{split}.parquet")
+        pd.testing.assert_frame_equal(of_frame.astype(object), of_file.astype(object))
 
 
 def test_a_data_frames_mistakes_name_its_rows(data, tmp_path):
@@ -63,6 +66,9 @@ def test_a_dict_is_a_recipe_or_a_grid(data, run, tmp_path):
     grid = {"recipe": "joint", "set": toy.SETTINGS, "grid": {"method.concept_weight": [0.1]}}
     (trial,) = cbm_jobs.sweep(grid, data, tmp_path, parallel=1, quiet=True)["trials"]
     torch.testing.assert_close(toy.weights(tmp_path / "trials" / trial["name"]), toy.weights(run), atol=0, rtol=0)
+    assert load_model(tmp_path).folder == tmp_path / "trials" / trial["name"]  # a sweep stands for its winner
+    assert cbm_jobs.evaluate(tmp_path, quiet=True) == cbm_jobs.evaluate(run, quiet=True)
+    assert load_config("joint", {"init_from": tmp_path}).init_from == str(tmp_path / "trials" / trial["name"])
 
 
 def test_every_form_of_an_image_gives_its_files_prediction(run, files):
@@ -87,7 +93,8 @@ def test_every_form_of_an_image_gives_its_files_prediction(run, files):
     assert cbm_jobs.predict(run, forms["paths"], as_frame=True).index.tolist() == ["c", "a", "b"]
     in_memory = cbm_jobs.predict(run, forms["PIL"], as_frame=True)
     pd.testing.assert_frame_equal(in_memory, expected.assign(image=range(3)))
-    assert (len(model(arrays[0]).labels), len(model(np.stack([arrays[0]] * 4)).labels)) == (1, 4)
+    assert len(model(arrays[0]).labels) == 1
+    assert len(model(np.stack([arrays[0]] * 4)).labels) == 4
 
 
 def test_a_pil_image_is_turned_upright_and_corrections_apply(run, files):
@@ -113,7 +120,7 @@ def test_a_pil_image_is_turned_upright_and_corrections_apply(run, files):
     ids=range(6),
 )
 def test_an_ambiguous_image_is_refused(run, images, message):
-    for call in (load_model(run), lambda own: cbm_jobs.predict(run, own)):
+    for call in (load_model(run), partial(cbm_jobs.predict, run)):
         with pytest.raises(UserError, match=message):
             call(images)
 
@@ -122,9 +129,8 @@ def test_a_split_gives_a_row_for_each_image_in_the_tables_order(run, cbm):
     table, scores = cbm_jobs.predict(run, split="test", as_frame=True), cbm_jobs.evaluate(run, quiet=True)
     rows = [row for row in toy.rich_rows() if row["split"] == "test"]
     assert table[["image", "truth"]].to_numpy().tolist() == [[row["image"], row["label"]] for row in rows]
-    assert ((table["truth"] == table["prediction"]).mean(), table["loss"].mean()) == pytest.approx(
-        (scores["accuracy"], scores["nll"]), rel=1e-4
-    )
+    assert (table["truth"] == table["prediction"]).mean() == pytest.approx(scores["accuracy"])
+    assert table["loss"].mean() == pytest.approx(scores["nll"], rel=1e-4)
     assert len(cbm_jobs.predict(run, split="train")) == 49
     assert cbm("predict", run, "--split", "val", "--csv").stdout.lstrip("\ufeff").startswith("image,truth,label,loss,")
 

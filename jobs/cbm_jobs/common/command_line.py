@@ -2,9 +2,11 @@
 
 import inspect
 import re
+import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -23,6 +25,7 @@ PLUGINS = Parameter(
     default=None,
     help="Load your own method, backbone, augmentation or metric.",
 )
+HELP_COLUMN = 28
 METAVARS = {int: "N", float: "NUMBER", str: "TEXT"}
 
 
@@ -66,6 +69,51 @@ class CommandLine:
         text = re.sub(r"`(\w+)`", as_typed, parameter.help)
         return f"{text} Repeatable." if parameter.is_repeatable and self.flag(name) else text
 
+    def usage(self) -> str:
+        """Return the shortest form of the command: its arguments and its required options."""
+        words = [f"cbm {self.command.name}"]
+        for name, parameter in self.parameters.items():
+            if parameter.is_required:
+                words.append(self.spelling(name))
+            elif self.flag(name) is None:
+                words.append(f"[{self.spelling(name)}]")
+        if self.command.arguments == ["command"]:  # another command follows, with options of its own
+            return " ".join([words[0], *words[2:], "[OPTIONS] --", words[1]])
+        return " ".join([*words, "[OPTIONS]"])
+
+    def spelling(self, name: str) -> str:
+        """Return how the parameter `name` is typed, such as `--out DIR` or `--use evidence|override`."""
+        parameter = self.parameters[name]
+        flag = self.flag(name)
+        if flag and parameter.default is True:
+            return f"{flag}, --no-{flag.removeprefix('--')}"
+        value = "|".join(get_args(parameter.value_type)) or self.metavar(name)
+        return " ".join(filter(None, [flag and ", ".join(flag.split()), value]))
+
+    def help_page(self) -> str:
+        """Return the text of `cbm COMMAND --help`."""
+        width = min(max(shutil.get_terminal_size().columns, 60), 110)
+        indent = " " * HELP_COLUMN
+        lines = [
+            f"Usage: {self.usage()}",
+            "",
+            self.command.description,
+            "",
+            "Example:",
+            f"  {self.command.example}",
+            "",
+        ]
+        for name, parameter in self.parameters.items():
+            text = self.help(name)
+            if parameter.default is not None and parameter.value_type is not bool and "default" not in text:
+                text += f" By default {parameter.default}."
+            start = f"  {self.spelling(name)}  ".ljust(HELP_COLUMN)
+            if len(start) > HELP_COLUMN:
+                lines.append(start.rstrip())
+                start = indent
+            lines += textwrap.wrap(text, width, initial_indent=start, subsequent_indent=indent, break_on_hyphens=False)
+        return "\n".join(lines)
+
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """Return the value of every parameter, by its name. One that is not given has its default, or None.
 
@@ -106,11 +154,10 @@ class CommandLine:
         vars(placeholder)["__signature__"] = inspect.Signature(declared)
         placeholder.__annotations__ = {parameter.name: parameter.annotation for parameter in declared}
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(
-            help=f"{self.command.description}\n\n\b\nExample:\n  {self.command.example}",  # \b stops rewrapping
-            context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
-        )(placeholder)
-        return typer.main.get_command(app)
+        app.command(context_settings={"help_option_names": ["--help", "-h"]})(placeholder)
+        parser = typer.main.get_command(app)
+        vars(parser)["get_help"] = lambda _: self.help_page()
+        return parser
 
     def _declaration(self, parameter: Parameter) -> inspect.Parameter:
         """Declare one parameter in the form that Typer reads."""

@@ -1,4 +1,4 @@
-"""The analyses' pictures."""
+"""Draws the charts that several analyses use."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +12,14 @@ MOST_BARS = 40
 
 
 def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
+    """Return a new figure and its panels, which stand side by side in the project's style.
+
+    Args:
+        count: The number of panels.
+        width: The figure's width in inches.
+        height: The figure's height in inches.
+        title: The text above all panels.
+    """
     figure = Figure((width, height), layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = list(figure.subplots(1, count, squeeze=False)[0])
@@ -23,10 +31,12 @@ def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figu
 
 
 def intervention_curves(curves: Mapping[str, Rows], title: str) -> Figure:
+    """Draw accuracy or RMSE against the number of answered groups, with a line for each of the `curves`."""
     figure, (axes,) = panels_of(1, 6.5, 4, title)
     for use, curve in curves.items():
         metric = "rmse" if "rmse" in curve[0] else "accuracy"
-        values, spreads = [point[metric] for point in curve], [point.get(f"{metric}_std", 0) for point in curve]
+        values = [point[metric] for point in curve]
+        spreads = [point.get(f"{metric}_std", 0) for point in curve]
         axes.errorbar(range(len(curve)), values, spreads, marker="o", ms=4, label=f"answers as {use}")
     axes.axhline(values[0], color="grey", linestyle=":", label="no answers")
     axes.set(xlabel="groups of concepts answered", ylabel=metric)
@@ -36,21 +46,34 @@ def intervention_curves(curves: Mapping[str, Rows], title: str) -> Figure:
 
 
 def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
-    """A panel for each metric that occurs, with a bar for each of the first rows."""
-    title += f" ({MOST_BARS} of {len(rows)})" if len(rows) > MOST_BARS else ""
+    """Draw a horizontal bar chart of the first 40 rows, with one panel for each metric.
+
+    Args:
+        rows: One dict for each bar.
+        name: The key that holds a bar's label.
+        metrics: The keys to draw. One that no row has gets no panel.
+        title: The text above all panels.
+
+    Returns:
+        The figure.
+    """
+    if len(rows) > MOST_BARS:
+        title += f" ({MOST_BARS} of {len(rows)})"
     rows = rows[:MOST_BARS]
     metrics = [metric for metric in metrics if any(metric in row for row in rows)] or metrics[:1]
     figure, panels = panels_of(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
     for axes, metric in zip(panels, metrics, strict=True):
         axes.barh(range(len(rows)), [row.get(metric, 0) for row in rows])
-        for position in (position for position, row in enumerate(rows) if metric not in row):
-            axes.text(0, position, " undefined", va="center", fontsize=8, color="grey")
+        for position, row in enumerate(rows):
+            if metric not in row:
+                axes.text(0, position, " undefined", va="center", fontsize=8, color="grey")
         axes.set(xlabel=metric, ylim=(len(rows) - 0.4, -0.6), yticks=[])
     panels[0].set_yticks(range(len(rows)), [row[name] for row in rows], parse_math=False, fontsize=9)
     return figure
 
 
 def histogram(values: Sequence[float], name: str, title: str) -> Figure:
+    """Draw a histogram of annotations' `values`, with `name` below its axis and `title` above it."""
     figure, (axes,) = panels_of(1, 6.5, 4, title)
     axes.hist(values, bins=40)
     axes.set(xlabel=name, ylabel="annotations")

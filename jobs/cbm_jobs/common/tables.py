@@ -16,7 +16,8 @@ MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [[_format(value) for value in row] for row in rows]
+    """Print a table with these `headers` and one line for each of the `rows`, on standard output."""
+    cells = [[_cell_text(value) for value in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
@@ -30,27 +31,29 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_rows(rows: Rows) -> None:
+    """Print dicts as a table, with a column for each key that occurs. No rows print nothing."""
     if columns := columns_of(rows):
         print_table(columns, [list(map(row.get, columns)) for row in rows])
 
 
 def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float]]) -> None:
+    """Print a table with a row for each name in `metrics_by_name`. `heading` is the header of the names' column."""
     print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
 
 
 def print_recalls(per_class: Mapping[str, Any]) -> None:
-    """The lowest first."""
+    """Print the recall of each class and each concept value, the lowest first, from `evaluate`'s `per_class`."""
 
-    def scores(value: str, own: Mapping[str, Any]) -> dict[str, Any]:
-        mistakes = (f"{name} ({count:,})" for name, count in own["predicted"].items() if name != value)
-        return {"count": own["count"], "recall": own["recall"], "taken for": some(mistakes, 3)}
+    def scores(value: str, counts: Mapping[str, Any]) -> dict[str, Any]:
+        mistakes = (f"{name} ({count:,})" for name, count in counts["predicted"].items() if name != value)
+        return {"count": counts["count"], "recall": counts["recall"], "taken for": some(mistakes, 3)}
 
     of_concepts = [
-        {"concept": concept, "value": value, **scores(value, own)}
+        {"concept": concept, "value": value, **scores(value, counts)}
         for concept, matrix in per_class.get("concepts", {}).items()
-        for value, own in matrix.items()
+        for value, counts in matrix.items()
     ]
-    of_label = [{"class": name, **scores(name, own)} for name, own in per_class.get("label", {}).items()]
+    of_label = [{"class": name, **scores(name, counts)} for name, counts in per_class.get("label", {}).items()]
     for rows in (of_concepts, of_label):
         print_rows(sorted(rows, key=lambda row: row["recall"])[:MOST_RECALLS])
         if len(rows) > MOST_RECALLS:
@@ -58,7 +61,7 @@ def print_recalls(per_class: Mapping[str, Any]) -> None:
 
 
 def print_findings(findings: Rows) -> None:
-    """Nodes that agree share a line. The remedies come last, where they are seen."""
+    """Print the `findings` of `cbm doctor`, with one line for all nodes that agree, and then the remedies."""
     nodes: dict[tuple[str, ...], list[str]] = {}
     for finding in findings:
         key = tuple(finding[name] for name in ("check", "status", "detail", "remedy"))
@@ -74,20 +77,25 @@ def print_findings(findings: Rows) -> None:
 
 
 def as_markdown(rows: Rows) -> str:
+    """Return the `rows` as a Markdown table. Markup in the cells is escaped."""
     columns = columns_of(rows)
-    lines = [columns, ["---"] * len(columns), *([_format(row.get(column)) for column in columns] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([_cell_text(row.get(column)) for column in columns] for row in rows)]
     return "".join(f"| {' | '.join(cell.translate(MARKDOWN_ESCAPES) for cell in line)} |\n" for line in lines)
 
 
 def as_text_table(rows: Rows) -> str:
+    """Return the `rows` as plain text, with aligned columns."""
     columns = columns_of(rows)
-    lines = [columns, *([" ".join(_format(row.get(column)).split()) for column in columns] for row in rows)]
+    lines = [columns, *([" ".join(_cell_text(row.get(column)).split()) for column in columns] for row in rows)]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
 
 def with_spreads(rows: Rows) -> list[dict[str, Any]]:
-    """For reading: each `NAME_std` joins its `NAME`, and a name's underscores become spaces."""
+    """Return the `rows` for display: each column NAME_std is merged into NAME as `mean ± std`.
+
+    Underscores in the columns' names become spaces.
+    """
 
     def cell(row: Mapping[str, Any], column: str) -> Any:
         value, std = row.get(column), row.get(f"{column}_std")
@@ -99,9 +107,12 @@ def with_spreads(rows: Rows) -> list[dict[str, Any]]:
     return [{column.replace("_", " "): cell(row, column) for column in columns} for row in rows]
 
 
-def _format(value: object) -> str:
+def _cell_text(value: object) -> str:
+    """Return a cell's text: four decimals for a float, yes or no for a bool, and nothing for None."""
     if isinstance(value, float):
         return f"{value:.4f}"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "" if value is None else str(value)

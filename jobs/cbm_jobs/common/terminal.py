@@ -1,4 +1,4 @@
-"""Shows events on standard error: a live bar in a terminal, and occasional plain lines in a log."""
+"""Shows a job's events on standard error: a live bar in a terminal, and occasional plain lines in a log."""
 
 import time
 from collections.abc import Iterator
@@ -15,54 +15,63 @@ SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def terminal(quiet: bool = False) -> Iterator[Emit]:
-    """When quiet, only warnings are shown."""
+    """Yield a function that shows notices and progress until the block ends. If `quiet`, it shows only warnings."""
     display = _Display(quiet)
     try:
         yield display.show
     finally:
-        display.clear()
+        display.end_task()
 
 
 class _Display:
+    """Prints notices, and keeps the progress bar of one task at a time."""
+
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._bar: rich.progress.Progress | None = None
-        self._first: Progress | None = None
-        self._started = self._last_line = 0.0
+        self._first_progress: Progress | None = None  # of the current task
+        self._task_started_at = 0.0
+        self._last_line_at = 0.0
 
     def show(self, event: Event) -> None:
+        """Show `event` if it is a notice or a report of progress."""
         if isinstance(event, Notice) and event.warning:
             self.console.print(f"Warning: {event.text}", style="yellow", soft_wrap=True)
         elif isinstance(event, Notice) and not self.quiet:
             self.console.print(event.text, soft_wrap=True)
         elif isinstance(event, Progress) and not self.quiet:
-            self._advance(event)
+            self._show_progress(event)
 
-    def clear(self) -> None:
+    def end_task(self) -> None:
+        """Remove the current task's progress bar."""
         if self._bar is not None:
             self._bar.stop()
-        self._bar = self._first = None
+        self._bar = None
+        self._first_progress = None
 
-    def _advance(self, progress: Progress) -> None:
+    def _show_progress(self, progress: Progress) -> None:
+        """Update the bar, or print a line if one is due, with the share done and the time left."""
         now = time.monotonic()
         if progress.done >= progress.total:
-            self.clear()
+            self.end_task()
             return
-        if self._first is None or self._first.task != progress.task:
-            self.clear()
-            self._first, self._started, self._last_line = progress, now, now
+        if self._first_progress is None or self._first_progress.task != progress.task:
+            self.end_task()
+            self._first_progress = progress
+            self._task_started_at = self._last_line_at = now
         parts = [f"{progress.done / progress.total:.0%}", progress.detail]
-        if gained := progress.done - self._first.done:  # since we began to watch, so a resume is timed rightly
-            left = (now - self._started) / gained * (progress.total - progress.done)
-            parts.append(f"{timedelta(seconds=round(left))} left")
+        # A resumed task does not start at zero, so the speed counts only the work that was seen here.
+        if done_here := progress.done - self._first_progress.done:
+            seconds_left = (now - self._task_started_at) / done_here * (progress.total - progress.done)
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         status = ", ".join(filter(None, parts))
 
         if self.console.is_interactive:
             bar = self._bar or self._start_bar(progress)
             bar.update(bar.task_ids[0], completed=progress.done, status=status)
-        elif now - self._last_line >= SECONDS_BETWEEN_LINES:
-            self._last_line = now
+        elif now - self._last_line_at >= SECONDS_BETWEEN_LINES:
+            self._last_line_at = now
             self.console.print(f"{progress.task}: {status}", soft_wrap=True)
 
     def _start_bar(self, progress: Progress) -> rich.progress.Progress:

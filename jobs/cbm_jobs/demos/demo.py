@@ -1,4 +1,4 @@
-"""`cbm demo`."""
+"""`cbm demo`: trains three methods on synthetic images, and compares them."""
 
 import os
 import shlex
@@ -27,16 +27,24 @@ WORKERS = 2
 SETTINGS = {
     "backbone.name": "small-cnn",
     "image_size": synthetic.IMAGE_SIZE,
-    "augment": "none",
     "epochs": 10,
     "optimizer.lr": 0.003,
 }
-OWN_SETTINGS = {"joint": {"method.concept_weight": 1.0}}  # λ multiplies a sum, and here are only four concepts
+RECIPE_SETTINGS = {"joint": {"method.concept_weight": 1.0}}  # λ multiplies a sum, and here are only four concepts
 SIDE_INFORMATION = {"baseline": "none", "joint": "concepts", "tram": "who gave each label"}
 
 
 def run_demo(out: OutputFolder = "cbm-demo", *, quiet: bool = False) -> dict[str, dict[str, Metrics]]:
-    """Draw a synthetic data set, train three methods on it with Ray Train, correct one, and return their metrics."""
+    """Draw a synthetic data set, train three methods on it with Ray Train, and correct one with simulated answers.
+
+    Args:
+        out: The folder for the demo's data, its runs and its mlflow.db.
+        quiet: Show only warnings.
+
+    Returns:
+        The metrics by recipe and split. `result["joint"]["after_answers"]` has the test accuracy with the answers as
+        `evidence` and as an `override`.
+    """
     folder = local_path(out)
     data = folder / "synthetic-shapes"
     # The demo is local even where a cluster or a team's server is set up, and keeps to its own folder.
@@ -62,7 +70,7 @@ def run_demo(out: OutputFolder = "cbm-demo", *, quiet: bool = False) -> dict[str
                     recipe,
                     data,
                     folder / "runs" / recipe,
-                    {**SETTINGS, **OWN_SETTINGS.get(recipe, {})},
+                    {**SETTINGS, **RECIPE_SETTINGS.get(recipe, {})},
                     workers=WORKERS,
                     cpus_per_worker=1,
                     gpus_per_worker=0,
@@ -71,14 +79,15 @@ def run_demo(out: OutputFolder = "cbm-demo", *, quiet: bool = False) -> dict[str
                 for recipe in SIDE_INFORMATION
             }
         answers = synthetic.simulated_answers(Dataset(data))
-        found = intervene(
+        interventions = intervene(
             folder / "runs/joint", "informative", answers=answers, use="evidence", gpus_per_worker=0, quiet=True
         )
-    results["joint"]["after_answers"] = {use: curve[-1]["accuracy"] for use, curve in found["curves"].items()}
+    results["joint"]["after_answers"] = {use: curve[-1]["accuracy"] for use, curve in interventions["curves"].items()}
     return results
 
 
 def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> None:
+    """Print the `results` of `run_demo`, and the commands that show more of the demo in the folder `out`."""
     baseline = results["baseline"]["test"]["accuracy"]
     rows = []
     for recipe, metrics in results.items():
@@ -90,7 +99,8 @@ def print_comparison(out: PathLike, results: dict[str, dict[str, Metrics]]) -> N
     print(f"\nSynthetic shapes, labelled by {annotators}.")
     print("Each model is tested on images alone, against the true labels.")
     print_table(["method", "side information", "accuracy", "gain", "concept error"], rows)
-    before, after = results["joint"]["test"]["accuracy"], results["joint"]["after_answers"]
+    before = results["joint"]["test"]["accuracy"]
+    after = results["joint"]["after_answers"]
     print(f"\nA simulated person tells joint each colour and shape, {synthetic.MISTAKE_RATE:.0%} of them wrongly.")
     uses = {
         "no answers": before,

@@ -16,14 +16,18 @@ OVERSAMPLING = 3
 COLOURS = {"red": (210, 60, 50), "green": (60, 180, 80), "blue": (70, 100, 220)}
 CORNERS = {"triangle": 3, "square": 4, "circle": 40}
 CLASSES = [f"{colour} {shape}" for colour in COLOURS for shape in CORNERS]
-ANNOTATORS, CARELESS = 10, 8
-CARELESS_RATE = 0.9
+ANNOTATORS = 10
+CARELESS = 8  # of the annotators
+CARELESS_RATE = 0.9  # the share of a careless annotator's labels that ignore the image
 MISTAKE_RATE = 0.15
 COUNTS = {"train": 2000, "val": 500, "test": 1000}
 
 
 def draw_table(folder: Path, seed: int = 0) -> Path:
-    """Careless annotators mostly answer with a favourite class. Val and test labels are the true ones."""
+    """Write images and their labels.csv to `folder`, and return the table's path. `seed` fixes every draw.
+
+    In train, the careless annotators mostly answer with a favourite class. Val and test have the true labels.
+    """
     random = np.random.default_rng(seed)
     favourites = random.permutation(CLASSES)[:CARELESS]
     (folder / "images").mkdir(parents=True, exist_ok=True)
@@ -35,7 +39,8 @@ def draw_table(folder: Path, seed: int = 0) -> Path:
             for number in range(count):
                 label = CLASSES[number % len(CLASSES)]
                 colour, shape = label.split()
-                hollow, radius = int(random.integers(2)), round(random.uniform(9, 14), 1)
+                hollow = int(random.integers(2))
+                radius = round(random.uniform(9, 14), 1)
                 name = f"images/{split}-{number:04d}.png"
                 draw_shape(random, colour, shape, hollow, radius).save(folder / name)
                 annotator = int(random.integers(ANNOTATORS))
@@ -47,12 +52,18 @@ def draw_table(folder: Path, seed: int = 0) -> Path:
 
 
 def simulated_answers(dataset: Dataset, seed: int = 0) -> pd.DataFrame:
-    """What one more simulated person says of each image's colour and shape. Some of it is wrong."""
-    random, splits = np.random.default_rng(seed), dataset.manifest.splits
+    """Return a simulated person's answers about the colour and shape of each image of `dataset`.
+
+    A share `MISTAKE_RATE` of them is wrong, and `seed` fixes which.
+    """
+    random = np.random.default_rng(seed)
+    splits = dataset.manifest.splits
     answers = pd.DataFrame({"image": dataset.all_image_names()})
     for concept, values in (("colour", list(COLOURS)), ("shape", list(CORNERS))):
         truth = [
-            values.index(own) for split in splits for own in dataset.rows(split)[concept_column(concept)].to_pylist()
+            values.index(value)
+            for split in splits
+            for value in dataset.rows(split)[concept_column(concept)].to_pylist()
         ]
         steps = random.integers(1, len(values), len(answers)) * (random.random(len(answers)) < MISTAKE_RATE)
         answers[concept] = np.array(values)[(truth + steps) % len(values)]
@@ -60,6 +71,15 @@ def simulated_answers(dataset: Dataset, seed: int = 0) -> pd.DataFrame:
 
 
 def draw_shape(random: np.random.Generator, colour: str, shape: str, hollow: int, radius: float) -> Image.Image:
+    """Return an image of one shape on a dark, noisy background.
+
+    Args:
+        random: Draws the shape's place, angle and shade, and the noise.
+        colour: A key of `COLOURS`.
+        shape: A key of `CORNERS`.
+        hollow: 1 for an outline, and 0 for a filled shape.
+        radius: The distance from the centre to the corners, in pixels.
+    """
     side = IMAGE_SIZE * OVERSAMPLING
     canvas = Image.new("RGB", (side, side), tuple(random.integers(10, 70, 3).tolist()))
     centre = side / 2 + random.uniform(-2, 2, 2) * OVERSAMPLING

@@ -1,1 +1,1 @@
-"""Recipes, the records of runs, and `cbm train`."""
+"""`cbm train`, `cbm deliver` and `cbm ui`, with recipes and the records of runs."""

@@ -24,8 +24,8 @@ from cbm_shards.format.row_checksums import row_checksums
 CHECKSUMS = ("data.fingerprint", "backbone.checksum")
 
 
-class _Card(BaseModel):
-    """What any model.json holds. Its config is not validated, since that may need a plug-in."""
+class _StoredCard(BaseModel):
+    """The keys that every model.json has. The config is not validated, because that may need a plug-in."""
 
     epoch: int
     preprocessing: dict[str, Any]
@@ -34,12 +34,24 @@ class _Card(BaseModel):
 
 
 def run_settings(config: RunConfig, dataset: Dataset, weights: str | None = None) -> dict[str, Any]:
-    checksums = zip(CHECKSUMS, (dataset.manifest.fingerprint, weights), strict=True)
-    return {**config.identity(), **{key: own for key, own in checksums if own}, **config.plugin_checksums()}
+    """Return what identifies a run, and so must not change when it is resumed.
+
+    Args:
+        config: The run's config.
+        dataset: Its data.
+        weights: The checksum of its pretrained weights, if it has any.
+
+    Returns:
+        The config's keys that affect the result, and the checksums of the data, the weights and any plug-ins.
+    """
+    settings = {**config.identity(), "data.fingerprint": dataset.manifest.fingerprint}
+    if weights:
+        settings["backbone.checksum"] = weights
+    return {**settings, **config.plugin_checksums()}
 
 
 def recorded_settings(record: RunRecord) -> dict[str, Any]:
-    """Read through today's config, so that a key added since the run began counts at its default."""
+    """Return the settings in a run's `record`, with defaults for the config keys that were added since it began."""
     keys = {key: value for key, value in record.settings.items() if not key.startswith((*CHECKSUMS, PLUGIN_PREFIX))}
     if keys["method.name"] in built_in_methods():
         return {**record.settings, **validated(keys).identity()}
@@ -49,6 +61,13 @@ def recorded_settings(record: RunRecord) -> dict[str, Any]:
 
 
 def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord | None:
+    """Return the record of the run that a command with these `settings` continues, or None if it starts afresh.
+
+    It starts afresh in an empty folder, and in place of a run that failed before it had saved any weights.
+
+    Raises:
+        UserError: If the folder of `run` holds something else, such as a run with other settings.
+    """
     record = run_records.earlier_record(run)
     if record is None:
         return None
@@ -57,24 +76,27 @@ def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord |
     try:
         run_records.refuse_changes(run, recorded_settings(record), settings)
     except UserError:
-        if record.status == "FAILED" and all(
-            path.parent.name == "pretrained" for path in run.store().glob("**/*.safetensors")
-        ):
-            return None  # it failed before it had anything to lose, as for want of memory
+        if record.status == "FAILED" and not _has_trained_weights(run):
+            return None  # nothing is lost, as when the first step ran out of memory
         raise
     return record
 
 
+def _has_trained_weights(run: RunFolder) -> bool:
+    return any(path.parent.name != "pretrained" for path in run.store().glob("**/*.safetensors"))
+
+
 def is_finished(run: RunFolder) -> bool:
+    """Return whether `run` has written its model and its metrics."""
     return run.metrics() is not None and (run.path / "model.safetensors").is_file()
 
 
 def damage_to_results(run: RunFolder) -> str | None:
-    """What is wrong with the files of a run that has finished."""
+    """Return a sentence that says which file of a finished `run` is damaged, or None if none is."""
     try:
         if run.metrics() is not None:
             load_tensors(run.path / "model.safetensors")
-            read_record(run.path / "model.json", _Card, MODEL_VERSION)
+            read_record(run.path / "model.json", _StoredCard, MODEL_VERSION)
     except FileNotFoundError:
         return f"{run.path / 'model.json'} is missing."
     except Damaged as damage:
@@ -83,12 +105,20 @@ def damage_to_results(run: RunFolder) -> str | None:
 
 
 def reopen_if_damaged(run: RunFolder, emit: Emit) -> None:
+    """Mark a finished `run` as unfinished if its model or metrics are damaged, so that training writes them again.
+
+    `emit` gets a warning about it.
+
+    Raises:
+        Damaged: If that would mean training again although the weights are intact.
+    """
     if not (damage := damage_to_results(run)) or not (record := run.record()):
         return
     has_stage = any(run.store().glob(f"{record.settings['method.name']}-*/weights.safetensors"))
     if not has_stage and is_whole(weights := run.path / "model.safetensors"):
-        raise Damaged(f"{damage} The weights are whole, so mend it or copy it again. To train anew, delete {weights}.")
-    emit(Notice(f"{damage} It is written again from the run's stages, and any that are gone are trained.", True))
+        raise Damaged(f"{damage} The weights are intact, so restore that file. To train again, delete {weights}.")
+    remedy = "It is written again from the run's stages. Stages that are gone are trained again."
+    emit(Notice(f"{damage} {remedy}", warning=True))
     (run.path / "metrics.json").unlink()
 
 
@@ -102,7 +132,18 @@ def begin_attempt(
     resources: Resources,
     sweep: RunRecord | None = None,
 ) -> None:
-    """Write the run's record and config. A trial takes its MLflow experiment and its defaults from its `sweep`."""
+    """Write the record and the config of a run that starts or resumes now.
+
+    Args:
+        run: The run's folder, whose lock the caller holds.
+        recipe: The recipe's name.
+        config: The run's config.
+        dataset: Its data.
+        weights: The checksum of its pretrained weights, if it has any.
+        stages: The store of stages, if it is outside the run's folder.
+        resources: The workers of this attempt.
+        sweep: For a trial, its sweep's record, which gives the MLflow experiment and the config's defaults.
+    """
     settings = run_settings(config, dataset, weights)
     if (record := record_to_resume(run, settings)) is None:
         (run.path / "history.jsonl").unlink(missing_ok=True)
@@ -121,6 +162,7 @@ def begin_attempt(
 
 @contextmanager
 def recording_history(run: RunFolder, emit: Emit) -> Iterator[Emit]:
+    """Yield a function that stores the points of curves in `run`'s history, and passes other events to `emit`."""
     history = HistoryWriter(run)
 
     def record_or_show(event: Event) -> None:

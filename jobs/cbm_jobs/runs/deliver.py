@@ -1,4 +1,4 @@
-"""`cbm deliver`."""
+"""`cbm deliver`: uploads runs to MLflow after they have ended."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,32 @@ from cbm_core.storage.files import listed, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
 from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
-from cbm_jobs.common.parameter_types import RunPath
+from cbm_jobs.common.parameter_types import InputFolder
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import damage_to_results
 from cbm_shards.format.manifest import PHRASES, RELABELLING
 
 
-def deliver(runs: RunPath | Sequence[RunPath], *, quiet: bool = False) -> None:
-    """Bring MLflow up to date with `runs`, which are the folders of runs or sweeps. `quiet` hides the notices.
+def deliver(runs: InputFolder | Sequence[InputFolder], *, quiet: bool = False) -> None:
+    """Upload runs that MLflow does not have yet, or has only in part.
 
-    Unless CBM_MLFLOW_SHARE is all, this also removes MLflow's copies of the private files that those folders hold.
+    Unless CBM_MLFLOW_SHARE is `all`, this also removes MLflow's copies of the private files that those runs hold.
+
+    Args:
+        runs: The folders of runs or sweeps.
+        quiet: Show only warnings.
+
+    Raises:
+        CbmError: If MLflow did not take all of them.
     """
     if share_setting() == "nothing":
         raise UserError(f"{SHARE_VARIABLE} is nothing, so no run may go to MLflow. Unset it to deliver runs.")
-    folders, missed = [_run_in(name) for name in listed(runs)], []
+    folders = [_run_in(name) for name in listed(runs)]
+    missed = []
     with terminal(quiet) as emit:
         for folder in folders:
-            _check_results(folder)
+            _refuse_damaged_results(folder)
             with (
                 run_records.exclusive(folder.path),
                 tracked(folder.path, tracking_uri(), emit, removes_private=True) as faults,
@@ -39,14 +47,15 @@ def deliver(runs: RunPath | Sequence[RunPath], *, quiet: bool = False) -> None:
         raise CbmError(f"Not delivered: {some(missed)}")
 
 
-def _check_results(folder: RunFolder) -> None:
-    """MLflow may hold the only good copy of a model."""
+def _refuse_damaged_results(folder: RunFolder) -> None:
+    """Raise if a run's or a trial's model is damaged. Uploading it could replace MLflow's intact copy."""
     for run in [folder, *folder.trials()]:
         if damage := damage_to_results(run):
-            raise Damaged(f"{damage} Repeat the command that made {folder.path}, which writes it anew.")
+            raise Damaged(f"{damage} Repeat the command that made {folder.path}, which writes it again.")
 
 
 def _run_in(name: str) -> RunFolder:
+    """Return the run in the folder `name`. The run of `cbm relabel` or `cbm concepts` lies inside its data set."""
     for folder in (RunFolder(locate(name)), *(RunFolder(locate(name) / job) for job in (RELABELLING, PHRASES))):
         if folder.record() is not None:
             return folder

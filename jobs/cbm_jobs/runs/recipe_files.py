@@ -18,11 +18,13 @@ BUILT_IN = Path(__file__).parents[1] / "recipes"
 
 
 def recipe_names() -> list[str]:
+    """Return the names of the built-in recipes, such as `joint` and `cub/joint`."""
     paths = BUILT_IN.rglob("[!_]*.yaml")
     return sorted(path.relative_to(BUILT_IN).with_suffix("").as_posix() for path in paths)
 
 
 def recipe_name(recipe: RecipeLike) -> str:
+    """Return the short name of `recipe`: a built-in one's own, a file's without its ending, or a dict's method."""
     if isinstance(recipe, Mapping):
         return str(flatten(recipe).get("method.name", "recipe"))
     return str(recipe) if recipe in recipe_names() else Path(str(recipe)).stem
@@ -31,38 +33,46 @@ def recipe_name(recipe: RecipeLike) -> str:
 def load_config(
     recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> RunConfig:
-    """Return the checked config of a recipe with these overrides. For `defaults`, see `Recipe`."""
+    """Return the checked config of a recipe.
+
+    Args:
+        recipe: The name of a built-in recipe or of a plug-in's method, a YAML file, or a dict of config keys.
+        overrides: Config keys that replace the recipe's.
+        defaults: Values that replace the config's defaults, so that a stored run resumes as it began.
+    """
     return Recipe(recipe, defaults).config(overrides or {})
 
 
 class Recipe:
-    """A recipe's settings. `defaults` replace the config's own, so that a stored run resumes as it began."""
+    """The settings of one recipe, read once, from which configs are made. `load_config` explains the arguments."""
 
     def __init__(self, recipe: RecipeLike, defaults: Mapping[str, Any] | None = None) -> None:
-        self.name, self.is_built_in = recipe_name(recipe), recipe in recipe_names()
+        self.name = recipe_name(recipe)
+        self.is_built_in = recipe in recipe_names()
         self.defaults = defaults or {}
         self.layers = [flatten(layer) for layer in _layers(recipe)]
 
     def config(self, overrides: Mapping[str, Any]) -> RunConfig:
+        """Return the checked config of this recipe with `overrides`, and with the network of any `init_from` run."""
         given = flatten(overrides)
         stated = {key: value for layer in self.layers for key, value in layer.items()}
         is_scaled_down = given.get("backbone.name") == SMALL_CNN or str(given.get("backbone.frozen")).lower() == "true"
         if self.is_built_in and is_scaled_down:
-            stated["backbone.train_from"] = None  # where a paper starts training its own network means nothing here
+            stated["backbone.train_from"] = None  # it names a layer of the paper's network, and asks for training
         if given.keys() & {"select", "patience"} and stated.get("fewest_val_images") == FEWEST_VAL_IMAGES:
             del stated["fewest_val_images"]  # a run's config.yaml states this default, which would discard them
         if not (start := {**stated, **given}.get("init_from")):
             return build_config(self.defaults, stated, given)
         start = find_run(start)
-        inherited = _network_of(start)
+        inherited = _inherited_settings(start)
         if {**stated, **given}.get("backbone.train_from"):
             inherited["backbone.frozen"] = False
-        # In full, since workers have another working directory.
+        # The path is made absolute, because workers have another working directory.
         return build_config(self.defaults, inherited, stated, given, {"init_from": str(locate(start))})
 
 
-def _network_of(start: PathLike) -> dict[str, Any]:
-    """A run that starts from another has that one's backbone and view of the images, unless it says otherwise."""
+def _inherited_settings(start: PathLike) -> dict[str, Any]:
+    """Return the config keys that a run inherits from the run `start`: its backbone and its view of the images."""
     if locate(start).is_file():
         return {}
     if not locate(start).is_dir():
@@ -71,12 +81,12 @@ def _network_of(start: PathLike) -> dict[str, Any]:
     backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"}, exclude_none=True)
     view = config.model_dump(include={"image_size", "augment", "crop_fraction"})
     if config.crop_fraction == centre_crop_fraction(config.augment):
-        view["crop_fraction"] = "centre"  # which follows a change of `augment`
+        view["crop_fraction"] = "centre"  # so that it changes if `augment` does
     return flatten({"backbone": backbone, **view})
 
 
 def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:
-    """A paper's built-in recipes add to the `_common.yaml` beside them."""
+    """Return a recipe's dicts of settings, of which later ones win. A paper's recipe starts with its `_common.yaml`."""
     if isinstance(recipe, Mapping):
         return [upgrade_recipe(recipe)]
     if recipe in recipe_names():

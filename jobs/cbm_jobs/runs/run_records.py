@@ -23,6 +23,7 @@ PACKAGES = ("cbm-tram", "torch", "torchvision", "timm", "numpy", "ray", "mlflow"
 
 
 def earlier_record(run: RunFolder) -> RunRecord | None:
+    """Return the record in `run`'s folder, or None if the folder is empty or absent. Raises if it holds other files."""
     record = run.record()
     if record is None and (run.path.is_file() or any(not path.name.startswith(".") for path in run.path.glob("*"))):
         raise UserError(f"{run.path} is neither a run nor an empty folder. Choose another --out.")
@@ -30,6 +31,13 @@ def earlier_record(run: RunFolder) -> RunRecord | None:
 
 
 def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Raise if a command would resume a run with other settings. The message lists the differences.
+
+    Args:
+        run: The run's folder.
+        before: The settings that it began with.
+        now: The command's settings. A key that only one of the two has is ignored.
+    """
     if changed := [key for key, value in now.items() if key in before and before[key] != value]:
         lines = [f"  {key}: {before[key]!r} there, {now[key]!r} now" for key in changed]
         remedy = "Choose another --out, or repeat the first command to resume."
@@ -41,10 +49,19 @@ def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, 
 
 
 def exclusive(run: Location) -> AbstractContextManager[None]:
+    """Return a lock on the folder `run`. Entering it raises if another process holds it."""
     return locked(run / ".lock", refusal=f"Another process is writing {run}.")
 
 
 def new_record(run: RunFolder, experiment: str, settings: dict[str, Any], **more: Any) -> RunRecord:
+    """Return the record of a run that starts now.
+
+    Args:
+        run: The run's folder, which gives it its name.
+        experiment: Its MLflow experiment, unless MLFLOW_EXPERIMENT_NAME is set.
+        settings: What a resume must match.
+        **more: Other fields of the record.
+    """
     return RunRecord(
         id=uuid.uuid4().hex,
         name=run.path.name,
@@ -57,6 +74,7 @@ def new_record(run: RunFolder, experiment: str, settings: dict[str, Any], **more
 
 
 def package_versions() -> dict[str, str]:
+    """Return the installed versions of Python and of the main packages, by keys such as `version.torch`."""
     versions = {"version.python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -68,10 +86,14 @@ def package_versions() -> dict[str, str]:
 def opened_run(
     run: RunFolder, begin: Callable[[], None], emit: Emit, *, resuming: str = "", is_kept: bool = True
 ) -> Iterator[None]:
-    """Lock the folder, copy it to MLflow as the job goes, and record how the job ends.
+    """Lock a run's folder for the block, copy it to MLflow meanwhile, and record how the block ends.
 
-    `begin` runs first, with the lock held. It checks what the folder holds, and calls `start` if there is work to do.
-    `resuming` tells a user who interrupts the job how to go on.
+    Args:
+        run: The run's folder.
+        begin: Is called first, with the lock held. It checks the folder, and writes the record if there is work to do.
+        emit: Gets notices.
+        resuming: A sentence that tells a user who interrupts the job how to go on.
+        is_kept: False if the folder is temporary, so that `cbm deliver` cannot upload it later.
     """
     with exclusive(run.path):
         begin()
@@ -85,6 +107,7 @@ def opened_run(
 
 
 def start(run: RunFolder, record: RunRecord, config: Mapping[str, Any]) -> None:
+    """Write the `record` and the `config` to the folder of `run`, and mark it as running."""
     run.write_record(record)
     set_status(run, "RUNNING")
     write_text(run.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False))
@@ -92,6 +115,7 @@ def start(run: RunFolder, record: RunRecord, config: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _recording_status(run: RunFolder) -> Iterator[None]:
+    """Set the run's status to FINISHED, FAILED or KILLED, by how the block ends."""
     try:
         yield
     except Exception as error:
@@ -105,6 +129,7 @@ def _recording_status(run: RunFolder) -> Iterator[None]:
 
 
 def set_status(run: RunFolder, status: Status, error: str | None = None) -> None:
+    """Store `status` in the record of `run`, with the time and any `error`, unless it has that status already."""
     record = run.record()
     if record is not None and record.status != status:
         ended = None if status == "RUNNING" else time.time()

@@ -1,4 +1,7 @@
-"""Which images a model has trained on, itself or through `init_from`, and data for scoring it without them."""
+"""Keeps track of the images that a model has trained on, so that it is never scored on them.
+
+They include the images of the run that its `init_from` names, of the run before that one, and so on.
+"""
 
 import json
 import os
@@ -27,29 +30,34 @@ IMAGES_ARE_NEW = "CBM_IMAGES_ARE_NEW"
 
 
 class SeenImages(NamedTuple):
+    """A set of training images, each known by a signature of its pixels."""
+
     signatures: Signatures
     unknown: tuple[str, ...] = ()  # the runs of the chain whose training images could not be found
 
 
-NOTHING = SeenImages(np.zeros((0, SIGNATURE_BYTES), np.uint8))
+NO_IMAGES = SeenImages(np.zeros((0, SIGNATURE_BYTES), np.uint8))
 
 
-def seen_before(config: RunConfig, at_hand: Dataset | None = None) -> SeenImages:
-    """The images that the run named by `init_from`, and each run before it, has trained on. See `seen_by`."""
+def seen_before(config: RunConfig, candidate: Dataset | None = None) -> SeenImages:
+    """Return the training images of the run that `config.init_from` names, and of the runs before that one.
+
+    `candidate` is as for `seen_by`.
+    """
     if config.init_from is None or locate(config.init_from).is_file():
-        return NOTHING
-    return seen_by(RunFolder(locate(config.init_from)), at_hand)
+        return NO_IMAGES
+    return seen_by(RunFolder(locate(config.init_from)), candidate)
 
 
-def seen_by(run: RunFolder, at_hand: Dataset | None = None) -> SeenImages:
-    """The images that a finished run, and each run before it, has trained on.
+def seen_by(run: RunFolder, candidate: Dataset | None = None) -> SeenImages:
+    """Return the training images of a finished `run`, and of the runs that it started from.
 
-    A run that has not noted them is traced through its data, which may be the data set `at_hand`, in a new place.
+    If the run has not stored them, they are read from its data. `candidate` is a data set that may be that data, moved.
     """
     if not (run.path / "model.json").is_file():  # an earlier run of a chain may have been deleted
-        return NOTHING._replace(unknown=(str(run.path),))
-    trained, inherited = _read(run)
-    if trained is None and (dataset := _data_of(run, at_hand)):
+        return NO_IMAGES._replace(unknown=(str(run.path),))
+    trained, inherited = _read_stored(run)
+    if trained is None and (dataset := _find_training_data(run, candidate)):
         trained = _training_images(dataset, read_card(run.path).config)
     if trained is None:
         return inherited._replace(unknown=(str(run.path), *inherited.unknown))
@@ -57,14 +65,20 @@ def seen_by(run: RunFolder, at_hand: Dataset | None = None) -> SeenImages:
 
 
 def inherited_by(run: RunFolder) -> SeenImages:
-    """The images that the runs before a finished run have trained on."""
-    return _read(run)[1]
+    """Return the training images of the runs that a finished `run` started from, without those of `run` itself."""
+    return _read_stored(run)[1]
 
 
 def save_seen(run: RunFolder, config: RunConfig, dataset: Dataset, inherited: SeenImages) -> None:
-    """Note in a run that has begun what it trains on and inherits, and which rows of `dataset` it is scored on.
+    """Store in a run's folder which images it trains on, and which rows it is scored on.
 
-    If the data stores no signatures, they would cost a pass over its images, so `seen_by` makes them only when needed.
+    Old data sets have no signatures. Those would cost a pass over all images, so `seen_by` makes them only when needed.
+
+    Args:
+        run: A run that has begun.
+        config: Its config, which may choose a subset of the data.
+        dataset: Its data, without the val and test images that are `inherited`.
+        inherited: The training images of the runs that it starts from.
     """
     tensors = {"inherited": torch.from_numpy(inherited.signatures)}
     if dataset.has_signatures("train"):
@@ -76,7 +90,7 @@ def save_seen(run: RunFolder, config: RunConfig, dataset: Dataset, inherited: Se
 
 
 def refuse_untraced(seen: SeenImages) -> None:
-    """Raise if a run's training images are unknown because its data is gone, since val and test may now hold them."""
+    """Raise if `seen` lacks a run's images because its data is gone. They could now be in val or test."""
     if os.environ.get(IMAGES_ARE_NEW) == "1":
         return
     for run in seen.unknown:
@@ -89,7 +103,17 @@ def refuse_untraced(seen: SeenImages) -> None:
 
 
 def unseen_data(dataset: Dataset, seen: SeenImages, store: Location, emit: Emit) -> Dataset:
-    """Return the data without the val and test images that are `seen`. If any are, it is a layer in `store`."""
+    """Return a data set without the val and test images that a model has trained on.
+
+    Args:
+        dataset: The data to score on.
+        seen: The model's training images.
+        store: Where to write the layer that leaves them out.
+        emit: Gets a notice of how many are left out.
+
+    Returns:
+        `dataset` itself if it has none of them, and otherwise the layer.
+    """
     for run in seen.unknown:
         text = f"{run} does not say which images it trained on."
         emit(Notice(f"{text} Scores are too high if some of those are in val or test.", warning=True))
@@ -98,19 +122,21 @@ def unseen_data(dataset: Dataset, seen: SeenImages, store: Location, emit: Emit)
     for split, is_seen in found.items():
         text = f"The model has already trained on {is_seen.sum():,} of the {len(is_seen):,} {split} images"
         emit(Notice(f"{text}, so no score counts them.", warning=bool(is_seen.all())))
-    is_out_of_reach = isinstance(dataset.folder, Path) and not isinstance(store, Path)  # a bucket cannot name a folder
+    # A layer in a bucket cannot refer to a local data set.
+    is_out_of_reach = isinstance(dataset.folder, Path) and not isinstance(store, Path)
     return without_seen(dataset, found, cache_home() if is_out_of_reach else store)
 
 
 def _training_images(dataset: Dataset, config: RunConfig) -> Signatures:
+    """Return the signatures of the images of `dataset` that a run with this `config` trains on."""
     parts = [dataset.unlabelled.signatures("train")] if dataset.unlabelled else []
     for split in ("train", "val") if config.retrain else ("train",):
         parts.append(dataset.signatures(split)[dataset.samples(split).subset_positions(config.subset, config.seed)])
     return np.concatenate(parts)
 
 
-def _read(run: RunFolder) -> tuple[Signatures | None, SeenImages]:
-    """The run's own training images, if it has noted them, and those that it inherits."""
+def _read_stored(run: RunFolder) -> tuple[Signatures | None, SeenImages]:
+    """Return the training images of `run` itself, or None if it has not stored them, and those that it inherits."""
     if not (path := run.path / FILE_NAME).is_file():
         return None, seen_before(read_card(run.path).config)
     tensors, metadata = load_with_metadata(path)
@@ -119,12 +145,12 @@ def _read(run: RunFolder) -> tuple[Signatures | None, SeenImages]:
     return tensors["trained"].numpy() if "trained" in tensors else None, inherited
 
 
-def _data_of(run: RunFolder, at_hand: Dataset | None) -> Dataset | None:
-    """The data that the run trained on, if it is `at_hand` or still in its place."""
+def _find_training_data(run: RunFolder, candidate: Dataset | None) -> Dataset | None:
+    """Return the data that `run` trained on, if that is `candidate` or is unchanged in its old place."""
     if (record := run.record()) is None or record.data is None:
         return None
-    if at_hand and at_hand.manifest.fingerprint == record.settings["data.fingerprint"]:
-        return at_hand
+    if candidate and candidate.manifest.fingerprint == record.settings["data.fingerprint"]:
+        return candidate
     try:
         dataset = Dataset(record.data)
     except UserError:

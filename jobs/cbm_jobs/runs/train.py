@@ -1,4 +1,4 @@
-"""`cbm train`."""
+"""`cbm train`: checks a run, opens its folder, and starts its workers."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -19,6 +19,7 @@ from cbm_jobs.common.parameter_types import DataPath, OutputFolder
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.runs.attempts import (
     begin_attempt,
+    damage_to_results,
     is_finished,
     record_to_resume,
     recording_history,
@@ -47,17 +48,41 @@ def train(
     stages: OutputFolder | None = None,
     quiet: bool = False,
 ) -> dict[str, Metrics]:
-    """Train a recipe, or resume it, and return the metrics of the val and test splits."""
+    """Train a model, or resume its training, and score it.
+
+    Args:
+        recipe: A built-in recipe, such as baseline, sequential, tram or cub/joint; a plug-in's method; or a YAML file
+            of config keys. In Python, also a dict of config keys.
+        data: A packed data set.
+        out: The run's folder. If it holds an unfinished run with the same settings, that run is resumed.
+        overrides: Config keys that replace the recipe's, such as `{"epochs": 10, "backbone.frozen": True}`.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: By default, an equal share of the machine's cores.
+        gpus_per_worker: By default 1 if this machine has a GPU, and otherwise 0.
+        min_workers: On a cluster that has no room for all the workers, go on with as few as this.
+        max_restarts: How often to start again after a worker or its node fails. By default 3.
+        stages: A folder in which runs share finished stages, such as frozen features. By default each run has its own.
+        quiet: Show only warnings.
+
+    Returns:
+        The metrics by split, such as `result["test"]["accuracy"]`. A split that the data lacks is absent.
+
+    Raises:
+        UserError: If the settings do not fit the data, or `out` holds a run with other settings.
+        Diverged: If a loss stops being finite.
+    """
     run = RunFolder(locate(out))
-    config, dataset = load_config(recipe, overrides, run.defaults()), Dataset(data)
+    config = load_config(recipe, overrides, run.defaults())
+    dataset = Dataset(data)
     resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
     store = None if stages is None else locate(stages)
-    if record_to_resume(run, run_settings(config, dataset)) is None:  # before the slower checks; later with the lock
+    # Changed settings are refused here, before the slower checks, and again in `begin`, under the lock.
+    if record_to_resume(run, run_settings(config, dataset)) is None:
         config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
     inherited = seen_before(config, dataset)
-    if not is_finished(run):
+    if inherited.unknown and (damage_to_results(run) or not is_finished(run)):
         refuse_untraced(inherited)
 
     def begin() -> None:

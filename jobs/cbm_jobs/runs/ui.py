@@ -1,4 +1,4 @@
-"""`cbm ui`."""
+"""`cbm ui`: starts MLflow's UI on this machine."""
 
 import json
 import os
@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 import webbrowser
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,15 @@ MOST_EXPERIMENTS = 200
 
 
 def serve_ui(folder: InputFolder | None = None, *, port: Port = 5000, browser: bool = True) -> None:
-    """Serve MLflow's UI on loopback until interrupted, for `folder`'s mlflow.db or else where runs are tracked."""
+    """Serve MLflow's UI on this machine until interrupted.
+
+    If runs are tracked on a server, this only shows that server's address.
+
+    Args:
+        folder: The folder that holds mlflow.db. By default, the store of MLFLOW_TRACKING_URI, or else this folder's.
+        port: The port to listen on, at 127.0.0.1.
+        browser: Open the UI in a browser.
+    """
     uri = tracking_uri() if folder is None else f"{SQLITE}{local_path(folder) / 'mlflow.db'}"
     database = sqlite_path(uri)
     if database and not database.is_file():
@@ -45,78 +54,78 @@ def serve_ui(folder: InputFolder | None = None, *, port: Port = 5000, browser: b
     with terminal() as emit:
         if uri.startswith(("http://", "https://")):
             emit(Notice(f"Runs are tracked at {without_password(uri)}"))
-            _open(without_password(uri), browser)
+            if browser:
+                _open_in_browser(without_password(uri))
             return
-        _check_port(port)
+        _refuse_busy_port(port)
         if database:
             _follow_move(database, emit)
         emit(Notice("Starting MLflow."))
-        with tempfile.TemporaryFile() as log:
-            # The default server takes 16 processes and 2.6 GB.
-            settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-            options = [
-                "--host",
-                HOST,
-                "--port",
-                str(port),
-                "--workers",
-                "1",
-                "--no-serve-artifacts",
-                "--app-name",
-                "cbm",
-            ]
-            server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mlflow", "server", *options],
-                env={**os.environ, **NO_OUTSIDE_CONTACT, **settings},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # a group of its own, so that its workers end with it
-            )
-            try:
-                while server.poll() is None and (pages := _pages(port)) is None:
-                    time.sleep(0.3)
-                if server.poll() is None:
-                    urls = {
-                        name: f"http://{HOST}:{port}{START_PAGE}#{page}"
-                        for name, page in (pages or {"": f"/experiments?{MODE}"}).items()
-                    }
-                    links = [f"  {name}: {url}" for name, url in urls.items()]
-                    listing = ["The experiments, by their newest run:", *links] if len(links) > 1 else []
-                    emit(
-                        Notice(
-                            "\n".join(
-                                [f"MLflow is at {(first := next(iter(urls.values())))}", *listing, "Ctrl-C stops it."]
-                            )
-                        )
-                    )
-                    _open(first, browser)
-                server.wait()
-            except KeyboardInterrupt:
-                return
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(server.pid, signal.SIGTERM)
-                server.wait()
-            log.seek(0)
-            raise CbmError(without_password(f"MLflow stopped:\n{log.read()[-2000:].decode(errors='replace')}"))
+        with suppress(KeyboardInterrupt), _running_server(uri, port) as server:
+            while server.poll() is None and (pages := _experiment_pages(port)) is None:
+                time.sleep(0.3)
+            if server.poll() is None:
+                first_url = _announce(pages or {"": f"/experiments?{MODE}"}, port, emit)
+                if browser:
+                    _open_in_browser(first_url)
+            server.wait()
+
+
+@contextmanager
+def _running_server(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
+    """Run MLflow's server for the store `uri` during the block.
+
+    The server should run until the user interrupts it, so a block that ends normally raises, with the server's log.
+    """
+    # The default server takes 16 processes and 2.6 GB.
+    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    options = [f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts", "--app-name=cbm"]
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "mlflow", "server", *options],
+            env={**os.environ, **NO_OUTSIDE_CONTACT, **settings},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # a separate process group, so that its workers can be ended with it
+        )
+        try:
+            yield server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+        log.seek(0)
+        raise CbmError(without_password(f"MLflow stopped:\n{log.read()[-2000:].decode(errors='replace')}"))
+
+
+def _announce(pages: Mapping[str, str], port: int, emit: Emit) -> str:
+    """Show the URL of each experiment's page, and return the first."""
+    urls = {name: f"http://{HOST}:{port}{START_PAGE}#{page}" for name, page in pages.items()}
+    first_url = next(iter(urls.values()))
+    lines = [f"MLflow is at {first_url}"]
+    if len(urls) > 1:
+        lines += ["The experiments, by their newest run:", *(f"  {name}: {url}" for name, url in urls.items())]
+    emit(Notice("\n".join([*lines, "Ctrl-C stops it."])))
+    return first_url
 
 
 def _follow_move(database: Path, emit: Emit) -> None:
+    """Update the artifacts' paths in `database` if its folder was moved, or warn if that fails."""
     try:
         follow_move(database)
     except sqlite3.Error as error:  # the curves and settings can still be shown
         emit(Notice(f"Cannot update {database}, so artifacts that have moved will be missing: {error}.", warning=True))
 
 
-def _check_port(port: int) -> None:
+def _refuse_busy_port(port: int) -> None:
     try:
         socket.create_server((HOST, port)).close()
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on port {port}: {error}. Choose another with --port.") from None
 
 
-def _pages(port: int) -> dict[str, str] | None:
-    """Each experiment's runs, the one with the newest run first. None until the server answers."""
+def _experiment_pages(port: int) -> dict[str, str] | None:
+    """Return each experiment's page by its name, the one with the newest run first. None until the server answers."""
     found = []
     with closing(HTTPConnection(HOST, port, timeout=30)) as connection:
 
@@ -127,18 +136,18 @@ def _pages(port: int) -> dict[str, str] | None:
 
         try:
             for experiment in search("experiments", max_results=MOST_EXPERIMENTS):
-                number, tags = experiment["experiment_id"], {tag["key"] for tag in experiment.get("tags", [])}
-                view = f"&viewStateShareKey={SAVED_VIEW}" * (f"mlflow.sharedViewState.{SAVED_VIEW}" in tags)
-                for run in search("runs", experiment_ids=[number], max_results=1, order_by=["start_time DESC"]):
-                    found.append(
-                        (int(run["info"]["start_time"]), experiment["name"], f"/experiments/{number}/runs?{MODE}{view}")
-                    )
+                number = experiment["experiment_id"]
+                page = f"/experiments/{number}/runs?{MODE}"
+                if any(tag["key"] == f"mlflow.sharedViewState.{SAVED_VIEW}" for tag in experiment.get("tags", [])):
+                    page += f"&viewStateShareKey={SAVED_VIEW}"
+                for newest in search("runs", experiment_ids=[number], max_results=1, order_by=["start_time DESC"]):
+                    found.append((int(newest["info"]["start_time"]), experiment["name"], page))
         except (OSError, ValueError):
             return None
     return {name: page for _, name, page in sorted(found, reverse=True)}
 
 
-def _open(url: str, browser: bool) -> None:
+def _open_in_browser(url: str) -> None:
     has_screen = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    if browser and has_screen:  # without one, Python would start a text browser in this terminal
+    if has_screen:  # without one, Python would start a text browser in this terminal
         webbrowser.open(url)

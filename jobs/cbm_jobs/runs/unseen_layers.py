@@ -14,16 +14,24 @@ SeenBySplit = dict[str, NDArray[np.bool_]]
 
 
 def find_seen(dataset: Dataset, trained_on: Signatures) -> SeenBySplit:
-    """For val and test, which images are among `trained_on`. A split that has none of them is not listed."""
+    """Return a mask of the images that are among `trained_on`, for val and for test of `dataset`.
+
+    A split that has none of them is not listed.
+    """
     splits = [name for name in ("val", "test") if name in dataset.manifest.splits] if len(trained_on) else []
     seen = {name: are_among(dataset.signatures(name), trained_on) for name in splits}
     return {name: is_seen for name, is_seen in seen.items() if is_seen.any()}
 
 
 def without_seen(base: Dataset, seen: SeenBySplit, parent: Location) -> Dataset:
-    """Return `base` without these images, as a layer below the folder `parent`. A split that loses all is left out.
+    """Return a layer over a data set that leaves out some images. A split that loses all its images is left out.
 
     The same arguments give the same files, so several processes may write the layer at once.
+
+    Args:
+        base: The data set.
+        seen: For each split, a mask of the images to leave out.
+        parent: The folder in which the layer's folder is made.
     """
     positions = {name: np.flatnonzero(is_seen).tolist() for name, is_seen in seen.items()}
     out = parent / f"unseen-{digest([base.manifest.fingerprint, reference_to(base.folder, parent), positions])}"

@@ -20,7 +20,7 @@ ARCHITECTURES = {
     "imagenet": ("ResNet", 224, 0),
 }
 RECIPES = [
-    pytest.param(name, marks=[pytest.mark.full] if name.startswith("imagenet/") else [])
+    pytest.param(name, marks=[] if name in ("cifar10h/tram", "oai/joint") else [pytest.mark.full])
     for name in recipe_names()
     if "/" in name and name != "imagenet/fast"
 ]
@@ -67,7 +67,9 @@ def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
 def test_the_fast_recipe_trains_on_small_images_and_ends_on_larger_ones():
     config = load_config("imagenet/fast")
     sizes = [train_size(config, epoch * 2502, 2502) for epoch in range(config.epochs)]
-    assert (sizes, config.image_size, config.compile) == ([160] * 32 + [192] * 8, 256, True)
+    assert sizes == [160] * 32 + [192] * 8
+    assert config.image_size == 256
+    assert config.compile
 
 
 def test_a_papers_methods_share_their_earlier_stages():
