@@ -34,6 +34,8 @@ FIRST_DEFAULTS: Mapping[str, Any] = {
 _DEFAULTS_BEFORE_RULES = {"crop_fraction": "centre", "backbone.dense": None}
 # Version 1 of config.yaml has no number. It states every key, even these, which people do not write all together.
 _KEYS_OF_A_STORED_CONFIG = frozenset({"streams", "loader", "deterministic", "checkpoint_seconds", "log_every"})
+# Before run.json had the key `diverged`, a sweep marked a diverged trial with this sentence in its `error`.
+_OLD_DIVERGED_SENTENCE = "It will again, at these settings."
 
 
 def stage_key_settings(settings: Mapping[str, Any], not_default: Mapping[str, Any]) -> Document:
@@ -62,6 +64,8 @@ def upgrade_manifest(manifest: Document) -> Document:
 
 def upgrade_run_record(record: Document) -> Document:
     """Upgrade the run.json of a run, a sweep or another job."""
+    if "diverged" not in record and _OLD_DIVERGED_SENTENCE in (record.get("error") or ""):
+        record = {**record, "diverged": True}
     if record["format_version"] >= RUN_VERSION or not isinstance(settings := record.get("settings"), dict):
         return record
     if record.get("data") is not None and "method.name" in settings:  # a training run
