@@ -1,4 +1,4 @@
-"""The typed config of a run. docs/config.md describes each key."""
+"""The typed config of a run. The manual's config reference is generated from the fields' descriptions."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -21,8 +21,8 @@ from cbm_core.plugins.registry import Registration, find, find_method
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
-PLUGIN_PREFIX = "plugin."  # of the checksums among a run's settings
-LUMA = (0.299, 0.587, 0.114)  # the grey that colour jitter moves towards
+PLUGIN_PREFIX = "plugin."  # among a run's settings, the keys of the plug-ins' checksums start with this
+LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in the grey that colour jitter moves towards
 FEWEST_VAL_IMAGES = 50
 DENSE_WIDTH_ON_FROZEN_FEATURES = 256
 Antialias = bool | Literal["fast"]
@@ -33,32 +33,52 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 LABEL_METRICS = ("accuracy", "top5_accuracy", "nll", "calibration_error", "rmse", "mae")
 BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_macro_f1", "concept_auc", "concept_rmse")
 
-# These change how a run is carried out and watched, not what it learns, so a resume may alter them.
+# These keys do not change what a run learns, so a run may be resumed with other values for them.
 OPERATIONAL_KEYS = frozenset({"checkpoint_seconds", "log_every", "compile"})
 
 
 def centre_crop_fraction(augment: str) -> float:
-    """The number that `crop_fraction=centre` stands for. Random crops enlarge objects, so it then enlarges them too."""
+    """Return the number that `crop_fraction=centre` stands for, given the config key `augment`.
+
+    Random crops enlarge objects in training, so the central crop then enlarges them too.
+    """
     return 0.875 if "crop" in step_names(augment) else 1.0
 
 
-def _default_fewest_val_images(known: Mapping[str, Any]) -> int:
-    """A small val split chooses nothing, unless the user has asked for a choice with `select` or `patience`."""
-    is_asked_for = known["select"] not in ("auto", "last") or known["patience"] is not None
-    return 0 if is_asked_for else FEWEST_VAL_IMAGES
+def _default_fewest_val_images(fields: Mapping[str, Any]) -> int:
+    """Return the default of `fewest_val_images`: 0 if the user has set `select` or `patience`, and otherwise 50."""
+    wants_best_epoch = fields["select"] not in ("auto", "last") or fields["patience"] is not None
+    return 0 if wants_best_epoch else FEWEST_VAL_IMAGES
 
 
 ConfigT = TypeVar("ConfigT", bound="MethodConfig")
 
 
 class MethodConfig(Record):
-    """The `method.*` keys. A method with keys of its own declares them in a subclass."""
+    """The config keys `method.*`, as a pydantic model.
+
+    To give a method its own keys, declare them as fields of a subclass, and set the method's `Config` to that subclass.
+    A config is immutable, and refuses unknown keys.
+
+    Attributes:
+        name: The name that the method is registered under.
+        reads_head_start: Whether the method uses the config key `head_start`. Only then is that key part of its stage's
+            key.
+    """
 
     reads_head_start: ClassVar[bool] = False
-    name: str
+    name: str = Field(description="The method to train: a built-in method, or one that a plug-in has registered.")
 
     def as_config(self, kind: type[ConfigT], name: str) -> ConfigT:
-        """The keys that another method shares with this one."""
+        """Convert this config to that of another method, keeping the keys that both methods have.
+
+        Args:
+            kind: The other method's config class.
+            name: The other method's name.
+
+        Returns:
+            An instance of `kind`. Keys that this config lacks have their defaults.
+        """
         return kind.model_validate({**self.model_dump(include=set(kind.model_fields)), "name": name})
 
 
@@ -68,14 +88,47 @@ def _has_pretrained_weights(backbone: str) -> bool:
 
 
 class BackboneConfig(Record):
-    name: str = "resnet18.a1_in1k"
-    pretrained: bool = Field(default_factory=lambda known: _has_pretrained_weights(known["name"]))
-    frozen: bool = False
-    train_from: str | None = None
-    norm: Literal["batch", "sync", "group"] = "batch"
-    dense: PositiveInt | None = None
-    auxiliary_weight: float = Field(default=0, ge=0)
-    pixel_statistics: Literal["weights", "data"] = "weights"
+    """The config keys `backbone.*`: the network that turns an image into a vector of features."""
+
+    name: str = Field(
+        default="resnet18.a1_in1k",
+        description="The network: a timm model's name, `torchvision/NAME`, `hf-hub:REPOSITORY` (a timm model on the "
+        "Hugging Face hub), `transformers:REPOSITORY_OR_FOLDER`, `small-cnn`, or a plug-in's name.",
+    )
+    pretrained: bool = Field(
+        default_factory=lambda fields: _has_pretrained_weights(fields["name"]),
+        description="Start from pretrained weights. By default this is true if the backbone has any.",
+    )
+    frozen: bool = Field(
+        default=False,
+        description="Keep the backbone fixed, and train only the heads. Its features are standardised over the train "
+        "split.",
+    )
+    train_from: str | None = Field(
+        default=None,
+        description="The first module to train, such as `layer3`. The modules before it stay fixed, and so do their "
+        "batch-norm statistics. By default the whole backbone is trained.",
+    )
+    norm: Literal["batch", "sync", "group"] = Field(
+        default="batch",
+        description="What the batch-norm layers do. `batch` uses the statistics of one worker's images, and `sync` "
+        "those of all workers' images. `group` replaces the layers with group norm.",
+    )
+    dense: PositiveInt | None = Field(
+        default=None,
+        description="The width of a trained ReLU layer between the backbone and the heads. By default there is none, "
+        "except that the TRAM methods get one of width 256 on a frozen backbone.",
+    )
+    auxiliary_weight: float = Field(
+        default=0,
+        ge=0,
+        description="The weight of the loss of Inception v3's auxiliary tower. Other networks have no such tower.",
+    )
+    pixel_statistics: Literal["weights", "data"] = Field(
+        default="weights",
+        description="The mean and standard deviation that normalise the pixels. `weights` takes those that the "
+        "pretrained weights expect. `data` measures them on the first 1,024 training images.",
+    )
 
     @property
     def has_tower(self) -> bool:
@@ -83,46 +136,76 @@ class BackboneConfig(Record):
         return self.auxiliary_weight > 0 and not self.frozen
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.pretrained and not _has_pretrained_weights(self.name):
             raise ValueError(f"{self.name} has no pretrained weights; set backbone.pretrained=false")
         if not self.pretrained and (plugin := find("backbone", self.name)) and plugin.options["is_built"]:
             raise ValueError(f"{self.name} always starts from the weights that it was registered with")
         if self.frozen and self.train_from:
-            raise ValueError("frozen=true trains none of the backbone and train_from part of it; set only one")
+            raise ValueError("frozen=true trains none of the backbone, and train_from trains part of it; set only one")
         if self.frozen and self.pretrained and self.norm == "group":
             raise ValueError("norm=group changes what pretrained weights compute, so they cannot stay frozen")
         return self
 
 
 class OptimizerConfig(Record):
-    name: Literal["sgd", "adam", "adamw"] = "adamw"
-    lr: PositiveFloat = 1e-3
-    weight_decay: float = Field(ge=0, default_factory=lambda known: 0.01 if known["name"] == "adamw" else 0.0)
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    nesterov: bool = False
-    eps: PositiveFloat = 1e-8
-    backbone_lr: PositiveFloat | None = None
-    decay_norms_and_biases: bool = True
-    clip_norm: PositiveFloat | None = None
+    """The config keys `optimizer.*`."""
+
+    name: Literal["sgd", "adam", "adamw"] = Field(default="adamw", description="The optimizer.")
+    lr: PositiveFloat = Field(default=1e-3, description="The learning rate, at the peak of the schedule.")
+    weight_decay: float = Field(
+        ge=0,
+        default_factory=lambda fields: 0.01 if fields["name"] == "adamw" else 0.0,
+        description="Weight decay, as PyTorch defines it. By default it is 0.01 for `adamw`, and otherwise 0.",
+    )
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="SGD's momentum, or Adam's β₁.")
+    nesterov: bool = Field(default=False, description="Use Nesterov momentum. This needs `optimizer.name=sgd`.")
+    eps: PositiveFloat = Field(default=1e-8, description="Adam's ε.")
+    backbone_lr: PositiveFloat | None = Field(
+        default=None,
+        description="A separate learning rate for the backbone, which follows the same schedule. By default it is "
+        "`optimizer.lr`.",
+    )
+    decay_norms_and_biases: bool = Field(
+        default=True,
+        description="Apply weight decay to norm layers and biases too. If false, they have no weight decay, and "
+        "neither have timm's position embeddings and class tokens.",
+    )
+    clip_norm: PositiveFloat | None = Field(
+        default=None,
+        description="If the norm of the whole gradient is larger than this, scale the gradient down to it.",
+    )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.nesterov and (self.name != "sgd" or self.momentum == 0):
             raise ValueError("nesterov needs optimizer.name=sgd and a momentum above 0")
         return self
 
 
 class ScheduleConfig(Record):
-    name: Literal["cosine", "constant", "step"] = "cosine"
-    warmup_epochs: float = Field(default=0, ge=0)
-    every: PositiveInt | None = None
-    milestones: tuple[PositiveInt, ...] = ()
-    factor: float = Field(default=0.1, gt=0, le=1)
-    min_lr: float = Field(default=0, ge=0)
+    """The config keys `schedule.*`: how the learning rate changes during training."""
+
+    name: Literal["cosine", "constant", "step"] = Field(
+        default="cosine",
+        description="The shape of the schedule. `step` also needs `schedule.every` or `schedule.milestones`.",
+    )
+    warmup_epochs: float = Field(
+        default=0, ge=0, description="The learning rate first rises linearly for this many epochs."
+    )
+    every: PositiveInt | None = Field(
+        default=None, description="For `step`: lower the learning rate each time that this many epochs have passed."
+    )
+    milestones: tuple[PositiveInt, ...] = Field(
+        default=(), description="For `step`: lower the learning rate after each of these epochs, such as `[30,60]`."
+    )
+    factor: float = Field(
+        default=0.1, gt=0, le=1, description="For `step`: the factor that multiplies the learning rate each time."
+    )
+    min_lr: float = Field(default=0, ge=0, description="The schedule does not lower the learning rate below this.")
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.name == "step" and bool(self.every) == bool(self.milestones):
             raise ValueError("a step schedule needs either schedule.every or schedule.milestones")
         if self.name != "step" and (self.every or self.milestones):
@@ -131,89 +214,226 @@ class ScheduleConfig(Record):
 
 
 class SubsetConfig(Record):
-    fraction: float = Field(default=1, gt=0, le=1)
-    per_class: PositiveInt | None = None
+    """The config keys `subset.*`, which select part of the train split and of the val split.
+
+    The test split stays whole. With the same seed, a smaller subset is contained in a larger one.
+    """
+
+    fraction: float = Field(
+        default=1,
+        gt=0,
+        le=1,
+        description="Use only this share of the train and val images. The test split stays whole.",
+    )
+    per_class: PositiveInt | None = Field(
+        default=None,
+        description="Use only this many images of each class, in train and in val. The test split stays whole.",
+    )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.fraction < 1 and self.per_class:
             raise ValueError("set only one of subset.fraction and subset.per_class")
         return self
 
 
 class PrivilegedConfig(Record):
-    columns: tuple[str, ...] | None = Field(default=None, min_length=1)
-    control: Literal["none", "shuffle", "zero"] = "none"
+    """The config keys `privileged.*`: which privileged information a method sees."""
+
+    columns: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        description="The columns of privileged information to use. The other columns are treated as missing. By "
+        "default all are used.",
+    )
+    control: Literal["none", "shuffle", "zero"] = Field(
+        default="none",
+        description="For control runs. `shuffle` permutes the privileged information among the rows once, and `zero` "
+        "hides it.",
+    )
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _one_name_is_a_list(cls, value: Any) -> Any:
+    def _accept_single_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
 
 class RunConfig(Record):
-    method: SerializeAsAny[MethodConfig]
-    # Not built on import: that would load the installed plug-ins, which import this module.
-    backbone: BackboneConfig = Field(default_factory=BackboneConfig)
-    optimizer: OptimizerConfig = OptimizerConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    head_schedule: Literal["same", "cosine", "constant"] = "cosine"
-    head_start: Literal["random", "fitted"] = "fitted"
-    subset: SubsetConfig = SubsetConfig()
-    privileged: PrivilegedConfig = PrivilegedConfig()
-    init_from: str | None = Field(default=None, min_length=1)
-    seed: Seed = 0
-    epochs: PositiveInt = 30
-    patience: PositiveInt | None = None
-    select: str = "auto"
-    fewest_val_images: NonNegativeInt = Field(default_factory=_default_fewest_val_images)
-    metrics: tuple[str, ...] = Field(default=(), validate_default=True)  # those of plug-ins
-    retrain: bool = False
-    ema_decay: float | None = Field(default=None, gt=0, lt=1)
-    label_smoothing: float = Field(default=0, ge=0, lt=1)
-    class_weights: Literal["balanced"] | tuple[tuple[str, PositiveFloat], ...] | None = None
-    batch_size: PositiveInt = 64
-    micro_batch_size: PositiveInt | None = None
-    drop_last: bool = False
-    streams: PositiveInt = 64
-    image_size: ImageSize = 224
-    train_sizes: tuple[ImageSize, ...] = ()
-    augment: str = "none"  # any flip, crop or change of colour can make some concept untrue
-    crop_fraction: float | None = Field(default=None, gt=0, le=1)  # None for the whole image
-    antialias: Antialias = "fast"
-    loader: Literal["webdataset", "ffcv"] = "webdataset"
-    precision: Precision = "fastest"
-    deterministic: bool = False
-    compile: bool = False
-    checkpoint_seconds: float = Field(default=60, ge=0)
-    log_every: PositiveInt = 50
+    """All the settings of one training run. Build one from a user's settings with `config_parsing.build_config`."""
+
+    method: SerializeAsAny[MethodConfig] = Field(description="The method and its own keys.")
+    # A factory, because building the default would load the installed plug-ins, which import this module.
+    backbone: BackboneConfig = Field(
+        default_factory=BackboneConfig, description="The network that turns an image into features."
+    )
+    optimizer: OptimizerConfig = Field(default=OptimizerConfig(), description="The optimizer and its learning rate.")
+    schedule: ScheduleConfig = Field(
+        default=ScheduleConfig(), description="How the learning rate changes during training."
+    )
+    head_schedule: Literal["same", "cosine", "constant"] = Field(
+        default="cosine",
+        description="The learning-rate schedule of a second stage that trains only a head, as in `sequential` and the "
+        "two-step methods. `cosine` and `constant` span the head's own epochs, with no warm-up. `same` uses the keys "
+        "`schedule.*`, as the papers' recipes do.",
+    )
+    head_start: Literal["random", "fitted"] = Field(
+        default="fitted",
+        description="How the label head of `sequential` and `independent` starts. `fitted` starts it from a converged "
+        "fit, so that it needs no tuning for the amount of data. `random` starts it from random weights, as the "
+        "papers' recipes do.",
+    )
+    subset: SubsetConfig = Field(default=SubsetConfig(), description="Which part of the train and val splits to use.")
+    privileged: PrivilegedConfig = Field(
+        default=PrivilegedConfig(), description="Which privileged information the method sees."
+    )
+    init_from: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A finished run whose weights to start from, or a `.safetensors`, `.pt` or `.pth` file with the "
+        "backbone's weights.",
+    )
+    seed: Seed = Field(
+        default=0, description="The seed of the initial weights, the order of images, augmentation and dropout."
+    )
+    epochs: PositiveInt = Field(default=30, description="The number of passes over the train split.")
+    patience: PositiveInt | None = Field(
+        default=None, description="Stop after this many epochs with no gain in the `select` metric."
+    )
+    select: str = Field(
+        default="auto",
+        description="The val metric that chooses the epoch to keep: any built-in metric except `count`, or a "
+        "plug-in's. In a tie the later epoch is kept. `auto` is accuracy, or RMSE for a real label. `last` keeps the "
+        "last epoch.",
+    )
+    fewest_val_images: NonNegativeInt = Field(
+        default_factory=_default_fewest_val_images,
+        description="If val has fewer images than this, the last epoch is kept, because the best score on a few "
+        "images is mostly luck. For a concept metric, only images with concepts count. By default it is 50, or 0 if "
+        "you set `select` or `patience`.",
+    )
+    metrics: tuple[str, ...] = Field(
+        default=(), validate_default=True, description="Plug-ins' metrics to measure, in addition to the built-in ones."
+    )
+    retrain: bool = Field(
+        default=False,
+        description="Afterwards train a second model on train and val together, for the number of epochs that val "
+        "chose.",
+    )
+    ema_decay: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="Validate and save an exponential moving average of the weights, with this decay, such as 0.999. "
+        "Step t uses a decay of at most (1 + t) / (10 + t).",
+    )
+    label_smoothing: float = Field(
+        default=0,
+        ge=0,
+        lt=1,
+        description="Label smoothing, as PyTorch defines it. It applies to the training loss, and not to the metrics.",
+    )
+    class_weights: Literal["balanced"] | tuple[tuple[str, PositiveFloat], ...] | None = Field(
+        default=None,
+        description="Weights of the classes in the label's loss: `balanced`, or weights by class such as `{cat: 2, "
+        "dog: 0.5}`, with 1 for the other classes. They are scaled to a mean of 1 over the training rows.",
+    )
+    batch_size: PositiveInt = Field(
+        default=64, description="The number of images in a step, over all workers together."
+    )
+    micro_batch_size: PositiveInt | None = Field(
+        default=None,
+        description="The most images that a worker passes through the network at once. The gradients of a step's "
+        "micro-batches are added up. Set it if memory runs out.",
+    )
+    drop_last: bool = Field(default=False, description="Leave out an epoch's last batch if it is short.")
+    streams: PositiveInt = Field(
+        default=64,
+        description="Up to this many nodes read separate parts of the data. The number of shards and the batch size "
+        "limit it.",
+    )
+    image_size: ImageSize = Field(
+        default=224, description="The side, in pixels, of the square image that the model sees."
+    )
+    train_sizes: tuple[ImageSize, ...] = Field(
+        default=(),
+        description="Progressive resizing: training uses these image sizes in turn, each for an equal share of the "
+        "steps. Evaluation and the saved model use `image_size`.",
+    )
+    augment: str = Field(
+        default="none",
+        description="Augmentation steps joined by hyphens, such as `crop-flip`. The built-in steps are `crop`, "
+        "`flip`, `vflip`, `rot90`, `rotate`, `shift`, `jitter` and `randaugment`. Numbers follow colons, as in "
+        "`rotate:30`. By default there are none, because each step can make some concept untrue.",
+    )
+    crop_fraction: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Show the model only a central square, whose side is this share of the image's shorter side. "
+        "`centre` means 0.875 if `augment` has `crop`, and otherwise 1. By default the model sees the whole image.",
+    )
+    antialias: Antialias = Field(
+        default="fast",
+        description="How random crops are shrunk. `true` antialiases fully, `false` does not antialias, and `fast` is "
+        "a cheaper approximation of `true`.",
+        description="How a random crop is shrunk. `fast` halves it by averaging until it is less than twice the "
+        "target size, and then resizes it bilinearly. `true` resizes it by area averaging, which is slower. `false` "
+        "only resizes it bilinearly, which skips pixels when it shrinks by more than half.",
+    )
+    loader: Literal["webdataset", "ffcv"] = Field(
+        default="webdataset",
+        description="The library that reads the training images.",
+        description="The library that reads the training images. `ffcv` must be installed separately.",
+    )
+    precision: Precision = Field(
+        default="fastest",
+        description="The number format of the backbone. Heads and losses always use fp32. `fastest` is bf16 on a GPU "
+        "or CPU that has instructions for it, or else fp16 on a GPU, or else fp32. `auto` is bf16 on a GPU that has "
+        "instructions for it, and otherwise fp32.",
+    )
+    deterministic: bool = Field(default=False, description="Use deterministic GPU kernels.")
+    compile: bool = Field(
+        default=False,
+        description="Compile the training step with `torch.compile`. On a GPU it then runs as CUDA graphs.",
+    )
+    checkpoint_seconds: float = Field(
+        default=60,
+        ge=0,
+        description="The time between checkpoints, in seconds. With 0, a checkpoint is saved after every step, and "
+        "training waits for the write.",
+    )
+    log_every: PositiveInt = Field(
+        default=50, description="The number of steps between two points of the training curves."
+    )
 
     @field_validator("method", mode="before")
     @classmethod
-    def _as_its_own_type(cls, value: Any) -> Any:
+    def _parse_method_config(cls, value: Any) -> Any:
+        """Validate the keys `method.*` with the config class of the method that they name."""
         if isinstance(value, Mapping) and isinstance(value.get("name"), str):
             return find_method(value["name"]).Config.model_validate(value)
         return value
 
     @field_validator("backbone")
     @classmethod
-    def _with_a_layer_to_shape(cls, backbone: BackboneConfig, info: ValidationInfo) -> BackboneConfig:
+    def _add_default_dense_layer(cls, backbone: BackboneConfig, info: ValidationInfo) -> BackboneConfig:
         """Add a dense layer to a frozen backbone, if the method works only by changing the features, as TRAM does."""
         method = info.data.get("method")
-        is_left_open = backbone.frozen and "dense" not in backbone.model_fields_set
-        if method and is_left_open and find_method(method.name).acts_through_features:
+        may_add_layer = backbone.frozen and "dense" not in backbone.model_fields_set
+        if method and may_add_layer and find_method(method.name).acts_through_features:
             return backbone.model_copy(update={"dense": DENSE_WIDTH_ON_FROZEN_FEATURES})
         return backbone
 
     @field_validator("crop_fraction", mode="before")
     @classmethod
-    def _centre_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _resolve_centre_crop(cls, value: Any, info: ValidationInfo) -> Any:
         return centre_crop_fraction(info.data.get("augment", "none")) if value in ("centre", "center") else value
 
     @field_validator("metrics", mode="before")
     @classmethod
-    def _with_the_selected(cls, value: Any, info: ValidationInfo) -> Any:
-        names = [value] if isinstance(value, str) else value or []
+    def _list_plugin_metrics(cls, value: Any, info: ValidationInfo) -> Any:
+        """Keep only the names of plug-ins' metrics, and add the `select` metric if it is one of them."""
+        names = [value] if isinstance(value, str) else (value or [])
         if not isinstance(names, list | tuple):
             return value
         names = [*names, info.data.get("select", "auto")]
@@ -221,13 +441,15 @@ class RunConfig(Record):
 
     @field_validator("augment", mode="before")
     @classmethod
-    def _steps_are_joined(cls, value: Any) -> Any:
-        return "-".join(map(str, value)) or "none" if isinstance(value, list | tuple) else value
+    def _join_augment_steps(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return "-".join(map(str, value)) or "none"
+        return value
 
     @field_validator("class_weights", mode="wrap")
     @classmethod
-    def _as_pairs(cls, value: Any, check: Callable[[Any], Any]) -> Any:
-        """A mapping would be flattened into keys, and a class's name may hold dots."""
+    def _store_weights_as_pairs(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        """Turn a mapping into (class, weight) pairs. `flatten` would turn it into config keys, one for each class."""
         try:
             return check(sorted(value.items()) if isinstance(value, Mapping) else value)
         except ValidationError:
@@ -235,7 +457,8 @@ class RunConfig(Record):
 
     @field_validator("antialias", mode="wrap")
     @classmethod
-    def _with_one_message(cls, value: Any, check: Callable[[Any], Antialias]) -> Antialias:
+    def _check_antialias(cls, value: Any, check: Callable[[Any], Antialias]) -> Antialias:
+        """Give one error message, where pydantic would give one for each type of the union."""
         try:
             return check(value)
         except ValidationError:
@@ -243,34 +466,43 @@ class RunConfig(Record):
 
     @field_validator("train_sizes", mode="before")
     @classmethod
-    def _one_size_is_a_list(cls, value: Any) -> Any:
-        is_one = isinstance(value, int | str) and str(value).isdecimal()
-        return () if value is None else [value] if is_one else value
+    def _accept_single_size(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        is_single_size = isinstance(value, int | str) and str(value).isdecimal()
+        return [value] if is_single_size else value
 
     def identity(self) -> dict[str, Any]:
-        """The keys that determine the result, flattened to dotted names."""
+        """Return the settings that determine the run's result, by dotted key. A resumed run must have the same."""
         return flatten(self.model_dump(mode="json", exclude=set(OPERATIONAL_KEYS)))
 
     def stage_inputs(self) -> dict[str, Any]:
-        """The settings and the plug-ins' checksums that a stage's key is made from."""
-        unused = {*OPERATIONAL_KEYS, "head_schedule"}  # a head stage has that as its `schedule`
-        unused |= set() if self.method.reads_head_start else {"head_start"}
+        """Return the settings and the plug-ins' checksums that a stage's key is made from, by dotted key."""
+        unused = {*OPERATIONAL_KEYS, "head_schedule"}  # `head_stage` copies that key into `schedule`
+        if not self.method.reads_head_start:
+            unused.add("head_start")
         settings = flatten(self.model_dump(mode="json", exclude=unused))
         not_default = flatten(self.model_dump(mode="json", exclude=unused, exclude_defaults=True))
         return {**stage_key_settings(settings, not_default), **self.plugin_checksums()}
 
     def plugins(self) -> list[Registration]:
-        """Those of the loaded plug-ins that this run uses."""
+        """Return the loaded plug-ins that this run uses: its method, backbone, augmentations and metrics."""
         found = [find("method", self.method.name), find("backbone", self.backbone.name)]
         found += [find("augmentation", name) for name in step_names(self.augment)]
-        return list(filter(None, [*found, *(find("metric", name) for name in self.metrics)]))
+        found += [find("metric", name) for name in self.metrics]
+        return [plugin for plugin in found if plugin]
 
     def plugin_checksums(self) -> dict[str, str]:
-        return {f"{PLUGIN_PREFIX}{each.kind}.{each.name}": each.checksum for each in self.plugins()}
+        """Return the checksum of each plug-in that this run uses, under the key `plugin.KIND.NAME`."""
+        return {f"{PLUGIN_PREFIX}{plugin.kind}.{plugin.name}": plugin.checksum for plugin in self.plugins()}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn the nested mappings of `tree` into one dict with dotted keys, each of which starts with `prefix`."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

@@ -1,4 +1,4 @@
-"""A backbone and one linear output: the papers' "no bottleneck" and "no PI"."""
+"""The method `baseline`."""
 
 from torch import Tensor
 
@@ -11,6 +11,11 @@ from cbm_core.schema import Schema
 
 
 class Baseline(Supervised[MethodConfig]):
+    """An ordinary classifier or regressor: a backbone and one linear layer, with no side information.
+
+    The papers call it "no bottleneck" or "no PI". Its loss is L(head(φ)).
+    """
+
     def __init__(self, config: MethodConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.label = schema.label
@@ -19,9 +24,11 @@ class Baseline(Supervised[MethodConfig]):
             self.auxiliary = LabelHead(encoder.auxiliary_width, schema.label)
 
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        """Return the label's loss L."""
         return {"label": Loss(label_loss(self.label, rows.label, batch))}
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
+        """Predict the label from the auxiliary tower's features, with a separate head."""
         return Prediction(self.auxiliary(features))
 
 

@@ -1,4 +1,4 @@
-"""x→c alone: the first stage of the independent and the sequential model."""
+"""The method `concepts`."""
 
 from torch import Tensor, nn
 
@@ -11,6 +11,8 @@ from cbm_core.schema import Schema
 
 
 class ConceptPredictor(Predictor):
+    """Predicts the concepts with one linear layer, and no label."""
+
     predicts_label = False
     predicts_concepts = True
 
@@ -19,10 +21,16 @@ class ConceptPredictor(Predictor):
         self.concept_head = nn.Linear(encoder.width, width)
 
     def from_features(self, features: Tensor) -> Prediction:
+        """Return the concepts' logits."""
         return Prediction(None, self.concept_head(features))
 
 
-class Concepts(Supervised[ConceptConfig]):
+class ConceptsOnly(Supervised[ConceptConfig]):
+    """Predicts only the concepts, and no label. It is also the first stage of `sequential` and `independent`.
+
+    The loss is Σ_j L_j / k.
+    """
+
     Config = ConceptConfig
     needs_concepts = True
     predictor: ConceptPredictor
@@ -34,13 +42,16 @@ class Concepts(Supervised[ConceptConfig]):
         self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Start the concept heads at the concepts' frequencies."""
         self.concept_loss.prepare(train, self.predictor.concept_head, self.auxiliary)
 
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        """Return the mean of the concepts' losses."""
         return {"concept": Loss(self.concept_loss(rows.concept_logits, batch))}
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
+        """Predict the concepts from the auxiliary tower's features, with a separate head."""
         return Prediction(None, self.get_submodule("auxiliary")(features))
 
 
-METHOD = Concepts
+METHOD = ConceptsOnly

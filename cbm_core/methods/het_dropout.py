@@ -1,8 +1,8 @@
-"""Heteroscedastic dropout (Lambert et al. 2018): in training φ is multiplied by N(1, σ(a)²) noise."""
+"""The method `het-dropout`."""
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
 from cbm_core.config import MethodConfig
@@ -14,11 +14,23 @@ from cbm_core.schema import Schema
 
 
 class HetDropoutConfig(MethodConfig):
-    tower_width: PositiveInt = 64
-    noise_penalty: NonNegativeFloat = 0.1
+    """The keys of `het-dropout`."""
+
+    tower_width: PositiveInt = Field(
+        default=64, description="The width of the network σ, which reads the privileged information a."
+    )
+    noise_penalty: NonNegativeFloat = Field(
+        default=0.1, description="The weight of the penalty on the mean of σ². The default is untuned."
+    )
 
 
 class HetDropout(Method[HetDropoutConfig]):
+    """Heteroscedastic dropout: privileged information sets the noise on the features (Lambert et al. 2018).
+
+    In training, φ is multiplied by noise from N(1, σ(a)²), and the mean of σ² is penalised. There is no noise at test
+    time.
+    """
+
     Config = HetDropoutConfig
     needs_privileged = True
     predictor: DirectPredictor
@@ -31,6 +43,7 @@ class HetDropout(Method[HetDropoutConfig]):
         self.noise_scale = side_network(self.vector.width, config.tower_width, encoder.width)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the label's loss on the noisy features, and the penalty on the noise."""
         features = batch.per_row(self.predictor.encoder(batch.image))
         sigma = F.softplus(self.vector.through(self.noise_scale, batch))
         output = self.predictor.head(features * (1 + sigma * torch.randn_like(sigma)))

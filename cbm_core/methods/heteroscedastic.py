@@ -1,4 +1,4 @@
-"""The baseline with the heteroscedastic head, and no privileged information."""
+"""The method `heteroscedastic`."""
 
 from functools import partial
 
@@ -11,6 +11,11 @@ from cbm_core.schema import Schema
 
 
 class Heteroscedastic(Method[NoiseConfig]):
+    """The baseline with an output layer that models label noise from the image alone (Collier et al. 2021).
+
+    The loss is −log p(y), where p = mean_s softmax((μ(φ) + V(φ) e_s + d(φ) ⊙ z_s) / τ) over Gaussian samples e and z.
+    """
+
     Config = NoiseConfig
     needs_classes = True
 
@@ -20,6 +25,7 @@ class Heteroscedastic(Method[NoiseConfig]):
         self.predictor = DirectPredictor(encoder, schema.label, partial(HeteroscedasticHead, config=config))
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the label's loss."""
         return {"label": Loss(label_loss(self.label, self.row_outputs(batch), batch))}
 
 

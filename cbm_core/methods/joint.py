@@ -1,5 +1,6 @@
-"""The joint concept bottleneck model (Koh et al. 2020): both halves are trained at once."""
+"""The method `joint`."""
 
+from pydantic import Field
 from torch import Tensor, nn
 
 from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
@@ -10,11 +11,22 @@ from cbm_core.schema import Schema
 
 
 class JointConfig(WeightedConfig):
-    connection: Connection = "logits"
-    hidden: Hidden = ()
+    """The keys of `joint`."""
+
+    connection: Connection = Field(
+        default="logits", description="What the label head reads of the concepts: their logits or their probabilities."
+    )
+    hidden: Hidden = Field(
+        default=(), description="The widths of the label head's hidden layers. With none, the head is linear."
+    )
 
 
 class Joint(LabelAndConcepts[JointConfig]):
+    """A concept bottleneck whose concept network and label head are trained together (Koh et al. 2020).
+
+    The loss is (L + λ Σ_j L_j) / (1 + λk).
+    """
+
     Config = JointConfig
     predictor: Bottleneck
 
@@ -24,10 +36,11 @@ class Joint(LabelAndConcepts[JointConfig]):
         self.auxiliary = auxiliary_head(encoder, self.predictor.layout.width)
 
     def concept_heads(self) -> list[nn.Linear | None]:
+        """Return the bottleneck's concept head, and the auxiliary tower's."""
         return [self.predictor.concept_head, self.auxiliary]
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
-        """The tower has its own concept head, and shares the label head."""
+        """Predict from the auxiliary tower's features, with a separate concept head and the same label head."""
         logits = self.get_submodule("auxiliary")(features)
         return Prediction(self.predictor.label(ConceptState(logits)), logits)
 

@@ -1,4 +1,4 @@
-"""The trained tower, tested with the mean of a over the training rows."""
+"""The method `mean-imputation`."""
 
 import numpy as np
 import torch
@@ -10,7 +10,10 @@ from cbm_core.models.privileged import TowerConfig
 
 
 class MeanImputation(FromTower[TowerConfig]):
+    """Trains a tower, and at test time replaces the privileged information with its mean over the train split."""
+
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Copy the trained tower, and store the mean of a."""
         super().prepare(train, parents)
         counts = [
             np.bincount(codes[codes >= 0], minlength=column.width)

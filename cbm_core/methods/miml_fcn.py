@@ -1,6 +1,6 @@
-"""The loss of MIML-FCN+ (Yang et al. 2017): l + λ (l − F(a))², where F models each annotation's loss l."""
+"""The method `miml-fcn`."""
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from cbm_core.batch import Batch
 from cbm_core.config import MethodConfig
@@ -12,11 +12,23 @@ from cbm_core.schema import Schema
 
 
 class MimlFcnConfig(MethodConfig):
-    tower_width: PositiveInt = 64
-    slack_weight: NonNegativeFloat = 0.1
+    """The keys of `miml-fcn`."""
+
+    tower_width: PositiveInt = Field(
+        default=64, description="The width of the network F, which reads the privileged information a."
+    )
+    slack_weight: NonNegativeFloat = Field(
+        default=0.1,
+        description="The weight λ of the squared gap between a row's loss and F(a). The default is untuned.",
+    )
 
 
 class MimlFcn(Method[MimlFcnConfig]):
+    """The loss of MIML-FCN+: a second network predicts each row's loss from privileged information (Yang et al. 2017).
+
+    The loss of a row is l + λ (l − F(a))², where l is its label's loss.
+    """
+
     Config = MimlFcnConfig
     needs_privileged = True
 
@@ -28,6 +40,7 @@ class MimlFcn(Method[MimlFcnConfig]):
         self.slack = side_network(self.vector.width, config.tower_width, 1)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the label's loss l, and the squared gap between l and F(a)."""
         losses = row_losses(self.label, self.row_outputs(batch), batch)
         unexplained = losses - self.vector.through(self.slack, batch)[:, 0]
         return {

@@ -1,4 +1,4 @@
-"""The label and the concepts as sibling outputs. The label does not read the concepts."""
+"""The method `multitask`."""
 
 from torch import Tensor, nn
 
@@ -9,7 +9,9 @@ from cbm_core.models.method import Prediction
 from cbm_core.schema import Schema
 
 
-class Siblings(DirectPredictor):
+class MultitaskPredictor(DirectPredictor):
+    """Predicts the label and the concepts from the features, each with its own linear layer."""
+
     predicts_concepts = True
 
     def __init__(self, encoder: Encoder, schema: Schema, width: int) -> None:
@@ -17,24 +19,32 @@ class Siblings(DirectPredictor):
         self.concept_head = nn.Linear(encoder.width, width)
 
     def from_features(self, features: Tensor) -> Prediction:
+        """Return the label's output and the concepts' logits."""
         return Prediction(self.head(features), self.concept_head(features))
 
 
 class Multitask(LabelAndConcepts[WeightedConfig]):
+    """Predicts the label and the concepts as separate outputs, so correcting a concept does not change the label.
+
+    The loss is that of `joint`.
+    """
+
     Config = WeightedConfig
-    predictor: Siblings
+    predictor: MultitaskPredictor
 
     def __init__(self, config: WeightedConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
-        self.predictor = Siblings(encoder, schema, self.concept_loss.layout.width)
+        self.predictor = MultitaskPredictor(encoder, schema, self.concept_loss.layout.width)
         self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)
         if encoder.auxiliary_width:
             self.auxiliary_label = LabelHead(encoder.auxiliary_width, schema.label)
 
     def concept_heads(self) -> list[nn.Linear | None]:
+        """Return the predictor's concept head, and the auxiliary tower's."""
         return [self.predictor.concept_head, self.auxiliary]
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
+        """Predict the label and the concepts from the auxiliary tower's features, with separate heads."""
         return Prediction(self.auxiliary_label(features), self.get_submodule("auxiliary")(features))
 
 

@@ -1,9 +1,9 @@
-"""The post-hoc bottleneck (Yuksekgonul et al. 2023): linear probes on fixed features, and a sparse head on those."""
+"""The method `post-hoc`."""
 
 from typing import Self
 
 import torch
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from cbm_core.batch import Rows
 from cbm_core.config import MethodConfig, RunConfig
@@ -16,17 +16,35 @@ from cbm_core.schema import Schema
 
 
 class PostHocConfig(MethodConfig):
-    l1: PositiveFloat | None = None
-    concepts_per_class: PositiveInt | None = None
+    """The keys of `post-hoc`."""
+
+    l1: PositiveFloat | None = Field(
+        default=None,
+        description="The L1 penalty of the label head. A larger one leaves fewer concepts for each class. By default "
+        "it is the largest whose val loss is within 5% of the best.",
+    )
+    concepts_per_class: PositiveInt | None = Field(
+        default=None,
+        description="Let each class read only this many concepts, in place of an L1 penalty. A categorical concept "
+        "counts once.",
+    )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.concepts_per_class and self.l1:
             raise ValueError("set only one of method.l1 and method.concepts_per_class")
         return self
 
 
 class PostHoc(Solved[PostHocConfig]):
+    """A concept bottleneck fitted on the fixed features of a trained backbone (Yuksekgonul et al. 2023).
+
+    A linear probe predicts each concept, and a sparse linear head predicts the label from the probes' logits. Both are
+    fitted to convergence, with no training steps, so `label_smoothing` and `class_weights` do not apply. Each probe's
+    L2 penalty is chosen on val. The features of all rows are held in memory. Give `init_from` to use the backbone of a
+    finished run.
+    """
+
     Config = PostHocConfig
     needs_concepts = True
     trains = False
@@ -39,21 +57,24 @@ class PostHoc(Solved[PostHocConfig]):
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
+        """Return the run's config without augmentation, so that each image passes through the backbone once."""
         return run.model_copy(update={"augment": "none", "train_sizes": ()})
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Hide constant concepts from the label head."""
         self.predictor.hide_constant_concepts(train)
 
     def solve(self, train: Encoded, val: Encoded | None) -> str:
+        """Fit the probes, and then the label head. Return a sentence that says how many concepts the head reads."""
         probes, head = self.predictor.concept_head, self.predictor.head
-        known = Examples(val.features, val.concepts) if val and not val.concepts.isnan().all() else None
-        solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), known)
+        concept_val = Examples(val.features, val.concepts) if val and not val.concepts.isnan().all() else None
+        solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), concept_val)
         with torch.no_grad():
-            of_label = Examples(self.predictor.masked(probes(train.features)), train.label, train.weight)
-            held_out = val and Examples(self.predictor.masked(probes(val.features)), val.label)
+            label_train = Examples(self.predictor.masked(probes(train.features)), train.label, train.weight)
+            label_val = val and Examples(self.predictor.masked(probes(val.features)), val.label)
         if count := self.config.concepts_per_class:
-            return solve_rules(head, self.predictor.layout, of_label, held_out, count)
-        solve_sparse_head(head, of_label, held_out, self.config.l1)
+            return solve_rules(head, self.predictor.layout, label_train, label_val, count)
+        solve_sparse_head(head, label_train, label_val, self.config.l1)
         used = (head.get_parameter("layers.0.weight") != 0).sum(1).float().mean()
         return f"The label head reads {used:.1f} of the {probes.out_features:,} concept units for each output."
 

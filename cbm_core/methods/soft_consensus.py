@@ -1,4 +1,4 @@
-"""Cross-entropy to each image's consensus: what its labels, their annotators and held-out predictions make likely."""
+"""The method `soft-consensus`."""
 
 import torch.nn.functional as F
 
@@ -11,6 +11,12 @@ from cbm_core.schema import Schema
 
 
 class SoftConsensus(OnConsensus[ConsensusConfig]):
+    """Trains on each image's consensus probabilities in place of its given labels.
+
+    The consensus combines the image's labels, their annotators and held-out predictions, as the audit does. The loss is
+    the cross-entropy to its 8 likeliest classes.
+    """
+
     version = 2
 
     def __init__(self, config: ConsensusConfig, schema: Schema, encoder: Encoder) -> None:
@@ -19,6 +25,7 @@ class SoftConsensus(OnConsensus[ConsensusConfig]):
         self.targets = ImageTargets(len(schema.label.classes))
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the cross-entropy to the consensus."""
         logits, targets = self.predictor(batch.image).label, self.targets(batch.sample)
         losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=batch.label_smoothing)
         return {"label": Loss(batch.mean(batch.per_row(losses)))}

@@ -1,4 +1,4 @@
-"""The joint model's architecture with λ = 0: nothing ties its bottleneck to the concepts."""
+"""The method `standard`."""
 
 from pydantic import Field
 
@@ -6,10 +6,16 @@ from cbm_core.methods.joint import Joint, JointConfig
 
 
 class StandardConfig(JointConfig):
-    concept_weight: float = Field(default=0, ge=0, le=0)
+    """The keys of `standard`: those of `joint`, with λ fixed at 0."""
+
+    concept_weight: float = Field(
+        default=0, ge=0, le=0, description="The weight λ of each concept's loss. In this method it must be 0."
+    )
 
 
 class Standard(Joint):
+    """The control for `joint`: the same architecture, trained without the concepts (λ = 0)."""
+
     Config = StandardConfig
 
 

@@ -1,10 +1,6 @@
-"""A concept bottleneck whose concepts and label are both learnt through TRAM towers.
+"""The method `tram-cbm`."""
 
-With ĉ = tower(φ, a) and ŷ = tower(ĉ, a), the joint model's loss on those shapes φ. The bottleneck that is kept has the
-same loss, on stopgrad φ, and reads the image alone.
-"""
-
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 from torch import nn
 
 from cbm_core.batch import Batch
@@ -18,10 +14,20 @@ from cbm_core.schema import Schema
 
 
 class TramCbmConfig(JointConfig, TowerConfig):
-    head_weight: PositiveFloat = 1.0
+    """The keys of `tram-cbm`: those of `joint`, and those of the towers."""
+
+    head_weight: PositiveFloat = Field(
+        default=1.0, description="The weight of the loss of the saved bottleneck, which predicts from the image alone."
+    )
 
 
 class TramCbm(LabelAndConcepts[TramCbmConfig]):
+    """A concept bottleneck whose features are learnt with privileged information, as in TRAM.
+
+    The joint loss on ĉ = tower(φ, a) and ŷ = tower(ĉ, a) shapes the features φ. The saved bottleneck has the same loss
+    on stopgrad φ, and reads the image alone.
+    """
+
     Config = TramCbmConfig
     needs_privileged = acts_through_features = True
     takes_auxiliary_tower = False
@@ -35,10 +41,12 @@ class TramCbm(LabelAndConcepts[TramCbmConfig]):
         self.label_tower = Tower(units, schema, config)
 
     def concept_heads(self) -> list[nn.Linear | None]:
+        """Return the concept heads of the saved bottleneck and of the tower."""
         assert isinstance(self.concept_tower.head, nn.Linear)
         return [self.predictor.concept_head, self.concept_tower.head]
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the joint loss of the towers, and that of the saved bottleneck."""
         features = self.predictor.encoder(batch.image)
         concepts = self.concept_tower(features, batch)
         inputs = concepts if self.predictor.reads_logits else self.predictor.layout.probabilities(concepts)

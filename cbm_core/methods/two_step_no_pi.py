@@ -1,4 +1,4 @@
-"""The control for two-step TRAM: a new linear head on the baseline's frozen features."""
+"""The method `two-step-no-pi`."""
 
 from cbm_core.config import RunConfig
 from cbm_core.methods._shared.head_stage import HeadStageConfig
@@ -6,10 +6,13 @@ from cbm_core.methods._shared.privileged_methods import TwoStep, baseline_stage
 
 
 class TwoStepNoPi(TwoStep[HeadStageConfig]):
+    """The control for `two-step-tram`: a new linear head on the frozen features of the baseline."""
+
     Config = HeadStageConfig
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        """Return the stage that trains the baseline."""
         return {"baseline": baseline_stage(run)}
 
 

@@ -1,4 +1,4 @@
-"""Two-step TRAM: φ is trained with the tower and frozen, and then gets a new linear head."""
+"""The method `two-step-tram`."""
 
 from cbm_core.config import RunConfig
 from cbm_core.methods._shared.head_stage import HeadStageConfig
@@ -7,15 +7,18 @@ from cbm_core.models.privileged import TowerConfig
 
 
 class TwoStepTramConfig(HeadStageConfig, TowerConfig):
-    pass
+    """The keys of `two-step-tram`: those of the tower, and those of the second step."""
 
 
 class TwoStepTram(TwoStep[TwoStepTramConfig]):
+    """TRAM in two steps: trains the features with a tower, then freezes them and trains a new linear head."""
+
     Config = TwoStepTramConfig
     needs_privileged = acts_through_features = True
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        """Return the stage that trains the tower."""
         return {"tower": tower_stage(run)}
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
@@ -18,7 +19,13 @@ NUMBERS_AT_ONCE = 2**22
 
 
 class ConceptConfig(MethodConfig):
-    imbalance: Imbalance = "none"
+    """The keys of every method that trains on the concepts' loss."""
+
+    imbalance: Imbalance = Field(
+        default="none",
+        description="How to weight a rare binary concept, where r = negatives / positives in the train split. "
+        "`positives` weights the concept's positive rows by r, and `whole` weights all its rows by r.",
+    )
 
 
 def group_positions(concepts: Sequence[Concept]) -> tuple[list[str], Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.config import MethodConfig
@@ -18,10 +18,20 @@ NUMBERS_AT_ONCE = {"cpu": 2**21, "cuda": 2**24}  # what a CPU's cache holds, and
 
 
 class NoiseConfig(MethodConfig):
-    factors: PositiveInt = 4
-    temperature: PositiveFloat = 3.0
-    samples: PositiveInt = 1000
-    shared_factors: bool | None = None
+    """The keys of the heteroscedastic head."""
+
+    factors: PositiveInt = Field(
+        default=4, description="The number of noise factors that the classes share, which is the length of e."
+    )
+    temperature: PositiveFloat = Field(default=3.0, description="The temperature τ of the softmax.")
+    samples: PositiveInt = Field(
+        default=1000, description="The number of noise samples that the softmax is averaged over."
+    )
+    shared_factors: bool | None = Field(
+        default=None,
+        description="Use v(φ) ⊙ V₀e in place of V(φ) e, which needs far fewer weights. By default this is true above "
+        "100 classes.",
+    )
 
 
 class HeteroscedasticHead(nn.Module):

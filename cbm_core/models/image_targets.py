@@ -38,8 +38,19 @@ class ImageTargets(nn.Module):
 
 
 class ConsensusConfig(MethodConfig):
-    annotator: str | None = None
-    folds: int | None = Field(default=None, ge=2, le=MOST_FOLDS)
+    """The keys that say how the consensus is computed."""
+
+    annotator: str | None = Field(
+        default=None,
+        description="The privileged column that names each label's annotator, like `--annotator` of `cbm audit`.",
+    )
+    folds: int | None = Field(
+        default=None,
+        ge=2,
+        le=MOST_FOLDS,
+        description="The number of folds for the held-out predictions, like `--folds` of `cbm audit`. Each fold "
+        "trains the baseline, one after the other.",
+    )
 
 
 ConsensusT = TypeVar("ConsensusT", bound=ConsensusConfig)

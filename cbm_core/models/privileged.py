@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
@@ -66,8 +66,15 @@ class PrivilegedVector(nn.Module):
 
 
 class TowerConfig(MethodConfig):
-    tower_width: PositiveInt = 64
-    tower_skip: bool = True
+    """The keys of every method that has a tower."""
+
+    tower_width: PositiveInt = Field(
+        default=64, description="The width of the tower's layers, which read the privileged information a."
+    )
+    tower_skip: bool = Field(
+        default=True,
+        description="Let the tower's output layer read the image's features φ, as well as the last hidden layer h₂.",
+    )
 
 
 class Tower(nn.Module):

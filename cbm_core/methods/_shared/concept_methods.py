@@ -1,9 +1,9 @@
-"""What the methods that learn from concepts share: the joint objective, and training in two stages."""
+"""Base classes of the concept methods: those with one joint loss, and those that train in two stages."""
 
 from typing import ClassVar, Self, TypeVar
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch, Rows
@@ -18,18 +18,23 @@ from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_he
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
 
-PRODUCTS_TO_SOLVE = 2**29  # rows times weights. With more rows, there are steps enough to finish the fit
+# Limits rows × weights in the label head's first fit. A split with more rows has enough steps to finish the fit.
+MOST_PRODUCTS_TO_SOLVE = 2**29
 
 
 class WeightedConfig(ConceptConfig):
-    concept_weight: NonNegativeFloat = 0.1
+    """The keys of the methods that train the label and the concepts with one joint loss."""
+
+    concept_weight: NonNegativeFloat = Field(
+        default=0.1, description="The weight λ of each concept's loss, relative to the label's loss."
+    )
 
 
 WeightedT = TypeVar("WeightedT", bound=WeightedConfig)
 
 
 class LabelAndConcepts(Supervised[WeightedT]):
-    """(L_y + λ Σ_j L_cj) / (1 + λk)"""
+    """Base class of the methods that minimise the joint loss (L + λ Σ_j L_j) / (1 + λk)."""
 
     needs_concepts = True
 
@@ -37,18 +42,21 @@ class LabelAndConcepts(Supervised[WeightedT]):
         super().__init__(config, schema, encoder)
         self.label = schema.label
         self.concept_loss = ConceptLoss(schema.concepts, config.imbalance)
-        self.total_weight = config.concept_weight * len(schema.concepts)
+        self.total_weight = config.concept_weight * len(schema.concepts)  # λk
 
     def concept_heads(self) -> list[nn.Linear | None]:
+        """Return the layers whose biases should start at the concepts' frequencies. None entries are skipped."""
         return []
 
     def prepare(self, train: Rows, parents: Parents) -> None:
-        if self.total_weight:  # with λ = 0 not even the concepts' frequencies may enter
+        """Start the concept heads at the concepts' frequencies, and hide constant concepts from the label head."""
+        if self.total_weight:  # with λ = 0 the model must learn nothing from the concepts, not even their frequencies
             self.concept_loss.prepare(train, *self.concept_heads())
             if isinstance(self.predictor, Correctable):
                 self.predictor.hide_constant_concepts(train)
 
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
+        """Return the two terms of the joint loss."""
         scale = 1 / (1 + self.total_weight)
         return {
             "label": Loss(label_loss(self.label, rows.label, batch), scale),
@@ -57,23 +65,41 @@ class LabelAndConcepts(Supervised[WeightedT]):
 
 
 def auxiliary_head(encoder: Encoder, width: int) -> nn.Linear | None:
+    """Return a linear layer from the auxiliary tower of `encoder` to `width` units, or None if it has no tower."""
     return nn.Linear(encoder.auxiliary_width, width) if encoder.auxiliary_width else None
 
 
 class TwoStageConfig(ConceptConfig, HeadStageConfig):
+    """The keys of `sequential` and `independent`."""
+
     reads_head_start = True
-    hidden: Hidden = ()
-    concepts_per_class: PositiveInt | None = None
+    hidden: Hidden = Field(
+        default=(), description="The widths of the label head's hidden layers. With none, the head is linear."
+    )
+    concepts_per_class: PositiveInt | None = Field(
+        default=None,
+        description="Let each class read only this many concepts, so that a person can read its rule. A categorical "
+        "concept counts once. The head is then fitted without training steps, so `method.head_*`, `label_smoothing` "
+        "and `class_weights` do not apply.",
+    )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.concepts_per_class and self.hidden:
             raise ValueError("concepts_per_class gives a linear head; leave out method.hidden")
         return self
 
 
 class TwoStage(Solved[TwoStageConfig]):
-    """The run's settings train x→c. This stage freezes that network, and trains the label head."""
+    """Base class of the bottlenecks that train in two stages: first image → concepts, then concepts → label.
+
+    The first stage is the method `concepts`, with the run's settings. Runs with the same settings and the same
+    `--stages` folder share it. This class is the second stage. It freezes the concept network, and trains the label
+    head without augmentation.
+
+    With `head_start=fitted`, the head first gets a converged fit on at most 32,768 rows (see `solve_label_head`), and
+    then `head_epochs` of training on all rows. With `init_from`, it starts from that run's head instead.
+    """
 
     Config = TwoStageConfig
     needs_concepts = True
@@ -90,32 +116,37 @@ class TwoStage(Solved[TwoStageConfig]):
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        """Return the first stage, which chooses its epoch by a concept metric."""
         select = run.select if run.select == "last" or run.select.startswith("concept") else "auto"
         method = run.method.as_config(ConceptConfig, "concepts")
         return {"concepts": run.model_copy(update={"method": method, "select": select})}
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
+        """Return the run's config with the head's learning rate, schedule and epochs."""
         return head_stage(run)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Copy the trained concept network, and hide constant concepts from the label head."""
         self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")
         self.predictor.hide_constant_concepts(train)
 
     def rows_to_solve_on(self) -> int:
+        """Return the most rows to fit the label head on. A larger head gets fewer."""
         if not self.trains:
             return MOST_ROWS_TO_SOLVE
         weights = sum(parameter.numel() for parameter in self.predictor.head.parameters())
-        return max(1, min(MOST_ROWS_TO_SOLVE, PRODUCTS_TO_SOLVE // weights))
+        return max(1, min(MOST_ROWS_TO_SOLVE, MOST_PRODUCTS_TO_SOLVE // weights))
 
     def training_inputs(self, rows: Encoded) -> Tensor:
-        """Those of the label head."""
+        """Return the inputs that the label head is trained on, for each of `rows`."""
         return self._predicted_inputs(rows)
 
     def _predicted_inputs(self, rows: Encoded) -> Tensor:
         return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
 
     def solve(self, train: Encoded, val: Encoded | None) -> str | None:
+        """Fit the label head to convergence: as short rules with `concepts_per_class`, and otherwise densely."""
         with torch.no_grad():
             examples = Examples(self.training_inputs(train), train.label, train.weight)
             held_out = val and Examples(self._predicted_inputs(val), val.label)

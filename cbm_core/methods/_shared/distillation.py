@@ -1,4 +1,4 @@
-"""(1 − λ) CE(y, s) + λ CE(softmax(t / τ), s). Only the teacher is tempered, and there is no factor τ²."""
+"""The loss and the base class of the methods that distil a trained teacher into a student."""
 
 import torch
 import torch.nn.functional as F
@@ -15,18 +15,35 @@ from cbm_core.schema import Schema
 
 
 class DistillationConfig(MethodConfig):
-    temperature: PositiveFloat = 3.0
-    distill_weight: float = Field(default=0.5, ge=0, le=1)
+    """The keys of every method that distils."""
+
+    temperature: PositiveFloat = Field(
+        default=3.0, description="The temperature τ that softens the teacher's prediction."
+    )
+    distill_weight: float = Field(
+        default=0.5,
+        ge=0,
+        le=1,
+        description="The weight λ of the loss on the teacher's prediction. The loss on the label gets 1 − λ. With 0, "
+        "no teacher is trained.",
+    )
 
 
 class Teacher:
-    """Not a module, so that its weights stay out of the student's checkpoints."""
+    """The trained parent stage `teacher`, and the loss with which a student learns from it.
+
+    This is not an `nn.Module`, so that the teacher's weights stay out of the student's checkpoints.
+    """
 
     def __init__(self, config: DistillationConfig, parents: Parents) -> None:
         self.config, self._trained = config, parents["teacher"].eval()
 
     def losses(self, student: Tensor, batch: Batch) -> dict[str, Loss]:
-        """The teacher sees the same view of the image as the student, and each row's own privileged information."""
+        """Return the terms of (1 − λ) CE(y, s) + λ CE(softmax(t / τ), s), where s is `student`, (R, classes) logits.
+
+        The teacher t sees the same view of the image as the student, and each row's privileged information. Only the
+        teacher's logits are divided by τ, and there is no factor τ².
+        """
         with torch.no_grad():
             soft_labels = (self._trained.row_outputs(batch) / self.config.temperature).softmax(1)
         hard = batch.mean(
@@ -37,14 +54,17 @@ class Teacher:
         return {"hard": Loss(hard, 1 - weight), "soft": Loss(soft, weight)}
 
 
-def is_taught(config: MethodConfig) -> bool:
-    """With λ = 0 there is no teacher to train, and the run is the undistilled method's very stage."""
+def needs_teacher(config: MethodConfig) -> bool:
+    """Return whether the distillation `config` needs a teacher.
+
+    With λ = 0 it does not, and the run shares its stage with the same method without distillation.
+    """
     assert isinstance(config, DistillationConfig)
     return config.distill_weight > 0
 
 
 class Student(Method[DistillationConfig]):
-    """The baseline's network, with a teacher."""
+    """Base class of the methods that train the baseline's network from a teacher."""
 
     needs_classes = True
 
@@ -54,10 +74,13 @@ class Student(Method[DistillationConfig]):
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
-        return run if is_taught(run.method) else baseline_stage(run)
+        """Return the run's config, or the baseline's if there is no teacher."""
+        return run if needs_teacher(run.method) else baseline_stage(run)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Keep the trained teacher."""
         self.teacher = Teacher(self.config, parents)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the losses on the label and on the teacher's prediction."""
         return self.teacher.losses(self.row_outputs(batch), batch)

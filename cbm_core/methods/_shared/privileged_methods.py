@@ -1,4 +1,4 @@
-"""What the methods share that build on a trained tower, or on a trained baseline."""
+"""Base classes of the methods that start from a trained tower, or from a trained baseline."""
 
 import math
 from typing import ClassVar, TypeVar
@@ -15,24 +15,30 @@ from cbm_core.models.method import Loss, Method, Parents, Prediction, Predictor
 from cbm_core.models.privileged import Tower, TowerConfig
 from cbm_core.schema import Schema
 
-DRAWS = 1000
-NUMBERS_AT_ONCE = 2**24
+DEFAULT_DRAWS = 1000  # vectors a that the tower's prediction is averaged over
+NUMBERS_AT_ONCE = 2**24  # limits the size of a tensor of all pairs of an image and a vector
 TowerT = TypeVar("TowerT", bound=TowerConfig)
 HeadT = TypeVar("HeadT", bound=HeadStageConfig)
 
 
 def tower_stage(run: RunConfig) -> RunConfig:
+    """Return the config of the stage that trains the tower alone, with the settings of `run`.
+
+    Imputation, marginalisation, two-step TRAM and the distilled methods all get the same config from this, so runs with
+    the same `--stages` folder share one trained tower.
+    """
     return run.model_copy(update={"method": run.method.as_config(TowerConfig, "tower")})
 
 
 def baseline_stage(run: RunConfig) -> RunConfig:
+    """Return the config of the stage that trains the baseline, with the settings of `run`."""
     return run.model_copy(update={"method": MethodConfig(name="baseline"), "privileged": PrivilegedConfig()})
 
 
 class AveragedTower(Predictor):
-    """The tower's probabilities, or real values, averaged over stored vectors that stand in for a."""
+    """Predicts from the image alone, by averaging a tower's probabilities or real values over stored vectors a."""
 
-    vectors: Tensor
+    vectors: Tensor  # (count, width of a); zeros until they are drawn or set
 
     def __init__(self, encoder: Encoder, schema: Schema, config: TowerConfig, count: int) -> None:
         super().__init__(encoder)
@@ -42,26 +48,29 @@ class AveragedTower(Predictor):
         self._seed = int(torch.randint(2**62, ()))
 
     def draw_vectors(self, train: Rows) -> None:
+        """Set the stored vectors to the privileged information of randomly drawn rows of `train`."""
         generator = torch.Generator().manual_seed(self._seed)
         rows = torch.randint(len(train.privileged), (len(self.vectors),), generator=generator)
         codes = torch.from_numpy(train.privileged[rows.numpy()]).long()
         self.vectors.copy_(self.tower.vector.one_hot(codes.to(self.vectors.device)))
 
     def from_features(self, features: Tensor) -> Prediction:
-        if torch.compiler.is_exporting():  # the batch's size is left open
+        """Return the tower's average prediction, computed for a few images at a time to save memory."""
+        if torch.compiler.is_exporting():  # an exported graph cannot split a batch of unknown size
             return Prediction(self._average(self.tower.for_all_pairs(features, self.vectors)))
         widest = max(len(self.label.classes), self.tower.second.out_features)
         parts = features.split(max(1, NUMBERS_AT_ONCE // (len(self.vectors) * widest)))
         return Prediction(torch.cat([self._average(self.tower.for_all_pairs(part, self.vectors)) for part in parts]))
 
     def _average(self, outputs: Tensor) -> Tensor:
+        """Average (B, vectors, ...) outputs over the vectors. For classes, return the log of the mean probability."""
         if self.label.is_real:
             return outputs.mean(1)
         return outputs.log_softmax(2).logsumexp(1) - math.log(len(self.vectors))
 
 
 class FromTower(Method[TowerT]):
-    """Trains nothing: it takes the tower stage as it is, and chooses what stands in for a at test time."""
+    """Base class of the methods that reuse a trained tower, and only choose what replaces a at test time."""
 
     Config: ClassVar[type[MethodConfig]] = TowerConfig
     needs_privileged = freezes_parent = True
@@ -75,14 +84,16 @@ class FromTower(Method[TowerT]):
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
+        """Return the stage that trains the tower."""
         return {"tower": tower_stage(run)}
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Copy the trained encoder and tower."""
         self.predictor.take_from(parents["tower"].predictor, "encoder", "tower")
 
 
 class TwoStep(Method[HeadT]):
-    """Freezes the features of its one parent, and fits a new linear head on them."""
+    """Base class of the methods that freeze their one parent's encoder, and train a new linear head on it."""
 
     freezes_parent = True
 
@@ -93,11 +104,14 @@ class TwoStep(Method[HeadT]):
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
+        """Return the run's config with the head's learning rate, schedule and epochs."""
         return head_stage(run)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
+        """Copy the parent's trained encoder."""
         (parent,) = parents.values()
         self.predictor.take_from(parent.predictor, "encoder")
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Return the new head's loss L."""
         return {"label": Loss(label_loss(self.label, self.row_outputs(batch), batch))}
