@@ -374,15 +374,12 @@ class RunConfig(Record):
     )
     antialias: Antialias = Field(
         default="fast",
-        description="How random crops are shrunk. `true` antialiases fully, `false` does not antialias, and `fast` is "
-        "a cheaper approximation of `true`.",
         description="How a random crop is shrunk. `fast` halves it by averaging until it is less than twice the "
         "target size, and then resizes it bilinearly. `true` resizes it by area averaging, which is slower. `false` "
         "only resizes it bilinearly, which skips pixels when it shrinks by more than half.",
     )
     loader: Literal["webdataset", "ffcv"] = Field(
         default="webdataset",
-        description="The library that reads the training images.",
         description="The library that reads the training images. `ffcv` must be installed separately.",
     )
     precision: Precision = Field(
