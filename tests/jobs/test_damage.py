@@ -132,7 +132,7 @@ def test_a_damaged_model_is_trained_again_if_its_stages_are_gone_and_is_not_deli
         assert trained("finished") == undamaged[1][trained]
 
 
-def test_whole_weights_are_never_trained_again(undamaged, tmp_path, monkeypatch):
+def test_intact_weights_are_never_trained_again(undamaged, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(undamaged[0], tmp_path / "copy"))
 
     def misspell(path, key):
@@ -143,5 +143,5 @@ def test_whole_weights_are_never_trained_again(undamaged, tmp_path, monkeypatch)
     assert trained("finished") == undamaged[1][trained]
     misspell(card, "schema")
     shutil.rmtree("finished/stages")
-    with pytest.raises(UserError, match=r"(?s)model\.json is damaged.*The weights are whole"):
+    with pytest.raises(UserError, match=r"(?s)model\.json is damaged.*The weights are intact"):
         train("finished")
