@@ -44,7 +44,7 @@ def test_a_rendered_job_trains_with_a_worker_on_each_node(two_nodes, remote_data
     ]
     (manifest,) = cbm_jobs.render_ray_job(command, "cbm-tram", nodes=2, gpus=0, cpus=1)
     jobs, spec, logs = RayJobs(two_nodes.address), manifest["spec"], []
-    job = jobs.submit_as_it_is(spec["entrypoint"], "rendered", yaml.safe_load(spec["runtimeEnvYAML"]))
+    job = jobs.submit_with_runtime(spec["entrypoint"], "rendered", yaml.safe_load(spec["runtimeEnvYAML"]))
     assert jobs.follow(job, logs.append)["status"] == "succeeded", "".join(logs)
     assert "".join(logs) == jobs.logs(job)
     assert_unharmed(out, undisturbed, client, ROUNDING)
@@ -189,7 +189,7 @@ from cbm_distributed.launch.cluster import ray_session
 from cbm_distributed.launch.resources import Resources
 with ray_session(Resources(1, 1, 1)):
     from cbm_distributed.launch import capacity
-    capacity.obstacle = lambda: "The pod fits on no node."
+    capacity.why_pods_are_pending = lambda: "The pod fits on no node."
     capacity.await_workers(Resources(1, 1, 1), print)
 """
     own = {**os.environ, **ray_head.settings, "CBM_CLUSTER_AUTOSCALES": "true", "CBM_PENDING_MINUTES": "0.12"}

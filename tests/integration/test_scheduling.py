@@ -102,7 +102,7 @@ def test_the_head_can_say_why_a_pod_is_pending(place, kubernetes, tmp_path, monk
         "ca.crt": kubernetes.certificate.read_text(),
     }.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(pending_pods, "ACCOUNT", tmp_path)
+    monkeypatch.setattr(pending_pods, "SERVICE_ACCOUNT", tmp_path)
     for name, value in {
         "KUBERNETES_SERVICE_HOST": HOST,
         "KUBERNETES_SERVICE_PORT": kubernetes.port,
@@ -110,6 +110,8 @@ def test_the_head_can_say_why_a_pod_is_pending(place, kubernetes, tmp_path, monk
     }.items():
         monkeypatch.setenv(name, str(value))
     assert place(worker(rendered()), "eks-g5-2xlarge", cluster="ours") == "bound"
-    assert pending_pods.obstacle() is None
+    assert pending_pods.why_pods_are_pending() is None
     assert "Insufficient cpu" in place(worker(rendered()), "eks-g5-xlarge", cluster="ours")
-    assert all(part in pending_pods.obstacle() for part in ("(cpu 6, ", "fits on no node", "Insufficient cpu"))
+    assert all(
+        part in pending_pods.why_pods_are_pending() for part in ("(cpu 6, ", "fits on no node", "Insufficient cpu")
+    )

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts a private one that listens on loopback and contacts nothing."""
+"""Joins a Ray cluster, or starts an embedded one: a private Ray that listens on loopback and contacts nothing."""
 
 import logging
 import os
@@ -8,15 +8,16 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, ignore
-from cbm_distributed.launch.ray_patches import environment, without_cloud_probe
+from cbm_distributed.launch import ray_internals
+from cbm_distributed.launch.ray_patches import environment
 from cbm_distributed.launch.resources import EMBEDDED_MARK, Resources, is_connected
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
+# Environment variables for every connection to Ray, and further ones for an embedded cluster.
 ANY_CLUSTER = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the folder and build an environment
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # also how soon the end of training is noticed
@@ -36,12 +37,16 @@ SHOWN_FROM_WORKERS = re.compile(r"NCCL|^Warning: ")
 
 
 def is_embedded() -> bool:
+    """Return whether this process belongs to a private Ray that `ray_session` has started."""
     return EMBEDDED_MARK in os.environ
 
 
 @contextmanager
-def own_signal_handlers() -> Iterator[None]:
-    """Ray and Ray Train install handlers that exit with status 1, and never remove them."""
+def restoring_signal_handlers() -> Iterator[None]:
+    """Restore the handlers of SIGINT and SIGTERM after the block, and turn its exit into KeyboardInterrupt.
+
+    Ray and Ray Train install handlers that exit with status 1, and never remove them.
+    """
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -55,68 +60,69 @@ def own_signal_handlers() -> Iterator[None]:
 
 @contextmanager
 def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
-    """An open connection is used as it is and left open, so that jobs can share one cluster."""
+    """Be connected to Ray during the block: to the cluster at RAY_ADDRESS, or else to a new embedded one.
+
+    A connection that is already open is used and left open, so that several jobs can share one cluster.
+
+    Args:
+        resources: The workers that an embedded cluster must have room for.
+        emit: Receives notices, and the warnings that workers print.
+    """
     if is_connected():
         yield
         return
     address = os.environ.get("RAY_ADDRESS")
     settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
-    with environment(settings), own_signal_handlers():
+    with environment(settings), restoring_signal_handlers():
         import ray
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-        AuthenticationTokenLoader.instance().reset_cache()  # an earlier connection may have had another token
+        ray_internals.forget_token()
         emit(Notice("Connecting to Ray." if address else "Starting Ray."))
         try:
             if address:
                 _join(address)
             else:
                 _start_embedded(resources)
-            with _workers_warnings(emit):
+            with _showing_worker_warnings(emit):
                 yield
         finally:
             ray.shutdown()
-            AuthenticationTokenLoader.instance().reset_cache()
+            ray_internals.forget_token()
 
 
 @contextmanager
-def _workers_warnings(emit: Emit) -> Iterator[None]:
-    """Ray would print all that its processes print, or nothing. NCCL explains a failure only there."""
-    from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
-
+def _showing_worker_warnings(emit: Emit) -> Iterator[None]:
+    """Pass on each warning or NCCL message that a worker prints, once. NCCL explains a failure only in those."""
     shown: set[str] = set()
 
-    def show(batch: dict[str, Any]) -> None:
-        for line in filter(SHOWN_FROM_WORKERS.search, batch["lines"]):
+    def show(address: str, lines: list[str]) -> None:
+        for line in filter(SHOWN_FROM_WORKERS.search, lines):
             if line not in shown:
                 shown.add(line)
-                emit(Notice(f"On {batch['ip']}: {line.removeprefix('Warning: ')}", warning=True))
+                emit(Notice(f"On {address}: {line.removeprefix('Warning: ')}", warning=True))
 
-    dispatcher.remove_handler("ray_print_logs")
-    dispatcher.add_handler(name := f"cbm-{id(show)}", show)
-    try:
+    with ray_internals.receiving_worker_output(show):
         yield
-    finally:
-        dispatcher.remove_handler(name)
 
 
 def _join(address: str) -> None:
+    """Connect to the cluster at `address`. Raise UserError if that fails."""
     import ray
 
     try:
         ray.init(address, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError:
-        raise UserError(f"The Ray cluster at {address} refuses the token. Set RAY_AUTH_TOKEN to its own.") from None
+        raise UserError(f"The Ray cluster at {address} refuses the token. Set RAY_AUTH_TOKEN to its token.") from None
     except (ConnectionError, ValueError) as error:
         raise UserError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 
 
 def _start_embedded(resources: Resources) -> None:
+    """Start a private Ray on this machine, with enough CPUs for `resources`."""
     import ray
-    from ray._private import ray_constants
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before we set the variable
-    with without_cloud_probe():
+    ray_internals.listen_on_loopback_only()
+    with ray_internals.without_cloud_probe():
         ray.init(
             "local",
             num_cpus=resources.workers * resources.cpus_per_worker,

@@ -1,4 +1,4 @@
-"""Finds more workers for an elastic run that has fewer than it asked for, while a restart on them would pay."""
+"""Finds more workers for an elastic run, which may start with fewer workers than it asked for."""
 
 import time
 
@@ -8,51 +8,72 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from cbm_core.events import Event, Progress
 from cbm_distributed.launch.resources import Resources
 
-SECONDS_TO_MEASURE = 5  # a task's speed
+SECONDS_TO_MEASURE = 5  # the speed of training
 SECONDS_FOR_STRAGGLERS = 30  # nodes come one by one, and each restart takes time
 
 
-class Growth:
-    def __init__(self, resources: Resources, running: int) -> None:
-        self.bundle, self.running, self.missing = resources.bundle, running, resources.workers - running
-        self.has_asked = False  # for the restart
-        self._created_at, self._restart_seconds = time.monotonic(), 0.0
-        self._first: tuple[Progress, float] | None = None
-        self._seconds_left = 0.0
-        self._groups: dict[ray.ObjectRef[object], PlacementGroup] = {}
-        self._first_arrival: float | None = None
+class ScaleUp:
+    """Decides when a run that has `running` workers should restart with more of those in `resources`.
 
-    def heard(self, event: Event) -> None:
+    A restart is worthwhile if the extra workers save more time than the last start took.
+    """
+
+    def __init__(self, resources: Resources, running: int) -> None:
+        self.bundle = resources.bundle
+        self.running = running
+        self.missing = resources.workers - running
+        self.has_asked_for_restart = False
+        self._created_at = time.monotonic()
+        self._restart_seconds = 0.0
+        self._first_progress: Progress | None = None  # the speed is measured from this event
+        self._first_progress_at = 0.0
+        self._seconds_left = 0.0  # of training; 0 while unknown
+        self._reservations: dict[ray.ObjectRef[object], PlacementGroup] = {}
+        self._first_arrival_at: float | None = None
+
+    def observe(self, event: Event) -> None:
+        """Update the estimates of a restart's duration and of the training time left, from a worker's event."""
         if not isinstance(event, Progress):
             return
         now = time.monotonic()
+        first = self._first_progress
         self._restart_seconds = self._restart_seconds or now - self._created_at  # as long as this start took
         if not event.can_pause:
-            self._first, self._seconds_left = None, 0
-        elif self._first is None or self._first[0].task != event.task or self._first[0].done >= event.done:
-            self._first, self._seconds_left = (event, now), 0
-        elif (elapsed := now - self._first[1]) >= SECONDS_TO_MEASURE:
-            self._seconds_left = elapsed / (event.done - self._first[0].done) * (event.total - event.done)
+            self._first_progress = None
+            self._seconds_left = 0
+        elif first is None or first.task != event.task or first.done >= event.done:
+            self._first_progress = event
+            self._first_progress_at = now
+            self._seconds_left = 0
+        elif (elapsed := now - self._first_progress_at) >= SECONDS_TO_MEASURE:
+            self._seconds_left = elapsed / (event.done - first.done) * (event.total - event.done)
 
-    def is_due(self) -> bool:
-        """The places are reserved meanwhile, which is also what makes an autoscaler add nodes."""
-        if self.has_asked:
+    def should_restart(self) -> bool:
+        """Return True, once, when enough new workers are available to make a restart worthwhile.
+
+        While a restart could be worthwhile, this reserves the missing workers, which makes an autoscaler add nodes.
+        """
+        if self.has_asked_for_restart:
             return False
-        if not self._pays(self.missing):
+        if not self._is_worth_restarting(self.missing):
             self.close()
             return False
-        if not self._groups:
-            self._groups = {(group := placement_group([self.bundle])).ready(): group for _ in range(self.missing)}
-        arrived = len(ray.wait(list(self._groups), num_returns=self.missing, timeout=0)[0])
-        if self._pays(arrived):
-            self._first_arrival = self._first_arrival or time.monotonic()
-            self.has_asked = arrived == self.missing or time.monotonic() - self._first_arrival > SECONDS_FOR_STRAGGLERS
-        return self.has_asked
+        if not self._reservations:
+            groups = [placement_group([self.bundle]) for _ in range(self.missing)]
+            self._reservations = {group.ready(): group for group in groups}
+        arrived = len(ray.wait(list(self._reservations), num_returns=self.missing, timeout=0)[0])
+        if self._is_worth_restarting(arrived):
+            self._first_arrival_at = self._first_arrival_at or time.monotonic()
+            has_waited = time.monotonic() - self._first_arrival_at > SECONDS_FOR_STRAGGLERS
+            self.has_asked_for_restart = arrived == self.missing or has_waited
+        return self.has_asked_for_restart
 
     def close(self) -> None:
-        for group in self._groups.values():
+        """Release the reserved workers."""
+        for group in self._reservations.values():
             remove_placement_group(group)
-        self._groups, self._first_arrival = {}, None
+        self._reservations = {}
+        self._first_arrival_at = None
 
-    def _pays(self, more: int) -> bool:
-        return self._seconds_left * more / (self.running + more) > self._restart_seconds
+    def _is_worth_restarting(self, extra_workers: int) -> bool:
+        return self._seconds_left * extra_workers / (self.running + extra_workers) > self._restart_seconds

@@ -1,4 +1,7 @@
-"""Why Kubernetes has not started a Ray cluster's pods. The head's service account may read that, for the autoscaler."""
+"""Asks Kubernetes why it has not started a Ray cluster's pods.
+
+The head's service account is allowed to ask, because the autoscaler needs the same access.
+"""
 
 import os
 from collections.abc import Iterator
@@ -7,12 +10,15 @@ from typing import Any
 
 import requests
 
-ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 STILL_STARTING = ("ContainerCreating", "PodInitializing")
 
 
-def obstacle() -> str | None:
-    """None outside a KubeRay pod, and where the API does not say."""
+def why_pods_are_pending() -> str | None:
+    """Return one reason why a pod of this cluster cannot start.
+
+    Return None if there is none, if this process is not in a KubeRay pod, or if Kubernetes does not answer.
+    """
     if not (os.environ.get("KUBERNETES_SERVICE_HOST") and (cluster := os.environ.get("RAY_CLUSTER_NAME"))):
         return None
     try:
@@ -22,10 +28,11 @@ def obstacle() -> str | None:
 
 
 def _obstacles(cluster: str) -> Iterator[str]:
-    for pod in _get("api/v1", "pods", labelSelector=f"ray.io/cluster={cluster}", fieldSelector="status.phase=Pending")[
-        "items"
-    ]:
-        name, status = pod["metadata"]["name"], pod["status"]
+    """Yield a sentence for each pod of the RayCluster `cluster` that cannot be scheduled, started or created."""
+    pending = _get("api/v1", "pods", labelSelector=f"ray.io/cluster={cluster}", fieldSelector="status.phase=Pending")
+    for pod in pending["items"]:
+        name = pod["metadata"]["name"]
+        status = pod["status"]
         for condition in status.get("conditions", ()):
             if condition.get("reason") == "Unschedulable":
                 asked = pod["spec"]["containers"][0]["resources"].get("requests", {})
@@ -41,14 +48,18 @@ def _obstacles(cluster: str) -> Iterator[str]:
 
 
 def _get(api: str, resource: str, **query: str) -> Any:
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    server, namespace = f"https://{f'[{host}]' if ':' in host else host}:{port}", (ACCOUNT / "namespace").read_text()
-    answer = requests.get(
+    """Return the JSON of a `resource` in this pod's namespace, from the Kubernetes API."""
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    server = f"https://{host}:{os.environ.get('KUBERNETES_SERVICE_PORT', '443')}"
+    namespace = (SERVICE_ACCOUNT / "namespace").read_text()
+    response = requests.get(
         f"{server}/{api}/namespaces/{namespace}/{resource}",
         query,
-        headers={"Authorization": f"Bearer {(ACCOUNT / 'token').read_text()}"},
-        verify=str(ACCOUNT / "ca.crt"),
+        headers={"Authorization": f"Bearer {(SERVICE_ACCOUNT / 'token').read_text()}"},
+        verify=str(SERVICE_ACCOUNT / "ca.crt"),
         timeout=5,
     )
-    answer.raise_for_status()
-    return answer.json()
+    response.raise_for_status()
+    return response.json()

@@ -12,34 +12,40 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
-from ray.train.torch.config import _TorchBackend
 
 from cbm_core.ranks import Ranks
+from cbm_distributed.launch.ray_internals import torch_backend_class
 
 
 def join_ranks(has_gpu: bool) -> Ranks:
-    """Called by each worker, before any collective."""
+    """Return this worker's `Ranks`, on its GPU if it `has_gpu`. Every worker calls this before any collective."""
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # its errors name their cause only in these messages
     address = ray.util.get_node_ip_address()
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):  # gloo would take the host's name, often 127.0.1.1
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    for interface, addresses in psutil.net_if_addrs().items():
+        # Left to itself, gloo uses the address of the host's name, which is often 127.0.1.1.
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return Ranks.joined(ray.train.torch.get_device() if has_gpu else torch.device("cpu"))
 
 
 @dataclass
 class FileRendezvous(TorchConfig):
-    """PyTorch's TCP rendezvous listens on every interface. On one machine a file does as well."""
+    """Makes the workers of one machine find each other through the file at `path`.
+
+    PyTorch's usual TCP rendezvous would listen on every network interface.
+    """
 
     path: str = ""
 
     @property
-    def backend_cls(self) -> type[_TorchBackend]:
+    def backend_cls(self) -> Any:
+        """The class that Ray Train uses to set up the workers."""
         return _FileBackend
 
 
-class _FileBackend(_TorchBackend):
+class _FileBackend(torch_backend_class()):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        """Create the process group on every worker."""
         backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
         worker_group.execute(_join_by_file, backend, backend_config.path, backend_config.timeout_s)
 

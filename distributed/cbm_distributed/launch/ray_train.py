@@ -23,10 +23,10 @@ from cbm_core.interruptions import StopRequest
 from cbm_core.plugins.registry import for_workers
 from cbm_core.ranks import Worker
 from cbm_distributed.launch.capacity import await_workers
-from cbm_distributed.launch.cluster import is_embedded, own_signal_handlers
-from cbm_distributed.launch.elastic import Growth
+from cbm_distributed.launch.cluster import is_embedded, restoring_signal_handlers
+from cbm_distributed.launch.elastic import ScaleUp
 from cbm_distributed.launch.event_queue import open_event_queue
-from cbm_distributed.launch.preemption import watching
+from cbm_distributed.launch.preemption import watching_for_stop
 from cbm_distributed.launch.process_groups import FileRendezvous, join_ranks
 from cbm_distributed.launch.resources import Resources
 
@@ -36,24 +36,44 @@ SECONDS_TO_START = 120
 
 
 class _WorkerLost(CbmError):
-    """A failure that a new set of workers may not have."""
+    """A worker died for a reason that a restart may cure, such as a lost node."""
 
 
 def run_with_ray_train(resources: Resources, stop_request: StopRequest, job: Callable[[Worker], T], emit: Emit) -> T:
-    """Jobs resume by themselves, so a restart is the same job again. Ray's own would also repeat a user's mistake."""
+    """Run `job` on every worker, and start it again on new workers after a failure or a pre-emption.
+
+    Jobs resume by themselves, so a restart is simply the same job again. We do not use Ray Train's restarts, because
+    they would also repeat a job that failed on a user's mistake.
+
+    Args:
+        resources: The workers, and how often they may fail.
+        stop_request: Is set when the job should save a checkpoint and end.
+        job: What each worker runs.
+        emit: Receives the leading worker's events, and notices about restarts.
+
+    Returns:
+        What `job` returned on the leading worker.
+
+    Raises:
+        Interrupted: If `stop_request` was set.
+        CbmError: The job's own error, or that workers failed too often.
+    """
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    restarts, is_restart, grows = 0, False, False
+    restarts = 0
+    is_restart = False
+    is_scaling_up = False
     while True:
-        workers = await_workers(resources, emit, is_restart, waits_for_more=not grows)
-        growth = Growth(resources, workers)
+        workers = await_workers(resources, emit, is_restart, waits_for_more=not is_scaling_up)
+        scale_up = ScaleUp(resources, workers)
         emit(Notice("Starting the workers, which takes about half a minute."))
         try:
-            with open_event_queue() as event_queue, closing(growth):
-                return _attempt(replace(resources, workers=workers), stop_request, job, event_queue, growth, emit)
+            with open_event_queue() as event_queue, closing(scale_up):
+                return _run_once(replace(resources, workers=workers), stop_request, job, event_queue, scale_up, emit)
         except (Interrupted, _WorkerLost) as error:
             if stop_request.is_asked:
                 raise Interrupted("Asked to end.") from None
-            if grows := isinstance(error, Interrupted) and growth.has_asked:
+            is_scaling_up = isinstance(error, Interrupted) and scale_up.has_asked_for_restart
+            if is_scaling_up:
                 emit(Notice("The cluster has room for more workers, so the run starts again with them."))
             elif isinstance(error, Interrupted):
                 emit(Notice("A node is being taken away, so the workers start again without it.", warning=True))
@@ -65,23 +85,28 @@ def run_with_ray_train(resources: Resources, stop_request: StopRequest, job: Cal
                 cause = str(error).strip().splitlines()[-1][:200]
                 emit(Notice(f"A worker failed. Restart {restarts} of {resources.max_restarts}. {cause}", warning=True))
         is_restart = True
-        emit(Progress("restarting", 1, 1))  # which ends the bar, and its estimate of the time left
+        emit(Progress("restarting", 1, 1))  # closes the progress bar, and resets its estimate of the time left
 
 
-def _attempt(
+def _run_once(
     resources: Resources,
     stop_request: StopRequest,
     job: Callable[[Worker], T],
     event_queue: Any,
-    growth: Growth,
+    scale_up: ScaleUp,
     emit: Emit,
 ) -> T:
-    is_over, failure = threading.Event(), None
-    relay = threading.Thread(target=_relay, args=(event_queue, stop_request, growth, emit, is_over), daemon=True)
+    """Start one group of workers, run `job` on it, and return the leader's result.
+
+    Raises the job's own error if it reported one, and `_WorkerLost` if a worker died without one.
+    """
+    is_over = threading.Event()
+    failure = None
+    relay = threading.Thread(target=_relay, args=(event_queue, stop_request, scale_up, emit, is_over), daemon=True)
     relay.start()
     timeout = resources.seconds_for_a_collective
-    work = partial(_work, for_workers(), job, resources, event_queue)
-    # Our checkpoints are the truth. Ray's own folder is new each time, so that it never resumes by itself.
+    work = partial(_run_on_worker, for_workers(), job, resources, event_queue)
+    # Only our own checkpoints count. Ray gets a new folder each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
             lambda: work(),  # Ray Train takes only a function
@@ -96,7 +121,7 @@ def _attempt(
             run_config=ray.train.RunConfig(name=f"cbm-{uuid.uuid4().hex[:8]}", storage_path=scratch),
         )
         try:
-            with own_signal_handlers(), redirect_stdout(sys.stderr):  # Ray prints there when a worker dies
+            with restoring_signal_handlers(), redirect_stdout(sys.stderr):  # Ray prints there when a worker dies
                 trainer.fit()
         except ray.train.TrainingFailedError as error:
             failure = error
@@ -105,9 +130,9 @@ def _attempt(
             relay.join()
             stop_request.is_watched = False
     result: T
-    result, explained = ray.get(event_queue.outcome.remote())
-    if explained:
-        raise explained
+    result, job_error = ray.get(event_queue.outcome.remote())
+    if job_error:
+        raise job_error
     if failure:
         raise _WorkerLost(str(failure))
     if stop_request.is_asked:  # too late to reach the workers, but a sweep must not go on
@@ -115,8 +140,12 @@ def _attempt(
     return result
 
 
-def _relay(event_queue: Any, stop_request: StopRequest, growth: Growth, emit: Emit, is_over: threading.Event) -> None:
-    is_last_round, next_notice = False, time.monotonic() + SECONDS_TO_START
+def _relay(
+    event_queue: Any, stop_request: StopRequest, scale_up: ScaleUp, emit: Emit, is_over: threading.Event
+) -> None:
+    """On a thread of the driver, pass events to `emit` and requests to the workers, until `is_over` is set."""
+    is_last_round = False
+    next_notice = time.monotonic() + SECONDS_TO_START
     while not is_last_round:
         is_last_round = is_over.wait(POLL_SECONDS)
         if stop_request.is_asked:
@@ -126,12 +155,13 @@ def _relay(event_queue: Any, stop_request: StopRequest, growth: Growth, emit: Em
         except ray.exceptions.RayError:
             return  # the cluster is going down, which the main thread reports
         if not stop_request.is_watched and time.monotonic() > next_notice:
-            events.append(Notice("Still waiting for the workers to start. Others may have taken their place.", True))
+            text = "Still waiting for the workers to start. Another job may have taken their resources."
+            events.append(Notice(text, warning=True))
             next_notice += SECONDS_TO_START
-        if not is_last_round and growth.is_due():
+        if not is_last_round and scale_up.should_restart():
             event_queue.request_growth.remote()
         for event in events:
-            growth.heard(event)
+            scale_up.observe(event)
             try:
                 emit(event)
             except (CbmError, OSError) as error:  # the curves cannot be stored, as on a full disk
@@ -139,8 +169,11 @@ def _relay(event_queue: Any, stop_request: StopRequest, growth: Growth, emit: Em
                 event_queue.request_stop.remote()
 
 
-def _work(plugins: object, job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
-    """`plugins` were registered here when they were unpickled, ahead of the job."""
+def _run_on_worker(plugins: object, job: Callable[[Worker], object], resources: Resources, event_queue: Any) -> None:
+    """Run `job` on this worker, and send its result or its error to `event_queue`.
+
+    `plugins` is not read: unpickling it, before `job`, has registered the plug-ins in this process.
+    """
     keep_freed_memory()
     ranks = join_ranks(resources.gpus_per_worker > 0)
     nodes = ranks.gather(ray.get_runtime_context().get_node_id())
@@ -149,12 +182,15 @@ def _work(plugins: object, job: Callable[[Worker], object], resources: Resources
     def fail(error: Exception) -> None:
         ray.get(event_queue.fail.remote(error))
 
-    ended = partial(fail, Interrupted("Asked to end."))
-    with watching(event_queue, nodes, ended) if ranks.leads else nullcontext(StopRequest()) as stop_request:
+    emit = _event_sender(event_queue) if ranks.leads else ignore
+    report_interruption = partial(fail, Interrupted("Asked to end."))
+    with (
+        watching_for_stop(event_queue, nodes, report_interruption)
+        if ranks.leads
+        else nullcontext(StopRequest()) as stop_request
+    ):
         try:
-            result = job(
-                Worker(ranks, resources.cpus_per_worker, _poster(event_queue) if ranks.leads else ignore, stop_request)
-            )
+            result = job(Worker(ranks, resources.cpus_per_worker, emit, stop_request))
         except (CbmError, OSError) as error:
             if not isinstance(error, DecoderDied):  # that is treated as the worker's own death, with a restart
                 fail(error)
@@ -164,8 +200,11 @@ def _work(plugins: object, job: Callable[[Worker], object], resources: Resources
     ranks.barrier()
 
 
-def _poster(event_queue: Any) -> Emit:
-    """Never waits for the driver, and thins out progress, which can come a thousand times a second."""
+def _event_sender(event_queue: Any) -> Emit:
+    """Return a function that posts events to `event_queue` without waiting.
+
+    It drops most progress events, which can come a thousand times a second.
+    """
     last_progress = 0.0
 
     def post(event: Event) -> None:

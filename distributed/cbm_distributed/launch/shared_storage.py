@@ -22,7 +22,11 @@ SECONDS_TO_APPEAR = 5  # a network file system caches what it has not seen
 
 @contextmanager
 def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
-    """Files for workers to look for. A folder of the same name will do for the data, but not for what is written."""
+    """Put a locked marker file in each `written` folder, and yield the paths that every worker must be able to see.
+
+    The paths include the manifest of `data`, since a worker's own copy of the data would do. A folder that is written
+    must be the very same one, which only a new file proves. Buckets need no marker.
+    """
     for folder in written:
         check_locks(folder)
     folders = [folder for folder in written if isinstance(folder, Path) and is_on_cluster()]
@@ -35,6 +39,7 @@ def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
 
 
 def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
+    """Raise UserError unless this node sees all `marks` and their locks. The message names the folder `shown`."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while unseen := [mark for mark in marks if not mark.exists()]:
         if time.monotonic() > deadline:
@@ -50,6 +55,7 @@ def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
 
 
 def after_checking(marks: Sequence[Path], job: Callable[[Worker], T], worker: Worker) -> T:
+    """Run `job` on `worker` and return its result, once every rank has seen the files `marks`."""
     check_marks(marks)
-    worker.ranks.barrier()  # so that nobody has written anything
+    worker.ranks.barrier()  # no rank may write anything until all have passed the check
     return job(worker)

@@ -1,4 +1,4 @@
-"""Copies of a model's files without people's names. They predict what the originals do for an unnamed person."""
+"""Copies a model's files without people's names. For an unnamed person, the copy predicts what the original does."""
 
 import json
 from pathlib import Path
@@ -20,14 +20,14 @@ def write_anonymous_copy(source: Location, folder: Path) -> None:
 
 
 def _copy_card(source: Location, target: Path) -> None:
-    """A model.json of version 1 holds the values of privileged columns, any of which may name people."""
+    """Copy a model.json without the values of privileged columns. Version 1 stored them, and they may be names."""
     card = read_json(source)
     card["schema"] = hide_names(Schema.model_validate(card["schema"])).model_dump(mode="json")
     write_json(target, card)
 
 
 def _copy_answers(source: Location, target: Path) -> None:
-    """Leave out how far each annotator is trusted, and keep how far each level of certainty is."""
+    """Copy an answer model without the trust in each annotator. The trust in each level of certainty stays."""
     target.write_bytes(source.read_bytes())
     with safe_open(target, "numpy") as file:
         settings = json.loads(file.metadata()["settings"])

@@ -21,8 +21,9 @@ try {
 </script>"""
 
 
-def _start(request: Request) -> HTMLResponse:
+def _start_page(request: Request) -> HTMLResponse:
+    """Return the page that selects MLflow's mode for runs, and then opens the address after the `#`."""
     return HTMLResponse(PAGE)
 
 
-app.router.routes.insert(0, Route(START_PAGE, _start))  # MLflow's last route takes every path
+app.router.routes.insert(0, Route(START_PAGE, _start_page))  # MLflow's last route takes every path

@@ -1,4 +1,4 @@
-"""Uploads the files of a run's folder that may be shared to its MLflow run."""
+"""Uploads the shareable files of a run's folder to its MLflow run."""
 
 import json
 import os
@@ -20,21 +20,26 @@ from cbm_distributed.tracking.sharing import Sharing
 
 ANALYSES = "analyses"
 WEIGHTS = "model.safetensors"
-MODELS_TAG = "mlflow.log-model.history"  # by which the UI offers to register the model
-WHEEL_TAG = "cbm.wheel"  # the one that the model requires
+MODELS_TAG = "mlflow.log-model.history"  # with this tag, the UI offers to register the model
+WHEEL_TAG = "cbm.wheel"  # the name of the wheel that the model requires
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 SLOWEST_BYTES_PER_SECOND = 10**5
 
 
 @dataclass(frozen=True)
 class Artifacts:
+    """The files of the MLflow run `run_id`, which come from `folder` as far as `sharing` allows."""
+
     client: MlflowClient
     run_id: str
     folder: RunFolder
     sharing: Sharing
 
     def upload(self, path: Location, destination: str | None = None) -> None:
-        """A server answers only once it has passed the file on to its own store, so the timeout grows with the file."""
+        """Upload the file at `path` to the artifact folder `destination`, or to the top level.
+
+        The timeout grows with the file, because a server answers only after it has passed the file on to its own store.
+        """
         usual = os.environ.get(TIMEOUT) or FAIL_FAST[TIMEOUT]
         with local_copy(path) as copy:
             seconds = int(usual) + copy.stat().st_size // SLOWEST_BYTES_PER_SECOND
@@ -45,9 +50,12 @@ class Artifacts:
                 os.environ[TIMEOUT] = usual
 
     def upload_model(self) -> None:
-        """Make `model/` an MLflow model. MLflow's own `log_model` would store the weights a second time."""
+        """Upload the run's model to `model/`, as an MLflow model.
+
+        MLflow's own `log_model` is not used, because it would store the weights a second time.
+        """
         weights = self.folder.path / WEIGHTS
-        if self._sizes(FOLDER).get(WEIGHTS) != weights.stat().st_size:  # they are large, and each analysis ends here
+        if self._sizes(FOLDER).get(WEIGHTS) != weights.stat().st_size:  # not again after each analysis
             self.upload(weights, FOLDER)
         for name in (CARD, ANSWERS):
             if (path := self.folder.path / name).is_file():
@@ -55,17 +63,19 @@ class Artifacts:
         self._upload_description()
 
     def upload_analyses(self) -> None:
+        """Upload those files in `analyses/` that may be shared."""
         for path in files_in(self.folder.analyses, "[!.]*"):
             if self.sharing.allows_file(path.name):
                 self.upload(path, ANALYSES)
 
     def remove_private_analyses(self) -> None:
-        """Remove MLflow's copies of the files that may not be shared. It keeps any that the run's folder has lost."""
+        """Remove MLflow's copies of the files that may not be shared, unless MLflow has the only copy."""
         for name in self._sizes(ANALYSES):
             if not self.sharing.allows_file(name) and (self.folder.analyses / name).is_file():
                 self._remove(f"{ANALYSES}/{name}")
 
     def _upload_without_names(self, path: Location) -> None:
+        """Upload a model's file without people's names, unless the user shares everything."""
         if self.sharing.everything:
             self.upload(path, FOLDER)
             return
@@ -93,5 +103,5 @@ class Artifacts:
         get_artifact_repository(location, self.client.tracking_uri).delete_artifacts(artifact)
 
     def _sizes(self, destination: str) -> dict[str, int | None]:
-        """The sizes of the artifacts in one folder, by name."""
+        """Return the sizes of the artifacts in the folder `destination`, by name."""
         return {Path(file.path).name: file.file_size for file in self.client.list_artifacts(self.run_id, destination)}

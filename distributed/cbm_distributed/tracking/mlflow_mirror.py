@@ -16,36 +16,49 @@ from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking.mlflow_artifacts import Artifacts
 from cbm_distributed.tracking.mlflow_views import VIEW_TAG, runs_view, sweep_view
 from cbm_distributed.tracking.moved_store import ARTIFACTS, follow_move
-from cbm_distributed.tracking.session import CHOSEN_TAG, sqlite_path
+from cbm_distributed.tracking.session import CHOSEN_TAG, MlflowIds, sqlite_path
 from cbm_distributed.tracking.sharing import Sharing
 
 RUN_TAG = "cbm.run_id"
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: runs_view()}
 MLFLOW_STATUS = {
-    "RUNNING": "KILLED",  # a driver that is gone and still says RUNNING had no chance to say otherwise
+    "RUNNING": "KILLED",  # at the last delivery, this means that the driver died before it could record an end
     "STOPPED": "KILLED",  # MLflow has no other word for it, so a tag says why
 }
 LONGEST_TAG = 5000
 
 
 class Mirror:
+    """Copies one run's folder to one MLflow run.
+
+    Args:
+        folder: The run's folder.
+        uri: MLflow's tracking URI.
+        tags: Further tags for the MLflow run.
+        removes_private: Whether the last delivery also removes MLflow's copies of files that may not be shared.
+    """
+
     def __init__(
         self, folder: RunFolder, uri: str, tags: Mapping[str, str] | None = None, removes_private: bool = False
     ) -> None:
-        """With `removes_private`, the last delivery also removes MLflow's copies of files that may not be shared."""
-        self.folder, self.uri, self.tags = folder, uri, tags or {}
+        self.folder = folder
+        self.uri = uri
+        self.tags = tags or {}
         self.removes_private = removes_private
         self._opened: tuple[MlflowClient, str] | None = None
         self._delivered: dict[str, dict[int, float]] = defaultdict(dict)  # the latest value at each step
         self._offset = 0
-        self.page: str | None = None  # in MLflow's UI
+        self.ids: MlflowIds | None = None  # known after the first delivery
 
     def deliver(self, is_last: bool) -> str | None:
-        """Return MLflow's id for the run."""
+        """Send what MLflow does not have yet. If `is_last`, also send the results and close the MLflow run.
+
+        Return MLflow's id for the run, or None if the folder has no record yet.
+        """
         record = self.folder.record()
         if record is None:
             return None
-        # Forgotten until this delivery succeeds: after an error only the server knows what arrived.
+        # Forget the connection until this delivery succeeds. After an error, only the server knows what has arrived.
         opened, self._opened = self._opened, None
         client, run_id = opened or self._open(record)
         points, offset = self.folder.history(self._offset)
@@ -57,25 +70,31 @@ class Mirror:
         return run_id
 
     def _open(self, record: RunRecord) -> tuple[MlflowClient, str]:
+        """Find or create the MLflow run, send its settings, and read its metrics. Return a client and the run's id."""
         database = sqlite_path(self.uri)
         # Processes that create the same database or experiment at once crash.
         with locked(database.with_name(f"{database.name}.lock")) if database else nullcontext():
             if database:
                 follow_move(database)
             client = MlflowClient(self.uri)
-            experiment = self._experiment(client, record.experiment)
+            experiment = self._experiment_id(client, record.experiment)
         found = client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{record.id}'")
-        run = (
-            found[0] if found else client.create_run(experiment, _ms(record.started), {RUN_TAG: record.id}, record.name)
-        )
+        if found:
+            run = found[0]
+        else:
+            run = client.create_run(experiment, _milliseconds(record.started), {RUN_TAG: record.id}, record.name)
         run_id = run.info.run_id
-        self.page = f"#/experiments/{experiment}/runs/{run_id}"
+        self.ids = MlflowIds(experiment, run_id)
         if record.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
 
         tags = {"mlflow.source.name": "cbm", "run_folder": str(self.folder.path), **record.environment}
-        tags |= {**self.tags, **({"recipe": record.recipe} if record.recipe else {})}
-        params = [Param(key, v if isinstance(v, str) else json.dumps(v)) for key, v in record.settings.items()]
+        tags |= self.tags
+        if record.recipe:
+            tags["recipe"] = record.recipe
+        params = [
+            Param(key, value if isinstance(value, str) else json.dumps(value)) for key, value in record.settings.items()
+        ]
         client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
         if self.tags and CHOSEN_TAG not in tags and CHOSEN_TAG in run.data.tags:  # a resumed sweep found a better one
             client.delete_tag(run_id, CHOSEN_TAG)
@@ -84,7 +103,7 @@ class Mirror:
             kind = record.data.partition("://")[0] if "://" in record.data else "local"
             dataset = Dataset(record.data.rpartition("/")[2], record.settings["data.fingerprint"], kind, source)
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
-        Artifacts(client, run_id, self.folder, Sharing.of(record)).upload(self.folder.path / "config.yaml")
+        Artifacts(client, run_id, self.folder, Sharing.for_run(record)).upload(self.folder.path / "config.yaml")
         if sweep := self.folder.sweep():
             client.set_experiment_tag(experiment, VIEW_TAG, sweep_view(sweep))
         for key in run.data.metrics:
@@ -92,7 +111,8 @@ class Mirror:
             self._delivered[key] = {metric.step: metric.value for metric in history}
         return client, run_id
 
-    def _experiment(self, client: MlflowClient, name: str) -> str:
+    def _experiment_id(self, client: MlflowClient, name: str) -> str:
+        """Return the id of the experiment called `name`, after creating or restoring it if necessary."""
         if self.uri.startswith("databricks") and not name.startswith("/"):  # its experiments are a workspace's files
             name = f"/Shared/{name.replace('/', '-')}"
         if (experiment := client.get_experiment_by_name(name)) is None:
@@ -104,9 +124,12 @@ class Mirror:
         return str(experiment.experiment_id)
 
     def _log(self, client: MlflowClient, run_id: str, points: list[Point], replaces: bool = False) -> None:
-        """MLflow deletes no value, but of those at one step it shows the newest."""
+        """Send those values of `points` that MLflow lacks. With `replaces`, also send values that have changed.
+
+        MLflow never deletes a value, but it shows the newest of those at one step.
+        """
         metrics = [
-            Metric(key, value, _ms(point.time), point.step)
+            Metric(key, value, _milliseconds(point.time), point.step)
             for point in points
             for key, value in point.values.items()
             if point.step not in self._delivered[key] or (replaces and self._delivered[key][point.step] != value)
@@ -117,7 +140,9 @@ class Mirror:
             self._delivered[metric.key][metric.step] = metric.value
 
     def _close(self, client: MlflowClient, run_id: str, record: RunRecord) -> None:
-        ended, sharing = record.ended or time.time(), Sharing.of(record)
+        """Send the final metrics, the model and the analyses, and give the MLflow run its final status."""
+        ended = record.ended or time.time()
+        sharing = Sharing.for_run(record)
         artifacts = Artifacts(client, run_id, self.folder, sharing)
         if (results := self.folder.metrics()) is not None:
             final = {f"{split}/{name}": value for split, values in results.items() for name, value in values.items()}
@@ -137,11 +162,11 @@ class Mirror:
         if record.error and record.status == "STOPPED":  # the reason is a sweep's own sentence about scores
             client.set_tag(run_id, "stopped", record.error[:LONGEST_TAG])
         elif record.error:
-            client.set_tag(run_id, "error", sharing.failure(record.error)[:LONGEST_TAG])
+            client.set_tag(run_id, "error", sharing.failure_text(record.error)[:LONGEST_TAG])
         if record.status != "FAILED" and "error" in client.get_run(run_id).data.tags:
             client.delete_tag(run_id, "error")
-        client.set_terminated(run_id, MLFLOW_STATUS.get(record.status, record.status), _ms(ended))
+        client.set_terminated(run_id, MLFLOW_STATUS.get(record.status, record.status), _milliseconds(ended))
 
 
-def _ms(seconds: float) -> int:
+def _milliseconds(seconds: float) -> int:
     return round(seconds * 1000)

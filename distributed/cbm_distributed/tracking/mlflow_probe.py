@@ -2,13 +2,14 @@
 
 import os
 
-from cbm_distributed.tracking.mlflow_sync import check_server
+from cbm_distributed.tracking.mlflow_sync import check_server, short_message
 
 if __name__ == "__main__":
     try:
-        check_server(uri := os.environ["MLFLOW_TRACKING_URI"])
+        uri = os.environ["MLFLOW_TRACKING_URI"]
+        check_server(uri)
         from mlflow import MlflowClient
 
         MlflowClient(uri).search_experiments(max_results=1)
     except Exception as error:
-        print(str(error).strip().partition("\n")[0][:400] or type(error).__name__)
+        print(short_message(error))

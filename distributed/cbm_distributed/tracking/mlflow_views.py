@@ -19,27 +19,29 @@ COLUMNS = [
 
 
 def runs_view() -> str:
-    return _saved({"selectedColumns": COLUMNS})
+    """Return the view for an experiment of single runs, as the value of `VIEW_TAG`."""
+    return _as_tag_value({"selectedColumns": COLUMNS})
 
 
 def sweep_view(sweep: SweepIndex) -> str:
-    """A column for each key that the sweep varies, and charts of its metric against them."""
-    keys, metric = sweep.keys[:MOST_KEYS], {"key": sweep.metric, "type": "METRIC"}
+    """Return the view for `sweep`: a column for each key that it varies, and charts of its metric against them."""
+    keys = sweep.keys[:MOST_KEYS]
+    metric = {"key": sweep.metric, "type": "METRIC"}
     axes = [{"key": key, "type": "PARAM"} for key in keys]
     charts: list[dict[str, Any]] = [{"type": "SCATTER", "xaxis": axis, "yaxis": metric} for axis in axes]
     if len(axes) == 2:
         charts.append({"type": "CONTOUR", "xaxis": axes[0], "yaxis": axes[1], "zaxis": metric})
     elif len(axes) > 2:
         charts.append({"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [sweep.metric]})
-    own_columns = [
+    sweep_columns = [
         *(f"params.`{key}`" for key in (*keys, "seed")),
         f"metrics.`{sweep.metric}`",
         f"tags.`{CHOSEN_TAG}`",
         "tags.`stopped`",
     ]
     view = {
-        "selectedColumns": list(dict.fromkeys([*own_columns, *COLUMNS])),
-        "columnOrder": [NAME_COLUMN, *own_columns],
+        "selectedColumns": list(dict.fromkeys([*sweep_columns, *COLUMNS])),
+        "columnOrder": [NAME_COLUMN, *sweep_columns],
         "columnWidths": {NAME_COLUMN: 400, **{f"params.`{key}`": 60 + 7 * len(key) for key in keys}},
         "runsHiddenMode": "SHOW_ALL",  # charts otherwise show ten runs
         "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "isReordered": True}],
@@ -49,11 +51,11 @@ def sweep_view(sweep: SweepIndex) -> str:
         ],
         "isAccordionReordered": True,
     }
-    return _saved(view)
+    return _as_tag_value(view)
 
 
-def _saved(view: dict[str, Any]) -> str:
-    """With a name, so that the Views menu lists it."""
+def _as_tag_value(view: dict[str, Any]) -> str:
+    """Serialise `view` for MLflow. It gets a name, so that the Views menu lists it."""
     return json.dumps(
         {"name": SAVED_VIEW, "createdAt": int(time.time()) * 1000, "state": json.dumps(view, separators=(",", ":"))}
     )

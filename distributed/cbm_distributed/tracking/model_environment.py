@@ -1,4 +1,4 @@
-"""The files from which MLflow builds an environment for a model: a wheel of our own code, and what names it.
+"""Writes the files from which MLflow builds a model's environment: a wheel of our code, and its requirements.
 
 This project is on no package index, so a requirement by name would install whatever a stranger has put there.
 """
@@ -45,10 +45,10 @@ def write_environment(card: Mapping[str, Any], folder: Path) -> None:
 
 @cache
 def running_code_as_wheel() -> tuple[str, bytes]:
-    """The file name and content of a wheel of the packages that this process imports.
+    """Return the file name and the content of a wheel of the packages that this process imports.
 
-    A build tool would need pyproject.toml, which an installed copy and a submitted job both lack.
-    The name's build tag is a checksum of the code, because MLflow reuses an environment whose requirements read alike.
+    A build tool would need pyproject.toml, which an installed copy and a submitted job both lack. The name's build tag
+    is a checksum of the code, because MLflow reuses an environment whose requirements have the same text.
     """
     installed = metadata.distribution("cbm-tram")
     info = f"cbm_tram-{installed.version}.dist-info"
@@ -68,7 +68,7 @@ def running_code_as_wheel() -> tuple[str, bytes]:
 
 
 def _source_files() -> Iterator[tuple[str, bytes]]:
-    """Each file's name in the wheel, and its content. Whatever else lies in a checkout's folders is left out."""
+    """Yield each source file's name in the wheel, and its content. Other files in a checkout are left out."""
     for package in PACKAGES:
         spec = util.find_spec(package)
         assert spec is not None
@@ -80,7 +80,7 @@ def _source_files() -> Iterator[tuple[str, bytes]]:
 
 
 def _record(files: Mapping[str, bytes]) -> str:
-    """The lines of a wheel's RECORD file."""
+    """Return the lines of a wheel's RECORD file, which lists the checksum and size of each of `files`."""
     lines = []
     for name, data in files.items():
         checksum = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,4 +1,4 @@
-"""Keeps a local store's artifacts in reach after its folder was moved or copied. MLflow stores their absolute paths."""
+"""Repairs a local MLflow store after its folder was moved or copied. MLflow stores absolute paths to artifacts."""
 
 import sqlite3
 from contextlib import closing
@@ -17,9 +17,9 @@ COLUMNS_WITH_PATHS = (
 
 
 def follow_move(database: Path) -> None:
-    """Point the SQLite `database` at the `mlruns` folder beside it, for all that this folder holds.
+    """Update the artifact paths in the SQLite `database` to point into the `mlruns` folder beside it.
 
-    Nothing is written unless a path changes.
+    Only paths of artifacts that this folder holds are changed. Nothing is written unless a path changes.
     """
     folder = database.parent / ARTIFACTS
     if not (database.is_file() and folder.is_dir()):
@@ -36,7 +36,7 @@ def follow_move(database: Path) -> None:
 
 
 def _new_location(old: str, folder: Path) -> str | None:
-    """The place in `folder` of what lay in another `mlruns` folder, or None if nothing is to change."""
+    """Return the URI in `folder` that replaces the path `old` in another `mlruns` folder, or None to keep it."""
     if not old.startswith(("file:", "/")):
         return None
     path = Path(unquote(old.removeprefix("file:").removeprefix("//")) if old.startswith("file:") else old)

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import Location
@@ -22,10 +22,11 @@ from cbm_distributed.tracking.sharing import share_setting
 
 SQLITE = "sqlite:///"
 LINK_VARIABLE = "CBM_MLFLOW_LINK"  # the server's address for people, where it differs from that for jobs
-RAY_JOB_MARK = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+RAY_JOB_MARK = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray sets this variable in a submitted job
 CHOSEN_TAG = "chosen"  # on the trials that their sweep chose
 REMOVE_PRIVATE = "--remove-private"  # an argument of mlflow_sync.py
-START_PAGE = "/cbm"
+UI_ADDRESS = "http://127.0.0.1:5000"  # where `cbm ui` listens by default
+START_PAGE = "/cbm"  # see mlflow_app.py
 SAVED_VIEW = "cbm"  # the table of runs, with the columns that matter
 NO_OUTSIDE_CONTACT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -37,31 +38,42 @@ NO_OUTSIDE_CONTACT = {
 FAIL_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 
 
+class MlflowIds(NamedTuple):
+    """MLflow's ids for a run and for its experiment."""
+
+    experiment: str
+    run: str
+
+
 def tracking_uri(folder: Path | None = None) -> str:
+    """Return MLFLOW_TRACKING_URI, or else the URI of `mlflow.db` in `folder` (by default the current one)."""
     uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{(folder or Path()) / 'mlflow.db'}"
     database = sqlite_path(uri)
     return f"{SQLITE}{database}" if database else uri
 
 
 def sqlite_path(uri: str) -> Path | None:
+    """Return the absolute path of the database that `uri` names, or None if it is not an SQLite URI."""
     return Path(uri.removeprefix(SQLITE)).resolve() if uri.startswith(SQLITE) else None
 
 
 def without_password(text: str) -> str:
+    """Return `text` with the user name and password removed from every URL in it."""
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
-def server_fault(uri: str) -> str | None:
-    """A database that does not exist yet is not created."""
+def why_mlflow_is_unusable(uri: str) -> str | None:
+    """Return why the MLflow at `uri` cannot be used, or None if it can. This creates no database."""
     if (database := sqlite_path(uri)) and not database.exists():
         nearest = next(folder for folder in database.parents if folder.exists())
-        return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is no folder to write in."
+        return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is not a writable folder."
     program = [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_probe"]
     done = subprocess.run(program, env=_environment(uri), capture_output=True, text=True, timeout=120)
     return done.stdout.strip() or (done.stderr[-400:] if done.returncode else None)
 
 
 def _environment(uri: str) -> dict[str, str]:
+    """Return the environment variables for a child process that talks to the MLflow at `uri`."""
     return {**FAIL_FAST, **os.environ, **NO_OUTSIDE_CONTACT, "MLFLOW_TRACKING_URI": uri}
 
 
@@ -69,22 +81,32 @@ def _environment(uri: str) -> dict[str, str]:
 def tracked(
     run: Location, uri: str, emit: Emit, is_kept: bool = True, removes_private: bool = False
 ) -> Iterator[list[str]]:
-    """Mirror the run's folder in MLflow until the block ends, and wait for the last delivery.
+    """Copy a run's folder to MLflow while the block runs, and wait for the last delivery when it ends.
 
-    The list that it yields then holds the reason, if that delivery failed. `is_kept` is false for a temporary folder.
-    With `removes_private`, MLflow's copies of files that may not be shared are removed.
+    This does nothing if CBM_MLFLOW_SHARE is "nothing".
+
+    Args:
+        run: The folder of a run or a sweep.
+        uri: MLflow's tracking URI.
+        emit: Receives one notice with the MLflow run's id and link, and a warning if the last delivery fails.
+        is_kept: Whether the folder outlives the job, so that `cbm deliver` could upload it later.
+        removes_private: Whether to remove MLflow's copies of files that may not be shared.
+
+    Yields:
+        A list. After the block, it holds the reason if the last delivery failed, and is otherwise empty.
     """
     if share_setting() == "nothing":
         yield []
         return
     if RAY_JOB_MARK in os.environ and not os.environ.get("MLFLOW_TRACKING_URI"):
-        emit(Notice("The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can take this run to MLflow later.", True))
+        text = "The cluster sets no MLFLOW_TRACKING_URI. `cbm deliver` can upload this run to MLflow later."
+        emit(Notice(text, warning=True))
     faults: list[str] = []
     arguments = [str(run), REMOVE_PRIVATE] if removes_private else [str(run)]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "cbm_distributed.tracking.mlflow_sync", *arguments],
-            stdin=subprocess.PIPE,  # its end of file is the signal to finish, however we end
+            stdin=subprocess.PIPE,  # closing it tells the process to finish, and it also closes if we are killed
             stdout=subprocess.PIPE,
             stderr=log,
             env=_environment(uri),
@@ -107,11 +129,25 @@ def tracked(
                 emit(Notice(without_password(text), warning=True))
 
 
-def _listen(reports: IO[bytes], uri: str, faults: list[str], emit: Emit) -> None:
-    server = os.environ.get(LINK_VARIABLE) or without_password(uri)
-    with reports:
-        for report in (json.loads(line) for line in reports if line.startswith((b'{"page"', b'{"error"'))):
-            if report.get("page") and uri.startswith("http"):
-                emit(Notice(f"In MLflow: {server.rstrip('/')}/{report['page']}"))
+def _listen(output: IO[bytes], uri: str, faults: list[str], emit: Emit) -> None:
+    """Read the sync process's `output` until it ends. Announce the MLflow run, and add any error to `faults`."""
+    with output:
+        for line in output:
+            if not line.startswith((b'{"ids"', b'{"error"')):  # a library has printed it
+                continue
+            report = json.loads(line)
+            if report.get("ids"):
+                emit(Notice(_describe_run(MlflowIds(*report["ids"]), uri)))
             if report.get("error"):
                 faults.append(report["error"])
+
+
+def _describe_run(ids: MlflowIds, uri: str) -> str:
+    """Return a line with the run's id in the MLflow at `uri`, and the link to its page."""
+    page = f"#/experiments/{ids.experiment}/runs/{ids.run}"
+    if uri.startswith("http"):
+        server = os.environ.get(LINK_VARIABLE) or without_password(uri)
+        return f"MLflow run {ids.run}: {server.rstrip('/')}/{page}"
+    if uri.startswith("databricks"):  # only MLflow's own settings know the workspace's address
+        return f"MLflow run {ids.run}, in experiment {ids.experiment}."
+    return f"MLflow run {ids.run}. Start `cbm ui`, then open {UI_ADDRESS}{START_PAGE}{page}"

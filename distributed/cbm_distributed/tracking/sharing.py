@@ -28,7 +28,8 @@ SHARED_ANALYSES = {
     "phrases": TABLE_AND_PLOT,
     "annotators": TABLE_AND_PLOT,  # of `cbm relabel`, where they are the models that the command names
 }
-# A failure's message can name an image or a person, so MLflow gets one of these in its place.
+# A failure's message can name an image or a person, so MLflow gets one of these texts in its place. The keys are words
+# of the messages, because run.json stores only the message. Runs of earlier releases need these very words.
 KINDS_OF_FAILURE = {
     "Training diverged": f"Training diverged. {LOWER_RATE}",
     "predictions are not finite": f"Training diverged. {LOWER_RATE}",
@@ -38,7 +39,7 @@ WHERE_THE_MESSAGE_IS = "The whole message is in run.json, in the run's folder."
 
 
 def share_setting() -> str | None:
-    """The value of CBM_MLFLOW_SHARE: "all", "nothing", or None for the default. Raises for any other."""
+    """Return the value of CBM_MLFLOW_SHARE: "all", "nothing", or None if unset. Raise UserError for any other."""
     value = os.environ.get(SHARE_VARIABLE) or None
     if value not in (None, "all", "nothing"):
         raise UserError(
@@ -52,31 +53,33 @@ class Sharing:
     """Decides what MLflow gets of one run."""
 
     everything: bool = False
-    experiment: str | None = None  # that `cbm reproduce` ran, whose table of results has its name
+    experiment: str | None = None  # the one that `cbm reproduce` ran. Its table of results has the same name
 
     @classmethod
-    def of(cls, record: RunRecord) -> Self:
+    def for_run(cls, record: RunRecord) -> Self:
+        """Return the rules for the run of this `record`, under the user's setting of CBM_MLFLOW_SHARE."""
         job = str(record.settings.get("job"))
         study = job.removeprefix("reproduce ") if job.startswith("reproduce ") else None
         return cls(share_setting() == "all", record.settings.get("experiment", study))
 
     def allows_file(self, name: str) -> bool:
-        """Whether a file of this name in `analyses/` may go."""
+        """Return whether the file called `name` in `analyses/` may be shared."""
         analysis, _, suffix = name.rpartition(".")
         return self.everything or suffix in self._suffixes(analysis)
 
     def allows_metric(self, key: str) -> bool:
-        """Whether an analysis's metric may go. Its key is `ANALYSIS/NAME`."""
+        """Return whether an analysis's metric may be shared. Its `key` has the form `ANALYSIS/NAME`."""
         return self.everything or bool(self._suffixes(key.partition("/")[0]))
 
-    def failure(self, message: str) -> str:
-        """What MLflow is told of a failure with this message."""
+    def failure_text(self, message: str) -> str:
+        """Return the text that MLflow gets for a failure with this `message`."""
         if self.everything:
             return message
         kind = next((text for mark, text in KINDS_OF_FAILURE.items() if mark in message), "It failed.")
         return f"{kind} {WHERE_THE_MESSAGE_IS}"
 
     def _suffixes(self, analysis: str) -> tuple[str, ...]:
+        """Return the suffixes of those files of `analysis` that may be shared. A private analysis has none."""
         if analysis == self.experiment:
             return TABLE_AND_PLOT
         return next((suffixes for name, suffixes in SHARED_ANALYSES.items() if re.fullmatch(name, analysis)), ())

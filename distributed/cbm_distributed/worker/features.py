@@ -31,12 +31,27 @@ PART_SIZE = BATCH_SIZE * BATCHES_PER_PART
 
 
 class FeatureStage:
-    """One split's features. They are written in parts, so that work can be shared out, and outlives a crash."""
+    """Computes and stores a backbone's output for the images of one split.
+
+    The features are written in parts, so that workers can divide the work, and a crash loses little of it.
+
+    Args:
+        encoder: Holds the backbone, on the worker's device.
+        config: Gives the size and the crop of the images.
+        dataset: The data.
+        split: The name of the split.
+        store: The folder of stages.
+        worker: This rank. Every rank must make the same calls.
+    """
 
     def __init__(
         self, encoder: Encoder, config: RunConfig, dataset: Dataset, split: str, store: Location, worker: Worker
     ) -> None:
-        self.encoder, self.config, self.dataset, self.split, self.worker = encoder, config, dataset, split, worker
+        self.encoder = encoder
+        self.config = config
+        self.dataset = dataset
+        self.split = split
+        self.worker = worker
         inputs = {
             "version": VERSION,
             "images": dataset.split(split).images_fingerprint,
@@ -46,21 +61,25 @@ class FeatureStage:
             "image_size": config.image_size,
             "crop_fraction": config.crop_fraction,
             "bf16": encoder.precision == "bf16",
-            **(
-                {"fp16": True} if encoder.precision == "fp16" else {}
-            ),  # only then, so that stored stages keep their keys
         }
+        if encoder.precision == "fp16":  # absent otherwise, so that stored stages keep their keys
+            inputs["fp16"] = True
         if plugin := find("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
         self.path = self.stage.folder / "features.npy"
         self.count = dataset.split(split).images + dataset.split(split).dropped
         starts = range(0, self.count, PART_SIZE)
+        # Each part's file, by the number of its first image.
         self.parts = {start: self.stage.scratch / f"{start:09d}.safetensors" for start in starts}
 
     def features(self) -> Features:
-        """The backbone's output for every image of the split, mapped from disk unless some are dropped."""
-        path, ranks = self.path, self.worker.ranks
+        """Return the features, of shape (images, backbone width), after computing any that are not stored.
+
+        The array is mapped from disk, unless a layer of the data drops some images.
+        """
+        path = self.path
+        ranks = self.worker.ranks
         shape = self.count, self.encoder.backbone_width
 
         def build() -> dict[str, Any]:
@@ -68,19 +87,20 @@ class FeatureStage:
             return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.leads else None}
 
         stored = self.stage.ensure(
-            build, lambda result: _mapped(path, shape, result.get("crc32")), ranks, self.worker.emit
+            build, lambda result: _open_checked(path, shape, result.get("crc32")), ranks, self.worker.emit
         )
         return stored if (kept := self.dataset.kept(self.split)) is None else stored[kept]
 
     @torch.no_grad()
     def compute(self, starts: Sequence[int]) -> None:
-        """Write those of these parts that are still needed."""
+        """Compute and write the parts that begin at the images `starts`, except those that are stored already."""
         if not starts:  # a small split has fewer parts than there are tasks to share them
             return
-        ranks, task = self.worker.ranks, f"{self.split} features"
-        looks = ranks.leads and not self.stage.is_finished
-        left = ranks.from_leader([start for start in starts if looks and not is_whole(self.parts[start])])
-        own = left[ranks.rank :: ranks.size]
+        ranks = self.worker.ranks
+        task = f"{self.split} features"
+        must_check = ranks.leads and not self.stage.is_finished
+        missing = ranks.from_leader([start for start in starts if must_check and not is_whole(self.parts[start])])
+        for_this_rank = missing[ranks.rank :: ranks.size]
         loader = WorkersLoader(
             self.dataset.stored_samples(self.split),
             ranks.device,
@@ -91,12 +111,13 @@ class FeatureStage:
         )
         batches = loader.read(
             np.arange(first, min(first + BATCH_SIZE, self.count))
-            for start in own
+            for start in for_this_rank
             for first in range(start, min(start + PART_SIZE, self.count), BATCH_SIZE)
         )
         self.encoder.eval()
-        done, total = (len(starts) - len(left)) * PART_SIZE, sum(min(PART_SIZE, self.count - s) for s in starts)
-        for start in own:
+        done = (len(starts) - len(missing)) * PART_SIZE
+        total = sum(min(PART_SIZE, self.count - start) for start in starts)
+        for start in for_this_rank:
             outputs = []
             for batch in islice(batches, BATCHES_PER_PART):
                 outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
@@ -111,7 +132,7 @@ class FeatureStage:
 
 
 def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> int:
-    """Return the CRC-32 of the numbers."""
+    """Concatenate the files `parts` into one .npy file of this `shape` at `path`. Return the CRC-32 of its numbers."""
     checksum = 0
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
@@ -121,8 +142,11 @@ def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int])
     return checksum
 
 
-def _mapped(path: Location, shape: tuple[int, int], checksum: int | None) -> Features:
-    """The first release stored no checksum."""
+def _open_checked(path: Location, shape: tuple[int, int], checksum: int | None) -> Features:
+    """Map the .npy file at `path` into memory. Raise Damaged unless it has this `shape` and CRC-32 `checksum`.
+
+    Stages of the first release have no checksum.
+    """
     try:
         with local_copy(path) as copy:
             features: Features = np.lib.format.open_memmap(copy, mode="r")
@@ -134,12 +158,12 @@ def _mapped(path: Location, shape: tuple[int, int], checksum: int | None) -> Fea
     return features
 
 
-def standardise(encoder: Encoder, train: Features) -> None:
-    """Give the encoder the training features' mean and spread, which are then saved with the model."""
+def fit_feature_statistics(encoder: Encoder, train: Features) -> None:
+    """Store the mean and standard deviation of the features `train`, of shape (images, width), in `encoder`."""
     blocks = np.array_split(train, math.ceil(len(train) / 4096))
     mean = np.sum([block.sum(0, dtype=np.float64) for block in blocks], axis=0) / len(train)
     std = np.sqrt(np.sum([np.square(block - mean).sum(0) for block in blocks], axis=0) / len(train))
-    # A unit that is all but dead in training must not be magnified when it fires on a new image.
+    # A feature that hardly varies in training must not be magnified when a new image activates it.
     floor = 1e-2 * std.mean() or 1.0
     encoder.feature_mean.copy_(torch.from_numpy(mean))
     encoder.feature_std.copy_(torch.from_numpy(np.maximum(std, floor)))

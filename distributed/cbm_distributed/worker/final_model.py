@@ -1,4 +1,4 @@
-"""What a finished run stores beside its weights: the depth that images must have, and a model of how people answer."""
+"""What a finished run stores beside its weights: the bit depth that images must have, and an answer model."""
 
 import numpy as np
 import torch
@@ -19,9 +19,10 @@ IMAGES_FOR_BIT_DEPTH = 64  # the first ones, which packing drew at random
 
 
 def required_bit_depth(train: Samples) -> int | None:
-    """The training images' depth, or None if images of either depth would be on their scale.
+    """Return the bit depth, 8 or 16, that new images must have to be on the scale of the images `train`.
 
-    That is so if they mix both depths, or if their 16 bits reach into the upper half of the range.
+    Return None if either depth will do. That is so if the training images mix both depths, or if their 16-bit values
+    reach the upper half of the range.
     """
     if train.bit_depth == 8:
         return 8
@@ -34,13 +35,19 @@ def required_bit_depth(train: Samples) -> int | None:
 
 
 def write_answer_model(model: SavedModel, data: StageData, run: Location) -> None:
-    """Give the run a model of ordinary people, if it can take answers and has none yet.
+    """Store an answer model of assumed, ordinary people, if the model can take answers and has none yet.
 
     Every rank must call this. It leaves the leader's predictor on the CPU.
+
+    Args:
+        model: The trained model.
+        data: The data of its last stage.
+        run: The run's folder.
     """
     if not takes_evidence(model):
         return
-    predictor, val = model.predictor.eval(), None
+    predictor = model.predictor.eval()
+    val = None
     if "val" in data.dataset.manifest.splits and not model.config.retrain:
         samples = data.samples("val", as_features=predictor.encoder.is_frozen)
         val = encoded(predictor.encoder, samples, model.config, data.worker, val_rows_to_simulate(model.schema))
@@ -49,13 +56,22 @@ def write_answer_model(model: SavedModel, data: StageData, run: Location) -> Non
 
 
 def assumed_for(model: SavedModel, train: Samples, val: Encoded | None) -> AnswerModel:
-    """`assume_answer_model` for a trained model, which this moves to the CPU."""
+    """Return an answer model for assumed, ordinary people. This moves the model's predictor to the CPU.
+
+    Args:
+        model: The trained model.
+        train: The training samples, whose labels and concepts are used.
+        val: The val rows' features, labels and concepts, on which settings are chosen. None if there are none.
+    """
     recorded = Recorded(torch.from_numpy(train.annotations.label), torch.from_numpy(train.annotations.concepts))
     return assume_answer_model(model.predictor.cpu(), model.schema, recorded, val)
 
 
 def _has_its_answer_model(model: SavedModel, run: Location) -> bool:
-    """A run that is written again after damage keeps what `cbm intervene` has fitted."""
+    """Return whether `run` holds a valid answer model for these weights.
+
+    It must then be kept: `cbm intervene` may have fitted it, before the run was written again after damage.
+    """
     try:
         return stored_answer_model(model, run) is not None
     except CbmError:  # damaged, or of other weights

@@ -1,5 +1,6 @@
-"""A method with the weights that it starts from: random, pretrained, or those that `init_from` names."""
+"""Builds a method with the weights that it starts from: random, pretrained, or those that `init_from` names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,75 +25,115 @@ ENCODER_STATISTICS = ("pixel_mean", "pixel_std", "feature_mean", "feature_std")
 
 @dataclass(frozen=True)
 class SourceRun:
+    """The finished run that `init_from` names."""
+
     folder: Location
     card: Card
-    weights: Tensors  # its predictor's
+    weights: Tensors  # of its predictor
 
     def copy_heads(self, method: Method[Any], schema: Schema, emit: Emit) -> None:
-        """Everything beyond the backbone. It comes after `prepare`, which sets the biases of new concepts."""
-        config, old = self.card.config, self.card.schema
-        source = create_method(config, old, fetch_weights=False, architecture=self.card.architecture)
+        """Copy all weights beyond the backbone into `method`, matching classes and concepts by name.
+
+        Call this after `method.prepare`, which sets the biases of new concepts.
+
+        Args:
+            method: The new run's method.
+            schema: The new run's classes and concepts.
+            emit: Receives a notice about what was copied.
+        """
+        old_schema = self.card.schema
+        source = create_method(self.card.config, old_schema, fetch_weights=False, architecture=self.card.architecture)
         weights = {**self._training_only_weights(), **{f"predictor.{k}": v for k, v in self.weights.items()}}
         if getattr(source.predictor, "reads_logits", False) != getattr(method.predictor, "reads_logits", False):
             # One head reads logits, and the other probabilities.
-            weights = {name: own for name, own in weights.items() if not name.startswith("predictor.head.")}
-        left = transfer(source, old, weights, method, schema)
-        if isinstance(source.predictor, Correctable) and "predictor.head.layers.0.weight" not in left:
+            weights = {name: tensor for name, tensor in weights.items() if not name.startswith("predictor.head.")}
+        not_copied = transfer(source, old_schema, weights, method, schema)
+        if isinstance(source.predictor, Correctable) and "predictor.head.layers.0.weight" not in not_copied:
             source.predictor.input_mask = self.weights.get("input_mask")
-            read = {c.name for c, is_read in zip(old.concepts, source.predictor.varies, strict=True) if is_read}
-            if isinstance(
-                method.predictor, Correctable
-            ):  # the copied head was fitted with these inputs, and needs them
-                method.predictor.read_again(torch.tensor([c.name in read for c in schema.concepts]))
-        before, now = set(names_in(old)["classes"]), {c.name for c in old.concepts}
-        known = [f"{len(before & set(schema.label.classes)):,} of {len(schema.label.classes):,} classes"] * bool(before)
-        known += [
-            f"{sum(c.name in now for c in schema.concepts):,} of {len(schema.concepts):,} concepts"
-        ] * method.needs_concepts
-        layers = dict.fromkeys(name.removeprefix("predictor.").rpartition(".")[0] for name in left)
-        fresh = f" These layers start afresh: {some(layers, 4)}." if layers else ""
-        emit(Notice(f"Starting from {self.folder}{', which knows ' * bool(known)}{' and '.join(known)}.{fresh}"))
+            flags = zip(old_schema.concepts, source.predictor.varies, strict=True)
+            read = {concept.name for concept, is_read in flags if is_read}
+            # The copied head was fitted with these inputs, and needs them.
+            if isinstance(method.predictor, Correctable):
+                method.predictor.read_again(torch.tensor([concept.name in read for concept in schema.concepts]))
+        emit(Notice(self._describe_start(schema, method.needs_concepts, not_copied)))
+
+    def _describe_start(self, schema: Schema, has_concepts: bool, not_copied: Iterable[str]) -> str:
+        """Say how many of the new classes and concepts this run knows, and which layers were not copied."""
+        known = []
+        if old_classes := set(names_in(self.card.schema)["classes"]):
+            classes = schema.label.classes
+            known.append(f"{len(old_classes & set(classes)):,} of {len(classes):,} classes")
+        if has_concepts:
+            old_concepts = {concept.name for concept in self.card.schema.concepts}
+            count = sum(concept.name in old_concepts for concept in schema.concepts)
+            known.append(f"{count:,} of {len(schema.concepts):,} concepts")
+        text = f"Starting from {self.folder}"
+        text += f", which knows {' and '.join(known)}." if known else "."
+        if layers := dict.fromkeys(name.removeprefix("predictor.").rpartition(".")[0] for name in not_copied):
+            text += f" These layers start afresh: {some(layers, 4)}."
+        return text
 
     def _training_only_weights(self) -> Tensors:
-        """Such as TRAM's tower. They lie in the run's last stage, if that is still there."""
+        """Return the weights of the run's last stage, or none if that stage is gone.
+
+        They include layers that the saved model lacks, such as TRAM's tower.
+        """
         config = plan_stages(self.card.config).config
         for path in RunFolder(self.folder).store().glob(f"{config.method.name}-*/stage.json"):
             if _without_plugins(read_json(path)["inputs"]["config"]) == _without_plugins(config.stage_inputs()):
                 stored = load_tensors(path.parent / "weights.safetensors")  # a shared store may hold other data's
-                if all(own.equal(stored.get(f"predictor.{name}", own + 1)) for name, own in self.weights.items()):
+                if all(
+                    tensor.equal(stored.get(f"predictor.{name}", tensor + 1)) for name, tensor in self.weights.items()
+                ):
                     return stored
         return {}
 
 
 @dataclass(frozen=True)
-class Initial:
+class InitialMethod:
+    """A method before training, and where its weights came from."""
+
     method: Method[Any]
-    checksum: str | None  # a hub or a file may give other weights under the same name. Random ones follow the seed
+    checksum: str | None  # of the weights, since a hub or a file may change them. None if they follow from the seed
     source: SourceRun | None = None
 
 
-def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initial:
+def initial_method(config: RunConfig, schema: Schema, store: Location) -> InitialMethod:
+    """Build the config's method, with its initial backbone weights.
+
+    The heads of a run that `init_from` names are copied later, by `SourceRun.copy_heads`.
+
+    Args:
+        config: The stage's config.
+        schema: The data's label, concepts and privileged columns.
+        store: The folder of stages, which may hold a copy of the pretrained weights.
+
+    Raises:
+        UserError: If the weights that `init_from` names do not fit.
+    """
     if config.init_from is None:
         method = create_method(config, schema, store=store)
-        return Initial(method, method.predictor.encoder.checksum(with_weights=config.backbone.pretrained))
+        return InitialMethod(method, method.predictor.encoder.checksum(with_weights=config.backbone.pretrained))
     if (path := locate(config.init_from)).is_file():
         method = create_method(config, schema, fetch_weights=False)
         _load_backbone(method, _read_weights_file(path), path)
-        return Initial(method, method.predictor.encoder.checksum())
+        return InitialMethod(method, method.predictor.encoder.checksum())
 
     source = SourceRun(path, read_card(path), load_tensors(path / "model.safetensors"))
     if (name := source.card.config.backbone.name) != config.backbone.name:
         raise UserError(f"init_from: {path} has the backbone {name}, and this run has {config.backbone.name}.")
     method = create_method(config, schema, fetch_weights=False, architecture=source.card.architecture)
-    _load_backbone(method, {key.removeprefix("encoder.network."): own for key, own in source.weights.items()}, path)
+    _load_backbone(
+        method, {key.removeprefix("encoder.network."): tensor for key, tensor in source.weights.items()}, path
+    )
     for encoder in _encoders(method):
         for statistic in ENCODER_STATISTICS:
             encoder.get_buffer(statistic).copy_(source.weights[f"encoder.{statistic}"])
-        # Standardised features magnify small changes, such as that from stored statistics to a batch's own.
+        # Standardising magnifies small changes in the features, so batch norm must not switch to a batch's statistics.
         encoder.keeps_norm_statistics = bool((encoder.feature_std != 1).any())
         if encoder.dense and source.card.config.backbone.dense == config.backbone.dense:
             encoder.dense.load_state_dict({key: source.weights[f"encoder.dense.{key}"] for key in ("weight", "bias")})
-    return Initial(method, tensors_checksum(source.weights), source)
+    return InitialMethod(method, tensors_checksum(source.weights), source)
 
 
 def _encoders(method: Method[Any]) -> list[Encoder]:
@@ -100,6 +141,7 @@ def _encoders(method: Method[Any]) -> list[Encoder]:
 
 
 def _read_weights_file(path: Location) -> Tensors:
+    """Return the state dict in the file at `path`. Raise UserError if it holds none."""
     from timm.models import load_state_dict  # it unpickles tensors only
 
     if not path.stat().st_size:
@@ -116,15 +158,20 @@ def _read_weights_file(path: Location) -> Tensors:
 
 
 def _load_backbone(method: Method[Any], weights: Tensors, path: Location) -> None:
-    """All of it. Other tensors, such as a classifier's, are left out."""
+    """Load `weights`, which come from `path`, into each backbone of `method`. Raise UserError if any is missing.
+
+    Other tensors, such as a classifier's, are ignored.
+    """
     for encoder in _encoders(method):
-        own = encoder.network.state_dict()
-        given = {name: weights.get(name, own[name] if name.endswith("num_batches_tracked") else None) for name in own}
-        if unfit := [name for name, tensor in given.items() if getattr(tensor, "shape", None) != own[name].shape]:
+        state = encoder.network.state_dict()
+        counters = {name: tensor for name, tensor in state.items() if name.endswith("num_batches_tracked")}
+        given = {name: weights.get(name, counters.get(name)) for name in state}
+        if unfit := [name for name, tensor in given.items() if getattr(tensor, "shape", None) != state[name].shape]:
             text = f"init_from: {path} does not fit {encoder.config.name} with this run's backbone.* and image_size"
             raise UserError(f"{text}. These are missing or have another shape: {some(unfit, 3)}.")
         encoder.network.load_state_dict(given)
 
 
 def _without_plugins(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Return a stage's inputs without the checksums of plug-ins."""
     return {key: value for key, value in inputs.items() if not key.startswith(PLUGIN_PREFIX)}

@@ -1,4 +1,8 @@
-"""Predictions for the training images, each from a model that never trained on that image."""
+"""Out-of-fold predictions for the training images: each comes from a model that never trained on that image.
+
+A "judge" is the way to get them. It is linear heads on the run's "frozen" backbone, linear heads on the "pretrained"
+backbone, or whole networks trained on "folds".
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -27,13 +31,18 @@ from cbm_distributed.worker.stage_data import StageData, open_loader
 from cbm_shards.format.folds import Fold, fold_numbers
 from cbm_shards.format.samples import Samples
 
+# Trains a config without the images of one fold.
 FoldTrainer = Callable[[RunConfig, Fold], tuple[Predictor, StageData]]
 Judge = Literal["frozen", "pretrained", "folds"]
 FOLDS_FROM_SCRATCH = 3
 
 
 def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
-    """Features will do only if no label has shaped them, and the run that `init_from` names may have seen these."""
+    """Return the cheapest valid judge for a run with this `config`. A number of `folds` asks for whole networks.
+
+    Heads on features are valid only if no label has shaped the features. A run that `init_from` names may have trained
+    on these very labels.
+    """
     starts_from_a_file = _starts_from_a_file(config)
     if folds is None and config.backbone.frozen and (starts_from_a_file or not config.init_from):
         return "frozen"
@@ -41,7 +50,10 @@ def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
 
 
 def fold_config(config: RunConfig) -> RunConfig:
-    """What the folds' networks train with. They never start from a run, which may have learnt these very labels."""
+    """Return the config with which the folds' networks train, for a run with this `config`.
+
+    They never start from another run, which may have learnt these very labels.
+    """
     if issubclass(method_type(config.method.name), OnConsensus):  # which would need folds of its own
         config = baseline_stage(config)
     if not config.init_from or _starts_from_a_file(config):
@@ -53,28 +65,54 @@ def fold_config(config: RunConfig) -> RunConfig:
 
 
 def folds_to_train(config: RunConfig) -> int:
-    """For the consensus that this stage trains on, if it has one."""
+    """Return how many networks a stage with this `config` trains for its consensus. Most stages train none."""
     if not isinstance(config.method, ConsensusConfig) or judge_for(config, config.method.folds) != "folds":
         return 0
     return config.method.folds or FOLDS_FROM_SCRATCH
 
 
 def out_of_fold(data: StageData, without_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
-    """On the leader's CPU, for each of the training samples. Heads for the concepts are fitted only if asked for."""
-    judge, worker = judge_for(data.config, folds), data.worker
+    """Predict each training image with a model that never trained on it. Every rank must call this.
+
+    Args:
+        data: The stage's data.
+        without_fold: Trains one fold's network, if whole networks are needed.
+        folds: The number of networks to train. If None, `judge_for` decides whether any are needed.
+        concepts: Whether linear heads are also fitted for the concepts.
+
+    Returns:
+        On the leader, CPU tensors with one row for each training image, in order. Other ranks must not use the result.
+    """
+    judge = judge_for(data.config, folds)
+    worker = data.worker
     if judge == "folds":
-        return _by_networks(data, without_fold, folds or FOLDS_FROM_SCRATCH)
+        return _predict_with_networks(data, without_fold, folds or FOLDS_FROM_SCRATCH)
     samples = (data if judge == "frozen" else _as_pretrained(data)).training_samples(as_features=True)
     worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {judge} backbone's features."))
     schema = data.dataset.schema if concepts else Schema(label=data.dataset.schema.label)
-    return _by_heads(samples, schema, data.config.seed, worker) if worker.ranks.leads else Prediction(None)
+    return _predict_with_heads(samples, schema, data.config.seed, worker) if worker.ranks.leads else Prediction(None)
 
 
 def predictions(predictor: Predictor, samples: Samples, config: RunConfig, worker: Worker, task: str) -> Prediction:
-    """For each image."""
+    """Run a predictor over images. Every rank must call this.
+
+    Args:
+        predictor: The network, on the worker's device.
+        samples: The images, or their stored features.
+        config: Gives the batch size, and the size and crop of the images.
+        worker: This rank.
+        task: The name of the progress bar.
+
+    Returns:
+        The label's outputs and the concepts' logits, on the CPU, with one row for each image.
+    """
 
     def per_row(batch: Batch) -> Columns:
-        return {name: batch.per_row(own) for name, own in predictor(batch.image)._asdict().items() if own is not None}
+        return {
+            name: batch.per_row(output)
+            for name, output in predictor(batch.image)._asdict().items()
+            if output is not None
+        }
 
     predictor.eval()
     loader = open_loader(samples.with_one_row_each(), config, worker)
@@ -87,7 +125,9 @@ def _starts_from_a_file(config: RunConfig) -> bool:
 
 
 def _as_pretrained(data: StageData) -> StageData:
-    config, is_a_file = data.config, _starts_from_a_file(data.config)
+    """Return the same data behind a frozen backbone that has its pretrained weights."""
+    config = data.config
+    is_a_file = _starts_from_a_file(data.config)
     unchanged = {"frozen": True, "train_from": None, "auxiliary_weight": 0.0, "pixel_statistics": "weights"}
     backbone = config.backbone.model_copy(update=unchanged | ({} if is_a_file else {"norm": "batch"}))
     changes = {"backbone": backbone, "method": MethodConfig(name="baseline")}
@@ -97,40 +137,49 @@ def _as_pretrained(data: StageData) -> StageData:
     return StageData(method.predictor.encoder, config, data.dataset, data.store, data.worker)
 
 
-def _by_heads(samples: Samples, schema: Schema, seed: int, worker: Worker) -> Prediction:
+def _predict_with_heads(samples: Samples, schema: Schema, seed: int, worker: Worker) -> Prediction:
+    """Return out-of-fold predictions from linear heads on the stored features of `samples`."""
     assert samples.features is not None
-    rows, device = samples.annotations, worker.ranks.device
-    label, fold = torch.from_numpy(rows.label).to(device), torch.from_numpy(fold_numbers(samples, FOLDS, seed))
+    rows = samples.annotations
+    device = worker.ranks.device
+    label = torch.from_numpy(rows.label).to(device)
+    fold = torch.from_numpy(fold_numbers(samples, FOLDS, seed))
 
-    def outputs(start: Tensor, loss: HeadLoss) -> Tensor:
+    def fit_heads(bias: Tensor, loss: HeadLoss) -> Tensor:
         assert samples.features is not None
-        return by_linear_heads(samples.features, torch.from_numpy(rows.images), fold, start.to(device), loss)
+        return by_linear_heads(samples.features, torch.from_numpy(rows.images), fold, bias.to(device), loss)
 
     if schema.label.is_real:
         scores = (label - schema.label.mean) / schema.label.std
-        of_label = outputs(torch.zeros(1), lambda output, own: F.mse_loss(output[:, 0], scores[own]))
-        of_label = of_label[:, 0] * schema.label.std + schema.label.mean
+        label_outputs = fit_heads(torch.zeros(1), lambda output, indices: F.mse_loss(output[:, 0], scores[indices]))
+        label_outputs = label_outputs[:, 0] * schema.label.std + schema.label.mean
     else:
         label = label.long()
-        start = (label.bincount(minlength=len(schema.label.classes)) + 1.0).log()
-        of_label = outputs(start, lambda output, own: F.cross_entropy(output, label[own]))
+        bias = (label.bincount(minlength=len(schema.label.classes)) + 1.0).log()
+        label_outputs = fit_heads(bias, lambda output, indices: F.cross_entropy(output, label[indices]))
     if not schema.concepts:
-        return Prediction(of_label)
-    layout, values = ConceptLayout(schema.concepts).to(device), torch.from_numpy(rows.concepts).to(device)
+        return Prediction(label_outputs)
+    layout = ConceptLayout(schema.concepts).to(device)
+    values = torch.from_numpy(rows.concepts).to(device)
 
-    def concept_loss(output: Tensor, own: Tensor) -> Tensor:
-        return layout.mean_losses(output, values[own]).sum()
+    def concept_loss(output: Tensor, indices: Tensor) -> Tensor:
+        return layout.mean_losses(output, values[indices]).sum()
 
-    return Prediction(of_label, outputs(layout.prior_logits(values), concept_loss))
+    return Prediction(label_outputs, fit_heads(layout.prior_logits(values), concept_loss))
 
 
-def _by_networks(data: StageData, without_fold: FoldTrainer, count: int) -> Prediction:
-    config, parts, places = fold_config(data.config), [], []
+def _predict_with_networks(data: StageData, without_fold: FoldTrainer, count: int) -> Prediction:
+    """Train `count` networks, each without one fold, and return their predictions for the folds that they left out."""
+    config = fold_config(data.config)
+    parts = []
+    held_out = []
     for number in range(count):
         data.worker.emit(Notice(f"Fold {number + 1} of {count}:"))
-        predictor, own = without_fold(config, fold := Fold(number, count))
-        samples = own.samples_of_all_folds(as_features=own.encoder.is_frozen)
-        places.append(np.flatnonzero(fold.holds(samples, config.seed)))
-        parts.append(predictions(predictor, samples.take(places[-1]), config, data.worker, f"fold {number + 1}"))
-    order = np.concatenate(places).argsort()
-    return Prediction(*(None if own[0] is None else torch.cat(own)[order] for own in zip(*parts, strict=True)))
+        fold = Fold(number, count)
+        predictor, fold_data = without_fold(config, fold)
+        samples = fold_data.samples_of_all_folds(as_features=fold_data.encoder.is_frozen)
+        held_out.append(np.flatnonzero(fold.holds(samples, config.seed)))
+        parts.append(predictions(predictor, samples.take(held_out[-1]), config, data.worker, f"fold {number + 1}"))
+    order = np.concatenate(held_out).argsort()
+    fields = zip(*parts, strict=True)
+    return Prediction(*(None if tensors[0] is None else torch.cat(tensors)[order] for tensors in fields))

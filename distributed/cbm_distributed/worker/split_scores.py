@@ -18,7 +18,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.ranks import Worker
 from cbm_core.schema import Record
 from cbm_core.storage.files import Location, read_record, write_json
-from cbm_distributed.worker.stage_runner import Trained
+from cbm_distributed.worker.stage_runner import TrainedStage
 from cbm_shards.format.samples import Samples
 
 FORMAT_VERSION = 1
@@ -27,10 +27,12 @@ MOST_BLOCKS = 30
 
 
 class SplitScores(Record):
+    """What `scores.json` holds for one split."""
+
     units: int  # the independent draws: groups, or else distinct images
     blocks: str  # a checksum of which image is in which block
-    without_block: dict[str, list[float]]  # by metric
-    missed_classes: dict[str, tuple[int, int]]  # right rows and all rows
+    without_block: dict[str, list[float]]  # for each metric, its value with each block left out in turn
+    missed_classes: dict[str, tuple[int, int]]  # for each such class, the numbers of right rows and of all rows
 
 
 class _ScoresFile(Record):
@@ -38,9 +40,20 @@ class _ScoresFile(Record):
     splits: dict[str, SplitScores]
 
 
-def score_run(trained: Trained, run: Location, worker: Worker) -> dict[str, Metrics]:
-    """Return the metrics by split, and write `scores.json` to the folder `run`. Every rank must call this."""
-    data, predictor, leads = trained.stage_data, trained.method.predictor, worker.ranks.leads
+def score_run(trained: TrainedStage, run: Location, worker: Worker) -> dict[str, Metrics]:
+    """Score a trained model on val and test, and write `scores.json`. Every rank must call this.
+
+    Args:
+        trained: The run's last stage.
+        run: The run's folder.
+        worker: This rank.
+
+    Returns:
+        The metrics, by split.
+    """
+    data = trained.stage_data
+    predictor = trained.method.predictor
+    leads = worker.ranks.leads
     metrics = {"val": trained.val} if trained.val else {}
     splits: dict[str, SplitScores] = {}
     for split in ("val", "test"):
@@ -52,7 +65,7 @@ def score_run(trained: Trained, run: Location, worker: Worker) -> dict[str, Metr
         scores = evaluate(
             predictor,
             data.dataset.schema,
-            data.evaluation(split),
+            data.evaluation_loader(split),
             worker.ranks,
             worker.emit,
             split,
@@ -73,7 +86,10 @@ def score_run(trained: Trained, run: Location, worker: Worker) -> dict[str, Metr
 
 
 def sampling_units(samples: Samples) -> NDArray[np.int64]:
-    """Number the images from 0, in an order that packing does not change. A group's images share a number."""
+    """Return the number of each image's independent unit: its group, or else the image itself.
+
+    Units are numbered from 0, in an order that does not depend on how the data was packed.
+    """
     keys = _content_keys(samples)
     if samples.groups is not None:
         groups = np.unique(samples.groups, return_inverse=True)[1]
@@ -84,21 +100,27 @@ def sampling_units(samples: Samples) -> NDArray[np.int64]:
 
 
 def _content_keys(samples: Samples) -> NDArray[np.int64]:
+    """Return a number for each image that depends only on its bytes: its size and its CRC-32."""
     keys: NDArray[np.int64] = samples.index["size"] << 32 | samples.index["crc32"]
     return keys
 
 
 def _checksum(keys: NDArray[np.int64], blocks: NDArray[np.int64]) -> str:
+    """Return a checksum of which image is in which block, whatever the order of the images."""
     pairs = np.stack([keys, blocks], 1)[np.lexsort([blocks, keys])]
     return hashlib.sha256(pairs.astype("<i8").tobytes()).hexdigest()[:16]
 
 
 def write_split_scores(run: Location, splits: dict[str, SplitScores]) -> None:
+    """Write the scores of `splits` to `scores.json` in the folder `run`."""
     write_json(run / FILE, _ScoresFile(splits=splits).model_dump(mode="json"))
 
 
 def read_split_scores(run: Location) -> dict[str, SplitScores]:
-    """By split. Empty if the run has no such file or a damaged one, and comparisons then give wider intervals."""
+    """Return the scores in the folder `run`, by split.
+
+    The result is empty if `scores.json` is missing or damaged. Comparisons then give wider intervals.
+    """
     try:
         return read_record(run / FILE, _ScoresFile, FORMAT_VERSION).splits if (run / FILE).is_file() else {}
     except Damaged:
@@ -106,7 +128,7 @@ def read_split_scores(run: Location) -> dict[str, SplitScores]:
 
 
 def warn_of_missed_classes(run: Location, emit: Emit) -> None:
-    """Name the classes that the finished run in this folder mostly gets wrong, on test or else on val."""
+    """Warn of the classes that the finished run in `run` mostly gets wrong, on test or else on val."""
     splits = read_split_scores(run)
     split = "test" if "test" in splits else "val"
     if split in splits and (missed := splits[split].missed_classes):

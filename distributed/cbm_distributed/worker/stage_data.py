@@ -1,4 +1,4 @@
-"""The loaders of one stage: its subset of the data, from stored features wherever those will do."""
+"""The samples and loaders of one stage. They use stored features in place of images wherever that is possible."""
 
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,7 +30,17 @@ IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at rand
 def open_loader(
     samples: Samples, config: RunConfig, worker: Worker, training: bool = False, renderer: Renderer | None = None
 ) -> WorkersLoader:
-    ranks, sizes = worker.ranks, config.train_sizes if training else ()
+    """Return this rank's loader over `samples`.
+
+    Args:
+        samples: The images, or their stored features.
+        config: Gives the batch size, the image size, the augmentation and the seed.
+        worker: This rank.
+        training: Whether to shuffle and augment. Otherwise, `micro_batch_size` also limits the batches.
+        renderer: Reads the images in place of our own decoders, as FFCV does.
+    """
+    ranks = worker.ranks
+    sizes = config.train_sizes if training else ()
     fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
     return WorkersLoader(
         samples,
@@ -53,7 +63,18 @@ def open_loader(
 
 
 def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worker, most: int | None) -> Encoded:
-    """On the CPU. With `most`, about so many rows: the first, which packing drew at random."""
+    """Pass samples through an encoder. Every rank must call this.
+
+    Args:
+        encoder: The encoder, on the worker's device.
+        samples: The images, or their stored backbone features.
+        config: Gives the batch size, and the size and crop of the images.
+        worker: This rank.
+        most: If given, only about this many annotation rows are used. They are the first, which packing drew at random.
+
+    Returns:
+        The features, label, concepts and weight of each annotation row, on the CPU.
+    """
 
     def per_row(batch: Batch) -> Columns:
         return {"features": batch.per_row(encoder(batch.image)), "label": batch.label, "concepts": batch.concepts}
@@ -65,11 +86,24 @@ def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worke
 
 
 def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
-    """A subset applies to train and val alike, and never to test."""
+    """Return those `samples` of `split` that the config's `subset` keeps. It never applies to test."""
     return samples if split == "test" else samples.subset(config.subset, config.seed)
 
 
 class StageData:
+    """Provides the samples and loaders of one stage.
+
+    In its methods, `as_features` attaches the stored backbone features, and computes them first if necessary.
+
+    Args:
+        encoder: The stage's encoder, on the worker's device.
+        config: The stage's config.
+        dataset: The data.
+        store: The folder of stages.
+        worker: This rank.
+        fold: A fold of the training images to leave out, if any.
+    """
+
     def __init__(
         self,
         encoder: Encoder,
@@ -79,17 +113,24 @@ class StageData:
         worker: Worker,
         fold: Fold | None = None,
     ) -> None:
+        self.encoder = encoder
+        self.config = config
+        self.dataset = dataset
+        self.store = store
+        self.worker = worker
         self.fold = fold
-        self.encoder, self.config, self.dataset, self.store, self.worker = encoder, config, dataset, store, worker
         self._features: dict[str, Features] = {}
 
     def feature_stage(self, split: str) -> FeatureStage:
+        """Return the stage that stores the backbone's features for `split`."""
         return FeatureStage(self.encoder, self.config, self.dataset, split, self.store, self.worker)
 
     def samples(self, split: str, as_features: bool) -> Samples:
+        """Return the samples of `split` that the config's `subset` keeps."""
         return chosen_samples(self.all_samples(split, as_features), split, self.config)
 
     def all_samples(self, split: str, as_features: bool) -> Samples:
+        """Return every sample of `split`, whatever the config's `subset` is."""
         samples = self.dataset.samples(split)
         if as_features:
             if split not in self._features:
@@ -98,32 +139,46 @@ class StageData:
         return samples
 
     def training_samples(self, as_features: bool) -> Samples:
+        """Return the labelled samples that the stage trains on: all but those of its fold."""
         train = self.samples_of_all_folds(as_features)
         return train.take(np.flatnonzero(~self.fold.holds(train, self.config.seed))) if self.fold else train
 
     def with_unlabelled(self, as_features: bool, or_parent: bool = False) -> Samples:
-        """The training samples and, if this stage learns concepts, the images that have only those.
+        """Return the training samples and, if this stage learns concepts, the images that have no label.
 
-        With `or_parent`, also if it takes over the concepts that its parent has learnt.
+        With `or_parent`, those images are also added if the stage takes over the concepts that its parent has learnt.
         """
-        train, kind = self.training_samples(as_features), method_type(self.config.method.name)
-        if self._unlabelled is None or not kind.needs_concepts or (kind.freezes_parent and not or_parent):
+        train = self.training_samples(as_features)
+        method_class = method_type(self.config.method.name)
+        if (
+            self._unlabelled is None
+            or not method_class.needs_concepts
+            or (method_class.freezes_parent and not or_parent)
+        ):
             return train
-        others = self._unlabelled.all_samples("train", as_features)
-        return replace(train.followed_by(others), annotations=train.annotations.with_unlabelled(others.annotations))
+        unlabelled = self._unlabelled.all_samples("train", as_features)
+        return replace(
+            train.followed_by(unlabelled), annotations=train.annotations.with_unlabelled(unlabelled.annotations)
+        )
 
     @cached_property
     def _unlabelled(self) -> "StageData | None":
+        """The same provider for the images without a label, or None if the data has none."""
         images = self.dataset.unlabelled
         return None if images is None else StageData(self.encoder, self.config, images, self.store, self.worker)
 
     def samples_of_all_folds(self, as_features: bool) -> Samples:
+        """Return the training samples including the stage's fold, and followed by val under `retrain`.
+
+        The config's `privileged` settings, such as a control that shuffles the columns, are applied.
+        """
         train = self.samples("train", as_features)
         if self.config.retrain:
             train = train.followed_by(self.samples("val", as_features))
         return replace(train, annotations=controlled(train.annotations, self.dataset.schema, self.config))
 
-    def training(self) -> WorkersLoader:
+    def training_loader(self) -> WorkersLoader:
+        """Return the loader for training, which shuffles and augments."""
         never_varies = self.config.augment == "none" and not self.config.train_sizes
         samples = self.with_unlabelled(as_features=self.encoder.is_frozen and never_varies)
         renderer = None
@@ -131,17 +186,25 @@ class StageData:
             renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
         return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
-    def unaugmented_training(self) -> WorkersLoader:
+    def unaugmented_training_loader(self) -> WorkersLoader:
+        """Return a loader over the training samples in order, without augmentation."""
         return open_loader(self.with_unlabelled(self.encoder.is_frozen), self.config, self.worker)
 
-    def validation(self) -> WorkersLoader | None:
-        return self.evaluation("val") if "val" in self.dataset.manifest.splits and not self.config.retrain else None
+    def validation_loader(self) -> WorkersLoader | None:
+        """Return the loader of the val split, or None if there is none or the stage trains on it."""
+        if "val" not in self.dataset.manifest.splits or self.config.retrain:
+            return None
+        return self.evaluation_loader("val")
 
-    def evaluation(self, split: str) -> WorkersLoader:
+    def evaluation_loader(self, split: str) -> WorkersLoader:
+        """Return a loader over `split` in order, without augmentation."""
         return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)
 
     def pixel_statistics(self) -> tuple[float, float]:
-        """The mean and standard deviation of the training pixels. Each rank works them out alone."""
+        """Return the mean and standard deviation of the first training images' pixels, scaled from 0 to 1.
+
+        Each rank computes them by itself.
+        """
         train = self.training_samples(as_features=False)
         first = train.take(np.arange(min(len(train), IMAGES_FOR_PIXEL_STATISTICS)))
         sums = torch.zeros(2, dtype=torch.float64)

@@ -17,17 +17,18 @@ class PlannedFeatures:
     key: str
     config: RunConfig = field(compare=False)
     trained_by: "PlannedTraining | None" = field(compare=False)  # None for `backbone.frozen`
-    splits: frozenset[str] = field(compare=False)  # those that are read
+    splits: frozenset[str] = field(compare=False)  # the splits whose features are read
     name = FEATURES
 
     @property
     def needs(self) -> list["PlannedStage"]:
+        """The stages that must be built before this one."""
         return [self.trained_by] if self.trained_by else []
 
 
 @dataclass(frozen=True)
 class PlannedTraining:
-    """On one data set, equal keys mean the same stage in the store."""
+    """A training that a run needs. On one data set, equal keys mean the same stage in the store."""
 
     key: str
     config: RunConfig = field(compare=False)  # what this stage trains with
@@ -37,10 +38,12 @@ class PlannedTraining:
 
     @property
     def name(self) -> str:
+        """The name of the stage's method."""
         return self.config.method.name
 
     @property
     def needs(self) -> list["PlannedStage"]:
+        """The stages that must be built before this one, in order."""
         trainings: list[PlannedStage] = [*filter(None, [self.first_pass]), *self.parents.values()]
         if self.features is None:
             return trainings
@@ -51,33 +54,39 @@ PlannedStage = PlannedFeatures | PlannedTraining
 
 
 def plan_stages(run: RunConfig, is_tested: bool = False) -> PlannedTraining:
-    """Return the run's last stage, which leads to the others."""
-    kind = method_type(run.method.name)
-    config = kind.own_stage(run)
+    """Return the last stage of a run with the config `run`. Its `needs` lead to the other stages.
+
+    With `is_tested`, its features also cover the test split.
+    """
+    method_class = method_type(run.method.name)
+    config = method_class.own_stage(run)
     first_pass = plan_stages(run.model_copy(update={"retrain": False})) if run.retrain else None
-    parents = {role: plan_stages(parent) for role, parent in kind.parents(run).items()}
+    parents = {role: plan_stages(parent) for role, parent in method_class.parents(run).items()}
     key = digest([config.stage_inputs(), [stage.key for stage in (first_pass, *parents.values()) if stage]])
 
-    fits = kind.trains or config.backbone.frozen
-    reads = {"train": fits, "val": fits or not run.retrain, "test": is_tested}
-    splits, features = frozenset(split for split, is_read in reads.items() if is_read), None
+    reads_train = method_class.trains or config.backbone.frozen
+    reads = {"train": reads_train, "val": reads_train or not run.retrain, "test": is_tested}
+    splits = frozenset(split for split, is_read in reads.items() if is_read)
+    features = None
     if config.backbone.frozen:
         features = PlannedFeatures(_frozen_key(config), config, None, splits)
-    elif kind.freezes_parent:
+    elif method_class.freezes_parent:
         (parent,) = parents.values()
         features = PlannedFeatures(f"{FEATURES} of {parent.key}", parent.config, parent, splits)
     return PlannedTraining(key, config, first_pass, parents, features)
 
 
-def in_order(stage: PlannedStage) -> Iterator[PlannedStage]:
-    """The stage after all that it needs. Some stages come twice."""
+def in_build_order(stage: PlannedStage) -> Iterator[PlannedStage]:
+    """Yield all stages that `stage` needs, each after its own needs, and then `stage`. Some may come twice."""
     for need in stage.needs:
-        yield from in_order(need)
+        yield from in_build_order(need)
     yield stage
 
 
 def _frozen_key(config: RunConfig) -> str:
-    backbone, is_fitted = config.backbone, config.backbone.pixel_statistics == "data"
+    """Return a hash of all settings that determine a frozen backbone's features."""
+    backbone = config.backbone
+    is_fitted = config.backbone.pixel_statistics == "data"
     is_seeded = not backbone.pretrained or (is_fitted and config.subset != SubsetConfig())
     network = backbone.model_dump(include={"name", "pretrained", "norm", "pixel_statistics"})
     fitted_on = [config.subset.model_dump(), config.retrain] if is_fitted else None

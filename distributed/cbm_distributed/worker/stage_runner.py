@@ -29,9 +29,9 @@ from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, Splits
 from cbm_distributed.worker.enough_val import too_little_val
-from cbm_distributed.worker.features import standardise
+from cbm_distributed.worker.features import fit_feature_statistics
 from cbm_distributed.worker.halving import Halving
-from cbm_distributed.worker.initial_weights import Initial, initial_method
+from cbm_distributed.worker.initial_weights import InitialMethod, initial_method
 from cbm_distributed.worker.judges import FoldTrainer, out_of_fold
 from cbm_distributed.worker.stage_data import StageData, encoded
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining, plan_stages
@@ -42,12 +42,14 @@ from cbm_shards.format.samples import Samples
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedStage:
+    """A finished stage, with its weights loaded."""
+
     method: Method[Any]
     stage_data: StageData
-    key: str
-    epoch: int
-    val: Metrics | None  # of a retrained model, those of the run that chose its epochs
+    key: str  # the stage's key in the store
+    epoch: int  # the epoch whose weights were kept
+    val: Metrics | None  # for a retrained model, the metrics of the first pass, which chose the epochs
 
 
 class StageNotStored(CbmError):
@@ -55,7 +57,16 @@ class StageNotStored(CbmError):
 
 
 class StageRunner:
-    """With a `fold`, every stage trains without that fold's images. With `reuses_only`, none is trained."""
+    """Builds stages, or reuses them from the store. Every rank must make the same calls.
+
+    Args:
+        dataset: The data.
+        store: The folder of stages.
+        worker: This rank.
+        halving: Stops a sweep's trial early, if given.
+        fold: A fold of the training images that every stage leaves out, if any.
+        reuses_only: Whether to raise StageNotStored in place of training a stage.
+    """
 
     def __init__(
         self,
@@ -66,11 +77,18 @@ class StageRunner:
         fold: Fold | None = None,
         reuses_only: bool = False,
     ) -> None:
+        self.dataset = dataset
+        self.store = store
+        self.worker = worker
+        self.halving = halving
+        self.fold = fold
         self.reuses_only = reuses_only
-        self.dataset, self.store, self.worker, self.halving, self.fold = dataset, store, worker, halving, fold
 
-    def train(self, planned: PlannedTraining, role: str = "") -> Trained:
-        """`role` prefixes the names of the stage's curves."""
+    def train(self, planned: PlannedTraining, role: str = "") -> TrainedStage:
+        """Train or reuse the stage `planned` and all that it needs, and return it.
+
+        `role`, such as "teacher/", is put before the names of the stage's curves.
+        """
         first_pass = self.train(planned.first_pass, role) if planned.first_pass else None
         parents = {name: self.train(parent, f"{role}{name}/") for name, parent in planned.parents.items()}
         config = planned.config
@@ -107,22 +125,29 @@ class StageRunner:
                 cursor = Cursor(kept_epoch=max((parent.epoch for parent in parents.values()), default=0))
             return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
 
-        cursor, val, weights = stage.ensure(build, partial(_read, stage), worker.ranks, worker.emit)
+        cursor, val, weights = stage.ensure(build, partial(_read_stage, stage), worker.ranks, worker.emit)
         method.load_state_dict(weights)
         if self.halving and worker.ranks.leads:
-            self.halving.note(role, cursor)
-        for point in cursor.history:  # those after the last checkpoint, or all of another run's
+            self.halving.record_finished(role, cursor)
+        for point in cursor.history:  # the run's history may lack some, or all if another run built the stage
             worker.emit(point)
         val = first_pass.val if first_pass else val
-        return Trained(method, stage_data, stage.key, cursor.kept_epoch, val)
+        return TrainedStage(method, stage_data, stage.key, cursor.kept_epoch, val)
 
     def without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
+        """Train or reuse a run of `config` that leaves out the images of `fold`. Return its predictor and data."""
         runner = StageRunner(self.dataset, self.store, self.worker, fold=fold, reuses_only=self.reuses_only)
         trained = runner.train(plan_stages(config), f"fold{fold.number + 1}/")
         return trained.method.predictor, trained.stage_data
 
     def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: slice | None) -> None:
-        """With `share`, only those of the features' parts."""
+        """Compute and store features.
+
+        Args:
+            planned: The stage of features.
+            splits: The splits to compute.
+            share: If given, only this slice of the parts is computed, and a later call without it joins them.
+        """
         if planned.trained_by:
             stage_data = self.train(planned.trained_by).stage_data
         else:
@@ -141,7 +166,8 @@ class StageRunner:
                 stage.features()
 
 
-def _read(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, Tensors]:
+def _read_stage(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, Tensors]:
+    """Return a finished stage's cursor, val metrics and weights. `result` is what its `stage.json` holds."""
     try:
         cursor, val = Cursor.model_validate(result["cursor"]), result["val"]
     except (KeyError, ValueError):
@@ -150,6 +176,7 @@ def _read(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None,
 
 
 def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:
+    """Give the encoders the mean and standard deviation of the training pixels, if the config asks."""
     if stage_data.config.backbone.pixel_statistics == "data":
         mean, std = stage_data.pixel_statistics()
         for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
@@ -157,8 +184,11 @@ def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:
             encoder.pixel_std.fill_(std)
 
 
-def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
-    """A run that starts from another keeps its statistics of pixels and features, which the heads were trained with."""
+def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) -> None:
+    """Set up a method before training: its statistics of pixels and features, and its parents' or source's weights.
+
+    A run that starts from another keeps that run's statistics, because the heads were trained with them.
+    """
     method = initial.method
     if not initial.source:
         _fit_pixel_statistics(method, stage_data)
@@ -168,35 +198,43 @@ def _prepare(initial: Initial, stage_data: StageData, parents: Parents) -> None:
     if not initial.source and stage_data.config.backbone.frozen:
         features = stage_data.training_samples(as_features=True).features
         assert features is not None
-        standardise(stage_data.encoder, features)
+        fit_feature_statistics(stage_data.encoder, features)
 
 
 def _solve(method: Solved[Any], stage_data: StageData) -> None:
-    """The leader solves, so that all ranks start from the same numbers."""
-    worker, most, encoder = stage_data.worker, method.rows_to_solve_on(), stage_data.encoder.eval()
+    """Fit the method's heads directly on stored features, with its solver.
+
+    Only the leader solves, so that all ranks start from the same numbers.
+    """
+    worker = stage_data.worker
+    row_limit = method.rows_to_solve_on()
+    encoder = stage_data.encoder.eval()
 
     def on_device(samples: Samples) -> Encoded:
-        rows = encoded(encoder, samples, stage_data.config, worker, most)
+        rows = encoded(encoder, samples, stage_data.config, worker, row_limit)
         return rows.to(worker.ranks.device)
 
-    train, val = on_device(stage_data.with_unlabelled(as_features=True)), None
-    if stage_data.validation() and not too_little_val(stage_data.dataset, stage_data.config, "label"):
+    train = on_device(stage_data.with_unlabelled(as_features=True))
+    val = None
+    if stage_data.validation_loader() and not too_little_val(stage_data.dataset, stage_data.config, "label"):
         val = on_device(stage_data.samples("val", as_features=True))
         if too_little_val(stage_data.dataset, stage_data.config, "concepts"):
             val = val._replace(concepts=torch.full_like(val.concepts, torch.nan))
     if worker.ranks.leads and (sentence := method.solve(train, val)):
         worker.emit(Notice(sentence))
-    heads = {name: own for name, own in method.state_dict().items() if not name.startswith("predictor.encoder.")}
+    heads = {name: tensor for name, tensor in method.state_dict().items() if not name.startswith("predictor.encoder.")}
     method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
 
 
 def _take_consensus(method: OnConsensus[Any], stage_data: StageData, without_fold: FoldTrainer) -> None:
-    ranks, rows = stage_data.worker.ranks, stage_data.training_samples(as_features=False).annotations
+    """Give `method` its targets: the consensus of the annotators' labels and of out-of-fold predictions."""
+    ranks = stage_data.worker.ranks
+    rows = stage_data.training_samples(as_features=False).annotations
     logits = out_of_fold(stage_data, without_fold, method.config.folds, concepts=False).label
     targets = torch.empty(0), torch.empty(0)
     if ranks.leads and logits is not None:
-        who = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
-        consensus = judge_answers([Question(logits, torch.from_numpy(rows.label).long())], who)
+        annotators = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
+        consensus = judge_answers([Question(logits, torch.from_numpy(rows.label).long())], annotators)
         targets = consensus.likeliest, consensus.chances
     method.take_consensus(*ranks.from_leader(targets))
 
@@ -208,8 +246,15 @@ def _fit(
     stop_after: int | None,
     before_epoch: Callable[[Cursor], None] | None,
 ) -> Cursor:
-    train, val, worker = stage_data.training(), stage_data.validation(), stage_data.worker
-    schema, rows = stage_data.dataset.schema, stage_data.training_samples(as_features=False).annotations
+    """Run the training loop, or resume it from the stage's checkpoints, and return its final cursor.
+
+    `stop_after` ends it after that epoch. `before_epoch` may stop it by raising an error.
+    """
+    train = stage_data.training_loader()
+    val = stage_data.validation_loader()
+    worker = stage_data.worker
+    schema = stage_data.dataset.schema
+    rows = stage_data.training_samples(as_features=False).annotations
     splits = Splits(schema, train, val, train.has_fixed_rows, class_weights(stage_data.config, schema.label, rows))
     config = stage_data.config
     if val and (
@@ -225,8 +270,10 @@ def _fit(
 
 
 def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics | None:
-    """Calibrate and save the weights, and score them on val."""
-    predictor, ranks, emit = method.predictor, stage_data.worker.ranks, stage_data.worker.emit
+    """Calibrate and save the weights. Return their val metrics, or None without a val split."""
+    predictor = method.predictor
+    ranks = stage_data.worker.ranks
+    emit = stage_data.worker.emit
     predictor.eval()
     if predictor.needs_calibration:
 
@@ -234,17 +281,19 @@ def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics
             logits = batch.per_row(predictor(batch.image).concept_logits)
             return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
 
-        rows = collect(per_row, stage_data.unaugmented_training(), ranks, emit, "intervention values")
+        rows = collect(per_row, stage_data.unaugmented_training_loader(), ranks, emit, "intervention values")
         one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
         predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
     if ranks.leads:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
-    val = stage_data.validation()
-    schema, own = stage_data.dataset.schema, stage_data.config.metrics
-    return evaluate(predictor, schema, val, ranks, emit, "val", own).metrics if val else None
+    val = stage_data.validation_loader()
+    schema = stage_data.dataset.schema
+    return evaluate(predictor, schema, val, ranks, emit, "val", stage_data.config.metrics).metrics if val else None
 
 
 def _prefixed(emit: Emit, prefix: str) -> Emit:
+    """Return an `emit` that puts `prefix` before the names of the curves."""
+
     def forward(event: Event) -> None:
         if isinstance(event, Point):
             event = replace(event, values={prefix + name: value for name, value in event.values.items()})

@@ -39,17 +39,32 @@ from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
 from cbm_shards.loading.privileged_checks import check_privileged
 
-FOR_MORE_MEMORY = "Use a GPU with more free memory, or --gpus-per-worker 0."
+INFERENCE_MEMORY_ADVICE = "Use a GPU with more free memory, or --gpus-per-worker 0."
 
 
 class Checked(NamedTuple):
-    weights: str | None  # the checksum of those that it starts from, unless they are random
-    metrics: list[str]  # the main ones
-    measured: list[str]  # all that can choose between models
+    """What `preflight` has found out about a run."""
+
+    weights: str | None  # the checksum of the initial weights, or None if they are random
+    metrics: list[str]  # the names of the main metrics
+    measured: list[str]  # the names of all metrics by which models can be chosen
 
 
 def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
-    """Find mistakes and download weights once, before any worker starts."""
+    """Check a config against the data, and download any weights, once and before any worker starts.
+
+    Args:
+        config: The run's config.
+        dataset: The data.
+        store: The folder of stages.
+        emit: Receives notes about the data, and warnings about settings that have no effect.
+
+    Returns:
+        The checksum of the initial weights, and the names of the run's metrics.
+
+    Raises:
+        UserError: If the run could not train.
+    """
     dataset.verify(checksums=False)
     if config.loader == "ffcv":
         check_ffcv(dataset)
@@ -88,21 +103,34 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
             if check["warning"] and check["column"] in used:
                 emit(Notice(check["warning"], warning=True))
     if not (method.needs_privileged or method.reads_privileged) and config.privileged != PrivilegedConfig():
-        emit(Notice(f"{config.method.name} reads no privileged information, so privileged.* changes nothing.", True))
+        text = f"{config.method.name} reads no privileged information, so privileged.* changes nothing."
+        emit(Notice(text, warning=True))
     if method.acts_through_features and config.backbone.frozen and not config.backbone.dense:
         text = f"{config.method.name} helps by shaping the features, so with backbone.dense=null on frozen ones"
         emit(Notice(f"{text} it is no more than the baseline.", warning=True))
-    main, measured = (
-        main_metrics(dataset.schema, method.predictor),
-        measured_metrics(config, dataset.schema, method.predictor),
-    )
+    main = main_metrics(dataset.schema, method.predictor)
+    measured = measured_metrics(config, dataset.schema, method.predictor)
     return Checked(initial.checksum, main, measured)
 
 
 def train_run(
     config: RunConfig, data: Location, run: Location, store: Location, worker: Worker, halving: Halving | None = None
 ) -> dict[str, Metrics]:
-    """Build or reuse the run's stages, then write its model and, last, its metrics."""
+    """Train a run, score it, and write its model and metrics. Every rank must call this.
+
+    Finished stages are reused. `metrics.json` is written last, because it marks the run as finished.
+
+    Args:
+        config: The run's config.
+        data: The folder of the packed data.
+        run: The run's folder.
+        store: The folder of stages.
+        worker: This rank.
+        halving: Stops a sweep's trial early, if given.
+
+    Returns:
+        The metrics, by split.
+    """
     dataset = Dataset(data)
     with torch_settings(config, worker):
         trained = StageRunner(dataset, store, worker, halving).train(plan_stages(config))
@@ -127,7 +155,20 @@ def evaluate_run(
     store: Location | None = None,
     per_class: bool = False,
 ) -> Evaluation:
-    """With a `store`, the backbone's output is a stage there, which other analyses share."""
+    """Score a finished run on one split. Every rank must call this.
+
+    Args:
+        run: The run's folder.
+        data: The folder of the packed data.
+        schema: The classes and concepts as which the data is read.
+        split: The split to score. Images of classes that the model does not know are left out.
+        worker: This rank.
+        store: If given, the backbone's output is stored in this folder of stages, where other analyses reuse it.
+        per_class: Whether to add the scores of each class.
+
+    Returns:
+        The metrics and their details.
+    """
     with opened_model(run, worker) as model:
         dataset = Dataset(data, schema)
         samples = dataset.samples(split)
@@ -137,12 +178,13 @@ def evaluate_run(
         if not (is_known := samples.annotations.has_known_labels()).all():  # `cbm evaluate --shared` reports them
             samples = samples.take(np.flatnonzero(is_known))
         loader = open_loader(samples, model.config, worker)
-        loaded = [name for name in model.config.metrics if find("metric", name)]
-        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, loaded, per_class)
+        plugin_metrics = [name for name in model.config.metrics if find("metric", name)]
+        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, plugin_metrics, per_class)
 
 
 @contextmanager
 def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
+    """Load the model in the folder `run` onto the worker's device, and yield it under `torch_settings`."""
     model = load_model(run)
     with torch_settings(model.config, worker, trains=False):
         place(model.predictor, for_inference(model.config, worker.ranks), Ranks(device=worker.ranks.device))
@@ -151,7 +193,15 @@ def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
 
 @contextmanager
 def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> Iterator[None]:
-    """Restored afterwards, since a lone worker is the user's own process."""
+    """Apply a config's settings to PyTorch during the block, and add advice to memory and fp16 errors.
+
+    Threads, determinism and random states are restored afterwards, because a single worker is the user's own process.
+
+    Args:
+        config: The run's config.
+        worker: This rank, which gives the device and the number of threads.
+        trains: Whether the block trains. That changes only the advice.
+    """
     device = worker.ranks.device
     check_device(device)
     benchmark = torch.backends.cudnn.benchmark
@@ -163,7 +213,7 @@ def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> It
     try:
         with (
             torch_threads(worker.training_threads),
-            explaining_memory(_for_less_memory(config, worker) if trains else FOR_MORE_MEMORY),
+            explaining_memory(_memory_advice(config, worker) if trains else INFERENCE_MEMORY_ADVICE),
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         ):
             yield
@@ -179,6 +229,7 @@ def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> It
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
+    """Let PyTorch compute on `count` threads during the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -187,7 +238,8 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _for_less_memory(config: RunConfig, worker: Worker) -> str:
+def _memory_advice(config: RunConfig, worker: Worker) -> str:
+    """Return advice on which setting to change when training runs out of memory."""
     at_once = min(math.ceil(config.batch_size / worker.ranks.size), config.micro_batch_size or config.batch_size)
     if at_once == 1 or config.backbone.frozen:  # frozen features are computed in batches of a fixed size
         return "Lower image_size, or take a smaller backbone."

@@ -1,1 +1,1 @@
-"""Sends commands to a Ray cluster, or renders them as Kubernetes manifests."""
+"""Checks a machine or a Ray cluster, sends commands to a cluster, and renders them as Kubernetes manifests."""

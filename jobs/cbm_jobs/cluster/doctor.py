@@ -1,54 +1,76 @@
-"""`cbm doctor`: here, or as a job on a cluster."""
+"""`cbm doctor`: runs the checks on this machine, or as a job on a cluster."""
 
 import json
 import re
 import sys
-from typing import Any
+from contextlib import suppress
+from typing import Annotated
 
 from cbm_core.errors import CbmError
 from cbm_core.storage.files import PathLike, locate
-from cbm_distributed.launch.ray_jobs import RayJobs, Unreachable
-from cbm_jobs.cluster.doctor_checks import examine
-from cbm_jobs.cluster.doctor_findings import Finding
+from cbm_distributed.launch.ray_jobs import NoAccess, RayJobs
+from cbm_jobs.cluster.doctor_checks import run_all_checks
+from cbm_jobs.cluster.doctor_findings import CheckResult, DoctorResult, Finding
 from cbm_jobs.cluster.remote_command import remote_command
 from cbm_jobs.cluster.submit import start_job
-from cbm_jobs.common.parameter_types import DataPath, OutputFolder
+from cbm_jobs.common.parameter_types import DataPath, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 
-REPORT = re.compile(r'^\{\n  "passed".*?^\}$', re.DOTALL | re.MULTILINE)
+# The Jobs API returns only a job's log. In it, the result of `--json` begins with a line that holds one brace.
+JSON_START = re.compile(r"^\{$", re.MULTILINE)
 
 
 def doctor(
-    address: str | None = None, *, data: DataPath | None = None, out: OutputFolder | None = None, quiet: bool = False
-) -> dict[str, Any]:
-    """Check this machine, or every node of a cluster. Return whether it `passed`, and the `findings`."""
+    address: Annotated[str, Shown("URL")] | None = None,
+    *,
+    data: DataPath | None = None,
+    out: OutputFolder | None = None,
+    quiet: bool = False,
+) -> DoctorResult:
+    """Find what would stop or slow a run, on this machine or on every node of a cluster.
+
+    Args:
+        address: The URL of Ray's dashboard, to check every node of that cluster. By default, only this machine is
+            checked.
+        data: A packed data set. The check reads some of its images, and measures how fast they load.
+        out: The place where a run is to go. The check writes there, and leaves nothing behind.
+        quiet: Show only warnings.
+
+    Returns:
+        Whether all checks passed, and the finding of each check on each node.
+    """
     if address:
-        findings = _as_a_job(address, data, out, quiet)
+        findings = _check_cluster(address, data, out, quiet)
     else:
         with terminal(quiet) as emit:
-            findings = examine(locate(data) if data else None, locate(out) if out else None, emit)
-    passed = all(finding.status != "failed" for finding in findings)
-    return {"passed": passed, "findings": [finding._asdict() for finding in findings]}
+            findings = run_all_checks(locate(data) if data else None, locate(out) if out else None, emit)
+    return {"passed": all(finding["status"] != "failed" for finding in findings), "findings": findings}
 
 
-def _as_a_job(address: str, data: PathLike | None, out: PathLike | None, quiet: bool) -> list[Finding]:
+def _check_cluster(address: str, data: PathLike | None, out: PathLike | None, quiet: bool) -> list[Finding]:
+    """Submit `cbm doctor --json` to the cluster at `address`, show its progress, and return its findings."""
     flags = [f"--{name}={place}" for name, place in (("data", data), ("out", out)) if place]
-    command, log = remote_command(["doctor", "--json", *flags], folder="."), ""
+    command = remote_command(["doctor", "--json", *flags], folder=".")
+    shown_address = address.rpartition("@")[2]
+    log = ""
 
-    def show(text: str) -> None:
+    def show_progress(text: str) -> None:
         nonlocal log
-        start, log = len(log), log + text
+        shown = len(log)
+        log += text
         if not quiet:
-            print(log.partition('{\n  "passed"')[0][start:], end="", file=sys.stderr, flush=True)
+            print(JSON_START.split(log, maxsplit=1)[0][shown:], end="", file=sys.stderr, flush=True)
 
     try:
         jobs = RayJobs(address)
-        ending = jobs.follow(start_job(jobs, command), show)
+        state = jobs.follow(start_job(jobs, command), show_progress)
+    except NoAccess as error:
+        return [CheckResult("failed", error.cause, error.remedy).as_finding("Ray", shown_address)]
     except CbmError as error:
-        cause, _, remedy = str(error).partition(". ")
-        fallback = "Check that the head is running." if isinstance(error, Unreachable) else "Check --address."
-        return [Finding("Ray", address.rpartition("@")[2], "failed", f"{cause.rstrip('.')}.", remedy or fallback)]
-    if report := REPORT.search(log):
-        return [Finding(**finding) for finding in json.loads(report[0])["findings"]]
-    last_line = (log.strip() or ending["message"] or "").strip().rpartition("\n")[2]
-    return [Finding("Python", "head", "failed", last_line, "If a library is missing, rebuild the cluster's image.")]
+        return [CheckResult("failed", str(error), "Check --address.").as_finding("Ray", shown_address)]
+    for start in JSON_START.finditer(log):
+        with suppress(ValueError, KeyError):  # something else has printed that brace
+            return list(json.JSONDecoder().raw_decode(log, start.start())[0]["findings"])
+    last_line = (log.strip() or state["message"] or "").strip().rpartition("\n")[2]
+    remedy = "If a library is missing, rebuild the cluster's image."
+    return [CheckResult("failed", last_line, remedy).as_finding("Python", "head")]

@@ -1,4 +1,4 @@
-"""Mistakes in a RayCluster or a RayJob that Kubernetes accepts, and that KubeRay's operator then stumbles over."""
+"""Finds mistakes in a RayCluster or a RayJob that Kubernetes accepts, but that make KubeRay's operator fail later."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,17 +8,21 @@ from cbm_core.errors import UserError
 
 LONGEST_NAMES = {"RayJob": 47, "RayCluster": 53}  # the operator builds longer names from them
 SUBMISSION_MODES = ("K8sJobMode", "HTTPMode", "InteractiveMode", "SidecarMode")
-LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")  # the form of most names in Kubernetes
 
 
 def check_manifest(manifest: Mapping[str, Any]) -> None:
+    """Raise a UserError that lists the mistakes in the `manifest` of a RayCluster or a RayJob, if it has any."""
     if faults := list(_faults(manifest)):
         raise UserError("\n".join(faults))
 
 
 def _faults(manifest: Mapping[str, Any]) -> Iterator[str]:
-    kind, name, spec = manifest["kind"], manifest["metadata"]["name"], manifest["spec"]
-    if not LABEL.fullmatch(name) or len(name) > LONGEST_NAMES[kind]:
+    """Yield a sentence for each mistake in `manifest`."""
+    kind = manifest["kind"]
+    name = manifest["metadata"]["name"]
+    spec = manifest["spec"]
+    if not DNS_LABEL.fullmatch(name) or len(name) > LONGEST_NAMES[kind]:
         yield f"The name {name!r} must begin with a letter, and have at most {LONGEST_NAMES[kind]} of a-z, 0-9 and -."
     if spec.get("submissionMode", SUBMISSION_MODES[0]) not in SUBMISSION_MODES:
         yield f"submissionMode must be one of {', '.join(SUBMISSION_MODES)}."
@@ -36,5 +40,5 @@ def _faults(manifest: Mapping[str, Any]) -> Iterator[str]:
     pods = [group["template"] for group in (cluster["headGroupSpec"], *groups)]
     for pod in [*pods, *filter(None, [spec.get("submitterPodTemplate")])]:
         for container in pod["spec"]["containers"]:
-            if not LABEL.fullmatch(container["name"]):
+            if not DNS_LABEL.fullmatch(container["name"]):
                 yield f"{container['name']!r} is not a valid name for a container."

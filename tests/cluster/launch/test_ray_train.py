@@ -16,7 +16,7 @@ from cbm_core import Diverged, UserError
 from cbm_core.errors import OutOfMemory
 from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
-from cbm_distributed.launch.cluster import _workers_warnings
+from cbm_distributed.launch.cluster import _showing_worker_warnings
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources, resolve_resources
 from cbm_distributed.run_folder import RunFolder
@@ -89,7 +89,7 @@ def test_running_out_of_memory_is_said_once_and_nccls_messages_are_shown(cluster
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     events = []
-    with _workers_warnings(events.append):
+    with _showing_worker_warnings(events.append):
         with pytest.raises(OutOfMemory, match=r"The GPU ran out of memory\. Set micro_batch_size"):
             launcher_for(Resources(2, 1, 0)).run(fail_as_a_gpu_does, events.append)
         wait_for(lambda: any("NCCL WARN Cuda failure" in event.text for event in events), 20)

@@ -9,7 +9,7 @@ from cbm_jobs.cluster import hardware_checks as hardware
 
 @pytest.mark.parametrize(("cores", "status"), [(10, "warning"), (11, "ok")])
 def test_a_gpu_needs_its_decoders_and_a_quarter_of_its_cores_free(cores, status):
-    verdict = hardware.cores_for_gpus(cores, per_core=600, per_gpu=4700)  # 8 decoders, and 11 × 3 // 4 = 8
+    verdict = hardware.compare_cores_with_need(cores, per_core=600, per_gpu=4700)  # 8 decoders, and 11 × 3 // 4 = 8
     assert (verdict.status, "needs 11." in verdict.detail) == (status, True)
 
 
