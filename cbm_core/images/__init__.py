@@ -1,1 +1,1 @@
-"""From files, PIL images and arrays to the pixels that a model takes. Nothing here imports PyTorch."""
+"""Turn files, PIL images and arrays into the pixels that a model takes. Nothing here imports PyTorch."""

@@ -1,4 +1,4 @@
-"""From a JPEG's or PNG's bytes to upright RGB pixels. All of it runs without the GIL."""
+"""Decode the bytes of a JPEG or PNG to upright RGB pixels. The decoders release the GIL."""
 
 import io
 from typing import Any
@@ -17,7 +17,14 @@ cv2.setNumThreads(0)  # the parallelism is across images
 
 
 def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
-    """The whole image. A height offset marks a JPEG that libjpeg-turbo read without complaint when packing."""
+    """Decode a whole image to upright RGB pixels, (height, width, 3).
+
+    Args:
+        content: The bytes of a JPEG or PNG file.
+        height_offset: Above 0 only for a "plain" JPEG: one that libjpeg-turbo read without a warning when it was
+            packed. Such a JPEG takes the fast path.
+        orientation: The EXIF orientation, from 1 to 8.
+    """
     if height_offset:
         pixels = simplejpeg.decode_jpeg(content)
     elif content.startswith(PNG_SIGNATURE):
@@ -32,7 +39,10 @@ def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
 
 
 def find_height_offset(jpeg: bytes) -> int:
-    """Walk the segments to the frame header, passing over any thumbnail inside one. 0 if there is none."""
+    """Return the position in `jpeg` where its frame header states the image's height, or 0 if it has none.
+
+    Whole segments are skipped, so the header of an embedded thumbnail is not found by mistake.
+    """
     position = 2
     while position + 9 <= len(jpeg) and jpeg[position] == 0xFF:
         marker = jpeg[position + 1]
@@ -43,7 +53,7 @@ def find_height_offset(jpeg: bytes) -> int:
 
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:
-    """Apply an EXIF orientation."""
+    """Return `pixels` rotated and mirrored as the EXIF `orientation`, from 1 to 8, requires."""
     if orientation == 1:
         return pixels
     if orientation >= 5:

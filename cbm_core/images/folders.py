@@ -1,4 +1,4 @@
-"""The files below a folder, and which of them are named like images."""
+"""List the files below a folder, and tell which of them are images."""
 
 import os
 from collections.abc import Iterator
@@ -8,19 +8,24 @@ from PIL import Image, UnidentifiedImageError
 
 from cbm_core.storage.files import Location
 
-# Pillow knows these endings, though such files are no photographs. It lacks those that phones and cameras give.
+# Pillow knows these extensions, but such files are not pictures.
 NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".grib"}
+# Pictures from phones, cameras and scanners, whose extensions Pillow does not know.
 OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
 DICOM_MARK = slice(128, 132)
 
 
 def has_image_ending(name: str) -> bool:
-    ending = os.path.splitext(name)[1].lower()  # noqa: PTH122
-    return ending in OTHER_IMAGES or (ending in Image.registered_extensions() and ending not in NOT_IMAGES)
+    """Return True if the file name `name` has the extension of an image format, in any case."""
+    extension = os.path.splitext(name)[1].lower()  # noqa: PTH122
+    return extension in OTHER_IMAGES or (extension in Image.registered_extensions() and extension not in NOT_IMAGES)
 
 
 def may_be_an_image(path: Location) -> bool:
-    """By its ending, so that a damaged image is reported, or else by its content."""
+    """Return True if `path` has an image's extension, or is a local file that begins like an image.
+
+    The extension is enough, so that a damaged image is reported later and not silently skipped.
+    """
     if has_image_ending(path.name):
         return True
     if Path(path.name).suffix.lower() in NOT_IMAGES or not (isinstance(path, Path) and path.is_file()):
@@ -36,10 +41,12 @@ def may_be_an_image(path: Location) -> bool:
 
 
 def is_dicom(content: bytes) -> bool:
+    """Return True if `content`, the start of a file, has the mark of a DICOM file."""
     return content[DICOM_MARK] == b"DICM"
 
 
 def files_below(top: Path) -> Iterator[str]:
+    """Yield the path of every file below `top`, relative to it. Follow links, and skip hidden files and folders."""
     seen = set()
     for folder, folders, files in os.walk(top, followlinks=True):
         seen.add(Path(folder).resolve())
@@ -49,5 +56,5 @@ def files_below(top: Path) -> Iterator[str]:
 
 
 def is_hidden(name: str) -> bool:
-    """Such as .DS_Store, and the `._` twins that macOS adds to archives. A Synology keeps thumbnails in @eaDir."""
+    """Return True if the last part of `name` begins with a dot, or is a thumbnail store of Windows or Synology."""
     return Path(name).name.startswith(".") or Path(name).name in ("Thumbs.db", "@eaDir")

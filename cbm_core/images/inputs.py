@@ -1,4 +1,4 @@
-"""Images as people have them in Python: paths, files, PIL images, arrays and tensors, alone or in a collection."""
+"""Read the images that a user passes in Python: paths, files, PIL images, arrays and tensors."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -23,10 +23,12 @@ NEARLY_BLACK = 4096  # of 65,535. Twelve bits in a 16-bit file stay below it
 
 
 def is_path(image: object) -> bool:
+    """Return True if `image` is given as a path or a URL."""
     return isinstance(image, str | os.PathLike | ObjectPath)
 
 
 def image_list(images: Images) -> list[Any]:
+    """Return `images` as a list of single images, whether it is one image, a batch, a list or a Series."""
     if is_path(images) or isinstance(images, Image.Image | bytes | bytearray) or _is_open_file(images):
         return [images]
     if isinstance(images, Mapping) or hasattr(images, "columns") or not isinstance(images, Iterable):
@@ -35,13 +37,22 @@ def image_list(images: Images) -> list[Any]:
 
 
 def pixels_of(image: Any, image_reading: ImageReading = "viewed", bit_depth: int | None = None) -> Pixels:
-    """Upright RGB pixels of 8 or 16 bits. A file passes through the same checks as in packing.
+    """Read one image as upright RGB pixels. A file passes the same checks as when it is packed.
 
-    `image_reading` and `bit_depth` are those of the model's training images. Raises if the image is on another scale.
+    Args:
+        image: A path, a URL, an open file, a file's bytes, a PIL image, an array or a tensor.
+        image_reading: How the model's training images were read. See `ImageReading`.
+        bit_depth: The depth of the model's training images, 8 or 16. If it is unknown, the scale is not checked.
+
+    Returns:
+        An array of shape (height, width, 3), of uint8 or uint16.
+
+    Raises:
+        UnusableImage: The image cannot be read, or seems to be on another scale than the training images.
     """
     pixels = _read(image, image_reading)
     has_floats = image.mode == "F" if isinstance(image, Image.Image) else "float" in str(getattr(image, "dtype", ""))
-    if not has_floats:  # those state their scale themselves
+    if not has_floats:  # floats are always on the scale from 0 to 1
         check_bit_depth(pixels, bit_depth)
     return pixels
 
@@ -68,45 +79,53 @@ def _is_open_file(image: object) -> bool:
 
 
 def _read(image: Any, image_reading: ImageReading) -> Pixels:
+    """Convert any kind of `image` to upright RGB pixels."""
     if _is_open_file(image):
-        if getattr(image, "seekable", bool)():  # one that was just written stands at its end
+        if getattr(image, "seekable", bool)():  # a file that was just written is positioned at its end
             image.seek(0)
         if isinstance(image.read(0), str):
             raise UnusableImage('it is open as text; open it with "rb"')
         image = image.read()
     if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            stored = take_in(
-                locate(image).read_bytes() if is_path(image) else bytes(image), image_reading=image_reading
-            )
+            content = locate(image).read_bytes() if is_path(image) else bytes(image)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
+        stored = take_in(content, image_reading=image_reading)
         return decode(stored.content, stored.height_offset, stored.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
         return viewed_pixels(image, b"", image_reading).pixels  # its tags say what white is
     if isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image)
-        is_deep = upright.mode.startswith(("I", "F"))
-        array = np.asarray(upright if is_deep else upright.convert("RGBA"))
-        if image.format == "TIFF" and not is_deep and image_reading == "viewed" and is_measurement(array[..., 3]):
+        rotated = ImageOps.exif_transpose(image)
+        has_over_8_bits = rotated.mode.startswith(("I", "F"))
+        array = np.asarray(rotated if has_over_8_bits else rotated.convert("RGBA"))
+        if (
+            image.format == "TIFF"
+            and not has_over_8_bits
+            and image_reading == "viewed"
+            and is_measurement(array[..., 3])
+        ):
             array = array[..., :3]
         return _from_array(array, image_reading)
     if hasattr(image, "permute"):  # a tensor has its channels first
-        return _from_array(
-            np.moveaxis(image.numpy(force=True), 0, -1) if image.ndim == 3 else image.numpy(force=True), image_reading
-        )
+        array = image.numpy(force=True)
+        return _from_array(np.moveaxis(array, 0, -1) if array.ndim == 3 else array, image_reading)
     if isinstance(image, np.ndarray):
         return _from_array(image, image_reading)
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
 
 
 def model_input(pixels: Pixels, image_size: int, crop_fraction: float | None) -> NDArray[Any]:
-    """The view that evaluation uses, as (3, size, size) from 0 to 1."""
+    """Resize `pixels` as evaluation does, and return float32 values from 0 to 1, of shape (3, size, size).
+
+    `image_size` and `crop_fraction` are the model's settings. See `model_view`.
+    """
     view = model_view(pixels, image_size, crop_fraction)
     return (view.astype(np.float32) / np.iinfo(view.dtype).max).transpose(2, 0, 1)
 
 
 def _from_array(array: NDArray[Any], image_reading: ImageReading) -> Pixels:
+    """Convert an array of shape (height, width) or (height, width, 1, 3 or 4) to RGB. Floats become 16 bits."""
     array = array[..., None] if array.ndim == 2 else array
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise UnusableImage(

@@ -1,6 +1,6 @@
-"""Removes names, places, dates and comments from a JPEG or a PNG, and leaves its compressed pixels as they are.
+"""Remove names, places, dates and comments from a JPEG or a PNG, without compressing its pixels again.
 
-Only what says how to show the pixels is kept. So nothing depends on knowing every kind of metadata.
+Only the parts that say how to show the pixels are kept, so unknown kinds of metadata are removed too.
 """
 
 import re
@@ -10,16 +10,19 @@ from collections.abc import Iterator
 
 from cbm_core.images.decoding import PNG_SIGNATURE
 
-APP0, APP1, APP2, APP14, APP15, COMMENT, END_OF_IMAGE = 0xE0, 0xE1, 0xE2, 0xEE, 0xEF, 0xFE, 0xD9
+APP0, APP1, APP2, APP14, APP15 = 0xE0, 0xE1, 0xE2, 0xEE, 0xEF
+COMMENT = 0xFE
+END_OF_IMAGE = 0xD9
 START_OF_SCAN = 0xDA
 # In compressed data, 0xFF is followed by 0 or by a restart marker. Neither begins a segment.
 JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
-JFIF_BYTES, ADOBE_BYTES = 12, 12  # without a thumbnail or anything else that follows
-PNG_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP", b"sBIT"}
+JFIF_BYTES = 12  # the segment's fixed fields, without a thumbnail
+ADOBE_BYTES = 12
+KEPT_PNG_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP", b"sBIT"}
 
 
 def strip_metadata(content: bytes, orientation: int) -> bytes:
-    """`content` without EXIF, XMP, IPTC, comments, text, thumbnails and whatever follows the image.
+    """Return the JPEG or PNG `content` without EXIF, XMP, IPTC, comments, text, thumbnails or trailing data.
 
     The colour profile stays. An `orientation` other than 1 is written as the only EXIF tag.
     """
@@ -28,6 +31,7 @@ def strip_metadata(content: bytes, orientation: int) -> bytes:
 
 
 def _jpeg_parts(content: bytes, orientation: int) -> Iterator[bytes]:
+    """Yield the segments of a JPEG that are kept, with a new EXIF segment for the orientation."""
     yield content[:2]
     exif = _jpeg_segment(APP1, b"Exif\0\0" + _orientation_tag(orientation)) if orientation != 1 else b""
     position = 2
@@ -51,15 +55,18 @@ def _jpeg_parts(content: bytes, orientation: int) -> Iterator[bytes]:
 
 
 def _jpeg_segment(marker: int, body: bytes) -> bytes:
+    """Return a JPEG segment: its marker, its length and its body."""
     return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
 
 
 def _png_parts(content: bytes, orientation: int) -> Iterator[bytes]:
+    """Yield the chunks of a PNG that are kept, with a new EXIF chunk for the orientation."""
     yield PNG_SIGNATURE
-    position, kind = len(PNG_SIGNATURE), b""
+    position = len(PNG_SIGNATURE)
+    kind = b""
     while kind != b"IEND" and position + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, position)
-        if kind in PNG_CHUNKS:
+        if kind in KEPT_PNG_CHUNKS:
             yield content[position : position + length + 12]
         if kind == b"IHDR" and orientation != 1:
             chunk = b"eXIf" + _orientation_tag(orientation)
@@ -68,5 +75,5 @@ def _png_parts(content: bytes, orientation: int) -> Iterator[bytes]:
 
 
 def _orientation_tag(orientation: int) -> bytes:
-    """A TIFF header, and a directory with one entry: tag 0x0112, of one 16-bit number."""
+    """Return EXIF data that holds only the orientation: a TIFF header, and one entry for tag 0x0112."""
     return struct.pack(">2sHIHHHIHHI", b"MM", 42, 8, 1, 0x0112, 3, 1, orientation, 0, 0)

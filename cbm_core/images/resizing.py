@@ -5,10 +5,12 @@ from PIL import Image
 
 from cbm_core.images.decoding import Pixels
 
-Box = tuple[float, float, float, float]
+Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 
 def resize(pixels: Pixels, width: int, height: int, box: Box | None = None) -> Pixels:
+    """Resize `pixels`, or only their `box`, to `width` × `height` with an antialiased bicubic filter."""
+
     def bicubic(plane: Pixels) -> Pixels:
         return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BICUBIC, box))
 
@@ -19,12 +21,18 @@ def resize(pixels: Pixels, width: int, height: int, box: Box | None = None) -> P
 
 
 def model_view(pixels: Pixels, size: int, crop_fraction: float | None) -> Pixels:
-    """Return the square that a model is shown: the whole image or, with a `crop_fraction`, its centre."""
+    """Return the square image that a model sees in evaluation, of shape (size, size, 3).
+
+    Args:
+        pixels: The upright image.
+        size: The side of the square.
+        crop_fraction: The share of the shorter side that a centre crop keeps. Without it, the whole image is kept.
+    """
     return whole_view(pixels, size) if crop_fraction is None else centre_view(pixels, size, crop_fraction)
 
 
 def whole_view(pixels: Pixels, size: int) -> Pixels:
-    """Scale the longer side to `size`, and pad the shorter one. Stretching would change the shapes of things."""
+    """Scale the longer side of `pixels` to `size`, and pad the shorter one. Stretching would distort shapes."""
     height, width = pixels.shape[:2]
     if height == width == size:
         return pixels
@@ -32,13 +40,13 @@ def whole_view(pixels: Pixels, size: int) -> Pixels:
 
 
 def fitted_size(width: int, height: int, size: int) -> tuple[int, int]:
-    """The width and height of an image whose longer side is scaled to `size`."""
+    """Return the width and height of an image after its longer side is scaled to `size`."""
     longer = max(width, height)
     return max(1, round(width * size / longer)), max(1, round(height * size / longer))
 
 
 def pad_to_square(pixels: Pixels) -> Pixels:
-    """Centre the image on its own mean colour, which suits a dark scan as well as a bright photo."""
+    """Centre `pixels` on a square of their mean colour, which suits a dark scan as well as a bright photo."""
     height, width = pixels.shape[:2]
     if height == width:
         return pixels
@@ -51,7 +59,10 @@ def pad_to_square(pixels: Pixels) -> Pixels:
 
 
 def centre_view(pixels: Pixels, size: int, crop_fraction: float) -> Pixels:
-    """Scale the shorter side to size / crop_fraction and take the middle, as timm and torchvision do."""
+    """Scale the shorter side of `pixels` to `size / crop_fraction`, and cut out the central square of side `size`.
+
+    This is the evaluation transform of timm and torchvision.
+    """
     height, width = pixels.shape[:2]
     shorter = int(size / crop_fraction)
     if height == width == size == shorter:

@@ -1,4 +1,4 @@
-"""Checks an image that came over the network, by its header alone: a small file can hold a huge image."""
+"""Check an image that was sent to a server, before it is decoded. A small file can hold a huge image."""
 
 from PIL import Image
 
@@ -12,13 +12,18 @@ FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "
 
 
 class Refused(UserError):
+    """A request that the server rejects. `status` is the HTTP status to answer with."""
+
     def __init__(self, status: int, message: str) -> None:
-        """With its HTTP status."""
         super().__init__(message)
         self.status = status
 
 
 def checked_upload(name: str, content: bytes) -> bytes:
+    """Return the uploaded `content` unchanged, if its header shows an accepted format and size.
+
+    Otherwise raise an error with an HTTP status. Its message calls the image `name`.
+    """
     try:
         image = open_image(content)
         if image.width * image.height > MOST_PIXELS:

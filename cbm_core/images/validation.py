@@ -1,4 +1,4 @@
-"""Validates an image once, when packing, and records what lets the loader decode it faster."""
+"""Check an image file when it is packed, and convert it to the form that a shard stores."""
 
 import io
 from dataclasses import dataclass, replace
@@ -26,28 +26,32 @@ HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"
 
 @dataclass(frozen=True)
 class StoredImage:
-    content: bytes
-    extension: str
-    width: int
+    """An image as a shard stores it, with the facts about it that the index records."""
+
+    content: bytes  # a JPEG or PNG file without metadata
+    extension: str  # "jpg" or "png"
+    width: int  # before the orientation is applied
     height: int
-    orientation: int
-    height_offset: int
+    orientation: int  # EXIF, from 1 to 8
+    height_offset: int  # where a plain JPEG's header states its height; 0 for any other image
     bit_depth: int
-    change: Change | None = None
+    change: Change | None = None  # how its pixels differ from the original file's raw values
 
 
 @dataclass(frozen=True)
 class DecodedFile:
+    """An image file that has been decoded and found usable."""
+
     pixels: Pixels  # not yet upright
     orientation: int
     content: bytes = b""  # a JPEG or an opaque PNG, without its metadata. Empty for any other file
     is_jpeg: bool = False
-    is_plain_jpeg: bool = False  # libjpeg-turbo reads it without complaint
+    is_plain_jpeg: bool = False  # libjpeg-turbo reads it without a warning
     change: Change | None = None
 
 
 def open_image(content: bytes) -> Image.Image:
-    """Only its header is read."""
+    """Open the file `content` with Pillow, reading only its header. Raise `UnusableImage` if it is no image."""
     if not content:
         raise UnusableImage("the file is empty")
     if content.startswith(b"version https://git-lfs"):
@@ -59,17 +63,36 @@ def open_image(content: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if is_dicom(content):
             raise UnusableImage(DICOM) from None
-        kind = "a kind of TIFF that cannot be read; save it as a PNG" if content[:4] in (b"II*\0", b"MM\0*") else None
-        raise UnusableImage(f"it is {kind or 'not an image in a known format'}") from None
+        if content[:4] in (b"II*\0", b"MM\0*"):
+            raise UnusableImage("it is a kind of TIFF that cannot be read; save it as a PNG") from None
+        raise UnusableImage("it is not an image in a known format") from None
 
 
 def take_in(content: bytes, max_side: int | None = None, image_reading: ImageReading = "viewed") -> StoredImage:
-    """Check an image file's bytes, and return them as a shard stores them. Raises `UnusableImage`."""
+    """Check an image file by decoding it, and return it in the form that a shard stores.
+
+    Args:
+        content: The file's bytes, in any format that Pillow reads.
+        max_side: A larger image is shrunk so that its longer side has this many pixels.
+        image_reading: How to treat transparency and a TIFF's tags. New data sets always use the default.
+
+    Raises:
+        UnusableImage: The file cannot be used. The message says why.
+    """
     return store_image(decode_file(content, image_reading), max_side)
 
 
 def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_side: int = 0) -> DecodedFile:
-    """Decode an image file of any format. With `least_side`, a JPEG may be shrunk to about that, which is faster."""
+    """Decode an image file of any format that Pillow reads.
+
+    Args:
+        content: The file's bytes.
+        image_reading: How to treat transparency and a TIFF's tags. New data sets always use the default.
+        least_side: If above 0, a JPEG may be decoded at a smaller scale, which is faster, down to this side.
+
+    Raises:
+        UnusableImage: The file cannot be used. The message says why.
+    """
     try:
         image = open_image(content)
         if image.width * image.height > MOST_PIXELS:
@@ -91,13 +114,17 @@ def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_si
 
 
 def store_image(file: DecodedFile, max_side: int | None = None) -> StoredImage:
-    """A JPEG or an opaque PNG is not compressed again unless it must shrink. Any other becomes a PNG, losslessly."""
+    """Return the decoded `file` in the form that a shard stores, with no side longer than `max_side`.
+
+    A JPEG or an opaque PNG is not compressed again unless it must shrink. Any other file becomes a lossless PNG.
+    """
     height, width = file.pixels.shape[:2]
     if not file.content or (max_side and max(width, height) > max_side):
-        pixels = _shrunk(upright(file.pixels, file.orientation), max_side)
+        pixels = _shrink_to_fit(upright(file.pixels, file.orientation), max_side)
         return replace(_encode(pixels, file.is_jpeg), change=file.change)
     height_offset = find_height_offset(file.content) if file.is_plain_jpeg else 0
-    extension, bit_depth = "jpg" if file.is_jpeg else "png", 8 * file.pixels.itemsize
+    extension = "jpg" if file.is_jpeg else "png"
+    bit_depth = 8 * file.pixels.itemsize
     return StoredImage(file.content, extension, width, height, file.orientation, height_offset, bit_depth)
 
 
@@ -111,7 +138,10 @@ def _add_heic_to_pillow() -> None:
 
 
 def _decode_strictly(content: bytes, least_side: int) -> Pixels | None:
-    """None on any complaint. Pillow then decides: it forgives stray bytes, but not truncation."""
+    """Decode a JPEG with libjpeg-turbo, or return None if that gives any warning.
+
+    Pillow then decides: it accepts stray bytes, but not a truncated file.
+    """
     try:
         pixels: Pixels = simplejpeg.decode_jpeg(content, min_height=least_side, min_width=least_side)
     except ValueError:
@@ -120,11 +150,12 @@ def _decode_strictly(content: bytes, least_side: int) -> Pixels | None:
 
 
 def _orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation of `image`, or 1 if it has no valid one."""
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def _shrunk(pixels: Pixels, max_side: int | None) -> Pixels:
+def _shrink_to_fit(pixels: Pixels, max_side: int | None) -> Pixels:
     height, width = pixels.shape[:2]
     if not max_side or max(height, width) <= max_side:
         return pixels
@@ -133,6 +164,7 @@ def _shrunk(pixels: Pixels, max_side: int | None) -> Pixels:
 
 
 def _encode(pixels: Pixels, as_jpeg: bool) -> StoredImage:
+    """Compress upright `pixels` as a JPEG or a PNG. A grey PNG gets one channel."""
     height, width = pixels.shape[:2]
     if as_jpeg:
         content = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")

@@ -1,4 +1,13 @@
-"""From an image that Pillow has opened to the pixels that a viewer shows, at their full depth."""
+"""Convert an image that Pillow has opened to the RGB pixels that an image viewer shows, at their full depth.
+
+- Transparent parts become white, or black if everything visible is white. An alpha channel that would hide the whole
+  picture is ignored.
+- A TIFF's WhiteIsZero tag is applied, and a fourth band that is a measurement, such as infrared, is dropped.
+- PNG, TIFF, PGM, PPM, JPEG 2000 and HEIC keep up to 16 bits. Depths between 8 and 16 bits are scaled so that white is
+  65,535. AVIF and CMYK are read at 8 bits. Signed and 32-bit pixels are refused.
+
+Models that were trained on data of older formats need the older rules, which `ImageReading` describes.
+"""
 
 import warnings
 from typing import Any, Literal, NamedTuple
@@ -13,9 +22,9 @@ from cbm_core.schema import ImageReading
 
 Change = Literal["put on white", "put on black", "read by their tags", "without their fourth band"]
 WHITE_IS_ZERO = 0
-NEARLY_WHITE = 0.04
-FEW_PIXELS = 0.01
-PACKED_RAW = (
+NEARLY_WHITE = 0.04  # the distance from white, on a scale from 0 to 1
+FEW_PIXELS = 0.01  # a share of the image
+RAW_READING_WARNING = (
     "This model's data set was packed in format 1, which kept an image's raw values. So the model ignores transparency "
     "and a 16-bit TIFF's tags, as it did in training. A new run on data that is packed again reads them as viewers do."
 )
@@ -25,88 +34,102 @@ TiffImagePlugin.OPEN_INFO.setdefault((b"MM", WHITE_IS_ZERO, (1,), 1, (16,), ()),
 
 
 class UnusableImage(Exception):
-    pass
+    """An image cannot be used. The message is a clause that says why, such as "the file is empty"."""
 
 
-class Viewed(NamedTuple):
+class ViewedImage(NamedTuple):
+    """An image's RGB pixels as a viewer shows them."""
+
     pixels: Pixels  # not yet upright
     change: Change | None  # how they differ from the raw values
 
 
-def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReading) -> Viewed:
-    """Return an opened image's pixels. `content` is the file's bytes, which are needed only for deep colour."""
+def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReading) -> ViewedImage:
+    """Return the RGB pixels of an opened image, and how they differ from its raw values.
+
+    Args:
+        image: The image, as Pillow opened it.
+        content: The file's bytes. They are needed only for colour of over 8 bits, which Pillow cannot read.
+        image_reading: How to treat transparency and a TIFF's tags.
+    """
     raw, largest = _raw_values(content, image)
-    pixels, full = raw, np.iinfo(raw.dtype).max
+    pixels = raw
+    full = np.iinfo(raw.dtype).max
     if largest != full:
         pixels = np.rint(np.minimum(pixels, largest) * (full / largest)).astype(raw.dtype)
-    # Pillow inverts only the 8-bit ones.
-    if image.mode.startswith("I;16") and _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
+    # Pillow applies WhiteIsZero only to 8-bit images.
+    if image.mode.startswith("I;16") and _tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
     if image.format == "TIFF" and image_reading == "viewed" and _has_extra_band(image, pixels):
-        return Viewed(_in_colour(pixels[..., :3]), "without their fourth band")
+        return ViewedImage(_grey_to_rgb(pixels[..., :3]), "without their fourth band")
     if pixels is raw or image.format != "TIFF":
         return as_rgb(pixels, image_reading)
-    return Viewed(_in_colour(_chosen(pixels, raw, image_reading)), "read by their tags")
+    return ViewedImage(_grey_to_rgb(_viewed_unless_raw(pixels, raw, image_reading)), "read by their tags")
 
 
 def _has_extra_band(image: Image.Image, pixels: NDArray[Any]) -> bool:
-    """Whether a TIFF has a band that is neither colour nor transparency, such as infrared."""
+    """Return True if a TIFF has a band that is neither colour nor transparency, such as infrared."""
     if image.mode == "RGB":
-        return _tag(image, ExifTags.Base.SamplesPerPixel) > 3
+        return _tiff_tag(image, ExifTags.Base.SamplesPerPixel) > 3
     return pixels.shape[2] == 4 and is_measurement(pixels[..., 3])
 
 
 def is_measurement(band: NDArray[Any]) -> bool:
-    """Whether a TIFF's alpha holds something else. Many programs tag any fourth band as alpha.
+    """Return True if a TIFF's fourth `band` looks like a measurement, and not like transparency.
 
-    Transparency leaves much of a picture clear or opaque, and a measurement lies in between.
+    Many programs tag any fourth band as alpha. Real transparency leaves much of a picture fully clear or fully opaque.
+    In a measurement, under 1% of the pixels are opaque and most lie in between.
     """
     is_opaque = band == np.iinfo(band.dtype).max
     return bool(is_opaque.mean() < FEW_PIXELS and (~is_opaque & (band > 0)).mean() > 0.5)
 
 
-def as_rgb(pixels: NDArray[Any], image_reading: ImageReading) -> Viewed:
-    """From 1, 3 or 4 channels."""
-    colour, alpha, full = pixels[..., :3], pixels[..., 3:], np.iinfo(pixels.dtype).max
+def as_rgb(pixels: NDArray[Any], image_reading: ImageReading) -> ViewedImage:
+    """Convert `pixels` of 1, 3 or 4 channels to RGB. Transparent parts get a background, as `image_reading` says."""
+    colour, alpha = pixels[..., :3], pixels[..., 3:]
+    full = np.iinfo(pixels.dtype).max
     # An alpha that would hide a whole picture is some other channel, or was never filled in.
     if (alpha == full).all() or (not alpha.any() and (colour != colour[0, 0]).any()):
-        return Viewed(_in_colour(colour), None)
-    cover, ground = (
-        alpha.astype(np.uint32),
-        0 if _is_white_drawing(colour.min(2) / full, alpha[..., 0] / full) else full,
-    )
-    flat = ((colour * cover + ground * (full - cover) + full // 2) // full).astype(pixels.dtype)
-    return Viewed(_in_colour(_chosen(flat, colour, image_reading)), "put on white" if ground else "put on black")
+        return ViewedImage(_grey_to_rgb(colour), None)
+    opacity = alpha.astype(np.uint32)
+    background = 0 if _is_white_drawing(colour.min(2) / full, alpha[..., 0] / full) else full
+    blended = ((colour * opacity + background * (full - opacity) + full // 2) // full).astype(pixels.dtype)
+    rgb = _grey_to_rgb(_viewed_unless_raw(blended, colour, image_reading))
+    return ViewedImage(rgb, "put on white" if background else "put on black")
 
 
 def _is_white_drawing(lightness: NDArray[Any], alpha: NDArray[Any]) -> bool:
-    """It would be blank on white. Its soft edges may have been darkened by resizing, but no more than they fade."""
+    """Return True if everything visible is white, so that the image would be blank on a white background.
+
+    Resizing may have darkened its soft edges, but by no more than they are transparent.
+    """
     is_white = lightness.flat[alpha.argmax()] > 1 - NEARLY_WHITE and (lightness >= alpha - NEARLY_WHITE).all()
     return bool(alpha.any() and is_white)
 
 
-def _chosen(viewed: Pixels, raw: Pixels, image_reading: ImageReading) -> Pixels:
+def _viewed_unless_raw(viewed: Pixels, raw: Pixels, image_reading: ImageReading) -> Pixels:
+    """Return `viewed`. For a model that was trained on raw values, warn and return `raw`."""
     if image_reading != "raw":
         return viewed
-    warnings.warn(PACKED_RAW, stacklevel=1)
+    warnings.warn(RAW_READING_WARNING, stacklevel=1)
     return raw
 
 
-def _in_colour(pixels: NDArray[Any]) -> Pixels:
+def _grey_to_rgb(pixels: NDArray[Any]) -> Pixels:
     return np.ascontiguousarray(np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels)
 
 
 def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:
-    """(height, width, 1, 3 or 4 channels), and the value that stands for full brightness."""
+    """Return the stored values, (height, width, 1, 3 or 4), and the value that stands for full brightness."""
     if image.format not in ("HEIF", "PNG") and getattr(image, "n_frames", 1) > 1:
         raise UnusableImage("it has several frames; save the one that is meant")
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         grey = np.asarray(image).astype(np.uint16)[..., None]
         if "transparency" in image.info:
             grey = np.dstack([grey, grey, grey, (grey != image.info["transparency"]) * np.uint16(65535)])
-        return grey, 2 ** _tag(image, ExifTags.Base.BitsPerSample, 16) - 1
+        return grey, 2 ** _tiff_tag(image, ExifTags.Base.BitsPerSample, 16) - 1
     if image.mode in ("I", "F"):
-        kind = "signed" if _tag(image, ExifTags.Base.BitsPerSample) == 16 else "32-bit"
+        kind = "signed" if _tiff_tag(image, ExifTags.Base.BitsPerSample) == 16 else "32-bit"
         raise UnusableImage(f"it has {kind} pixels, which do not say what white is; save it with 8 or 16 unsigned bits")
     if image.format == "HEIF" and image.info.get("bit_depth", 8) > 8:
         import pillow_heif
@@ -119,17 +142,19 @@ def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:
 
 
 def _largest_colour_value(content: bytes, image: Image.Image) -> int:
+    """Return the value that stands for full brightness in the file, according to its header."""
     if image.format == "PPM":
         arguments: Any = image.tile[0].args  # type: ignore[attr-defined]
         return int(arguments[-1]) if image.mode == "RGB" and isinstance(arguments, tuple) else 255
     if image.format == "JPEG2000":
         size_segment = content.index(b"\xff\x4f\xff\x51")
         return int(2 ** ((content[size_segment + 42] & 0x7F) + 1) - 1)
-    bits = content[24] if image.format == "PNG" else _tag(image, ExifTags.Base.BitsPerSample, 8)
+    bits = content[24] if image.format == "PNG" else _tiff_tag(image, ExifTags.Base.BitsPerSample, 8)
     return 65535 if bits == 16 and image.mode != "CMYK" else 255
 
 
 def _read_by_opencv(content: bytes, image: Image.Image) -> NDArray[Any]:
+    """Decode a 16-bit colour image with OpenCV, as RGB or RGBA."""
     flags = cv2.IMREAD_UNCHANGED if image.has_transparency_data else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     if (bgr := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is None or bgr.dtype != np.uint16:
         raise UnusableImage("its 16-bit pixels cannot be read; save it as a PNG")
@@ -137,6 +162,6 @@ def _read_by_opencv(content: bytes, image: Image.Image) -> NDArray[Any]:
     return cv2.cvtColor(bgr, cv2.COLOR_BGRA2RGBA if bgr.ndim == 3 and bgr.shape[2] == 4 else cv2.COLOR_BGR2RGB)
 
 
-def _tag(image: Image.Image, tag: int, default: int = -1) -> int:
-    """A TIFF's, of its first channel."""
+def _tiff_tag(image: Image.Image, tag: int, default: int = -1) -> int:
+    """Return the value of a TIFF's `tag` for its first channel, or `default` if the image has no such tag."""
     return int(np.atleast_1d(getattr(image, "tag_v2", {}).get(tag, default))[0])

@@ -1,4 +1,7 @@
-"""Google Cloud Storage, through Google's client. Its S3 protocol takes only long-lived keys, and ignores conditions."""
+"""Google Cloud Storage, through Google's client.
+
+Its S3-compatible protocol is not used, because that accepts only long-lived keys and ignores conditional writes.
+"""
 
 import functools
 import os
@@ -7,20 +10,32 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cbm_core.errors import CbmError, UserError
-from cbm_core.storage import object_store
-from cbm_core.storage.object_store import PART_BYTES, Address, Conflict, PassingError, Piece, answered, patiently
+from cbm_core.storage.object_store import (
+    PART_BYTES,
+    RETRY_SECONDS,
+    Conflict,
+    ObjectAddress,
+    ReadResult,
+    TransientError,
+    responsive_endpoints,
+    with_retries,
+)
 
 T = TypeVar("T")
 NAME = "Cloud Storage"
-ONE_TRY = {"retry": None, "timeout": (5, 30)}
-SECONDS_FOR_A_PART = 240  # the client sends one in a single call, which the timeout for connecting covers as a whole
+ONE_TRY = {"retry": None, "timeout": (5, 30)}  # seconds to connect, and to read
+SECONDS_FOR_A_PART = 240  # the client's timeout for connecting also covers sending a whole part
 
 
 class Gcs:
-    def size(self, path: Address) -> int:
+    """The `ObjectStore` for gs:// URLs. It uses Google's application default credentials."""
+
+    def size(self, path: ObjectAddress) -> int:
+        """Return the size of the object at `path`, in bytes."""
         return int(_request(path, lambda blob: blob.reload(**ONE_TRY) or blob.size))
 
-    def keys(self, path: Address, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+        """Yield the keys that begin with `prefix`. Each page is a request, and is retried by itself."""
         query = {"prefix": prefix, "delimiter": None if nested else "/", "page_size": page_size, "page_token": None}
 
         def next_page(blob: Any) -> tuple[list[str], str | None]:
@@ -37,19 +52,22 @@ class Gcs:
             if not query["page_token"]:
                 return
 
-    def read(self, path: Address, start: int, size: int | None) -> Piece:
+    def read(self, path: ObjectAddress, start: int, size: int | None) -> ReadResult:
+        """Read up to `size` bytes of `path` from byte `start`, with the object's generation as its tag."""
         span = {"start": start, "end": start + size - 1 if size else None} if start or size else {}
 
-        def get(blob: Any) -> Piece:
-            content = blob.download_as_bytes(**span, checksum=None, **ONE_TRY)  # our files carry their own
-            return Piece(content, str(blob.generation))  # with no age: the client does not pass on the server's time
+        def get(blob: Any) -> ReadResult:
+            content = blob.download_as_bytes(**span, checksum=None, **ONE_TRY)  # our files have checksums
+            return ReadResult(content, str(blob.generation))  # no age: the client hides the server's time
 
         try:
             return _request(path, get)
-        except Conflict:
-            return Piece(b"")
+        except Conflict:  # `start` is past the end
+            return ReadResult(b"")
 
-    def upload(self, path: Address, source: Path, check: Callable[[], None]) -> str | None:
+    def upload(self, path: ObjectAddress, source: Path, check: Callable[[], None]) -> str | None:
+        """Upload the local file `source` to `path`, in parts if it is large. Return the new generation."""
+
         def send(blob: Any) -> str:
             from google.cloud.storage.retry import DEFAULT_RETRY
 
@@ -58,25 +76,30 @@ class Gcs:
                 return bool(DEFAULT_RETRY._predicate(error))
 
             options = {**ONE_TRY, "timeout": SECONDS_FOR_A_PART}
-            if source.stat().st_size > 2 * PART_BYTES:  # the client then sends parts, and tries each again by itself
-                blob.chunk_size, patience = PART_BYTES, object_store.PATIENCE_SECONDS
-                options["retry"] = DEFAULT_RETRY.with_timeout(patience).with_predicate(is_worth_a_retry)
+            if source.stat().st_size > 2 * PART_BYTES:  # the client then sends parts, and retries each one itself
+                blob.chunk_size = PART_BYTES
+                options["retry"] = DEFAULT_RETRY.with_timeout(RETRY_SECONDS).with_predicate(is_worth_a_retry)
             blob.upload_from_filename(str(source), **options)
             return str(blob.generation)
 
         return _request(path, send, check)
 
-    def write(self, path: Address, content: bytes, replaced_tag: str) -> str | None:
+    def write(self, path: ObjectAddress, content: bytes, replaced_tag: str) -> str | None:
+        """Write `content` to `path` if the object's generation is `replaced_tag`, or else raise `Conflict`."""
         options = {"if_generation_match": int(replaced_tag or 0), **ONE_TRY}
         return str(_request(path, lambda blob: blob.upload_from_string(content, **options) or blob.generation))
 
-    def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None:
+    def delete(self, path: ObjectAddress, version: str | None, check: Callable[[], None]) -> None:
+        """Delete the object at `path`, or only one `version` of it."""
         options = {"generation": version and int(version), **ONE_TRY}
         _request(path, lambda blob: blob.bucket.delete_blob(blob.name, **options), check)
 
 
-def _request(path: Address, action: Callable[[Any], T], check: Callable[[], None] = lambda: None) -> T:
-    """Call `action` with the path's blob. It must be safe to repeat."""
+def _request(path: ObjectAddress, action: Callable[[Any], T], check: Callable[[], None] = lambda: None) -> T:
+    """Call `action` with the blob at `path`, with retries, and turn Google's errors into clear ones.
+
+    `action` must be safe to repeat. `check` is called before each attempt.
+    """
     try:
         from google.cloud.storage.exceptions import DataCorruption
     except ImportError:
@@ -92,29 +115,30 @@ def _request(path: Address, action: Callable[[Any], T], check: Callable[[], None
     def attempt() -> T:
         check()
         try:
-            result = action(_client(tuple(settings), os.getpid()).bucket(path.bucket).blob(path.key))
-            answered.add(endpoint)
+            result = action(_cached_client(tuple(settings), os.getpid()).bucket(path.bucket).blob(path.key))
+            responsive_endpoints.add(endpoint)
             return result
         except GoogleAPICallError as error:
-            answered.add(endpoint)
-            _raise_if_final(path, int(error.code or 500), error.message)
-            raise PassingError(endpoint, error) from None
+            responsive_endpoints.add(endpoint)
+            _raise_unless_transient(path, int(error.code or 500), error.message)
+            raise TransientError(endpoint, error) from None
         except (RequestException, HTTPError, TransportError, DataCorruption) as error:
-            raise PassingError(endpoint, error) from None
+            raise TransientError(endpoint, error) from None
         except RetryError as error:
             raise CbmError(f"{NAME} has not served {path}: {error}") from None
         except GoogleAuthError as error:
             if getattr(error, "retryable", False):
-                raise PassingError(endpoint, error) from None
+                raise TransientError(endpoint, error) from None
             raise UserError(
                 f"{path} needs credentials. Run `gcloud auth application-default login`, "
                 f"or on Kubernetes give the pods a service account with Workload Identity. {error}"
             ) from None
 
-    return patiently(NAME, path, attempt)
+    return with_retries(NAME, path, attempt)
 
 
-def _raise_if_final(url: object, status: int, message: str) -> None:
+def _raise_unless_transient(url: object, status: int, message: str) -> None:
+    """Raise the error that the HTTP `status` stands for. Return if the request is worth repeating."""
     if status == 404 and "specified bucket does not exist" in message:
         raise UserError(f"The bucket of {url} does not exist.")
     if status == 404:
@@ -128,8 +152,8 @@ def _raise_if_final(url: object, status: int, message: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _client(settings: object, process: int) -> Any:
-    """A new one when the environment changes, and after a fork."""
+def _cached_client(settings: object, process: int) -> Any:
+    """Create a client. The arguments are only the cache's key, so a fork or a changed variable gets a new one."""
     from google.cloud.storage import Client
 
     return Client(project=None)

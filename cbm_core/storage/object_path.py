@@ -1,4 +1,4 @@
-"""An `s3://` or `gs://` URL with the part of `pathlib.Path`'s interface that we use. A folder is a prefix of keys."""
+"""`ObjectPath`: an s3:// or gs:// URL that can be used like a `pathlib.Path`."""
 
 import posixpath
 import re
@@ -11,33 +11,41 @@ from typing import NamedTuple
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.gcs import Gcs
-from cbm_core.storage.object_store import PART_BYTES, ObjectStore, Piece
+from cbm_core.storage.object_store import PART_BYTES, ObjectStore, ReadResult
 from cbm_core.storage.s3 import S3
 
 STORES: dict[str, ObjectStore] = {"s3": S3(), "gs": Gcs()}
 # Locks, curves and checkpoints are replaced every few seconds, and a versioned bucket would keep every copy.
 OFTEN_REPLACED = re.compile(r"/\.[^/]*$|/history\.jsonl$|/unfinished/")
-before_writes: list[Callable[[], None]] = []  # each raises if this process has lost a lock
-_own_versions: dict["ObjectPath", str] = {}
-_left_alone: set["ObjectPath"] = set()  # buckets that keep no versions, or do not let us delete them
+lease_checks: list[Callable[[], None]] = []  # run before each write. Each raises if its lease has been lost
+_written_versions: dict["ObjectPath", str] = {}  # the last version that this process wrote of such files
+_buckets_without_cleanup: set["ObjectPath"] = set()  # they keep no versions, or forbid deleting them
 
 
-class Status(NamedTuple):
+class ObjectStat(NamedTuple):
+    """The one field of `os.stat_result` that an object has here: its size in bytes."""
+
     st_size: int
 
 
 @dataclass(frozen=True)
 class ObjectPath:
+    """An object or a folder in a bucket, with the methods of `pathlib.Path` that this project uses.
+
+    A folder is a prefix of keys, so it exists only while it holds a file.
+    """
+
     scheme: str
     bucket: str
     key: str
 
     @classmethod
     def parse(cls, url: str) -> "ObjectPath":
+        """Split `url` into its scheme, bucket and key. Raise a `UserError` unless it is an s3:// or gs:// URL."""
         scheme, _, rest = url.partition("://")
         bucket, _, key = rest.partition("/")
         if scheme not in STORES:
-            raise UserError(f"A {scheme}:// URL will not do. Name a folder, or an s3:// or gs:// URL.")
+            raise UserError(f"A {scheme}:// URL is not supported. Name a folder, or an s3:// or gs:// URL.")
         if "@" in bucket:
             raise UserError("A store's URL takes no credentials. They come from the environment.")
         if not bucket:
@@ -52,72 +60,90 @@ class ObjectPath:
 
     @property
     def store(self) -> ObjectStore:
+        """The service that holds this object."""
         return STORES[self.scheme]
 
     @property
     def root(self) -> "ObjectPath":
+        """The top of this object's bucket."""
         return replace(self, key="")
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The bucket's name, followed by the key's folders and file name."""
         return self.bucket, *PurePosixPath(self.key).parts
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.parts[-1]
 
     @property
     def parent(self) -> "ObjectPath":
+        """The folder that holds this path."""
         return self / ".."
 
     def with_suffix(self, suffix: str) -> "ObjectPath":
+        """Return this path with its extension replaced by `suffix`."""
         return replace(self, key=str(PurePosixPath(self.key).with_suffix(suffix)))
 
     def resolve(self) -> "ObjectPath":
+        """Return this path, since a URL is already absolute and has no links."""
         return self
 
-    def stat(self) -> Status:
-        return Status(self.store.size(self))
+    def stat(self) -> ObjectStat:
+        """Return the object's size as `st_size`. Raise `FileNotFoundError` if there is no such object."""
+        return ObjectStat(self.store.size(self))
 
     def is_file(self) -> bool:
+        """Return True if an object has exactly this key."""
         try:
             return bool(self.key and self.stat())
         except FileNotFoundError:
             return False
 
     def is_dir(self) -> bool:
+        """Return True if any object lies below this path."""
         return any(True for _ in self._keys(page_size=2))
 
     def exists(self) -> bool:
+        """Return True if this path is a file or a folder."""
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["ObjectPath"]:
+        """Yield the files and folders directly in this folder."""
         return self.glob("*")
 
     def glob(self, pattern: str) -> Iterator["ObjectPath"]:
-        """`**/` may only come first."""
+        """Yield the paths below this folder that match `pattern`. `**/` is supported only at its start."""
         wanted = pattern.removeprefix("**/").split("/")
         for name in self._keys(nested="/" in pattern):
             parts = name.split("/")[-len(wanted) :] if pattern.startswith("**/") else name.split("/")
             if len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted)):
                 yield self / name
 
-    def read(self, start: int = 0, size: int | None = None) -> Piece:
+    def read(self, start: int = 0, size: int | None = None) -> ReadResult:
+        """Read like `read_bytes`, and also return the object's tag and age."""
         return self.store.read(self, start, size)
 
     def read_bytes(self, start: int = 0, size: int | None = None) -> bytes:
-        """As from a file, it is shorter than `size` where the object ends before that."""
+        """Return up to `size` bytes from byte `start`, or fewer if the object ends. By default, return them all."""
         return self.read(start, size).content
 
     def read_text(self, encoding: str) -> str:
+        """Return the whole object, decoded with `encoding`."""
         return self.read_bytes().decode(encoding)
 
     def download(self, target: Path) -> None:
-        """Part by part, so that an error costs only one. One byte more than a part shows whether another follows."""
-        with target.open("r+b" if target.exists() else "wb") as file:  # the cache sets room aside beforehand
+        """Copy the object to the local file `target`, in parts, so that an error repeats only one part.
+
+        If the object is replaced meanwhile, the download starts again, so two versions are never mixed.
+        """
+        with target.open("r+b" if target.exists() else "wb") as file:  # keep the space that a cache reserved
             first_tag = None
             while True:
-                content, tag, _ = self.read(start := file.tell(), PART_BYTES + 1)
+                start = file.tell()
+                content, tag, _ = self.read(start, PART_BYTES + 1)  # the extra byte shows whether a part follows
                 if start and tag != first_tag:  # the object was replaced meanwhile
                     file.seek(0)
                     continue
@@ -128,35 +154,43 @@ class ObjectPath:
                     return
 
     def upload(self, source: Path) -> None:
-        """The object appears whole or not at all."""
-        self._supersede(self.store.upload(self, source, _check_locks))
+        """Copy the local file `source` to this path. The object appears complete or not at all."""
+        self._delete_previous_version(self.store.upload(self, source, _check_leases))
 
     def write_if(self, content: bytes, replaced_tag: str) -> None:
-        """For locks. It raises Conflict unless the object has that tag."""
-        self._supersede(self.store.write(self, content, replaced_tag))
+        """Write `content` only if the object's tag is `replaced_tag`, or else raise `Conflict`. Leases use this."""
+        self._delete_previous_version(self.store.write(self, content, replaced_tag))
 
     def unlink(self, missing_ok: bool = True, check: Callable[[], None] | None = None) -> None:
-        with suppress(FileNotFoundError):  # Amazon answers as if it had been there, and Google does not
-            self.store.delete(self, None, check or _check_locks)
-        self._supersede(None)
+        """Delete the object. A missing object is never an error, whatever `missing_ok` says.
 
-    def _supersede(self, version: str | None) -> None:
-        """Only versions that this process wrote are removed, and only where it has the permission."""
-        earlier = _own_versions.pop(self, None)
+        `check` is called before each attempt, and may raise to stop it. By default it checks this process's leases.
+        """
+        with suppress(FileNotFoundError):  # Google reports a missing object, and Amazon does not
+            self.store.delete(self, None, check or _check_leases)
+        self._delete_previous_version(None)
+
+    def _delete_previous_version(self, version: str | None) -> None:
+        """Remember the `version` just written of an often replaced file, and delete the version before it.
+
+        Only versions that this process wrote are deleted, and only if it has the permission.
+        """
+        earlier = _written_versions.pop(self, None)
         if version and OFTEN_REPLACED.search(str(self)):
-            _own_versions[self] = version
-        if earlier and earlier != version and self.root not in _left_alone:
+            _written_versions[self] = version
+        if earlier and earlier != version and self.root not in _buckets_without_cleanup:
             try:
                 self.store.delete(self, earlier, lambda: None)
             except (CbmError, FileNotFoundError):
-                _left_alone.add(self.root)
+                _buckets_without_cleanup.add(self.root)
 
     def _keys(self, nested: bool = True, page_size: int = 1000) -> Iterator[str]:
-        """Relative to this prefix."""
+        """Yield the keys below this folder, relative to it."""
         prefix = f"{self.key}/" if self.key else ""
         return (key.removeprefix(prefix) for key in self.store.keys(self, prefix, nested, page_size))
 
 
-def _check_locks() -> None:
-    for check in list(before_writes):
+def _check_leases() -> None:
+    """Raise if this process has lost any lease that it held."""
+    for check in list(lease_checks):
         check()

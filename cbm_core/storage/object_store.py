@@ -1,6 +1,12 @@
-"""What we need of a cloud's object store, and how its requests are tried again through an outage."""
+"""The interface that S3 and Google Cloud Storage both implement, and the retries that outlast an outage.
+
+Requests are retried here and not by the clients. boto3 limits its retries by count and by a quota for the whole client,
+which several threads use up within a second of an outage. Also, a client would repeat a write after this process has
+lost its lease.
+"""
 
 import logging
+import random
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,75 +15,112 @@ from typing import NamedTuple, Protocol, TypeVar
 from cbm_core.errors import CbmError
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 300
-FIRST_PATIENCE_SECONDS = 15  # a server that has never answered is more likely a typo than an outage
-PART_BYTES = 2**24  # of a transfer, and so the most that one error wastes
+RETRY_SECONDS = 300  # how long a failing request is repeated
+FIRST_CONTACT_RETRY_SECONDS = 15  # a server that has never answered is more likely a typo than an outage
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 4
+FAILURES_BEFORE_WARNING = 3
+PART_BYTES = 2**24  # large files are transferred in parts of this size, so an error repeats only one part
 ABSENT = ""  # the tag of an object that does not exist
-answered: set[str] = set()  # endpoints
+responsive_endpoints: set[str] = set()  # the servers that have answered this process at least once
 
 
 class Conflict(Exception):
-    """A conditional write found something else there."""
+    """The object is not in the state that the request expects: its tag differs, or the range is past its end."""
 
 
 class Unsupported(CbmError):
     """The server lacks a feature that the request uses."""
 
 
-class PassingError(Exception):
+class TransientError(Exception):
+    """A request to `endpoint` failed in a way that may pass, such as a timeout or a status of 503."""
+
     def __init__(self, endpoint: str, cause: Exception) -> None:
         super().__init__(str(cause))
         self.endpoint = endpoint
 
 
-class Piece(NamedTuple):
+class ReadResult(NamedTuple):
+    """The bytes that were read from an object, and what the server said about that object."""
+
     content: bytes
-    tag: str = ABSENT  # it changes whenever the content does
-    least_age: float = 0  # in seconds since the object was written
+    tag: str = ABSENT  # S3's ETag or Google's generation. It changes whenever the content does
+    least_age: float = 0  # at least this many seconds have passed since the object was written
 
 
-class Address(Protocol):
+class ObjectAddress(Protocol):
+    """The bucket and key of an object. `ObjectPath` is one."""
+
     @property
-    def bucket(self) -> str: ...
+    def bucket(self) -> str:
+        """The bucket's name."""
 
     @property
-    def key(self) -> str: ...
+    def key(self) -> str:
+        """The object's name within the bucket."""
 
 
 class ObjectStore(Protocol):
-    """A missing object raises FileNotFoundError. A write returns its version, if the bucket may keep old ones.
+    """The operations that `ObjectPath` needs from a cloud's object store.
 
-    `check` is called before each try of a write, since an outage is when a lock is lost.
+    A missing object raises `FileNotFoundError`. A write returns the id of the new version, if the bucket may keep old
+    versions. `check` raises if the write is no longer allowed. It is called before every attempt, because a lease can
+    be lost during an outage.
     """
 
-    def size(self, path: Address) -> int: ...
+    def size(self, path: ObjectAddress) -> int:
+        """Return the size of the object at `path`, in bytes."""
 
-    def keys(self, path: Address, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
-        """Unless `nested`, those of the next level only, with its folders."""
+    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+        """Yield the keys in the bucket of `path` that begin with `prefix`, fetching `page_size` at a time.
 
-    def read(self, path: Address, start: int, size: int | None) -> Piece:
-        """Empty if the object ends before `start`."""
+        Unless `nested` is true, yield only the files and folders of the next level.
+        """
 
-    def upload(self, path: Address, source: Path, check: Callable[[], None]) -> str | None: ...
+    def read(self, path: ObjectAddress, start: int, size: int | None) -> ReadResult:
+        """Read up to `size` bytes of `path` from byte `start`. The content is empty if the object is shorter."""
 
-    def write(self, path: Address, content: bytes, replaced_tag: str) -> str | None:
-        """Raise Conflict unless the object has that tag."""
+    def upload(self, path: ObjectAddress, source: Path, check: Callable[[], None]) -> str | None:
+        """Upload the local file `source` to `path`, in parts if it is large. Return the new version's id."""
 
-    def delete(self, path: Address, version: str | None, check: Callable[[], None]) -> None: ...
+    def write(self, path: ObjectAddress, content: bytes, replaced_tag: str) -> str | None:
+        """Write `content` to `path` if the object's tag is `replaced_tag`, or else raise `Conflict`."""
+
+    def delete(self, path: ObjectAddress, version: str | None, check: Callable[[], None]) -> None:
+        """Delete the object at `path`, or only one `version` of it."""
 
 
-def patiently(store: str, url: object, attempt: Callable[[], T]) -> T:
-    """The patience counts from the first error, so a slow transfer has all of it."""
-    failing_since, pause = None, 0.25
+def with_retries(store: str, url: object, attempt: Callable[[], T]) -> T:
+    """Call `attempt` until it stops raising `TransientError`, with exponential backoff and jitter.
+
+    The time limit counts from the first error, so a slow transfer still gets all of it.
+
+    Args:
+        store: The service's name, for messages.
+        url: The object's URL, for messages.
+        attempt: Makes the request. It must be safe to repeat.
+
+    Returns:
+        What `attempt` returns.
+
+    Raises:
+        CbmError: The errors lasted longer than `RETRY_SECONDS`, or than `FIRST_CONTACT_RETRY_SECONDS` for a server
+            that has never answered.
+    """
+    failing_since = None
+    failures = 0
     while True:
         try:
             return attempt()
-        except PassingError as error:
+        except TransientError as error:
             failing_since = failing_since or time.monotonic()
-            patience = PATIENCE_SECONDS if error.endpoint in answered else FIRST_PATIENCE_SECONDS
-            if time.monotonic() - failing_since > patience:
-                raise CbmError(f"{store} has not served {url} for {patience} seconds: {error}") from None
-        if pause == 1:
-            logging.getLogger(__name__).warning("Warning: %s is not serving %s. Trying for %d s.", store, url, patience)
-        time.sleep(pause)
-        pause = min(4, 2 * pause)
+            limit = RETRY_SECONDS if error.endpoint in responsive_endpoints else FIRST_CONTACT_RETRY_SECONDS
+            if time.monotonic() - failing_since > limit:
+                raise CbmError(f"{store} has not served {url} for {limit} seconds: {error}") from None
+        pause = min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * 2**failures)
+        failures += 1
+        if failures == FAILURES_BEFORE_WARNING:
+            logging.getLogger(__name__).warning("Warning: %s is not serving %s. Trying for %d s.", store, url, limit)
+        # The system's generator, so that a retry does not change a seeded run's random numbers.
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))

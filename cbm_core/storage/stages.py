@@ -1,4 +1,7 @@
-"""The store of stages: results named by a hash of what determines them, and built only once."""
+"""The store of stages. A stage is one step of a run, such as computing features or training a teacher.
+
+Its folder is named by a hash of its inputs, so runs with the same inputs build the stage once and share it.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,59 +22,79 @@ T = TypeVar("T")
 
 
 class _StageRecord(BaseModel):
+    """The part of `stage.json` that is read back."""
+
     result: Result
 
 
 @dataclass(frozen=True)
 class Stage:
-    store: Location
+    """One stage in a store: where its files are, whether it is finished, and how to build it only once."""
+
+    store: Location  # the folder that holds all stages
     name: str
     inputs: Mapping[str, Any]  # everything that determines the result
 
     @property
     def key(self) -> str:
+        """The hash of the stage's inputs."""
         return digest(self.inputs)
 
     @property
     def folder(self) -> Location:
+        """The folder for the stage's files."""
         return self.store / f"{self.name}-{self.key}"
 
     @property
     def scratch(self) -> Location:
-        """Work in progress: it outlives a crash, and goes when the stage is finished."""
+        """The folder for work in progress. It survives a crash, and is deleted when the stage is finished."""
         return self.folder / "unfinished"
 
     @property
     def is_finished(self) -> bool:
+        """True if the stage has been built completely."""
         return self._record.is_file()
 
     def ensure(self, build: Callable[[], Result], read: Callable[[Result], T], ranks: Ranks, emit: Emit) -> T:
-        """`build` the stage on all ranks, unless that was done before, and `read` it with the leader's result.
+        """Build the stage unless it is already finished, and then load it. Every rank must call this.
 
-        One that was finished before, and turns out to be damaged, is built again.
+        A stage that was finished earlier but turns out to be damaged is built again.
+
+        Args:
+            build: Writes the stage's files, and returns a JSON summary. It runs on all ranks.
+            read: Loads the stage, given the leader's summary. It raises `Damaged` if a file is damaged.
+            ranks: The workers of this run.
+            emit: Receives notices about waiting, reuse and damage.
+
+        Returns:
+            What `read` returns.
         """
-        (result, is_new), damage = self._built(build, ranks, emit), None
+        result, is_new = self._build_or_reuse(build, ranks, emit)
         if is_new:
             return read(result)
+        damage = None
         try:
             value = read(result)
         except Damaged as error:
             damage = str(error)
-        if not (damage := next(filter(None, ranks.gather(damage)), None)):
+        damage_on_any_rank = next(filter(None, ranks.gather(damage)), None)
+        if not damage_on_any_rank:
             return value
-        emit(Notice(f"{damage} {BUILT_AGAIN}", warning=True))
-        return read(self._built(build, ranks, emit, is_damaged=True)[0])
+        emit(Notice(f"{damage_on_any_rank} {BUILT_AGAIN}", warning=True))
+        result, _ = self._build_or_reuse(build, ranks, emit, is_damaged=True)
+        return read(result)
 
-    def _built(
+    def _build_or_reuse(
         self, build: Callable[[], Result], ranks: Ranks, emit: Emit, is_damaged: bool = False
     ) -> tuple[Result, bool]:
+        """Take the stage's lock, and build the stage if needed. Return its summary, and whether it was built now."""
         lock = lock_at(self.store / f".{self.folder.name}.lock")
-        or_dead = ", or for the lock of one that died to lapse" if lock.doubt_seconds else ""
+        or_dead = ", or for the lock of one that died to lapse" if lock.expiry_seconds else ""
         try:
-            # In short waits, since the other ranks' collective would time out during a long build.
-            if not ranks.from_leader(ranks.leads and lock.acquires(seconds=0)):
+            # Wait in short turns. During one long wait, the other ranks' collective operation would time out.
+            if not ranks.from_leader(ranks.leads and lock.try_acquire(seconds=0)):
                 emit(Notice(f"Waiting for another process that is building {self.folder}{or_dead}."))
-                while not ranks.from_leader(ranks.leads and lock.acquires(seconds=10)):
+                while not ranks.from_leader(ranks.leads and lock.try_acquire(seconds=10)):
                     pass
             if ranks.leads and is_damaged:
                 self._record.unlink(missing_ok=True)
@@ -87,6 +110,7 @@ class Stage:
             lock.release()
 
     def _stored_result(self, emit: Emit) -> Result | None:
+        """Return the summary in `stage.json`, or None if the stage is unfinished. A damaged record is deleted."""
         try:
             return read_record(self._record, _StageRecord, FORMAT_VERSION).result if self.is_finished else None
         except Damaged as damage:

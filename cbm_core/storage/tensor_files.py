@@ -1,4 +1,4 @@
-"""Named tensors on disk, as safetensors, and their checksums."""
+"""Save and load named tensors as safetensors files, with a checksum that detects damage."""
 
 import hashlib
 import json
@@ -14,11 +14,11 @@ from cbm_core.errors import Damaged
 from cbm_core.storage.files import Location, atomic, local_copy
 
 Tensors = dict[str, Tensor]
-CHECKSUM = "crc32"  # in the metadata. A file without it is from a release that wrote none
+CHECKSUM = "crc32"  # the key in the file's metadata. Files from old releases do not have it
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
-    """A copy in host memory that later updates leave alone."""
+    """Return contiguous CPU copies of `tensors`, which later training steps do not change."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -26,33 +26,43 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def are_finite(tensors: Mapping[str, Tensor]) -> bool:
-    """With one wait for their device. A sum is finite only if all its terms are."""
+    """Return True if `tensors` hold no NaN or infinity.
+
+    It tests their sums, so that it waits for the GPU only once.
+    """
     sums = [tensor.sum(dtype=torch.float32) for tensor in tensors.values() if tensor.is_floating_point()]
     return bool(torch.stack(sums).isfinite().all())
 
 
 def save_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Copy `tensors` to the CPU and write them to `path` atomically, with a checksum and any text `metadata`."""
     save_snapshot(path, snapshot(tensors), metadata)
 
 
 def save_snapshot(path: Location, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-    """The tensors must be contiguous, in host memory, and share none of it."""
+    """Write `tensors` to `path` atomically, with a checksum and any text `metadata`, without copying them.
+
+    The tensors must be contiguous, on the CPU, and share no memory, as those from `snapshot` are.
+    """
     metadata = {**(metadata or {}), CHECKSUM: _crc32(tensors, metadata or {})}
     with atomic(path) as scratch:
         try:
             save_file(tensors, scratch, metadata)
-        except SafetensorError as error:  # how it reports a full disk
+        except SafetensorError as error:  # safetensors reports a full disk this way
             raise OSError(f"Could not write {path}: {error}") from None
 
 
 def load_tensors(path: Location) -> Tensors:
+    """Return the tensors in the file at `path`, on the CPU. Raise `Damaged` if it is missing or damaged."""
     return load_with_metadata(path)[0]
 
 
 def load_with_metadata(path: Location) -> tuple[Tensors, dict[str, str]]:
+    """Return the tensors and the metadata in the file at `path`. Raise `Damaged` if it is missing or damaged."""
     try:
         with local_copy(path) as copy, safe_open(copy, "pt") as file:
-            tensors, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            metadata = file.metadata() or {}
     except (SafetensorError, FileNotFoundError) as error:
         raise Damaged(f"{path} is missing or damaged: {str(error).rstrip('.')}.") from None
     if CHECKSUM in metadata and metadata.pop(CHECKSUM) != _crc32(tensors, metadata):
@@ -61,6 +71,7 @@ def load_with_metadata(path: Location) -> tuple[Tensors, dict[str, str]]:
 
 
 def is_whole(path: Location) -> bool:
+    """Return True if the tensor file at `path` exists, loads, and matches its checksum."""
     try:
         load_tensors(path)
     except Damaged:
@@ -69,7 +80,10 @@ def is_whole(path: Location) -> bool:
 
 
 def _crc32(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
-    """Not a cryptographic hash, which would take several times as long beside the training loop."""
+    """Return a CRC-32 of the tensors' names, types, shapes and values, and of the metadata.
+
+    A cryptographic hash would take several times as long, and this runs beside the training loop.
+    """
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
     checksum = zlib.crc32(json.dumps([layout, metadata], sort_keys=True).encode())
     for name in sorted(tensors):
@@ -82,6 +96,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor]) -> str:
+    """Return a hash of the names and values of `tensors`, as 16 hexadecimal digits. It identifies a set of weights."""
     checksum = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         checksum.update(name.encode())

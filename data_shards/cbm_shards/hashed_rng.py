@@ -1,6 +1,6 @@
-"""Random numbers computed as a hash of their purpose and their keys, such as the seed, epoch and sample.
+"""Random numbers that are computed as a hash of their purpose and of keys such as the seed, epoch and sample.
 
-No generator state is involved, so a draw is the same in any order, on any worker, under any NumPy.
+There is no generator state, so a draw is the same in any order, on any worker and with any version of NumPy.
 """
 
 import zlib
@@ -13,7 +13,10 @@ Reals = NDArray[np.float64]
 
 
 def uniform(purpose: str, *keys: ArrayLike) -> Reals:
-    """Values in [0, 1), one for each combination of the broadcast integer keys."""
+    """Return uniform random values in [0, 1), one for each element of the broadcast integer `keys`.
+
+    `purpose` names what the values are for. Different purposes give independent values for the same keys.
+    """
     state = np.array([zlib.crc32(purpose.encode())], np.uint64)
     for key in keys:  # one round of SplitMix64 each
         state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
@@ -24,4 +27,5 @@ def uniform(purpose: str, *keys: ArrayLike) -> Reals:
 
 
 def permutation(count: int, purpose: str, *keys: int) -> Indices:
+    """Return the numbers from 0 to `count` - 1 in a random order, which `purpose` and `keys` determine."""
     return np.argsort(uniform(purpose, *keys, np.arange(count)), kind="stable")

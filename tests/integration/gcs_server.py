@@ -13,6 +13,8 @@ from gcp_storage_emulator.handlers import buckets, objects
 
 
 def with_generations(handler):
+    """Wrap an emulator's `handler` so that it respects conditions on an object's generation."""
+
     def handle(request, response, storage):
         bucket, live = request.params["bucket_name"], "0"
         with suppress(NotFound):
@@ -30,7 +32,7 @@ def with_generations(handler):
 
 
 def whole_parts_only(request, response, storage):
-    """The emulator would keep a part that was cut short, and then refuse its repetition."""
+    """Accept a part of an upload only if it is complete. The emulator would keep a cut part, and refuse its retry."""
     if len(request.data or b"") == int(request.get_header("Content-Length", 0)):
         objects.upload_partial(request, response, storage)
 

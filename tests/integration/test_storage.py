@@ -10,8 +10,9 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.errors import CbmError
+from cbm_core.storage import locks
 from cbm_core.storage.files import locate, write_text
-from cbm_core.storage.locks import LEASE_SECONDS, RENEWAL_SECONDS, Lease, locked
+from cbm_core.storage.locks import Lease, locked
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards import Loader
 from cbm_shards.format import shard_cache
@@ -30,7 +31,9 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
     table = toy.write_table(tmp_path / "source", toy.rich_rows())
     results = []
     for home in (tmp_path, out):
-        data, run, settings = home / "data", home / "run", {**toy.SETTINGS, "epochs": 1, "checkpoint_seconds": 60}
+        data = home / "data"
+        run = home / "run"
+        settings = {**toy.SETTINGS, **toy.RANDOM_VIEWS, "epochs": 1, "checkpoint_seconds": 60}
         packed = cbm_jobs.pack_table(table, data, image="image", label="label", **toy.ROLES, quiet=True)
         if home is tmp_path:
             results.append([packed, toy.train_here(load_config("sequential", settings), data, run)])
@@ -47,7 +50,8 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
 
     for layer in (out / "layer", tmp_path / "layer"):
         cbm_jobs.relabel(out / "data", layer, [str(out / "run")], **HERE)
-        assert (Dataset(layer).base, torch.equal(pixels(layer), pixels(tmp_path / "data"))) == (out / "data", True)
+        assert Dataset(layer).base == out / "data"
+        assert torch.equal(pixels(layer), pixels(tmp_path / "data"))
     with pytest.raises(UserError, match="could not reach images"):
         cbm_jobs.relabel(tmp_path / "data", out / "other", [str(out / "run")], **HERE)
 
@@ -71,7 +75,7 @@ def test_a_sweep_and_its_comparison(remote_data, out, client):
     assert len(cbm_jobs.compare(str(out), quiet=True)["rows"]) == len(finished)
 
 
-def test_the_cache_fills_stays_within_its_size_and_mends_itself(remote_data, data, tmp_path, monkeypatch):
+def test_the_cache_fills_stays_within_its_size_and_replaces_damaged_copies(remote_data, data, tmp_path, monkeypatch):
     sizes = sorted(shard.bytes for shard in Dataset(data).split("train").shards)
     monkeypatch.setenv("CBM_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CBM_CACHE_GB", f"{(2 * sizes[-1] + 100) / 1e9:.9f}")
@@ -109,11 +113,14 @@ def test_a_damaged_shard_is_named_and_never_cached(s3, data, out, tmp_path, monk
     assert not (tmp_path / f"cache/shards/{stored.sha256}.tar").exists()
 
 
-def test_a_lease_has_one_holder_for_as_long_as_it_lives(out):
+def test_a_lease_has_one_holder_for_as_long_as_it_lives(out, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 4)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.5)
     first, second = Lease(out / "lock"), Lease(out / "lock")
-    assert (first.acquires(0), second.acquires(LEASE_SECONDS + 2)) == (True, False)
+    assert first.try_acquire(0)
+    assert not second.try_acquire(locks.LEASE_SECONDS + 2)
     first.release()
-    assert second.acquires(0)
+    assert second.try_acquire(0)
     second.release()
     assert not out.exists()
 
@@ -121,7 +128,7 @@ def test_a_lease_has_one_holder_for_as_long_as_it_lives(out):
 def test_a_holder_that_lost_its_lease_writes_no_more(out):
     with locked(out / "lock"):
         write_text(out / "lock", "the holder that took over")
-        time.sleep(RENEWAL_SECONDS + 1)
+        time.sleep(locks.RENEWAL_SECONDS + 1)
         with pytest.raises(CbmError, match="another has taken over"):
             write_text(out / "file", "")
     assert [path.name for path in out.iterdir()] == ["lock"]

@@ -1,1 +1,1 @@
-"""A packed data set on disk, and how it is read."""
+"""The format of a packed data set, and the classes that read it."""

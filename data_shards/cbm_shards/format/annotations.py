@@ -1,4 +1,7 @@
-"""A split's annotation rows, encoded for training and gathered into batches."""
+"""A split's annotation rows: encoded as numbers for training, and gathered into batches.
+
+An image has one row for each time that it was annotated, so there can be more rows than images.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,17 +19,20 @@ from cbm_core.schema import Concept, Privileged, Schema
 from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
 from cbm_shards.hashed_rng import Indices, Reals
 
-UNKNOWN = -1
+UNKNOWN = -1  # the code of a missing value, or of a category that the schema does not have
 ROWS_AT_ONCE = 2**18
 
 
 def reviewed_column(concept: str | None) -> str:
-    """The column of a cleaned layer that is true where a person has settled this concept, or the label for None."""
+    """Return the name of the column that marks where a person has reviewed `concept`, or the label if that is None.
+
+    Only layers from `cbm clean` have such columns.
+    """
     return "reviewed" if concept is None else f"reviewed/{concept}"
 
 
 def is_reviewed(rows: pa.Table, concept: str | None) -> NDArray[np.bool_]:
-    """For each stored row, whether a person has settled this concept, or the label for None."""
+    """Return for each of the stored `rows` whether a person has reviewed `concept`, or the label if that is None."""
     if (name := reviewed_column(concept)) not in rows.column_names:
         return np.zeros(len(rows), np.bool_)
     return np.array(rows[name].fill_null(False).to_numpy(), np.bool_)
@@ -34,62 +40,72 @@ def is_reviewed(rows: pa.Table, concept: str | None) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Annotations:
-    first_row: Indices  # sample i has the rows first_row[i] to first_row[i + 1]
-    label: NDArray[Any]
-    concepts: NDArray[np.float32]
-    privileged: NDArray[np.signedinteger[Any]]
-    weight: NDArray[np.float32] | None = None  # of each row's label, with a mean of 1 over the split
+    """The encoded annotation rows of some images, grouped by image."""
+
+    first_row: Indices  # (images + 1,) image i has the rows from first_row[i] up to first_row[i + 1]
+    label: NDArray[Any]  # (rows,) a class index or a real value
+    concepts: NDArray[np.float32]  # (rows, concepts) 0 or 1, a category's index or a z-score; NaN where missing
+    privileged: NDArray[np.signedinteger[Any]]  # (rows, privileged columns) a category's or a bin's index, or UNKNOWN
+    weight: NDArray[np.float32] | None = None  # (rows,) the weight of each label, with a mean of 1 over the split
 
     @classmethod
     def read(cls, stored: pa.BufferReader, schema: Schema, images: int) -> Self:
-        """A part at a time, into the smallest types: ImageNet-PI has 20 million rows."""
+        """Read the Parquet file `stored` of a split with `images` images, and encode its rows by `schema`.
+
+        It reads in parts and into the smallest types, because ImageNet-PI has 20 million rows.
+        """
         file = pq.ParquetFile(stored)
         stored_names = set(file.schema_arrow.names)
-        rows, widest = file.metadata.num_rows, max((feature.width for feature in schema.privileged), default=1)
+        rows = file.metadata.num_rows
+        widest = max((feature.width for feature in schema.privileged), default=1)
         label = np.empty(rows, np.float32 if schema.label.is_real else np.min_scalar_type(-len(schema.label.classes)))
         concepts = np.empty((rows, len(schema.concepts)), np.float32)
         privileged = np.empty((rows, len(schema.privileged)), np.min_scalar_type(-widest))
-        counts, start = np.zeros(images + 1, np.int64), 0
-        names = [concept_column(c.name) for c in schema.concepts] + [
-            privileged_column(f.name) for f in schema.privileged
-        ]
+        counts = np.zeros(images + 1, np.int64)
+        start = 0
+        names = [concept_column(concept.name) for concept in schema.concepts]
+        names += [privileged_column(feature.name) for feature in schema.privileged]
         names = [name for name in names if name in stored_names]  # other data may lack a model's concept
         for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", "label", *names], use_threads=False):
-            own, start = slice(start, start + len(part)), start + len(part)
+            span = slice(start, start + len(part))
+            start = span.stop
             np.add.at(counts, part["sample"].to_numpy() + 1, 1)
-            label[own] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
+            label[span] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
             for position, concept in enumerate(schema.concepts):
                 name = concept_column(concept.name)
-                concepts[own, position] = _concept_codes(part[name], concept) if name in stored_names else np.nan
+                concepts[span, position] = _concept_codes(part[name], concept) if name in stored_names else np.nan
             for position, feature in enumerate(schema.privileged):
-                privileged[own, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
+                privileged[span, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
         weight = _reals(file.read([WEIGHT])[WEIGHT]) if WEIGHT in stored_names else None
         relative = None if weight is None else (weight / weight.mean()).astype(np.float32)
         return cls(np.cumsum(counts), label, concepts, privileged, relative)
 
     @property
     def images(self) -> Indices:
-        """Each row's."""
+        """The position of each row's image, of shape (rows,)."""
         return np.repeat(np.arange(len(self.first_row) - 1), np.diff(self.first_row))
 
     @property
     def weights(self) -> NDArray[np.float32]:
+        """The weight of each row's label, of shape (rows,). All are 1 if the data stores no weights."""
         return np.ones(len(self.label), np.float32) if self.weight is None else self.weight
 
     def has_known_labels(self) -> NDArray[np.bool_]:
-        """For each image, whether the schema has the classes of all its rows."""
+        """Return for each image whether the schema has the classes of all its rows."""
         is_known: NDArray[np.bool_] = np.logical_and.reduceat(
             (self.label != UNKNOWN) | (self.label.dtype.kind == "f"), self.first_row[:-1]
         )
         return is_known
 
     def take(self, samples: Indices) -> "Annotations":
+        """Return the annotations of the images at the positions `samples`, in that order."""
         owner, rows = self._rows_of(samples)
         first_row = np.searchsorted(owner, np.arange(len(samples) + 1))
         weight = None if self.weight is None else self.weight[rows]
         return Annotations(first_row, self.label[rows], self.concepts[rows], self.privileged[rows], weight)
 
     def followed_by(self, other: "Annotations") -> "Annotations":
+        """Return these annotations with those of `other` appended."""
         return Annotations(
             np.concatenate([self.first_row, other.first_row[1:] + self.first_row[-1]]),
             np.concatenate([self.label, other.label]),
@@ -99,13 +115,24 @@ class Annotations:
         )
 
     def with_unlabelled(self, other: "Annotations") -> "Annotations":
-        """Those rows get a stand-in for a label, and no weight. The others' weights keep the mean at 1."""
-        standing_in = replace(other, label=np.full_like(other.label, self.label[0]), weight=other.weights * 0)
-        both = self.followed_by(standing_in)
+        """Return these annotations with the unlabelled rows of `other` appended.
+
+        The new rows get a placeholder label and a weight of 0. The other weights are scaled so that the mean stays 1.
+        """
+        unlabelled = replace(other, label=np.full_like(other.label, self.label[0]), weight=other.weights * 0)
+        both = self.followed_by(unlabelled)
         return replace(both, weight=both.weights * np.float32(len(both.label) / len(self.label)))
 
     def batch(self, image: torch.Tensor, samples: Indices, global_batch: Indices) -> Batch:
-        """Every rank holds all annotations, so it counts the global batch's without asking the others."""
+        """Build a `Batch` from some images and their annotation rows.
+
+        Every rank holds all annotations, so it can compute the global batch's loss weights without communication.
+
+        Args:
+            image: The pixels, (B, 3, H, W), or the stored features, (B, D).
+            samples: The positions of those B images in the split.
+            global_batch: The positions of the images that all ranks together load in this step.
+        """
         owner, rows = self._rows_of(samples)
         global_rows = rows if len(samples) == len(global_batch) else self._rows_of(global_batch)[1]
         known_counts = (~np.isnan(self.concepts[global_rows])).sum(0, dtype=np.float32)
@@ -125,6 +152,7 @@ class Annotations:
         )
 
     def _rows_of(self, samples: Indices) -> tuple[Indices, Indices]:
+        """For all rows of the images `samples`, return each row's position in `samples`, and its row number."""
         first = self.first_row[samples]
         counts = self.first_row[samples + 1] - first
         owner = np.repeat(np.arange(len(samples)), counts)
@@ -132,6 +160,7 @@ class Annotations:
 
 
 def _concept_codes(column: pa.Array, concept: Concept) -> NDArray[Any]:
+    """Encode a concept's column: a category becomes its index, a number is standardised, and a gap is NaN."""
     if concept.kind != "categorical":
         return (_reals(column) - concept.mean) / concept.std
     codes = _codes(column, concept.categories)
@@ -139,6 +168,7 @@ def _concept_codes(column: pa.Array, concept: Concept) -> NDArray[Any]:
 
 
 def _privileged_codes(column: pa.Array, feature: Privileged) -> NDArray[Any]:
+    """Encode a privileged column: a category becomes its index, a number its bin, and a gap is UNKNOWN."""
     if feature.kind == "categorical":
         return _codes(column, feature.categories)
     reals = _reals(column)
@@ -146,11 +176,13 @@ def _privileged_codes(column: pa.Array, feature: Privileged) -> NDArray[Any]:
 
 
 def _reals(column: pa.Array) -> Reals:
+    """Return `column` as float64, with NaN for missing values."""
     values: Reals = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return values
 
 
 def _codes(column: pa.DictionaryArray, names: Sequence[str]) -> NDArray[np.int32]:
+    """Return the index in `names` of each value of `column`, or UNKNOWN."""
     positions = pc.index_in(column.dictionary.cast(pa.string()), pa.array(names, pa.string()))
     codes: NDArray[np.int32] = positions.take(column.indices).fill_null(UNKNOWN).to_numpy()
     return codes

@@ -1,4 +1,4 @@
-"""Who gave each row, and in what circumstances, as far as the privileged columns say."""
+"""Find out from the privileged columns who gave each annotation row, and in what circumstances."""
 
 from itertools import accumulate
 
@@ -14,10 +14,20 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import NAMES_AN_ANNOTATOR, privileged_column
 from cbm_shards.hashed_rng import Indices
 
-WIDEST_CIRCUMSTANCE = 32  # a column with more values would explain single rows
+WIDEST_CIRCUMSTANCE = 32  # a column with more values than this would single out rows, so it is not used
 
 
 def annotator_column(schema: Schema, stated: str | None, option: str = "--annotator") -> str | None:
+    """Return the name of the privileged column that identifies the annotators, or None if there is none.
+
+    Args:
+        schema: The data set's schema.
+        stated: The column that the user named. Without it, a column is recognised by its name, such as "rater_id".
+        option: The flag or config key that sets `stated`, for messages.
+
+    Raises:
+        UserError: `stated` is not a categorical privileged column, or several columns have a likely name.
+    """
     names = [column.name for column in schema.privileged if column.categories]
     if stated is not None and stated not in names:
         hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
@@ -29,31 +39,49 @@ def annotator_column(schema: Schema, stated: str | None, option: str = "--annota
 
 
 def annotator_names(dataset: Dataset, split: str, column: str | None) -> pd.Series:
-    """For each row, as stored."""
+    """Return the annotator's name for each row of `split` in `dataset`, as a categorical Series.
+
+    The names come from the privileged `column`. If that is None, all are missing.
+    """
     if column is None:
         return pd.Series(pd.Categorical([None] * dataset.split(split).rows, pd.Index([], str)))
     return dataset.rows(split, [privileged_column(column)])[0].to_pandas().astype("category")
 
 
 def annotator_codes(dataset: Dataset, split: str, column: str | None) -> Indices:
-    """Rows without a name count as one annotator's."""
+    """Return the names from `annotator_names` as numbers. All rows without a name share the number 0."""
     return np.asarray(annotator_names(dataset, split, column).cat.codes, np.int64) + 1
 
 
 def annotators_of(rows: Annotations, schema: Schema, stated: str | None, names: Indices | None = None) -> Annotators:
-    """`names` stands in for the column's codes, which are unknown for anyone who gave no training label."""
-    column, columns = annotator_column(schema, stated), schema.privileged
+    """Return each row's image, annotator and circumstances, in the form that the models of label noise take.
+
+    The circumstances are the other privileged columns, except those with many values.
+
+    Args:
+        rows: The encoded annotations.
+        schema: The schema that encoded them.
+        stated: The annotators' column, if the user named one.
+        names: Each row's annotator as a number, in place of the column's codes. Those codes are unknown for anyone
+            who gave no training label.
+    """
+    name = annotator_column(schema, stated)
+    columns = schema.privileged
     codes = torch.from_numpy(rows.privileged.astype(np.int64)) + 1
-    own = [place for place, each in enumerate(columns) if each.name == column]
-    others = [place for place, each in enumerate(columns) if place not in own and each.width <= WIDEST_CIRCUMSTANCE]
-    *starts, count = [0, *accumulate(columns[place].width + 1 for place in others)]
-    who = codes[:, own].sum(1) if names is None else torch.from_numpy(names)
+    naming = [position for position, column in enumerate(columns) if column.name == name]
+    others = [
+        position
+        for position, column in enumerate(columns)
+        if column.name != name and column.width <= WIDEST_CIRCUMSTANCE
+    ]
+    *starts, count = [0, *accumulate(columns[position].width + 1 for position in others)]
+    who = codes[:, naming].sum(1) if names is None else torch.from_numpy(names)
     circumstances = codes[:, others] + torch.tensor(starts).long()
     return Annotators(torch.from_numpy(rows.images), who, circumstances, count, are_people=True)
 
 
 def split_annotators(dataset: Dataset, split: str, column: str | None) -> Annotators:
-    """Who gave each row of a whole split, and its images' groups."""
+    """Return `annotators_of` for a whole `split` of `dataset`, with the images' groups. `column` names annotators."""
     samples = dataset.samples(split)
     who = annotators_of(samples.annotations, dataset.schema, column, annotator_codes(dataset, split, column))
     return who if samples.groups is None else who._replace(group=torch.tensor(samples.groups))

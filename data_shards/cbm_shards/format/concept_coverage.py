@@ -1,4 +1,4 @@
-"""How much of the concepts is known."""
+"""Count the images whose concepts are known, and describe the gaps to the user."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,33 +13,33 @@ from cbm_shards.format.manifest import UNLABELLED
 
 
 def has_concepts(rows: Annotations) -> NDArray[np.bool_]:
-    """For each image, whether any of its rows has a value of any concept."""
+    """Return for each image of `rows` whether any of its rows has a value for any concept."""
     found: NDArray[np.bool_] = np.logical_or.reduceat(~np.isnan(rows.concepts).all(1), rows.first_row[:-1])
     return found
 
 
 def concept_coverage(dataset: Dataset) -> dict[str, dict[str, int]]:
-    """By split, its images and those with a value of some concept."""
+    """Return for each split of `dataset` its number of "images", and how many of them are "with_concepts"."""
     known = {name: has_concepts(part.samples(split).annotations) for name, (part, split) in dataset.parts().items()}
-    return {name: {"images": len(own), "with_concepts": int(own.sum())} for name, own in known.items()}
+    return {name: {"images": len(is_known), "with_concepts": int(is_known.sum())} for name, is_known in known.items()}
 
 
 def coverage_sentence(coverage: dict[str, Any]) -> str | None:
-    """None if every image has a label and concepts."""
-    if UNLABELLED not in coverage and all(own["images"] == own["with_concepts"] for own in coverage.values()):
+    """Describe a `concept_coverage` result in one sentence. Return None if every image has a label and concepts."""
+    if UNLABELLED not in coverage and all(split["images"] == split["with_concepts"] for split in coverage.values()):
         return None
-    counts = (f"{own['with_concepts']:,} of {own['images']:,} {name}" for name, own in coverage.items())
+    counts = (f"{split['with_concepts']:,} of {split['images']:,} {name}" for name, split in coverage.items())
     return f"Images with any concept known: {', '.join(counts)}."
 
 
 def is_mostly_unknown(dataset: Dataset, split: str) -> str | None:
-    """How few of the split's images have concepts, if that is under half."""
+    """Return a phrase that says how few images of `split` have concepts, or None if at least half have some."""
     known = has_concepts(dataset.samples(split).annotations)
     return f"Only {known.sum():,} of the {len(known):,} {split} images have concepts" if known.mean() < 0.5 else None
 
 
 def classes_without_concepts(dataset: Dataset) -> Iterator[str]:
-    """A warning, if there are any."""
+    """Yield a warning if some classes of `dataset` have no training image with a known concept."""
     schema = dataset.schema
     if schema.concepts and schema.label.classes and "train" in dataset.manifest.splits:
         rows = dataset.samples("train").annotations

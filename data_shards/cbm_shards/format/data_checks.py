@@ -1,4 +1,4 @@
-"""What a packed data set holds that its user may not expect: missing values, copies, constants and free text."""
+"""Find what a user may not expect in a packed data set: missing values, copies, constant columns and free text."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from cbm_core.errors import some
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.image_identity import content_keys, in_several
+from cbm_shards.format.image_identity import content_keys, keys_in_several_sets
 from cbm_shards.format.source import concept_column, is_identifier, privileged_column
 
 MOSTLY_UNIQUE = 0.5
@@ -20,15 +20,22 @@ EXAMPLES = 5
 
 
 class ColumnChecks(NamedTuple):
-    missing: dict[str, dict[str, int]]  # rows, by role and then by column
+    """The result of `check_columns`."""
+
+    missing: dict[str, dict[str, int]]  # counts of empty cells, under "concepts" or "privileged" and then by column
     warnings: list[str]
 
 
 def check_columns(dataset: Dataset) -> ColumnChecks:
-    schema, missing = dataset.schema, Counter[str]()
+    """Count the missing values in the concept and privileged columns of `dataset`, and warn of odd columns.
+
+    A column is odd if it is constant, or if it looks like free text.
+    """
+    schema = dataset.schema
+    missing = Counter[str]()
     columns = {concept_column(c.name): ("concepts", c.name, c.categories) for c in schema.concepts}
     columns |= {privileged_column(p.name): ("privileged", p.name, p.categories) for p in schema.privileged}
-    values: dict[str, set[object]] = defaultdict(set)  # no more than it takes to tell that a column varies
+    values: dict[str, set[object]] = defaultdict(set)  # only enough to tell whether a column varies
     for holder, split in dataset.parts().values() if columns else ():
         for part in holder.row_batches(split, list(columns)):
             for stored, column in zip(part.schema.names, part.columns, strict=True):
@@ -37,11 +44,16 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
                 if len(values[stored]) < 2:
                     values[stored].update(known.unique()[:2].to_pylist())
 
-    rows, warnings = sum(split.rows for split in dataset.manifest.stored_splits.values()), []
+    rows = sum(split.rows for split in dataset.manifest.stored_splits.values())
+    warnings = []
     if rows > 1 and (constant := [name for stored, (_, name, _) in columns.items() if len(values[stored]) == 1]):
         warnings.append(f"These columns have the same value wherever they have one: {some(constant)}.")
-    known_rows = {stored: rows - missing[stored] for stored in columns}
-    if texts := [name for stored, (_, name, own) in columns.items() if _is_free_text(name, own, known_rows[stored])]:
+    texts = [
+        name
+        for stored, (_, name, categories) in columns.items()
+        if _is_free_text(name, categories, rows - missing[stored])
+    ]
+    if texts:
         warnings.append(
             f"These columns are read as categories, but look like free text, since few values repeat: {some(texts)}. "
             "Leave them out, unless that is meant."
@@ -53,6 +65,7 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
 
 
 def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
+    """Return True if a column's `categories` rarely repeat in its `rows`, and are sentences or very many."""
     if len(categories) <= max(2, MOSTLY_UNIQUE * rows):
         return False
     are_sentences = sum(map(bool, map(SENTENCE.fullmatch, categories))) > len(categories) / 2
@@ -60,15 +73,15 @@ def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
 
 
 def copies_across_splits(dataset: Dataset) -> Iterator[str]:
-    """A warning, if there are any."""
+    """Yield a warning, with examples, if identical images occur in different splits of `dataset`."""
     parts = dataset.parts()
     keys = content_keys([part.samples(split) for part, split in parts.values()])
-    if not len(shared := in_several(keys)):
+    if not len(shared := keys_in_several_sets(keys)):
         return
     copies = defaultdict(list)
-    for (shown, (part, split)), own in zip(parts.items(), keys, strict=True):
-        samples = np.flatnonzero(np.isin(own, shared))
-        for key, name in zip(own[samples], part.image_names(split).take(samples).to_pylist(), strict=True):
+    for (shown, (part, split)), split_keys in zip(parts.items(), keys, strict=True):
+        samples = np.flatnonzero(np.isin(split_keys, shared))
+        for key, name in zip(split_keys[samples], part.image_names(split).take(samples).to_pylist(), strict=True):
             copies[key].append(f"{name} ({shown})")
     cases = sorted(" = ".join(names[:3]) for names in copies.values())
     more = f"; and {len(cases) - EXAMPLES:,} more" if len(cases) > EXAMPLES else ""

@@ -32,8 +32,17 @@ CHECKS_AT_ONCE = 8
 
 
 class Dataset:
+    """A packed data set, opened for reading. Its files are read when first needed, and checked against the manifest.
+
+    A *layer* is a data set that has annotations of its own, but refers to the images of another one, its *base*. In
+    every method, `name` is the name of a split.
+
+    Args:
+        path: The data set's folder or URL.
+        schema: A model's schema, to encode the annotations as that model knows them. By default, the data's schema.
+    """
+
     def __init__(self, path: PathLike, schema: Schema | None = None) -> None:
-        """Given a model's schema, annotations are encoded as that model knows them."""
         self.folder = locate(path)
         self.manifest = read_manifest(self.folder)
         self.schema = schema or self.manifest.columns
@@ -42,13 +51,13 @@ class Dataset:
 
     @property
     def base(self) -> Location | None:
-        """If this is a layer, the data set that holds its images."""
+        """The folder of the data set that holds this layer's images, or None if this is not a layer."""
         home = self.location(next(iter(self.manifest.splits.values())).index).parent.parent.resolve()
         return None if home == self.folder else home
 
     @cached_property
     def unlabelled(self) -> "Dataset | None":
-        """The images that have concepts and no label, as the train split of a data set of their own."""
+        """The images that have concepts but no label, as the train split of a separate `Dataset`. None if absent."""
         if self.manifest.unlabelled is None:
             return None
         part = copy.copy(self)
@@ -59,37 +68,45 @@ class Dataset:
         return part
 
     def parts(self) -> dict[str, tuple["Dataset", str]]:
-        """Each split and any unlabelled images, by name, with the data set and the split to read them from."""
+        """Map the name of each split, and "unlabelled", to the `Dataset` and the split name to read those images by."""
         splits = {name: (self, name) for name in self.manifest.splits}
         return splits | ({UNLABELLED: (self.unlabelled, "train")} if self.unlabelled else {})
 
     def location(self, file: StoredFile) -> Location:
-        """A layer names its images by URL, unless they are on the same file system or in the same bucket."""
+        """Return the path or URL of a `file` that the manifest lists.
+
+        A layer names its images by URL, unless they are on the same file system or in the same bucket.
+        """
         return locate(file.path) if "://" in file.path else self.folder / file.path
 
     def split(self, name: str) -> Split:
+        """Return the manifest's entry for a split. Raise a `UserError` if there is no such split."""
         if name not in self.manifest.splits:
             raise UserError(f"{self.folder} has no {name!r} split. {suggest(name, self.manifest.splits)}")
         return self.manifest.splits[name]
 
     def samples(self, name: str) -> Samples:
-        """The index and the encoded annotations, read once and shared by all loaders and threads."""
+        """Return a split's image index and encoded annotations. They are read once, and shared by all loaders."""
         if name not in self._samples:
-            stored, kept = self.stored_samples(name), self.kept(name)
+            stored = self.stored_samples(name)
+            kept = self.kept(name)
             self._samples[name] = stored if kept is None else stored.take(kept)
         return self._samples[name]
 
     def kept(self, name: str) -> Indices | None:
-        """Where a layer has dropped images, the positions of the others in the index."""
+        """Return the index positions of the images that a layer keeps in a split, or None if it drops none."""
         if not self.split(name).dropped:
             return None
         return np.flatnonzero(np.diff(self.stored_samples(name).annotations.first_row))
 
     def stored_samples(self, name: str) -> Samples:
-        """With any dropped images, which have no rows. Features and FFCV's file hold these, so layers share them."""
+        """Return a split's samples including the images that a layer has dropped, which have no rows.
+
+        Stored features and FFCV's file cover all these images, so that a layer can share them with its base.
+        """
         if name not in self._stored:
             split = self.split(name)
-            file = pq.ParquetFile(self._checked(split.index))
+            file = pq.ParquetFile(self._read_verified(split.index))
             groups = file.read([GROUP])[GROUP].to_numpy().copy() if GROUP in file.schema_arrow.names else None
             stored = file.read(list(INDEX_FIELDS.names or ()))
             index = np.empty(len(stored), INDEX_FIELDS)
@@ -97,26 +114,33 @@ class Dataset:
                 index[field] = stored[field].to_numpy()
             del stored, file
             pa.default_memory_pool().release_unused()
-            annotations = Annotations.read(self._checked(split.annotations), self.schema, len(index))
+            annotations = Annotations.read(self._read_verified(split.annotations), self.schema, len(index))
             pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
             self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations, groups=groups)
         return self._stored[name]
 
     def _index(self, name: str, columns: list[str]) -> pa.Table:
-        return pq.read_table(self._checked(self.split(name).index), columns=columns)
+        """Read some `columns` of a split's index file."""
+        return pq.read_table(self._read_verified(self.split(name).index), columns=columns)
 
     def image_names(self, name: str) -> pa.ChunkedArray:
-        names, kept = self._index(name, ["image"])["image"], self.kept(name)
+        """Return the name of each image of a split, in the order of `samples`."""
+        names = self._index(name, ["image"])["image"]
+        kept = self.kept(name)
         return names if kept is None else names.take(kept)
 
     def has_signatures(self, name: str) -> bool:
-        """Whether the index stores them, so that `signatures` decodes no image."""
-        return SIGNATURE in pq.read_schema(self._checked(self.split(name).index)).names
+        """Return True if a split's index stores signatures, so that `signatures` needs to decode no image."""
+        return SIGNATURE in pq.read_schema(self._read_verified(self.split(name).index)).names
 
     def signatures(self, name: str) -> Signatures:
-        """One for each image of `samples(name)`, for `are_among`. If the index has none, every image is decoded."""
-        file, kept = pq.ParquetFile(self._checked(self.split(name).index)), self.kept(name)
+        """Return the signature of each image of a split, by which the image is recognised in other data sets.
+
+        The shape is (images, SIGNATURE_BYTES). If the index stores none, every image is decoded to compute them.
+        """
+        file = pq.ParquetFile(self._read_verified(self.split(name).index))
+        kept = self.kept(name)
         if SIGNATURE in file.schema_arrow.names:
             column = file.read([SIGNATURE])[SIGNATURE]
             found = (column if kept is None else column.take(kept)).to_pylist()
@@ -127,22 +151,24 @@ class Dataset:
         return np.frombuffer(bytearray().join(found), np.uint8).reshape(-1, SIGNATURE_BYTES)
 
     def row_images(self, name: str) -> pa.ChunkedArray:
-        """The name of each annotation row's image."""
+        """Return the image's name for each annotation row of a split."""
         return self._index(name, ["image"])["image"].take(self.rows(name, ["sample"])["sample"])
 
     def all_image_names(self) -> list[str]:
+        """Return the names of the images of all splits, and of the unlabelled images."""
         return [name for part, split in self.parts().values() for name in part.image_names(split).to_pylist()]
 
     def rows(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        """The annotations as stored: names and raw values, not codes."""
-        return pq.read_table(self._checked(self.split(name).annotations), columns=columns)
+        """Return a split's annotation rows as stored, with names and raw values. `columns` selects some columns."""
+        return pq.read_table(self._read_verified(self.split(name).annotations), columns=columns)
 
     def row_batches(self, name: str, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        file = pq.ParquetFile(self._checked(self.split(name).annotations))
+        """Yield some `columns` of a split's stored annotation rows in parts, to limit the memory used."""
+        file = pq.ParquetFile(self._read_verified(self.split(name).annotations))
         yield from file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
 
     def is_invisible(self, name: str) -> NDArray[np.bool_]:
-        """(rows, concepts): where the concept is known not to be visible in the image."""
+        """Return where a concept is marked as not visible in the image, for a split. The shape is (rows, concepts)."""
         rows = self.rows(name)
         flags = np.zeros((len(rows), len(self.schema.concepts)), np.bool_)
         for position, concept in enumerate(self.schema.concepts):
@@ -151,25 +177,30 @@ class Dataset:
         return flags
 
     def verify(self, checksums: bool, emit: Emit = ignore) -> None:
-        """Name every file that is missing, has the wrong size or, if asked, the wrong checksum."""
+        """Raise a `UserError` that names every file that is missing or has the wrong size.
+
+        With `checksums`, also read every file and compare its checksum. `emit` receives the progress.
+        """
         files = [file for split in self.manifest.stored_splits.values() for file in split.files]
         faults = []
-        jobs = ((None, [partial(self._fault, file, checksums)]) for file in files)
+        jobs = ((None, [partial(self._find_fault, file, checksums)]) for file in files)
         for _, (fault,) in run_ahead(jobs, CHECKS_AT_ONCE, CHECKS_AT_ONCE):
             faults.append(fault)
             emit(Progress("verifying", len(faults), len(files)))
         if any(faults):
             raise UserError(listing(f"{self.folder} is not whole", list(filter(None, faults))))
 
-    def _checked(self, file: StoredFile) -> pa.BufferReader:
-        if fault := self._fault(file, checksums=False):
+    def _read_verified(self, file: StoredFile) -> pa.BufferReader:
+        """Read `file` into memory. Raise a `UserError` if its size or checksum differs from the manifest's."""
+        if fault := self._find_fault(file, checksums=False):
             raise UserError(fault)
         content = read_buffer(self.location(file))
         if hashlib.sha256(content).hexdigest() != file.sha256:
             raise UserError(f"{self.location(file)} {WRONG_CHECKSUM}")
         return pa.BufferReader(content)
 
-    def _fault(self, file: StoredFile, checksums: bool) -> str | None:
+    def _find_fault(self, file: StoredFile, checksums: bool) -> str | None:
+        """Return a sentence that says what is wrong with `file`, or None if nothing is."""
         path = self.location(file)
         try:
             size = path.stat().st_size

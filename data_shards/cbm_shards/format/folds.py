@@ -1,4 +1,4 @@
-"""Divides images into folds, for models that are judged on one and trained on the others."""
+"""Divide images into folds for cross-validation: a model trains on all folds but one, and is scored on that one."""
 
 import heapq
 from typing import NamedTuple
@@ -12,10 +12,11 @@ from cbm_shards.hashed_rng import Indices, uniform
 
 
 def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
-    """Each image's fold, from 0 to `count` - 1. A group's images share one, and each class is spread evenly.
+    """Assign each image of `samples` to one of `count` folds, and return the folds' numbers, counted from 0.
 
-    The groups are dealt class by class, in an order that `seed` gives, each to the fold that has fewest images.
-    A group counts under the first label of its first image.
+    The images of a group stay in one fold, and each class is spread evenly. The groups are taken class by class, in a
+    random order that `seed` fixes, and each goes to the fold with the fewest images. A group's class is the first label
+    of its first image.
     """
     if len(samples) < count:
         raise UserError(f"{count} folds need at least {count} training images, and there are {len(samples)}.")
@@ -29,7 +30,7 @@ def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
     labels = samples.annotations.label[samples.annotations.first_row[first_image]]
     order = np.lexsort((uniform("folds", seed, first_image), labels))
     numbers = np.empty(len(sizes), np.int64)
-    folds = [(0, number) for number in range(count)]  # a heap, by their images so far
+    folds = [(0, number) for number in range(count)]  # a heap of (images so far, fold number)
     for position, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         images, number = folds[0]
         numbers[position] = number
@@ -38,8 +39,11 @@ def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
 
 
 class Fold(NamedTuple):
-    number: int
-    of: int
+    """One fold of a cross-validation."""
+
+    number: int  # counted from 0
+    of: int  # how many folds there are
 
     def holds(self, samples: Samples, seed: int) -> NDArray[np.bool_]:
+        """Return for each image of `samples` whether it is in this fold, when `seed` assigns the folds."""
         return np.equal(fold_numbers(samples, self.of, seed), self.number)

@@ -1,4 +1,4 @@
-"""Recognises an image: within a data set by its bytes, and across data sets by a signature of its pixels."""
+"""Recognise copies of an image: within a data set by its bytes, and across data sets by a signature of its pixels."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,19 +12,20 @@ from cbm_core.images.validation import DecodedFile
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.format.thumbnails import RICH_DETAIL, amount_of, detail, thumbnail
 
-DIGEST_BYTES, HASH_BYTES = 8, 32
+DIGEST_BYTES = 8  # a signature begins with a digest of the exact content,
+HASH_BYTES = 32  # and ends with a perceptual hash
 SIGNATURE_BYTES = DIGEST_BYTES + HASH_BYTES
 HASHED_FREQUENCIES = np.s_[1:17, 1:17]
-COPY_BITS = 20  # of 256, by which the hashes of two copies differ at most
-ALIKE_BITS = 64
-MOST_ALIKE = 8  # An image that resembles more than these is of a fixed scene, and its hash proves nothing
-BAND_BYTES = 3
+COPY_BITS = 20  # the hashes of two copies differ in at most this many of their 256 bits
+ALIKE_BITS = 64  # the same limit for images that only resemble each other
+MOST_ALIKE = 8  # an image that resembles more images than this shows a fixed scene, so its hash proves nothing
+BAND_BYTES = 3  # only hashes that are equal in a band of this many bytes are compared
 
 Signatures = NDArray[np.uint8]  # (images, SIGNATURE_BYTES)
 
 
 def content_digest(file: DecodedFile) -> bytes:
-    """The same for two files that differ only in their metadata, or in their format if that loses nothing."""
+    """Return an 8-byte hash of the image in `file`. Its metadata and a lossless change of format do not affect it."""
     if file.is_jpeg:
         return hashlib.sha256(file.content).digest()[:DIGEST_BYTES]
     pixels = np.ascontiguousarray(upright(file.pixels, file.orientation))
@@ -34,7 +35,10 @@ def content_digest(file: DecodedFile) -> bytes:
 
 
 def signature(file: DecodedFile) -> bytes:
-    """An image's digest, then a hash that survives resizing and compression. That is zero for a plain image."""
+    """Return the 40 bytes that identify the image in `file`: its content digest, and then a perceptual hash.
+
+    The perceptual hash survives resizing and compression. It is all zeros for an image with too little detail.
+    """
     texture = detail(upright(thumbnail(file.pixels), file.orientation))
     if amount_of(texture) < RICH_DETAIL:
         return content_digest(file) + bytes(HASH_BYTES)
@@ -42,13 +46,15 @@ def signature(file: DecodedFile) -> bytes:
 
 
 def are_among(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:
-    """For each of `signatures`, whether its image is one of the `known`, perhaps resized or compressed again."""
-    is_identical = np.isin(_numbers(signatures[:, :DIGEST_BYTES]), _numbers(known[:, :DIGEST_BYTES]))
-    hashes, known_hashes = signatures[:, DIGEST_BYTES:], np.unique(known[:, DIGEST_BYTES:], axis=0)
+    """Return for each of `signatures` whether its image is among the `known` ones, even if resized or recompressed."""
+    is_identical = np.isin(_as_integers(signatures[:, :DIGEST_BYTES]), _as_integers(known[:, :DIGEST_BYTES]))
+    hashes = signatures[:, DIGEST_BYTES:]
+    known_hashes = np.unique(known[:, DIGEST_BYTES:], axis=0)
     known_hashes = known_hashes[known_hashes.any(1)]
     pairs = []
     for start in range(0, HASH_BYTES - BAND_BYTES + 1, BAND_BYTES):  # close hashes are equal in some band
-        band, known_band = (_numbers(each[:, start : start + BAND_BYTES]) for each in (hashes, known_hashes))
+        band = _as_integers(hashes[:, start : start + BAND_BYTES])
+        known_band = _as_integers(known_hashes[:, start : start + BAND_BYTES])
         order = known_band.argsort()
         first, last = (np.searchsorted(known_band[order], band, side) for side in ("left", "right"))
         for step in range(MOST_ALIKE + 1):
@@ -60,24 +66,25 @@ def are_among(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:
     return np.asarray(is_identical | ((copies > 0) & (alike <= MOST_ALIKE)))
 
 
-def _numbers(rows: NDArray[np.uint8]) -> NDArray[np.uint64]:
-    """Rows of up to 8 bytes."""
+def _as_integers(rows: NDArray[np.uint8]) -> NDArray[np.uint64]:
+    """Return each of `rows`, which have up to 8 bytes, as one integer."""
     padded = np.zeros((len(rows), 8), np.uint8)
     padded[:, : rows.shape[1]] = rows
     return padded.view(np.uint64)[:, 0]
 
 
 def content_keys(sets: Sequence[StoredImages]) -> list[NDArray[np.int64]]:
-    """A number for each image, which it shares with an image of another set only if they are identical."""
+    """Return an integer key for each image in each of `sets`. Only identical images share one across sets."""
     keys = [images.index["size"] << 32 | images.index["crc32"] for images in sets]
-    shared = in_several(keys)
-    for images, of_set in zip(sets, keys, strict=True):
+    shared = keys_in_several_sets(keys)
+    for images, set_keys in zip(sets, keys, strict=True):
         # A PNG holds CRCs of its own, which leave only about 16 bits of the whole file's CRC free to vary.
-        for sample in np.flatnonzero(np.isin(of_set, shared) & (images.index["height_offset"] == 0)).tolist():
-            of_set[sample] = int.from_bytes(hashlib.sha256(images.content(sample)).digest()[:8], signed=True)
+        for sample in np.flatnonzero(np.isin(set_keys, shared) & (images.index["height_offset"] == 0)).tolist():
+            set_keys[sample] = int.from_bytes(hashlib.sha256(images.content(sample)).digest()[:8], signed=True)
     return keys
 
 
-def in_several(keys: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-    distinct, counts = np.unique(np.concatenate([np.unique(of_set) for of_set in keys]), return_counts=True)
+def keys_in_several_sets(keys: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """Return the keys that occur in more than one of the arrays `keys`."""
+    distinct, counts = np.unique(np.concatenate([np.unique(set_keys) for set_keys in keys]), return_counts=True)
     return np.asarray(distinct[counts > 1])

@@ -1,4 +1,4 @@
-"""The names of ImageNet's classes, and of a timm model's, from the lists that timm ships."""
+"""The class names of ImageNet and of timm's models, from the lists that come with timm."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,14 +7,14 @@ from typing import Any
 
 @cache
 def synsets(subset: str = "imagenet-1k") -> tuple[str, ...]:
-    """In the standard order, which is that of pretrained models' outputs."""
+    """Return the WordNet ids of an ImageNet `subset`'s classes, in the order of pretrained models' outputs."""
     from timm.data.imagenet_info import ImageNetInfo
 
     return tuple(ImageNetInfo(subset).label_names())
 
 
 def timm_classes(model: Any) -> Sequence[str]:
-    """A model that does not name its classes has them numbered."""
+    """Return the class name of each output of a timm `model`, or "0", "1", ... if the names are unknown."""
     from timm.data.imagenet_info import infer_imagenet_subset
 
     if isinstance(names := model.pretrained_cfg.get("label_names"), list):

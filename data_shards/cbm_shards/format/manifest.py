@@ -1,4 +1,4 @@
-"""`manifest.json`: written last, so a folder that has one is a whole data set."""
+"""`manifest.json`, which lists a data set's files and schema. It is written last, so it marks a complete data set."""
 
 from itertools import islice
 from pathlib import Path
@@ -14,25 +14,31 @@ from cbm_core.storage.files import Location, digest, read_versioned, write_json
 
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
-RELABELLING = "relabelling"  # the folder of the job that made a layer
-PHRASES = "phrases"  # the same, for a layer of concepts
+RELABELLING = "relabelling"  # in a layer, the folder with the records of `cbm relabel`
+PHRASES = "phrases"  # in a layer, the folder with the records of `cbm concepts`
 WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 SPLITS = ("train", "val", "test")
-UNLABELLED = "unlabelled"  # images with concepts and no label. They are stored as a split is
-FILES_TO_LOOK_AT = 1000
+UNLABELLED = "unlabelled"  # images with concepts and no label. They are stored like a split
+FILES_TO_LOOK_AT = 1000  # to tell whether a folder without a manifest holds images
 
 
 class StoredFile(Record):
-    path: str  # relative to the manifest
+    """One file of a data set, with its size and checksum."""
+
+    path: str  # relative to the manifest, or a URL
     bytes: int
     sha256: str
 
 
 class Shard(StoredFile):
+    """A tar file of images."""
+
     images: int
 
 
 class Split(Record):
+    """The files of one split, and its numbers of images and of annotation rows."""
+
     images: int
     rows: int
     shards: tuple[Shard, ...]
@@ -42,43 +48,54 @@ class Split(Record):
 
     @property
     def files(self) -> list[StoredFile]:
+        """All the split's files: its shards, its index and its annotations."""
         return [*self.shards, self.index, self.annotations]
 
     @property
     def images_fingerprint(self) -> str:
+        """A hash of the split's shards. A layer has the same one as its base."""
         return digest([shard.sha256 for shard in self.shards])
 
 
 class Manifest(Record):
+    """The content of `manifest.json`."""
+
     format_version: int = DATA_VERSION
     bit_depth: Literal[8, 16]
     splits: dict[str, Split]
     columns: Schema
-    changed_images: int = 0  # those that version 1 would have stored with other pixels
-    image_reading: ImageReading = "viewed"
+    changed_images: int = 0  # how many images format 1 would have stored with other pixels
+    image_reading: ImageReading = "viewed"  # how the image files became pixels. Models trained on this data inherit it
     unlabelled: Split | None = None
     cleaned: bool = False  # it is a layer that `cbm clean` wrote, or lies over one
     part_of: str | None = None  # the fingerprint of its base, if it only leaves out images that a model has trained on
 
     @property
     def stored_splits(self) -> dict[str, Split]:
+        """The splits by name, including the unlabelled images if there are any."""
         return self.splits | ({UNLABELLED: self.unlabelled} if self.unlabelled else {})
 
     @property
     def is_cleaned(self) -> bool:
+        """True if `cbm clean` wrote this layer, or a layer below it."""
         return self.cleaned
 
     @property
     def fingerprint(self) -> str:
-        """Names the content, wherever it lies."""
+        """A hash of the data set's files and schema. It stays the same when the data set is moved or copied."""
         checksums = {name: [file.sha256 for file in split.files] for name, split in self.stored_splits.items()}
         return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
 
     def write(self, folder: Location) -> None:
+        """Write this manifest into `folder`, which completes the data set."""
         write_json(folder / MANIFEST, self.model_dump(mode="json"))
 
 
 def read_manifest(folder: Location) -> Manifest:
+    """Return the manifest of the data set in `folder`, upgraded to the newest format.
+
+    If there is none, raise a `UserError` that says what the folder is, and what to do.
+    """
     path = folder / MANIFEST
     if not path.is_file():
         if (folder / UNFINISHED_MARK).exists():
@@ -103,10 +120,11 @@ def read_manifest(folder: Location) -> Manifest:
 
 
 def stored_version(folder: Location) -> int:
-    """The version that the data set was written in, to show to the user."""
+    """Return the format version that the data set in `folder` was written in, to show to the user."""
     return int(read_versioned(folder / MANIFEST, DATA_VERSION)["format_version"])
 
 
 def _holds_images(folder: Location) -> bool:
+    """Return True if `folder` is a local folder with image files in it, and is not a run."""
     is_plain = isinstance(folder, Path) and not (folder / "run.json").exists()  # a run has its plots
     return is_plain and any(map(has_image_ending, islice(files_below(Path(str(folder))), FILES_TO_LOOK_AT)))

@@ -1,4 +1,4 @@
-"""Names what a split is scored against, whatever else differs between two data sets."""
+"""Checksums of the val and test rows, which show whether two runs were scored on the same data."""
 
 import hashlib
 from functools import lru_cache
@@ -11,24 +11,24 @@ from cbm_shards.format.source import concept_column
 
 @lru_cache(maxsize=1)  # a sweep asks for each trial
 def row_checksums(dataset: Dataset) -> dict[str, str]:
-    """For val and test: one of the images' bytes with their labels, and one with their concepts too."""
-    found: dict[str, str] = {}
+    """Return checksums of the val and test splits of `dataset`.
+
+    The keys "val" and "test" cover the images and labels. "val/concepts" and "test/concepts" cover the concepts too.
+    """
+    checksums: dict[str, str] = {}
+    concepts = sorted(concept_column(concept.name) for concept in dataset.schema.concepts)
     for split in ("val", "test"):
         if split in dataset.manifest.splits:
-            samples, concepts = (
-                dataset.samples(split),
-                sorted(concept_column(own.name) for own in dataset.schema.concepts),
-            )
-            rows, index = (
-                dataset.rows(split, ["label", *concepts]).to_pandas(),
-                samples.index[samples.annotations.images],
-            )
+            samples = dataset.samples(split)
+            rows = dataset.rows(split, ["label", *concepts]).to_pandas()
+            index = samples.index[samples.annotations.images]
             rows.insert(0, "image", index["size"].astype("int64") << 32 | index["crc32"])
-            found |= {split: _checksum(rows[["image", "label"]]), f"{split}/concepts": _checksum(rows)}
-    return found
+            checksums[split] = _checksum(rows[["image", "label"]])
+            checksums[f"{split}/concepts"] = _checksum(rows)
+    return checksums
 
 
 def _checksum(rows: pd.DataFrame) -> str:
-    """In any order, since packing shuffles them."""
+    """Return a hash of `rows` that does not depend on their order, since packing shuffles them."""
     header, *lines = rows.to_csv(index=False, lineterminator="\n").split("\n")
     return hashlib.sha256("\n".join([header, *sorted(lines)]).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Samples that a loader can read: a split, a part of one, or two together."""
+"""`Samples`: the images and annotations that a loader reads."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,32 +12,38 @@ from cbm_shards.format.annotations import Annotations
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices, permutation
 
-Features = NDArray[np.float32]
+Features = NDArray[np.float32]  # (images, features)
 
 
 @dataclass(frozen=True)
 class Samples(StoredImages):
+    """Stored images with their annotations: a split, a part of a split, or several splits joined."""
+
     annotations: Annotations
     features: Features | None = None  # a frozen backbone's output, to be loaded in place of the pixels
     # A number for each image, shared by those of one patient and by copies. None if the data set stores no groups.
     groups: Indices | None = None
 
     def without_annotations(self) -> StoredImages:
+        """Return only where the images are stored, which is all that a decoder process needs."""
         return StoredImages(self.index, self.shards, self.bit_depth)
 
     def take(self, positions: Indices) -> Self:
-        """`positions` must be in ascending order."""
+        """Return the samples at `positions`, which must be in ascending order."""
         features = None if self.features is None else self.features[positions]
         groups = None if self.groups is None else self.groups[positions]
         annotations = self.annotations.take(positions)
         return replace(self, index=self.index[positions], annotations=annotations, features=features, groups=groups)
 
     def with_one_row_each(self) -> Self:
-        rows, first = self.annotations, self.annotations.first_row[:-1]
+        """Return these samples with only the first annotation row of each image, and without weights."""
+        rows = self.annotations
+        first = rows.first_row[:-1]
         kept = Annotations(np.arange(len(self) + 1), rows.label[first], rows.concepts[first], rows.privileged[first])
         return replace(self, annotations=kept)
 
     def followed_by(self, other: Self) -> Self:
+        """Return these samples with `other` appended. Features and groups are kept only if both have them."""
         index = np.concatenate([self.index, other.index])
         index["shard"][len(self) :] += len(self.shards)
         features = None
@@ -56,12 +62,13 @@ class Samples(StoredImages):
         )
 
     def subset(self, config: SubsetConfig, seed: int) -> Self:
+        """Return the random subset that `config` asks for, drawn with `seed`. See `subset_positions`."""
         return self if config == SubsetConfig() else self.take(self.subset_positions(config, seed))
 
     def subset_positions(self, config: SubsetConfig, seed: int) -> Indices:
-        """In ascending order. For one seed, a smaller subset lies within a larger one.
+        """Return the ascending positions of a random subset: a fraction, or some images per class, as `config` says.
 
-        An image counts under its first row's label.
+        With the same `seed`, a smaller subset lies within a larger one. An image's class is its first row's label.
         """
         order = permutation(len(self), "subset", seed)
         if config.per_class is None:

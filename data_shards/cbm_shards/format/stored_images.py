@@ -1,4 +1,4 @@
-"""Where each image lies in the shards. Decoding needs only this, so this module does not import PyTorch."""
+"""The index of where each image lies in the shards. Decoder processes use it, so it must not import PyTorch."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from cbm_shards.format.shard_files import ShardFile
 from cbm_shards.hashed_rng import Indices
 
 GROUP = "group"  # the column of the index file that numbers the groups, across all splits
-SIGNATURE = "signature"  # and the one by which an image is recognised in another data set
+SIGNATURE = "signature"  # the column by which an image is recognised in another data set
 
 # One entry per image. Width and height are as stored, before the EXIF orientation is applied.
 INDEX_FIELDS = np.dtype(
@@ -28,7 +28,9 @@ INDEX_FIELDS = np.dtype(
 
 @dataclass(frozen=True)
 class StoredImages:
-    index: NDArray[np.void]  # sorted by shard
+    """Images in shards, each known by its position in the index."""
+
+    index: NDArray[np.void]  # an entry of INDEX_FIELDS for each image, sorted by shard
     shards: list[ShardFile]
     bit_depth: int
 
@@ -37,14 +39,16 @@ class StoredImages:
 
     @property
     def dtype(self) -> np.dtype[np.uint8 | np.uint16]:
+        """The type of the decoded pixels."""
         return np.dtype(np.uint16) if self.bit_depth == 16 else np.dtype(np.uint8)
 
     def content(self, sample: int) -> bytes:
+        """Return the JPEG or PNG bytes of the image at position `sample`, checked against their CRC."""
         shard, offset, size, crc32, *_ = self.index.item(sample)
         return self.shards[shard].read(offset, size, crc32)
 
     def upright_sizes(self, samples: Indices) -> tuple[Indices, Indices]:
-        """Widths and heights once the EXIF orientation is applied."""
+        """Return the widths and the heights of the images `samples`, after their EXIF orientation is applied."""
         widths, heights = (self.index[side][samples].astype(np.int64) for side in ("width", "height"))
         on_its_side = self.index["orientation"][samples] >= 5
         return np.where(on_its_side, heights, widths), np.where(on_its_side, widths, heights)

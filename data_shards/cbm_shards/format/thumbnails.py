@@ -1,4 +1,4 @@
-"""Small grey versions of images, and the fine detail by which two of them are known to show the same scene."""
+"""Small grey versions of images, and their fine detail, which shows whether two images are of the same scene."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ Detail = NDArray[np.float32]
 
 
 def thumbnail(pixels: Pixels) -> Thumbnails:
-    """From RGB pixels. Those of 16 bits seldom use their whole range, so their brightest becomes white."""
+    """Shrink RGB `pixels` to a grey uint8 image of shape (SIDE, SIDE).
+
+    16-bit images seldom use their whole range, so their brightest value becomes white.
+    """
     if min(pixels.shape[:2]) < LEAST_SIDE:
         return np.zeros((SIDE, SIDE), np.uint8)
     grey: NDArray[Any] = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
@@ -30,9 +33,10 @@ def thumbnail(pixels: Pixels) -> Thumbnails:
 
 
 def detail(grey: NDArray[Any]) -> Detail:
-    """A thumbnail's texture, at the same strength wherever it has any. Brightness and contrast do not change it.
+    """Return the fine texture of the thumbnail `grey`: a band-pass filter, divided by its local strength.
 
-    Without the equal strength, one sharp outline would make all images of a shape look alike.
+    Brightness and contrast do not change it. Without the division, one sharp outline would make all images of a shape
+    look alike.
     """
     grey = grey.astype(np.float32)
     band = _blurred(grey, FINE) - _blurred(grey, COARSE)
@@ -40,7 +44,7 @@ def detail(grey: NDArray[Any]) -> Detail:
 
 
 def amount_of(texture: Detail) -> float:
-    """From 0 for a flat image to nearly 1 for one with texture everywhere."""
+    """Return how much `texture` an image has: from 0 if it is flat, to nearly 1 if it has texture everywhere."""
     return float(np.square(texture).mean())
 
 

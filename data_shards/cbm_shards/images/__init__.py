@@ -1,1 +1,1 @@
-"""Reading crops of stored images, and augmenting them."""
+"""Read crops of stored images, and augment them."""

@@ -1,4 +1,8 @@
-"""Augmentation. A sample's view depends on (seed, epoch, sample) alone."""
+"""Random augmentation of batches. What happens to an image depends only on the seed, the epoch and its position.
+
+The random choices are planned first, for a whole batch. The private functions that apply them change a batch of shape
+(B, size, size, 3) in place.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,20 +30,25 @@ SATURATION = (0.5, 1.5)
 
 
 class Edit(NamedTuple):
+    """One augmentation step after the crop, with its random choices for each image."""
+
     apply: Callable[[Pixels, Any], None]  # to a batch, in place
     draws: NDArray[Any]  # a row for each image
 
 
 class Views(NamedTuple):
-    crops: Indices | None  # left, top, width, height
+    """The planned augmentation of a batch: each image's crop, and the steps that follow it."""
+
+    crops: Indices | None  # (B, 4): left, top, width, height. None if there is no random crop
     edits: list[Edit]
 
     def part(self, images: slice) -> "Views":
+        """Return the plan for a slice of the batch's `images`."""
         crops = None if self.crops is None else self.crops[images]
         return Views(crops, [Edit(apply, draws[images]) for apply, draws in self.edits])
 
-    def finish(self, pixels: Pixels) -> None:
-        """Everything after the crop, in place."""
+    def apply_edits(self, pixels: Pixels) -> None:
+        """Apply every step after the crop to `pixels`, (B, size, size, 3), in place."""
         for apply, draws in self.edits:
             apply(pixels, draws)
 
@@ -47,12 +56,23 @@ class Views(NamedTuple):
 def plan_views(
     steps: Sequence[Step], size: int, seed: int, epoch: int, samples: Indices, source: StoredImages
 ) -> Views:
+    """Make all the random choices for augmenting one batch.
+
+    Args:
+        steps: The augmentation's steps, in order.
+        size: The side of the batch's images.
+        seed: The run's seed.
+        epoch: The epoch's number.
+        samples: The positions of the batch's images in `source`.
+        source: The stored images, whose sizes limit the crops.
+    """
     is_cropped = any(step.name == "crop" for step in steps)
     crops = random_crops(seed, epoch, samples, *source.upright_sizes(samples)) if is_cropped else None
     return Views(crops, [_plan_edit(step, size, seed, epoch, samples) for step in steps if step.name != "crop"])
 
 
 def _plan_edit(step: Step, size: int, seed: int, epoch: int, samples: Indices) -> Edit:
+    """Make the random choices of one `step` for the images `samples`."""
     draw = partial(uniform, step.name, seed, epoch)
     match step.name, step.numbers:
         case "jitter", _:
@@ -65,7 +85,7 @@ def _plan_edit(step: Step, size: int, seed: int, epoch: int, samples: Indices) -
         case "vflip", _:
             return Edit(_flip_vertically, draw(samples) < 0.5)
         case "rot90", _:
-            return Edit(_turn, (draw(samples) * 4).astype(np.int64))
+            return Edit(_rotate_by_quarters, (draw(samples) * 4).astype(np.int64))
         case "rotate", (degrees,):
             return Edit(_rotate, (2 * draw(samples) - 1) * degrees)
         case "randaugment", (count, magnitude):
@@ -75,11 +95,13 @@ def _plan_edit(step: Step, size: int, seed: int, epoch: int, samples: Indices) -
 
 
 def _jitter(pixels: Pixels, factors: Reals) -> None:
+    """Scale each image's brightness and saturation by its two `factors`."""
     for image, (brightness, saturation) in zip(pixels, factors, strict=True):
         cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA)), image)
 
 
 def _shift(pixels: Pixels, shifts: Indices) -> None:
+    """Move each image right and down by its two `shifts`, in pixels, and fill the border with black."""
     count, size, reach = *pixels.shape[:2], int(np.abs(shifts).max())
     padded = np.zeros((count, size + 2 * reach, size + 2 * reach, 3), pixels.dtype)
     padded[:, reach : reach + size, reach : reach + size] = pixels
@@ -88,6 +110,7 @@ def _shift(pixels: Pixels, shifts: Indices) -> None:
 
 
 def _flip(pixels: Pixels, is_chosen: NDArray[np.bool_]) -> None:
+    """Mirror the chosen images from left to right."""
     chosen = np.flatnonzero(is_chosen)
     if len(chosen) <= 2:
         for image in chosen:
@@ -100,44 +123,57 @@ def _flip_vertically(pixels: Pixels, is_chosen: NDArray[np.bool_]) -> None:
     pixels[is_chosen] = pixels[is_chosen, ::-1]
 
 
-def _turn(pixels: Pixels, quarters: Indices) -> None:
-    for image, own in zip(pixels, quarters.tolist(), strict=True):
-        if own:
+def _rotate_by_quarters(pixels: Pixels, quarters: Indices) -> None:
+    for image, turns in zip(pixels, quarters.tolist(), strict=True):
+        if turns:
             image[...] = cv2.rotate(
-                image, (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[own - 1]
+                image, (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[turns - 1]
             )
 
 
 def _rotate(pixels: Pixels, degrees: Reals) -> None:
-    """The corners are filled by reflection, since the images at test time have no black ones."""
+    """Rotate each image by its `degrees`. The corners are filled by reflection, as test images have no black ones."""
     size = pixels.shape[1]
-    for image, own in zip(pixels, degrees.tolist(), strict=True):
-        matrix = cv2.getRotationMatrix2D(((size - 1) / 2, (size - 1) / 2), own, 1)
+    for image, angle in zip(pixels, degrees.tolist(), strict=True):
+        matrix = cv2.getRotationMatrix2D(((size - 1) / 2, (size - 1) / 2), angle, 1)
         image[...] = cv2.warpAffine(image, matrix, (size, size), borderMode=cv2.BORDER_REFLECT_101)
 
 
 def _rand_augment(magnitude: float, pixels: Pixels, draws: Reals) -> None:
-    for image, own in zip(pixels, draws.tolist(), strict=True):
-        image[...] = np.asarray(rand_augment(Image.fromarray(image), own, magnitude))
+    for image, image_draws in zip(pixels, draws.tolist(), strict=True):
+        image[...] = np.asarray(rand_augment(Image.fromarray(image), image_draws, magnitude))
 
 
 def _apply_plugin(step: Step, pixels: Pixels, seeds: Indices) -> None:
+    """Apply a user's augmentation to each image, with a generator made from that image's seed."""
     assert step.plugin is not None
     for image, seed in zip(pixels, seeds.tolist(), strict=True):
         result = np.asarray(step.plugin.value(image, np.random.default_rng(seed), *step.numbers))
         if (result.shape, result.dtype) != (image.shape, image.dtype):
-            given, returned = (f"{each.dtype} {each.shape}" for each in (image, result))
+            given, returned = (f"{array.dtype} {array.shape}" for array in (image, result))
             raise UserError(f"The augmentation {step.name} must return what it is given, {given}, not {returned}.")
         image[...] = result
 
 
 def random_jitter(seed: int, epoch: int, samples: Indices) -> Reals:
+    """Return the brightness and saturation factors of the images `samples` for a `seed` and `epoch`, as (B, 2)."""
     ranges = {"brightness": BRIGHTNESS, "saturation": SATURATION}
     return np.stack([np.interp(uniform(k, seed, epoch, samples), (0, 1), ends) for k, ends in ranges.items()], 1)
 
 
 def random_crops(seed: int, epoch: int, samples: Indices, widths: Indices, heights: Indices) -> Indices:
-    """The Inception crop, distributed as torchvision's RandomResizedCrop, for a whole batch at once."""
+    """Draw a crop for each image, with the distribution of torchvision's RandomResizedCrop (the Inception crop).
+
+    Args:
+        seed: The run's seed.
+        epoch: The epoch's number.
+        samples: The images' positions in their split, (B,).
+        widths: Their upright widths, (B,).
+        heights: Their upright heights, (B,).
+
+    Returns:
+        The left, top, width and height of each crop, (B, 4).
+    """
     draws = uniform("crop", seed, epoch, samples[:, None], np.arange(2 * CROP_ATTEMPTS + 2))
     area = (widths * heights)[:, None] * np.interp(draws[:, :CROP_ATTEMPTS], (0, 1), CROP_AREA)
     aspect = np.exp(np.interp(draws[:, CROP_ATTEMPTS:-2], (0, 1), np.log(CROP_ASPECT)))
@@ -146,7 +182,8 @@ def random_crops(seed: int, epoch: int, samples: Indices, widths: Indices, heigh
     fits &= (tried_widths > 0) & (tried_heights > 0)
 
     # Where no attempt fits: the largest central crop of an allowed shape.
-    found, first = fits.any(1), (np.arange(len(samples)), fits.argmax(1))
+    found = fits.any(1)
+    first = (np.arange(len(samples)), fits.argmax(1))
     width = np.where(found, tried_widths[first], np.minimum(widths, np.rint(heights * CROP_ASPECT[1])))
     height = np.where(found, tried_heights[first], np.minimum(heights, np.rint(widths / CROP_ASPECT[0])))
     left = np.where(found, draws[:, -2] * (widths - width + 1), (widths - width) / 2)

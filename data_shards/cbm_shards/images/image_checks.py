@@ -1,4 +1,4 @@
-"""Validates many images on all cores, and gives a reason for each one that cannot be used."""
+"""Decode many image files on all cores, and give a reason for each one that cannot be used."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,7 +19,8 @@ class BadImages(UserError):
     """Some images cannot be read, and the message lists them."""
 
 
-def decoded_or_fault(name: str, read: Callable[[str], bytes], least_side: int = 0) -> DecodedFile | str:
+def _decode_or_explain(name: str, read: Callable[[str], bytes], least_side: int = 0) -> DecodedFile | str:
+    """Return the decoded image `name`, or the reason why it cannot be used."""
     try:
         return decode_file(read(name), least_side=least_side)
     except FileNotFoundError:
@@ -31,13 +32,20 @@ def decoded_or_fault(name: str, read: Callable[[str], bytes], least_side: int = 
 def map_images(
     function: Callable[[DecodedFile], T], names: Sequence[str], read: Callable[[str], bytes], least_side: int = 0
 ) -> Iterator[tuple[str, T | str]]:
-    """Each name, in order, with the result of `function` on its image, or with why that cannot be read.
+    """Decode images in parallel, and apply a function to each one.
 
-    `read` gives a name's bytes, and `least_side` is as for `decode_file`.
+    Args:
+        function: Takes a decoded image. It must not return a string.
+        names: The images' names.
+        read: Returns the bytes of the image with a given name.
+        least_side: If above 0, a JPEG may be decoded at a smaller scale, down to this side.
+
+    Yields:
+        Each name, in order, with the function's result, or with a string that says why the image cannot be used.
     """
 
     def apply(part: Sequence[str]) -> list[T | str]:
-        files = (decoded_or_fault(name, read, least_side) for name in part)
+        files = (_decode_or_explain(name, read, least_side) for name in part)
         return [file if isinstance(file, str) else function(file) for file in files]
 
     parts = (names[start : start + IMAGES_PER_TASK] for start in range(0, len(names), IMAGES_PER_TASK))
@@ -47,4 +55,5 @@ def map_images(
 
 
 def faults_of(names: Sequence[str], read: Callable[[str], bytes]) -> dict[str, str]:
+    """Decode the images `names`, whose bytes `read` returns. Return the reason for each one that cannot be used."""
     return {name: fault for name, fault in map_images(lambda _: None, names, read) if fault}

@@ -1,6 +1,7 @@
 """RandAugment (Cubuk et al. 2020), with torchvision's operations and magnitudes.
 
-Theirs and timm's draw from global generators and import PyTorch, which would suit neither exact resumes nor decoders.
+torchvision's and timm's versions are not used. They draw from global generators, which prevents exact resuming, and
+they import PyTorch, which the decoder processes avoid.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +36,10 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 
 def rand_augment(image: Image.Image, draws: Sequence[Sequence[float]], magnitude: float) -> Image.Image:
-    """Each pair of uniform draws chooses an operation and its sign."""
+    """Return `image` after one operation for each pair in `draws`, at a `magnitude` from 0 to 30.
+
+    A pair holds two uniform numbers in [0, 1), which choose the operation and its direction.
+    """
     for choice, sign in draws:
         operation = list(OPERATIONS.values())[int(choice * len(OPERATIONS))]
         image = operation(image, (1 if sign < 0.5 else -1) * magnitude / MOST_MAGNITUDE)

@@ -1,1 +1,1 @@
-"""The loader: the order of samples, the decoders, and FFCV."""
+"""The loader: the order of samples, the decoders that prepare batches, and the optional FFCV reader."""

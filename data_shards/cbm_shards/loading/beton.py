@@ -1,4 +1,4 @@
-"""A data set's training images as one FFCV file, written once on each node."""
+"""Write a data set's training images into one file of FFCV's format, a "beton", once on each machine."""
 
 import math
 import zlib
@@ -23,13 +23,17 @@ from cbm_shards.loading.ffcv_library import check_ffcv, import_ffcv
 from cbm_shards.parallel import run_ahead
 
 FORMAT_VERSION = 1
-JPEG, RAW = 0, 1  # FFCV's modes
+JPEG, RAW = 0, 1  # FFCV's codes for how an image is stored
 SMALLEST_PAGE = 2**21
 IMAGES_PER_TASK = 16
 
 
 class Beton:
-    """It holds all but test. Plain JPEGs keep their bytes, and any other image is stored decoded and upright."""
+    """The FFCV file for a `dataset`, in the cache folder. It holds every image except those of the test split.
+
+    A plain, upright JPEG keeps its bytes. Any other image is stored decoded and upright. CBM_CACHE_GB does not limit
+    the file, and it may be deleted whenever no run is using it.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         check_ffcv(dataset)
@@ -43,32 +47,36 @@ class Beton:
         self.sizes = np.where(self.is_jpeg, index["size"], self.widths * self.heights * 3)
 
     def positions(self, samples: Samples) -> Indices:
-        """Where the file holds each of these."""
+        """Return the position in the file of each image of `samples`."""
         numbers = {str(shard.path): number for number, shard in enumerate(self.samples.shards)}
-        ours, theirs = (
-            np.array([numbers[str(shard.path)] for shard in s.shards], np.int64)[s.index["shard"]] << 40
-            | s.index["offset"]
-            for s in (self.samples, samples)
-        )
-        positions: Indices = np.searchsorted(ours, theirs)
+
+        def addresses(images: Samples) -> Indices:
+            """Combine each image's shard number and offset into one number, which grows along the file."""
+            shard_numbers = np.array([numbers[str(shard.path)] for shard in images.shards], np.int64)
+            return np.asarray(shard_numbers[images.index["shard"]] << 40 | images.index["offset"])
+
+        positions: Indices = np.searchsorted(addresses(self.samples), addresses(samples))
         return positions
 
-    def writing(self, threads: int) -> Generator[int, None, None]:
-        """Yields the count of images written, often, even while it waits for another process to write them."""
-        if self._is_whole():
+    def write_if_missing(self, threads: int) -> Generator[int, None, None]:
+        """Write the file with `threads` threads, unless it is already complete. Yield the count of images written.
+
+        It yields often, even while it waits for another process that is writing the file.
+        """
+        if self._is_complete():
             return
         lock = FolderLock(self.path.with_name("lock"))
-        while not lock.acquires(0.2):
+        while not lock.try_acquire(0.2):
             yield 0
         try:
-            if not self._is_whole():
-                with self._room(), atomic(self.path) as scratch:
+            if not self._is_complete():
+                with self._reserved_space(), atomic(self.path) as scratch:
                     yield from self._write(scratch, threads)
         finally:
             lock.release()
 
-    def _is_whole(self) -> bool:
-        """The table of allocations comes last, so a file that was cut short lacks some of it."""
+    def _is_complete(self) -> bool:
+        """Return True if the file exists and ends with the expected table of allocations, which is written last."""
         try:
             reader = import_ffcv().reader.Reader(str(self.path))
         except (OSError, ValueError, IndexError, KeyError, AssertionError):
@@ -76,13 +84,14 @@ class Beton:
         return np.array_equal(reader.alloc_table["size"], self.sizes)
 
     @contextmanager
-    def _room(self) -> Iterator[None]:
-        """Held while the file grows, or the shards that are fetched to write it would take it."""
+    def _reserved_space(self) -> Iterator[None]:
+        """Reserve disk space for the file during the block, so that downloaded shards do not take that space."""
         for leftover in self.path.parent.iterdir():
             if leftover.name != "lock":
                 leftover.unlink()
-        needed, placeholder = int(self.sizes.sum() * 1.1), self.path.with_name("reserved")
-        if not ShardCache().reserves(placeholder, needed, is_shard=False):
+        needed = int(self.sizes.sum() * 1.1)
+        placeholder = self.path.with_name("reserved")
+        if not ShardCache().try_reserve(placeholder, needed, is_shard=False):
             raise UserError(
                 f"loader=ffcv needs {needed / 1e9:.1f} GB in {self.path.parent}, which has "
                 f"{max(0, free_bytes()) / 1e9:.1f} GB free. Set CBM_CACHE_DIR to a folder on a larger disk, "
@@ -94,8 +103,12 @@ class Beton:
             placeholder.unlink(missing_ok=True)
 
     def _write(self, path: Path, threads: int) -> Generator[int, None, None]:
-        """In this process, since FFCV's own driver waits for ever for a worker that has failed."""
-        ffcv, count = import_ffcv(), len(self.samples)
+        """Write the file to `path`, and yield the count of images written.
+
+        This does not use FFCV's worker processes, because its writer waits for ever if one of them fails.
+        """
+        ffcv = import_ffcv()
+        count = len(self.samples)
         page = max(SMALLEST_PAGE, 2 ** math.ceil(math.log2(min(8 * self.sizes.max(), 2**31))))
         fields = {"image": ffcv.fields.RGBImageField(), "crc32": ffcv.fields.IntField()}
         writer = ffcv.DatasetWriter(str(path), fields, page_size=page)
@@ -106,7 +119,7 @@ class Beton:
             metadata = np.zeros(count, writer.metadata_type)
             parts = [range(at, min(at + IMAGES_PER_TASK, count)) for at in range(0, count, IMAGES_PER_TASK)]
             jobs = run_ahead(((part, [partial(self._contents, part)]) for part in parts), threads, 2 * threads)
-            with path.open("ab") as allocator.fp, closing(jobs):  # its own handle overlooks a short write
+            with path.open("ab") as allocator.fp, closing(jobs):  # FFCV's handle would miss a short write
                 for part, (contents,) in jobs:
                     for sample, content in zip(part, contents, strict=True):
                         metadata[sample] = self._store(sample, content, allocator)
@@ -119,10 +132,12 @@ class Beton:
             writer.metadata_sm.unlink()
 
     def _contents(self, part: range) -> list[bytes]:
+        """Return the bytes to store for each image in `part`."""
         reader = ImageReader(self.samples, 1)
         return [self.samples.content(n) if self.is_jpeg[n] else reader.whole(n).tobytes() for n in part]
 
     def _store(self, sample: int, content: bytes, allocator: Any) -> tuple[Any, int]:
+        """Add one image's `content` to the file, and return its entry for FFCV's metadata."""
         allocator.set_current_sample(sample)
         address, room = allocator.malloc(len(content))
         room[:] = np.frombuffer(content, np.uint8)

@@ -1,4 +1,4 @@
-"""Restricts, shuffles or zeroes the privileged columns that training sees, for control experiments."""
+"""Restrict, shuffle or blank the privileged columns that training sees, for control experiments."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from cbm_shards.hashed_rng import permutation
 
 
 def used_columns(schema: Schema, config: RunConfig) -> list[str]:
+    """Return the names of the privileged columns of `schema` that `config` trains with. Raise for an unknown one."""
     names = [column.name for column in schema.privileged]
     for name in config.privileged.columns or ():
         if name not in names:
@@ -22,8 +23,13 @@ def used_columns(schema: Schema, config: RunConfig) -> list[str]:
 
 
 def controlled(rows: Annotations, schema: Schema, config: RunConfig) -> Annotations:
-    """A column that is left out reads as unknown, so a control has the very network of what it is compared with."""
-    used, codes = used_columns(schema, config), rows.privileged
+    """Return `rows` with their privileged columns restricted, blanked or shuffled, as `config.privileged` says.
+
+    A column of `schema` that is left out becomes unknown, and is not removed. A control therefore has exactly the same
+    network as the run that it is compared with.
+    """
+    used = used_columns(schema, config)
+    codes = rows.privileged
     if not all(is_used := [column.name in used for column in schema.privileged]):
         codes = np.where(is_used, codes, UNKNOWN)
     if config.privileged.control == "shuffle":

@@ -1,4 +1,4 @@
-"""What a decoder does, on a thread or in a process: fill part of a batch with augmented pixels."""
+"""The work of one decoder, on a thread or in a process: fill part of a batch with augmented pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,20 +15,24 @@ PIXELS_AT_ONCE = 2**17  # about what a core's cache holds
 
 @dataclass(frozen=True)
 class Decoder:
+    """Everything that is needed to turn images' positions into augmented pixels."""
+
     images: StoredImages
     renderer: Renderer
     steps: Sequence[Step]
     seed: int
 
     def fill(self, samples: Indices, epoch: int, out: Pixels) -> None:
+        """Decode the images `samples`, augment them for `epoch`, and write them into `out`, (B, size, size, 3)."""
         size = out.shape[1]
         views = plan_views(self.steps, size, self.seed, epoch, samples, self.images)
-        each = max(1, PIXELS_AT_ONCE // size**2)
-        for part in (slice(start, start + each) for start in range(0, len(samples), each)):
-            own = views.part(part)
-            self.renderer.render(samples[part], own.crops, out[part])
-            own.finish(out[part])
+        at_once = max(1, PIXELS_AT_ONCE // size**2)
+        for part in (slice(start, start + at_once) for start in range(0, len(samples), at_once)):
+            part_views = views.part(part)
+            self.renderer.render(samples[part], part_views.crops, out[part])
+            part_views.apply_edits(out[part])
 
-    def expect(self, shards: Sequence[int]) -> None:
+    def prefetch(self, shards: Sequence[int]) -> None:
+        """Start downloading the shards with the numbers `shards`, if they are in a bucket."""
         for shard in shards:
-            self.images.shards[shard].expect()
+            self.images.shards[shard].prefetch()

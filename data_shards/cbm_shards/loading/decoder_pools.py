@@ -1,4 +1,4 @@
-"""Decoders on threads or in processes of their own. Either kind gives batches back in the order of asking."""
+"""Pools of decoders, on threads or in separate processes. Both return batches in the order of submission."""
 
 import ctypes
 import math
@@ -25,7 +25,7 @@ from cbm_core.errors import DecoderDied
 from cbm_core.images.decoding import Pixels
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.loading.decoder import Decoder
-from cbm_shards.loading.decoder_server import LONGEST_MESSAGE, Fill, Layout
+from cbm_shards.loading.decoder_server import LONGEST_MESSAGE, FillRequest, MemoryLayout
 from cbm_shards.loading.uploads import Uploader
 
 MOST_PROCESSES = 64  # all their requests and answers then fit in the socket's buffers
@@ -35,56 +35,75 @@ SERVER = "from cbm_shards.loading.decoder_server import main; main()"
 
 
 class DecoderPool(Protocol):
-    def submit(self, samples: Indices, epoch: int, size: int) -> None: ...
+    """Decoders that prepare batches in the background."""
+
+    def submit(self, samples: Indices, epoch: int, size: int) -> None:
+        """Start decoding the images `samples` as one batch, augmented for `epoch`, with sides of `size`."""
 
     def collect(self) -> Tensor:
-        """The oldest batch's pixels, (B, H, W, 3), in memory that the caller may keep."""
+        """Wait for the oldest submitted batch, and return its pixels, (B, H, W, 3). The caller may keep them."""
 
-    def expect(self, shards: list[int]) -> None: ...
+    def prefetch(self, shards: list[int]) -> None:
+        """Start downloading the shards with the numbers `shards`, if they are in a bucket."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the decoders, and drop any unfinished batches."""
 
 
 class DecoderThreads:
-    """They start at once, but share the GIL with the caller."""
+    """A `DecoderPool` of `count` threads. They start at once, but share the GIL with the caller."""
 
     def __init__(self, decoder: Decoder, count: int, pin_memory: bool) -> None:
-        self._decoder, self._count, self._pin_memory = decoder, count, pin_memory
+        self._decoder = decoder
+        self._count = count
+        self._pin_memory = pin_memory
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="cbm-images")
         self._pending: deque[tuple[Tensor, list[Future[None]]]] = deque()
 
     def submit(self, samples: Indices, epoch: int, size: int) -> None:
-        pixels = _empty((len(samples), size, size, 3), self._decoder.images.dtype, self._pin_memory)
-        parts = _parts(len(samples), self._count)
+        """Allocate a batch for `samples`, and give each thread a part of it to fill."""
+        pixels = _empty_pixels((len(samples), size, size, 3), self._decoder.images.dtype, self._pin_memory)
+        parts = _split_among(len(samples), self._count)
         tasks = [self._pool.submit(self._decoder.fill, samples[part], epoch, pixels.numpy()[part]) for part in parts]
         self._pending.append((pixels, tasks))
 
     def collect(self) -> Tensor:
+        """Wait for the oldest submitted batch, and return its pixels."""
         pixels, tasks = self._pending.popleft()
         for task in tasks:
             task.result()
         return pixels
 
-    def expect(self, shards: list[int]) -> None:
-        self._decoder.expect(shards)
+    def prefetch(self, shards: list[int]) -> None:
+        """Start downloading the `shards`, if they are in a bucket."""
+        self._decoder.prefetch(shards)
 
     def close(self) -> None:
+        """Stop the threads."""
         self._pool.shutdown(cancel_futures=True)
 
 
 class DecoderProcesses:
-    """For Linux. The caller's process runs no thread for them, and does no work for each image.
+    """A `DecoderPool` of processes, for Linux. The caller's process runs no thread for it, and no work per image.
 
-    `layout` needs a slot more than there are batches under way, since a GPU may still be reading the last one.
+    Args:
+        decoder: What each process runs.
+        count: The number of processes.
+        layout: The shared memory. It needs one slot more than there are batches in progress, since a GPU may still be
+            reading the previous batch.
+        pin_memory: Return batches in pinned memory.
+        gpu: If given, batches are copied straight to this device.
     """
 
     def __init__(
-        self, decoder: Decoder, count: int, layout: Layout, pin_memory: bool, gpu: torch.device | None
+        self, decoder: Decoder, count: int, layout: MemoryLayout, pin_memory: bool, gpu: torch.device | None
     ) -> None:
-        self._count, self._layout, self._pin_memory = min(count, MOST_PROCESSES), layout, pin_memory
-        self._connection, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._count = min(count, MOST_PROCESSES)
+        self._layout = layout
+        self._pin_memory = pin_memory
+        self._connection, server_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._connection.settimeout(None)  # whatever default the program has set
-        with theirs, _memory_file() as memory_file, _memory_file() as setup_file:
+        with server_end, _memory_file() as memory_file, _memory_file() as setup_file:
             os.ftruncate(memory_file, layout.bytes)
             self._memory = mmap.mmap(memory_file, 0)
             with os.fdopen(setup_file, "wb", closefd=False) as setup:
@@ -93,30 +112,36 @@ class DecoderProcesses:
             # A new program, since forking one that runs CUDA, Ray or OpenMP is unsafe, and multiprocessing's
             # `spawn` would run the user's script again.
             self.supervisor = subprocess.Popen(
-                [sys.executable, "-P", "-c", SERVER, *map(str, (theirs.fileno(), memory_file, self._count))],
+                [sys.executable, "-P", "-c", SERVER, *map(str, (server_end.fileno(), memory_file, self._count))],
                 stdin=setup_file,
-                pass_fds=(theirs.fileno(), memory_file),
+                pass_fds=(server_end.fileno(), memory_file),
                 env={**os.environ, **_one_thread_each(), "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 process_group=0,  # so that Ctrl-C reaches only the run, even while they start
             )
         self._uploader = Uploader(self._memory, gpu) if gpu else None
-        self._end = weakref.finalize(self, _end, self.supervisor, self._connection, self._uploader, os.getpid())
+        self._stop_decoders = weakref.finalize(
+            self, _stop_decoders, self.supervisor, self._connection, self._uploader, os.getpid()
+        )
         self._pending: deque[tuple[int, Pixels]] = deque()
-        self._unanswered, self._next_slot = [0] * layout.slots, 0
+        self._unanswered = [0] * layout.slots  # the open requests of each slot
+        self._next_slot = 0
         self._failures: dict[int, Exception] = {}
 
     def submit(self, samples: Indices, epoch: int, size: int) -> None:
-        slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._layout.slots
+        """Put `samples` into the next slot of shared memory, and send a request for each part of the batch."""
+        slot = self._next_slot
+        self._next_slot = (slot + 1) % self._layout.slots
         if self._uploader:
             self._uploader.wait_for(slot)
         shared_samples, pixels = self._layout.slot(self._memory, slot, len(samples), size)
         shared_samples[:] = samples
         self._pending.append((slot, pixels))
-        for part in _parts(len(samples), self._count):
+        for part in _split_among(len(samples), self._count):
             self._unanswered[slot] += 1
-            self._send(Fill(slot, part.start, part.stop, epoch, size))
+            self._send(FillRequest(slot, part.start, part.stop, epoch, size))
 
     def collect(self) -> Tensor:
+        """Wait for the oldest submitted batch, and return a copy of its pixels. Raise any error of its decoders."""
         slot, pixels = self._pending.popleft()
         while self._unanswered[slot]:
             answered, failure = self._receive()
@@ -127,22 +152,25 @@ class DecoderProcesses:
             raise self._failures.pop(slot)
         if self._uploader:
             return self._uploader.upload(slot, pixels)
-        copy = _empty(pixels.shape, pixels.dtype, self._pin_memory)
+        copy = _empty_pixels(pixels.shape, pixels.dtype, self._pin_memory)
         copy.numpy()[...] = pixels
         return copy
 
-    def expect(self, shards: list[int]) -> None:
+    def prefetch(self, shards: list[int]) -> None:
+        """Ask a decoder to start downloading the `shards`."""
         for start in range(0, len(shards), SHARDS_PER_MESSAGE):
             self._send(shards[start : start + SHARDS_PER_MESSAGE])
 
     def close(self) -> None:
-        self._end()
+        """Stop the processes."""
+        self._stop_decoders()
 
     def _send(self, request: object) -> None:
         with suppress(ConnectionError):  # the next `collect` reports it
             self._connection.send(pickle.dumps(request), socket.MSG_NOSIGNAL)
 
     def _receive(self) -> tuple[int, Exception | None]:
+        """Wait for an answer, and return its slot and any error. Raise `DecoderDied` if the processes have ended."""
         with suppress(ConnectionError):
             if message := self._connection.recv(LONGEST_MESSAGE):
                 answer: tuple[int, Exception | None] = pickle.loads(message)
@@ -150,18 +178,19 @@ class DecoderProcesses:
         status = self.supervisor.wait()
         if 0 <= status <= 128:
             raise DecoderDied(f"A decoder process ended with status {status}.")
-        ending = -status if status < 0 else status - 128
-        cause = ", which usually means that memory ran out" * (ending == signal.SIGKILL)
-        raise DecoderDied(f"A decoder process was ended by {signal.Signals(ending).name}{cause}.")
+        signal_number = -status if status < 0 else status - 128
+        cause = ", which usually means that memory ran out" if signal_number == signal.SIGKILL else ""
+        raise DecoderDied(f"A decoder process was ended by {signal.Signals(signal_number).name}{cause}.")
 
 
-def _end(
+def _stop_decoders(
     supervisor: "subprocess.Popen[bytes]", connection: socket.socket, uploader: Uploader | None, owner: int
 ) -> None:
-    if os.getpid() != owner:  # a fork of the owner has a copy of this, but the decoders are not its own
+    """End the decoder processes and unpin their memory, if this is the process `owner` that started them."""
+    if os.getpid() != owner:  # a fork of the owner inherits this finalizer, and must not stop the decoders
         return
     with connection, suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # closing would not do, if such a fork is alive
+        connection.shutdown(socket.SHUT_RDWR)  # closing is not enough while such a fork is alive
     try:
         supervisor.wait(timeout=SECONDS_TO_END)
     except subprocess.TimeoutExpired:  # it is still starting
@@ -173,7 +202,7 @@ def _end(
 
 @contextmanager
 def _memory_file() -> Iterator[int]:
-    """Shared memory that has no name, so none is left behind, and that is not limited by the size of /dev/shm."""
+    """Yield the descriptor of a nameless file in memory. Nothing is left behind, and /dev/shm does not limit it."""
     # Conda's Python lacks os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"cbm-decoders", 1)  # close on exec
     if descriptor < 0:
@@ -185,13 +214,15 @@ def _memory_file() -> Iterator[int]:
 
 
 def _one_thread_each() -> dict[str, str]:
+    """Return the environment variables that limit the numerical libraries to one thread."""
     return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def _parts(images: int, decoders: int) -> list[slice]:
-    each = max(1, math.ceil(images / decoders))
-    return [slice(start, min(start + each, images)) for start in range(0, images, each)]
+def _split_among(images: int, decoders: int) -> list[slice]:
+    """Divide a batch of `images` into at most one slice for each of the `decoders`."""
+    size = max(1, math.ceil(images / decoders))
+    return [slice(start, min(start + size, images)) for start in range(0, images, size)]
 
 
-def _empty(shape: tuple[int, ...], dtype: np.dtype[np.uint8 | np.uint16], pin_memory: bool) -> Tensor:
+def _empty_pixels(shape: tuple[int, ...], dtype: np.dtype[np.uint8 | np.uint16], pin_memory: bool) -> Tensor:
     return torch.empty(shape, dtype=torch.uint16 if dtype == np.uint16 else torch.uint8, pin_memory=pin_memory)

@@ -30,7 +30,9 @@ LONGEST_MESSAGE = 2**17
 PR_SET_PDEATHSIG = 1
 
 
-class Fill(NamedTuple):
+class FillRequest(NamedTuple):
+    """Asks a decoder to fill the images from `start` up to `stop` of the batch in one slot."""
+
     slot: int
     start: int
     stop: int
@@ -39,8 +41,8 @@ class Fill(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Of the shared memory: each slot has room for one batch's samples and pixels."""
+class MemoryLayout:
+    """The layout of the decoders' shared memory. Each slot has room for one batch's sample numbers and pixels."""
 
     slots: int
     batch_size: int
@@ -49,10 +51,14 @@ class Layout:
 
     @property
     def bytes(self) -> int:
+        """The size of the whole shared memory."""
         return self.slots * (self.batch_size * 8 + self._pixel_bytes)
 
     def slot(self, memory: mmap.mmap, slot: int, count: int, size: int) -> tuple[Indices, Pixels]:
-        """All the slots' samples come first, and then all their pixels."""
+        """Return views of one `slot` of `memory`: `count` sample numbers, and pixels of shape (count, size, size, 3).
+
+        The sample numbers of all slots come first in the memory, and then the pixels of all slots.
+        """
         samples = np.frombuffer(memory, np.int64, count, slot * self.batch_size * 8)
         start = self.slots * self.batch_size * 8 + slot * self._pixel_bytes
         return samples, np.frombuffer(memory, self.dtype, count * size * size * 3, start).reshape(count, size, size, 3)
@@ -63,7 +69,18 @@ class Layout:
 
 
 def supervise(connection: socket.socket, memory_file: int, count: int) -> int:
-    """Return the status of the first decoder to end, as a shell would give it."""
+    """Fork the decoders, wait until one of them ends, and then end the others.
+
+    The pickled `Decoder` and `MemoryLayout` are read from standard input.
+
+    Args:
+        connection: The socket to the loader.
+        memory_file: The descriptor of the shared memory.
+        count: The number of decoders.
+
+    Returns:
+        The exit status of the first decoder to end, which is 128 plus the signal's number if it was killed.
+    """
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.SIG_IGN)  # a run that is asked to end needs a last batch before it saves
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the loader's program ignores it, we could not wait for one
@@ -71,11 +88,13 @@ def supervise(connection: socket.socket, memory_file: int, count: int) -> int:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # waking a decoder then never preempts training
     keep_freed_memory()
     decoder, layout = pickle.load(sys.stdin.buffer)
-    memory, supervisor, decoders = mmap.mmap(memory_file, 0), os.getpid(), []
+    memory = mmap.mmap(memory_file, 0)
+    supervisor = os.getpid()
+    decoders = []
     for _ in range(count):
         if not (process := os.fork()):
             try:
-                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # or a later death would go unnoticed
+                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # die with the supervisor
                 if os.getppid() == supervisor:
                     _serve(connection, decoder, layout, memory)
             finally:
@@ -103,12 +122,16 @@ def supervise(connection: socket.socket, memory_file: int, count: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _serve(connection: socket.socket, decoder: Decoder, layout: Layout, memory: mmap.mmap) -> None:
-    """A request is a `Fill`, which is answered with its slot and any error, or a list of shards that are due soon."""
+def _serve(connection: socket.socket, decoder: Decoder, layout: MemoryLayout, memory: mmap.mmap) -> None:
+    """Handle requests until the socket closes.
+
+    A `FillRequest` is answered with its slot and any error. A list of shards to prefetch gets no answer.
+    """
     while message := connection.recv(LONGEST_MESSAGE):
-        request, failure = pickle.loads(message), None
+        request = pickle.loads(message)
+        failure = None
         if isinstance(request, list):
-            decoder.expect(request)
+            decoder.prefetch(request)
             continue
         slot, start, stop, epoch, size = request
         try:
@@ -122,5 +145,6 @@ def _serve(connection: socket.socket, decoder: Decoder, layout: Layout, memory: 
 
 
 def main() -> None:
+    """Run the supervisor, with the socket, the shared memory and the number of decoders from the command line."""
     connection, memory_file, count = map(int, sys.argv[1:])
     os._exit(supervise(socket.socket(fileno=connection), memory_file, count))

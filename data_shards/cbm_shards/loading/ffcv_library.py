@@ -1,4 +1,4 @@
-"""Imports FFCV, which is optional, and says when it cannot be used."""
+"""Import FFCV, which is optional, and explain when it cannot be used."""
 
 import importlib
 import importlib.util
@@ -14,9 +14,10 @@ LONGEST_SIDE = 2**16 - 1
 
 
 def check_ffcv(dataset: Dataset) -> None:
+    """Raise a `UserError` if FFCV is not installed, or cannot hold the images of `dataset`."""
     if dataset.manifest.bit_depth == 16:
         raise UserError(f"FFCV holds only 8-bit images, and {dataset.folder} has 16-bit ones. Use loader=webdataset.")
-    for part, split in (own for name, own in dataset.parts().items() if name != "test"):
+    for part, split in (pair for name, pair in dataset.parts().items() if name != "test"):
         if max(part.samples(split).index[side].max() for side in ("width", "height")) > LONGEST_SIDE:
             raise UserError(f"FFCV holds no image with a side above {LONGEST_SIDE:,} pixels. Use loader=webdataset.")
     if importlib.util.find_spec("ffcv") is None:
@@ -24,6 +25,7 @@ def check_ffcv(dataset: Dataset) -> None:
 
 
 def import_ffcv() -> Any:
+    """Import and return the `ffcv` module, without letting it change PyTorch's number of threads."""
     threads = torch.get_num_threads()
     try:
         return importlib.import_module("ffcv")

@@ -1,7 +1,10 @@
-"""Renders images from a beton with a compiled FFCV pipeline.
+"""Decode and resize images from an FFCV file (a "beton") with a compiled FFCV pipeline.
 
-The pipeline runs in our decoders and writes into our batch. FFCV's own iterator hangs after an exception, reuses its
-buffers, leaks its thread, pads ranks with duplicates and cannot repeat a crop.
+The pipeline runs in our decoders and writes into our batch. FFCV's iterator is not used: it hangs after an exception,
+reuses its buffers, leaks its thread, pads ranks with duplicates and cannot repeat a crop.
+
+The order, crops and flips are those of the default loader. Only the pixels differ slightly, because of FFCV's area
+filter and fast DCT. Compiling takes some seconds in each decoder.
 """
 
 import functools
@@ -28,16 +31,19 @@ from cbm_shards.hashed_rng import Indices
 from cbm_shards.loading.beton import JPEG, Beton
 from cbm_shards.loading.ffcv_library import import_ffcv
 
-SECONDS_BETWEEN_MEETINGS = 1
+SECONDS_BETWEEN_SYNCS = 1
 State = tuple[Path, StoredImages, float | None, Indices]
 
 
 def written_beton(dataset: Dataset, worker: Worker) -> Beton:
-    """The ranks keep meeting while their nodes write, so that none waits long enough for a collective to time out."""
+    """Return the FFCV file of `dataset`, after writing it on each machine that lacks it. Every `worker` must call this.
+
+    The ranks exchange their progress every second, so that no collective operation times out.
+    """
     beton = Beton(dataset)
-    with closing(beton.writing(worker.threads)) as counts:
+    with closing(beton.write_if_missing(worker.threads)) as counts:
         while True:
-            deadline = time.monotonic() + SECONDS_BETWEEN_MEETINGS
+            deadline = time.monotonic() + SECONDS_BETWEEN_SYNCS
             while (count := next(counts, None)) is not None and time.monotonic() < deadline:
                 pass
             unfinished = [done for done in worker.ranks.gather(count) if done is not None]
@@ -47,6 +53,8 @@ def written_beton(dataset: Dataset, worker: Worker) -> Beton:
 
 
 class FfcvReader:
+    """A `Renderer` for `samples` that reads from a `beton`. `crop_fraction` is as for `ImageReader`."""
+
     def __init__(self, beton: Beton, samples: Samples, crop_fraction: float | None) -> None:
         self.__setstate__((beton.path, samples.without_annotations(), crop_fraction, beton.positions(samples)))
 
@@ -54,22 +62,25 @@ class FfcvReader:
         return self._path, self._samples, self._crop_fraction, self._positions
 
     def __setstate__(self, state: State) -> None:
-        """Compiled code cannot be pickled, so each process compiles its own."""
+        """Restore the reader, and compile its pipeline in this process, since compiled code cannot be pickled."""
         self._path, self._samples, self._crop_fraction, self._positions = state
-        self._pipeline, self._metadata, self._storage = _compiled(str(self._path), self._path.stat().st_mtime_ns)
+        self._pipeline, self._metadata, self._storage = _compile_pipeline(
+            str(self._path), self._path.stat().st_mtime_ns
+        )
 
     def render(self, samples: Indices, crops: Indices | None, out: Pixels) -> None:
+        """Write the `crops` of the images `samples`, or else their evaluation views, into `out`."""
         positions = self._positions[samples]
         self._check(samples, positions)
         if crops is not None:
             self._decode(positions, np.ascontiguousarray(crops), out)
         elif self._crop_fraction is not None:
-            self._decode(positions, self._centres(samples, self._crop_fraction), out)
+            self._decode(positions, self._centre_crops(samples, self._crop_fraction), out)
         else:
             self._decode_whole(samples, positions, out)
 
     def _decode_whole(self, samples: Indices, positions: Indices, out: Pixels) -> None:
-        """One image at a time, since each has its own shape before it is padded."""
+        """Write whole, padded images into `out`, one at a time, since each has its own shape before padding."""
         widths, heights = self._samples.upright_sizes(samples)
         for number, (width, height) in enumerate(zip(widths.tolist(), heights.tolist(), strict=True)):
             fitted_width, fitted_height = fitted_size(width, height, out.shape[1])
@@ -78,13 +89,14 @@ class FfcvReader:
             out[number] = pad_to_square(fitted[0])
 
     def _decode(self, positions: Indices, crops: Indices, out: Pixels) -> None:
+        """Run the pipeline: resize the `crops` of the images at `positions` in the file into `out`."""
         failed = np.zeros(len(positions), np.bool_)
         self._pipeline(positions, self._metadata, self._storage, (out, crops, failed), None)
         if failed.any():
             raise UserError(f"FFCV cannot decode image {positions[failed][0]} of {self._path}. Use loader=webdataset.")
 
     def _check(self, samples: Indices, positions: Indices) -> None:
-        """Native code trusts the file, so damage must be found first."""
+        """Raise unless each image has its expected size and CRC. FFCV's native code would not notice damage."""
         content, _, sizes = self._storage
         widths, heights = self._samples.upright_sizes(samples)
         for position, width, height in zip(positions.tolist(), widths.tolist(), heights.tolist(), strict=True):
@@ -92,14 +104,15 @@ class FfcvReader:
             if shape != [width, height] or zlib.crc32(content[address : address + int(sizes[position])]) != crc32:
                 raise UserError(f"{self._path} is damaged. Remove it, and the next run writes it again.")
 
-    def _centres(self, samples: Indices, crop_fraction: float) -> Indices:
+    def _centre_crops(self, samples: Indices, crop_fraction: float) -> Indices:
         widths, heights = self._samples.upright_sizes(samples)
         sides = np.maximum(1, np.rint(np.minimum(widths, heights) * crop_fraction)).astype(np.int64)
         return np.stack([(widths - sides) // 2, (heights - sides) // 2, sides, sides], axis=1)
 
 
 @functools.lru_cache(maxsize=1)  # compiling takes seconds, and a run's stages read the same file
-def _compiled(path: str, written_at: int) -> tuple[Callable[..., Any], Any, Any]:
+def _compile_pipeline(path: str, written_at: int) -> tuple[Callable[..., Any], Any, Any]:
+    """Return the compiled pipeline, metadata and memory map of a file. `written_at` is only a cache key."""
     threads = torch.get_num_threads()
     try:
         decoder = _planned_crop_decoder_type()
@@ -116,7 +129,7 @@ def _compiled(path: str, written_at: int) -> tuple[Callable[..., Any], Any, Any]
 
 @functools.cache
 def _planned_crop_decoder_type() -> Any:
-    """FFCV's random resized crop, with the boxes given to it and not drawn by it."""
+    """Return an FFCV decoder class like its random resized crop, but which is given the crops and draws none."""
     ffcv = import_ffcv()
     compiled = ffcv.pipeline.compiler.Compiler.compile
     decode_jpeg, resize_crop = compiled(ffcv.libffcv.imdecode), compiled(ffcv.libffcv.resize_crop)

@@ -1,4 +1,4 @@
-"""The loader: planned order, reads by offset, and decoding elsewhere while the model computes."""
+"""The loader: it plans the order of the images, and decodes batches in the background while the model computes."""
 
 import math
 import sys
@@ -22,29 +22,55 @@ from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import RemoteShardFile
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.augment import random_jitter
-from cbm_shards.images.image_reader import ImageReader, Renderer, keeping_small_images
+from cbm_shards.images.image_reader import ImageReader, Renderer, with_cache_if_small
 from cbm_shards.loading.decoder import Decoder
 from cbm_shards.loading.decoder_pools import DecoderPool, DecoderProcesses, DecoderThreads
-from cbm_shards.loading.decoder_server import Layout
+from cbm_shards.loading.decoder_server import MemoryLayout
 from cbm_shards.loading.order import stream_count
 from cbm_shards.loading.prefetching import SLOTS, Prefetcher
-from cbm_shards.loading.step_plan import Step, StepPlan
+from cbm_shards.loading.step_plan import PlannedStep, StepPlan
 
 GEOMETRIC_STEPS = ("crop", "flip", "vflip", "rot90", "rotate", "shift")
 FEWEST_PIXELS_FOR_PROCESSES = 2**22  # a smaller split is decoded many times over before a process has started
 
 
 class Loader:
-    """Batches of one split of a packed data set. Each `for` over it is the next epoch.
+    """Iterates over batches of one split of a packed data set. Each `for` loop over it is the next epoch.
 
-    `batch_size` is global: each of `world_size` ranks gets its share of every batch, which in the last
-    batch may be empty. Only the train split is shuffled, unless `shuffle` says otherwise.
+    A batch has `image`, of shape (B, 3, image_size, image_size), as uint8 or, for 16-bit data, uint16. Its `label`,
+    `concepts` and `privileged` have one entry for each annotation row, and `owner` gives each row's image.
 
-    Without a random crop in `augment`, each image is shown whole and padded to a square, or with `crop_fraction` its
-    centre is taken.
+    On Linux the decoders are processes, at most 64, so they do not compete for your program's GIL. They need no `if
+    __name__ == "__main__"` and no space in /dev/shm. They take about a second to start, keep running between epochs,
+    and prepare the next epoch's first batches. They exit when you leave an epoch early, when you delete the loader, or
+    when your program ends. If one is killed, the loader raises `CbmError`. On other systems, and for a split of under
+    four million pixels, the decoders are threads. The batches are the same either way.
 
-    `threads` is the number of decoders. After a whole epoch they go on to the next one's first batches. They end when
-    an epoch is left unfinished, or with the loader.
+    Images of up to 64 pixels a side are decoded only once, if they all fit in 256 MiB. Crops of JPEGs are faster with
+    libjpeg-turbo 3, which is looked for in the Python environment, in /opt/libjpeg-turbo and in the system.
+
+    Args:
+        data: The data set's folder or URL.
+        split: The split to read.
+        batch_size: The images in a batch, over all ranks together.
+        image_size: The side of the square images.
+        augment: Augmentation steps joined by hyphens, such as "crop-flip", or "none".
+        seed: Fixes the order and the augmentation.
+        threads: The number of decoders. By default, one for each usable core.
+        shuffle: Whether to shuffle the images. By default, only the train split is shuffled.
+        drop_last: Leave out a last batch that is smaller than `batch_size`.
+        crop_fraction: Without a random crop, take this share of each image's centre. By default, the whole image is
+            shown, padded to a square.
+        antialias: How a random crop is shrunk. "fast" halves it by averaging, and then resizes it bilinearly. `True`
+            averages areas at full scale. `False` only resizes bilinearly, which can skip pixels.
+        streams: The most shards that are read side by side when shuffling. More streams mix a batch better.
+        rank: This process's number, from 0. Each rank gets its share of every batch, which may be empty in the last
+            one.
+        world_size: The number of ranks.
+        pin_memory: Put batches in pinned memory, for faster copies to a GPU.
+
+    Raises:
+        UserError: An argument is not valid, or the data set is missing or damaged.
     """
 
     def __init__(
@@ -100,12 +126,14 @@ class Loader:
             fetches=self._samples.features is None and isinstance(images.shards[0], RemoteShardFile),
         )
         self._reader = ImageReader(images, crop_fraction, antialias if antialias == "fast" else bool(antialias))
-        renderer = keeping_small_images(self._reader, image_size, "crop" in step_names(augment))
+        renderer = with_cache_if_small(self._reader, image_size, "crop" in step_names(augment))
         self._decoder = Decoder(images, renderer, self._steps, seed)
         self._epochs_differ = shuffle or augment != "none"
-        self._pin_memory, self._next_epoch, self._keeps_decoders = pin_memory, 0, True
+        self._pin_memory = pin_memory
+        self._next_epoch = 0
+        self._keeps_decoders = True  # between epochs
         self._gpu: torch.device | None = None
-        self._idle: Prefetcher | None = None  # between epochs
+        self._idle: Prefetcher | None = None  # the decoders that were kept after the last epoch
 
     def __len__(self) -> int:
         return self._plan.steps
@@ -118,41 +146,43 @@ class Loader:
         return {**vars(self), "_idle": None}
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        """The epoch's batches from step `start` on. These two numbers are all the state there is."""
+        """Yield the batches of one `epoch`, from the step `start` on. Resuming needs only these two numbers."""
         epoch = epoch if self._epochs_differ else 0
         if (features := self._samples.features) is not None:
             for step in self._plan.epoch(epoch, start):
                 stored = torch.from_numpy(features[step.samples])
                 yield self._samples.annotations.batch(stored, step.samples, step.global_batch)
         elif start < len(self):
-            yield from self._load(self._prefetcher_at(epoch, start))
+            yield from self._run_epoch(self._prefetcher_at(epoch, start))
 
     def _prefetcher_at(self, epoch: int, start: int) -> Prefetcher:
+        """Return decoders that are working on `epoch` from step `start`. Idle ones are reused, if there are any."""
         idle: Prefetcher | None = vars(self).pop("_idle", None)  # in one step, since threads may share a loader
         self._idle = None
         plan = self._plan
         steps = plan.endless(epoch, start, self._epochs_differ) if self._keeps_decoders else plan.epoch(epoch, start)
-        if idle is None or not idle.is_ours:
+        if idle is None or not idle.belongs_to_this_process:
             return Prefetcher(self._start_decoders(), steps)
         if not idle.is_at(epoch, start):
-            idle.turn_to(steps)
+            idle.restart_with(steps)
         return idle
 
-    def _load(self, prefetcher: Prefetcher) -> Iterator[Batch]:
-        """Up to the end of an epoch. A pass has its decoders to itself, so two can be under way at once."""
+    def _run_epoch(self, prefetcher: Prefetcher) -> Iterator[Batch]:
+        """Yield batches up to the end of an epoch. Each pass has separate decoders, so two passes can run at once."""
         is_kept = False
         try:
             for step, pixels in prefetcher:
                 if is_kept := self._keeps_decoders and step.number == len(self) - 1:
                     self._idle = prefetcher
-                yield self._batch(step, pixels)
+                yield self._make_batch(step, pixels)
                 if is_kept:
                     return
         finally:
             if not is_kept:
                 prefetcher.close()
 
-    def _batch(self, step: Step, pixels: Tensor) -> Batch:
+    def _make_batch(self, step: PlannedStep, pixels: Tensor) -> Batch:
+        """Join a step's `pixels`, (B, H, W, 3), with its annotations."""
         batch = self._samples.annotations.batch(pixels.permute(0, 3, 1, 2), step.samples, step.global_batch)
         if len(self._decoder.steps) < len(self._steps):  # the jitter is left to a GPU
             jitter = random_jitter(self._decoder.seed, step.epoch, step.samples)
@@ -160,21 +190,27 @@ class Loader:
         return batch
 
     def _start_decoders(self) -> DecoderPool:
-        """Processes take about half a second to start, which one pass on a CPU would not win back."""
+        """Start decoder processes, or threads where the work is too small to repay the processes' start-up time."""
         images, plan = self._decoder.images, self._plan
         stored_pixels = (images.index["width"].astype(np.int64) * images.index["height"]).sum()
         is_large = max(stored_pixels, len(images) * plan.image_size**2) >= FEWEST_PIXELS_FOR_PROCESSES
         if sys.platform == "linux" and is_large and (self._keeps_decoders or self._gpu):
-            layout = Layout(SLOTS, plan.largest_share, plan.image_size, images.dtype)
+            layout = MemoryLayout(SLOTS, plan.largest_share, plan.image_size, images.dtype)
             return DecoderProcesses(self._decoder, self._threads, layout, self._pin_memory, self._gpu)
         return DecoderThreads(self._decoder, self._threads, self._pin_memory)
 
 
 class WorkersLoader(Loader):
-    """A job's loader. For a GPU it may give images that are on the device already, and leaves colour jitter to it.
+    """The loader that training and analyses use. On a GPU, it may put images on the device and leave jitter to it.
 
-    `renderer` is another source of pixels. `size_at` gives the images' size, up to `image_size`, from the step and the
-    steps of an epoch.
+    Its decoders stop after each pass, unless they are told to keep running.
+
+    Args:
+        samples: The images and annotations to load.
+        device: Where the model computes.
+        renderer: Another source of pixels, such as FFCV.
+        size_at: Returns the images' side, at most `image_size`, from the global step and the steps in an epoch.
+        **options: As for `Loader`.
     """
 
     def __init__(
@@ -187,34 +223,38 @@ class WorkersLoader(Loader):
     ) -> None:
         gpu = device if device.type == "cuda" else None
         super().__init__(samples, pin_memory=gpu is not None, **options)
-        self._gpu, self._keeps_decoders = gpu, False
+        self._gpu = gpu
+        self._keeps_decoders = False
         self._plan = replace(self._plan, size_at=size_at, fetches=self._plan.fetches and not renderer)
         names = {step.name for step in self._steps}
         if size_at and "crop" not in names:
             renderer = renderer or self._reader  # views that are kept in memory have one size
-        defers_jitter = gpu and names <= {"jitter", *GEOMETRIC_STEPS}  # it then makes no difference when it is done
+        defers_jitter = gpu and names <= {"jitter", *GEOMETRIC_STEPS}  # jitter commutes with these steps
         steps = [step for step in self._steps if not (defers_jitter and step.name == "jitter")]
         self._decoder = replace(self._decoder, renderer=renderer or self._decoder.renderer, steps=steps)
         self._epochs_differ |= size_at is not None
 
     @property
     def has_fixed_rows(self) -> bool:
+        """True if every image has the same number of annotation rows."""
         return not np.diff(self._samples.annotations.first_row, 2).any()
 
     @contextmanager
     def kept_ready(self) -> Iterator[Self]:
-        """For many passes: the decoders stay, and each pass finds its first batches waiting."""
+        """Keep the decoders running during the block, so that each pass finds its first batches ready."""
         self._keeps_decoders = True
         try:
-            if not self._epochs_differ and self._samples.features is None:  # or we do not know where it will start
+            if not self._epochs_differ and self._samples.features is None:  # otherwise the first step is unknown
                 self._idle = self._prefetcher_at(0, 0)
             yield self
         finally:
-            self._keeps_decoders, idle, self._idle = False, self._idle, None
+            self._keeps_decoders = False
+            idle = self._idle
+            self._idle = None
             if idle:
                 idle.close()
 
     def read(self, batches: Iterable[Indices]) -> Iterator[Batch]:
-        """For jobs that divide the work themselves, into batches of at most `batch_size`."""
-        steps = (Step(0, n, samples, samples, self._plan.image_size, []) for n, samples in enumerate(batches))
-        yield from self._load(Prefetcher(self._start_decoders(), steps))
+        """Yield a batch for each array of positions in `batches`, which may have at most `batch_size` images each."""
+        steps = (PlannedStep(0, n, samples, samples, self._plan.image_size, []) for n, samples in enumerate(batches))
+        yield from self._run_epoch(Prefetcher(self._start_decoders(), steps))

@@ -1,4 +1,8 @@
-"""Which samples each rank takes at each step, as pure functions."""
+"""The order of an epoch, and which samples each rank takes at each step, as pure functions.
+
+The shuffled shards are divided into *streams*, and a batch takes samples from every stream. Batches are then well
+mixed, although each rank reads from only a few shards at a time.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,22 +15,30 @@ WINDOW_SHARDS = 2  # how far, in shards, a sample may move within its stream
 
 
 def stream_count(most: int, shards: int, batch_size: int) -> int:
-    """A stream needs a shard's worth of data, and a place in every batch."""
+    """Return how many streams to use: at most `most`, and no more than the `shards` or the `batch_size`."""
     return max(1, min(most, shards, batch_size))
 
 
 def shuffled_order(shard_sizes: Sequence[int], streams: int, seed: int, epoch: int) -> Indices:
-    """Every sample once. Position p belongs to stream p % streams."""
+    """Return the positions of all samples, in the random order of one epoch.
+
+    Args:
+        shard_sizes: The number of samples in each shard.
+        streams: The number of streams. Entry p of the result belongs to stream p % streams.
+        seed: The run's seed.
+        epoch: The epoch's number.
+    """
     sizes = np.asarray(shard_sizes, np.int64)
-    total, starts = int(sizes.sum()), np.cumsum(sizes) - sizes
-    line = np.concatenate(
+    total = int(sizes.sum())
+    starts = np.cumsum(sizes) - sizes
+    by_shard = np.concatenate(
         [
             starts[shard] + permutation(int(sizes[shard]), "within shard", seed, epoch, int(shard))
             for shard in permutation(len(sizes), "shards", seed, epoch)
         ]
     )
     order = np.empty(total, np.int64)
-    for stream, samples in enumerate(np.array_split(line, streams)):
+    for stream, samples in enumerate(np.array_split(by_shard, streams)):
         delay = uniform("window", seed, epoch, samples) * WINDOW_SHARDS * sizes.max()
         order[stream::streams] = samples[np.argsort(np.arange(len(samples)) + delay, kind="stable")]
     return order
@@ -34,18 +46,23 @@ def shuffled_order(shard_sizes: Sequence[int], streams: int, seed: int, epoch: i
 
 @dataclass(frozen=True)
 class EpochPlan:
+    """An epoch's order of samples, cut into global batches."""
+
     order: Indices
     batch_size: int
     streams: int = 1
 
     def global_batch(self, step: int) -> Indices:
-        """The step's samples, grouped by stream."""
+        """Return the samples that all ranks together load at `step`, grouped by stream."""
         positions = np.arange(step * self.batch_size, min((step + 1) * self.batch_size, len(self.order)))
         return self.order[positions[np.argsort(positions % self.streams, kind="stable")]]
 
 
 def share(global_batch: Indices, rank: int, world_size: int) -> Indices:
-    """A rank's run of neighbouring streams. Earlier ranks get the odd samples, so rank 0 is never empty."""
-    each, odd = divmod(len(global_batch), world_size)
-    start = rank * each + min(rank, odd)
-    return global_batch[start : start + each + (rank < odd)]
+    """Return the part of `global_batch` that one `rank` of `world_size` loads: a run of neighbouring streams.
+
+    If the batch does not divide evenly, the first ranks get one sample more, so rank 0 always has some.
+    """
+    size, remainder = divmod(len(global_batch), world_size)
+    start = rank * size + min(rank, remainder)
+    return global_batch[start : start + size + (rank < remainder)]

@@ -1,4 +1,4 @@
-"""Copies batches from the decoders' shared memory to a GPU, while it computes the step before."""
+"""Copy batches from the decoders' shared memory to a GPU, while the GPU computes the previous step."""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +13,22 @@ PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
 class Uploader:
-    """Where the driver refuses to pin the memory, the copies are still right, and only take longer."""
+    """Pins the shared `memory`, and copies from it to the `gpu` on a separate CUDA stream.
+
+    If the driver refuses to pin the memory, the copies are still correct, and only take longer.
+    """
 
     def __init__(self, memory: mmap.mmap, gpu: torch.device) -> None:
-        self._gpu, self._stream = gpu, torch.cuda.Stream(gpu)
+        self._gpu = gpu
+        self._stream = torch.cuda.Stream(gpu)
         self._bytes = np.frombuffer(memory, np.uint8)  # which keeps it mapped for as long as it is pinned
         self._uploads: dict[int, torch.cuda.Event] = {}
-        # CUDA remembers a failure for each thread, and PyTorch would blame it on that thread's next kernel.
+        # Pin on another thread: CUDA remembers a failure per thread, and PyTorch would blame the next kernel.
         with ThreadPoolExecutor(1) as elsewhere:
             self.is_pinned = elsewhere.submit(self._pin).result()
 
     def upload(self, slot: int, pixels: Pixels) -> Tensor:
+        """Start copying the `pixels` of a `slot` to the GPU, and return the tensor. Later kernels wait for the copy."""
         main = torch.cuda.current_stream(self._gpu)
         with torch.cuda.stream(self._stream):
             image = torch.from_numpy(pixels).to(self._gpu, non_blocking=True)
@@ -33,15 +38,17 @@ class Uploader:
         return image
 
     def wait_for(self, slot: int) -> None:
-        """Return once the slot may be written again."""
+        """Wait until the last copy from `slot` has ended, so that the slot may be written again."""
         if upload := self._uploads.pop(slot, None):
             upload.synchronize()
 
     def close(self) -> None:
+        """Wait for all copies, and unpin the memory."""
         self._stream.synchronize()
         if self.is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._bytes.ctypes.data)
 
     def _pin(self) -> bool:
+        """Try to pin the memory, and return True on success."""
         torch.cuda.set_device(self._gpu)
         return int(torch.cuda.cudart().cudaHostRegister(self._bytes.ctypes.data, self._bytes.size, PORTABLE)) == 0

@@ -1,1 +1,1 @@
-"""Labelling images with trained models."""
+"""Label images with trained models that act as annotators, as ImageNet-PI was made."""

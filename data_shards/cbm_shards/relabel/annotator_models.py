@@ -1,9 +1,8 @@
-"""The models that relabel images: timm's or trained runs, each with its own view of an image."""
+"""The models that relabel images: timm's pretrained models or trained runs, each with its own preprocessing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,8 @@ from cbm_shards.format.imagenet_classes import timm_classes
 from cbm_shards.problems import listing
 from cbm_shards.relabel.draws import RANDOM_LABELLER
 
-# Table 4 of Collier et al., as near as timm comes. resnet152 and mnasnet stand in for ResNet152V2 and NASNetMobile.
+# The closest models in timm to those in Table 4 of the TRAM paper (Collier et al.). Most have retrained weights, so
+# their accuracies differ from the paper's. resnet152 and mnasnet stand in for ResNet152V2 and NASNetMobile.
 TABLE_4 = (
     *("resnetv2_50.a1h_in1k", "resnetv2_101.a1h_in1k", "resnet152.tv_in1k"),
     *("densenet121.tv_in1k", "densenet169.tv_in1k", "densenet201.tv_in1k"),
@@ -33,24 +33,39 @@ TABLE_4 = (
     *("tf_mobilenetv3_large_100.in1k", "tf_mobilenetv3_small_100.in1k", "mnasnet_100.rmsp_in1k"),
     *("vgg16.tv_in1k", "vgg19.tv_in1k", "legacy_xception.tf_in1k"),
 )
-ADVICE = {
-    "its 1,000 classes": "`cbm pack imagenet` gives data all of ImageNet's classes, even if only some occur.",
-    "its weights": "--random-weights tries the job with no download.",
-}
+IMAGENET_CLASSES = 1000
+IMAGENET_ADVICE = "`cbm pack imagenet` gives data all of ImageNet's classes, even if only some occur."
+DOWNLOAD_ADVICE = "--random-weights tries the job with no download."
+
+
+class UnusableModel(UserError):
+    """A model cannot label the data. `advice` is shown once, however many models have the same problem."""
+
+    def __init__(self, reason: str, advice: str | None = None) -> None:
+        super().__init__(reason)
+        self.advice = advice
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # as an annotator
+    """Where a labelling model comes from: a run's folder, or else timm."""
+
+    name: str  # its name as an annotator, which is also timm's name for a model of timm
     run: Location | None = None
     random_weights: bool = False
-    staged: Location | None = None  # its pretrained weights, for workers that have no route to a model hub
+    staged: Location | None = None  # a copy of its pretrained weights, for workers that cannot reach a model hub
 
 
 def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSource]:
-    """Runs are named by as many of their last folders as it takes to tell them apart."""
+    """Return a source for each of `texts`: a run if it is a folder or a URL, and otherwise a timm model.
+
+    Runs are named by as many of their last folders as it takes to tell them apart. With `random_weights`, timm's
+    models are not pretrained.
+    """
     runs = {text: locate(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
-    depth = next(d for d in count(1) if len({run.parts[-d:] for run in runs.values()}) == len({*runs.values()}))
+    depth = 1
+    while len({run.parts[-depth:] for run in runs.values()}) < len(set(runs.values())):
+        depth += 1
     return [
         ModelSource("/".join(runs[text].parts[-depth:]), runs[text])
         if text in runs
@@ -61,35 +76,54 @@ def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSourc
 
 @dataclass(frozen=True)
 class ModelCard:
+    """A model that has been loaded once and found usable, with its number of parameters and its weights' checksum."""
+
     source: ModelSource
     parameters: int
     checksum: str
 
 
 class AnnotatorModel(nn.Module):
-    """From a batch of its views to log-probabilities, in the data's order of classes."""
+    """A model that acts as an annotator: it gives log-probabilities in the data's order of classes.
 
-    view_key: Hashable  # models with the same one share a view
-    view: Callable[[Pixels], Pixels]
-    order: Tensor
+    Classes are matched by name, or by index if the data's classes are named 0, 1, 2 and so on.
+
+    Args:
+        source: The model to load.
+        classes: The data's classes.
+        precision: The precision of its backbone.
+
+    Raises:
+        UserError: The model cannot be loaded, or has other classes than the data.
+    """
+
+    view_key: Hashable  # equal for models with the same preprocessing, which then share its result
+    view: Callable[[Pixels], Pixels]  # resizes and crops a whole image for this model
+    order: Tensor  # the model's output for each of the data's classes
     mean: Tensor
     std: Tensor
 
     def __init__(self, source: ModelSource, classes: Sequence[str], precision: Precision = "fp32") -> None:
         super().__init__()
-        self.is_run, self.precision = source.run is not None, precision
-        own = self._open_run(source.run) if source.run else self._open_timm(source, classes)
-        if set(own) != set(classes) and list(classes) != list(map(str, range(len(own)))):  # numbers are its indices
-            lone = sorted(set(own) ^ set(classes))
-            raise UserError(
-                f"its {len(own):,} classes are not the data's {len(classes):,}. Only one has {some(lone, 3)}"
+        self.is_run = source.run is not None
+        self.precision = precision
+        outputs = self._open_run(source.run) if source.run else self._open_timm(source, classes)
+        if set(outputs) == set(classes):
+            position = {name: number for number, name in enumerate(outputs)}
+            order = [position[name] for name in classes]
+        elif list(classes) == [str(number) for number in range(len(outputs))]:
+            order = list(range(len(outputs)))
+        else:
+            unshared = sorted(set(outputs) ^ set(classes))
+            raise UnusableModel(
+                f"its {len(outputs):,} classes are not the data's {len(classes):,}. Only one has {some(unshared, 3)}",
+                IMAGENET_ADVICE if len(outputs) == IMAGENET_CLASSES else None,
             )
-        position = {name: number for number, name in enumerate(own)}
-        order = [position[name] for name in classes] if set(own) == set(classes) else range(len(own))
         self.register_buffer("order", torch.tensor(order), persistent=False)
         self.eval().requires_grad_(False)
 
     def forward(self, views: Tensor) -> Tensor:
+        """Return float64 log-probabilities, (B, classes), for a batch of results of `view`, (B, H, W, 3)."""
         image = views.permute(0, 3, 1, 2)
         with autocast(views.device, "fp32" if self.is_run else self.precision):
             logits = self.network(image).label if self.is_run else self.network((image / 255 - self.mean) / self.std)
@@ -97,6 +131,7 @@ class AnnotatorModel(nn.Module):
         return log_p
 
     def _open_run(self, run: Location) -> Sequence[str]:
+        """Load a trained run's network and preprocessing, and return its classes."""
         model = load_model(run)
         if model.schema.label.is_real or not model.predictor.predicts_label:
             raise UserError("it predicts no classes")
@@ -107,6 +142,7 @@ class AnnotatorModel(nn.Module):
         return model.schema.label.classes
 
     def _open_timm(self, source: ModelSource, classes: Sequence[str]) -> Sequence[str]:
+        """Load a timm model's network and preprocessing, and return its classes."""
         import timm
 
         data: Any = timm.data
@@ -119,7 +155,8 @@ class AnnotatorModel(nn.Module):
                 fetches = not (source.random_weights or source.staged)
                 self.network = timm.create_model(source.name, pretrained=fetches, **options)
         except Exception as error:  # the hubs' clients raise a dozen unrelated types
-            raise UserError(f"its weights cannot be loaded: {str(error).strip().splitlines()[0][:200]}") from None
+            cause = str(error).strip().splitlines()[0][:200]
+            raise UnusableModel(f"its weights cannot be loaded: {cause}", DOWNLOAD_ADVICE) from None
         if source.staged:
             self.network.load_state_dict(load_tensors(source.staged))
         settings = data.resolve_model_data_config(self.network)
@@ -131,11 +168,16 @@ class AnnotatorModel(nn.Module):
 
 
 def _timm_view(transform: Callable[[Image.Image], Tensor], pixels: Pixels) -> Pixels:
+    """Apply timm's evaluation `transform` to `pixels`, which are first cut to 8 bits."""
     eight_bit = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
     return transform(Image.fromarray(eight_bit)).permute(1, 2, 0).numpy()
 
 
 def staged_in(folder: Location, card: ModelCard, classes: Sequence[str]) -> ModelCard:
+    """Save the pretrained weights of the model `card` in `folder`, and return a card that loads them from there.
+
+    A run, or a model with random weights, is returned unchanged. `classes` are the data's.
+    """
     if card.source.run or card.source.random_weights:
         return card
     if not is_whole(path := folder / f"{card.checksum}.safetensors"):
@@ -146,10 +188,20 @@ def staged_in(folder: Location, card: ModelCard, classes: Sequence[str]) -> Mode
 def check_models(
     sources: Sequence[ModelSource], classes: Sequence[str], report: Callable[[int], None]
 ) -> list[ModelCard]:
-    """Open each model once, which also downloads it, and name every one that will not do."""
+    """Load each model once, which also downloads it, and return its size and checksum.
+
+    Args:
+        sources: The models.
+        classes: The data's classes.
+        report: Called after each model, with the number checked so far.
+
+    Raises:
+        UserError: Some models cannot label the data. The message names all of them.
+    """
     names = [RANDOM_LABELLER, *(source.name for source in sources)]
     faults = [f"{name}: two annotators have this name" for name in dict.fromkeys(names) if names.count(name) > 1]
     cards = []
+    advice = []
     for done, source in enumerate(sources, start=1):
         try:
             network = AnnotatorModel(source, classes).network
@@ -157,8 +209,9 @@ def check_models(
             cards.append(ModelCard(source, size, tensors_checksum(network.state_dict())))
         except UserError as error:
             faults.append(f"{source.name}: {error}")
+            if isinstance(error, UnusableModel) and error.advice and error.advice not in advice:
+                advice.append(error.advice)
         report(done)
     if faults:
-        advice = [text for sign, text in ADVICE.items() if any(sign in fault for fault in faults)]
         raise UserError("\n".join([listing("These models cannot label the data", faults), *advice]))
     return cards

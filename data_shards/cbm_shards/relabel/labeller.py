@@ -1,4 +1,4 @@
-"""Runs models over one part of the train split. It keeps them loaded between parts, and writes nothing."""
+"""The worker of a relabelling: it runs models over one part of the train split at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.image_reader import ImageReader
 from cbm_shards.parallel import run_ahead
 from cbm_shards.relabel.annotator_models import AnnotatorModel, ModelSource
-from cbm_shards.relabel.draws import Draws, keys_of
+from cbm_shards.relabel.draws import Draws, hash_names
 
 # Fixed, so that the arithmetic is the same on any number of workers. A CPU is fastest on what its cache holds.
 BATCH_SIZE = {"cpu": 4, "cuda": 64}
@@ -33,17 +33,32 @@ JOBS_AHEAD = {"cpu": 0, "cuda": 4}
 
 @dataclass(frozen=True)
 class Task:
+    """One piece of work for a labeller: some models label a range of images."""
+
     part: range  # positions in the train split
     group: tuple[ModelSource, ...]  # the models to hold in memory
     models: tuple[str, ...]  # those of them that have yet to label this part
 
 
 class LabellerPool(NamedTuple):
-    free_bytes: int  # for one worker
-    label: Callable[[Sequence[Task]], Iterator[tuple[Task, pd.DataFrame]]]  # as they finish
+    """Running labellers, in this process or on Ray."""
+
+    free_bytes: int  # the free memory of one worker
+    label: Callable[[Sequence[Task]], Iterator[tuple[Task, pd.DataFrame]]]  # yields each task's rows when it ends
 
 
 class Labeller:
+    """Labels parts of the train split. It keeps its models loaded between tasks, and writes no files.
+
+    Args:
+        data: The data set's folder.
+        draws: The settings of the random choices.
+        annotators: The names of all the job's models.
+        device: Where the models run.
+        threads: The CPU threads that it may use.
+        precision: The models' precision.
+    """
+
     def __init__(
         self,
         data: Location,
@@ -54,17 +69,24 @@ class Labeller:
         precision: Precision = "fp32",
     ) -> None:
         dataset = Dataset(data)
-        self.draws, self.annotators, self.device, self.threads = draws, annotators, torch.device(device), threads
-        self.classes, self.samples = dataset.schema.label.classes, dataset.samples("train")
-        self.names, self.reader = dataset.image_names("train"), ImageReader(self.samples, 1)
+        self.draws = draws
+        self.annotators = annotators
+        self.device = torch.device(device)
+        self.threads = threads
+        self.classes = dataset.schema.label.classes
+        self.samples = dataset.samples("train")
+        self.names = dataset.image_names("train")
+        self.reader = ImageReader(self.samples, 1)
         check_device(self.device)
         self.precision = resolved_precision(precision, self.device)
         self.models: dict[str, AnnotatorModel] = {}
 
     def free_bytes(self) -> int:
+        """Return the free memory of this labeller's device."""
         return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else free_memory()
 
     def load(self, group: Sequence[ModelSource]) -> None:
+        """Load the models of `group` onto the device in place of the present ones, unless they are already there."""
         if list(self.models) != [source.name for source in group]:
             self.models.clear()
             for source in group:
@@ -74,12 +96,15 @@ class Labeller:
     @torch.inference_mode()
     @explaining_memory("Lower --weights-gb, so that fewer models are held at once.")
     def label(self, task: Task) -> tuple[Task, pd.DataFrame]:
-        """A row for each label: sample, annotator, label, its probability, and the model's top class."""
+        """Do one `task`, and return it with a row for each label.
+
+        The columns are sample, annotator, label, top1 (the model's likeliest class) and probability (of the label).
+        """
         self.load(task.group)
-        keys = keys_of(self.names[task.part.start : task.part.stop].to_pylist())
+        keys = hash_names(self.names[task.part.start : task.part.stop].to_pylist())
         positions = self.draws.images_of(keys, self.annotators)
         outputs: dict[str, list[Tensor]] = {name: [] for name in task.models if len(positions[name])}
-        # When all label the same images they go together, and each image is decoded once.
+        # Models that label the same images run as one team, so that each image is decoded only once.
         teams = [task.models] if self.draws.beta else [(name,) for name in outputs]
         jobs = (job for team in teams for job in self._jobs(team, task.part.start + positions[team[0]]))
         threads = torch.get_num_threads()
@@ -94,10 +119,11 @@ class Labeller:
 
         tables = []
         for name, parts in outputs.items():
-            log_p, at = torch.cat(parts).cpu().numpy(), positions[name]
+            log_p = torch.cat(parts).cpu().numpy()
+            at = positions[name]
             if len(wrong := at[np.isnan(log_p).any(1)]):
                 image = self.names[task.part.start + wrong[0]]
-                hint = " Try --precision fp32, with a new --out." * (self.precision == "fp16")
+                hint = " Try --precision fp32, with a new --out." if self.precision == "fp16" else ""
                 raise CbmError(f"{name} gives no finite probabilities for {image}.{hint}")
             labels = self.draws.labels(log_p, keys[at], name)
             columns = {"sample": task.part.start + at, "annotator": name, "label": labels, "top1": log_p.argmax(1)}
@@ -105,19 +131,22 @@ class Labeller:
         return task, pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     def _jobs(self, team: Sequence[str], samples: Indices) -> Iterator[tuple[dict[str, Tensor], list[partial[None]]]]:
-        """Each model's batch, still to be filled in, and a task for each image."""
+        """Yield jobs for `run_ahead`: an empty batch for each model of `team`, and the tasks that fill the batches."""
         viewers = {self.models[name].view_key: self.models[name] for name in team}
         blank = np.zeros((2, 2, 3), np.uint16 if self.samples.bit_depth == 16 else np.uint8)
         examples = {key: torch.from_numpy(model.view(blank).copy()) for key, model in viewers.items()}
-        size, pinned = IMAGES_PER_JOB, self.device.type == "cuda"
+        pinned = self.device.type == "cuda"
 
         def render(sample: int, targets: list[Tensor]) -> None:
             pixels = self.reader.whole(sample)
             for model, target in zip(viewers.values(), targets, strict=True):
                 target.numpy()[...] = model.view(pixels)
 
-        for start in range(0, len(samples), size):
-            own = samples[start : start + size]
-            batch = {k: torch.empty(len(own), *e.shape, dtype=e.dtype, pin_memory=pinned) for k, e in examples.items()}
-            tasks = [partial(render, sample, [views[n] for views in batch.values()]) for n, sample in enumerate(own)]
+        for start in range(0, len(samples), IMAGES_PER_JOB):
+            chunk = samples[start : start + IMAGES_PER_JOB]
+            batch = {
+                key: torch.empty(len(chunk), *example.shape, dtype=example.dtype, pin_memory=pinned)
+                for key, example in examples.items()
+            }
+            tasks = [partial(render, sample, [views[n] for views in batch.values()]) for n, sample in enumerate(chunk)]
             yield {name: batch[self.models[name].view_key] for name in team}, tasks

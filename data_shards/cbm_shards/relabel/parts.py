@@ -1,9 +1,9 @@
-"""A relabelling's work: cut into parts, committed one by one, and put together at the end."""
+"""Divide a relabelling into parts, save each part's labels when it ends, and join them at the end."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from cbm_core.storage.files import Location, atomic
 from cbm_shards.format.arrow_buffers import arrow_reader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.relabel.annotator_models import ModelCard
-from cbm_shards.relabel.draws import RANDOM_LABELLER, Draws, keys_of
+from cbm_shards.relabel.draws import RANDOM_LABELLER, Draws, hash_names
 from cbm_shards.relabel.labeller import Task
 
 # A part is a shard, or a piece of one where that would be too much to lose in a crash.
@@ -23,7 +23,10 @@ BYTES_PER_PARAMETER = 4
 
 
 def model_groups(cards: Sequence[ModelCard], most_bytes: float) -> list[list[ModelCard]]:
-    """Each model joins the first group with room. One that is too large for any is a group by itself."""
+    """Divide the models `cards` into groups whose weights fit in `most_bytes` of memory.
+
+    Each model joins the first group with room. A model that is too large for any group is a group by itself.
+    """
     groups: list[list[ModelCard]] = []
     for card in cards:
         room = most_bytes / BYTES_PER_PARAMETER - card.parameters
@@ -34,19 +37,26 @@ def model_groups(cards: Sequence[ModelCard], most_bytes: float) -> list[list[Mod
 
 
 class Parts:
-    """Only the driver writes, so a task that is run twice is still stored once."""
+    """The parts of a `dataset`'s train split, and their labels so far, which are Parquet files in `folder`.
+
+    Only the driver process writes them, so a task that runs twice is still stored once.
+    """
 
     def __init__(self, folder: Location, dataset: Dataset, draws: Draws) -> None:
-        self.folder, self.dataset, self.draws = folder, dataset, draws
+        self.folder = folder
+        self.dataset = dataset
+        self.draws = draws
         most = IMAGES_PER_PART["all annotators" if draws.beta else "one annotator"]
         self.ranges: list[range] = []
         for shard in dataset.split("train").shards:
-            start, count = self.ranges[-1].stop if self.ranges else 0, math.ceil(shard.images / most)
+            start = self.ranges[-1].stop if self.ranges else 0
+            count = math.ceil(shard.images / most)
             self.ranges += [
                 range(start + shard.images * n // count, start + shard.images * (n + 1) // count) for n in range(count)
             ]
 
     def finished_models(self, part: range) -> list[str]:
+        """Return the names of the models whose labels for `part` are saved. A damaged file counts as none."""
         try:
             stored = self._open(part)
         except FileNotFoundError:
@@ -58,7 +68,7 @@ class Parts:
             return []
 
     def tasks_left(self, groups: Sequence[Sequence[ModelCard]]) -> Iterator[Task]:
-        """Group by group, so that a worker loads each model once."""
+        """Yield the unfinished tasks, one of the `groups` after another, so that a worker loads each model once."""
         finished = {part: self.finished_models(part) for part in self.ranges}
         for group in groups:
             sources = tuple(card.source for card in group)
@@ -67,7 +77,9 @@ class Parts:
                     yield Task(part, sources, left)
 
     def commit(self, task: Task, rows: pd.DataFrame) -> None:
-        path, earlier = self._path(task.part), self.finished_models(task.part)
+        """Add the `rows` of a finished `task` to its part's file, atomically."""
+        path = self._path(task.part)
+        earlier = self.finished_models(task.part)
         table = pa.Table.from_pandas(
             _joined([pd.read_parquet(self._open(task.part)), rows]) if earlier else rows, preserve_index=False
         )
@@ -76,8 +88,12 @@ class Parts:
             pq.write_table(table, scratch, write_page_checksum=True)
 
     def assemble(self, models: Sequence[str]) -> pd.DataFrame:
-        """Every label, by image and then by annotator. The random labeller needs no work, and has no top class."""
-        keys, classes = keys_of(self.dataset.image_names("train").to_pylist()), len(self.dataset.schema.label.classes)
+        """Return the labels of all `models` in one table, sorted by image and then by annotator.
+
+        The random labeller's labels are drawn here. It has no likeliest class, so its `top1` is -1.
+        """
+        keys = hash_names(self.dataset.image_names("train").to_pylist())
+        classes = len(self.dataset.schema.label.classes)
         expected = self.draws.images_of(keys, models)
         kinds = {"sample": np.int32, "label": np.int32, "top1": np.int32, "probability": np.float32}
         kinds["annotator"] = pd.CategoricalDtype(sorted(name for name, samples in expected.items() if len(samples)))
@@ -98,20 +114,35 @@ class Parts:
 
 
 def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """Concatenate `tables`, skipping empty ones, which would change the columns' types."""
     return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
 
 
-def annotator_table(rows: pd.DataFrame, dataset: Dataset, cards: Sequence[ModelCard]) -> list[dict[str, Any]]:
-    """As Table 4 of the paper: each annotator's top class, and its sampled label, against the data's own labels."""
-    clean = dataset.samples("train").annotations
-    truth = pd.DataFrame({"sample": np.repeat(np.arange(len(clean.first_row) - 1), np.diff(clean.first_row))})
-    truth["truth"] = clean.label
+class AnnotatorScores(TypedDict):
+    """How well one annotator of a relabelling matches the data's original labels."""
+
+    annotator: str  # the model's name, or "random"
+    images: int  # how many images it labelled
+    agreement: float  # the share of its sampled labels that equal the original label
+    top1_accuracy: NotRequired[float]  # the same share for its likeliest classes. Absent for "random"
+    parameters: NotRequired[int]  # the model's size. Absent for "random"
+
+
+def annotator_table(rows: pd.DataFrame, dataset: Dataset, cards: Sequence[ModelCard]) -> list[AnnotatorScores]:
+    """Score each annotator's `rows` against the labels of `dataset`, as in Table 4 of the TRAM paper.
+
+    `cards` give the models' sizes.
+    """
+    original = dataset.samples("train").annotations
+    truth = pd.DataFrame({"sample": original.images, "truth": original.label})
     sizes = {card.source.name: card.parameters for card in cards}
     table = []
-    for name, own in rows.groupby("annotator", observed=True):
-        pairs = own.merge(truth, on="sample")
-        row = {"annotator": name, "images": len(own), "agreement": float((pairs["label"] == pairs["truth"]).mean())}
+    for name, labelled in rows.groupby("annotator", observed=True):
+        pairs = labelled.merge(truth, on="sample")
+        agreement = float((pairs["label"] == pairs["truth"]).mean())
+        scores = AnnotatorScores(annotator=name, images=len(labelled), agreement=agreement)
         if name in sizes:
-            row |= {"top1_accuracy": float((pairs["top1"] == pairs["truth"]).mean()), "parameters": sizes[name]}
-        table.append(row)
+            scores["top1_accuracy"] = float((pairs["top1"] == pairs["truth"]).mean())
+            scores["parameters"] = sizes[name]
+        table.append(scores)
     return table

@@ -1,9 +1,9 @@
-"""`cbm relabel`."""
+"""`cbm relabel`: have models label the training images, to make noisy labels with privileged information."""
 
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from cbm_distributed.launch.resources import Resources, is_on_cluster, resolve_r
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, OutputFolder, Seed
+from cbm_jobs.common.parameter_types import DataPath, Seed, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.runs import run_records
 from cbm_shards.format.dataset import Dataset
@@ -28,32 +28,76 @@ from cbm_shards.packing.layers import MODEL_PRIVILEGED, keeps_concepts, referenc
 from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, check_models, model_sources, staged_in
 from cbm_shards.relabel.draws import Draws
 from cbm_shards.relabel.labeller import Labeller
-from cbm_shards.relabel.parts import Parts, annotator_table, model_groups
+from cbm_shards.relabel.parts import AnnotatorScores, Parts, annotator_table, model_groups
 
-RANDOM_SHARE, BETA = 0.1, 0.5
+DEFAULT_RANDOM_SHARE = 0.1
+DEFAULT_BETA = 0.5
 SHARE_FOR_WEIGHTS = 0.5  # of a worker's free memory; the rest is for images and activations
+
+
+class RelabelResult(TypedDict):
+    """The result of `relabel`."""
+
+    rows: int  # the number of new labels
+    agreement: float  # the share of them that equal the data's original labels
+    annotators: list[AnnotatorScores]  # the scores of each model, and of the random labeller
 
 
 def relabel(
     data: DataPath,
-    out: OutputFolder,
-    models: PathLike | Sequence[PathLike] | None = None,
+    out: Annotated[PathLike, Shown("DATA2", path="written")],
+    models: Annotated[PathLike, Shown("NAME")] | Sequence[PathLike] | None = None,
     *,
     all_annotators: bool = False,
-    beta: float | None = None,
-    random_share: float | None = None,
+    beta: Annotated[float, Shown("B")] | None = None,
+    random_share: Annotated[float, Shown("F")] | None = None,
     random_weights: bool = False,
-    weights_gb: float | None = None,
+    weights_gb: Annotated[float, Shown("GB")] | None = None,
     seed: Seed = 0,
-    precision: str | None = None,
+    precision: Literal["fastest", "auto", "bf16", "fp16", "fp32"] | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """Have models label the train split, as a layer in `out`, or finish doing so. Return how well each did."""
-    dataset, folder, draws = Dataset(data), locate(out), _draws(all_annotators, beta, random_share, seed)
-    reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
+) -> RelabelResult:
+    """Have models label the train split, and write their labels as a layer over the same images.
+
+    Each label is sampled from a model's probabilities. The model's name and the label's probability become privileged
+    columns. Labels are saved in parts of at most 2,048 images (256 with `all_annotators`), so after a crash the same
+    call does only the remaining work. Other data, models, weights, sampling settings or precision in the same `out` are
+    refused.
+
+    Args:
+        data: A packed data set.
+        out: A folder for the new labels. It refers to the images of the data set, and does not copy them.
+        models: A timm model's name or a run's folder, or several. Each needs the data's classes, and uses its own
+            preprocessing. By default, the 16 timm models closest to those of the TRAM paper.
+        all_annotators: Have every model label every image, as in ImageNet-PI. By default each image gets one label,
+            from a model chosen at random.
+        beta: With `all_annotators`, the rate of the random sampling temperature. Lower gives noisier labels. By default
+            0.5.
+        random_share: Without `all_annotators`, the share of images that get a uniformly random label. By default 0.1.
+        random_weights: Give timm's models random weights, to try the job without downloads.
+        weights_gb: The most gigabytes of weights that a worker holds. Models that do not fit together take turns. By
+            default, half of the worker's free memory.
+        seed: Fixes which model labels each image, and the sampled labels.
+        precision: The models' precision. By default, the fastest on each worker, so name one if the workers' hardware
+            differs.
+        workers: The number of workers. More than one runs on Ray, which restarts a dead worker up to three times.
+        cpus_per_worker: The CPU cores for each worker. By default, chosen from those available.
+        gpus_per_worker: The GPUs for each worker. By default, one if there are any.
+        quiet: Show only warnings.
+
+    Returns:
+        The number of new labels, and how well they and each annotator agree with the original labels.
+
+    Raises:
+        UserError: The label is a real number, a model cannot be used, or `out` holds something else.
+    """
+    dataset = Dataset(data)
+    folder = locate(out)
+    draws = _draws(all_annotators, beta, random_share, seed)
+    reference_to(dataset.location(dataset.split("train").index), folder)  # raises now if `out` cannot refer to them
     dataset.verify(checksums=False)
     if dataset.schema.label.is_real:
         raise UserError(f"Models label with classes, and the label of {data} is real.")
@@ -87,7 +131,7 @@ def relabel(
             nonlocal is_finished
             is_finished = run.record() is not None and (folder / MANIFEST).is_file()  # perhaps just now, by another
             if (record := run.record()) is None:
-                remove_tree(run.path / "unfinished")  # nothing says what it was drawn with
+                remove_tree(run.path / "unfinished")  # without a record, the settings of these parts are unknown
                 record = run_records.new_record(run, dataset.folder.name, settings)
             run_records.refuse_changes(run, record.settings, settings)
             if not is_finished:
@@ -99,19 +143,20 @@ def relabel(
             else:
                 parts = Parts(run.path / "unfinished", dataset, draws)
                 _label_what_is_left(parts, cards, resources, weights_gb, cast(Precision, precision), emit)
-                _finish(parts, cards, folder, run, emit)
+                _write_results(parts, cards, folder, run, emit)
     return _result(run)
 
 
 def _draws(all_annotators: bool, beta: float | None, random_share: float | None, seed: int) -> Draws:
+    """Check the sampling options, fill in their defaults, and return them together."""
     if all_annotators and random_share is not None:
         raise UserError("--all-annotators has no random labeller. Drop --random-share.")
     if beta is not None and not all_annotators:
         raise UserError("--beta needs --all-annotators.")
     try:
         if all_annotators:
-            return Draws(seed=seed, beta=BETA if beta is None else beta)
-        return Draws(seed=seed, random_share=RANDOM_SHARE if random_share is None else random_share)
+            return Draws(seed=seed, beta=DEFAULT_BETA if beta is None else beta)
+        return Draws(seed=seed, random_share=DEFAULT_RANDOM_SHARE if random_share is None else random_share)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from None
@@ -125,11 +170,15 @@ def _label_what_is_left(
     precision: Precision,
     emit: Emit,
 ) -> None:
-    dataset, names = parts.dataset, [card.source.name for card in cards]
+    """Start the labellers, run every unfinished task, and save each task's labels as it ends."""
+    dataset = parts.dataset
+    names = [card.source.name for card in cards]
     images = dataset.split("train").images
-    total, left = images * len(cards), sum(len(task.part) * len(task.models) for task in parts.tasks_left([cards]))
+    total = images * len(cards)
+    left = sum(len(task.part) * len(task.models) for task in parts.tasks_left([cards]))
     done = f", {1 - left / total:.0%} of it done before" if left < total else ""
-    emit(Notice(f"Relabelling {images:,} images with {len(cards)} model{'s' * (len(cards) > 1)}{done}: {resources}."))
+    models = "1 model" if len(cards) == 1 else f"{len(cards)} models"
+    emit(Notice(f"Relabelling {images:,} images with {models}{done}: {resources}."))
     if not left:
         return
     if is_on_cluster():
@@ -146,10 +195,12 @@ def _label_what_is_left(
             emit(Progress("relabelling", total - left, total))
 
 
-def _finish(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFolder, emit: Emit) -> None:
-    dataset, classes = parts.dataset, parts.dataset.schema.label.classes
+def _write_results(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFolder, emit: Emit) -> None:
+    """Join the parts, save the predictions and the annotators' scores, write the layer, and delete the parts."""
+    dataset = parts.dataset
+    classes = dataset.schema.label.classes
     rows = parts.assemble([card.source.name for card in cards])
-    table = annotator_table(rows, dataset, cards)
+    table: list[dict[str, Any]] = [dict(scores) for scores in annotator_table(rows, dataset, cards)]
     named = {"image": pd.Categorical.from_codes(rows["sample"], dataset.image_names("train").to_pylist())}
     named |= {column: pd.Categorical.from_codes(rows[column], classes) for column in ("label", "top1")}
     with atomic(run.path / "predictions.parquet") as scratch:
@@ -174,9 +225,11 @@ def _finish(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFold
 
 
 def _metric_name(annotator: str) -> str:
+    """Return the `annotator`'s name with every character that MLflow might refuse replaced by an underscore."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", annotator)
 
 
-def _result(run: RunFolder) -> dict[str, Any]:
+def _result(run: RunFolder) -> RelabelResult:
+    """Read the result that a finished relabelling has saved."""
     stored = read_json(run.analyses / "annotators.json")
-    return {key: stored[key] for key in ("rows", "agreement", "annotators")}
+    return RelabelResult(rows=stored["rows"], agreement=stored["agreement"], annotators=stored["annotators"])

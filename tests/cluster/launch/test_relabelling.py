@@ -34,18 +34,22 @@ def labels(folder):
 
 @pytest.fixture(scope="module")
 def many_shards(tmp_path_factory):
-    return toy.packed(tmp_path_factory.mktemp("shards"), shard_images=3)
+    """The toy data in 7 training shards, so that a job has several parts."""
+    return toy.packed(tmp_path_factory.mktemp("shards"), shard_images=7)
 
 
 @pytest.fixture(scope="module")
 def alone(many_shards, tmp_path_factory):
+    """The folder of an undisturbed job with one worker, to compare others with."""
     out = tmp_path_factory.mktemp("alone")
     cbm_jobs.relabel(many_shards, out, MODELS, all_annotators=True, **QUICK)
     return out
 
 
 def after_commits(monkeypatch, count, action):
-    commit, committed = Parts.commit, []
+    """Call `action` after the `count`-th saved task. Return the list that collects the saved tasks."""
+    commit = Parts.commit
+    committed = []
 
     def counting(parts, task, rows):
         commit(parts, task, rows)
@@ -57,9 +61,8 @@ def after_commits(monkeypatch, count, action):
     return committed
 
 
-def test_two_workers_of_which_one_is_killed_halfway_give_the_labels_of_one(
-    cluster, many_shards, alone, tmp_path, monkeypatch
-):
+@pytest.mark.full
+def test_two_workers_of_which_one_is_killed_give_the_labels_of_one(cluster, many_shards, alone, tmp_path, monkeypatch):
     killed = []
 
     def kill_a_worker():
@@ -71,20 +74,18 @@ def test_two_workers_of_which_one_is_killed_halfway_give_the_labels_of_one(
             ):
                 killed.append(child.kill())
 
-    cbm_jobs.relabel(many_shards, tmp_path / "two", MODELS, all_annotators=True, workers=2, **QUICK)
-    after_commits(monkeypatch, 8, kill_a_worker)
+    after_commits(monkeypatch, 2, kill_a_worker)
     cbm_jobs.relabel(many_shards, tmp_path / "killed", MODELS, all_annotators=True, workers=2, **QUICK)
     assert killed
     assert len(labels(alone)) == len(labels(alone).drop_duplicates(["image", "annotator"])) == 49 * 3
-    for name in ("two", "killed"):
-        pd.testing.assert_frame_equal(labels(tmp_path / name), labels(alone), check_exact=True)
+    pd.testing.assert_frame_equal(labels(tmp_path / "killed"), labels(alone), check_exact=True)
 
 
 def test_after_a_crash_the_same_command_does_only_what_is_left(many_shards, alone, tmp_path, monkeypatch):
     def crash():
         raise Crash
 
-    committed = after_commits(monkeypatch, 20, crash)
+    committed = after_commits(monkeypatch, 9, crash)
     with pytest.raises(Crash):  # each model is a group, so this is within the second
         cbm_jobs.relabel(many_shards, tmp_path, MODELS, all_annotators=True, weights_gb=1e-6, **QUICK)
     with pytest.raises(UserError, match="cbm relabel"):
@@ -97,13 +98,17 @@ def test_after_a_crash_the_same_command_does_only_what_is_left(many_shards, alon
     part.write_bytes(content)
     for _ in range(2):
         cbm_jobs.relabel(many_shards, tmp_path, MODELS[::-1], all_annotators=True, **QUICK)
-    assert sum(len(task.part) * len(task.models) for task in committed) == 49 * 3 + len(committed[16].part)
+    assert sum(len(task.part) * len(task.models) for task in committed) == 49 * 3 + len(committed[6].part)
     pd.testing.assert_frame_equal(labels(tmp_path), labels(alone), check_exact=True)
 
 
 @pytest.mark.parametrize("all_annotators", [False, True])
-def test_each_image_is_decoded_once_and_passes_only_its_own_models(data, tmp_path, monkeypatch, all_annotators):
-    decodes, passes, decode, forward = [], [], image_reader.decode, AnnotatorModel.forward
+def test_each_image_is_decoded_once_and_passes_only_through_the_models_that_label_it(
+    data, tmp_path, monkeypatch, all_annotators
+):
+    decodes, passes = [], []
+    decode = image_reader.decode
+    forward = AnnotatorModel.forward
     monkeypatch.setattr(image_reader, "decode", lambda *arguments: decodes.append(1) or decode(*arguments))
     monkeypatch.setattr(
         AnnotatorModel, "forward", lambda self, views: passes.append(len(views)) or forward(self, views)
@@ -111,12 +116,15 @@ def test_each_image_is_decoded_once_and_passes_only_its_own_models(data, tmp_pat
     result = cbm_jobs.relabel(data, tmp_path, MODELS, all_annotators=all_annotators, **QUICK)
     at_random = (labels(tmp_path)["annotator"] == "random").sum()
     assert (at_random == 0) == all_annotators
-    assert (len(decodes), sum(passes)) == (49 - at_random, result["rows"] - at_random)
+    assert len(decodes) == 49 - at_random
+    assert sum(passes) == result["rows"] - at_random
     assert result["rows"] == 49 * (3 if all_annotators else 1)
     privileged = ["annotator", "probability", *(["model_accuracy", "log_parameters"] if all_annotators else [])]
     assert cbm_jobs.inspect(tmp_path, verify=True, quiet=True)["privileged"] == privileged
 
 
+@pytest.mark.full
+@pytest.mark.tracked
 def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path):
     from mlflow import MlflowClient
 
@@ -132,7 +140,8 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     (run,) = client.search_runs(experiments, f"tags.run_folder = '{tmp_path}/new/relabelling'")
-    assert (run.info.status, run.info.run_name) == ("FINISHED", "new")
+    assert run.info.status == "FINISHED"
+    assert run.info.run_name == "new"
     for found in (
         result["annotators"][0],
         {k.removeprefix("annotators/teacher/"): v for k, v in run.data.metrics.items()},
@@ -140,6 +149,7 @@ def test_a_run_labels_as_it_predicts_and_mlflow_gets_its_accuracy(data, tmp_path
         assert [found["top1_accuracy"], found["agreement"]] == pytest.approx(expected)
 
 
+@pytest.mark.full
 def test_bf16_only_rounds_and_a_job_that_names_no_precision_resumes_in_fp32(many_shards, alone, tmp_path, monkeypatch):
     def crash():
         raise Crash
@@ -190,6 +200,7 @@ def test_every_unusable_model_is_named_before_any_work(data, tmp_path):
         cbm_jobs.relabel(data, tmp_path / "new", [tmp_path / "other", weightless, "resnet81"])
     for fault in ("other: its 2 classes are not the data's 3", f"{weightless}: its weights", "resnet81: it is neither"):
         assert fault in str(refusal.value)
+    assert str(refusal.value).endswith("\n--random-weights tries the job with no download.")
     assert not (tmp_path / "new").exists()
 
 

@@ -24,7 +24,8 @@ def packed(folder, rows, copies=(), **options):
 
 
 def test_missing_values_are_counted(data):
-    rows, summary = toy.rich_rows(), cbm_jobs.inspect(data)
+    rows = toy.rich_rows()
+    summary = cbm_jobs.inspect(data)
     blanks = {
         role: {name: sum(row[name] == "" for row in rows) for name in toy.ROLES[role]} for role in summary["missing"]
     }
@@ -33,7 +34,7 @@ def test_missing_values_are_counted(data):
 
 
 def test_copies_in_two_splits_are_named(tmp_path):
-    """As an earlier release packed them, and as a published data set keeps them."""
+    """Earlier releases packed such copies, and a published data set keeps them."""
     found = toy.source(tmp_path, toy.rich_rows(9, 3, 3), split="split")
     for original, copy in [("train/1.png", "test/1.png"), ("train/3.png", "train/5.png")]:
         shutil.copy(tmp_path / original, tmp_path / copy)
@@ -74,7 +75,8 @@ def test_a_concept_of_too_many_categories_is_refused(tmp_path):
 
 
 def test_pngs_that_only_share_their_size_and_crc_are_not_copies(tmp_path):
-    random, seen = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    seen = {}
     while True:
         Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).save(buffer := io.BytesIO(), "PNG")
         content = buffer.getvalue()

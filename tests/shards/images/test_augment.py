@@ -24,8 +24,8 @@ def pixels(data, steps, epoch=0, batch_size=49, **options):
 @pytest.mark.parametrize(("steps", "forms"), [("vflip", [(0, 0), (2, 1)]), ("rot90", [(n, 0) for n in range(4)])])
 def test_each_image_takes_one_of_the_exact_forms_and_all_occur(data, steps, forms):
     found = [
-        [np.array_equal(own, np.rot90(plain, turns)[:, :: -1 if mirrors else 1]) for turns, mirrors in forms]
-        for own, plain in zip(pixels(data, steps), pixels(data, "none"), strict=True)
+        [np.array_equal(augmented, np.rot90(plain, turns)[:, :: -1 if mirrors else 1]) for turns, mirrors in forms]
+        for augmented, plain in zip(pixels(data, steps), pixels(data, "none"), strict=True)
     ]
     assert (np.sum(found, 1) == 1).all()
     assert np.sum(found, 0).min() >= 49 / len(forms) / 2
@@ -35,10 +35,12 @@ def test_rotation_is_torchvisions_but_for_the_reflected_corners():
     image = np.asarray(
         Image.fromarray(np.random.default_rng(0).integers(40, 256, (8, 8, 3), np.uint8)).resize((48, 48))
     )
-    augment._rotate(own := image[None].copy(), np.array([25.0]))
+    rotated = image[None].copy()
+    augment._rotate(rotated, np.array([25.0]))
     theirs = np.asarray(F.rotate(Image.fromarray(image), 25, InterpolationMode.BILINEAR))
-    assert np.abs(own[0].astype(int) - theirs)[10:-10, 10:-10].max() <= 2
-    assert (theirs[0, 0].max(), own[0, 0, 0].min() > 0) == (0, True)
+    assert np.abs(rotated[0].astype(int) - theirs)[10:-10, 10:-10].max() <= 2
+    assert theirs[0, 0].max() == 0
+    assert rotated[0, 0, 0].min() > 0
 
 
 @pytest.mark.parametrize("magnitude", [9, 22])

@@ -65,10 +65,8 @@ def test_both_agree_with_a_whole_decode_on_photographs(real_data):
     for number, path in enumerate(sorted(real_data.glob("imagenet/**/*.[jJ][pP]*[gG]"))):
         image = take_in(path.read_bytes())
         if image.height_offset:
-            whole, sizes = (
-                decode(image.content, image.height_offset, 1),
-                np.full((2, 3), [[image.width], [image.height]]),
-            )
+            whole = decode(image.content, image.height_offset, 1)
+            sizes = np.full((2, 3), [[image.width], [image.height]])
             for crop in random_crops(0, number, np.arange(3), *sizes).tolist():
                 assert np.array_equal(decode_top(image.content, image.height_offset, crop), cut(whole, crop))
                 region = decode_region(library(), image.content, image.height_offset, crop)

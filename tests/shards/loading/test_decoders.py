@@ -24,7 +24,7 @@ from cbm_distributed.worker.stage_data import open_loader
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.decoder import Decoder
-from cbm_shards.loading.decoder_server import Layout
+from cbm_shards.loading.decoder_server import MemoryLayout
 from tracked import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere decoders are threads")
@@ -36,7 +36,8 @@ def decoders(parent=None):
     found = []
     for process in psutil.Process(parent).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [process] if "decoder_server" in " ".join(process.cmdline()) else []
+            if "decoder_server" in " ".join(process.cmdline()):
+                found.append(process)
     return found
 
 
@@ -57,7 +58,8 @@ def test_any_sequence_of_passes_gives_what_new_loaders_give_with_the_same_proces
     passes = [(0, 0), (1, 0), (2, 0), (7, 3), (7, 0), (8, 4), (9, 5), (9, 0)]
     options = {**OPTIONS, "rank": 1, "world_size": 2, "batch_size": 12}  # the last batch leaves this rank nothing
     expected = [contents(Loader(data, **options).batches(*cursor)) for cursor in passes]
-    threads, seen = set(threading.enumerate()), set()
+    threads = set(threading.enumerate())
+    seen = set()
     with in_processes():
         loader = Loader(data, **options)
         for cursor, batches in zip(passes, expected, strict=True):
@@ -74,7 +76,7 @@ def test_two_passes_at_once_and_leaving_one_early(data):
     expected = [contents(Loader(data, **OPTIONS).batches(epoch)) for epoch in (0, 1)]
     with in_processes():
         loader = Loader(data, **OPTIONS)
-        assert [contents(own) for own in zip(*zip(loader, loader, strict=True), strict=True)] == expected
+        assert [contents(batches) for batches in zip(*zip(loader, loader, strict=True), strict=True)] == expected
         for _ in loader:
             assert len(decoders()) == 3
             break
@@ -126,7 +128,7 @@ def test_a_death_is_noticed_by_a_program_that_ignores_its_children(data):
 
 
 def test_slots_of_over_two_gigabytes_lie_side_by_side():
-    layout = Layout(slots=2, batch_size=4096, image_size=448, dtype=np.dtype(np.uint8))
+    layout = MemoryLayout(slots=2, batch_size=4096, image_size=448, dtype=np.dtype(np.uint8))
     memory = mmap.mmap(-1, layout.bytes)  # never touched, so it takes no room
     (first, pixels), (second, later) = (layout.slot(memory, slot, 4096, 448) for slot in (0, 1))
     starts = [part.ctypes.data - first.ctypes.data for part in (second, pixels, later)]
@@ -149,9 +151,12 @@ def test_a_damaged_image_is_named_when_its_batch_is_due(data, tmp_path):
 
 
 def test_the_next_epoch_and_the_evaluation_are_decoded_before_they_are_asked_for(data, monkeypatch):
-    filled, fill = [], Decoder.fill
+    filled = []
+    fill = Decoder.fill
     monkeypatch.setattr(Decoder, "fill", lambda *given: fill(*given) or filled.append((given[2], len(given[1]))))
-    dataset, config, worker = Dataset(data), toy.config(), Worker(Ranks(), 1)
+    dataset = Dataset(data)
+    config = toy.config(settings=toy.RANDOM_VIEWS)
+    worker = Worker(Ranks(), 1)
     with open_loader(dataset.samples("val"), config, worker).kept_ready():
         wait_for(lambda: (0, 11) in filled, 30, 0.01)
     filled.clear()
@@ -180,18 +185,18 @@ def test_decoders_survive_a_fork_and_end_with_a_killed_program(data, tmp_path):
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True, env=environment) as program:
         try:
             assert program.stdout.readline() == "True\n"
-            own = decoders(program.pid)
-            assert len(own) == 3
-            for process in own:
+            processes = decoders(program.pid)
+            assert len(processes) == 3
+            for process in processes:
                 mapped = [part.path for part in process.memory_maps()]
                 assert not any(path.startswith("/dev/shm") or "libtorch" in path for path in mapped)
         finally:
             program.kill()
-    wait_for(partial(have_ended, own), 30, 0.02)
+    wait_for(partial(have_ended, processes), 30, 0.02)
 
 
 def test_training_reaches_the_same_weights_as_with_threads(data, tmp_path):
-    config = toy.config("tram", {"train_sizes": [12, 16], "epochs": 2})
+    config = toy.config("tram", {**toy.RANDOM_VIEWS, "train_sizes": [12, 16], "epochs": 2})
     expected = toy.train_here(config, data, tmp_path / "threads")
     with in_processes():
         assert toy.train_here(config, data, tmp_path / "processes") == expected

@@ -29,7 +29,7 @@ from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
 from local_ranks import Crash, CrashAt, on_ranks
 from servers import lacking
 
-FFCV = {"loader": "ffcv"}
+FFCV = {"loader": "ffcv", **toy.RANDOM_VIEWS}
 ALONE = Worker(Ranks(), 2)
 needs_ffcv = pytest.mark.integration
 
@@ -101,7 +101,8 @@ def test_images_without_a_label_follow_train_though_val_lies_between(tmp_path, c
     def both(dataset):
         return dataset.samples("train").followed_by(dataset.unlabelled.samples("train"))
 
-    (ours,), (theirs,) = (own.batches() for own in loaders(data, toy.config(settings={"augment": "none"}), ALONE, both))
+    config = toy.config(settings={"augment": "none"})
+    (ours,), (theirs,) = (loader.batches() for loader in loaders(data, config, ALONE, both))
     assert len(ours) == 12
     assert (ours.image.float().mean((2, 3)) - theirs.image.float().mean((2, 3))).abs().max() < 6
 
@@ -136,7 +137,8 @@ def test_the_file_is_written_once_and_ffcvs_own_loader_reads_it(data, cache):
     beton = written_beton(Dataset(data), ALONE)
     written = beton.path.stat().st_mtime_ns
     assert written_beton(Dataset(data), ALONE).path.stat().st_mtime_ns == written
-    ffcv, threads = import_ffcv(), torch.get_num_threads()
+    ffcv = import_ffcv()
+    threads = torch.get_num_threads()
     pipelines = {"image": [ffcv.fields.rgb_image.CenterCropRGBImageDecoder((16, 16), 1)], "crc32": None}
     ((stock,),) = ffcv.Loader(str(beton.path), 60, num_workers=1, pipelines=pipelines)
     torch.set_num_threads(threads)
@@ -147,7 +149,8 @@ def test_the_file_is_written_once_and_ffcvs_own_loader_reads_it(data, cache):
 @needs_ffcv
 def test_damage_is_an_error_and_leaves_no_thread_or_half_a_file(data, cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CBM_CACHE_DIR", str(tmp_path / "cache"))
-    copy, threads = shutil.copytree(data, tmp_path / "data"), set(threading.enumerate())
+    copy = shutil.copytree(data, tmp_path / "data")
+    threads = set(threading.enumerate())
     shard = copy / "shards/train-000002.tar"
     shard.write_bytes(bytes(shard.stat().st_size))
     with pytest.raises(UserError, match=r"train-000002\.tar is damaged"):
@@ -160,7 +163,7 @@ def test_damage_is_an_error_and_leaves_no_thread_or_half_a_file(data, cache, tmp
     assert written_beton(Dataset(data), ALONE).path.read_bytes() == whole
     path.write_bytes(whole[: 2**21 + 99] + b"damage" + whole[2**21 + 105 :])
     with pytest.raises(UserError, match=r"images\.beton is damaged"):
-        list(loaders(data, toy.config())[1])
+        list(loaders(data, toy.config(settings=toy.RANDOM_VIEWS))[1])
     assert set(threading.enumerate()) <= threads
 
 
@@ -193,4 +196,5 @@ def test_the_file_stays_within_the_caches_volume_where_shards_give_way_to_it(cac
     with pytest.raises(UserError, match=r"0\.0 GB free.*--cache-gb"):
         written_beton(Dataset(data), ALONE)
     (tmp_path / "weights").rename(tmp_path / "shards/old.tar")
-    assert (written_beton(Dataset(data), ALONE).path.is_file(), list(tmp_path.glob("shards/*.tar"))) == (True, [])
+    assert written_beton(Dataset(data), ALONE).path.is_file()
+    assert not list(tmp_path.glob("shards/*.tar"))

@@ -1,3 +1,5 @@
+"""The loader's batches: their samples, annotations and pixels."""
+
 import shutil
 import threading
 from itertools import product
@@ -29,10 +31,12 @@ def by_sample(batches):
 
 
 def test_an_epoch_holds_each_image_once_with_its_own_rows(data):
-    dataset, batches = Dataset(data), list(loader(data))
+    dataset = Dataset(data)
+    batches = list(loader(data))
     assert [batch.image.shape for batch in batches] == [(16, 3, 16, 16)] * 3 + [(1, 3, 16, 16)]
     assert batches[0].image.dtype == torch.uint8
-    names, schema = dataset.image_names("train").to_pylist(), dataset.schema
+    names = dataset.image_names("train").to_pylist()
+    schema = dataset.schema
     found = []
     for batch in batches:
         for owner, label, codes in zip(batch.owner, batch.label, batch.privileged, strict=True):
@@ -44,7 +48,8 @@ def test_an_epoch_holds_each_image_once_with_its_own_rows(data):
 
 
 def test_values_are_encoded_by_the_schema(data):
-    dataset, batch = Dataset(data), next(iter(loader(data, batch_size=49)))
+    dataset = Dataset(data)
+    batch = next(iter(loader(data, batch_size=49)))
     row = batch.sample[batch.owner].tolist().index(dataset.image_names("train").to_pylist().index("train/5.png"))
     levels = [row["level"] for row in toy.rich_rows() if row["split"] == "train" and row["level"] != ""]
     expected = [np.nan, 0, (20 - np.mean(levels)) / np.std(levels)]  # blank; "cold" sorts first; a z-score
@@ -82,7 +87,8 @@ def test_crops_and_flips_show_the_planned_part_of_the_upright_image(tmp_path):
     ramp.save(tmp_path / "source/plain.jpg", quality=95)
     ramp.rotate(90, expand=True).save(tmp_path / "source/turned.jpg", quality=95, exif=exif)
     rows = [{"image": name, "label": name, "split": "train"} for name in ("plain.jpg", "turned.jpg")]
-    source, flips = loader(toy.packed(tmp_path, rows, split="split")), []
+    source = loader(toy.packed(tmp_path, rows, split="split"))
+    flips = []
     for epoch in range(20):
         images = by_sample(source.batches(epoch))
         for sample, box in enumerate(random_crops(0, epoch, np.arange(2), np.full(2, 120), np.full(2, 250))):
@@ -126,7 +132,8 @@ def test_by_default_fine_detail_is_averaged_and_the_crop_stays_in_place(tmp_path
     data = toy.packed(tmp_path, rows, split="split")
 
     def error(**options):
-        source, errors = loader(data, image_size=8, **options), []
+        source = loader(data, image_size=8, **options)
+        errors = []
         for epoch in range(8):
             ((left, top, width, height),) = random_crops(0, epoch, np.arange(1), np.full(1, side), np.full(1, side))
             means = np.asarray(noisy.resize((8, 8), Image.Resampling.BOX, (left, top, left + width, top + height)), int)

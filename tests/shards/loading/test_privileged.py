@@ -28,8 +28,10 @@ def checks(label, per_image, **columns):
 @pytest.mark.parametrize("per_image", [1, 2, 5])
 def test_biased_annotators_explain_disagreement_and_only_the_truth_is_a_leak(per_image):
     """Half of the annotators mostly give a favourite class, so their id predicts the label nearly as well."""
-    random, rows = np.random.default_rng(0), 4000
-    truth, annotator = np.repeat(random.integers(10, size=rows // per_image), per_image), random.integers(20, size=rows)
+    random = np.random.default_rng(0)
+    rows = 4000
+    truth = np.repeat(random.integers(10, size=rows // per_image), per_image)
+    annotator = random.integers(20, size=rows)
     label = np.where((annotator < 10) & (random.random(rows) < 0.9), annotator, truth)
     found = checks(
         label,
@@ -59,17 +61,20 @@ def test_a_column_of_the_image_is_not_related_just_because_its_rows_move_togethe
 
 def test_a_column_that_says_if_a_label_is_right_is_found_by_its_values():
     random = np.random.default_rng(0)
-    truth, is_right = np.repeat(random.integers(10, size=300), 6), random.random(1800) < 0.8
+    truth = np.repeat(random.integers(10, size=300), 6)
+    is_right = random.random(1800) < 0.8
     label = np.where(is_right, truth, (truth + random.integers(1, 10, 1800)) % 10)
     assert "whether a label is right" in checks(label, 6, passed=is_right.astype(int))["passed"]["warning"]
 
 
 def test_real_labels():
     random = np.random.default_rng(0)
-    truth, reader = np.repeat(random.random(500), 3), random.integers(4, size=1500)
+    truth = np.repeat(random.random(500), 3)
+    reader = random.integers(4, size=1500)
     label = (truth + random.normal(0, 0.01 + 0.1 * (reader == 0))).astype(np.float32)
     found = checks(label, 3, reader=reader, decile=(truth * 10).astype(int))
-    assert (found["reader"]["disagreement"]["related"], found["reader"]["warning"]) == (True, None)
+    assert found["reader"]["disagreement"]["related"]
+    assert found["reader"]["warning"] is None
     assert "variance" in found["decile"]["warning"]
 
 

@@ -3,11 +3,11 @@ import pytest
 from scipy import integrate, stats
 
 from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource
-from cbm_shards.relabel.draws import Draws, keys_of
+from cbm_shards.relabel.draws import Draws, hash_names
 from cbm_shards.relabel.parts import model_groups
 from formulas import softmax
 
-IMAGES = keys_of(f"n{number}.JPEG" for number in range(40_000))
+IMAGES = hash_names(f"n{number}.JPEG" for number in range(40_000))
 P = np.array([0.6, 0.25, 0.1, 0.05, 0])
 LOG_P = np.tile(np.log(P, where=P > 0, out=np.full(5, -np.inf)), (len(IMAGES), 1))
 
