@@ -19,7 +19,7 @@ CONTEXT.set_forkserver_preload(["cbm_distributed.worker.training", "torch._dynam
 
 
 class Crash(Exception):
-    pass
+    """The error with which `CrashAt` ends a run."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class CrashAt:
 
 
 def on_ranks(size, job, emit=ignore, device="cpu", timeout=60):
-    """Each rank's result, or the exception that it raised."""
+    """Run `job` on `size` ranks, and return each rank's result or the exception that it raised."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT) as pool:
         futures = [pool.submit(_one_rank, job, emit, rank, size, folder, device, timeout) for rank in range(size)]
         return [future.exception() or future.result() for future in futures]

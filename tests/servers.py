@@ -19,30 +19,41 @@ import yaml
 from tracked import wait_for
 
 HOST = "127.0.0.1"
+IN_A_MOUNT_NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 K8S = Path(__file__).parents[1] / "k8s"
 
 
 def lacking(reason):
+    """Skip the test for this `reason`, or fail it if CBM_REQUIRE_PROGRAMS is set."""
     (pytest.fail if os.environ.get("CBM_REQUIRE_PROGRAMS") else pytest.skip)(reason)
 
 
+def require_mount_namespaces():
+    """Skip the test unless it can mount a file system that only its own child processes see."""
+    if subprocess.run([*IN_A_MOUNT_NAMESPACE, "true"], capture_output=True).returncode:
+        lacking("unshare cannot make a mount namespace")
+
+
 def program(name):
+    """Return the path of the program called `name`. Skip the test if it is not installed."""
     return shutil.which(name) or lacking(f"{name} is not installed")
 
 
 def free_ports(count):
+    """Return `count` different ports on which nothing listens."""
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 def answers(url, **options):
+    """Return whether a GET of `url` succeeds."""
     with suppress(requests.RequestException):
         return requests.get(url, timeout=5, **options).ok
 
 
 @contextmanager
 def running(arguments, log, is_ready, **options):
-    """In a process group of its own, which ends with the block."""
+    """Start a server, and yield its process once `is_ready()`. It and all its children are killed after the block."""
     with log.open("w") as file:
         process = subprocess.Popen(
             list(map(str, arguments)), stdout=file, stderr=file, start_new_session=True, **options
@@ -62,11 +73,15 @@ def running(arguments, log, is_ready, **options):
 
 
 def overlay(name):
+    """Return the manifests that kustomize builds from the overlay called `name`."""
     return subprocess.check_output([program("kustomize"), "build", K8S / "overlays" / name], text=True)
 
 
 def mlflow_command(**replaced):
-    """That of the manifest, with its variables expanded as Kubernetes does, and its environment."""
+    """Return the MLflow server's command and environment from the manifest, with some variables `replaced`.
+
+    Variables in the command are expanded as Kubernetes does.
+    """
     deployment = next(yaml.safe_load_all((K8S / "base/mlflow.yaml").read_text()))
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     variables = {entry["name"]: entry.get("value") for entry in container["env"]}
@@ -80,16 +95,22 @@ class Gate:
     """A port that passes connections on to a server, unless it is shut. It can break one, or hold bytes back."""
 
     def __init__(self, port):
-        self._target, self._listener = (HOST, port), socket.create_server((HOST, 0), backlog=128)
+        self._target = (HOST, port)
+        self._listener = socket.create_server((HOST, 0), backlog=128)
         self.url = f"http://{HOST}:{self._listener.getsockname()[1]}"
-        self._open, self.is_shut, self.turned_away = set(), False, 0
-        self.carried, self.breaks_at = 0, None  # in bytes
-        self.holds = lambda chunk: 0  # seconds
+        self._open = set()
+        self.is_shut = False
+        self.turned_away = 0  # connections, since it was last shut
+        self.carried = 0  # bytes
+        self.breaks_at = None  # one connection is cut when `carried` passes this
+        self.holds = lambda chunk: 0  # the seconds by which to delay a chunk
         threading.Thread(target=self._accept, daemon=True).start()
 
     @contextmanager
     def shut(self):
-        self.is_shut, self.turned_away = True, 0
+        """Cut all connections, and refuse new ones during the block."""
+        self.is_shut = True
+        self.turned_away = 0
         for connection in list(self._open):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

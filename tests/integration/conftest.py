@@ -2,6 +2,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from playwright.sync_api import sync_playwright
 import cbm_jobs
 import toy
 from cbm_core.storage.files import locate
+from cbm_jobs import cli
 from disturbed import SETTINGS
 from servers import HOST, Gate, answers, free_ports, lacking, mlflow_command, program, running
 from tracked import wait_for
@@ -45,7 +47,9 @@ def s3(environment, tmp_path_factory):
     """The gate to a SeaweedFS that has the bucket `lab`."""
     import boto3
 
-    folder, key, secret = tmp_path_factory.mktemp("seaweed"), "tests", secrets.token_hex(12)
+    folder = tmp_path_factory.mktemp("seaweed")
+    key = "tests"
+    secret = secrets.token_hex(12)
     identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
@@ -75,7 +79,8 @@ def s3(environment, tmp_path_factory):
 def gs(environment, tmp_path_factory):
     """The gate to an emulator of Google Cloud Storage."""
     (port,) = free_ports(1)
-    gate, script = Gate(port), [sys.executable, "-P", Path(__file__).with_name("gcs_server.py"), port]
+    gate = Gate(port)
+    script = [sys.executable, "-P", Path(__file__).with_name("gcs_server.py"), port]
     environment.setenv("STORAGE_EMULATOR_HOST", gate.url)
     with running(script, tmp_path_factory.mktemp("gcs") / "log", lambda: answers(gate.url)):
         yield gate
@@ -84,7 +89,9 @@ def gs(environment, tmp_path_factory):
 @pytest.fixture(scope="package")
 def mlflow(environment, tmp_path_factory):
     """The gate to an MLflow server on PostgreSQL, started with the manifest's arguments."""
-    folder, password, (database_port, port) = tmp_path_factory.mktemp("mlflow"), secrets.token_hex(12), free_ports(2)
+    folder = tmp_path_factory.mktemp("mlflow")
+    password = secrets.token_hex(12)
+    database_port, port = free_ports(2)
     with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
         user = {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses root
         Path(home, "password").write_text(password)
@@ -108,9 +115,10 @@ def mlflow(environment, tmp_path_factory):
             ARTIFACTS=folder / "artifacts",
             PGPASSWORD=password,
         )
-        gate, own = Gate(port), {**os.environ, **variables}
+        gate = Gate(port)
+        server_variables = {**os.environ, **variables}
         stack.enter_context(
-            running(arguments, folder / "log", lambda: answers(f"{gate.url}/health"), env=own, cwd=folder)
+            running(arguments, folder / "log", lambda: answers(f"{gate.url}/health"), env=server_variables, cwd=folder)
         )
         environment.setenv("MLFLOW_TRACKING_URI", gate.url)
         gate.port = port
@@ -137,12 +145,28 @@ def remote_data(s3, data):
 
 
 @pytest.fixture
+def cbm_here(capsys):
+    """Runs `cbm` in this process, which saves importing PyTorch each time."""
+
+    def run(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(signal, "signal", lambda *_: None)
+            patch.setattr(sys, "argv", ["cbm", *map(str, arguments)])
+            with pytest.raises(SystemExit) as end:
+                cli.main()
+        return subprocess.CompletedProcess(arguments, end.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
 def out(s3):
     return locate(f"s3://lab/runs/{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture(scope="package")
 def undisturbed(data, tmp_path_factory):
+    """The weights of the run in disturbed.py, when nothing goes wrong."""
     run = tmp_path_factory.mktemp("undisturbed")
     toy.train_here(toy.config("tram", {**SETTINGS, "checkpoint_seconds": 60}), data, run)
     return toy.weights(run)
@@ -156,34 +180,36 @@ def ray_head(environment, s3, mlflow, tmp_path_factory):
     settings = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
     settings |= {"RAY_ADDRESS": f"{HOST}:{port}"}  # else a job may be handed any other Ray on this machine
     settings |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "50", "RAY_worker_niceness": "0", "HF_HUB_OFFLINE": "1"}
-    settings |= {
-        "RAY_health_check_initial_delay_ms": "0",
-        "RAY_health_check_period_ms": "1000",
-    }  # to notice a death sooner
+    # With these, Ray notices a node's death sooner.
+    settings |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
     with ExitStack() as stack:
 
         def start(role, prefix=(), variables=(), stack=stack):
             folder = tmp_path_factory.mktemp(role)
             script = [*prefix, sys.executable, "-P", Path(__file__).with_name("ray_node.py"), role, folder / "ready"]
-            own = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache"), **dict(variables)}
+            node_variables = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache"), **dict(variables)}
             started = running(
-                [*script, port, dashboard_port], folder / "log", (folder / "ready").exists, env=own, cwd=folder
+                [*script, port, dashboard_port],
+                folder / "log",
+                (folder / "ready").exists,
+                env=node_variables,
+                cwd=folder,
             )
             process = stack.enter_context(started)
             return SimpleNamespace(process=process, cache=folder / "cache", id=(folder / "ready").read_text())
 
         @contextmanager
         def extra_node(prefix, variables):
-            with ExitStack() as own_stack:
-                node = start("worker", prefix, variables, own_stack)
+            with ExitStack() as node_stack:
+                node = start("worker", prefix, variables, node_stack)
                 try:
                     yield node.id
                 finally:
                     take_away(node)
 
         def take_away(node):
-            """And wait until Ray knows."""
+            """Kill a node, and wait until Ray knows."""
             for process in [*psutil.Process(node.process.pid).children(recursive=True), node.process]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
@@ -192,7 +218,9 @@ def ray_head(environment, s3, mlflow, tmp_path_factory):
             wait_for(lambda: node.id not in requests.get(url, headers=headers).text, pause=0.3)
 
         head = SimpleNamespace(address=f"http://{HOST}:{dashboard_port}", start=start, nodes=[start("head")])
-        head.extra_node, head.take_away, head.settings = extra_node, take_away, settings
+        head.extra_node = extra_node
+        head.take_away = take_away
+        head.settings = settings
         headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         wait_for(lambda: answers(f"{head.address}/api/jobs/", headers=headers), pause=0.3)
         yield head
@@ -200,7 +228,7 @@ def ray_head(environment, s3, mlflow, tmp_path_factory):
 
 @pytest.fixture
 def two_nodes(ray_head):
-    """The second is replaced if a test has taken it away."""
+    """The head and a second node. That node is replaced if a test has taken it away."""
     if len(ray_head.nodes) == 1 or ray_head.nodes[1].process.poll() is not None:
         ray_head.nodes[1:] = [ray_head.start("worker")]
     return ray_head
@@ -208,14 +236,25 @@ def two_nodes(ray_head):
 
 @pytest.fixture(scope="package")
 def kubernetes(environment, tmp_path_factory):
+    """A real API server with KubeRay's CRDs. Its `call` runs kubectl."""
     schemas = os.environ.get("CBM_KUBERAY_CRDS") or lacking("set CBM_KUBERAY_CRDS to the folder of KubeRay's CRDs")
-    folder, token, (store, peer, port) = tmp_path_factory.mktemp("kube"), secrets.token_hex(12), free_ports(3)
-    key, store, peer = folder / "key.pem", f"http://{HOST}:{store}", f"http://{HOST}:{peer}"
+    folder = tmp_path_factory.mktemp("kube")
+    token = secrets.token_hex(12)
+    key = folder / "key.pem"
+    store_port, peer_port, port = free_ports(3)
+    store = f"http://{HOST}:{store_port}"
+    peer = f"http://{HOST}:{peer_port}"
     subprocess.run([program("openssl"), "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     (folder / "tokens").write_text(f"{token},tests,tests,system:masters\n")
     cluster = {"server": f"https://{HOST}:{port}", "insecure-skip-tls-verify": True}
-    config = {"current-context": "own", "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}]}
-    config |= {"clusters": [{"name": "own", "cluster": cluster}], "users": [{"name": "own", "user": {"token": token}}]}
+    config = {
+        "current-context": "tests",
+        "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+    }
+    config |= {
+        "clusters": [{"name": "tests", "cluster": cluster}],
+        "users": [{"name": "tests", "user": {"token": token}}],
+    }
     (folder / "config").write_text(json.dumps(config))
     etcd = [program("etcd"), f"--data-dir={folder}/etcd", f"--listen-client-urls={store}", f"--listen-peer-urls={peer}"]
     etcd += [f"--advertise-client-urls={store}", "--unsafe-no-fsync"]

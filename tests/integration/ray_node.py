@@ -14,18 +14,20 @@ from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-role, ready, port, dashboard_port = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+role = sys.argv[1]
+ready = Path(sys.argv[2])
+port, dashboard_port = map(int, sys.argv[3:5])
 start_process = services.start_ray_process
 
 
-def without_usage_module(command, process_type, *arguments, **options):
+def without_usage_module(command, process_type, *arguments, **keywords):
     if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
         command = [*command, "--modules-to-load=JobHead,NodeHead,StateHead"]
-    return start_process(command, process_type, *arguments, **options)
+    return start_process(command, process_type, *arguments, **keywords)
 
 
 services.start_ray_process = without_usage_module
-own = (
+options = (
     {
         "gcs_server_port": port,
         "include_dashboard": True,
@@ -38,9 +40,9 @@ own = (
 with socket.create_server(("127.0.0.1", 0)) as free:
     agent_port = free.getsockname()[1]
 ports = {"dashboard_agent_listen_port": agent_port, "min_worker_port": 0, "max_worker_port": 0}
-own |= {"num_cpus": 0, "autoscaling_config": sys.argv[5]} if sys.argv[5:] else {"num_cpus": 1}
+options |= {"num_cpus": 0, "autoscaling_config": sys.argv[5]} if sys.argv[5:] else {"num_cpus": 1}
 node = Node(
-    RayParams(num_gpus=int(os.environ.get("NODE_GPUS", 0)), object_store_memory=2**27, **ports, **own),
+    RayParams(num_gpus=int(os.environ.get("NODE_GPUS", 0)), object_store_memory=2**27, **ports, **options),
     head=role == "head",
 )
 ready.write_text(node.node_id)

@@ -40,8 +40,10 @@ from cbm_distributed.launch.resources import Resources, resolve_resources
 
 with ray_session(Resources(1, 1, 1)):
     from cbm_distributed.launch.capacity import await_workers, with_share_of_cpus
+    from cbm_distributed.launch import capacity
     import ray
 
+    capacity.SECONDS_FOR_THE_AUTOSCALER = 6  # this one checks every second
     try:
         await_workers(Resources(3, 1, 1), print)
     except UserError as error:
@@ -50,7 +52,7 @@ with ray_session(Resources(1, 1, 1)):
 
     other_job = ray.util.placement_group([{"GPU": 1}])
     ray.get(other_job.ready())
-    threading.Timer(15, ray.util.remove_placement_group, [other_job]).start()
+    threading.Timer(9, ray.util.remove_placement_group, [other_job]).start()  # longer than those 6 seconds
     print("after the other job", await_workers(Resources(2, 1, 1), print))
     print("starts", await_workers(Resources(3, 1, 1, min_workers=1), print))
 """
@@ -63,18 +65,12 @@ def test_a_cluster_scales_from_zero_waits_for_other_jobs_and_refuses_what_is_bey
     )
     shared = {**os.environ, "RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_AUTH_MODE": "token"}
     shared |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_enable_autoscaler_v2": "1"}
-    own = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
-    head = [
-        sys.executable,
-        "-P",
-        Path(__file__).with_name("ray_node.py"),
-        "head",
-        tmp_path / "ready",
-        port,
-        dashboard_port,
-    ]
+    shared |= {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    of_head = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
+    script = Path(__file__).with_name("ray_node.py")
+    head = [sys.executable, "-P", script, "head", tmp_path / "ready", port, dashboard_port]
     with running(
-        [*head, tmp_path / "autoscaling.json"], tmp_path / "log", (tmp_path / "ready").exists, env=shared | own
+        [*head, tmp_path / "autoscaling.json"], tmp_path / "log", (tmp_path / "ready").exists, env=shared | of_head
     ):
         client = {**shared, "RAY_ADDRESS": f"{HOST}:{port}"}
         done = subprocess.run([sys.executable, "-c", SCRIPT], env=client, capture_output=True, text=True, timeout=200)
@@ -83,5 +79,7 @@ def test_a_cluster_scales_from_zero_waits_for_other_jobs_and_refuses_what_is_bey
         "cannot supply 3 workers, each with 1 CPU and 1 GPU. It has 0 CPUs and 0 GPUs on 1 node, and is adding none.\n"
         in said
     )
-    assert ("2 workers, each with 3 CPUs and 1 GPU" in said, "after the other job 2" in said) == (True, True), said
-    assert ("room for 2 of the 3 workers" in said, "starts 2" in said) == (True, True), said
+    assert "2 workers, each with 3 CPUs and 1 GPU" in said, said
+    assert "after the other job 2" in said, said
+    assert "room for 2 of the 3 workers" in said, said
+    assert "starts 2" in said, said

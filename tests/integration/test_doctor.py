@@ -1,45 +1,47 @@
 """`cbm doctor`, on a sound cluster and on broken set-ups."""
 
 import json
-import subprocess
 
 import pytest
 
 import cbm_jobs
 import toy
-from servers import lacking
+from servers import IN_A_MOUNT_NAMESPACE, require_mount_namespaces
 
 
 def faults(result):
-    return {each["check"]: each for each in result["findings"] if each["status"] in ("failed", "warning")}
+    return {finding["check"]: finding for finding in result["findings"] if finding["status"] in ("failed", "warning")}
 
 
-def test_two_sound_nodes_pass(two_nodes, remote_data, out):
-    done = toy.cbm("doctor", "--address", two_nodes.address, "--data", remote_data, "--out", out, "--json")
+def test_two_sound_nodes_pass(cbm_here, two_nodes, remote_data, out):
+    done = cbm_here("doctor", "--address", two_nodes.address, "--data", remote_data, "--out", out, "--json")
     result = json.loads(done.stdout)
-    assert (done.returncode, set(faults(result)) - {"weights"}, out.exists()) == (0, set(), False), done.stdout
-    passed = [each["check"] for each in result["findings"] if each["status"] == "ok"]
-    assert [passed.count(check) for check in ("versions", "cache", "data", "out", "all-reduce", "MLflow")] == [
-        2
-    ] * 4 + [1] * 2
+    assert done.returncode == 0, done.stdout
+    assert set(faults(result)) - {"weights"} == set(), done.stdout
+    assert not out.exists(), done.stdout
+    passed = [finding["check"] for finding in result["findings"] if finding["status"] == "ok"]
+    expected = {"versions": 2, "cache": 2, "data": 2, "out": 2, "all-reduce": 1, "MLflow": 1}
+    assert {check: passed.count(check) for check in expected} == expected
 
 
 def test_each_fault_of_a_broken_node_is_named_with_that_node(two_nodes, remote_data, tmp_path):
-    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
-        lacking("unshare cannot make a mount namespace")
+    require_mount_namespaces()
     (old := tmp_path / "packages/timm-0.9.2.dist-info").mkdir(parents=True)
     (old / "METADATA").write_text("Metadata-Version: 2.1\nName: timm\nVersion: 0.9.2\n")
     (disk := tmp_path / "disk").mkdir()
-    own_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs disk "$0" && exec "$@"', disk]
+    with_private_disk = [*IN_A_MOUNT_NAMESPACE, "sh", "-c", 'mount -t tmpfs disk "$0" && exec "$@"', disk]
     settings = {"PYTHONPATH": str(old.parent), "AWS_SECRET_ACCESS_KEY": "wrong", "CBM_CACHE_DIR": str(old / "METADATA")}
-    with two_nodes.extra_node(own_disk, {**settings, "NODE_GPUS": "1"}) as node:
+    with two_nodes.extra_node(with_private_disk, {**settings, "NODE_GPUS": "1"}) as node:
         result = cbm_jobs.doctor(two_nodes.address, data=remote_data, out=disk / "run")
     found = faults(result)
     causes = {"versions": "timm is 0.9.2 here", "GPU": "cannot use the GPU", "cache": "File exists"}
     causes |= {"data": "S3 refuses access", "out": f"{disk}/run is local to the node that started the job"}
-    assert (result["passed"], set(found) - {"weights"}, list(disk.iterdir())) == (False, set(causes), [])
+    assert not result["passed"]
+    assert set(found) - {"weights"} == set(causes)
+    assert list(disk.iterdir()) == []
     for check, cause in causes.items():
-        assert (cause in found[check]["detail"], node[:6] in found[check]["node"]) == (True, True), found[check]
+        assert cause in found[check]["detail"], found[check]
+        assert node[:6] in found[check]["node"], found[check]
         assert found[check]["remedy"]
 
 
@@ -57,8 +59,6 @@ def test_a_tracking_server_that_is_down_and_a_store_without_conditions(mlflow, g
 def test_a_cluster_that_refuses_us(ray_head, monkeypatch, token, cause):
     monkeypatch.setenv("RAY_AUTH_TOKEN", token)
     (finding,) = cbm_jobs.doctor(ray_head.address)["findings"]
-    assert (finding["status"], cause in finding["detail"], "RAY_AUTH_TOKEN" in finding["remedy"]) == (
-        "failed",
-        True,
-        True,
-    )
+    assert finding["status"] == "failed"
+    assert cause in finding["detail"]
+    assert "RAY_AUTH_TOKEN" in finding["remedy"]

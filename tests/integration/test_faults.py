@@ -9,38 +9,40 @@ import time
 import cbm_jobs
 import toy
 from cbm_core.storage.files import atomic
-from disturbed import assert_unharmed, checkpoints, training, under_way
-from servers import HOST, lacking
+from disturbed import assert_unharmed, checkpoints, newest_step, training, under_way
+from servers import HOST, IN_A_MOUNT_NAMESPACE, require_mount_namespaces
 from tracked import MODEL_FILES, mlflow_run, model_files, runs_of, wait_for
 
 
-def test_the_driver_is_killed(remote_data, out, undisturbed, client, tmp_path):
+def test_the_driver_is_killed(cbm_here, remote_data, out, undisturbed, client, tmp_path):
     with under_way(training(remote_data, out), out, tmp_path / "log", step=30) as driver:
         driver.kill()
     wait_for(lambda: [run.info.status for run in runs_of(client, out)] == ["KILLED"], pause=0.5)
-    resumed = toy.cbm(*training(remote_data, out))
+    resumed = cbm_here(*training(remote_data, out))
     assert "Resuming after step" in resumed.stderr
     assert_unharmed(out, undisturbed, client)
 
 
-def test_sigterm_saves_first(remote_data, out, undisturbed, client, tmp_path):
+def test_sigterm_saves_first(cbm_here, remote_data, out, undisturbed, client, tmp_path):
     arguments = training(remote_data, out, checkpoint_seconds=0.3)
     with under_way(arguments, out, tmp_path / "log", step=1) as driver:
         driver.send_signal(signal.SIGTERM)
     step = re.search(r"Saved a checkpoint after step (\d+)", (tmp_path / "log").read_text())[1]
-    assert (driver.returncode != 0, mlflow_run(client, out).info.status) == (True, "KILLED")
-    assert f"Resuming after step {step}." in toy.cbm(*arguments).stderr
+    assert driver.returncode != 0
+    assert mlflow_run(client, out).info.status == "KILLED"
+    assert f"Resuming after step {step}." in cbm_here(*arguments).stderr
     assert_unharmed(out, undisturbed, client)
 
 
-def test_the_newest_checkpoint_is_cut_short(remote_data, out, undisturbed, client, tmp_path):
+def test_the_newest_checkpoint_is_cut_short(cbm_here, remote_data, out, undisturbed, client, tmp_path):
     with under_way(training(remote_data, out), out, tmp_path / "log") as driver:
         driver.terminate()
     *_, earlier, newest = checkpoints(out)
     with atomic(newest) as scratch:
         scratch.write_bytes(newest.read_bytes()[:-1000])
-    said = toy.cbm(*training(remote_data, out)).stderr
-    assert (f"{newest} is missing or damaged" in said, f"after step {int(earlier.name[5:14])}." in said) == (True, True)
+    said = cbm_here(*training(remote_data, out)).stderr
+    assert f"{newest} is missing or damaged" in said
+    assert f"after step {int(earlier.name[5:14])}." in said
     assert_unharmed(out, undisturbed, client)
 
 
@@ -50,11 +52,12 @@ def test_mlflow_is_down_for_part_of_the_run(remote_data, out, undisturbed, clien
         wait_for(lambda: runs_of(client, out), pause=0.3)
         with mlflow.shut():
             driver.send_signal(signal.SIGCONT)
-            wait_for(lambda: any(int(path.name[5:14]) > 50 for path in checkpoints(out)), pause=0.1)
+            wait_for(lambda: newest_step(out) > 50, pause=0.1)
             driver.send_signal(signal.SIGSTOP)
             wait_for(lambda: mlflow.turned_away)
         driver.send_signal(signal.SIGCONT)
-    assert (driver.returncode, "Warning" in (tmp_path / "log").read_text()) == (0, False)
+    assert driver.returncode == 0
+    assert "Warning" not in (tmp_path / "log").read_text()
     assert_unharmed(out, undisturbed, client)
 
 
@@ -62,21 +65,26 @@ def test_s3_is_briefly_down(remote_data, out, undisturbed, client, s3, tmp_path)
     with under_way(training(remote_data, out), out, tmp_path / "log") as driver, s3.shut():
         time.sleep(5)
         assert s3.turned_away
-    assert (driver.returncode, "S3 is not serving" in (tmp_path / "log").read_text()) == (0, True)
+    assert driver.returncode == 0
+    assert "S3 is not serving" in (tmp_path / "log").read_text()
     assert_unharmed(out, undisturbed, client)
 
 
-def test_mlflow_never_answers_and_one_command_delivers_the_run(data, undisturbed, client, tmp_path, monkeypatch):
+def test_mlflow_never_answers_and_one_command_delivers_the_run(
+    cbm_here, data, undisturbed, client, tmp_path, monkeypatch
+):
     out = tmp_path / "run"
     with socket.create_server((HOST, 0)) as silent, monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://{HOST}:{silent.getsockname()[1]}")
-        done = toy.cbm(*training(data, out, checkpoint_seconds=60))
-    assert (done.returncode, f"`cbm deliver {out}`" in done.stderr) == (0, True)
-    assert toy.cbm("deliver", out).returncode == 0
+        done = cbm_here(*training(data, out, checkpoint_seconds=60))
+    assert done.returncode == 0
+    assert f"`cbm deliver {out}`" in done.stderr
+    assert cbm_here("deliver", out).returncode == 0
     assert_unharmed(out, undisturbed, client)
 
     # Delivering also takes back a private file, such as an earlier release uploaded.
-    run_id, page = mlflow_run(client, out).info.run_id, out / "analyses/report-test.html"
+    run_id = mlflow_run(client, out).info.run_id
+    page = out / "analyses/report-test.html"
     page.parent.mkdir()
     page.write_text("pictures")
     client.log_artifact(run_id, str(page), "analyses")
@@ -86,27 +94,18 @@ def test_mlflow_never_answers_and_one_command_delivers_the_run(data, undisturbed
 
 def test_a_full_disk_is_named_and_harms_nothing(data, undisturbed, client, tmp_path):
     """The disk is a small tmpfs that only this script sees. It grows when training has filled it."""
-    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
-        lacking("unshare cannot make a mount namespace")
+    require_mount_namespaces()
     (disk := tmp_path / "disk").mkdir()
     script = """
         mount -t tmpfs -o size=4m disk "$0" || exit 9
         "$@"; echo "exit $?"; ls "$0"/run/stages/*/unfinished
         mount -o remount,size=64m "$0" && "$@" && cp -r "$0/run" "$0/../kept"
     """
-    arguments = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        disk,
-        *toy.command(*training(data, disk / "run")),
-    ]
+    arguments = [*IN_A_MOUNT_NAMESPACE, "sh", "-c", script, disk, *toy.command(*training(data, disk / "run"))]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
     assert done.stdout.split()[:4] == ["exit", "1", "step-000000001.safetensors", "step-000000002.safetensors"]
-    assert ("Error: The disk is full" in done.stderr, "Resuming after step 2." in done.stderr) == (True, True)
+    assert "Error: The disk is full" in done.stderr
+    assert "Resuming after step 2." in done.stderr
     assert "Traceback" not in done.stderr
     (tmp_path / "kept").rename(disk / "run")
     assert_unharmed(disk / "run", undisturbed, client)

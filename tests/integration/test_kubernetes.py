@@ -31,19 +31,21 @@ def assert_valid(kubectl, text):
             templates += [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
         for template in filter(None, templates):
             claims = [
-                {"name": each["metadata"]["name"], "emptyDir": {}} for each in spec.get("volumeClaimTemplates", ())
+                {"name": claim["metadata"]["name"], "emptyDir": {}} for claim in spec.get("volumeClaimTemplates", ())
             ]
             pod = {**template["spec"], "volumes": [*template["spec"].get("volumes", ()), *claims]}
             metadata = {**template["metadata"], "name": f"pod-{len(documents)}", "namespace": "cbm"}
             documents.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
     done = kubectl(yaml.safe_dump_all(documents))
-    assert (done.returncode, done.stdout.count("created (server dry run)")) == (0, len(documents)), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("created (server dry run)") == len(documents), done.stderr
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in K8S.glob("overlays/*")))
 def test_an_overlay_is_valid_and_exposes_nothing(kubectl, name):
     assert_valid(kubectl, text := overlay(name))
-    assert ("nvidia.com/gpu" in text, text.count("registry.example.com/cbm-tram:")) == (name != "cpu", 3)
+    assert ("nvidia.com/gpu" in text) == (name != "cpu")
+    assert text.count("registry.example.com/cbm-tram:") == 3
     assert not any(word in text for word in ("NodePort", "LoadBalancer", "kind: Ingress", "hostPort", "kind: Secret"))
 
 
@@ -58,7 +60,8 @@ def test_the_servers_example_is_valid_and_its_command_is_ours(kubectl):
     (container,) = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"]
     command, words = find_command(container["command"][1:])
     options = CommandLine(command).parse(words)
-    assert (options["host"], options["port"]) == ("0.0.0.0", container["ports"][0]["containerPort"])
+    assert options["host"] == "0.0.0.0"
+    assert options["port"] == container["ports"][0]["containerPort"]
 
 
 def test_jobs_with_a_recipe_a_volume_or_no_workers_are_valid(kubectl, tmp_path):
@@ -79,7 +82,8 @@ def test_jobs_with_a_recipe_a_volume_or_no_workers_are_valid(kubectl, tmp_path):
 )
 def test_a_broken_manifest_fails(kubectl, right, wrong, message):
     done = kubectl(overlay("gpu").replace(right, wrong))
-    assert (done.returncode, message in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert message in done.stderr
 
 
 def test_pods_that_reach_a_store_have_the_service_account():

@@ -14,7 +14,7 @@ import toy
 from cbm_core.storage.tensor_files import load_tensors
 from disturbed import ONE_CPU
 
-SETTINGS = toy.assignments({**plugin_files.SETTINGS, "checkpoint_seconds": 60, "optimizer.name": "sgd"})
+SETTINGS = toy.assignments({**plugin_files.SETTINGS, **toy.FP32, "checkpoint_seconds": 60, "optimizer.name": "sgd"})
 
 
 @pytest.fixture(params=["loose", "installed"])
@@ -22,10 +22,9 @@ def cbm(request, tmp_path):
     """Runs a command with the plug-in. The cluster's nodes do not have it."""
     is_loose = request.param == "loose"
     flags = ["--plugin", plugin_files.loose(tmp_path).name] if is_loose else []
-    path = [
-        *filter(None, [os.environ.get("PYTHONPATH")]),
-        *([] if is_loose else [str(plugin_files.installed(tmp_path))]),
-    ]
+    path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
+    if not is_loose:
+        path.append(str(plugin_files.installed(tmp_path)))
 
     def run(*arguments):
         done = toy.cbm(*arguments, *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": os.pathsep.join(path)})
@@ -37,57 +36,26 @@ def cbm(request, tmp_path):
 
 
 def test_through_train_sweep_submit_predict_and_export(cbm, data, two_nodes, remote_data, out, tmp_path):
-    cbm("train", "own", "--data", data, "--out", "run", "--workers", 2, *ONE_CPU, *SETTINGS)
-    weights = toy.weights(tmp_path / "run")
-
+    """The plug-in reaches Ray Tune's trials on this machine, and Ray Train's workers on the cluster."""
     grid = ["recipe=own", "grid.method.concept_weight=[0.1,1]", "metric=misses"]
-    swept = json.loads(
-        cbm(
-            "sweep",
-            "concept-weight",
-            "--data",
-            data,
-            "--out",
-            "sweep",
-            "--parallel",
-            2,
-            "--json",
-            *ONE_CPU,
-            *grid,
-            *SETTINGS,
-        )
-    )
+    sweep = ["sweep", "concept-weight", "--data", data, "--out", "sweep", "--parallel", 2, "--json"]
+    swept = json.loads(cbm(*sweep, *ONE_CPU, *grid, *SETTINGS))
     assert [trial["status"] for trial in swept["trials"]] == ["finished"] * 2
     assert swept["selection"] == {"own": ["misses"]}
-    torch.testing.assert_close(
-        toy.weights(tmp_path / "sweep/trials" / swept["trials"][1]["name"]), weights, atol=1e-5, rtol=1e-4
-    )
+    trial = tmp_path / "sweep/trials" / swept["trials"][1]["name"]
 
-    cbm(
-        "submit",
-        "--address",
-        two_nodes.address,
-        "--",
-        "train",
-        "own",
-        "--data",
-        remote_data,
-        "--out",
-        out,
-        "--workers",
-        2,
-        *ONE_CPU,
-        *SETTINGS,
-    )
-    torch.testing.assert_close(load_tensors(out / "model.safetensors"), weights, atol=0, rtol=0)
+    train = ["train", "own", "--data", remote_data, "--out", out, "--workers", 2]
+    cbm("submit", "--address", two_nodes.address, "--", *train, *ONE_CPU, *SETTINGS)
+    torch.testing.assert_close(load_tensors(out / "model.safetensors"), toy.weights(trial), atol=1e-5, rtol=1e-4)
 
     pixels = np.random.default_rng(0).integers(0, 256, (1, 1, 3), np.uint8).repeat(16, 0).repeat(16, 1)
     Image.fromarray(pixels).save(tmp_path / "plain.png")
     (predicted,) = json.loads(cbm("predict", out, "plain.png", "--json"))
-    cbm("export", "run", "--out", "model.onnx")
+    cbm("export", trial, "--out", "model.onnx")
     image = pixels.transpose(2, 0, 1)[None] / np.float32(255)
     probabilities, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"image": image})
     assert probabilities[0] == pytest.approx([predicted["probabilities"][c] for c in sorted(toy.CLASSES)], abs=1e-2)
 
-    without = toy.cbm("predict", tmp_path / "run", tmp_path / "plain.png")
-    assert (without.returncode, f"Pass --plugin {cbm.origin}" in without.stderr) == (2, True), without.stderr
+    without = toy.cbm("predict", trial, tmp_path / "plain.png")
+    assert without.returncode == 2
+    assert f"Pass --plugin {cbm.origin}" in without.stderr

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import cache
 
 import pytest
 import yaml
@@ -31,12 +32,16 @@ TRAIN = ["train", "tram", "--data", "s3://lab/data", "--out", "s3://lab/run"]
 def place(kubernetes, tmp_path_factory):
     """Creates a pod from a template on a new machine that already runs daemons, and returns the scheduler's answer."""
 
-    def create(document):
-        done = kubernetes.call("create", "-f", "-", text=json.dumps({"apiVersion": "v1", **document}))
+    def create(*documents):
+        items = [{"apiVersion": "v1", **document} for document in documents]
+        done = kubernetes.call(
+            "create", "-f", "-", text=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        )
         assert not done.returncode, done.stderr
 
     def place(template, machine, cluster="other"):
-        node, (cpu, memory, gpus, disk) = f"{machine}-{time.monotonic_ns()}", MACHINES[machine]
+        node = f"{machine}-{time.monotonic_ns()}"
+        cpu, memory, gpus, disk = MACHINES[machine]
         has = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpus, "ephemeral-storage": disk, "pods": 50}
         taints = [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}] if gpus else []
         metadata = {"name": node, "labels": {"machine": node}}
@@ -45,25 +50,29 @@ def place(kubernetes, tmp_path_factory):
             "nodeName": node,
             "containers": [{"name": "all", "image": "any", "resources": {"requests": DAEMONS}}],
         }
-        create({"kind": "Pod", "metadata": {"name": node, "namespace": "kube-system"}, "spec": daemons})
+        daemon_pod = {"kind": "Pod", "metadata": {"name": node, "namespace": "kube-system"}, "spec": daemons}
         metadata = {"name": node, "namespace": "cbm", "labels": {"ray.io/cluster": cluster}}
-        create({"kind": "Pod", "metadata": metadata, "spec": {**template["spec"], "nodeSelector": {"machine": node}}})
+        spec = {**template["spec"], "nodeSelector": {"machine": node}}
+        create(daemon_pod, {"kind": "Pod", "metadata": metadata, "spec": spec})
 
         def answer():
             path = "jsonpath={.spec.nodeName}{.status.conditions[*].message}"
             said = kubernetes.call("get", "pod", node, "-n", "cbm", "-o", path).stdout
-            return "bound" if said.startswith(node) else said if "Insufficient" in said else None
+            if said.startswith(node):
+                return "bound"
+            return said if "Insufficient" in said else None
 
-        wait_for(answer, 30, pause=0.1)
-        return answer()
+        return wait_for(answer, 30, pause=0.1)
 
     arguments = [program("kube-scheduler"), f"--kubeconfig={kubernetes.config}", "--secure-port=0"]
     with running([*arguments, "--leader-elect=false"], tmp_path_factory.mktemp("scheduler") / "log", lambda: True):
         yield place
 
 
+@cache
 def standing(name):
-    return next(each for each in yaml.safe_load_all(overlay(name)) if each["kind"] == "RayCluster")["spec"]
+    """Return the RayCluster's spec in the overlay called `name`."""
+    return next(document for document in yaml.safe_load_all(overlay(name)) if document["kind"] == "RayCluster")["spec"]
 
 
 def rendered(command=TRAIN, **nodes):
@@ -75,12 +84,10 @@ def worker(cluster):
 
 
 def test_pods_fit_common_machines(place):
-    eight_cores, four_cores, four_gpus, no_gpu = (
-        list(MACHINES)[:4],
-        list(MACHINES)[4:6],
-        list(MACHINES)[6:8],
-        list(MACHINES)[8:],
-    )
+    eight_cores = list(MACHINES)[:4]
+    four_cores = list(MACHINES)[4:6]
+    four_gpus = list(MACHINES)[6:8]
+    no_gpu = list(MACHINES)[8:]
     cases = {
         "the GPU overlay": (worker(standing("gpu")), eight_cores),
         "a rendered job": (worker(rendered()), eight_cores),
@@ -112,6 +119,5 @@ def test_the_head_can_say_why_a_pod_is_pending(place, kubernetes, tmp_path, monk
     assert place(worker(rendered()), "eks-g5-2xlarge", cluster="ours") == "bound"
     assert pending_pods.why_pods_are_pending() is None
     assert "Insufficient cpu" in place(worker(rendered()), "eks-g5-xlarge", cluster="ours")
-    assert all(
-        part in pending_pods.why_pods_are_pending() for part in ("(cpu 6, ", "fits on no node", "Insufficient cpu")
-    )
+    reason = pending_pods.why_pods_are_pending()
+    assert all(part in reason for part in ("(cpu 6, ", "fits on no node", "Insufficient cpu"))

@@ -52,6 +52,7 @@ class Artifacts:
     def upload_model(self) -> None:
         """Upload the run's model to `model/`, as an MLflow model.
 
+        That folder gets the weights, model.json, any answer model, MLmodel, a wheel of our code and its requirements.
         MLflow's own `log_model` is not used, because it would store the weights a second time.
         """
         weights = self.folder.path / WEIGHTS

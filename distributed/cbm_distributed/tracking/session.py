@@ -2,6 +2,9 @@
 
 MLflow lives in its own process, so training never waits for it, and a run whose driver is killed
 outright is still closed with the right status.
+
+If MLflow is down, training goes on. At its end a command waits 4 seconds for MLflow, or 10 for a request in progress.
+A point of a curve appears once a checkpoint holds it, so up to `checkpoint_seconds` late.
 """
 
 import json

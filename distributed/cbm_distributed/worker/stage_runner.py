@@ -169,7 +169,8 @@ class StageRunner:
 def _read_stage(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, Tensors]:
     """Return a finished stage's cursor, val metrics and weights. `result` is what its `stage.json` holds."""
     try:
-        cursor, val = Cursor.model_validate(result["cursor"]), result["val"]
+        cursor = Cursor.model_validate(result["cursor"])
+        val = result["val"]
     except (KeyError, ValueError):
         raise Damaged(f"{stage.folder / 'stage.json'} is damaged.") from None
     return cursor, val, load_tensors(stage.folder / "weights.safetensors")

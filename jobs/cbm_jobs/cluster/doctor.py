@@ -29,6 +29,21 @@ def doctor(
 ) -> DoctorResult:
     """Find what would stop or slow a run, on this machine or on every node of a cluster.
 
+    An idle cluster that scales is first asked for two workers. GPUs that other jobs are using are left alone.
+    These are the checks:
+
+    - Ray, workers, Python: reach the cluster, find workers, and run our code on each node.
+    - versions: compare Python and the main libraries with the head's.
+    - GPU: run a kernel on each.
+    - cores: time the loader on `data` and a ResNet-50 on the GPU, and warn if a GPU has too few cores.
+    - shared memory: look for 1 GiB in /dev/shm.
+    - cache: write there, and compare its room with the data's shards.
+    - data: check the sizes of the files, and read a sample of each split. The shards stay in the cache.
+    - out: refuse what training would refuse, then write, read, list and lock. Each node must see the head's folder.
+    - all-reduce: add up 100 MB over all free GPUs, or over the nodes of a CPU cluster, and give the rate.
+    - MLflow: ask the server for an experiment, and say what runs share with it.
+    - weights: load the default backbone. A failure here is only a warning.
+
     Args:
         address: The URL of Ray's dashboard, to check every node of that cluster. By default, only this machine is
             checked.

@@ -57,7 +57,10 @@ def render_ray_job(
 ) -> list[dict[str, Any]]:
     """Return the Kubernetes manifests that run a `cbm` command on a Ray cluster of its own.
 
-    The command's workers, CPUs and GPUs are set to match the nodes.
+    The command's flags are set to fit the nodes: one worker for each GPU or, without GPUs, for each node. In a sweep,
+    your flags describe one trial, and --parallel is set. A command without --workers runs in one pod, without a GPU.
+
+    The job runs the code in the image. It is retried once, and fails if its head has not started in 30 minutes.
 
     Args:
         command: The words of the command, such as train tram --data s3://lab/data --out s3://lab/tram. On the command
@@ -65,13 +68,14 @@ def render_ray_job(
         image: The container image, built from k8s/Dockerfile.
         nodes: The number of worker pods.
         gpus: The number of GPUs of each node, or 0.
-        cpus: The number of CPUs of one machine. By default, 8 for each GPU.
-        memory_gb: The memory of one machine, in GB. By default, 4 for each CPU.
+        cpus: The number of CPUs of one machine, of which a pod requests 3/4. By default, 8 for each GPU.
+        memory_gb: The memory of one machine in GB, of which a pod requests 5/8. By default, 4 for each CPU.
         name: The RayJob's name. By default, it is made from the command.
         namespace: The namespace in which k8s/base is applied.
         claim: A shared volume to mount on every pod: a PersistentVolumeClaim and a path, such as shared:/shared.
         service_account: The account that the pods run as. By default, cbm-tram from k8s/base.
-        cache_gb: The size of a pod's disk for shards and FFCV's file, in GB. By default, 40.
+        cache_gb: The GB of each node's disk to reserve for shards and FFCV's file. Shards take up to 3/4 of it. By
+            default, the cache may grow to 40 GB, and 10 are reserved.
 
     Returns:
         The RayJob, after a ConfigMap if recipes, grids or plug-ins must be sent along.

@@ -33,8 +33,18 @@ PRINT_MISSING_PATHS = "import json, os, sys; print(json.dumps([p for p in sys.ar
 def submit(address: RayAddress, command: Sequence[str], *, detach: bool = False, quiet: bool = False) -> JobState:
     """Run a `cbm` command on a Ray cluster, with the code that is running here.
 
-    Recipes, grids and plug-ins are sent along. Data and results must be in a bucket, or in a folder that all nodes
-    mount.
+    Recipes, grids and plug-ins are sent along. Dependencies are not, so rebuild the cluster's image after an upgrade.
+    The command and its config are checked first. Data and results must be in a bucket, or at an absolute path that all
+    nodes mount.
+
+    No secret is sent: the job uses the cluster's credentials and its MLFLOW_TRACKING_URI. From your environment it gets
+    only MLFLOW_EXPERIMENT_NAME, CBM_MLFLOW_SHARE, CBM_PENDING_MINUTES, CBM_IMAGES_ARE_NEW, NCCL_DEBUG,
+    NCCL_DEBUG_SUBSYS, and your MLflow address for the printed link.
+
+    If the cluster cannot supply the workers, the job ends after about 10 seconds. If they are busy, or the autoscaler
+    is adding them, it waits. Version 1 of Ray's autoscaler does not report that, so with it set
+    CBM_CLUSTER_AUTOSCALES=true on the cluster. If Kubernetes cannot start a worker's pod, the job prints the reason,
+    and ends after 20 minutes or CBM_PENDING_MINUTES.
 
     Args:
         address: The URL of Ray's dashboard. Its token is read from RAY_AUTH_TOKEN.

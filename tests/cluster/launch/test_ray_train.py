@@ -1,10 +1,11 @@
-"""Real Ray Train, on one embedded cluster that these tests share."""
+"""Real Ray and Ray Train, on one embedded cluster that these tests share."""
 
 import ipaddress
 import os
 import signal
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -17,12 +18,14 @@ from cbm_core.errors import OutOfMemory
 from cbm_core.gpus import explaining_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.cluster import _showing_worker_warnings
-from cbm_distributed.launch.launcher import launcher_for
-from cbm_distributed.launch.resources import Resources, resolve_resources
+from cbm_distributed.launch.launcher import launcher_for, run_tasks
+from cbm_distributed.launch.resources import Resources, Slots, resolve_resources
+from cbm_distributed.launch.tasks import Task
 from cbm_distributed.run_folder import RunFolder
 from tracked import wait_for
 
-SETTINGS = {**toy.SETTINGS, "backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02}
+SETTINGS = {**toy.SETTINGS, **toy.RANDOM_VIEWS, **toy.FP32}
+SETTINGS |= {"backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02}
 ON_CPUS = {"cpus_per_worker": 1, "gpus_per_worker": 0}
 BEFORE_RAY = signal.getsignal(signal.SIGINT)  # a shell ignores it in background jobs
 
@@ -30,7 +33,9 @@ BEFORE_RAY = signal.getsignal(signal.SIGINT)  # a shell ignores it in background
 @pytest.fixture(scope="module")
 def trained(cluster, data, tmp_path_factory):
     """A run on two workers, and every socket that its processes had open meanwhile."""
-    run, sockets, is_over = tmp_path_factory.mktemp("two-workers"), set(), threading.Event()
+    run = tmp_path_factory.mktemp("two-workers")
+    sockets = set()
+    is_over = threading.Event()
 
     def watch():
         while not is_over.wait(0.5):
@@ -47,6 +52,7 @@ def trained(cluster, data, tmp_path_factory):
     return run, metrics, sockets
 
 
+@pytest.mark.full
 def test_two_workers_match_one(trained, data, tmp_path):
     run, metrics, _ = trained
     alone = toy.train_here(toy.config("joint", SETTINGS), data, tmp_path)
@@ -55,6 +61,7 @@ def test_two_workers_match_one(trained, data, tmp_path):
     assert [point.step for point in RunFolder(run).history()[0] if "train/loss" in point.values] == [4, 8, 12]
 
 
+@pytest.mark.full
 def test_every_socket_is_on_loopback(trained):
     def is_loopback(address):
         ip = ipaddress.ip_address(address.ip)
@@ -63,6 +70,15 @@ def test_every_socket_is_on_loopback(trained):
     sockets = trained[2]
     assert sum(socket.status == "LISTEN" for socket in sockets) > 5
     assert [s for s in sockets if not all(is_loopback(end) for end in (s.laddr, s.raddr) if end)] == []
+
+
+def test_a_task_runs_in_another_process(cluster, tmp_path):
+    def work(launch, emit):
+        (tmp_path / "pid").write_text(str(launch(lambda worker: os.getpid(), emit)))
+
+    results = run_tasks([Task("only", work)], Slots(Resources(1, 1, 0), 1), Mock(), print)
+    assert results["only"].status == "FINISHED"
+    assert int((tmp_path / "pid").read_text()) != os.getpid()
 
 
 def test_the_module_that_probes_for_a_cloud_is_not_loaded(cluster):
@@ -102,13 +118,14 @@ def test_evaluation_on_three_workers(trained):
     assert cbm_jobs.evaluate(run, workers=3, **ON_CPUS) == pytest.approx(metrics["test"], rel=1e-5)
 
 
+@pytest.mark.full
 def test_ray_train_leaves_no_signal_handler_behind(trained):
     assert signal.getsignal(signal.SIGINT) is BEFORE_RAY
 
 
-def test_more_cpus_than_the_cluster_has_is_an_error_not_a_wait(trained):
+def test_more_cpus_than_the_cluster_has_is_an_error_not_a_wait(cluster):
     with pytest.raises(UserError, match="need 4 CPUs"):
-        cbm_jobs.evaluate(trained[0], workers=4, **ON_CPUS)
+        launcher_for(Resources(4, 1, 0)).run(lambda worker: None, print)
 
 
 def test_gpus_are_never_guessed_for_a_cluster_nor_awaited_on_one_machine(monkeypatch):
@@ -121,4 +138,6 @@ def test_gpus_are_never_guessed_for_a_cluster_nor_awaited_on_one_machine(monkeyp
 
 def test_a_gpu_worker_keeps_cores_free_of_decoders():
     gpu = Ranks(device=torch.device("cuda"))
-    assert [Worker(gpu, 16).decoders, Worker(gpu, 1).decoders, Worker(Ranks(), 16).decoders] == [12, 1, 16]
+    assert Worker(gpu, 16).decoders == 12
+    assert Worker(gpu, 1).decoders == 1
+    assert Worker(Ranks(), 16).decoders == 16

@@ -27,14 +27,19 @@ def build_shared(plan, data, store, parallel, emit=ignore):
         task.work(lambda job, emit: job(Worker(Ranks(), 1, emit)), emit)
 
 
-def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_own_along():
+def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_skips_only_the_tasks_that_need_it():
     needs = {"a": (), "b": (), "on a": ("a",), "on b": ("b",), "on both": ("on a", "on b")}
-    queue = TaskQueue([Task(name, None, own) for name, own in needs.items()], SimpleNamespace(ended=lambda *_: None))
+    queue = TaskQueue(
+        [Task(name, None, needed) for name, needed in needs.items()], SimpleNamespace(ended=lambda *_: None)
+    )
     assert [queue.take().name, queue.take().name, queue.take()] == ["a", "b", None]
-    queue.end("b", TaskResult("FAILED", "No memory."))
+    queue.end("b", TaskResult("FAILED", "No memory.", diverged=True))
     queue.end("a", TaskResult("FINISHED"))
-    assert [queue.take().name, queue.take(), queue.waiting] == ["on a", None, {}]
-    assert (queue.results["on both"].status, queue.results["on both"].reason[-10:]) == ("FAILED", "No memory.")
+    assert [queue.take().name, queue.take()] == ["on a", None]
+    assert queue.waiting == {}
+    assert queue.results["on both"].diverged
+    assert queue.results["on both"].status == "FAILED"
+    assert queue.results["on both"].reason[-10:] == "No memory."
 
 
 @pytest.mark.parametrize(
@@ -48,12 +53,15 @@ def test_a_task_is_handed_out_only_when_it_can_run_and_a_failure_takes_only_its_
 )
 def test_the_plan_foresees_the_store(data, tmp_path, names, settings):
     """Once the shared stages are built, no run needs a stage that another run builds, and none is built in vain."""
-    runs = {name: toy.config(name, {"epochs": 1, **settings}) for name in names}
-    plan, store = SharedStages(runs), tmp_path / "store"
+    runs = {name: toy.config(name, {"epochs": 1, **toy.FP32, **settings}) for name in names}
+    plan = SharedStages(runs)
+    store = tmp_path / "store"
     build_shared(plan, data, store, parallel=1)
-    shared, used = {path.name for path in store.glob("[!.]*")}, []
+    shared = {path.name for path in store.glob("[!.]*")}
+    used = []
     for name, config in runs.items():
-        events, before = [], {path.name for path in store.glob("[!.]*")}
+        events = []
+        before = {path.name for path in store.glob("[!.]*")}
         toy.train_here(config, data, tmp_path / name, events.append, store)
         used += [stage for stage in before if any(stage in getattr(event, "text", "") for event in events)]
     assert set(used) == shared
@@ -62,7 +70,8 @@ def test_the_plan_foresees_the_store(data, tmp_path, names, settings):
 
 @pytest.mark.parametrize("statistics", ["weights", "data"])
 def test_each_image_passes_through_a_frozen_backbone_once(data, tmp_path, monkeypatch, statistics):
-    passed, run_backbone = [], Encoder.backbone_output
+    passed = []
+    run_backbone = Encoder.backbone_output
     monkeypatch.setattr(Encoder, "backbone_output", lambda self, x: passed.append(len(x)) or run_backbone(self, x))
     frozen = {"backbone.frozen": True, "augment": "none", "backbone.pixel_statistics": statistics, "epochs": 1}
     runs = {name: toy.config(name, frozen) for name in ("joint", "sequential")}
@@ -92,7 +101,8 @@ def test_halving_stops_the_trials_that_ray_tunes_scheduler_stops(tmp_path, reduc
     for number, curve in enumerate(np.random.default_rng(0).random((40, 29))):
         trial = type("Trial", (), {"trial_id": number})
         theirs.on_trial_add(None, trial)
-        ours, cursor = Halving(tmp_path, str(number), "", "accuracy", True, 2, reduction), Cursor()
+        ours = Halving(tmp_path, str(number), "", "accuracy", True, 2, reduction)
+        cursor = Cursor()
         for epoch, accuracy in enumerate(curve.tolist(), start=1):
             cursor.history.append(Point(epoch, 0, {"val_curve/accuracy": accuracy}))
             if theirs.on_trial_result(None, trial, {"epoch": epoch, "accuracy": accuracy}) == "STOP":
@@ -106,10 +116,8 @@ def test_halving_stops_the_trials_that_ray_tunes_scheduler_stops(tmp_path, reduc
 
 def test_a_reused_stage_still_sets_the_mark(data, tmp_path):
     def judged(name, lr):
-        config, halving = (
-            toy.config(settings={"optimizer.lr": lr}),
-            Halving(tmp_path / "rungs", name, "", "nll", False, 1, 3),
-        )
+        config = toy.config(settings={"optimizer.lr": lr})
+        halving = Halving(tmp_path / "rungs", name, "", "nll", False, 1, 3)
         train_run(config, data, tmp_path / name, tmp_path / "store", Worker(Ranks(), 1), halving)
 
     toy.train_here(toy.config(settings={"optimizer.lr": 1e-3}), data, tmp_path / "earlier", store=tmp_path / "store")

@@ -28,7 +28,7 @@ def store(empty_database, tmp_path, monkeypatch):
         finally:
             MlflowSync(RunFolder(run), uri, removes_private).deliver(is_last=True)
 
-    for module in ("runs.run_records", "runs.delivery", "analyses.analysis"):
+    for module in ("runs.run_records", "runs.deliver", "analyses.analysis"):
         monkeypatch.setattr(f"cbm_jobs.{module}.tracked", tracked_here)
     (folder := tmp_path / "store").mkdir()
     shutil.copy(empty_database, folder)

@@ -11,22 +11,28 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from PIL import Image
 
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_core.errors import OutOfMemory
+from cbm_core.gpus import explaining_memory
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked
+from cbm_distributed.tracking.sharing import Sharing
 from cbm_jobs.cluster.remote_command import remote_command
 from cbm_jobs.cluster.submit import start_job
 from cbm_jobs.runs.run_records import set_status
 from tiny_models import vision_language
 from tracked import current_client, mlflow_run
 
-PERSON, IMAGE, PICTURE = "Zebulon", "xq-patient", "a picture"
+PERSON = "Zebulon"
+IMAGE = "xq-patient"
+PICTURE = "a picture"
 MARK_COLOUR = (250, 10, 240)
 RELEASED = Path(__file__).parents[2] / "formats/v4"
 SMALL = {"backbone.name": "small-cnn", "backbone.frozen": True, "image_size": 16, "epochs": 2}
@@ -34,7 +40,7 @@ HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
 
 
 def planted_in(folder):
-    """Which of the planted things any file in the folder holds, the database included."""
+    """Return which of the planted things any file in the folder holds, the database included."""
     found = set()
     for path in filter(Path.is_file, folder.rglob("*")):
         content = path.read_bytes()
@@ -72,6 +78,7 @@ def planted(tmp_path_factory):
     return toy.packed(folder, rows, **toy.ROLES), answers
 
 
+@pytest.mark.full
 def test_only_aggregates_go_unless_the_user_asks(planted, store, tmp_path, monkeypatch):
     data, answers = planted
     run = tmp_path / "run"
@@ -99,7 +106,8 @@ def test_only_aggregates_go_unless_the_user_asks(planted, store, tmp_path, monke
 @pytest.mark.long
 def test_no_other_job_gives_mlflow_a_name_or_a_picture(planted, store, tmp_path):
     data, answers = planted
-    run, tram = tmp_path / "run", tmp_path / "tram"
+    run = tmp_path / "run"
+    tram = tmp_path / "tram"
     cbm_jobs.train("joint", data, run, SMALL, **HERE)
     cbm_jobs.train("tram", data, tram, SMALL, **HERE)
     cbm_jobs.report(tram, tmp_path / "report.html", **HERE)  # with an audit in it
@@ -167,6 +175,12 @@ def test_a_failures_message_stays_in_the_folder(released_run, store):
     assert "run.json" in mlflow_run(current_client(), released_run).data.tags["error"]
 
 
+def test_mlflow_is_told_that_a_run_ran_out_of_memory():
+    with pytest.raises(OutOfMemory) as failure, explaining_memory(f"Leave out {IMAGE}."):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    assert Sharing().failure_text(str(failure.value)).startswith("It ran out of memory. The whole message")
+
+
 def test_delivering_removes_no_file_whose_only_copy_is_in_mlflow(released_run, store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CBM_MLFLOW_SHARE", "all")
@@ -178,14 +192,15 @@ def test_delivering_removes_no_file_whose_only_copy_is_in_mlflow(released_run, s
 
 def test_a_misspelt_setting_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CBM_MLFLOW_SHARE", "no")
-    with pytest.raises(UserError, match="Set it to all, or unset it"), tracked(tmp_path, "sqlite:///unused", print):
+    with pytest.raises(UserError, match="Set it to all or to nothing"), tracked(tmp_path, "sqlite:///unused", print):
         pytest.fail("the work began")
 
 
-@pytest.mark.parametrize("setting", [None, "all"])
+@pytest.mark.parametrize("setting", [None, "all", "nothing"])
 def test_a_job_on_a_cluster_gets_the_users_setting(setting, monkeypatch):
     monkeypatch.setenv("CBM_MLFLOW_SHARE", setting or "")
-    command, jobs = ["inspect", "s3://lab/data"], Mock()
+    command = ["inspect", "s3://lab/data"]
+    jobs = Mock()
     start_job(jobs, remote_command(command, folder="."))
     assert jobs.submit.call_args.args[2].get("CBM_MLFLOW_SHARE") == setting
     (rendered,) = cbm_jobs.render_ray_job(command, "image")

@@ -16,7 +16,18 @@ from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
 
 # Adam would blow up the rounding in gradients that are nearly zero.
-SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
+SGD = {
+    "optimizer.name": "sgd",
+    "optimizer.lr": 0.02,
+    "select": "last",
+    **toy.RANDOM_VIEWS,
+    **toy.CHOOSING_ON_VAL,
+    **toy.FP32,
+}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def job(config, data, run):
@@ -27,18 +38,18 @@ def job(config, data, run):
     ("name", "ranks", "settings"),
     [
         ("joint", 2, {"backbone.norm": "group"}),
-        ("sequential", 2, {"backbone.norm": "group", "retrain": True, "subset.fraction": 0.67}),
-        ("independent", 2, {"backbone.norm": "group", "backbone.pixel_statistics": "data"}),
-        ("multitask", 2, {"backbone.norm": "group", "method.imbalance": "positives"}),
-        ("cem", 2, {"backbone.norm": "group", "method.intervention_rate": 1}),
-        ("senn", 2, {"backbone.frozen": True, "augment": "none", "optimizer.lr": 1e-4}),
+        slow("sequential", 2, {"backbone.norm": "group", "retrain": True, "subset.fraction": 0.67}),
+        slow("independent", 2, {"backbone.norm": "group", "backbone.pixel_statistics": "data"}),
+        slow("multitask", 2, {"backbone.norm": "group", "method.imbalance": "positives"}),
+        slow("cem", 2, {"backbone.norm": "group", "method.intervention_rate": 1}),
+        slow("senn", 2, {"backbone.frozen": True, "augment": "none", "optimizer.lr": 1e-4}),
         ("tram", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
-        ("distilled-tram", 2, {"backbone.norm": "group", "method.random_size": 4, "privileged.control": "shuffle"}),
-        ("marginalisation", 2, {"backbone.frozen": True, "backbone.dense": 8, "augment": "none"}),
-        ("elr", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
-        ("pi-dual", 2, {"backbone.norm": "group"}),
+        slow("distilled-tram", 2, {"backbone.norm": "group", "method.random_size": 4, "privileged.control": "shuffle"}),
+        slow("marginalisation", 2, {"backbone.frozen": True, "backbone.dense": 8, "augment": "none"}),
+        slow("elr", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
+        slow("pi-dual", 2, {"backbone.norm": "group"}),
         ("joint", 2, {"backbone.frozen": True, "augment": "none"}),
-        ("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),
+        slow("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),
     ],
 )
 def test_several_workers_reach_the_weights_of_one(data, tmp_path, name, ranks, settings):
@@ -59,8 +70,10 @@ def test_every_method_trains_under_ddp_with_an_empty_rank(data, tmp_path, name):
     """Batches of 16 leave one image of the 49 for the last step. Noise and batch norm differ between ranks."""
     config = toy.config(name, {**SGD, "epochs": 2, "backbone.norm": "group", "optimizer.lr": 0.002})
     first, second = on_ranks(2, job(config, data, tmp_path / "two"))
-    assert (first, first["test"]["count"]) == (second, 13)
-    initial, two = create_method(config, Dataset(data).schema).predictor, toy.weights(tmp_path / "two")
+    assert first == second
+    assert first["test"]["count"] == 13
+    initial = create_method(config, Dataset(data).schema).predictor
+    two = toy.weights(tmp_path / "two")
     unchanged = [key for key, parameter in initial.named_parameters() if torch.equal(parameter, two[key])]
     assert unchanged == [key for key, _ in initial.encoder.named_parameters("encoder") if name == "post-hoc"]
     if not name.startswith(("het", "cem", "intcem", "senn")):
@@ -68,18 +81,21 @@ def test_every_method_trains_under_ddp_with_an_empty_rank(data, tmp_path, name):
         torch.testing.assert_close(two, toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.full
 def test_one_shard_feeds_more_ranks_than_there_are_shards(tmp_path):
-    data, config = toy.packed(tmp_path), toy.config(settings={**SGD, "backbone.norm": "group"})
+    data = toy.packed(tmp_path)
+    config = toy.config(settings={**SGD, "backbone.norm": "group"})
     assert len(Dataset(data).split("train").shards) == 1
     toy.train_here(config, data, tmp_path / "one")
     on_ranks(3, job(config, data, tmp_path / "many"))
     torch.testing.assert_close(toy.weights(tmp_path / "many"), toy.weights(tmp_path / "one"), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["het-tram", "senn"])
 def test_three_ranks_resume_bit_for_bit(data, tmp_path, name):
     in_parts = {"method.samples": 200_000} if name == "het-tram" else {}
-    config = toy.config(name, {"image_size": 32, "select": "last", **in_parts})
+    config = toy.config(name, {"image_size": 32, "select": "last", **toy.RANDOM_VIEWS, **toy.FP32, **in_parts})
     on_ranks(3, job(config, data, tmp_path / "whole"))
     assert all(isinstance(end, Crash) for end in on_ranks(3, job(config, data, tmp_path / "run"), CrashAt(name, 7)))
     on_ranks(3, job(config, data, tmp_path / "run"))
@@ -96,7 +112,7 @@ def test_a_run_resumes_mid_epoch_on_another_number_of_workers(data, tmp_path):
 
 
 def test_evaluation_agrees_on_1_2_and_3_ranks_when_the_count_does_not_divide(data, tmp_path):
-    expected = toy.train_here(toy.config("joint", {"epochs": 1, "batch_size": 4}), data, tmp_path)["test"]
+    expected = toy.train_here(toy.config("joint", {"epochs": 1, "batch_size": 4, **toy.FP32}), data, tmp_path)["test"]
     assert expected["count"] == 13
     for ranks in (1, 2, 3):
         results = on_ranks(ranks, partial(evaluate_run, tmp_path, data, Dataset(data).schema, "test"))
@@ -110,11 +126,12 @@ def test_divergence_stops_every_rank_with_the_same_message(data, tmp_path):
 
 
 def dawdle(event):
-    """As when the leader uploads a large model."""
+    """Keep the leader busy, as when it uploads a large model."""
     if isinstance(event, Notice) and event.text.startswith("Kept epoch") and torch.distributed.get_rank() == 0:
         time.sleep(5)
 
 
+@pytest.mark.full
 def test_the_leader_may_work_alone_for_longer_than_a_collective_waits(data, tmp_path):
     first, second = on_ranks(2, job(toy.config(settings={"epochs": 1}), data, tmp_path), dawdle, timeout=3)
     assert first["test"] == second["test"]

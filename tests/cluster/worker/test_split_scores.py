@@ -22,14 +22,16 @@ from local_ranks import on_ranks
 @pytest.fixture(scope="module")
 def rare(tmp_path_factory):
     """The class `rare` looks like red, and is seldom in train."""
-    folder, rows = tmp_path_factory.mktemp("rare"), toy.rich_rows(train=60, val=6, test=21)
+    folder = tmp_path_factory.mktemp("rare")
+    rows = toy.rich_rows(train=60, val=6, test=21)
     toy.write_table(folder / "source", rows)
     for row in rows:
         if row["image"] in ("train/3.png", "test/0.jpg", "test/3.png", "test/6.jpg"):
             row["label"] = "rare"
     data = toy.packed(folder, rows, split="split", concepts=["is_red"])
     small = {"backbone.name": "small-cnn", "image_size": 16, "backbone.frozen": True, "augment": "none"}
-    toy.train_here(load_config("sequential", small), data, folder / "run")
+    # `load_model` computes in fp32, and the stored scores are compared with its outputs.
+    toy.train_here(load_config("sequential", small | toy.FP32), data, folder / "run")
     return folder
 
 
@@ -52,11 +54,14 @@ def test_the_surest_misses_come_first_and_half_right_is_no_miss():
 
 
 def test_each_metric_is_stored_again_without_each_block(rare):
-    dataset, stored = Dataset(rare / "data"), read_split_scores(rare / "run")["test"]
-    samples, model = dataset.samples("test"), load_model(rare / "run")
+    dataset = Dataset(rare / "data")
+    stored = read_split_scores(rare / "run")["test"]
+    samples = dataset.samples("test")
+    model = load_model(rare / "run")
     outputs = model([rare / "source" / name for name in dataset.image_names("test").to_pylist()])
     is_right = np.array(outputs.labels) == np.array(dataset.schema.label.classes)[samples.annotations.label]
-    truth, is_red = samples.annotations.concepts[:, 0], np.asarray(outputs.concepts["is_red"])
+    truth = samples.annotations.concepts[:, 0]
+    is_red = np.asarray(outputs.concepts["is_red"])
     rests = [sampling_units(samples) != unit for unit in range(21)]
     assert stored.units == 21
     assert stored.without_block["accuracy"] == pytest.approx([is_right[rest].mean() for rest in rests])
@@ -77,5 +82,6 @@ def test_two_workers_store_the_same_scores_as_one(rare, tmp_path):
     alone, together = (read_split_scores(run) for run in (rare / "run", tmp_path))
     assert list(together) == ["val", "test"]
     for split, scores in together.items():
-        assert (scores.blocks, scores.missed_classes) == (alone[split].blocks, alone[split].missed_classes)
+        assert scores.blocks == alone[split].blocks
+        assert scores.missed_classes == alone[split].missed_classes
         assert scores.without_block["nll"] == pytest.approx(alone[split].without_block["nll"], abs=1e-5)

@@ -21,12 +21,12 @@ def test_independent_and_sequential_share_one_concept_network_and_leave_it_alone
     assert len(list(tmp_path.glob("store/concepts-*"))) == 1
     shared = toy.weights(tmp_path / "concepts")
     for name in ("independent", "sequential"):
-        own = toy.weights(tmp_path / name)
-        assert all(torch.equal(own[key], shared[key]) for key in shared)
+        weights = toy.weights(tmp_path / name)
+        assert all(torch.equal(weights[key], shared[key]) for key in shared)
 
 
 def test_intervention_values_are_percentiles_over_the_training_images(data, tmp_path):
-    toy.train_here(toy.config("joint", {"augment": "flip"}), data, tmp_path)
+    toy.train_here(toy.config("joint", {"augment": "flip", **toy.FP32}), data, tmp_path)
     logits = load_model(tmp_path).predictor(next(iter(Loader(data, image_size=16))).image).concept_logits
     stored = json.loads((tmp_path / "model.json").read_text())["intervention_values"]
     expected = np.percentile(logits.detach(), [5, 95], axis=0)
@@ -37,8 +37,9 @@ def test_retraining_uses_train_and_val_for_the_epochs_that_val_chose(tmp_path):
     rows = toy.rich_rows()
     toy.write_table(tmp_path / "source", rows)
     rows = [{**row, "label": "red"} if row["split"] == "val" else row for row in rows]  # so an early epoch wins
-    data, events = toy.packed(tmp_path, rows, split="split"), []
-    settings = {"epochs": 8, "select": "nll", "batch_size": 10}
+    data = toy.packed(tmp_path, rows, split="split")
+    events = []
+    settings = {"epochs": 8, "select": "nll", "batch_size": 10, **toy.CHOOSING_ON_VAL, **toy.FP32}
     chosen = toy.train_here(toy.config(settings=settings), data, tmp_path / "once", store=tmp_path / "store")
     config = toy.config(settings={**settings, "retrain": True})
     again = toy.train_here(config, data, tmp_path / "again", events.append, tmp_path / "store")
@@ -54,7 +55,8 @@ def test_joined_splits_keep_each_image_with_its_label(data):
     both = dataset.samples("train").subset(SubsetConfig(fraction=0.5), 0).followed_by(dataset.samples("val"))
     (batch,) = Loader(both, image_size=8)
     colours = [toy.CLASSES[channel] for channel in batch.image.float().mean((2, 3)).argmax(1)[batch.owner]]
-    assert (len(batch), colours) == (24 + 11, [dataset.schema.label.classes[label] for label in batch.label])
+    assert len(batch) == 24 + 11
+    assert colours == [dataset.schema.label.classes[label] for label in batch.label]
 
 
 def test_subsets_are_seeded_nested_and_apply_to_train_and_val(data, tmp_path):
@@ -68,7 +70,8 @@ def test_subsets_are_seeded_nested_and_apply_to_train_and_val(data, tmp_path):
     few = train.subset(SubsetConfig(per_class=3), 0).annotations
     assert np.bincount(few.label[few.first_row[:-1]]).tolist() == [3, 3, 3]
     metrics = toy.train_here(toy.config(settings={"subset.per_class": 2}), data, tmp_path)
-    assert (metrics["val"]["count"], metrics["test"]["count"]) == (6, 13)
+    assert metrics["val"]["count"] == 6
+    assert metrics["test"]["count"] == 13
 
 
 def test_pixel_statistics_can_come_from_the_data(data, tmp_path):
@@ -80,6 +83,7 @@ def test_pixel_statistics_can_come_from_the_data(data, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_methods_that_differ_only_at_test_time_share_one_tower(data, tmp_path):
     names = ["zero-imputation", "mean-imputation", "marginalisation", "two-step-tram", "distill", "distilled-tram"]
     trained = []
@@ -105,7 +109,7 @@ def test_distilling_with_no_weight_is_the_undistilled_stage(data, tmp_path, name
 
 
 def test_a_student_resumes_bit_for_bit_and_stores_no_teacher(data, tmp_path):
-    config = toy.config("distill")
+    config = toy.config("distill", toy.RANDOM_VIEWS | toy.FP32)
     toy.train_here(config, data, tmp_path / "whole")
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "run", CrashAt("distill", 6))

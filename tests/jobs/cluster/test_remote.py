@@ -9,6 +9,7 @@ import yaml
 import cbm_jobs
 from cbm_core import UserError
 from cbm_jobs.cluster.manifest_checks import check_manifest
+from cbm_jobs.cluster.remote_command import remote_command
 from cbm_jobs.sweeps.grid import load_grid
 from cbm_jobs.sweeps.trials import expand
 
@@ -36,7 +37,9 @@ def test_the_flags_match_the_nodes(command, nodes, added):
     (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     (container,) = group["template"]["spec"]["containers"]
     gpus = int(container["resources"]["limits"].get("nvidia.com/gpu", 0))
-    assert (group["maxReplicas"], gpus, container["image"]) == (nodes["nodes"], nodes.get("gpus", 1), "image:1")
+    assert group["maxReplicas"] == nodes["nodes"]
+    assert gpus == nodes.get("gpus", 1)
+    assert container["image"] == "image:1"
     assert job["spec"]["rayClusterSpec"]["rayVersion"].split(".")[:2] == metadata.version("ray").split(".")[:2]
 
 
@@ -66,6 +69,7 @@ def test_the_printed_job_keeps_each_argument_whole(cbm):
         (f"train tram {PLACES} epoch=1", {}, "Did you mean 'epochs'"),
         (f"train tram {PLACES} --workers 3", {"nodes": 2}, "call for --workers 2"),
         (f"train tram {PLACES} --min-workers 4", {"nodes": 2}, "there are 2 workers"),
+        ("pack webdataset s3://lab/shards --out s3://lab/data --classes names.txt", {}, "relative to a folder"),
         ("inspect s3:/lab/data", {}, "not quite a URL"),
         (f"sweep cub {PLACES} --workers 3", {"nodes": 2}, "One trial needs more"),
         ("train tram --data data --out s3://lab/run", {}, "relative to a folder on this machine"),
@@ -94,6 +98,20 @@ def test_our_checks_find_what_kubernetes_accepts(right, wrong, message):
     (job,) = rendered(f"train tram {PLACES}")
     with pytest.raises(UserError, match=message):
         check_manifest(yaml.safe_load(yaml.safe_dump(job).replace(right, wrong)))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "evaluate models:/birds/1 --data s3://lab/data",
+        "compare models:/birds@champion runs:/0123abcd/model",
+        "pack webdataset s3://lab/shards --out s3://lab/data --classes imagenet",
+    ],
+)
+def test_an_mlflow_address_or_a_built_in_name_is_not_a_path(command):
+    remote = remote_command(command.split(), folder=".")
+    assert remote.read == []
+    assert remote.words == command.split()
 
 
 def test_a_job_must_say_whether_it_wants_gpus():
