@@ -129,6 +129,7 @@ def _bucket_and_key(path: ObjectAddress) -> dict[str, str]:
 
 
 def _version_id(response: dict[str, Any]) -> str | None:
+    """Return the version's id in S3's `response`, or None if the bucket keeps no versions."""
     return None if response.get("VersionId") == "null" else response.get("VersionId")
 
 

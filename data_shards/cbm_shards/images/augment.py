@@ -124,6 +124,7 @@ def _flip_vertically(pixels: Pixels, is_chosen: NDArray[np.bool_]) -> None:
 
 
 def _rotate_by_quarters(pixels: Pixels, quarters: Indices) -> None:
+    """Rotate each image counterclockwise by its number of quarter turns, from 0 to 3."""
     for image, turns in zip(pixels, quarters.tolist(), strict=True):
         if turns:
             image[...] = cv2.rotate(
@@ -140,6 +141,7 @@ def _rotate(pixels: Pixels, degrees: Reals) -> None:
 
 
 def _rand_augment(magnitude: float, pixels: Pixels, draws: Reals) -> None:
+    """Apply RandAugment at this `magnitude` to each image, with that image's `draws`."""
     for image, image_draws in zip(pixels, draws.tolist(), strict=True):
         image[...] = np.asarray(rand_augment(Image.fromarray(image), image_draws, magnitude))
 

@@ -166,6 +166,7 @@ class DecoderProcesses:
         self._stop_decoders()
 
     def _send(self, request: object) -> None:
+        """Send a `request` to whichever decoder is free."""
         with suppress(ConnectionError):  # the next `collect` reports it
             self._connection.send(pickle.dumps(request), socket.MSG_NOSIGNAL)
 

@@ -146,7 +146,8 @@ def _share_pointing_to_a_class(
     rows = np.bincount(values[scored], minlength=width)
     right = np.bincount(values[scored], guess[values[scored]] == label[scored], width) / np.maximum(rows, 1)
     is_telling = (guess >= 0) & (right - base_rate[guess] >= TELLING * (1 - base_rate[guess]))
-    rows[0] *= is_telling[0]  # rows with an unknown value count only if that value points to a class
+    if not is_telling[0]:
+        rows[0] = 0  # rows with an unknown value count only if that value points to a class
     return float(rows[is_telling].sum() / max(rows.sum(), scored.sum() / 2))
 
 

@@ -17,6 +17,7 @@ from cbm_core.images.decoding import Pixels
 from cbm_core.images.resizing import model_view
 from cbm_core.models.precision import autocast
 from cbm_core.saved.model import load_model
+from cbm_core.saved.run_address import find_run, is_mlflow_address
 from cbm_core.storage.files import Location, digest, locate
 from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors, tensors_checksum
 from cbm_shards.format.imagenet_classes import timm_classes
@@ -57,21 +58,24 @@ class ModelSource:
 
 
 def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSource]:
-    """Return a source for each of `texts`: a run if it is a folder or a URL, and otherwise a timm model.
+    """Return a source for each of `texts`: a run if it is a folder, a URL or an MLflow address, or else a timm model.
 
-    Runs are named by as many of their last folders as it takes to tell them apart. With `random_weights`, timm's
-    models are not pretrained.
+    A sweep's folder stands for its winner. Folders are named by as many of their last parts as it takes to tell them
+    apart. With `random_weights`, timm's models are not pretrained.
     """
-    runs = {text: locate(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
+    folders = {text: locate(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
     depth = 1
-    while len({run.parts[-depth:] for run in runs.values()}) < len(set(runs.values())):
+    while len({folder.parts[-depth:] for folder in folders.values()}) < len(set(folders.values())):
         depth += 1
-    return [
-        ModelSource("/".join(runs[text].parts[-depth:]), runs[text])
-        if text in runs
-        else ModelSource(text, None, random_weights)
-        for text in texts
-    ]
+    sources = []
+    for text in texts:
+        if text in folders:
+            sources.append(ModelSource("/".join(folders[text].parts[-depth:]), locate(find_run(text))))
+        elif is_mlflow_address(text):
+            sources.append(ModelSource(text, locate(find_run(text))))
+        else:
+            sources.append(ModelSource(text, None, random_weights))
+    return sources
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,7 @@ class Parts:
         return rows
 
     def _open(self, part: range) -> pa.BufferReader:
+        """Return a reader over the saved labels of `part`."""
         return arrow_reader(self._path(part).read_bytes())
 
     def _path(self, part: range) -> Location:

@@ -70,8 +70,9 @@ def relabel(
     Args:
         data: A packed data set.
         out: A folder for the new labels. It refers to the images of the data set, and does not copy them.
-        models: A timm model's name or a run's folder, or several. Each needs the data's classes, and uses its own
-            preprocessing. By default, the 16 timm models closest to those of the TRAM paper.
+        models: A timm model's name, a finished run's folder, a sweep's folder for its winner, or an MLflow address such
+            as models:/birds/1. Each model needs the data's classes, and uses its own preprocessing. By default, the 16
+            timm models closest to those of the TRAM paper.
         all_annotators: Have every model label every image, as in ImageNet-PI. By default each image gets one label,
             from a model chosen at random.
         beta: With `all_annotators`, the rate of the random sampling temperature. Lower gives noisier labels. By default

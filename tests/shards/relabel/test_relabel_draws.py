@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource
+from cbm_shards.relabel import annotator_models
+from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource, model_sources
 from cbm_shards.relabel.draws import Draws, hash_names
 from cbm_shards.relabel.parts import model_groups
 from formulas import softmax
@@ -50,6 +51,13 @@ def test_a_draw_depends_on_no_other_image_and_on_no_order():
     draws, some = Draws(seed=3, beta=0.5), np.array([900, 5, 77])
     assert np.array_equal(draws.labels(LOG_P[some], IMAGES[some], "a"), draws.labels(LOG_P, IMAGES, "a")[some])
     assert np.array_equal(chosen(Draws(), IMAGES[some], TABLE_4[::-1]), chosen(Draws(), IMAGES)[some])
+
+
+def test_a_sweep_stands_for_its_winner_and_an_mlflow_address_for_its_run(tmp_path, monkeypatch):
+    (tmp_path / "sweep.json").write_text('{"winner": "best"}')
+    assert model_sources([str(tmp_path)], False) == [ModelSource(tmp_path.name, tmp_path / "trials/best")]
+    monkeypatch.setattr(annotator_models, "find_run", lambda address: tmp_path)
+    assert model_sources(["models:/birds/1"], False) == [ModelSource("models:/birds/1", tmp_path)]
 
 
 def test_models_are_grouped_to_fit():
