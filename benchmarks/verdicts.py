@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtrit
 
-from cbm_jobs.comparisons.intervals import Paired, intervals, jackknife
+from cbm_jobs.comparisons.intervals import PairedDifferences, confidence_intervals, jackknife_variance
 
 BLOCKS, ACCURACY = 30, 0.8
 
@@ -58,7 +58,9 @@ def simulate(table: Table, repeats: int, seed: int = 0) -> dict[str, float]:
         by_seed = by_block.mean(2)
         without_block = ((by_block.sum(2, keepdims=True) - by_block) / (BLOCKS - 1)).mean(1)
         pairs = zip(by_seed.tolist(), without_block, strict=True)
-        found = intervals([Paired(each, jackknife(rests, table.groups, is_share=True)) for each, rests in pairs])
+        found = confidence_intervals(
+            [PairedDifferences(each, jackknife_variance(rests, table.groups, is_share=True)) for each, rests in pairs]
+        )
         low, high = (np.array([difference[end] for difference in found]) for end in ("low", "high"))
         is_null, error = truth[1:] == 0, by_seed.std(1, ddof=1) / table.seeds**0.5
         alone = (by_seed.mean(1) - stdtrit(table.seeds - 1, 0.975) * error)[is_null & (error > 1e-9)]

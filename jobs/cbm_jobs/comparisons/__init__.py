@@ -1,1 +1,1 @@
-"""Results over seeds: as numbers, as tables and as pictures."""
+"""`cbm compare`: averages runs over seeds, and measures their differences from a baseline."""

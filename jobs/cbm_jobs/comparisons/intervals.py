@@ -1,105 +1,136 @@
-"""Confidence intervals for paired differences, which cover the seeds, the images and the number of comparisons."""
+"""Confidence intervals for paired differences.
+
+An interval covers three sources of chance: the seeds, the choice of images, and the number of comparisons.
+"""
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cbm_core.evaluation.metrics import cost
+from cbm_jobs.comparisons.results import Difference, MeanAndStd
+
 CONFIDENCE = 0.95
 # Pooling may multiply a comparison's degrees of freedom by at most this. With 4, simulations in which a quarter of 30
 # methods were unstable gave a false "better" in over 5% of the tables.
-MOST_POOLING = 3
+MAX_POOLING_FACTOR = 3
 
 
-class Difference(TypedDict):
-    mean: float
-    low: float | None  # the ends of the interval; None with one pair of seeds, or an unknown image error
-    high: float | None
-    pairs: int
-
-
-class ImageError(NamedTuple):
-    """How much a difference would vary if other images were drawn."""
+class ImageVariance(NamedTuple):
+    """How much a difference would vary if it were measured on another sample of images."""
 
     variance: float
-    degrees: int  # of freedom
+    degrees_of_freedom: int
 
 
-class Paired(NamedTuple):
-    """One comparison, by one metric."""
+class PairedDifferences(NamedTuple):
+    """The differences between two settings in one metric."""
 
     by_seed: Sequence[float]  # the difference between the two runs of each seed
-    images: ImageError | None
+    images: ImageVariance | None  # None if it is unknown
 
 
-class _Pool(NamedTuple):
-    """The variances over seeds of all comparisons."""
+class _PooledVariance(NamedTuple):
+    """A summary of all comparisons' variances over seeds."""
 
     mean: float
     median: float
-    degrees: float  # of freedom of the mean (Satterthwaite)
+    degrees_of_freedom: float  # of the mean, by Satterthwaite's formula
 
 
-def jackknife(without_block: NDArray[np.float64], units: int, is_share: bool) -> ImageError:
-    """The image error from a difference's values with each block of images left out.
+def mean_and_std(values: Collection[float]) -> MeanAndStd:
+    """Return the mean of `values`, and their sample standard deviation if there are two or more."""
+    return {"mean": statistics.fmean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
 
-    A share, such as accuracy, gets one imagined win and one loss among its `units` independent images. Otherwise two
-    models that agree on a few images would seem certain to agree on all.
+
+def jackknife_variance(without_block: NDArray[np.float64], units: int, is_share: bool) -> ImageVariance:
+    """Estimate how much a difference depends on the choice of images, by the block jackknife.
+
+    Args:
+        without_block: The difference with each block of images left out, of shape (blocks,).
+        units: The number of independent images.
+        is_share: Whether the metric is a share, such as accuracy. A share gets one imagined win and one imagined loss.
+            Otherwise two models that agree on a few images would seem certain to agree on all.
+
+    Returns:
+        The variance, with its degrees of freedom.
     """
     degrees = len(without_block) - 1
-    return ImageError(degrees * float(without_block.var()) + (2 / units**2 if is_share else 0), degrees)
+    imagined_variance = 2 / units**2 if is_share else 0
+    return ImageVariance(degrees * float(without_block.var()) + imagined_variance, degrees)
 
 
-def intervals(family: Sequence[Paired]) -> list[Difference]:
-    """An interval for each comparison, such that all hold together with 95% confidence (Bonferroni).
+def confidence_intervals(comparisons: Sequence[PairedDifferences]) -> list[Difference]:
+    """Return each comparison's mean and interval. All intervals hold together with 95% confidence (Bonferroni).
 
-    The margins for the seeds and for the images each have their own Student quantile, and add up in squares.
+    The margin for the seeds and the margin for the images each use their own quantile of Student's t. The two margins
+    add up in squares.
     """
-    quantile = 1 - (1 - CONFIDENCE) / 2 / max(1, len(family))
-    pool = _pooled([paired.by_seed for paired in family if len(paired.by_seed) > 1])
+    quantile = 1 - (1 - CONFIDENCE) / 2 / max(1, len(comparisons))
+    pool = _pool_variances([paired.by_seed for paired in comparisons if len(paired.by_seed) > 1])
     results: list[Difference] = []
-    for by_seed, images in family:
-        mean, pairs = statistics.fmean(by_seed), len(by_seed)
+    for by_seed, images in comparisons:
+        mean = statistics.fmean(by_seed)
+        pairs = len(by_seed)
         if pairs == 1 or images is None:
             results.append({"mean": mean, "low": None, "high": None, "pairs": pairs})
             continue
-        of_images = _student(images.degrees, quantile) * math.sqrt(images.variance)
-        margin = math.hypot(_seed_margin(by_seed, pool, quantile), of_images)
+        image_margin = _t_quantile(images.degrees_of_freedom, quantile) * math.sqrt(images.variance)
+        margin = math.hypot(_seed_margin(by_seed, pool, quantile), image_margin)
         results.append({"mean": mean, "low": mean - margin, "high": mean + margin, "pairs": pairs})
     return results
 
 
-def _pooled(family: Sequence[Sequence[float]]) -> _Pool:
-    variances = [_variance(by_seed) for by_seed in family]
-    noise = sum(variance**2 / (len(by_seed) - 1) for variance, by_seed in zip(variances, family, strict=True))
-    if not noise:
-        return _Pool(0, 0, math.inf)
-    return _Pool(statistics.fmean(variances), statistics.median_low(variances), sum(variances) ** 2 / noise)
+def judge_difference(metric: str, difference: Difference) -> str:
+    """Return "better" or "worse" if the interval of a `difference` in `metric` excludes zero.
 
-
-def _seed_margin(by_seed: Sequence[float], pool: _Pool, quantile: float) -> float:
-    """Three seeds say little of their own spread, so a comparison borrows from the others.
-
-    It takes the larger of its variance and the pool's mean, with the pool's degrees of freedom. The margin is never
-    less than the uncorrected one of its seeds alone. So that one unstable method does not hide the gains of all
-    others, it is never more than the corrected one of its seeds or of the pool's median.
+    Otherwise return "unclear", or "needs 2 seeds" if there is only one.
     """
-    variance, degrees = _variance(by_seed), len(by_seed) - 1
-    pooled = _student(min(pool.degrees, MOST_POOLING * degrees), quantile) * math.sqrt(max(variance, pool.mean))
-    least = _student(degrees, (1 + CONFIDENCE) / 2) * math.sqrt(variance)
-    most = _student(degrees, quantile) * math.sqrt(max(variance, pool.median))
-    return min(max(pooled, least), most) / math.sqrt(len(by_seed))
+    if difference["low"] is None or difference["high"] is None:
+        return "needs 2 seeds" if difference["pairs"] == 1 else "unclear"
+    best_cost, worst_cost = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
+    if worst_cost < 0:
+        return "better"
+    return "worse" if best_cost > 0 else "unclear"
 
 
-def _variance(values: Sequence[float]) -> float:
+def _pool_variances(comparisons: Sequence[Sequence[float]]) -> _PooledVariance:
+    """Summarise the variances of several comparisons, each given as its differences by seed."""
+    variances = [_sample_variance(by_seed) for by_seed in comparisons]
+    noise = sum(variance**2 / (len(by_seed) - 1) for variance, by_seed in zip(variances, comparisons, strict=True))
+    if not noise:
+        return _PooledVariance(0, 0, math.inf)
+    return _PooledVariance(statistics.fmean(variances), statistics.median_low(variances), sum(variances) ** 2 / noise)
+
+
+def _seed_margin(by_seed: Sequence[float], pool: _PooledVariance, quantile: float) -> float:
+    """Return the part of an interval's half-width that is due to the seeds.
+
+    Three seeds estimate their variance poorly. So a comparison uses the larger of its variance and the pool's mean,
+    with the pool's degrees of freedom. Two limits apply. The margin is at least that of a plain t interval over its
+    seeds. It is at most the Bonferroni margin for the larger of its variance and the pool's median, so that one
+    unstable method does not hide the gains of all others.
+    """
+    variance = _sample_variance(by_seed)
+    degrees = len(by_seed) - 1
+    pooled_degrees = min(pool.degrees_of_freedom, MAX_POOLING_FACTOR * degrees)
+    pooled = _t_quantile(pooled_degrees, quantile) * math.sqrt(max(variance, pool.mean))
+    lower_limit = _t_quantile(degrees, (1 + CONFIDENCE) / 2) * math.sqrt(variance)
+    upper_limit = _t_quantile(degrees, quantile) * math.sqrt(max(variance, pool.median))
+    return min(max(pooled, lower_limit), upper_limit) / math.sqrt(len(by_seed))
+
+
+def _sample_variance(values: Sequence[float]) -> float:
     mean = statistics.fmean(values)
     return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
 
 
-def _student(degrees: float, quantile: float) -> float:
+def _t_quantile(degrees_of_freedom: float, quantile: float) -> float:
+    """Return a quantile of Student's t distribution."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(degrees, quantile))
+    return float(stdtrit(degrees_of_freedom, quantile))

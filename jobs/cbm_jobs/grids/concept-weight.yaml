@@ -1,4 +1,4 @@
-# The λ of Koh et al. 2020, which trades the label's error against the concepts'.
+# The weight λ of the concept loss in Koh et al. 2020, which trades label error against concept error.
 recipe: joint
 grid:
   method.concept_weight: [0.001, 0.01, 0.1, 1]

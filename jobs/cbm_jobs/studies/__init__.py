@@ -1,1 +1,1 @@
-"""The papers' experiments that train on data."""
+"""`cbm reproduce`: the papers' experiments. A *study* trains on data, and a *simulation* makes up its data."""

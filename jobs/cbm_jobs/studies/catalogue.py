@@ -1,40 +1,46 @@
-"""Each experiment's models, and the figures that were published for them. docs/papers.md gives the sources."""
+"""The studies: which models each one trains, and the figures that the papers give for them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-BEST_LAYER = "best"
+BEST_LAYER = "best"  # as a model's `probe`: try every layer, and take the best on val
 
 
 @dataclass(frozen=True)
-class Model:
+class PaperModel:
+    """One row of a paper's table."""
+
     name: str
     recipe: str
-    published: Mapping[str, float] = field(default_factory=dict)
-    point: Mapping[str, Any] = field(default_factory=dict)  # what the experiment varies, which no override may set
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    probe: str | None = None  # the layer that its concepts are read off
-    most_seeds: int | None = None  # unless an override gives the seeds
+    published: Mapping[str, float] = field(default_factory=dict)  # the paper's figures, by metric
+    point: Mapping[str, Any] = field(default_factory=dict)  # config keys that the study varies; never overridden
+    settings: Mapping[str, Any] = field(default_factory=dict)  # other config keys, which an override may replace
+    probe: str | None = None  # the layer from which a linear probe predicts the concepts, if the model does not
+    seeds: int | None = None  # how many it has, if fewer than its benchmark
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A data set, as a paper used it."""
+
     name: str
-    source: str  # of the published figures
-    seeds: int
-    metrics: tuple[str, ...]
-    images: int
+    source: str  # where the published figures come from
+    seeds: int  # how many the paper averages over
+    metrics: tuple[str, ...]  # the table's columns. The first is the label's metric
+    images: int  # the size of `counted_splits` together, by which other data is recognised
     counted_splits: tuple[str, ...] = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class Study:
-    what: str
+    """An experiment that trains models on a data set."""
+
+    description: str
     benchmark: Benchmark
-    models: Sequence[Model]
+    models: Sequence[PaperModel]
     kind: Literal["table", "interventions", "data-efficiency"] = "table"
-    policy: Literal["random", "fixed"] = "random"
+    policy: Literal["random", "fixed"] = "random"  # the order in which interventions correct concepts
 
 
 CUB = Benchmark("CUB", "Koh et al. 2020", 3, ("error", "concept_error"), 11_788)
@@ -44,14 +50,17 @@ CIFAR10H = Benchmark("CIFAR-10H", f"third parties' notes on {COLLIER}", 10, ("nl
 IMAGENET = Benchmark("ImageNet", COLLIER, 10, ("nll", "accuracy"), 1_331_167)
 
 
-def _models(benchmark: Benchmark, folder: str, figures: Mapping[str, tuple[float, ...]]) -> dict[str, Model]:
+def _models_with_figures(
+    benchmark: Benchmark, folder: str, figures: Mapping[str, tuple[float, ...]]
+) -> dict[str, PaperModel]:
+    """Return a model for each recipe of `folder` in `figures`, which follow the order of the benchmark's metrics."""
     return {
-        name: Model(name, f"{folder}/{name}", dict(zip(benchmark.metrics, published, strict=False)))
+        name: PaperModel(name, f"{folder}/{name}", dict(zip(benchmark.metrics, published, strict=False)))
         for name, published in figures.items()
     }
 
 
-cub = _models(
+CUB_MODELS = _models_with_figures(
     CUB,
     "cub",
     {
@@ -63,8 +72,8 @@ cub = _models(
         "multitask": (0.162,),
     },
 )
-cub["standard"] = replace(cub["standard"], probe="concept_head")
-oai = _models(
+CUB_MODELS["standard"] = replace(CUB_MODELS["standard"], probe="concept_head")
+OAI_MODELS = _models_with_figures(
     OAI,
     "oai",
     {
@@ -76,9 +85,9 @@ oai = _models(
         "multitask": (0.425,),
     },
 )
-oai["standard"] = replace(oai["standard"], probe=BEST_LAYER)
-senn = Model("senn", "oai/senn", {"concept_rmse": 0.676}, probe="concept_layer", most_seeds=2)
-cifar10h = _models(
+OAI_MODELS["standard"] = replace(OAI_MODELS["standard"], probe=BEST_LAYER)
+SENN = PaperModel("senn", "oai/senn", {"concept_rmse": 0.676}, probe="concept_layer", seeds=2)
+CIFAR10H_MODELS = _models_with_figures(
     CIFAR10H,
     "cifar10h",
     {
@@ -90,7 +99,7 @@ cifar10h = _models(
         "distilled-tram": (0.941, 0.718),
     },
 )
-imagenet = _models(
+IMAGENET_MODELS = _models_with_figures(
     IMAGENET,
     "imagenet",
     {
@@ -105,83 +114,97 @@ imagenet = _models(
     },
 )
 BOTTLENECKS = ("independent", "sequential", "joint")
-TRAM_TABLE = tuple(cifar10h)
-ALSO_IN_TRAM_TABLE = ("zero-imputation", "mean-imputation", "het-dropout", "miml-fcn", "distill-no-pi")
+TRAM_ROWS_WITH_FIGURES = tuple(CIFAR10H_MODELS)
+TRAM_ROWS_WITHOUT_FIGURES = ("zero-imputation", "mean-imputation", "het-dropout", "miml-fcn", "distill-no-pi")
 
 
-def _chosen(models: Mapping[str, Model], *names: str) -> list[Model]:
+def _pick(models: Mapping[str, PaperModel], *names: str) -> list[PaperModel]:
+    """Return the named models, in that order."""
     return [models[name] for name in names]
 
 
-def _tram_table(models: Mapping[str, Model], folder: str) -> list[Model]:
-    return [*_chosen(models, *TRAM_TABLE), *(Model(name, f"{folder}/{name}") for name in ALSO_IN_TRAM_TABLE)]
+def _tram_table(models: Mapping[str, PaperModel], folder: str) -> list[PaperModel]:
+    """Return the rows of the main table of Collier et al., with those for which no figure is known last."""
+    return [
+        *_pick(models, *TRAM_ROWS_WITH_FIGURES),
+        *(PaperModel(name, f"{folder}/{name}") for name in TRAM_ROWS_WITHOUT_FIGURES),
+    ]
 
 
-def _on_less_data(models: Mapping[str, Model], key: str, sizes: Sequence[float], whole: float | None) -> list[Model]:
-    """Only the figures for all the data are published as numbers."""
+def _on_subsets(
+    models: Mapping[str, PaperModel], key: str, sizes: Sequence[float], whole: float | None
+) -> list[PaperModel]:
+    """Return the models of a data-efficiency study, each with the config's `key` set to each size.
+
+    `whole` is the size that means all the data. The paper gives only those results as numbers.
+    """
     return [
         replace(model, point={key: size}, probe=None, published=model.published if size == whole else {})
-        for model in _chosen(models, *BOTTLENECKS, "standard")
+        for model in _pick(models, *BOTTLENECKS, "standard")
         for size in (*sizes, whole)
     ]
 
 
-from_probabilities = Model("joint-from-probabilities", "cub/joint", point={"method.connection": "probabilities"})
-control = Model("control", "oai/joint", point={"method.concept_weight": 0.01}, settings={"optimizer.lr": 0.00005})
-reduced_pi = Model(
+JOINT_FROM_PROBABILITIES = PaperModel(
+    "joint-from-probabilities", "cub/joint", point={"method.connection": "probabilities"}
+)
+OAI_CONTROL = PaperModel(
+    "control", "oai/joint", point={"method.concept_weight": 0.01}, settings={"optimizer.lr": 0.00005}
+)
+TRAM_ON_ANNOTATORS = PaperModel(
     "tram-on-annotators", "imagenet/tram", {"nll": 1.246, "accuracy": 0.720}, {"privileged.columns": "annotator"}
 )
 
 STUDIES = {
-    "cub-table": Study("Koh et al.: label and concept errors on CUB", CUB, list(cub.values())),
+    "cub-table": Study("Koh et al.: label and concept errors on CUB", CUB, list(CUB_MODELS.values())),
     "cub-interventions": Study(
         "Koh et al.: correcting CUB's concepts, in random order",
         CUB,
-        [*_chosen(cub, *BOTTLENECKS), from_probabilities],
+        [*_pick(CUB_MODELS, *BOTTLENECKS), JOINT_FROM_PROBABILITIES],
         "interventions",
     ),
     "cub-data-efficiency": Study(
         "Koh et al.: training on 1 to 15 birds of each species",
         CUB,
-        _on_less_data(cub, "subset.per_class", (1, 3, 7, 10, 15), None),
+        _on_subsets(CUB_MODELS, "subset.per_class", (1, 3, 7, 10, 15), None),
         "data-efficiency",
     ),
     "cub-probes": Study(
-        "Koh et al.: concepts read off a standard model of CUB", CUB, _chosen(cub, "joint", "standard")
+        "Koh et al.: concepts read off a standard model of CUB", CUB, _pick(CUB_MODELS, "joint", "standard")
     ),
-    "oai-table": Study("Koh et al.: label and concept errors on OAI", OAI, list(oai.values())),
+    "oai-table": Study("Koh et al.: label and concept errors on OAI", OAI, list(OAI_MODELS.values())),
     "oai-interventions": Study(
         "Koh et al.: correcting OAI's concepts, the most helpful first",
         OAI,
-        [*_chosen(oai, *BOTTLENECKS), control],
+        [*_pick(OAI_MODELS, *BOTTLENECKS), OAI_CONTROL],
         "interventions",
         "fixed",
     ),
     "oai-data-efficiency": Study(
         "Koh et al.: training on 10% to all of OAI",
         OAI,
-        _on_less_data(oai, "subset.fraction", (0.1, 0.2, 0.5), 1),
+        _on_subsets(OAI_MODELS, "subset.fraction", (0.1, 0.2, 0.5), 1),
         "data-efficiency",
     ),
     "oai-probes": Study(
-        "Koh et al.: concepts read off a standard model and SENN", OAI, [*_chosen(oai, "joint", "standard"), senn]
+        "Koh et al.: concepts read off a standard model and SENN", OAI, [*_pick(OAI_MODELS, "joint", "standard"), SENN]
     ),
     "cifar10h-table": Study(
-        "Collier et al.: TRAM and its rivals on CIFAR-10H", CIFAR10H, _tram_table(cifar10h, "cifar10h")
+        "Collier et al.: TRAM and its rivals on CIFAR-10H", CIFAR10H, _tram_table(CIFAR10H_MODELS, "cifar10h")
     ),
     "imagenet-table": Study(
         "Collier et al.: TRAM and its rivals on relabelled ImageNet",
         replace(IMAGENET, source=f"{COLLIER} for baseline and tram, and otherwise from third parties' notes"),
-        _tram_table(imagenet, "imagenet"),
+        _tram_table(IMAGENET_MODELS, "imagenet"),
     ),
     "imagenet-two-step": Study(
         "Collier et al., Table 6: TRAM in one step and in two",
         IMAGENET,
-        _chosen(imagenet, "baseline", "two-step-no-pi", "tram", "two-step-tram"),
+        _pick(IMAGENET_MODELS, "baseline", "two-step-no-pi", "tram", "two-step-tram"),
     ),
     "imagenet-ablation": Study(
         "Collier et al., Table 7: TRAM with less privileged information",
         IMAGENET,
-        [*_chosen(imagenet, "baseline", "tram"), reduced_pi],
+        [*_pick(IMAGENET_MODELS, "baseline", "tram"), TRAM_ON_ANNOTATORS],
     ),
 }

@@ -1,4 +1,4 @@
-"""Finds a sweep's mistakes before any trial starts."""
+"""Finds mistakes in the trials' configs before any trial starts."""
 
 from collections.abc import Sequence
 
@@ -9,33 +9,48 @@ from cbm_distributed.worker.training import Checked, preflight
 from cbm_jobs.sweeps.trials import Trial
 from cbm_shards.format.dataset import Dataset
 
-HARMLESS = ("seed", "optimizer", "schedule", "epochs")  # no value that the config accepts fails a check
+KEYS_THAT_NEED_NO_CHECK = ("seed", "optimizer", "schedule", "epochs")  # any value that the config accepts passes
 
 
-class Checks:
-    """Each check builds a network, so trials that differ only in rates and weights are checked once."""
+class TrialChecks:
+    """Checks all trials when it is created, and remembers what the checks found.
+
+    A check builds a network, which is slow. So trials that differ only in seeds, rates and loss weights share one.
+    """
 
     def __init__(self, trials: Sequence[Trial], dataset: Dataset, store: Location, emit: Emit) -> None:
-        self.dataset, self.store, self.emit = dataset, store, emit
-        self._checked: dict[str, Checked] = {}
-        self._said: set[Event] = set()
+        """Check the trials, and raise a `UserError` at the first mistake.
+
+        Args:
+            trials: The trials to check.
+            dataset: The data that they will train on.
+            store: The folder of stages, where pretrained weights may be stored.
+            emit: Gets each distinct warning once.
+        """
+        self.dataset = dataset
+        self._store = store
+        self._emit = emit
+        self._checked: dict[str, Checked] = {}  # by the hash of the settings that matter to a check
+        self._emitted: set[Event] = set()
         for trial in trials:
-            self.of(trial.config)
+            self.check(trial.config)
             if trial.config.backbone.frozen and trial.config.augment != "none":
                 text = "With augmentation, a frozen backbone runs in every epoch of every trial."
-                self._say_once(Notice(f"{text} augment=none passes each image through it once.", warning=True))
+                self._emit_once(Notice(f"{text} augment=none passes each image through it once.", warning=True))
 
-    def of(self, config: RunConfig) -> Checked:
-        telling = {
+    def check(self, config: RunConfig) -> Checked:
+        """Return the metrics and the initial weights' checksum for `config`, after checking it if it is new."""
+        relevant = {
             key: value
             for key, value in config.identity().items()
-            if key.partition(".")[0] not in HARMLESS and not (key.startswith("method.") and isinstance(value, float))
+            if key.partition(".")[0] not in KEYS_THAT_NEED_NO_CHECK
+            and not (key.startswith("method.") and isinstance(value, float))
         }
-        if (key := digest(telling)) not in self._checked:
-            self._checked[key] = preflight(config, self.dataset, self.store, self._say_once)
-        return self._checked[key]
+        if (settings_hash := digest(relevant)) not in self._checked:
+            self._checked[settings_hash] = preflight(config, self.dataset, self._store, self._emit_once)
+        return self._checked[settings_hash]
 
-    def _say_once(self, event: Event) -> None:
-        if event not in self._said:
-            self._said.add(event)
-            self.emit(event)
+    def _emit_once(self, event: Event) -> None:
+        if event not in self._emitted:
+            self._emitted.add(event)
+            self._emit(event)

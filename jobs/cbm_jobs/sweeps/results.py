@@ -1,107 +1,97 @@
-"""Writes a sweep's tables and plots to its folder, from which they reach its MLflow run."""
+"""The result of `sweep`, as typed dicts."""
 
-import statistics
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 from cbm_core.errors import CbmError
-from cbm_core.events import Point, ignore
-from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.common.figure_files import save_figure
-from cbm_jobs.comparisons import plots
-from cbm_jobs.comparisons.compare import save_comparison
-from cbm_jobs.comparisons.groups import Group, find_baseline
-from cbm_jobs.comparisons.labels import short_names
-from cbm_jobs.comparisons.table import comparison
-from cbm_jobs.runs.attempts import is_finished, recording_history, run_settings
-from cbm_jobs.sweeps.selection import Selection
-from cbm_jobs.sweeps.trials import RETRAINED, Trial
-from cbm_shards.format.dataset import Dataset
+from cbm_jobs.comparisons.results import Comparison, Difference
 
-MOST_FAILURES_SHOWN = 20
-GREEK = {"method.temperature": "τ", "method.distill_weight": "λ", "method.concept_weight": "λ"}
+MAX_FAILURES_SHOWN = 20
+
+
+class TrialSummary(TypedDict):
+    """One trial, with its state and its scores."""
+
+    name: str  # the name of its folder and of its MLflow run
+    recipe: str  # the recipe's name
+    point: dict[str, str]  # its value on each axis of the grid, as text
+    seed: int  # the config's seed
+    run: str  # its folder
+    status: str  # "new", "running", "finished", "failed", "killed", or "stopped" by ASHA
+    reason: str | None  # why it failed or was stopped
+    val: NotRequired[dict[str, float]]  # its val metrics, once it has finished
+    test: NotRequired[dict[str, float]]  # its test metrics, once it has finished
+
+
+class StoredStages(TypedDict):
+    """A folder of stages that is shared with other sweeps and runs."""
+
+    folder: str  # as given by `stages`
+    stages: int  # how many finished stages it holds
+
+
+class TrialResources(TypedDict):
+    """The hardware for the trials."""
+
+    parallel: int | None  # how many trials run at a time. None if all are queued on a cluster
+    workers: int  # for each trial
+    cpus_per_worker: int  # cores
+    gpus_per_worker: float  # a fraction if trials share a GPU
+
+
+class TrainingPlan(TypedDict):
+    """The work that a sweep or an experiment will do."""
+
+    trials: list[TrialSummary]  # in the order in which they start
+    shared_stages: dict[str, list[str]]  # for each stage that several trials need, the names of those trials
+    trainings: dict[str, int]  # how many trainings of each method there are. A shared stage counts once
+    stored: StoredStages | None  # None unless `stages` was given
+    resources: TrialResources  # the hardware for the trials
+
+
+class SweepPlan(TrainingPlan):
+    """The work that a sweep will do, and how it will choose."""
+
+    selection: dict[str, list[str]]  # for each recipe with several points, the val metrics that choose, in order
+    retrains: list[str]  # the recipes whose best point is trained again, on train and val
+    asha: dict[str, list[int]]  # for each recipe, the epochs after which ASHA may stop a trial
+
+
+class BestPoint(TypedDict):
+    """The point that a sweep chose for one recipe."""
+
+    point: dict[str, str]  # its value on each axis of the grid, as text
+    runs: list[str]  # the folder of each seed
+
+
+class SweepVerdict(TypedDict):
+    """Whether any method beat the baseline, and whether privileged information (PI) was the reason."""
+
+    split: str  # "test", or "val" if the data has no test split
+    metric: str  # the metric that was compared
+    rows: dict[str, str]  # the names of the comparison's rows for "baseline", "without_pi", "with_pi" and "control"
+    differences: dict[str, Difference | None]  # "without_pi" and "with_pi" from the baseline, and "pi" from the control
+    sentence: str  # the answer, in words
+
+
+class SweepResult(SweepPlan, total=False):
+    """The plan of a sweep, and what it found. A dry run has only the keys of the plan."""
+
+    best: dict[str, BestPoint]  # by recipe, for the recipes with several points
+    winner: str | None  # the run that the sweep's folder stands for: the first seed of the best point of all recipes
+    comparisons: dict[str, Comparison]  # the table of all finished points, for "val" and for "test"
+    verdict: SweepVerdict  # only for a grid with `verdict: true`, such as did-it-help
 
 
 class TrialsFailed(CbmError):
-    """Raised once all other trials have ended."""
+    """Some trials failed. It is raised after all other trials have ended, and `result` has what they found."""
 
-    def __init__(self, failures: Mapping[str, str], result: dict[str, Any]) -> None:
+    def __init__(self, failures: Mapping[str, str], result: Mapping[str, Any]) -> None:
         lines = [f"  {name}: {reason}" for name, reason in failures.items()]
-        if len(lines) > MOST_FAILURES_SHOWN:
-            lines[MOST_FAILURES_SHOWN:] = [f"  and {len(lines) - MOST_FAILURES_SHOWN:,} more"]
+        if len(lines) > MAX_FAILURES_SHOWN:
+            lines[MAX_FAILURES_SHOWN:] = [f"  and {len(lines) - MAX_FAILURES_SHOWN:,} more"]
         heading = (
             f"{len(failures):,} failed, and the rest have ended. The same command retries any that did not diverge:"
         )
         super().__init__("\n".join([heading, *lines]))
         self.result = result
-
-
-def groups_of(sweep: RunFolder, trials: Sequence[Trial], dataset: Dataset, chosen: Sequence[Trial] = ()) -> list[Group]:
-    groups: dict[str, Group] = {}
-    for trial in trials:
-        if is_finished(run := sweep.trial(trial.name)):
-            settings = run_settings(trial.config, dataset)
-            group = groups.setdefault(trial.label, Group(trial.label, trial.recipe, settings, chosen=trial in chosen))
-            group.runs[settings.pop("seed")] = run
-    return list(groups.values())
-
-
-def save_comparisons(sweep: RunFolder, groups: Sequence[Group], dataset: Dataset) -> dict[str, Any]:
-    """By split."""
-    results: dict[str, Any] = {}
-    for split in ("val", "test"):
-        if groups and split in dataset.manifest.splits:
-            shown = _first_models(groups) if split == "val" else groups
-            results[split] = comparison(shown, split, find_baseline(shown, None))
-            save_comparison(sweep, results[split], shown)
-    return results
-
-
-def _first_models(groups: Sequence[Group]) -> list[Group]:
-    """A retrained point has no val scores of its own, and its star goes to the one whose scores they are."""
-    retrained = {group.label.removesuffix(RETRAINED): group for group in groups if group.label.endswith(RETRAINED)}
-    firsts = [group for group in groups if not group.label.endswith(RETRAINED)]
-    return [replace(group, chosen=retrained.get(group.label, group).chosen) for group in firsts]
-
-
-def trial_row(sweep: RunFolder, trial: Trial) -> dict[str, Any]:
-    run = sweep.trial(trial.name)
-    record = run.record()
-    state = {"status": record.status.lower(), "reason": record.error} if record else {"status": "new", "reason": None}
-    about = {"name": trial.name, "recipe": trial.recipe, "point": trial.point, "seed": trial.config.seed}
-    return {**about, "run": str(run.path), **state, **(run.metrics() or {})}
-
-
-def save_heat_map(sweep: RunFolder, selection: Selection, best: Sequence[Trial]) -> None:
-    """The last axis runs across, and the others down."""
-    first, metric = selection.trials[0], selection.metrics[0]
-    *down, across = first.point
-    rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
-
-    def cell_of(trial: Trial) -> tuple[str, str]:
-        return ", ".join(trial.point[axis] for axis in down), trial.point[across]
-
-    for trial in selection.trials:
-        rows.setdefault(cell_of(trial), []).append(trial_row(sweep, trial))
-    cells = {
-        cell: next((seed["status"] for seed in seeds if "val" not in seed), None)
-        or statistics.fmean(seed["val"][metric] for seed in seeds)
-        for cell, seeds in rows.items()
-    }
-    names = {**short_names(list(first.point)), **GREEK}
-    labels = ", ".join(names[axis] for axis in down), names[across]
-    figure = plots.heat_map(cells, cell_of(best[0]), labels, metric, f"{first.recipe}: val {metric}")
-    save_figure(figure, sweep.analyses / f"heat-map-{first.recipe.replace('/', '-')}.png")
-
-
-def log_best(sweep: RunFolder, best: Group, finished: int) -> None:
-    """The step is the number of finished trials, since a later command may finish a better one."""
-    means = {
-        f"{split}/{name}": statistics.fmean(by_seed.values())
-        for split in ("val", "test")
-        for name, by_seed in best.metrics(split).items()
-    }
-    with recording_history(sweep, ignore) as record:
-        record(Point(finished, time.time(), means))

@@ -1,10 +1,10 @@
-"""`cbm sweep`."""
+"""The function behind `cbm sweep`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cbm_core.errors import UserError
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import locate, write_text
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
@@ -12,20 +12,27 @@ from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.halving import Halving
 from cbm_jobs.common.parameter_types import DataPath, OutputFolder
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.comparisons.table import description
-from cbm_jobs.runs.attempts import is_finished
-from cbm_jobs.sweeps import results
-from cbm_jobs.sweeps.checks import Checks
-from cbm_jobs.sweeps.folder import list_trials, opened_sweep, refuse_other_sweep, sweep_settings
+from cbm_jobs.comparisons.display import mlflow_description
+from cbm_jobs.comparisons.results import Comparison
+from cbm_jobs.sweeps.checks import TrialChecks
+from cbm_jobs.sweeps.folder import open_sweep, record_choices, refuse_other_sweep, sweep_settings
 from cbm_jobs.sweeps.grid import Grid, GridLike, grid_document, load_grid
-from cbm_jobs.sweeps.plan import describe_plan, plan_sentence
+from cbm_jobs.sweeps.outputs import (
+    group_finished_trials,
+    log_best_metrics,
+    save_comparisons,
+    save_heat_map,
+    summarise_trial,
+)
+from cbm_jobs.sweeps.plan import plan_sentence, plan_training
+from cbm_jobs.sweeps.results import SweepResult, SweepVerdict, TrialsFailed
 from cbm_jobs.sweeps.runner import TrialRunner
-from cbm_jobs.sweeps.selection import Selection
-from cbm_jobs.sweeps.trials import Expansion, Trial, expand
-from cbm_jobs.sweeps.verdict import BASELINE, Finalists, fitted_to
+from cbm_jobs.sweeps.selection import Selection, are_finished, choose_winner
+from cbm_jobs.sweeps.trials import ExpandedGrid, PointTrials, Trial, expand
+from cbm_jobs.sweeps.verdict import BASELINE, Finalists, drop_unsuitable_recipes
 from cbm_shards.format.dataset import Dataset
 
-NO_VAL = "the data has no val split, and a choice made on test would flatter itself. Pack it with --val-fraction"
+NO_VAL = "the data has no val split, and choosing on test would inflate the score. Pack it with --val-fraction"
 
 
 def sweep(
@@ -41,10 +48,11 @@ def sweep(
     stages: OutputFolder | None = None,
     dry_run: bool = False,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> SweepResult:
     """Train every point of a grid, and choose the best point of each recipe on the val split.
 
-    The same call again resumes the unfinished trials. Afterwards, `out` can be used as a run: it stands for the winner.
+    The same call again resumes the unfinished trials. Afterwards, `out` can be used as a run: it stands for the winner,
+    which is the first seed of the point with the best mean on val, over all recipes. A shuffled control never wins.
 
     Args:
         grid: A YAML file, or a built-in grid: did-it-help, cub, oai, concept-weight or distillation. In Python, also a
@@ -52,12 +60,13 @@ def sweep(
         data: A packed data set.
         out: The sweep's folder.
         overrides: Keys of the grid or the config to change, such as seeds, recipe, epochs or grid.batch_size.
-        parallel: How many trials run at a time. By default, as many as fit.
+        parallel: How many trials run at a time. By default, as many as fit: one on each GPU, or else on each core.
         workers: How many data-parallel workers each trial has.
         cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
         gpus_per_worker: The GPUs for each worker. With 0.25, four trials share a GPU. By default 1 if this machine
             has a GPU, else 0.
-        stages: A folder in which to share finished stages with other sweeps and runs.
+        stages: A folder in which to share finished stages with other sweeps and runs. To add seeds or values to
+            a sweep, give a new `out`, and here the stages/ folder of the old one.
         dry_run: Train nothing, and only list the trials, the stages that they share, and the resources.
         quiet: Print only warnings.
 
@@ -69,133 +78,210 @@ def sweep(
         UserError: If the grid has a mistake, or `out` holds another job or another grid.
         TrialsFailed: If a trial failed. It is raised after all other trials have ended, and its `result` has theirs.
     """
-    loaded, folder = load_grid(grid, overrides or {}), RunFolder(locate(out))
+    loaded_grid = load_grid(grid, overrides or {})
+    folder = RunFolder(locate(out))
     dataset = Dataset(data)
-    loaded, unfit = fitted_to(loaded, dataset.schema) if loaded.verdict else (loaded, [])
-    expansion = expand(loaded, folder.defaults())
-    trials, has_val = expansion.trials, "val" in dataset.manifest.splits
+    unsuitable: list[str] = []
+    if loaded_grid.verdict:
+        loaded_grid, unsuitable = drop_unsuitable_recipes(loaded_grid, dataset.schema)
+    expanded = expand(loaded_grid, folder.defaults())
+    trials = expanded.trials
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
-    if not has_val and (expansion.retrains or loaded.asha):
-        raise UserError(f"{'asha' if loaded.asha else 'Retraining the best'} has to choose, but {NO_VAL}.")
-    if not has_val and loaded.verdict:
-        raise UserError(f"A verdict has to choose between methods, but {NO_VAL}.")
-    settings = sweep_settings(_own_settings(loaded, expansion), trials, dataset)
+    has_val = "val" in dataset.manifest.splits
+    if not has_val:
+        _refuse_choices_without_val(loaded_grid, expanded)
+    settings = sweep_settings(_grid_settings(loaded_grid, expanded), trials, dataset)
     refuse_other_sweep(folder, settings)
 
     with terminal(quiet) as emit:
-        if unfit:
-            emit(Notice(f"These need class labels or privileged columns, and are left out: {', '.join(unfit)}."))
-        checks = Checks(trials, dataset, locate(stages) if stages else folder.store(), emit)
-        recipes = dict.fromkeys(trial.recipe for trial in trials)
-        selections = {
-            name: Selection.of([t for t in trials if t.recipe == name], loaded.metric, checks) for name in recipes
-        }
-        if not has_val and any(selection.has_rivals for selection in selections.values()):
-            emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
-        rivalries = [selection for selection in selections.values() if selection.has_rivals]
-        for reason in {too_little_val(dataset, own.trials[0].config, own.metrics[0]) for own in rivalries} - {None}:
-            emit(Notice(f"The choice between trials will be largely luck: {reason}.", warning=True))
-        plan = describe_plan(folder, trials, slots, stages)
-        plan["selection"] = {name: c.metrics for name, c in selections.items() if has_val and c.has_rivals}
-        plan["retrains"] = sorted(expansion.retrains)
+        if unsuitable:
+            emit(Notice(f"These need class labels or privileged columns, and are left out: {', '.join(unsuitable)}."))
+        checks = TrialChecks(trials, dataset, locate(stages) if stages else folder.store(), emit)
+        selections = _select_by_recipe(trials, loaded_grid.metric, checks, emit)
+        to_choose = {recipe: selection for recipe, selection in selections.items() if has_val and selection.has_rivals}
         halvings: dict[str, Halving] = {}
-        for selection in selections.values():
-            halvings |= selection.halvings(loaded.asha, folder) if loaded.asha else {}
-        plan["asha"] = _rung_epochs(trials, halvings)
+        if loaded_grid.asha:
+            for selection in selections.values():
+                halvings |= selection.halvings(loaded_grid.asha, folder)
+        result: SweepResult = {
+            **plan_training(folder, trials, slots, stages),
+            "selection": {recipe: selection.metrics for recipe, selection in to_choose.items()},
+            "retrains": sorted(expanded.retrains),
+            "asha": _rung_epochs(trials, halvings),
+        }
         if dry_run:
-            return plan
+            return result
 
-        metric = f"{'val' if has_val else 'test'}/{next(iter(selections.values())).metrics[0]}"
-        with opened_sweep(folder, settings, grid_document(loaded), trials, metric, checks, stages, emit):
-            emit(Notice(plan_sentence(plan)))
+        plotted_metric = f"{'val' if has_val else 'test'}/{selections[trials[0].recipe].metrics[0]}"
+        with open_sweep(folder, settings, grid_document(loaded_grid), trials, plotted_metric, checks, stages, emit):
+            emit(Notice(plan_sentence(result)))
             runner = TrialRunner(folder, checks, slots, emit)
             runner.run(trials, halvings)
-            best = {name: point for name in plan["selection"] if (point := selections[name].best(folder))}
-            for name, point in best.items():
-                results.save_heat_map(folder, selections[name], point)
+            best = {recipe: point for recipe in to_choose if (point := to_choose[recipe].best_point(folder))}
+            for recipe, point in best.items():
+                save_heat_map(folder, selections[recipe], point[0])
 
-            retrained = {name: [t.retrained() for t in best[name]] for name in best if name in expansion.retrains}
-            if again := [trial for point in retrained.values() for trial in point]:
+            retrained = {
+                recipe: [trial.as_retrained() for trial in point]
+                for recipe, point in best.items()
+                if recipe in expanded.retrains
+            }
+            if repeats := [trial for point in retrained.values() for trial in point]:
                 emit(Notice("Training the best again, on train and val."))
-                runner.slots = resolve_slots(len(again), parallel, workers, cpus_per_worker, gpus_per_worker)
-                runner.run(again)
-            best |= {name: point for name, point in retrained.items() if _are_finished(folder, point)}
-            chosen, verdict = [trial for point in best.values() for trial in point], None
-            if loaded.verdict:
-                points = {
-                    name: best.get(name) or list(own.trials)
-                    for name, own in selections.items()
-                    if name in best or not own.has_rivals
-                }
-                finalists = Finalists.of(folder, points, selections[BASELINE].metrics[0])
+                runner.slots = resolve_slots(len(repeats), parallel, workers, cpus_per_worker, gpus_per_worker)
+                runner.run(repeats)
+            best |= {recipe: point for recipe, point in retrained.items() if are_finished(folder, point)}
+
+            finalists = None
+            if loaded_grid.verdict:
+                finalists = Finalists.choose(folder, _final_points(selections, best), selections[BASELINE].metrics[0])
                 if finalists.control:
-                    emit(
-                        Notice(
-                            f"Training {finalists.with_it[0].label} again, with its privileged information shuffled."
-                        )
-                    )
+                    label = finalists.with_pi[0].label
+                    emit(Notice(f"Training {label} again, with its privileged information shuffled."))
                     runner.run(finalists.control)
-                again, chosen = [*again, *finalists.control], [*chosen, *finalists.without, *finalists.with_it]
-                groups = results.groups_of(folder, [*trials, *again], dataset)
-                verdict = finalists.verdict("test" if "test" in dataset.manifest.splits else "val", groups)
-            result = {**plan, **_save_results(folder, [*trials, *again], best, chosen, verdict, dataset)}
+                    repeats += finalists.control
+            _conclude(result, folder, [*trials, *repeats], selections, best, finalists, dataset)
             if runner.failures:
-                raise results.TrialsFailed(runner.failures, result)
+                raise TrialsFailed(runner.failures, result)
     return result
 
 
-def _own_settings(grid: Grid, expansion: Expansion) -> dict[str, Any]:
-    trials = expansion.trials
-    axes = {f"grid.{axis}": list(dict.fromkeys(t.point[axis] for t in trials if axis in t.point)) for axis in grid.grid}
-    return {
+def _refuse_choices_without_val(grid: Grid, expanded: ExpandedGrid) -> None:
+    """Raise if the grid asks for something that needs a val split."""
+    if expanded.retrains or grid.asha:
+        raise UserError(f"{'asha' if grid.asha else 'Retraining the best'} has to choose, but {NO_VAL}.")
+    if grid.verdict:
+        raise UserError(f"A verdict has to choose between methods, but {NO_VAL}.")
+
+
+def _grid_settings(grid: Grid, expanded: ExpandedGrid) -> dict[str, Any]:
+    """Return what identifies the grid in the sweep's run.json. A resume must repeat all of it."""
+    trials = expanded.trials
+    values_by_axis = {
+        f"grid.{axis}": list(dict.fromkeys(trial.point[axis] for trial in trials if axis in trial.point))
+        for axis in grid.grid
+    }
+    settings: dict[str, Any] = {
         "job": "sweep",
         "recipe": list(dict.fromkeys(trial.recipe for trial in trials)),
         "axes": list(grid.grid),
-        **axes,
+        **values_by_axis,
         "metric": grid.metric,
         "asha": grid.asha and grid.asha.model_dump(),
-        "retrains": sorted(expansion.retrains),
-        **({"verdict": True} if grid.verdict else {}),
+        "retrains": sorted(expanded.retrains),
     }
+    if grid.verdict:
+        settings["verdict"] = True
+    return settings
+
+
+def _select_by_recipe(
+    trials: Sequence[Trial], metric: str | None, checks: TrialChecks, emit: Emit
+) -> dict[str, Selection]:
+    """Return how each recipe's points will be ranked, and warn if val is missing or too small for that."""
+    selections = {
+        recipe: Selection.for_recipe([trial for trial in trials if trial.recipe == recipe], metric, checks)
+        for recipe in dict.fromkeys(trial.recipe for trial in trials)
+    }
+    contested = [selection for selection in selections.values() if selection.has_rivals]
+    if contested and "val" not in checks.dataset.manifest.splits:
+        emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
+    reasons = {
+        too_little_val(checks.dataset, selection.trials[0].config, selection.metrics[0]) for selection in contested
+    }
+    for reason in reasons - {None}:
+        emit(Notice(f"The choice between trials will be largely luck: {reason}.", warning=True))
+    return selections
 
 
 def _rung_epochs(trials: Sequence[Trial], halvings: Mapping[str, Halving]) -> dict[str, list[int]]:
+    """Return, by recipe, the epochs after which ASHA judges its longest trial. Raise if a recipe has none."""
     judged = sorted((trial for trial in trials if trial.name in halvings), key=lambda trial: trial.config.epochs)
     rungs = {trial.recipe: halvings[trial.name].rungs_until(trial.config.epochs - 1) for trial in judged}
-    if idle := [recipe for recipe, epochs in rungs.items() if not epochs]:
-        raise UserError(f"ASHA could stop no trial of {idle[0]}: its epochs must exceed asha.grace_epochs.")
+    if never_judged := [recipe for recipe, epochs in rungs.items() if not epochs]:
+        raise UserError(f"ASHA could stop no trial of {never_judged[0]}: its epochs must exceed asha.grace_epochs.")
     return rungs
 
 
-def _are_finished(folder: RunFolder, trials: Sequence[Trial]) -> bool:
-    return all(is_finished(folder.trial(trial.name)) for trial in trials)
+def _final_points(selections: Mapping[str, Selection], best: Mapping[str, PointTrials]) -> dict[str, PointTrials]:
+    """Return, by recipe, the point that represents it: the `best` one, or its only one."""
+    return {
+        recipe: best.get(recipe) or list(selection.trials)
+        for recipe, selection in selections.items()
+        if recipe in best or not selection.has_rivals
+    }
 
 
-def _save_results(
+def _find_winner(
+    folder: RunFolder,
+    selections: Mapping[str, Selection],
+    best: Mapping[str, PointTrials],
+    finalists: Finalists | None,
+    has_val: bool,
+) -> Trial | None:
+    """Return the trial that the sweep's folder stands for. Without val, only a grid of one point has one."""
+    if finalists:
+        return choose_winner(
+            folder, [finalists.baseline, finalists.without_pi, finalists.with_pi], [selections[BASELINE]]
+        )
+    if not has_val and len(selections) > 1:
+        return None
+    points = _final_points(selections, best)
+    for recipe, point in best.items():
+        if point[0].is_control:
+            points[recipe] = selections[recipe].best_point(folder, with_controls=False)
+    return choose_winner(folder, list(points.values()), list(selections.values()))
+
+
+def _conclude(
+    result: SweepResult,
     folder: RunFolder,
     trials: Sequence[Trial],
-    best: Mapping[str, list[Trial]],
-    chosen: Sequence[Trial],
-    verdict: Mapping[str, Any] | None,
+    selections: Mapping[str, Selection],
+    best: Mapping[str, PointTrials],
+    finalists: Finalists | None,
     dataset: Dataset,
-) -> dict[str, Any]:
-    list_trials(folder, trials, chosen)
-    groups = results.groups_of(folder, trials, dataset, chosen)
-    comparisons = results.save_comparisons(folder, groups, dataset)
-    if comparisons:
-        winners = [f"**{group.label}**" for group in groups if group.chosen]
-        opening = verdict["sentence"] if verdict else f"Chosen on val: {', '.join(winners)}." if winners else ""
-        shown = comparisons[verdict["split"]] if verdict else next(iter(comparisons.values()))
-        write_text(folder.summary, description(shown, opening))
-    if len({trial.recipe for trial in trials}) == len(best) == 1:
-        finished = sum(len(group.runs) for group in groups)
-        results.log_best(folder, next(group for group in groups if group.chosen), finished)
-    return {
-        "trials": [results.trial_row(folder, trial) for trial in trials],
-        "best": {
-            name: {"point": point[0].point, "runs": [str(folder.trial(trial.name).path) for trial in point]}
-            for name, point in best.items()
-        },
-        "comparisons": comparisons,
-        **({"verdict": verdict} if verdict else {}),
+) -> None:
+    """Write the sweep's choices, tables and summary to its folder, and add them to `result`.
+
+    Args:
+        result: So far it holds the plan.
+        folder: The sweep's folder.
+        trials: All trials, also the retrained ones and the controls.
+        selections: The trials and the metrics of each recipe.
+        best: The chosen point of each recipe that had several.
+        finalists: The points that the verdict compares, if the grid asks for one.
+        dataset: The data that the trials trained on.
+    """
+    splits = dataset.manifest.splits
+    chosen = [trial for point in best.values() for trial in point]
+    if finalists:
+        chosen += [*finalists.without_pi, *finalists.with_pi]
+    winner = _find_winner(folder, selections, best, finalists, has_val="val" in splits)
+    record_choices(folder, chosen, winner)
+    groups = group_finished_trials(folder, trials, dataset, {trial.label for trial in chosen})
+
+    result["trials"] = [summarise_trial(folder, trial) for trial in trials]
+    result["best"] = {
+        recipe: {"point": point[0].point, "runs": [str(folder.trial(trial.name).path) for trial in point]}
+        for recipe, point in best.items()
     }
+    result["winner"] = str(folder.trial(winner.name).path) if winner else None
+    result["comparisons"] = save_comparisons(folder, trials, dataset, chosen)
+    if finalists:
+        result["verdict"] = finalists.verdict("test" if "test" in splits else "val", groups)
+    if result["comparisons"]:
+        chosen_labels = [group.label for group in groups if group.chosen]
+        write_text(folder.summary, _summary_text(result["comparisons"], chosen_labels, result.get("verdict")))
+    if len(selections) == len(best) == 1:
+        log_best_metrics(folder, groups)
+
+
+def _summary_text(
+    comparisons: Mapping[str, Comparison], chosen_labels: Sequence[str], verdict: SweepVerdict | None
+) -> str:
+    """Return the sweep's description for MLflow: its verdict or its chosen points, above a table."""
+    if verdict:
+        return mlflow_description(comparisons[verdict["split"]], verdict["sentence"])
+    in_bold = ", ".join(f"**{label}**" for label in chosen_labels)
+    return mlflow_description(next(iter(comparisons.values())), f"Chosen on val: {in_bold}." if in_bold else "")

@@ -14,16 +14,16 @@ from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
 from cbm_jobs.sweeps.trials import expand
 
 
-def trials(grid, *assignments):
+def trials_of(grid, *assignments):
     return expand(load_grid(grid, parse_overrides(assignments))).trials
 
 
-def plan(grid, *assignments):
-    return SharedStages({trial.name: trial.config for trial in trials(grid, *assignments)})
+def shared_stages(grid, *assignments):
+    return SharedStages({trial.name: trial.config for trial in trials_of(grid, *assignments)})
 
 
 @pytest.fixture
-def written(tmp_path):
+def write_grid(tmp_path):
     def write(text):
         (tmp_path / "grid.yaml").write_text(text)
         return tmp_path / "grid.yaml"
@@ -32,70 +32,83 @@ def written(tmp_path):
 
 
 def test_the_cub_grid_is_the_papers():
-    expansion = expand(load_grid("cub", {}))
+    expanded = expand(load_grid("cub", {}))
     found = {
         (
-            *(round(learning_rate(t.config, epoch, 1), 8) for epoch in (0, 10, 15, 20, 900)),
-            t.config.optimizer.weight_decay,
+            *(round(learning_rate(trial.config, epoch, 1), 8) for epoch in (0, 10, 15, 20, 900)),
+            trial.config.optimizer.weight_decay,
         )
-        for t in expansion.trials
+        for trial in expanded.trials
     }
     rates = [
-        *[
-            (0.001,) * 5,
-            (0.001, 1e-4, 1e-4, 1e-4, 1e-4),
-            (0.001, 0.001, 1e-4, 1e-4, 1e-4),
-            (0.001, 0.001, 0.001, 1e-4, 1e-4),
-        ],
-        *[
-            (0.01,) * 5,
-            (0.01, 0.001, 0.001, 1e-4, 1e-4),
-            (0.01, 0.01, 0.001, 0.001, 1e-4),
-            (0.01, 0.01, 0.01, 0.001, 1e-4),
-        ],
+        (0.001, 0.001, 0.001, 0.001, 0.001),
+        (0.001, 1e-4, 1e-4, 1e-4, 1e-4),
+        (0.001, 0.001, 1e-4, 1e-4, 1e-4),
+        (0.001, 0.001, 0.001, 1e-4, 1e-4),
+        (0.01, 0.01, 0.01, 0.01, 0.01),
+        (0.01, 0.001, 0.001, 1e-4, 1e-4),
+        (0.01, 0.01, 0.001, 0.001, 1e-4),
+        (0.01, 0.01, 0.01, 0.001, 1e-4),
     ]
     assert found == {(*rate, decay) for rate, decay in itertools.product(rates, (4e-4, 4e-5))}
-    assert (len(expansion.trials), expansion.retrains) == (16, {"cub/joint"})
-    assert not any(trial.config.retrain for trial in expansion.trials)
-    assert len(trials("cub", "recipe=cub/standard")) == 16  # whose own schedule has steps
+    assert len(expanded.trials) == 16
+    assert expanded.retrains == {"cub/joint"}
+    assert not any(trial.config.retrain for trial in expanded.trials)
+    assert len(trials_of("cub", "recipe=cub/standard")) == 16  # its recipe has a step schedule
 
 
 def test_the_other_grids_are_the_papers():
-    assert [trial.config.optimizer.lr for trial in trials("oai")] == [5e-5, 5e-4, 5e-3]
-    assert [trial.config.method.concept_weight for trial in trials("concept-weight")] == [0.001, 0.01, 0.1, 1]
-    points = [(trial.config.method.temperature, trial.config.method.distill_weight) for trial in trials("distillation")]
+    assert [trial.config.optimizer.lr for trial in trials_of("oai")] == [5e-5, 5e-4, 5e-3]
+    assert [trial.config.method.concept_weight for trial in trials_of("concept-weight")] == [0.001, 0.01, 0.1, 1]
+    points = [
+        (trial.config.method.temperature, trial.config.method.distill_weight) for trial in trials_of("distillation")
+    ]
     assert points == list(itertools.product([1, 2, 3, 4], [0, 0.25, 0.5, 0.75, 1]))
 
 
 def test_one_teacher_serves_both_distilled_methods():
-    assert plan("distillation").trainings() == {"tower": 1, "distill": 16, "baseline": 1}
-    both = plan("distillation", "recipe=[distill,distilled-tram]", "seeds=2")
+    assert shared_stages("distillation").trainings() == {"tower": 1, "distill": 16, "baseline": 1}
+    both = shared_stages("distillation", "recipe=[distill,distilled-tram]", "seeds=2")
     assert both.trainings() == {"tower": 2, "distill": 32, "baseline": 2, "distilled-tram": 32, "tram": 2}
     assert sorted(len(both.users[stage]) for stage in both.shared) == [4, 4, 4, 4, 32, 32]
 
 
 def test_frozen_features_are_shared_between_seeds_only_if_pretrained():
     frozen = ["backbone.frozen=true", "seeds=2"]
-    assert list(plan("concept-weight", *frozen).shared.values()) == ["stage features"]
-    assert len(plan("concept-weight", *frozen, "backbone.pretrained=false").shared) == 2
-    assert len(plan("concept-weight", *frozen, "grid.image_size=[64,96,128]").shared) == 3
+    assert list(shared_stages("concept-weight", *frozen).shared.values()) == ["stage features"]
+    assert len(shared_stages("concept-weight", *frozen, "backbone.pretrained=false").shared) == 2
+    assert len(shared_stages("concept-weight", *frozen, "grid.image_size=[64,96,128]").shared) == 3
 
 
 def test_overrides_pin_an_axis_replace_it_or_add_one():
-    assert len(trials("distillation", "method.temperature=2")) == 5
-    assert len(trials("distillation", "grid.method.temperature=[1,5]")) == 10
-    assert len(trials("distillation", "grid.batch_size=[8,16]", "seeds=[4,7]")) == 80
-    assert {trial.config.schedule.name for trial in trials("cub", "schedule.name=cosine")} == {"cosine"}
-    assert {trial.config.seed for trial in trials("oai", "seed=5")} == {5}
+    assert len(trials_of("distillation", "method.temperature=2")) == 5
+    assert len(trials_of("distillation", "grid.method.temperature=[1,5]")) == 10
+    assert len(trials_of("distillation", "grid.batch_size=[8,16]", "seeds=[4,7]")) == 80
+    assert {trial.config.schedule.name for trial in trials_of("cub", "schedule.name=cosine")} == {"cosine"}
+    assert {trial.config.seed for trial in trials_of("oai", "seed=5")} == {5}
 
 
-def test_a_users_grid(written, tmp_path):
+def test_an_override_of_seed_or_seeds_replaces_the_other_in_the_file(write_grid):
+    assert load_grid(write_grid("recipe: joint\nseeds: 3"), {"seed": 7}).seeds == (7,)
+    assert load_grid(write_grid("recipe: joint\nset: {seed: 7}"), {"seeds": 2}).seeds == (0, 1)
+    with pytest.raises(UserError, match="Both seed and seeds"):
+        load_grid("oai", {"seed": 7, "seeds": 2})
+
+
+def test_overrides_of_asha_keep_its_other_options(write_grid):
+    grid = write_grid("recipe: joint\nasha: {reduction: 2}")
+    assert load_grid(grid, {"asha": "true"}).asha.reduction == 2
+    assert load_grid(grid, {"asha.grace_epochs": 4}).asha.model_dump() == {"grace_epochs": 4, "reduction": 2}
+    assert load_grid(grid, {"asha": "false"}).asha is None
+
+
+def test_a_users_grid(write_grid, tmp_path):
     (tmp_path / "mine.yaml").write_text("method: {name: joint}\nepochs: 7\n")
-    grid = written(
+    grid = write_grid(
         "recipe: [baseline, mine.yaml]\nset: {backbone: {frozen: true}}\nseeds: 2\n"
         "grid:\n  optimizer: {lr: [1e-3, 1e-2]}\n  method.hidden: [[], [50, 50]]\n"
     )
-    found = trials(grid)
+    found = trials_of(grid)
     assert [trial.name for trial in found[:7]] == [
         *("baseline,lr=0.001,seed=0", "baseline,lr=0.01,seed=0"),
         *(f"mine,lr={lr},hidden={hidden},seed=0" for lr in (0.001, 0.01) for hidden in ("none", "50+50")),
@@ -105,23 +118,24 @@ def test_a_users_grid(written, tmp_path):
     assert found[-1].config == load_config(tmp_path / "mine.yaml", settings)
 
 
-def test_keys_can_vary_together_and_any_value_gives_a_safe_name(written):
-    grid = written(
+def test_keys_can_vary_together_and_any_value_gives_a_safe_name(write_grid):
+    grid = write_grid(
         "recipe: joint\ngrid:\n  pair:\n  - {method.concept_weight: 1, optimizer.lr: 0.1}\n"
         "  - {method.concept_weight: 2, optimizer.lr: 0.2}\n  backbone.name: [../a/b, .._a_b]\n"
     )
-    found = trials(grid)
-    assert {(t.config.method.concept_weight, t.config.optimizer.lr) for t in found} == {(1, 0.1), (2, 0.2)}
-    pinned = trials(grid, "optimizer.lr=0.5")
-    assert {(t.config.method.concept_weight, t.config.optimizer.lr) for t in pinned} == {(1, 0.5), (2, 0.5)}
+    found = trials_of(grid)
+    assert {(trial.config.method.concept_weight, trial.config.optimizer.lr) for trial in found} == {(1, 0.1), (2, 0.2)}
+    pinned = trials_of(grid, "optimizer.lr=0.5")
+    assert {(trial.config.method.concept_weight, trial.config.optimizer.lr) for trial in pinned} == {(1, 0.5), (2, 0.5)}
     assert len({trial.name for trial in found if "/" not in trial.name}) == 4
 
 
 @pytest.mark.parametrize("name", grid_names())
-def test_the_stored_grid_gives_the_same_trials(name, written):
+def test_the_stored_grid_gives_the_same_trials(name, write_grid):
     grid = load_grid(name, parse_overrides(["epochs=3", "seeds=2", "asha.reduction=2"]))
-    again = load_grid(written(yaml.safe_dump(grid_document(grid), sort_keys=False)), {})
-    assert (expand(again), again.asha) == (expand(grid), grid.asha)
+    again = load_grid(write_grid(yaml.safe_dump(grid_document(grid), sort_keys=False)), {})
+    assert expand(again) == expand(grid)
+    assert again.asha == grid.asha
 
 
 @pytest.mark.parametrize(
@@ -146,6 +160,6 @@ def test_the_stored_grid_gives_the_same_trials(name, written):
         ("recipe: joint\nseeds: 5001\ngrid: {epochs: [1, 2]}", "10,002 trials"),
     ],
 )
-def test_a_mistake_in_a_grid_is_named(written, text, message):
+def test_a_mistake_in_a_grid_is_named(write_grid, text, message):
     with pytest.raises(UserError, match=message):
-        trials(written(text))
+        trials_of(write_grid(text))
