@@ -1,1 +1,1 @@
-"""The parts of the page that `cbm report` writes."""
+"""`cbm report`: one web page about a model, with its template, its scripts and the data for each section."""

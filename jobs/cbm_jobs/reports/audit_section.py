@@ -1,4 +1,4 @@
-"""The part of the page that shows how many labels are wrong, whose they are, and the most suspect."""
+"""The section of the page that shows how many labels are wrong, the unreliable annotators, and the suspect labels."""
 
 from functools import partial
 from typing import Any
@@ -31,28 +31,50 @@ def audit_section(
     run: RunFolder,
     model: SavedModel,
     dataset: Dataset,
-    scored: str,
+    scored_split: str,
     suffix: str,
-    column: str | None,
-    shown: int,
+    annotator_column: str | None,
+    suspect_count: int,
     hardware: Hardware,
     emit: Emit,
 ) -> dict[str, Any]:
-    """A page never starts the training of folds. Without them, it shows the labels of a split that was held out."""
+    """Audit the train labels, and return the section's data.
+
+    A report never trains. If judging the train labels needs networks that were trained on folds, and `cbm audit`
+    has not stored those, it audits a split that the model has not trained on.
+
+    Args:
+        run: The run's folder, where `cbm audit` may have stored folds and a person's review.
+        model: The run's model.
+        dataset: The data to audit.
+        scored_split: The split that the page scores. It is audited if neither train nor val can be.
+        suffix: Ends the names of the run's analyses on this data. It is empty for the run's own data.
+        annotator_column: The privileged column of annotators, if there is one.
+        suspect_count: How many of the most suspect labels to show.
+        hardware: The workers that run the model.
+        emit: Gets progress and warnings.
+    """
     folds = next(filter(None, (audit.get("folds") for audit in _stored_audits(run, "train", suffix))), None)
-    if folds and not _has_folds(run, model, dataset, folds, hardware):
+    if folds and not _are_folds_stored(run, model, dataset, folds, hardware):
         folds = None
     splits = dataset.manifest.splits
     needs_folds = "train" in splits and not folds and judge_for(model.config) == "folds"
-    split = "train" if "train" in splits and not needs_folds else "val" if "val" in splits else scored
+    if "train" in splits and not needs_folds:
+        split = "train"
+    elif "val" in splits:
+        split = "val"
+    else:
+        split = scored_split
     if needs_folds and split == "train":
         return {"needs_folds": True, "can_narrow": False, "count": 0}
-    options = AuditOptions((split,), column, folds if split == "train" else None, concepts=False)
+    options = AuditOptions((split,), annotator_column, folds if split == "train" else None, concepts=False)
     tables = judged_tables(run, model, dataset, options, hardware, emit, trains_folds=False)
     summaries.warn_of_doubts(tables, emit)
-    rows, is_real, reader = tables.labels, model.schema.label.is_real, ImageReader(dataset.samples(split), 1)
+    rows = tables.labels
     assert rows is not None
-    suspects = rows[rows["suggested"] != rows["label"]][:shown]
+    is_real = model.schema.label.is_real
+    reader = ImageReader(dataset.samples(split), 1)
+    suspects = rows[rows["suggested"] != rows["label"]][:suspect_count]
     pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["sample"]]
     annotators = surely_worst_first(summaries.ranked_annotators(tables))
     size = None if is_real else _reviewed_size(run, split, suffix) or summaries.size_of_the_problem(rows, "label")
@@ -65,31 +87,32 @@ def audit_section(
         "can_narrow": bool(size and not size["reviewed"] and split == "train"),
         "judge": JUDGES[tables.judge],
         "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
-        "column": column,
+        "column": annotator_column,
         "annotators": [{**row, "confusions": confusions_text(row.get("confusions", ()))} for row in annotators],
     }
 
 
 def _stored_audits(run: RunFolder, split: str, suffix: str) -> list[dict[str, Any]]:
-    """The results of `cbm audit` that cover this split."""
+    """Return the results of `cbm audit` in the run's folder that cover this split."""
     paths = [run.analyses / f"audit-{name}{suffix}.json" for name in (split, "all")]
     return [read_json(path) for path in paths if path.is_file()]
 
 
 def _reviewed_size(run: RunFolder, split: str, suffix: str) -> dict[str, Any] | None:
-    """The range of wrong labels as a person's review has narrowed it, if there was one."""
+    """Return the range of wrong labels after the largest review by a person, or None if there was no review."""
     sizes = [audit.get("splits", {}).get(split, {}) for audit in _stored_audits(run, split, suffix)]
     return max((size for size in sizes if size.get("reviewed")), key=lambda size: size["reviewed"], default=None)
 
 
-def _has_folds(run: RunFolder, model: SavedModel, dataset: Dataset, count: int, hardware: Hardware) -> bool:
-    """True if the networks that `cbm audit` trained are still stored, and can be reused as they are."""
+def _are_folds_stored(run: RunFolder, model: SavedModel, dataset: Dataset, count: int, hardware: Hardware) -> bool:
+    """Return whether the `count` networks that `cbm audit` trained on folds are still stored, and can be reused."""
     launch = launch_for(run.path, dataset, resolve_resources(1, hardware.cpus_per_worker, hardware.gpus_per_worker))
     with feature_store(run) as store:
         return launch(partial(_can_reuse_folds, model.config, dataset.folder, store, count), ignore)
 
 
 def _can_reuse_folds(run_config: RunConfig, data: Location, store: Location, count: int, worker: Worker) -> bool:
+    """On a worker, try to load each fold's stage without training it, and return whether all are there."""
     config = fold_config(on_all_of_train(run_config))
     try:
         with torch_settings(config, worker):

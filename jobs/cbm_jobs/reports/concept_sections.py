@@ -1,4 +1,4 @@
-"""The parts of the page that say what the model has learnt: each class's rule, and what each concept looks like."""
+"""The sections of the page that show what the model has learnt: each class's rule, and examples of each concept."""
 
 from functools import cache, partial
 from typing import Any
@@ -16,49 +16,73 @@ from cbm_jobs.prediction.image_sources import packed_pixels
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 
-MOST_TERMS, TERMS_OF_A_LONG_RULE = 12, 5
-MOST_PICTURES, AT_EACH_END, SIDE = 1000, 4, 112
+MAX_TERMS = 12  # of a dense rule that is shown whole
+TERMS_OF_A_LONG_RULE = 5
+MAX_PICTURES = 1000
+PICTURES_AT_EACH_END = 4
+PICTURE_SIDE = 112
 
 
 def constant_concepts(model: SavedModel) -> list[str]:
-    """Those that never varied in training, and that the label head therefore does not read."""
+    """Return the names of the concepts that never varied in training. The label head does not read them."""
     if not isinstance(model.predictor, Correctable):
         return []
-    return [c.name for c, varies in zip(model.schema.concepts, model.predictor.varies, strict=True) if not varies]
+    return [
+        concept.name
+        for concept, varies in zip(model.schema.concepts, model.predictor.varies, strict=True)
+        if not varies
+    ]
 
 
 def rules_section(model: SavedModel) -> list[dict[str, Any]]:
-    """Each rule has a line for each unit of the bottleneck. A long one has only its largest terms."""
-    is_sparse, found = getattr(model.config.method, "concepts_per_class", None), []
+    """Return each class's rule, with a line for each unit of the bottleneck. A long rule has only its largest terms."""
+    is_sparse = bool(getattr(model.config.method, "concepts_per_class", None))
+    rules = []
     units = [(concept.name, category) for concept in model.schema.concepts for category in concept.categories or [""]]
     positions = {unit: position for position, unit in enumerate(units)}
     for name, (start, terms) in class_rules(model.predictor, model.schema).items():
-        shown = terms if is_sparse or len(terms) <= MOST_TERMS else terms[:TERMS_OF_A_LONG_RULE]
+        shown = terms if is_sparse or len(terms) <= MAX_TERMS else terms[:TERMS_OF_A_LONG_RULE]
         lines = [
             {"concept": term.concept, "category": category, "points": points, "unit": positions[term.concept, category]}
             for term in shown
             for category, points in term.points.items()
         ]
-        found.append({"name": name, "start": start, "lines": lines, "more": len(terms) - len(shown)})
-    return found
+        rules.append({"name": name, "start": start, "lines": lines, "more": len(terms) - len(shown)})
+    return rules
 
 
 def extremes_section(
     run: RunFolder, model: SavedModel, dataset: Dataset, split: str, launch: Launch, emit: Emit
 ) -> list[dict[str, Any]]:
-    """The images that most and least show each concept that was learnt. Of very many, only the first have room."""
-    concepts, constant = model.schema.concepts, set(constant_concepts(model))
-    owners = [concept.name for concept in concepts for _ in range(concept.width)]
-    units = [(unit, name) for unit, name in enumerate(unit_names(concepts)) if owners[unit] not in constant]
-    units = units[: MOST_PICTURES // 2]
-    count = max(1, min(AT_EACH_END, MOST_PICTURES // (2 * len(units)), dataset.split(split).images // 2))
+    """Return, for each concept that was learnt, the images in which the model sees it most and least.
+
+    With over 125 units, each gets fewer than four images at each end. Only the first 500 units are shown.
+
+    Args:
+        run: The run's folder.
+        model: The run's model.
+        dataset: The data from which the images come.
+        split: The split from which they come.
+        launch: Runs a job on the workers.
+        emit: Gets progress.
+    """
+    concepts = model.schema.concepts
+    constant = set(constant_concepts(model))
+    concept_of_unit = [concept.name for concept in concepts for _ in range(concept.width)]
+    units = [(unit, name) for unit, name in enumerate(unit_names(concepts)) if concept_of_unit[unit] not in constant]
+    units = units[: MAX_PICTURES // 2]
+    count = max(1, min(PICTURES_AT_EACH_END, MAX_PICTURES // (2 * len(units)), dataset.split(split).images // 2))
     with feature_store(run) as store:
         most, least = launch(partial(extremes_run, run.path, dataset.folder, split, store, count), emit)
-    samples, names = dataset.samples(split), dataset.image_names(split)
+    samples = dataset.samples(split)
+    names = dataset.image_names(split)
 
     @cache
     def picture(sample: int) -> dict[str, str]:
-        return {"name": names[sample].as_py(), "url": data_url(packed_pixels(samples, sample), SIDE, quality=70)}
+        return {
+            "name": names[sample].as_py(),
+            "url": data_url(packed_pixels(samples, sample), PICTURE_SIDE, quality=70),
+        }
 
     return [
         {"name": name, "most": list(map(picture, most[unit])), "least": list(map(picture, least[unit]))}

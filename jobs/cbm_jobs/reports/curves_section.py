@@ -1,4 +1,4 @@
-"""The part of the page that shows what corrections are worth."""
+"""The section of the page that shows how much corrections help."""
 
 import re
 from dataclasses import replace
@@ -26,33 +26,48 @@ def curves_section(
     launch: Launch,
     emit: Emit,
 ) -> dict[str, Curve]:
-    """The intervention curves of a split, by their captions."""
+    """Measure the intervention curves of a split, and return them by their captions.
+
+    Args:
+        run: The run's folder, where `cbm intervene` may have stored curves of people's answers.
+        model: The run's model.
+        dataset: The data to score, with recorded concepts.
+        split: The split to score.
+        suffix: Ends the names of the run's analyses on this data. It is empty for the run's own data.
+        answers: The model of how people answer.
+        launch: Runs a job on the workers.
+        emit: Gets progress and warnings.
+    """
     policies: dict[str, Policy] = {"least sure first": "uncertain", "in random order": "random"}
     if all(concept.kind == "real" for concept in model.schema.concepts):
         del policies["least sure first"]
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    options, curves = InterventionOptions("random", split, "zero", ORDERS, seed=0), {}
+    base_options = InterventionOptions("random", split, "zero", ORDERS, seed=0)
+    curves = {}
     for name, policy in policies.items():
-        chosen = replace(options, policy=policy)
-        result = intervention_analysis(run, model.config.method, dataset, schema, chosen, launch, emit).result
+        options = replace(base_options, policy=policy)
+        result = intervention_analysis(run, model.config.method, dataset, schema, options, launch, emit).result
         curves[f"recorded values as overrides, {name}"] = result["curve"]
     if result["warning"]:
         emit(Notice(f"With answers as overrides: {result['warning']}", warning=True))
     if answers.settings.is_of_people:
-        curves |= _curves_of_people(run, split, suffix)
+        curves |= _stored_curves_of_people(run, split, suffix)
     else:
-        chosen = replace(options, policy="informative", use="evidence", answer_model=answers)
-        result = intervention_analysis(run, model.config.method, dataset, schema, chosen, launch, emit).result
+        options = replace(base_options, policy="informative", use="evidence", answer_model=answers)
+        result = intervention_analysis(run, model.config.method, dataset, schema, options, launch, emit).result
         curves["recorded values as evidence, most informative first"] = result["curve"]
     return curves
 
 
-def _curves_of_people(run: RunFolder, split: str, suffix: str) -> dict[str, Curve]:
-    """As `cbm intervene --answers` last measured them. Recorded values would make overrides look safe."""
-    names = re.compile(rf"intervene-\w+-{split}-answers(-evidence)?{re.escape(suffix)}\.json")
-    found = [read_json(path) for path in files_in(run.analyses, "intervene-*.json") if names.fullmatch(path.name)]
-    if not found:
+def _stored_curves_of_people(run: RunFolder, split: str, suffix: str) -> dict[str, Curve]:
+    """Return the curves that `cbm intervene --answers` measured last, if any.
+
+    Recorded values have no mistakes, so their curves alone would make overrides look safe.
+    """
+    file_name = re.compile(rf"intervene-\w+-{split}-answers(-evidence)?{re.escape(suffix)}\.json")
+    results = [read_json(path) for path in files_in(run.analyses, "intervene-*.json") if file_name.fullmatch(path.name)]
+    if not results:
         return {}
-    latest = max(found, key=lambda result: result["points"][0]["time"])
+    latest = max(results, key=lambda result: result["points"][0]["time"])
     uses = {"override": "overrides", "evidence": "evidence"}
     return {f"the given answers as {uses[use]}": curve for use, curve in latest["curves"].items()}

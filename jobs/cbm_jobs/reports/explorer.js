@@ -1,57 +1,73 @@
 // Shows the current image with its prediction and its maps, and moves between the images.
 
 const CLASSES_SHOWN = 5;
-const DARKEST = 0.75;
+const DARKEST = 0.75; // the opacity of a map where the model sees nothing of the concept
 const labelText = (label) => (isReal ? rounded(label) : model.label.classes[label]);
 const labelOf = (values) => (isReal ? values[0] : argmax(values));
 const isLabelled = model.images[0].label !== null;
 const asEvidence = () => byId("use").value === "evidence";
-const result = (image, answers) => (asEvidence() ? weighed : outputs)(image, answers);
+// Return the head's outputs for these answers, as evidence or as overrides, whichever is selected.
+const predictWith = (image, answers) => (asEvidence() ? outputsWithEvidence : headOutputs)(image, answers);
 
-let current;
+let current; // the image that is shown
 let mapped = 0; // the concept whose map is shown
-let trial = null; // the current image's recorded values, while they are tried out. They are never kept or saved
+let triedValues = null; // the current image's recorded values, while they are tried out. They are never kept or saved
 
-const inUse = (image) => (trial && image === current ? trial : answersOf(image));
+// Return the answers that count for an image: the recorded values while they are tried, or else the person's.
+const activeAnswers = (image) => (triedValues && image === current ? triedValues : answersOf(image));
 
-function answer(pairs, cannotTell = false) {
-  const given = { answers: [...inUse(current).answers], skipped: inUse(current).skipped };
+// Answer concepts of the current image. `pairs` holds a concept's position and its code, or null to clear it.
+function applyAnswers(pairs, cannotTell = false) {
+  const given = { answers: [...activeAnswers(current).answers], skipped: activeAnswers(current).skipped };
   for (const [j, code] of pairs) {
     given.answers[j] = code;
     given.skipped = [...given.skipped.filter((other) => other !== j), ...(cannotTell ? [j] : [])];
   }
-  if (trial) trial = given;
-  else keep(current, given);
-  show(current);
+  if (triedValues) triedValues = given;
+  else keepAnswers(current, given);
+  showImage(current);
 }
 
-function toggleTrial() {
-  trial = trial ? null : { answers: [...current.recorded], skipped: [] };
-  show(current);
+// Start or stop trying the current image's recorded values.
+function toggleRecorded() {
+  triedValues = triedValues ? null : { answers: [...current.recorded], skipped: [] };
+  showImage(current);
 }
 
-function reset() {
+// Stop trying the recorded values, or else clear the person's answers for the current image.
+function resetAnswers() {
   ignoreRepeats();
-  if (trial) toggleTrial();
-  else answer(model.concepts.map((_, j) => [j, null]));
+  if (triedValues) toggleRecorded();
+  else applyAnswers(model.concepts.map((_, j) => [j, null]));
 }
 
-function bar(name, text, share, data, before) {
+// Return a row with a name, a value as `text`, and a bar of length `share`. `before` adds a second, thin bar.
+// `data` becomes the data attributes of the row.
+function barRow(name, text, share, data, before) {
   const line = element("i");
   line.style.width = percent(Math.abs(share), 1);
-  const row = element("div", { className: share < 0 ? "against" : "" }, element("span", {}, name), element("output", {}, text), line);
+  const row = element(
+    "div",
+    { className: share < 0 ? "against" : "" },
+    element("span", {}, name),
+    element("output", {}, text),
+    line,
+  );
   if (before !== undefined) row.appendChild(element("i", { className: "before" })).style.width = percent(before, 1);
   Object.assign(row.dataset, data);
   return row;
 }
 
+// Darken the parts of the picture in which the model does not see concept `j`, if maps are switched on.
 function showMap(j = mapped) {
-  const [canvas, picture, isOn] = [byId("map"), byId("picture"), Boolean(current.maps) && byId("show-maps").checked];
+  const canvas = byId("map");
+  const picture = byId("picture");
+  const isOn = Boolean(current.maps) && byId("show-maps").checked;
   mapped = j;
   canvas.hidden = !isOn;
-  byId("mapped").textContent = isOn ? readable(model.concepts[j].name) : "";
+  byId("mapped").textContent = isOn ? readableName(model.concepts[j].name) : "";
   if (!isOn) return;
-  const all = (current.mapBytes ??= bytesOf(current.maps));
+  const all = (current.mapBytes ??= decodeBytes(current.maps));
   const count = all.length / model.concepts.length;
   canvas.width = canvas.height = Math.sqrt(count);
   const shade = new ImageData(canvas.width, canvas.height);
@@ -64,52 +80,76 @@ function showMap(j = mapped) {
   canvas.style.width = canvas.style.height = `${side}px`;
 }
 
-function showVerdict(image, actual) {
-  const alone = result(image, unanswered());
-  const [label, first, isAnswered] = [labelOf(actual), labelOf(alone), inUse(image).answers.some((code) => code !== null)];
+// Show the predicted label, the recorded one, and the likeliest classes before and after the answers.
+function showPrediction(image, actual) {
+  const alone = predictWith(image, noAnswers());
+  const label = labelOf(actual);
+  const labelAlone = labelOf(alone);
+  const isAnswered = activeAnswers(image).answers.some((code) => code !== null);
   byId("prediction").textContent = isReal ? `${model.label.name} ${labelText(label)}` : labelText(label);
   byId("prediction").dataset.value = label;
   const agrees = !isReal && label === image.label;
-  const record = !isLabelled ? "" : agrees ? "Agrees with the recorded label. " : `Recorded as ${labelText(image.label)}. `;
-  const className = isReal ? "" : agrees ? "good" : "bad";
-  byId("recorded").replaceChildren(element("span", { className }, record), label === first ? "" : `From the image alone: ${labelText(first)}.`);
-  const [now, before] = isReal ? [[], []] : [softmax(actual), softmax(alone)];
-  const shown = [...now.keys()].sort((a, b) => now[b] - now[a]).filter((c, rank) => rank < CLASSES_SHOWN || c === first);
+  let record = "";
+  if (isLabelled) record = agrees ? "Agrees with the recorded label. " : `Recorded as ${labelText(image.label)}. `;
+  let className = "";
+  if (!isReal) className = agrees ? "good" : "bad";
+  byId("recorded").replaceChildren(
+    element("span", { className }, record),
+    label === labelAlone ? "" : `From the image alone: ${labelText(labelAlone)}.`,
+  );
+  const now = isReal ? [] : softmax(actual);
+  const before = isReal ? [] : softmax(alone);
+  const shown = [...now.keys()]
+    .sort((a, b) => now[b] - now[a])
+    .filter((c, rank) => rank < CLASSES_SHOWN || c === labelAlone);
   const rows = shown.map((c) => {
-    const [name, text] = [model.label.classes[c], (isAnswered ? `${percent(before[c], 1)} → ` : "") + percent(now[c], 1)];
-    return bar(name, text, now[c], { name, value: now[c], before: before[c] }, isAnswered ? before[c] : undefined);
+    const name = model.label.classes[c];
+    const text = (isAnswered ? `${percent(before[c], 1)} → ` : "") + percent(now[c], 1);
+    return barRow(name, text, now[c], { name, value: now[c], before: before[c] }, isAnswered ? before[c] : undefined);
   });
   byId("classes").replaceChildren(...rows);
   byId("why").textContent = `Why ${labelText(label)}`;
 }
 
-// An image needs attention if it is wrong or, where no label is recorded, if the model is not sure enough.
-function mark(image) {
-  const actual = result(image, answersOf(image).answers);
-  image.isOpen = !isReal && (isLabelled ? labelOf(actual) !== image.label : Math.max(...softmax(actual)) < model.sure);
-  image.thumbnail.className = `${image.isOpen ? "wrong" : ""} ${hasAnswers(image) ? "answered" : ""}`;
-  image.thumbnail.ariaLabel = [image.name, image.isOpen && (isLabelled ? "wrong" : "unsure"), hasAnswers(image) && "answered"].filter(Boolean).join(", ");
+// Mark an image's thumbnail if it has answers or needs attention.
+// It needs attention if it is wrong or, where no label is recorded, if the model is not sure enough.
+function updateThumbnail(image) {
+  const actual = predictWith(image, answersOf(image).answers);
+  image.needsAttention =
+    !isReal && (isLabelled ? labelOf(actual) !== image.label : Math.max(...softmax(actual)) < model.sure);
+  image.thumbnail.className = `${image.needsAttention ? "wrong" : ""} ${hasAnswers(image) ? "answered" : ""}`;
+  image.thumbnail.ariaLabel = [
+    image.name,
+    image.needsAttention && (isLabelled ? "wrong" : "unsure"),
+    hasAnswers(image) && "answered",
+  ]
+    .filter(Boolean)
+    .join(", ");
 }
 
+// Update the count of wrong and answered images, and which buttons and notes are active.
 function showCounts() {
-  const [open, answered] = [model.images.filter((image) => image.isOpen), model.images.filter(hasAnswers)];
+  const open = model.images.filter((image) => image.needsAttention);
+  const answered = model.images.filter(hasAnswers);
   const state = isLabelled ? "wrong" : `under ${percent(model.sure)} sure`;
-  byId("tally").textContent = `${isReal ? "" : `${open.length} of ${model.images.length} are ${state}. `}${answered.length} answered.`;
+  byId("tally").textContent =
+    `${isReal ? "" : `${open.length} of ${model.images.length} are ${state}. `}${answered.length} answered.`;
   byId("next-open").disabled = open.every((image) => image === current);
-  byId("reset").disabled = !trial && !hasAnswers(current);
-  byId("use-recorded").ariaPressed = trial !== null;
+  byId("reset").disabled = !triedValues && !hasAnswers(current);
+  byId("use-recorded").ariaPressed = triedValues !== null;
   byId("use-recorded").hidden = current.recorded.every((code) => code === null);
-  byId("in-trial").hidden = !trial;
+  byId("in-trial").hidden = !triedValues;
   byId("about-evidence").hidden = !asEvidence();
   byId("about-override").hidden = asEvidence();
 }
 
-function show(image) {
+// Make this the current image, and update every part of the page.
+function showImage(image) {
   const isAnother = image !== current;
-  if (isAnother) trial = null;
+  if (isAnother) triedValues = null;
   current = image;
-  const { answers, skipped } = inUse(image);
-  const explanation = (asEvidence() ? explainEvidence : explain)(image, answers, skipped);
+  const { answers, skipped } = activeAnswers(image);
+  const explanation = (asEvidence() ? explainEvidence : explainOverrides)(image, answers, skipped);
   const { actual, question } = explanation;
   for (const other of model.images) other.thumbnail.ariaPressed = other === image;
   if (isAnother) {
@@ -117,10 +157,10 @@ function show(image) {
     byId("file").textContent = image.name;
     byId("gallery").scrollLeft = image.thumbnail.offsetLeft - byId("gallery").clientWidth / 2;
   }
-  mark(image);
+  updateThumbnail(image);
   showCounts();
   showPeople();
-  showVerdict(image, actual);
+  showPrediction(image, actual);
   showReasons(image, explanation);
   showRules(image, actual);
   model.concepts.forEach((concept, j) => showChips(image, concept, j, question?.concepts.includes(j)));
@@ -128,28 +168,39 @@ function show(image) {
   showMap(byId("concepts").contains(document.activeElement) ? mapped : question?.concepts[0]);
 }
 
+// Update all thumbnails and the current image, after a change that affects every image.
 function showAll() {
-  model.images.forEach(mark);
-  show(current);
+  model.images.forEach(updateThumbnail);
+  showImage(current);
 }
 
-function nextOpen() {
+// Return the next image that needs attention, starting again from the first if necessary.
+function nextNeedingAttention() {
   const after = model.images.indexOf(current) + 1;
-  return [...model.images.slice(after), ...model.images.slice(0, after)].find((image) => image.isOpen);
+  return [...model.images.slice(after), ...model.images.slice(0, after)].find((image) => image.needsAttention);
 }
 
+// Start the page.
 for (const image of model.images) {
-  restore(image);
-  image.thumbnail = element("button", { title: image.name, onclick: () => show(image) }, element("img", { src: image.picture, alt: "" }));
+  restoreAnswers(image);
+  image.thumbnail = element(
+    "button",
+    { title: image.name, onclick: () => showImage(image) },
+    element("img", { src: image.picture, alt: "" }),
+  );
   byId("gallery").append(image.thumbnail);
 }
 Object.assign(byId("use"), { value: model.use, onchange: showAll });
-Object.assign(byId("next-open"), { textContent: isLabelled ? "Next wrong" : "Next unsure", hidden: isReal, onclick: () => show(nextOpen()) });
-byId("reset").onclick = reset;
-byId("use-recorded").onclick = toggleTrial;
-byId("annotator").value = stored(ANNOTATOR) ?? "";
+Object.assign(byId("next-open"), {
+  textContent: isLabelled ? "Next wrong" : "Next unsure",
+  hidden: isReal,
+  onclick: () => showImage(nextNeedingAttention()),
+});
+byId("reset").onclick = resetAnswers;
+byId("use-recorded").onclick = toggleRecorded;
+byId("annotator").value = readStorage(ANNOTATOR_KEY) ?? "";
 byId("annotator").oninput = ({ target }) => {
-  stored(ANNOTATOR, target.value);
+  writeStorage(ANNOTATOR_KEY, target.value);
   choosePerson(target.value);
   showAll();
 };
@@ -159,11 +210,11 @@ byId("copy").onclick = copyText;
 byId("show-maps").parentElement.hidden = !model.images[0].maps;
 byId("show-maps").onchange = byId("picture").onload = window.onresize = () => showMap();
 window.onstorage = () => {
-  model.images.forEach(restore); // the same page in another tab
+  model.images.forEach(restoreAnswers); // the same page in another tab
   showAll();
 };
 choosePerson(byId("annotator").value);
-rove(byId("gallery"));
+enableArrowKeys(byId("gallery"));
 buildChips();
-model.images.forEach(mark);
-show(nextOpen() ?? model.images[0]);
+model.images.forEach(updateThumbnail);
+showImage(nextNeedingAttention() ?? model.images[0]);

@@ -1,4 +1,4 @@
-"""What the page needs to redo a bottleneck's label head: its weights, and each image's inputs to it."""
+"""Gathers what the page's scripts need to run a bottleneck's label head: its weights, and each image's inputs to it."""
 
 import base64
 import math
@@ -23,7 +23,7 @@ from cbm_core.storage.spreadsheets import FORMULA
 from cbm_core.storage.tensor_files import tensors_checksum
 from cbm_jobs.prediction.image_batches import ON_THE_CPU, image_batches, place_for_images
 from cbm_jobs.prediction.image_sources import ImageSource
-from cbm_jobs.reports.page import decimals_for
+from cbm_jobs.reports.page import score_decimals
 from cbm_jobs.reports.pictures import data_url
 
 LONGEST_SIDE = 512
@@ -31,39 +31,53 @@ LONGEST_SIDE = 512
 
 @explaining_memory(ON_THE_CPU)
 @torch.no_grad()
-def explorer(
-    model: SavedModel, sources: list[ImageSource], answers: AnswerModel, use: str, skips: bool, emit: Emit
+def explorer_data(
+    model: SavedModel, sources: list[ImageSource], answers: AnswerModel, use: str, skip_bad_images: bool, emit: Emit
 ) -> dict[str, Any]:
-    """The data for the page's scripts. `use` is how answers count at first, and `skips` leaves out bad images."""
-    predictor, schema, images = model.predictor, model.schema, []
+    """Run the model on the images, and return the JSON document that the page's scripts call `model`.
+
+    Args:
+        model: A model whose concepts can be corrected.
+        sources: The images to show.
+        answers: The model of how people answer, for weighing answers as evidence.
+        use: How answers count when the page opens: "evidence" or "override".
+        skip_bad_images: Leave out the images that cannot be read.
+        emit: Gets progress and notices.
+    """
+    predictor = model.predictor
+    schema = model.schema
     assert isinstance(predictor, Correctable)
     checksum = tensors_checksum(predictor.state_dict())
     place_for_images(model, with_heads=False)
     try:
-        mapper = ConceptMaps(predictor, schema, model.config.image_size)
+        concept_maps = ConceptMaps(predictor, schema, model.config.image_size)
     except UserError as refusal:
-        mapper = None
+        concept_maps = None
         emit(Notice(str(refusal)))
+    images = []
     unrecorded = [math.nan] * len(schema.concepts)
-    for part, pixels in image_batches(model, sources, skips, emit):
+    for batch, pixels in image_batches(model, sources, skip_bad_images, emit):
         state = predictor.concepts(predictor.encoder(pixels).cpu())
-        stated = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
-        arrays = {k: predictor.head_inputs(state, torch.full_like(state.logits, unit)) for k, unit in stated.items()}
+        unit_values = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
+        arrays = {
+            name: predictor.head_inputs(state, torch.full_like(state.logits, unit))
+            for name, unit in unit_values.items()
+        }
         arrays["units"] = predictor.probabilities(state.logits, None)
         arrays["degrees"] = unit_degrees(predictor, state)
         arrays["beliefs"] = answers.beliefs(state.logits)
-        maps = (255 * mapper(pixels)).round().byte() if mapper else None
-        for n, source in enumerate(part):
+        maps = (255 * concept_maps(pixels)).round().byte() if concept_maps else None
+        for position, source in enumerate(batch):
             picture = data_url(source.read(), LONGEST_SIDE)
             images.append(
                 {
                     "name": str(source.name),
                     "key": digest([checksum, str(source.name), picture]),  # of its answers, in the browser's storage
                     "picture": picture,
-                    "label": _label(source.labels, schema.label.classes),
+                    "label": _recorded_label(source.labels, schema.label.classes),
                     "recorded": [None if math.isnan(code) else code for code in source.concepts or unrecorded],
-                    "maps": None if maps is None else base64.b64encode(maps[n].numpy().tobytes()).decode(),
-                    **{name: _packed(values[n]) for name, values in arrays.items()},
+                    "maps": None if maps is None else base64.b64encode(maps[position].numpy().tobytes()).decode(),
+                    **{name: _encode_floats(values[position]) for name, values in arrays.items()},
                 }
             )
     layers = [layer for layer in predictor.head.layers if isinstance(layer, nn.Linear)]
@@ -73,12 +87,12 @@ def explorer(
             {**concept.model_dump(mode="json"), "varies": varies}
             for concept, varies in zip(schema.concepts, predictor.varies.tolist(), strict=True)
         ],
-        "layers": [{"weight": _packed(layer.weight), "bias": _packed(layer.bias)} for layer in layers],
-        "evidence": _evidence(answers, model),
+        "layers": [{"weight": _encode_floats(layer.weight), "bias": _encode_floats(layer.bias)} for layer in layers],
+        "evidence": _answer_model_data(answers, model),
         "use": use,
         "sure": answers.settings.sure,
         "rulesAreCentred": are_centred(predictor),
-        "decimals": decimals_for(schema.label),
+        "decimals": score_decimals(schema.label),
         "realDoubt": REAL_DOUBT,
         "cropFraction": model.config.crop_fraction,
         "formula": FORMULA.pattern.replace(r"\Z", "$"),
@@ -86,13 +100,17 @@ def explorer(
     }
 
 
-def _label(labels: Sequence[Any], classes: Sequence[str]) -> Any:
-    """That of the first annotation, as are the recorded concepts."""
-    return None if not labels else classes.index(labels[0]) if classes else labels[0]
+def _recorded_label(labels: Sequence[Any], classes: Sequence[str]) -> Any:
+    """Return the label of an image's first annotation, as a class's position or a number. None if it has no label."""
+    if not labels:
+        return None
+    return classes.index(labels[0]) if classes else labels[0]
 
 
-def _evidence(answers: AnswerModel, model: SavedModel) -> dict[str, Any]:
-    settings, through_classes = answers.settings, answers.settings.route == "classes"
+def _answer_model_data(answers: AnswerModel, model: SavedModel) -> dict[str, Any]:
+    """Return the answer model's settings and tensors, for evidence.js."""
+    settings = answers.settings
+    through_classes = settings.route == "classes"
     return {
         **settings.model_dump(mode="json", include={"route", "weight", "temperature", "is_of_people"}),
         "costs": list(settings.costs.items()),
@@ -100,12 +118,13 @@ def _evidence(answers: AnswerModel, model: SavedModel) -> dict[str, Any]:
         "edges": BIN_EDGES,
         "tiny": TINY,
         "parts": ThroughClasses(answers, model.schema).parts,
-        "logLikelihood": _packed(answers.log_likelihood if through_classes else torch.zeros(0)),
-        "guess": _packed(answers.guess),
-        "known": _packed(answers.known),
-        "answerRate": _packed(answers.answer_rate),
+        "logLikelihood": _encode_floats(answers.log_likelihood if through_classes else torch.zeros(0)),
+        "guess": _encode_floats(answers.guess),
+        "known": _encode_floats(answers.known),
+        "answerRate": _encode_floats(answers.answer_rate),
     }
 
 
-def _packed(values: Tensor) -> str:
+def _encode_floats(values: Tensor) -> str:
+    """Return a tensor as base64 of its little-endian 32-bit floats, row by row."""
     return base64.b64encode(values.detach().numpy().astype("<f4").tobytes()).decode()

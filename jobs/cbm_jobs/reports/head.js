@@ -1,22 +1,30 @@
-// The label head and its explanation, as bottleneck.py and explanations.py in cbm_core work them out.
-// Corrections hold a code for each concept, or null: 0 or 1, a category's position, or a z-score.
+// Runs and explains the label head in the browser, as cbm_core/models/bottleneck.py and cbm_core/inference/ do.
+// The page joins all its scripts into one, so they share their names. explorer.py writes the data in `model`.
+//
+// A list of answers, or `corrections`, has a `code` for each concept: 0 or 1 for a binary one, a category's position,
+// a z-score for a real one, or null if it is not answered. `j` is always a concept's position.
+// A *unit* is one number of the bottleneck. A categorical concept has one for each category.
 "use strict";
 
 const model = JSON.parse(document.getElementById("model").textContent);
 const isReal = model.label.classes.length === 0;
 
-const bytesOf = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
-const unpack = (text) => new Float32Array(bytesOf(text).buffer);
-const unanswered = () => model.concepts.map(() => null);
-const replaced = (corrections, j, code) => corrections.map((old, n) => (n === j ? code : old));
+// Return the bytes of a base64 text.
+const decodeBytes = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
+// Return the 32-bit floats of a base64 text.
+const decodeFloats = (text) => new Float32Array(decodeBytes(text).buffer);
+// Return a list of answers in which no concept is answered.
+const noAnswers = () => model.concepts.map(() => null);
+// Return a copy of `corrections` in which concept `j` has this `code`.
+const withAnswer = (corrections, j, code) => corrections.map((old, n) => (n === j ? code : old));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 const argmax = (values) => values.reduce((best, value, n) => (value > values[best] ? n : best), 0);
 const entropy = (chances) => -sum(chances.map((p) => (p > 0 ? p * Math.log(p) : 0)));
 
-const layers = model.layers.map((layer) => ({ weight: unpack(layer.weight), bias: unpack(layer.bias) }));
+const layers = model.layers.map((layer) => ({ weight: decodeFloats(layer.weight), bias: decodeFloats(layer.bias) }));
 for (const image of model.images) {
-  for (const key of ["units", "degrees", "predicted", "absent", "present"]) image[key] = unpack(image[key]);
+  for (const key of ["units", "degrees", "predicted", "absent", "present"]) image[key] = decodeFloats(image[key]);
 }
 let unitCount = 0;
 for (const concept of model.concepts) {
@@ -25,19 +33,22 @@ for (const concept of model.concepts) {
   unitCount += concept.width;
 }
 
-// A concept's probabilities, or its z-score.
+// Return a concept's probabilities, or its z-score: from the answer `code`, or from the model if that is null.
 function unitsOf(image, concept, code) {
   if (code === null) return Array.from(image.units.subarray(concept.first, concept.first + concept.width));
   return concept.categories.length ? concept.categories.map((_, n) => Number(n === code)) : [code];
 }
 
-// What the label head takes each of a concept's units for, from 0 for a no to 1 for a yes.
+// Return what each of a concept's units counts as in the label head, from 0 for a typical no to 1 for a typical yes.
 function degreesOf(image, concept, code) {
-  return code === null ? Array.from(image.degrees.subarray(concept.first, concept.first + concept.width)) : unitsOf(image, concept, code);
+  return code === null
+    ? Array.from(image.degrees.subarray(concept.first, concept.first + concept.width))
+    : unitsOf(image, concept, code);
 }
 
-// `share` says how far each concept goes from the model's value to the correction.
-function outputs(image, corrections, share = () => 1) {
+// Run the label head with these corrections, and return the classes' logits or the real label.
+// `share(j)` says how far concept `j` moves from the model's value to its correction, from 0 to 1.
+function headOutputs(image, corrections, share = () => 1) {
   let values = Array.from(image.predicted);
   const perUnit = values.length / unitCount;
   model.concepts.forEach((concept, j) => {
@@ -59,6 +70,7 @@ function outputs(image, corrections, share = () => 1) {
   return isReal ? [values[0] * model.label.std + model.label.mean] : values;
 }
 
+// Return the probabilities for these logits.
 function softmax(logits) {
   const top = Math.max(...logits);
   const weights = logits.map((logit) => Math.exp(logit - top));
@@ -66,7 +78,9 @@ function softmax(logits) {
   return weights.map((weight) => weight / total);
 }
 
-function information(answers, chances) {
+// Return how much a question tells about the label: the mutual information, or the variance for a real label.
+// `answers` has the head's outputs after each possible answer, and `chances` has each answer's probability.
+function expectedInformation(answers, chances) {
   const expected = (values) => sum(values.map((value, n) => chances[n] * value));
   if (isReal) {
     const centre = expected(answers.flat());
@@ -76,22 +90,32 @@ function information(answers, chances) {
   return entropy(given[0].map((_, c) => expected(given.map((chances) => chances[c])))) - expected(given.map(entropy));
 }
 
-const score = (values, winner) => (isReal ? values[0] : values[winner] - mean(values));
+// Return the logit of the class `winner` above the mean of all classes, or the real label.
+const winnerScore = (values, winner) => (isReal ? values[0] : values[winner] - mean(values));
 
-function explain(image, corrections, skipped, winner) {
-  const actual = outputs(image, corrections);
+// Explain a prediction in which answers override their concepts. Return the head's outputs (`actual`), each concept's
+// contribution to the score of `winner`, and the most informative question that is neither answered nor `skipped`.
+function explainOverrides(image, corrections, skipped, winner) {
+  const actual = headOutputs(image, corrections);
   winner ??= argmax(actual);
-  const open = [];
+  const openQuestions = [];
   const contributions = model.concepts.map((concept, j) => {
-    const given = (code) => outputs(image, replaced(corrections, j, code));
+    const outputsIf = (code) => headOutputs(image, withAnswer(corrections, j, code));
     const units = unitsOf(image, concept, corrections[j]);
     const real = concept.kind === "real";
-    const chances = real ? [0.5, 0.5] : concept.kind === "binary" ? [1 - units[0], units[0]] : units;
-    const answers = chances.map((_, n) => given(real ? units[0] + (2 * n - 1) * model.realDoubt : n));
-    if (corrections[j] === null && !skipped.includes(j)) open.push({ j, real, worth: information(answers, chances) });
-    return score(actual, winner) - mean((real ? [given(0)] : answers).map((values) => score(values, winner)));
+    let chances = units;
+    if (real)
+      chances = [0.5, 0.5]; // a little below and a little above the current value
+    else if (concept.kind === "binary") chances = [1 - units[0], units[0]];
+    const answers = chances.map((_, n) => outputsIf(real ? units[0] + (2 * n - 1) * model.realDoubt : n));
+    if (corrections[j] === null && !skipped.includes(j))
+      openQuestions.push({ j, real, worth: expectedInformation(answers, chances) });
+    return (
+      winnerScore(actual, winner) - mean((real ? [outputsIf(0)] : answers).map((values) => winnerScore(values, winner)))
+    );
   });
-  open.sort((a, b) => a.real - b.real || b.worth - a.worth);
-  const question = open.length ? { name: model.concepts[open[0].j].name, concepts: [open[0].j] } : null;
+  openQuestions.sort((a, b) => a.real - b.real || b.worth - a.worth);
+  const [best] = openQuestions;
+  const question = best ? { name: model.concepts[best.j].name, concepts: [best.j] } : null;
   return { actual, contributions, question };
 }

@@ -1,62 +1,81 @@
-// The two sums that give the current image's prediction: the concepts' contributions, and each class's rule.
+// Shows two sums that each give the current prediction: the concepts' contributions, and each class's rule.
 
 const REASONS_SHOWN = 10;
 
+// Format a number with so many decimals and a real minus sign, and never as −0.
 const fixed = (value, digits) => (Number(value.toFixed(digits)) || 0).toFixed(digits).replace("-", "−");
+// Format a score with its sign, also if it is positive.
 const signed = (value) => fixed(value, model.decimals).replace(/^(?!−)/, "+");
 
-// How likely the model finds a value, and what the label head takes it for, which can be the other value.
+// Describe what a concept counts as in the label head, and how likely the model finds it. The two can disagree.
 function readingText(image, concept) {
-  const [beliefs, degrees] = [unitsOf(image, concept, null), degreesOf(image, concept, null)];
+  const beliefs = unitsOf(image, concept, null);
+  const degrees = degreesOf(image, concept, null);
   if (concept.kind === "real") return `read as ${valueText(concept, beliefs[0])}`;
   const unit = argmax(degrees);
   const value = valueText(concept, concept.kind === "binary" ? Number(degrees[0] > 0.5) : unit);
   return `counts as ${value} (${fixed(degrees[unit], 2)}), ${percent(beliefs[unit])} likely`;
 }
 
+// Describe concept `j` under its contribution: how the model read it, and any answer.
 function reasonText(image, j, ofAnswers) {
-  const [concept, code] = [model.concepts[j], inUse(image).answers[j]];
+  const concept = model.concepts[j];
+  const code = activeAnswers(image).answers[j];
   if (code === null) return readingText(image, concept);
   if (!asEvidence()) return `set to ${valueText(concept, code)}`;
-  return `${readingText(image, concept)}; ${trial ? "recorded as" : "you said"} ${valueText(concept, code)} (${signed(ofAnswers[j])})`;
+  return `${readingText(image, concept)}; ${triedValues ? "recorded as" : "you said"} ${valueText(concept, code)} (${signed(ofAnswers[j])})`;
 }
 
-function restText() {
+// Describe the part of the score that no single concept contributes.
+function remainderText() {
   if (model.images[0].predicted.length > unitCount) return "the start, and what else the embeddings hold of the image";
   return layers.length > 1 ? "the start, and how the concepts act together" : "the start, with every concept neutral";
 }
 
+// Show the largest contributions, and the lines that complete their sum.
 function showReasons(image, { actual, contributions, ofAnswers }) {
-  const ranked = contributions.map((value, j) => [value, j]).filter(([value, j]) => model.concepts[j].varies || Math.abs(value) > 1e-3);
+  const ranked = contributions
+    .map((value, j) => [value, j])
+    .filter(([value, j]) => model.concepts[j].varies || Math.abs(value) > 1e-3);
   ranked.sort((a, b) => Math.abs(b[0]) - Math.abs(a[0]));
   const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
   const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
     const { name } = model.concepts[j];
-    const text = element("span", {}, readable(name), element("small", { className: "quiet" }, reasonText(image, j, ofAnswers)));
-    return Object.assign(bar(text, signed(value), value / longest, { name, value }), { onpointerenter: () => showMap(j) });
+    const text = element(
+      "span",
+      {},
+      readableName(name),
+      element("small", { className: "quiet" }, reasonText(image, j, ofAnswers)),
+    );
+    return Object.assign(barRow(text, signed(value), value / longest, { name, value }), {
+      onpointerenter: () => showMap(j),
+    });
   });
   byId("contributions").replaceChildren(...rows);
-  const [others, total] = [ranked.slice(REASONS_SHOWN).map(([value]) => value), score(actual, argmax(actual))];
-  const line = (text, value, className = "") => element("div", { className }, element("span", {}, text), element("output", {}, signed(value)));
+  const others = ranked.slice(REASONS_SHOWN).map(([value]) => value);
+  const total = winnerScore(actual, argmax(actual));
+  const line = (text, value, className = "") =>
+    element("div", { className }, element("span", {}, text), element("output", {}, signed(value)));
   byId("sum").replaceChildren(
-    others.length ? line(counted(others.length, "other concept"), sum(others)) : "",
-    line(restText(), total - sum(contributions)),
+    others.length ? line(countWithNoun(others.length, "other concept"), sum(others)) : "",
+    line(remainderText(), total - sum(contributions)),
     line(isReal ? model.label.name : "score above the average class", total, "total"),
   );
 }
 
-// Fills in the rules' last column, and puts the classes in the order of their scores.
+// Work out each class's rule for this image, and sort the classes by their scores.
 function showRules(image, actual) {
   const cards = [...document.querySelectorAll(".rule")];
   if (!cards.length) return;
-  const { answers } = inUse(image);
-  const overrides = asEvidence() ? unanswered() : answers;
+  const { answers } = activeAnswers(image);
+  const overrides = asEvidence() ? noAnswers() : answers;
   const centred = (values) => {
     const centre = isReal ? 0 : mean(values);
     return values.map((value) => value - centre);
   };
   const degrees = model.concepts.flatMap((concept, j) => degreesOf(image, concept, overrides[j]));
-  const [byHead, temperature] = [outputs(image, overrides), asEvidence() ? evidence.temperature : 1];
+  const byHead = headOutputs(image, overrides);
+  const temperature = asEvidence() ? evidence.temperature : 1;
   const byRule = model.rulesAreCentred ? centred(byHead) : byHead;
   const ofAnswers = centred(actual.map((value, c) => value - byHead[c] / temperature));
   const chances = softmax(actual);

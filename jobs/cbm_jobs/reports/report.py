@@ -1,4 +1,4 @@
-"""`cbm report`."""
+"""The function behind `cbm report`."""
 
 import shlex
 from contextlib import nullcontext
@@ -16,7 +16,8 @@ from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import Location, is_writable, local_copy, locate, write_text
+from cbm_core.storage.files import Location, is_writable, locate, write_text
+from cbm_core.storage.overwriting import check_replaceable, has_mark
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
@@ -37,14 +38,14 @@ from cbm_jobs.prediction.image_sources import ImageSource, given_images, packed_
 from cbm_jobs.reports.audit_section import audit_section
 from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section
 from cbm_jobs.reports.curves_section import curves_section
-from cbm_jobs.reports.explorer import explorer
-from cbm_jobs.reports.page import decimals_for, render
+from cbm_jobs.reports.explorer import explorer_data
+from cbm_jobs.reports.page import render_page, score_decimals
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
 
-MARK = b'<meta name="generator" content="cbm report">'
-SPLIT_IMAGES = 48
-MOST_IMAGES = 1000
+GENERATOR_TAG = b'<meta name="generator" content="cbm report">'  # marks a file that a report may replace
+DEFAULT_SPLIT_IMAGES = 48
+MAX_IMAGES = 1000
 
 
 def report(
@@ -88,13 +89,15 @@ def report(
         UserError: If `out` exists and is not a report, or new images are given for a model without a bottleneck.
     """
     run = find_run(run)
-    if images is not None and not 1 <= images <= MOST_IMAGES:
-        raise UserError(f"--images must be from 1 to {MOST_IMAGES:,}, not {images}.")
+    if images is not None and not 1 <= images <= MAX_IMAGES:
+        raise UserError(f"--images must be from 1 to {MAX_IMAGES:,}, not {images}.")
     if files is not None and (data is not None or split != "test"):
         raise UserError("Give either images, or a split of a packed data set.")
     check_choice("--use", use or "evidence", USES)
-    model, path, folder = load_model(run), locate(out), RunFolder(locate(run))
-    _check_destination(path)
+    model = load_model(run)
+    folder = RunFolder(locate(run))
+    path = locate(out)
+    check_replaceable(path, "a report", partial(has_mark, mark=GENERATOR_TAG))
     is_correctable = isinstance(model.predictor, Correctable)
     if not is_correctable and (files is not None or use == "evidence"):
         raise UserError(
@@ -105,64 +108,78 @@ def report(
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as show:
-        notices: list[Notice] = []
-
-        def emit(event: Event) -> None:
-            if isinstance(event, Notice):
-                if event in notices:  # the page's parts share stages
-                    return
-                notices.append(event)
-            show(event)
-
-        def warnings() -> list[str]:  # the page's readers have not seen the terminal
-            return [notice.text for notice in notices if notice.warning]
-
+        emit = _NoticeCollector(show)
         if answers and (sentence := answer_model_notice(answers, run)):
             emit(Notice(sentence, warning=True))
-        parts = _about_the_model(model, folder)
+        parts = _parts_without_images(model, folder)
         if files is None:
-            named, (dataset, suffix) = data_of(run, data)[0], data_to_score(run, data, split, quiet)
-            launch, shown = launch_for(run, dataset, resources), images or SPLIT_IMAGES
+            full_dataset, _ = data_of(run, data)
+            dataset, suffix = data_to_score(run, data, split, quiet)  # without images that the model trained on
+            launch = launch_for(run, dataset, resources)
+            image_count = images or DEFAULT_SPLIT_IMAGES
             schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
-            audits = model.predictor.predicts_label and not is_correctable
-            column = annotator_column(dataset.schema, annotator) if audits else None
-            parts |= _scores(folder, model, dataset, schema, split, launch, emit)
-            parts["data"] = named.folder.name
+            has_audit = model.predictor.predicts_label and not is_correctable
+            column = annotator_column(dataset.schema, annotator) if has_audit else None
+            parts |= _score_split(folder, model, dataset, schema, split, launch, emit)
+            parts["data"] = full_dataset.folder.name
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
-            summary = {**parts, "warnings": warnings(), "is_summary": True}  # later parts name images and people
-            if audits:
+            # The summary ends here, because the later parts name images and people.
+            summary = {**parts, "warnings": emit.warnings, "is_summary": True}
+            if has_audit:
                 hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
-                audit = audit_section(folder, model, dataset, split, suffix, column, shown, hardware, emit)
-                audit["command"] = _audit_command(folder, named if data else None, annotator)
-                parts["audit"], summary["audit"] = audit, {**audit, "suspects": [], "annotators": []}
+                audit = audit_section(folder, model, dataset, split, suffix, column, image_count, hardware, emit)
+                audit["command"] = _audit_command(folder, full_dataset if data else None, annotator)
+                parts["audit"] = audit
+                summary["audit"] = {**audit, "suspects": [], "annotators": []}
             elif is_correctable:
                 parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
-                sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, shown)
+                sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, image_count)
         else:
-            sources = _new_images(files, model, images, emit)
+            sources = _list_new_images(files, model, images, emit)
             warn_if_model_labelled(model.schema, None, emit)
         if answers:
-            parts["explorer"] = explorer(model, sources, answers, use or "evidence", skip_bad_images, emit)
-        page = render(**parts, warnings=warnings(), is_summary=False)
+            parts["explorer"] = explorer_data(model, sources, answers, use or "evidence", skip_bad_images, emit)
+        page = render_page(**parts, warnings=emit.warnings, is_summary=False)
         write_text(path, page)
         if files is None and is_writable(folder.path):
             write_text(folder.analyses / f"report-{split}{suffix}.html", page)
-            write_text(folder.analyses / f"summary-{split}{suffix}.html", render(**summary))
+            write_text(folder.analyses / f"summary-{split}{suffix}.html", render_page(**summary))
             deliver_analyses(folder, show)
         elif files is None:
             show(Notice(f"{run} is read-only, so the page is not kept with it.", warning=True))
 
 
-def _about_the_model(model: SavedModel, run: RunFolder) -> dict[str, Any]:
-    """The page's parts that need no images. The others are empty."""
+class _NoticeCollector:
+    """Passes events on, and remembers the warnings for the page, whose readers have not seen the terminal."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._notices: list[Notice] = []
+
+    def __call__(self, event: Event) -> None:
+        """Pass `event` on, unless it repeats a notice. That happens because the page's sections share stages."""
+        if isinstance(event, Notice):
+            if event in self._notices:
+                return
+            self._notices.append(event)
+        self._emit(event)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The texts of the warnings so far."""
+        return [notice.text for notice in self._notices if notice.warning]
+
+
+def _parts_without_images(model: SavedModel, run: RunFolder) -> dict[str, Any]:
+    """Return the template's variables that need only the model, with empty values for all the others."""
     label = model.schema.label
     return {
         "name": run.path.name,
         "target": label.name if model.predictor.predicts_label else "concepts",
         "config": model.config,
         "is_real": label.is_real,
-        "decimals": decimals_for(label),
+        "decimals": score_decimals(label),
         "marked": model.schema.model_labelled,
         "constant": constant_concepts(model),
         "has_real_concepts": any(concept.kind == "real" for concept in model.schema.concepts),
@@ -179,36 +196,38 @@ def _about_the_model(model: SavedModel, run: RunFolder) -> dict[str, Any]:
 
 
 def _audit_command(run: RunFolder, data: Dataset | None, annotator: str | None) -> str:
-    """With whole paths, so that it works in any folder."""
+    """Return the `cbm audit` command for this run, with absolute paths so that it works in any folder."""
 
-    def whole(path: Location) -> str:
+    def absolute(path: Location) -> str:
         return str(path.absolute() if isinstance(path, Path) else path)
 
-    words = ["cbm", "audit", whole(run.path), "--out", "audit.csv"]
+    words = ["cbm", "audit", absolute(run.path), "--out", "audit.csv"]
     if data:
-        words += ["--data", whole(data.folder)]
+        words += ["--data", absolute(data.folder)]
     if annotator:
         words += ["--annotator", annotator]
     return shlex.join(words)
 
 
-def _new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
-    sources, others = given_images(files, model.image_reading, model.bit_depth)
-    sources = list({source.name: source for source in sources}.values())  # one row of the saved answers for each
-    if others:
-        emit(Notice(f"These files are not images: {some(others, 3)}."))
-    if count is None and len(sources) > MOST_IMAGES:
+def _list_new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
+    """Return the first `count` of the given images, each name once. Without a count, raise if they are too many."""
+    sources, other_files = given_images(files, model.image_reading, model.bit_depth)
+    sources = list({source.name: source for source in sources}.values())  # saved answers are matched by name
+    if other_files:
+        emit(Notice(f"These files are not images: {some(other_files, 3)}."))
+    if count is None and len(sources) > MAX_IMAGES:
         raise UserError(
-            f"A page holds {MOST_IMAGES:,} images, and these are {len(sources):,}. Name fewer, or set --images."
+            f"A page holds {MAX_IMAGES:,} images, and these are {len(sources):,}. Name fewer, or set --images."
         )
     if count is not None and count < len(sources):
         emit(Notice(f"The page has the first {count:,} of {len(sources):,} images.", warning=True))
     return sources[:count]
 
 
-def _scores(
+def _score_split(
     run: RunFolder, model: SavedModel, dataset: Dataset, schema: Schema, split: str, launch: Launch, emit: Emit
 ) -> dict[str, Any]:
+    """Score the model on a split, and return the template's variables: the metrics, and the concepts weakest first."""
     count = dataset.split(split).images
     if model.predictor.predicts_concepts:
         warn_if_model_labelled(model.schema, dataset.schema, emit)
@@ -223,12 +242,3 @@ def _scores(
     learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
     quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))
     return {"metrics": scores.metrics, "quality": quality, "split": split, "count": count}
-
-
-def _check_destination(path: Location) -> None:
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. --out names the page to write, such as report.html.")
-    if path.is_file() and path.stat().st_size:
-        with local_copy(path) as copy, copy.open("rb") as file:
-            if MARK not in file.read(1000):
-                raise UserError(f"{path} exists, and is not a report. Choose another --out.")

@@ -18,9 +18,9 @@ from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.split_scores import SplitScores, write_split_scores
+from cbm_jobs.comparisons.display import comparison_markdown, readable_rows, spreadsheet_rows
 from cbm_jobs.comparisons.groups import find_baseline, find_groups
 from cbm_jobs.comparisons.table import build_comparison
-from cbm_jobs.comparisons.display import comparison_markdown, readable_rows, spreadsheet_rows
 from cbm_jobs.runs.attempts import begin_attempt
 from cbm_shards.format.dataset import Dataset
 from tracked import mlflow_run
@@ -40,7 +40,7 @@ def split_scores(accuracy):
 
 @pytest.fixture
 def make_runs(data, tmp_path):
-    """Return a function that writes a finished run for each accuracy, with consecutive seeds, and returns their paths."""
+    """Return a function that writes a finished run for each accuracy, one seed each, and returns the paths."""
 
     def make(method, accuracies, settings=None, first_seed=0, recipe=None, on=data):
         paths = []

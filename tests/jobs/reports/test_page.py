@@ -1,6 +1,8 @@
+"""The parts of the report that need no browser."""
+
 import pytest
 
-from cbm_jobs.reports.page import _caption
+from cbm_jobs.reports.page import _describe_curve
 
 
 @pytest.mark.parametrize(
@@ -17,4 +19,4 @@ from cbm_jobs.reports.page import _caption
     ],
 )
 def test_a_caption_names_any_fall(metric, values, ending):
-    assert _caption("in turn", [{metric: value} for value in values], metric).endswith(ending)
+    assert _describe_curve("in turn", [{metric: value} for value in values], metric).endswith(ending)
