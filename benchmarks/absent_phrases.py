@@ -1,7 +1,9 @@
-"""How many phrases `cbm concepts` drops as absent or constant, of those true of no image, of all, and of some.
+"""Measures how many phrases `cbm concepts` drops, among phrases that are true of no image, of all, and of some.
 
 DATA holds birds/ (crops of CUB) and labelme/ (scenes), each with its images and a labels.csv. OUT keeps embeddings.
 Which phrases are true of these images is model-labelled, apart from the birds' 112 concepts.
+
+Run: python benchmarks/absent_phrases.py DATA OUT
 """
 
 import argparse
@@ -50,8 +52,8 @@ PHRASES = {
 }
 
 
-def sample(folder: Path) -> pd.DataFrame:
-    """A few hundred images outside the test split."""
+def sample_rows(folder: Path) -> pd.DataFrame:
+    """Return the table's rows for a few hundred images outside the test split."""
     rows = pd.read_csv(folder / "labels.csv")
     if folder.name == "labelme":
         return rows[rows["split"] == "train"].drop_duplicates("image").sample(160, random_state=0)
@@ -60,24 +62,27 @@ def sample(folder: Path) -> pd.DataFrame:
 
 
 @torch.no_grad()
-def embeddings(files: list[Path], kept: Path) -> torch.Tensor:
-    if not kept.is_file():
+def embed_images(files: list[Path], cache_file: Path) -> torch.Tensor:
+    """Return the images' embeddings, of shape (images, width). They are computed once, and kept in `cache_file`."""
+    if not cache_file.is_file():
         model = transformers.AutoModel.from_pretrained(MODEL).vision_model
         processor = transformers.AutoImageProcessor.from_pretrained(MODEL)
         images = (processor(Image.open(file).convert("RGB"), return_tensors="pt") for file in files)
-        torch.save(torch.cat([model(**image).pooler_output for image in images]), kept)
-    return torch.load(kept)
+        torch.save(torch.cat([model(**image).pooler_output for image in images]), cache_file)
+    return torch.load(cache_file)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    arguments, model = parser.parse_args(), VisionLanguageModel(MODEL)
+    arguments = parser.parse_args()
+    model = VisionLanguageModel(MODEL)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name, lists in PHRASES.items():
-        rows = sample(folder := arguments.data / name)
-        features = embeddings([folder / image for image in rows["image"]], arguments.out / f"{name}.pt")
+        folder = arguments.data / name
+        rows = sample_rows(folder)
+        features = embed_images([folder / image for image in rows["image"]], arguments.out / f"{name}.pt")
         kinds = {kind: text.split(", ") for kind, text in lists.items()}
         if concepts := [column for column in rows if column.startswith("has_")]:
             kinds["concepts"] = [concept.replace("::", " ").replace("_", " ") for concept in concepts]

@@ -1,4 +1,7 @@
-"""The manual's tables of answers: accuracy on the test split as questions are answered, over three seeds."""
+"""Measures the test accuracy of concept models as more questions are answered, over three seeds.
+
+Run: python benchmarks/answers.py DATA OUT backbone.frozen=true augment=none precision=fp32 [--answers FILE]
+"""
 
 import argparse
 import statistics
@@ -9,7 +12,7 @@ import cbm_jobs
 from cbm_core.config_parsing import parse_overrides
 
 SEEDS = (0, 1, 2)
-SHOWN = (0, 1, 2, 3, 7)
+GROUP_COUNTS = (0, 1, 2, 3, 7)
 
 
 def main() -> None:
@@ -18,29 +21,32 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--recipes", default="cem,intcem,sequential,baseline")
-    parser.add_argument("--answers", type=Path, help="people's. By default, the data's own concepts answer")
+    parser.add_argument("--answers", type=Path, help="a table of people's answers. By default, the data's concepts")
     parser.add_argument("--split", default="test")
     parser.add_argument("--cpus", type=int)
     arguments = parser.parse_args()
-    alone, curves = {"cpus_per_worker": arguments.cpus, "quiet": True}, defaultdict(list)
+    resources = {"cpus_per_worker": arguments.cpus, "quiet": True}
+    curves = defaultdict(list)
     for recipe in arguments.recipes.split(","):
         for seed in SEEDS:
-            run, settings = arguments.out / f"{recipe}-{seed}", {**parse_overrides(arguments.settings), "seed": seed}
-            cbm_jobs.train(recipe, arguments.data, run, settings, stages=arguments.out / "stages", **alone)
-            for policy in ("informative", "learnt")[: 1 + (recipe == "intcem")]:
-                asked = {"answers": arguments.answers, "use": "evidence", "split": arguments.split}
-                result = cbm_jobs.intervene(run, policy, **asked, **alone)
+            run = arguments.out / f"{recipe}-{seed}"
+            settings = {**parse_overrides(arguments.settings), "seed": seed}
+            cbm_jobs.train(recipe, arguments.data, run, settings, stages=arguments.out / "stages", **resources)
+            for policy in ["informative", "learnt"] if recipe == "intcem" else ["informative"]:
+                options = {"answers": arguments.answers, "use": "evidence", "split": arguments.split}
+                result = cbm_jobs.intervene(run, policy, **options, **resources)
                 for use, curve in result["curves"].items():
                     route = f" ({result['answer_model']['route']})" if use == "evidence" else ""
-                    name = f"`{recipe}`{', its own policy' * (policy == 'learnt')} | {use}"
+                    name = f"`{recipe}`, learnt policy | {use}" if policy == "learnt" else f"`{recipe}` | {use}"
                     curves[name].append([point["accuracy"] for point in curve])
                     print(name + route, seed, [round(point["accuracy"], 3) for point in curve], flush=True)
                 print(result["stopping"], flush=True)
 
-    print(f"\n| recipe | use | {' | '.join(map(str, SHOWN))} | all | lowest |\n{'| --- ' * (len(SHOWN) + 4)}|")
+    columns = ["recipe", "use", *map(str, GROUP_COUNTS), "all", "lowest"]
+    print(f"\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     for name, runs in curves.items():
         mean = [statistics.fmean(values) for values in zip(*runs, strict=True)]
-        cells = [*(mean[count] for count in SHOWN), mean[-1], min(mean)]
+        cells = [*(mean[count] for count in GROUP_COUNTS), mean[-1], min(mean)]
         print(f"| {name} | {' | '.join(f'{cell:.3f}' for cell in cells)} |")
 
 

@@ -1,6 +1,8 @@
-"""How much longer `cbm train` trains beside as many busy processes as there are cores. A fair share is twice as long.
+"""Measures how much longer `cbm train` takes while other processes keep every core busy. Twice as long is fair.
 
 The time is that of the steps and the validations, without start-up.
+
+Run: python benchmarks/busy.py DATA
 """
 
 import argparse
@@ -14,7 +16,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from turns import ratio, take_turns
+from timing import format_ratio, take_turns
 
 from cbm_core.machine import usable_cores
 
@@ -23,19 +25,21 @@ SETTINGS += ["augment=crop-flip"]
 
 
 def training_seconds(data: Path, neighbours: int, environment: dict[str, str]) -> float:
+    """Train in a new process beside so many busy `neighbours`, and return the time that its history spans."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as busy:
         command = [sys.executable, "-m", "cbm_jobs", "train", "baseline", "--data", data, "--out", "run", *SETTINGS]
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, cwd=folder, env={**os.environ, **environment}, **options) as run:
             for line in run.stderr:
-                for _ in range(neighbours * line.startswith("Training baseline")):
-                    busy.callback(busy.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+                if line.startswith("Training baseline"):
+                    for _ in range(neighbours):
+                        neighbour = busy.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+                        busy.callback(neighbour.kill)
                 if line.startswith("Kept epoch"):
                     busy.close()
         (result,) = Path(folder).glob("run/stages/baseline-*/stage.json")
         history = json.loads(result.read_text())["result"]["cursor"]["history"]
-    (_, started, _), *_, (_, ended, _) = (point.values() for point in history)
-    return ended - started
+    return history[-1]["time"] - history[0]["time"]
 
 
 def main() -> None:
@@ -52,7 +56,7 @@ def main() -> None:
     times = take_turns(measures, arguments.repeats, warm_up=0)
     for name in environments:
         alone, beside = times[name, 0], times[name, usable_cores()]
-        print(f"{name}: {statistics.median(alone):.1f} s alone, and {ratio(beside, alone)} times that when busy")
+        print(f"{name}: {statistics.median(alone):.1f} s alone, and {format_ratio(beside, alone)} times that when busy")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""How many edited copies `cbm pack` finds among a table's images, and how many sets it finds without them.
+"""Measures how many edited copies `cbm pack` finds among a table's images, and what it finds among the originals.
 
-python benchmarks/copies.py TABLE LABEL
+Run: python benchmarks/copies.py TABLE LABEL
 """
 
 import argparse
@@ -16,35 +16,36 @@ from PIL import Image, ImageEnhance
 from cbm_core.events import ignore
 from cbm_shards.packing.copies import find_copies
 
-EACH = 100  # copies of each kind
+COPIES_PER_EDIT = 100
 RANDOM = np.random.default_rng(0)
 
 
-def saved(image: Image.Image, quality: int = 90) -> bytes:
+def as_jpeg(image: Image.Image, quality: int = 90) -> bytes:
     image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
     return buffer.getvalue()
 
 
-def noisy(image: Image.Image) -> Image.Image:
+def add_noise(image: Image.Image) -> Image.Image:
     pixels = np.asarray(image)
     return Image.fromarray((pixels + RANDOM.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8))
 
 
-def cropped(image: Image.Image, share: float) -> Image.Image:
+def random_crop(image: Image.Image, share: float) -> Image.Image:
+    """Return a random part of the image, with this `share` of each side."""
     left, top = RANDOM.uniform(0, 1 - share, 2) * image.size
     return image.crop((left, top, left + share * image.width, top + share * image.height))
 
 
 EDITS: dict[str, Callable[[Image.Image], bytes]] = {
-    "JPEG of quality 50": lambda image: saved(image, 50),
-    "resized to 3/4": lambda image: saved(image.resize((image.width * 3 // 4, image.height * 3 // 4))),
-    "20% brighter, with noise": lambda image: saved(noisy(ImageEnhance.Brightness(image).enhance(1.2))),
-    "mirrored or quarter-turned": lambda image: saved(image.transpose(Image.Transpose(RANDOM.integers(7)))),
-    "shifted by 4%": lambda image: saved(image.rotate(0, translate=(image.width // 25, image.height // 25))),
-    "rotated by 5 degrees": lambda image: saved(image.rotate(5, Image.Resampling.BILINEAR)),
-    "cropped to 90% of each side": lambda image: saved(cropped(image, 0.9)),
-    "rotated by 10 degrees": lambda image: saved(image.rotate(10, Image.Resampling.BILINEAR)),
-    "cropped to 80% of each side": lambda image: saved(cropped(image, 0.8)),
+    "JPEG of quality 50": lambda image: as_jpeg(image, 50),
+    "resized to 3/4": lambda image: as_jpeg(image.resize((image.width * 3 // 4, image.height * 3 // 4))),
+    "20% brighter, with noise": lambda image: as_jpeg(add_noise(ImageEnhance.Brightness(image).enhance(1.2))),
+    "mirrored or quarter-turned": lambda image: as_jpeg(image.transpose(Image.Transpose(RANDOM.integers(7)))),
+    "shifted by 4%": lambda image: as_jpeg(image.rotate(0, translate=(image.width // 25, image.height // 25))),
+    "rotated by 5 degrees": lambda image: as_jpeg(image.rotate(5, Image.Resampling.BILINEAR)),
+    "cropped to 90% of each side": lambda image: as_jpeg(random_crop(image, 0.9)),
+    "rotated by 10 degrees": lambda image: as_jpeg(image.rotate(10, Image.Resampling.BILINEAR)),
+    "cropped to 80% of each side": lambda image: as_jpeg(random_crop(image, 0.8)),
 }
 
 
@@ -53,9 +54,11 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="A CSV with the column `image`.")
     parser.add_argument("label", help="Its column of classes.")
     arguments = parser.parse_args()
-    rows, root = pd.read_csv(arguments.table).drop_duplicates("image"), arguments.table.parent
-    names, classes = rows["image"].tolist(), pd.factorize(rows[arguments.label])[0]
-    originals = RANDOM.choice(len(names), (len(EDITS), EACH), replace=False)
+    rows = pd.read_csv(arguments.table).drop_duplicates("image")
+    root = arguments.table.parent
+    names = rows["image"].tolist()
+    classes = pd.factorize(rows[arguments.label])[0]
+    originals = RANDOM.choice(len(names), (len(EDITS), COPIES_PER_EDIT), replace=False)
     edited = {
         f"edited/{position}.jpg": edit(Image.open(root / names[position]).convert("RGB"))
         for edit, positions in zip(EDITS.values(), originals, strict=True)

@@ -1,6 +1,8 @@
 """Runs the CUDA tests and every GPU benchmark in under nine minutes, without Ray or MLflow.
 
 Each part is a program with its own time limit. Its lines are printed as they come, and written to one file.
+
+Run: make gpu-check, or python benchmarks/gpu_check.py [--images FOLDER] [--out FILE] [--tiny]
 """
 
 import argparse
@@ -17,72 +19,89 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-CARRIED = ROOT / ".gpu-packages"  # from `make gpu-packages`
-NEEDED = "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis"
-NEEDED += " cloudpickle lazy_loader"
-MACHINE = """
-import platform, safetensors, torch
-from cbm_core.machine import usable_cores
-from cbm_shards.images.crop_decoding import turbojpeg
-print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", f"and {usable_cores()} cores")
-print(f"Python {platform.python_version()}, PyTorch {torch.__version__}, libjpeg-turbo 3: {bool(turbojpeg())}")
-print(f"safetensors {safetensors.__version__}, which needs to be 0.8 or later to write without the GIL")
-if not (torch.cuda.is_available() or {tiny}):
-    raise SystemExit("PyTorch sees no GPU. --tiny checks the script without one.")
-"""
+GPU_PACKAGES = ROOT / ".gpu-packages"  # from `make gpu-packages`
+NEEDED_MODULES = (
+    "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis"
+)
+NEEDED_MODULES += " cloudpickle lazy_loader"
 
 
 class Part(NamedTuple):
+    """One program of the check."""
+
     name: str
-    seconds: float
+    seconds: float  # its time limit
     arguments: list[str]  # to Python
 
 
-def plan(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]]:
-    """The parts of one list run at the same time, so none of those is timed. The limits add up to 530 seconds."""
-    table, cores = str(folder / "labels.csv"), len(os.sched_getaffinity(0))
-    photos = ["benchmarks/photos.py", str(folder), f"--count={16 if tiny else 512}"]
+def plan_parts(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]]:
+    """Return the parts in batches that run one after the other. The time limits add up to 530 seconds.
+
+    The parts of one batch run at the same time, so a part that measures speed is alone in its batch.
+
+    Args:
+        folder: Where the images and their table are written.
+        images: A folder of JPEGs to use in place of generated ones.
+        tiny: Use sizes that a CPU can run.
+    """
+    table = str(folder / "labels.csv")
+    machine = ["benchmarks/machine.py"]
+    photos = ["benchmarks/photos.py", str(folder)]
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/core/training/test_cuda.py"]
     training = ["benchmarks/training.py", table]
-    training += ["backbone.name=test_resnet", "image_size=32", "batch_size=4"] if tiny else ["batch_size=256"]
-    turns = ["--profile", *(["--steps=3", "--repeats=1"] if tiny else ["--steps=48", "--repeats=3"])]
     relabel = ["benchmarks/relabel.py", str(folder)]
-    relabel += ["--images=16", "--all-images=10", "--repeats=1", "--models", "test_resnet"] if tiny else []
-    relabel += [] if tiny else ["--images=4096", "--all-images=512", "--repeats=2"]
-    untimed = [
-        Part("CUDA tests", 180, [*tests, f"--numprocesses={0 if tiny else min(8, max(1, cores // 2))}"]),
-        Part("group of one", 180, ["benchmarks/group_of_one.py", table]),
-        Part("compiling", 180, [*training, "compile=true", "--steps=3", "--repeats=0"]),
-    ]
+    if images:
+        photos += [f"--images={images.resolve()}"]
+    if tiny:
+        machine += ["--allow-cpu"]
+        photos += ["--count=16"]
+        tests += ["--numprocesses=0"]
+        training += ["backbone.name=test_resnet", "image_size=32", "batch_size=4"]
+        timing = ["--profile", "--steps=3", "--repeats=1"]
+        relabel += ["--images=16", "--all-images=10", "--repeats=1", "--models", "test_resnet"]
+    else:
+        photos += ["--count=512"]
+        tests += [f"--numprocesses={min(8, max(1, len(os.sched_getaffinity(0)) // 2))}"]
+        training += ["batch_size=256"]
+        timing = ["--profile", "--steps=48", "--repeats=3"]
+        relabel += ["--images=4096", "--all-images=512", "--repeats=2"]
     return [
+        [Part("machine", 30, machine), Part("images", 30, photos)],
         [
-            Part("machine", 30, ["-c", MACHINE.replace("{tiny}", str(tiny))]),
-            Part("images", 30, photos + ([f"--images={images.resolve()}"] if images else [])),
+            Part("CUDA tests", 180, tests),
+            Part("group of one", 180, ["benchmarks/group_of_one.py", table]),
+            Part("compiling", 180, [*training, "compile=true", "--steps=3", "--repeats=0"]),
         ],
-        untimed,
-        [Part("eager training", 120, [*training, *turns])],
-        [Part("compiled training", 110, [*training, "compile=true", "--no-stock", *turns])],
+        [Part("eager training", 120, [*training, *timing])],
+        [Part("compiled training", 110, [*training, "compile=true", "--no-stock", *timing])],
         [Part("relabelling", 90, relabel)],
     ]
 
 
-class Report:
-    """The file is rewritten with each line, so it is whole however the check ends."""
+class CheckReport:
+    """The output of all parts. Its file is rewritten after each line, so it is complete however the check ends."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.lines, self.outcomes, self._lock = path, {}, {}, threading.Lock()
+        self.path = path
+        self.lines: dict[str, list[str]] = {}  # by part
+        self.outcomes: dict[str, str] = {}  # by part
+        self.has_failure = False
+        self._lock = threading.Lock()
 
     def add(self, part: str, line: str, is_outcome: bool = False) -> None:
+        """Print one line of a part, and add it to the file."""
         with self._lock:
             print(f"[{part}] {line}", flush=True)
             self.lines.setdefault(part, []).append(line)
             if is_outcome:
                 self.outcomes[part] = line
-            sections = ("\n".join([f"## {name}", "", "```", *own, "```", ""]) for name, own in self.lines.items())
+            sections = ("\n".join([f"## {name}", "", "```", *lines, "```", ""]) for name, lines in self.lines.items())
             self.path.write_text("\n".join(["# GPU check", "", *sections]))
 
 
-def run_together(parts: list[Part], environment: dict[str, str], report: Report) -> None:
+def run_together(parts: list[Part], environment: dict[str, str], report: CheckReport) -> None:
+    """Run the parts at the same time. Each is killed with its children when it ends or reaches its time limit."""
+
     def relay(part: Part, process: subprocess.Popen[str]) -> None:
         for line in process.stdout:
             report.add(part.name, line.rstrip())
@@ -93,27 +112,33 @@ def run_together(parts: list[Part], environment: dict[str, str], report: Report)
             outcome = f"FAILED with status {status}" if (status := process.wait(part.seconds)) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "FAILED at its time limit"
-        end(process)
+        if outcome != "passed":
+            report.has_failure = True
+        kill_group(process)
         relaying.join(1)
         report.add(part.name, f"{outcome} after {time.monotonic() - started:.0f} s", is_outcome=True)
 
-    def end(process: subprocess.Popen[str]) -> None:
+    def kill_group(process: subprocess.Popen[str]) -> None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    started, processes = time.monotonic(), []
+    started = time.monotonic()
+    processes = []
     try:
         for part in parts:
             command = [sys.executable, "-u", *part.arguments]
             processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **options))
-        watchers = [threading.Thread(target=watch, args=own, daemon=True) for own in zip(parts, processes, strict=True)]
-        for action in (threading.Thread.start, threading.Thread.join):
-            for watcher in watchers:
-                action(watcher)
+        watchers = [
+            threading.Thread(target=watch, args=pair, daemon=True) for pair in zip(parts, processes, strict=True)
+        ]
+        for watcher in watchers:
+            watcher.start()
+        for watcher in watchers:
+            watcher.join()
     finally:
         for process in processes:
-            end(process)
+            kill_group(process)
 
 
 def main() -> None:
@@ -124,33 +149,37 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="small models and long limits, which a CPU can run")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    carried = [] if arguments.tiny or Path(sys.prefix) == ROOT / ".venv" else [str(CARRIED)]
-    sys.path += carried
-    if missing := [name for name in NEEDED.split() if not importlib.util.find_spec(name)]:
-        parser.error(f"this Python lacks {', '.join(missing)}. Run `make install`, or see docs/performance.md.")
-    paths = {"PYTHONPATH": [*(str(ROOT / own) for own in ("", "data_shards", "distributed", "jobs")), *carried]}
-    paths["LD_LIBRARY_PATH"] = carried
+    extra_paths = [] if arguments.tiny or Path(sys.prefix) == ROOT / ".venv" else [str(GPU_PACKAGES)]
+    sys.path += extra_paths
+    if missing := [name for name in NEEDED_MODULES.split() if not importlib.util.find_spec(name)]:
+        parser.error(f"this Python lacks {', '.join(missing)}. Run `make install`, or `make gpu-packages`.")
+    paths = {
+        "PYTHONPATH": [*(str(ROOT / package) for package in ("", "data_shards", "distributed", "jobs")), *extra_paths]
+    }
+    paths["LD_LIBRARY_PATH"] = extra_paths
     environment = os.environ | {
-        name: os.pathsep.join(filter(None, [*own, os.environ.get(name)])) for name, own in paths.items() if own
+        name: os.pathsep.join(filter(None, [*folders, os.environ.get(name)]))
+        for name, folders in paths.items()
+        if folders
     }
 
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    report = Report(arguments.out)
+    report = CheckReport(arguments.out)
     with tempfile.TemporaryDirectory() as folder:
-        preparation, *rest = plan(Path(folder), arguments.images, arguments.tiny)
+        preparation, *rest = plan_parts(Path(folder), arguments.images, arguments.tiny)
         names = [part.name for parts in rest for part in parts]
         if unknown := set(arguments.only or ()) - set(names):
             parser.error(f"--only takes {names}, not {sorted(unknown)}")
-        for parts in [preparation, *([part for part in own if part.name in (arguments.only or names)] for own in rest)]:
-            slowness = 5 if arguments.tiny else 1
+        chosen = [[part for part in parts if part.name in (arguments.only or names)] for parts in rest]
+        slowness = 5 if arguments.tiny else 1
+        for parts in [preparation, *chosen]:
             run_together([part._replace(seconds=part.seconds * slowness) for part in parts], environment, report)
-            failed = [name for name, outcome in report.outcomes.items() if outcome.startswith("FAILED")]
-            if failed and parts is preparation:
+            if report.has_failure and parts is preparation:
                 break
     for name, outcome in report.outcomes.items():
         report.add("summary", f"{name}: {outcome}")
     print(f"The results are in {arguments.out}.")
-    sys.exit(bool(failed))
+    sys.exit(report.has_failure)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""DDP and every collective in a group of one, eager and compiled: over NCCL on a GPU, and otherwise over gloo.
+"""Checks DDP and every collective in a process group of one rank, eager and compiled. One GPU is enough for this.
 
-Each run must reach the weights of a run without a group. One GPU is enough for this.
+It uses NCCL on a GPU, and otherwise gloo. Each run must reach the weights of a run without a group.
+
+Run: python benchmarks/group_of_one.py TABLE
 """
 
 import argparse
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from training import packed
+from training import pack_with_annotators
 
 from cbm_core.config_parsing import build_config
 from cbm_core.ranks import Ranks, Worker
@@ -28,25 +30,26 @@ def main() -> None:
     table = parser.parse_args().table
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     torch.backends.cudnn.allow_tf32 = False
-    device, backend = (torch.device("cuda", 0), "nccl") if torch.cuda.is_available() else (torch.device("cpu"), "gloo")
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    backend = "nccl" if device.type == "cuda" else "gloo"
     with tempfile.TemporaryDirectory() as folder:
-        dataset = packed(table, "synset", Path(folder))
+        dataset = pack_with_annotators(table, "synset", Path(folder))
         fraction = min(1, 40 / dataset.split("train").images)  # three full batches and a short one
 
-        def weights(is_grouped: bool, compiles: bool) -> Tensors:
+        def trained_weights(is_grouped: bool, compiles: bool) -> Tensors:
             run = Path(folder, f"{is_grouped}-{compiles}")
             config = build_config(SETTINGS, {"compile": compiles, "subset.fraction": fraction})
             ranks = replace(Ranks.joined(device), communicates_alone=True) if is_grouped else Ranks(device=device)
             train_run(config, dataset.folder, run, run / "stages", Worker(ranks, 2))
             return load_tensors(run / "model.safetensors")
 
-        alone = weights(is_grouped=False, compiles=False)
+        expected = trained_weights(is_grouped=False, compiles=False)
         dist.init_process_group(backend, f"file://{folder}/ranks", world_size=1, rank=0)
         for compiles in (False, True):
-            found = weights(is_grouped=True, compiles=compiles)
-            gap = max((found[name] - alone[name]).abs().max().item() for name in alone)
+            found = trained_weights(is_grouped=True, compiles=compiles)
+            gap = max((found[name] - expected[name]).abs().max().item() for name in expected)
             print(f"{backend}, compile={str(compiles).lower()}: the weights differ by at most {gap:.1e}", flush=True)
-            torch.testing.assert_close(found, alone, atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
         dist.destroy_process_group()
 
 

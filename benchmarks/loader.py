@@ -1,6 +1,8 @@
-"""Our loader beside stock WebDataset, FFCV, and the limit that decoding sets, all on the same JPEG bytes.
+"""Measures the speed of our loader, stock WebDataset, FFCV, and decoding alone, all on the same JPEG bytes.
 
 Each reads, decodes, takes a random resized crop to 224 px, flips, and gives labelled batches with one decoder.
+
+Run: python benchmarks/loader.py TABLE
 """
 
 import argparse
@@ -18,8 +20,8 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from peers import stock_ffcv, stock_webdataset
-from turns import cpu_time, ratio, seconds, take_turns
+from stock_loaders import stock_ffcv, stock_webdataset
+from timing import cpu_time, format_ratio, seconds_taken, take_turns
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.images.decoding import decode
@@ -34,13 +36,15 @@ from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
 from cbm_shards.loading.loader import Loader, WorkersLoader
 from cbm_shards.packing.pack import pack
 
-SIZE, BATCH_SIZE = 224, 64
-OPTIONS = {"batch_size": BATCH_SIZE, "image_size": SIZE, "augment": "crop-flip"}
+IMAGE_SIZE = 224
+BATCH_SIZE = 64
+OPTIONS = {"batch_size": BATCH_SIZE, "image_size": IMAGE_SIZE, "augment": "crop-flip"}
 COPIES = 3  # of each image, so that an epoch's start counts for little
 Epoch = Callable[[], object]
 
 
-def packed(table: Path, label: str, folder: Path, max_side: int | None) -> Dataset:
+def pack_copies(table: Path, label: str, folder: Path, max_side: int | None) -> Dataset:
+    """Pack each of the table's images several times, all as training images."""
     with table.open() as source, (folder / "table.csv").open("w") as copy:
         rows = [(f"{n}/{row['image']}", row[label], "train") for row in csv.DictReader(source) for n in range(COPIES)]
         csv.writer(copy).writerows([("image", "label", "split"), *rows])
@@ -51,54 +55,62 @@ def packed(table: Path, label: str, folder: Path, max_side: int | None) -> Datas
     return Dataset(folder / "data")
 
 
-def drain(batches: Iterable[object], epochs: int = 1) -> Epoch:
+def epochs_over(batches: Iterable[object], epochs: int = 1) -> Epoch:
+    """Return a function that reads all the batches, so many times."""
     return lambda: sum(1 for _ in range(epochs) for _ in batches)
 
 
-def ours(samples: Samples, **options: Any) -> Epoch:
-    return drain(Loader(samples, **OPTIONS, threads=1, **options))
+def our_epoch(samples: Samples, **options: Any) -> Epoch:
+    return epochs_over(Loader(samples, **OPTIONS, threads=1, **options))
 
 
-def on_a_thread(samples: Samples, renderer: Renderer | None = None) -> Epoch:
-    """In this process, where libjpeg-turbo 3 can be hidden."""
-    return drain(WorkersLoader(samples, torch.device("cpu"), renderer, **OPTIONS, threads=1))
+def our_epoch_on_a_thread(samples: Samples, renderer: Renderer | None = None) -> Epoch:
+    """Return an epoch that decodes in this process, where libjpeg-turbo 3 can be hidden from it."""
+    return epochs_over(WorkersLoader(samples, torch.device("cpu"), renderer, **OPTIONS, threads=1))
 
 
-def decoding_alone(samples: Samples) -> Epoch:
-    """From bytes in memory to the crop's pixels, and nothing else."""
-    everything, epochs = np.arange(len(samples)), count()
-    images = [(samples.content(n), int(samples.index["height_offset"][n])) for n in everything]
+def decoding_epoch(samples: Samples) -> Epoch:
+    """Return an epoch that only decodes each crop from bytes in memory. No loader can be faster."""
+    positions = np.arange(len(samples))
+    epochs = count()
+    images = [(samples.content(n), int(samples.index["height_offset"][n])) for n in positions]
 
     def epoch() -> None:
-        crops = random_crops(0, next(epochs), everything, *samples.upright_sizes(everything)).tolist()
+        crops = random_crops(0, next(epochs), positions, *samples.upright_sizes(positions)).tolist()
         for (content, offset), crop in zip(images, crops, strict=True):
-            reduction = crop_decoding.reduction_for(crop, SIZE)
-            crop_decoding.decode_crop(content, offset, crop, reduction) if offset else decode(content, 0, 1)
+            reduction = crop_decoding.reduction_for(crop, IMAGE_SIZE)
+            if offset:
+                crop_decoding.decode_crop(content, offset, crop, reduction)
+            else:
+                decode(content, 0, 1)
 
     return epoch
 
 
-def compare(dataset: Dataset, repeats: int) -> None:
-    samples, beton = dataset.samples("train"), written_beton(dataset, Worker(Ranks(), 2))
+def print_comparison(dataset: Dataset, repeats: int) -> None:
+    samples = dataset.samples("train")
+    beton = written_beton(dataset, Worker(Ranks(), 2))
     shards = [str(shard.path) for shard in samples.shards]
+    without_turbojpeg = patch.object(crop_decoding, crop_decoding.turbojpeg.__name__, lambda: None)
     epochs = {
-        "decoding the crop alone (the limit)": decoding_alone(samples),
-        "ours": ours(samples),
-        "ours without libjpeg-turbo 3": patch.object(crop_decoding, "turbojpeg", lambda: None)(on_a_thread(samples)),
-        "ours with `antialias=false`": ours(samples, antialias=False),
-        "ours with `antialias=true`": ours(samples, antialias=True),
-        "`loader=ffcv`": on_a_thread(samples, FfcvReader(beton, samples, 1)),
-        "FFCV's own loader": drain(stock_ffcv(beton.path, SIZE, BATCH_SIZE)),
-        "stock WebDataset": drain(stock_webdataset(shards, SIZE, BATCH_SIZE)),
+        "decoding the crop alone (the limit)": decoding_epoch(samples),
+        "ours": our_epoch(samples),
+        "ours without libjpeg-turbo 3": without_turbojpeg(our_epoch_on_a_thread(samples)),
+        "ours with `antialias=false`": our_epoch(samples, antialias=False),
+        "ours with `antialias=true`": our_epoch(samples, antialias=True),
+        "`loader=ffcv`": our_epoch_on_a_thread(samples, FfcvReader(beton, samples, 1)),
+        "FFCV's measured loader": epochs_over(stock_ffcv(beton.path, IMAGE_SIZE, BATCH_SIZE)),
+        "stock WebDataset": epochs_over(stock_webdataset(shards, IMAGE_SIZE, BATCH_SIZE)),
     }
-    times = take_turns({name: partial(seconds, epoch, cpu_time) for name, epoch in epochs.items()}, repeats)
+    times = take_turns({name: partial(seconds_taken, epoch, cpu_time) for name, epoch in epochs.items()}, repeats)
     print(
-        "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|" + " --- |" * 5
+        "| loader | images per CPU-second | to stock WebDataset | to FFCV's measured | to `loader=ffcv` |\n|"
+        + " --- |" * 5
     )
-    for name, own in times.items():
-        peers = ("stock WebDataset", "FFCV's own loader", "`loader=ffcv`")
-        ratios = " | ".join("" if peer == name else ratio(times[peer], own) for peer in peers)
-        print(f"| {name} | {len(samples) / statistics.median(own):,.0f} | {ratios} |")
+    for name, measured in times.items():
+        peers = ("stock WebDataset", "FFCV's measured loader", "`loader=ffcv`")
+        ratios = " | ".join("" if peer == name else format_ratio(times[peer], measured) for peer in peers)
+        print(f"| {name} | {len(samples) / statistics.median(measured):,.0f} | {ratios} |")
     sys.stdout.flush()
 
 
@@ -116,7 +128,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["CBM_CACHE_DIR"] = folder
             print(f"\n{name}\n")
-            compare(packed(arguments.table, arguments.label, Path(folder), max_side), arguments.repeats)
+            print_comparison(pack_copies(arguments.table, arguments.label, Path(folder), max_side), arguments.repeats)
 
 
 if __name__ == "__main__":

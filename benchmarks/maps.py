@@ -1,6 +1,8 @@
-"""The pointing game: how often a concept's map peaks on the shape that has it, against a map from random weights.
+"""Measures how often a concept's map peaks on the shape that has it (the pointing game), against random weights.
 
 Each image has two of the demo's shapes, which differ in colour and form, in two of its four quarters.
+
+Run: python benchmarks/maps.py OUT [KEY=VALUE]...
 """
 
 import argparse
@@ -23,42 +25,46 @@ CONCEPTS = [*COLOURS, *CORNERS]
 
 
 def draw_scenes(folder: Path, counts: dict[str, int]) -> pd.DataFrame:
-    random, rows = np.random.default_rng(0), []
+    """Draw so many images for each split, and return their table. "places" has the quarter of each concept."""
+    random = np.random.default_rng(0)
+    rows = []
     folder.mkdir(parents=True, exist_ok=True)
     for number, split in enumerate(split for split, count in counts.items() for _ in range(count)):
-        scene, places = Image.new("RGB", (2 * IMAGE_SIZE, 2 * IMAGE_SIZE)), {}
-        shapes = dict(
-            zip(
-                random.permutation(4)[:2],
-                zip(*map(random.permutation, map(list, (COLOURS, CORNERS))), strict=True),
-                strict=False,
-            )
-        )
+        scene = Image.new("RGB", (2 * IMAGE_SIZE, 2 * IMAGE_SIZE))
+        quarters = random.permutation(4)[:2]
+        colours = random.permutation(list(COLOURS))
+        forms = random.permutation(list(CORNERS))
+        shapes = {quarter: (colour, form) for quarter, colour, form in zip(quarters, colours, forms, strict=False)}
+        places = {}
         for quarter in range(4):
             colour, form = shapes.get(quarter, ("red", "circle"))
             radius = random.uniform(9, 14) if quarter in shapes else 0  # leaves only the background
             tile = draw_shape(random, colour, form, int(random.integers(2)), radius)
             scene.paste(tile, (quarter % 2 * IMAGE_SIZE, quarter // 2 * IMAGE_SIZE))
-            places |= {colour: quarter, form: quarter} if quarter in shapes else {}
+            if quarter in shapes:
+                places |= {colour: quarter, form: quarter}
         scene.save(path := folder / f"{number}.png")
         row = {"image": str(path.resolve()), "label": next(c for c in COLOURS if c not in places), "split": split}
         rows.append({**row, **{name: int(name in places) for name in CONCEPTS}, "places": places})
     return pd.DataFrame(rows)
 
 
-def hits(run: Path, scenes: pd.DataFrame) -> dict[str, float]:
+def hit_rates(run: Path, scenes: pd.DataFrame) -> dict[str, float]:
+    """Return the share of maps whose peak is in the right quarter, for the colours and for the forms."""
     found: dict[str, list[bool]] = {"colours": [], "forms": []}
     for result, places in zip(
         cbm_jobs.predict(run, scenes["image"], maps=True, quiet=True), scenes["places"], strict=True
     ):
         for name, quarter in places.items():
-            own = result["maps"][name]
-            top, left = (2 * (at + 0.5) / len(own) for at in np.unravel_index(own.argmax(), own.shape))
+            concept_map = result["maps"][name]
+            top, left = (
+                2 * (at + 0.5) / len(concept_map) for at in np.unravel_index(concept_map.argmax(), concept_map.shape)
+            )
             found["colours" if name in COLOURS else "forms"].append(2 * int(top) + int(left) == quarter)
-    return {kind: round(statistics.fmean(own), 3) for kind, own in found.items()}
+    return {kind: round(statistics.fmean(are_hits), 3) for kind, are_hits in found.items()}
 
 
-def with_random_weights(run: Path, out: Path) -> Path:
+def save_with_random_weights(run: Path, out: Path) -> Path:
     model = load_model(run)
     torch.manual_seed(1)
     fresh = create_method(
@@ -73,17 +79,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--images", type=int, default=1000, help="to train on")
+    parser.add_argument("--images", type=int, default=1000, help="how many to train on")
     arguments = parser.parse_args()
     scenes = draw_scenes(arguments.out / "scenes", {"train": arguments.images, "val": 100, "test": 200})
-    data, run, test = arguments.out / "data", arguments.out / "run", scenes[scenes["split"] == "test"]
+    data = arguments.out / "data"
+    run = arguments.out / "run"
+    test = scenes[scenes["split"] == "test"]
     cbm_jobs.pack_table(
         scenes.drop(columns="places"), data, image="image", label="label", split="split", concepts="*", quiet=True
     )
     settings = {"augment": "none", **parse_overrides(arguments.settings)}
     error = cbm_jobs.train("concepts", data, run, settings, quiet=True)["test"]["concept_error"]
-    control = with_random_weights(run, arguments.out / "random")
-    print(json.dumps({"concept_error": round(error, 3), "trained": hits(run, test), "random": hits(control, test)}))
+    control = save_with_random_weights(run, arguments.out / "random")
+    print(
+        json.dumps(
+            {"concept_error": round(error, 3), "trained": hit_rates(run, test), "random": hit_rates(control, test)}
+        )
+    )
 
 
 if __name__ == "__main__":

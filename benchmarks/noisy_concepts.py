@@ -1,6 +1,8 @@
-"""Concepts from real people: the audit of their answers, and TRAM-CBM against its control.
+"""Measures the audit of concepts that real people gave, and TRAM-CBM against its shuffled control.
 
 DATA is a folder with birds/ (CUB's crowd answers and certainties) and blood-cells/ (a second annotator).
+
+Run: python benchmarks/noisy_concepts.py birds|blood-cells DATA OUT
 """
 
 import argparse
@@ -16,11 +18,14 @@ import cbm_jobs
 SEEDS = (0, 1, 2)
 FROZEN = {"backbone.frozen": True, "backbone.dense": 256, "augment": "none", "precision": "fp32", "image_size": 112}
 ROWS = {"joint": {}, "tram-cbm": {}, "tram-cbm shuffled": {"privileged.control": "shuffle"}}
-ALONE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
+ONE_CORE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
 
 
-def birds(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
-    """Train and val have the crowd's answers, with each group's certainty. Test has the species' own concepts."""
+def read_birds(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
+    """Return the rows to pack, the roles of their columns, and the reference concepts by image.
+
+    Train and val have the crowd's answers, with each group's certainty. Test has the concepts of the species.
+    """
     table, answers = (pd.read_csv(source / name, index_col="image") for name in ("labels.csv", "crowd-answers.csv"))
     images, names = (
         pd.read_csv(source / "cub-files" / name, sep=" ", header=None, index_col=0)[1]
@@ -33,7 +38,8 @@ def birds(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
     return pd.concat([answered, table[table["split"] == "test"]]).rename_axis("image").reset_index(), roles, table
 
 
-def blood(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
+def read_blood_cells(source: Path) -> tuple[pd.DataFrame, dict[str, Any], pd.DataFrame]:
+    """Like `read_birds`. Train has the rows of two annotators, and the second is the reference."""
     first, second = (pd.read_csv(source / name) for name in ("labels.csv", "second-opinions.csv"))
     rows = pd.concat([first.assign(annotator="first"), second[second["split"] == "train"].assign(annotator="second")])
     return rows, {"label": "cell_type", "concepts": "*", "privileged": "annotator"}, second.set_index("image")
@@ -45,29 +51,31 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    source, out, is_birds = arguments.data / arguments.table, arguments.out, arguments.table == "birds"
-    rows, roles, reference = (birds if is_birds else blood)(source)
+    source = arguments.data / arguments.table
+    out = arguments.out
+    is_birds = arguments.table == "birds"
+    rows, roles, reference = read_birds(source) if is_birds else read_blood_cells(source)
 
-    def trained(row: str, name: str, own: pd.DataFrame, seed: int) -> tuple[Path, dict[str, float]]:
+    def pack_and_train(row: str, name: str, table: pd.DataFrame, seed: int) -> tuple[Path, dict[str, float]]:
         if not (out / name / "manifest.json").exists():
-            cbm_jobs.pack_table(own, out / name, image="image", split="split", root=source, **roles, quiet=True)
-        run, settings = out / f"{name}-{row.replace(' ', '-')}-{seed}", {**FROZEN, **ROWS[row], "seed": seed}
-        return run, cbm_jobs.train(row.split()[0], out / name, run, settings, stages=out / "stages", **ALONE)["test"]
+            cbm_jobs.pack_table(table, out / name, image="image", split="split", root=source, **roles, quiet=True)
+        run = out / f"{name}-{row.replace(' ', '-')}-{seed}"
+        settings = {**FROZEN, **ROWS[row], "seed": seed}
+        return run, cbm_jobs.train(row.split()[0], out / name, run, settings, stages=out / "stages", **ONE_CORE)["test"]
 
     print("| recipe | accuracy | concept error |\n| --- | --- | --- |")
     for row in ROWS:
-        tests = [trained(row, "all", rows, seed)[1] for seed in SEEDS]
+        tests = [pack_and_train(row, "all", rows, seed)[1] for seed in SEEDS]
         cells = ([test[name] for test in tests] for name in ("accuracy", "concept_error"))
-        print(
-            f"| {row} | {' | '.join(f'{statistics.fmean(own):.3f} ± {statistics.stdev(own):.3f}' for own in cells)} |"
-        )
+        texts = [f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}" for values in cells]
+        print(f"| {row} | {' | '.join(texts)} |")
 
-    run = trained("joint", "all", rows, 0)[0]
-    print("\nAgreement:", cbm_jobs.audit(run, out / "audit.csv", **ALONE)["concepts"]["agreement"])
+    run = pack_and_train("joint", "all", rows, 0)[0]
+    print("\nAgreement:", cbm_jobs.audit(run, out / "audit.csv", **ONE_CORE)["concepts"]["agreement"])
     if not is_birds:  # the second annotator is the reference, so the audit must not see their rows
         if not (out / "first").exists():
             cbm_jobs.clean(out / "all", out / "first", drop_annotators="second", quiet=True)
-        cbm_jobs.audit(run, out / "audit.csv", data=out / "first", **ALONE)
+        cbm_jobs.audit(run, out / "audit.csv", data=out / "first", **ONE_CORE)
     found = pd.read_csv(out / "audit-concepts.csv", dtype={"value": str})
     found = found.join(reference.stack().astype(str).rename("reference"), on=["image", "concept"]).dropna(
         subset="reference"

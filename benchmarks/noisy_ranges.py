@@ -1,7 +1,9 @@
-"""Whether the audit's ranges, intervals and confidences hold, on four sets of real people's answers.
+"""Measures whether the audit's ranges, intervals and confidences hold, on four sets of real people's answers.
 
-The truth only scores, and stands in for the person in the simulated reviews. For the birds' concepts it is the
-species' own value. DATA is a folder with cifar100n/, labelme/, cifar10/ and birds/.
+The true labels are used only for scoring, and as the reviewer's verdicts in simulated reviews. For the birds' concepts,
+the truth is the value of the species. DATA is a folder with cifar100n/, labelme/, cifar10/ and birds/.
+
+Run: python benchmarks/noisy_ranges.py DATA OUT
 """
 
 import argparse
@@ -23,11 +25,11 @@ TABLES = {
     "cifar100n": "cifar100n/labels.csv",
 }
 SETTINGS = {"backbone.frozen": True, "image_size": 112, "precision": "fp32", "epochs": 1}
-ALONE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
-WIDEST = 0.15
+ONE_CORE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
+MAX_USEFUL_WIDTH = 0.15
 
 
-def trained(name: str, source: Path, out: Path) -> pd.Series:
+def pack_and_train(name: str, source: Path, out: Path) -> pd.Series:
     """Pack the training answers and train `out/run` on them. Return the truth, by image or by image and concept."""
     table = pd.read_csv(path := source / TABLES[name])
     if name == "birds":
@@ -37,7 +39,8 @@ def trained(name: str, source: Path, out: Path) -> pd.Series:
         truth = species.filter(like="has_").rename_axis(columns="concept").stack().astype(str)
     else:
         table = table[table["split"] == "train"]
-        roles, truth = {"label": "label", "privileged": "annotator"}, table.groupby("image")["true_label"].first()
+        roles = {"label": "label", "privileged": "annotator"}
+        truth = table.groupby("image")["true_label"].first()
     if not (out / "data/manifest.json").exists():
         table = pd.concat(
             [table.drop(columns="split", errors="ignore"), pd.Series("train", table.index, name="split")], axis=1
@@ -45,14 +48,16 @@ def trained(name: str, source: Path, out: Path) -> pd.Series:
         cbm_jobs.pack_table(
             table, out / "data", image="image", split="split", root=path.parent, val_fraction=0, **roles, quiet=True
         )
-    cbm_jobs.train("joint" if name == "birds" else "baseline", out / "data", out / "run", SETTINGS, **ALONE)
+    cbm_jobs.train("joint" if name == "birds" else "baseline", out / "data", out / "run", SETTINGS, **ONE_CORE)
     return truth.rename("truth")
 
 
-def redrawn_reviews(rows: pd.DataFrame, given: str, count: int) -> dict[str, float]:
-    """The intervals from `count` simulated reviews, each of a new random sample."""
+def simulate_reviews(rows: pd.DataFrame, given: str, count: int) -> dict[str, float]:
+    """Simulate `count` reviews of the column `given`, each of a new random sample, and summarise their intervals."""
     items = reviewed_items(rows.assign(verdict=rows["truth"], is_settled=False, random=0.0), given)
-    random, wrong, ends = np.random.default_rng(0), (rows[given] != rows["truth"]).sum(), []
+    random = np.random.default_rng(0)
+    wrong = (rows[given] != rows["truth"]).sum()
+    ends = []
     for _ in range(count):
         draw = draws(random.random(len(items.draw)), items.votes.sum(1))
         is_drawn = draw < np.partition(draw, SAMPLE_SIZE)[SAMPLE_SIZE]
@@ -64,24 +69,27 @@ def redrawn_reviews(rows: pd.DataFrame, given: str, count: int) -> dict[str, flo
         "reviews that hold": ((low <= wrong) & (wrong <= high)).mean(),
         "mean width": widths.mean(),
         "largest width": widths.max(),
-        "reviews within 15 points": (widths <= WIDEST).mean(),
+        "reviews within 15 points": (widths <= MAX_USEFUL_WIDTH).mean(),
     }
 
 
 def measure(name: str, source: Path, out: Path, reviews: int) -> dict[str, float]:
     """Audit one set, review its marked rows by the truth, and audit it again."""
-    truth, is_birds = trained(name, source, out), name == "birds"
-    table, given = (out / "audit-concepts.csv", "value") if is_birds else (out / "audit.csv", "label")
+    truth = pack_and_train(name, source, out)
+    is_birds = name == "birds"
+    table = out / ("audit-concepts.csv" if is_birds else "audit.csv")
+    given = "value" if is_birds else "label"
     table.unlink(missing_ok=True)
 
-    def audited() -> tuple[dict[str, Any], dict[str, Any]]:
-        result = cbm_jobs.audit(out / "run", out / "audit.csv", **ALONE)
+    def run_audit() -> tuple[dict[str, Any], dict[str, Any]]:
+        result = cbm_jobs.audit(out / "run", out / "audit.csv", **ONE_CORE)
         return result, result["concepts"] if is_birds else result
 
-    result, size = audited()
+    result, size = run_audit()
     rows = pd.read_csv(table, dtype=dict.fromkeys([given, "suggested", "annotator"], str))
     rows = rows.join(truth, on=list(truth.index.names))
-    is_wrong, is_right = rows[given] != rows["truth"], rows["suggested"] == rows["truth"]
+    is_wrong = rows[given] != rows["truth"]
+    is_right = rows["suggested"] == rows["truth"]
     figures = {"truly wrong": is_wrong.mean(), "low": size["low"] / len(rows), "high": size["high"] / len(rows)}
     if is_birds:
         wrong = is_wrong.groupby(rows["concept"]).sum()
@@ -90,7 +98,8 @@ def measure(name: str, source: Path, out: Path, reviews: int) -> dict[str, float
     else:
         right = (~is_wrong).groupby(rows["annotator"]).mean()
         holds = [row["low"] - 1e-9 <= right[row["annotator"]] <= row["high"] + 1e-9 for row in result["annotators"]]
-        is_disputed, is_first = rows["suggested"] != rows[given], ~rows["image"].duplicated()
+        is_disputed = rows["suggested"] != rows[given]
+        is_first = ~rows["image"].duplicated()
         figures |= {
             "annotators' intervals that hold": np.mean(holds),
             "suggestions' confidence": rows["confidence"][is_disputed].mean(),
@@ -101,9 +110,9 @@ def measure(name: str, source: Path, out: Path, reviews: int) -> dict[str, float
     rows.assign(reviewed=rows["truth"].where(rows["spot_check"].notna())).drop(columns="truth").to_csv(
         table, index=False
     )
-    _, size = audited()
+    _, size = run_audit()
     figures |= {f"{end} after the review": size[end] / len(rows) for end in ("low", "high")}
-    return figures | {"verdicts": size["reviewed"]} | redrawn_reviews(rows, given, reviews)
+    return figures | {"verdicts": size["reviewed"]} | simulate_reviews(rows, given, reviews)
 
 
 def main() -> None:

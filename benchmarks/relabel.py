@@ -1,6 +1,8 @@
-"""Both forms of the relabelling job with the 16 models, each beside the same forward passes on ready tensors.
+"""Measures both forms of `cbm relabel` with the 16 models, each against the same forward passes on ready tensors.
 
-The weights are random, which costs the same. Start-up is left out: the models are loaded once, and warmed up.
+The weights are random, which costs the same. Start-up does not count: the models are loaded once, and warmed up.
+
+Run: python benchmarks/relabel.py IMAGENET
 """
 
 import argparse
@@ -11,7 +13,7 @@ from itertools import cycle
 from pathlib import Path
 
 import torch
-from turns import spread
+from timing import format_median
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import usable_cores
@@ -27,8 +29,8 @@ from cbm_shards.relabel.parts import Parts
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def packed(source: Path, count: int, folder: Path) -> Path:
-    """So many images, repeating the source's under new names if it has fewer."""
+def pack_images(source: Path, count: int, folder: Path) -> Path:
+    """Pack `count` images. If the source has fewer, they are repeated under new names."""
     for number, image in zip(range(count), cycle(sorted(source.resolve().glob("train/*/*"))), strict=False):
         (link := folder / "train" / image.parent.name / f"{number}.JPEG").parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(image)
@@ -36,24 +38,28 @@ def packed(source: Path, count: int, folder: Path) -> Path:
     return folder / "data"
 
 
-def job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
-    """Seconds per image of the job, from shards to committed labels, and of its forward passes alone."""
+def time_job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
+    """Return the seconds per image of the whole job, from shards to stored labels, and of its forward passes alone."""
     cards = [ModelCard(ModelSource(name, random_weights=True), 0, "") for name in labeller.annotators]
     with tempfile.TemporaryDirectory() as folder:
-        parts, started = Parts(Path(folder), Dataset(data), labeller.draws), time.perf_counter()
+        parts = Parts(Path(folder), Dataset(data), labeller.draws)
+        started = time.perf_counter()
         for task in parts.tasks_left([cards]):
             parts.commit(*labeller.label(task))
         counts = parts.assemble(labeller.annotators)["annotator"].value_counts()
         job = time.perf_counter() - started
 
-    bare, size = 0.0, BATCH_SIZE[DEVICE]
+    bare = 0.0
+    size = BATCH_SIZE[DEVICE]
     for name, model in labeller.models.items():
         shape = model.network.pretrained_cfg["input_size"]
         images = torch.randn(size, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
-        count, started = counts.get(name, 0), time.perf_counter()
+        count = counts.get(name, 0)
+        started = time.perf_counter()
         with torch.inference_mode(), autocast(labeller.device, labeller.precision):
             outputs = [model.network(images[: count - done]) for done in range(0, count, size)]
-            _ = outputs and outputs[-1].cpu()  # waits for the device
+            if outputs:
+                outputs[-1].cpu()  # waits for the device
         bare += time.perf_counter() - started
     return job / len(labeller.samples), bare / len(labeller.samples)
 
@@ -74,16 +80,17 @@ def main() -> None:
         "all annotators": (Draws(beta=0.5), arguments.all_images),
     }
     with tempfile.TemporaryDirectory() as folder:
-        jobs, models = [], {}
+        jobs = []
+        models = {}  # both jobs share the loaded networks
         for name, (draws, count) in forms.items():
-            data = packed(arguments.imagenet, count, Path(folder) / name)
+            data = pack_images(arguments.imagenet, count, Path(folder) / name)
             jobs.append((Labeller(data, draws, arguments.models, DEVICE, usable_cores(), arguments.precision), data))
             jobs[-1][0].models = models
         rounds = []
         for turn in ["warming up", *(f"turn {n + 1}" for n in range(arguments.repeats))]:
             rounds.append([])
             for name, job in zip(forms, jobs, strict=True):
-                rounds[-1].append(times := job_and_bare(*job))
+                rounds[-1].append(times := time_job_and_bare(*job))
                 print(f"{turn}, {name}: {1 / times[0]:,.1f} images per second, bare {1 / times[1]:,.1f}", flush=True)
         del rounds[0]
 
@@ -91,8 +98,8 @@ def main() -> None:
     print("| --- | --- | --- | --- |")
     for position, name in enumerate(forms):
         rate = 1 / statistics.median(times[position][0] for times in rounds)
-        share = spread([times[position][1] / times[position][0] for times in rounds])
-        gain = "" if position else spread([times[1][0] / times[0][0] for times in rounds])
+        share = format_median([times[position][1] / times[position][0] for times in rounds])
+        gain = "" if position else format_median([times[1][0] / times[0][0] for times in rounds])
         print(f"| {name} | {rate:,.1f} | {share} | {gain} |")
 
 

@@ -1,6 +1,8 @@
-"""Does the filter that resizes training crops cost accuracy? The same runs with each value of `antialias`.
+"""Measures whether the filter that resizes training crops changes the accuracy, for each value of `antialias`.
 
 Order, crops and evaluation are the same for each seed, so the differences are paired.
+
+Run: python benchmarks/resize_filter.py DATA [KEY=VALUE]...
 """
 
 import argparse
@@ -26,19 +28,25 @@ def main() -> None:
     parser.add_argument("--filters", nargs="+", default=["fast", "false"], help="to compare with true")
     arguments = parser.parse_args()
     keep_freed_memory()
-    worker, runs = Worker(Ranks(), compute_threads(usable_cores())), {name: [] for name in ("true", *arguments.filters)}
+    worker = Worker(Ranks(), compute_threads(usable_cores()))
+    runs = {name: [] for name in ("true", *arguments.filters)}
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(arguments.seeds):
-            for name, own in runs.items():
+            for name, by_seed in runs.items():
                 config = build_config(SETTINGS, parse_overrides(arguments.settings), {"seed": seed, "antialias": name})
-                own.append(train_run(config, arguments.data, Path(folder), Path(folder, "stages"), worker))
-                print(f"seed {seed}, {name}:", {split: own[-1][split]["accuracy"] for split in own[-1]}, flush=True)
+                by_seed.append(train_run(config, arguments.data, Path(folder), Path(folder, "stages"), worker))
+                print(
+                    f"seed {seed}, {name}:",
+                    {split: by_seed[-1][split]["accuracy"] for split in by_seed[-1]},
+                    flush=True,
+                )
     print("\n| `antialias` | val | to `true` | test | to `true` |\n|" + " --- |" * 5)
-    for name, own in runs.items():
+    for name, by_seed in runs.items():
         cells = []
         for split in ("val", "test"):
-            ours, area = ([100 * run[split]["accuracy"] for run in each] for each in (own, runs["true"]))
-            for values in (ours, [first - second for first, second in zip(ours, area, strict=True)]):
+            accuracies = [100 * run[split]["accuracy"] for run in by_seed]
+            reference = [100 * run[split]["accuracy"] for run in runs["true"]]
+            for values in (accuracies, [first - second for first, second in zip(accuracies, reference, strict=True)]):
                 cells.append(f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}")
         print(f"| `{name}` | {' | '.join(cells)} |")
 

@@ -1,4 +1,7 @@
-"""The manual's tables of results: every method over three seeds, on the test split."""
+"""Measures every method for concepts, or for privileged information, on the test split over three seeds.
+
+Run: python benchmarks/results.py concepts|privileged DATA OUT [KEY=VALUE]...
+"""
 
 import argparse
 import multiprocessing
@@ -28,15 +31,17 @@ METRICS = {"concepts": ("accuracy", "concept_error"), "privileged": ("accuracy",
 
 
 def measure(arguments: argparse.Namespace, row: str, seed: int) -> dict[str, float]:
-    recipe, *own = row.split()
-    run, settings = arguments.out / f"{'-'.join(row.split())}-{seed}", parse_overrides([*arguments.settings, *own])
-    alone = {"cpus_per_worker": 1, "quiet": True}
+    """Train one `row` of the table with one seed, and return its figures by column."""
+    recipe, *row_settings = row.split()
+    run = arguments.out / f"{'-'.join(row.split())}-{seed}"
+    settings = parse_overrides([*arguments.settings, *row_settings])
+    one_core = {"cpus_per_worker": 1, "quiet": True}
     stages = arguments.out / "stages"
-    test = cbm_jobs.train(recipe, arguments.data, run, {**settings, "seed": seed}, stages=stages, **alone)["test"]
+    test = cbm_jobs.train(recipe, arguments.data, run, {**settings, "seed": seed}, stages=stages, **one_core)["test"]
     values = {name: test[name] for name in METRICS[arguments.table] if name in test}
     if recipe in CORRECTABLE:
         for policy in ("random", "uncertain"):
-            curve = cbm_jobs.intervene(run, policy, **alone)["curve"]
+            curve = cbm_jobs.intervene(run, policy, **one_core)["curve"]
             values[f"{len(curve) // 4} groups, {policy}"] = curve[len(curve) // 4]["accuracy"]
         values[f"all {len(curve) - 1}"] = curve[-1]["accuracy"]
     return values

@@ -1,6 +1,8 @@
-"""ImageNet-PI's number of images and annotations, beside a tenth of it. The images are generated, and 8 px wide.
+"""Measures packing and loading at the size of ImageNet-PI, and at a tenth of it. The images are generated, 8 px wide.
 
 Each measurement has a process of its own, so that its memory can be read.
+
+Run: python benchmarks/scale.py
 """
 
 import argparse
@@ -17,7 +19,7 @@ import numpy as np
 import pandas as pd
 import psutil
 from PIL import Image
-from turns import ratio, seconds, spread
+from timing import format_median, format_ratio, seconds_taken
 
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
@@ -25,12 +27,17 @@ from cbm_shards.format.source import Source, fit_schema, privileged_column
 from cbm_shards.loading.order import EpochPlan, share, shuffled_order
 from cbm_shards.packing.pack import pack
 
-ANNOTATORS, CLASSES, RANKS, BATCH_SIZE = 16, 1000, 64, 4096
+ANNOTATORS = 16
+CLASSES = 1000
+RANKS = 64
+BATCH_SIZE = 4096
 Figures = dict[str, float]
 
 
-def packing(folder: Path, images: int) -> Figures:
-    random, rows = np.random.default_rng(0), images * ANNOTATORS
+def measure_packing(folder: Path, images: int) -> Figures:
+    """Pack so many images, with 16 annotations each, and return the time."""
+    random = np.random.default_rng(0)
+    rows = images * ANNOTATORS
 
     def names(prefix: str, codes: np.ndarray) -> pd.Categorical:
         return pd.Categorical.from_codes(codes, [f"{prefix}{n}" for n in range(codes.max() + 1)])
@@ -46,11 +53,13 @@ def packing(folder: Path, images: int) -> Figures:
     schema = fit_schema(frame, "label", {}, {"annotator": "categorical", "confidence": "numeric"})
     Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(jpeg := io.BytesIO(), "JPEG")
     source = Source(frame, schema, lambda name: jpeg.getvalue(), images * len(jpeg.getvalue()))
-    return {"packing, CPU-seconds": seconds(lambda: pack(source, folder), time.process_time)}
+    return {"packing, CPU-seconds": seconds_taken(lambda: pack(source, folder), time.process_time)}
 
 
-def reading(folder: Path) -> Figures:
-    process, used = psutil.Process(), []
+def measure_reading(folder: Path) -> Figures:
+    """Return the time and the memory that one rank needs to open the data, start loading, and plan an epoch."""
+    process = psutil.Process()
+    used = []
     before = process.memory_info().rss
 
     def megabytes() -> float:
@@ -63,7 +72,7 @@ def reading(folder: Path) -> Figures:
 
     threading.Thread(target=watch, daemon=True).start()
     dataset = Dataset(folder)
-    figures = {"opening, s": seconds(lambda: dataset.samples("train"))}
+    figures = {"opening, s": seconds_taken(lambda: dataset.samples("train"))}
     samples = dataset.samples("train")
 
     def first_batch(threads: int) -> None:
@@ -80,12 +89,12 @@ def reading(folder: Path) -> Figures:
             for rank in range(RANKS):
                 share(global_batch, rank, RANKS)
 
-    figures["an epoch's first batch, s"] = seconds(lambda: first_batch(2))
+    figures["an epoch's first batch, s"] = seconds_taken(lambda: first_batch(2))
     first_batch(16)
-    return {**figures, "planning every step for 64 ranks, s": seconds(plan), "peak memory, MB": max(used)}
+    return {**figures, "planning every step for 64 ranks, s": seconds_taken(plan), "peak memory, MB": max(used)}
 
 
-def apart(measure: Callable[..., Figures], *arguments: object) -> Figures:
+def in_new_process(measure: Callable[..., Figures], *arguments: object) -> Figures:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
 
@@ -93,17 +102,17 @@ def apart(measure: Callable[..., Figures], *arguments: object) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1_281_167)
-    parser.add_argument("--repeats", type=int, default=3, help="of all but packing")
+    parser.add_argument("--repeats", type=int, default=3, help="how often to measure reading")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sizes = {Path(scratch, "tenth"): arguments.images // 10, Path(scratch, "whole"): arguments.images}
-        packed = [[apart(packing, folder, images) for folder, images in sizes.items()]]
-        read = [[apart(reading, folder) for folder in sizes] for _ in range(arguments.repeats)]
+        packed = [[in_new_process(measure_packing, folder, images) for folder, images in sizes.items()]]
+        read = [[in_new_process(measure_reading, folder) for folder in sizes] for _ in range(arguments.repeats)]
     print("| | a tenth | the whole | ratio |\n|" + " --- |" * 4)
     for turns in (packed, read):
         for name in turns[0][0]:
             tenth, whole = ([turn[size][name] for turn in turns] for size in (0, 1))
-            print(f"| {name} | {spread(tenth)} | {spread(whole)} | {ratio(whole, tenth)} |")
+            print(f"| {name} | {format_median(tenth)} | {format_median(whole)} | {format_ratio(whole, tenth)} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""`cbm serve`'s images a second, as a share of the bare forward pass's. The clients share this machine's cores."""
+"""Measures the images per second of `cbm serve`, as a share of the bare forward pass's.
+
+The clients share this machine's cores with the server.
+
+Run: python benchmarks/serving.py RUN IMAGES
+"""
 
 import argparse
 import json
@@ -12,7 +17,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import torch
-from turns import ratio, seconds, spread, take_turns
+from timing import format_median, format_ratio, seconds_taken, take_turns
 from urllib3 import encode_multipart_formdata
 
 from cbm_core import load_model
@@ -35,7 +40,8 @@ def main() -> None:
     files = find_images(arguments.images)[0][: arguments.count]
     model = load_model(arguments.run)
     place_for_images(model, with_heads=True)
-    side, device = model.config.image_size, model.predictor.encoder.pixel_mean.device
+    side = model.config.image_size
+    device = model.predictor.encoder.pixel_mean.device
     pixels = torch.rand(len(files), 3, side, side, device=device)
 
     @torch.no_grad()
@@ -43,38 +49,41 @@ def main() -> None:
         torch.cat([model.predictor.encoder(batch) for batch in pixels.split(size)]).cpu()
 
     forward(BATCH_SIZES[-1])
-    best = min(BATCH_SIZES, key=lambda size: seconds(partial(forward, size)))
+    best_batch_size = min(BATCH_SIZES, key=lambda size: seconds_taken(partial(forward, size)))
     command = [sys.executable, "-m", "cbm_jobs", "serve", arguments.run, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
 
-            def client(bodies: list[tuple[bytes, str]]) -> None:
+            def post_all(bodies: list[tuple[bytes, str]]) -> None:
                 with closing(HTTPConnection("127.0.0.1", port)) as connection:
                     for body, kind in bodies:
                         connection.request("POST", "/predict", body, {"Content-Type": kind})
                         assert "label" in json.load(connection.getresponse())[0]
 
-            def served(bodies: list[tuple[bytes, str]], clients: int) -> float:
+            def time_requests(bodies: list[tuple[bytes, str]], clients: int) -> float:
                 with ThreadPoolExecutor(clients) as pool:
-                    return seconds(lambda: list(pool.map(client, (bodies[n::clients] for n in range(clients)))))
+                    return seconds_taken(lambda: list(pool.map(post_all, (bodies[n::clients] for n in range(clients)))))
 
-            def bodies(explain: str) -> list[tuple[bytes, str]]:
+            def request_bodies(explain: str) -> list[tuple[bytes, str]]:
                 forms = ({"images": ("image", Path(name).read_bytes()), "explain": explain} for name in files)
                 return list(map(encode_multipart_formdata, forms))
 
             measures = {
-                "bare": partial(seconds, partial(forward, best)),
-                f"{arguments.clients} clients": partial(served, bodies("true"), arguments.clients),
-                f"{arguments.clients} clients, explain=false": partial(served, bodies("false"), arguments.clients),
-                "1 client": partial(served, bodies("true"), 1),
+                "bare": partial(seconds_taken, partial(forward, best_batch_size)),
+                f"{arguments.clients} clients": partial(time_requests, request_bodies("true"), arguments.clients),
+                f"{arguments.clients} clients, explain=false": partial(
+                    time_requests, request_bodies("false"), arguments.clients
+                ),
+                "1 client": partial(time_requests, request_bodies("true"), 1),
             }
             times = take_turns(measures, arguments.repeats)
         finally:
             server.terminate()
-    print(f"The bare forward pass is fastest in batches of {best}. Each request has one image.")
-    for name, own in times.items():
-        print(f"{name}: {spread([len(files) / each for each in own])} images/s, {ratio(times['bare'], own)} of bare")
+    print(f"The bare forward pass is fastest in batches of {best_batch_size}. Each request has one image.")
+    for name, measured in times.items():
+        rate = format_median([len(files) / taken for taken in measured])
+        print(f"{name}: {rate} images/s, {format_ratio(times['bare'], measured)} of bare")
 
 
 if __name__ == "__main__":

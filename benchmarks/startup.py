@@ -1,11 +1,15 @@
-"""Seconds until the command line answers, beside those that importing PyTorch takes."""
+"""Measures the seconds until the command line answers, beside the seconds that importing PyTorch takes.
 
+Run: python benchmarks/startup.py
+"""
+
+import argparse
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
-from turns import ratio, seconds, spread, take_turns
+from timing import format_median, format_ratio, seconds_taken, take_turns
 
 CBM = Path(sys.executable).with_name("cbm")
 COMMANDS = {
@@ -16,14 +20,22 @@ COMMANDS = {
 
 
 def run(command: list[str], status: int) -> None:
+    """Run a command, and check that it exits with this `status`."""
     assert subprocess.run(command, capture_output=True).returncode == status
 
 
 def main() -> None:
-    times = take_turns({name: partial(seconds, partial(run, *how)) for name, how in COMMANDS.items()}, repeats=7)
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    times = take_turns(
+        {
+            name: partial(seconds_taken, partial(run, *command_and_status))
+            for name, command_and_status in COMMANDS.items()
+        },
+        repeats=7,
+    )
     print("| answer | seconds | to `import torch` |\n| --- | --- | --- |")
-    for name, own in times.items():
-        print(f"| {name} | {spread(own)} | {ratio(own, times['`import torch`'])} |")
+    for name, measured in times.items():
+        print(f"| {name} | {format_median(measured)} | {format_ratio(measured, times['`import torch`'])} |")
 
 
 if __name__ == "__main__":

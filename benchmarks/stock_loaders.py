@@ -1,4 +1,4 @@
-"""Other people's loaders, set up as their own documentation does. Each takes a random resized crop and flips."""
+"""Other libraries' loaders, set up as their documentation shows. Each takes a random resized crop and flips."""
 
 import zlib
 from pathlib import Path
@@ -11,7 +11,7 @@ from cbm_shards.loading.ffcv_library import import_ffcv
 
 
 def stock_webdataset(shards: list[str], size: int, batch_size: int, **options: Any) -> Any:
-    """It gives bytes as we do, which is faster than the normalised floats of most scripts."""
+    """Return a WebDataset pipeline. Like our loader it gives uint8 pixels, which is faster than normalised floats."""
     steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
     augment = transforms.Compose(steps)
     return (
@@ -24,6 +24,7 @@ def stock_webdataset(shards: list[str], size: int, batch_size: int, **options: A
 
 
 def stock_ffcv(beton: Path, size: int, batch_size: int) -> Any:
+    """Return FFCV's loader for this .beton file, with one worker."""
     ffcv = import_ffcv()
     from ffcv.transforms import RandomHorizontalFlip, ToTensor
 

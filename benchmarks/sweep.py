@@ -1,4 +1,7 @@
-"""The `cub` grid on a frozen backbone beside its trials run independently, and what Ray Tune adds to a trial."""
+"""Measures the `cub` grid on a frozen backbone against its trials run separately, and what Ray Tune adds to a trial.
+
+Run: python benchmarks/sweep.py DATA [KEY=VALUE]...
+"""
 
 import argparse
 import os
@@ -19,18 +22,19 @@ FROZEN = ["backbone.name=resnet18.a1_in1k", "backbone.frozen=true", "augment=non
 TRIALS = 16
 
 
-def seconds_for(*commands: list[object]) -> float:
-    """Run them side by side."""
+def time_commands(*commands: list[object]) -> float:
+    """Run these `cbm` commands at the same time, and return the seconds until all have ended."""
     started = time.perf_counter()
-    whole = [[sys.executable, "-m", "cbm_jobs", *map(str, command)] for command in commands]
-    processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in whole]
-    if any([process.wait() for process in processes]):  # noqa: C419 (all are waited for)
+    command_lines = [[sys.executable, "-m", "cbm_jobs", *map(str, command)] for command in commands]
+    processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in command_lines]
+    statuses = [process.wait() for process in processes]
+    if any(statuses):
         sys.exit("A command failed.")
     return time.perf_counter() - started
 
 
-def seconds_in_turn(data: Path, folder: Path, settings: dict[str, object], on_tune: bool) -> float:
-    """The grid's trials one at a time, on the features that the whole sweep stored."""
+def time_serial_sweep(data: Path, folder: Path, settings: dict[str, object], on_tune: bool) -> float:
+    """Return the seconds that the grid's trials take one at a time, on the features that the first sweep stored."""
     (store := folder / "stages").mkdir(parents=True)
     for features in folder.parent.glob("sweep/stages/features-*"):
         (store / features.name).symlink_to(features)
@@ -45,34 +49,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="packed birds")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--repeats", type=int, default=3, help="of the measure of Tune")
+    parser.add_argument("--repeats", type=int, default=3, help="how often to measure what Tune adds")
     arguments = parser.parse_args()
     common = ["--data", arguments.data, "--gpus-per-worker", 0, *FROZEN, *arguments.settings]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
-        whole = seconds_for(["sweep", "cub", "--out", folder / "sweep", *common])
+        whole = time_commands(["sweep", "cub", "--out", folder / "sweep", *common])
 
         # Side by side, which gets more out of the cores than one after the other.
         alone = ["--cpus-per-worker", max(1, usable_cores() // 2), "retrain=false", *common]
         rates = (0.001, 0.01)
-        two = seconds_for(
+        two = time_commands(
             *(["train", "cub/joint", "--out", folder / f"{lr}", f"optimizer.lr={lr}", *alone] for lr in rates)
         )
 
-        # One epoch, so that the trials' own noise does not drown the difference.
+        # One epoch, so that the trials' varying times do not hide the difference.
         short = parse_overrides([*FROZEN, *arguments.settings, "epochs=1", "retrain=false"])
         added = []
         for repeat in range(arguments.repeats):
             plain, tuned = (
-                seconds_in_turn(arguments.data, folder / f"{repeat}-{on}", short, on) for on in (False, True)
+                time_serial_sweep(arguments.data, folder / f"{repeat}-{on}", short, on) for on in (False, True)
             )
             added.append((tuned - plain) / TRIALS)
 
     print(f"The sweep, with the best retrained: {whole:.0f} s")
     print(f"Two trials alone: {two:.0f} s, so {two * TRIALS / 2:.0f} s for {TRIALS} (scaled, not run)")
     print(f"Ratio: {two * TRIALS / 2 / whole:.1f}")
-    print(f"Tune adds to each trial, starting Ray included: {', '.join(f'{each:.2f}' for each in sorted(added))} s")
+    print(
+        f"Tune adds to each trial, starting Ray included: {', '.join(f'{seconds:.2f}' for seconds in sorted(added))} s"
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Images per second of an epoch of ours, and of a bare PyTorch loop on a batch that is already on the device.
+"""Measures images per second of our training loop, against a bare PyTorch loop whose batch is on the device.
 
-Ours reads, decodes and augments real images, logs, and writes checkpoints. The contenders take turns.
-It needs neither Ray nor MLflow.
+Ours reads, decodes and augments real images, logs, and writes checkpoints. It needs neither Ray nor MLflow.
+
+Run: python benchmarks/training.py TABLE [KEY=VALUE]...
 """
 
 import argparse
@@ -18,11 +19,11 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from peers import stock_webdataset
+from stock_loaders import stock_webdataset
+from timing import cpu_time, format_ratio, seconds_taken, take_turns
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from turns import cpu_time, ratio, seconds, take_turns
 
 import cbm_jobs
 from cbm_core.allocator import keep_freed_memory
@@ -45,8 +46,8 @@ Epoch = Callable[..., object]
 NextBatch = Callable[[], tuple[Tensor, Tensor]]
 
 
-def packed(table: Path, label: str, folder: Path) -> Dataset:
-    """With 16 made-up annotators, for TRAM's tower."""
+def pack_with_annotators(table: Path, label: str, folder: Path) -> Dataset:
+    """Pack the table's images for training, with 16 made-up annotators for TRAM's tower."""
     with table.open() as source, (folder / "table.csv").open("w") as copy:
         rows = [(row["image"], row[label], "train", n % 16) for n, row in enumerate(csv.DictReader(source))]
         csv.writer(copy).writerows([("image", "label", "split", "annotator"), *rows])
@@ -57,8 +58,9 @@ def packed(table: Path, label: str, folder: Path) -> Dataset:
 
 @contextmanager
 def our_loop(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Iterator[Loop]:
-    """With epochs of so many steps."""
-    method, train = create_method(config, dataset.schema), dataset.samples("train")
+    """Yield our training loop, with epochs of so many `steps`. The images are repeated to fill them."""
+    method = create_method(config, dataset.schema)
+    train = dataset.samples("train")
     place(method, config, worker.ranks)
     repeated = train.take(np.sort(np.arange(steps * config.batch_size) % len(train)))
     loader = open_loader(repeated, config, worker, training=True)
@@ -69,24 +71,27 @@ def our_loop(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) ->
             yield loop
 
 
-def our_turn(loop: Loop) -> float:
-    """What is left running in the background afterwards must not slow the next contender."""
-    taken = seconds(loop.run_epoch)
+def time_our_epoch(loop: Loop) -> float:
+    """Return an epoch's seconds, after waiting for its background work, which would slow the next measurement."""
+    taken = seconds_taken(loop.run_epoch)
     loop.writer.wait()
     cpu_time()
     return taken
 
 
-def peers_turn(epoch: Epoch) -> float:
-    taken = seconds(epoch)
+def time_other_epoch(epoch: Epoch) -> float:
+    """Return an epoch's seconds, after waiting until its loader's processes are idle."""
+    taken = seconds_taken(epoch)
     cpu_time()
     return taken
 
 
 def print_profile(loop: Loop, steps: int) -> None:
+    """Print how long the loop waited for its loader, and PyTorch's profile of an epoch's last steps."""
     waits = [point.values.get("speed/data_wait_fraction") for point in loop.cursor.history]
     print(f"Share of the last steps spent waiting for the loader: {waits[-1]:.3f}")
-    active, is_gpu = min(5, steps - 1), loop.ranks.device.type == "cuda"
+    active = min(5, steps - 1)
+    is_gpu = loop.ranks.device.type == "cuda"
     with torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=steps - active - 1, warmup=1, active=active)
     ) as run:
@@ -96,9 +101,10 @@ def print_profile(loop: Loop, steps: int) -> None:
     print(f"Profile of {active} steps:\n{run.key_averages().table(order, row_limit=15, max_name_column_width=50)}")
 
 
-def bare(
+def bare_epoch(
     config: RunConfig, classes: int, steps: int, device: torch.device, next_batch: NextBatch | None = None
 ) -> Epoch:
+    """Return a function that runs so many `steps` of plain PyTorch, on `next_batch` or else on one fixed batch."""
     model = timm.create_model(config.backbone.name, num_classes=classes).to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), config.optimizer.lr, momentum=0.9, fused=True)
     images = torch.randn(config.batch_size, config.image_size, config.image_size, 3, device=device).permute(0, 3, 1, 2)
@@ -120,25 +126,27 @@ def bare(
     return epoch
 
 
-def stock(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Callable[[], float]:
-    """A turn of the bare loop, fed by WebDataset and Pillow in a process for each of our decoders."""
+def webdataset_turn(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) -> Callable[[], float]:
+    """Return a function that times the bare loop, fed by WebDataset and Pillow in as many processes as we use."""
     shards = [str(dataset.location(shard)) for shard in dataset.split("train").shards]
     pipeline = stock_webdataset(shards, config.image_size, config.batch_size, resampled=True)
     device = worker.ranks.device
     batches = iter(DataLoader(pipeline, None, num_workers=worker.decoders, pin_memory=device.type == "cuda"))
-    epoch = bare(config, len(dataset.schema.label.classes), steps, device, feeding(batches, device))
+    epoch = bare_epoch(config, len(dataset.schema.label.classes), steps, device, batch_feeder(batches, device))
 
     def turn() -> float:
-        """The clock starts at its steady rate, without the two batches that each worker made during other turns."""
+        """Time an epoch, after using up the two batches that each worker has loaded ahead."""
         for _ in range(2 * worker.decoders):
             next(batches)
         epoch(worker.decoders)
-        return peers_turn(epoch)
+        return time_other_epoch(epoch)
 
     return turn
 
 
-def feeding(batches: Iterator[tuple[Tensor, Tensor]], device: torch.device) -> NextBatch:
+def batch_feeder(batches: Iterator[tuple[Tensor, Tensor]], device: torch.device) -> NextBatch:
+    """Return a function that moves the next batch to the device, and normalises its images."""
+
     def next_batch() -> tuple[Tensor, Tensor]:
         images, labels = (tensor.to(device, non_blocking=True) for tensor in next(batches))
         return (images.float() / 127.5 - 1).contiguous(memory_format=torch.channels_last), labels
@@ -158,28 +166,38 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    worker, steps = Worker(Ranks(device=device), usable_cores()), arguments.steps
+    worker = Worker(Ranks(device=device), usable_cores())
+    steps = arguments.steps
     config = build_config({"method.name": "tram"}, DEFAULTS, parse_overrides(arguments.settings))
-    name = f"`{config.method.name}{' compile=true' * config.compile}`"
+    name = f"`{config.method.name} compile=true`" if config.compile else f"`{config.method.name}`"
 
     with tempfile.TemporaryDirectory() as folder, torch_settings(config, worker):
-        dataset = packed(arguments.table, arguments.label, Path(folder))
+        dataset = pack_with_annotators(arguments.table, arguments.label, Path(folder))
         peers = {}
         if arguments.repeats:  # first, since WebDataset's workers are forks
-            peers["bare PyTorch"] = partial(peers_turn, bare(config, len(dataset.schema.label.classes), steps, device))
+            peers["bare PyTorch"] = partial(
+                time_other_epoch, bare_epoch(config, len(dataset.schema.label.classes), steps, device)
+            )
             if not arguments.no_stock:
-                peers["stock WebDataset"] = stock(config, dataset, steps, worker)
+                peers["stock WebDataset"] = webdataset_turn(config, dataset, steps, worker)
         with our_loop(config, dataset, steps, worker) as loop:
-            measures = {name: partial(our_turn, loop), **peers}
-            print("Warming up, in seconds:", {own: round(turn(), 1) for own, turn in measures.items()}, flush=True)
+            measures = {name: partial(time_our_epoch, loop), **peers}
+            print(
+                "Warming up, in seconds:",
+                {loop_name: round(turn(), 1) for loop_name, turn in measures.items()},
+                flush=True,
+            )
             if not arguments.repeats:
                 return
-            times = take_turns(measures, arguments.repeats, warm_up=0, prints=True)
+            times = take_turns(measures, arguments.repeats, warm_up=0, verbose=True)
             print("| loop | images per second |", *(f"to {peer} |" for peer in peers))
             print("|" + " --- |" * (2 + len(peers)))
-            for own in times:
-                ratios = " | ".join("" if peer == own else ratio(times[peer], times[own]) for peer in peers)
-                print(f"| {own} | {steps * config.batch_size / statistics.median(times[own]):,.1f} | {ratios} |")
+            for loop_name in times:
+                ratios = " | ".join(
+                    "" if peer == loop_name else format_ratio(times[peer], times[loop_name]) for peer in peers
+                )
+                rate = steps * config.batch_size / statistics.median(times[loop_name])
+                print(f"| {loop_name} | {rate:,.1f} | {ratios} |")
             sys.stdout.flush()
             if arguments.profile:
                 print_profile(loop, steps)

@@ -1,4 +1,7 @@
-"""How often `cbm compare` says "better", in simulated tables whose truth is known."""
+"""Measures how often `cbm compare` says "better", in simulated tables whose truth is known.
+
+Run: python benchmarks/verdicts.py
+"""
 
 import argparse
 from typing import NamedTuple
@@ -8,46 +11,51 @@ from scipy.special import ndtr, ndtri, stdtrit
 
 from cbm_jobs.comparisons.intervals import PairedDifferences, confidence_intervals, jackknife_variance
 
-BLOCKS, ACCURACY = 30, 0.8
+BLOCKS = 30
+ACCURACY = 0.8
 
 
-class Table(NamedTuple):
+class SimulatedTable(NamedTuple):
     """A baseline and its rivals. Only the first rival has a true `gain` in accuracy."""
 
     rivals: int = 8
     seeds: int = 3
     groups: int = 600  # a multiple of BLOCKS
-    shots: int = 1  # near-copies in each group, which a model gets all right or all wrong
+    shots: int = 1  # near-copies in differences group, which a model gets all right or all wrong
     seed_spread: float = 0.005  # of a run's true accuracy
     unstable: int = 0  # rivals whose spread is ten times that
-    shared: float = 0.95  # how much of a method's own mistakes its seeds have in common
+    shared: float = 0.95  # how much of a method's mistakes its seeds have in common
     gain: float = 0.0
 
 
 TABLES = {
-    "1 rival": Table(rivals=1),
-    "8 rivals": Table(),
-    "8 rivals, 2 seeds": Table(seeds=2),
-    "8 rivals, 30 images": Table(groups=30),
-    "8 rivals, 120 groups of 5 near-copies": Table(groups=120, shots=5),
-    "8 rivals, seeds that matter more than the images": Table(groups=3000, seed_spread=0.03, shared=0.5),
-    "30 rivals, 8 of them unstable, 5 seeds": Table(rivals=30, unstable=8, seeds=5, groups=3000),
-    "1 rival, a gain of 3 points on 3,000 images": Table(rivals=1, groups=3000, gain=0.03),
-    "8 rivals, a gain of 5 points on 3,000 images": Table(groups=3000, gain=0.05),
-    "8 rivals, a gain of 10 points on 600 images": Table(gain=0.1),
+    "1 rival": SimulatedTable(rivals=1),
+    "8 rivals": SimulatedTable(),
+    "8 rivals, 2 seeds": SimulatedTable(seeds=2),
+    "8 rivals, 30 images": SimulatedTable(groups=30),
+    "8 rivals, 120 groups of 5 near-copies": SimulatedTable(groups=120, shots=5),
+    "8 rivals, seeds that matter more than the images": SimulatedTable(groups=3000, seed_spread=0.03, shared=0.5),
+    "30 rivals, 8 of them unstable, 5 seeds": SimulatedTable(rivals=30, unstable=8, seeds=5, groups=3000),
+    "1 rival, a gain of 3 points on 3,000 images": SimulatedTable(rivals=1, groups=3000, gain=0.03),
+    "8 rivals, a gain of 5 points on 3,000 images": SimulatedTable(groups=3000, gain=0.05),
+    "8 rivals, a gain of 10 points on 600 images": SimulatedTable(gain=0.1),
 }
 
 
-def simulate(table: Table, repeats: int, seed: int = 0) -> dict[str, float]:
-    """The shares of tables with a false "better", with the true gain found, and with all intervals holding the truth.
+def simulate(table: SimulatedTable, repeats: int, seed: int = 0) -> dict[str, float]:
+    """Simulate a table `repeats` times, and return how often each of these happened.
 
-    `seeds alone` is the share with a false "better" by a paired t-test over seeds.
+    "false better": a rival without a gain was called better. "seeds alone": the same, by a paired t-test over seeds.
+    "found": the true gain was found. "all hold": every interval contained its true difference.
     """
-    random, methods, outcomes = np.random.default_rng(seed), table.rivals + 1, []
+    random = np.random.default_rng(seed)
+    methods = table.rivals + 1
+    outcomes = []
     truth = np.array([0, table.gain] + [0] * (table.rivals - 1))
     spread = table.seed_spread * np.where(np.arange(methods) >= methods - table.unstable, 10, 1)
     for _ in range(repeats):
-        of_image, of_method = random.normal(size=table.groups), random.normal(size=(methods, 1, table.groups))
+        of_image = random.normal(size=table.groups)
+        of_method = random.normal(size=(methods, 1, table.groups))
         of_run = random.normal(size=(methods, table.seeds, table.groups))
         mistakes = table.shared**0.5 * of_method + (1 - table.shared) ** 0.5 * of_run
         difficulty = 0.9**0.5 * of_image + 0.1**0.5 * mistakes
@@ -59,13 +67,19 @@ def simulate(table: Table, repeats: int, seed: int = 0) -> dict[str, float]:
         without_block = ((by_block.sum(2, keepdims=True) - by_block) / (BLOCKS - 1)).mean(1)
         pairs = zip(by_seed.tolist(), without_block, strict=True)
         found = confidence_intervals(
-            [PairedDifferences(each, jackknife_variance(rests, table.groups, is_share=True)) for each, rests in pairs]
+            [
+                PairedDifferences(differences, jackknife_variance(jackknifed, table.groups, is_share=True))
+                for differences, jackknifed in pairs
+            ]
         )
         low, high = (np.array([difference[end] for difference in found]) for end in ("low", "high"))
-        is_null, error = truth[1:] == 0, by_seed.std(1, ddof=1) / table.seeds**0.5
-        alone = (by_seed.mean(1) - stdtrit(table.seeds - 1, 0.975) * error)[is_null & (error > 1e-9)]
+        is_null = truth[1:] == 0
+        error = by_seed.std(1, ddof=1) / table.seeds**0.5
+        low_by_seeds_alone = (by_seed.mean(1) - stdtrit(table.seeds - 1, 0.975) * error)[is_null & (error > 1e-9)]
         holds = (low <= truth[1:]) & (truth[1:] <= high)
-        outcomes.append([(low[is_null] > 0).any(), (alone > 0).any(), table.gain and low[0] > 0, holds.all()])
+        outcomes.append(
+            [(low[is_null] > 0).any(), (low_by_seeds_alone > 0).any(), table.gain and low[0] > 0, holds.all()]
+        )
     return dict(zip(("false better", "seeds alone", "found", "all hold"), np.mean(outcomes, 0).tolist(), strict=True))
 
 

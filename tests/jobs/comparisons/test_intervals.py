@@ -16,11 +16,14 @@ from cbm_jobs.comparisons.intervals import (
 )
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/verdicts.py"))
-Table, simulate = BENCHMARK["Table"], BENCHMARK["simulate"]
+SimulatedTable = BENCHMARK["SimulatedTable"]
+simulate = BENCHMARK["simulate"]
 NO_IMAGE_VARIANCE = ImageVariance(0, 29)
 
 
-@pytest.mark.parametrize("table", [Table(), Table(groups=120, shots=5), Table(seed_spread=0.05, shared=0.5)])
+@pytest.mark.parametrize(
+    "table", [SimulatedTable(), SimulatedTable(groups=120, shots=5), SimulatedTable(seed_spread=0.05, shared=0.5)]
+)
 def test_equal_methods_are_seldom_called_better(table):
     rates = simulate(table, repeats=200)
     assert rates["false better"] <= 0.05
@@ -28,7 +31,7 @@ def test_equal_methods_are_seldom_called_better(table):
 
 
 def test_a_real_gain_is_found():
-    assert simulate(Table(groups=3000, gain=0.05), repeats=40)["found"] >= 0.9
+    assert simulate(SimulatedTable(groups=3000, gain=0.05), repeats=40)["found"] >= 0.9
 
 
 def test_the_error_rate_holds_when_only_the_seeds_matter_and_some_methods_are_unstable():
