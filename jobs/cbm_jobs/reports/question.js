@@ -63,7 +63,7 @@ function createField(j) {
 // Return the fields and buttons of a question about several concepts, or about a real one.
 // An untouched list is not an answer: "none of these" has a button of its own.
 function createAnswerForm(concepts) {
-  const fields = concepts.map(fieldOf);
+  const fields = concepts.map(createField);
   const ticks = fields.filter((field) => field.isBinary);
   const pairs = () => fields.map(({ j, read }) => [j, read()]);
   const send = Object.assign(choiceButton("Answer", pairs), { id: "answer", disabled: true });

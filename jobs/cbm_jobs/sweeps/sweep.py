@@ -1,7 +1,7 @@
 """The function behind `cbm sweep`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
@@ -25,7 +25,7 @@ from cbm_jobs.sweeps.outputs import (
     summarise_trial,
 )
 from cbm_jobs.sweeps.plan import plan_sentence, plan_training
-from cbm_jobs.sweeps.results import SweepResult, SweepVerdict, TrialsFailed
+from cbm_jobs.sweeps.results import SweepPlan, SweepResult, SweepVerdict, TrialsFailed
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.selection import Selection, are_finished, choose_winner
 from cbm_jobs.sweeps.trials import ExpandedGrid, PointTrials, Trial, expand
@@ -103,12 +103,13 @@ def sweep(
         if loaded_grid.asha:
             for selection in selections.values():
                 halvings |= selection.halvings(loaded_grid.asha, folder)
-        result: SweepResult = {
+        plan: SweepPlan = {
             **plan_training(folder, trials, slots, stages),
             "selection": {recipe: selection.metrics for recipe, selection in to_choose.items()},
             "retrains": sorted(expanded.retrains),
             "asha": _rung_epochs(trials, halvings),
         }
+        result = cast(SweepResult, plan)  # its other keys are added at the end
         if dry_run:
             return result
 
