@@ -145,24 +145,9 @@ def test_a_killed_sweep_of_two_worker_trials_resumes_with_nothing_done_twice(dat
 @pytest.mark.full
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it tells Ray of a GPU that does not exist")
 def test_two_tasks_share_a_gpu(tmp_path):
-    script = f"""
-import os, pathlib, time, types
-from cbm_distributed.launch.resources import Resources, Slots
-from cbm_distributed.launch.launcher import run_tasks
-from cbm_distributed.launch.tasks import Task
-
-def meet(launch, emit):
-    folder = pathlib.Path({str(tmp_path)!r})
-    (folder / str(os.getpid())).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-    while len(list(folder.iterdir())) < 2:
-        time.sleep(0.1)
-
-nothing = lambda *_: None
-watcher = types.SimpleNamespace(started=nothing, heard=nothing, ended=nothing)
-run_tasks([Task("a", meet), Task("b", meet)], Slots(Resources(1, 1, 0.5), 2), watcher, nothing)
-"""
+    script = Path(__file__).with_name("two_tasks_on_one_gpu.py")
     environment = {**os.environ, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
+    subprocess.run([sys.executable, script, tmp_path], env=environment, check=True, timeout=200)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["0", "0"]
 
 
