@@ -1,4 +1,4 @@
-"""A run's `answers.safetensors`: how people answer, as assumed or fitted for that run's model."""
+"""Saves and loads a run's answer model, which is its `answers.safetensors`."""
 
 import json
 import math
@@ -17,108 +17,136 @@ from cbm_core.storage.files import PathLike, locate
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors, tensors_checksum
 
 FORMAT_VERSION = 2
-FILE = "answers.safetensors"
-STRONGEST_OLD_ANSWER = 10  # the most by which one answer may multiply a class's odds, after `upgrade_answer_model`
+FILE_NAME = "answers.safetensors"
+STRONGEST_OLD_ANSWER = 10  # after `upgrade_answer_model`, one answer multiplies a class's odds by at most this
 
 
 class TrainedModel(Protocol):
-    """What is needed here of a `SavedModel`, which imports this module."""
+    """The parts of a `SavedModel` that this module needs. `SavedModel` imports this module, so it cannot be named."""
 
     @property
-    def predictor(self) -> Predictor: ...
+    def predictor(self) -> Predictor:
+        """The network."""
+
     @property
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """The label and the concepts that the model was trained on."""
+
     @property
-    def config(self) -> RunConfig: ...
+    def config(self) -> RunConfig:
+        """The config that the model was trained with."""
 
 
 def takes_evidence(model: TrainedModel) -> bool:
-    """True for a bottleneck, and for any other classifier with one encoder whose data had concepts."""
+    """Return whether people's answers can be evidence for `model`.
+
+    That is so for a bottleneck, and for any other classifier with one encoder whose data had concepts.
+    """
     has_one_encoder = type(model.predictor).forward is Predictor.forward
     has_classes = model.predictor.predicts_label and not model.schema.label.is_real
     return isinstance(model.predictor, Correctable) or (has_one_encoder and has_classes and bool(model.schema.concepts))
 
 
 def check_use(model: TrainedModel, use: str) -> None:
-    """Raise unless the model can take values of concepts in this way."""
+    """Raise a `UserError` unless `model` can take values of concepts as `use` says: "evidence" or "override"."""
     check_choice("--use", use, USES)
-    if not (isinstance(model.predictor, Correctable) if use == "override" else takes_evidence(model)):
-        other_way = ", or give people's answers as evidence" if takes_evidence(model) else ""
+    is_possible = isinstance(model.predictor, Correctable) if use == "override" else takes_evidence(model)
+    if not is_possible:
+        alternative = ", or give people's answers as evidence" if takes_evidence(model) else ""
         raise UserError(
             f"A {model.config.method.name} model does not predict its label from concepts, so there is nothing to "
-            f"correct or explain. Train cem or sequential{other_way}."
+            f"correct or explain. Train cem or sequential{alternative}."
         )
 
 
-def save_answer_model(answers: AnswerModel, model: TrainedModel, run: PathLike) -> None:
+def save_answer_model(answer_model: AnswerModel, model: TrainedModel, run: PathLike) -> None:
+    """Write an answer model to a run's folder.
+
+    Args:
+        answer_model: What to write.
+        model: The model that it belongs to. The file keeps a checksum of that model's weights.
+        run: The run's folder.
+    """
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model": tensors_checksum(model.predictor.state_dict()),
-        "settings": answers.settings.model_dump_json(),
+        "settings": answer_model.settings.model_dump_json(),
     }
-    save_tensors(locate(run) / FILE, answers.state_dict(), metadata)
+    save_tensors(locate(run) / FILE_NAME, answer_model.state_dict(), metadata)
 
 
 def stored_answer_model(model: TrainedModel, run: PathLike) -> AnswerModel | None:
-    """The answer model in the run's folder, or None if there is none."""
-    if not (path := locate(run) / FILE).is_file():
+    """Return the answer model in the folder `run`, or None if there is none.
+
+    Raises:
+        UserError: If the file is damaged, is from a later release, or does not belong to `model`.
+    """
+    if not (path := locate(run) / FILE_NAME).is_file():
         return None
-    mending = f"Remove it, and `cbm intervene {run}` writes it again."
+    remedy = f"Remove it, and `cbm intervene {run}` writes it again."
     try:
         tensors, metadata = load_with_metadata(path)
         if (version := int(metadata["format_version"])) > FORMAT_VERSION:
             raise UserError(f"{path} is from a later release of cbm-tram. Upgrade to read it.")
         if metadata["model"] != tensors_checksum(model.predictor.state_dict()):
-            raise UserError(f"{path} was fitted for another model. {mending}")
-        answers = AnswerModel(model.schema, AnswerSettings.model_validate(json.loads(metadata["settings"])))
-        answers.load_state_dict(tensors)
+            raise UserError(f"{path} was fitted for another model. {remedy}")
+        answer_model = AnswerModel(model.schema, AnswerSettings.model_validate(json.loads(metadata["settings"])))
+        answer_model.load_state_dict(tensors)
     except Damaged as damage:
-        raise Damaged(f"{damage} {mending}") from None
+        raise Damaged(f"{damage} {remedy}") from None
     except (KeyError, ValueError, RuntimeError):
-        raise Damaged(f"{path} is not a model of answers. {mending}") from None
-    return upgrade_answer_model(answers, model.schema) if version == 1 else answers
+        raise Damaged(f"{path} is not a model of answers. {remedy}") from None
+    return upgrade_answer_model(answer_model, model.schema) if version == 1 else answer_model
 
 
-def upgrade_answer_model(answers: AnswerModel, schema: Schema) -> AnswerModel:
-    """From version 1, where a model that was not fitted on people took them to be perfect. This limits its trust."""
-    settings = answers.settings
+def upgrade_answer_model(answer_model: AnswerModel, schema: Schema) -> AnswerModel:
+    """Return an answer model of format 1 with a limit on how far it trusts people.
+
+    In format 1, an answer model that was not fitted on people took them to be perfect. This upgrade builds models,
+    so it cannot lie in `cbm_core.migrations`, which the config imports.
+    """
+    settings = answer_model.settings
     if settings.is_of_people:
-        return answers
+        return answer_model
     if settings.route == "concepts":
-        answers = answer_model_without_data(schema)
-        answers.update(**settings.model_dump(include={"temperature", "concept_temperature", "costs", "sure"}))
-        return answers
-    weight = min(settings.weight, cautious_weight(schema) / 2)  # its likelihoods are about twice as steep
+        cautious = answer_model_without_data(schema)
+        cautious.update(**settings.model_dump(include={"temperature", "concept_temperature", "costs", "sure"}))
+        return cautious
+    weight = min(settings.weight, cautious_weight(schema) / 2)  # its likelihoods are about twice as steep as people's
     if weight:
-        lowest = answers.log_likelihood.amax(1, keepdim=True) - math.log(STRONGEST_OLD_ANSWER) / weight
-        answers.log_likelihood.clamp_(min=lowest)
-    answers.update(weight=weight, rows=0)
-    return answers
+        lowest = answer_model.log_likelihood.amax(1, keepdim=True) - math.log(STRONGEST_OLD_ANSWER) / weight
+        answer_model.log_likelihood.clamp_(min=lowest)
+    answer_model.update(weight=weight, rows=0)
+    return answer_model
 
 
 def has_answer_model(model: TrainedModel, run: PathLike | None) -> bool:
-    """True if `load_answer_model` has one to give."""
-    has_file = run is not None and (locate(run) / FILE).is_file()
+    """Return whether `load_answer_model` can give an answer model for `model`, whose folder is `run`."""
+    has_file = run is not None and (locate(run) / FILE_NAME).is_file()
     return isinstance(model.predictor, Correctable) or (takes_evidence(model) and has_file)
 
 
 def load_answer_model(model: TrainedModel, run: PathLike | None) -> AnswerModel:
-    """The run's answer model. A bottleneck that has none gets a cautious one, which needs no data."""
+    """Return the answer model in the folder `run`. If there is none and `model` is a bottleneck, return a cautious one.
+
+    Raises:
+        UserError: If the model cannot take evidence, or has neither a bottleneck nor a stored answer model.
+    """
     check_use(model, "evidence")
-    if run is not None and (answers := stored_answer_model(model, run)) is not None:
-        return answers
+    if run is not None and (answer_model := stored_answer_model(model, run)) is not None:
+        return answer_model
     if not isinstance(model.predictor, Correctable):
         raise UserError(f"{run} has no model of how people answer. `cbm intervene {run}` writes one.")
     return answer_model_without_data(model.schema)
 
 
-def answer_model_notice(answers: AnswerModel, run: PathLike | None) -> str | None:
-    """A sentence for the user if answers will help less than they could, and else None."""
-    if not answers.settings.rows:
+def answer_model_notice(answer_model: AnswerModel, run: PathLike | None) -> str | None:
+    """Return a warning about `run` if its `answer_model` gives answers little or no weight, and otherwise None."""
+    if not answer_model.settings.rows:
         return (
             f"{run or 'The model'} has no answer model of this release, so answers are given little weight. "
             f"`cbm intervene {run or 'RUN'}` writes one."
         )
-    if not answers.settings.weight:
+    if not answer_model.settings.weight:
         return f"Answers change nothing in {run}, since those that it was fitted on did not help on val."
     return None

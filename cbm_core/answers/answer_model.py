@@ -1,4 +1,8 @@
-"""People's answers about concepts, and the model of how they answer, which turns an answer into evidence."""
+"""People's answers about concepts, and the answer model, which turns an answer into evidence about the label.
+
+In shapes, `k` is the number of concepts, and `units` the width of the bottleneck. `values` counts the possible answers
+of all concepts together.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,16 +15,15 @@ from torch import Tensor, nn
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
-from cbm_core.schema import Record, Schema
+from cbm_core.schema import Concept, Record, Schema
 
 Route = Literal["classes", "concepts"]
-BIN_EDGES = (-1.15, -0.67, -0.32, 0.0, 0.32, 0.67, 1.15)  # of a z-score: eight equally likely bins, if it is normal
-SURE = 0.95
-TINY = 1e-12
+BIN_EDGES = (-1.15, -0.67, -0.32, 0.0, 0.32, 0.67, 1.15)  # cut a normal z-score into eight equally likely bins
+TINY = 1e-12  # keeps a denominator above 0
 
 
 class Levels(NamedTuple):
-    """Who gave each answer, or how certain they were of it."""
+    """A categorical fact about each answer: who gave it, or how certain they were."""
 
     names: tuple[str, ...]
     codes: Tensor  # (rows, k) positions in `names`
@@ -28,63 +31,79 @@ class Levels(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """A row is what one person says of one image."""
+    """Answers about concepts. Each row is what one person says about one image."""
 
-    codes: Tensor  # (rows, k) as in `Batch.concepts`, with NaN for no answer
-    levels: Mapping[str, Levels] = field(default_factory=dict)
+    codes: Tensor  # (rows, k) coded as in `Batch.concepts`, with NaN for no answer
+    levels: Mapping[str, Levels] = field(default_factory=dict)  # under "annotator" and "certainty", if those are known
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.codes[rows], {k: Levels(own.names, own.codes[rows]) for k, own in self.levels.items()})
+        levels = {kind: Levels(names, codes[rows]) for kind, (names, codes) in self.levels.items()}
+        return type(self)(self.codes[rows], levels)
 
     def only(self, is_kept: Tensor) -> Self:
+        """Return a copy that has no answer wherever the mask `is_kept` is false."""
         return type(self)(self.codes.where(is_kept, torch.nan), self.levels)
 
 
-class View(NamedTuple):
-    """What a model makes of some images before any answer."""
+class PriorPrediction(NamedTuple):
+    """What a model predicts from the images alone, before any answer."""
 
-    output: Tensor
-    state: ConceptState | None  # None if it has no bottleneck
+    output: Tensor  # (rows, classes) logits, or (rows,) real values
+    state: ConceptState | None  # None if the model has no bottleneck
 
 
-def view_of(predictor: Predictor, features: Tensor) -> View:
+def predict_prior(predictor: Predictor, features: Tensor) -> PriorPrediction:
+    """Run the heads of `predictor` on its encoder's `features`, without any answer."""
     if isinstance(predictor, Correctable):
-        return View(predictor.label(state := predictor.concepts(features)), state)
+        state = predictor.concepts(features)
+        return PriorPrediction(predictor.label(state), state)
     output = predictor.from_features(features).label
     assert output is not None
-    return View(output, None)
+    return PriorPrediction(output, None)
 
 
 class AnswerSettings(Record):
+    """The part of an answer model that is stored as JSON."""
+
     route: Route = "classes"
-    weight: float = 1.0
-    temperature: float = 1.0
-    concept_temperature: float = 1.0
-    trust: dict[str, dict[str, float]] = {}  # noqa: RUF012  a factor for each annotator and each certainty
-    costs: dict[str, float] = {}  # noqa: RUF012  of asking a group, where that is not 1
-    sure: float = SURE
+    weight: float = 1.0  # how much an average answer counts
+    temperature: float = 1.0  # divides the class logits
+    concept_temperature: float = 1.0  # divides the concept logits
+    trust: dict[str, dict[str, float]] = {}  # noqa: RUF012  a factor on `weight` for each annotator and each certainty
+    costs: dict[str, float] = {}  # noqa: RUF012  the cost of asking about a group, where that is not 1
+    sure: float = 0.95  # asking stops once the likeliest class has this probability
     is_of_people: bool = False  # whether it was fitted on people's answers
-    rows: int = 0  # that it was fitted on, of answers or else of recorded concepts
+    rows: int = 0  # how many rows of answers, or else of recorded concepts, it was fitted on
 
 
 class AnswerModel(nn.Module):
-    """Each concept has a few values that can be said of it. A real one's are bins.
+    """A model of how people answer, which weighs their answers against the image by one of two routes.
 
-    By the route of the classes, each answer adds its log-likelihood to the class logits. By the route of the concepts,
-    a person either knows the concept or guesses, and the label head's input moves by the chance that they knew.
+    Each concept has a few possible answers, called its values. Those of a real concept are the bins of its z-score.
+
+    The route through the classes follows the 20-questions game of Branson et al. (2010):
+
+        log p(y | image, answers) = log p(y | image) / temperature + weight × Σ_j log p(answer_j | y) + constant
+
+    It goes around the bottleneck, so the predicted concepts do not change, and the model needs no bottleneck.
+
+    On the route through the concepts, a person either knows a concept or guesses. The label head's input moves from
+    the model's value towards the answer, by the probability that the person knew. `weight` multiplies the odds of
+    that. A real concept moves by the model's share of the two squared errors. A real label has only this route.
     """
 
-    log_likelihood: Tensor  # (values, classes)
-    guess: Tensor  # (values,) the chance of guessing and saying it. For a real concept, the answers' squared error
-    known: Tensor  # (k,) the chance of knowing. For a real concept, the model's squared error
+    log_likelihood: Tensor  # (values, classes) log p(answer | class)
+    guess: Tensor  # (values,) p(a person guesses, and says this). For a real concept, the answers' squared error
+    known: Tensor  # (k,) p(a person knows). For a real concept, the model's squared error
     answer_rate: Tensor  # (k,) how often the question gets an answer
-    first_value: Tensor
+    first_value: Tensor  # (k,) where each concept's values start
     edges: Tensor
 
     def __init__(self, schema: Schema, settings: AnswerSettings) -> None:
         super().__init__()
-        self.settings, self.layout = settings, ConceptLayout(schema.concepts)
-        self.sizes = [len(BIN_EDGES) + 1 if c.kind == "real" else len(c.categories) or 2 for c in schema.concepts]
+        self.settings = settings
+        self.layout = ConceptLayout(schema.concepts)
+        self.sizes = [_count_values(concept) for concept in schema.concepts]
         starts = [0, *accumulate(self.sizes)]
         self.spans = [slice(start, start + size) for start, size in zip(starts, self.sizes, strict=False)]
         self.register_buffer("log_likelihood", torch.zeros(starts[-1], len(schema.label.classes)))
@@ -95,16 +114,16 @@ class AnswerModel(nn.Module):
         self.register_buffer("edges", torch.tensor(BIN_EDGES), persistent=False)
 
     def update(self, **settings: Any) -> None:
-        """Change some of the settings."""
+        """Replace the named fields of `self.settings`."""
         self.settings = self.settings.model_copy(update=settings)
 
-    def values(self, codes: Tensor) -> Tensor:
-        """Each answer's position among its concept's values. It is 0 where there is no answer."""
+    def value_indices(self, codes: Tensor) -> Tensor:
+        """Return the position of each of the (rows, k) `codes` among its concept's values, or 0 for no answer."""
         codes = codes.where(~codes.isnan(), 0)
         return torch.where(self.layout.is_real, (codes[..., None] > self.edges).sum(-1), codes.long())
 
-    def weights(self, answers: Answers) -> Tensor:
-        """(rows, k): how much each answer counts. An unknown annotator or certainty counts as an average one."""
+    def answer_weights(self, answers: Answers) -> Tensor:
+        """Return how much each answer counts, as (rows, k). An unknown annotator or certainty counts as average."""
         weights = self.settings.weight * (~answers.codes.isnan()).float()
         for kind, levels in answers.levels.items():
             trust = self.settings.trust.get(kind, {})
@@ -112,39 +131,56 @@ class AnswerModel(nn.Module):
         return weights
 
     def beliefs(self, logits: Tensor) -> Tensor:
-        """The model's own probabilities of the concepts, calibrated. Real concepts pass through."""
+        """Return the calibrated probabilities for (rows, units) concept `logits`. Real concepts pass through."""
         is_real = self.layout.is_real[self.layout.concept_of_unit]
         return self.layout.probabilities(torch.where(is_real, logits, logits / self.settings.concept_temperature))
 
-    def belief_in(self, logits: Tensor, values: Tensor) -> Tensor:
-        """(rows, k): the model's probability of these values, and 1 for real concepts."""
+    def probability_of(self, logits: Tensor, values: Tensor) -> Tensor:
+        """Return the calibrated probability that concept `logits` give to (rows, k) `values`, or 1 for a real one."""
         is_categorical = ~(self.layout.is_binary | self.layout.is_real)
         beliefs = self.beliefs(logits).gather(1, self.layout.first_unit + values * is_categorical)
         return torch.where(self.layout.is_binary & (values == 0), 1 - beliefs, beliefs).where(~self.layout.is_real, 1)
 
-    def shares(self, logits: Tensor, answers: Answers) -> Tensor:
-        """(rows, units): how far each unit moves from the model's belief to the answer."""
-        values = self.values(answers.codes)
-        knew = self.weights(answers) * self.known * self.belief_in(logits, values)
-        shares = knew / (knew + self.guess[self.first_value + values] + TINY)
-        return shares.index_select(1, self.layout.concept_of_unit)
+    def shifts(self, logits: Tensor, answers: Answers) -> Tensor:
+        """Return what part of the way each unit moves from the concept `logits` to the `answers`, as (rows, units)."""
+        values = self.value_indices(answers.codes)
+        knew = self.answer_weights(answers) * self.known * self.probability_of(logits, values)
+        shifts = knew / (knew + self.guess[self.first_value + values] + TINY)
+        return shifts.index_select(1, self.layout.concept_of_unit)
 
-    def concepts(self, logits: Tensor, answers: Answers) -> Tensor:
-        """The bottleneck's units after the answers. By the route of the classes, answers leave them alone."""
-        units = self.layout.probabilities(logits)
+    def posterior_concepts(self, logits: Tensor, answers: Answers) -> Tensor:
+        """Return the (rows, units) probabilities of the concepts, given their `logits` and the `answers`."""
+        predicted = self.layout.probabilities(logits)
         if self.settings.route == "classes":
-            return units
-        said = self.layout.as_units(answers.codes)
-        return units + self.shares(logits, answers) * (said.where(~said.isnan(), units) - units)
+            return predicted
+        answered = self.layout.as_units(answers.codes)
+        return predicted + self.shifts(logits, answers) * (answered.where(~answered.isnan(), predicted) - predicted)
 
-    def label(self, predictor: Predictor, view: View, answers: Answers) -> Tensor:
-        """Class logits, or a real value, given the image and the answers."""
+    def posterior_label(self, predictor: Predictor, prior: PriorPrediction, answers: Answers) -> Tensor:
+        """Predict the label from the images and the answers together.
+
+        Args:
+            predictor: The model whose label head the route through the concepts runs again.
+            prior: What that model predicts from the images alone.
+            answers: A row for each image.
+
+        Returns:
+            (rows, classes) logits, or (rows,) real values.
+        """
         if self.settings.route == "classes":
-            terms = self.log_likelihood[self.first_value + self.values(answers.codes)]
-            return view.output / self.settings.temperature + (self.weights(answers)[:, None] @ terms)[:, 0]
-        assert isinstance(predictor, Correctable) and view.state is not None  # noqa: PT018
-        own = predictor.head_inputs(view.state, None)
-        changes = predictor.head_inputs(view.state, self.layout.as_units(answers.codes)) - own
-        changes = changes.unflatten(1, (self.layout.width, -1)) * self.shares(view.state.logits, answers)[..., None]
-        output: Tensor = predictor.head(own + changes.flatten(1)) / self.settings.temperature
+            terms = self.log_likelihood[self.first_value + self.value_indices(answers.codes)]
+            return prior.output / self.settings.temperature + (self.answer_weights(answers)[:, None] @ terms)[:, 0]
+        assert isinstance(predictor, Correctable)
+        assert prior.state is not None
+        inputs = predictor.head_inputs(prior.state, None)
+        changes = predictor.head_inputs(prior.state, self.layout.as_units(answers.codes)) - inputs
+        changes = changes.unflatten(1, (self.layout.width, -1)) * self.shifts(prior.state.logits, answers)[..., None]
+        output: Tensor = predictor.head(inputs + changes.flatten(1)) / self.settings.temperature
         return output
+
+
+def _count_values(concept: Concept) -> int:
+    """Return how many different answers a concept has."""
+    if concept.kind == "real":
+        return len(BIN_EDGES) + 1
+    return len(concept.categories) or 2

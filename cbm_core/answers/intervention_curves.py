@@ -1,17 +1,22 @@
-"""What happens to a prediction as its concepts are corrected, group by group."""
+"""Intervention curves: the label's metrics after 0, 1, 2, ... groups of concepts have been answered.
+
+An order of questions is given as `turns`: for each group, the position from 0 at which it is asked. Its shape is
+(rows, groups), or (groups,) if all rows have the same order.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, stdev
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbm_core.answers.answer_model import Answers, View, view_of
-from cbm_core.answers.uses import Evidence, Override, Use
+from cbm_core.answers.answer_model import Answers, PriorPrediction, predict_prior
+from cbm_core.answers.overrides import AdditiveAnswers, Override
+from cbm_core.answers.uses import Evidence
 from cbm_core.errors import UserError
 from cbm_core.evaluation.collecting import Columns
 from cbm_core.evaluation.metrics import Metrics, label_metrics, label_scores
@@ -21,64 +26,72 @@ from cbm_core.schema import Schema
 
 Policy = Literal["random", "fixed", "uncertain", "informative", "learnt"]
 Invisible = Literal["zero", "skip", "truth"]
-Curve = list[dict[str, Any]]
-NOTICEABLE = 0.005  # of accuracy, or of the RMSE
+Curve = list[dict[str, Any]]  # each point has "groups", the number of groups answered, and the label's metrics
+GroupScorer = Callable[[Tensor], Tensor]  # from a (rows, groups) mask of the groups asked, to a score for each group
+NOTICEABLE = 0.005  # the smallest change worth a remark: in accuracy, or as a fraction of the RMSE
 NUMBERS_AT_ONCE = 2**21
-QUESTIONS_CHOSEN_IN_TURN = 32  # later ones keep the order that they have then, so the cost stays linear in the groups
+QUESTIONS_CHOSEN_IN_TURN = 32  # the rest keep the order that they have then, so that the cost is linear in the groups
+
+
+class Stopping(TypedDict):
+    """What happens if asking stops as soon as the likeliest class is sure enough."""
+
+    sure: float  # The probability at which asking stops.
+    questions: float  # The mean number of questions for an image.
+    cost: float  # The mean cost of those questions.
+    accuracy: float  # The accuracy when asking has stopped.
+    share_sure: float  # The share of the images that reach that probability.
+    accuracy_when_sure: NotRequired[float]  # The accuracy on those images, if there are any.
 
 
 @dataclass(frozen=True)
 class Cases:
-    """The annotation rows of a split after the backbone, each with what one person says of it."""
+    """Annotation rows of a split, each with its image's features and one person's answers."""
 
-    features: Tensor
-    label: Tensor
+    features: Tensor  # (rows, width) the encoder's output
+    label: Tensor  # (rows,)
     answers: Answers
 
 
 def expert_answers(truth: Tensor, is_invisible: Tensor, invisible: Invisible) -> Tensor:
-    return truth if invisible == "truth" else truth.masked_fill(is_invisible, 0 if invisible == "zero" else torch.nan)
+    """Return the (rows, k) answers of an expert who is never wrong about what is visible.
+
+    Args:
+        truth: (rows, k) the recorded concepts.
+        is_invisible: (rows, k) true where the data marks a concept as not visible.
+        invisible: What the expert answers there: 0 ("zero"), nothing ("skip") or the true value ("truth").
+    """
+    if invisible == "truth":
+        return truth
+    return truth.masked_fill(is_invisible, 0 if invisible == "zero" else torch.nan)
 
 
 class Interventions:
-    def __init__(self, predictor: Predictor, schema: Schema, cases: Cases, use: Use | None = None) -> None:
-        """By default, the answers override the concepts."""
+    """Orders the questions about some cases, and computes the curve for an order."""
+
+    def __init__(self, predictor: Predictor, schema: Schema, cases: Cases, use: AdditiveAnswers | None = None) -> None:
+        """Prepare to score a model.
+
+        Args:
+            predictor: The trained model, on the CPU.
+            schema: Its label and concepts.
+            cases: The rows to score.
+            use: How the answers count. By default they override the concepts.
+        """
         if use is None:
             assert isinstance(predictor, Correctable)
             use = Override(predictor, schema)
-        self.predictor, self.cases, self.use, self.groups = predictor, cases, use, use.groups
+        self.predictor = predictor
+        self.cases = cases
+        self.use = use
+        self.groups = use.groups
         self.metric = "rmse" if schema.label.is_real else "accuracy"
 
-    @torch.no_grad()
-    def _columns(self, turns: Tensor | None, score: Callable[[Tensor, Tensor], Columns] = label_scores) -> Columns:
-        """(points, rows): with no answers, and then with each group in its turn added or, without `turns`, alone."""
-        points, scores = len(self.groups) + 1, dict[str, Tensor]()
-        orders = None if turns is None else turns.expand(len(self.cases.label), -1)
-        for rows, view in self._views():
-            terms, label = self.use.terms(view, self.cases.answers[rows]), self.cases.label[rows]
-            if orders is not None:
-                terms = terms[torch.arange(len(label))[:, None], orders[rows].argsort(1)].cumsum(1)
-            outputs = self.use.label(self.use.start(view)[:, None] + F.pad(terms, (0, 0, 1, 0)))
-            for name, values in score(outputs.flatten(0, 1), label.repeat_interleave(points)).items():
-                if name not in scores:  # small pieces kept between the large ones would fragment the heap
-                    scores[name] = values.new_empty(points, len(self.cases.label))
-                scores[name][:, rows] = values.view(-1, points).T
-        return scores
-
-    def _scores(self, turns: Tensor | None) -> list[Metrics]:
-        columns = self._columns(turns)
-        return [label_metrics({k: own[point] for k, own in columns.items()}) for point in range(len(self.groups) + 1)]
-
-    def _views(self) -> Iterator[tuple[slice, View]]:
-        size = max(1, NUMBERS_AT_ONCE // self.use.numbers_per_row)
-        for start in range(0, len(self.cases.label), size):
-            yield (rows := slice(start, start + size)), view_of(self.predictor, self.cases.features[rows])
-
     def curve(self, orders: Iterator[Tensor]) -> Curve:
-        """The mean over orders, each correcting nested sets. An order gives each group's turn, from 0."""
-        runs = [self._scores(turns) for turns in orders]
+        """Return the mean curve over the `orders` of questions. With several, each point has its standard deviation."""
+        metrics_by_order = [self._metrics_by_point(turns) for turns in orders]
         curve: Curve = []
-        for count, scores in enumerate(zip(*runs, strict=True)):
+        for count, scores in enumerate(zip(*metrics_by_order, strict=True)):
             point = {"groups": count, **{name: fmean(score[name] for score in scores) for name in scores[0]}}
             if len(scores) > 1:
                 point[f"{self.metric}_std"] = stdev(score[self.metric] for score in scores)
@@ -86,101 +99,156 @@ class Interventions:
         return curve
 
     def random_orders(self, count: int, seed: int) -> Iterator[Tensor]:
+        """Yield `count` orders that are drawn from `seed`. In each, every row has a different random order."""
         generator = torch.Generator().manual_seed(seed)
         for _ in range(count):
             yield torch.rand(len(self.cases.label), len(self.groups), generator=generator).argsort(1)
 
     def most_helpful_first(self) -> Tensor:
-        """One order for all images, by how much each group helps when it alone is corrected."""
-        alone = self._scores(None)[1:]
+        """Return one order for all rows, by how much each group helps when it alone is answered."""
+        alone = self._metrics_by_point(None)[1:]
         costs = [(score["rmse"],) if "rmse" in score else (-score["accuracy"], score["nll"]) for score in alone]
         return torch.tensor(sorted(range(len(costs)), key=costs.__getitem__)).argsort()
 
     @torch.no_grad()
     def most_uncertain_first(self) -> Tensor:
-        """Each image's own order, by the least sure concept of each group. Real concepts come last."""
+        """Return an order for each row, by the least certain concept of each group. Real concepts come last."""
         assert isinstance(self.predictor, Correctable)
         layout = self.predictor.layout
         if layout.is_real.all():
             raise UserError("Real-valued concepts have no uncertainty to order them by. Use --policy fixed or random.")
-        probabilities = layout.probabilities(
-            torch.cat([view.state.logits for _, view in self._views() if view.state]).double()
-        )
-        top = _reduced(probabilities, layout.concept_of_unit, "amax")
-        sureness = torch.where(layout.is_binary, torch.maximum(top, 1 - top), top).masked_fill(layout.is_real, 2)
-        return _reduced(sureness, self.use.group_of_concept, "amin").argsort(dim=1, stable=True).argsort(1)
+        logits = torch.cat([prior.state.logits for _, prior in self._batches() if prior.state])
+        top = _reduce_columns(layout.probabilities(logits.double()), layout.concept_of_unit, "amax")
+        certainty = torch.where(layout.is_binary, torch.maximum(top, 1 - top), top).masked_fill(layout.is_real, 2)
+        return _reduce_columns(certainty, self.use.group_of_concept, "amin").argsort(dim=1, stable=True).argsort(1)
 
     @torch.no_grad()
     def most_informative_first(self) -> Tensor:
-        """Each image's own order, in which each question depends on the answers before it."""
+        """Return an order for each row in which each question is the most informative, given the answers before it."""
         use = self.use
         assert isinstance(use, Evidence)
 
-        def worth(view: View, start: Tensor, terms: Tensor, is_asked: Tensor) -> Tensor:
-            return use.worth(view, start + (is_asked.float()[:, None] @ terms)[:, 0], is_asked)
+        def scorer(prior: PriorPrediction, answers: Answers) -> GroupScorer:
+            initial_sum = use.initial_sum(prior)
+            terms = use.terms(prior, answers)
 
-        return self._in_turn(lambda view, answers: partial(worth, view, use.start(view), use.terms(view, answers)))
+            def score_groups(is_asked: Tensor) -> Tensor:
+                return use.question_values(prior, initial_sum + (is_asked.float()[:, None] @ terms)[:, 0], is_asked)
+
+            return score_groups
+
+        return self._greedy_order(scorer)
 
     @torch.no_grad()
-    def as_learnt(self) -> Tensor:
-        """The same, by the model's own policy."""
+    def learnt_order(self) -> Tensor:
+        """Return an order for each row in which the model's learnt policy chooses each question."""
         predictor = self.predictor
         assert isinstance(predictor, Asking)
 
-        def scores(view: View, answers: Answers, is_asked: Tensor) -> Tensor:
-            assert view.state is not None
-            truth = predictor.layout.as_units(answers.only(is_asked[:, self.use.group_of_concept]).codes)
-            return predictor.question_scores(predictor.head_inputs(view.state, truth), is_asked)
+        def score_groups(prior: PriorPrediction, answers: Answers, is_asked: Tensor) -> Tensor:
+            assert prior.state is not None
+            answered = predictor.layout.as_units(answers.only(is_asked[:, self.use.group_of_concept]).codes)
+            return predictor.question_scores(predictor.head_inputs(prior.state, answered), is_asked)
 
-        return self._in_turn(lambda view, answers: partial(scores, view, answers))
+        return self._greedy_order(lambda prior, answers: partial(score_groups, prior, answers))
 
-    def _in_turn(self, chooser: Callable[[View, Answers], Callable[[Tensor], Tensor]]) -> Tensor:
-        """A chooser scores the groups, given which have been asked."""
-        turns, count = torch.full((len(self.cases.label), len(self.groups)), -1), len(self.groups)
-        for rows, view in self._views():
-            own, scores_given = turns[rows], chooser(view, self.cases.answers[rows])
-            for turn in range(chosen := min(count - 1, QUESTIONS_CHOSEN_IN_TURN)):
-                own.scatter_(1, scores_given(own >= 0).argmax(1, keepdim=True), turn)
-            rest = scores_given(own >= 0).argsort(dim=1, descending=True, stable=True)[:, : count - chosen]
-            own.scatter_(1, rest, torch.arange(chosen, count).expand_as(rest))
-        return turns
-
-    def stopping(self, turns: Tensor) -> Metrics:
-        """If the asking ends once the likeliest class is as sure as the answer model demands."""
+    def early_stopping(self, turns: Tensor) -> Stopping:
+        """Return the effort and the accuracy if questions follow the order `turns`, and stop once a class is sure."""
         assert isinstance(self.use, Evidence)
         sure = self.use.model.settings.sure
 
         def score(output: Tensor, label: Tensor) -> Columns:
             return {"correct": output.argmax(1) == label, "is_sure": output.softmax(1).amax(1) >= sure}
 
-        columns = self._columns(turns, score)
-        is_reached = columns["is_sure"].any(0)
-        asked = columns["is_sure"].int().argmax(0).where(is_reached, len(self.groups))
-        correct = columns["correct"].gather(0, asked[None])[0].double()
-        return {
+        scores = self._row_scores(turns, score)
+        gets_sure = scores["is_sure"].any(0)
+        questions = scores["is_sure"].int().argmax(0).where(gets_sure, len(self.groups))
+        correct = scores["correct"].gather(0, questions[None])[0].double()
+        stopping: Stopping = {
             "sure": sure,
-            "questions": asked.double().mean().item(),
-            "cost": ((turns < asked[:, None]) * self.use.costs).sum(1).mean().item(),
+            "questions": questions.double().mean().item(),
+            "cost": ((turns < questions[:, None]) * self.use.costs).sum(1).mean().item(),
             "accuracy": correct.mean().item(),
-            "share_sure": is_reached.double().mean().item(),
-            **({"accuracy_when_sure": correct[is_reached].mean().item()} if is_reached.any() else {}),
+            "share_sure": gets_sure.double().mean().item(),
         }
+        if gets_sure.any():
+            stopping["accuracy_when_sure"] = correct[gets_sure].mean().item()
+        return stopping
+
+    @torch.no_grad()
+    def _row_scores(self, turns: Tensor | None, score: Callable[[Tensor, Tensor], Columns] = label_scores) -> Columns:
+        """Return each of the scores for every row at every point, as (groups + 1, rows).
+
+        Point 0 has no answers. Point n has the first n groups of `turns` answered or, without `turns`, group n alone.
+        """
+        points = len(self.groups) + 1
+        scores: Columns = {}
+        orders = None if turns is None else turns.expand(len(self.cases.label), -1)
+        for rows, prior in self._batches():
+            terms = self.use.terms(prior, self.cases.answers[rows])
+            label = self.cases.label[rows]
+            if orders is not None:
+                terms = terms[torch.arange(len(label))[:, None], orders[rows].argsort(1)].cumsum(1)
+            outputs = self.use.label_from_sum(self.use.initial_sum(prior)[:, None] + F.pad(terms, (0, 0, 1, 0)))
+            for name, values in score(outputs.flatten(0, 1), label.repeat_interleave(points)).items():
+                if name not in scores:  # allocated once: small pieces kept between large ones would fragment the heap
+                    scores[name] = values.new_empty(points, len(self.cases.label))
+                scores[name][:, rows] = values.view(-1, points).T
+        return scores
+
+    def _metrics_by_point(self, turns: Tensor | None) -> list[Metrics]:
+        """Return the label's metrics at each point of `_row_scores`."""
+        scores = self._row_scores(turns)
+        points = range(len(self.groups) + 1)
+        return [label_metrics({name: values[point] for name, values in scores.items()}) for point in points]
+
+    def _batches(self) -> Iterator[tuple[slice, PriorPrediction]]:
+        """Yield slices of the rows that are small enough for the memory, each with its prediction before any answer."""
+        size = max(1, NUMBERS_AT_ONCE // self.use.numbers_per_row)
+        for start in range(0, len(self.cases.label), size):
+            rows = slice(start, start + size)
+            yield rows, predict_prior(self.predictor, self.cases.features[rows])
+
+    def _greedy_order(self, scorer: Callable[[PriorPrediction, Answers], GroupScorer]) -> Tensor:
+        """Return an order that always asks the group with the highest score. `scorer` gives each batch its scoring."""
+        count = len(self.groups)
+        chosen_in_turn = min(count - 1, QUESTIONS_CHOSEN_IN_TURN)
+        all_turns = torch.full((len(self.cases.label), count), -1)
+        for rows, prior in self._batches():
+            turns = all_turns[rows]
+            score_groups = scorer(prior, self.cases.answers[rows])
+            for turn in range(chosen_in_turn):
+                turns.scatter_(1, score_groups(turns >= 0).argmax(1, keepdim=True), turn)
+            rest = score_groups(turns >= 0).argsort(dim=1, descending=True, stable=True)[:, : count - chosen_in_turn]
+            turns.scatter_(1, rest, torch.arange(chosen_in_turn, count).expand_as(rest))
+        return all_turns
 
 
-def _reduced(values: Tensor, owner_of_column: Tensor, how: str) -> Tensor:
-    result = values.new_empty(len(values), int(owner_of_column.max()) + 1)
-    return result.scatter_reduce_(1, owner_of_column.expand_as(values), values, how, include_self=False)
+def _reduce_columns(values: Tensor, set_of_column: Tensor, reduction: str) -> Tensor:
+    """Return the "amax" or "amin" of each set of columns of `values`."""
+    result = values.new_empty(len(values), int(set_of_column.max()) + 1)
+    return result.scatter_reduce_(1, set_of_column.expand_as(values), values, reduction, include_self=False)
 
 
 def harm(curve: Curve, rows: int) -> str | None:
-    """A warning, if the curve ends worse than it starts, or dips on the way by more than chance would."""
-    metric, sign = ("rmse", 1) if "rmse" in curve[0] else ("accuracy", -1)
+    """Return a warning if answers make the model worse along a `curve` over this many `rows`, and otherwise None.
+
+    Worse means that the curve ends noticeably worse than it starts, or that a point is two standard errors worse.
+    """
+    metric = "rmse" if "rmse" in curve[0] else "accuracy"
     start = curve[0][metric]
-    scale, variance = (start, start**2 / 2) if metric == "rmse" else (1, start * (1 - start))
-    worst = max(curve, key=lambda point: sign * point[metric])
-    ends_worse = sign * (curve[-1][metric] - start) > NOTICEABLE * scale
-    if not ends_worse and sign * (worst[metric] - start) <= max(NOTICEABLE * scale, 2 * (variance / rows) ** 0.5):
+    if metric == "rmse":
+        worsening = [point[metric] - start for point in curve]
+        noticeable = NOTICEABLE * start
+        variance = start**2 / 2
+    else:
+        worsening = [start - point[metric] for point in curve]
+        noticeable = NOTICEABLE
+        variance = start * (1 - start)
+    ends_worse = worsening[-1] > noticeable
+    if not ends_worse and max(worsening) <= max(noticeable, 2 * (variance / rows) ** 0.5):
         return None
+    worst = curve[worsening.index(max(worsening))]
     return (
         f"Correcting {'' if ends_worse else 'only some '}concepts makes this model worse: {metric} goes from "
         f"{start:.3f} to {worst[metric]:.3f} with {worst['groups']} of {len(curve) - 1} groups corrected."

@@ -1,192 +1,215 @@
-"""The uses of an answer. In each, a group's answers add one term to a sum, from which the label follows.
+"""Answers as evidence: each answer is weighed against the image. This module also chooses the next question.
 
-So answering groups one by one costs no more than answering them all. The report's script does the same sums.
+`AnswerModel` has the formulas. Here they are written as one term for each group, as in `overrides.py`.
+
+The next question is the group whose answers have the largest mutual information with the label, times how often the
+question gets an answer, divided by its cost.
 """
 
+import math
 from functools import cached_property, reduce
 from itertools import groupby
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.special import entr
 
-from cbm_core.answers.answer_model import AnswerModel, Answers, View
-from cbm_core.answers.head_updates import HeadUpdates
+from cbm_core.answers.answer_model import AnswerModel, Answers, PriorPrediction
+from cbm_core.answers.overrides import AdditiveAnswers, HeadUpdates, Override
 from cbm_core.models.bottleneck import Correctable
-from cbm_core.models.concepts import group_positions
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
 UseName = Literal["override", "evidence"]
 USES = get_args(UseName)
-MOST_OUTCOMES = 64  # a group with more ways to be answered is taken in parts
+MOST_OUTCOMES = 64  # a group with more combinations of answers is split into parts
 
 
-class Use:
-    width: int  # of the sum
-    numbers_per_row: int  # the most that are held at once
-
-    def __init__(self, schema: Schema) -> None:
-        self.groups, self.group_of_concept = group_positions(schema.concepts)
-
-    def start(self, view: View) -> Tensor:
-        """(rows, width): the sum before any answer."""
-        raise NotImplementedError
-
-    def terms(self, view: View, answers: Answers) -> Tensor:
-        """(rows, groups, width)"""
-        raise NotImplementedError
-
-    def label(self, total: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class Override(Use):
-    """The answer replaces the concept."""
-
-    def __init__(self, predictor: Correctable, schema: Schema) -> None:
-        Use.__init__(self, schema)
-        self.predictor = predictor
-        self.head = HeadUpdates(predictor, self.group_of_concept[predictor.layout.concept_of_unit])
-        self.width = self.head.first.out_features
-        widest = max(self.width, len(schema.label.classes))
-        self.numbers_per_row = max((len(self.groups) + 1) * widest, self.head.first.in_features)
-
-    def start(self, view: View) -> Tensor:
-        assert view.state is not None
-        total: Tensor = self.head.first(self.predictor.head_inputs(view.state, None))
-        return total
-
-    def terms(self, view: View, answers: Answers) -> Tensor:
-        return self._terms(self.head, view, answers)
-
-    def _terms(self, head: HeadUpdates, view: View, answers: Answers, shares: Tensor | None = None) -> Tensor:
-        assert view.state is not None
-        inputs, truth = self.predictor.head_inputs(view.state, None), self.predictor.layout.as_units(answers.codes)
-        return head.terms(view.state, inputs, truth, shares)
-
-    def label(self, total: Tensor) -> Tensor:
-        return self.head.label(total)
-
-
-class Evidence(Use):
-    """The answer is weighed against what the model saw."""
+class Evidence(AdditiveAnswers):
+    """Answers are weighed against the image. There is a subclass for each route of the answer model."""
 
     model: AnswerModel
 
-    def information(self, view: View, total: Tensor) -> Tensor:
-        """(rows, groups): what each group's answers are expected to tell of the label."""
+    def information_gain(self, prior: PriorPrediction, total: Tensor) -> Tensor:
+        """Return how much each group's answers should tell about the label, as (rows, groups).
+
+        `total` is the sum after the answers so far.
+        """
         raise NotImplementedError
 
     @cached_property
     def costs(self) -> Tensor:
+        """The cost of asking about each group."""
         return torch.tensor([self.model.settings.costs.get(group, 1.0) for group in self.groups])
 
-    def worth(self, view: View, total: Tensor, is_asked: Tensor) -> Tensor:
-        """The next question is the one for which this is largest."""
-        return (self.information(view, total) / self.costs).masked_fill(is_asked, -torch.inf)
+    def question_values(self, prior: PriorPrediction, total: Tensor, is_asked: Tensor) -> Tensor:
+        """Return each group's information gain divided by its cost, as (rows, groups).
 
-    def next_question(self, view: View, answers: Answers, is_asked: Tensor) -> str | None:
-        """For one image. A group counts as asked once any of its concepts was."""
-        groups_asked = self._by_group(is_asked.float(), self.group_of_concept) > 0
-        worth = self.worth(view, self.start(view) + self.terms(view, answers).sum(1), groups_asked)
-        return None if groups_asked.all() else self.groups[int(worth.argmax())]
+        Args:
+            prior: The prediction from the images alone.
+            total: (rows, width) the sum after the answers so far.
+            is_asked: (rows, groups) true for the groups that were asked about. Their value is minus infinity.
+        """
+        return (self.information_gain(prior, total) / self.costs).masked_fill(is_asked, -torch.inf)
 
-    def _by_group(self, values: Tensor, group_of_column: Tensor) -> Tensor:
+    def next_question(self, prior: PriorPrediction, answers: Answers, is_asked: Tensor) -> str | None:
+        """Return the group to ask about next for one image, or None if all were asked about.
+
+        Args:
+            prior: The prediction from the image alone.
+            answers: One row with the answers so far.
+            is_asked: (1, k) true for the concepts that were asked about. One of them makes its group count as asked.
+        """
+        is_group_asked = self._sum_by_group(is_asked.float(), self.group_of_concept) > 0
+        if is_group_asked.all():
+            return None
+        total = self.initial_sum(prior) + self.terms(prior, answers).sum(1)
+        return self.groups[int(self.question_values(prior, total, is_group_asked).argmax())]
+
+    def _sum_by_group(self, values: Tensor, group_of_column: Tensor) -> Tensor:
+        """Add up the columns of `values` that belong to each group."""
         return values.new_zeros(len(values), len(self.groups)).index_add_(1, group_of_column, values)
 
 
+class _Outcomes(NamedTuple):
+    """Every combination of answers that a part of a group can get."""
+
+    likelihood: Tensor  # (classes, outcomes) p(outcome | class)
+    group: Tensor  # (outcomes,) the group that each belongs to
+    answer_rate: Tensor  # (outcomes,) how often its question gets an answer
+    entropy_given_class: Tensor  # (classes, groups) weighted by the answer rate
+
+
 class ThroughClasses(Evidence):
+    """Evidence that is added straight to the class logits. The sum is those logits."""
+
     def __init__(self, model: AnswerModel, schema: Schema) -> None:
         super().__init__(schema)
-        self.model, self.width = model, len(schema.label.classes)
+        self.model = model
+        self.width = len(schema.label.classes)
         self.numbers_per_row = (len(self.groups) + 1) * self.width
-        self._by_turn, sizes = self.group_of_concept.argsort(stable=True), self.group_of_concept.bincount()
-        self._starts = sizes.cumsum(0) - sizes
+        sizes = self.group_of_concept.bincount()
+        self._concepts_by_group = self.group_of_concept.argsort(stable=True)
+        self._group_starts = sizes.cumsum(0) - sizes
 
-    def start(self, view: View) -> Tensor:
-        return view.output / self.model.settings.temperature
+    def initial_sum(self, prior: PriorPrediction) -> Tensor:
+        """Return the calibrated class logits of `prior`."""
+        return prior.output / self.model.settings.temperature
 
-    def terms(self, view: View, answers: Answers) -> Tensor:
-        model, (rows, count) = self.model, answers.codes.shape
-        values = (model.first_value + model.values(answers.codes))[:, self._by_turn].flatten()
-        offsets, weights = (torch.arange(rows)[:, None] * count + self._starts).flatten(), model.weights(answers)
-        own = weights[:, self._by_turn].flatten()
-        sums = F.embedding_bag(values, model.log_likelihood, offsets, mode="sum", per_sample_weights=own)
+    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+        """Return the weighted log-likelihood of each group's `answers`, as (rows, groups, classes)."""
+        model = self.model
+        rows, concept_count = answers.codes.shape
+        values = (model.first_value + model.value_indices(answers.codes))[:, self._concepts_by_group].flatten()
+        weights = model.answer_weights(answers)[:, self._concepts_by_group].flatten()
+        offsets = (torch.arange(rows)[:, None] * concept_count + self._group_starts).flatten()
+        sums = F.embedding_bag(values, model.log_likelihood, offsets, mode="sum", per_sample_weights=weights)
         return sums.view(rows, len(self.groups), self.width)
 
-    def label(self, total: Tensor) -> Tensor:
+    def label_from_sum(self, total: Tensor) -> Tensor:
+        """Return `total`, which already holds the class logits."""
         return total
+
+    def information_gain(self, prior: PriorPrediction, total: Tensor) -> Tensor:
+        """Return the mutual information of each group's answers and the class, times the answer rate."""
+        outcomes = self._outcomes
+        belief = total.double().softmax(1)
+        entropy = self._sum_by_group(entr(belief @ outcomes.likelihood) * outcomes.answer_rate, outcomes.group)
+        return entropy - belief @ outcomes.entropy_given_class
 
     @cached_property
     def parts(self) -> list[list[int]]:
-        """The concepts whose answers are enumerated together."""
+        """The concepts of each group, split into parts that have at most `MOST_OUTCOMES` combinations of answers."""
         parts: list[list[int]] = []
-        for _, concepts in groupby(self._by_turn.tolist(), self.group_of_concept.tolist().__getitem__):
-            outcomes = MOST_OUTCOMES
+        for _, concepts in groupby(self._concepts_by_group.tolist(), self.group_of_concept.tolist().__getitem__):
+            outcomes = MOST_OUTCOMES  # so that each group starts a new part
             for concept in concepts:
-                if (outcomes := outcomes * self.model.sizes[concept]) > MOST_OUTCOMES or not parts:
+                outcomes *= self.model.sizes[concept]
+                if outcomes > MOST_OUTCOMES or not parts:
                     parts.append([])
                     outcomes = self.model.sizes[concept]
                 parts[-1].append(concept)
         return parts
 
     @cached_property
-    def _outcomes(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The chance of each outcome in each class, and its group, rate of being answered and entropy by group."""
-        model, tables = self.model, []
+    def _outcomes(self) -> _Outcomes:
+        """The combinations of answers of all parts. Within a class, answers are taken to be independent."""
+        model = self.model
+        tables = []
         for part in self.parts:
-            each = (model.log_likelihood[model.spans[concept]].double().exp() for concept in part)
-            tables.append(reduce(lambda joint, own: (joint[:, None] * own).flatten(0, 1), each))
+            likelihoods = (model.log_likelihood[model.spans[concept]].double().exp() for concept in part)
+            tables.append(reduce(lambda joint, single: (joint[:, None] * single).flatten(0, 1), likelihoods))
         sizes = torch.tensor([len(table) for table in tables])
         groups = self.group_of_concept[[part[0] for part in self.parts]].repeat_interleave(sizes)
         rates = torch.stack([model.answer_rate[part].double().mean() for part in self.parts]).repeat_interleave(sizes)
-        chances = torch.cat(tables).T
-        return chances, groups, rates, self._by_group(torch.special.entr(chances) * rates, groups)
-
-    def information(self, view: View, total: Tensor) -> Tensor:
-        (chances, groups, rates, entropy_by_class), belief = self._outcomes, total.double().softmax(1)
-        return self._by_group(torch.special.entr(belief @ chances) * rates, groups) - belief @ entropy_by_class
+        likelihood = torch.cat(tables).T
+        return _Outcomes(likelihood, groups, rates, self._sum_by_group(entr(likelihood) * rates, groups))
 
 
 class ThroughConcepts(Override, Evidence):
+    """Evidence that moves each concept a part of the way to its answer. The sum is the same as for an override."""
+
     def __init__(self, model: AnswerModel, predictor: Correctable, schema: Schema) -> None:
         super().__init__(predictor, schema)
-        self.model, self._each = model, HeadUpdates(predictor, predictor.layout.concept_of_unit)
-        self._tried = torch.where(model.layout.is_real, 2, torch.tensor(model.sizes))
-        self.numbers_per_row *= -(-len(model.sizes) // len(self.groups))
+        self.model = model
+        self._head_by_concept = HeadUpdates(predictor, predictor.layout.concept_of_unit)
+        self._answers_to_try = torch.where(model.layout.is_real, 2, torch.tensor(model.sizes))
+        self.numbers_per_row *= math.ceil(len(model.sizes) / len(self.groups))
 
-    def terms(self, view: View, answers: Answers) -> Tensor:
-        assert view.state is not None
-        return self._terms(self.head, view, answers, self.model.shares(view.state.logits, answers))
+    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+        """Return how moving each group towards its `answers` changes the sum, as (rows, groups, width)."""
+        assert prior.state is not None
+        return self._head_terms(self.head, prior, answers, self.model.shifts(prior.state.logits, answers))
 
-    def label(self, total: Tensor) -> Tensor:
+    def label_from_sum(self, total: Tensor) -> Tensor:
+        """Run the rest of the label head on the sums in `total`, and apply the temperature."""
         return self.head.label(total) / self.model.settings.temperature
 
-    def information(self, view: View, total: Tensor) -> Tensor:
-        """Summed over a group's concepts. For a real label, it is the variance that the answer gives the label."""
-        assert view.state is not None
-        model, logits = self.model, view.state.logits
-        layout, is_real = model.layout, self.predictor.head.label.is_real
-        spread = (model.known + model.guess[model.first_value]).sqrt()  # of a real answer, around the prediction
-        mean, own, mass = torch.zeros(3, 1, 1, 1, dtype=torch.float64)
-        for value in range(int(self._tried.max())):
-            codes = torch.where(layout.is_real, logits[:, layout.first_unit] + (2 * value - 1) * spread, value)
-            answers = Answers(codes).only(value < self._tried)
-            values = model.values(answers.codes)
-            chances = model.known * model.belief_in(logits, values) + model.guess[model.first_value + values]
-            chances = (chances.where(~layout.is_real, 1) * (value < self._tried)).double()[..., None]
-            terms = self._terms(self._each, view, answers, model.shares(logits, answers))
-            outputs = self.label(total[:, None] + terms).double()
-            given = outputs[..., None] if is_real else outputs.softmax(2)
-            mean, mass = mean + chances * given, mass + chances
-            own = own + chances * (-given.square() if is_real else torch.special.entr(given))
-        told = (-(mean / mass).square() if is_real else torch.special.entr(mean / mass)) - own / mass
-        return self._by_group(told.sum(2) * model.answer_rate, self.group_of_concept)
+    def information_gain(self, prior: PriorPrediction, total: Tensor) -> Tensor:
+        """Return the mutual information of each answer and the label, times its answer rate, summed over each group.
+
+        For a real label, the variance that the answer gives to the label takes the place of the information. A real
+        concept is tried with two answers: one standard deviation below its prediction, and one above.
+        """
+        assert prior.state is not None
+        model = self.model
+        layout = model.layout
+        logits = prior.state.logits
+        is_real_label = self.predictor.head.label.is_real
+        deviation = (model.known + model.guess[model.first_value]).sqrt()
+
+        def uncertainty(outcome: Tensor) -> Tensor:
+            """Return the terms of an entropy. For a real label, the difference of two of these is a variance."""
+            return -outcome.square() if is_real_label else entr(outcome)
+
+        outcome_sum, uncertainty_sum, chance_sum = torch.zeros(3, 1, 1, 1, dtype=torch.float64)
+        for value in range(int(self._answers_to_try.max())):
+            is_tried = value < self._answers_to_try
+            codes = torch.where(layout.is_real, logits[:, layout.first_unit] + (2 * value - 1) * deviation, value)
+            answers = Answers(codes).only(is_tried)
+            values = model.value_indices(answers.codes)
+            chances = model.known * model.probability_of(logits, values) + model.guess[model.first_value + values]
+            chances = (chances.where(~layout.is_real, 1) * is_tried).double()[..., None]
+            terms = self._head_terms(self._head_by_concept, prior, answers, model.shifts(logits, answers))
+            outputs = self.label_from_sum(total[:, None] + terms).double()
+            outcome = outputs[..., None] if is_real_label else outputs.softmax(2)
+            outcome_sum = outcome_sum + chances * outcome
+            uncertainty_sum = uncertainty_sum + chances * uncertainty(outcome)
+            chance_sum = chance_sum + chances
+        gain = uncertainty(outcome_sum / chance_sum) - uncertainty_sum / chance_sum
+        return self._sum_by_group(gain.sum(2) * model.answer_rate, self.group_of_concept)
 
 
-def as_evidence(model: AnswerModel, predictor: Predictor, schema: Schema) -> Evidence:
+def create_evidence(model: AnswerModel, predictor: Predictor, schema: Schema) -> Evidence:
+    """Return the `Evidence` for an answer model's route.
+
+    Args:
+        model: The answer model.
+        predictor: The trained model, with its heads on the CPU.
+        schema: Its label and concepts.
+    """
     if model.settings.route == "classes":
         return ThroughClasses(model, schema)
     assert isinstance(predictor, Correctable)

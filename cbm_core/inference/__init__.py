@@ -1,1 +1,1 @@
-"""The one way to predict, explain and export."""
+"""The one way to predict and to explain a prediction. Start with `engine.py`."""

@@ -1,7 +1,12 @@
-"""Where in an image a concept is read: gradient times activation, at the backbone's last layer that has positions.
+"""Maps of where in an image each concept is seen: gradient times activation, at the backbone's last spatial layer.
 
 After average pooling this is the class activation map (Zhou et al. 2016). In a transformer that reads a class token,
-the layer lies before the last attention, since no later patch reaches the output.
+the layer lies before the last attention, since no later patch reaches the output. Each concept then costs a backward
+pass through the last block.
+
+A map is bright where the image speaks for the concept more than on average: for yes, for the likeliest category, or for
+a higher value. So an absent concept has a bright place too. A map is as coarse as its layer: 7 × 7 for a ResNet at 224
+pixels.
 """
 
 import math
@@ -19,34 +24,58 @@ from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
 MOST_EXTRA_TOKENS = 8  # class and register tokens, which come before the patches
-PASSED_OVER = (nn.Identity, nn.Dropout, nn.Softmax)  # these may hold attention weights, whose axes are no positions
+SKIPPED_LAYERS = (nn.Identity, nn.Dropout, nn.Softmax)  # these may hold attention weights, whose axes are not positions
 IMAGES_AT_ONCE = 4
-Call = tuple[nn.Module, int]  # a module may be called several times
+LayerCall = tuple[nn.Module, int]  # a module and the number of its call, since one pass may call it several times
 
 
 class ConceptMaps:
+    """Computes the maps of one model's concepts. Call it with a batch of images."""
+
     def __init__(self, predictor: Predictor, schema: Schema, image_size: int) -> None:
-        """The predictor's heads must be on the CPU."""
-        self.predictor, self.layout = predictor.requires_grad_(False), ConceptLayout(schema.concepts)
-        self.encoder, outputs = predictor.encoder, dict[Call, Tensor]()
+        """Find the layer to map.
+
+        Args:
+            predictor: A model that predicts concepts. Its heads must be on the CPU.
+            schema: Its label and concepts.
+            image_size: The side of the images that it takes.
+
+        Raises:
+            UserError: If its backbone has no spatial layer.
+        """
+        self.predictor = predictor.requires_grad_(False)
+        self.encoder = predictor.encoder
+        self.layout = ConceptLayout(schema.concepts)
+        self.layer_call = self._last_spatial_layer(image_size)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Return (images, concepts, side, side) maps from 0 to 1: how far each position is above the average one."""
+        maps = torch.cat([self._gradient_times_activation(batch) for batch in pixels.split(IMAGES_AT_ONCE)])
+        maps = (maps - maps.mean((2, 3), keepdim=True)).clamp(min=0)
+        return maps / maps.amax((2, 3), keepdim=True).clamp(min=1e-12)
+
+    def _last_spatial_layer(self, image_size: int) -> LayerCall:
+        """Return the last layer whose positions affect the encoder's output, found with one random image."""
+        outputs: dict[LayerCall, Tensor] = {}
         pixels = torch.rand(1, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
-        with torch.enable_grad(), self._watching(outputs.setdefault):
-            size = self.encoder(pixels.to(self.encoder.pixel_mean.device).requires_grad_()).square().sum()
-            gradients = torch.autograd.grad(size, list(outputs.values()), allow_unused=True) if outputs else ()
-        reaching = [call for call, own in zip(outputs, gradients, strict=True) if own is not None and _grid(own).any()]
-        if not reaching:
-            raise UserError(f"{self.encoder.config.name} has no layer with positions in the image, so it has no maps.")
-        self.call = reaching[-1]
+        with torch.enable_grad(), self._hooked(outputs.setdefault):
+            norm = self.encoder(pixels.to(self.encoder.pixel_mean.device).requires_grad_()).square().sum()
+            gradients = torch.autograd.grad(norm, list(outputs.values()), allow_unused=True) if outputs else ()
+        for call, gradient in reversed(list(zip(outputs, gradients, strict=True))):
+            if gradient is not None and _as_grid(gradient).any():
+                return call
+        raise UserError(f"{self.encoder.config.name} has no layer with positions in the image, so it has no maps.")
 
     @contextmanager
-    def _watching(self, watch: Callable[[Call, Tensor], Tensor]) -> Iterator[None]:
+    def _hooked(self, replace_output: Callable[[LayerCall, Tensor], Tensor]) -> Iterator[None]:
+        """Within this context, pass each spatial output of the backbone's layers through `replace_output`."""
         calls = Counter[nn.Module]()
 
         def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
             calls[module] += 1
-            return watch((module, calls[module]), output) if _has_positions(output) else output
+            return replace_output((module, calls[module]), output) if _is_spatial(output) else output
 
-        modules = [module for module in self.encoder.network.modules() if not isinstance(module, PASSED_OVER)]
+        modules = [module for module in self.encoder.network.modules() if not isinstance(module, SKIPPED_LAYERS)]
         handles = [module.register_forward_hook(hook) for module in modules]
         try:
             yield
@@ -54,35 +83,34 @@ class ConceptMaps:
             for handle in handles:
                 handle.remove()
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """(images, concepts, side, side), from 0 to 1: how far each position is above the average one."""
-        maps = torch.cat([self._raw(part) for part in pixels.split(IMAGES_AT_ONCE)])
-        maps = (maps - maps.mean((2, 3), keepdim=True)).clamp(min=0)
-        return maps / maps.amax((2, 3), keepdim=True).clamp(min=1e-12)
-
     @torch.enable_grad()
-    def _raw(self, pixels: Tensor) -> Tensor:
-        kept = []
+    def _gradient_times_activation(self, pixels: Tensor) -> Tensor:
+        """Return the (images, concepts, side, side) maps before they are scaled."""
+        activations = []
 
-        def cut(call: Call, output: Tensor) -> Tensor:
-            if call != self.call:
+        def start_graph(call: LayerCall, output: Tensor) -> Tensor:
+            if call != self.layer_call:
                 return output
-            kept.append(output.detach().requires_grad_())
-            return kept[0].clone()  # the next layer may work in place
+            activations.append(output.detach().requires_grad_())
+            return activations[0].clone()  # the next layer may work in place
 
-        with self._watching(cut):
+        with self._hooked(start_graph):
             logits = self.predictor.from_features(self.encoder(pixels).cpu()).concept_logits
         assert logits is not None
         maps = []
         for units in self.layout.units:
-            own = logits[:, units]
-            score = own[:, 0] if own.shape[1] == 1 else own.amax(1) - own.mean(1)  # of the likeliest category
-            (gradient,) = torch.autograd.grad(score.sum(), kept, retain_graph=True)
-            maps.append(_grid(gradient.float() * kept[0].detach().float()).sum(3).cpu())
+            concept_logits = logits[:, units]
+            if concept_logits.shape[1] == 1:
+                score = concept_logits[:, 0]
+            else:  # how far the likeliest category leads
+                score = concept_logits.amax(1) - concept_logits.mean(1)
+            (gradient,) = torch.autograd.grad(score.sum(), activations, retain_graph=True)
+            maps.append(_as_grid(gradient.float() * activations[0].detach().float()).sum(3).cpu())
         return torch.stack(maps, 1)
 
 
-def _has_positions(output: object) -> bool:
+def _is_spatial(output: object) -> bool:
+    """Return whether a layer's output is a square grid of positions, as a feature map or as a row of tokens."""
     if not isinstance(output, Tensor) or output.ndim not in (3, 4):
         return False
     if output.ndim == 3:
@@ -91,8 +119,8 @@ def _has_positions(output: object) -> bool:
     return output.shape[2] > 1 and output.shape[2] in (output.shape[1], output.shape[3])
 
 
-def _grid(values: Tensor) -> Tensor:
-    """(images, side, side, channels). Images are square, which tells the channels from the positions."""
+def _as_grid(values: Tensor) -> Tensor:
+    """Return a spatial output as (images, side, side, channels). The two axes of equal size are the positions."""
     if values.ndim == 3:
         side = math.isqrt(values.shape[1])
         return torch.unflatten(values[:, -(side**2) :], 1, (side, side))

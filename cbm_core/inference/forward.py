@@ -1,63 +1,92 @@
-"""From pixels and values of concepts to a label. `load_model`, `predict`, the server and the exports all use this."""
+"""The two steps of a prediction, on tensors: run the network on the images, then apply the values of concepts.
+
+`InferenceEngine` calls them, and the exports trace them.
+"""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from cbm_core.answers.answer_model import AnswerModel, Answers, View
+from cbm_core.answers.answer_model import AnswerModel, Answers, PriorPrediction
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
 
 
-class Seen(NamedTuple):
-    """What a model makes of a batch of images alone. An output that it does not have is None."""
+class NetworkOutput(NamedTuple):
+    """What a model predicts from a batch of images alone. An output that it does not have is None."""
 
-    label: Tensor | None  # class logits, or real values
-    concept_logits: Tensor | None
-    embeddings: Tensor | None = None  # of the concepts, in a model that has those
+    label: Tensor | None  # (images, classes) logits, or (images,) real values
+    concept_logits: Tensor | None  # (images, units)
+    embeddings: Tensor | None = None  # of the concepts, in a concept embedding model
 
     @property
     def state(self) -> ConceptState | None:
+        """The predicted concepts, in the form that a label head takes."""
         return None if self.concept_logits is None else ConceptState(self.concept_logits, self.embeddings)
 
-    def image(self, position: int) -> "Seen":
-        """A batch of that one image, on the CPU."""
-        return Seen(*(None if part is None else part[position, None].cpu() for part in self))
+    def for_image(self, position: int) -> "NetworkOutput":
+        """Return the output for the image at `position`, as a batch of one on the CPU."""
+        return NetworkOutput(*(None if part is None else part[position, None].cpu() for part in self))
 
-    def view(self, predictor: Predictor) -> View:
+    def as_prior(self, predictor: Predictor) -> PriorPrediction:
+        """Return this output of `predictor` in the form that an answer model takes."""
         assert self.label is not None
-        return View(self.label, self.state if isinstance(predictor, Correctable) else None)
+        return PriorPrediction(self.label, self.state if isinstance(predictor, Correctable) else None)
 
 
-class Conclusion(NamedTuple):
-    label: Tensor | None  # class logits, or real values
-    units: Tensor | None  # the concepts' probabilities, and real concepts' z-scores
+class FinalOutput(NamedTuple):
+    """A prediction after the given values of concepts. An output that the model does not have is None."""
+
+    label: Tensor | None  # (images, classes) logits, or (images,) real values
+    units: Tensor | None  # (images, units) the concepts' probabilities, and the z-scores of real concepts
 
 
-def see(predictor: Predictor, pixels: Tensor, heads_on_cpu: bool = False) -> Seen:
-    """Run the model on images. With `heads_on_cpu`, only its encoder is on the pixels' device."""
-    if not (heads_on_cpu or isinstance(predictor, Correctable)):
-        return Seen(*predictor(pixels))
-    features = predictor.encoder(pixels).cpu() if heads_on_cpu else predictor.encoder(pixels)
-    if not isinstance(predictor, Correctable):
-        return Seen(*predictor.from_features(features))
-    state = predictor.concepts(features)
-    return Seen(predictor.label(state), state.logits, state.embeddings)
+def run_network(predictor: Predictor, pixels: Tensor, heads_on_cpu: bool = False) -> NetworkOutput:
+    """Run a model on a batch of images.
 
+    Args:
+        predictor: The model.
+        pixels: (images, 3, size, size) from 0 to 1, on the encoder's device.
+        heads_on_cpu: Whether the layers after the encoder are on the CPU, wherever the encoder is.
 
-def conclude(
-    predictor: Predictor, layout: ConceptLayout | None, seen: Seen, given: Answers, answer_model: AnswerModel | None
-) -> Conclusion:
-    """Combine what the model saw with the `given` values of concepts.
-
-    With an `answer_model` they are evidence, and without one they override the concepts. `layout` is that of the
-    concepts, or None for a model that predicts none.
+    Returns:
+        The logits of the label and of the concepts.
     """
-    state = seen.state
+    if not (heads_on_cpu or isinstance(predictor, Correctable)):
+        return NetworkOutput(*predictor(pixels))
+    features = predictor.encoder(pixels)
+    if heads_on_cpu:
+        features = features.cpu()
+    if not isinstance(predictor, Correctable):
+        return NetworkOutput(*predictor.from_features(features))
+    state = predictor.concepts(features)
+    return NetworkOutput(predictor.label(state), state.logits, state.embeddings)
+
+
+def apply_answers(
+    predictor: Predictor,
+    layout: ConceptLayout | None,
+    output: NetworkOutput,
+    answers: Answers,
+    answer_model: AnswerModel | None,
+) -> FinalOutput:
+    """Combine the network's output with given values of concepts.
+
+    Args:
+        predictor: The model.
+        layout: The layout of its concepts, or None if it predicts none.
+        output: What `run_network` returned.
+        answers: A row of values for each image, with NaN where there is none.
+        answer_model: With one, the values are evidence. With None, they override the predicted concepts.
+
+    Returns:
+        The label's logits or real values, and the concepts' probabilities.
+    """
+    state = output.state
     if answer_model is not None:
-        label = answer_model.label(predictor, seen.view(predictor), given)
-        return Conclusion(label, None if state is None else answer_model.concepts(state.logits, given))
+        label = answer_model.posterior_label(predictor, output.as_prior(predictor), answers)
+        return FinalOutput(label, None if state is None else answer_model.posterior_concepts(state.logits, answers))
     if isinstance(predictor, Correctable) and state is not None:
-        return Conclusion(predictor.label(state, given.codes), predictor.probabilities(state.logits, given.codes))
-    return Conclusion(seen.label, None if state is None or layout is None else layout.probabilities(state.logits))
+        return FinalOutput(predictor.label(state, answers.codes), predictor.probabilities(state.logits, answers.codes))
+    return FinalOutput(output.label, None if state is None or layout is None else layout.probabilities(state.logits))

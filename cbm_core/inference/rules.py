@@ -1,4 +1,4 @@
-"""A linear label head, as a rule for each class that a person can read."""
+"""Rewrites a linear label head as a rule for each class, which a person can read."""
 
 from typing import NamedTuple
 
@@ -6,62 +6,77 @@ import torch
 from torch import nn
 
 from cbm_core.models.bottleneck import Bottleneck, ConceptState, Correctable
+from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
 
 class Term(NamedTuple):
+    """The points that one concept adds to a class's score."""
+
     concept: str
-    points: dict[str, float]  # for each category, the most first; or under "" for yes, or for a standard deviation
+    # By category, the most points first. The key "" stands for a yes, or for one standard deviation of a real concept.
+    points: dict[str, float]
 
     @property
     def size(self) -> float:
+        """How far the concept can move the score: the range of its categories' points, or else their absolute sum."""
         return max(self.points.values()) - min(self.points.values()) or abs(sum(self.points.values()))
 
 
 class Rule(NamedTuple):
-    """The score is the start, plus each term's points times what its concept counts as (`unit_degrees`)."""
+    """A class's score: `start`, plus each term's points times its concept's degree (see `unit_degrees`)."""
 
     start: float
     terms: list[Term]  # those that are not zero, the largest first
 
 
 def are_centred(predictor: Correctable) -> bool:
-    """True if the rules leave out what all classes have in common. That would fill in the zeros of a sparse head."""
+    """Return whether the rules of `predictor` have the mean over all classes subtracted.
+
+    They have, except for a real label, and for a sparse head, whose zeros the subtraction would fill in.
+    """
     weight = predictor.head.get_parameter("layers.0.weight").unflatten(1, (predictor.layout.width, -1))
-    return not predictor.head.label.is_real and bool(
-        weight[:, predictor.varies[predictor.layout.concept_of_unit]].all()
-    )
+    is_dense = bool(weight[:, predictor.varies[predictor.layout.concept_of_unit]].all())
+    return is_dense and not predictor.head.label.is_real
 
 
 @torch.no_grad()
 def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
-    """By class, or under a real label's name. Empty for a head that is no sum over the concepts."""
+    """Return the rule of each class in `schema`, or one rule under the name of a real label.
+
+    The result is empty unless `predictor` is a bottleneck whose label head is a single linear layer.
+    """
     if not isinstance(predictor, Bottleneck) or len(predictor.head.layers) > 1:
         return {}
-    (layer,), label, layout = predictor.head.layers, schema.label, predictor.layout
+    (layer,) = predictor.head.layers
     assert isinstance(layer, nn.Linear)
     state = ConceptState(torch.zeros_like(layer.weight[:1]))
-    no, yes = (predictor.head_inputs(state, torch.full_like(state.logits, value)) for value in (0, 1))
-    starts, points = predictor.head(no).flatten(), layer.weight * (yes - no) * label.std
-    for concept, units in zip(schema.concepts, layout.units, strict=True):
+    no = predictor.head_inputs(state, torch.zeros_like(state.logits))
+    yes = predictor.head_inputs(state, torch.ones_like(state.logits))
+    starts = predictor.head(no).flatten()
+    points = layer.weight * (yes - no) * schema.label.std
+    for concept, units in zip(schema.concepts, predictor.layout.units, strict=True):
         # Probabilities of categories add up to 1, so only the differences of their points count. Logits do not.
         if concept.categories and not predictor.reads_logits:
-            starts += (mean := points[:, units].mean(1))
+            mean = points[:, units].mean(1)
+            starts += mean
             points[:, units] -= mean[:, None]
     if are_centred(predictor):
-        starts, points = starts - starts.mean(), points - points.mean(0)
+        starts = starts - starts.mean()
+        points = points - points.mean(0)
+    names = schema.label.classes or [schema.label.name]
+    return {
+        name: Rule(start, _nonzero_terms(row, schema, predictor.layout))
+        for name, start, row in zip(names, starts.tolist(), points.tolist(), strict=True)
+    }
 
-    def terms(row: list[float]) -> list[Term]:
-        found = [
-            Term(
-                concept.name,
-                dict(sorted(zip(concept.categories or [""], row[units], strict=True), key=lambda p: -p[1])),
-            )
-            for concept, units in zip(schema.concepts, layout.units, strict=True)
-            if any(row[units])
-        ]
-        return sorted(found, key=lambda term: -term.size)
 
-    each = zip(label.classes or [label.name], starts.tolist(), points.tolist(), strict=True)
-    return {name: Rule(start, terms(row)) for name, start, row in each}
+def _nonzero_terms(points_by_unit: list[float], schema: Schema, layout: ConceptLayout) -> list[Term]:
+    """Return a term for each concept that has any points in one class, the largest first."""
+    terms = []
+    for concept, units in zip(schema.concepts, layout.units, strict=True):
+        if any(points_by_unit[units]):
+            pairs = zip(concept.categories or [""], points_by_unit[units], strict=True)
+            terms.append(Term(concept.name, dict(sorted(pairs, key=lambda pair: -pair[1]))))
+    return sorted(terms, key=lambda term: -term.size)

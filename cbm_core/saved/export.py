@@ -1,4 +1,4 @@
-"""A saved model as ONNX or a PyTorch program, which run without this package."""
+"""Writes a saved model as ONNX or as a PyTorch program. Both run without this package, and compute in fp32."""
 
 import io
 import logging
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from cbm_core.answers.answer_model import AnswerModel, Answers
-from cbm_core.inference.forward import conclude, see
+from cbm_core.inference.forward import apply_answers, run_network
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import SavedModel
@@ -24,61 +24,110 @@ Format = Literal["onnx", "pt2"]
 FORMAT_VERSION = 2
 
 
-class Portable(nn.Module):
-    """Pixels from 0 to 1 in, and probabilities and real values in their own units out."""
+class ExportDescription(TypedDict):
+    """How to feed an exported model and to read its outputs. It is also written beside the model, as JSON."""
+
+    format_version: int  # The version of this description.
+    format: Format  # "onnx" or "pt2".
+    use: NotRequired[str]  # Whether the input `corrections` is "evidence" or an "override", if the model has it.
+    sure: NotRequired[float]  # With evidence: the probability at which to stop asking.
+    inputs: dict[str, str]  # The shape and meaning of each input.
+    outputs: dict[str, str]  # The shape and meaning of each output.
+    pixels: dict[str, Any]  # How to scale 8-bit and 16-bit pixels, and the bits of the training images.
+    resizing: dict[str, Any]  # How to fit an image to the model's square.
+    label: str  # The label's name.
+    classes: list[str]  # The classes, in the order of the output `probabilities`.
+    concepts: list[dict[str, Any]]  # Each concept's name, kind, group and categories, in the order of `corrections`.
+    concept_units: list[str]  # The names of the columns of the output `concepts`.
+    checksum: NotRequired[str]  # The SHA-256 of the model's file.
+
+
+class PortableModel(nn.Module):
+    """The module that is exported. It takes pixels from 0 to 1, and gives probabilities and unscaled real values."""
 
     unit_mean: Tensor
     unit_std: Tensor
 
-    def __init__(self, model: SavedModel, answers: AnswerModel | None = None) -> None:
+    def __init__(self, model: SavedModel, answer_model: AnswerModel | None = None) -> None:
+        """With an `answer_model`, corrections are evidence. Without one, they override the concepts."""
         super().__init__()
-        self.predictor, self.is_real, self.answers = model.predictor, model.schema.label.is_real, answers
-        self.concepts = model.schema.concepts if model.predictor.predicts_concepts or answers else ()
-        self.inputs = ["image", *(["corrections"] if isinstance(model.predictor, Correctable) or answers else [])]
-        self.outputs = ["value" if self.is_real else "probabilities"] if model.predictor.predicts_label else []
+        predictor = model.predictor
+        self.predictor = predictor
+        self.answers = answer_model
+        self.is_real = model.schema.label.is_real
+        self.concepts = model.schema.concepts if predictor.predicts_concepts or answer_model else ()
+        self.inputs = ["image"]
+        if isinstance(predictor, Correctable) or answer_model:
+            self.inputs.append("corrections")
+        self.outputs = []
+        if predictor.predicts_label:
+            self.outputs.append("value" if self.is_real else "probabilities")
         if self.concepts:
-            self.outputs += ["concepts"] * model.predictor.predicts_concepts
+            if predictor.predicts_concepts:
+                self.outputs.append("concepts")
             self.layout = ConceptLayout(self.concepts)
-            units = [concept for concept in self.concepts for _ in range(concept.width)]
-            self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in units]))
-            self.register_buffer("unit_std", torch.tensor([concept.std for concept in units]))
+            concept_of_unit = [concept for concept in self.concepts for _ in range(concept.width)]
+            self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in concept_of_unit]))
+            self.register_buffer("unit_std", torch.tensor([concept.std for concept in concept_of_unit]))
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Return the tensors named in `self.outputs`, for (batch, 3, size, size) images and (batch, k) corrections."""
         codes = image.new_empty(0)
         if corrections is not None:
-            first = self.layout.first_unit
-            codes = (corrections - self.unit_mean[first]) / self.unit_std[first]
+            first_unit = self.layout.first_unit
+            codes = (corrections - self.unit_mean[first_unit]) / self.unit_std[first_unit]
         layout = self.layout if self.concepts else None
-        label, units = conclude(self.predictor, layout, see(self.predictor, image), Answers(codes), self.answers)
-        outputs = [] if label is None else [label if self.is_real else label.softmax(1)]
-        return (*outputs, units * self.unit_std + self.unit_mean) if units is not None else tuple(outputs)
+        network_output = run_network(self.predictor, image)
+        label, units = apply_answers(self.predictor, layout, network_output, Answers(codes), self.answers)
+        outputs = []
+        if label is not None:
+            outputs.append(label if self.is_real else label.softmax(1))
+        if units is not None:
+            outputs.append(units * self.unit_std + self.unit_mean)
+        return tuple(outputs)
 
 
-def write_portable(model: SavedModel, kind: Format, path: Path, answers: AnswerModel | None = None) -> dict[str, Any]:
-    """Returns the description that goes beside the file."""
-    portable, size = Portable(model, answers).eval().requires_grad_(False), model.config.image_size
-    examples = (torch.rand(3, 3, size, size), torch.full((3, len(portable.concepts)), torch.nan))[
-        : len(portable.inputs)
-    ]
-    with _quiet():
-        program = torch.export.export(portable, examples, dynamic_shapes=[{0: Dim.DYNAMIC}] * len(examples))
-        if kind == "pt2":
+def export_model(
+    model: SavedModel, file_format: Format, path: Path, answer_model: AnswerModel | None = None
+) -> ExportDescription:
+    """Write a model to a file that takes any batch size.
+
+    Args:
+        model: The model, on the CPU.
+        file_format: "onnx" or "pt2".
+        path: The file to write.
+        answer_model: With one, the input `corrections` is evidence. Without one, it overrides the concepts.
+
+    Returns:
+        The description that belongs beside the file, without its checksum.
+    """
+    portable = PortableModel(model, answer_model).eval().requires_grad_(False)
+    size = model.config.image_size
+    examples = [torch.rand(3, 3, size, size)]
+    if "corrections" in portable.inputs:
+        examples.append(torch.full((3, len(portable.concepts)), torch.nan))
+    with _without_warnings():
+        program = torch.export.export(portable, tuple(examples), dynamic_shapes=[{0: Dim.DYNAMIC}] * len(examples))
+        if file_format == "pt2":
             _save_program(program, path)
         else:
             _save_onnx(program, portable, path)
-    return _description(model, portable, kind)
+    return _describe(model, portable, file_format)
 
 
 def _save_program(program: ExportedProgram, path: Path) -> None:
+    """Write a PyTorch program, without its example inputs and without paths of this machine."""
     program.example_inputs = None
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it names this machine's folders
-    torch.export.save(program, content := io.BytesIO())  # its own writer aborts the process after a failed write
+    content = io.BytesIO()  # PyTorch's file writer would abort the process after a failed write
+    torch.export.save(program, content)
     path.write_bytes(content.getbuffer())
 
 
-def _save_onnx(program: ExportedProgram, portable: Portable, path: Path) -> None:
+def _save_onnx(program: ExportedProgram, portable: PortableModel, path: Path) -> None:
+    """Convert a PyTorch program to ONNX and write it, without paths of this machine."""
     import onnx
 
     exported = torch.onnx.export(program, input_names=portable.inputs, output_names=portable.outputs, verbose=False)
@@ -95,7 +144,7 @@ def _save_onnx(program: ExportedProgram, portable: Portable, path: Path) -> None
 
 
 def _make_corrections_optional(graph: Any, count: int) -> None:
-    """An input with an initializer has a default: here one row of NaN. Any one row serves the whole batch."""
+    """Give the input `corrections` a default of one row of `count` NaNs, and let any one row serve the whole batch."""
     from onnx import helper, numpy_helper
 
     for node in graph.node:
@@ -103,58 +152,65 @@ def _make_corrections_optional(graph: Any, count: int) -> None:
     graph.input[1].type.tensor_type.shape.dim[0].dim_param = "batch_or_one"
     constants = {"corrections": np.full((1, count), np.nan, np.float32), "concept_count": np.array([count], np.int64)}
     graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items())
-    spreading = [
+    expanding_nodes = [
         helper.make_node("Shape", ["image"], ["image_count"], end=1),
         helper.make_node("Concat", ["image_count", "concept_count"], ["corrections_shape"], axis=0),
         helper.make_node("Expand", ["corrections", "corrections_shape"], ["corrections_by_image"]),
     ]
-    for position, node in enumerate(spreading):
+    for position, node in enumerate(expanding_nodes):
         graph.node.insert(position, node)
 
 
-def _description(model: SavedModel, portable: Portable, kind: Format) -> dict[str, Any]:
+def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -> ExportDescription:
+    """Return the description of an exported model."""
     size = model.config.image_size
-    effect = (
-        "Each is a person's answer, and is weighed against the image."
-        if portable.answers
-        else "Each replaces its concept."
-    )
+    if portable.answers:
+        effect = "Each is a person's answer, and is weighed against the image."
+    else:
+        effect = "Each replaces its concept."
+    if file_format == "onnx":
+        effect += " Optional."
     meanings = {
         "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
         "corrections": (
             f"float32 (batch, {len(portable.concepts)}), in the order of `concepts`: 0 or 1, a category's position, or "
             f'a real value in its own units. NaN is no answer, or "can\'t tell". {effect}'
-            + (" Optional." if kind == "onnx" else "")
         ),
         "probabilities": "float32 (batch, classes), in the order of `classes`",
         "value": "float32 (batch,), in the label's own units",
         "concepts": "float32 (batch, units), in the order of `concept_units`: probabilities, and real values",
     }
-    return {
+    description: ExportDescription = {
         "format_version": FORMAT_VERSION,
-        "format": kind,
-        **({"use": "evidence", "sure": portable.answers.settings.sure} if portable.answers else {}),
-        **({"use": "override"} if "corrections" in portable.inputs and not portable.answers else {}),
+        "format": file_format,
         "inputs": {name: meanings[name] for name in portable.inputs},
         "outputs": {name: meanings[name] for name in portable.outputs},
         "pixels": {
             "scale": "Divide 8-bit pixels by 255, and 16-bit pixels by 65,535. Repeat a grey channel three times.",
             "trained_on_bits": model.bit_depth,
         },
-        "resizing": _resizing(model),
+        "resizing": _resizing_rule(model),
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
         "concepts": [
-            c.model_dump(mode="json", include={"name", "kind", "group", "categories", "labelled_by"})
-            for c in portable.concepts
+            concept.model_dump(mode="json", include={"name", "kind", "group", "categories", "labelled_by"})
+            for concept in portable.concepts
         ],
         "concept_units": unit_names(portable.concepts),
     }
+    if portable.answers:
+        description["use"] = "evidence"
+        description["sure"] = portable.answers.settings.sure
+    elif "corrections" in portable.inputs:
+        description["use"] = "override"
+    return description
 
 
-def _resizing(model: SavedModel) -> dict[str, Any]:
-    """How a program must fit an image to the model's square."""
-    size, fraction = model.config.image_size, model.config.crop_fraction
+def _resizing_rule(model: SavedModel) -> dict[str, Any]:
+    """Return the description of how a program must fit an image to the model's square."""
+    size = model.config.image_size
+    fraction = model.config.crop_fraction
+    ignores_transparency = model.image_reading == "raw"
     if fraction is None:
         rule = "scale the longer side with antialiasing, and centre the result on a square of its own mean colour"
         sizes = {"longer_side": size, "square": size}
@@ -163,17 +219,15 @@ def _resizing(model: SavedModel) -> dict[str, Any]:
         sizes = {"shorter_side": int(size / fraction), "centre_crop": size}
     return {
         "rule": f"Apply the EXIF orientation, {rule}.",
-        "transparency": "ignored"
-        if model.image_reading == "raw"
-        else "on white, or on black if all that shows is white",
+        "transparency": "ignored" if ignores_transparency else "on white, or on black if all that shows is white",
         "interpolation": "bicubic",
         **sizes,
     }
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters warn of their own internals."""
+def _without_warnings() -> Iterator[None]:
+    """Hide warnings and log messages within this context, since those of the exporters are about their internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""A finished model: `model.safetensors`, and a `model.json` that says how to rebuild and feed it."""
+"""Builds, saves and loads a model. Its files are `model.safetensors` and a card, `model.json`, that describes it."""
 
 import warnings
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import nn
 
 from cbm_core.answers.answer_file import load_answer_model
 from cbm_core.answers.answer_model import AnswerModel
-from cbm_core.config import RunConfig
+from cbm_core.config import Precision, RunConfig
 from cbm_core.errors import Damaged, UserError
 from cbm_core.methods import method_type
 from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
@@ -20,7 +20,7 @@ from cbm_core.models.precision import agreed_precision
 from cbm_core.models.pretrained import staged_weights
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.loading import load_installed
-from cbm_core.plugins.registry import Kind, find
+from cbm_core.plugins.registry import find
 from cbm_core.ranks import Ranks
 from cbm_core.saved.private_names import hide_names, restore_names, save_names
 from cbm_core.saved.run_address import find_run
@@ -29,14 +29,22 @@ from cbm_core.storage.files import Location, PathLike, locate, read_versioned, w
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
 
 if TYPE_CHECKING:
+    from cbm_core.images.decoding import Pixels
+    from cbm_core.inference.engine import ModelInput
     from cbm_core.inference.outputs import Outputs
 
-MENDING = "Copy it again, or repeat the run's `cbm train` command, which writes it anew."
+REMEDY_FOR_DAMAGE = "Copy it again, or repeat the run's `cbm train` command, which writes it anew."
 PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
 
 
 def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
-    """Every rank must call this."""
+    """Move a model to this rank's device, and set its encoders to the precision that all ranks can use.
+
+    Args:
+        model: A method, a predictor or an encoder.
+        config: The config whose `precision` applies.
+        ranks: The ranks that run the model. Every one of them must call this function.
+    """
     precision = agreed_precision(config.precision, ranks)
     for encoder in [module for module in model.modules() if isinstance(module, Encoder)]:
         encoder.place(ranks.device, precision, ranks.size)
@@ -44,10 +52,13 @@ def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
 
 
 def for_inference(config: RunConfig, ranks: Ranks) -> RunConfig:
-    """A finished model runs in fp16 only if its config names that: one trained in another type may overflow."""
+    """Return `config` with the precision in which a finished model predicts on the devices of `ranks`.
+
+    That is fp16 only if the config names fp16, because a model that was trained in another type may overflow in it.
+    """
     precision = agreed_precision(config.precision, ranks)
-    is_unasked = precision == "fp16" and config.precision != "fp16"
-    return config.model_copy(update={"precision": "fp32" if is_unasked else precision})
+    may_overflow = precision == "fp16" and config.precision != "fp16"
+    return config.model_copy(update={"precision": "fp32" if may_overflow else precision})
 
 
 def create_method(
@@ -57,8 +68,21 @@ def create_method(
     store: Location | None = None,
     architecture: Architecture | None = None,
 ) -> Method[Any]:
-    """The same seed gives the same initial weights on every rank. Pretrained ones may lie in `store`."""
-    weights, architecture = staged_weights(config, store) if store else (None, architecture)
+    """Build the method that a config names, with its encoder. The same seed gives the same weights on every rank.
+
+    Args:
+        config: Names the method, the backbone and the seed.
+        schema: The label, concepts and privileged columns of the data.
+        fetch_weights: Whether to load the backbone's pretrained weights. A saved model brings its weights with it.
+        store: A folder of stages that may hold the pretrained weights, so that they are not downloaded again.
+        architecture: A `transformers:` backbone's architecture, from a model's card.
+
+    Returns:
+        The untrained method.
+    """
+    weights = None
+    if store:
+        weights, architecture = staged_weights(config, store)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights, architecture)
@@ -70,34 +94,101 @@ def create_method(
 
 @dataclass(frozen=True, repr=False)
 class SavedModel:
+    """A trained model, as `load_model` returns it. Call it with images to predict.
+
+    Attributes:
+        predictor: The `nn.Module`. It takes a batch of resized images, as uint8 or as floats from 0 to 1, and returns
+            the logits of the label and of the concepts, computed in fp32. After `model.predictor.cuda()`, calls of the
+            model run on the GPU.
+        schema: The names of the classes and the concepts.
+        config: The config of its run.
+        epoch: The epoch whose weights it has.
+        image_reading: How its training images were read when they were packed. It reads new images in the same way.
+        bit_depth: The bits of its training images, if images of the other depth may be on another scale.
+        folder: Where it was loaded from.
+    """
+
     predictor: Predictor
     schema: Schema
     config: RunConfig
     epoch: int
-    image_reading: ImageReading = "viewed"  # as its data set's images were packed, and so as it reads new ones
-    bit_depth: int | None = None  # of its training images, unless that is unknown or either depth is on their scale
-    folder: Location | None = None  # where it was loaded from
+    image_reading: ImageReading = "viewed"
+    bit_depth: int | None = None
+    folder: Location | None = None
 
-    @cached_property
-    def answer_model(self) -> AnswerModel:
-        """How far to believe people's answers about the concepts."""
-        return load_answer_model(self, self.folder)
+    def __call__(
+        self, images: Any, corrections: Any = None, *, answers: Any = None, explain: bool = False
+    ) -> "Outputs":
+        """Predict for images, in the same way as `cbm predict` and `cbm serve`.
 
-    def __call__(self, images: Any, corrections: Any = None, *, answers: Any = None) -> "Outputs":
-        """Predict for paths, files, PIL images, arrays or tensors of any size, which are read as in evaluation.
+        The backbone computes in the run's `precision`, as in evaluation. By default that is bf16 if the device has it.
 
-        `answers` are what a person says of the concepts, and are weighed against the image. `corrections` replace the
-        concepts, to ask "what if". Each is a dict or a Series for all the images, or a list or a DataFrame with a row
-        for each image.
+        Args:
+            images: One image, a list or a Series of images, or a batch with four dimensions. An image is a path, a
+                file or its bytes, a PIL image, an array (height, width, channels) or a tensor (channels, height,
+                width), of any size.
+            corrections: Values that replace the predicted concepts, to ask "what if". Give a dict or a Series for all
+                the images, or a list of those or a DataFrame with a row for each image.
+            answers: What a person says about the concepts, in the same forms. Answers are weighed against the image,
+                and each result names the next question. Give `{}` to get the first question.
+            explain: Add to each result the concepts' contributions, and the concept to check next.
+
+        Returns:
+            `labels`, `probabilities` and `concepts` as tables, and `results` with the dict that `cbm serve` gives for
+            each image.
+
+        Raises:
+            UserError: If an image cannot be read, or the model cannot take the values.
         """
-        from cbm_core.inference.outputs import outputs_for  # pandas is slow to import, and training does not need it
+        from cbm_core.inference.outputs import call_model  # pandas is slow to import, and training does not need it
 
-        return outputs_for(self, images, corrections, answers)
+        return call_model(self, images, corrections, answers, explain)
 
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
 
+    @cached_property
+    def answer_model(self) -> AnswerModel:
+        """The model of how far to believe people's answers about the concepts."""
+        return load_answer_model(self, self.folder)
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the encoder is on."""
+        return self.predictor.encoder.pixel_mean.device
+
+    @property
+    def inference_precision(self) -> Precision:
+        """The floating-point type in which the backbone predicts on its present device."""
+        return for_inference(self.config, Ranks(device=self.device)).precision
+
+    def read_image(self, image: Any) -> "Pixels":
+        """Return the whole `image` as upright RGB pixels, read in the same way as the training images.
+
+        Raises:
+            UnusableImage: If it is not an image, or its pixels are on another scale than those of the training images.
+        """
+        from cbm_core.images.inputs import pixels_of  # the image libraries are slow to import
+
+        return pixels_of(image, self.image_reading, self.bit_depth)
+
+    def resize_image(self, pixels: "Pixels") -> "ModelInput":
+        """Fit a whole image's `pixels` to the model's square, as in evaluation. Return (3, size, size) from 0 to 1."""
+        from cbm_core.images.inputs import model_input
+
+        return model_input(pixels, self.config.image_size, self.config.crop_fraction)
+
+    def prepare_image(self, image: Any, name: str) -> "ModelInput":
+        """Read and resize `image`. If that fails, raise a `UserError` that calls the image `name`."""
+        from cbm_core.images.viewing import UnusableImage
+
+        try:
+            return self.resize_image(self.read_image(image))
+        except (UnusableImage, OSError, ValueError) as error:
+            raise UserError(f"{name} cannot be read: {error}.") from None
+
     def save(self, folder: Location) -> None:
+        """Write the weights and the card to `folder`. The card is written last, so it marks a finished model."""
         encoder = self.predictor.encoder
         save_tensors(folder / "model.safetensors", self.predictor.state_dict())
         card = {
@@ -118,13 +209,15 @@ class SavedModel:
         }
         if encoder.architecture:
             card["architecture"] = encoder.architecture
-        if plugins := [each for each in self.config.plugins() if each.kind in ("method", "backbone")]:
-            card["plugins"] = [{key: getattr(each, key) for key in PLUGIN_KEYS} for each in plugins]
+        if plugins := [plugin for plugin in self.config.plugins() if plugin.kind in ("method", "backbone")]:
+            card["plugins"] = [{key: getattr(plugin, key) for key in PLUGIN_KEYS} for plugin in plugins]
         save_names(self.schema, folder)
         write_json(folder / "model.json", card)
 
 
 class Card(NamedTuple):
+    """What a model.json says. `SavedModel` explains the fields."""
+
     schema: Schema
     config: RunConfig
     epoch: int
@@ -134,14 +227,24 @@ class Card(NamedTuple):
 
 
 def load_model(run: PathLike) -> SavedModel:
-    """Open a finished run's model on the CPU, in evaluation mode, with no download."""
+    """Open a finished run's model on the CPU, in evaluation mode. No pretrained weights are downloaded.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+
+    Returns:
+        The model. Call it with images to predict.
+
+    Raises:
+        UserError: If the run is unfinished or damaged, or needs a plug-in that is not loaded.
+    """
     run = find_run(run)
     card = read_card(run)
     predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
     try:
         predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
     except Damaged as damage:
-        raise Damaged(f"{damage} {MENDING}") from None
+        raise Damaged(f"{damage} {REMEDY_FOR_DAMAGE}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
     return SavedModel(
@@ -150,17 +253,19 @@ def load_model(run: PathLike) -> SavedModel:
 
 
 def read_card(run: PathLike) -> Card:
+    """Read the model.json of a finished `run`, without its weights, and check that its plug-ins are loaded."""
     folder = locate(find_run(run))
     if not (folder / "model.json").is_file():
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
     card = read_versioned(folder / "model.json", MODEL_VERSION)
-    plugins = [{key: needed[key] for key in PLUGIN_KEYS} for needed in card.get("plugins", ())]
-    if missing := [_how_to_load(run, **needed) for needed in plugins if not find(needed["kind"], needed["name"])]:
-        raise UserError("\n".join([*missing, *load_installed()]))
-    for needed in plugins:
-        _warn_of_change(str(folder), **needed)
+    plugins = [{key: plugin[key] for key in PLUGIN_KEYS} for plugin in card.get("plugins", ())]
+    if missing := [plugin for plugin in plugins if not find(plugin["kind"], plugin["name"])]:
+        messages = [_missing_plugin_message(run, plugin) for plugin in missing]
+        raise UserError("\n".join([*messages, *load_installed()]))
+    for plugin in plugins:
+        _warn_if_plugin_changed(folder, plugin)
     try:
         card = upgrade_model_card(card)
         return Card(
@@ -175,21 +280,26 @@ def read_card(run: PathLike) -> Card:
         raise UserError(f"{folder / 'model.json'} is damaged, or from a later release: {error}") from None
 
 
-def _how_to_load(run: PathLike, kind: Kind, name: str, origin: str, checksum: str) -> str:
+def _missing_plugin_message(run: PathLike, plugin: dict[str, Any]) -> str:
+    """Return the message that tells the user how to load a plug-in that a card names."""
+    origin = plugin["origin"]
     if origin == "__main__":
         remedy = "It was defined in a notebook or a script. Run that code first, or put it in a file for --plugin."
     else:
         remedy = f"Pass --plugin {origin}, or in Python call cbm_core.load_plugin({origin!r})."
-        remedy += "" if origin.endswith(".py") else " Its package must be installed."
-    return f"{run} needs the plug-in that defines the {kind} {name}. {remedy}"
+        if not origin.endswith(".py"):
+            remedy += " Its package must be installed."
+    return f"{run} needs the plug-in that defines the {plugin['kind']} {plugin['name']}. {remedy}"
 
 
-def _warn_of_change(run: str, kind: Kind, name: str, origin: str, checksum: str) -> None:
-    if (found := find(kind, name)) and found.origin == origin and found.checksum != checksum:
-        _warn_once(f"The code of the {kind} {name} has changed since {run} was trained.")
+def _warn_if_plugin_changed(run: Location, plugin: dict[str, Any]) -> None:
+    """Warn if the loaded code of a plug-in differs from the code that a card recorded."""
+    loaded = find(plugin["kind"], plugin["name"])
+    if loaded and loaded.origin == plugin["origin"] and loaded.checksum != plugin["checksum"]:
+        _warn_once(f"The code of the {plugin['kind']} {plugin['name']} has changed since {run} was trained.")
 
 
 @cache
 def _warn_once(text: str) -> None:
-    """A command may read a model's card several times."""
+    """Give each warning only once, since a command may read a model's card several times."""
     warnings.warn(text, stacklevel=1)

@@ -1,6 +1,7 @@
 """Keeps the values of privileged columns, such as annotators' names, out of model.json.
 
-A model is shared, and predicts without them. They stay in the run's folder, for the audit and for `init_from`.
+A model gets shared, and it predicts without those values. They stay in the run's privileged.json, for the audit and for
+`init_from`.
 """
 
 from cbm_core.errors import Damaged
@@ -21,12 +22,13 @@ def hide_names(schema: Schema) -> Schema:
 
 
 def save_names(schema: Schema, run: Location) -> None:
+    """Write the real values of the categorical privileged columns in `schema` to the folder `run`, if it has any."""
     if names := {column.name: column.categories for column in schema.privileged if column.categories}:
         write_json(run / FILE_NAME, {"format_version": FORMAT_VERSION, "categories": names})
 
 
 def restore_names(schema: Schema, run: Location) -> Schema:
-    """Return the schema with the real values, if the folder has them. A copy of the model alone does not."""
+    """Return `schema` with the real values in place of the stand-ins, if the folder `run` has the file of values."""
     if not schema.privileged or not (path := run / FILE_NAME).is_file():
         return schema
     restored = _with_categories(schema, read_versioned(path, FORMAT_VERSION).get("categories", {}))
@@ -36,6 +38,7 @@ def restore_names(schema: Schema, run: Location) -> Schema:
 
 
 def _with_categories(schema: Schema, categories: dict[str, list[str]]) -> Schema:
+    """Return the schema with these `categories`, which are by the name of a privileged column."""
     columns = [
         column.model_copy(update={"categories": tuple(categories.get(column.name, ()))}) for column in schema.privileged
     ]

@@ -10,18 +10,27 @@ from cbm_core.models.method import Method
 from cbm_core.schema import Concept, Privileged, Schema
 
 
-class Axis(NamedTuple):
-    """A dimension of a tensor that has so many entries for each class, concept unit or privileged value."""
+class NamedAxis(NamedTuple):
+    """A dimension of a tensor that has a fixed number of entries for each class, concept unit or privileged value."""
 
-    kind: str
-    each: int
+    kind: str  # "classes", "concepts" or "privileged"
+    entries_per_name: int
 
 
 def names_in(schema: Schema) -> dict[str, list[Hashable]]:
+    """Return a key for each class, each concept unit and each privileged value of `schema`, by their kind."""
     return {
         "classes": list(schema.label.classes),
-        "concepts": [(c.name, c.kind, category) for c in schema.concepts for category in c.categories or [""]],
-        "privileged": [(p.name, p.edges, value) for p in schema.privileged for value in p.categories or range(p.width)],
+        "concepts": [
+            (concept.name, concept.kind, category)
+            for concept in schema.concepts
+            for category in concept.categories or [""]
+        ],
+        "privileged": [
+            (column.name, column.edges, value)
+            for column in schema.privileged
+            for value in column.categories or range(column.width)
+        ],
     }
 
 
@@ -29,53 +38,77 @@ def names_in(schema: Schema) -> dict[str, list[Hashable]]:
 def transfer(
     source: Method[Any], old: Schema, weights: Mapping[str, Tensor], target: Method[Any], new: Schema
 ) -> list[str]:
-    """Set the target's trainable parameters from the source's `weights`, and name those that have no match."""
-    old_axes, new_axes, old_names, new_names, left = (
-        _axes(source, old),
-        _axes(target, new),
-        names_in(old),
-        names_in(new),
-        [],
-    )
+    """Copy trained weights into the trainable parameters of another method.
+
+    Args:
+        source: The method that the weights were trained in. Only its shapes are used.
+        old: The schema of the source.
+        weights: The trained weights, by the names of the source's parameters.
+        target: The method to change.
+        new: The schema of the target.
+
+    Returns:
+        The names of the target's trainable parameters that have no match, and so keep their initial values.
+    """
+    old_axes = _find_named_axes(source, old)
+    new_axes = _find_named_axes(target, new)
+    old_names = names_in(old)
+    new_names = names_in(new)
+    unmatched = []
     for name, parameter in target.named_parameters():
         if not parameter.requires_grad:
             continue
-        trained, axes = weights.get(name), new_axes[name]
+        trained = weights.get(name)
+        axes = new_axes[name]
         if trained is None or old_axes.get(name) != axes:
-            left.append(name)
+            unmatched.append(name)
         elif not any(axes) and trained.shape == parameter.shape:
             parameter.copy_(trained)
         else:
-            sizes = zip(axes, trained.shape, parameter.shape, strict=True)
-            matches = [_match(axis, before, after, old_names, new_names) for axis, before, after in sizes]
-            if not (pairs := list(filter(None, matches))) or len(pairs) < len(matches):
-                left.append(name)
+            matches = [
+                _matching_positions(axis, old_size, new_size, old_names, new_names)
+                for axis, old_size, new_size in zip(axes, trained.shape, parameter.shape, strict=True)
+            ]
+            pairs = [match for match in matches if match is not None]
+            if not pairs or len(pairs) < len(matches):
+                unmatched.append(name)
                 continue
+            old_positions, new_positions = zip(*pairs, strict=True)
             if len(axes) > 1 and axes[1]:  # a new input starts with no effect, so the old outputs stay as they were
-                parameter[pairs[0][1]] = 0
-            taken, given = (torch.meshgrid(*side, indexing="ij") for side in zip(*pairs, strict=True))
-            parameter[given] = trained[taken].to(parameter)
-    return left
+                parameter[new_positions[0]] = 0
+            shared = trained[torch.meshgrid(*old_positions, indexing="ij")]
+            parameter[torch.meshgrid(*new_positions, indexing="ij")] = shared.to(parameter)
+    return unmatched
 
 
-def _match(
-    axis: Axis | None, before: int, after: int, old: Mapping[str, list[Hashable]], new: Mapping[str, list[Hashable]]
+def _matching_positions(
+    axis: NamedAxis | None,
+    old_size: int,
+    new_size: int,
+    old_names: Mapping[str, list[Hashable]],
+    new_names: Mapping[str, list[Hashable]],
 ) -> tuple[Tensor, Tensor] | None:
-    """The positions along one dimension that mean the same, before and after."""
-    if axis is None or old[axis.kind] == new[axis.kind]:
-        return (torch.arange(before), torch.arange(after)) if before == after else None
-    positions = {name: position for position, name in enumerate(old[axis.kind])}
-    shared = [(positions[name], position) for position, name in enumerate(new[axis.kind]) if name in positions]
-    if not shared or (before, after) != (axis.each * len(old[axis.kind]), axis.each * len(new[axis.kind])):
+    """Return the old and the new positions along one dimension that mean the same, or None if there are none."""
+    if axis is None or old_names[axis.kind] == new_names[axis.kind]:
+        return (torch.arange(old_size), torch.arange(new_size)) if old_size == new_size else None
+    old = old_names[axis.kind]
+    new = new_names[axis.kind]
+    entries = axis.entries_per_name
+    position_in_old = {name: position for position, name in enumerate(old)}
+    shared = [(position_in_old[name], position) for position, name in enumerate(new) if name in position_in_old]
+    if not shared or old_size != entries * len(old) or new_size != entries * len(new):
         return None
-    taken, given = (torch.tensor(shared).T[..., None] * axis.each + torch.arange(axis.each)).flatten(1)
-    return taken, given
+    old_positions, new_positions = (torch.tensor(shared).T[..., None] * entries + torch.arange(entries)).flatten(1)
+    return old_positions, new_positions
 
 
-def _axes(method: Method[Any], schema: Schema) -> dict[str, list[Axis | None]]:
-    """Found by building the method with one more name of each kind, so that no method has to declare them."""
+def _find_named_axes(method: Method[Any], schema: Schema) -> dict[str, list[NamedAxis | None]]:
+    """Return, for each dimension of each parameter, the kind of name that it grows with, or None.
+
+    They are found by building the method with one more name of each kind, so that no method has to declare them.
+    """
     shapes = {name: parameter.shape for name, parameter in method.named_parameters()}
-    axes: dict[str, list[Axis | None]] = {name: [None] * len(shape) for name, shape in shapes.items()}
+    axes: dict[str, list[NamedAxis | None]] = {name: [None] * len(shape) for name, shape in shapes.items()}
     larger: dict[str, dict[str, Any]] = {
         "classes": {"label": schema.label.model_copy(update={"classes": (*schema.label.classes, "")})},
         "concepts": {"concepts": (*schema.concepts, Concept(name="", kind="binary", group=""))},
@@ -87,5 +120,5 @@ def _axes(method: Method[Any], schema: Schema) -> dict[str, list[Axis | None]]:
         for name, parameter in grown.named_parameters():
             for dimension, (before, after) in enumerate(zip(shapes.get(name, ()), parameter.shape, strict=False)):
                 if after != before:
-                    axes[name][dimension] = Axis(kind, after - before)
+                    axes[name][dimension] = NamedAxis(kind, after - before)
     return axes

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast, get_args
 
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from cbm_core.answers.answer_file import check_use
-from cbm_core.answers.intervention_curves import Curve, Invisible, Policy, harm
-from cbm_core.answers.uses import UseName
+from cbm_core.answers.intervention_curves import Curve, Invisible, Policy, Stopping, harm
 from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
@@ -32,29 +33,47 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
-from cbm_jobs.answers.fitting import answered_images, asking_settings, with_answer_model
+from cbm_jobs.answers.fitting import count_answered_images, question_settings, with_answer_model
 from cbm_jobs.answers.worker import InterventionOptions, intervene_run
-from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, InputFile, RunPath, Seed
+from cbm_jobs.common.parameter_types import AnswerUse, DataPath, InputFile, RunPath, Seed, Shown
+from cbm_jobs.common.plots import panels_of
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.concept_coverage import is_mostly_unknown
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.concept_cells import AnswerFile, read_answers
+from cbm_shards.tables.concept_cells import read_answers
+from cbm_shards.tables.table_files import TableFile
 
 ORDERS = 10
 
 
+class InterventionResult(TypedDict):
+    """What `intervene` returns."""
+
+    policy: str  # The order of the questions.
+    use: str  # The use of the answers in `curve`: "evidence" or "override".
+    # A point for 0, 1, 2, ... groups answered. Each has that number under "groups", and the label's metrics.
+    curve: Curve
+    curves: dict[str, Curve]  # Such a curve for each use that the model can take.
+    count: int  # How many rows were scored.
+    order: NotRequired[list[str]]  # With the policy "fixed": the groups, in the order in which they are asked.
+    stopping: NotRequired[Stopping]  # For classes: the questions and the accuracy if asking stops once a class is sure.
+    answer_model: dict[str, Any]  # The answer model's settings, such as its route, its weight and its trust in people.
+    # A warning if `curve` ends 0.5 points of accuracy (or 0.5% of the RMSE) worse than it starts, or if any point is
+    # two standard errors worse than the start. Otherwise None.
+    warning: str | None
+
+
 def intervene(
     run: RunPath,
-    policy: str = "random",
+    policy: Literal["random", "fixed", "uncertain", "informative", "learnt"] = "random",
     *,
     answers: InputFile | pd.DataFrame | None = None,
-    use: str | None = None,
+    use: AnswerUse | None = None,
     costs: Mapping[str, float] | None = None,
-    sure: float | None = None,
+    sure: Annotated[float, Shown("P")] | None = None,
     data: DataPath | None = None,
     split: str = "test",
-    invisible: str = "zero",
+    invisible: Literal["zero", "skip", "truth"] = "zero",
     orders: int = ORDERS,
     seed: Seed = 0,
     sheet: str | None = None,
@@ -64,13 +83,43 @@ def intervene(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
-    """The label's metrics after 0, 1, 2, ... groups of concepts are answered, by people or by the data's own values.
+) -> InterventionResult:
+    """Score the label after 0, 1, 2, ... groups of concepts are answered, both as evidence and as overrides.
 
-    `answers` is a table of people's answers. Those about train and val images also refine the run's answer model.
-    In the result, `curves` has a curve for each use of the answers, and `curve` is that of `use`: by default
-    "evidence" for people's answers, and "override" for the data's own values. `policy` orders the questions, `costs`
-    has what a group costs to ask, and asking stops at the probability `sure`.
+    A group counts as one question. A question that is not answered takes its turn and changes nothing.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        policy: The order of the questions. "random" is a random order for each image, "informative" asks what should
+            tell most about the label for its cost, and "uncertain" starts with the least certain concept. "fixed" is
+            one order for all images, by how much each group alone helps on val, and "learnt" is the order that an
+            intcem model has learnt.
+        answers: A table of images, and people's answers about their concepts. Answers about train and val images fit
+            the run's answer model, if there are at least 20 val images. By default, the data's own concepts answer.
+        use: The use of the main curve. By default evidence with `answers`, and otherwise override.
+        costs: What it costs to ask about each group, if that is not 1. It is saved for later commands.
+        sure: The probability of the likeliest class at which to stop asking. It is saved for later commands. By
+            default the saved one, or 0.95.
+        data: The packed data set to score. By default, the run's own data.
+        split: The split to score: train, val or test. With `answers`, only its answered images are scored, and val
+            takes the place of a test split that has none.
+        invisible: The answer for a concept that the data marks as not visible: 0 for "zero", none for "skip", or its
+            true value for "truth".
+        orders: How many random orders to average. By default 10.
+        seed: The seed of the random orders.
+        sheet: The sheet of a workbook that has the answers, if several have the columns.
+        encoding: The encoding of the table of answers, such as cp1250, if the detected one is wrong.
+        decimal: The decimal mark in the table of answers, a point or a comma, if it is in doubt.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Print only warnings.
+
+    Returns:
+        The curves, the figures on stopping, and the answer model's settings. They are also saved in the run's analyses.
+
+    Raises:
+        UserError: If the model cannot take answers in this way, or there are no answers to score.
     """
     run = find_run(run)
     check_choice("--policy", policy, get_args(Policy))
@@ -84,42 +133,36 @@ def intervene(
     dataset, suffix = data_to_score(run, data, split, quiet)
     if answers is None and not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to take corrections from. Give people's with --answers.")
-    with_val = _with_val(run, dataset, quiet)
-    if policy == "fixed" and with_val is None:
+    val_data = _data_with_val(run, dataset, quiet)
+    if policy == "fixed" and val_data is None:
         raise UserError("--policy fixed orders the groups on the val split, and the data has none.")
     schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
     schema = Schema(label=model.schema.label, concepts=model.schema.concepts)
-    asking = asking_settings(schema, costs, sure)
-    options = InterventionOptions(
-        cast(Policy, policy),
-        split,
-        cast(Invisible, invisible),
-        orders,
-        seed,
-        with_val.folder if with_val else None,
-        cast(UseName, use),
-    )
+    new_settings = question_settings(schema, costs, sure)
+    options = InterventionOptions(policy, split, invisible, orders, seed, val_data.folder if val_data else None, use)
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as emit:
         if answers is not None:
-            file = AnswerFile(answers, sheet, encoding, decimal)
-            options = _with_people(file, schema, dataset, with_val, options, emit)
+            file = TableFile(answers, sheet, encoding, decimal)
+            options = _with_peoples_answers(file, schema, dataset, val_data, options, emit)
             split = options.split
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
-        folder, launch = RunFolder(locate(run)), launch_for(run, dataset, resources)
-        options = with_answer_model(folder, model, dataset, schema, options, asking, launch, emit)
-        if with_val and split != "val":
-            warn_if_trained_on(run, model.config, with_val, "val", emit)
+        folder = RunFolder(locate(run))
+        launch = launch_for(run, dataset, resources)
+        options = with_answer_model(folder, model, dataset, schema, options, new_settings, launch, emit)
+        if val_data and split != "val":
+            warn_if_trained_on(run, model.config, val_data, "val", emit)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         record(analysis, run, emit)
         if warning := analysis.result["warning"]:
             emit(Notice(warning, warning=True))
-    return dict(analysis.result)
+    return cast(InterventionResult, dict(analysis.result))
 
 
 def _check_policy(model: SavedModel, policy: str) -> None:
+    """Raise if the model cannot order its questions by this policy."""
     if policy == "learnt" and not isinstance(model.predictor, Asking):
         raise UserError(
             f"Only intcem learns what to ask, and this is {model.config.method.name}. Use --policy informative."
@@ -130,8 +173,8 @@ def _check_policy(model: SavedModel, policy: str) -> None:
         )
 
 
-def _with_val(run: PathLike, scored: Dataset, quiet: bool) -> Dataset | None:
-    """The scored data if it has a val split, or else the run's own."""
+def _data_with_val(run: PathLike, scored: Dataset, quiet: bool) -> Dataset | None:
+    """Return the scored data if it has a val split, or else the run's own data if that has one, or else None."""
     try:
         dataset = scored if "val" in scored.manifest.splits else data_to_score(run, None, None, quiet)[0]
     except UserError:  # the run's own data is gone
@@ -139,32 +182,32 @@ def _with_val(run: PathLike, scored: Dataset, quiet: bool) -> Dataset | None:
     return dataset if "val" in dataset.manifest.splits else None
 
 
-def _with_people(
-    file: AnswerFile,
+def _with_peoples_answers(
+    file: TableFile,
     schema: Schema,
     scored: Dataset,
-    with_val: Dataset | None,
+    val_data: Dataset | None,
     options: InterventionOptions,
     emit: Emit,
 ) -> InterventionOptions:
-    datasets = {own.folder: own for own in (scored, with_val) if own}.values()
-    names = [name for own in datasets for name in own.all_image_names()]
+    """Read a table of answers into `options`. If it answers no test image, the split to score becomes val."""
+    datasets = {dataset.folder: dataset for dataset in (scored, val_data) if dataset}.values()
+    names = [name for dataset in datasets for name in dataset.all_image_names()]
     people = read_answers(file, schema.concepts, names, emit)
-    if twice := {name for name, count in Counter(names).items() if count > 1}.intersection(people.images):
-        raise UserError(f"{min(twice)} names an image of --data and one of the run's own data. Pack them together.")
-    counts = {split: answered_images(people, scored, split) for split in scored.manifest.splits}
+    if ambiguous := {name for name, count in Counter(names).items() if count > 1}.intersection(people.images):
+        raise UserError(f"{min(ambiguous)} names an image of --data and one of the run's own data. Pack them together.")
+    counts = {split: count_answered_images(people, scored, split) for split in scored.manifest.splits}
     found = ", ".join(f"{count:,} {split}" for split, count in counts.items())
     if options.split == "test" and not counts["test"] and counts.get("val"):
         options = replace(options, split="val")
     if not counts[options.split]:
         raise UserError(f"{file.name} answers no {options.split} image: it has {found} images. Choose with --split.")
-    if options.policy == "fixed" and with_val and not answered_images(people, with_val, "val"):
+    if options.policy == "fixed" and val_data and not count_answered_images(people, val_data, "val"):
         raise UserError(f"--policy fixed orders the groups on val images, and {file.name} answers none.")
     emit(Notice(f"{file.name} answers {found} images. Its {options.split} images are scored."))
     if people.is_full.float().mean() < 0.5:
-        emit(
-            Notice("Most of its rows answer few questions. The others count as asked in vain, so the curves rise late.")
-        )
+        text = "Most of its rows answer few questions. An unanswered question still takes a turn"
+        emit(Notice(f"{text}, so the curves rise late."))
     return replace(options, people=people)
 
 
@@ -178,22 +221,50 @@ def intervention_analysis(
     emit: Emit,
     suffix: str = "",
 ) -> Analysis:
+    """Compute the intervention curves, and return them as an analysis that has not been saved yet.
+
+    Args:
+        run: The run's folder.
+        method: The config of the run's method, which a warning's advice depends on.
+        dataset: The data to score.
+        schema: The model's label and concepts.
+        options: The split, the answers and the order of the questions.
+        launch: Runs a job on the workers.
+        emit: Gets the progress.
+        suffix: Is added to the name of the analysis, to tell other data from the run's own.
+    """
     with feature_store(run) as store:
         job = partial(intervene_run, run.path, dataset.folder, schema, store, options)
         result = {"policy": options.policy, "use": options.use, **launch(job, emit)}
     if options.answer_model:
         result["answer_model"] = options.answer_model.settings.model_dump(mode="json")
     warning = harm(result["curve"], result["count"])
-    result["warning"] = warning and f"{warning} {_advice(method, options, dataset.schema)}"
+    result["warning"] = warning and f"{warning} {_advice_after_harm(method, options, dataset.schema)}"
     if not options.people and (few := is_mostly_unknown(dataset, options.split)):
         result["warning"] = f"{few}, and the others are never corrected, so the curve says little."
-    name, table = intervention_name(options) + suffix, intervention_table(result)
-    plot = partial(plots.intervention_curves, result["curves"], f"{run.path.name}: {name}")
+    name = intervention_name(options) + suffix
+    table = _curves_as_table(result)
+    plot = partial(_plot_curves, result["curves"], f"{run.path.name}: {name}")
     return Analysis(name, result, table, table, plot)
 
 
-def intervention_table(result: Mapping[str, Any]) -> Curve:
-    """The chosen use's curve, and beside it the other use's under that use's name."""
+def _plot_curves(curves: Mapping[str, Curve], title: str) -> Figure:
+    """Draw accuracy or RMSE against the number of answered groups, with a line for each use."""
+    figure, (axes,) = panels_of(1, 6.5, 4, title)
+    for use, curve in curves.items():
+        metric = "rmse" if "rmse" in curve[0] else "accuracy"
+        values = [point[metric] for point in curve]
+        spreads = [point.get(f"{metric}_std", 0) for point in curve]
+        axes.errorbar(range(len(curve)), values, spreads, marker="o", ms=4, label=f"answers as {use}")
+    axes.axhline(values[0], color="grey", linestyle=":", label="no answers")
+    axes.set(xlabel="groups of concepts answered", ylabel=metric)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
+
+
+def _curves_as_table(result: Mapping[str, Any]) -> Curve:
+    """Return a row for each point: the main curve's metrics, then those of the other use with its name as a prefix."""
     table = [dict(point) for point in result["curve"]]
     for use in result["curves"].keys() - {result["use"]}:
         for row, point in zip(table, result["curves"][use], strict=True):
@@ -201,7 +272,8 @@ def intervention_table(result: Mapping[str, Any]) -> Curve:
     return table
 
 
-def _advice(method: MethodConfig, options: InterventionOptions, schema: Schema) -> str:
+def _advice_after_harm(method: MethodConfig, options: InterventionOptions, schema: Schema) -> str:
+    """Return the likely cause and remedy when answers make a model worse."""
     if options.use == "evidence":
         if options.answer_model and not options.answer_model.settings.is_of_people and options.people:
             return "These people are less reliable than is assumed. Fit on their answers for train and val images."
@@ -221,8 +293,12 @@ def _advice(method: MethodConfig, options: InterventionOptions, schema: Schema) 
 
 
 def intervention_name(options: InterventionOptions) -> str:
+    """Return the name of the analysis for these `options`, such as "intervene-random-test-answers-evidence"."""
     parts = ["intervene", options.policy, options.split]
-    parts += ["answers"] * (options.people is not None) + ["evidence"] * (options.use == "evidence")
+    if options.people is not None:
+        parts.append("answers")
+    if options.use == "evidence":
+        parts.append("evidence")
     if options.invisible != "zero":
         parts.append(f"invisible-{options.invisible}")
     if options.policy == "random" and (options.orders, options.seed) != (ORDERS, 0):

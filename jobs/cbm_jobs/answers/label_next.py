@@ -1,12 +1,13 @@
 """`cbm label-next`."""
 
 from functools import partial
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from cbm_core.answers.concept_values import as_given
+from cbm_core.answers.concept_values import decode_values
 from cbm_core.errors import UserError
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
@@ -21,6 +22,16 @@ from cbm_jobs.common.parameter_types import DataPath, OutputFile, RunPath
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.dataset import Dataset
 
+ImageToLabel = TypedDict(
+    "ImageToLabel",
+    {
+        "image": str,  # The image's name in the data set.
+        "doubt": float,  # How unsure the model is of the image's unknown concepts, averaged over all its concepts.
+        "class": NotRequired[str],  # The image's class, unless the label is real.
+        "labelled_in_class": NotRequired[int],  # How many images' worth of concepts are known in that class.
+    },
+)
+
 
 def label_next(
     run: RunPath,
@@ -32,13 +43,30 @@ def label_next(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     quiet: bool = False,
-) -> list[dict[str, Any]]:
-    """Write a table to fill in, of the training images whose concepts would teach most. Return them in that order.
+) -> list[ImageToLabel]:
+    """Write a table to fill in, with the training images whose concepts would teach the model most.
 
-    The class with the fewest known values goes next, with the image that the model is least sure of.
+    The class with the fewest known values goes next, with its image that the model is least sure of.
+
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        out: The CSV file to write, which must not exist. Fill it in, and give it to cbm pack as --image-concepts.
+        images: How many images to list.
+        data: The packed data set whose training images are listed. By default, the run's own data.
+        workers: The number of data-parallel workers. More than one runs on Ray Train.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
+        quiet: Print only warnings.
+
+    Returns:
+        The listed images, the most useful first.
+
+    Raises:
+        UserError: If `out` exists, the model predicts no concepts, or no concept is unknown.
     """
     run = find_run(run)
-    model, path = load_model(run), locate(out)
+    model = load_model(run)
+    path = locate(out)
     if images < 1:
         raise UserError(f"--images must be at least 1, not {images}.")
     if path.exists():
@@ -46,12 +74,13 @@ def label_next(
     if not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts. Train sequential on those you have.")
     packed = data_of(run, data)[0]
-    folder, schema = packed.folder, schema_for_scoring(model.schema, packed.schema, with_concepts=True)
+    folder = packed.folder
+    schema = schema_for_scoring(model.schema, packed.schema, with_concepts=True)
     if not schema.concepts:
         raise UserError(f"{folder} has no concepts. Label a few images of each class first.")
     dataset = Dataset(folder, schema)
     rows = dataset.samples("train").annotations
-    known = np.fmax.reduceat(rows.concepts, rows.first_row[:-1])  # any of an image's rows will do
+    known = np.fmax.reduceat(rows.concepts, rows.first_row[:-1])  # (images, k), from any of an image's rows
     is_unknown = np.isnan(known)
     if not is_unknown.any():
         raise UserError(
@@ -62,26 +91,31 @@ def label_next(
     with terminal(quiet) as emit, feature_store(RunFolder(locate(run))) as store:
         doubts = launch_for(run, dataset, resources)(partial(doubts_run, locate(run), folder, schema, store), emit)
 
+    classes = schema.label.classes
     label = rows.label[rows.first_row[:-1]]
-    table = pd.DataFrame({"class": label * bool(schema.label.classes), "known": 1 - is_unknown.mean(1)})
-    table["doubt"] = (doubts.numpy() * is_unknown).mean(1)
-    table["of_class"] = table.groupby("class")["known"].transform("sum")
-    table = table[is_unknown.any(1)].sort_values("doubt", ascending=False, kind="stable")
-    table["turn"] = table["of_class"].round() + table.groupby("class").cumcount()
-    chosen = table.sort_values("turn", kind="stable")[:images]
+    chosen = _rank_images(label if classes else np.zeros_like(label), is_unknown, doubts.numpy())[:images]
+    names = dataset.image_names("train").take(chosen.index.to_numpy()).to_pylist()
+    empty_cells = dict.fromkeys(concept.name for concept in schema.concepts)
+    table = []
+    listed = []
+    for name, (sample, row) in zip(names, chosen.iterrows(), strict=True):
+        table.append({"image": name, **empty_cells, **decode_values(known[sample].tolist(), schema.concepts)})
+        image: ImageToLabel = {"image": name, "doubt": float(row["doubt"])}
+        if classes:
+            image["class"] = classes[label[sample]]
+            image["labelled_in_class"] = round(row["known_in_class"])
+        listed.append(image)
+    write_text(path, as_csv(table))
+    return listed
 
-    names, blank = (
-        dataset.image_names("train").take(chosen.index.to_numpy()).to_pylist(),
-        {c.name: None for c in schema.concepts},
-    )
-    given = (as_given(known[n].tolist(), schema.concepts) for n in chosen.index)
-    write_text(path, as_csv([{"image": name, **blank, **own} for name, own in zip(names, given, strict=True)]))
-    return [
-        {"image": name, "doubt": float(row["doubt"])}
-        | (
-            {"class": classes[label[n]], "labelled_in_class": round(row["of_class"])}
-            if (classes := schema.label.classes)
-            else {}
-        )
-        for name, (n, row) in zip(names, chosen.iterrows(), strict=True)
-    ]
+
+def _rank_images(label: NDArray[np.int64], is_unknown: NDArray[np.bool_], doubts: NDArray[np.float32]) -> pd.DataFrame:
+    """Return the images that have unknown concepts, the most useful first. The index is an image's position.
+
+    `label` has each image's class, and `is_unknown` and `doubts` are (images, k).
+    """
+    table = pd.DataFrame({"class": label, "known": 1 - is_unknown.mean(1), "doubt": (doubts * is_unknown).mean(1)})
+    table["known_in_class"] = table.groupby("class")["known"].transform("sum")
+    table = table[is_unknown.any(1)].sort_values("doubt", ascending=False, kind="stable")
+    table["turn"] = table["known_in_class"].round() + table.groupby("class").cumcount()
+    return table.sort_values("turn", kind="stable")

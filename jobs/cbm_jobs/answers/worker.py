@@ -1,4 +1,4 @@
-"""What every rank runs for `cbm intervene`."""
+"""The jobs that every rank runs for `cbm intervene`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cbm_core.answers.answer_model import AnswerModel, Answers
 from cbm_core.answers.assumed_people import val_rows_to_simulate
-from cbm_core.answers.fitting import Answered, Fitted, Recorded, fit_answer_model
+from cbm_core.answers.fitting import FittedAnswerModels, PairedAnswers, Recorded, fit_answer_model
 from cbm_core.answers.intervention_curves import Cases, Interventions, Invisible, Policy, expert_answers
-from cbm_core.answers.uses import Override, Use, UseName, as_evidence
+from cbm_core.answers.overrides import AdditiveAnswers, Override
+from cbm_core.answers.uses import UseName, create_evidence
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.ranks import Worker
@@ -25,44 +26,62 @@ from cbm_jobs.analyses.worker import encoded_rows
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.concept_cells import AnswerTable
 
-FITTED_ON = ("train", "val")
+FITTED_SPLITS = ("train", "val")
 
 
 @dataclass(frozen=True)
 class InterventionOptions:
+    """What `intervene` scores. Its docstring explains the first five fields."""
+
     policy: Policy
     split: str
     invisible: Invisible
     orders: int
     seed: int
-    val_data: Location | None = None  # where choices are made, if not in the data that is scored
-    use: UseName = "override"
-    people: AnswerTable | None = None  # or else the data's own concepts answer
-    answer_model: AnswerModel | None = None  # without it, only overrides are scored
+    val_data: Location | None = None  # the data set whose val split is used for choices
+    use: UseName = "override"  # the use of the main curve
+    people: AnswerTable | None = None  # without people, the data's recorded concepts are the answers
+    answer_model: AnswerModel | None = None  # without one, only overrides are scored
 
 
-def fit_answers_run(
+def fit_on_worker(
     run: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
-) -> Fitted:
-    """Fit an answer model to the people in `options`, or else to the data's own concepts."""
+) -> FittedAnswerModels:
+    """Fit an answer model on the train and val splits.
+
+    Args:
+        run: The run's folder.
+        schema: The model's label and concepts.
+        store: The folder of stages, where the backbone's output is kept.
+        options: Has the data, and people's answers if there are any. Otherwise the recorded concepts are the answers.
+        worker: This rank.
+    """
     assert options.val_data is not None
     dataset = Dataset(options.val_data, schema)
-    splits = [split for split in FITTED_ON if split in dataset.manifest.splits]
+    splits = [split for split in FITTED_SPLITS if split in dataset.manifest.splits]
     with opened_model(run, worker) as model:
         val = encoded_rows(model, dataset, "val", store, worker)
     with torch_threads(worker.threads):
-        rows = [dataset.samples(split).annotations for split in splits]
-        label = torch.from_numpy(np.concatenate([own.label for own in rows])).to(val.label.dtype)
-        recorded = Recorded(label, torch.from_numpy(np.concatenate([own.concepts for own in rows])))
-        answered = _answered(dataset, splits, options)
-        return fit_answer_model(
-            model.predictor.cpu(), schema, recorded, answered, val.features, options.people is not None
-        )
+        annotations = [dataset.samples(split).annotations for split in splits]
+        label = torch.from_numpy(np.concatenate([rows.label for rows in annotations])).to(val.label.dtype)
+        recorded = Recorded(label, torch.from_numpy(np.concatenate([rows.concepts for rows in annotations])))
+        paired = _pair_answers(dataset, splits, options)
+        is_of_people = options.people is not None
+        return fit_answer_model(model.predictor.cpu(), schema, recorded, paired, val.features, is_of_people)
 
 
-def assume_answers_run(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> AnswerModel:
-    """The answer model that training writes, for a run that lacks it."""
-    dataset, val = Dataset(data, schema), None
+def assume_on_worker(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> AnswerModel:
+    """Build the answer model of ordinary people, as training does, for a run that lacks it.
+
+    Args:
+        run: The run's folder.
+        data: A data set with concepts and a train split.
+        schema: The model's label and concepts.
+        store: The folder of stages, where the backbone's output is kept.
+        worker: This rank.
+    """
+    dataset = Dataset(data, schema)
+    val = None
     with opened_model(run, worker) as model:
         if "val" in dataset.manifest.splits and not model.config.retrain:
             val = encoded_rows(model, dataset, "val", store, worker, val_rows_to_simulate(schema))
@@ -70,72 +89,97 @@ def assume_answers_run(run: Location, data: Location, schema: Schema, store: Loc
         return assumed_for(model, dataset.samples("train"), val)
 
 
-def _answered(dataset: Dataset, splits: list[str], options: InterventionOptions) -> Answered:
-    """The rows are numbered through the splits. Each person's answers go with each annotation row of the image."""
-    annotations = [dataset.samples(split).annotations for split in splits]
-    if options.people is None:
-        truth = torch.from_numpy(np.concatenate([own.concepts for own in annotations]))
-        is_invisible = torch.from_numpy(np.concatenate([dataset.is_invisible(split) for split in splits]))
-        return Answered(torch.arange(len(truth)), Answers(expert_answers(truth, is_invisible, options.invisible)))
-    wanted, spans, start = set(options.people.images), {}, 0
-    for split, own in zip(splits, annotations, strict=True):
-        for sample, name in enumerate(dataset.image_names(split).to_pylist()):
-            if name in wanted:
-                spans[name] = range(start + own.first_row[sample], start + own.first_row[sample + 1])
-        start += len(own.label)
-    pairs = sorted((row, n) for n, name in enumerate(options.people.images) for row in spans.get(name, ()))
-    rows, people = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T
-    return Answered(rows, options.people.answers[people], options.people.presumably_asked()[people])
-
-
 def intervene_run(
     run: Location, data: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
 ) -> dict[str, Any]:
-    """The backbone's output is a stored stage, so it is computed once for all points, orders, policies and uses."""
+    """Compute a run's intervention curve for each possible use of the answers.
+
+    Args:
+        run: The run's folder.
+        data: The data set to score.
+        schema: The model's label and concepts.
+        store: The folder of stages. The backbone's output is kept there, so it is computed once for all policies.
+        options: The split, the answers and the order of the questions.
+        worker: This rank.
+
+    Returns:
+        The keys `curve`, `curves` and `count` of an `InterventionResult`, and where they apply `order` and `stopping`.
+    """
+    val_cases = None
     with opened_model(run, worker) as model:
-        places = [(data, options.split), *([(options.val_data or data, "val")] if options.policy == "fixed" else [])]
-        cases = [_cases(model, Dataset(path, schema), split, store, options, worker) for path, split in places]
-    with torch_threads(worker.threads):  # the rest is the CPU's work, also beside a GPU
-        predictor, uses = model.predictor.cpu(), dict[UseName, Use]()
+        cases = _encode_cases(model, Dataset(data, schema), options.split, store, options, worker)
+        if options.policy == "fixed":
+            val_cases = _encode_cases(model, Dataset(options.val_data or data, schema), "val", store, options, worker)
+    with torch_threads(worker.threads):  # the rest runs on the CPU, even if the worker has a GPU
+        predictor = model.predictor.cpu()
+        uses: dict[UseName, AdditiveAnswers] = {}
         if isinstance(predictor, Correctable):
             uses["override"] = Override(predictor, schema)
         if options.answer_model:
-            uses["evidence"] = as_evidence(options.answer_model, predictor, schema)
-        tested = {name: Interventions(predictor, schema, cases[0], use) for name, use in uses.items()}
-        result: dict[str, Any] = {"count": len(cases[0].label)}
-        if options.policy == "fixed":
-            turns = Interventions(predictor, schema, cases[1], uses[options.use]).most_helpful_first()
-            result["order"] = [uses[options.use].groups[group] for group in turns.argsort()]
+            uses["evidence"] = create_evidence(options.answer_model, predictor, schema)
+        by_use = {name: Interventions(predictor, schema, cases, use) for name, use in uses.items()}
+        result: dict[str, Any] = {"count": len(cases.label)}
+        if val_cases is None:
+            turns = _order_for_each_row(by_use, options)
         else:
-            turns = _own_order(tested, options)
-        curves = {
-            name: own.curve(_random_orders(own, options, worker) if options.policy == "random" else iter([turns]))
-            for name, own in tested.items()
-        }
-        if "evidence" in tested and schema.label.classes:
-            result["stopping"] = tested["evidence"].stopping(turns)
+            turns = Interventions(predictor, schema, val_cases, uses[options.use]).most_helpful_first()
+            result["order"] = [uses[options.use].groups[group] for group in turns.argsort()]
+        curves = {}
+        for name, interventions in by_use.items():
+            orders = _random_orders(interventions, options, worker) if options.policy == "random" else iter([turns])
+            curves[name] = interventions.curve(orders)
+        if "evidence" in by_use and schema.label.classes:
+            result["stopping"] = by_use["evidence"].early_stopping(turns)
         return {"curve": curves[options.use], "curves": curves, **result}
 
 
-def _own_order(tested: Mapping[UseName, Interventions], options: InterventionOptions) -> Tensor:
-    """Both uses get the same questions."""
-    if options.policy == "informative":
-        return tested["evidence"].most_informative_first()
-    chosen = tested[options.use]
-    if options.policy == "random":
-        return next(chosen.random_orders(1, options.seed))
-    return chosen.most_uncertain_first() if options.policy == "uncertain" else chosen.as_learnt()
+def _pair_answers(dataset: Dataset, splits: list[str], options: InterventionOptions) -> PairedAnswers:
+    """Pair each person's answers with each annotation row of their image. Rows are numbered through all `splits`."""
+    annotations = [dataset.samples(split).annotations for split in splits]
+    people = options.people
+    if people is None:
+        truth = torch.from_numpy(np.concatenate([rows.concepts for rows in annotations]))
+        is_invisible = torch.from_numpy(np.concatenate([dataset.is_invisible(split) for split in splits]))
+        return PairedAnswers(torch.arange(len(truth)), Answers(expert_answers(truth, is_invisible, options.invisible)))
+    answered_images = set(people.images)
+    rows_of_image = {}
+    start = 0
+    for split, rows in zip(splits, annotations, strict=True):
+        for sample, name in enumerate(dataset.image_names(split).to_pylist()):
+            if name in answered_images:
+                rows_of_image[name] = range(start + rows.first_row[sample], start + rows.first_row[sample + 1])
+        start += len(rows.label)
+    pairs = sorted(
+        (row, answer_row) for answer_row, name in enumerate(people.images) for row in rows_of_image.get(name, ())
+    )
+    annotation_rows, answer_rows = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T
+    return PairedAnswers(annotation_rows, people.answers[answer_rows], people.presumably_asked()[answer_rows])
 
 
-def _cases(
+def _encode_cases(
     model: SavedModel, dataset: Dataset, split: str, store: Location, options: InterventionOptions, worker: Worker
 ) -> Cases:
-    rows, answered = encoded_rows(model, dataset, split, store, worker), _answered(dataset, [split], options)
-    chosen = slice(None) if options.people is None else answered.rows
-    return Cases(rows.features[chosen], rows.label[chosen], answered.answers)
+    """Return the rows of a split that have answers, each with the encoder's output for its image."""
+    encoded = encoded_rows(model, dataset, split, store, worker)
+    paired = _pair_answers(dataset, [split], options)
+    rows = slice(None) if options.people is None else paired.rows
+    return Cases(encoded.features[rows], encoded.label[rows], paired.answers)
 
 
-def _random_orders(tested: Interventions, options: InterventionOptions, worker: Worker) -> Iterator[Tensor]:
-    for done, order in enumerate(tested.random_orders(options.orders, options.seed), start=1):
+def _order_for_each_row(by_use: Mapping[UseName, Interventions], options: InterventionOptions) -> Tensor:
+    """Return the (rows, groups) order of questions for any policy but "fixed". Both uses get the same questions."""
+    if options.policy == "informative":
+        return by_use["evidence"].most_informative_first()
+    interventions = by_use[options.use]
+    if options.policy == "random":
+        return next(interventions.random_orders(1, options.seed))
+    if options.policy == "uncertain":
+        return interventions.most_uncertain_first()
+    return interventions.learnt_order()
+
+
+def _random_orders(interventions: Interventions, options: InterventionOptions, worker: Worker) -> Iterator[Tensor]:
+    """Yield the random orders, and report the progress after each."""
+    for done, order in enumerate(interventions.random_orders(options.orders, options.seed), start=1):
         yield order
         worker.emit(Progress("random orders", done, options.orders))

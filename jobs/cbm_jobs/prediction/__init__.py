@@ -1,1 +1,1 @@
-"""The jobs that put a finished model to use."""
+"""`cbm predict`, `cbm serve` and `cbm export`: the commands that put a finished model to use."""

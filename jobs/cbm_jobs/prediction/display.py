@@ -1,4 +1,4 @@
-"""Predictions as people read them, and as the rows of a spreadsheet."""
+"""Formats the results of `predict`: as text for people, and as the rows of a spreadsheet or a DataFrame."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -11,28 +11,33 @@ from cbm_jobs.common.tables import print_rows, print_table
 
 CLASSES_SHOWN = 5
 CONCEPTS_SHOWN = 15
-Result = Mapping[str, Any]
+CONCEPTS_IN_A_SUMMARY = 3
+PLAIN_COLUMNS = ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
+Result = Mapping[str, Any]  # a `PredictResult`, or the prediction under its key `uncorrected`
 
 
 def print_predictions(results: Sequence[Result], corrected: Collection[str], binary: Collection[str]) -> None:
+    """Print a line for each of several results, or the details of a single or an explained one.
+
+    Args:
+        results: What `predict` returned.
+        corrected: The concepts that were given values for all the images.
+        binary: The names of the binary concepts.
+    """
     if len(results) > 1 and "contributions" not in results[0]:
-        print_rows([_summary(result, binary) for result in results])
+        print_rows([_summary_row(result, binary) for result in results])
         print("\n--json and --csv give every probability and concept.")
         return
     for result in results:
-        _print_one(result, result.get("answers", corrected), binary)
+        _print_details(result, result.get("answers", corrected), binary)
 
 
 def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
-    """A result as flat columns. `concepts` are the model's."""
-    row = {
-        key: result[key]
-        for key in ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
-        if key in result
-    }
+    """Return a `result` as the flat columns of `--csv`. `concepts` are those of the model."""
+    row = {key: result[key] for key in PLAIN_COLUMNS if key in result}
     if "probabilities" in result:
         row["probability"] = result["probabilities"][result["label"]]
-        row |= {f"class: {name}": p for name, p in sorted(result["probabilities"].items())}
+        row |= {f"class: {name}": probability for name, probability in sorted(result["probabilities"].items())}
     if "answers" in result:
         row["uncorrected"] = result.get("uncorrected", result)["label"]
     if "concepts" in result:
@@ -42,101 +47,129 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
             kind = "model-labelled concept" if concept.labelled_by else "concept"
             for unit in value.values() if concept.categories else [value]:
                 row[f"{kind}: {next(columns)}"] = unit
+    if "check_next" in result:
+        row["check_next"] = result["check_next"]
     if "contributions" in result:
-        row |= {"check_next": result["check_next"]} if "check_next" in result else {}
         names = result.get("concepts", result["contributions"])
         row |= {f"contribution: {name}": result["contributions"].get(name, 0.0) for name in names}
     return row
 
 
 def frame_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
+    """Return a `result` as a row of a DataFrame: its `spreadsheet_row`, with `label` renamed to `prediction`."""
     row = {"prediction" if key == "label" else key: value for key, value in spreadsheet_row(result, concepts).items()}
-    return {**row, "uncorrected": result["uncorrected"]["label"]} if "uncorrected" in result else row
-
-
-def _summary(result: Result, binary: Collection[str]) -> dict[str, Any]:
-    row = {key: result[key] for key in ("image", "annotator", "truth") if key in result}
-    if "label" in result:
-        row["prediction"] = _verdict(result)
     if "uncorrected" in result:
-        row["uncorrected"] = _verdict(result["uncorrected"])
-    if "ask_next" in result:
-        row["ask next"] = "sure enough" if result.get("sure_enough") else result["ask_next"]
-    elif concepts := result.get("concepts"):
-        shown = _most_telling(concepts, binary)[:3]
-        row["concepts"] = ", ".join(f"{name} {shown_value(concepts[name], name in binary)}" for name in shown)
+        row["uncorrected"] = result["uncorrected"]["label"]
     return row
 
 
-def _print_one(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
-    before = result.get("uncorrected")
-    print(f"\n{result['image']}" + (f": {_verdict(result)}" if "label" in result else ""))
+def format_concept(value: Any, is_binary: bool) -> str:
+    """Return a concept's predicted `value` as text: its likeliest category, a percentage, or a real number."""
+    if isinstance(value, dict):
+        likeliest = max(value, key=value.__getitem__)
+        return f"{likeliest} ({value[likeliest]:.0%})"
+    return f"{value:.0%}" if is_binary else f"{value:.4g}"
+
+
+def _summary_row(result: Result, binary: Collection[str]) -> dict[str, Any]:
+    """Return the few columns that are printed for each of many results."""
+    row = {key: result[key] for key in ("image", "annotator", "truth") if key in result}
+    if "label" in result:
+        row["prediction"] = _format_label(result)
+    if "uncorrected" in result:
+        row["uncorrected"] = _format_label(result["uncorrected"])
+    if "ask_next" in result:
+        row["ask next"] = "sure enough" if result.get("sure_enough") else result["ask_next"]
+    elif concepts := result.get("concepts"):
+        shown = _present_concepts_first(concepts, binary)[:CONCEPTS_IN_A_SUMMARY]
+        row["concepts"] = ", ".join(f"{name} {format_concept(concepts[name], name in binary)}" for name in shown)
+    return row
+
+
+def _print_details(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
+    """Print one result: its label, its likeliest classes, its concepts, and what to ask next."""
+    print(f"\n{result['image']}: {_format_label(result)}" if "label" in result else f"\n{result['image']}")
     if result.get("annotator"):
         print(f"As answered by {result['annotator']}")
-    if before:
-        print(f"Before the correction: {_verdict(before)}")
+    if "uncorrected" in result:
+        print(f"Before the correction: {_format_label(result['uncorrected'])}")
     if "probabilities" in result:
-        columns = {"probability": result, **({"before": before} if before else {})}
-        top = islice(result["probabilities"], CLASSES_SHOWN)
-        print_table(
-            ["class", *columns], [[c, *(f"{r['probabilities'][c]:.1%}" for r in columns.values())] for c in top]
-        )
-    if concepts := result.get("concepts"):
-        contributions = result.get("contributions")
-        order = list(contributions) if contributions else _most_telling(concepts, binary)
-        rows, heading = [], "concept" + " (model-labelled)" * (len(result.get("model_labelled", ())) == len(concepts))
-        for name in list(dict.fromkeys([*corrected, *order]))[: max(CONCEPTS_SHOWN, len(corrected))]:
-            row = {heading: name, "value": shown_value(concepts[name], name in binary)}
-            if "ask_next" in result and name in corrected:
-                row["value"] += f", answered {result['answers'][name]}"
-            elif before and name in corrected:
-                row["value"] += f", corrected from {shown_value(before['concepts'][name], name in binary)}"
-            if "counts_as" in result:
-                row["counts as"] = _shown_degree(result["counts_as"].get(name))
-            rows.append(row | ({"contribution": f"{contributions.get(name, 0):+.2f}"} if contributions else {}))
-        print_rows(rows)
-        if len(rows) < len(concepts):
-            print(f"and {len(concepts) - len(rows):,} more concepts, which --json and --csv give")
-        if contributions:
-            rest = _score(result) - sum(contributions.get(row[heading], 0) for row in rows)
-            print(f"The start and any other concepts add {rest:+.2f}, for a score of {_score(result):+.2f}.")
+        _print_classes(result)
+    if result.get("concepts"):
+        _print_concepts(result, corrected, binary)
     elif contributions := result.get("contributions"):
-        print_rows([{"answer": name, "contribution": f"{own:+.2f}"} for name, own in contributions.items()])
+        print_rows([{"answer": name, "contribution": f"{value:+.2f}"} for name, value in contributions.items()])
     if "ask_next" not in result and (name := result.get("check_next")):
-        print(f"\nCheck next: {name}, now {shown_value(result['concepts'][name], name in binary)}.")
+        print(f"\nCheck next: {name}, now {format_concept(result['concepts'][name], name in binary)}.")
     if result.get("sure_enough"):
         print("\nThat is sure enough to stop asking.")
     elif group := result.get("ask_next"):
         print(f"\nAsk next: {group}.")
 
 
+def _print_classes(result: Result) -> None:
+    """Print the likeliest classes with their probabilities, after and before any correction."""
+    columns = {"probability": result["probabilities"]}
+    if "uncorrected" in result:
+        columns["before"] = result["uncorrected"]["probabilities"]
+    likeliest = islice(result["probabilities"], CLASSES_SHOWN)
+    rows = [[name, *(f"{column[name]:.1%}" for column in columns.values())] for name in likeliest]
+    print_table(["class", *columns], rows)
+
+
+def _print_concepts(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
+    """Print the corrected concepts, and then those that contribute most or are most likely present."""
+    concepts = result["concepts"]
+    contributions = result.get("contributions")
+    order = list(contributions) if contributions else _present_concepts_first(concepts, binary)
+    shown = list(dict.fromkeys([*corrected, *order]))[: max(CONCEPTS_SHOWN, len(corrected))]
+    are_model_labelled = len(result.get("model_labelled", ())) == len(concepts)
+    heading = "concept (model-labelled)" if are_model_labelled else "concept"
+    rows = []
+    for name in shown:
+        row = {heading: name, "value": format_concept(concepts[name], name in binary)}
+        if name in corrected and "ask_next" in result:
+            row["value"] += f", answered {result['answers'][name]}"
+        elif name in corrected and "uncorrected" in result:
+            before = result["uncorrected"]["concepts"][name]
+            row["value"] += f", corrected from {format_concept(before, name in binary)}"
+        if "counts_as" in result:
+            row["counts as"] = _format_degree(result["counts_as"].get(name))
+        if contributions:
+            row["contribution"] = f"{contributions.get(name, 0):+.2f}"
+        rows.append(row)
+    print_rows(rows)
+    if len(shown) < len(concepts):
+        print(f"and {len(concepts) - len(shown):,} more concepts, which --json and --csv give")
+    if contributions:
+        rest = _score(result) - sum(contributions.get(name, 0) for name in shown)
+        print(f"The start and any other concepts add {rest:+.2f}, for a score of {_score(result):+.2f}.")
+
+
 def _score(result: Result) -> float:
-    """What the contributions explain: the class's logit above the mean of all classes, or the real label."""
+    """Return what the contributions explain: the class's logit minus the mean of all classes, or the real label."""
     if "probabilities" not in result:
         return float(result["label"])
-    logits = {name: math.log(max(chance, math.ulp(0))) for name, chance in result["probabilities"].items()}
+    logits = {name: math.log(max(probability, math.ulp(0))) for name, probability in result["probabilities"].items()}
     return logits[result["label"]] - fmean(logits.values())
 
 
-def _shown_degree(degree: Any) -> str:
+def _format_degree(degree: Any) -> str:
+    """Return a concept's entry under `counts_as` as text, such as "yes (0.80)"."""
+    if degree is None:
+        return ""
     if isinstance(degree, dict):
         largest = max(degree, key=degree.__getitem__)
         return f"{largest} ({degree[largest]:.2f})"
-    return "" if degree is None else f"{'yes' if degree > 0.5 else 'no'} ({degree:.2f})"
+    return f"{'yes' if degree > 0.5 else 'no'} ({degree:.2f})"
 
 
-def _most_telling(concepts: Mapping[str, Any], binary: Collection[str]) -> list[str]:
-    """Binary concepts that are absent come last."""
+def _present_concepts_first(concepts: Mapping[str, Any], binary: Collection[str]) -> list[str]:
+    """Return the names in this order: binary concepts that are present, other kinds, binary ones that are absent."""
     return sorted(concepts, key=lambda name: -concepts[name] if name in binary else -0.5)
 
 
-def _verdict(result: Result) -> str:
+def _format_label(result: Result) -> str:
+    """Return the predicted class with its probability, or the real value, as text."""
     label = result["label"]
     return f"{label} ({result['probabilities'][label]:.1%})" if "probabilities" in result else f"{label:.4g}"
-
-
-def shown_value(value: Any, is_binary: bool) -> str:
-    if isinstance(value, dict):
-        likeliest = max(value, key=value.__getitem__)
-        return f"{likeliest} ({value[likeliest]:.0%})"
-    return f"{value:.0%}" if is_binary else f"{value:.4g}"

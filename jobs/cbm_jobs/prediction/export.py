@@ -1,65 +1,80 @@
 """`cbm export`."""
 
 import warnings
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from cbm_core.answers.answer_file import answer_model_notice
 from cbm_core.answers.uses import USES
 from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.models.bottleneck import Correctable
-from cbm_core.saved.export import Format, write_portable
+from cbm_core.saved.export import ExportDescription, Format, export_model
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import Location, atomic, file_checksum, locate, read_json, write_json
-from cbm_jobs.common.parameter_types import OutputFile, RunPath
+from cbm_core.storage.overwriting import check_replaceable, has_checksum
+from cbm_jobs.common.parameter_types import AnswerUse, OutputFile, RunPath
+
+KEYS_OF_A_DESCRIPTION = frozenset({"format_version", "format", "inputs", "concept_units"})
 
 
-def export(run: RunPath, out: OutputFile, format: str | None = None, *, use: str | None = None) -> dict[str, Any]:
-    """Write the model to `out`, and its description, which is also returned, to `out` + ".json".
+def export(
+    run: RunPath, out: OutputFile, format: Literal["onnx", "pt2"] | None = None, *, use: AnswerUse | None = None
+) -> ExportDescription:
+    """Write a model that runs without cbm-tram, in fp32 and at any batch size.
 
-    `format` is "onnx" or "pt2", by default the ending of `out`. `use` says how the input `corrections` counts: as
-    "evidence", the default for a bottleneck, or as an "override". Only an unchanged earlier export is replaced.
+    Args:
+        run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
+        out: The file to write, such as model.onnx. Its description is written beside it, with .json added to the name.
+            An existing file is replaced only if it is an unchanged export.
+        format: ONNX, or a PyTorch program. By default, the ending of `out`.
+        use: How the model's input of corrections counts. By default it is evidence for a bottleneck, and other models
+            do not have it.
+
+    Returns:
+        The description of the model's inputs and outputs, with the rules for reading an image.
+
+    Raises:
+        UserError: If the format is unclear, or another file would be replaced.
     """
     run = find_run(run)
-    path, kinds = locate(out), get_args(Format)
-    suffix = path.name.rpartition(".")[2].lower()
-    if format is None and suffix not in kinds:
-        raise UserError("Give --format onnx or --format pt2, or an --out that ends in one of those.")
-    check_choice("--format", kind := format or suffix, kinds)
+    path = locate(out)
+    file_format = _choose_format(path, format)
     check_choice("--use", use or "evidence", USES)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. --out names the file to write, such as model.{kind}.")
-    if suffix != kind:
-        raise UserError(f"--out must end in .{kind}, by which other tools know the format.")
-    beside = path.parent / f"{path.name}.json"
-    _check_replaceable(path, beside)
-    model, answers = load_model(run), None
+    description_path = path.parent / f"{path.name}.json"
+    earlier = _read_description(description_path)
+    check_replaceable(description_path, "the description of an export", lambda _: bool(earlier))
+    check_replaceable(path, "an unchanged export", lambda file: has_checksum(file, [earlier.get("checksum")]))
+    model = load_model(run)
+    answer_model = None
     if use == "evidence" or (use is None and isinstance(model.predictor, Correctable)):
-        answers = model.answer_model
-        if notice := answer_model_notice(answers, run):
+        answer_model = model.answer_model
+        if notice := answer_model_notice(answer_model, run):
             warnings.warn(notice, stacklevel=2)
     with atomic(path) as scratch:
-        description = write_portable(model, cast(Format, kind), scratch, answers)
+        description = export_model(model, file_format, scratch, answer_model)
         description["checksum"] = file_checksum(scratch)
-    write_json(beside, description)
+    write_json(description_path, description)
     return description
 
 
-def _check_replaceable(path: Location, beside: Location) -> None:
-    """Raise unless both files are absent, or are as an export wrote them."""
-    description = _description_in(beside)
-    if beside.exists() and description is None:
-        raise UserError(f"{beside} exists, and is not the description of an export. Choose another --out.")
-    if path.exists() and (description or {}).get("checksum") != file_checksum(path):
-        raise UserError(
-            f"{path} exists, and {beside.name} does not show it to be an unchanged export. "
-            "Remove it, or choose another --out."
-        )
+def _choose_format(path: Location, given: str | None) -> Format:
+    """Return the `given` format, or else that of the file's ending. Raises unless the ending matches the format."""
+    ending = path.name.rpartition(".")[2].lower()
+    if given is None and ending not in get_args(Format):
+        raise UserError("Give --format onnx or --format pt2, or an --out that ends in one of those.")
+    file_format = given or ending
+    check_choice("--format", file_format, get_args(Format))
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. --out names the file to write, such as model.{file_format}.")
+    if ending != file_format:
+        raise UserError(f"--out must end in .{file_format}, by which other tools know the format.")
+    return cast(Format, file_format)
 
 
-def _description_in(path: Location) -> dict[str, Any] | None:
+def _read_description(path: Location) -> dict[str, Any]:
+    """Return the description of an export at `path`, or an empty dict if the file is absent or is something else."""
     try:
         document = read_json(path) if path.is_file() else {}
     except Damaged:
-        return None
-    return document if {"format_version", "format", "inputs", "concept_units"} <= document.keys() else None
+        return {}
+    return document if document.keys() >= KEYS_OF_A_DESCRIPTION else {}

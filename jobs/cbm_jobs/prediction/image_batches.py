@@ -1,4 +1,4 @@
-"""Reads images in batches, as a model sees them, and puts the model where it runs fastest."""
+"""Reads images in batches for a model, and moves the model to the GPU if there is one."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +10,8 @@ from torch import Tensor
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress
 from cbm_core.gpus import usable_gpus
-from cbm_core.images.decoding import Pixels
-from cbm_core.images.inputs import model_input
 from cbm_core.images.viewing import UnusableImage
+from cbm_core.inference.engine import ModelInput
 from cbm_core.machine import usable_cores
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import SavedModel, for_inference, place
@@ -25,33 +24,62 @@ ON_THE_CPU = "With CUDA_VISIBLE_DEVICES set to nothing, it runs on the CPU."
 
 
 def place_for_images(model: SavedModel, with_heads: bool) -> None:
-    """Heads that take answers stay on the CPU."""
+    """Move the encoder of `model` to the first GPU if there is one, and set its precision for predicting.
+
+    The heads move too if `with_heads` is true. Heads that take answers or give maps must stay on the CPU.
+    """
     ranks = Ranks(device=torch.device("cuda", 0) if usable_gpus() else torch.device("cpu"))
     place(model.predictor if with_heads else model.predictor.encoder, for_inference(model.config, ranks), ranks)
 
 
 def image_batches(
-    model: SavedModel, sources: list[ImageSource], skips: bool, emit: Emit
+    model: SavedModel, sources: list[ImageSource], skip_bad_images: bool, emit: Emit
 ) -> Iterator[tuple[list[ImageSource], Tensor]]:
-    def view(source: ImageSource) -> Pixels | str:
-        try:
-            return model_input(source.read(), model.config.image_size, model.config.crop_fraction)
-        except (UnusableImage, OSError, ValueError) as error:
-            return f"{source.name if isinstance(source.name, str) else f'image {source.name}'}: {error}"
+    """Read and resize images on threads, one batch ahead of the caller.
 
-    faults, done, device = [], 0, model.predictor.encoder.pixel_mean.device
-    parts = (sources[start : start + BATCH_SIZE] for start in range(0, len(sources), BATCH_SIZE))
-    for part, views in run_ahead(((part, [partial(view, own) for own in part]) for part in parts), usable_cores(), 1):
-        faults += [own for own in views if isinstance(own, str)]
-        good = [(source, own) for source, own in zip(part, views, strict=True) if not isinstance(own, str)]
-        if good and (skips or not faults):
-            yield [source for source, _ in good], torch.from_numpy(np.stack([own for _, own in good])).to(device)
+    Args:
+        model: The model that will take the images.
+        sources: The images.
+        skip_bad_images: Whether to leave out images that cannot be read, with a warning.
+        emit: Gets the progress and the warning.
+
+    Yields:
+        A batch's sources, and their pixels as (images, 3, size, size) on the model's device.
+
+    Raises:
+        UserError: After all images were tried, if any cannot be read and is not to be skipped, or if none can be read.
+    """
+
+    def prepare(source: ImageSource) -> ModelInput | str:
+        """Return the model's input, or else the reason why the image cannot be read."""
+        try:
+            return model.resize_image(source.read())
+        except (UnusableImage, OSError, ValueError) as error:
+            name = source.name if isinstance(source.name, str) else f"image {source.name}"
+            return f"{name}: {error}"
+
+    errors = []
+    done = 0
+    batches = (sources[start : start + BATCH_SIZE] for start in range(0, len(sources), BATCH_SIZE))
+    work = ((batch, [partial(prepare, source) for source in batch]) for batch in batches)
+    for batch, outcomes in run_ahead(work, usable_cores(), 1):
+        readable = []
+        inputs = []
+        for source, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, str):
+                errors.append(outcome)
+            else:
+                readable.append(source)
+                inputs.append(outcome)
+        if readable and (skip_bad_images or not errors):
+            yield readable, torch.from_numpy(np.stack(inputs)).to(model.device)
+        done += len(batch)
         if len(sources) > BATCH_SIZE:
-            emit(Progress("predicting", done := done + len(part), len(sources)))
-    if faults:
-        text = listing(f"{len(faults):,} of {len(sources):,} images cannot be read", faults, whole=skips)
-        if len(faults) == len(sources):
+            emit(Progress("predicting", done, len(sources)))
+    if errors:
+        text = listing(f"{len(errors):,} of {len(sources):,} images cannot be read", errors, whole=skip_bad_images)
+        if len(errors) == len(sources):
             raise UserError(text)
-        if not skips:
-            raise UserError(f"{text}\nMend them, or leave them out with --skip-bad-images.")
+        if not skip_bad_images:
+            raise UserError(f"{text}\nFix or remove them, or leave them out with --skip-bad-images.")
         emit(Notice(text, warning=True))

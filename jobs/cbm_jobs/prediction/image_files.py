@@ -1,4 +1,4 @@
-"""The images that a user names, as files or as whole folders."""
+"""Finds the image files that a user names, one by one or as whole folders."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,20 +9,29 @@ from cbm_core.storage.files import Location, PathLike, locate
 from cbm_shards.format.source import natural_sorted
 
 
-def find_images(source: PathLike) -> tuple[list[str], list[str]]:
-    """The images in a file or a folder, and the other files that the folder holds."""
-    if (top := locate(source)).is_file():
-        return [str(source)], []
-    if not (str(source) and top.is_dir()):
-        raise UserError(f"{source or 'An empty path'} is neither a file nor a folder.")
-    images: list[str] = []
-    others: list[str] = []
-    for inside in natural_sorted(_files_below(top)):
-        (images if may_be_an_image(top / inside) else others).append(f"{str(source).rstrip('/')}/{inside}")
+def find_images(path: PathLike) -> tuple[list[str], list[str]]:
+    """Return the images at `path`, which is a file or a folder, and the folder's other files.
+
+    A folder is searched to any depth, without its hidden files.
+    """
+    location = locate(path)
+    if location.is_file():
+        return [str(path)], []
+    if not (str(path) and location.is_dir()):
+        raise UserError(f"{path or 'An empty path'} is neither a file nor a folder.")
+    images = []
+    others = []
+    for relative_path in natural_sorted(_relative_paths_below(location)):
+        name = f"{str(path).rstrip('/')}/{relative_path}"
+        if may_be_an_image(location / relative_path):
+            images.append(name)
+        else:
+            others.append(name)
     return images, others
 
 
-def _files_below(top: Location) -> Iterator[str]:
-    if isinstance(top, Path):
-        return files_below(top)
-    return (str(path).removeprefix(f"{top}/") for path in top.glob("**/*") if not is_hidden(path.name))
+def _relative_paths_below(folder: Location) -> Iterator[str]:
+    """Return the files that are not hidden in a local folder or in a bucket's folder."""
+    if isinstance(folder, Path):
+        return files_below(folder)
+    return (str(path).removeprefix(f"{folder}/") for path in folder.glob("**/*") if not is_hidden(path.name))

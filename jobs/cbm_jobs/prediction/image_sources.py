@@ -1,4 +1,4 @@
-"""The images that `predict` works on: those that are given to it, or those of a packed data set's split."""
+"""Lists the images that `predict` works on: those that are given to it, or those of a packed data set's split."""
 
 import statistics
 from collections.abc import Callable
@@ -11,8 +11,9 @@ import pandas as pd
 
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
-from cbm_core.images.inputs import Images, image_list, is_path, pixels_of
-from cbm_core.schema import ImageReading, Label
+from cbm_core.images.inputs import Images, image_list, is_path
+from cbm_core.saved.model import SavedModel
+from cbm_core.schema import Label
 from cbm_jobs.prediction.image_files import find_images
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
@@ -20,57 +21,72 @@ from cbm_shards.format.samples import Samples
 
 @dataclass(frozen=True)
 class ImageSource:
+    """An image that has not been read yet, with what is known about it."""
+
     name: Any  # its path, its name in the data set, or else its position among the given images
     read: Callable[[], Pixels]
-    index: Any = None  # in the Series or the table that it came from
+    index: Any = None  # its index in the Series or the table that it came from
     labels: list[Any] = field(default_factory=list)  # one for each of its annotation rows
-    concepts: list[float] = field(default_factory=list)  # the codes in the first of them, if they were asked for
+    concepts: list[float] = field(default_factory=list)  # the codes in its first annotation row, if they were wanted
 
     @property
     def truth(self) -> Any:
-        """The commonest of its classes, or the mean of its values."""
+        """The commonest of its classes, or the mean of its real labels."""
         return statistics.mode(self.labels) if isinstance(self.labels[0], str) else statistics.fmean(self.labels)
 
 
-def given_images(
-    images: Images, image_reading: ImageReading, bit_depth: int | None = None
-) -> tuple[list[ImageSource], list[str]]:
-    """The images, and the other files in any folders among them. The other arguments are those of `pixels_of`."""
-    each, sources, others = image_list(images), [], []
-    indices = list(images.index) if isinstance(images, pd.Series) else [None] * len(each)
-    for position, (image, index) in enumerate(zip(each, indices, strict=True)):
+def list_given_images(images: Images, model: SavedModel) -> tuple[list[ImageSource], list[str]]:
+    """Return a source for each of the `images` as `model` reads it, and the other files in any folders among them."""
+    given = image_list(images)
+    indices = list(images.index) if isinstance(images, pd.Series) else [None] * len(given)
+    sources = []
+    other_files = []
+    for position, (image, index) in enumerate(zip(given, indices, strict=True)):
         if is_path(image):
-            files, own_others = find_images(image)
-            sources += [ImageSource(name, partial(pixels_of, name, image_reading, bit_depth), index) for name in files]
-            others += own_others
+            files, others = find_images(image)
+            sources += [ImageSource(file, partial(model.read_image, file), index) for file in files]
+            other_files += others
         else:
-            sources.append(ImageSource(position, partial(pixels_of, image, image_reading, bit_depth), index))
+            sources.append(ImageSource(position, partial(model.read_image, image), index))
     if not sources:
-        raise UserError(f"There are no images in {', '.join(map(str, each)) or 'an empty list'}.")
-    return sources, others
+        raise UserError(f"There are no images in {', '.join(map(str, given)) or 'an empty list'}.")
+    return sources, other_files
 
 
-def packed_pixels(samples: Samples, sample: int) -> Pixels:
-    *_, orientation, height_offset = samples.index.item(sample)
-    return decode(samples.content(sample), height_offset, orientation)
+def given_images(images: Images, image_reading: Any, bit_depth: int | None) -> tuple[list[ImageSource], list[str]]:
+    """Return `list_given_images` for a model that reads images in this way."""
+    return list_given_images(images, SavedModel(None, None, None, 0, image_reading, bit_depth))  # type: ignore[arg-type]
 
 
 def packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
-    """In the order in which they are stored. Each one's index is its row in the table that it was packed from.
+    """List the images of a split in the order in which they are stored, which packing drew at random.
 
-    With `first`, only so many, which packing drew at random, and with their concepts.
+    Args:
+        dataset: The packed data set.
+        split: The split to list.
+        label: The model's label, which must be of the same kind as the data's.
+        first: If given, only this many images are listed, and they come with their recorded concepts.
+
+    Returns:
+        A source for each image. Its index is its first row in the table that it was packed from.
     """
     if label.is_real != dataset.schema.label.is_real:
         raise UserError("The model and the data differ in their label: one has classes, the other real values.")
-    samples, names, rows = dataset.samples(split), dataset.image_names(split).to_pylist(), dataset.rows(split)
-    labels, first_rows = rows["label"].to_pylist(), samples.annotations.first_row
+    samples = dataset.samples(split)
+    names = dataset.image_names(split).to_pylist()
+    rows = dataset.rows(split)
+    labels = rows["label"].to_pylist()
+    first_rows = samples.annotations.first_row
+    table_rows = rows["source_row"].to_numpy()[first_rows[:-1]].tolist()
+    sources = []
+    for sample, (start, stop) in enumerate(islice(pairwise(first_rows.tolist()), first)):
+        concepts = samples.annotations.concepts[start].tolist() if first else []
+        read = partial(packed_pixels, samples, sample)
+        sources.append(ImageSource(names[sample], read, table_rows[sample], labels[start:stop], concepts))
+    return sources
 
-    spans = islice(enumerate(pairwise(first_rows.tolist())), first)
-    positions = rows["source_row"].to_numpy()[first_rows[:-1]].tolist()
-    recorded = samples.annotations.concepts[:, : None if first else 0]
-    return [
-        ImageSource(
-            names[n], partial(packed_pixels, samples, n), positions[n], labels[start:stop], recorded[start].tolist()
-        )
-        for n, (start, stop) in spans
-    ]
+
+def packed_pixels(samples: Samples, sample: int) -> Pixels:
+    """Decode the whole image that has the position `sample` among the `samples` of a split."""
+    *_, orientation, height_offset = samples.index.item(sample)
+    return decode(samples.content(sample), height_offset, orientation)

@@ -1,4 +1,4 @@
-"""One picture for an image, with a tile for each concept's map."""
+"""Draws an image's concept maps as one picture, called a sheet, that has a tile for each concept."""
 
 import io
 import math
@@ -12,33 +12,55 @@ from PIL import Image, ImageDraw, ImageFont
 
 from cbm_core.images.decoding import Pixels
 
-TILE, GAP, LINE, LETTERS = 160, 6, 14, 26
-DARKEST = 0.25  # of the brightness, where the map is 0. A tint would hide the colours that concepts are about
+TILE_SIDE = 160  # in pixels, like the next two
+GAP = 6
+LINE_HEIGHT = 14
+LETTERS_PER_LINE = 26
+DARKEST = 0.25  # the brightness where a map is 0. A tint would hide the colours that concepts are about
 
 
 def for_screens(pixels: Pixels) -> Pixels:
+    """Return 8-bit `pixels` as they are, and stretch 16-bit ones to 8 bits, since X-rays seldom use the whole range."""
     if pixels.dtype != np.uint16:
         return pixels
-    low, high = np.percentile(pixels, [0.5, 99.5])  # X-rays seldom use the whole range
+    low, high = np.percentile(pixels, [0.5, 99.5])
     return np.interp(pixels, (low, max(high, low + 1)), (0, 255)).astype(np.uint8)
 
 
-def map_sheet(view: Pixels, maps: NDArray[np.float32], captions: Sequence[tuple[str, str]]) -> bytes:
-    """A JPEG file. `view` is what the model saw, at the size of a tile, and a caption is a concept and its value."""
+def draw_map_sheet(view: Pixels, maps: NDArray[np.float32], captions: Sequence[tuple[str, str]]) -> bytes:
+    """Draw one image's sheet of maps.
+
+    Args:
+        view: What the model saw, resized to `TILE_SIDE`.
+        maps: (concepts, side, side) from 0 to 1.
+        captions: The name and the predicted value of each concept.
+
+    Returns:
+        The contents of a JPEG file.
+    """
     photo = Image.fromarray(for_screens(view))
     tiles = [(photo, ("what the model sees", f"maps of {maps.shape[1]} × {maps.shape[2]}"))]
-    for own, caption in zip(maps, captions, strict=True):
-        light = np.asarray(Image.fromarray(own).resize((TILE, TILE), Image.Resampling.BILINEAR))[..., None]
-        tiles.append(
-            (Image.fromarray((np.asarray(photo) * (DARKEST + (1 - DARKEST) * light)).astype(np.uint8)), caption)
-        )
-    columns, (width, height) = math.ceil(len(tiles) ** 0.5), (TILE + GAP, TILE + 3 * LINE + GAP)
-    sheet = Image.new("RGB", (columns * width + GAP, math.ceil(len(tiles) / columns) * height + GAP), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 11)
+    tiles += [(_shaded(photo, concept_map), caption) for concept_map, caption in zip(maps, captions, strict=True)]
+    columns = math.ceil(len(tiles) ** 0.5)
+    rows = math.ceil(len(tiles) / columns)
+    cell_width = TILE_SIDE + GAP
+    cell_height = TILE_SIDE + 3 * LINE_HEIGHT + GAP
+    sheet = Image.new("RGB", (columns * cell_width + GAP, rows * cell_height + GAP), "white")
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 11)
     for position, (tile, (name, value)) in enumerate(tiles):
-        left, top = GAP + position % columns * width, GAP + position // columns * height
+        left = GAP + position % columns * cell_width
+        top = GAP + position // columns * cell_height
         sheet.paste(tile, (left, top))
-        for number, line in enumerate([*textwrap.wrap(name, LETTERS, max_lines=2, placeholder="…"), value[:LETTERS]]):
-            pen.text((left, top + TILE + 1 + number * LINE), line, "black", font)
-    sheet.save(content := io.BytesIO(), "jpeg", quality=90)
+        lines = [*textwrap.wrap(name, LETTERS_PER_LINE, max_lines=2, placeholder="…"), value[:LETTERS_PER_LINE]]
+        for number, line in enumerate(lines):
+            pen.text((left, top + TILE_SIDE + 1 + number * LINE_HEIGHT), line, "black", font)
+    content = io.BytesIO()
+    sheet.save(content, "jpeg", quality=90)
     return content.getvalue()
+
+
+def _shaded(photo: Image.Image, concept_map: NDArray[np.float32]) -> Image.Image:
+    """Return the photo, darkened where the map is low."""
+    light = np.asarray(Image.fromarray(concept_map).resize(photo.size, Image.Resampling.BILINEAR))[..., None]
+    return Image.fromarray((np.asarray(photo) * (DARKEST + (1 - DARKEST) * light)).astype(np.uint8))

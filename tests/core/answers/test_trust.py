@@ -26,7 +26,7 @@ SCHEMA = Schema(
     ("weights", "bias", "verdict", "rounded", "swapped"),
     [([10, 0], -5, "yes", 1, 1), ([0, 10], -8, "no", 0.5, 0.5)],
 )
-def test_the_verdict(weights, bias, verdict, rounded, swapped):
+def test_the_verdict_says_whether_the_label_follows_its_concept(weights, bias, verdict, rounded, swapped):
     """The label equals the first concept. The second is read as present in all images, a little more surely in b."""
     torch.manual_seed(0)
     predictor = create_method(toy.config("joint", {"method.connection": "probabilities"}), SCHEMA).predictor
@@ -78,36 +78,40 @@ def test_what_counts_as_partly():
     assert judge(errors, True)["follows"] == pytest.approx((4 - 2.25) / (4 - 1))
 
 
-def test_the_commands_on_a_trained_model(data, tmp_path):
-    test = toy.train_here(toy.config("independent", {"epochs": 1}), data, tmp_path)["test"]
+def test_leakage_and_confusion_agree_with_predict_on_a_trained_model(data, tmp_path):
+    test = toy.train_here(toy.config("independent", {"epochs": 1, **toy.FP32}), data, tmp_path)["test"]
     found = leakage(tmp_path, data=data, quiet=True)
     assert found["figures"]["as_predicted"] == pytest.approx(test["accuracy"])
     assert f"{test['accuracy']:.1%}" in found["sentence"]
 
-    per_class, results = evaluate(tmp_path, data, per_class=True, quiet=True)["per_class"], predict(tmp_path, data=data)
+    per_class = evaluate(tmp_path, data, per_class=True, quiet=True)["per_class"]
+    results = predict(tmp_path, data=data)
     rows = [row for row in toy.rich_rows() if row["split"] == "test"]
-    tones = [max(own["concepts"]["tone"], key=own["concepts"]["tone"].get) for own in results]
-    reds = [["no", "yes"][own["concepts"]["is_red"] > 0.5] for own in results]
+    tones = [max(result["concepts"]["tone"], key=result["concepts"]["tone"].get) for result in results]
+    reds = [["no", "yes"][result["concepts"]["is_red"] > 0.5] for result in results]
     assert list(per_class["concepts"]) == ["is_red", "tone"]
     for matrix, truth, predicted in [
-        (per_class["label"], [row["label"] for row in rows], [own["label"] for own in results]),
+        (per_class["label"], [row["label"] for row in rows], [result["label"] for result in results]),
         (per_class["concepts"]["tone"], [row["tone"] for row in rows], tones),
         (per_class["concepts"]["is_red"], [{0: "no", 1: "yes"}.get(row["is_red"], "") for row in rows], reds),
     ]:
         expected = confusion_matrix(truth, predicted, labels=list(matrix))
-        assert [[own["predicted"].get(name, 0) for name in matrix] for own in matrix.values()] == expected.tolist()
-        assert [own["recall"] for own in matrix.values()] == pytest.approx(expected.diagonal() / expected.sum(1))
+        assert [[row["predicted"].get(name, 0) for name in matrix] for row in matrix.values()] == expected.tolist()
+        assert [row["recall"] for row in matrix.values()] == pytest.approx(expected.diagonal() / expected.sum(1))
     assert len(list(tmp_path.glob("analyses/confusion-test*"))) == 3
 
 
 def concept_network(data, backbone, size):
     settings = {"backbone.name": backbone, "backbone.pretrained": False, "image_size": size}
-    return create_method(toy.config("concepts", settings), Dataset(data).schema).predictor.eval(), Dataset(data).schema
+    schema = Dataset(data).schema
+    return create_method(toy.config("concepts", settings), schema).predictor.eval(), schema
 
 
 def test_after_average_pooling_a_map_is_the_class_activation_map(data):
-    (predictor, schema), pixels = concept_network(data, "resnet10t", 96), torch.rand(5, 3, 96, 96)
-    maps, encoder = ConceptMaps(predictor, schema, 96)(pixels), predictor.encoder
+    (predictor, schema) = concept_network(data, "resnet10t", 96)
+    pixels = torch.rand(5, 3, 96, 96)
+    maps = ConceptMaps(predictor, schema, 96)(pixels)
+    encoder = predictor.encoder
     activations = encoder.network.forward_features((pixels - encoder.pixel_mean) / encoder.pixel_std)
     units = F.conv2d(activations, predictor.concept_head.weight[..., None, None])
     likeliest = predictor(pixels).concept_logits[:, 1:4].argmax(1)
@@ -123,13 +127,14 @@ def test_after_average_pooling_a_map_is_the_class_activation_map(data):
         ("test_vit", 64, 4),
         ("test_vit3", 80, 5),
         ("test_convnext", 64, 2),
-        ("swin_tiny_patch4_window7_224", 96, 3),
+        pytest.param("swin_tiny_patch4_window7_224", 96, 3, marks=pytest.mark.full),
     ],
 )
 def test_each_kind_of_backbone_has_a_layer_to_map(data, backbone, size, side):
     predictor, schema = concept_network(data, backbone, size)
     pixels = torch.rand(2, 3, size, size)
-    mapper, before = ConceptMaps(predictor, schema, size), predictor(pixels).concept_logits
+    mapper = ConceptMaps(predictor, schema, size)
+    before = predictor(pixels).concept_logits
     maps = mapper(pixels)
     assert maps.shape == (2, 3, side, side)
     assert (maps.amax((2, 3)) == 1).all()

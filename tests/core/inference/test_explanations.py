@@ -8,7 +8,7 @@ import torch
 
 import toy
 from cbm_core import UserError, load_model
-from cbm_core.inference.explanations import counts_as, explain
+from cbm_core.inference.explanations import concept_degrees, explain
 from cbm_core.inference.rules import class_rules
 from cbm_core.models.bottleneck import ConceptState
 from cbm_core.saved.model import create_method
@@ -34,9 +34,9 @@ def reads_logits():
 
 def test_a_belief_under_a_half_can_count_as_a_yes_and_the_rules_add_up_with_it(reads_logits):
     state = ConceptState(torch.tensor([[-0.5, 2, 1]]))  # buff is 38% likely
-    found = counts_as(reads_logits, SCHEMA, state)
+    found = concept_degrees(reads_logits, SCHEMA, state)
     assert found == {"buff": pytest.approx(0.8), "legs": {"red": 0.75, "grey": 0.75}}
-    assert counts_as(reads_logits, SCHEMA, state, torch.tensor([[0.0, 1]])) == {
+    assert concept_degrees(reads_logits, SCHEMA, state, torch.tensor([[0.0, 1]])) == {
         "buff": 0,
         "legs": {"red": 0, "grey": 1},
     }
@@ -74,7 +74,8 @@ def with_a_constant(tmp_path_factory):
 def test_the_label_never_rests_on_a_concept_that_is_constant_in_training(with_a_constant, tmp_path, method):
     toy.train_here(toy.config(method, {"epochs": 1}), with_a_constant, tmp_path)
     model = load_model(tmp_path)
-    predictor, names = model.predictor, [concept.name for concept in model.schema.concepts]
+    predictor = model.predictor
+    names = [concept.name for concept in model.schema.concepts]
     assert dict(zip(names, predictor.varies.tolist(), strict=True)) == {"webbed": False, "is_red": True, "tone": True}
     state = predictor.concepts(torch.randn(1, predictor.encoder.width))
     for name, matters in {"webbed": False, "is_red": True}.items():

@@ -11,8 +11,9 @@ import toy
 from cbm_core import UserError, load_model
 from cbm_core.answers.answer_file import load_answer_model
 from cbm_jobs import intervene, predict, report
+from cbm_jobs.common import figure_files
 
-UNSEEN = {"optimizer.lr": 1e-9, "epochs": 1}  # so that the answers have all to tell
+UNTRAINED = {"optimizer.lr": 1e-9, "epochs": 1, **toy.FP32}  # so that only the answers tell the label
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def wide(tmp_path_factory):
 
 @pytest.fixture
 def people():
-    """ana is right, and bo says the same of every image. They answer two test images of three."""
+    """A table in which ana is always right, and bo always says "warm". They answer about 20 of the 30 test images."""
     rows = pd.DataFrame(toy.rich_rows(60, 45, 30)).drop_duplicates("image").iloc[:-10]
     ana = rows[["image"]].assign(
         annotator="ana", tone=rows["label"].map({"red": "warm", "green": "fresh", "blue": "cold"})
@@ -30,31 +31,47 @@ def people():
     return pd.concat([ana, ana.assign(annotator="bo", tone="warm")])
 
 
+@pytest.fixture(scope="module")
+def shared_run(wide, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared") / "run"
+    toy.train_here(toy.config("joint", UNTRAINED), wide, folder)
+    return folder
+
+
 @pytest.fixture
-def run(wide, tmp_path):
-    toy.train_here(toy.config("joint", UNSEEN), wide, tmp_path / "run")
-    return tmp_path / "run"
+def run(shared_run, tmp_path):
+    """A copy of the run that a test may change."""
+    return shutil.copytree(shared_run, tmp_path / "run")
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(request, monkeypatch):
+    """Drawing the chart is most of the time of `intervene` here, so only the test of the command does it."""
+    if "shows_both_uses" not in request.node.name:
+        monkeypatch.setattr(figure_files, "save_figure", lambda figure, path: None)
 
 
 @pytest.mark.parametrize("method", ["joint", "baseline"])
 def test_predict_gives_the_last_point_of_the_curve(wide, people, tmp_path, method):
-    toy.train_here(toy.config(method, UNSEEN), wide, tmp_path)
+    toy.train_here(toy.config(method, UNTRAINED), wide, tmp_path)
     result = intervene(tmp_path, "informative", answers=people, use="evidence", data=wide, quiet=True)
-    assert (result["count"], list(result["curves"])) == (40, ["override", "evidence"][method == "baseline" :])
+    assert result["count"] == 40
+    assert list(result["curves"]) == (["evidence"] if method == "baseline" else ["override", "evidence"])
     assert result["answer_model"]["trust"]["annotator"] == pytest.approx({"ana": 2, "bo": 0}, abs=0.25)
     for use, curve in result["curves"].items():
         results = predict(tmp_path, answers=people, use=use, data=wide, quiet=True)
         assert len(results) == 40 + 10
-        answered = [own for own in results if own["answers"]]
-        assert np.mean([own["loss"] for own in answered]) == pytest.approx(curve[-1]["nll"], abs=1e-5)
-    assert all(own["label"] == own["truth"] for own in answered if own["annotator"] == "ana")
-    assert not any(own["sure_enough"] for own in answered if own["annotator"] == "bo")
-    assert all((own["ask_next"] == "tone") != bool(own["answers"]) for own in results)
+        answered = [row for row in results if row["answers"]]
+        assert np.mean([row["loss"] for row in answered]) == pytest.approx(curve[-1]["nll"], abs=1e-5)
+    assert all(row["label"] == row["truth"] for row in answered if row["annotator"] == "ana")
+    assert not any(row["sure_enough"] for row in answered if row["annotator"] == "bo")
+    assert all((row["ask_next"] == "tone") != bool(row["answers"]) for row in results)
 
 
 def test_the_command_shows_both_uses_and_keeps_the_released_columns(run, wide, cbm):
     assert "override accuracy   evidence accuracy" in cbm("intervene", run, "--data", wide, "--orders", 2).stdout
     (table,) = run.glob("analyses/*.csv")
+    assert table.with_suffix(".png").is_file()
     assert list(pd.read_csv(table))[:5] == ["groups", "accuracy", "nll", "accuracy_std", "evidence_accuracy"]
 
 
@@ -90,7 +107,7 @@ def test_without_test_answers_val_is_scored_by_counts_that_it_did_not_enter(run,
     assert result["curve"][-1]["accuracy"] < 0.6
 
 
-def test_a_weight_of_nothing_is_said(run, wide, capsys):
+def test_a_weight_of_zero_gives_a_warning(run, wide, capsys):
     toy.fit_answers(run, wide, weight=0.0)
     predict(run, use="evidence", data=wide, quiet=True)
     assert "Answers change nothing" in capsys.readouterr().err
@@ -113,7 +130,7 @@ def test_test_answers_do_not_enter_the_fit(run, wide, people):
 
 def test_a_question_that_nobody_can_answer_is_not_asked_again(run, wide, people, cbm, tmp_path):
     intervene(run, answers=people, data=wide, orders=1, quiet=True)
-    (table := tmp_path / "own.csv").write_text("image,tone\n0.jpg,not visible\n")
+    (table := tmp_path / "answers.csv").write_text("image,tone\n0.jpg,not visible\n")
     asking = ["predict", run, wide.parent / "source/test/0.jpg", "--use", "evidence", "--explain"]
     assert "Ask next: tone." in cbm(*asking).stdout
     assert json.loads(cbm(*asking, "--answers", table, "--json").stdout)[0]["ask_next"] != "tone"
@@ -122,7 +139,7 @@ def test_a_question_that_nobody_can_answer_is_not_asked_again(run, wide, people,
 
 
 def test_an_answer_model_that_is_damaged_or_another_runs_is_refused(run, wide, tmp_path):
-    toy.train_here(toy.config("joint", {**UNSEEN, "seed": 1}), wide, tmp_path / "other")
+    toy.train_here(toy.config("joint", {**UNTRAINED, "seed": 1}), wide, tmp_path / "other")
     shutil.copy(path := run / "answers.safetensors", tmp_path / "other")
     path.write_bytes(path.read_bytes()[:-1] + b"x")
     for folder, message in ((run, "is damaged"), (tmp_path / "other", "fitted for another model")):
@@ -130,7 +147,7 @@ def test_an_answer_model_that_is_damaged_or_another_runs_is_refused(run, wide, t
             predict(folder, use="evidence", data=wide)
 
 
-def test_mistakes(run, wide, people):
+def test_mistakes_in_the_arguments_are_explained(run, wide, people):
     def of(split):
         return people[people["image"].str.startswith(split)]
 

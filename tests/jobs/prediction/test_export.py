@@ -58,6 +58,7 @@ KINDS = {  # one for each kind of predictor
 
 
 def as_outputs(results, about):
+    """Return the results of `predict` in the form of the outputs of an export with the description `about`."""
     outputs = {}
     if "probabilities" in results[0]:
         outputs["probabilities"] = [[r["probabilities"][name] for name in about["classes"]] for r in results]
@@ -75,7 +76,7 @@ def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path
     real = toy.packed(tmp_path / "real", rows, regression=True, **toy.ROLES)
     abouts = {}
     for method, settings in {**KINDS, "independent": {}}.items():
-        config = toy.config(method, {"epochs": 1, **settings})
+        config = toy.config(method, {"epochs": 1, **toy.FP32, **settings})
         toy.train_here(config, real if method == "independent" else data, tmp_path / method)
         for kind in ("onnx", "pt2"):
             path = tmp_path / f"{method}.{kind}"
@@ -97,9 +98,9 @@ def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path
 
 
 @pytest.mark.parametrize(("method", "route"), [("cem", "classes"), ("sequential", "concepts"), ("baseline", "classes")])
-def test_so_does_one_that_takes_answers_as_evidence(data, tmp_path, method, route):
+def test_an_export_that_takes_evidence_matches_predict(data, tmp_path, method, route):
     files = [str(path) for path in sorted(data.parent.glob("source/t*/*.png"))[:7]]
-    toy.train_here(toy.config(method, {"epochs": 1}), data, tmp_path)
+    toy.train_here(toy.config(method, {"epochs": 1, **toy.FP32}), data, tmp_path)
     toy.fit_answers(tmp_path, data, route=route)
     use = "evidence" if method == "baseline" else None  # a bottleneck's default
     abouts = {str(path): export(tmp_path, path, use=use) for path in (tmp_path / "m.onnx", tmp_path / "m.pt2")}
@@ -119,7 +120,9 @@ def test_so_does_one_that_takes_answers_as_evidence(data, tmp_path, method, rout
 
 @pytest.mark.parametrize("kind", ["16 bits", "transparent", "white drawing", "turned"])
 def test_the_manuals_program_reads_images_as_predict_does(tmp_path, kind):
-    random, exif, manual = np.random.default_rng(0), Image.Exif(), {}
+    random = np.random.default_rng(0)
+    exif = Image.Exif()
+    manual = {}
     rgba = random.integers(256, size=(20, 33, 4), dtype=np.uint8)
     exif[0x0112] = 6 if kind == "turned" else 1
     pixels = {
@@ -154,11 +157,14 @@ def test_only_an_unchanged_earlier_export_is_replaced(data, tmp_path):
         (tmp_path / "m.onnx.json").write_text(text)
         with pytest.raises(UserError, match=r"m\.onnx\.json exists"):
             export(tmp_path, tmp_path / "m.onnx")
-        assert ((tmp_path / "m.onnx.json").read_text(), (tmp_path / "m.onnx").exists()) == (text, False)
+        assert (tmp_path / "m.onnx.json").read_text() == text
+        assert not (tmp_path / "m.onnx").exists()
 
 
 def test_a_write_that_fails_ends_with_status_1(data, tmp_path):
     toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path / "run")
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
     done = toy.cbm("export", tmp_path / "run", "--out", tmp_path / "m.pt2", preexec_fn=limit)
-    assert (done.returncode, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (1, 1, [tmp_path / "run"])
+    assert done.returncode == 1
+    assert len(done.stderr.splitlines()) == 1
+    assert list(tmp_path.iterdir()) == [tmp_path / "run"]

@@ -3,22 +3,28 @@
 import base64
 import io
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from fastapi.testclient import TestClient
 from PIL import Image
 from safetensors.numpy import load_file
 
 import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
+from cbm_core.answers.answer_file import save_answer_model
+from cbm_core.config import flatten
 from cbm_core.config_parsing import build_config
 from cbm_core.storage.files import read_json
 from cbm_distributed.tracking.mlflow_model import describe_model
-from cbm_jobs.prediction.served_model import Case, ServedModel
+from cbm_jobs.prediction.routes import create_app
+from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
 
 SMALL = {"backbone.name": "small-cnn", "image_size": 16, "epochs": 1}
 ANSWER = {"wing": "white"}
@@ -48,16 +54,81 @@ def image(grouped):
 
 @pytest.fixture
 def weighed(run, image):
-    """Bayes' rule on the stored table, for the answers black = 0 and white = 1."""
-    model, table = load_model(run), load_file(run / "answers.safetensors")["log_likelihood"]
+    """The probabilities by Bayes' rule on the stored table, for the answers black = 0 and white = 1."""
+    model = load_model(run)
+    table = load_file(run / "answers.safetensors")["log_likelihood"]
     assert model.answer_model.settings.route == "classes"
     odds = model(image).probabilities.iloc[0] * np.exp(model.answer_model.settings.weight * (table[0] + table[3]))
     return pytest.approx((odds / odds.sum()).to_dict(), abs=1e-4)
 
 
 def ask(served, image, corrections, use=None):
-    (said,) = served.said(json.dumps(corrections), 1, use)
-    return served.answer([Case(served.pixels("", image.read_bytes()), said, True)])[0]
+    """Return the server's result for one image, without HTTP."""
+    pixels = served.read_upload("", image.read_bytes())
+    return served.predict([ImageRequest(pixels, served.create_query(corrections, use))])[0]
+
+
+def as_mlflow_model(run, folder):
+    """Make `folder` the MLflow model of the run, and load it."""
+    import mlflow
+
+    folder.mkdir(exist_ok=True)
+    for name in ("model.json", "model.safetensors", "answers.safetensors"):
+        shutil.copy(run / name, folder)
+    describe_model(read_json(run / "model.json"), "0" * 32, folder)
+    return mlflow.pyfunc.load_model(str(folder))
+
+
+@pytest.mark.parametrize("route", [None, "classes", "concepts"])
+def test_all_four_interfaces_agree_with_their_defaults(run, image, tmp_path, route):
+    """On a CPU that has bf16, the default precision is bf16, and fp32 would differ by more than the tolerance.
+
+    With a `route`, the answer model has a temperature, as one has that was fitted on people.
+    """
+    run = shutil.copytree(run, tmp_path / "run")
+    if route:
+        model = load_model(run)
+        model.answer_model.update(route=route, weight=0.4, temperature=1.5)
+        save_answer_model(model.answer_model, model, run)
+    model = load_model(run)
+    server = TestClient(create_app(ServedModel(run), batch_size=4, most_bytes=10**6))
+    mlflow_model = as_mlflow_model(run, tmp_path / "mlflow")
+
+    def from_all_four(answers, explain):
+        form = {"corrections": json.dumps(answers or {}), "explain": explain}
+        rows = pd.DataFrame({"image": [image.read_bytes()], "corrections": [form["corrections"]]})
+        return [
+            server.post("/predict", data=form, files={"images": (str(image), image.read_bytes())}).json()[0],
+            cbm_jobs.predict(run, image, answers=answers, explain=explain, quiet=True)[0],
+            {"image": str(image), **model(image, answers=answers, explain=explain).results[0]},
+            {"image": str(image), **mlflow_model.predict(rows, {"explain": explain})["result"][0]},
+        ]
+
+    served, *others = from_all_four(None, explain=False)
+    assert served["concepts"]["tone"].keys() == {"cold", "fresh", "warm"}
+    for result in others:
+        assert result["probabilities"] == pytest.approx(served["probabilities"], abs=1e-6)
+        assert flatten(result["concepts"]) == pytest.approx(flatten(served["concepts"]), abs=1e-6)
+
+    served, *others = from_all_four(ANSWER, explain=True)
+    assert served["ask_next"] == "tone"
+    assert served.keys() >= {"uncorrected", "sure_enough", "contributions", "check_next", "counts_as"}
+    for result in others:
+        assert flatten(result) == pytest.approx(flatten(served), abs=1e-6)
+
+
+def test_a_loaded_models_tables_repeat_its_results_and_its_module_stays_in_fp32(run, image):
+    model = load_model(run)
+    pixels = torch.rand(1, 3, 16, 16)
+    before = model.predictor(pixels).label
+    outputs = pickle.loads(pickle.dumps(model(image)))
+    labels, probabilities, concepts = outputs
+    (result,) = outputs.results
+    assert labels == [result["label"]]
+    assert probabilities.iloc[0].to_dict() == result["probabilities"]
+    assert concepts["tone=cold"][0] == result["concepts"]["tone"]["cold"]
+    assert model.predictor.encoder.precision == "fp32"
+    assert model.predictor(pixels).label.equal(before)
 
 
 def test_answers_are_evidence_and_set_is_a_what_if(run, image, weighed, tmp_path, cbm):
@@ -84,7 +155,8 @@ def test_a_loaded_model_takes_a_row_of_answers_for_each_image(run, image, weighe
 
 @pytest.mark.parametrize(("use", "key"), [(None, "ask_next"), (None, "check_next"), ("override", "check_next")])
 def test_the_server_never_repeats_a_question(run, image, use, key):
-    served, corrections = ServedModel(run), {}
+    served = ServedModel(run)
+    corrections = {}
     while question := ask(served, image, corrections, use)[key]:
         assert question not in corrections
         corrections[question] = "can't tell"
@@ -101,10 +173,8 @@ def test_the_mlflow_model_weighs_answers_in_every_form_of_request(run, image, we
     import mlflow
     from mlflow.pyfunc import scoring_server
 
-    for name in ("model.json", "model.safetensors", "answers.safetensors"):
-        shutil.copy(run / name, tmp_path)
-    describe_model(read_json(run / "model.json"), "0" * 32, tmp_path)
-    model, text = mlflow.pyfunc.load_model(str(tmp_path)), base64.b64encode(image.read_bytes()).decode()
+    model = as_mlflow_model(run, tmp_path)
+    text = base64.b64encode(image.read_bytes()).decode()
 
     def send(body):
         reply = scoring_server.invocations(
@@ -125,6 +195,9 @@ def test_the_mlflow_model_weighs_answers_in_every_form_of_request(run, image, we
         send({"inputs": {"image": text, "corrections": ANSWER}})
     what_if, plain = send({"dataframe_records": [{**row, "use": "override"}, {"image": text}]})
     assert what_if["concepts"]["wing::white"] == 1
+    assert what_if["concepts"]["tone=cold"] == what_if["result"]["concepts"]["tone"]["cold"]
+    (explained,) = send({"dataframe_records": [row], "params": {"explain": True}})
+    assert explained["result"]["check_next"] == "tone"
     assert plain["probabilities"] == pytest.approx(cbm_jobs.predict(run, image)[0]["probabilities"], abs=1e-4)
 
 
@@ -144,7 +217,8 @@ def test_a_run_without_an_answer_model_is_cautious_until_intervene_writes_one(ru
 
 
 def test_an_open_file_or_its_bytes_is_an_image(run, image):
-    model, written = load_model(run), io.BytesIO()
+    model = load_model(run)
+    written = io.BytesIO()
     written.write(image.read_bytes())
     with image.open("rb") as file:
         for form in (written, file, image.read_bytes(), [written]):
@@ -158,10 +232,8 @@ def test_an_open_file_or_its_bytes_is_an_image(run, image):
 def test_8_bit_images_are_refused_only_where_the_training_images_had_another_scale(
     tmp_path, image, brightest, with_8_bits, is_refused
 ):
-    random, rows = (
-        np.random.default_rng(0),
-        [{"image": f"{n}.png", "label": "ab"[n % 2], "split": "train"} for n in range(4)],
-    )
+    random = np.random.default_rng(0)
+    rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "split": "train"} for n in range(4)]
     for row in rows[with_8_bits:]:
         Image.fromarray(random.integers(brightest, size=(16, 16), dtype=np.uint16)).save(tmp_path / row["image"])
     table = toy.write_table(tmp_path, rows)
@@ -191,12 +263,15 @@ def test_export_leaves_other_files_alone(run, tmp_path):
 @pytest.mark.full
 @pytest.mark.long
 def test_the_crowds_answers_do_not_lower_the_accuracy_on_the_birds(real_data, tmp_path, cbm):
-    data, run, answers = tmp_path / "data", tmp_path / "run", real_data / "birds/crowd-answers.csv"
+    data = tmp_path / "data"
+    run = tmp_path / "run"
+    answers = real_data / "birds/crowd-answers.csv"
     roles = ["--image", "image", "--label", "species", "--split", "split", "--concepts", "has_*"]
     cbm("pack", "table", real_data / "birds/crowd-split.csv", *roles, "--out", data)
     cbm("train", "sequential", "--data", data, "--out", run, "backbone.frozen=true", "augment=none")
     for fitting in ([], ["--use", "evidence"], ["--answers", answers]):
-        assert not fitting or cbm("intervene", run, *fitting).returncode == 0
+        if fitting:
+            assert cbm("intervene", run, *fitting).returncode == 0
         results = json.loads(cbm("predict", run, "--split", "test", "--answers", answers, "--json").stdout)
         accuracy = np.mean([result["label"] == result["truth"] for result in results])
         assert accuracy >= read_json(run / "metrics.json")["test"]["accuracy"]

@@ -22,7 +22,7 @@ from cbm_jobs.common.commands import find_command
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    toy.train_here(toy.config("joint", {"method.connection": "probabilities", "epochs": 6}), data, folder)
+    toy.train_here(toy.config("joint", {"method.connection": "probabilities", "epochs": 6, **toy.FP32}), data, folder)
     return folder
 
 
@@ -31,7 +31,8 @@ def photos(data):
     return data.parent / "source/test"
 
 
-def cbm(*arguments):
+def printed_by(*arguments):
+    """Run a command in this process, and return what it prints. Its errors are raised."""
     command, rest = find_command(list(map(str, arguments)))
     with contextlib.redirect_stdout(io.StringIO()) as output:
         CommandLine(command).run(rest)
@@ -40,18 +41,21 @@ def cbm(*arguments):
 
 @pytest.mark.parametrize("method", ["sequential", "cem", "multitask", "het-tram", "senn"])
 def test_it_reproduces_the_evaluation(data, photos, tmp_path, method):
-    test = toy.train_here(toy.config(method, {"epochs": 1}), data, tmp_path)["test"]
+    test = toy.train_here(toy.config(method, {"epochs": 1, **toy.FP32}), data, tmp_path)["test"]
     results = predict(tmp_path, photos)
     assert [result["image"] for result in results] == [f"{photos}/{n}.{'png' if n % 2 else 'jpg'}" for n in range(13)]
     truth = [toy.CLASSES[n % 3] for n in range(13)]
-    assert np.mean([r["label"] == t for r, t in zip(results, truth, strict=True)]) == pytest.approx(test["accuracy"])
-    nll = -np.mean([np.log(r["probabilities"][t]) for r, t in zip(results, truth, strict=True)])
+    assert np.mean([result["label"] == label for result, label in zip(results, truth, strict=True)]) == pytest.approx(
+        test["accuracy"]
+    )
+    nll = -np.mean([np.log(result["probabilities"][label]) for result, label in zip(results, truth, strict=True)])
     assert nll == pytest.approx(test["nll"], abs=1e-5)
 
 
 def test_corrections_and_contributions_follow_from_the_heads_weights(run, photos):
     model = load_model(run)
-    layer, level = model.predictor.head.layers[0], model.schema.concepts[2]
+    layer = model.predictor.head.layers[0]
+    level = model.schema.concepts[2]
     (result,) = predict(run, photos / "0.jpg", {"is_red": "no", "tone": "fresh", "level": 12.5}, explain=True)
     assert result["concepts"] == {"is_red": 0, "tone": {"cold": 0, "fresh": 1, "warm": 0}, "level": pytest.approx(12.5)}
     units = torch.tensor([0, 0, 1, 0, (12.5 - level.mean) / level.std])
@@ -69,7 +73,8 @@ def test_corrections_and_contributions_follow_from_the_heads_weights(run, photos
 def test_the_concept_to_check_next_is_in_doubt_and_matters(run, photos, tmp_path):
     def next_with(doubtful_weight, tone_bias):
         model = load_model(run)
-        head, concepts = model.predictor.head.layers[0], model.predictor.concept_head
+        head = model.predictor.head.layers[0]
+        concepts = model.predictor.concept_head
         concepts.weight.data.zero_()
         concepts.bias.data = torch.tensor([0, tone_bias, 0, 0, 0])
         head.weight.data = torch.tensor([[doubtful_weight, 4.0, 0, 0, 9], [0, 0, 4, 0, 0], [0, 0, 0, 4, 0]])
@@ -85,18 +90,19 @@ def test_the_concept_to_check_next_is_in_doubt_and_matters(run, photos, tmp_path
     [
         ("is_rde=1", "Did you mean 'is_red'"),
         ("is_red=-1", "Give 1 or 0"),
-        ("tone=Warm", "Did you mean 'warm'"),
+        ("tone=wrm", "Did you mean 'warm'"),
         ("level=nan", "Give a number"),
         ("is_red", "CONCEPT=VALUE"),
     ],
 )
 def test_a_wrong_correction_is_refused(run, photos, setting, message):
     with pytest.raises(UserError, match=message):
-        cbm("predict", run, photos, "--set", setting)
+        printed_by("predict", run, photos, "--set", setting)
 
 
 def test_images_are_found_by_content_turned_upright_and_skipped_only_when_asked(run, photos, tmp_path, capsys):
-    upright, turned = Image.open(photos / "1.png"), Image.Exif()
+    upright = Image.open(photos / "1.png")
+    turned = Image.Exif()
     turned[0x0112] = 6
     (tmp_path / "deep er").mkdir()
     upright.rotate(90, expand=True).save(tmp_path / "deep er/写真", "PNG", exif=turned)
@@ -120,13 +126,15 @@ def test_the_three_forms_of_output(run, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(photos / "0.jpg", "=1+1.jpg")
     arguments = "predict", run, "=1+1.jpg", "--set", "is_red=1", "--explain"
-    (result,) = json.loads(cbm(*arguments, "--json"))
-    (row,) = csv.DictReader(io.StringIO(cbm(*arguments, "--csv")))
-    assert (row["image"], float(row["class: red"])) == ("'=1+1.jpg", result["probabilities"]["red"])
-    assert "100%, corrected from" in cbm(*arguments)
-    assert cbm("predict", run, photos).count(".png") == 6
+    (result,) = json.loads(printed_by(*arguments, "--json"))
+    (row,) = csv.DictReader(io.StringIO(printed_by(*arguments, "--csv")))
+    assert row["image"] == "'=1+1.jpg"
+    assert float(row["class: red"]) == result["probabilities"]["red"]
+    assert "100%, corrected from" in printed_by(*arguments)
+    assert printed_by("predict", run, photos).count(".png") == 6
 
 
+@pytest.mark.full
 def test_it_imports_neither_ray_nor_mlflow(run, photos):
     script = (
         f"import cbm_jobs, sys; cbm_jobs.predict('{run}', '{photos}'); print({{'ray', 'mlflow'}} & {{*sys.modules}})"
@@ -145,9 +153,9 @@ def test_each_image_gets_its_own_answers(run, photos, tmp_path):
         predict(run, photos, {"tone": "warm"}, answers=table)
 
 
-def test_namesakes_get_a_sheet_of_maps_each(run, photos, tmp_path):
+def test_images_of_the_same_name_get_a_sheet_of_maps_each(run, photos, tmp_path):
     images = [photos / "0.jpg", photos.parent / "val/0.jpg"]
-    results = json.loads(cbm("predict", run, *images, "--maps", tmp_path / "maps", "--json"))
+    results = json.loads(printed_by("predict", run, *images, "--maps", tmp_path / "maps", "--json"))
     assert sorted(result["maps"] for result in results) == sorted(map(str, (tmp_path / "maps").iterdir()))
     assert len({Image.open(result["maps"]).tobytes() for result in results}) == 2
 

@@ -24,9 +24,10 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.config import flatten
+from cbm_core.inference.results import ImageResult
 from cbm_jobs.prediction.batching import Batcher
 from cbm_jobs.prediction.routes import MOST_REQUESTS
-from cbm_jobs.prediction.served_model import Case, ServedModel
+from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
 
 CORRECTIONS = [{}, {"is_red": 1}, {"tone": "cold", "level": 12.5}]
 
@@ -34,7 +35,7 @@ CORRECTIONS = [{}, {"is_red": 1}, {"tone": "cold", "level": 12.5}]
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served") / "run"
-    cbm_jobs.train("sequential", data, folder, toy.SETTINGS | {"precision": "fp32"}, quiet=True)
+    cbm_jobs.train("sequential", data, folder, toy.SETTINGS | toy.FP32, quiet=True)
     return folder
 
 
@@ -50,17 +51,18 @@ def serving(*arguments):
             yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
         finally:
             server.send_signal(signal.SIGTERM)
-        assert (server.wait(30), server.stderr.read()) == (0, "")
+        assert server.wait(30) == 0
+        assert server.stderr.read() == ""
 
 
 @pytest.fixture(scope="module")
 def url(run):
-    with serving(run, "--max-mb", 1) as own:
-        yield own
+    with serving(run, "--max-mb", 1) as address:
+        yield address
 
 
 def post(url, *files, **form):
-    uploads = [("images", (str(own), own.read_bytes()) if isinstance(own, Path) else own) for own in files]
+    uploads = [("images", (str(file), file.read_bytes()) if isinstance(file, Path) else file) for file in files]
     return requests.post(f"{url}/predict", form, files=uploads, timeout=60)
 
 
@@ -111,7 +113,8 @@ def test_a_bad_request_gets_its_reason_and_the_server_goes_on(url, images):
         (requests.post(f"{url}/predict", good, timeout=60), 422, "curl -F"),
     ]
     for response, status, text in cases:
-        assert (response.status_code, text in response.json()["detail"]) == (status, True), response.text
+        assert response.status_code == status, response.text
+        assert text in response.json()["detail"]
     head = b'--b\r\nContent-Disposition: form-data; name="images"; filename="a"\r\n\r\n'
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     assert (
@@ -124,7 +127,7 @@ def test_it_opens_nothing_that_a_request_names(url, images):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for name in (str(images[0]), f"http://127.0.0.1:{listener.getsockname()[1]}/a.jpg"):
             as_json = requests.post(f"{url}/predict", json={"images": [name]}, timeout=60)
-            assert {own.status_code for own in (post(url, images=name), post(url, (name, name)), as_json)} == {422}
+            assert {reply.status_code for reply in (post(url, images=name), post(url, (name, name)), as_json)} == {422}
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -132,23 +135,25 @@ def test_it_opens_nothing_that_a_request_names(url, images):
 
 def test_when_full_it_says_so_and_stays_healthy(url, images):
     held = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(MOST_REQUESTS)]
-    for own in held:
-        own.sendall(
+    for connection in held:
+        connection.sendall(
             b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
             b"Content-Length: 9\r\n\r\n"
         )
     assert requests.get(f"{url}/health", timeout=60).json() == {"status": "ok"}
     assert (response := post(url, images[0])).status_code == 503
     assert response.headers["Retry-After"]
-    for own in held:
-        own.close()
+    for connection in held:
+        connection.close()
     assert any(post(url, images[0]).ok for _ in range(200))
 
 
 def test_it_describes_itself_and_its_page_loads_nothing_from_elsewhere(url, images):
     about = requests.get(f"{url}/model", timeout=60).json()
-    assert (about["classes"], about["limits"]["bytes"]) == (sorted(toy.CLASSES), 10**6)
-    described = requests.get(f"{url}/openapi.json", timeout=60).json()["components"]["schemas"]["Prediction"]
+    assert about["classes"] == sorted(toy.CLASSES)
+    assert about["limits"]["bytes"] == 10**6
+    described = requests.get(f"{url}/openapi.json", timeout=60).json()["components"]["schemas"]["PredictionResponse"]
+    assert described["properties"].keys() == {"image", *ImageResult.__annotations__}
     assert post(url, images[0], corrections='{"is_red": true}').json()[0].keys() <= described["properties"].keys()
     links = re.findall(r'(?:src|href)="([^"]+)"', requests.get(url, timeout=60).text)
     assert links
@@ -162,16 +167,17 @@ def test_evidence_and_models_without_concepts_answer_as_predict_does(data, run, 
     toy.train_here(toy.config("baseline", {"epochs": 1}), data, tmp_path)
     for folder, use, corrections in [(run, "evidence", {"is_red": 1}), (tmp_path, "override", {})]:
         served = ServedModel(folder, use)
-        (said,) = served.said(json.dumps(corrections), 1)
-        (found,) = served.answer([Case(served.pixels("", images[1].read_bytes()), said, True)])
+        pixels = served.read_upload("", images[1].read_bytes())
+        (found,) = served.predict([ImageRequest(pixels, served.create_query(corrections))])
         (expected,) = cbm_jobs.predict(folder, images[1], corrections, use=use, explain=bool(corrections), quiet=True)
         assert_same({"image": str(images[1]), **found}, expected)
     with pytest.raises(UserError, match="nothing to correct"):
-        served.said('{"is_red": 1}', 1)
+        served.create_query({"is_red": 1})
 
 
 def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
-    batches, may_go = [], threading.Event()
+    batches = []
+    may_go = threading.Event()
 
     def work(jobs):
         may_go.wait(30)
@@ -179,7 +185,8 @@ def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
         return [12 // job for job in jobs]
 
     async def main():
-        batcher, first = Batcher(work, 3, 1), []
+        batcher = Batcher(work, 3, 1)
+        first = []
         for job in (0, 6):
             first.append(asyncio.create_task(batcher.run([job])))
             await asyncio.sleep(0.05)
@@ -189,32 +196,34 @@ def test_waiting_jobs_share_a_batch_and_a_failed_batch_fails_only_its_own():
         return await asyncio.gather(*first, *others, return_exceptions=True)
 
     failure, *answers = asyncio.run(main())
-    assert (type(failure), answers) == (ZeroDivisionError, [[2], [12], [6], [4, 3]])
+    assert isinstance(failure, ZeroDivisionError)
+    assert answers == [[2], [12], [6], [4, 3]]
     assert sorted(batches) == [[0], [1, 2, 3], [4], [6]]
 
 
 def registered(run, client):
+    """Upload the run to MLflow, register its model, and return the model's address."""
     import mlflow
 
+    cbm_jobs.deliver([run], quiet=True)
     identity = json.loads((run / "run.json").read_text())["id"]
-    experiments = [own.experiment_id for own in client.search_experiments()]
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     (tracked,) = client.search_runs(experiments, f"tags.`cbm.run_id` = '{identity}'")
     return f"models:/colours/{mlflow.register_model(f'runs:/{tracked.info.run_id}/model', 'colours').version}"
 
 
+@pytest.mark.full
 def test_mlflows_registry_takes_the_model_and_runs_it(run, images, client):
     import mlflow
 
     model = mlflow.pyfunc.load_model(registered(run, client))
     assert model.metadata.signature.inputs.input_names() == ["image", "corrections", "use"]
     texts = ['{"is_red": null}', *map(json.dumps, CORRECTIONS[1:])]
-    found = model.predict(pd.DataFrame({"image": [own.read_bytes() for own in images[:3]], "corrections": texts}))
+    found = model.predict(pd.DataFrame({"image": [image.read_bytes() for image in images[:3]], "corrections": texts}))
     for row, image, corrections in zip(found.to_dict("records"), images, CORRECTIONS, strict=False):
         (expected,) = cbm_jobs.predict(run, image, answers=corrections, quiet=True)
-        assert (row["label"], row["probabilities"]) == (
-            expected["label"],
-            pytest.approx(expected["probabilities"], abs=1e-4),
-        )
+        assert row["label"] == expected["label"]
+        assert row["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
         assert row["concepts"]["tone=cold"] == pytest.approx(expected["concepts"]["tone"]["cold"], abs=1e-4)
     with pytest.raises(mlflow.MlflowException, match="not an image"):
         model.predict(pd.DataFrame({"image": [bytes(images[0])]}))
@@ -231,7 +240,7 @@ def test_mlflow_models_serve(run, images, client):
     ) as server:
         try:
             next(line for line in server.stderr if "Uvicorn running" in line)
-            records = [{"image": base64.b64encode(own.read_bytes()).decode()} for own in images]
+            records = [{"image": base64.b64encode(image.read_bytes()).decode()} for image in images]
 
             def send(rows):
                 return requests.post(

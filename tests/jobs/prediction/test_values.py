@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from cbm_core import UserError
-from cbm_core.answers.concept_values import encode_corrections, named_corrections, parse_assignments, parse_corrections
+from cbm_core.answers.concept_values import encode_values, parse_assignments, parse_corrections, values_as_dict
 from cbm_core.schema import Concept
 from cbm_jobs.prediction.display import spreadsheet_row
 
@@ -29,11 +29,12 @@ CONCEPTS = (
         ({"wing": "None"}, [0, 0, NAN, NAN, NAN], [0, 1]),
         ({"wing::black": 1, "wing": "Can’t tell"}, [1, NAN, NAN, NAN, NAN], [0, 1]),
         ({"a": "unknown", "a=b": "unknown", "weight": 13}, [NAN, NAN, 1, NAN, 1.5], [2, 3, 4]),
+        ({"a": "B", "wing::black": "✓", "wing::white": "not_sure"}, [1, NAN, 0, NAN, NAN], [0, 1, 2]),  # as in a table
         ({"a": "?", "weight": "not visible"}, [NAN] * 5, [2, 4]),
     ],
 )
 def test_concepts_groups_and_cannot_tell(values, codes, asked):
-    given = encode_corrections(values, CONCEPTS)
+    given = encode_values(values, CONCEPTS)
     assert given.codes[0].tolist() == pytest.approx(codes, nan_ok=True)
     assert given.is_asked[0].nonzero()[:, 0].tolist() == asked
 
@@ -49,7 +50,7 @@ def test_concepts_groups_and_cannot_tell(values, codes, asked):
 )
 def test_an_unclear_value_is_refused(values, message):
     with pytest.raises(UserError, match=message):
-        encode_corrections(values, CONCEPTS)
+        encode_values(values, CONCEPTS)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_an_unclear_value_is_refused(values, message):
     [
         lambda: parse_assignments(["wing=black", "wing=white"], CONCEPTS),
         lambda: parse_corrections('{"wing": "black", "wing": "white"}'),
-        lambda: named_corrections(pd.Series(["black", "white"], ["wing", "wing"])),
+        lambda: values_as_dict(pd.Series(["black", "white"], ["wing", "wing"])),
     ],
 )
 def test_a_name_that_is_given_twice_is_not_dropped(read):

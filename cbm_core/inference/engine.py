@@ -1,0 +1,220 @@
+"""The one way to predict. A loaded model, `cbm predict`, `cbm serve` and the MLflow model all call `InferenceEngine`.
+
+They differ only in where their images and answers come from, so they give the same results.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cbm_core.answers.answer_file import TrainedModel
+from cbm_core.answers.answer_model import AnswerModel, Answers
+from cbm_core.answers.concept_values import decode_values, encode_values, values_as_dict
+from cbm_core.answers.uses import UseName, create_evidence
+from cbm_core.config import Precision
+from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
+from cbm_core.inference.forward import NetworkOutput, apply_answers, run_network
+from cbm_core.inference.results import ImageResult, LabelAndConcepts
+from cbm_core.models.bottleneck import ConceptState, Correctable
+from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.encoder import Encoder
+from cbm_core.models.method import Predictor
+from cbm_core.storage.files import Location
+
+ModelInput = NDArray[Any]  # one image as float32 (3, size, size), from 0 to 1
+
+
+class LoadedModel(TrainedModel, Protocol):
+    """The parts of a `SavedModel` that predicting needs. `SavedModel` imports this folder, so it cannot be named."""
+
+    @property
+    def folder(self) -> Location | None:
+        """Where the model was loaded from."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the encoder is."""
+
+    @property
+    def inference_precision(self) -> Precision:
+        """The floating-point type in which the backbone predicts on that device."""
+
+    @property
+    def answer_model(self) -> AnswerModel:
+        """How far to believe people's answers."""
+
+    def prepare_image(self, image: Any, name: str) -> ModelInput:
+        """Read and resize `image`. An error calls it `name`."""
+
+
+class Query(NamedTuple):
+    """What a caller says about one image, and wants to know about it."""
+
+    answers: Answers  # one row
+    is_asked: Tensor  # (1, k) true where there is a value, or the answer "can't tell"
+    use: UseName | None  # how the values count. None means that there are none, and the caller has chosen no use
+    explain: bool = False
+
+
+class InferenceEngine:
+    """Turns images and queries into results, for one model."""
+
+    def __init__(self, model: LoadedModel, answer_model: AnswerModel | None = None) -> None:
+        """Prepare to predict on the device where the encoder of `model` is. The model itself is not changed.
+
+        With an `answer_model`, the engine can take answers as evidence, and it names the next question.
+        """
+        self.schema = model.schema
+        self.device = model.device
+        # Answers and explanations run the heads many times on single rows, which is work for a CPU.
+        self._heads_on_cpu = isinstance(model.predictor, Correctable) or answer_model is not None
+        heads_device = torch.device("cpu") if self._heads_on_cpu else self.device
+        self.predictor = _with_precision_and_heads(model.predictor, model.inference_precision, heads_device)
+        self.evidence = None if answer_model is None else create_evidence(answer_model, self.predictor, self.schema)
+        self._layout = ConceptLayout(self.schema.concepts) if self.predictor.predicts_concepts else None
+        self._model_labelled = self.schema.model_labelled
+
+    def create_query(self, values: Any, use: UseName | None, explain: bool = False) -> Query:
+        """Encode one image's values of concepts as a query.
+
+        Args:
+            values: A dict or a Series by the name of a concept or a group, or None.
+            use: Whether the values are "evidence" or an "override". It may be None if there are no values.
+            explain: Whether the result should have an explanation.
+
+        Raises:
+            UserError: If the model does not have one of the names or values.
+        """
+        codes, is_asked = encode_values(values_as_dict(values), self.schema.concepts)
+        return Query(Answers(codes), is_asked, use, explain)
+
+    def predict(self, inputs: Sequence[ModelInput], queries: Sequence[Query]) -> list[ImageResult]:
+        """Return the result for each of the prepared images `inputs`, which have one of the `queries` each."""
+        outputs = self.run_network(torch.from_numpy(np.stack(inputs)).to(self.device))
+        return [self.answer_query(output, query) for output, query in zip(outputs, queries, strict=True)]
+
+    @torch.no_grad()
+    def run_network(self, pixels: Tensor) -> list[NetworkOutput]:
+        """Return the network's output for each image in `pixels`, which are (images, 3, size, size) on `self.device`.
+
+        This is the costly step. Any number of queries can then be answered from one output.
+        """
+        output = run_network(self.predictor, pixels, self._heads_on_cpu)
+        return [output.for_image(position) for position in range(len(pixels))]
+
+    @torch.no_grad()
+    def answer_query(self, output: NetworkOutput, query: Query, list_answers: bool = False) -> ImageResult:
+        """Return the result for one image.
+
+        Args:
+            output: What `run_network` returned for the image.
+            query: The values of concepts, and how they count.
+            list_answers: Whether the result has the key `answers` even if the values are not evidence.
+        """
+        answer_model = self._answer_model_for(query)
+        evidence = None if query.use == "override" else self.evidence
+        result = ImageResult(**self._label_and_concepts(output, query.answers, answer_model))
+        if self._model_labelled and ("concepts" in result or evidence):
+            result["model_labelled"] = self._model_labelled
+        if not query.answers.codes.isnan().all():
+            no_answers = Answers(torch.full_like(query.answers.codes, torch.nan))
+            result["uncorrected"] = self._label_and_concepts(output, no_answers, answer_model)
+        if list_answers or evidence:
+            result["answers"] = decode_values(query.answers.codes[0].tolist(), self.schema.concepts)
+        if evidence:
+            prior = output.as_prior(self.predictor)
+            result["ask_next"] = evidence.next_question(prior, query.answers, query.is_asked)
+            if "probabilities" in result:
+                # This is always judged by the calibrated probability, as `cbm intervene` judges it.
+                logits = evidence.model.posterior_label(self.predictor, prior, query.answers)
+                result["sure_enough"] = logits.double().softmax(1).max().item() >= evidence.model.settings.sure
+        if query.explain:
+            self._add_explanation(result, output, query)
+        return result
+
+    def _answer_model_for(self, query: Query) -> AnswerModel | None:
+        """Return the answer model if the query's values are evidence, and otherwise None."""
+        if query.use != "evidence":
+            return None
+        assert self.evidence is not None
+        return self.evidence.model
+
+    def _label_and_concepts(
+        self, output: NetworkOutput, answers: Answers, answer_model: AnswerModel | None
+    ) -> LabelAndConcepts:
+        """Apply the answers to one image's output, and give names to the classes and the concepts."""
+        label, units = apply_answers(self.predictor, self._layout, output, answers, answer_model)
+        prediction: LabelAndConcepts = {}
+        if label is not None and self.schema.label.is_real:
+            prediction["label"] = label.item()
+        elif label is not None:
+            probabilities, order = label[0].double().softmax(0).sort(stable=True, descending=True)
+            classes = [self.schema.label.classes[position] for position in order.tolist()]
+            prediction["label"] = classes[0]
+            prediction["probabilities"] = dict(zip(classes, probabilities.tolist(), strict=True))
+        if units is not None and self._layout:
+            prediction["concepts"] = self._concepts_by_name(units[0].tolist(), self._layout)
+        return prediction
+
+    def _concepts_by_name(self, units: list[float], layout: ConceptLayout) -> dict[str, Any]:
+        """Return the value of the key `concepts` for one image's bottleneck `units`."""
+        concepts: dict[str, Any] = {}
+        for concept, span in zip(self.schema.concepts, layout.units, strict=True):
+            if concept.kind == "categorical":
+                concepts[concept.name] = dict(zip(concept.categories, units[span], strict=True))
+            else:
+                concepts[concept.name] = units[span.start] * concept.std + concept.mean
+        return concepts
+
+    def _add_explanation(self, result: ImageResult, output: NetworkOutput, query: Query) -> None:
+        """Add to `result` those of `contributions`, `check_next` and `counts_as` that the model can give."""
+        predictor = self.predictor
+        answer_model = self._answer_model_for(query)
+        if answer_model is not None:
+            prior = output.as_prior(predictor)
+            result["contributions"] = evidence_contributions(answer_model, predictor, self.schema, prior, query.answers)
+        elif "ask_next" in result:
+            result["contributions"] = {}  # without a bottleneck, only answers contribute
+        if not isinstance(predictor, Correctable) or (state := output.state) is None:
+            return
+        overrides = query.answers.codes if answer_model is None else None
+        if overrides is not None:
+            explanation = explain(predictor, self.schema, state, overrides, skipped=query.is_asked)
+            result["contributions"] = explanation.contributions
+            result["check_next"] = explanation.check_next
+        if "ask_next" in result:
+            result["check_next"] = self._least_certain_concept(state, result["ask_next"])
+        result["counts_as"] = concept_degrees(predictor, self.schema, state, overrides)
+
+    def _least_certain_concept(self, state: ConceptState, group: str | None) -> str | None:
+        """Return the concept of `group` whose likeliest value has the lowest probability, or None for no group."""
+        if group is None:
+            return None
+        assert self.evidence is not None
+        answer_model = self.evidence.model
+        likeliest = answer_model.value_indices(answer_model.layout.likeliest(state.logits))
+        certainty = answer_model.probability_of(state.logits, likeliest)
+        members = [position for position, concept in enumerate(self.schema.concepts) if concept.group == group]
+        return self.schema.concepts[members[int(certainty[0, members].argmin())]].name
+
+
+def _with_precision_and_heads(predictor: Predictor, precision: Precision, heads_device: torch.device) -> Predictor:
+    """Return `predictor` if it already has this precision and its heads on this device, and otherwise a copy that has.
+
+    The copy shares the encoder's weights, so it is cheap. The user's `model.predictor` stays in fp32 and where it is.
+    """
+    in_encoder = set(predictor.encoder.parameters())
+    head_devices = {parameter.device for parameter in predictor.parameters() if parameter not in in_encoder}
+    if predictor.encoder.precision == precision and head_devices <= {heads_device}:
+        return predictor
+    adapted = copy.deepcopy(predictor, {id(predictor.encoder): None}).to(heads_device)  # everything but the encoder
+    adapted.encoder = copy.copy(predictor.encoder)
+    for module in adapted.modules():
+        if isinstance(module, Encoder):
+            module.precision = precision
+    return adapted

@@ -1,0 +1,38 @@
+"""The result for one image, as `cbm predict --json`, `cbm serve`, a loaded model and the MLflow model give it."""
+
+from typing import Any, TypedDict
+
+
+class LabelAndConcepts(TypedDict, total=False):
+    """A prediction for one image. A key is left out if the model has no such output."""
+
+    label: Any  # The likeliest class, or the real value.
+    probabilities: dict[str, float]  # Each class's probability, the likeliest first.
+    # By name: a binary concept's probability, a dict with the probability of each category, or a real concept's value.
+    concepts: dict[str, Any]
+
+
+class ImageResult(LabelAndConcepts, total=False):
+    """A prediction for one image, with its answers and its explanation. A key that does not apply is left out."""
+
+    model_labelled: list[str]  # The concepts that were learnt from a model's labels, if there are any.
+    uncorrected: LabelAndConcepts  # With any answer or correction: the prediction without them.
+    answers: dict[str, Any]  # With evidence or a table of answers: the answers that were used, by concept.
+    ask_next: str | None  # With evidence: the most informative group not yet asked about, or None if none is left.
+    sure_enough: bool  # With evidence: whether the label is sure enough to stop asking.
+    # With an explanation: how far each concept moves the score, the largest first. The score is the predicted class's
+    # logit minus the mean logit of all classes, or the real label.
+    contributions: dict[str, float]
+    # With an explanation: the concept whose answer should tell most about the label. With evidence, it is the least
+    # certain concept of the group `ask_next`.
+    check_next: str | None
+    # With an explanation: how the label head reads each concept, from 0 for a typical no to 1 for a typical yes.
+    counts_as: dict[str, Any]
+
+
+def concept_units(prediction: LabelAndConcepts) -> list[float]:
+    """Return the numbers under a prediction's `concepts` as one row of a table, in the order of `unit_names`."""
+    units: list[float] = []
+    for value in prediction["concepts"].values():
+        units += value.values() if isinstance(value, dict) else [value]
+    return units

@@ -1,0 +1,53 @@
+"""Answers requests that come over a network, each with an image's bytes. `cbm serve` and the MLflow model use this."""
+
+from typing import Any, cast
+
+from cbm_core.answers.answer_file import check_use, has_answer_model
+from cbm_core.answers.uses import USES, UseName
+from cbm_core.errors import UserError, check_choice
+from cbm_core.images.uploads import checked_upload
+from cbm_core.inference.engine import InferenceEngine, LoadedModel, ModelInput, Query
+from cbm_core.models.bottleneck import Correctable
+
+
+class PredictionService:
+    """A model that stays loaded, and checks and encodes each request for its `engine`."""
+
+    def __init__(self, model: LoadedModel, use: UseName | None = None) -> None:
+        """`use` is how corrections count in a request that does not say. By default they are evidence."""
+        self.model = model
+        self.use = use
+        weighs_answers = use == "evidence" or has_answer_model(model, model.folder)
+        self.engine = InferenceEngine(model, model.answer_model if weighs_answers else None)
+        self.takes_corrections = weighs_answers or isinstance(model.predictor, Correctable)
+
+    def read_upload(self, name: str, content: bytes) -> ModelInput:
+        """Check the format and size of the image file `content`, and prepare it. An error calls it `name`."""
+        return self.model.prepare_image(checked_upload(name, content), name)
+
+    def create_query(self, corrections: dict[str, Any] | None, use: str | None = None, explain: bool = True) -> Query:
+        """Encode what a request says about one image.
+
+        Without corrections or a chosen use, the probabilities are the model's own, as `cbm predict` gives them. As
+        evidence they would be calibrated by the answer model's temperature, even with no answer.
+
+        Args:
+            corrections: Values by the name of a concept or a group, if the request has any.
+            use: "evidence" or "override", if the request says.
+            explain: Whether the result should have an explanation.
+
+        Raises:
+            UserError: If the model cannot take these corrections in this way.
+        """
+        use = use or self.use
+        if corrections:
+            use = use or "evidence"
+        if use is not None:
+            check_choice("use", use, USES)
+            if corrections:
+                check_use(self.model, use)
+        if use == "evidence" and self.engine.evidence is None:
+            if corrections:
+                raise UserError("The run has no model of how people answer. `cbm intervene RUN` writes one.")
+            use = None
+        return self.engine.create_query(corrections, cast(UseName | None, use), explain)
