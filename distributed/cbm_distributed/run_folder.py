@@ -181,6 +181,7 @@ class HistoryWriter:
             self._write()
 
     def _write(self) -> None:
+        """Write the whole file anew."""
         write_text(self.path, "".join(self._lines.values()))
         self._written = len(self._lines)
         self._written_at = time.monotonic()

@@ -76,4 +76,5 @@ class ScaleUp:
         self._first_arrival_at = None
 
     def _is_worth_restarting(self, extra_workers: int) -> bool:
+        """Return whether so many more workers would save more training time than a restart costs."""
         return self._seconds_left * extra_workers / (self.running + extra_workers) > self._restart_seconds

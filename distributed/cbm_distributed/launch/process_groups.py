@@ -44,6 +44,8 @@ class FileRendezvous(TorchConfig):
 
 
 class _FileBackend(torch_backend_class()):  # type: ignore[misc]
+    """Ray Train's set-up of PyTorch, with the ranks meeting through a file."""
+
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         """Create the process group on every worker."""
         backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
@@ -51,6 +53,7 @@ class _FileBackend(torch_backend_class()):  # type: ignore[misc]
 
 
 def _join_by_file(backend: str, path: str, timeout_s: int) -> None:
+    """On one worker, join the process group whose ranks meet at the file `path`."""
     context = ray.train.get_context()
     dist.init_process_group(
         backend,

@@ -71,12 +71,12 @@ def folds_to_train(config: RunConfig) -> int:
     return config.method.folds or FOLDS_FROM_SCRATCH
 
 
-def out_of_fold(data: StageData, without_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
+def out_of_fold(data: StageData, train_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
     """Predict each training image with a model that never trained on it. Every rank must call this.
 
     Args:
         data: The stage's data.
-        without_fold: Trains one fold's network, if whole networks are needed.
+        train_fold: Trains one fold's network, if whole networks are needed.
         folds: The number of networks to train. If None, `judge_for` decides whether any are needed.
         concepts: Whether linear heads are also fitted for the concepts.
 
@@ -86,7 +86,7 @@ def out_of_fold(data: StageData, without_fold: FoldTrainer, folds: int | None, c
     judge = judge_for(data.config, folds)
     worker = data.worker
     if judge == "folds":
-        return _predict_with_networks(data, without_fold, folds or FOLDS_FROM_SCRATCH)
+        return _predict_with_networks(data, train_fold, folds or FOLDS_FROM_SCRATCH)
     samples = (data if judge == "frozen" else _as_pretrained(data)).training_samples(as_features=True)
     worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {judge} backbone's features."))
     schema = data.dataset.schema if concepts else Schema(label=data.dataset.schema.label)
@@ -121,6 +121,7 @@ def predictions(predictor: Predictor, samples: Samples, config: RunConfig, worke
 
 
 def _starts_from_a_file(config: RunConfig) -> bool:
+    """Return whether `init_from` names a file of weights, and not a run."""
     return bool(config.init_from and locate(config.init_from).is_file())
 
 
@@ -168,7 +169,7 @@ def _predict_with_heads(samples: Samples, schema: Schema, seed: int, worker: Wor
     return Prediction(label_outputs, fit_heads(layout.prior_logits(values), concept_loss))
 
 
-def _predict_with_networks(data: StageData, without_fold: FoldTrainer, count: int) -> Prediction:
+def _predict_with_networks(data: StageData, train_fold: FoldTrainer, count: int) -> Prediction:
     """Train `count` networks, each without one fold, and return their predictions for the folds that they left out."""
     config = fold_config(data.config)
     parts = []
@@ -176,7 +177,7 @@ def _predict_with_networks(data: StageData, without_fold: FoldTrainer, count: in
     for number in range(count):
         data.worker.emit(Notice(f"Fold {number + 1} of {count}:"))
         fold = Fold(number, count)
-        predictor, fold_data = without_fold(config, fold)
+        predictor, fold_data = train_fold(config, fold)
         samples = fold_data.samples_of_all_folds(as_features=fold_data.encoder.is_frozen)
         held_out.append(np.flatnonzero(fold.holds(samples, config.seed)))
         parts.append(predictions(predictor, samples.take(held_out[-1]), config, data.worker, f"fold {number + 1}"))

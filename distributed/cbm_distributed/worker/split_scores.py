@@ -36,6 +36,8 @@ class SplitScores(Record):
 
 
 class _ScoresFile(Record):
+    """The content of `scores.json`."""
+
     format_version: int = FORMAT_VERSION
     splits: dict[str, SplitScores]
 

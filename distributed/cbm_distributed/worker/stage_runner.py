@@ -227,11 +227,11 @@ def _solve(method: Solved[Any], stage_data: StageData) -> None:
     method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
 
 
-def _take_consensus(method: OnConsensus[Any], stage_data: StageData, without_fold: FoldTrainer) -> None:
+def _take_consensus(method: OnConsensus[Any], stage_data: StageData, train_fold: FoldTrainer) -> None:
     """Give `method` its targets: the consensus of the annotators' labels and of out-of-fold predictions."""
     ranks = stage_data.worker.ranks
     rows = stage_data.training_samples(as_features=False).annotations
-    logits = out_of_fold(stage_data, without_fold, method.config.folds, concepts=False).label
+    logits = out_of_fold(stage_data, train_fold, method.config.folds, concepts=False).label
     targets = torch.empty(0), torch.empty(0)
     if ranks.leads and logits is not None:
         annotators = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
