@@ -1,33 +1,51 @@
-"""From a text file's bytes to its text."""
+"""Turns a text file's bytes into text."""
 
-import json
 from pathlib import Path
 
-import chardetng_py
+import chardet
 
 from cbm_core.errors import UserError
 
+# A short table has too few accented letters to choose among all the encodings that chardet knows.
+DETECTED_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1250"),  # Western and Central European
+    *("cp1251", "koi8-r", "cp866"),  # Cyrillic
+    *("cp1253", "cp1255", "cp1256", "cp874"),  # Greek, Hebrew, Arabic and Thai
+    *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),  # Japanese, Chinese and Korean
+)
+ADVICE = "Save it as 'CSV UTF-8', or state --encoding."
+
 
 def decode_text(content: bytes, path: Path) -> str:
+    """Return the text in `content`, in the encoding that is detected. `path` names the file in messages."""
     return text_and_encoding(content, path)[0]
 
 
 def text_and_encoding(content: bytes, path: Path, stated: str | None = None) -> tuple[str, str]:
-    encoding = stated or _detected(content)
+    """Decode a text file.
+
+    Args:
+        content: The file's bytes.
+        path: The file's name, for messages.
+        stated: The encoding that the user gave. By default it is detected.
+
+    Returns:
+        The text without any byte order mark, and the encoding's name. Plain ASCII is called utf-8.
+
+    Raises:
+        UserError: If the encoding is unknown, or `content` is not text in that encoding.
+    """
+    encoding = (
+        stated or chardet.detect(content, max_bytes=len(content) + 1, include_encodings=DETECTED_ENCODINGS)["encoding"]
+    )
+    if encoding is None:
+        raise UserError(f"{path} does not look like text. {ADVICE}")
     try:
-        return content.decode(encoding).removeprefix("\ufeff"), encoding
-    except (LookupError, UnicodeError) as error:
-        if stated and isinstance(error, LookupError):
-            raise UserError(f"Unknown --encoding {encoding!r}. Examples are utf-8, cp1250 and shift-jis.") from None
+        text = content.decode(encoding)
+    except LookupError:
+        raise UserError(f"Unknown --encoding {encoding!r}. Examples are utf-8, cp1250 and shift-jis.") from None
+    except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise UserError(
-            f"{path} is not {encoding} text, at line {line}. Save it as 'CSV UTF-8', or state --encoding."
-        ) from None
-
-
-def _detected(content: bytes) -> str:
-    if (wide := json.detect_encoding(content)) != "utf-8":  # chardetng leaves out UTF-16 and UTF-32
-        return wide
-    # The hint of a Western country keeps a lone µ or ï in Windows-1252, but it would rule out Windows-1250.
-    guess: str = chardetng_py.detect(content, allow_utf8=True)
-    return guess if guess in ("UTF-8", "windows-1250") else chardetng_py.detect(content, tld=b"de")
+        raise UserError(f"{path} is not {encoding} text, at line {line}. {ADVICE}") from None
+    return text.removeprefix("\ufeff"), "utf-8" if encoding == "ascii" else encoding.lower()
