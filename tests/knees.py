@@ -1,4 +1,4 @@
-"""Generates an OAI release in the real format, with invented patients. Its grades can be seen, noisily."""
+"""Generates an OAI release in the real format, with invented patients. The images show the grades, with noise."""
 
 import numpy as np
 from pydicom.dataset import Dataset, FileMetaDataset
@@ -21,7 +21,7 @@ def write_dicom(path, pixels, inverted=False):
 
 
 def draw_knee(random, grades):
-    """A band for each grade, a black row, and a white outer edge."""
+    """Return pixels with a band for each grade, a black row, and a white outer edge."""
     bands = 4000 + 5000 * (np.array(grades) + random.normal(0, 0.7, len(grades))).clip(-0.7, 5)
     pixels = np.repeat(bands, 4)[:, None] + np.arange(32)
     pixels[0], pixels[:, :4] = 0, 40_000
@@ -29,28 +29,30 @@ def draw_knee(random, grades):
 
 
 def write_release(root, patients):
-    """Return each knee's true KL grade and ten concept grades, by image name."""
-    random, truth = np.random.default_rng(0), {}
+    """Write a release to `root`, and return each knee's true KL grade and ten concept grades, by image name."""
+    random = np.random.default_rng(0)
+    truth = {}
     for visit, labelled in (("00", True), ("03", False)):
         header = ["ID", "SIDE", "READPRJ", *(f"V{visit}{name}" for name in ["BARCDBU", "XRKL", *COMMON, *RARE])]
         lines = ["|".join(header) if labelled else "|".join(header).lower()]
         folder = root / f"visit{visit}"
         contents = ["Folder,ParticipantID,StudyDate,Barcode,SeriesDescription"]
         for number in range(patients):
-            patient, barcode, knees = str(1000000 + number), f"01660{visit}{number:05d}", []
+            patient = str(1000000 + number)
+            barcode = f"01660{visit}{number:05d}"
+            knees = []
             for code, side in ((1, "Right"), (2, "Left")):
                 grades = random.integers(0, 4, 10).tolist() if number else [0] * 10
                 kl = 1 + (grades[0] + grades[2] + 1) // 2 if number else code - 1
                 truth[f"{patient}-V{visit}-{side.lower()}"] = kl, grades
                 knees.append(draw_knee(random, grades))
-                cells = [
-                    f"{g + 0.4}" if name == "XRJSM" else f"{g}: {g}" if labelled else str(g)
-                    for name, g in zip(COMMON, grades, strict=True)
-                ]
+                cells = [f"{grade}: {grade}" if labelled else str(grade) for grade in grades]
+                narrowing = COMMON.index("XRJSM")
+                cells[narrowing] = str(grades[narrowing] + 0.4)
                 if not number:  # never had arthritis, so only narrowing was read
                     cells = [
-                        c if "XRJS" in name else ".: Missing Form/Incomplete Workbook"
-                        for name, c in zip(COMMON, cells, strict=True)
+                        cell if "XRJS" in name else ".: Missing Form/Incomplete Workbook"
+                        for name, cell in zip(COMMON, cells, strict=True)
                     ]
                 start = [patient, f"{code}: {side}" if labelled else str(code)]
                 lines.append("|".join([*start, "15", barcode, str(kl), *cells, *["0"] * 7, ".A"]))

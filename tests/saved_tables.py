@@ -19,6 +19,7 @@ def text(rows, delimiter=",", end="\n"):
 
 
 def typed(cell):
+    """Return a cell as a spreadsheet would store it: as a number if it looks like one."""
     if re.fullmatch(r"0|-?[1-9][0-9]*", cell):
         return int(cell)
     return float(cell) if FRACTION.fullmatch(cell) else cell or None
@@ -47,10 +48,16 @@ def json_lines(rows):
 
 
 def edited(rows, columns, edit):
-    """`edit` is a function, or a mapping of the cells that change."""
+    """Change the cells of the columns that match a regular expression. `edit` is a function or a mapping."""
     change = edit if callable(edit) else lambda cell: edit.get(cell, cell)
     chosen = [bool(re.fullmatch(columns, header)) for header in rows[0]]
-    return [rows[0], *([change(c) if own else c for c, own in zip(row, chosen, strict=True)] for row in rows[1:])]
+    return [
+        rows[0],
+        *(
+            [change(cell) if is_chosen else cell for cell, is_chosen in zip(row, chosen, strict=True)]
+            for row in rows[1:]
+        ),
+    ]
 
 
 def with_commas(rows):
@@ -95,5 +102,6 @@ WAYS = {
 
 
 def saved(rows, way):
+    """Return the bytes of the table, saved in one of the `WAYS`."""
     content = WAYS[way](rows)
     return content if isinstance(content, bytes) else content.encode()

@@ -1,1 +1,1 @@
-"""Readers of other people's layouts. Each gives a `Source` for `pack`."""
+"""Reads images and annotations in the layouts that they come in. Each importer returns a `Source` for `pack`."""

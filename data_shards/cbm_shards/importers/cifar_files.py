@@ -1,4 +1,4 @@
-"""CIFAR-10's images (Krizhevsky 2009) in torchvision's layout, and data sets made of new labels for them."""
+"""Reads CIFAR-10's images (Krizhevsky 2009) in torchvision's layout, and combines them with new labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,28 +19,33 @@ from cbm_shards.packing.splits import draw_splits
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FOLDER = "cifar-10-batches-py"
 BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
-BYTES_PER_IMAGE = 2300
+BYTES_PER_IMAGE = 2300  # an estimate of a PNG's size, for planning the shards
 
 
 @dataclass(frozen=True)
 class CifarPart:
-    name: str
+    """CIFAR-10's training set or its test set."""
+
+    name: str  # "train" or "test"
     pixels: NDArray[np.uint8]  # (N, 3, 32, 32)
-    labels: NDArray[Any]
+    labels: NDArray[Any]  # (N,), the clean class numbers
 
     def image_names(self, positions: NDArray[Any]) -> list[str]:
+        """Return the names under which the images at these `positions` are packed."""
         return [f"{self.name}-{position:05d}.png" for position in positions]
 
 
 @dataclass(frozen=True)
 class CifarOptions:
+    """The options that `pack_cifar10h` and `pack_cifar10n` share, and explain."""
+
     cifar: Path | None = None
     val_fraction: float = 0.0
     seed: int = 0
 
 
 def find_file(source: Path, *names: str) -> Path:
-    """`source` itself, or the first of these names in that folder or its `data/`."""
+    """Return `source` if it is a file, or else the first of `names` in that folder or in its `data` folder."""
     if source.is_file():
         return source
     for path in (folder / name for name in names for folder in (source, source / "data")):
@@ -50,9 +55,10 @@ def find_file(source: Path, *names: str) -> Path:
 
 
 def read_cifar(stated: Path | None, labels_file: Path) -> dict[str, CifarPart]:
-    """By default CIFAR-10 is sought beside the labels, and in the folder above."""
+    """Return the parts "train" and "test" from the `stated` folder, or else from beside or above `labels_file`."""
     places = [stated] if stated else [labels_file.parent, labels_file.parent.parent]
-    folder = next((f for place in places for f in (place / FOLDER, place) if (f / "test_batch").is_file()), None)
+    candidates = [folder for place in places for folder in (place / FOLDER, place)]
+    folder = next((folder for folder in candidates if (folder / "test_batch").is_file()), None)
     if folder is None:
         raise UserError(f"There is no {FOLDER} in {places[0]}. Name CIFAR-10's unpacked Python version with --cifar.")
     parts = {}
@@ -63,21 +69,34 @@ def read_cifar(stated: Path | None, labels_file: Path) -> dict[str, CifarPart]:
 
 
 def _read_batch(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the pixels (N, 3072) and the labels (N,) in one batch file."""
     pixels, labels = read_arrays(path, ["data", "labels"])
     if pixels.dtype != np.uint8 or pixels.shape != (len(labels), 3072) or not np.isin(labels, range(10)).all():
         raise UserError(f"{path} is not a batch of CIFAR-10: 3,072 bytes and a label from 0 to 9 for each image.")
     return pixels, labels
 
 
-def relabelled(
+def relabelled_source(
     annotations: pd.DataFrame,
     privileged: Mapping[str, PrivilegedKind],
     annotated: CifarPart,
     clean: CifarPart,
     options: CifarOptions,
-    notes: Sequence[str],
+    warnings: Sequence[str],
 ) -> Source:
-    """`annotations` has position, label and the privileged columns. The other part is the test split."""
+    """Combine people's labels for one part of CIFAR-10 with the clean labels of the other part.
+
+    Args:
+        annotations: One row for each label, with the columns position, label and those of `privileged`.
+        privileged: The kind of each privileged column.
+        annotated: The part that people labelled. It becomes train, and any val split.
+        clean: The part that becomes the test split.
+        options: Holds the share of val, and the seed.
+        warnings: What to tell the user.
+
+    Returns:
+        The images and their annotations, ready to pack.
+    """
     train = pd.DataFrame(
         {"image": annotated.image_names(annotations["position"]), "label": annotations["label"].values}
     )
@@ -100,4 +119,4 @@ def relabelled(
         return cv2.imencode(".png", np.ascontiguousarray(pixels[::-1].transpose(1, 2, 0)))[1].tobytes()
 
     schema = fit_schema(rows, "label", {}, privileged)
-    return Source(rows, schema, read_image, rows["image"].nunique() * BYTES_PER_IMAGE, tuple(notes))
+    return Source(rows, schema, read_image, rows["image"].nunique() * BYTES_PER_IMAGE, tuple(warnings))

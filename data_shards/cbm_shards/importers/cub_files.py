@@ -1,4 +1,4 @@
-"""The text files of CUB-200-2011, and those that the concept bottleneck paper's authors derived from it."""
+"""Reads the text files of CUB-200-2011, and those that the concept bottleneck paper's authors derived from it."""
 
 import tarfile
 import tempfile
@@ -18,8 +18,11 @@ UNANSWERED = -1
 
 
 @contextmanager
-def cub_root(source: Path) -> Iterator[Path]:
-    """The folder of images.txt. A compressed archive cannot be read out of order, so it is unpacked for the while."""
+def open_cub(source: Path) -> Iterator[Path]:
+    """Yield the folder that holds images.txt, given CUB's folder or its archive as `source`.
+
+    A compressed archive cannot be read out of order, so it is unpacked to a temporary folder until the context ends.
+    """
     if source.is_file():
         with tempfile.TemporaryDirectory(prefix="cbm-cub-") as scratch:
             try:
@@ -27,12 +30,13 @@ def cub_root(source: Path) -> Iterator[Path]:
                     archive.extractall(scratch, filter="data")
             except (tarfile.TarError, EOFError) as error:
                 raise UserError(f"Could not unpack {source}: {str(error).splitlines()[0]}") from None
-            yield find(Path(scratch), "images.txt", "CUB_200_2011/images.txt").parent
+            yield find_cub_file(Path(scratch), "images.txt", "CUB_200_2011/images.txt").parent
     else:
-        yield find(source, "images.txt", "CUB_200_2011/images.txt").parent
+        yield find_cub_file(source, "images.txt", "CUB_200_2011/images.txt").parent
 
 
-def find(root: Path, *places: str) -> Path:
+def find_cub_file(root: Path, *places: str) -> Path:
+    """Return the first of `places` that is a file in `root`. Raise if there is none."""
     for place in places:
         if (root / place).is_file():
             return root / place
@@ -40,7 +44,7 @@ def find(root: Path, *places: str) -> Path:
 
 
 def read_pairs(path: Path) -> pd.Series:
-    """Lines of an id and a value."""
+    """Read a file with an id and a value on each line, and return the values indexed by id."""
     pairs: dict[int, str] = {}
     for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").splitlines(), start=1):
         if fields := line.split(maxsplit=1):
@@ -51,28 +55,49 @@ def read_pairs(path: Path) -> pd.Series:
 
 
 def read_answers(path: Path, images: pd.Index, attributes: pd.Index) -> tuple[NDArray[np.int8], NDArray[np.int8]]:
-    """Presence and certainty as (images, attributes), with UNANSWERED where there is no line."""
+    """Read the crowd workers' answers in image_attribute_labels.txt.
+
+    Args:
+        path: That file.
+        images: The ids of all images.
+        attributes: The ids of all attributes.
+
+    Returns:
+        Whether the attribute is present (0 or 1), and the certainty (1 to 4). Both are (images, attributes), with
+        UNANSWERED where the file has no line.
+    """
     try:
-        # Some hundred lines have a stray sixth field, so only the first four are read.
+        # A few hundred lines have a stray sixth field, so only the first four are read.
         lines = pd.read_csv(path, sep=r"\s+", header=None, usecols=range(4), dtype=np.int32).to_numpy()
     except ValueError as error:
         raise UserError(f"{path} does not hold an image, attribute, answer and certainty per line: {error}") from None
-    rows, columns = images.get_indexer(lines[:, 0]), attributes.get_indexer(lines[:, 1])
+    rows = images.get_indexer(lines[:, 0])
+    columns = attributes.get_indexer(lines[:, 1])
     is_wrong = (rows < 0) | (columns < 0) | ~np.isin(lines[:, 2], (0, 1)) | ~np.isin(lines[:, 3], (1, 2, 3, 4))
     is_wrong |= pd.Index(rows * len(attributes) + columns).duplicated()
     if is_wrong.any():
         line = is_wrong.argmax()
         raise UserError(f"{path}, line {line + 1}: {lines[line].tolist()} is out of range, or answered twice.")
     present, certainty = np.full((2, len(images), len(attributes)), UNANSWERED, np.int8)
-    present[rows, columns], certainty[rows, columns] = lines[:, 2], lines[:, 3]
+    present[rows, columns] = lines[:, 2]
+    certainty[rows, columns] = lines[:, 3]
     return present, certainty
 
 
 def read_class_concepts(path: Path, classes: pd.Index, attributes: list[str]) -> pd.DataFrame:
-    """A table of `class_id` and a 0/1 column for each attribute, by its name."""
+    """Read a table with the column `class_id` and a 0/1 column for any of the attributes.
+
+    Args:
+        path: The table.
+        classes: The ids of all classes. Each needs one row.
+        attributes: The names that a column may have.
+
+    Returns:
+        The values, indexed by class id.
+    """
     table = read_table(path)
     names = [header for header in table.headers if header != "class_id"]
-    if fault := next(filter(None, map(table.fault, ["class_id", *names])), None):
+    if fault := next(filter(None, map(table.header_fault, ["class_id", *names])), None):
         raise UserError(f"{path}: {fault}")
     if unknown := [name for name in names if name not in attributes]:
         raise UserError(f"{path} has columns that are not CUB attributes: {some(unknown)}.")
@@ -84,6 +109,7 @@ def read_class_concepts(path: Path, classes: pd.Index, attributes: list[str]) ->
 
 
 def read_val_ids(path: Path, train_ids: pd.Index) -> list[int]:
+    """Return the image ids in the file `path`. Raise if one is not among `train_ids`."""
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     words = path.read_text(encoding="utf-8-sig", errors="replace").split()

@@ -1,4 +1,4 @@
-"""A folder for each class, with or without folders for the splits."""
+"""Imports images that lie in one folder for each class, with or without folders for the splits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,8 +10,8 @@ import pandas as pd
 from cbm_core.errors import UserError, some
 from cbm_core.images.folders import files_below, is_hidden, may_be_an_image
 from cbm_shards.format.source import Source, natural_sorted
-from cbm_shards.importers.folder_groups import groups_in_paths
-from cbm_shards.importers.folder_layout import check_classes, is_mask, read_places
+from cbm_shards.importers.folder_groups import find_groups_in_paths
+from cbm_shards.importers.folder_layout import check_classes, locate_images, mark_masks
 from cbm_shards.importers.table import ImageFiles, source_from_table
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import DEFAULT_FRACTIONS
@@ -20,51 +20,67 @@ from cbm_shards.tables.table_files import TextTable
 
 
 def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ()) -> Source:
-    """Read the images below `top`, but for those whose path, or one of whose folders, fits a glob in `exclude`.
+    """List the images in a folder as a table of image, label and split, and import that table.
 
-    `options.group` is as `groups_in_paths` takes it.
+    Args:
+        top: The folder that holds the classes' folders, or the splits' folders.
+        options: The table's options. Here `group` is not a header, but what `find_groups_in_paths` takes.
+        exclude: Globs for the files and folders to leave out, with paths that start inside `top`.
+
+    Returns:
+        The images and their annotations, ready to pack.
+
+    Raises:
+        UserError: If there are no images, or the layout could mean something else.
     """
     if not top.is_dir():
-        raise UserError(f"{top} is not a folder." + " A table is for `cbm pack table`." * top.is_file())
+        hint = " A table is for `cbm pack table`." if top.is_file() else ""
+        raise UserError(f"{top} is not a folder.{hint}")
     files = sorted(files_below(top))
-    excluded = _excluded(top, files, exclude)
+    excluded = _excluded_files(top, files, exclude)
     is_image = {name: may_be_an_image(top / name) for name in files if name not in excluded}
     if not (names := [name for name in is_image if is_image[name]]):
         raise UserError(f"There are no images in {top}.")
     if garbled := [ascii(name) for name in names if name != name.encode(errors="replace").decode()]:
         raise UserError(f"These file names are not UTF-8: {some(garbled, 3)}. Rename them, as with convmv.")
-    others, as_written = [name for name in is_image if not is_image[name]], "label" in options.kinds
-    places, warnings = read_places(top, names, as_written)
-    if (masks := is_mask(places)).any():
+    other_files = [name for name in is_image if not is_image[name]]
+    as_written = "label" in options.kinds
+    places, warnings = locate_images(top, names, as_written)
+    if (masks := mark_masks(places)).any():
         text = f"Images left out, since they are named as the masks of others: {masks.sum():,}"
         warnings.append(f"{text}. {some(places['image'][masks], 3)}.")
         places = places[~masks]
-    check_classes(top, places, others, options.test_only, as_written)
-    warnings += _empty_classes(top, places, [*names, *excluded])
+    check_classes(top, places, other_files, options.test_only, as_written)
+    warnings += _warnings_on_empty_folders(top, places, [*names, *excluded])
 
-    groups, on_groups = groups_in_paths(places, options.group)
-    rows = places[["label", "split", "image"]].assign(**({} if groups is None else {"group": groups}))
+    groups, group_remarks = find_groups_in_paths(places, options.group)
+    rows = places[["label", "split", "image"]]
+    if groups is not None:
+        rows = rows.assign(group=groups)
     options = replace(options, group=None if groups is None else "group")
-    options = _with_splits(top, set(rows["split"][rows["label"] != ""]) - {""}, options)
+    options = _with_split_options(top, set(rows["split"][rows["label"] != ""]) - {""}, options)
     table = TextTable(rows.astype("category").set_axis(range(rows.shape[1]), axis=1), list(rows.columns))
-    table = table.warning(*warnings).remarking(*on_groups)
+    table = table.with_warnings(*warnings).with_remarks(*group_remarks)
     fractions = {"val": options.val_fraction, "test": options.test_fraction}
     if options.split and (drawn := [name for name, share in fractions.items() if share]):
-        table = table.remarking(f"No folder has {' or '.join(drawn)} images by class, so those are drawn from train.")
+        table = table.with_remarks(
+            f"No folder has {' or '.join(drawn)} images by class, so those are drawn from train."
+        )
     if excluded:
-        table = table.remarking(f"Files left out by --exclude: {len(excluded):,}.")
-    if others:
-        table = table.remarking(f"These files are not images: {some(others, 3)}.")
+        table = table.with_remarks(f"Files left out by --exclude: {len(excluded):,}.")
+    if other_files:
+        table = table.with_remarks(f"These files are not images: {some(other_files, 3)}.")
     sizes = {name: (top / name).stat().st_size if (top / name).is_file() else 0 for name in rows["image"]}
     images = ImageFiles(table.column("image"), sizes, lambda name: (top / name).read_bytes())
     try:
         return source_from_table(table, options, Problems(str(top)), lambda: images)
     except UserError as error:
-        error.args = ("\n".join([str(error), *on_groups]),)  # groups that the user did not ask for may be the cause
+        error.args = ("\n".join([str(error), *group_remarks]),)  # groups that the user did not ask for may be the cause
         raise
 
 
-def _excluded(top: Path, files: Sequence[str], patterns: Sequence[str]) -> set[str]:
+def _excluded_files(top: Path, files: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    """Return the `files` whose path, or one of whose folders, matches a pattern. Raise if a pattern matches none."""
     excluded = set()
     for pattern in patterns:
         globs = (pattern, f"{pattern.rstrip('/')}/*")
@@ -74,13 +90,17 @@ def _excluded(top: Path, files: Sequence[str], patterns: Sequence[str]) -> set[s
     return excluded
 
 
-def _with_splits(top: Path, given: set[str], options: TableOptions) -> TableOptions:
-    """A val split is drawn if there is none, and a test split if there is neither."""
+def _with_split_options(top: Path, given: set[str], options: TableOptions) -> TableOptions:
+    """Return the options for a folder with the `given` splits.
+
+    By default a val split is drawn if there is no val folder, and a test split if there is only a train folder.
+    """
     if not given:
         return options
     if options.test_only:
         raise UserError(f"--test-only takes a folder of classes, and {top} has splits. Name its test folder.")
-    val, test = options.val_fraction, options.test_fraction
+    val = options.val_fraction
+    test = options.test_fraction
     return replace(
         options,
         split="split",
@@ -89,7 +109,8 @@ def _with_splits(top: Path, given: set[str], options: TableOptions) -> TableOpti
     )
 
 
-def _empty_classes(top: Path, places: pd.DataFrame, names: Sequence[str]) -> Iterator[str]:
+def _warnings_on_empty_folders(top: Path, places: pd.DataFrame, names: Sequence[str]) -> Iterator[str]:
+    """Yield a warning if a folder in the position of a class holds none of the images in `names`."""
     used = {"/".join(name.split("/")[:depth]) for name in names for depth in (1, 2)}
     found = [path.relative_to(top).as_posix() for path in top.glob("*/*/" if places["split"].any() else "*/")]
     if empty := [name for name in found if name not in used and not any(map(is_hidden, name.split("/")))]:

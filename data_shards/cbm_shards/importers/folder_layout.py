@@ -1,4 +1,4 @@
-"""Tells which folders are classes and which are splits, and refuses a layout that could mean something else."""
+"""Decides which folders are classes and which are splits, and refuses a layout that could mean something else."""
 
 import filecmp
 import re
@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from cbm_core.answers.spellings import spelling_key
 from cbm_core.errors import UserError, some
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import natural_sorted
-from cbm_shards.importers.table_splits import NO_LABEL, split_named
-from cbm_shards.tables.cells import spelling_key
+from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
 
-LAYOUT = "Put each class's images in a folder of its own, as in cats/1.jpg or train/cats/1.jpg."
-IF_A_CLASS = "If it is a class, add --kind label=categorical."
-WITHOUT_LABEL = {*NO_LABEL, "unknown", "unsorted", "unclassified", "uncategorised", "uncategorized", "unannotated"}
-WITHOUT_LABEL |= {"nolabel", "nolabels", "notlabelled", "notlabeled", "tolabel"}
+LAYOUT_ADVICE = "Put each class's images in a folder of its own, as in cats/1.jpg or train/cats/1.jpg."
+CLASS_ADVICE = "If it is a class, add --kind label=categorical."
+UNLABELLED_FOLDERS = {*NO_LABEL, "unknown", "unsorted", "unclassified", "uncategorised", "uncategorized", "unannotated"}
+UNLABELLED_FOLDERS |= {"nolabel", "nolabels", "notlabelled", "notlabeled", "tolabel"}
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
 FILLER_WORDS = {*IMAGE_WORDS, "set", "data"}  # as in test_images
 MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "gt", "groundtruth", "superpixels"}
@@ -26,52 +26,66 @@ TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".jsonl")
 WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
-class Place(NamedTuple):
-    image: str
+class ImagePlace(NamedTuple):
+    """What an image's path says about it."""
+
+    image: str  # the path from the top folder
     label: str  # blank outside any class's folder
-    split: str
+    split: str  # train, val or test, or blank if no folder gives it
     inside: str  # the path below the folders of its class and split
 
 
-def read_places(top: Path, names: Sequence[str], as_written: bool) -> tuple[pd.DataFrame, list[str]]:
-    """A `Place` for each image, and warnings. With `as_written`, a folder such as `unknown` is a class."""
-    places = pd.DataFrame(_places(top, names))
+def locate_images(top: Path, names: Sequence[str], as_written: bool) -> tuple[pd.DataFrame, list[str]]:
+    """Read each image's class and split from its path, which is CLASS/..., SPLIT/CLASS/... or CLASS/SPLIT/...
+
+    Args:
+        top: The top folder, for messages.
+        names: The images' paths from `top`.
+        as_written: Take a folder such as `unknown` for a class, and not for images without a label.
+
+    Returns:
+        A DataFrame with an `ImagePlace` in each row, and warnings.
+    """
+    places = pd.DataFrame(_parse_paths(top, names))
     unnamed = [name for name in places["label"].unique() if _means_no_label(name) and not as_written]
     places["label"] = places["label"].mask(places["label"].isin(unnamed), "")
     doubtful = [name for name in unnamed if name.lower() not in NO_LABEL]
-    return places, [f"The images in the folder {name} are taken to have no label. {IF_A_CLASS}" for name in doubtful]
+    return places, [f"The images in the folder {name} are taken to have no label. {CLASS_ADVICE}" for name in doubtful]
 
 
 def _means_no_label(folder: str) -> bool:
     words = WORD.findall(folder.lower())
-    return "".join(word for word in words if word not in FILLER_WORDS) in WITHOUT_LABEL
+    return "".join(word for word in words if word not in FILLER_WORDS) in UNLABELLED_FOLDERS
 
 
-def _split_named(folder: str) -> str:
-    name = split_named(folder)
+def _split_of_folder(folder: str) -> str:
+    """Return train, val or test if `folder` is named like one, and otherwise an empty text."""
+    name = standard_split_name(folder)
     return name if name in SPLITS else ""
 
 
-def _places(top: Path, names: Sequence[str]) -> list[Place]:
+def _parse_paths(top: Path, names: Sequence[str]) -> list[ImagePlace]:
+    """Return the place of each image. Raise if only some images are in folders for the splits."""
+    # Each image's first two folders, with "" where it has fewer.
     folders = [(*name.split("/")[:-1], "", "")[:2] for name in names]
     labelled = {(first, second) for first, second in set(folders) if first and not _means_no_label(first)}
 
-    def place(name: str, label: str, split: str, depth: int) -> Place:
-        return Place(name, label, _split_named(split), name.split("/", depth)[-1])
+    def place(name: str, label: str, split: str, depth: int) -> ImagePlace:
+        return ImagePlace(name, label, _split_of_folder(split), name.split("/", depth)[-1])
 
-    is_split_first = any(_split_named(first) and second for first, second in labelled)
-    if is_split_first and (strays := {first for first, _ in labelled if not _split_named(first)}):
+    is_split_first = any(_split_of_folder(first) and second for first, second in labelled)
+    if is_split_first and (strays := {first for first, _ in labelled if not _split_of_folder(first)}):
         raise UserError(
             f"{top} has folders for the splits, and beside them images in {some(natural_sorted(strays))}. "
             "Move those into a split's folder, or leave them out with --exclude."
         )
     if is_split_first:
         return [
-            place(name, second if _split_named(first) else first, first, 2)
+            place(name, second if _split_of_folder(first) else first, first, 2)
             for name, (first, second) in zip(names, folders, strict=True)
         ]
-    if any(_split_named(second) for _, second in labelled):  # cats/train/1.jpg
-        if strays := {f"{first}/{second}" for first, second in labelled if not _split_named(second)}:
+    if any(_split_of_folder(second) for _, second in labelled):  # cats/train/1.jpg
+        if strays := {f"{first}/{second}" for first, second in labelled if not _split_of_folder(second)}:
             raise UserError(
                 f"The classes in {top} have folders for the splits, and these images are in none: "
                 f"{some(natural_sorted(strays))}. Move them into one, or name the folder that holds the classes."
@@ -80,13 +94,13 @@ def _places(top: Path, names: Sequence[str]) -> list[Place]:
     return [place(name, first, "", 1) for name, (first, _) in zip(names, folders, strict=True)]
 
 
-def is_mask(places: pd.DataFrame) -> pd.Series:
-    """Marks images whose path is that of another in the same class, but for a word such as `mask`.
+def mark_masks(places: pd.DataFrame) -> pd.Series:
+    """Mark the images in `places` whose path equals that of another in their class, except for a word such as `mask`.
 
     So 1_mask.png, 1_mask_2.png and masks/1.png are masks of 1.jpg or images/1.jpg.
     """
     paths = [
-        (label, split, *(word for word in WORD.findall(_stem(inside).lower()) if word not in IMAGE_WORDS))
+        (label, split, *(word for word in WORD.findall(_without_ending(inside).lower()) if word not in IMAGE_WORDS))
         for label, split, inside in zip(places["label"], places["split"], places["inside"], strict=True)
     ]
     plain = {path for path in paths if MASK_WORDS.isdisjoint(path[2:])}
@@ -99,74 +113,88 @@ def is_mask(places: pd.DataFrame) -> pd.Series:
     return pd.Series([path not in plain and has_image(path) for path in paths], places.index, bool)
 
 
-def _stem(path: str) -> str:
+def _without_ending(path: str) -> str:
     return re.sub(r"\.[^./]*$", "", path)
 
 
-def check_classes(top: Path, places: pd.DataFrame, others: Sequence[str], test_only: bool, as_written: bool) -> None:
-    """Refuse folders that may not be classes. `others` are the files that are not images, such as a table of labels."""
-    tables = [name for name in others if name.lower().endswith(TABLE_ENDINGS)]
-    if_listed = f" If the labels are in {some(tables, 2)}, use `cbm pack table`." if tables else ""
+def check_classes(
+    top: Path, places: pd.DataFrame, other_files: Sequence[str], test_only: bool, as_written: bool
+) -> None:
+    """Raise a UserError if some of the folders that would become classes are probably something else.
+
+    Args:
+        top: The top folder.
+        places: An `ImagePlace` for each image.
+        other_files: The files that are not images. If one is a table, the message suggests `cbm pack table`.
+        test_only: All images are for testing, so one class is enough.
+        as_written: The user has said that every folder is a class, whatever its name.
+    """
+    tables = [name for name in other_files if name.lower().endswith(TABLE_ENDINGS)]
+    table_advice = f" If the labels are in {some(tables, 2)}, use `cbm pack table`." if tables else ""
     places = places[places["label"] != ""]
     classes = list(places["label"].unique())
     if not classes:
-        remedy = if_listed or " Or list them for `cbm pack table`."
-        raise UserError(f"No image in {top} is in a class's folder. {LAYOUT}{remedy}")
-    if not as_written and all(map(_split_named, classes)) and not (test_only and classes == ["train"]):
-        remedy = if_listed or " Or list them for `cbm pack table`."
-        raise UserError(f"Every class in {top} would be named like a split: {some(classes)}. {LAYOUT}{remedy}")
+        remedy = table_advice or " Or list them for `cbm pack table`."
+        raise UserError(f"No image in {top} is in a class's folder. {LAYOUT_ADVICE}{remedy}")
+    if not as_written and all(map(_split_of_folder, classes)) and not (test_only and classes == ["train"]):
+        remedy = table_advice or " Or list them for `cbm pack table`."
+        raise UserError(f"Every class in {top} would be named like a split: {some(classes)}. {LAYOUT_ADVICE}{remedy}")
     if len(classes) == 1 and not test_only:
         is_deeper = places["image"].str.count("/").min() > 1 and not places["split"].any()
-        remedy = f"Did you mean {top / classes[0]}?" if is_deeper else LAYOUT
-        raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}{if_listed}")
-    if not places["split"].any() and len(splits := _splits_in_disguise(places)) > 1:
+        remedy = f"Did you mean {top / classes[0]}?" if is_deeper else LAYOUT_ADVICE
+        raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}{table_advice}")
+    if not places["split"].any() and len(splits := _classes_that_look_like_splits(places)) > 1:
         raise UserError(
             f"{some(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
             "the classes' folders directly inside. If they are classes, list the images for `cbm pack table`."
         )
     spellings = Counter(map(spelling_key, classes))
     if alike := sorted(ascii(name) for name in classes if spellings[spelling_key(name)] > 1):
-        raise UserError(f"These folders would be different classes: {some(alike)}. Spell them alike, or plainly not.")
+        remedy = "Spell them alike, or make them clearly different."
+        raise UserError(f"These folders would be different classes: {some(alike)}. {remedy}")
     trained = set(places["label"][places["split"] == "train"])
-    for split in ("val", "test") if trained else ():
+    for split in ("val", "test"):
         of_split = places[places["split"] == split]
-        if len(of_split) and trained.isdisjoint(of_split["label"]):
+        if trained and len(of_split) and trained.isdisjoint(of_split["label"]):
+            flags = _exclude_flags(of_split)
             raise UserError(
                 f"No class of {split} is in train, since its folders are {some(of_split['label'].unique(), 3)}. Sort "
-                f"its images into the classes' folders, or leave them out with {_excluding(of_split)}.{if_listed}"
+                f"its images into the classes' folders, or leave them out with {flags}.{table_advice}"
             )
-    for name, reason in () if as_written else _no_classes(top, places).items():
+    if not as_written and (reasons := _folders_that_are_not_classes(top, places)):
+        name, reason = next(iter(reasons.items()))
         raise UserError(
             f"The folder {name} seems to be no class, since {reason}. Leave it out with "
-            f"{_excluding(places[places['label'] == name])}. {IF_A_CLASS}{if_listed}"
+            f"{_exclude_flags(places[places['label'] == name])}. {CLASS_ADVICE}{table_advice}"
         )
 
 
-def _excluding(places: pd.DataFrame) -> str:
-    """The options that leave out the folders of these images."""
+def _exclude_flags(places: pd.DataFrame) -> str:
+    """Return the --exclude flags that leave out the folders of these images."""
     folders = {row.image.removesuffix(f"/{row.inside}") for row in places.itertuples()}
     return " ".join(f"--exclude {folder!r}" for folder in natural_sorted(folders)[:3])
 
 
-def _splits_in_disguise(places: pd.DataFrame) -> list[str]:
-    """Such as seg_train/seg_train/forest/1.jpg beside seg_test/seg_test/forest/2.jpg."""
+def _classes_that_look_like_splits(places: pd.DataFrame) -> list[str]:
+    """Return folders such as seg_train and seg_test, which mention a split and hold the same subfolders."""
     inside: dict[str, set[str]] = {}
     for name, images in places.groupby("label")["image"]:
-        if any(map(_split_named, re.findall("[a-z]+", name.lower()))):
+        if any(map(_split_of_folder, re.findall("[a-z]+", name.lower()))):
             inside[name] = {image.split("/")[-2] for image in images if image.count("/") > 1}
     return list(inside) if inside and set.intersection(*inside.values()) else []
 
 
-def _no_classes(top: Path, places: pd.DataFrame) -> dict[str, str]:
-    """The folders that are probably something other than a class, each with the reason."""
+def _folders_that_are_not_classes(top: Path, places: pd.DataFrame) -> dict[str, str]:
+    """Return the folders that are probably something other than a class, each with the reason."""
     paths = places.groupby("label")["inside"]
     classes = set(places["label"])
-    nested = {name: {f for path in inside for f in path.split("/")[:-1]} & classes - {name} for name, inside in paths}
+    subfolders = {name: {folder for path in inside for folder in path.split("/")[:-1]} for name, inside in paths}
+    nested = {name: folders & (classes - {name}) for name, folders in subfolders.items()}
     reasons = {}
     for name in natural_sorted(classes):
         words = [word for word in WORD.findall(name.lower()) if word not in FILLER_WORDS]
         is_vehicle = words == ["train"] and places["split"].any()  # as in val/train/1.jpg
-        if len(words) == 1 and _split_named(words[0]) and not is_vehicle:
+        if len(words) == 1 and _split_of_folder(words[0]) and not is_vehicle:
             reasons[name] = "it is named like a split"
         elif spelling_key(name) in IMAGE_WORDS:
             reasons[name] = "any folder of images may have that name"
@@ -179,7 +207,7 @@ def _no_classes(top: Path, places: pd.DataFrame) -> dict[str, str]:
 
 
 def _classes_copied_into(name: str, top: Path, places: pd.DataFrame) -> list[str]:
-    """The other classes whose first few files are all in this one too, under the same names."""
+    """Return the other classes whose first few files also lie in the class `name`, with the same names and bytes."""
     is_inside = places["label"] == name
     by_file_name = {Path(image).name: top / image for image in places["image"][is_inside]}
 

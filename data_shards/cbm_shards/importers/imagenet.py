@@ -1,4 +1,4 @@
-"""ILSVRC 2012 (Russakovsky et al. 2015), from class folders or the official tar files."""
+"""Imports ImageNet (ILSVRC 2012, Russakovsky et al. 2015) from class folders or the official tar files."""
 
 import io
 import re
@@ -13,42 +13,56 @@ from cbm_core.images.folders import is_hidden
 from cbm_core.schema import Label, Schema
 from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.format.source import Source
-from cbm_shards.importers.tar_files import Span, members
+from cbm_shards.importers.tar_files import FileRange, list_tar
 from cbm_shards.packing.splits import draw_splits
 from cbm_shards.tables.text_files import decode_text
 
 SYNSET = re.compile(r"n\d{8}")
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
-# An archive comes first, since it can be seen to be whole, and a folder may be half unpacked.
 KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+# Where each part is looked for. An archive comes first, since a cut one is noticed, and a half-unpacked folder is not.
 TRAIN = ("ILSVRC2012_img_train.tar", "train", "ILSVRC2012_img_train", *(f"{top}/train" for top in KAGGLE))
 VALIDATION = ("ILSVRC2012_img_val.tar", "val", "validation", "ILSVRC2012_img_val", *(f"{top}/val" for top in KAGGLE))
 LABELS = ("LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12", "../LOC_val_solution.csv")
 VALIDATION_NAME = re.compile(r"ILSVRC2012_val_\d{8}")
 VALIDATION_IMAGES = 50_000
-Images = dict[str, Span]
+Images = dict[str, FileRange]
 
 
 def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, seed: int) -> Source:
-    """The official validation set is what results are reported on, so it becomes the test split."""
+    """Import ImageNet. The classes are the 1,000 synsets in the standard order, even if only some occur.
+
+    Args:
+        source: The folder that holds the training and validation images, or the training images' folder or tar file.
+        val_labels: The labels of validation images that lie in no class folder. By default they are looked for.
+        val_fraction: The share of the training images to draw for val.
+        seed: The seed for that draw.
+
+    Returns:
+        The images, ready to pack. Results are reported on the official validation set, so that is the test split.
+    """
     for path in (source, val_labels):
         if path and not path.exists():
             raise UserError(f"There is no {path}.")
     is_train = source.is_file() or any(SYNSET.fullmatch(path.stem) for path in source.iterdir())
     root = source.parent if source.is_file() or (is_train and source.name in TRAIN) else source
-    notes: list[str] = []
-    train = _images(place, notes) if (place := source if is_train else _first(root, TRAIN, notes)) else {}
+    warnings: list[str] = []
+    train_path = source if is_train else _first_existing(root, TRAIN, warnings)
+    train = _list_images(train_path, warnings) if train_path else {}
     if not train:
         raise UserError(f"{source} holds no images in class folders such as train/n01440764, and no {TRAIN[0]}.")
-    if astray := [name for name in train if VALIDATION_NAME.search(name) or "/" not in name]:
-        raise UserError(f"In {place}, these are validation images, or lie in no class folder: {some(astray, 3)}.")
-    test = _images(held_out, notes) if (held_out := _first(root, VALIDATION, notes)) else {}
+    if misplaced := [name for name in train if VALIDATION_NAME.search(name) or "/" not in name]:
+        raise UserError(
+            f"In {train_path}, these are validation images, or lie in no class folder: {some(misplaced, 3)}."
+        )
+    test_path = _first_existing(root, VALIDATION, warnings)
+    test = _list_images(test_path, warnings) if test_path else {}
     if val_labels and not test:
         raise UserError(f"--val-labels is given, but {root} has no validation images: no val/ or {VALIDATION[0]}.")
 
     labels = {name: name.partition("/")[0] for name in [*train, *test]}
     if loose := [name for name in test if "/" not in name]:
-        labels |= _validation_labels(loose, val_labels or _first(root, LABELS, []))
+        labels |= _validation_labels(loose, val_labels or _first_existing(root, LABELS, []))
     if unknown := sorted(set(labels.values()) - set(synsets())):
         raise UserError(
             f"These are not among ImageNet's 1,000 synsets: {some(unknown)}. For other classes, use pack table."
@@ -59,52 +73,61 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
     rows = pd.DataFrame({"image": list(labels), "label": list(labels.values())}, dtype="category")
     rows["split"] = draw_splits(rows["image"][: len(train)], rows["label"][: len(train)], {"val": val_fraction}, seed)
     rows["split"] = rows["split"].fillna("test")
-    notes += ["ImageNet's validation set is the test split." if test else f"{root} has no validation images."]
-    spans, schema = train | test, Schema(label=Label(name="synset", classes=synsets()))
-    return Source(rows, schema, lambda name: spans[name].read(), sum(s.size for s in spans.values()), tuple(notes))
+    warnings += ["ImageNet's validation set is the test split." if test else f"{root} has no validation images."]
+    files = train | test
+    schema = Schema(label=Label(name="synset", classes=synsets()))
+    total_bytes = sum(file.size for file in files.values())
+    return Source(rows, schema, lambda name: files[name].read(), total_bytes, tuple(warnings))
 
 
-def _first(root: Path, places: tuple[str, ...], notes: list[str]) -> Path | None:
+def _first_existing(root: Path, places: tuple[str, ...], warnings: list[str]) -> Path | None:
+    """Return the first of `places` in `root` that is a file or a folder with files. Warn if there are several."""
     found = [path for path in map(root.joinpath, places) if path.is_file() or any(path.glob("[!.]*"))]
-    notes += [f"Reading {found[0]}, and not {some(map(str, found[1:]))}."] if found[1:] else []
+    if len(found) > 1:
+        warnings.append(f"Reading {found[0]}, and not {some(map(str, found[1:]))}.")
     return found[0] if found else None
 
 
-def _images(place: Path, notes: list[str]) -> Images:
-    """By the name SYNSET/FILE, or FILE outside any class."""
+def _list_images(place: Path, warnings: list[str]) -> Images:
+    """Return the images in a folder or tar file, by the name SYNSET/FILE, or FILE if they are in no class folder."""
     images: Images = {}
-    strays = []
-    for path, span in _files(place):
+    other_files = []
+    for path, span in _list_files(place):
         parts = Path(path).parts
         name = "/".join(parts[-2:]) if len(parts) > 1 and SYNSET.fullmatch(parts[-2]) else parts[-1]
         if not name.lower().endswith(IMAGE_SUFFIXES):
-            strays.append(path)
+            other_files.append(path)
         elif images.setdefault(name, span) != span:
             raise UserError(f"{place} holds {name} twice.")
-    if strays:
-        notes.append(f"In {place}, these are not named like images, and are left out: {some(strays, 5)}.")
+    if other_files:
+        warnings.append(f"In {place}, these are not named like images, and are left out: {some(other_files, 5)}.")
     return images
 
 
-def _files(place: Path) -> Iterator[tuple[str, Span]]:
-    """The official training archive is a tar of one tar for each class."""
-    found = members(Span.of(place), str(place)) if place.is_file() else dict(_walk(place))
+def _list_files(place: Path) -> Iterator[tuple[str, FileRange]]:
+    """Yield the files in a folder or tar file, and inside any class's tar, as the official archive has them."""
+    found = list_tar(FileRange.whole(place), str(place)) if place.is_file() else dict(_walk(place))
     for name, span in found.items():
         if name.endswith(".tar") and SYNSET.fullmatch(synset := Path(name).stem):
-            inner = members(span, f"{place}/{name}")
+            inner = list_tar(span, f"{place}/{name}")
             yield from ((f"{synset}/{Path(file).name}", part) for file, part in inner.items())
         else:
             yield name, span
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, Span]]:
+def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, FileRange]]:
+    """Yield the files below `folder` that are not hidden, in sorted order, with `prefix` before their paths."""
     for path in sorted(folder.iterdir()):
         if not is_hidden(path.name):
             name = prefix + path.name
-            yield from _walk(path, f"{name}/") if path.is_dir() else [(name, Span.of(path))]
+            if path.is_dir():
+                yield from _walk(path, f"{name}/")
+            else:
+                yield name, FileRange.whole(path)
 
 
 def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
+    """Return each named validation image's synset, from the devkit, Kaggle's CSV or a file with one on each line."""
     if path is None:
         raise UserError(
             f"{len(names):,} validation images, such as {names[0]}, lie in no class folder. "
@@ -127,7 +150,7 @@ def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
 
 
 def _devkit_synsets(path: Path) -> list[str]:
-    """The devkit numbers the classes in an order of its own, which its meta.mat explains."""
+    """Return the validation images' synsets in order. The devkit's meta.mat translates its class numbers."""
     from scipy.io import loadmat
 
     names = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")
@@ -137,7 +160,9 @@ def _devkit_synsets(path: Path) -> list[str]:
         else:
             with tarfile.open(path) as archive:
                 files = {
-                    m.name.rpartition("t12/")[2]: archive.extractfile(m) for m in archive if m.name.endswith(names)
+                    member.name.rpartition("t12/")[2]: archive.extractfile(member)
+                    for member in archive
+                    if member.name.endswith(names)
                 }
                 meta, truth = (file.read() if (file := files[name]) else b"" for name in names)
         classes = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]

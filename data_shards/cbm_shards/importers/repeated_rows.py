@@ -1,9 +1,10 @@
-"""Finds the rows in which an annotator answers an image again."""
+"""Finds the rows in which an annotator gives the same answer for an image again."""
 
 from collections.abc import Mapping
 
 import pandas as pd
 
+from cbm_core.answers.spellings import spelling_key
 from cbm_shards.format.source import NAMES_AN_ANNOTATOR
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_labels import ONE_LABEL_ONLY
@@ -11,38 +12,47 @@ from cbm_shards.problems import EXAMPLES, Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
 
-# Where a larger share of people's images have two labels, the rows list what each image shows. Fewer are retests.
+# If one annotator gives two labels for a larger share of the images, the table is multi-label. A smaller share is
+# explained by people who were asked twice and changed their minds.
 MOST_CHANGED_MINDS = 0.25
 
 
-def repeated_rows(
+def mark_repeated_rows(
     table: TextTable, stored: Mapping[str, pd.Series], options: TableOptions, problems: Problems
 ) -> pd.Series:
-    """Mark each row that equals an earlier row by the same annotator, in all the `stored` columns.
+    """Mark each row that equals an earlier row by the same annotator.
 
-    `stored` has at least `image` and `label`. Rows without an annotator's name may be anyone's, so none repeats.
+    Args:
+        table: The table, in which the annotators' columns are found by their headers.
+        stored: The parsed columns that will be packed, including `image` and `label`. A repeat is equal in all of them.
+        options: The table's options.
+        problems: Collects a message if annotators often give an image several labels.
+
+    Returns:
+        A mask of the repeats. A row without an annotator's name may be anyone's, so it is never a repeat.
     """
-    people = _annotators(table, options)
+    people = _annotator_columns(table, options)
     if people.empty or not stored["image"].duplicated().any():
         return pd.Series(False, table.cells.index)
     is_named = people.notna().any(axis=1)
     answers = people.assign(image=stored["image"], label=stored["label"])[is_named].dropna(subset="label")
     if not (options.regression or options.labels_as_written):
-        _refuse_several_labels(answers.drop_duplicates(), options, problems)
+        _report_several_labels(answers.drop_duplicates(), options, problems)
     return pd.concat([people, pd.DataFrame(stored)], axis=1).duplicated() & is_named
 
 
-def _annotators(table: TextTable, options: TableOptions) -> pd.DataFrame:
-    """The columns that name annotators, whether or not they are stored, with NaN for no name."""
+def _annotator_columns(table: TextTable, options: TableOptions) -> pd.DataFrame:
+    """Return the columns that name annotators, whether or not they are stored, with NaN for no name."""
     columns = {}
     for position, header in enumerate(table.headers):
         if NAMES_AN_ANNOTATOR.fullmatch(header) and header not in (options.image, options.label):
-            column = cells.rename_values(table.cells[position], cells.spelling_key)
+            column = cells.rename_values(table.cells[position], spelling_key)
             columns[position] = column.cat.remove_categories(list(filter(cells.is_missing, column.cat.categories)))
     return pd.DataFrame(columns)
 
 
-def _refuse_several_labels(answers: pd.DataFrame, options: TableOptions, problems: Problems) -> None:
+def _report_several_labels(answers: pd.DataFrame, options: TableOptions, problems: Problems) -> None:
+    """Report multi-label data: too many pairs of annotator and image with several rows in the distinct `answers`."""
     pair = answers.groupby([name for name in answers if name != "label"], observed=True, dropna=False).ngroup()
     several = pair[pair.duplicated()].unique()
     if len(several) > max(1, MOST_CHANGED_MINDS * pair.nunique()):

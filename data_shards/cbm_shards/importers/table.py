@@ -1,4 +1,4 @@
-"""A table with one row per annotation, and a column of image paths."""
+"""Imports a table with one row for each annotation. Folders and WebDataset shards are turned into such tables too."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,72 +8,77 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from cbm_core.answers.spellings import parse_number
 from cbm_core.errors import UserError, some
 from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
 from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
-from cbm_shards.importers.concept_tables import ClassConcepts, Concepts, ImageConcepts, with_own_patterns
-from cbm_shards.importers.repeated_rows import repeated_rows
-from cbm_shards.importers.table_columns import TableOptions, understood_columns
-from cbm_shards.importers.table_labels import Labels, read_labels, with_label_kind, with_one_label_column
-from cbm_shards.importers.table_roles import found_roles
-from cbm_shards.importers.table_splits import check_together, final_splits, given_splits
+from cbm_shards.importers.concept_tables import (
+    ClassConceptTable,
+    ConceptColumns,
+    ImageConceptTable,
+    without_patterns_of_other_tables,
+)
+from cbm_shards.importers.repeated_rows import mark_repeated_rows
+from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns
+from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, merge_one_hot_labels, read_labels
+from cbm_shards.importers.table_roles import find_split_and_group_columns
+from cbm_shards.importers.table_splits import assign_splits, check_one_value_per_key, parse_splits
 from cbm_shards.packing.grouping import group_and_split
 from cbm_shards.problems import Problems, listing
 from cbm_shards.tables import cells
-from cbm_shards.tables.file_matching import FileFinder
-from cbm_shards.tables.image_paths import image_paths
+from cbm_shards.tables.image_paths import FileFinder, find_image_files
 from cbm_shards.tables.rejected_rows import without_rejected
-from cbm_shards.tables.table_files import Reading, TextTable, frame_table, no_header, read_table
+from cbm_shards.tables.table_files import Reading, TextTable, no_header_message, read_table, table_from_frame
 
-QUICKLY_CHECKED_BYTES = 2**28
+QUICKLY_CHECKED_BYTES = 2**28  # up to this size, unreadable images are reported together with the table's mistakes
 
 
 class ImageFiles(NamedTuple):
-    names: pd.Series  # each row's
-    sizes: Mapping[str, int]
-    read: Callable[[str], bytes]
-    remarks: Sequence[str] = ()
-    notes: Sequence[str] = ()
+    """The images that a table's rows refer to."""
+
+    names: pd.Series  # each row's image
+    sizes: Mapping[str, int]  # in bytes, by name
+    read: Callable[[str], bytes]  # returns the file with this name
+    remarks: Sequence[str] = ()  # how the files were found
+    warnings: Sequence[str] = ()  # matches that the user should check
 
 
 def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
-    if isinstance(given, Path) and given.is_dir():
-        raise UserError(f"{given} is a folder. Pack a folder of classes with `cbm pack folder`.")
+    """Read the `given` table of annotations as `options` say, find its images, and return all of it ready to pack.
+
+    Raises:
+        UserError: With all the mistakes that were found, and their row numbers.
+    """
     if isinstance(given, Path):
+        if given.is_dir():
+            raise UserError(f"{given} is a folder. Pack a folder of classes with `cbm pack folder`.")
+        label_column = None if options.regression else options.label
         table = read_table(
-            given,
-            Reading(
-                (options.image, options.label),
-                options.sheet,
-                options.encoding,
-                None if options.regression else options.label,
-            ),
+            given, Reading((options.image, options.label), options.sheet, options.encoding, label_column)
         )
-        problems, root = Problems(str(given), table.notes), options.root or given.parent
+        problems = Problems(str(given), table.notes)
+        root = options.root or given.parent
     else:
-        table, problems, root = frame_table(given), Problems("The DataFrame"), options.root or Path.cwd()
+        table = table_from_frame(given)
+        problems = Problems("The DataFrame")
+        root = options.root or Path.cwd()
     named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
     table = table.spelt_as(list(filter(None, named)))
-    if isinstance(given, Path) and _is_header_a_row(table, options, root):
-        raise UserError(no_header(given, table.cells.index[0] - 1, options.image))
+    if isinstance(given, Path) and _header_is_data(table, options, root):
+        raise UserError(no_header_message(given, table.cells.index[0] - 1, options.image))
     table = without_rejected(table, named, problems, "" if options.regression else options.label)
-    table, options = with_one_label_column(table, options, problems)
+    table, options = merge_one_hot_labels(table, options, problems)
 
     def find_images() -> ImageFiles:
         hint = "--root names another folder, and --skip-bad-images leaves these rows out."
         embedded = table.embedded.get(table.headers.index(options.image), {})
-        found = image_paths(table.column(options.image), root, problems, hint, options.skip_bad_images, embedded)
+        found = find_image_files(table.column(options.image), root, problems, hint, options.skip_bad_images, embedded)
 
         def read(name: str) -> bytes:
             return bytes(embedded[name]) if name in embedded else (root / name).read_bytes()
 
-        return ImageFiles(
-            found.names,
-            found.sizes | {name: len(own) for name, own in embedded.items()},
-            read,
-            found.remarks,
-            found.notes,
-        )
+        sizes = found.sizes | {name: len(content) for name, content in embedded.items()}
+        return ImageFiles(found.names, sizes, read, found.remarks, found.warnings)
 
     return source_from_table(table, options, problems, find_images)
 
@@ -81,93 +86,129 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
 def source_from_table(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
-    """Make a table's rows ready to pack. `find_images` is called once the columns are known to exist."""
+    """Parse a table's labels, concepts and privileged information, and assign its rows to splits.
+
+    Args:
+        table: The annotations, as text.
+        options: The roles of its columns, and how to split it.
+        problems: Collects the mistakes. They are raised together.
+        find_images: Finds the rows' images. It is called once the columns are known to exist.
+
+    Returns:
+        The rows and their schema, ready to pack.
+    """
     if not options.label:
         raise UserError("--label names no column.")
-    found, remarks = found_roles(table, with_label_kind(options), problems)
+    options, remarks = find_split_and_group_columns(table, apply_label_kind(options), problems)
     try:
-        return _source(table.remarking(*remarks), found, problems, find_images)
+        return _build_source(table.with_remarks(*remarks), options, problems, find_images)
     except UserError as error:
-        if any(word and word in str(error) for word in ("split", "group", found.split, found.group)):
-            error.args = ("\n".join([str(error), *remarks]),)  # a column that the user did not name may be the cause
+        error.args = ("\n".join([str(error), *remarks]),)  # a column that the user did not name may be the cause
         raise
 
 
-def _source(
+def _build_source(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
-    of_images = [ImageConcepts(given, options) for given in options.image_concepts]
-    of_classes = [] if options.class_concepts is None else [ClassConcepts(options.class_concepts, options)]
-    options = with_own_patterns(table, options, [*of_images, *of_classes])
-    table, kinds, privileged = understood_columns(table, options, problems)
-    images, sizes, read_image, remarks, notes = find_images()
-    table, total_bytes = table.remarking(*remarks).warning(*notes), sum(sizes.values())
-    names = [name for name in images.unique() if name]
-    skipped = faults_of(names, read_image) if options.skip_bad_images else {}
+    """Do the work of `source_from_table`, once `options` names the split and group columns."""
+    image_tables = [ImageConceptTable(given, options) for given in options.image_concepts]
+    class_tables = [] if options.class_concepts is None else [ClassConceptTable(options.class_concepts, options)]
+    concept_tables = [*image_tables, *class_tables]
+    options = without_patterns_of_other_tables(table, options, concept_tables)
+    table, concept_kinds, privileged_kinds = prepare_columns(table, options, problems)
+
+    # Find the images.
+    files = find_images()
+    table = table.with_remarks(*files.remarks).with_warnings(*files.warnings)
+    images = files.names
+    total_bytes = sum(files.sizes.values())
+    image_names = [name for name in images.unique() if name]
+    skipped = faults_of(image_names, files.read) if options.skip_bad_images else {}
     if skipped:
-        table = _without(table, images.isin(list(skipped)), skipped, options)
+        table = _without_bad_images(table, images.isin(list(skipped)), skipped, options)
         images = images[table.cells.index]
 
-    read = read_labels(table, options, problems)
-    labels, table = read.values, table.warning(*read.warnings)
-    concepts = Concepts(kinds, {name: cells.parse(table.column(name), kind, problems) for name, kind in kinds.items()})
-    for own in of_images if not problems else ():
-        concepts.fill_in(own.of(images, labels), problems)
-    is_blank = labels.isna() & ~concepts.is_known(labels.index)
-    _check_unlabelled(table.column(options.label), images, read, is_blank, options, problems)
-    for other in of_classes if not problems else ():
-        concepts.fill_in(other.of(labels), problems)
-    for each in (*of_images, *of_classes):
-        table = table.remarking(*each.table.remarks).warning(*each.table.notes)
-    columns = {"image": images, "label": labels} | {concept_column(n): own for n, own in concepts.columns.items()}
-    for name, kind in privileged.items():
-        columns[privileged_column(name)] = cells.parse(table.column(name), kind, problems)
+    # Parse the columns. A concept's value in this table wins over an image table's, and that wins over its class's.
+    parsed_labels = read_labels(table, options, problems)
+    labels = parsed_labels.values
+    table = table.with_warnings(*parsed_labels.warnings)
+    concepts = ConceptColumns(concept_kinds, parse_columns(table, concept_kinds, problems))
+    if not problems:
+        for image_table in image_tables:
+            concepts.fill_in(image_table.concepts_for(images, labels), problems)
+    is_blank = labels.isna() & ~concepts.has_any_value(labels.index)
+    _check_unlabelled(table.column(options.label), images, parsed_labels, is_blank, options, problems)
+    if not problems:
+        for class_table in class_tables:
+            concepts.fill_in(class_table.concepts_for(labels), problems)
+    for concept_table in concept_tables:
+        table = table.with_remarks(*concept_table.table.remarks).with_warnings(*concept_table.table.notes)
+    columns = {"image": images, "label": labels}
+    for name, values in concepts.columns.items():
+        columns[concept_column(name)] = values
+    for name, values in parse_columns(table, privileged_kinds, problems).items():
+        columns[privileged_column(name)] = values
+    is_repeat = mark_repeated_rows(table, columns, options, problems)
+    groups = _parse_groups(table.column(options.group), images, problems) if options.group else images
+    given_splits = _parse_given_splits(table, images, groups, labels, options, problems)
 
-    is_repeat = repeated_rows(table, columns, options, problems)
-
-    units = images
-    if options.group:
-        units = table.column(options.group)
-        is_unknown = units.isin([text for text in units.cat.categories if cells.is_missing(text) and text != "NA"])
-        cells.report(units, is_unknown, f"{options.group} is blank", "Every row needs its group.", problems)
-        units = cells.with_one_spelling(units, problems)
-        check_together(images, units, "An image is in two groups", problems)
-    given = given_splits(table.column(options.split), labels.notna(), problems) if options.split else None
-    if given is not None:
-        check_together(images, given, "An image is in two splits", problems)
-        if options.group:
-            check_together(units, given, f"A value of {options.group} is in two splits", problems)
-    if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:  # packing would find the rest
-        faults = [f"{name} ({why})" for name, why in faults_of(names, read_image).items() if why != NO_SUCH_FILE]
-        problems.add_cases("Images cannot be read", faults, remedy="Mend them, or leave them out.")
+    # Packing would find unreadable images later. If we must stop anyway, the user can fix everything at once.
+    if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:
+        faults = faults_of(image_names, files.read)
+        cases = [f"{name} ({reason})" for name, reason in faults.items() if reason != NO_SUCH_FILE]
+        problems.add_cases("Images cannot be read", cases, remedy="Fix or remove them.")
     problems.raise_if_any()
 
-    kept = list(images[~is_blank].unique())
-    draw = partial(final_splits, options=options)
-    grouping = group_and_split(images, labels, units, given, draw, kept, read_image, options.emit)
-    splits = grouping.splits
-    table = table.remarking(*grouping.remarks).warning(*grouping.warnings)
-    table = table.warning(
-        *_left_out(images[is_blank & ~images.isin(kept)], images[splits.isna() & ~is_blank & ~grouping.is_copy])
-    )
+    # Assign the splits.
+    kept_images = list(images[~is_blank].unique())
+    draw = partial(assign_splits, options=options)
+    grouping = group_and_split(images, labels, groups, given_splits, draw, kept_images, files.read, options.emit)
+    table = table.with_remarks(*grouping.remarks).with_warnings(*grouping.warnings)
+    blank_images = images[is_blank & ~images.isin(kept_images)]
+    unlabelled_held_out = images[grouping.splits.isna() & ~is_blank & ~grouping.is_copy]
+    table = table.with_warnings(*_warnings_on_unlabelled(blank_images, unlabelled_held_out))
     if count := is_repeat.sum():
         text = f"Repeated rows left out, so that an annotator has one voice for an image: {count:,}"
-        table = table.remarking(f"{text}, such as row {is_repeat.idxmax()}.")
-    rows = pd.DataFrame({**columns, "split": splits})[splits.notna() & ~is_blank & ~is_repeat]
-    schema = fit_schema(rows, options.label, concepts.kinds, privileged, options.test_only)
-    return Source(rows, schema, read_image, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
+        table = table.with_remarks(f"{text}, such as row {is_repeat.idxmax()}.")
+
+    rows = pd.DataFrame({**columns, "split": grouping.splits})[grouping.splits.notna() & ~is_blank & ~is_repeat]
+    schema = fit_schema(rows, options.label, concepts.kinds, privileged_kinds, options.test_only)
+    return Source(rows, schema, files.read, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
+
+
+def _parse_groups(column: pd.Series, images: pd.Series, problems: Problems) -> pd.Series:
+    """Return each row's group. Report the rows without one, and the images that are in two."""
+    missing_texts = [text for text in column.cat.categories if cells.is_missing(text) and text != "NA"]
+    cells.report(column, column.isin(missing_texts), f"{column.name} is blank", "Every row needs its group.", problems)
+    groups = cells.with_one_spelling(column, problems)
+    check_one_value_per_key(images, groups, "An image is in two groups", problems)
+    return groups
+
+
+def _parse_given_splits(
+    table: TextTable, images: pd.Series, groups: pd.Series, labels: pd.Series, options: TableOptions, problems: Problems
+) -> pd.Series | None:
+    """Return each row's split, if the table gives splits. Report the images and groups that are in two."""
+    if not options.split:
+        return None
+    splits = parse_splits(table.column(options.split), labels.notna(), problems)
+    check_one_value_per_key(images, splits, "An image is in two splits", problems)
+    if options.group:
+        check_one_value_per_key(groups, splits, f"A value of {options.group} is in two splits", problems)
+    return splits
 
 
 def _check_unlabelled(
     column: pd.Series,
     images: pd.Series,
-    labels: Labels,
+    labels: ParsedLabels,
     is_blank: pd.Series,
     options: TableOptions,
     problems: Problems,
 ) -> None:
-    """`is_blank` marks the rows with neither a label nor a concept."""
-    fault, is_missing = f"{column.name} is missing", labels.is_missing
+    """Report the rows whose label seems forgotten. `is_blank` marks the rows with neither a label nor a concept."""
+    fault = f"{column.name} is missing"
+    is_missing = labels.is_missing
     if not options.skip_unlabelled:
         is_forgotten = is_missing & is_blank & ~labels.is_missing_on_purpose
         cells.report(column, is_forgotten, fault, "Every row needs a label, or else a concept.", problems)
@@ -177,7 +218,8 @@ def _check_unlabelled(
         problems.add(f"{fault} in every row.")
 
 
-def _left_out(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
+def _warnings_on_unlabelled(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
+    """Yield warnings on the unlabelled images that are left out: `blank` ones have no concept either."""
     if len(names := blank.unique()):
         yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {some(names, 3)}."
     if len(names := held_out.unique()):
@@ -187,19 +229,22 @@ def _left_out(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
         )
 
 
-def _is_header_a_row(table: TextTable, options: TableOptions, root: Path) -> bool:
-    """Whether --image names an image file, and --label one of its own column's labels or a number."""
+def _header_is_data(table: TextTable, options: TableOptions, root: Path) -> bool:
+    """Return True if the "headers" that --image and --label name are really an image file and a label."""
     if options.image not in table.headers or options.label not in table.headers:
         return False
-    is_label = options.label in table.column(options.label).cat.categories or cells.number(options.label) is not None
-    return is_label and bool(FileFinder(root).in_place(options.image))
+    is_label = options.label in table.column(options.label).cat.categories or parse_number(options.label) is not None
+    return is_label and bool(FileFinder(root).find_in_named_folder(options.image))
 
 
-def _without(table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions) -> TextTable:
+def _without_bad_images(
+    table: TextTable, is_bad: pd.Series, faults: Mapping[str, str], options: TableOptions
+) -> TextTable:
+    """Drop the rows that `is_bad` marks. Warn if a class or split disappears, and raise if too few classes remain."""
     kept = replace(table, cells=table.cells[~is_bad])
     if kept.column(options.label).nunique() < (1 if options.regression or options.test_only else 2):
-        raise UserError(listing("Too few images can be read", [f"{name}: {why}" for name, why in faults.items()]))
+        raise UserError(listing("Too few images can be read", [f"{name}: {reason}" for name, reason in faults.items()]))
     for header in filter(None, (None if options.regression else options.label, options.split)):
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
-            kept = kept.warning(f"No image is left for these values of {header}: {some(lost)}.")
+            kept = kept.with_warnings(f"No image is left for these values of {header}: {some(lost)}.")
     return kept

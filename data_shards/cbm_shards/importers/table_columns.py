@@ -1,4 +1,4 @@
-"""Which of a table's columns are concepts and privileged information, and of what kind."""
+"""Decides which of a table's columns are concepts and privileged information, and what kind each one is."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from cbm_core.answers.spellings import says_cannot_tell
 from cbm_core.errors import some, suggest
 from cbm_core.events import Emit, ignore
 from cbm_core.schema import ConceptKind, PrivilegedKind
@@ -14,9 +15,9 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.decimal_marks import with_points
 from cbm_shards.tables.table_files import TextTable
-from cbm_shards.tables.table_headers import folded
+from cbm_shards.tables.table_headers import fold_header
 
-MAY_BE_CATEGORIES = frozenset({"unknown", "not visible"})
+MAY_BE_CATEGORIES = frozenset({"unknown", "not visible"})  # in a categorical column, these are not "can't tell"
 
 
 @dataclass(frozen=True)
@@ -54,45 +55,73 @@ class TableOptions:
         return self.class_concepts is not None or bool(self.image_concepts)
 
 
-def understood_columns(
+def prepare_columns(
     table: TextTable, options: TableOptions, problems: Problems
 ) -> tuple[TextTable, dict[str, ConceptKind], dict[str, PrivilegedKind]]:
-    """The table with its missing values blank and its numbers plain, and the kinds of its concepts and its PI."""
-    table = label_studio.with_plain_cells(table)
-    concepts, privileged = _assigned(table, options, problems)
+    """Choose the columns of concepts and of privileged information, guess their kinds, and clean their text.
+
+    Args:
+        table: The table as it was read.
+        options: The user's names and globs for the columns, and the options `kinds`, `missing` and `decimal`.
+        problems: Collects what is wrong or ambiguous.
+
+    Returns:
+        The table with missing values blank, decimal points in numbers, and lists of choices expanded. Then the kind of
+        each concept, and the kind of each privileged column, by header.
+
+    Raises:
+        UserError: If a column does not exist or has two roles.
+    """
+    table = label_studio.simplify_json_cells(table)
+    concepts, privileged = _select_columns(table, options, problems)
     problems.raise_if_any()
-    is_code = cells.code_matcher(options.missing or ())
-    blanked = _blanked(table, [*concepts, *privileged], is_code) if options.missing else table
-    if "" not in (options.missing or ()):
-        blanked = _without_cannot_tell(blanked, concepts)
+    is_code = cells.missing_code_matcher(options.missing or ())
+    keeps_missing_words = "" in (options.missing or ())  # the user gave --missing ''
+    blanked = _with_blanks(table, [*concepts, *privileged], is_code) if options.missing else table
+    if not keeps_missing_words:
+        blanked = _blank_cannot_tell(blanked, concepts)
     if blanked is not table:
         table = blanked
-        concepts, privileged = _assigned(table, options, problems)  # 0, 1 and -999 turn out to be binary
+        concepts, privileged = _select_columns(table, options, problems)  # a column of 0, 1 and -999 is now binary
 
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
-    numeric += [options.label] if options.regression else []
+    if options.regression:
+        numeric.append(options.label)
     if (rewritten := with_points(table, numeric, options.decimal, problems)) is not table:
-        table = _blanked(rewritten, [*concepts, *privileged], is_code)
-        concepts, privileged = _assigned(table, options, problems)  # and so do 1,0 and 0,0
+        table = _with_blanks(rewritten, [*concepts, *privileged], is_code)
+        concepts, privileged = _select_columns(table, options, problems)  # a column of 1,0 and 0,0 is now binary
 
-    if "" not in (options.missing or ()):
-        texts = [name for name, kind in (*concepts.items(), *privileged.items()) if kind == "categorical"]
-        table = _without_usual_missing(table, texts)
+    if not keeps_missing_words:
+        categorical = [name for name, kind in (*concepts.items(), *privileged.items()) if kind == "categorical"]
+        table = _blank_missing_words(table, categorical)
     if options.label:
-        label_studio.check_one_value(table.column(options.label), problems)
+        label_studio.check_json_cells(table.column(options.label), problems)
     stated = stated_kinds(table, options, problems)
-    table = _with_codes_checked(table, concepts, stated, problems)
-    table, concepts = label_studio.with_choices_as_concepts(table, concepts, stated, problems)
+    table = _check_missing_codes(table, concepts, stated, problems)
+    table, concepts = label_studio.expand_choice_lists(table, concepts, stated, problems)
     return table, concepts, privileged
 
 
+def parse_columns(
+    table: TextTable, kinds: Mapping[str, ConceptKind | PrivilegedKind], problems: Problems
+) -> dict[str, pd.Series]:
+    """Parse each column of `table` that `kinds` names, as its kind, and add any wrong cells to `problems`."""
+    return {header: cells.parse_column(table.column(header), kind, problems) for header, kind in kinds.items()}
+
+
 def stated_kinds(table: TextTable, options: TableOptions, problems: Problems) -> dict[str, str]:
-    """The kind that --kind gives each column. A column's own name wins over a glob."""
+    """Return the kind that --kind gives each column. A column's exact name wins over a glob.
+
+    Args:
+        table: The table.
+        options: Holds the `kinds`, by name or glob.
+        problems: Collects the columns to which two globs give different kinds.
+    """
     by_name: dict[str, str] = {}
     by_glob: dict[str, set[str]] = {}
     for pattern, kind in options.kinds.items():
-        for header in table.matching_loosely(pattern):
-            if folded(header) == folded(pattern):
+        for header in table.find_headers(pattern):
+            if fold_header(header) == fold_header(pattern):
                 by_name[header] = kind
             else:
                 by_glob.setdefault(header, set()).add(kind)
@@ -101,47 +130,57 @@ def stated_kinds(table: TextTable, options: TableOptions, problems: Problems) ->
     return {header: min(kinds) for header, kinds in by_glob.items()} | by_name
 
 
-def _with_codes_checked(
+def _check_missing_codes(
     table: TextTable, concepts: Mapping[str, ConceptKind], stated: Collection[str], problems: Problems
 ) -> TextTable:
-    """Report the numbers that may be codes for a missing value, unless their column's kind is `stated`."""
+    """Report the numbers, such as -1, that may be codes for a missing value, unless their column's kind is `stated`.
+
+    Returns the table, with a remark if -1 is read as no.
+    """
     for name in [name for name, kind in concepts.items() if kind == "real" and name not in stated]:
-        if codes := cells.possible_codes(column := table.column(name)):
+        column = table.column(name)
+        if codes := cells.possible_missing_codes(column):
             remedy = f"If so, add --missing {codes[0]}. If it is a measurement, add --kind '{name}=real'."
             cells.report(column, column.isin(codes), f"{name} may be a code for a missing value", remedy, problems)
     binary = [table.column(name) for name, kind in concepts.items() if kind == "binary"]
-    if unclear := [str(column.name) for column in cells.unclear_minus_ones(binary) if column.name not in stated]:
+    ambiguous = cells.columns_with_ambiguous_minus_one(binary)
+    if unclear := [str(column.name) for column in ambiguous if column.name not in stated]:
         problems.add(
             f"-1 may mean no or uncertain in {some(unclear, 3)}, since the concepts also have blanks or zeros. If it "
             f"means uncertain, add --missing -1. If it means no, add --kind '{unclear[0]}=binary' (or a glob)."
         )
-    signed = [str(column.name) for column in binary if cells.is_signed(column)]
-    return table.remarking(f"-1 is read as no in {some(signed, 3)}.") if signed else table
+    signed = [str(column.name) for column in binary if cells.has_only_signed_ones(column)]
+    return table.with_remarks(f"-1 is read as no in {some(signed, 3)}.") if signed else table
 
 
-def _blanked(table: TextTable, headers: Sequence[str], is_missing: Callable[[str], bool]) -> TextTable:
+def _with_blanks(table: TextTable, headers: Sequence[str], is_missing: Callable[[str], bool]) -> TextTable:
+    """Return the table with those cells emptied, in the given columns, whose text `is_missing`."""
+
+    def blank_if_missing(text: str) -> str:
+        return "" if is_missing(text) else text
+
     return table.with_columns(
-        {h: cells.rename_values(table.column(h), lambda text: "" if is_missing(text) else text) for h in headers}
+        {header: cells.rename_values(table.column(header), blank_if_missing) for header in headers}
     )
 
 
-def _without_cannot_tell(table: TextTable, concepts: Mapping[str, ConceptKind]) -> TextTable:
-    """A person who cannot tell leaves a concept unknown. Among categories, `unknown` may be one of them."""
+def _blank_cannot_tell(table: TextTable, concepts: Mapping[str, ConceptKind]) -> TextTable:
+    """Return the table with "can't tell" and the like emptied in the concepts, and with a remark that counts them."""
     for name, kind in concepts.items():
         column = table.column(name)
-        doubts = {text for text in column.cat.categories if cells.says_cannot_tell(text) and not cells.is_missing(text)}
+        doubts = {text for text in column.cat.categories if says_cannot_tell(text) and not cells.is_missing(text)}
         if doubts and kind == "categorical":
             others = column[~column.isin(doubts)]
-            if cells.concept_kind(others) == "categorical":
+            if cells.guess_concept_kind(others) == "categorical":
                 doubts = {text for text in doubts if text.lower() not in MAY_BE_CATEGORIES}
         if doubts:
             remark = f"Cells of {name} taken as missing: {column.isin(doubts).sum():,}, spelled {some(sorted(doubts))}."
-            table = _blanked(table, [name], doubts.__contains__).remarking(remark)
+            table = _with_blanks(table, [name], doubts.__contains__).with_remarks(remark)
     return table
 
 
-def _without_usual_missing(table: TextTable, categorical: Sequence[str]) -> TextTable:
-    """Among categories, NA may be North America."""
+def _blank_missing_words(table: TextTable, categorical: Sequence[str]) -> TextTable:
+    """Empty cells such as NA in the `categorical` columns, with a warning, since NA may be North America."""
     found = {}
     for column in map(table.column, categorical):
         if spellings := [text for text in column.cat.categories if text and cells.is_missing(text)]:
@@ -151,12 +190,13 @@ def _without_usual_missing(table: TextTable, categorical: Sequence[str]) -> Text
     if not found:
         return table
     note = f"These cells are taken as missing: {some(found.values(), 4)}. To keep them as values, add --missing ''."
-    return _blanked(table, list(found), cells.is_missing).warning(note)
+    return _with_blanks(table, list(found), cells.is_missing).with_warnings(note)
 
 
-def _assigned(
+def _select_columns(
     table: TextTable, options: TableOptions, problems: Problems
 ) -> tuple[dict[str, ConceptKind], dict[str, PrivilegedKind]]:
+    """Return the kinds of the concepts and of the privileged columns, by header. Also check the other named columns."""
     roles = {
         "--image": options.image,
         "--label": options.label or None,
@@ -164,7 +204,7 @@ def _assigned(
         "--group": options.group,
     }
     for flag, header in roles.items():
-        if header is not None and (fault := table.fault(header)):
+        if header is not None and (fault := table.header_fault(header)):
             problems.add(f"{flag}: {fault}")
         elif header is not None:
             cells.check_cells(table.column(header), problems)
@@ -174,11 +214,13 @@ def _assigned(
     stated = stated_kinds(table, options, problems)
 
     def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
+        """Return the kind of each column that one flag selects."""
         kinds = {}
         for pattern in patterns:
-            # A glob passes over the columns that already have a role, so that '*' means all the others.
-            for header in [h for h in table.matching_loosely(pattern) if h not in roles.values()] or [pattern]:
-                if fault := table.fault(header):
+            # A glob skips the columns that already have a role, so that '*' means all the others.
+            free = [header for header in table.find_headers(pattern) if header not in roles.values()]
+            for header in free or [pattern]:
+                if fault := table.header_fault(header):
                     problems.add(f"{flag}: {fault}")
                 elif header in (options.image, options.label, options.split):
                     problems.add(f"{flag}: {header!r} is already the image, label or split column.")
@@ -189,18 +231,21 @@ def _assigned(
                         problems.add(f"--kind {header}={kinds[header]}: choose from {', '.join(allowed)}.")
         return kinds
 
+    def concept_kind(header: str) -> ConceptKind:
+        return cells.guess_concept_kind(table.column(header))
+
     def privileged_kind(header: str) -> PrivilegedKind:
-        return cells.privileged_kind(table.column(header), table.spellings(header))
+        return cells.guess_privileged_kind(table.column(header), table.header_spellings(header))
 
     privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), privileged_kind)
     roles.update({header: header for header in privileged})
-    concepts = kinds_of(
-        "--concepts", options.concepts, get_args(ConceptKind), lambda h: cells.concept_kind(table.column(h))
-    )
+    concepts = kinds_of("--concepts", options.concepts, get_args(ConceptKind), concept_kind)
     for pattern in options.kinds:
-        if not {*concepts, *privileged}.intersection(table.matching_loosely(pattern)):
+        if not {*concepts, *privileged}.intersection(table.find_headers(pattern)):
             hint = suggest(pattern, [*concepts, *privileged]) if concepts or privileged else ""
             problems.add(f"--kind: {pattern!r} is not among the concepts or privileged columns. {hint}")
     if "image" in concepts:
-        problems.add("A concept cannot be named 'image', which in tables of answers names the image. Rename it.")
+        problems.add(
+            "A concept cannot be named 'image', since tables of answers use that name for the image. Rename it."
+        )
     return concepts, privileged

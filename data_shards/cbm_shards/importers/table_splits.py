@@ -1,4 +1,4 @@
-"""Which split each row of a table goes to: the given one, or one that is drawn."""
+"""Assigns each row of a table to a split: the one that the table gives, or one that is drawn."""
 
 import pandas as pd
 
@@ -10,57 +10,96 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 
 SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
-NO_LABEL = (UNLABELLED, "unlabeled")  # as people name such a split or folder
+NO_LABEL = (UNLABELLED, "unlabeled")  # the names of a split or folder of images without a label
 DEFAULT_FRACTIONS = {"val": 0.1, "test": 0.2}
 
 
-def split_named(text: str) -> str:
+def standard_split_name(text: str) -> str:
+    """Return train, val or test for any of their spellings, such as `Validation`. Other `text` is only lower-cased."""
     return SPLIT_ALIASES.get(text.lower(), text.lower())
 
 
-def given_splits(column: pd.Series, has_label: pd.Series, problems: Problems) -> pd.Series:
-    """A row without a label need not say that it is for training."""
-    splits = cells.rename_values(column, split_named)
+def parse_splits(column: pd.Series, has_label: pd.Series, problems: Problems) -> pd.Series:
+    """Parse the column that gives the splits.
+
+    Args:
+        column: The text.
+        has_label: Marks the rows with a label. The others may leave their split blank, or say `unlabelled`.
+        problems: Collects the cells that name no split.
+
+    Returns:
+        Each row's split, or NaN.
+    """
+    splits = cells.rename_values(column, standard_split_name)
     is_unsaid = ~has_label & splits.isin(["", *NO_LABEL])
     fault = f"{column.name} is not train, val or test"
     cells.report(column, ~splits.isin(SPLITS) & ~is_unsaid, fault, "Rename them, or remove these rows.", problems)
     return splits.cat.set_categories(SPLITS)
 
 
-def check_together(keys: pd.Series, values: pd.Series, fault: str, problems: Problems) -> None:
+def check_one_value_per_key(keys: pd.Series, values: pd.Series, fault: str, problems: Problems) -> None:
+    """Report each key that occurs with several values, such as an image that is in two splits.
+
+    Args:
+        keys: Each row's image or group.
+        values: Each row's group or split.
+        fault: How the message begins.
+        problems: Collects the message.
+    """
     pairs = pd.DataFrame({"key": keys, "value": values}).dropna().drop_duplicates()
     divided = pairs[pairs["key"].duplicated(keep=False) & (pairs["key"] != "")]
     cases = [
         f"{key!r} is in " + " and ".join(f"{value} (row {row})" for row, value in found["value"].items())
         for key, found in divided.groupby("key", observed=True)
     ]
-    problems.add_cases(fault, cases, remedy="Put each in one alone.")
+    problems.add_cases(fault, cases, remedy="Put each in only one.")
 
 
-def final_splits(given: pd.Series | None, units: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:
-    """Rows without a label are set apart, and change no other's split. NaN for one that must not be trained on."""
+def assign_splits(given: pd.Series | None, groups: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:
+    """Return each row's split. Rows without a label do not change the split of any other row.
+
+    Args:
+        given: The splits that the table gives, if it does. Then a missing val or test split may be drawn from train.
+        groups: Each row's group or image. A group is never divided.
+        labels: Each row's label, or NaN.
+        options: Holds the fractions, the seed and `test_only`.
+
+    Returns:
+        train, val or test for a row with a label. A row without one is `unlabelled`, or NaN if it belongs with val or
+        test and so must not be trained on.
+    """
     if (has_label := labels.notna()).all():
-        return _of_labelled(given, units, labels, options)
-    drawn = _of_labelled(None if given is None else given[has_label], units[has_label], labels[has_label], options)
-    splits = drawn.reindex(units.index).cat.add_categories(UNLABELLED)
-    is_held_out = units.isin(units[has_label][drawn != "train"]) | (given is not None and given.isin(SPLITS[1:]))
-    return splits.mask(~has_label & ~is_held_out & (not options.test_only), UNLABELLED)
+        return _assign_labelled_rows(given, groups, labels, options)
+    drawn = _assign_labelled_rows(
+        None if given is None else given[has_label], groups[has_label], labels[has_label], options
+    )
+    splits = drawn.reindex(groups.index).cat.add_categories(UNLABELLED)
+    if options.test_only:
+        return splits
+    is_held_out = groups.isin(groups[has_label][drawn != "train"])
+    if given is not None:
+        is_held_out |= given.isin(["val", "test"])
+    return splits.mask(~has_label & ~is_held_out, UNLABELLED)
 
 
-def _of_labelled(given: pd.Series | None, units: pd.Series, labels: pd.Series, options: TableOptions) -> pd.Series:
+def _assign_labelled_rows(
+    given: pd.Series | None, groups: pd.Series, labels: pd.Series, options: TableOptions
+) -> pd.Series:
+    """Return the splits as `assign_splits` does, for rows that all have a label."""
     if options.test_only:
         if given is not None or options.val_fraction or options.test_fraction:
             raise UserError("--test-only puts every row in the test split. Drop --split and the fractions.")
-        return pd.Series("test", units.index, pd.CategoricalDtype(SPLITS))
+        return pd.Series("test", groups.index, pd.CategoricalDtype(SPLITS))
     asked = {"val": options.val_fraction, "test": options.test_fraction}
     defaults = DEFAULT_FRACTIONS if given is None else dict.fromkeys(asked, 0.0)
-    fractions = {name: defaults[name] if part is None else part for name, part in asked.items()}
+    fractions = {name: defaults[name] if fraction is None else fraction for name, fraction in asked.items()}
     if given is None:
-        return draw_stable_splits(units, labels, fractions, options.seed)
-    for name, part in fractions.items():
-        if part and (given == name).any():
+        return draw_stable_splits(groups, labels, fractions, options.seed)
+    for name, fraction in fractions.items():
+        if fraction and (given == name).any():
             raise UserError(f"The table already has a {name} split. Drop --{name}-fraction.")
-    is_train, splits = given == "train", given.copy()
+    is_train = given == "train"
+    splits = given.copy()
     if any(fractions.values()) and is_train.any():
-        splits[is_train] = draw_stable_splits(units[is_train], labels[is_train], fractions, options.seed)
+        splits[is_train] = draw_stable_splits(groups[is_train], labels[is_train], fractions, options.seed)
     return splits

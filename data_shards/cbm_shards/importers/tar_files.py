@@ -8,26 +8,32 @@ from cbm_core.errors import UserError
 from cbm_core.images.folders import is_hidden
 
 
-class Span(NamedTuple):
-    """A file, or a part of one."""
+class FileRange(NamedTuple):
+    """A range of bytes in a file: the whole file, or one member of a tar file."""
 
     path: Path
     offset: int
     size: int
 
     @classmethod
-    def of(cls, path: Path) -> "Span":
+    def whole(cls, path: Path) -> "FileRange":
+        """Return the range of the whole file `path`. It is empty if the file does not exist."""
         return cls(path, 0, path.stat().st_size if path.exists() else 0)
 
     def read(self) -> bytes:
+        """Return the bytes in this range."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
 
 
-def members(tar: Span, name: str) -> dict[str, Span]:
-    """The files in an uncompressed tar, which may itself lie inside one."""
-    found: dict[str, Span] = {}
+def list_tar(tar: FileRange, name: str) -> dict[str, FileRange]:
+    """Return the range of each file in an uncompressed `tar`, which may itself lie inside another tar.
+
+    Raises:
+        UserError: If it is damaged, or holds a link or a path that leads outside it. The message calls it `name`.
+    """
+    found: dict[str, FileRange] = {}
     with tar.path.open("rb") as file:
         file.seek(tar.offset)
         try:
@@ -39,7 +45,7 @@ def members(tar: Span, name: str) -> dict[str, Span]:
                         raise UserError(f"In {name}, {member.name} is a link, or occurs twice.")
                     if ".." in member.name.split("/"):
                         raise UserError(f"In {name}, {member.name} points outside the archive's folder.")
-                    found[member.name] = Span(tar.path, member.offset_data, member.size)
+                    found[member.name] = FileRange(tar.path, member.offset_data, member.size)
                 end = archive.offset
         except tarfile.TarError as error:
             raise UserError(f"{name} is cut short, or is not a plain tar file: {error}.") from None

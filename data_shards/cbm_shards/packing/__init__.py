@@ -1,1 +1,1 @@
-"""Writing a data set: splits, shards and layers of new labels."""
+"""Writes a data set: finds copies, draws the splits, and writes shards and layers of new labels."""

@@ -1,4 +1,4 @@
-"""A layer: new training annotations for the images of a data set, which stay where they are."""
+"""Writes a layer: a data set with new annotations, which refers to the images of a base data set and copies none."""
 
 import os
 import posixpath
@@ -20,6 +20,7 @@ from cbm_shards.format.source import fit_privileged, privileged_column
 from cbm_shards.packing.shard_writer import write_parquet
 
 FileT = TypeVar("FileT", bound=StoredFile)
+# The privileged information about a label that a model gave.
 MODEL_PRIVILEGED: dict[str, PrivilegedKind] = {
     "annotator": "categorical",
     **dict.fromkeys(("probability", "model_accuracy", "log_parameters"), "numeric"),
@@ -27,11 +28,19 @@ MODEL_PRIVILEGED: dict[str, PrivilegedKind] = {
 
 
 def keeps_concepts(base: Dataset) -> bool:
-    """With several rows to an image, a new row has no one row to take its concepts from."""
+    """Return True if a layer of new labels can keep the concepts of `base`.
+
+    It can if each training image has one row. With several, it is unclear whose concepts a new row should get.
+    """
     return base.split("train").rows == base.split("train").images
 
 
 def reference_to(file: Location, out: Location) -> str:
+    """Return the path by which a layer in `out` refers to `file`: relative where possible, and otherwise a URL.
+
+    Raises:
+        UserError: If the layer is in a bucket and the file is local.
+    """
     if isinstance(file, Path) and isinstance(out, Path):
         return Path(os.path.relpath(file, out)).as_posix()
     if isinstance(file, Path):
@@ -44,28 +53,49 @@ def reference_to(file: Location, out: Location) -> str:
 
 
 def seen_from(out: Location, base: Dataset, split: Split) -> Split:
-    """The same files, as a layer in `out` names them."""
+    """Return a split of a base data set, with its files' paths rewritten for a layer.
 
-    def named(file: FileT) -> FileT:
+    Args:
+        out: The layer's folder.
+        base: The data set that has the split.
+        split: The split's entry in the manifest of `base`.
+    """
+
+    def with_layer_path(file: FileT) -> FileT:
         return file.model_copy(update={"path": reference_to(base.location(file), out)})
 
-    files = {"shards": tuple(map(named, split.shards)), "index": named(split.index)}
-    return split.model_copy(update={**files, "annotations": named(split.annotations)})
+    files = {"shards": tuple(map(with_layer_path, split.shards)), "index": with_layer_path(split.index)}
+    return split.model_copy(update={**files, "annotations": with_layer_path(split.annotations)})
 
 
 def layer_manifest(out: Location, base: Dataset, **changes: object) -> Manifest:
-    """The base's manifest with `changes`, for a layer in `out`. Its unlabelled images stay where they are."""
+    """Return the manifest for a layer. It keeps the base's unlabelled images, unless `changes` replaces them.
+
+    Args:
+        out: The layer's folder.
+        base: The data set that the layer is made from.
+        **changes: The fields of the manifest that differ from the base's, such as `splits`.
+    """
     unlabelled = base.manifest.unlabelled and seen_from(out, base, base.manifest.unlabelled)
     return base.manifest.model_copy(update={"unlabelled": unlabelled, "part_of": None} | changes)
 
 
-def refuse_cleaned(base: Dataset) -> None:
+def refuse_cleaned_layer(base: Dataset) -> None:
+    """Raise a UserError if `base` was made by `cbm clean`, and so cannot get a layer of new labels."""
     if base.manifest.is_cleaned:
         raise UserError(f"{base.folder} is a cleaned layer. Use the data set that holds its images, {base.base}.")
 
 
 def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: Mapping[str, PrivilegedKind]) -> None:
-    """`train` has sample, label (a class index) and the privileged columns. Val and test keep their labels."""
+    """Write a layer with new training labels and new privileged information. Val and test keep their labels.
+
+    Args:
+        base: The data set that holds the images.
+        out: The layer's folder.
+        train: The new rows, at least one for each training image. Its columns are `sample` (the image's position),
+            `label` (a class index) and those of `privileged`.
+        privileged: The kind of each new privileged column. The base's privileged columns are dropped.
+    """
     train = train.sort_values("sample", kind="stable", ignore_index=True)
     assert np.array_equal(train["sample"].unique(), np.arange(base.split("train").images))
     schema = Schema(

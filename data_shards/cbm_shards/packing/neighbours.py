@@ -1,4 +1,4 @@
-"""The nearest neighbours of unit vectors: exact for a few thousand, and approximate in n log² n time for more."""
+"""Finds the nearest neighbours of unit vectors: exactly for up to 2,048, and roughly in n log² n time for more."""
 
 import math
 from collections.abc import Iterator
@@ -8,21 +8,28 @@ from numpy.typing import NDArray
 
 from cbm_shards.hashed_rng import Indices, uniform
 
-BLOCK = 2048  # vectors that are all compared with each other
+BLOCK = 2048  # this many vectors are all compared with each other
 
 Descriptors = NDArray[np.float32]  # (images, values), each of length 1
 
 
 def nearest_neighbours(descriptors: Descriptors, count: int) -> tuple[Indices, NDArray[np.float32]]:
-    """For each row, the `count` most similar other rows and their cosines, best first. Missing ones are -1."""
+    """Find the `count` most similar other rows for each row of `descriptors`.
+
+    Returns:
+        Their positions and their cosines, both (rows, count) and best first. Both are -1 where there are too few.
+    """
     others = np.full((len(descriptors), count), -1)
     similarities = np.full((len(descriptors), count), -1, np.float32)
     for block in _blocks(descriptors):
-        rows, similarity = np.arange(len(block)), descriptors[block] @ descriptors[block].T
+        rows = np.arange(len(block))
+        similarity = descriptors[block] @ descriptors[block].T
         np.fill_diagonal(similarity, -1)
         for _ in range(count):  # the best that is left replaces a row's worst neighbour so far
-            best, images = similarity[rows].argmax(1), block[rows]
-            worst, cosines = similarities[images].argmin(1), similarity[rows, best]
+            images = block[rows]
+            best = similarity[rows].argmax(1)
+            cosines = similarity[rows, best]
+            worst = similarities[images].argmin(1)
             is_better = cosines > similarities[images, worst]
             is_new = is_better & (others[images] != block[best, None]).all(1)
             others[images[is_new], worst[is_new]] = block[best[is_new]]
@@ -34,7 +41,7 @@ def nearest_neighbours(descriptors: Descriptors, count: int) -> tuple[Indices, N
 
 
 def _blocks(descriptors: Descriptors) -> Iterator[Indices]:
-    """Sets of at most BLOCK similar images: the leaves of random projection trees. More images get more trees."""
+    """Yield sets of at most BLOCK similar rows: the leaves of random projection trees. More rows get more trees."""
     if len(descriptors) < 2:
         return
     depth = max(0, math.ceil(math.log2(len(descriptors) / BLOCK)))

@@ -30,14 +30,29 @@ def write_split(
     images: Iterator[tuple[StoredImage, bytes]],
     shard_count: int,
 ) -> Split:
-    """`rows` are sorted by their `sample`, the position in `names`, `groups` and `images` with their signatures."""
+    """Write one split's files.
+
+    Args:
+        folder: The data set's folder.
+        split: The split's name.
+        names: The images' names, in their stored order.
+        groups: Each image's group number.
+        rows: The annotations, sorted by their column `sample`, which is a position in `names`.
+        images: Yields each image and its signature, in the order of `names`.
+        shard_count: The number of tar files, among which the images are divided evenly.
+
+    Returns:
+        The split's entry for the manifest.
+    """
     from webdataset import TarWriter  # takes a second to import
 
     index = np.empty(len(names), INDEX_FIELDS)
-    samples = zip(range(len(names)), images, _documents(names, rows), strict=True)
-    shards, signatures = [], []
+    samples = zip(range(len(names)), images, _json_documents(names, rows), strict=True)
+    shards = []
+    signatures = []
     for number in range(shard_count):
-        name, count = f"shards/{split}-{number:06d}.tar", len(range(number, len(names), shard_count))
+        name = f"shards/{split}-{number:06d}.tar"
+        count = len(range(number, len(names), shard_count))
         with atomic(folder / name) as scratch:
             with scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
                 for sample, (image, signature), document in islice(samples, count):
@@ -49,7 +64,7 @@ def write_split(
                     where = (number, offset, len(image.content), zlib.crc32(image.content))
                     index[sample] = (*where, image.width, image.height, image.orientation, image.height_offset)
                     signatures.append(signature)
-            shards.append(Shard(images=count, **_describe(name, scratch)))
+            shards.append(Shard(images=count, **_file_record(name, scratch)))
 
     fields = {field: index[field].copy() for field in INDEX_FIELDS.names or ()}
     index_table = pa.table({"image": names, **fields, GROUP: groups, SIGNATURE: pa.array(signatures, pa.binary())})
@@ -62,11 +77,11 @@ def write_split(
     )
 
 
-def _documents(names: list[str], rows: pa.Table) -> Iterator[bytes]:
-    """Each image's KEY.json, for readers other than ours."""
+def _json_documents(names: list[str], rows: pa.Table) -> Iterator[bytes]:
+    """Yield the content of each image's KEY.json. Only other WebDataset readers use these files."""
     counts = np.bincount(rows["sample"].to_numpy())
     chunks = rows.drop_columns(["sample", "source_row"]).to_batches(1024)
-    annotations = (_nested(row) for chunk in chunks for row in _plain(chunk).to_pylist())
+    annotations = (_nest_columns(row) for chunk in chunks for row in _decode_dictionaries(chunk).to_pylist())
     for name, count in zip(names, counts.tolist(), strict=True):
         of_image = list(islice(annotations, count))
         labels = {annotation["label"] for annotation in of_image}
@@ -74,13 +89,16 @@ def _documents(names: list[str], rows: pa.Table) -> Iterator[bytes]:
         yield json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _plain(chunk: pa.RecordBatch) -> pa.RecordBatch:
-    """Dictionary columns convert to Python ten times more slowly."""
-    columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in chunk.columns]
+def _decode_dictionaries(chunk: pa.RecordBatch) -> pa.RecordBatch:
+    """Return `chunk` without dictionary columns, which convert to Python ten times more slowly."""
+    columns = [
+        column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in chunk.columns
+    ]
     return pa.record_batch(columns, chunk.schema.names)
 
 
-def _nested(row: dict[str, Any]) -> dict[str, Any]:
+def _nest_columns(row: dict[str, Any]) -> dict[str, Any]:
+    """Turn a row's keys such as "concept/wing" into nested dicts, with None for NaN."""
     annotation = {"label": row.pop("label"), "concepts": {}, "privileged": {}}
     for column, value in row.items():
         role, name = column.split("/", 1)
@@ -90,10 +108,21 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_parquet(folder: Location, name: str, table: pa.Table) -> StoredFile:
+    """Write a table atomically as a compressed Parquet file.
+
+    Args:
+        folder: The data set's folder.
+        name: The file's path inside `folder`.
+        table: The content.
+
+    Returns:
+        The file's path, size and checksum, for the manifest.
+    """
     with atomic(folder / name) as scratch:
         pq.write_table(table, os.fspath(scratch), compression="zstd")
-        return StoredFile(**_describe(name, scratch))
+        return StoredFile(**_file_record(name, scratch))
 
 
-def _describe(name: str, written: Path) -> dict[str, Any]:
+def _file_record(name: str, written: Path) -> dict[str, Any]:
+    """Return the manifest's fields for the file `written`, which is stored as `name`."""
     return {"path": name, "bytes": written.stat().st_size, "sha256": file_checksum(written)}

@@ -1,1 +1,1 @@
-"""Reading users' tables: CSV, xlsx and Parquet."""
+"""Reads any table of the user's as text: CSV, xlsx, Parquet, JSON Lines or a DataFrame."""

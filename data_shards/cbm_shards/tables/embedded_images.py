@@ -1,19 +1,20 @@
-"""Columns that hold the images themselves: bytes, or Hugging Face's pairs of `bytes` and `path`."""
+"""Reads columns that hold the images themselves, as bytes or as Hugging Face's pairs of `bytes` and `path`."""
 
 import hashlib
 from collections.abc import Mapping
 
 import pyarrow as pa
 
-Embedded = Mapping[str, pa.Buffer]  # by the name that stands in the cell
-BYTES = (pa.binary(), pa.large_binary())
-PAIR = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
+EmbeddedImages = Mapping[str, pa.Buffer]  # each image's bytes, by the name that replaces them in the cell
+BINARY_TYPES = (pa.binary(), pa.large_binary())
+HUGGING_FACE_IMAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
 
 
 def holds_images(column: pa.ChunkedArray) -> bool:
-    if pa.types.is_struct(kind := column.type):
-        return kind.get_field_index("bytes") >= 0 and kind.field("bytes").type in BYTES
-    if kind in BYTES:
+    """Return True if `column` holds Hugging Face images, or bytes that are not text."""
+    if pa.types.is_struct(column_type := column.type):
+        return column_type.get_field_index("bytes") >= 0 and column_type.field("bytes").type in BINARY_TYPES
+    if column_type in BINARY_TYPES:
         try:
             column.cast(pa.large_string())  # some programs store their text as bytes
         except pa.ArrowInvalid:
@@ -21,9 +22,15 @@ def holds_images(column: pa.ChunkedArray) -> bool:
     return False
 
 
-def named_images(column: pa.ChunkedArray, first_row: int) -> tuple[pa.ChunkedArray, Embedded]:
-    """An image is named by its path, or else by its row. A path with no bytes is a file, as in any table."""
-    names, images, namesakes = [], dict[str, pa.Buffer](), dict[tuple[str, bytes], str]()
+def extract_images(column: pa.ChunkedArray, first_row: int) -> tuple[pa.ChunkedArray, EmbeddedImages]:
+    """Return a name for each cell of a `column` of images, and the images' bytes by name.
+
+    An image is named by its path, or else by its row, counted from `first_row`. Different images with the same path
+    get their row as a prefix. A path without bytes refers to a file, as in any table.
+    """
+    names = []
+    images: dict[str, pa.Buffer] = {}
+    prefixed_names: dict[tuple[str, bytes], str] = {}  # by the path and the hash of the bytes
     for row, cell in enumerate(column, start=first_row):
         is_pair = isinstance(cell, pa.StructScalar) and cell.is_valid
         content = cell["bytes"] if is_pair else cell
@@ -31,7 +38,8 @@ def named_images(column: pa.ChunkedArray, first_row: int) -> tuple[pa.ChunkedArr
         if content.is_valid:
             name = name or f"row-{row}"
             if images.setdefault(name, content.as_buffer()) != content.as_buffer():
-                name = namesakes.setdefault((name, hashlib.sha256(content.as_buffer()).digest()), f"row-{row}/{name}")
+                digest = hashlib.sha256(content.as_buffer()).digest()
+                name = prefixed_names.setdefault((name, digest), f"row-{row}/{name}")
                 images[name] = content.as_buffer()
         names.append(name)
     return pa.chunked_array([names], pa.string()), images

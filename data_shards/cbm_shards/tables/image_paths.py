@@ -1,10 +1,17 @@
-"""From a table's column of image names, as people and their tools write them, to the files that they mean."""
+"""Finds the files that a table's column of image names refers to. Nothing is downloaded.
+
+A name is first taken as a path. If there is no such file, it is looked for in the same folder under another spelling,
+and then in other folders by the rules of `ImageIndex`.
+"""
+
+# os.path returns False for a name that no file could have, where pathlib raises.
+# ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
 
 import os
 import re
 import stat
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,102 +20,178 @@ from urllib.parse import unquote
 import pandas as pd
 
 from cbm_core.errors import some
+from cbm_core.images.folders import files_below
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.file_matching import URL, FileFinder, is_relative, names_sharing_an_image
+from cbm_shards.tables.name_matching import (
+    URL,
+    ImageIndex,
+    PathsByName,
+    describe_ambiguous_names,
+    describe_shared_images,
+    fold_file_name,
+    index_by_file_name,
+    is_relative,
+    path_parts,
+    plain_path,
+)
 
-ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
-Matches = dict[str, list[str]]  # the files that fit each name
+FULL_WINDOWS_PATH = re.compile(r"[A-Za-z]:/|//")
 
 
 class FoundImages(NamedTuple):
-    names: pd.Series  # each row's
-    sizes: dict[str, int]  # of the files that exist
-    remarks: list[str]
-    notes: list[str]
+    """The files that `find_image_files` has found."""
+
+    names: pd.Series  # each row's path, from the root if the file lies below it
+    sizes: dict[str, int]  # in bytes, for the files that exist
+    remarks: list[str]  # how names were matched
+    warnings: list[str]  # matches that the user should check
 
 
-def image_paths(
-    column: pd.Series, root: Path, problems: Problems, hint: str, may_lack: bool = False, embedded: Container[str] = ()
+class FileFinder:
+    """Looks under the folder `root` for the file that a name means, where no file has exactly that name."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(os.path.abspath(root))
+        self._folder_indexes: dict[str, PathsByName] = {}
+
+    def find_in_named_folder(self, name: str) -> list[str]:
+        """Return the files whose paths differ from `name` only in case, in Unicode form or by a file ending."""
+        paths = ["/" if name.startswith("/") else ""]
+        parts = path_parts(name)
+        for depth, part in enumerate(parts, start=1):
+            is_folder = depth < len(parts)
+            paths = [
+                os.path.join(folder, entry) for folder in paths for entry in self._entries_like(part, folder, is_folder)
+            ]
+        return [path for path in paths if os.path.isfile(self.root / path)]
+
+    def find_in_any_folder(self, names: Sequence[str]) -> PathsByName:
+        """Return, for each of `names` that has any, the files under the root whose paths end most like it."""
+        if not names:
+            return {}
+        siblings = [name for name in _list_folder(self.root.parent) if os.path.isdir(self.root.parent / name)]
+        return ImageIndex(files_below(self.root), str(self.root), siblings).find(names)
+
+    def _entries_like(self, name: str, folder: str, is_folder: bool) -> list[str]:
+        """Return the entries of `folder` that `name` may mean. An exact spelling wins over others."""
+        if is_folder and os.path.isdir(self.root / folder / name):
+            return [name]
+        if folder not in self._folder_indexes:
+            self._folder_indexes[folder] = index_by_file_name(_list_folder(self.root / folder), fold_file_name)
+        entries = self._folder_indexes[folder].get(fold_file_name(name), [])
+        return [entry for entry in entries if name in (entry, entry.rpartition(".")[0])] or entries
+
+
+def find_image_files(
+    column: pd.Series,
+    root: Path,
+    problems: Problems,
+    hint: str = "",
+    allow_missing: bool = False,
+    embedded: Container[str] = (),
 ) -> FoundImages:
-    """Normalised paths, so that `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image. Nothing is fetched."""
+    """Find the file for each row of a table. The names `./a.jpg`, `a.jpg` and `ROOT/a.jpg` are one image.
+
+    Args:
+        column: The images' paths, ids or URLs.
+        root: The folder where relative paths start, and under which other names are looked for.
+        problems: Collects the names that are blank, have no file or are ambiguous.
+        hint: A sentence to add to the message about missing files.
+        allow_missing: Do not report names that have no file.
+        embedded: The names of the images that the table itself holds. They are not looked for.
+
+    Returns:
+        Each row's file, the files' sizes, and messages on how they were found.
+    """
     cells.report(column, column == "", f"{column.name} is blank", "", problems)
-    prefix = os.path.normpath(root) + os.sep
+    root_prefix = os.path.normpath(root) + os.sep
 
-    def normalised(text: str) -> str:
-        is_no_path = not text or text in embedded or URL.match(text)
-        return text if is_no_path else os.path.normpath(text.replace("\\", "/")).removeprefix(prefix)
+    def normalise(name: str) -> str:
+        return name if name in embedded else plain_path(name).removeprefix(root_prefix)
 
-    images, remarks = cells.rename_values(column, normalised), []
-    if elsewhere := _windows_prefix(images.unique(), root):
-        count = sum(name.startswith(elsewhere) for name in images.unique())
-        images = cells.rename_values(images, lambda name: name.removeprefix(elsewhere))
-        remarks.append(f"Images matched from Windows paths: {count:,}, with {root} for {elsewhere}.")
+    images = cells.rename_values(column, normalise)
+    remarks = []
+    if windows_root := _find_windows_root(images.unique(), root):
+        count = sum(name.startswith(windows_root) for name in images.unique())
+        images = cells.rename_values(images, lambda name: name.removeprefix(windows_root))
+        remarks.append(f"Images matched from Windows paths: {count:,}, with {root} for {windows_root}.")
     sizes = {name: _file_size(root / name) for name in images.unique() if name and name not in embedded}
-    in_place, moved = _matched(sizes, FileFinder(root))
-    _refuse_ambiguity(str(column.name), in_place, moved, problems)
-    files = {name: found[0] for name, found in (in_place | moved).items()}
-    remarks += _how_matched(in_place, moved, root)
+    respelt, moved = _search_for_absent_files(sizes, FileFinder(root))
+    _report_ambiguous_matches(str(column.name), respelt, moved, problems)
+    files = {name: paths[0] for name, paths in (respelt | moved).items()}
+    remarks += _remarks_on_matches(respelt, moved, root)
 
-    absent = [name for name, size in sizes.items() if size is None and name not in files and not may_lack]
-    where = f"URLs are not fetched, but looked for under {root}" if any(map(URL.match, absent)) else None
-    remedy = f"{where or f'Paths are taken from {root}'}. {hint}"
-    cells.report(images, images.isin(absent), "No such image file", remedy, problems)
+    absent = [name for name, size in sizes.items() if size is None and name not in files and not allow_missing]
+    where = f"Paths are taken from {root}"
+    if any(map(URL.match, absent)):
+        where = f"URLs are not fetched, but looked for under {root}"
+    cells.report(images, images.isin(absent), "No such image file", f"{where}. {hint}", problems)
     if files:
         images = cells.rename_values(images, lambda name: files.get(name, name))
         sizes |= {file: _file_size(root / file) for file in files.values()}
-    return FoundImages(
-        images, {name: size for name, size in sizes.items() if size is not None}, remarks, list(_unnamed_folders(moved))
-    )
+    known_sizes = {name: size for name, size in sizes.items() if size is not None}
+    return FoundImages(images, known_sizes, remarks, _warnings_on_unnamed_folders(moved))
 
 
-def _matched(sizes: Mapping[str, int | None], finder: FileFinder) -> tuple[Matches, Matches]:
-    """For the names that are no file's, the files in the folders that they name, and those in other folders."""
+def _search_for_absent_files(sizes: Mapping[str, int | None], finder: FileFinder) -> tuple[PathsByName, PathsByName]:
+    """For the names without a size, return the matches in the named folders, and the matches in other folders."""
     absent = [name for name, size in sizes.items() if size is None]
-    in_place = {name: files for name in absent if not URL.match(name) and (files := finder.in_place(name))}
-    # Where other such names lead to their files, this one's is missing, and a namesake is a mask or a thumbnail.
-    found = {_kind(name) for name, size in sizes.items() if size is not None or name in in_place} if absent else set()
-    return in_place, finder.anywhere([name for name in absent if _kind(name) not in found])
+    if not absent:
+        return {}, {}
+    respelt = {name: files for name in absent if not URL.match(name) and (files := finder.find_in_named_folder(name))}
+    # If other names of the same form lead to their files, this file is really missing. One with the same name in
+    # another folder would be a mask or a thumbnail.
+    working_forms = {_form_of_name(name) for name, size in sizes.items() if size is not None or name in respelt}
+    return respelt, finder.find_in_any_folder([name for name in absent if _form_of_name(name) not in working_forms])
 
 
-def _kind(name: str) -> str:
-    return "from URLs" if URL.match(name) else "in other folders" if is_relative(name) else "from full paths"
+def _form_of_name(name: str) -> str:
+    """Tell URLs, relative paths and full paths apart. The result completes the phrase "Images matched ..."."""
+    if URL.match(name):
+        return "from URLs"
+    return "in other folders" if is_relative(name) else "from full paths"
 
 
-def _how_matched(in_place: Matches, moved: Matches, root: Path) -> Iterator[str]:
-    ways = defaultdict(list)
-    for name, (file, *_) in in_place.items():
-        ways["with an ending added" if file.count(".") > name.count(".") else "with another spelling"].append(
-            (name, file)
-        )
+def _remarks_on_matches(respelt: PathsByName, moved: PathsByName, root: Path) -> Iterator[str]:
+    """Yield a sentence for each way in which names were matched, with a count and an example."""
+    pairs_by_way = defaultdict(list)
+    for name, (file, *_) in respelt.items():
+        way = "with an ending added" if file.count(".") > name.count(".") else "with another spelling"
+        pairs_by_way[way].append((name, file))
     for name, (file, *_) in moved.items():
-        ways[_kind(name)].append((name, file))
-    for way, pairs in ways.items():
-        yield f"Images matched {way}: {len(pairs):,}, such as {pairs[0][0]!r} to {root / pairs[0][1]}."
+        pairs_by_way[_form_of_name(name)].append((name, file))
+    for way, pairs in pairs_by_way.items():
+        name, file = pairs[0]
+        yield f"Images matched {way}: {len(pairs):,}, such as {name!r} to {root / file}."
 
 
-def _unnamed_folders(moved: Matches) -> Iterator[str]:
-    """The rarest first, since that is where a namesake of a missing file would be."""
+def _warnings_on_unnamed_folders(moved: PathsByName) -> list[str]:
+    """Return a warning if files were found in folders that their names do not mention.
+
+    It lists the folders with the fewest files first, since a wrong match is most likely there.
+    """
     folders = ((name, file.rpartition("/")[0]) for name, (file, *_) in moved.items())
     counts = Counter(
         folder for name, folder in folders if folder and f"{folder}/".casefold() not in unquote(name).casefold()
     )
-    if counts:
-        where = some((f"{count:,} in {folder}/" for folder, count in reversed(counts.most_common())), 6)
-        yield f"Images were found in folders that the table does not name: {where}. Check that they are the ones meant."
+    if not counts:
+        return []
+    where = some((f"{count:,} in {folder}/" for folder, count in reversed(counts.most_common())), 6)
+    return [f"Images were found in folders that the table does not name: {where}. Check that they are the right ones."]
 
 
-def _refuse_ambiguity(column: str, in_place: Matches, moved: Matches, problems: Problems) -> None:
-    several = [f"{name!r} fits {some(files, 3)}" for name, files in (in_place | moved).items() if len(files) > 1]
+def _report_ambiguous_matches(header: str, respelt: PathsByName, moved: PathsByName, problems: Problems) -> None:
+    ambiguous = describe_ambiguous_names(respelt | moved)
     remedy = "Name a narrower --root, or write the files' paths."
-    problems.add_cases(f"Several files fit a name in {column}", several, remedy=remedy)
+    problems.add_cases(f"Several files fit a name in {header}", ambiguous, remedy=remedy)
     remedy = "Write them alike if they are one image, or else write the files' paths."
-    problems.add_cases(f"Several names in {column} fit one file", names_sharing_an_image(moved), remedy=remedy)
+    problems.add_cases(f"Several names in {header} fit one file", describe_shared_images(moved), remedy=remedy)
 
 
-def _windows_prefix(names: Iterable[str], root: Path) -> str:
-    """The folder that `root` was on the machine where the table was made, such as C:/Users/ana/."""
-    for name in islice(filter(ON_WINDOWS.match, names), 20):
+def _find_windows_root(names: Iterable[str], root: Path) -> str:
+    """Return the path that `root` had on the Windows machine that made the table, such as C:/Users/ana/, or ""."""
+    for name in islice(filter(FULL_WINDOWS_PATH.match, names), 20):
         if _file_size(root / name) is None:
             for end in (slash.end() for slash in re.finditer("/+", name)):
                 if _file_size(root / name[end:]) is not None:
@@ -117,8 +200,14 @@ def _windows_prefix(names: Iterable[str], root: Path) -> str:
 
 
 def _file_size(path: Path) -> int | None:
+    """Return the size in bytes, or None if `path` is not a regular file."""
     try:
         status = path.stat()
     except (OSError, ValueError):
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """Return the names in `folder`, or none if it does not exist or cannot be read."""
+    return os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []

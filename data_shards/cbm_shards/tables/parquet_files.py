@@ -1,4 +1,4 @@
-"""Parquet, with the class names and the images that Hugging Face's `datasets` stores in it."""
+"""Reads Parquet files, with the class names that Hugging Face's `datasets` stores in them."""
 
 import json
 from pathlib import Path
@@ -10,35 +10,47 @@ import pyarrow.parquet as pq
 from cbm_core.errors import UserError
 from cbm_core.machine import free_memory
 from cbm_shards.format.arrow_buffers import arrow_reader
-from cbm_shards.tables.table_headers import folded
+from cbm_shards.tables.table_headers import fold_header
 
 MOST_ROWS = 50_000_000
-# Less than packing takes, so that nothing is refused that would have fitted.
-BYTES_PER_ROW, BYTES_PER_CELL = 100, 2
+# These underestimate the memory that packing takes, so that no table is refused that would have fitted.
+BYTES_PER_ROW = 100
+BYTES_PER_CELL = 2
 
 
-def read_parquet(path: Path, content: bytes, classes: str | None) -> pa.Table:
+def read_parquet(path: Path, content: bytes, label_column: str | None) -> pa.Table:
+    """Parse a Parquet file.
+
+    Args:
+        path: The file's name, for messages.
+        content: The file's bytes.
+        label_column: If this column is a Hugging Face `ClassLabel`, its numbers are replaced by the class names.
+
+    Returns:
+        The table.
+
+    Raises:
+        UserError: If the table would not fit in memory.
+    """
     stored = arrow_reader(content)
-    _check_size(path, footer := pq.read_metadata(stored))
+    footer = pq.read_metadata(stored)
+    _check_size(path, footer)
     schema = footer.schema.to_arrow_schema()
-    # As dictionaries, since a long text that is repeated takes no room in the file.
+    # Text is read as dictionaries, since a long repeated text is small in the file but would be huge in memory.
     texts = [field.name for field in schema if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)]
     table = pq.ParquetFile(stored, read_dictionary=texts).read()
     for header, names in _class_names(schema).items():
-        if (
-            classes
-            and folded(header) == folded(classes)
-            and (position := schema.get_field_index(header)) >= 0
-            and pa.types.is_integer(schema.field(position).type)
-        ):
-            numbers = pa.array(range(len(names)), schema.field(position).type)  # -1, for no label, is not among them
+        is_label = label_column and fold_header(header) == fold_header(label_column)
+        position = schema.get_field_index(header)
+        if is_label and position >= 0 and pa.types.is_integer(schema.field(position).type):
+            numbers = pa.array(range(len(names)), schema.field(position).type)  # -1, for no label, becomes null
             named = pa.array(names, pa.string()).take(pc.index_in(table[position], numbers))
             table = table.set_column(position, header, named)
     return table
 
 
 def _check_size(path: Path, footer: pq.FileMetaData) -> None:
-    """A few megabytes can hold billions of cells."""
+    """Raise if the table would not fit in memory. A file of a few megabytes can hold billions of cells."""
     if footer.num_rows > MOST_ROWS:
         raise UserError(f"{path} has {footer.num_rows:,} rows, and the limit is {MOST_ROWS:,}.")
     unpacked = sum(footer.row_group(number).total_byte_size for number in range(footer.num_row_groups))
@@ -52,6 +64,7 @@ def _check_size(path: Path, footer: pq.FileMetaData) -> None:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the class names of each `ClassLabel` column in Hugging Face's metadata."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     return {
         header: feature["names"]

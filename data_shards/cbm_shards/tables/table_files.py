@@ -1,4 +1,4 @@
-"""Reads a table as text, so that nothing is reinterpreted before its column's role is known."""
+"""Reads a table as text, so that no cell is converted before the role of its column is known."""
 
 import json
 import os
@@ -20,74 +20,60 @@ from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
 from cbm_shards.tables.delimited_text import read_delimited
-from cbm_shards.tables.embedded_images import PAIR, Embedded, holds_images, named_images
-from cbm_shards.tables.layouts import from_celeba
+from cbm_shards.tables.embedded_images import HUGGING_FACE_IMAGE, EmbeddedImages, extract_images, holds_images
 from cbm_shards.tables.parquet_files import read_parquet
 from cbm_shards.tables.text_files import text_and_encoding
 from cbm_shards.tables.workbooks import read_workbook
 
-PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-ANSWER = re.compile(r'\{"choices": \["|\[\{"(rating|number)"')
+# How the files of each format begin.
+PARQUET = b"PAR1"
+ZIP = b"PK\x03\x04"
+OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+LABEL_STUDIO_ANSWER = re.compile(r'\{"choices": \["|\[\{"(rating|number)"')
 
 
 @dataclass(frozen=True)
 class Reading:
-    wanted: Sequence[str] = ()  # names that the header holds, by which it is found
-    sheet: str | None = None
-    encoding: str | None = None
-    classes: str | None = None  # the column whose numbers get the class names that the file holds
+    """The options of `read_table` and `parse_table`."""
+
+    wanted: Sequence[str] = ()  # column names that help to find the header row and the sheet
+    sheet: str | None = None  # of a workbook; by default the one that has the wanted columns
+    encoding: str | None = None  # by default it is detected
+    label_column: str | None = None  # its numbers become class names, if a Hugging Face Parquet file has those
 
 
 @dataclass(frozen=True)
 class TextTable:
-    cells: pd.DataFrame  # trimmed text, as categories; the index is the row number that a spreadsheet shows
-    headers: list[str]  # by position, as `cells` is: headers may repeat in columns that nobody asks for
-    notes: tuple[str, ...] = ()  # the guesses that the user should know of
-    delimiter: str | None = None  # None where the format has numbers of its own
-    as_written: tuple[str, ...] = ()  # the headers, if `spelt_as` may have changed them
-    remarks: tuple[str, ...] = ()  # how it was read, where that is no cause for a warning
-    embedded: Mapping[int, Embedded] = field(default_factory=dict)  # by the position of a column that holds images
+    """A table whose cells are all text, with the messages that reading it has produced. Changes return a new table.
 
-    def matching(self, pattern: str) -> list[str]:
-        return table_headers.matching(self.headers, pattern)
+    Columns are stored by position, because headers may be empty or repeated in columns that nobody asks for.
+    """
 
-    def matching_loosely(self, pattern: str) -> list[str]:
-        return self.matching(pattern) or table_headers.nearly_matching(self.headers, pattern)
+    cells: pd.DataFrame  # categorical columns of trimmed text; the index is the row number that a spreadsheet shows
+    headers: list[str]  # one for each column of `cells`
+    notes: tuple[str, ...] = ()  # warnings about guesses that the user should check
+    delimiter: str | None = None  # None for a format with typed numbers, such as xlsx
+    original_headers: tuple[str, ...] = ()  # set by `spelt_as`
+    remarks: tuple[str, ...] = ()  # information on how the table was read, which needs no warning
+    embedded: Mapping[int, EmbeddedImages] = field(default_factory=dict)  # by the position of a column of images
 
-    def spellings(self, header: str) -> list[str]:
-        return [header, (self.as_written or self.headers)[self.headers.index(header)]]
+    def column(self, header: str) -> pd.Series:
+        """Return the first column with this header."""
+        return self.cells[self.headers.index(header)].rename(header)
 
-    def spelt_as(self, patterns: Sequence[str]) -> Self:
-        headers, near_misses = table_headers.spelt_as(self.headers, patterns)
-        note = f"These columns are left out, though only case or spaces set them apart: {some(near_misses)}."
-        notes = (*self.notes, note) if near_misses else self.notes
-        return replace(self, headers=headers, as_written=tuple(self.headers), notes=notes)
+    def find_headers(self, pattern: str) -> list[str]:
+        """Return the headers that match a name or glob. If none does, case and spacing are ignored."""
+        exact = table_headers.match_headers(self.headers, pattern)
+        return exact or table_headers.match_headers_loosely(self.headers, pattern)
 
-    def with_columns(self, columns: Mapping[str, pd.Series], *notes: str) -> Self:
-        cells = self.cells.copy(deep=False)
-        for header, column in columns.items():
-            cells[self.headers.index(header)] = column
-        return replace(self, cells=cells, notes=(*self.notes, *notes))
+    def header_spellings(self, header: str) -> list[str]:
+        """Return `header`, and the spelling that it had in the file."""
+        return [header, (self.original_headers or self.headers)[self.headers.index(header)]]
 
-    def with_new_columns(self, columns: Mapping[str, pd.Series]) -> Self:
-        added = pd.DataFrame(dict(enumerate(columns.values(), start=len(self.headers))))
-        return replace(self, cells=pd.concat([self.cells, added], axis=1), headers=[*self.headers, *columns])
-
-    def without_columns(self, headers: Sequence[str]) -> Self:
-        """They lose their names, so that the other columns keep their positions."""
-        return replace(self, headers=["" if header in headers else header for header in self.headers])
-
-    def without_rows(self, is_dropped: pd.Series) -> Self:
-        kept = {position: column[~is_dropped].cat.remove_unused_categories() for position, column in self.cells.items()}
-        return replace(self, cells=pd.DataFrame(kept))
-
-    def warning(self, *notes: str) -> Self:
-        return replace(self, notes=(*self.notes, *notes))
-
-    def remarking(self, *remarks: str) -> Self:
-        return replace(self, remarks=(*self.remarks, *remarks))
-
-    def fault(self, header: str) -> str | None:
+    def header_fault(self, header: str) -> str | None:
+        """Return a message if no column or several columns have this header, and None if exactly one has."""
         count = self.headers.count(header)
         if count == 0 and {"annotations", "data", "total_annotations"} <= set(self.headers):
             return f"there is no column {header!r} in Label Studio's full JSON. Export CSV or JSON-MIN from it instead."
@@ -98,12 +84,49 @@ class TextTable:
         return f"{count} columns are named {header!r}. Rename all but one." if count > 1 else None
 
     def require(self, headers: Iterable[str], problems: Problems) -> None:
-        for fault in filter(None, map(self.fault, headers)):
+        """Check that each of `headers` names exactly one column, and then raise all `problems` found so far."""
+        for fault in filter(None, map(self.header_fault, headers)):
             problems.add(fault)
         problems.raise_if_any()
 
-    def column(self, header: str) -> pd.Series:
-        return self.cells[self.headers.index(header)].rename(header)
+    def spelt_as(self, patterns: Sequence[str]) -> Self:
+        """Return the table with headers respelt to match the names or globs in `patterns`, as `Label` to `label`."""
+        headers, near_misses = table_headers.respell_headers(self.headers, patterns)
+        table = replace(self, headers=headers, original_headers=tuple(self.headers))
+        if not near_misses:
+            return table
+        return table.with_warnings(
+            f"These columns are left out, though they would match if case and spaces were ignored: {some(near_misses)}."
+        )
+
+    def with_columns(self, columns: Mapping[str, pd.Series]) -> Self:
+        """Return the table with existing columns replaced by `columns`, which are given by header."""
+        cells = self.cells.copy(deep=False)
+        for header, column in columns.items():
+            cells[self.headers.index(header)] = column
+        return replace(self, cells=cells)
+
+    def with_new_columns(self, columns: Mapping[str, pd.Series]) -> Self:
+        """Return the table with `columns` added at the end."""
+        added = pd.DataFrame(dict(enumerate(columns.values(), start=len(self.headers))))
+        return replace(self, cells=pd.concat([self.cells, added], axis=1), headers=[*self.headers, *columns])
+
+    def without_columns(self, headers: Sequence[str]) -> Self:
+        """Return the table with these columns hidden. They only lose their headers, so no position changes."""
+        return replace(self, headers=["" if header in headers else header for header in self.headers])
+
+    def without_rows(self, is_dropped: pd.Series) -> Self:
+        """Return the table without the rows that `is_dropped` marks. The other rows keep their numbers."""
+        kept = {position: column[~is_dropped].cat.remove_unused_categories() for position, column in self.cells.items()}
+        return replace(self, cells=pd.DataFrame(kept))
+
+    def with_warnings(self, *warnings: str) -> Self:
+        """Return the table with `warnings` added to its notes."""
+        return replace(self, notes=(*self.notes, *warnings))
+
+    def with_remarks(self, *remarks: str) -> Self:
+        """Return the table with `remarks` added."""
+        return replace(self, remarks=(*self.remarks, *remarks))
 
 
 @dataclass(frozen=True)
@@ -123,158 +146,188 @@ class TableFile:
     def read(self, wanted: Sequence[str] = ()) -> TextTable:
         """Read the table as text. The `wanted` column names help to find its header row and its sheet."""
         if isinstance(self.source, pd.DataFrame):
-            return frame_table(self.source)
+            return table_from_frame(self.source)
         if not (path := locate(self.source)).is_file():
             raise UserError(f"{self.source} is not a file.")
         return parse_table(path.read_bytes(), Path(str(path)), Reading(wanted, self.sheet, self.encoding))
 
 
 def is_workbook(table: PathLike | pd.DataFrame) -> bool:
-    """True if `table` names an xlsx file, whatever its ending."""
+    """Return True if `table` names an xlsx file, whatever its ending."""
     if isinstance(table, pd.DataFrame) or not (path := locate(table)).is_file():
         return False
     return path.read_bytes().startswith(ZIP)
 
 
 def read_table(path: Path, reading: Reading | None = None) -> TextTable:
+    """Read the local file `path` as a table of text, with the options in `reading`. See `parse_table`."""
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     return parse_table(path.read_bytes(), path, reading)
 
 
 def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
-    """The format is found from the content."""
-    reading, notes, remarks, delimiter = reading or Reading(), [], [], None
+    """Parse a CSV, TSV, xlsx, Parquet or JSON file. The content decides the format, and the file's ending does not.
+
+    Args:
+        content: The file's bytes.
+        path: The file's name, for messages.
+        reading: The wanted columns, and any sheet or encoding that the user gave.
+
+    Returns:
+        The table, without title rows and empty rows.
+
+    Raises:
+        UserError: If the file is not a table, has no header or no rows, or is too large.
+    """
+    reading = reading or Reading()
     if content.startswith(OLD_OFFICE):
         raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
     if reading.sheet is not None and not content.startswith(ZIP):
-        raise UserError(f"--sheet is for workbooks, and {path} is none.")
+        raise UserError(f"--sheet is only for workbooks, and {path} is not one.")
     try:
         if content.startswith(PARQUET):
-            table, first_row = read_parquet(path, content, reading.classes), 1
-        elif content.startswith(ZIP):
+            return _to_text_table(read_parquet(path, content, reading.label_column), 1, path)
+        if content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
             _refuse_data_as_header(path, table, first_row)
-        else:
-            text, encoding = text_and_encoding(content, path, reading.encoding)
-            if reading.encoding or encoding.lower().startswith("utf"):
-                remarks.append(f"{path} is read as {encoding}.")
-            else:  # a guess, and a poor one where few letters are not ASCII
-                notes.append(f"{path} is read as {encoding}. If {_odd_words(text)} looks wrong, state --encoding.")
-            if re.match(r'\s*(\[\s*)?\{\s*"', text):
-                table, first_row = _read_json(path, text), 1
-            else:
-                table, first_row, delimiter = read_delimited(path, from_celeba(path, text), reading.wanted)
-                _refuse_data_as_header(path, table, first_row)
-        return _text_table(table, first_row, f"{path} has no rows below its header.", notes, delimiter).remarking(
-            *remarks
-        )
+            return _to_text_table(table, first_row, path)
+        return _parse_text_file(content, path, reading)
     except MemoryError:
         raise UserError(f"{path} does not fit in memory. Leave out columns, or pack it on a larger machine.") from None
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
 
+def _parse_text_file(content: bytes, path: Path, reading: Reading) -> TextTable:
+    """Parse delimited text or JSON, and say in which encoding it was read."""
+    text, encoding = text_and_encoding(content, path, reading.encoding)
+    if JSON.match(text):
+        table = _to_text_table(_read_json(path, text), 1, path)
+    else:
+        rows, first_row, delimiter = read_delimited(path, text, reading.wanted)
+        _refuse_data_as_header(path, rows, first_row)
+        table = replace(_to_text_table(rows, first_row, path), delimiter=delimiter)
+    if reading.encoding or encoding.startswith("utf"):
+        return table.with_remarks(f"{path} is read as {encoding}.")
+    # Any other encoding is a guess, and a poor one if the text has few letters outside ASCII.
+    return table.with_warnings(
+        f"{path} is read as {encoding}. If {_quote_non_ascii_words(text)} looks wrong, state --encoding."
+    )
+
+
 def _refuse_data_as_header(path: Path, table: pa.Table, first_row: int) -> None:
+    """Raise if a header is the name of an image like the cells below it, so that the file has no header row."""
+
     def names_an_image(text: str) -> bool:
         return "." in text and any(map(has_image_ending, text.split()))
 
     for header, column in zip(table.column_names, table.columns, strict=True):
         if names_an_image(header) and all(map(names_an_image, filter(None, column[:3].to_pylist()))):
-            raise UserError(no_header(path, first_row - 1, header))
+            raise UserError(no_header_message(path, first_row - 1, header))
 
 
-def no_header(path: Path, row: int, image: str) -> str:
-    """The message for a table whose first row, which names `image`, is data."""
+def no_header_message(path: Path, row: int, image: str) -> str:
+    """Return the message for a table that has no header.
+
+    Args:
+        path: The table's file.
+        row: The number of the row that was taken for the header.
+        image: The image that this row names.
+    """
     return (
         f"{path} has no header: row {row} is data, since it names the image {image!r}. Add a first row that names "
         "the columns, such as image,label. Commas, semicolons or tabs must separate the cells, and not spaces."
     )
 
 
-def _odd_words(text: str) -> str:
+def _quote_non_ascii_words(text: str) -> str:
+    """Return a phrase that quotes the first three words of `text` with letters outside ASCII."""
     words = islice(re.finditer(r"[A-Za-z]{0,20}[^\0-\x7f][^\0-@]{0,20}", text), 1000)
     return " or ".join(list(dict.fromkeys(repr(word[0]) for word in words))[:3]) or "any text"
 
 
-def frame_table(frame: pd.DataFrame) -> TextTable:
-    """Rows are numbered by position, from 0. A named index counts as a column."""
+def table_from_frame(frame: pd.DataFrame) -> TextTable:
+    """Convert a DataFrame to a table of text. Rows are numbered from 0, and a named index becomes a column."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
-    columns = [_frame_column(column) for _, column in frame.items()]
-    return _text_table(pa.table(columns, [str(name) for name in frame.columns]), 0, "The DataFrame has no rows.")
+    columns = [_to_arrow_column(column) for _, column in frame.items()]
+    return _to_text_table(pa.table(columns, [str(name) for name in frame.columns]), 0, path=None)
 
 
-def _frame_column(column: pd.Series) -> pa.Array:
-    """Arrow refuses a column of mixed types, or of Path objects."""
-    if column.dtype.kind in "biufM":
+def _to_arrow_column(column: pd.Series) -> pa.Array:
+    """Convert a DataFrame's column. Python objects become text here, since Arrow refuses paths and mixed types."""
+    if column.dtype.kind in "biufM":  # booleans, numbers and dates
         return pa.array(column, from_pandas=True)
-    if isinstance(first := next(iter(column.dropna()), None), bytes) or (isinstance(first, dict) and "bytes" in first):
-        return pa.array(column, PAIR if isinstance(first, dict) else pa.large_binary(), from_pandas=True)
+    first = next(iter(column.dropna()), None)
+    if isinstance(first, bytes):
+        return pa.array(column, pa.large_binary(), from_pandas=True)
+    if isinstance(first, dict) and "bytes" in first:
+        return pa.array(column, HUGGING_FACE_IMAGE, from_pandas=True)
 
-    def text(value: Any) -> str | None:
+    def to_text(value: Any) -> str | None:
         if not (pd.api.types.is_scalar(value) or isinstance(value, os.PathLike)):
             return NESTED
         if pd.isna(value):
             return None
-        return (
-            str(value).lower()
-            if pd.api.types.is_bool(value)
-            else str(value).removesuffix(".0" * isinstance(value, float))
-        )
+        if pd.api.types.is_bool(value):
+            return str(value).lower()
+        return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
-    return pa.array(map(text, column), pa.string())
+    return pa.array(map(to_text, column), pa.string())
 
 
-def _text_table(
-    table: pa.Table, first_row: int, if_empty: str, notes: Sequence[str] = (), delimiter: str | None = None
-) -> TextTable:
-    columns, embedded = dict(enumerate(table.columns)), {}
+def _to_text_table(table: pa.Table, first_row: int, path: Path | None) -> TextTable:
+    """Convert an Arrow table to text, number its rows from `first_row`, and drop the empty ones.
+
+    `path` is None for a DataFrame.
+    """
+    columns = dict(enumerate(table.columns))
+    embedded = {}
     for position in [position for position, column in columns.items() if holds_images(column)]:
-        columns[position], embedded[position] = named_images(columns[position], first_row)
-    cells = pd.DataFrame({position: _as_text(column) for position, column in columns.items()})
+        columns[position], embedded[position] = extract_images(columns[position], first_row)
+    cells = pd.DataFrame({position: _to_text_column(column) for position, column in columns.items()})
     cells.index += first_row
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:
-        raise UserError(if_empty)
-    return TextTable(
-        cells, [header.strip() for header in table.column_names], tuple(notes), delimiter, embedded=embedded
-    )
+        raise UserError(f"{path} has no rows below its header." if path else "The DataFrame has no rows.")
+    return TextTable(cells, [header.strip() for header in table.column_names], embedded=embedded)
 
 
 def _read_json(path: Path, text: str) -> pa.Table:
-    """An object on each line, or a list of them. Numbers stay as they are written."""
+    """Parse JSON Lines, or one JSON list of objects. Numbers keep the spelling that they have in the file."""
     decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
     is_list = text.lstrip().startswith("[")
     rows: list[Any] = []
     for number, line in enumerate([text] if is_list else re.split(r"\r\n?|\n", text)):
         try:
-            rows += decode(line) if is_list else [decode(line) if line.strip() else {}]
+            value = decode(line) if line.strip() else {}
         except (json.JSONDecodeError, RecursionError) as error:
-            where = f"line {number + getattr(error, 'lineno', 1)}"
-            raise UserError(
-                f"{path}, {where}, is not JSON: {getattr(error, 'msg', 'it is nested too deeply')}."
-            ) from None
-    if odd := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
-        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(odd)}.")
+            line_number = number + getattr(error, "lineno", 1)
+            reason = getattr(error, "msg", "it is nested too deeply")
+            raise UserError(f"{path}, line {line_number}, is not JSON: {reason}.") from None
+        rows += value if is_list else [value]
+    if not_objects := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
+        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(not_objects)}.")
 
-    def cell(value: Any) -> str | None:
-        if isinstance(value, list | dict):  # Label Studio's answers are understood later
-            return json.dumps(value) if ANSWER.match(json.dumps(value)) else NESTED
+    def to_text(value: Any) -> str | None:
+        if isinstance(value, list | dict):  # label_studio.py parses these answers later
+            return json.dumps(value) if LABEL_STUDIO_ANSWER.match(json.dumps(value)) else NESTED
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     keys = dict.fromkeys(key for row in rows for key in row)
-    return pa.table({key: pa.array([cell(row.get(key)) for row in rows], pa.string()) for key in keys})
+    return pa.table({key: pa.array([to_text(row.get(key)) for row in rows], pa.string()) for key in keys})
 
 
-def _as_text(column: pa.ChunkedArray) -> pd.Series:
+def _to_text_column(column: pa.ChunkedArray) -> pd.Series:
+    """Convert an Arrow column of any type to a categorical Series of trimmed text, with "" for null."""
     if pa.types.is_dictionary(column.type) and len(column):  # each text is handled once, however often it occurs
         whole = column.combine_chunks()
-        names = _as_text(pa.chunked_array([whole.dictionary, pa.nulls(1, whole.dictionary.type)]))
+        names = _to_text_column(pa.chunked_array([whole.dictionary, pa.nulls(1, whole.dictionary.type)]))
         codes, used = pd.factorize(names.cat.codes.to_numpy()[whole.indices.cast(pa.int32()).fill_null(-1)])
         return pd.Series(pd.Categorical.from_codes(codes, names.cat.categories[used]))
     try:
         text = column.cast(pa.string())
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists and objects, which can have no role
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # a column of lists or objects
         text = pc.if_else(column.is_valid(), NESTED, "")
     return pc.utf8_trim_whitespace(text.fill_null("")).dictionary_encode().to_pandas()

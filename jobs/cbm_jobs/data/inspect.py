@@ -70,7 +70,8 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
     dataset = Dataset(data)
     with terminal(quiet or not verify) as emit:
         dataset.verify(checksums=verify, emit=emit)
-        manifest, schema = dataset.manifest, dataset.schema
+        manifest = dataset.manifest
+        schema = dataset.schema
         can_check = schema.privileged and "train" in manifest.splits
         checks = check_privileged(dataset.samples("train").annotations, schema) if can_check else []
         columns = check_columns(dataset)

@@ -306,7 +306,8 @@ def _suggest_skipping_bad_images() -> Iterator[None]:
 
 def _training_warnings(source: Source) -> Iterator[str]:
     """Yield a warning if there is no val split, or if a class or a concept has no training rows."""
-    schema, rows = source.schema, source.rows
+    schema = source.schema
+    rows = source.rows
     is_train = rows["split"] == "train"
     if not is_train.any():
         return

@@ -13,7 +13,7 @@ from cbm_shards.importers.cifar10h import import_cifar10h
 from cbm_shards.importers.cifar10n import import_cifar10n
 from cbm_shards.importers.cifar_files import CifarOptions
 from cbm_shards.importers.cub import CubOptions, import_cub
-from cbm_shards.importers.cub_files import cub_root
+from cbm_shards.importers.cub_files import open_cub
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
@@ -40,8 +40,8 @@ def pack_cub(
         source: The CUB_200_2011 folder, or its .tgz file.
         out: A new folder for the data set.
         concepts: Which concepts to store. "published" is the paper's 112 attributes, by each class's majority vote.
-            "vote" is the attributes that win that vote in at least 10 classes. "answers" is every attribute, as it was
-            answered for each image.
+            "vote" is the attributes that win that vote in at least 10 classes. "answers" is all 312 attributes, as the
+            crowd workers answered them for each image.
         class_concepts: A table of each class's concepts, to use instead of a vote. It has the column class_id, and a
             0/1 column for each attribute.
         val_ids: A file with the image ids of the val split.
@@ -58,7 +58,7 @@ def pack_cub(
     options = CubOptions(
         concepts, optional_path(class_concepts), optional_path(val_ids), val_fraction, allow_missing, seed
     )
-    with cub_root(local_path(source)) as root:
+    with open_cub(local_path(source)) as root:
         return pack_source(import_cub(root, options), out, max_side=max_side, seed=seed, quiet=quiet)
 
 
@@ -76,9 +76,12 @@ def pack_oai(
     """Pack the knee X-rays of the Osteoarthritis Initiative, prepared as in the concept bottleneck paper.
 
     Args:
-        source: The folder of the release, or a table of knees that are already cropped.
+        source: The release's folder, with kxr_sq_buNN.txt for the visits 00, 01, 03, 05 and 06, and the X-rays with
+            their contents.csv. Or a table of cropped knees, with the columns image, ID, XRKL and concepts such as
+            XROSFM.
         out: A new folder for the data set.
-        exclude: A file of patients, barcodes or images to leave out, one on each line.
+        exclude: A file of patients, barcodes or images to leave out, one on each line. Use it to apply the paper's
+            quality and demographic filters. It moves no patient to another split.
         val_fraction: The share to draw for val. A patient's knees stay in one split.
         test_fraction: The share to draw for test, also by patient.
         allow_missing: Pack the images that are there and name the missing ones, instead of stopping.
@@ -111,7 +114,8 @@ def pack_cifar10h(
         out: A new folder for the data set.
         cifar: The folder that holds cifar-10-batches-py. By default it is looked for beside `source`, and in the folder
             above.
-        annotators: Whose labels to keep. "paper" is the 41 least accurate annotators and 41 others.
+        annotators: Whose labels to keep. "paper" is the 41 annotators who agree with CIFAR-10 less than 85% of the
+            time, and 41 others drawn with `seed`.
         val_fraction: The share of the training images to draw for val.
         seed: The seed for the random draws and for shuffling the stored images.
         quiet: Print only warnings.
@@ -138,11 +142,13 @@ def pack_cifar10n(
     """Pack CIFAR-10N's human labels for training, and CIFAR-10's clean test set.
 
     Args:
-        source: The file CIFAR-10_human.pt, or its folder.
+        source: The file CIFAR-10_human.pt, or its folder. The privileged information comes from
+            side_info_cifar10N.csv, beside it or one folder up.
         out: A new folder for the data set.
         cifar: The folder that holds cifar-10-batches-py. By default it is looked for beside `source`, and in the folder
             above.
-        labels: Which of the release's sets of labels to keep. "all" is three labels for each image.
+        labels: Which of the release's sets of labels to keep. "all" is three labels for each image. With "worst" and
+            "aggregate", the annotator is the first worker who gave that label.
         val_fraction: The share of the training images to draw for val.
         seed: The seed for the random draws and for shuffling the stored images.
         quiet: Print only warnings.
@@ -169,7 +175,9 @@ def pack_imagenet(
     """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split.
 
     Args:
-        source: The folder that holds train and val, or the official tar files.
+        source: A folder with the training images as train/SYNSET/, train/SYNSET.tar or ILSVRC2012_img_train.tar, and
+            any validation images as val/ or ILSVRC2012_img_val.tar. Kaggle's layout works too. Tar files are read
+            without unpacking.
         out: A new folder for the data set.
         val_labels: The validation images' labels, if they are not in `source`: the devkit, LOC_val_solution.csv, or a
             file with a synset on each line.

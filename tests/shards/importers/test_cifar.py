@@ -38,15 +38,15 @@ def write_cifar(root, pixels=PIXELS, labels=LABELS):
 
 
 def trials():
-    """100 annotators of 20 images each, after an attention check. The first 41 get a fifth of them wrong."""
-    for who in range(100):
-        check = {"annotator_id": who, "trial_index": 0, "true_label": 1, "chosen_label": 1, "reaction_time": 1}
+    """Yield an attention check and 20 answers for each of 100 annotators. The first 41 get a fifth wrong."""
+    for annotator in range(100):
+        check = {"annotator_id": annotator, "trial_index": 0, "true_label": 1, "chosen_label": 1, "reaction_time": 1}
         yield {**check, "cifar10_test_test_idx": -99999}
         for turn in range(20):
-            truth = LABELS["test"][position := (who + turn) % 39]
-            label = (truth + (turn < (4 if who < 41 else 3))) % 10  # 17 of 20 is exactly 85%
-            answer = {"true_label": truth, "chosen_label": label, "reaction_time": 100 * who + turn - 1}
-            yield {"annotator_id": who, "trial_index": turn + 1, **answer, "cifar10_test_test_idx": position}
+            truth = LABELS["test"][position := (annotator + turn) % 39]
+            label = (truth + (turn < (4 if annotator < 41 else 3))) % 10  # 17 of 20 is exactly 85%
+            answer = {"true_label": truth, "chosen_label": label, "reaction_time": 100 * annotator + turn - 1}
+            yield {"annotator_id": annotator, "trial_index": turn + 1, **answer, "cifar10_test_test_idx": position}
 
 
 @pytest.fixture
@@ -78,7 +78,9 @@ def test_every_answer_keeps_its_image_and_privileged_information(folder):
     ]
     assert found.to_numpy().tolist() == expected
     assert [column.width for column in source.schema.privileged] == [100, 10, 10]
-    assert [note[:12] for note in source.notes] == ["1 reaction t", "1 of CIFAR-1"]
+    on_negative_times, on_unlabelled_images = source.notes
+    assert on_negative_times.startswith("1 reaction times are negative")
+    assert on_unlabelled_images.startswith("1 of CIFAR-10's test images have no label")
 
 
 def test_the_papers_annotators_are_all_the_poor_ones_and_a_seeded_41_others(folder):
@@ -86,7 +88,9 @@ def test_the_papers_annotators_are_all_the_poor_ones_and_a_seeded_41_others(fold
         return set(train_rows(import_cifar10h(folder, "paper", CifarOptions(seed=seed)))["annotator"].astype(int))
 
     assert len(chosen(0)) == 82
-    assert set(range(41)) < chosen(0) == chosen(0) != chosen(1)
+    assert chosen(0) > set(range(41))
+    assert chosen(0) == chosen(0)
+    assert chosen(0) != chosen(1)
 
 
 def test_the_zip_packs_with_exact_pixels_and_clean_test_labels(folder):

@@ -1,3 +1,5 @@
+"""The CUB importer, on a generated folder and on the real text files."""
+
 import gzip
 import shutil
 import tarfile
@@ -10,13 +12,14 @@ from PIL import Image
 import cbm_jobs
 from cbm_core import UserError
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.importers.cub import PUBLISHED, CubOptions, common_attributes, import_cub, vote
+from cbm_shards.importers.cub import PUBLISHED, CubOptions, common_attributes, import_cub, majority_vote
 from cbm_shards.importers.cub_files import read_answers, read_pairs
 
-CLASSES, EACH = 12, 7  # of each class's images, five are for training
+CLASSES = 12
+PER_CLASS = 7  # of each class's images, five are for training
 
 
-def has(class_id, attribute_id):
+def has_attribute(class_id, attribute_id):
     return int((attribute_id % 3 == 2 and attribute_id % 12 != class_id % 12) or attribute_id == class_id * 3)
 
 
@@ -24,13 +27,13 @@ def has(class_id, attribute_id):
 def cub(tmp_path_factory):
     root = tmp_path_factory.mktemp("cub") / "CUB_200_2011"
     (root / "attributes").mkdir(parents=True)
-    class_of = {n: (n - 1) // EACH + 1 for n in range(1, CLASSES * EACH + 1)}
+    class_of = {n: (n - 1) // PER_CLASS + 1 for n in range(1, CLASSES * PER_CLASS + 1)}
     names = {c: f"{c:03d}.Bird_{'ZYXWVUTSRQPO'[c - 1]}" for c in range(1, CLASSES + 1)}
     files = {
         "images.txt": {n: f"{names[c]}/{n}.jpg" for n, c in class_of.items()},
         "classes.txt": names,
         "image_class_labels.txt": class_of,
-        "train_test_split.txt": {n: int((n - 1) % EACH < 5) for n in class_of},
+        "train_test_split.txt": {n: int((n - 1) % PER_CLASS < 5) for n in class_of},
         "../attributes.txt": {a: f"has_part{a // 20}::look{a}" for a in range(1, 313)},
     }
     for name, pairs in files.items():
@@ -38,7 +41,7 @@ def cub(tmp_path_factory):
     with (root / "attributes/image_attribute_labels.txt").open("w") as file:
         for n in list(class_of)[:-1]:  # the last image has no answers, and the one before hides attribute 2
             for a in range(1, 313):
-                answer = "0 1" if (n, a) == (CLASSES * EACH - 1, 2) else f"{has(class_of[n], a)} 3"
+                answer = "0 1" if (n, a) == (CLASSES * PER_CLASS - 1, 2) else f"{has_attribute(class_of[n], a)} 3"
                 file.write(f"{n} {a} {answer} {'0  1.509' if a % 100 == 1 else '4.2'}\n")
     for n, name in files["images.txt"].items():
         (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -47,10 +50,10 @@ def cub(tmp_path_factory):
     return root
 
 
-def test_the_vote_skips_unseen_noes_and_breaks_ties_upwards():
+def test_the_vote_ignores_a_no_about_an_invisible_part_and_a_tie_gives_yes():
     present = np.array([[1, 1, 1], [0, 0, 0], [0, 0, -1], [-1, -1, -1]], np.int8)
     certainty = np.array([[3, 3, 3], [1, 4, 2], [1, 2, -1], [-1, -1, -1]], np.int8)
-    np.testing.assert_array_equal(vote(present, certainty, np.array([7, 7, 7, 8])), [[1, 0, 1], [np.nan] * 3])
+    np.testing.assert_array_equal(majority_vote(present, certainty, np.array([7, 7, 7, 8])), [[1, 0, 1], [np.nan] * 3])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_the_three_kinds_of_concepts(cub, concepts, ids):
         (f"has_part{a // 20}::look{a}", f"has_part{a // 20}") for a in ids
     ]
     values = source.rows.filter(like="concept/")
-    assert values.loc[EACH + 1].tolist() == [has(2, a) for a in ids]
+    assert values.loc[PER_CLASS + 1].tolist() == [has_attribute(2, a) for a in ids]
     assert values.iloc[-1].isna().all() == (concepts == "answers")
     assert source.rows["split"].value_counts().to_dict() == {"train": 48, "val": 12, "test": 24}
 
@@ -76,30 +79,32 @@ def test_the_archive_packs_like_the_folder_with_visibility(cub, tmp_path):
     assert summary["classes"][:2] == ["Bird_Z", "Bird_Y"]
     dataset = Dataset(tmp_path / "folder")
     ((row, concept),) = np.argwhere(dataset.is_invisible("test"))
-    assert (dataset.image_names("test")[row].as_py(), concept) == ("012.Bird_O/83.jpg", 0)
+    assert dataset.image_names("test")[row].as_py() == "012.Bird_O/83.jpg"
+    assert concept == 0
     assert dataset.rows("test")["visible/has_part0::look2"].null_count == 1
 
 
-def test_the_authors_own_concepts_and_val_ids(cub, tmp_path):
+def test_class_concepts_and_val_ids_can_come_from_files(cub, tmp_path):
     (tmp_path / "val.txt").write_text("1\n9\n")
-    (tmp_path / "own.csv").write_text(
+    (tmp_path / "classes.csv").write_text(
         "class_id,has_part0::look7\n" + "".join(f"{c},{c % 2}\n" for c in range(12, 0, -1))
     )
-    rows = import_cub(cub, CubOptions(class_concepts=tmp_path / "own.csv", val_ids=tmp_path / "val.txt")).rows
+    rows = import_cub(cub, CubOptions(class_concepts=tmp_path / "classes.csv", val_ids=tmp_path / "val.txt")).rows
     assert list(rows.index[rows["split"] == "val"]) == [1, 9]
-    assert rows["concept/has_part0::look7"].tolist() == ([1] * EACH + [0] * EACH) * 6
+    assert rows["concept/has_part0::look7"].tolist() == ([1] * PER_CLASS + [0] * PER_CLASS) * 6
     (tmp_path / "val.txt").write_text("1\n7\n")
     with pytest.raises(UserError, match="these are not: 7"):
         import_cub(cub, CubOptions(val_ids=tmp_path / "val.txt"))
 
 
-def test_a_subset_of_the_images_only_when_asked(cub, tmp_path):
+def test_missing_images_are_left_out_only_when_asked(cub, tmp_path):
     root = shutil.copytree(cub.parent, tmp_path / "cub") / cub.name
     shutil.rmtree(root / "images/002.Bird_Y")
     with pytest.raises(UserError, match=r"7 of 84 images are absent.*--allow-missing"):
         import_cub(root, CubOptions())
     source = import_cub(root, CubOptions(allow_missing=True))
-    assert (len(source.rows), "1 classes have none: Bird_Y" in source.notes[0]) == (77, True)
+    assert len(source.rows) == 77
+    assert "1 classes have none: Bird_Y" in source.notes[0]
 
 
 @pytest.fixture(scope="module")
@@ -120,8 +125,9 @@ def test_a_vote_over_the_real_answers_keeps_119_attributes(real_cub):
     classes = read_pairs(real_cub / "image_class_labels.txt").astype(int)
     answers = read_answers(real_cub / "attributes/image_attribute_labels.txt", classes.index, pd.RangeIndex(1, 313))
     assert (answers[0] >= 0).any(1).sum() == 2323
-    kept = common_attributes(vote(*answers, classes.to_numpy()))
-    assert (len(kept), len(set(kept) & set(PUBLISHED))) == (119, 110)
+    kept = common_attributes(majority_vote(*answers, classes.to_numpy()))
+    assert len(kept) == 119
+    assert len(set(kept) & set(PUBLISHED)) == 110
 
 
 @pytest.mark.full

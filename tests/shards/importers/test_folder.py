@@ -1,4 +1,4 @@
-"""Class folders, and concepts in tables of their own."""
+"""Packing class folders, with concepts from separate tables."""
 
 import io
 import os
@@ -19,14 +19,14 @@ CLASS_TABLE = "species,striped,size,legs\ncat,yes,small,4\nostrich,no,large,2\n"
 
 
 @pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
+def _work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def folders(tmp_path):
-    def write(*names, each=1):
-        rows = [{"image": f"{name}/{n}.png".lstrip("/")} for name in names for n in range(each)]
+    def write(*names, per_folder=1):
+        rows = [{"image": f"{name}/{n}.png".lstrip("/")} for name in names for n in range(per_folder)]
         toy.write_table(tmp_path / "top", rows).unlink()
 
     return write
@@ -52,13 +52,13 @@ def packed(**options):
 
 
 def test_class_folders_give_the_bytes_of_their_table(folders, tmp_path):
-    folders("cat", "ostrich/young", "tram", each=10)
+    folders("cat", "ostrich/young", "tram", per_folder=10)
     (tmp_path / "top/cat/.DS_Store").write_text("x")
     names = sorted(path.relative_to(tmp_path / "top").as_posix() for path in tmp_path.glob("top/**/*.png"))
     frame = pd.DataFrame({"image": names, "label": [name.split("/")[0] for name in names]})
     expected = cbm_jobs.pack_table(frame, "expected", image="image", label="label", root="top")
     assert cbm_jobs.pack_folder("top", "data") == expected
-    assert [own["images"] for own in expected["splits"].values()] == [21, 3, 6]
+    assert [split["images"] for split in expected["splits"].values()] == [21, 3, 6]
 
 
 @pytest.mark.parametrize(
@@ -71,25 +71,25 @@ def test_class_folders_give_the_bytes_of_their_table(folders, tmp_path):
     ],
 )
 def test_folders_give_the_splits_and_missing_ones_are_drawn(folders, names, counts):
-    folders(*(name.format(label) for name in names for label in ("cat", "ostrich")), each=10)
+    folders(*(name.format(label) for name in names for label in ("cat", "ostrich")), per_folder=10)
     rows = packed()
     assert rows["split"].value_counts().to_dict() == counts
     assert all(label in image.split("/") for image, label in rows["label"].items())
 
 
 def test_what_is_left_out_is_named(folders, tmp_path, capsys):
-    folders("train/cat", "train/ostrich", "test", each=10)
+    folders("train/cat", "train/ostrich", "test", per_folder=10)
     (tmp_path / "top/train/dodo").mkdir()
     (tmp_path / "top/train/cat/notes.txt").write_text("fluffy")
     assert len(packed()) == 20
-    said = " ".join(capsys.readouterr().err.split())
+    messages = " ".join(capsys.readouterr().err.split())
     for text in (
         "no concept: 10",
         "test/0.png",
         "hold no image: train/dodo",
         "not images: train/cat/notes.txt",
     ):
-        assert text in said
+        assert text in messages
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_an_ambiguous_layout_is_refused(folders, names, message):
 
 
 def test_a_folder_that_holds_all_the_images_again_is_no_class(folders, tmp_path):
-    folders("cat", "dog", each=10)
+    folders("cat", "dog", per_folder=10)
     (tmp_path / "top/all").mkdir()
     for path in list(tmp_path.glob("top/[cd]*/*")):
         shutil.copy(path.rename(path.with_stem(path.parent.name + path.stem)), tmp_path / "top/all")
@@ -135,7 +135,7 @@ def test_a_folder_that_holds_all_the_images_again_is_no_class(folders, tmp_path)
 
 
 def test_a_folder_named_like_no_label_is_a_class_only_if_the_user_says_so(folders):
-    folders("cat", "train", "Unknown", "unlabeled_images", each=10)
+    folders("cat", "train", "Unknown", "unlabeled_images", per_folder=10)
     assert packed(exclude="train/", test_only=True)["label"].unique().tolist() == ["cat"]
     summary = cbm_jobs.pack_folder("top", "other", kinds={"label": "categorical"}, exclude="unl*")
     assert summary["classes"] == ["Unknown", "cat", "train"]
@@ -185,7 +185,7 @@ def test_dicom_is_refused_by_name(tmp_path, ending):
 
 
 def test_bad_files_are_refused_by_name(folders, tmp_path):
-    folders("cat", "ostrich", each=10)
+    folders("cat", "ostrich", per_folder=10)
     (tmp_path / "top/cat/3.png").write_bytes(b"")
     (tmp_path / "top/cat/gone.png").symlink_to("nowhere")
     with pytest.raises(UserError, match=r"(?s)cat/3.png: the file is empty.*gone.png.*--skip-bad-images"):
@@ -213,7 +213,7 @@ def test_a_folder_in_the_wrong_place_leads_to_the_right_command(folders):
     ],
 )
 def test_each_image_gets_the_concepts_of_its_class(folders, table, text):
-    folders("001.cat", "002.ostrich", each=10)
+    folders("001.cat", "002.ostrich", per_folder=10)
     rows = packed(class_concepts=table(text)).drop(columns="split").drop_duplicates()
     assert rows.to_numpy().tolist() == [["001.cat", "1", "small", "4.0"], ["002.ostrich", "0", "large", "2.0"]]
     assert [concept.kind for concept in Dataset("data").schema.concepts] == ["binary", "categorical", "real"]
@@ -225,21 +225,21 @@ def test_each_image_gets_the_concepts_of_its_class(folders, table, text):
         (CLASS_TABLE.replace("ostrich", "ostritch"), "'ostritch', beside the class 'ostrich'"),
         (CLASS_TABLE + "cat,no,small,4\n", "striped has different values for: 'cat' in rows 2, 4"),
         ("concept,cat,ostrich\nstriped,1,0\n", "Transpose"),
-        ("species,striped,tall\ncat,x,\nostrich,,x\n", "A blank means unknown"),
+        ("species,striped,tall\ncat,x,\nostrich,,x\n", "An empty cell means unknown"),
         ("species,striped\ndog,1\nemu,0\n", "no column of the classes' names"),
         ("species\ncat\nostrich\n", "no column of concepts"),
     ],
 )
 def test_an_ambiguous_class_table_is_refused(folders, table, text, message):
-    folders("cat", "ostrich", each=10)
+    folders("cat", "ostrich", per_folder=10)
     with pytest.raises(UserError, match=message):
         packed(class_concepts=table(text))
 
 
 def test_tables_may_spell_a_concept_and_a_category_differently(folders, table):
-    folders("cat", "ostrich", each=10)
-    own = table("image,Striped,size\ncat/0.png,no,Large\n", "own.csv")
-    rows = packed(class_concepts=table(CLASS_TABLE), image_concepts=own)[["Striped", "size"]]
+    folders("cat", "ostrich", per_folder=10)
+    image_table = table("image,Striped,size\ncat/0.png,no,Large\n", "images.csv")
+    rows = packed(class_concepts=table(CLASS_TABLE), image_concepts=image_table)[["Striped", "size"]]
     assert rows.loc[["cat/0.png", "cat/1.png", "ostrich/0.png"]].to_numpy().tolist() == [
         ["0", "Large"],
         ["1", "small"],
@@ -247,9 +247,12 @@ def test_tables_may_spell_a_concept_and_a_category_differently(folders, table):
     ]
 
 
-def test_an_images_own_value_wins_over_its_classs(tmp_path, table):
+def test_a_value_for_an_image_wins_over_the_value_for_its_class(tmp_path, table):
     rows = [{"image": f"{n}.png", "label": ["cat", "ostrich"][n % 2], "striped": "" if n else 0} for n in range(20)]
-    tables = {"class_concepts": table(CLASS_TABLE), "image_concepts": table("image,striped\n0,1\n1,1\n2,\n", "own.csv")}
+    tables = {
+        "class_concepts": table(CLASS_TABLE),
+        "image_concepts": table("image,striped\n0,1\n1,1\n2,\n", "images.csv"),
+    }
     labels = toy.write_table(tmp_path, rows)
     cbm_jobs.pack_table(labels, "data", image="image", label="label", concepts=["striped", "legs"], **tables)
     found = rows_of()
@@ -258,15 +261,16 @@ def test_an_images_own_value_wins_over_its_classs(tmp_path, table):
 
 
 def test_it_says_how_much_is_known_and_more_answers_move_no_image(folders, table):
-    folders("cat", "ostrich", "unlabelled", each=10)
+    folders("cat", "ostrich", "unlabelled", per_folder=10)
     cbm_jobs.pack_folder("top", "before")
     before = rows_of("before")
     cat = before.index[(before["label"] == "cat") & (before["split"] == "train")][0]
     answers = table(f"file,species,annotator,striped\n{cat},cat,ana,1\nunlabelled/4.png,,ana,0\n")
     summary = cbm_jobs.pack_folder("top", "data", image_concepts=[answers])
-    counts = {name: tuple(own.values()) for name, own in summary["concept_coverage"].items()}
+    counts = {name: tuple(coverage.values()) for name, coverage in summary["concept_coverage"].items()}
     assert counts == {"train": (14, 1), "val": (2, 0), "test": (4, 0), "unlabelled": (1, 1)}
-    assert (summary["concepts"], summary["format_version"]) == (["striped"], 5)
+    assert summary["concepts"] == ["striped"]
+    assert summary["format_version"] == 5
     assert any("1 of 2 classes" in warning and "ostrich" in warning for warning in summary["warnings"])
     rows = rows_of()
     assert rows.loc["unlabelled/4.png"].tolist() == ["", "unlabelled", "0"]
@@ -277,7 +281,7 @@ def test_a_row_needs_a_label_or_a_concept_and_held_out_groups_stay_out(tmp_path,
     def pack(changes, out="data"):
         rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "split": ["train", "test"][n > 5]} for n in range(8)]
         rows = [{"patient": row["split"], "c": n % 2, **row} for n, row in enumerate(rows)]
-        rows += [{"patient": "train", "c": 1, "label": "", "split": "", **own} for own in changes]
+        rows += [{"patient": "train", "c": 1, "label": "", "split": "", **change} for change in changes]
         roles = {"image": "image", "label": "label", "split": "split", "group": "patient", "concepts": "c"}
         return cbm_jobs.pack_table(toy.write_table(tmp_path, rows), out, **roles)
 

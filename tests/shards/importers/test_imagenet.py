@@ -29,6 +29,7 @@ VAL = {"ILSVRC2012_val_00000001.JPEG": (40, TISSUE), "ILSVRC2012_val_00000002.JP
 
 
 def picture(width):
+    """Return an image file of this width. The widths 20 to 22 are CMYK, greyscale and PNG."""
     mode, kind = {20: ("CMYK", "JPEG"), 21: ("L", "JPEG"), 22: ("RGB", "PNG")}.get(width, ("RGB", "JPEG"))
     Image.new("RGB", (width, 20), (200, 40, 40)).convert(mode).save(content := io.BytesIO(), kind)
     return content.getvalue()
@@ -113,12 +114,16 @@ def packed(tmp_path_factory):
     return root / "data"
 
 
-def test_cmyk_greyscale_and_a_png_named_jpeg_are_packed_and_labelled(packed, tmp_path):
+def test_cmyk_greyscale_and_a_png_named_jpeg_keep_their_colours(packed):
     (batch,) = Loader(packed, image_size=8, shuffle=False)
     colours = dict(zip(Dataset(packed).samples("train").index["width"], batch.image[:, :, 4, 4].tolist(), strict=True))
     np.testing.assert_allclose(
         [colours[20], colours[21], colours[22]], [[200, 40, 40], [88] * 3, [200, 40, 40]], atol=3
     )
+
+
+@pytest.mark.full
+def test_cmyk_greyscale_and_a_png_named_jpeg_can_be_relabelled(packed, tmp_path):
     cbm_jobs.relabel(packed, tmp_path / "new", "test_resnet", random_share=0, random_weights=True, quiet=True)
     assert sorted(pd.read_parquet(tmp_path / "new/relabelling/predictions.parquet")["image"]) == sorted(TRAIN)
 
@@ -184,16 +189,16 @@ def test_imagenet_pi_is_joined_by_name_and_copies_no_image(packed, tmp_path):
             )
 
 
-class Explodes:
+class FailsWhenUnpickled:
     def __reduce__(self):
         return pytest.fail, ("a pickle was loaded",)
 
 
 def shard(first, label):
-    """Keys have dots, and repeat from shard to shard."""
+    """Return a tar of three samples. Their keys have dots, and repeat from shard to shard."""
     files = {}
     for n in range(3):
-        files |= {f"img.{n}.jpg": picture(first + n), f"img.{n}.pyd": pickle.dumps(Explodes())}
+        files |= {f"img.{n}.jpg": picture(first + n), f"img.{n}.pyd": pickle.dumps(FailsWhenUnpickled())}
         files |= {f"img.{n}.mask.png": picture(22), **label(f"img.{n}", n)}
     return tar(files)
 
@@ -207,14 +212,15 @@ def test_shards_with_cls_labels_by_brace_pattern(tmp_path):
     write(tmp_path, {**shards, "x-validation-00.tar.gz": gzip.compress(shard(36, as_cls))})
     patterns = [f"{tmp_path}/x-train-{{00..01}}.tar", f"{tmp_path}/x-val*"]
     summary = cbm_jobs.pack_webdataset(patterns, tmp_path / "data", classes="imagenet", quiet=True)
-    assert (summary["classes"][2], len(summary["classes"])) == (SHARK, 1000)
+    assert summary["classes"][2] == SHARK
+    assert len(summary["classes"]) == 1000
     assert labels_by_width(tmp_path / "data", "train") == {30 + n: n % 3 for n in range(6)}
     assert labels_by_width(tmp_path / "data", "test") == {36 + n: n for n in range(3)}
     with pytest.raises(UserError, match=r"no shard at .*x-train-02"):
         cbm_jobs.pack_webdataset(f"{tmp_path}/x-train-{{00..02}}.tar", tmp_path / "other")
 
 
-def test_stock_names_and_our_own_shards(packed, tmp_path):
+def test_keys_with_several_dots_and_packed_shards_are_read(packed, tmp_path):
     files = {
         f"s{n}.{end}": content
         for n in range(2)
@@ -253,6 +259,7 @@ def test_no_sample_of_a_shard_is_lost_silently(tmp_path, content, message):
         cbm_jobs.pack_webdataset(write(tmp_path / "shards", {"a.tar": content}), tmp_path / "data")
 
 
+@pytest.mark.full
 def test_a_layer_moves_with_its_data_and_says_when_that_is_gone(data, tmp_path):
     shutil.copytree(data, tmp_path / "old/data")
     cbm_jobs.relabel(tmp_path / "old/data", tmp_path / "old/layer", "test_resnet", random_weights=True, quiet=True)

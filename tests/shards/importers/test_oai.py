@@ -1,4 +1,4 @@
-"""On generated files: the real ones need an application."""
+"""The OAI importer, on generated files, since access to the real ones must be applied for."""
 
 import shutil
 
@@ -43,7 +43,7 @@ def test_grades_are_merged_truncated_filled_and_filtered(release):
     assert (source.schema.concepts[0].mean, source.schema.concepts[0].std) == pytest.approx(
         (train.mean(), train.std(ddof=0))
     )
-    assert any("4 knees are left out for want of a barcode or a grade" in note for note in source.notes)
+    assert any("4 knees are left out since they have no barcode or no grade" in note for note in source.notes)
     assert any("cysts_tibia_lateral" in note for note in source.notes)
 
 
@@ -53,13 +53,15 @@ def test_no_patient_is_in_two_splits(release):
     assert rows["split"].value_counts().to_dict() == pytest.approx({"train": 94, "val": 16, "test": 50}, abs=4)
 
 
-def test_each_knee_is_its_own_half_and_faces_the_same_way(release):
+def test_each_knee_is_one_half_of_the_x_ray_and_faces_the_same_way(release):
     root, truth = release
     source = import_oai(root, OaiOptions())
     seen, true = [], []
     for name in [name for name in truth if name.startswith(("1000001", "1000002"))]:  # the first is MONOCHROME1
         pixels = pixels_of(source, name)
-        assert (pixels.shape, pixels.dtype, pixels[100, 10]) == ((512, 512), np.uint16, 65535)
+        assert pixels.shape == (512, 512)
+        assert pixels.dtype == np.uint16
+        assert pixels[100, 10] == 65535
         seen += pixels[np.arange(10) * 51 + 30, 300].tolist()
         true += truth[name][1]
     assert np.corrcoef(seen, true)[0, 1] > 0.7
@@ -110,15 +112,22 @@ def test_a_table_of_cropped_knees(tmp_path):
     np.testing.assert_allclose(pixels_of(source, "0.png")[0], np.arange(1, 513) / 512 * 65535, atol=1)
 
 
-def test_packed_knees_keep_their_depth_and_intervention_lowers_rmse(release, tmp_path):
+def test_packed_knees_keep_their_16_bits(tmp_path):
+    knees.write_release(tmp_path / "release", patients=4)
     data = tmp_path / "data"
-    assert cbm_jobs.pack_oai(release[0], data, quiet=True)["bit_depth"] == 16
+    assert cbm_jobs.pack_oai(tmp_path / "release", data, val_fraction=0, quiet=True)["bit_depth"] == 16
     image = next(iter(Loader(data, batch_size=1, image_size=512))).image
     assert image.dtype == torch.uint16
     assert len(np.unique(image.numpy())) > 256
 
+
+@pytest.mark.full
+def test_correcting_the_concepts_of_packed_knees_lowers_the_rmse(release, tmp_path):
+    data = tmp_path / "data"
+    cbm_jobs.pack_oai(release[0], data, quiet=True)
     settings = {"epochs": 15, "augment": "none", "method.head_lr": 0.03, "method.head_epochs": 40, "optimizer.lr": 3e-3}
-    toy.train_here(toy.config("independent", {**settings, "backbone.pixel_statistics": "data"}), data, tmp_path / "run")
+    settings |= {"backbone.pixel_statistics": "data", **toy.CHOOSING_ON_VAL}
+    toy.train_here(toy.config("independent", settings), data, tmp_path / "run")
     options = InterventionOptions("fixed", "test", "zero", 1, 0)
     result = intervene_run(tmp_path / "run", data, Dataset(data).schema, tmp_path, options, Worker(Ranks(), 1))
     assert result["order"][0] in ("osteophytes_femur_medial", "joint_space_narrowing_medial")  # they set the grade

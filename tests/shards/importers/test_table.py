@@ -10,6 +10,7 @@ from cbm_shards.importers.table import TableOptions, import_table
 
 
 def rows_with(**columns):
+    """Return rows with these columns, and with images, labels and a train split unless those are given."""
     count = len(next(iter(columns.values())))
     base = {"image": [f"{n}.png" for n in range(count)], "label": ["a", "b"] * count, "split": ["train"] * count}
     return [{name: values[n] for name, values in {**base, **columns}.items()} for n in range(count)]
@@ -35,7 +36,9 @@ def test_concept_kinds_groups_and_missing_values(tmp_path):
         ("length", "real", "length"),
     ]
     _, _, bill, length = source.schema.concepts
-    assert (bill.categories, length.mean, length.std) == (("None", "cone", "hook"), 2, 1)  # 100 is not in train
+    assert bill.categories == ("None", "cone", "hook")
+    assert length.mean == 2
+    assert length.std == 1  # 100 is not in train
     assert source.rows["concept/wing::red"].tolist() == [1, 0, pd.NA, 1]
     assert source.rows["split"].tolist() == ["train", "train", "train", "val"]
 
@@ -57,9 +60,10 @@ def test_privileged_columns_are_fitted_on_train_alone(tmp_path):
         annotator=[*[7, 8] * 10, 9], seconds=[*range(1, 21), 999], sure=[0] + [1] * 20, split=["train"] * 20 + ["test"]
     )
     annotator, seconds, sure = read(tmp_path, rows, privileged=["annotator", "seconds", "sure"]).schema.privileged
-    assert (annotator.kind, annotator.categories) == ("categorical", ("7", "8"))
+    assert annotator.kind == "categorical"
+    assert annotator.categories == ("7", "8")
     assert seconds.edges == (2, 4, 6, 8, 10, 12, 14, 16, 18)
-    assert sure.edges == (0,)  # a rare low value still gets its own bin
+    assert sure.edges == (0,)  # a rare low value still gets a separate bin
 
 
 def test_a_guess_can_be_overruled(tmp_path):

@@ -20,7 +20,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(params=["file"])
 def read(root, tmp_path, request):
-    """Short columns are repeated to fill the table, and a column that is None is left out."""
+    """Import a table of these columns. A short column is repeated, and one that is None is left out."""
 
     def read(columns, **options):
         columns = {"image": NAMES, "label": ["a", "b"], **columns}
@@ -100,7 +100,7 @@ def test_a_code_with_a_decimal_comma_and_one_in_a_real_label(read):
 
 
 @pytest.mark.parametrize(("hidden", "missing"), [(-1, None), (-1, ["-1"]), ("", None), ("?", None), ("x", ["x"])])
-def test_hidden_test_labels_are_no_class(read, hidden, missing):
+def test_hidden_test_labels_are_not_class(read, hidden, missing):
     source = read({"label": ([0, 1, 2] * 14)[:40] + [hidden] * 20, "split": SPLITS}, missing=missing)
     assert source.schema.label.classes == ("0", "1", "2")
     assert source.rows["split"].tolist() == SPLITS[:40]
@@ -141,7 +141,7 @@ def test_lists_are_binary_concepts(read, cells):
 
 
 @pytest.mark.parametrize("cells", [*LISTS, ["rust", "mould", "rust/mould", "scab"], ["0", "16", "16 0", "0 3", "3"]])
-def test_lists_are_no_classes(read, cells):
+def test_lists_are_not_classes(read, cells):
     with pytest.raises(UserError, match=r"label holds several labels: row 4 .*multi-label"):
         read({"label": cells})
     assert len(read({"label": cells}, kinds={"label": "categorical"}).schema.label.classes) >= 4
@@ -158,7 +158,7 @@ def test_lists_are_no_classes(read, cells):
         ["-1", "1"],
     ],
 )
-def test_names_that_only_look_like_lists_or_slips_are_classes(read, names):
+def test_names_that_only_look_like_lists_or_typos_are_classes(read, names):
     assert sorted(read({"label": names}).schema.label.classes) == sorted(names)
 
 
@@ -204,7 +204,7 @@ def test_a_status_that_is_the_label_rejects_nothing(read):
     assert len(read({"status": ["approved", "rejected"], "worker": ["u"]}, label="status").rows) == COUNT
 
 
-def test_a_columns_own_kind_wins_over_a_glob(read):
+def test_a_kind_given_by_name_wins_over_a_glob(read):
     source = read({"g1": [0, 1], "g2": [0, 1]}, concepts=["g*"], kinds={"g1": "binary", "g*": "real"})
     assert [concept.kind for concept in source.schema.concepts] == ["binary", "real"]
 

@@ -89,7 +89,7 @@ SIDES = st.integers(1, 40)
 
 @settings(max_examples=15)
 @given(st.dictionaries(st.tuples(NAMES, NAMES), st.tuples(SIDES, SIDES), min_size=2, max_size=9), st.integers(1, 5))
-def test_the_index_leads_to_each_images_own_bytes_and_label(tmp_path_factory, files, shard_images):
+def test_the_index_leads_to_the_bytes_and_label_of_each_image(tmp_path_factory, files, shard_images):
     folder = tmp_path_factory.mktemp("index")
     sizes = {f"{parent}/{name}.png": size for (parent, name), size in files.items()}
     for name, size in sizes.items():

@@ -19,12 +19,12 @@ SIDE = 96
 
 
 @pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
+def _work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 def scene(seed):
-    """Blobs of several sizes, the larger ones stronger, as in a photograph."""
+    """Return an image with blobs of several sizes, the larger ones stronger, as in a photograph."""
     random = np.random.default_rng(seed)
     layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize((SIDE, SIDE)) for n in (4, 9, 20)]
     return Image.fromarray(np.average(layers, 0, (3, 2, 1)).astype(np.uint8))
@@ -36,6 +36,7 @@ def noisy(image, seed, strength=8):
 
 
 def shots(seed):
+    """Return a scene and four edited copies of it."""
     image = scene(seed)
     return [
         image,
@@ -53,7 +54,7 @@ def save(images, **options):
 
 
 def packed(out="data", **options):
-    """Each stored image's split and group."""
+    """Pack the folder, and return each stored image's split and group."""
     cbm_jobs.pack_folder("top", out, **options)
     dataset = Dataset(out)
     return pd.concat(
@@ -87,7 +88,7 @@ def polygon(random, number):
     return image.reduce(3)
 
 
-def before_a_fixed_camera(random, number):
+def fixed_camera_frame(random, number):
     ImageDraw.Draw(image := scene(0)).circle(random.uniform(10, 86, 2).tolist(), 4, ["red", "blue"][number % 2])
     return noisy(image, number)
 
@@ -98,7 +99,7 @@ def before_a_fixed_camera(random, number):
         lambda random, n: Image.new("RGB", (16, 16), (n, 100, 50)),
         lambda random, n: draw_shape(random, *CLASSES[n % 2].split(), n % 3 == 0, random.uniform(9, 14)),
         polygon,
-        before_a_fixed_camera,
+        fixed_camera_frame,
     ],
     ids=["flat", "demo", "polygons", "fixed camera"],
 )
@@ -125,10 +126,10 @@ def test_training_copies_of_held_out_images_are_left_out_and_counted(capsys):
     copies["train/b/other-label.png"] = scene(8)
     save(distinct | copies)
     assert sorted(packed().index) == sorted(distinct)
-    said = capsys.readouterr().err
-    assert "left out of train, since they are copies of one in val or test: 3." in said
-    assert "left out of val, since they are copies of one in test: 1." in said
-    assert "different labels. Sets of them: 1, such as test/a/8.png (a) = train/b/other-label.png (b)." in said
+    messages = capsys.readouterr().err
+    assert "left out of train, since they are copies of one in val or test: 3." in messages
+    assert "left out of val, since they are copies of one in test: 1." in messages
+    assert "different labels. Sets of them: 1, such as test/a/8.png (a) = train/b/other-label.png (b)." in messages
 
 
 def test_a_near_copy_with_another_label_is_kept_and_named(capsys):

@@ -16,7 +16,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_data_set_that_is_finished_before_the_lock_is_ours_stays(data, tmp_path, monkeypatch):
+def test_a_data_set_that_is_finished_while_we_wait_for_the_lock_is_kept(data, tmp_path, monkeypatch):
     real = destination.locked
 
     @contextmanager
@@ -43,7 +43,7 @@ def test_a_data_set_that_is_finished_before_the_lock_is_ours_stays(data, tmp_pat
         ("", "notes.txt"),
     ],
 )
-def test_a_users_own_mark_is_no_leave_to_delete(tmp_path, mark, name):
+def test_a_file_named_unfinished_does_not_allow_deleting_the_users_files(tmp_path, mark, name):
     (tmp_path / "UNFINISHED").write_text(mark)
     for folder in destination.FOLDERS:
         (tmp_path / folder).mkdir()

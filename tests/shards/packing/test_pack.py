@@ -1,3 +1,5 @@
+"""Writing shards: what they hold, and what happens when packing fails."""
+
 import json
 import shutil
 
@@ -78,6 +80,7 @@ def test_every_unreadable_image_is_named_and_nothing_is_left(tmp_path):
     assert not any((tmp_path / "data").iterdir())
 
 
+@pytest.mark.full
 def test_a_killed_pack_is_not_taken_for_a_finished_one_and_can_be_repeated(data, tmp_path):
     table = data.parent / "source/labels.csv"
     process = CONTEXT.Process(target=toy.die_while_packing, args=(table, tmp_path))

@@ -1,4 +1,4 @@
-"""Drawn splits."""
+"""Drawn splits have their shares, and stay the same when images are added."""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from cbm_shards.packing.splits import draw_stable_splits
 
 
 def drawn(count, classes, seed=0, units=None):
+    """Return the splits and the labels of `count` images."""
     units = pd.Series([f"{n}.png" for n in range(count)] if units is None else units)
     labels = pd.Series(np.arange(count) % classes).astype(str).astype("category")
     return draw_stable_splits(units, labels, DEFAULT_FRACTIONS, seed), labels
@@ -33,11 +34,11 @@ def test_neither_the_order_of_the_rows_nor_a_corrected_label_moves_an_image():
 
 
 @pytest.mark.parametrize(
-    ("each", "val", "test"),
+    ("per_class", "val", "test"),
     [(1000, (70, 130), (155, 245)), (30, (3, 3), (6, 6)), (10, (1, 1), (2, 2)), (4, (0, 1), (0, 1))],
 )
-def test_each_class_has_about_its_share(each, val, test):
-    counts = pd.crosstab(*drawn(each * 30, 30)[::-1])
+def test_each_class_has_about_its_share(per_class, val, test):
+    counts = pd.crosstab(*drawn(per_class * 30, 30)[::-1])
     assert counts["val"].between(*val).all()
     assert counts["test"].between(*test).all()
     assert counts["val"].sum() > 0

@@ -6,7 +6,8 @@ import pytest
 
 from cbm_core import UserError
 from cbm_core.schema import Concept
-from cbm_shards.tables.concept_cells import AnswerFile, read_answers
+from cbm_shards.tables.concept_cells import read_answers
+from cbm_shards.tables.table_files import TableFile
 
 NAN = float("nan")
 CONCEPTS = [
@@ -23,7 +24,7 @@ CLEAN = "image,wing::black,wing::white,tone,size\ncats/1.jpg,1,0,=warm,12.5\ncat
 def read(tmp_path):
     def read(text, **options):
         (path := tmp_path / "answers.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_answers(AnswerFile(path, **options), CONCEPTS, IMAGES, read.notices.append)
+        return read_answers(TableFile(path, **options), CONCEPTS, IMAGES, read.notices.append)
 
     read.notices = []
     return read
@@ -45,7 +46,8 @@ def read(tmp_path):
 )
 def test_each_spelling_gives_the_same(read, text):
     table = read(text)
-    assert (table.images, table.annotators) == (IMAGES[:2], None)
+    assert table.images == IMAGES[:2]
+    assert table.annotators is None
     np.testing.assert_array_equal(table.answers.codes, [[1, 0, 0, 1.25], [0, 1, 2, NAN]])
 
 
@@ -81,7 +83,7 @@ def test_a_crowd_platforms_results_lose_their_rejected_rows(read):
 
 def test_a_data_frame():
     frame = pd.DataFrame({"wing::black": [True, None], "size": [NAN, 8]}, pd.Index(IMAGES[1:], name="image"))
-    table = read_answers(AnswerFile(frame), CONCEPTS, IMAGES, pytest.fail)
+    table = read_answers(TableFile(frame), CONCEPTS, IMAGES, pytest.fail)
     np.testing.assert_array_equal(table.answers.codes, [[1, NAN, NAN, NAN], [NAN, NAN, NAN, -1]])
 
 
@@ -90,7 +92,8 @@ def test_people_are_kept_apart_and_each_answer_keeps_its_certainty(read):
         "image,worker_id,confidence,wing::black,wing::white\n"
         "dogs/1.jpg,007,0.93,1,\ndogs/1.jpg,8,Sure,0,Can’t tell\ndogs/1.jpg,007,0.41,,1\ncats/1.jpg,8,,,\n"
     )
-    assert (table.images, table.annotators) == (["dogs/1.jpg"] * 2, ["007", "8"])
+    assert table.images == ["dogs/1.jpg"] * 2
+    assert table.annotators == ["007", "8"]
     np.testing.assert_array_equal(table.answers.codes[:, :2], [[1, 1], [0, NAN]])
     assert table.is_asked.tolist() == [[True, True, False, False]] * 2
     names, codes = table.answers.levels["certainty"]
@@ -119,14 +122,14 @@ def test_a_file_is_known_by_its_full_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "test")
     (tmp_path / "test/0.jpg").touch()
     frame = pd.DataFrame({"image": ["train/0.jpg", "test/0.jpg"], "size": [12, None]})
-    assert read_answers(AnswerFile(frame), CONCEPTS, ["0.jpg"], lambda _: None, are_files=True).images == []
+    assert read_answers(TableFile(frame), CONCEPTS, ["0.jpg"], lambda _: None, are_files=True).images == []
 
 
 def test_what_is_left_out_is_named(read):
     table = read("image,size,tones\ncats/1.jpg,1200,3\nbirds/2.jpg,9,3\n")
     assert table.images == ["cats/1.jpg"]
     texts = "\n".join(notice.text for notice in read.notices)
-    assert all(part in texts for part in ("tones for tone a slip", "1 of the 2 images", "birds/2.jpg", "same units"))
+    assert all(part in texts for part in ("tones for tone a typo", "1 of the 2 images", "birds/2.jpg", "same units"))
 
 
 @pytest.mark.parametrize(

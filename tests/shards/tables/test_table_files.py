@@ -44,6 +44,7 @@ def images(tmp_path_factory):
 
 
 def understood(content, folder, root, **roles):
+    """Pack a table with this content, and return its rows as CSV and its schema."""
     folder.mkdir(exist_ok=True)
     (folder / "table").write_bytes(content)
     summary = pack_table(folder / "table", folder / "data", root=root, quiet=True, **{**ROLES, **roles})
@@ -80,7 +81,7 @@ def test_every_way_of_saving_means_the_same(tmp_path, images, way):
         ),
     ],
 )
-def test_so_it_does_for_real_tables(tmp_path, real_data, table, roles):
+def test_every_way_of_saving_a_real_table_means_the_same(tmp_path, real_data, table, roles):
     with (real_data / table).open(newline="") as file:
         header, *rows = csv.reader(file)
     rows, root = [header, *rows[:: len(rows) // 30]], (real_data / table).parent
@@ -149,6 +150,7 @@ def test_a_decimal_mark_is_certain_or_asked_for(tmp_path, images, times, decimal
         ('{"image": "2/c.png", "label": ["a"], "split": "train"}', {}, "a list or an object: row 1"),
         (b"\xd0\xcf\x11\xe0 old", {}, "Save it as xlsx"),
         (text(ROWS).encode() + b"\xe9", {"encoding": "utf-8"}, "not utf-8 text, at line 7"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0", {}, "does not look like text"),
         (text(ROWS), {"encoding": "klingon"}, "Unknown --encoding"),
         ('{"image": "a"}\n{"image": \n', {}, "line 2, is not JSON"),
         (with_times("1", "x" * 40_000), {"privileged": ["t"]}, "over 32,767 characters: row 3"),
@@ -165,7 +167,8 @@ def test_guesses_are_announced_and_can_be_overruled(tmp_path, images):
     content = text(rows).encode("cp1250")
     assert "as windows-1250. If 'čáp' or 'sýkora' looks wrong" in imported(content, tmp_path, images).notes[0]
     stated = imported(content, tmp_path, images, encoding="cp1252")
-    assert (stated.schema.label.classes, stated.remarks[0][-10:]) == (("sýkora", "èáp"), "as cp1252.")
+    assert stated.schema.label.classes == ("sýkora", "èáp")
+    assert stated.remarks[0].endswith("as cp1252.")
     assert len(imported(workbook(one=ROWS, two=rows), tmp_path, images, sheet="two").rows) == 2
     mixed = text([[header.replace("has_tail", "Has_Tail") for header in ROWS[0]], *ROWS[1:]])
     assert imported(mixed, tmp_path, images, concepts=["has_*"]).notes[0].endswith("Has_Tail.")
@@ -187,6 +190,18 @@ def test_guesses_are_announced_and_can_be_overruled(tmp_path, images):
 def test_a_short_table_in_any_usual_encoding(encoding, words):
     content = text([["image", "label"], *(["a.png", word] for word in words.split())]).encode(encoding)
     assert parse_table(content, Path("t")).column("label").tolist() == words.split()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_of_a_long_table_may_be_in_its_last_row(encoding):
+    content = ("image,label\n" + "a.png,cat\n" * 30_000 + "b.png,café\n").encode(encoding)
+    assert parse_table(content, Path("t")).column("label").iloc[-1] == "café"
+
+
+def test_plain_ascii_needs_no_warning():
+    table = parse_table(b"image,label\na.png,cat\n", Path("t"))
+    assert table.notes == ()
+    assert table.remarks == ("t is read as utf-8.",)
 
 
 def test_a_workbooks_cells_are_read_as_they_are_shown():

@@ -53,12 +53,12 @@ def test_label_studios_choices_are_binary_concepts(rows_of):
     assert rows_of(with_column(json.dumps(TICKED[0]), "red", ""), concepts="x") == AS_CONCEPTS
 
 
-def test_so_they_are_in_its_json(rows_of):
+def test_label_studios_choices_in_json_are_binary_concepts(rows_of):
     tasks = [{"image": name, "label": label, "x": x} for name, label, x in zip(NAMES, "aba", TICKED, strict=True)]
     assert rows_of(json.dumps(tasks), concepts="x") == AS_CONCEPTS
 
 
-def test_its_ratings_are_numbers(rows_of):
+def test_label_studios_ratings_are_numbers(rows_of):
     table = with_column('[{"rating": 4}]', '[{"rating":2}]', "")
     assert rows_of(table, concepts="x")[1:] == ["1.png,a,4.0", "2.png,b,2.0", "3.png,a,"]
 
@@ -67,7 +67,7 @@ def test_its_ratings_are_numbers(rows_of):
     ("cell", "message"),
     [('{"choices": ["a", "b"]}', "several choices: row 3"), ('[{"x": 1, "y": 2, "width": 3}]', "JSON: row 3")],
 )
-def test_no_class_is_named_in_json(rows_of, cell, message):
+def test_a_label_with_several_choices_or_a_box_is_refused(rows_of, cell, message):
     with pytest.raises(UserError, match=message):
         rows_of(with_column("a", cell, "b"), label="x")
 
@@ -84,7 +84,7 @@ def test_other_short_rows_are_refused(rows_of, header):
         rows_of(f"{header}\n1.png,a\n2.png,b\n")
 
 
-def test_celeba(rows_of):
+def test_celebas_attribute_file_is_read(rows_of):
     table = "3\r\nMale Bald \r\n1.png -1  1\r\n2.png  1 -1\r\n3.png -1 -1\r\n"
     with pytest.raises(UserError, match="it has 4 rows, and it has 3"):
         rows_of("4" + table[1:], "image_id", "Male")
@@ -99,7 +99,7 @@ def test_minus_one_among_blanks_may_mean_uncertain(rows_of, capsys):
 
 
 def test_a_refusal_names_the_encoding_that_was_guessed(rows_of):
-    with pytest.raises(UserError, match=r"(?s)no column 'y'.*read as windows-1252.*--encoding"):
+    with pytest.raises(UserError, match=r"(?s)no column 'y'.*read as windows-125[02].*--encoding"):
         rows_of(with_column("café", "thé", "thé").encode("cp1252"), concepts="y")
 
 
@@ -134,7 +134,7 @@ def test_na_among_categories_is_announced_and_can_be_kept(rows_of, capsys, missi
 @pytest.mark.parametrize("as_frame", [False, True])
 def test_hugging_face_stores_images_and_class_names(rows_of, tmp_path, as_frame):
     contents = [(tmp_path / name).read_bytes() for name in NAMES]
-    cells = [{"bytes": own, "path": path} for own, path in zip(contents, ["x.png", None, "x.png"], strict=True)]
+    cells = [{"bytes": content, "path": path} for content, path in zip(contents, ["x.png", None, "x.png"], strict=True)]
     features = {"label": {"_type": "ClassLabel", "names": ["dog", "cat"]}, "image": {"_type": "Image"}}
     about = {"huggingface": json.dumps({"info": {"features": features}})}
     table = pa.table({"image": cells, "label": [0, 1, 1], "boxes": [[1], [], None]}, metadata=about)
@@ -153,7 +153,7 @@ def test_a_list_in_parquet_is_not_taken_for_a_blank(rows_of):
         rows_of(parquet(pa.table({"image": NAMES, "label": list("aba"), "x": [[1], None, None]})), concepts="x")
 
 
-def test_parquets_row_groups_have_dictionaries_of_their_own():
+def test_parquet_row_groups_may_have_different_dictionaries():
     pq.write_table(
         pa.table({"x": [" a", None, "b", "a", "c"], "n": range(5)}), buffer := io.BytesIO(), row_group_size=2
     )

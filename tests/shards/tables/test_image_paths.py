@@ -7,7 +7,7 @@ import pytest
 
 from cbm_core import UserError
 from cbm_shards.problems import Problems
-from cbm_shards.tables.image_paths import image_paths
+from cbm_shards.tables.image_paths import find_image_files
 
 
 def matched(root, files, names, **options):
@@ -15,7 +15,7 @@ def matched(root, files, names, **options):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_bytes(b"x")
     problems = Problems("t")
-    found = image_paths(pd.Series(names, dtype="category", name="image"), root, problems, "", **options)
+    found = find_image_files(pd.Series(names, dtype="category", name="image"), root, problems, "", **options)
     problems.raise_if_any()
     return found
 
@@ -65,19 +65,19 @@ def test_a_name_finds_its_file(tmp_path, name, file, way):
         (["a.png"], ["a\0", "x" * 5000, "https://[", "/", "https://example.org/"], "No such image file"),
     ],
 )
-def test_no_file_is_guessed_at(tmp_path, files, names, message):
+def test_a_doubtful_match_is_refused(tmp_path, files, names, message):
     with pytest.raises(UserError, match=message):
         matched(tmp_path, files, names)
 
 
-def test_a_missing_image_does_not_take_its_namesakes_file(tmp_path):
+def test_a_missing_image_does_not_take_another_file_of_the_same_name(tmp_path):
     names = ["https://example.org/cats/1.png", "https://example.org/dogs/1.png"]
-    assert matched(tmp_path, ["dogs/1.png"], names, may_lack=True).names.tolist() == [names[0], "dogs/1.png"]
+    assert matched(tmp_path, ["dogs/1.png"], names, allow_missing=True).names.tolist() == [names[0], "dogs/1.png"]
 
 
 def test_folders_that_the_table_does_not_name_are_counted_in_a_warning(tmp_path):
     found = matched(tmp_path, ["images/1.png", "images/2.png", "masks/3.png"], ["1.png", "2.png", "3.png"])
-    assert "does not name: 1 in masks/, 2 in images/." in found.notes[0]
+    assert "does not name: 1 in masks/, 2 in images/." in found.warnings[0]
 
 
 def test_signed_urls_of_one_file_are_one_image(tmp_path):
