@@ -1,13 +1,19 @@
-"""Tunes glibc's allocator in the processes that we start."""
+"""Tunes glibc's memory allocator in the processes that we start."""
 
 import ctypes
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+# Parameters of mallopt, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """By default each step hands its tensors back to the kernel, and the next one faults them in again."""
+    """Tell glibc to keep freed memory for reuse, instead of returning it to the operating system.
+
+    By default every training step would free its tensors' pages, and the next step would page-fault to get them back.
+    This does nothing with another C library.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)

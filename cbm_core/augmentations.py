@@ -1,4 +1,4 @@
-"""The `augment` key: steps joined by hyphens, each with any numbers after colons, as in `crop-flip-rotate:30`."""
+"""Parses the config key `augment`: steps joined by hyphens, with numbers after colons, as in `crop-rotate:30`."""
 
 import inspect
 from typing import NamedTuple
@@ -7,61 +7,72 @@ from cbm_core.errors import UserError
 from cbm_core.plugins.registry import Registration, find, unknown
 
 
-class Number(NamedTuple):
+class StepParameter(NamedTuple):
+    """A number that a built-in step takes. It may be from 0 to `maximum`."""
+
     name: str
     default: float
-    most: float
+    maximum: float
 
 
-BUILT_IN_STEPS: dict[str, list[Number]] = {
+BUILT_IN_STEPS: dict[str, list[StepParameter]] = {
     "crop": [],
     "flip": [],
     "vflip": [],
     "rot90": [],
-    "rotate": [Number("degrees", 180, 180)],
-    "shift": [Number("share of the side", 1 / 8, 1)],
+    "rotate": [StepParameter("degrees", 180, 180)],
+    "shift": [StepParameter("share of the side", 1 / 8, 1)],
     "jitter": [],
-    "randaugment": [Number("operations", 2, 14), Number("magnitude", 9, 30)],
+    "randaugment": [StepParameter("operations", 2, 14), StepParameter("magnitude", 9, 30)],
 }
-PRESETS = {"none": "", "shift": "shift:0.05"}
+PRESETS = {"none": "", "shift": "shift:0.05"}  # whole values of `augment` that stand for other values
 
 
 class Step(NamedTuple):
+    """One parsed step of `augment`."""
+
     name: str
-    numbers: tuple[float, ...]
-    plugin: Registration | None = None
+    numbers: tuple[float, ...]  # for a built-in step, with defaults for those that were left out
+    plugin: Registration | None = None  # None for a built-in step
 
 
 def step_names(augment: str) -> list[str]:
-    return [word.partition(":")[0] for word in _words(augment)]
+    """Return the names of the steps in `augment`, without checking that they exist."""
+    return [text.partition(":")[0] for text in _step_texts(augment)]
 
 
 def parse_steps(augment: str) -> list[Step]:
-    if len(set(names := step_names(augment))) < len(names):
+    """Return the steps of `augment` in order. Raises UserError if one is unknown, repeated or misplaced."""
+    names = step_names(augment)
+    if len(set(names)) < len(names):
         raise UserError(f"augment={augment} has a step twice.")
-    if {"rotate", "randaugment", "shift"} & set(names[: names.index("crop") if "crop" in names else 0]):
+    if "crop" in names and {"rotate", "randaugment", "shift"} & set(names[: names.index("crop")]):
         raise UserError(f"augment={augment}: the crop is taken while decoding, so put it first.")
-    return [_step(word) for word in _words(augment)]
+    return [_parse_step(text) for text in _step_texts(augment)]
 
 
-def _words(augment: str) -> list[str]:
-    return [] if not (text := PRESETS.get(augment, augment)) else text.split("-")
+def _step_texts(augment: str) -> list[str]:
+    augment = PRESETS.get(augment, augment)
+    return augment.split("-") if augment else []
 
 
-def _step(word: str) -> Step:
-    name, *texts = word.split(":")
+def _parse_step(text: str) -> Step:
+    """Parse one step, such as `rotate:30`, and check its numbers."""
+    name, *arguments = text.split(":")
     plugin = None if name in BUILT_IN_STEPS else find("augmentation", name)
     if name not in BUILT_IN_STEPS and not plugin:
         raise unknown("augmentation", name, [*BUILT_IN_STEPS, "crop-flip"])
     try:
-        numbers = tuple(int(text) if text.isdecimal() else float(text) for text in texts)
+        numbers = tuple(int(argument) if argument.isdecimal() else float(argument) for argument in arguments)
         if plugin:
             inspect.signature(plugin.value).bind("image", "rng", *numbers)
             return Step(name, numbers, plugin)
     except (ValueError, TypeError) as error:
-        raise UserError(f"augment: {name} cannot be called as {word}: {error}.") from None
-    known = BUILT_IN_STEPS[name]
-    if len(numbers) > len(known) or not all(0 <= own <= each.most for own, each in zip(numbers, known, strict=False)):
-        takes = ", then ".join(f"{each.name} from 0 to {each.most:g}" for each in known) or "no number"
-        raise UserError(f"augment: {name} takes {takes}, so it cannot be {word}.")
-    return Step(name, (*numbers, *(each.default for each in known[len(numbers) :])))
+        raise UserError(f"augment: {name} cannot be called as {text}: {error}.") from None
+    parameters = BUILT_IN_STEPS[name]
+    in_range = all(0 <= number <= parameter.maximum for number, parameter in zip(numbers, parameters, strict=False))
+    if len(numbers) > len(parameters) or not in_range:
+        ranges = ", then ".join(f"{parameter.name} from 0 to {parameter.maximum:g}" for parameter in parameters)
+        raise UserError(f"augment: {name} takes {ranges or 'no number'}, so it cannot be {text}.")
+    defaults = [parameter.default for parameter in parameters[len(numbers) :]]
+    return Step(name, (*numbers, *defaults))

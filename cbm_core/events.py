@@ -6,31 +6,35 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a task has got, for a progress bar."""
+
     task: str
     done: int
     total: int
-    detail: str = ""
-    can_pause: bool = False  # whether the task saves a checkpoint and ends when it is asked to
+    detail: str = ""  # shown beside the bar, such as the speed
+    can_pause: bool = False  # whether the task saves a checkpoint and stops when it is asked to
 
 
 @dataclass(frozen=True)
 class Point:
-    """Values on the learning curves, at an optimizer step."""
+    """The values of the learning curves at one optimizer step."""
 
     step: int
-    time: float
-    values: dict[str, float]
+    time: float  # in seconds since the Unix epoch
+    values: dict[str, float]  # by curve, such as "train/loss"
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A message or a warning for the user."""
+
     text: str
     warning: bool = False
 
 
 Event = Progress | Point | Notice
-Emit = Callable[[Event], None]
+Emit = Callable[[Event], None]  # the callback through which all work reports its events
 
 
 def ignore(event: Event) -> None:
-    """For ranks that nobody watches."""
+    """Discard `event`. This is the `Emit` callback for work that nobody watches."""

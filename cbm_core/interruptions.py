@@ -12,14 +12,18 @@ GRACE_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM, by default
 
 
 class StopRequest:
-    """A request to save and end, from a signal handler or another thread."""
+    """A flag that asks training to save a checkpoint and stop. A signal handler or another thread sets it."""
 
     def __init__(self) -> None:
-        self.is_asked = self.is_watched = False
+        self.is_asked = False  # whether someone has asked for a stop
+        self.is_watched = False  # whether the running code checks `is_asked`
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Outside such a block nothing would be gained by waiting."""
+        """Mark a block of code that checks for the request. Raises Interrupted at its end if a stop was asked for.
+
+        Outside such a block nothing would be saved, so a signal ends the process at once.
+        """
         self.is_watched = True
         try:
             yield
@@ -31,8 +35,13 @@ class StopRequest:
 
 @contextmanager
 def stop_request_on(*signals: signal.Signals) -> Iterator[StopRequest]:
-    """The block still ends with KeyboardInterrupt. A second signal, or the end of the grace, brings that at once."""
-    stop_request, timer = StopRequest(), None
+    """Within this block, let `signals` set a StopRequest, which is yielded, so that training can save first.
+
+    After a signal the block still ends with KeyboardInterrupt. A second signal raises that at once, and so does the end
+    of GRACE_SECONDS. Outside the main thread, no handlers are installed.
+    """
+    stop_request = StopRequest()
+    timer: threading.Timer | None = None
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal timer
@@ -42,8 +51,8 @@ def stop_request_on(*signals: signal.Signals) -> Iterator[StopRequest]:
         timer = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), number))
         timer.start()
 
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, on_signal) for number in signals if is_main}
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    old_handlers = {number: signal.signal(number, on_signal) for number in signals if is_main_thread}
     try:
         yield stop_request
     except Interrupted:
@@ -51,12 +60,15 @@ def stop_request_on(*signals: signal.Signals) -> Iterator[StopRequest]:
     finally:
         if timer:
             timer.cancel()
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
 
 
 def interrupting_signals() -> list[signal.Signals]:
-    """Those that raise KeyboardInterrupt now. A program's own handlers stay its own."""
+    """Return those of SIGINT and SIGTERM that now raise KeyboardInterrupt.
+
+    A signal for which the calling program has installed another handler is left out, so that its handler stays.
+    """
     return [
         number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is signal.default_int_handler
     ]

@@ -2,7 +2,7 @@
 
 Each `upgrade_*` function takes a stored document and returns it in the newest format. Readers call it once, and
 writers write only the newest format, so no other module looks at a version number. The exception is the answer model,
-whose upgrade needs PyTorch and so lies in `saved/answers.py`.
+whose upgrade has to build that model, and so lies in `answers/answer_file.py`.
 
 To change a default of the config:
 
@@ -30,9 +30,10 @@ FIRST_DEFAULTS: Mapping[str, Any] = {
     "head_start": "random",
     "precision": "auto",
 }
-# These defaults now depend on other keys. Before version 2 of run.json, they were as follows.
+# The defaults of these keys now depend on other keys. Before version 2 of run.json, they had these fixed values.
 _DEFAULTS_BEFORE_RULES = {"crop_fraction": "centre", "backbone.dense": None}
-# Version 1 of config.yaml has no number. It states every key, even these, which people do not write all together.
+# Version 1 of config.yaml has no version number. It is recognised by having all these keys, which a recipe that a
+# person wrote is unlikely to have.
 _KEYS_OF_A_STORED_CONFIG = frozenset({"streams", "loader", "deterministic", "checkpoint_seconds", "log_every"})
 # Before run.json had the key `diverged`, a sweep marked a diverged trial with this sentence in its `error`.
 _OLD_DIVERGED_SENTENCE = "It will again, at these settings."
@@ -44,13 +45,17 @@ def stage_key_settings(settings: Mapping[str, Any], not_default: Mapping[str, An
     So neither a new key nor a new default renames a stored stage, and a stage is never reused under a new default.
     `settings` has every key, and `not_default` those that differ from today's default. Both have dotted names.
     """
-    unchanged_keys = {key: value for key, value in not_default.items() if key not in FIRST_DEFAULTS}
-    changed_keys = {key: settings[key] for key, first in FIRST_DEFAULTS.items() if settings.get(key, first) != first}
-    return {**unchanged_keys, **changed_keys, "crop_fraction": settings["crop_fraction"]}  # it was always part of it
+    kept = {key: value for key, value in not_default.items() if key not in FIRST_DEFAULTS}
+    kept |= {key: settings[key] for key, first in FIRST_DEFAULTS.items() if settings.get(key, first) != first}
+    kept["crop_fraction"] = settings["crop_fraction"]  # this has always been in a stage's key, even at its default
+    return kept
 
 
 def upgrade_manifest(manifest: Document) -> Document:
-    """Upgrade a manifest.json, keeping its fingerprint. An index from before version 5 has no groups or signatures."""
+    """Return a data set's or a layer's manifest.json in the newest format, with the same fingerprint.
+
+    The index is not upgraded. One from before version 5 has no groups or signatures.
+    """
     if (version := manifest["format_version"]) >= DATA_VERSION:
         return manifest
     is_raw = version == 1 or manifest.get("raw_pixels", False)  # the key marks a later layer over version 1
@@ -63,7 +68,10 @@ def upgrade_manifest(manifest: Document) -> Document:
 
 
 def upgrade_run_record(record: Document) -> Document:
-    """Upgrade the run.json of a run, a sweep or another job."""
+    """Return the run.json of a run, a sweep or another job in the newest format.
+
+    An older record gains the defaults that its run started with, so that the run resumes with the same settings.
+    """
     if "diverged" not in record and _OLD_DIVERGED_SENTENCE in (record.get("error") or ""):
         record = {**record, "diverged": True}
     if record["format_version"] >= RUN_VERSION or not isinstance(settings := record.get("settings"), dict):
@@ -77,14 +85,18 @@ def upgrade_run_record(record: Document) -> Document:
 
 
 def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:
-    """Return a recipe's config keys. If it is a run's config.yaml, they include those that its release lacked."""
+    """Return the config keys of a parsed YAML `recipe`.
+
+    If it is the config.yaml of an earlier release's run, the keys that release lacked are added with the values that
+    match its behaviour.
+    """
     keys = {key: value for key, value in recipe.items() if key != "format_version"}
     is_version_1 = "format_version" not in recipe and recipe.keys() >= _KEYS_OF_A_STORED_CONFIG
     return {**FIRST_DEFAULTS, "crop_fraction": "centre", **keys} if is_version_1 else keys
 
 
 def upgrade_model_card(card: Document) -> Document:
-    """Upgrade a model.json."""
+    """Return a saved model's model.json in the newest format."""
     if card["format_version"] >= MODEL_VERSION:
         return card
     preprocessing = dict(card["preprocessing"])

@@ -1,4 +1,4 @@
-"""What a data set's columns mean. The schema travels with the data and with every model."""
+"""What a data set's columns mean. The schema is stored with the data and with every model."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -14,68 +14,79 @@ PrivilegedKind = Literal["categorical", "numeric"]
 #   blended: the same, but any band that is tagged as alpha counts as transparency
 #   raw:     transparency and a TIFF's tags are ignored
 ImageReading = Literal["viewed", "blended", "raw"]
-ONLY_SHARED = "`cbm evaluate --shared` scores what the two have in common."
+SHARED_HINT = "`cbm evaluate --shared` scores what the two have in common."
 
 
 class Record(BaseModel):
-    """An immutable document that refuses unknown keys."""
+    """Base class of configs and stored documents: an immutable model that refuses unknown keys, NaN and inf."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Label(Record):
-    """A class label or, with no classes, a real one with its training mean and spread."""
+    """The label: one of `classes`, or a real number if there are no classes."""
 
     name: str
     classes: tuple[str, ...] = ()
-    mean: float = 0.0
+    mean: float = 0.0  # of a real label in the train split, as is `std`
     std: float = 1.0
 
     @property
     def is_real(self) -> bool:
+        """Whether the label is a real number, so that the task is regression."""
         return not self.classes
 
 
 class Concept(Record):
+    """A named property of an image, which is binary, one of `categories`, or a real number."""
+
     name: str
     kind: ConceptKind
-    group: str
+    group: str  # the concepts of a group are asked about and corrected together
     categories: tuple[str, ...] = ()
-    mean: float = 0.0
+    mean: float = 0.0  # of a real concept in the train split, as is `std`
     std: float = 1.0
-    labelled_by: str | None = Field(default=None, exclude_if=lambda name: name is None)  # a model, in place of people
+    # The name of the model that labelled this concept, or None if the labels came with the data.
+    labelled_by: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     @property
     def width(self) -> int:
-        """How many units of the bottleneck it takes."""
+        """The number of units that the concept takes in a bottleneck: one for each category, or else one."""
         return len(self.categories) or 1
 
 
 class Privileged(Record):
-    """A column of privileged information, one-hot over its training categories or quantile bins."""
+    """A column of privileged information. It is encoded one-hot, over the train split's categories or quantile bins."""
 
     name: str
     kind: PrivilegedKind
     categories: tuple[str, ...] = ()
-    edges: tuple[float, ...] = ()
+    edges: tuple[float, ...] = ()  # between the bins of a numeric column
 
     @property
     def width(self) -> int:
+        """The length of the column's one-hot encoding."""
         return len(self.categories) if self.kind == "categorical" else len(self.edges) + 1
 
 
 class Schema(Record):
+    """A data set's label, concepts and privileged columns."""
+
     label: Label
     concepts: tuple[Concept, ...] = ()
     privileged: tuple[Privileged, ...] = ()
 
     @property
     def model_labelled(self) -> list[str]:
+        """The names of the concepts that a model labelled."""
         return [concept.name for concept in self.concepts if concept.labelled_by]
 
     @property
     def labelling_note(self) -> str | None:
-        """For wherever model-labelled concepts, or scores against them, are shown."""
+        """A sentence that warns of model-labelled concepts, or None if there are none.
+
+        Show it wherever such concepts, or scores against them, are shown.
+        """
         if not (names := self.model_labelled):
             return None
         models = " and ".join(dict.fromkeys(filter(None, (concept.labelled_by for concept in self.concepts))))
@@ -84,39 +95,59 @@ class Schema(Record):
 
 
 def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared: bool = False) -> Schema:
-    """The model's own encoding, applied to other data. Classes and concepts are matched by name.
+    """Return the schema with which to read other data, so that a model can be scored on it.
 
-    With `shared`, either side may have some that the other lacks.
+    Classes and concepts are matched by name, and keep the model's encoding.
+
+    Args:
+        model: The schema that the model was trained with.
+        data: The schema of the data to score.
+        with_concepts: Whether concepts are scored too. If not, or if the data has none, the result has only the label.
+        shared: Whether each side may have classes and concepts that the other lacks.
+
+    Returns:
+        The model's label and concepts, with no privileged columns.
+
+    Raises:
+        UserError: The two schemas do not match. The message lists the names that differ.
     """
     if model.label.is_real != data.label.is_real:
         raise UserError("The model and the data differ in their label: one has classes, the other real values.")
     if not shared and (unknown := [name for name in data.label.classes if name not in model.label.classes]):
-        raise UserError(f"The data has classes that the model does not know: {some(unknown)}. {ONLY_SHARED}")
+        raise UserError(f"The data has classes that the model does not know: {some(unknown)}. {SHARED_HINT}")
     if not (with_concepts and data.concepts):
         return Schema(label=model.label)
-    ours, theirs = ({concept.name: concept for concept in schema.concepts} for schema in (model, data))
-    differences = {
-        "only in the model": [name for name in ours if name not in theirs],
-        "only in the data": [name for name in theirs if name not in ours],
-        "of another kind, or with new categories": [
-            name
-            for name, own in ours.items()
-            if (other := theirs.get(name)) and (other.kind != own.kind or {*other.categories} - {*own.categories})
-        ],
-    }
-    if shared:
-        differences = {
-            "of another kind": [name for name in ours if name in theirs and ours[name].kind != theirs[name].kind]
-        }
+    differences = _concept_differences(model, data, shared)
     if found := [f"{how}: {some(names)}" for how, names in differences.items() if names]:
-        raise UserError(
-            f"The data's concepts differ from the model's; {'; '.join(found)}." + f" {ONLY_SHARED}" * (not shared)
-        )
+        message = f"The data's concepts differ from the model's; {'; '.join(found)}."
+        raise UserError(message if shared else f"{message} {SHARED_HINT}")
     return Schema(label=model.label, concepts=model.concepts)
 
 
+def _concept_differences(model: Schema, data: Schema, shared: bool) -> dict[str, list[str]]:
+    """Return the names of the concepts that keep the model from being scored on the data, by how they differ."""
+    in_model = {concept.name: concept for concept in model.concepts}
+    in_data = {concept.name: concept for concept in data.concepts}
+    pairs = [(concept, in_data[name]) for name, concept in in_model.items() if name in in_data]
+    if shared:
+        return {"of another kind": [trained.name for trained, given in pairs if trained.kind != given.kind]}
+    return {
+        "only in the model": [name for name in in_model if name not in in_data],
+        "only in the data": [name for name in in_data if name not in in_model],
+        "of another kind, or with new categories": [
+            trained.name
+            for trained, given in pairs
+            if trained.kind != given.kind or set(given.categories) - set(trained.categories)
+        ],
+    }
+
+
 def unit_names(concepts: Sequence[Concept]) -> list[str]:
-    """A name for each unit of the bottleneck. A category's is `concept=category`, with more `=` if that is taken."""
+    """Return a unique name for each unit of the bottleneck of `concepts`.
+
+    A binary or real concept's unit has the concept's name. A category's unit is named `concept=category`, with more `=`
+    signs if that name is taken.
+    """
     names: list[str] = []
     taken = {concept.name for concept in concepts if not concept.categories}
     for concept in concepts:

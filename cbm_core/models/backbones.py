@@ -1,4 +1,4 @@
-"""Feature extractors by name: timm's, torchvision's, a hub's, a plug-in's and `small-cnn`."""
+"""Builds a backbone from its name: a network of timm, torchvision, a hub or a plug-in, or `small-cnn`."""
 
 import copy
 import re
@@ -16,16 +16,20 @@ from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.plugins.registry import Registration, find, unknown
 from cbm_core.storage.tensor_files import Tensors
 
-TORCHVISION_PREFIX, HUB_PREFIX, TRANSFORMERS_PREFIX = "torchvision/", "hf-hub:", "transformers:"
+TORCHVISION_PREFIX = "torchvision/"
+HUB_PREFIX = "hf-hub:"
+TRANSFORMERS_PREFIX = "transformers:"
 INCEPTION_TOWER_WIDTH = 768
 
 
 class Backbone(NamedTuple):
+    """A network that gives one vector for each image, and the pixel statistics that it expects."""
+
     network: nn.Module  # normalised images to (B, D) features
     mean: tuple[float, ...]
     std: tuple[float, ...]
     auxiliary_width: int = 0  # while `network.aux_logits` is set, it also returns features of this width
-    architecture: Architecture | None = None  # what a hub said of it, kept so that it can be built again offline
+    architecture: Architecture | None = None  # a hub's description of the network, to build it again offline
 
 
 def create_backbone(
@@ -35,83 +39,112 @@ def create_backbone(
     weights: Tensors | None = None,
     architecture: Architecture | None = None,
 ) -> Backbone:
-    """With `weights` and `architecture` it needs no download, and draws the same random numbers as with one."""
-    name, pretrained = config.name, config.pretrained and fetch_weights
-    fetches = pretrained and weights is None
+    """Build the backbone that a config names, without its classifier.
+
+    Given `weights` and `architecture`, it needs no download, and draws the same random numbers as with one.
+
+    Args:
+        config: The keys `backbone.*`.
+        image_size: The side of the images. Vision transformers are built for it.
+        fetch_weights: Whether to download pretrained weights, if the config asks for them. Use False if the weights are
+            about to be replaced, as when a saved model is opened.
+        weights: A state dict to load, in place of a download.
+        architecture: A hub's description of the network, from an earlier `Backbone`.
+
+    Returns:
+        The network, and the pixel statistics that it expects.
+
+    Raises:
+        UserError: The name is unknown, or the pretrained weights cannot be loaded.
+    """
+    name = config.name
+    pretrained = config.pretrained and fetch_weights
+    download_weights = pretrained and weights is None
     if name == SMALL_CNN:
         backbone = Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
     elif plugin := find("backbone", name):
-        backbone = _from_plugin(plugin, fetches)
+        backbone = _from_plugin(plugin, download_weights)
     elif name.startswith(TRANSFORMERS_PREFIX):
-        backbone = _from_transformers(name, fetches, image_size, architecture)
+        backbone = _from_transformers(name, download_weights, image_size, architecture)
     elif name.startswith(HUB_PREFIX):
-        backbone = _from_timm_hub(name, fetches, image_size, architecture)
+        backbone = _from_timm_hub(name, download_weights, image_size, architecture)
     else:
-        backbone = _from_library(name, pretrained, fetches, image_size, config.has_tower)
+        backbone = _from_library(name, pretrained, download_weights, image_size, config.has_tower)
     if weights is not None:
         backbone.network.load_state_dict(weights)
     return backbone
 
 
-def _from_library(name: str, pretrained: bool, fetches: bool, image_size: int, auxiliary: bool) -> Backbone:
+def _from_library(name: str, pretrained: bool, download_weights: bool, image_size: int, auxiliary: bool) -> Backbone:
+    """Build a model of timm or else of torchvision. If neither has `name`, raise a UserError with suggestions."""
     # Imported here because they take seconds, and a config check needs neither.
     import timm
     import torchvision
 
     if timm.is_model(name):
-        return _from_timm(name, fetches, image_size, auxiliary)
+        return _from_timm(name, download_weights, image_size, auxiliary)
     torchvision_names = torchvision.models.list_models(torchvision.models)
     if name.removeprefix(TORCHVISION_PREFIX) in torchvision_names:
-        return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, fetches, image_size)
+        return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX), pretrained, download_weights, image_size)
     if "/" in name and not name.startswith(TORCHVISION_PREFIX):
-        hint = f"{TRANSFORMERS_PREFIX}{name}, or for a model in timm's format {HUB_PREFIX}{name}"
-        raise UserError(f"Unknown backbone {name!r}. Did you mean {HUB_PREFIX + name if _is_timms(name) else hint}?")
+        hint = f"{HUB_PREFIX}{name}"
+        if not _is_timm_repository(name):
+            hint = f"{TRANSFORMERS_PREFIX}{name}, or for a model in timm's format {hint}"
+        raise UserError(f"Unknown backbone {name!r}. Did you mean {hint}?")
     words = re.findall(r"[a-z]+|[0-9]+", name.lower())
-    if words and (alike := [full for full in timm.list_pretrained() if re.search(f"(^|[_.]){'_?'.join(words)}", full)]):
-        by_size = sorted(alike, key=lambda full: (not re.search("tiny|small", full), len(full)))
-        raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(by_size, 5)}.")
+    pattern = f"(^|[_.]){'_?'.join(words)}"
+    if words and (similar := [model for model in timm.list_pretrained() if re.search(pattern, model)]):
+        small_first = sorted(similar, key=lambda model: (not re.search("tiny|small", model), len(model)))
+        raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(small_first, 5)}.")
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
     raise unknown("backbone", name, known)
 
 
-def _is_timms(repository: str) -> bool:
+def _is_timm_repository(repository: str) -> bool:
     return repository.startswith("timm/")
 
 
 def _from_plugin(plugin: Registration, pretrained: bool) -> Backbone:
+    """Copy the module that `plugin` registered, or build one with the class or function that it registered."""
     import timm
 
     if timm.is_model(plugin.name):
         raise UserError(f"{plugin.origin} registers the backbone {plugin.name}, a name that timm has. Choose another.")
     if isinstance(plugin.value, nn.Module):
         network = copy.deepcopy(plugin.value).cpu()
+    elif plugin.options["is_pretrained"]:
+        network = plugin.value(pretrained=pretrained)
     else:
-        network = plugin.value(pretrained=pretrained) if plugin.options["is_pretrained"] else plugin.value()
+        network = plugin.value()
     if not isinstance(network, nn.Module):
         raise UserError(f"The backbone {plugin.name} must be an nn.Module, not a {type(network).__name__}.")
     return Backbone(network, plugin.options["mean"], plugin.options["std"])
 
 
-def _from_transformers(name: str, fetches: bool, image_size: int, architecture: Architecture | None) -> Backbone:
+def _from_transformers(
+    name: str, download_weights: bool, image_size: int, architecture: Architecture | None
+) -> Backbone:
+    """Build the backbone `transformers:REPOSITORY`. Without an `architecture`, that is downloaded first."""
     weights = None
-    if _is_timms(repository := name.removeprefix(TRANSFORMERS_PREFIX)):
+    if _is_timm_repository(repository := name.removeprefix(TRANSFORMERS_PREFIX)):
         raise UserError(f"{repository} is in timm's format. Name it {HUB_PREFIX}{repository}.")
-    if fetches or architecture is None:
-        with _fetching_weights(name, True):
+    if download_weights or architecture is None:
+        with _explain_failure(name, True):
             architecture, weights = transformers_backbone.download(repository)
-    with _fetching_weights(name, False):
+    with _explain_failure(name, False):
         network = transformers_backbone.TransformersNetwork(architecture, image_size)
-    if fetches and weights:
+    if download_weights and weights:
         network.load_state_dict(weights)
     if weights and not network.is_deterministic(image_size):
         raise UserError(f"{repository} gives an image other features each time, even in evaluation. Choose another.")
     return Backbone(network, tuple(architecture["mean"]), tuple(architecture["std"]), architecture=architecture)
 
 
-def _from_timm_hub(name: str, fetches: bool, image_size: int, architecture: Architecture | None) -> Backbone:
+def _from_timm_hub(name: str, download_weights: bool, image_size: int, architecture: Architecture | None) -> Backbone:
+    """Build the backbone `hf-hub:REPOSITORY`. Without an `architecture`, that is downloaded first."""
     import timm
 
-    with _fetching_weights(name, fetches or architecture is None):
+    with _explain_failure(name, download_weights or architecture is None):
         if architecture is None:
             repository = name.removeprefix(HUB_PREFIX)
             try:
@@ -123,19 +156,24 @@ def _from_timm_hub(name: str, fetches: bool, image_size: int, architecture: Arch
             card = {key: value for key, value in card.items() if not key.startswith("label_")}
             architecture = {"model": model, "card": card, "arguments": arguments}
         options = {**architecture["arguments"], "num_classes": 0}
-        options |= {"img_size": image_size} if architecture["card"].get("fixed_input_size") else {}
-        network = timm.create_model(architecture["model"], fetches, dict(architecture["card"]), **options)
+        if architecture["card"].get("fixed_input_size"):
+            options["img_size"] = image_size
+        network = timm.create_model(architecture["model"], download_weights, dict(architecture["card"]), **options)
     statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
     return Backbone(network, tuple(statistics["mean"]), tuple(statistics["std"]), architecture=architecture)
 
 
 class _PoolTo4x4(nn.AdaptiveAvgPool2d):
     def forward(self, inputs: Tensor) -> Tensor:
-        """At 32 px there is nothing to pool, and CUDA has no deterministic kernel for doing so."""
+        """Average-pool to 4×4, unless the map has that size already, as it has at 32 px.
+
+        Skipping the pooling matters, because CUDA has no deterministic kernel for it.
+        """
         return inputs if inputs.shape[-2:] == (4, 4) else super().forward(inputs)
 
 
 def _small_cnn() -> nn.Module:
+    """Build `small-cnn`: three convolutions and 64 features, for CPUs and tests."""
     network = nn.Sequential()
     for number, (inputs, outputs) in enumerate([(3, 32), (32, 64), (64, 128)], start=1):
         convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
@@ -146,6 +184,7 @@ def _small_cnn() -> nn.Module:
 
 
 def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) -> Backbone:
+    """Build one of timm's models. With `auxiliary`, Inception v3 keeps its auxiliary tower."""
     import timm
 
     try:
@@ -156,8 +195,8 @@ def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) ->
     options: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
     if has_tower := auxiliary and name.partition(".")[0] == "inception_v3":
         options["aux_logits"] = True
-    with _fetching_weights(name, pretrained), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Initializing zero-element")  # the tower's classifier of no classes
+    with _explain_failure(name, pretrained), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element")  # the tower's classifier has no classes
         network = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
     if has_tower:
@@ -165,19 +204,21 @@ def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) ->
     return Backbone(network, statistics["mean"], statistics["std"], INCEPTION_TOWER_WIDTH if has_tower else 0)
 
 
-def _from_torchvision(name: str, pretrained: bool, fetches: bool, image_size: int) -> Backbone:
+def _from_torchvision(name: str, pretrained: bool, download_weights: bool, image_size: int) -> Backbone:
+    """Build one of torchvision's classifiers, without its last layer and any auxiliary outputs."""
     from torchvision import models
 
     weights = models.get_model_weights(name).DEFAULT
     has_side_outputs = name in ("inception_v3", "googlenet")
     options: dict[str, Any] = {}
-    if has_side_outputs and not fetches:
-        # Pretrained copies rescale their input, and a saved model is rebuilt without the weights.
+    if has_side_outputs and not download_weights:
+        # With downloaded weights, these models rescale their input. They must do so without a download too, since
+        # that is how a saved model is rebuilt.
         options = {"transform_input": True, "init_weights": not pretrained}
     elif name.startswith("vit_"):
         options = {"image_size": image_size}
-    with _fetching_weights(name, fetches):
-        network = models.get_model(name, weights=weights if fetches else None, **options)
+    with _explain_failure(name, download_weights):
+        network = models.get_model(name, weights=weights if download_weights else None, **options)
     if has_side_outputs:
         network.aux_logits = False
         network.AuxLogits = network.aux1 = network.aux2 = None
@@ -191,13 +232,14 @@ def _from_torchvision(name: str, pretrained: bool, fetches: bool, image_size: in
 
 
 @contextmanager
-def _fetching_weights(name: str, pretrained: bool) -> Iterator[None]:
+def _explain_failure(name: str, is_download: bool) -> Iterator[None]:
+    """Turn any error in this block into a UserError about the backbone `name`, and its download if `is_download`."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the hubs' clients raise a dozen unrelated types
-        if not pretrained:
+        if not is_download:
             raise UserError(f"Could not build the backbone {name}: {error}") from None
         raise UserError(
             f"Could not load pretrained weights for {name}: {error}\n"

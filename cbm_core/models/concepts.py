@@ -1,4 +1,4 @@
-"""Where each concept lies in a bottleneck, and the loss that trains it."""
+"""Which units of a bottleneck belong to which concept, and the loss that trains them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from cbm_core.config import MethodConfig
 from cbm_core.schema import Concept
 
 Imbalance = Literal["none", "positives", "whole"]
-NUMBERS_AT_ONCE = 2**22
+NUMBERS_AT_ONCE = 2**22  # limits the memory for counting a large split
 
 
 class ConceptConfig(MethodConfig):
@@ -29,15 +29,16 @@ class ConceptConfig(MethodConfig):
 
 
 def group_positions(concepts: Sequence[Concept]) -> tuple[list[str], Tensor]:
-    """The groups, and each concept's position among them."""
-    positions = {group: position for position, group in enumerate(dict.fromkeys(c.group for c in concepts))}
-    return list(positions), torch.tensor([positions[concept.group] for concept in concepts])
+    """Return the names of the groups of `concepts`, and a (k,) tensor of the index of each concept's group."""
+    groups = list(dict.fromkeys(concept.group for concept in concepts))
+    positions = {group: position for position, group in enumerate(groups)}
+    return groups, torch.tensor([positions[concept.group] for concept in concepts])
 
 
-class _Block(nn.Module):
-    """The categorical concepts of one width, which are handled in one call."""
+class _CategoricalBlock(nn.Module):
+    """All categorical concepts with the same number of categories, so that one softmax can handle them together."""
 
-    concepts: Tensor
+    concepts: Tensor  # their positions in the schema
     units: Tensor  # (concepts, width)
 
     def __init__(self, concepts: list[int], first_unit: Tensor, width: int) -> None:
@@ -46,68 +47,87 @@ class _Block(nn.Module):
         self.register_buffer("units", first_unit[concepts, None] + torch.arange(width), persistent=False)
 
     def logits(self, logits: Tensor) -> Tensor:
+        """Select this block's (R, concepts, width) logits from the (R, units) `logits` of all concepts."""
         return torch.unflatten(logits.index_select(1, self.units.flatten()), 1, self.units.shape)
 
 
 class ConceptLayout(nn.Module):
-    """A concept takes one unit, or one per category. Values are coded as in `Batch.concepts`."""
+    """Maps between k concepts and the units of a bottleneck.
 
-    first_unit: Tensor
-    is_binary: Tensor
-    is_real: Tensor
-    concept_of_unit: Tensor
-    category_of_unit: Tensor  # -1 for the other kinds
-    place_of_unit: Tensor  # among all units followed by those of the blocks
+    A binary or real concept has one unit, and a categorical concept has one for each category. The methods take logits
+    by unit, (R, units), and values by concept, (R, k), which are coded as in `Batch.concepts`.
+
+    Attributes:
+        width: The number of units.
+        units: For each concept, the slice of its units.
+    """
+
+    first_unit: Tensor  # (k,)
+    is_binary: Tensor  # (k,)
+    is_real: Tensor  # (k,)
+    concept_of_unit: Tensor  # (units,)
+    category_of_unit: Tensor  # (units,) -1 for a binary or real concept
+    place_of_unit: Tensor  # (units,) each unit's column in the tensor that `probabilities` concatenates
 
     def __init__(self, concepts: Sequence[Concept]) -> None:
         super().__init__()
         starts = [0, *accumulate(concept.width for concept in concepts)]
-        self.width, first_unit = starts[-1], torch.tensor(starts[:-1])
+        first_unit = torch.tensor(starts[:-1])
+        self.width = starts[-1]
         self.units = [slice(start, start + concept.width) for start, concept in zip(starts, concepts, strict=False)]
         by_width = defaultdict(list)
         for position, concept in enumerate(concepts):
             if concept.kind == "categorical":
                 by_width[concept.width].append(position)
-        self._blocks = [_Block(positions, first_unit, width) for width, positions in by_width.items()]
-        self.blocks = nn.ModuleList(self._blocks)
+        self._blocks = [_CategoricalBlock(positions, first_unit, width) for width, positions in by_width.items()]
+        self.blocks = nn.ModuleList(self._blocks)  # so that their buffers move to the device with this module
         in_blocks = [unit for block in self._blocks for unit in block.units.flatten().tolist()]
         places = {unit: self.width + place for place, unit in enumerate(in_blocks)}
+        category_of_unit: list[int] = []
+        for concept in concepts:
+            category_of_unit += range(len(concept.categories)) if concept.categories else [-1]
         tables = {
             "first_unit": first_unit,
             "is_binary": torch.tensor([concept.kind == "binary" for concept in concepts]),
             "is_real": torch.tensor([concept.kind == "real" for concept in concepts]),
             "concept_of_unit": torch.repeat_interleave(torch.tensor(starts).diff()),
-            "category_of_unit": torch.tensor([n for c in concepts for n in range(len(c.categories)) or [-1]]),
+            "category_of_unit": torch.tensor(category_of_unit),
             "place_of_unit": torch.tensor([places.get(unit, unit) for unit in range(self.width)]),
         }
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """(R, k) losses. They are finite where the target is missing, since 0 × NaN would still be NaN."""
+        """Return the (R, k) losses of `logits` against `target`: cross-entropy, or squared error for a real concept.
+
+        Where the target is missing the loss is meaningless, but finite, so that a weight of 0 removes it.
+        """
         target = target.nan_to_num(0.0)
         scalar = logits.index_select(1, self.first_unit)
         binary = F.binary_cross_entropy_with_logits(scalar, target, reduction="none")
         losses = torch.where(self.is_binary, binary, (scalar - target).square())
         for block in self._blocks:
             codes = target.index_select(1, block.concepts).long()
-            own = F.cross_entropy(block.logits(logits).flatten(0, 1), codes.flatten(), reduction="none")
-            losses = losses.index_copy(1, block.concepts, own.view(codes.shape))
+            categorical = F.cross_entropy(block.logits(logits).flatten(0, 1), codes.flatten(), reduction="none")
+            losses = losses.index_copy(1, block.concepts, categorical.view(codes.shape))
         return losses
 
     def mean_losses(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Each concept's, over the rows where it is known."""
+        """Return (k,) each concept's mean loss of `logits`, over the rows where its `target` is known."""
         is_known = ~target.isnan()
         return (self.loss(logits, target) * is_known).sum(0) / is_known.sum(0).clamp(min=1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Sigmoid of binary concepts and softmax of categorical ones; real ones pass through."""
+        """Return (R, units) probabilities for `logits`: a sigmoid if binary, and a softmax if categorical.
+
+        A real concept's value is returned unchanged.
+        """
         result = torch.where(self.is_binary[self.concept_of_unit], logits.sigmoid(), logits)
-        chances = [block.logits(logits).softmax(2).flatten(1) for block in self._blocks]
-        return torch.cat([result, *chances], 1).index_select(1, self.place_of_unit) if chances else result
+        softmaxes = [block.logits(logits).softmax(2).flatten(1) for block in self._blocks]
+        return torch.cat([result, *softmaxes], 1).index_select(1, self.place_of_unit) if softmaxes else result
 
     def likeliest(self, logits: Tensor) -> Tensor:
-        """(R, k): each concept's likeliest value."""
+        """Return (R, k) each concept's most likely value under `logits`."""
         scalar = logits.index_select(1, self.first_unit)
         values = torch.where(self.is_binary, (scalar > 0).to(scalar.dtype), scalar)
         for block in self._blocks:
@@ -115,16 +135,20 @@ class ConceptLayout(nn.Module):
         return values
 
     def as_units(self, values: Tensor) -> Tensor:
-        """The probabilities that state these values with certainty. NaN stays NaN."""
+        """Turn (R, k) concept `values` into (R, units), with each category one-hot. NaN stays NaN."""
         result = values.index_select(1, self.concept_of_unit)
         is_as_given = (self.category_of_unit < 0) | result.isnan()
         return torch.where(is_as_given, result, (result == self.category_of_unit).to(result.dtype))
 
     def prior_logits(self, values: Tensor) -> Tensor:
-        """The units that predict each concept's smoothed frequency among these rows."""
+        """Return the (units,) logits that predict each concept's frequency in the (R, k) `values`.
+
+        Each count starts at one, so the logits are finite. A real concept gets 0, which is its mean.
+        """
         ones, zeros = torch.ones(2, self.width, dtype=torch.int64, device=values.device)
         for units in map(self.as_units, values.split(max(1, NUMBERS_AT_ONCE // self.width))):
-            ones, zeros = ones + (units == 1).sum(0), zeros + (units == 0).sum(0)
+            ones = ones + (units == 1).sum(0)
+            zeros = zeros + (units == 0).sum(0)
         logits: Tensor = (ones / zeros).log() * self.is_binary[self.concept_of_unit]
         for block in self._blocks:
             logits[block.units] = (ones[block.units] / ones[block.units].float().mean(1, keepdim=True)).log()
@@ -132,22 +156,43 @@ class ConceptLayout(nn.Module):
 
 
 class ConceptLoss(nn.Module):
-    """The mean over concepts of each one's mean loss, with binary ones weighted by r = negatives / positives."""
+    """A module that gives the mean loss of the concepts, when it is called with `(row_logits, batch)`.
+
+    A concept's loss is cross-entropy, or the squared error of a real concept's z-score. It is averaged over the rows
+    where that concept is known, and these means are averaged over the concepts.
+
+    Args:
+        concepts: The data's concepts, `schema.concepts`.
+        imbalance: How to weight a binary concept with r = negatives / positives in the train split. "none" does not,
+            "positives" weights its positive rows by r, and "whole" all its rows. Call `prepare` to measure r, which is
+            1 until then.
+
+    Attributes:
+        layout: Says which units belong to which concept. `layout.width` is the number of units.
+        ratio: (k,) each concept's r.
+    """
 
     ratio: Tensor
 
     def __init__(self, concepts: Sequence[Concept], imbalance: Imbalance) -> None:
         super().__init__()
-        self.layout, self.imbalance = ConceptLayout(concepts), imbalance
+        self.layout = ConceptLayout(concepts)
+        self.imbalance = imbalance
         self.register_buffer("ratio", torch.ones(len(concepts)))
 
     def prepare(self, train: Rows, *heads: nn.Linear | None) -> None:
-        """Count the training rows, and start each head at the constant prediction that minimises this loss.
+        """Measure each concept's r, and start the heads' biases at the constant that minimises this loss.
 
-        A bias moves by about the learning rate per step, so a rare concept's would take most of a run to arrive.
+        Call it from `Method.prepare`. A bias moves by about the learning rate in each step, so a rare concept's bias
+        would otherwise need most of the run to reach its value.
+
+        Args:
+            train: The annotation rows of the train split.
+            *heads: The linear layers that give the concepts' logits. None entries are skipped.
         """
         values = torch.from_numpy(train.concepts).to(self.ratio.device)
-        positives, negatives = (values == 1).sum(0), (values == 0).sum(0)
+        positives = (values == 1).sum(0)
+        negatives = (values == 0).sum(0)
         has_both = self.layout.is_binary & (positives > 0) & (negatives > 0)
         self.ratio.copy_(torch.where(has_both, negatives / positives, 1))
         bias = self.layout.prior_logits(values)
@@ -157,6 +202,16 @@ class ConceptLoss(nn.Module):
             head.bias.data.copy_(bias)
 
     def forward(self, row_logits: Tensor, batch: Batch) -> Tensor:
+        """Return this worker's share of the concepts' mean loss.
+
+        Args:
+            row_logits: (R, units) the logits for each annotation row. `batch.per_row` makes them from the images'
+                logits.
+            batch: The batch, whose `concepts` are the targets.
+
+        Returns:
+            A tensor of one number, for a `Loss`.
+        """
         losses = self.layout.loss(row_logits, batch.concepts)
         if self.imbalance == "whole":
             losses = losses * self.ratio

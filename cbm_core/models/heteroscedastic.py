@@ -1,7 +1,6 @@
 """The heteroscedastic head (Collier et al. 2021): a softmax averaged over Gaussian noise that depends on the image."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor, nn
 from cbm_core.config import MethodConfig
 from cbm_core.schema import Label
 
-LEAST_SCALE = 1e-3
-MANY_CLASSES = 100
+MIN_SCALE = 1e-3  # of the independent noise, d
+MANY_CLASSES = 100  # above this, the factors are shared by default
 NUMBERS_AT_ONCE = {"cpu": 2**21, "cuda": 2**24}  # what a CPU's cache holds, and what keeps a GPU busy
 
 
@@ -35,13 +34,27 @@ class NoiseConfig(MethodConfig):
 
 
 class HeteroscedasticHead(nn.Module):
-    """log mean_s softmax((μ + V e_s + d ⊙ z_s) / τ). With shared factors, V e is v ⊙ (V₀ e)."""
+    """An output layer that gives log mean_s softmax((μ + V e_s + d ⊙ z_s) / τ), where μ, V and d depend on its input.
+
+    The samples e_s are Gaussian noise that V spreads over the classes, and z_s is independent noise for each class.
+    With shared factors, V e is v ⊙ (V₀ e).
+
+    The images of a batch share the samples. Those for testing are saved with the model, so its predictions are
+    deterministic. A large batch is processed in chunks: 256 images with 1,000 samples and 1,000 classes take under 1
+    GB, including the backward pass.
+
+    Args:
+        width: The number of inputs.
+        label: The data's label, which must have classes.
+        config: The numbers of factors and samples, and the temperature τ.
+    """
 
     test_noise: Tensor
 
     def __init__(self, width: int, label: Label, config: NoiseConfig) -> None:
         super().__init__()
-        self.config, self.classes = config, len(label.classes)
+        self.config = config
+        self.classes = len(label.classes)
         is_shared = self.classes > MANY_CLASSES if config.shared_factors is None else config.shared_factors
         self.mean = nn.Linear(width, self.classes)
         self.scale = nn.Linear(width, self.classes)
@@ -51,46 +64,58 @@ class HeteroscedasticHead(nn.Module):
         self.register_buffer("test_noise", torch.randn(config.factors + self.classes, config.samples))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Log-probabilities, which serve as logits. The images of a batch share the draws."""
+        """Return (B, classes) log-probabilities for (B, width) `features`. They can be used as logits."""
         noise = torch.randn_like(self.test_noise) if self.training else self.test_noise
-        factors, own = noise.split([self.config.factors, self.classes])
+        factors, z = noise.split([self.config.factors, self.classes])
         if self.shared is not None:
             factors = (self.shared.weight @ factors)[None]
-        outputs = self.mean(features), self.loadings(features), F.softplus(self.scale(features)) + LEAST_SCALE
+        outputs = self.mean(features), self.loadings(features), F.softplus(self.scale(features)) + MIN_SCALE
         mean, loadings, scale = (output / self.config.temperature for output in outputs)
         loadings = loadings.unflatten(1, (self.classes, loadings.shape[1] // self.classes))
-        rows = max(1, NUMBERS_AT_ONCE[features.device.type] // own.numel())
-        average = _average if torch.compiler.is_exporting() or len(features) <= rows else partial(_InParts.apply, rows)
-        log_p: Tensor = average(own, factors, mean, loadings, scale)
+        rows = max(1, NUMBERS_AT_ONCE[features.device.type] // z.numel())
+        if torch.compiler.is_exporting() or len(features) <= rows:
+            return _log_mean_softmax(z, factors, mean, loadings, scale)
+        log_p: Tensor = _ChunkedLogMeanSoftmax.apply(rows, z, factors, mean, loadings, scale)
         return log_p
 
 
-def _average(own: Tensor, factors: Tensor, mean: Tensor, loadings: Tensor, scale: Tensor) -> Tensor:
-    utilities = torch.addcmul(mean[..., None], scale[..., None], own)  # (rows, classes, samples)
+def _log_mean_softmax(z: Tensor, factors: Tensor, mean: Tensor, loadings: Tensor, scale: Tensor) -> Tensor:
+    """Return the head's (rows, classes) log-probabilities, from terms that are already divided by τ.
+
+    Args:
+        z: (classes, samples) the independent noise.
+        factors: (factors, samples) the noise e. With shared factors it is V₀ e, (1, classes, samples).
+        mean: (rows, classes) μ.
+        loadings: (rows, classes, factors) V. With shared factors it is v, (rows, classes, 1).
+        scale: (rows, classes) d.
+    """
+    utilities = torch.addcmul(mean[..., None], scale[..., None], z)  # (rows, classes, samples)
     is_shared = factors.ndim == 3
     utilities = torch.addcmul(utilities, loadings, factors) if is_shared else utilities + loadings @ factors
-    return utilities.log_softmax(1).logsumexp(2) - math.log(own.shape[1])
+    return utilities.log_softmax(1).logsumexp(2) - math.log(z.shape[1])
 
 
-class _InParts(torch.autograd.Function):
-    """A few rows at a time, each worked out again for its gradient.
+class _ChunkedLogMeanSoftmax(torch.autograd.Function):
+    """Computes `_log_mean_softmax` for a few rows at a time, and again in the backward pass, to save memory.
 
-    Nothing that a part allocates outlives it. Under `torch.utils.checkpoint`, small leftovers split the freed blocks
-    of the CPU's heap, and the process grew by the whole gigabyte after all.
+    Nothing that a chunk allocates outlives that chunk. `torch.utils.checkpoint` does not achieve this: its small
+    leftover tensors fragment the CPU's heap, so the process still grows by a gigabyte.
     """
 
     @staticmethod
-    def forward(context: Any, rows: int, own: Tensor, factors: Tensor, *per_row: Tensor) -> Tensor:
+    def forward(context: Any, rows: int, z: Tensor, factors: Tensor, *per_row: Tensor) -> Tensor:
+        """Return the log-probabilities, computed `rows` at a time. `per_row` is the mean, loadings and scale."""
         context.rows = rows
-        context.save_for_backward(own, factors, *per_row)
+        context.save_for_backward(z, factors, *per_row)
         log_p = torch.empty_like(per_row[0])
         for out, *part in zip(*(tensor.split(rows) for tensor in (log_p, *per_row)), strict=True):
-            out.copy_(_average(own, factors, *part))
+            out.copy_(_log_mean_softmax(z, factors, *part))
         return log_p
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        own, factors, *per_row = context.saved_tensors
+        """Recompute each chunk, and accumulate its gradients into tensors that were allocated beforehand."""
+        z, factors, *per_row = context.saved_tensors
         factors = factors.detach().requires_grad_(context.needs_input_grad[2])
         factors.grad = torch.zeros_like(factors) if factors.requires_grad else None
         totals = [torch.zeros_like(tensor) for tensor in per_row]
@@ -100,5 +125,5 @@ class _InParts(torch.autograd.Function):
             for leaf, total in zip(part, totals, strict=True):
                 leaf.grad = total[rows]
             with torch.enable_grad():
-                _average(own, factors, *part).backward(gradients[0][rows])
+                _log_mean_softmax(z, factors, *part).backward(gradients[0][rows])
         return None, None, factors.grad, *totals

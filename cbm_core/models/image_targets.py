@@ -1,4 +1,4 @@
-"""A soft label for each training image, which checkpoints keep."""
+"""A soft label for each training image, and the base class of the methods that train on a consensus."""
 
 from typing import ClassVar, TypeVar
 
@@ -13,26 +13,30 @@ MOST_FOLDS = 20
 
 
 class ImageTargets(nn.Module):
-    """Only each image's likeliest classes, since all 1,000 of ImageNet's would take 5 GB.
+    """A table of class probabilities for each training image, which is saved in checkpoints.
 
-    It is extra state and no buffer, since DDP would broadcast a buffer at every step.
+    It holds only each image's likeliest classes, since all 1,000 of ImageNet's would take 5 GB. The table is PyTorch's
+    "extra state" rather than a buffer, since DDP would broadcast a buffer at every step.
     """
 
-    device_mark: Tensor
+    device_mark: Tensor  # a dummy buffer, which shows the device that the module was moved to
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.classes, self.table = classes, torch.zeros(0, 2, 1)  # (images, class and its share, kept)
+        self.classes = classes
+        self.table = torch.zeros(0, 2, 1)  # (images, 2, kept): [:, 0] has class indices, and [:, 1] probabilities
         self.register_buffer("device_mark", torch.zeros(()), persistent=False)
 
     def get_extra_state(self) -> Tensor:
+        """Return the table, for `state_dict`."""
         return self.table
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Replace the table with a copy of `state`, on this module's device."""
         self.table = state.to(self.device_mark.device, copy=True)
 
     def forward(self, sample: Tensor) -> Tensor:
-        """(B, classes)"""
+        """Return (B, classes) probabilities for the images whose positions in the split are `sample`."""
         classes, shares = self.table[sample].unbind(1)
         return shares.new_zeros(len(sample), self.classes).scatter_add_(1, classes.long(), shares)
 
@@ -57,11 +61,12 @@ ConsensusT = TypeVar("ConsensusT", bound=ConsensusConfig)
 
 
 class OnConsensus(Method[ConsensusT]):
-    """A method that is given each image's probable classes, before any step of training."""
+    """Base class of the methods that get each training image's consensus of classes before training starts."""
 
     Config: ClassVar[type[MethodConfig]] = ConsensusConfig
     needs_classes = reads_privileged = True
     targets: ImageTargets
 
     def take_consensus(self, classes: Tensor, chances: Tensor) -> None:
+        """Store each image's likeliest `classes` and their `chances`, both (images, kept), rescaled to sum to 1."""
         self.targets.set_extra_state(torch.stack([classes.float(), chances / chances.sum(1, keepdim=True)], 1))

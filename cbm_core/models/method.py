@@ -1,4 +1,4 @@
-"""The contract between a method and the loop."""
+"""The base classes of methods and predictors, which are all that the training loop knows of a method."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -13,25 +13,50 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 
-Parents = Mapping[str, "Method[Any]"]
+Parents = Mapping[str, "Method[Any]"]  # the trained methods of the earlier stages, by their keys in `Method.parents`
 
 
 class Loss(NamedTuple):
-    """A term of the objective: logged as it is, optimised with its weight."""
+    """One term of a method's objective. Training minimises the sum of `weight * value` over all terms.
 
-    value: Tensor  # from `Batch.mean`, so that the values of all ranks add up to the global mean
+    Attributes:
+        value: A tensor of one number. Compute it with `Batch.mean`, so that all workers' values add up to the global
+            mean. The training curves show it without the weight.
+        weight: The term's weight.
+    """
+
+    value: Tensor
     weight: float = 1.0
 
 
 class Prediction(NamedTuple):
-    """An output that the predictor does not have is None."""
+    """A predictor's output for B images.
 
-    label: Tensor | None  # (B, classes) logits, or (B,) values in the label's own units
-    concept_logits: Tensor | None = None  # (B, bottleneck width); a real concept's unit is its z-score
+    Attributes:
+        label: (B, classes) logits, or (B,) real values in the label's own units. It is None if the predictor predicts
+            no label.
+        concept_logits: (B, units) the concepts' logits, or None if the predictor predicts no concepts. A binary concept
+            has one unit, and a categorical concept has one for each category. A real concept's one unit is its z-score.
+    """
+
+    label: Tensor | None
+    concept_logits: Tensor | None = None
 
 
 class Predictor(nn.Module):
-    """What is saved and used at test time. It sees images only."""
+    """The part of a method that is saved and used at test time. It sees only images.
+
+    A subclass defines `from_features`.
+
+    Args:
+        encoder: The encoder that the method was given.
+
+    Attributes:
+        encoder: Turns images into (B, encoder.width) features.
+        predicts_label: Whether its predictions have a label.
+        predicts_concepts: Whether its predictions have concept logits. Set it to True in a subclass that returns them.
+        needs_calibration: Whether `calibrate` is called after training.
+    """
 
     predicts_label: ClassVar[bool] = True
     predicts_concepts: ClassVar[bool] = False
@@ -42,37 +67,98 @@ class Predictor(nn.Module):
         self.encoder = encoder
 
     def from_features(self, features: Tensor) -> Prediction:
+        """Predict from the encoder's output. A subclass must define this.
+
+        Args:
+            features: A (B, encoder.width) tensor.
+
+        Returns:
+            The label's output, the concepts' logits, or both.
+        """
         raise NotImplementedError
 
     def forward(self, image: Tensor) -> Prediction:
+        """Predict from images.
+
+        Args:
+            image: `batch.image`: (B, 3, H, W) pixels, or a frozen backbone's stored features.
+
+        Returns:
+            The result of `from_features`, with an entry for each image.
+        """
         return self.from_features(self.encoder(image))
 
     def take_from(self, trained: "Predictor", *parts: str) -> None:
+        """Copy the weights of some submodules from another predictor, such as a parent stage's.
+
+        Args:
+            trained: The predictor to copy from.
+            *parts: The submodules' names, such as "encoder". Both predictors must have them.
+        """
         for part in parts:
             self.get_submodule(part).load_state_dict(trained.get_submodule(part).state_dict())
 
     def calibrate(self, train_logits: Tensor, train_concepts: Tensor) -> None:
-        """If `needs_calibration`, this gets each training image's concept logits and values once training is over."""
+        """Adjust the predictor after training. It is called only if `needs_calibration`, and by default does nothing.
+
+        Args:
+            train_logits: (images, units) the predicted concept logits of the training images.
+            train_concepts: (images, k) their true values, coded as in `Batch.concepts`.
+        """
 
     def card(self) -> dict[str, object]:
-        """Entries for model.json."""
+        """Return extra entries for the saved model's model.json. By default there are none."""
         return {}
 
 
 class Method(nn.Module, Generic[ConfigT]):
-    """A predictor, whatever else it needs in training, and the losses that train it."""
+    """A way to train a model: a predictor, any other modules that training needs, and the losses.
+
+    A subclass sets `self.predictor` in `__init__`, and defines `forward`. Only the predictor is saved. Other modules
+    that the method holds are trained too, but are not part of the saved model.
+
+    Two rules make a method correct on any number of workers:
+
+    1. Reduce each loss with `batch.mean`, and not with `Tensor.mean`.
+    2. Use every trained parameter in every step. A worker's batch can be empty.
+
+    Args:
+        config: The keys `method.*`, as an instance of `Config`.
+        schema: The data's `label` with its `classes`, its `concepts`, and its `privileged` columns.
+        encoder: The backbone. `encoder(batch.image)` gives `encoder.width` features for each image.
+
+    Attributes:
+        predictor: The part that is saved and used at test time.
+        config: The `config` that the method was given.
+        schema: The `schema` that the method was given.
+        Config: The subclass of `MethodConfig` that declares the method's keys.
+        version: Raise this when a change alters the method's results, so that stored stages are not reused.
+        needs_concepts: If true, data without concepts is refused.
+        needs_privileged: If true, data without privileged information is refused.
+        needs_classes: If true, data with a real label is refused.
+        reads_privileged: Whether the method uses privileged information if there is any, without needing it.
+        takes_auxiliary_tower: Whether the method works with `backbone.auxiliary_weight`.
+        acts_through_features: Whether the method helps only by changing the features, as TRAM does. On a frozen
+            backbone it then gets a trained dense layer by default.
+        freezes_parent: Whether the method takes the encoder of its one parent stage, and leaves it unchanged.
+        trains: Whether the method takes any training steps.
+        can_compile: Set this to False if the method takes second derivatives, which `torch.compile` does not support.
+
+    Raises:
+        UserError: The data or the backbone does not suit the method.
+    """
 
     Config: ClassVar[type[MethodConfig]] = MethodConfig
-    version: ClassVar[int] = 1  # raise it when results change, so that stored stages are not reused
+    version: ClassVar[int] = 1
     needs_concepts: ClassVar[bool] = False
     needs_privileged: ClassVar[bool] = False
-    reads_privileged: ClassVar[bool] = False  # if there is any, though it does not need it
+    reads_privileged: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
-    acts_through_features: ClassVar[bool] = False  # so on fixed features it is no more than the baseline
-    freezes_parent: ClassVar[bool] = False  # it takes its one parent's encoder, and leaves it as it is
+    acts_through_features: ClassVar[bool] = False
+    freezes_parent: ClassVar[bool] = False
     trains: bool = True
-    can_compile: ClassVar[bool] = True  # `torch.compile` has no second derivatives
+    can_compile: ClassVar[bool] = True
 
     predictor: Predictor
 
@@ -91,79 +177,128 @@ class Method(nn.Module, Generic[ConfigT]):
             raise UserError(f"{config.name} needs class labels, and {schema.label.name} is real. Try tram or baseline.")
         if encoder.auxiliary_width and not self.takes_auxiliary_tower:
             raise UserError(f"{config.name} does not train an auxiliary tower. Set backbone.auxiliary_weight=0.")
-        self.config, self.schema = config, schema
+        self.config = config
+        self.schema = schema
         if self.freezes_parent:
             encoder.freeze()
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
-        """The stages that must be trained first, by the role that they have in `prepare`."""
+        """Name the stages that must be trained before this one. By default there are none.
+
+        Args:
+            run: The run's config.
+
+        Returns:
+            Each earlier stage's config, under the key by which `prepare` gets its trained method.
+        """
         return {}
 
     @classmethod
     def own_stage(cls, run: RunConfig) -> RunConfig:
-        """The settings that this method trains with, where the run's are meant for a parent."""
+        """Return the config that this method's stage trains with.
+
+        Override it if the run's settings are meant for a parent stage, and this stage needs others.
+
+        Args:
+            run: The run's config.
+
+        Returns:
+            By default, `run` itself.
+        """
         return run
 
     def prepare(self, train: Rows, parents: Parents) -> None:
-        """Set initial weights or buffers, before the first step."""
+        """Set initial weights or buffers, before the first training step. By default this does nothing.
+
+        Args:
+            train: All annotation rows of the train split. Its `label`, `concepts` and `privileged` are NumPy arrays.
+            parents: The trained method of each stage that `parents` named.
+        """
 
     def after_step(self, ranks: Ranks) -> None:
-        """Update any state that is not a parameter. All ranks must end with the same."""
+        """Update any state that is not a parameter, after each optimizer step. By default this does nothing.
+
+        Args:
+            ranks: Lets the workers exchange tensors. All workers must end with the same state.
+        """
 
     def row_outputs(self, batch: Batch) -> Tensor:
-        """The label's output for each annotation row, as this method would teach it."""
+        """Return the label's output for each annotation row. A student that distils this method learns from it.
+
+        Args:
+            batch: The batch to predict.
+
+        Returns:
+            (R, classes) logits, or (R,) real values.
+        """
         return batch.per_row(self.predictor(batch.image).label)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Compute the losses of one batch. A subclass must define this.
+
+        Args:
+            batch: This worker's images and annotations.
+
+        Returns:
+            The terms of the objective, by name. A term named `label` is shown as the curve `train/label_loss`.
+        """
         raise NotImplementedError
 
 
 class Encoded(NamedTuple):
-    """Annotation rows after the encoder."""
+    """Annotation rows with their images' features, for fitting a head on all of them at once."""
 
-    features: Tensor
-    label: Tensor
-    concepts: Tensor
-    weight: Tensor | None = None  # of the labels, in a cleaned layer
+    features: Tensor  # (rows, encoder.width)
+    label: Tensor  # (rows,)
+    concepts: Tensor  # (rows, k), coded as in `Batch.concepts`
+    weight: Tensor | None = None  # (rows,) of the labels. Only a cleaned layer has weights
 
     def to(self, device: torch.device) -> "Encoded":
+        """Return the rows with all tensors on `device`."""
         weight = None if self.weight is None else self.weight.to(device)
         return Encoded(self.features.to(device), self.label.to(device), self.concepts.to(device), weight)
 
 
 class Solved(Method[ConfigT]):
-    """A method on fixed features whose heads are fitted to convergence, before any step of training."""
+    """Base class of the methods whose heads are fitted to convergence on fixed features, before any training step."""
 
     def rows_to_solve_on(self) -> int | None:
-        """None for all."""
+        """Return the most training rows that `solve` should get, or None for all of them."""
         return None
 
     def solve(self, train: Encoded, val: Encoded | None) -> str | None:
-        """Returns a sentence for the user, if there is one."""
+        """Fit the heads on `train`, choosing any penalties on `val`. Return a message for the user, or None."""
         raise NotImplementedError
 
 
 class Supervised(Method[ConfigT]):
-    """A method whose losses depend on its prediction alone, so an auxiliary tower can be scored alike."""
+    """Base class of the methods whose losses depend only on a `Prediction`.
+
+    The prediction of Inception's auxiliary tower can then get the same losses.
+    """
 
     takes_auxiliary_tower = True
 
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
-        """`rows` has an entry for each annotation row."""
+        """Return the losses of `rows`, a prediction with an entry for each annotation row of `batch`."""
         raise NotImplementedError
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
+        """Predict from the auxiliary tower's (B, encoder.auxiliary_width) `features`."""
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        def scored(prediction: Prediction) -> dict[str, Loss]:
-            return self.losses(Prediction(*(None if x is None else batch.per_row(x) for x in prediction)), batch)
+        """Return the losses of the prediction, and those of the auxiliary tower if there is one."""
+
+        def losses_of(prediction: Prediction) -> dict[str, Loss]:
+            label, concept_logits = (None if output is None else batch.per_row(output) for output in prediction)
+            return self.losses(Prediction(label, concept_logits), batch)
 
         encoder = self.predictor.encoder
         features, auxiliary = encoder.with_auxiliary(batch.image)
-        losses = scored(self.predictor.from_features(features))
+        losses = losses_of(self.predictor.from_features(features))
         if auxiliary is not None:
-            for name, loss in scored(self.from_auxiliary(auxiliary)).items():
+            for name, loss in losses_of(self.from_auxiliary(auxiliary)).items():
                 losses[f"auxiliary_{name}"] = Loss(loss.value, loss.weight * encoder.config.auxiliary_weight)
         return losses

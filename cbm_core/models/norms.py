@@ -1,4 +1,4 @@
-"""Replacements for batch norm that do not depend on how a batch is cut between ranks."""
+"""Replacements for batch norm whose results do not depend on how a batch is divided between ranks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ __all__ = ["BatchNorm", "running_statistics", "use_group_norm", "use_sync_norm"]
 
 
 class _FusedActivation(nn.Module):
-    """timm folds dropout and the activation into its norm layers, so a replacement must keep them."""
+    """Keeps the dropout and the activation that timm builds into its batch-norm layers, when one is replaced."""
 
-    def _take_over(self, old: BatchNorm) -> None:
+    def _copy_layers_from(self, old: BatchNorm) -> None:
         self.weight, self.bias = old.weight, old.bias
         self.drop: nn.Module = getattr(old, "drop", nn.Identity())
         self.act: nn.Module = getattr(old, "act", nn.Identity())
@@ -27,51 +27,63 @@ class _FusedActivation(nn.Module):
 
 
 class _GroupNorm(nn.GroupNorm, _FusedActivation):
+    """Group norm with the weights and the activation of the batch-norm layer that it replaces."""
+
     def __init__(self, old: BatchNorm) -> None:
-        # Several channels to a group, so that a 1×1 map is not normalised to nothing.
+        # A group gets several channels, because a single channel of a 1×1 map would be normalised to zero.
         groups = math.gcd(32, old.num_features // math.gcd(4, old.num_features))
         super().__init__(groups, old.num_features, old.eps, old.affine)
-        self._take_over(old)
+        self._copy_layers_from(old)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Normalise `inputs`, and apply the activation."""
         return self._activate(super().forward(inputs))
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A sum over all ranks that gradients can flow through."""
+
     @staticmethod
     def forward(context: Any, local: Tensor) -> Tensor:
+        """Return the sum of every rank's `local` tensor."""
         total = local.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:
+        """Return the sum of every rank's gradient."""
         return _SumOverRanks.forward(context, gradients[0])
 
 
 class _SyncNorm(BatchNorm, _FusedActivation):
-    """PyTorch's SyncBatchNorm refuses CPUs, and under bf16 an empty rank sends statistics of another size."""
+    """Batch norm with the statistics of all ranks' images.
+
+    PyTorch's SyncBatchNorm does not serve: it refuses CPUs, and under bf16 a rank with no images sends statistics of
+    another size.
+    """
 
     running_mean: Tensor
     running_var: Tensor
 
     def __init__(self, old: BatchNorm) -> None:
         super().__init__(old.num_features, old.eps, old.momentum)
-        self._take_over(old)
+        self._copy_layers_from(old)
         self.load_state_dict(old.state_dict())
         self.train(old.training)
 
     def _check_input_dim(self, inputs: Tensor) -> None:
-        """Any number of spatial dimensions will do."""
+        """Accept any number of spatial dimensions."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Normalise `inputs`, and apply the activation. In training, every rank must call this together."""
         if not self.training:
             return self._activate(super().forward(inputs))
         values = inputs.movedim(1, -1).reshape(-1, self.num_features).float()
-        own_mean = values.sum(0) / max(1, len(values))
-        spread = (values - own_mean).square().sum(0).double()
-        own_sum = own_mean.double() * len(values)  # in doubles from here, where large sums cancel
-        local = torch.stack([own_sum, spread + own_sum * own_mean, torch.full_like(own_sum, len(values))])
+        local_mean = values.sum(0) / max(1, len(values))
+        spread = (values - local_mean).square().sum(0).double()
+        local_sum = local_mean.double() * len(values)  # float64 from here on, because large sums cancel below
+        local = torch.stack([local_sum, spread + local_sum * local_mean, torch.full_like(local_sum, len(values))])
         total, squares, count = _SumOverRanks.apply(local)
         mean = total / count.clamp(min=1)
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
@@ -86,8 +98,13 @@ class _SyncNorm(BatchNorm, _FusedActivation):
 
 @contextmanager
 def running_statistics(network: nn.Module, when: bool) -> Iterator[None]:
-    """For a batch of one image, which has no statistics of its own."""
-    norms = [m for m in network.modules() if isinstance(m, BatchNorm) and m.training] if when else []
+    """If `when` is true, make the batch-norm layers of `network` use their running statistics within this block.
+
+    This is for a batch of one image, which is too small to have statistics.
+    """
+    norms = (
+        [module for module in network.modules() if isinstance(module, BatchNorm) and module.training] if when else []
+    )
     for norm in norms:
         norm.training = False
     try:
@@ -98,10 +115,12 @@ def running_statistics(network: nn.Module, when: bool) -> Iterator[None]:
 
 
 def use_group_norm(network: nn.Module) -> None:
+    """Replace every batch-norm layer of `network` with group norm, in place."""
     _replace_batch_norms(network, _GroupNorm)
 
 
 def use_sync_norm(network: nn.Module) -> None:
+    """Replace every batch-norm layer of `network` with one that uses all ranks' statistics, in place."""
     _replace_batch_norms(network, _SyncNorm)
 
 

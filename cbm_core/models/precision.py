@@ -1,4 +1,4 @@
-"""The type that a device computes a backbone in."""
+"""Chooses the floating-point format that a backbone computes in."""
 
 import torch
 
@@ -10,7 +10,11 @@ FIRST_WITH_TENSOR_CORES = (7, 0)
 
 
 def resolved_precision(precision: Precision, device: torch.device) -> Precision:
-    """`fastest` takes bf16 on any device that has instructions for it, or else a GPU's fp16. `auto` a GPU's bf16."""
+    """Return "bf16", "fp16" or "fp32": what the config key `precision` means on `device`.
+
+    `fastest` is bf16 on any device that has instructions for it, or else fp16 on a GPU with tensor cores. `auto` is
+    bf16 only on such a GPU. Otherwise both are fp32.
+    """
     if precision in TYPES:
         return precision
     if device.type != "cuda":
@@ -22,17 +26,25 @@ def resolved_precision(precision: Precision, device: torch.device) -> Precision:
 
 
 def agreed_precision(precision: Precision, ranks: Ranks) -> Precision:
-    """A cluster's nodes may differ, and all ranks must compute alike. A GPU that has bf16 has fp16 too."""
+    """Resolve `precision` on each of the `ranks`, and return the fastest format that all of them support.
+
+    A cluster's nodes may differ, and all ranks must compute alike. Every rank must call this.
+    """
     found = set(ranks.gather(resolved_precision(precision, ranks.device)))
-    return "fp32" if "fp32" in found else "fp16" if "fp16" in found else "bf16"
+    if "fp32" in found:
+        return "fp32"
+    return "fp16" if "fp16" in found else "bf16"  # a GPU that has bf16 has fp16 too
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    """For a precision that is resolved."""
+    """Return a context in which `device` computes in `precision`, which must be "bf16", "fp16" or "fp32"."""
     is_reduced = precision != "fp32"
     return torch.autocast(device.type, TYPES[precision] if is_reduced else None, enabled=is_reduced)
 
 
 def cpu_has_bf16() -> bool:
-    """Every CPU with AMX has AVX-512 BF16 too. Others emulate bf16, more slowly than they run fp32."""
+    """Return whether this CPU has instructions for bf16. Other CPUs emulate bf16, more slowly than they run fp32.
+
+    Checking for AVX-512 BF16 is enough, since every CPU with AMX has that too.
+    """
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

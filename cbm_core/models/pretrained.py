@@ -1,4 +1,4 @@
-"""A backbone's pretrained weights in the stage store, for workers that have no route to a model hub."""
+"""Keeps a backbone's pretrained weights in the stage store, for workers that cannot reach a model hub."""
 
 import json
 
@@ -11,34 +11,37 @@ from cbm_core.storage.files import Location, digest
 from cbm_core.storage.tensor_files import Tensors, is_whole, load_with_metadata, save_tensors
 
 FORMAT_VERSION = 1
-TRANSFORMERS_VERSION = 2  # raised when `transformers_backbone.download` describes a model in another way
+TRANSFORMERS_VERSION = 2  # raise it when `transformers_backbone.download` describes a model in another way
 
 
 def stage_weights(config: RunConfig, store: Location) -> None:
-    path, name = _path(config, store), config.backbone.name
-    is_downloaded = config.backbone.pretrained and not (config.init_from or find("backbone", name))
-    if is_downloaded and not is_whole(path):
+    """Download the pretrained backbone of `config` into the stage `store`, unless it is there or is not needed."""
+    path = _weights_path(config, store)
+    name = config.backbone.name
+    needs_download = config.backbone.pretrained and not (config.init_from or find("backbone", name))
+    if needs_download and not is_whole(path):
         backbone = create_backbone(config.backbone, config.image_size)
-        about = {
+        metadata = {
             "format_version": str(FORMAT_VERSION),
             "backbone": name,
             "architecture": json.dumps(backbone.architecture),
         }
-        save_tensors(path, backbone.network.state_dict(), about)
+        save_tensors(path, backbone.network.state_dict(), metadata)
 
 
 def staged_weights(config: RunConfig, store: Location) -> tuple[Tensors | None, Architecture | None]:
-    path = _path(config, store)
+    """Return the weights and the architecture that `store` holds for the backbone of `config`, or (None, None)."""
+    path = _weights_path(config, store)
     if not (config.backbone.pretrained and path.is_file()):
         return None, None
     try:
-        weights, about = load_with_metadata(path)
-    except Damaged:  # they come from the hub again, and `stage_weights` replaces the file
+        weights, metadata = load_with_metadata(path)
+    except Damaged:  # the caller then downloads the weights, and `stage_weights` later replaces the file
         return None, None
-    return weights, json.loads(about.get("architecture", "null"))
+    return weights, json.loads(metadata.get("architecture", "null"))
 
 
-def _path(config: RunConfig, store: Location) -> Location:
+def _weights_path(config: RunConfig, store: Location) -> Location:
     version = TRANSFORMERS_VERSION if config.backbone.name.startswith(TRANSFORMERS_PREFIX) else FORMAT_VERSION
     key = digest([version, config.backbone.name, config.image_size, config.backbone.has_tower])
     return store / "pretrained" / f"{key}.safetensors"

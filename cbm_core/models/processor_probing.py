@@ -9,46 +9,47 @@ from torch import Tensor
 from cbm_core.errors import UserError
 
 BLACK_AND_PRIMARIES = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]
-CHECKS = [(255, 255, 255), (200, 30, 90), (17, 128, 240), (60, 70, 5)]
+CHECK_COLOURS = [(255, 255, 255), (200, 30, 90), (17, 128, 240), (60, 70, 5)]
 SIDE = 64
 TOLERANCE = 1e-3  # of the range from black to white: a quarter of a grey level
 
 
 class PixelRule(NamedTuple):
-    """A pixel x, with RGB from 0 to 1, becomes ((x - mean) / std)[channels]."""
+    """How to preprocess a pixel x, whose RGB values are from 0 to 1: it becomes ((x - mean) / std)[channels]."""
 
     mean: list[float]
     std: list[float]
     channels: list[int]
 
     def apply(self, colours: Tensor) -> Tensor:
+        """Return the preprocessed form of (N, 3) `colours`."""
         return ((colours - torch.tensor(self.mean)) / torch.tensor(self.std))[:, self.channels]
 
 
 def stated_rule(processor: Any) -> PixelRule:
-    """From the processor's `image_mean` and `image_std` alone."""
+    """Return the rule that the `image_mean` and `image_std` of `processor` describe, without testing it."""
     normalises = getattr(processor, "do_normalize", False)
     mean, std = (processor.image_mean, processor.image_std) if normalises else (0, 1)
-    mean, std = ([float(each)] * 3 if isinstance(each, int | float) else list(each) for each in (mean, std))
+    mean, std = ([float(value)] * 3 if isinstance(value, int | float) else list(value) for value in (mean, std))
     return PixelRule(mean, std, [0, 1, 2])
 
 
 def probed_rule(processor: Any, name: str) -> PixelRule:
-    """The rule that gives the processor's own output. It is `stated_rule`, to the digit, wherever that one does.
+    """Return the rule that reproduces the output of the image `processor`, by testing it on a few colours.
 
-    Raises a UserError that names the model `name` if no such rule does.
+    If `stated_rule` reproduces it, exactly that rule is returned. If no rule does, a UserError names the model `name`.
     """
-    colours = BLACK_AND_PRIMARIES + CHECKS
+    colours = BLACK_AND_PRIMARIES + CHECK_COLOURS
     inputs = torch.tensor(colours).double() / 255
-    outputs = torch.stack([_processed(processor, colour, name) for colour in colours])
+    outputs = torch.stack([_process_colour(processor, colour, name) for colour in colours])
     gains = outputs[1:4] - outputs[0]  # (input channel, output channel)
     channels = gains.abs().argmax(0)
     std, mean = torch.ones(3).double(), torch.zeros(3).double()
     std[channels] = 1 / gains[channels, torch.arange(3)]
     mean[channels] = -outputs[0] * std[channels]
     for rule in (stated_rule(processor), PixelRule(mean.float().tolist(), std.float().tolist(), channels.tolist())):
-        is_whole = len(rule.mean) == len(rule.std) == 3 and sorted(rule.channels) == [0, 1, 2]
-        if is_whole and ((rule.apply(inputs) - outputs).abs() <= TOLERANCE * gains.abs().amax(0)).all():
+        has_three_channels = len(rule.mean) == len(rule.std) == 3 and sorted(rule.channels) == [0, 1, 2]
+        if has_three_channels and ((rule.apply(inputs) - outputs).abs() <= TOLERANCE * gains.abs().amax(0)).all():
             return rule
     raise UserError(
         f"The image processor of {name} does more than scale, shift and reorder the three colours, so the model "
@@ -56,8 +57,11 @@ def probed_rule(processor: Any, name: str) -> PixelRule:
     )
 
 
-def _processed(processor: Any, colour: tuple[int, int, int], name: str) -> Tensor:
-    """The central pixel, which no padding reaches. Of an image that is cut into tiles, that of the first."""
+def _process_colour(processor: Any, colour: tuple[int, int, int], name: str) -> Tensor:
+    """Run `processor` on an image of one `colour`, and return the (3,) central pixel, which padding does not reach.
+
+    If the processor cuts the image into tiles, the first tile is used.
+    """
     pixels = processor(Image.new("RGB", (SIDE, SIDE), colour), return_tensors="pt").get("pixel_values")
     if not isinstance(pixels, Tensor) or pixels.ndim < 4 or pixels.shape[-3] != 3:
         raise UserError(

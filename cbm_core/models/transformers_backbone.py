@@ -12,13 +12,17 @@ from cbm_core.errors import UserError, some
 from cbm_core.models.processor_probing import probed_rule, stated_rule
 from cbm_core.storage.tensor_files import Tensors
 
-Architecture = dict[str, Any]
+Architecture = dict[str, Any]  # all that is needed to build a hub's network offline, as JSON values
 
 
 class TransformersNetwork(nn.Module):
-    """Takes RGB pixels that are normalised with the architecture's `mean` and `std`."""
+    """A `transformers` vision model that gives one vector for each image.
 
-    channels: Tensor | None
+    It is built with random weights, from an `architecture` that `download` returned. It takes RGB pixels that are
+    normalised with that architecture's `mean` and `std`.
+    """
+
+    channels: Tensor | None  # the order in which the model takes the colours, if its processor was adjusted
 
     def __init__(self, architecture: Architecture, image_size: int) -> None:
         super().__init__()
@@ -36,7 +40,7 @@ class TransformersNetwork(nn.Module):
         self._freeze_unused(image_size)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """The model's own pooled output, or else its class token, or else the mean of its feature map."""
+        """Return (B, D) features: the model's pooled output, or else its class token or its feature map's mean."""
         options: dict[str, Any] = dict(self.options)
         if self.channels is not None:
             pixels = pixels.index_select(1, self.channels)
@@ -53,7 +57,7 @@ class TransformersNetwork(nn.Module):
 
     @torch.no_grad()
     def is_deterministic(self, image_size: int) -> bool:
-        """Whether an image gets the same features each time, in evaluation."""
+        """Return whether an image of `image_size` gets the same features each time, in evaluation mode."""
         with torch.random.fork_rng(devices=[]):
             pixels = torch.rand(1, 3, image_size, image_size)
             before = torch.get_rng_state()
@@ -62,18 +66,17 @@ class TransformersNetwork(nn.Module):
 
     @torch.enable_grad()
     def _freeze_unused(self, image_size: int) -> None:
-        """Such as a mask token. DDP would wait for their gradients."""
+        """Freeze the parameters that do not affect the output, such as a mask token. DDP would wait for them."""
         parameters = list(self.requires_grad_().parameters())
         total = self.eval()(torch.zeros(1, 3, image_size, image_size)).sum()
-        for parameter, gradient in zip(
-            parameters, torch.autograd.grad(total, parameters, allow_unused=True), strict=True
-        ):
+        gradients = torch.autograd.grad(total, parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The library would list every weight that we leave out on purpose."""
+    """Within this block, let `transformers` log only errors. It would list every weight that we leave out."""
     logging = library().logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -85,11 +88,23 @@ def quietly() -> Iterator[None]:
 
 @quietly()
 def download(repository: str) -> tuple[Architecture, Tensors]:
-    """From a hub's name or a folder. Code that comes with a model is never run."""
+    """Load a pretrained vision model, or the image half of a vision-language model.
+
+    Code that comes with a model is never run.
+
+    Args:
+        repository: The model's name on the Hugging Face hub, or its folder.
+
+    Returns:
+        The architecture to build a `TransformersNetwork` from, and that network's state dict.
+
+    Raises:
+        UserError: The model takes no images, lacks weights, or has an image processor that cannot be reproduced.
+    """
     transformers = library()
     config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
-    with torch.random.fork_rng(devices=[]):  # the heads then start alike, whether or not there was a download
+    with torch.random.fork_rng(devices=[]):  # so that a download does not change the heads' initial weights
         model, loading = transformers.AutoModel.from_pretrained(
             repository, config=config, output_loading_info=True, trust_remote_code=False
         )
@@ -100,11 +115,12 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     if loading["missing_keys"]:  # a classifier's checkpoint has no trained pooler
         model.pooler = None
     processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
-    rule, left_out = probed_rule(processor, repository), ("id2label", "label2id", "_name_or_path")
+    rule = probed_rule(processor, repository)
+    left_out = ("id2label", "label2id", "_name_or_path")
     settings = {key: value for key, value in config.to_dict().items() if key not in left_out}
     architecture = {"config": settings, "has_pooler": not loading["missing_keys"], "mean": rule.mean, "std": rule.std}
 
-    # Whatever departs from the model's config and its processor's stated mean and std. It is part of stages' keys.
+    # How we depart from the model's config, and from its processor's stated mean and std. Stage keys include this.
     adjustments: dict[str, Any] = {} if rule == stated_rule(processor) else rule._asdict()
     if settings.get("mask_ratio") and "noise" in inspect.signature(model.forward).parameters:
         settings["mask_ratio"] = 0.0  # a masked autoencoder hides patches in evaluation too
@@ -115,6 +131,7 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
 
 
 def library() -> Any:
+    """Import and return the optional library `transformers`. Raises UserError if it is not installed."""
     try:
         import transformers
     except ImportError:

@@ -1,1 +1,1 @@
-"""Other people's methods, backbones, augmentations and metrics. Nothing here imports PyTorch."""
+"""Loads and registers users' methods, backbones, augmentations and metrics. Nothing here imports PyTorch."""

@@ -1,4 +1,8 @@
-"""Checksums of a plug-in's code, so that a stage is not reused after the code that trained it has changed."""
+"""Checksums of a plug-in's code, so that a stage is not reused after the code that trained it has changed.
+
+A checksum covers a plug-in's one file, or every Python file of its package. In a notebook or a script, it covers the
+functions, classes and constants that the registered code uses. It never covers other libraries.
+"""
 
 import dis
 import hashlib
@@ -12,34 +16,43 @@ from typing import Any
 
 
 def bytes_checksum(*parts: bytes) -> str:
+    """Return 16 hexadecimal digits of the SHA-256 hash of `parts`."""
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
 @cache
 def package_checksum(package: str) -> str:
-    """Of all the package's Python files as they were at import, or of the one file of a lone module."""
+    """Return a checksum of all Python files of the imported `package`, or of its one file if it is a lone module.
+
+    The result is cached, so it describes the files as they were when the plug-in was imported.
+    """
     module = sys.modules[package]
     files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
     return bytes_checksum(*(file.read_bytes() for file in files or [Path(module.__file__ or "")]))
 
 
 def script_checksum(value: object, module: str) -> str:
-    """For a notebook or a script: of the functions, classes and constants of that module which `value` uses."""
-    return bytes_checksum(*(part.encode() for part in _parts(value, module, {})))
+    """Return a checksum of `value`, and of the functions, classes and constants of `module` that it uses.
+
+    This is for a notebook or a script, whose code has no file or shares its file with unrelated code.
+    """
+    return bytes_checksum(*(part.encode() for part in _leaf_reprs(value, module, {})))
 
 
-def _parts(value: object, module: str, seen: dict[int, object]) -> Iterator[str]:
+def _leaf_reprs(value: object, module: str, seen: dict[int, object]) -> Iterator[str]:
+    """Yield the repr of every string and number that `value` is made of. `seen` holds the objects already visited."""
     if isinstance(value, str | bytes | int | float | None):
         yield repr(value)
         return
     if id(value) in seen:
         return
     seen[id(value)] = value  # kept alive, so that its id is not used again
-    for part in _ingredients(value, module):
-        yield from _parts(part, module, seen)
+    for part in _components(value, module):
+        yield from _leaf_reprs(part, module, seen)
 
 
-def _ingredients(value: Any, module: str) -> list[object]:
+def _components(value: Any, module: str) -> list[object]:
+    """Return the objects that define `value`. A function or class from outside `module` is known only by its name."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, set | frozenset):
@@ -60,14 +73,18 @@ def _ingredients(value: Any, module: str) -> list[object]:
     if value.__module__ != module:
         return [value.__qualname__, getattr(value, "__wrapped__", None)]
     if isinstance(value, type):
-        own = {name: part for name, part in vars(value).items() if inspect.isfunction(part) or name[0] != "_"}
+        members = {name: part for name, part in vars(value).items() if inspect.isfunction(part) or name[0] != "_"}
         defaults = {name: field.default for name, field in getattr(value, "__pydantic_fields__", {}).items()}
-        return [value.__bases__, own, defaults]
-    used = {name: value.__globals__[name] for name in _globals_read(value.__code__) if name in value.__globals__}
+        return [value.__bases__, members, defaults]
+    used = {name: value.__globals__[name] for name in _global_names_used(value.__code__) if name in value.__globals__}
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return [value.__code__, value.__defaults__, value.__kwdefaults__, used, cells]
 
 
-def _globals_read(code: CodeType) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _globals_read(inner)]
+def _global_names_used(code: CodeType) -> list[str]:
+    """Return the global names that `code` reads, including those in its nested functions."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _global_names_used(constant)
+    return names

@@ -13,11 +13,16 @@ from cbm_core.training.checkpoints import Checkpoint, Checkpoints
 
 
 class CheckpointWriter:
-    """One at a time, into host memory that is used again. A snapshot that is not finite is not written."""
+    """Copies the training state to host memory, and saves that snapshot on a background thread.
+
+    Only one checkpoint is written at a time, and the host memory is reused. A snapshot with values that are not finite
+    is not written.
+    """
 
     def __init__(self, checkpoints: Checkpoints) -> None:
-        self.checkpoints, self.seconds_to_save = checkpoints, 0.0
-        self.saved_points = 0  # of the cursor's history
+        self.checkpoints = checkpoints
+        self.seconds_to_save = 0.0  # how long the last write took
+        self.saved_points = 0  # how many points of the learning curves the last saved checkpoint holds
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="cbm-checkpoints")
         self._saving: Future[None] | None = None
         self._host: Tensors = {}
@@ -25,47 +30,60 @@ class CheckpointWriter:
         self._is_copied.set()
 
     def is_busy(self) -> bool:
-        """This and `wait` raise the error of a write that has failed."""
+        """Return whether a write is under way. If the last write has failed, raise its error."""
         if self._saving and self._saving.done():
             self.wait()
         return self._saving is not None
 
     def start(self, checkpoint: Checkpoint, non_finite: Tensor, buffers: Collection[str]) -> None:
-        """The next forward pass changes the model's `buffers`. Call `wait_for_snapshot` before changing the rest."""
+        """Start saving a checkpoint, after any earlier write has finished.
+
+        Call `wait_for_snapshot` before you change any of its tensors, other than the buffers.
+
+        Args:
+            checkpoint: The live training state.
+            non_finite: The stepper's flag. If it is set, nothing is written.
+            buffers: The names of the model's buffers. They are copied at once, since the next forward pass changes
+                them.
+        """
         self.wait()
-        later: list[tuple[Tensor, Tensor]] = []
+        deferred_copies: list[tuple[Tensor, Tensor]] = []
 
         def copy(name: str, tensor: Tensor, changes_soon: bool = False) -> Tensor:
             if name not in self._host:
                 self._host[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            if changes_soon or tensor.is_cuda:  # a GPU queues the copy ahead of the next step, and nothing waits
+            if changes_soon or tensor.is_cuda:  # a GPU queues the copy before the next step, so no one waits
                 return self._host[name].copy_(tensor, non_blocking=True)
-            later.append((self._host[name], tensor))
+            deferred_copies.append((self._host[name], tensor))
             return self._host[name]
 
         snapshot = Checkpoint(
             checkpoint.cursor.model_copy(update={"history": list(checkpoint.cursor.history)}),
             {name: copy(f"model/{name}", tensor, name in buffers) for name, tensor in checkpoint.model.items()},
             {name: copy(f"optimizer/{name}", tensor) for name, tensor in checkpoint.optimizer.items()},
-            checkpoint.best,  # a snapshot already
+            checkpoint.best,  # needs no copy, since it never changes
         )
-        flag, arrival = copy("non_finite", non_finite, changes_soon=True), None
+        flag = copy("non_finite", non_finite, changes_soon=True)
+        copied_from_gpu = None
         if non_finite.is_cuda:
-            arrival = torch.cuda.Event(blocking=True)
-            arrival.record(torch.cuda.current_stream(non_finite.device))
+            copied_from_gpu = torch.cuda.Event(blocking=True)
+            copied_from_gpu.record(torch.cuda.current_stream(non_finite.device))
         self._is_copied.clear()
-        self._saving = self._thread.submit(self._save, snapshot, flag, later, arrival)
+        self._saving = self._thread.submit(self._save, snapshot, flag, deferred_copies, copied_from_gpu)
 
     def wait_for_snapshot(self) -> None:
+        """Wait until the live tensors have been copied, so that they may change again."""
         self._is_copied.wait()
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
+        """Wait until any write under way has finished. If it failed, raise its error."""
+        saving = self._saving
+        self._saving = None
         if saving:
             saving.result()
 
     def close(self) -> None:
-        """Finish the write under way, without raising its error."""
+        """Finish any write under way without raising its error, and free the host memory."""
         self._thread.shutdown()
         self._host.clear()
 
@@ -74,17 +92,18 @@ class CheckpointWriter:
         snapshot: Checkpoint,
         non_finite: Tensor,
         copies: list[tuple[Tensor, Tensor]],
-        arrival: "torch.cuda.Event | None",
+        copied_from_gpu: "torch.cuda.Event | None",
     ) -> None:
+        """On the background thread: finish the (target, source) `copies`, and write the snapshot if it is finite."""
         started = time.monotonic()
         try:
             for target, source in copies:
                 target.copy_(source)
         finally:
             self._is_copied.set()
-        if arrival:
-            arrival.synchronize()
-        if not non_finite and are_finite(snapshot.model):  # if not, all ranks stop at their next common check
+        if copied_from_gpu:
+            copied_from_gpu.synchronize()
+        if not non_finite and are_finite(snapshot.model):  # otherwise the loop's next check stops all ranks
             self.checkpoints.save(snapshot)
             self.saved_points = len(snapshot.cursor.history)
         self.seconds_to_save = time.monotonic() - started

@@ -15,30 +15,37 @@ SECTIONS = ("model", "optimizer", "best")
 
 
 class Cursor(BaseModel):
-    """All the state of the loop that is not a tensor. Epochs count from 1 here."""
+    """The part of the training state that is not a tensor. Its epochs count from 1."""
 
     format_version: int = FORMAT_VERSION
-    step: int = 0  # optimizer steps taken; with the config it fixes the order, the rate and the dropout
-    best_score: float | None = None
-    improved_epoch: int = 0
-    kept_epoch: int = 0
-    history: list[Point] = []
+    step: int = 0  # the steps taken. With the config, it determines the next images, learning rate and dropout
+    best_score: float | None = None  # of the `select` metric, with a sign that makes higher better
+    improved_epoch: int = 0  # the first epoch that reached `best_score`. `patience` counts from it
+    kept_epoch: int = 0  # the epoch whose weights the run keeps
+    history: list[Point] = []  # the learning curves
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that is needed to resume training."""
+
     cursor: Cursor
     model: Tensors
     optimizer: Tensors
-    best: Tensors
+    best: Tensors  # the model's weights at the kept epoch, or nothing if no metric has chosen one
 
 
 class Checkpoints:
+    """A folder with the checkpoints of one stage."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Its tensors must be a snapshot."""
+        """Write `checkpoint` atomically, and delete all earlier checkpoints but the last.
+
+        Its tensors must not change during the write.
+        """
         tensors = {
             f"{section}/{name}": tensor for section in SECTIONS for name, tensor in getattr(checkpoint, section).items()
         }
@@ -49,6 +56,7 @@ class Checkpoints:
             stale.unlink()
 
     def newest(self, emit: Emit) -> Checkpoint | None:
+        """Load the newest undamaged checkpoint, or return None. `emit` gets a warning for each damaged one."""
         for path in reversed(self._paths()):
             try:
                 tensors, metadata = load_with_metadata(path)

@@ -11,7 +11,21 @@ from cbm_core.schema import Label
 
 
 def class_weights(config: RunConfig, label: Label, train: Rows) -> Tensor | None:
-    """They are scaled to a mean of 1 over the training rows, so the learning rate keeps its meaning."""
+    """Return the weight of each class, as the config key `class_weights` asks for.
+
+    The weights are scaled to a mean of 1 over the training rows, so that the learning rate keeps its meaning.
+
+    Args:
+        config: The run's config.
+        label: The data's label.
+        train: The annotation rows of the train split.
+
+    Returns:
+        A (classes,) tensor, or None if the key is unset.
+
+    Raises:
+        UserError: The key names a class that the data does not have.
+    """
     if config.class_weights is None:
         return None
     counts = np.bincount(train.label, minlength=len(label.classes))
@@ -19,7 +33,8 @@ def class_weights(config: RunConfig, label: Label, train: Rows) -> Tensor | None
         weights = 1 / np.maximum(counts, 1)
     else:
         given = dict(config.class_weights)
-        for name in given.keys() - set(label.classes):
-            raise UserError(f"class_weights: the data has no class {name!r}. {suggest(name, label.classes)}")
+        for name in given:
+            if name not in label.classes:
+                raise UserError(f"class_weights: the data has no class {name!r}. {suggest(name, label.classes)}")
         weights = np.array([given.get(name, 1.0) for name in label.classes])
     return torch.from_numpy(weights * counts.sum() / (weights @ counts)).float()

@@ -1,4 +1,4 @@
-"""fp16, which a CPU computes as a GPU does, only more slowly."""
+"""Training in fp16, which a CPU computes as a GPU does, only more slowly."""
 
 from functools import partial
 
@@ -11,8 +11,7 @@ from cbm_core import Diverged
 from cbm_core.errors import CbmError
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import create_method, place
-from cbm_core.training import loss_scaling
-from cbm_core.training.stepper import Stepper
+from cbm_core.training.stepper import LossScale, Stepper
 from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
@@ -20,37 +19,41 @@ from local_ranks import Crash, CrashAt, on_ranks
 FP16 = {"precision": "fp16", "optimizer.name": "sgd", "optimizer.lr": 0.02, "backbone.norm": "group", "epochs": 2}
 
 
-def stepper(data, precision):
+def build_stepper(data, precision):
     config = toy.config(settings={**FP16, "precision": precision})
     place(method := create_method(config, Dataset(data).schema), config, Ranks())
     return Stepper(method, config, Ranks())
 
 
-def flat(stepper):
+def flat_weights(stepper):
     return torch.cat([parameter.detach().flatten() for parameter in stepper.parameters.values()])
 
 
 def test_steps_that_overflow_are_skipped_and_the_first_that_fits_is_that_of_fp32(data, batch):
-    half, full = stepper(data, "fp16"), stepper(data, "fp32")
-    start, skipped = flat(half), -1
+    half = build_stepper(data, "fp16")
+    full = build_stepper(data, "fp32")
+    start = flat_weights(half)
+    skipped = -1
     half.loss_scale.scale.fill_(2.0**30)
-    while torch.equal(flat(half), start):
+    while torch.equal(flat_weights(half), start):
         half.step(batch, 0, 0.1)
         skipped += 1
     full.step(batch, 0, 0.1)
-    assert (skipped > 5, half.loss_scale.scale, half.non_finite) == (True, 2.0 ** (30 - skipped), 0)
-    assert (flat(half) - flat(full)).norm() < 0.05 * (flat(full) - start).norm()
+    assert skipped > 5
+    assert half.loss_scale.scale == 2.0 ** (30 - skipped)
+    assert not half.non_finite
+    assert (flat_weights(half) - flat_weights(full)).norm() < 0.05 * (flat_weights(full) - start).norm()
 
 
 def test_the_scale_grows_and_resumes(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(loss_scaling, "FIRST_SCALE", 2.0**17)
-    monkeypatch.setattr(loss_scaling, "STEPS_BEFORE_GROWTH", 2)
-    scale = loss_scaling.LossScale(torch.device("cpu"))
+    monkeypatch.setattr("cbm_core.training.stepper.INITIAL_LOSS_SCALE", 2.0**17)
+    monkeypatch.setattr("cbm_core.training.stepper.STEPS_BEFORE_GROWTH", 2)
+    scale = LossScale(torch.device("cpu"))
     for has_overflowed in (False, True, False, False, False, False):
         scale.update(torch.tensor(has_overflowed))
     assert scale.scale == 2.0**18
 
-    config = toy.config(settings=FP16)
+    config = toy.config(settings={**FP16, **toy.RANDOM_VIEWS})
     toy.train_here(config, data, tmp_path / "whole")
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "broken", CrashAt("baseline", 6))
