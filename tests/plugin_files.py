@@ -1,4 +1,4 @@
-"""Plug-ins as researchers have them: in a loose file, and in a package of their own."""
+"""Plug-ins for the tests, in the two forms that researchers have: a single file, and an installed package."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from torch import nn
 import cbm_core as cbm
 
 
-class OwnConfig(cbm.MethodConfig):
+class LabConfig(cbm.MethodConfig):
     concept_weight: float = 1.0
 
 
@@ -32,13 +32,14 @@ class Sigmoids(cbm.Correctable):
 
 
 @cbm.register_method("own")
-class Own(cbm.Method):
-    Config = OwnConfig
+class LabMethod(cbm.Method):
+    Config = LabConfig
     needs_concepts = True
 
     def __init__(self, config, schema, encoder):
         super().__init__(config, schema, encoder)
-        self.label, self.predictor = schema.label, Sigmoids(encoder, schema)
+        self.label = schema.label
+        self.predictor = Sigmoids(encoder, schema)
         self.concept_loss = cbm.ConceptLoss(schema.concepts, "none")
 
     def forward(self, batch):
@@ -48,7 +49,7 @@ class Own(cbm.Method):
 
 
 @cbm.register_backbone("own-net", mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25))
-def own_net():
+def lab_net():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
@@ -77,6 +78,7 @@ lab = "lab_methods.own"
 
 
 def loose(folder, source=ALL_KINDS):
+    """Write `source` to a plug-in file in `folder`, and return its path."""
     (path := folder / "own.py").write_text(source)
     return path
 

@@ -1,4 +1,4 @@
-"""Vision-language models with random weights, saved as a hub's are."""
+"""Tiny vision-language models with random weights, saved in the format of the Hugging Face hub."""
 
 import string
 
@@ -8,7 +8,7 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "in
 
 
 def vision_language(kind, folder):
-    """Each letter is a token."""
+    """Save a model of this `kind`, "siglip" or "clip", to `folder`, and return that. Each letter is a token."""
     import tokenizers
     import transformers
 

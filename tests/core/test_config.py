@@ -1,8 +1,14 @@
+"""Parsing and checking a config, and the learning-rate schedules."""
+
 import pytest
 
 import toy
 from cbm_core import UserError
+from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config, parse_overrides, parse_yaml
+from cbm_core.methods import method_type
+from cbm_core.plugins.registry import built_in_methods
+from cbm_core.schema import Record
 from cbm_core.training.optimization import learning_rate
 
 
@@ -15,8 +21,21 @@ def test_overrides_are_typed_and_win_over_the_recipe():
         {"method": {"name": "joint", "concept_weight": 1}, "optimizer": {"name": "sgd", "lr": 1}},
         parse_overrides(["optimizer.lr=1e-2", "augment=none", "method.hidden=[50,50]", "backbone.frozen=true"]),
     )
-    assert (config.optimizer.name, config.optimizer.lr, config.augment) == ("sgd", 0.01, "none")
-    assert (config.method.concept_weight, config.method.hidden, config.backbone.frozen) == (1, (50, 50), True)
+    assert config.optimizer.name == "sgd"
+    assert config.optimizer.lr == 0.01
+    assert config.augment == "none"
+    assert config.method.concept_weight == 1
+    assert config.method.hidden == (50, 50)
+    assert config.backbone.frozen is True
+
+
+def test_every_key_and_every_method_has_a_description_for_the_manual():
+    methods = [method_type(name) for name in built_in_methods()]
+    sections = [type(value) for _, value in parsed() if isinstance(value, Record)]
+    for config_type in [RunConfig, *sections, *(method.Config for method in methods)]:
+        for key, field in config_type.model_fields.items():
+            assert field.description, f"{config_type.__name__}.{key}"
+    assert all(method.__doc__ for method in methods)
 
 
 def test_defaults_follow_other_keys():
@@ -24,7 +43,8 @@ def test_defaults_follow_other_keys():
     assert not parsed("backbone.name=small-cnn").backbone.pretrained
     assert parsed("crop_fraction=centre").crop_fraction == 1
     assert parsed("crop_fraction=centre", "augment=crop-flip").crop_fraction == 0.875
-    assert (parsed().optimizer.weight_decay, parsed("optimizer.name=sgd").optimizer.weight_decay) == (0.01, 0)
+    assert parsed().optimizer.weight_decay == 0.01
+    assert parsed("optimizer.name=sgd").optimizer.weight_decay == 0
 
 
 @pytest.mark.parametrize(
@@ -37,6 +57,7 @@ def test_defaults_follow_other_keys():
         ("method.concept_wieght=1", "Did you mean 'concept_weight'"),
         ("method.name=jiont", "Did you mean 'joint'"),
         ("backbone=resnet50", "Did you mean backbone.name=resnet50"),
+        ("subset=0.5", "Set subset.fraction or subset.per_class"),
         ("epochs=0", "epochs=0: .*greater than 0"),
         ("optimizer.lr=nan", "finite"),
         ("augment=strong", "Unknown augmentation 'strong'.*crop-flip"),

@@ -21,26 +21,26 @@ from cbm_jobs.analyses import worker as analyses
 from cbm_jobs.answers import worker as interventions
 from cbm_shards.format.dataset import Dataset
 
-CANNOT = r"PyTorch \S+ cannot use the GPU: .*(driver of \d+ or later|that has CUDA)"
+CANNOT_USE_GPU = r"PyTorch \S+ cannot use the GPU: .*(driver of \d+ or later|that has CUDA)"
 
 
 @pytest.fixture
 def unusable_gpu(monkeypatch):
-    """The driver's own library counts a GPU that CUDA cannot open. PyTorch's error is then the real one."""
+    """Make PyTorch count a GPU that it cannot open, so that it raises its real error."""
     if torch.cuda.is_available():
         pytest.skip("this machine's GPU works")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
 
 
 def test_an_unusable_gpu_is_passed_over_with_a_warning_or_refused_if_it_was_asked_for(unusable_gpu, data, tmp_path):
-    with pytest.warns(UserWarning, match=CANNOT):
+    with pytest.warns(UserWarning, match=CANNOT_USE_GPU):
         assert resolve_resources(1, 1, None).gpus_per_worker == 0
-    with pytest.raises(UserError, match=CANNOT):
+    with pytest.raises(UserError, match=CANNOT_USE_GPU):
         resolve_resources(1, 1, 1)
-    with pytest.raises(UserError, match=CANNOT):  # as on a cluster's node
+    with pytest.raises(UserError, match=CANNOT_USE_GPU):  # as on a cluster's node
         train_run(toy.config(), data, tmp_path, tmp_path, Worker(Ranks(device=torch.device("cuda", 0)), 1))
     toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path)
-    with pytest.warns(UserWarning, match=CANNOT):
+    with pytest.warns(UserWarning, match=CANNOT_USE_GPU):
         assert len(cbm_jobs.predict(tmp_path, np.zeros((8, 8, 3), np.uint8), quiet=True)) == 1
 
 

@@ -1,4 +1,4 @@
-"""A container's quotas, on folders laid out as the kernel's control groups are."""
+"""A container's limits on cores and memory, with folders that imitate control groups, and the choice of precision."""
 
 import os
 
@@ -16,6 +16,8 @@ V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n1:name=systemd:/docker/ab
 
 @pytest.fixture
 def groups(tmp_path, monkeypatch):
+    """A function that writes the control groups' files for a machine with 64 cores."""
+
     def lay_out(membership, files):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -70,15 +72,15 @@ def test_omp_num_threads_limits_a_cpu_worker_unless_cores_are_named(groups, monk
     assert resources.resolve_slots(2, None, 1, None, 0).each.cpus_per_worker == cores
     assert resources.resolve_resources(2, 7, 0).cpus_per_worker == 7
     monkeypatch.setattr(resources, "machine_fault", lambda: None)
-    assert resources.resolve_resources(2, None, 1).cpus_per_worker == 32  # these decode
+    assert resources.resolve_resources(2, None, 1).cpus_per_worker == 32  # a GPU worker's cores are for decoding
 
 
 def test_openmp_is_told_of_a_quota_and_the_users_own_settings_stay(groups):
     groups("0::/\n", {"cpu.max": "400000 100000"})
     machine.configure_openmp(unset := {})
     assert unset == {"OMP_NUM_THREADS": "4", **machine.BRIEF_SPINNING}
-    machine.configure_openmp(own := {"OMP_NUM_THREADS": "9", "OMP_WAIT_POLICY": "ACTIVE"})
-    assert own == {"OMP_NUM_THREADS": "9", "OMP_WAIT_POLICY": "ACTIVE"}
+    machine.configure_openmp(users_choice := {"OMP_NUM_THREADS": "9", "OMP_WAIT_POLICY": "ACTIVE"})
+    assert users_choice == {"OMP_NUM_THREADS": "9", "OMP_WAIT_POLICY": "ACTIVE"}
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])

@@ -26,7 +26,7 @@ def test_no_default_changes_without_a_migration():
 
 
 def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():
-    """Else a run that was interrupted before an upgrade would not find its checkpoints."""
+    """Otherwise a run that was interrupted before an upgrade would not find its checkpoints."""
     settings = {"method": {"name": "tram", "tower_width": 8}, "epochs": 2, "optimizer.name": "sgd"}
     assert build_config(FIRST_RELEASE, settings).stage_inputs() == {
         "method.name": "tram",

@@ -1,4 +1,4 @@
-"""Each loss against the formula, worked out in NumPy from the weights."""
+"""The losses of the baseline and the concept methods, against their formulas in NumPy."""
 
 from dataclasses import replace
 
@@ -14,27 +14,30 @@ from cbm_core.saved.model import create_method
 from cbm_core.schema import Label, Schema
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
-from formulas import built, cross_entropy, linear, row_features, sigmoid, total
+from formulas import build_method, cross_entropy, linear, row_features, sigmoid, total
 
 
 def test_baseline_averages_over_annotation_rows(data, batch):
-    method = built(data, "baseline")
+    method = build_method(data, "baseline")
     assert len(batch.label) > len(batch)
     expected = cross_entropy(linear(method.predictor.head.layers[0], row_features(method, batch)), batch.label)
     assert total(method(batch)).item() == pytest.approx(expected.mean(), rel=1e-5)
 
 
 def probabilities(units):
+    """Return the probabilities of the toy data's five units: is_red, the three tones, and the real level."""
     tones = np.exp(units[:, 1:4])
     return np.column_stack([sigmoid(units[:, 0]), tones / tones.sum(1)[:, None], units[:, 4]])
 
 
 def true_units(batch):
+    """Return the true value of each of the five units, with NaN where it is missing."""
     is_red, tone, level = batch.concepts.numpy().T
     return np.column_stack([is_red, np.where(np.isnan(tone)[:, None], np.nan, tone[:, None] == np.arange(3)), level])
 
 
-def concept_sum(units, batch, imbalance="none"):
+def summed_concept_loss(units, batch, imbalance="none"):
+    """Return Σ_j L_j for the logits `units`."""
     is_red, tone, level = batch.concepts.numpy().T
     reds = [row["is_red"] for row in toy.rich_rows() if row["split"] == "train"]
     ratio = reds.count(0) / reds.count(1)
@@ -48,59 +51,62 @@ def concept_sum(units, batch, imbalance="none"):
 
 
 def label_loss_on(method, inputs, batch):
+    """Return the mean cross-entropy of the method's linear label head on `inputs`."""
     return cross_entropy(linear(method.predictor.head.layers[0], inputs), batch.label).mean()
 
 
 @pytest.mark.parametrize("connection", ["logits", "probabilities"])
 @pytest.mark.parametrize("imbalance", ["none", "positives", "whole"])
-def test_joint(data, batch, connection, imbalance):
-    method = built(data, "joint", {"method": {"concept_weight": 0.7, "connection": connection, "imbalance": imbalance}})
+def test_joint_follows_its_formula(data, batch, connection, imbalance):
+    method = build_method(
+        data, "joint", {"method": {"concept_weight": 0.7, "connection": connection, "imbalance": imbalance}}
+    )
     method.prepare(Dataset(data).samples("train").annotations, {})
     units = linear(method.predictor.concept_head, row_features(method, batch))
     label = label_loss_on(method, units if connection == "logits" else probabilities(units), batch)
-    expected = (label + 0.7 * concept_sum(units, batch, imbalance)) / (1 + 0.7 * 3)
+    expected = (label + 0.7 * summed_concept_loss(units, batch, imbalance)) / (1 + 0.7 * 3)
     assert total(method(batch)).item() == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["standard", "sequential", "multitask", "concepts"])
-def test_the_other_methods_with_a_linear_concept_head(data, batch, name):
-    method = built(data, name)
+def test_other_methods_with_a_linear_concept_head(data, batch, name):
+    method = build_method(data, name)
     features = row_features(method, batch)
     units = linear(method.predictor.concept_head, features)
     if name == "concepts":
-        expected = concept_sum(units, batch) / 3
+        expected = summed_concept_loss(units, batch) / 3
     elif name == "multitask":
-        expected = (label_loss_on(method, features, batch) + 0.1 * concept_sum(units, batch)) / 1.3
+        expected = (label_loss_on(method, features, batch) + 0.1 * summed_concept_loss(units, batch)) / 1.3
     else:
         expected = label_loss_on(method, units, batch)
     assert total(method(batch)).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_independent_trains_on_the_truth_and_predicts_from_probabilities(data, batch):
-    method, truth = built(data, "independent"), true_units(batch)
-    told = np.where(np.isnan(truth), [1 / 2, 1 / 3, 1 / 3, 1 / 3, 0], truth)  # the prior, before any counting
+    method, truth = build_method(data, "independent"), true_units(batch)
+    inputs = np.where(np.isnan(truth), [1 / 2, 1 / 3, 1 / 3, 1 / 3, 0], truth)  # the prior, before any counting
     blind = replace(batch, image=batch.image * 0)
-    assert total(method(blind)).item() == pytest.approx(label_loss_on(method, told, batch), rel=1e-5)
+    assert total(method(blind)).item() == pytest.approx(label_loss_on(method, inputs, batch), rel=1e-5)
     predicted = probabilities(linear(method.predictor.concept_head, row_features(method, batch)))
     output = method.predictor(batch.image).label[batch.owner].detach()
     np.testing.assert_allclose(output, linear(method.predictor.head.layers[0], predicted), atol=1e-5)
 
 
 @pytest.mark.parametrize("rate", [0, 1])
-def test_cem(data, batch, rate):
-    method = built(data, "cem", {"method.intervention_rate": rate})
+def test_cem_follows_its_formula(data, batch, rate):
+    method = build_method(data, "cem", {"method.intervention_rate": rate})
     pairs = linear(method.predictor.embed, row_features(method, batch)).reshape(-1, 5, 32)
     pairs = np.maximum(pairs, 0.01 * pairs)
     units = linear(method.predictor.score, pairs)[..., 0]
     p = np.where(np.isnan(true_units(batch)) | (rate == 0), probabilities(units), true_units(batch))[..., None]
     mixed = (p * pairs[..., :16] + (1 - p) * pairs[..., 16:]).reshape(-1, 5 * 16)
-    expected = (label_loss_on(method, mixed, batch) + 0.1 * concept_sum(units, batch)) / 1.3
+    expected = (label_loss_on(method, mixed, batch) + 0.1 * summed_concept_loss(units, batch)) / 1.3
     assert total(method(batch)).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
-    """Its policy asks for the tone, and then for is_red."""
-    method = built(data, "intcem", {"method": {"intervention_rate": 0, "questions": 2, "discount": 1.5}})
+    """The policy is set to ask for the tone, and then for is_red."""
+    method = build_method(data, "intcem", {"method": {"intervention_rate": 0, "questions": 2, "discount": 1.5}})
     model, order = method.predictor, np.array([30.0, 60, 0])
     model.policy_scores.weight.data.zero_()
     model.policy_scores.bias.data = torch.tensor(order).float()
@@ -108,10 +114,11 @@ def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
     state = model.concepts(batch.per_row(model.encoder(batch.image)))
 
     def losses(*asked):
-        told = batch.concepts.where(torch.tensor([j in asked for j in range(3)]), torch.nan)
-        return cross_entropy(model.label(state, told).detach().double().numpy(), batch.label)
+        inputs = batch.concepts.where(torch.tensor([j in asked for j in range(3)]), torch.nan)
+        return cross_entropy(model.label(state, inputs).detach().double().numpy(), batch.label)
 
-    first, second = np.argmin([losses(j) for j in range(3)], 0), 2 * np.argmin([losses(1, 0), losses(1, 2)], 0)
+    first = np.argmin([losses(j) for j in range(3)], 0)  # each row's best first question
+    second = 2 * np.argmin([losses(1, 0), losses(1, 2)], 0)  # and its best question after the tone
     found = method(batch)
     assert found["label"].value.item() == pytest.approx(np.mean(losses() + 2.25 * losses(1, 0)) / 3.25, rel=1e-5)
     assert found["policy"].value.item() == pytest.approx(np.mean(60 - order[first] + 30 - order[second]) / 2, rel=1e-4)
@@ -119,7 +126,7 @@ def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_senn_against_explicit_jacobians(data, batch, frozen):
-    method = built(data, "senn", {"method.concepts": 4, "backbone.frozen": frozen})
+    method = build_method(data, "senn", {"method.concepts": 4, "backbone.frozen": frozen})
     model, batch = method.predictor, batch.slice(0, 3)
     inputs = model.encoder(batch.image) if frozen else batch.image / 255
     per_image = []
@@ -136,23 +143,24 @@ def test_senn_against_explicit_jacobians(data, batch, frozen):
     assert [loss.value.item() for loss in method(batch).values()] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.full
 def test_inceptions_tower_has_its_own_concept_head_and_shares_the_label_head(data):
     backbone = {"name": "inception_v3", "pretrained": False, "auxiliary_weight": 0.4}
-    method = built(data, "joint", {"backbone": backbone, "image_size": 299})
+    method = build_method(data, "joint", {"backbone": backbone, "image_size": 299})
     method.train()  # random weights overflow without batch statistics
     method.predictor.encoder.network.head_drop.eval()
-    batch = next(iter(Loader(data, batch_size=8, image_size=299)))
+    batch = next(iter(Loader(data, batch_size=4, image_size=299)))
     with torch.no_grad():
         towers, loss = method.predictor.encoder.with_auxiliary(batch.image), total(method(batch)).item()
     heads = method.predictor.concept_head, method.auxiliary
     units = [linear(head, tower.double().numpy()[batch.owner]) for head, tower in zip(heads, towers, strict=True)]
     assert [tower.shape[1] for tower in towers] == [2048, 768]
-    main, auxiliary = ((label_loss_on(method, u, batch) + 0.1 * concept_sum(u, batch)) / 1.3 for u in units)
+    main, auxiliary = ((label_loss_on(method, u, batch) + 0.1 * summed_concept_loss(u, batch)) / 1.3 for u in units)
     assert loss == pytest.approx(main + 0.4 * auxiliary, rel=1e-4)
 
 
 def test_a_batch_with_only_blank_concepts_gives_no_nan(data, batch):
-    method = built(data, "joint").train()
+    method = build_method(data, "joint").train()
     blank = replace(batch, concepts=batch.concepts * torch.nan, concept_weight=batch.concept_weight * 0)
     losses = method(blank)
     total(losses).backward()
@@ -179,14 +187,14 @@ def test_a_batch_with_only_blank_concepts_gives_no_nan(data, batch):
     ],
 )
 def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
-    method = built(data, name)
+    method = build_method(data, name)
     parts = batch.split(30)
     assert min(map(len, parts)) == 0
     assert sum(total(method(part)) for part in parts).item() == pytest.approx(total(method(batch)).item(), rel=1e-5)
 
 
 def test_concept_biases_start_at_the_training_frequencies(data):
-    method, known = built(data, "joint"), [row for row in toy.rich_rows() if row["split"] == "train"]
+    method, known = build_method(data, "joint"), [row for row in toy.rich_rows() if row["split"] == "train"]
     method.prepare(Dataset(data).samples("train").annotations, {})
     red = np.array([sum(row["is_red"] == value for row in known) + 1 for value in (0, 1)])
     tones = np.array([sum(row["tone"] == tone for row in known) + 1 for tone in ("cold", "fresh", "warm")])
@@ -199,10 +207,9 @@ def test_a_real_label_is_predicted_in_its_units_and_scored_in_standard_deviation
     torch.nn.init.ones_(head.layers[0].weight)
     torch.nn.init.zeros_(head.layers[0].bias)
     output = head(torch.tensor([[0.5]]))
-    assert (
-        output.item(),
-        label_loss(head.label, output, replace(batch, label=torch.tensor([150.0]), row_weight=torch.ones(1))).item(),
-    ) == (110, 4)
+    assert output.item() == 110
+    one_row = replace(batch, label=torch.tensor([150.0]), row_weight=torch.ones(1))
+    assert label_loss(head.label, output, one_row).item() == 4
 
 
 @pytest.mark.parametrize(("name", "flag"), [("joint", "--concepts"), ("tram", "--privileged")])

@@ -1,4 +1,4 @@
-"""Each loss and prediction against the formula, worked out in NumPy from the weights."""
+"""The losses and predictions of the methods with privileged information, against their formulas in NumPy."""
 
 import subprocess
 import sys
@@ -18,17 +18,24 @@ from cbm_core.plugins.registry import method_names
 from cbm_core.schema import Label
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
-from formulas import built, cross_entropy, linear, relu, row_features, sigmoid, softmax, total
+from formulas import (
+    build_method,
+    cross_entropy,
+    head_logits,
+    linear,
+    privileged_one_hot,
+    relu,
+    row_features,
+    sigmoid,
+    softmax,
+    total,
+)
 
-WITH_PI = [name for name in method_names() if method_type(name).needs_privileged]
-
-
-def one_hot(codes):
-    annotator, seconds = np.asarray(codes).T
-    return np.hstack([annotator[:, None] == np.arange(4), seconds[:, None] == np.arange(10)])
+PRIVILEGED_METHODS = [name for name in method_names() if method_type(name).needs_privileged]
 
 
 def tower_input(tower, features, a):
+    """Return what the tower's output layer reads: [φ, h₂], or h₂ without the skip connection."""
     h2 = relu(linear(tower.second, np.hstack([features, relu(linear(tower.first, a))])))
     return np.hstack([features, h2]) if tower.skip else h2
 
@@ -37,30 +44,27 @@ def tower_logits(tower, features, a):
     return linear(tower.head.layers[0], tower_input(tower, features, a))
 
 
-def head_logits(method, batch):
-    return linear(method.predictor.head.layers[0], row_features(method, batch))
-
-
 def two_layers(network, inputs):
     return linear(network[2], relu(linear(network[0], inputs)))
 
 
 def assert_loss(method, batch, per_row):
+    """Check that the method's total loss is the mean of the losses `per_row`."""
     assert total(method(batch)).item() == pytest.approx(per_row.mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize("skip", [True, False])
 def test_tram(data, batch, skip):
-    method = built(data, "tram", {"method.tower_skip": skip, "method.head_weight": 0.7})
+    method = build_method(data, "tram", {"method.tower_skip": skip, "method.head_weight": 0.7})
     batch.privileged[0, 0] = -1
-    with_pi = tower_logits(method.tower, row_features(method, batch), one_hot(batch.privileged))
+    with_pi = tower_logits(method.tower, row_features(method, batch), privileged_one_hot(batch.privileged))
     without = head_logits(method, batch)
     assert_loss(method, batch, cross_entropy(with_pi, batch.label) + 0.7 * cross_entropy(without, batch.label))
 
 
 @pytest.mark.parametrize("name", ["tram", "het-tram", "tram-plus-plus"])
 def test_trams_test_head_sends_no_gradient_into_the_backbone(data, batch, name):
-    method = built(data, name, {"backbone.dense": 8}).train()
+    method = build_method(data, name, {"backbone.dense": 8}).train()
     backbone, head = method.predictor.encoder, method.predictor.head
     losses = method(batch)
     losses["label"].value.backward()
@@ -71,8 +75,8 @@ def test_trams_test_head_sends_no_gradient_into_the_backbone(data, batch, name):
 
 
 def test_tram_plus_plus(data, batch):
-    method = built(data, "tram-plus-plus")
-    a = np.hstack([one_hot(batch.privileged), method.tower.vector.random_part(batch.row)])
+    method = build_method(data, "tram-plus-plus")
+    a = np.hstack([privileged_one_hot(batch.privileged), method.tower.vector.random_part(batch.row)])
     assert a.shape[1] == 14 + 14
     with_pi = tower_logits(method.tower, row_features(method, batch), a)
     without = head_logits(method, batch)
@@ -91,18 +95,20 @@ def test_random_vectors_are_fixed_normal_and_independent():
 
 def test_two_step_heads_train_alone(data, batch):
     for name in ("two-step-tram", "two-step-no-pi"):
-        method = built(data, name, {"backbone.dense": 8})
+        method = build_method(data, name, {"backbone.dense": 8})
         assert_loss(method, batch, cross_entropy(head_logits(method, batch), batch.label))
         assert [p.shape for p in method.parameters() if p.requires_grad] == [(3, 8), (3,)]
 
 
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("name", ["zero-imputation", "mean-imputation", "marginalisation"])
-def test_what_stands_in_for_the_privileged_information(data, batch, name, skip):
+def test_imputation_and_marginalisation_replace_the_privileged_information(data, batch, name, skip):
     train, settings = Dataset(data).samples("train").annotations, {"method.tower_skip": skip}
-    trained, method = built(data, "tower", {**settings, "seed": 5}), built(data, name, settings)
-    tower, features, known = trained.predictor.tower, row_features(trained, batch), one_hot(train.privileged)
-    assert_loss(trained, batch, cross_entropy(tower_logits(tower, features, one_hot(batch.privileged)), batch.label))
+    trained, method = build_method(data, "tower", {**settings, "seed": 5}), build_method(data, name, settings)
+    tower, features, known = trained.predictor.tower, row_features(trained, batch), privileged_one_hot(train.privileged)
+    assert_loss(
+        trained, batch, cross_entropy(tower_logits(tower, features, privileged_one_hot(batch.privileged)), batch.label)
+    )
 
     method.prepare(train, {"tower": trained})
     drawn = method.predictor.vectors.numpy()
@@ -110,39 +116,44 @@ def test_what_stands_in_for_the_privileged_information(data, batch, name, skip):
     if name == "marginalisation":
         assert len(drawn) == 1000
         assert {tuple(row) for row in drawn} == {tuple(row) for row in known}
-    each = [softmax(tower_logits(tower, features, np.tile(a, (len(features), 1)))) for a in vectors]
-    np.testing.assert_allclose(method.row_outputs(batch).exp(), np.mean(each, 0), rtol=1e-4)
+    by_vector = [softmax(tower_logits(tower, features, np.tile(a, (len(features), 1)))) for a in vectors]
+    np.testing.assert_allclose(method.row_outputs(batch).exp(), np.mean(by_vector, 0), rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["distill", "distill-no-pi", "distilled-tram"])
 @pytest.mark.parametrize("weight", [0, 0.25])
 def test_distillation(data, batch, name, weight):
-    teacher = built(data, "baseline" if name == "distill-no-pi" else "tower", {"seed": 5})
+    teacher = build_method(data, "baseline" if name == "distill-no-pi" else "tower", {"seed": 5})
     for parameter in teacher.parameters():
-        parameter.data *= 3  # or it would be so unsure that the temperature could not show
-    method, a = built(data, name, {"method.distill_weight": weight, "method.temperature": 2}), one_hot(batch.privileged)
+        parameter.data *= 3  # a more confident teacher, so that the temperature makes a difference
+    method, a = (
+        build_method(data, name, {"method.distill_weight": weight, "method.temperature": 2}),
+        privileged_one_hot(batch.privileged),
+    )
     method.prepare(None, {"teacher": teacher})
     if name == "distill-no-pi":
-        taught = head_logits(teacher, batch)
+        teacher_logits = head_logits(teacher, batch)
     else:
-        taught = tower_logits(teacher.predictor.tower, row_features(teacher, batch), a)
-    student, beside = head_logits(method, batch), 0
+        teacher_logits = tower_logits(teacher.predictor.tower, row_features(teacher, batch), a)
     if name == "distilled-tram":
-        student, beside = (
-            tower_logits(method.tower, row_features(method, batch), a),
-            cross_entropy(student, batch.label),
-        )
-    soft = -(softmax(taught / 2) * np.log(softmax(student))).sum(1)
-    assert_loss(method.eval(), batch, (1 - weight) * cross_entropy(student, batch.label) + weight * soft + beside)
+        student = tower_logits(method.tower, row_features(method, batch), a)
+        head_loss = cross_entropy(head_logits(method, batch), batch.label)
+    else:
+        student = head_logits(method, batch)
+        head_loss = 0
+    soft = -(softmax(teacher_logits / 2) * np.log(softmax(student))).sum(1)
+    assert_loss(method.eval(), batch, (1 - weight) * cross_entropy(student, batch.label) + weight * soft + head_loss)
     if weight == 0:
-        assert total(method(batch)) == total(built(data, "tram" if name == "distilled-tram" else "baseline")(batch))
+        assert total(method(batch)) == total(
+            build_method(data, "tram" if name == "distilled-tram" else "baseline")(batch)
+        )
     method.train()
     assert not teacher.training
 
 
 def test_heteroscedastic_dropout(data, batch):
-    method = built(data, "het-dropout", {"method.noise_penalty": 0.3})
-    sigma = np.log1p(np.exp(two_layers(method.noise_scale, one_hot(batch.privileged))))
+    method = build_method(data, "het-dropout", {"method.noise_penalty": 0.3})
+    sigma = np.log1p(np.exp(two_layers(method.noise_scale, privileged_one_hot(batch.privileged))))
     torch.manual_seed(1)
     noisy = row_features(method, batch) * (1 + sigma * torch.randn(sigma.shape).numpy())
     torch.manual_seed(1)
@@ -152,20 +163,23 @@ def test_heteroscedastic_dropout(data, batch):
 
 
 def test_miml_fcn(data, batch):
-    method = built(data, "miml-fcn", {"method.slack_weight": 0.3})
+    method = build_method(data, "miml-fcn", {"method.slack_weight": 0.3})
     loss = cross_entropy(head_logits(method, batch), batch.label)
-    assert_loss(method, batch, loss + 0.3 * (loss - two_layers(method.slack, one_hot(batch.privileged))[:, 0]) ** 2)
+    assert_loss(
+        method, batch, loss + 0.3 * (loss - two_layers(method.slack, privileged_one_hot(batch.privileged))[:, 0]) ** 2
+    )
 
 
 def test_pi_dual(data, batch):
-    method = built(data, "pi-dual")
-    hidden = relu(linear(method.first, one_hot(batch.privileged)))
+    method = build_method(data, "pi-dual")
+    hidden = relu(linear(method.first, privileged_one_hot(batch.privileged)))
     gate = sigmoid(two_layers(method.gate, hidden))
     mixed = (1 - gate) * head_logits(method, batch) + gate * two_layers(method.noise.layers, hidden)
     assert_loss(method, batch, cross_entropy(mixed, batch.label))
 
 
 def mean_probabilities(head, features):
+    """Return the heteroscedastic head's softmax, averaged over its stored noise samples."""
     factors, classes = head.config.factors, head.classes
     e, z = np.split(head.test_noise.double().numpy().T, [factors], axis=1)
     loadings, d = linear(head.loadings, features), np.log1p(np.exp(linear(head.scale, features))) + 1e-3
@@ -173,22 +187,21 @@ def mean_probabilities(head, features):
         correlated = np.einsum("bkr,sr->bsk", loadings.reshape(-1, classes, factors), e)
     else:
         correlated = loadings[:, None] * (e @ head.shared.weight.detach().numpy().T)
-    return softmax((linear(head.mean, features)[:, None] + correlated + d[:, None] * z) / head.config.temperature).mean(
-        1
-    )
+    utilities = linear(head.mean, features)[:, None] + correlated + d[:, None] * z
+    return softmax(utilities / head.config.temperature).mean(1)
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_heteroscedastic_losses_are_the_log_of_the_mean(data, batch, shared):
     settings = {"method.shared_factors": shared, "method.temperature": 0.5}
-    alone, tram = built(data, "heteroscedastic", settings), built(data, "het-tram", settings)
+    alone, tram = build_method(data, "heteroscedastic", settings), build_method(data, "het-tram", settings)
 
     def loss(head, inputs):
         return -np.log(mean_probabilities(head, inputs)[np.arange(len(inputs)), batch.label])
 
     assert_loss(alone, batch, loss(alone.predictor.head, row_features(alone, batch)))
     features = row_features(tram, batch)
-    with_pi = loss(tram.tower.head, tower_input(tram.tower, features, one_hot(batch.privileged)))
+    with_pi = loss(tram.tower.head, tower_input(tram.tower, features, privileged_one_hot(batch.privileged)))
     assert_loss(tram, batch, with_pi + loss(tram.predictor.head, features))
 
 
@@ -214,7 +227,7 @@ def test_the_heteroscedastic_head_is_seeded_at_test_and_not_in_training():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_working_in_parts_changes_no_gradient(monkeypatch, shared):
+def test_computing_in_chunks_changes_no_gradient(monkeypatch, shared):
     def gradients():
         head = noisy_head(shared_factors=shared)
         (head(torch.randn(7, 6)) * torch.randn(7, 5)).sum().backward()
@@ -225,6 +238,7 @@ def test_working_in_parts_changes_no_gradient(monkeypatch, shared):
     torch.testing.assert_close(gradients(), whole)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
     program = """
@@ -241,7 +255,7 @@ print(kilobytes("VmHWM") - before)
     assert int(subprocess.check_output([sys.executable, "-c", program])) * 1024 < 1e9
 
 
-@pytest.mark.parametrize("name", [*WITH_PI, "heteroscedastic", "distill-no-pi", "two-step-no-pi"])
+@pytest.mark.parametrize("name", [*PRIVILEGED_METHODS, "heteroscedastic", "distill-no-pi", "two-step-no-pi"])
 def test_a_saved_model_predicts_from_the_image_alone(data, tmp_path, name):
     metrics = toy.train_here(toy.config(name, {"epochs": 1, "checkpoint_seconds": 60}), data, tmp_path)
     (test,) = Loader(data, "test", image_size=16)
@@ -269,21 +283,21 @@ def test_regression(measurements, tmp_path, name):
 @pytest.mark.parametrize("name", ["het-tram", "heteroscedastic", "distill", "distilled-tram"])
 def test_methods_of_probabilities_refuse_a_real_label(measurements, name):
     with pytest.raises(UserError, match="needs class labels"):
-        built(measurements, name)
+        build_method(measurements, name)
 
 
 @pytest.mark.parametrize("name", ["zero-imputation", "marginalisation"])
 def test_probes_leave_out_the_layers_that_read_privileged_information(data, batch, name):
-    assert [*activations(built(data, name).predictor, batch)][-2:] == ["features", TRUTH]
+    assert [*activations(build_method(data, name).predictor, batch)][-2:] == ["features", TRUTH]
 
 
 @pytest.mark.parametrize("name", ["tram-plus-plus", "pi-dual", "het-dropout", "miml-fcn"])
 def test_looking_up_a_wide_column_is_multiplying_its_one_hot(data, batch, monkeypatch, name):
-    method, results = built(data, name, {"method.random_size": 3} if name == "pi-dual" else {}), []
+    method, results = build_method(data, name, {"method.random_size": 3} if name == "pi-dual" else {}), []
     batch.privileged[::3, 0] = -1
     for widest in (1024, 0):
         monkeypatch.setattr("cbm_core.models.privileged.WIDEST_ONE_HOT", widest)
         torch.manual_seed(0)
-        loss = sum(own.value for own in method(batch).values())
+        loss = sum(term.value for term in method(batch).values())
         results.append([loss, *torch.autograd.grad(loss, [p for p in method.parameters() if p.requires_grad])])
     torch.testing.assert_close(*results)

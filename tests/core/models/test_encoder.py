@@ -1,3 +1,5 @@
+"""The encoder with each family of backbones, partly frozen, and with group norm."""
+
 import pytest
 import torch
 
@@ -25,7 +27,7 @@ def images(count, size=32):
         ("torchvision/resnet18", 32, 512),
         ("torchvision/squeezenet1_1", 64, 512),
         ("torchvision/mobilenet_v3_small", 32, 1024),
-        ("googlenet", 64, 1024),
+        pytest.param("googlenet", 64, 1024, marks=pytest.mark.full),
     ],
 )
 def test_backbones_train_on_any_number_of_images(name, size, width):
@@ -47,14 +49,16 @@ def test_pixels_are_normalised_alike_at_any_depth():
 
 def test_partly_frozen_layers_keep_their_weights_and_statistics():
     model = encoder("resnet18", train_from="layer2").train()
-    trained = [m for m in model.modules() if isinstance(m, torch.nn.Conv2d) and m.weight.requires_grad]
+    trained = [
+        module for module in model.modules() if isinstance(module, torch.nn.Conv2d) and module.weight.requires_grad
+    ]
     assert sum(convolution.kernel_size == (3, 3) for convolution in trained) == 12
     model(images(4))
     assert not model.network.layer1[0].bn1.running_mean.any()
     assert model.network.layer2[0].bn1.running_mean.any()
 
 
-def test_group_norm_frees_an_image_from_its_batch_and_keeps_fused_activations():
+def test_with_group_norm_an_image_does_not_depend_on_its_batch_and_fused_activations_stay():
     model = encoder("mobilenetv3_small_050", norm="group").train()
     assert not any(isinstance(module, BatchNorm) for module in model.modules())
     torch.testing.assert_close(model(images(4))[:2], model(images(4)[:2]), atol=1e-4, rtol=1e-3)

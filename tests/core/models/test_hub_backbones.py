@@ -27,25 +27,25 @@ def features(data, name, image, **options):
 @pytest.fixture(params=["vit", "clip", "dinov2"])
 def saved(request, tmp_path):
     """A folder as `save_pretrained` writes it, and the features that its model gives."""
-    import transformers as library
+    import transformers
 
-    model, own = {
+    model, features_of = {
         "vit": lambda: (
-            library.ViTForImageClassification(library.ViTConfig(**VISION)),
+            transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
             lambda model, x: model.vit(x).last_hidden_state[:, 0],
         ),
         "clip": lambda: (
-            library.CLIPModel(library.CLIPConfig(text_config=TINY, vision_config=VISION)),
+            transformers.CLIPModel(transformers.CLIPConfig(text_config=TINY, vision_config=VISION)),
             lambda model, x: model.vision_model(x).pooler_output,
         ),
         "dinov2": lambda: (
-            library.Dinov2Model(library.Dinov2Config(**VISION)),
+            transformers.Dinov2Model(transformers.Dinov2Config(**VISION)),
             lambda model, x: model(x).pooler_output,
         ),
     }[request.param]()
     model.save_pretrained(tmp_path / "hub")
-    library.ViTImageProcessor(image_mean=[0.4] * 3, image_std=[0.2] * 3).save_pretrained(tmp_path / "hub")
-    return f"transformers:{tmp_path / 'hub'}", lambda image: own(model.eval(), (image - 0.4) / 0.2)
+    transformers.ViTImageProcessor(image_mean=[0.4] * 3, image_std=[0.2] * 3).save_pretrained(tmp_path / "hub")
+    return f"transformers:{tmp_path / 'hub'}", lambda image: features_of(model.eval(), (image - 0.4) / 0.2)
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""Staged weights give the model that a download gives."""
+"""Pretrained weights from the stage store give the same model as a download."""
 
 import pytest
 import timm
@@ -20,7 +20,7 @@ def no_route(*arguments, **options):
 @pytest.mark.filterwarnings("ignore:auxiliary heads")
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "torchvision/googlenet"])
 def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
-    if name.startswith("torchvision/"):  # whose downloads are out of reach, and whose pretrained form differs most
+    if name.startswith("torchvision/"):  # its downloads cannot be reached, so random weights stand in for them
         drawn = torchvision.models.googlenet(init_weights=False).state_dict()
         monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: drawn)
     config, schema = toy.config("joint", {"backbone.name": name, "image_size": 64}), Dataset(data).schema
@@ -35,7 +35,7 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
 
 
 @pytest.mark.full
-def test_nor_does_a_labeller(tmp_path, monkeypatch):
+def test_a_relabelling_worker_needs_no_hub(tmp_path, monkeypatch):
     classes = [str(number) for number in range(1000)]
     (card,) = check_models([ModelSource("resnet18.a1_in1k")], classes, lambda _: None)
     downloaded, staged = AnnotatorModel(card.source, classes), staged_in(tmp_path, card, classes)

@@ -24,13 +24,13 @@ VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "int
 VIT |= {"image_size": SIDE, "patch_size": 8, "initializer_range": 0.5}
 MOBILE = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 2, "initializer_range": 0.3}
 EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "initializer_range": 0.5}
-AS_IT_IS = {"do_resize": False, "do_center_crop": False}
+NO_RESIZING = {"do_resize": False, "do_center_crop": False}
 PIXELS = np.random.default_rng(0).integers(0, [120, 200, 256], (SIDE, SIDE, 3), np.uint8)
 IMAGE = torch.from_numpy(PIXELS).permute(2, 0, 1)[None]
 
 
 def saved(kind, folder):
-    """The model and its processor, as the hub has them for this family."""
+    """Save a tiny model of this `kind` and its image processor to `folder`, as the hub has them. Return both."""
     family, settings, processor, options = {
         "vit": ("ViT", VIT, "ViT", {}),
         "mae": ("ViTMAE", VIT, "ViT", {}),
@@ -39,7 +39,7 @@ def saved(kind, folder):
     }[kind]
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(getattr(transformers, f"{family}Config")(**settings)).eval()
-    processor = getattr(transformers, f"{processor}ImageProcessor")(**AS_IT_IS, **options)
+    processor = getattr(transformers, f"{processor}ImageProcessor")(**NO_RESIZING, **options)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
@@ -49,8 +49,8 @@ def encoder_of(folder, **options):
     return Encoder(BackboneConfig(name=f"transformers:{folder}"), SIDE, **options).eval()
 
 
-def as_read_before(architecture, processor):
-    """What stored models have: the processor's stated mean and std, and the config as it is."""
+def architecture_of_earlier_releases(architecture, processor):
+    """Return the architecture as earlier releases stored it: with the processor's stated mean and std."""
     stated = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
     kept = {key: architecture[key] for key in ("config", "has_pooler")}
     return kept | {"mean": list(stated[0]), "std": list(stated[1])}
@@ -76,13 +76,15 @@ def test_the_model_gets_its_processors_output_and_gives_the_same_features_each_t
 def test_stored_models_read_images_as_before_and_their_features_are_reused_only_if_right(kind, differs, data, tmp_path):
     model, processor = saved(kind, tmp_path / "hub")
     new = encoder_of(tmp_path / "hub")
-    architecture = as_read_before(new.architecture, processor)
+    architecture = architecture_of_earlier_releases(new.architecture, processor)
     old = encoder_of(tmp_path / "hub", weights=new.network.state_dict(), architecture=architecture)
     mean, std = (torch.tensor(architecture[key])[:, None, None] for key in ("mean", "std"))
     wanted = model((IMAGE / 255 - mean) / std).pooler_output
     torch.testing.assert_close(old(IMAGE), wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)
     config, worker = toy.config(settings={"image_size": SIDE}), Worker(Ranks(), 1, ignore)
-    first, second = (FeatureStage(each, config, Dataset(data), "val", tmp_path, worker).path for each in (old, new))
+    first, second = (
+        FeatureStage(encoder, config, Dataset(data), "val", tmp_path, worker).path for encoder in (old, new)
+    )
     assert (first != second) == differs
 
 
@@ -90,7 +92,7 @@ def test_a_stage_that_was_trained_on_other_pixels_is_not_reused(data, tmp_path):
     """The weights are the same, and only the processor's second normalisation tells the two runs apart."""
     _, processor = saved("efficientnet", tmp_path / "hub")
     settings = {"backbone.name": f"transformers:{tmp_path / 'hub'}", "image_size": SIDE, "epochs": 1}
-    config = toy.config(settings=settings | {"backbone.frozen": True, "augment": "none"})
+    config = toy.config(settings=settings | {"backbone.frozen": True})
     for include_top in (False, True):
         processor.include_top = include_top
         processor.save_pretrained(tmp_path / "hub")

@@ -23,18 +23,18 @@ def inputs():
 
 
 def logistic(inputs, target, penalty):
+    """Return the probabilities of scikit-learn's logistic regression with the same L2 `penalty`."""
     model = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (2 * penalty * len(target)), tol=1e-8))
     return model.fit(inputs.double(), target).predict_proba(inputs.double())
 
 
 def test_a_label_head_is_penalised_logistic_regression(inputs):
-    label, head = (
-        (inputs[:, 3:] + torch.randn(200, 3)).argmax(1),
-        LabelHead(6, Label(name="y", classes=("a", "b", "c"))),
-    )
+    label = (inputs[:, 3:] + torch.randn(200, 3)).argmax(1)
+    head = LabelHead(6, Label(name="y", classes=("a", "b", "c")))
     solve_label_head(head, Examples(inputs, label), None)
     np.testing.assert_allclose(head(inputs).softmax(1).detach(), logistic(inputs, label, 1e-3), atol=1e-3)
-    solve_label_head(head, Examples(inputs, label), Examples(inputs, (label + 1) % 3))  # val wants the least belief
+    wrong_val = Examples(inputs, (label + 1) % 3)  # on which the strongest penalty does best
+    solve_label_head(head, Examples(inputs, label), wrong_val)
     np.testing.assert_allclose(head(inputs).softmax(1).detach(), logistic(inputs, label, 1e-1), atol=1e-3)
 
 
@@ -60,13 +60,8 @@ def test_each_concept_gets_its_own_penalty_and_only_its_known_rows(inputs):
 
 @pytest.mark.parametrize("name", ["sequential", "independent"])
 def test_a_head_needs_no_steps_to_be_good(data, tmp_path, name):
-    settings = {
-        "backbone.frozen": True,
-        "augment": "none",
-        "epochs": 15,
-        "method.head_lr": 1e-9,
-        "method.head_epochs": 1,
-    }
+    settings = {**toy.FP32, **toy.CHOOSING_ON_VAL, "backbone.frozen": True, "epochs": 15, "checkpoint_seconds": 60}
+    settings |= {"method.head_lr": 1e-9, "method.head_epochs": 1}
     scores = {
         start: toy.train_here(
             toy.config(name, {**settings, "head_start": start}), data, tmp_path / start, store=tmp_path
@@ -79,10 +74,10 @@ def test_a_head_needs_no_steps_to_be_good(data, tmp_path, name):
 
 def test_post_hoc_keeps_a_finished_runs_features_and_its_view_of_the_images(data, tmp_path):
     toy.train_here(toy.config("baseline", {"crop_fraction": 0.7, "backbone.dense": 12}), data, tmp_path / "box")
-    test = toy.train_here(load_config("post-hoc", {"init_from": str(tmp_path / "box")}), data, tmp_path / "open")[
-        "test"
-    ]
+    config = load_config("post-hoc", {**toy.FP32, "init_from": str(tmp_path / "box")})
+    test = toy.train_here(config, data, tmp_path / "open")["test"]
     box, opened = toy.weights(tmp_path / "box"), toy.weights(tmp_path / "open")
-    assert all(opened[name].equal(own) for name, own in box.items() if name.startswith("encoder."))
-    assert (test["accuracy"], test["concept_error"]) == (1, 0)
+    assert all(opened[name].equal(tensor) for name, tensor in box.items() if name.startswith("encoder."))
+    assert test["accuracy"] == 1
+    assert test["concept_error"] == 0
     assert load_model(tmp_path / "open").config.crop_fraction == 0.7

@@ -16,7 +16,7 @@ from cbm_core.schema import Concept, Label
 LAYOUT = ConceptLayout([Concept(name=str(n), kind="real", group=str(n)) for n in range(12)])
 
 
-def test_it_finds_the_concepts_that_made_each_class():
+def test_the_search_finds_the_concepts_that_define_each_class():
     truth = torch.zeros(4, 12)
     for label, units in enumerate([(0, 5), (1, 6), (2, 9), (3, 11)]):
         truth[label, units] = torch.tensor([3.0, -3.0])
@@ -27,9 +27,9 @@ def test_it_finds_the_concepts_that_made_each_class():
     assert (head(5 * inputs + 2).argmax(1) == (inputs @ truth.T).argmax(1)).float().mean() > 0.95
 
 
-def test_it_exchanges_a_concept_that_only_looked_best_and_heeds_weights():
+def test_the_search_drops_a_concept_that_only_looked_best_and_follows_row_weights():
     inputs = torch.randn(500, 12, generator=torch.manual_seed(0))
-    inputs[:, 0] = inputs[:, 3] + inputs[:, 7] + 0.5 * inputs[:, 0]  # alone, it says most
+    inputs[:, 0] = inputs[:, 3] + inputs[:, 7] + 0.5 * inputs[:, 0]  # the best single predictor
     label, weight = 100 + 10 * (inputs[:, 3] + inputs[:, 7]), (torch.arange(500) >= 100).float()
     head = LabelHead(12, Label(name="y", mean=100, std=14))
     solve_rules(head, LAYOUT, Examples(inputs, label.where(weight > 0, 0), weight), None, 2)
@@ -38,9 +38,9 @@ def test_it_exchanges_a_concept_that_only_looked_best_and_heeds_weights():
 
 
 @pytest.mark.parametrize(("method", "count"), [("sequential", 1), ("independent", 2), ("post-hoc", 9)])
-def test_a_saved_model_has_so_many_and_its_rule_adds_up_to_its_score(data, tmp_path, method, count):
-    settings = {"backbone.frozen": True, "augment": "none", "method.concepts_per_class": count, "head_start": "random"}
-    settings |= {"optimizer.lr": 0.02, "epochs": 6}
+def test_a_saved_models_rules_have_that_many_concepts_and_add_up_to_its_scores(data, tmp_path, method, count):
+    settings = {**toy.FP32, "backbone.frozen": True, "method.concepts_per_class": count, "head_start": "random"}
+    settings |= {"optimizer.lr": 0.02, "epochs": 6, "checkpoint_seconds": 60}
     assert toy.train_here(toy.config(method, settings), data, tmp_path)["test"]["accuracy"] > 0.6
     model = load_model(tmp_path)
     rules = class_rules(model.predictor, model.schema)
@@ -51,10 +51,12 @@ def test_a_saved_model_has_so_many_and_its_rule_adds_up_to_its_score(data, tmp_p
         for start, terms in rules.values()
     ]
     (scores,) = model.predictor.label(ConceptState(torch.zeros(1, 5)), torch.tensor([[1, 1, -0.7]]))
-    assert found == pytest.approx((scores - scores.mean() * (count > 3)).tolist(), abs=1e-3)
+    if count > 3:  # every class reads all three concepts, and the rules are then shown relative to their mean
+        scores = scores - scores.mean()
+    assert found == pytest.approx(scores.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(("method", "key"), [("sequential", {"method.hidden": [4]}), ("post-hoc", {"method.l1": 0.1})])
-def test_keys_that_contradict_it_are_refused(method, key):
+def test_keys_that_contradict_concepts_per_class_are_refused(method, key):
     with pytest.raises(UserError, match="concepts_per_class"):
         toy.config(method, {"method.concepts_per_class": 2, **key})

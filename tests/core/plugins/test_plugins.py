@@ -40,18 +40,17 @@ def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp
     assert metrics["test"]["misses"] == round(13 * (1 - metrics["test"]["accuracy"]))
     assert cbm_jobs.evaluate(tmp_path / "run", quiet=True) == pytest.approx(metrics["test"])
     points = [json.loads(line)["values"] for line in (tmp_path / "run/history.jsonl").read_text().splitlines()]
-    assert metrics["val"]["misses"] == min(own["val_curve/misses"] for own in points if "val_curve/misses" in own)
+    assert metrics["val"]["misses"] == min(point["val_curve/misses"] for point in points if "val_curve/misses" in point)
     (result,) = cbm_jobs.predict(tmp_path / "run", data.parent / "source/test/0.jpg", {"is_red": 0}, explain=True)
-    assert (result["concepts"]["is_red"], set(result["contributions"])) == (0, {"is_red", "tone", "level"})
+    assert result["concepts"]["is_red"] == 0
+    assert set(result["contributions"]) == {"is_red", "tone", "level"}
 
     empty_registry.clear()
     with pytest.raises(UserError, match=r"needs the plug-in that defines the method own\. Pass --plugin own\.py"):
         load_model(tmp_path / "run")
     assert not empty_registry
-    assert (
-        cbm_jobs.compare(tmp_path / "run", quiet=True)["rows"][0]["metrics"]["misses"]["mean"]
-        == metrics["test"]["misses"]
-    )
+    (row,) = cbm_jobs.compare(tmp_path / "run", quiet=True)["rows"]
+    assert row["metrics"]["misses"]["mean"] == metrics["test"]["misses"]
 
 
 def test_changed_source_is_another_stage_and_a_moved_file_is_not(data, tmp_path):
@@ -90,8 +89,9 @@ def test_a_scripts_checksum_follows_the_code_that_is_used():
         command = [sys.executable, "-c", SCRIPT.format(strength=strength, gamma=gamma), "", unrelated]
         return subprocess.check_output(command)
 
-    assert checksum("a") == checksum("b")
-    assert len({checksum("a"), checksum("a", strength=2), checksum("a", gamma=2)}) == 3
+    original = checksum("a")
+    assert checksum("b") == original
+    assert len({original, checksum("a", strength=2), checksum("a", gamma=2)}) == 3
 
 
 def test_a_module_is_a_backbone_with_its_own_weights(data, tmp_path):
@@ -99,9 +99,8 @@ def test_a_module_is_a_backbone_with_its_own_weights(data, tmp_path):
     before = network[0].weight.clone()
     cbm_core.register_backbone("given", network)
     for name, frozen in (("frozen", True), ("tuned", False)):
-        toy.train_here(
-            toy.config(settings={"backbone.name": "given", "backbone.frozen": frozen}), data, tmp_path / name
-        )
+        config = toy.config(settings={"backbone.name": "given", "backbone.frozen": frozen, "epochs": 1})
+        toy.train_here(config, data, tmp_path / name)
         assert torch.equal(load_model(tmp_path / name).predictor.encoder.network[0].weight, before) == frozen
     assert torch.equal(network[0].weight, before)
     with pytest.raises(UserError, match="always starts from the weights that it was registered with"):
@@ -124,7 +123,7 @@ def test_an_augmentation_is_the_same_in_decoder_processes_which_have_no_copy_of_
     assert (on_threads.float() - pixels("none")).std() == pytest.approx(30, rel=0.15)
 
 
-def test_a_broken_installed_plugin_matters_only_to_who_needs_it(tmp_path, monkeypatch):
+def test_a_broken_installed_plugin_fails_only_the_runs_that_need_it(tmp_path, monkeypatch):
     (tmp_path / "broken_plugin.py").write_text("import absent_library")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(loading, "installed_modules", lambda: ["broken_plugin"])
@@ -160,10 +159,11 @@ def test_a_remote_command_takes_the_file_along():
     command.check_counts()
     assert command.words[:3] == ["train", "/x/focal.yaml", "--plugin=/x/focal.py"]
     assert command.files["focal.py"] == plugin_files.FOCAL.read_text()
-    assert [each.name for each in registry.for_workers()] == ["focal"]
+    assert [plugin.name for plugin in registry.for_workers()] == ["focal"]
 
 
-def manuals_concept_method(folder, right="", wrong=""):
+def load_manuals_concept_method(folder, right="", wrong=""):
+    """Load the manual's example of a concept method as a plug-in, with the text `right` replaced by `wrong`."""
     page = (Path(__file__).parents[3] / "docs/extending.md").read_text()
     (source,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "SoftBottleneck" in block]
     assert right in source
@@ -171,8 +171,8 @@ def manuals_concept_method(folder, right="", wrong=""):
 
 
 def test_the_manuals_concept_method_takes_corrections(data, tmp_path):
-    manuals_concept_method(tmp_path)
-    assert "concept_error" in toy.train_here(toy.config("soft"), data, tmp_path / "run")["test"]
+    load_manuals_concept_method(tmp_path)
+    assert "concept_error" in toy.train_here(toy.config("soft", {"epochs": 1}), data, tmp_path / "run")["test"]
     model, image = load_model(tmp_path / "run"), np.zeros((8, 8, 3), np.uint8)
     absent, present = (model(image, {"is_red": value}).probabilities for value in (0, 1))
     assert not np.allclose(absent, present)
@@ -189,7 +189,7 @@ def test_the_manuals_concept_method_takes_corrections(data, tmp_path):
         ("self.concept_loss(concept_logits, batch)", "batch.mean(label[:, :1])", "one value for each of the"),
     ],
 )
-def test_a_breach_of_the_contract_is_named(data, tmp_path, right, wrong, message):
-    manuals_concept_method(tmp_path, right, wrong)
+def test_a_method_that_breaks_the_rules_gets_a_clear_error(data, tmp_path, right, wrong, message):
+    load_manuals_concept_method(tmp_path, right, wrong)
     with pytest.raises(UserError, match=message):
         cbm_jobs.train("soft", data, tmp_path / "run", toy.SETTINGS, quiet=True)

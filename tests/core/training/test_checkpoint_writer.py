@@ -1,3 +1,5 @@
+"""Checkpoints that are written on a background thread."""
+
 import threading
 
 import pytest
@@ -11,8 +13,8 @@ from cbm_core.training.checkpoints import Checkpoint, Checkpoints, Cursor
 from local_ranks import Crash, CrashAt
 
 
-class Held(Checkpoints):
-    """A disk that is as slow as the test wants."""
+class BlockedCheckpoints(Checkpoints):
+    """Checkpoints whose writes wait until the test allows them."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -24,7 +26,7 @@ class Held(Checkpoints):
 
 
 def test_the_file_holds_the_state_of_its_step_whatever_changes_during_the_write(tmp_path):
-    writer, cursor = CheckpointWriter(Held(tmp_path)), Cursor(step=3)
+    writer, cursor = CheckpointWriter(BlockedCheckpoints(tmp_path)), Cursor(step=3)
     weight = torch.arange(24.0).view(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
     mean, momentum = torch.ones(2), torch.full((2,), 5.0)
     writer.start(Checkpoint(cursor, {"w": weight, "mean": mean}, {"w/m": momentum}, {}), torch.zeros(()), ["mean"])
@@ -38,8 +40,10 @@ def test_the_file_holds_the_state_of_its_step_whatever_changes_during_the_write(
     writer.checkpoints.may_write.set()
     writer.wait()
     saved = writer.checkpoints.newest(ignore)
-    assert (saved.cursor, saved.model["w"].flatten().tolist()) == (Cursor(step=3), list(range(24)))
-    assert (saved.model["mean"].tolist(), saved.optimizer["w/m"].tolist()) == ([1, 1], [5, 5])
+    assert saved.cursor == Cursor(step=3)
+    assert saved.model["w"].flatten().tolist() == list(range(24))
+    assert saved.model["mean"].tolist() == [1, 1]
+    assert saved.optimizer["w/m"].tolist() == [5, 5]
 
 
 @pytest.mark.parametrize(("value", "flag"), [(torch.nan, 0), (-torch.inf, 0), (1.0, 1)])
@@ -56,7 +60,9 @@ def test_infinities_do_not_cancel():
 
 
 def test_a_run_resumes_exactly_from_a_checkpoint_written_while_it_went_on(data, tmp_path):
-    config = toy.config("tram", {"checkpoint_seconds": 1e-9, "batch_size": 4, "epochs": 2})
+    config = toy.config(
+        "tram", {**toy.RANDOM_VIEWS, **toy.CHOOSING_ON_VAL, "checkpoint_seconds": 1e-9, "batch_size": 4, "epochs": 2}
+    )
     toy.train_here(config, data, tmp_path / "whole")
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "broken", CrashAt("tram", 20))

@@ -11,12 +11,12 @@ from cbm_core.plugins.registry import method_names
 from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt, on_ranks
 
-SETTINGS = {"optimizer.name": "sgd", "optimizer.lr": 0.01, "epochs": 2, "select": "last"}
+SETTINGS = {**toy.RANDOM_VIEWS, "optimizer.name": "sgd", "optimizer.lr": 0.01, "epochs": 2, "select": "last"}
 
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The image shapes of each graph that PyTorch captures whole. Generating their code is left out, for speed."""
+    """A list that gets the image shape of each graph that PyTorch captures. No code is generated, for speed."""
     shapes = []
 
     def backend(graph, inputs):
@@ -29,11 +29,13 @@ def graphs(monkeypatch):
 
 
 def assert_as_eager(name, settings, data, folder, **tolerance):
+    """Train the method `name` with and without `compile`, and check that the weights agree."""
     toy.train_here(toy.config(name, {**SETTINGS, **settings}), data, folder / "eager")
     toy.train_here(toy.config(name, {**SETTINGS, **settings, "compile": True}), data, folder / "compiled")
     torch.testing.assert_close(toy.weights(folder / "compiled"), toy.weights(folder / "eager"), **tolerance)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("has_fixed_rows", [True, False])
 def test_each_size_is_one_graph_and_neither_the_short_batch_nor_evaluation_adds_any(
     data, single_rows, tmp_path, graphs, has_fixed_rows
@@ -46,7 +48,7 @@ def test_each_size_is_one_graph_and_neither_the_short_batch_nor_evaluation_adds_
 @pytest.mark.full
 @pytest.mark.parametrize("name", method_names())
 def test_every_method_is_captured_whole(single_rows, tmp_path, graphs, name):
-    assert_as_eager(name, {"epochs": 1}, single_rows, tmp_path)
+    assert_as_eager(name, {"epochs": 1, "checkpoint_seconds": 60}, single_rows, tmp_path)
     assert set(graphs) == (set() if name in ("senn", "post-hoc", "elr") else {(16, 3, 16, 16)})
 
 

@@ -42,7 +42,7 @@ from local_ranks import Crash, CrashAt, on_ranks
 pytestmark = pytest.mark.cuda
 GPU = Worker(Ranks(device=torch.device("cuda", 0)), 2)
 CPU = Worker(Ranks(), 1)
-EXACT = {"precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
+EXACT = {**toy.RANDOM_VIEWS, "precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +57,14 @@ def train(config, data, run, emit=ignore):
 @pytest.mark.parametrize("name", method_names())
 def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_path, name):
     settings = {"epochs": 20, "deterministic": True, "image_size": 32, "checkpoint_seconds": 60, "optimizer.lr": 0.003}
+    settings |= {**toy.RANDOM_VIEWS, **toy.CHOOSING_ON_VAL}
     config = toy.config(name, settings)
     test = train(config, data, tmp_path / "whole")["test"]
     stage = "tower" if name.endswith(("imputation", "marginalisation")) else name
-    assert test["concept_error"] < 0.1 if name == "concepts" else test["accuracy"] > 0.6
+    if name == "concepts":
+        assert test["concept_error"] < 0.1
+    else:
+        assert test["accuracy"] > 0.6
     with nullcontext() if name == "post-hoc" else pytest.raises(Crash):  # it takes no steps
         train(toy.config(name, {**settings, "checkpoint_seconds": 0}), data, tmp_path / "broken", CrashAt(stage, 6))
     train(config, data, tmp_path / "broken")
@@ -105,7 +109,7 @@ def test_the_analyses_agree_with_a_cpus(data, tmp_path):
         return [
             evaluate_run(tmp_path, data, schema, "test", worker).metrics,
             *intervene_run(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
-            {"layers": len(probe_run(tmp_path, data, worker))},
+            {"layers": len(probe_run(tmp_path, data, None, worker))},
         ]
 
     assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
@@ -150,7 +154,9 @@ def test_the_driver_pins_the_decoders_memory():
 
 
 def test_decoder_processes_and_background_checkpoints_resume_exactly(data, tmp_path):
-    config = toy.config("tram", {"deterministic": True, "checkpoint_seconds": 1e-9, "micro_batch_size": 5})
+    config = toy.config(
+        "tram", {**toy.RANDOM_VIEWS, "deterministic": True, "checkpoint_seconds": 1e-9, "micro_batch_size": 5}
+    )
     train(config, data, tmp_path / "whole")
     with toy.decoding_in_processes():
         with pytest.raises(Crash):
@@ -166,11 +172,9 @@ def test_cuda_graphs_reach_the_eager_weights(data, single_rows, tmp_path, name, 
     from torch._inductor.cudagraph_trees import get_manager
 
     settings = {**EXACT, "batch_size": 15, "optimizer.lr": 0.005, "epochs": 6, "train_sizes": sizes}
-    data, config, recorded = (
-        single_rows if has_fixed_rows else data,
-        toy.config(name, {**settings, "compile": True}),
-        [],
-    )
+    data = single_rows if has_fixed_rows else data
+    config = toy.config(name, {**settings, "compile": True})
+    recorded = []
 
     def note_graphs(event):
         manager = get_manager(0, create_if_none_exists=False)
@@ -218,9 +222,9 @@ def test_a_gpu_that_works_is_used_even_if_the_build_does_not_list_it(monkeypatch
 
 def test_a_gpu_that_has_no_kernels_is_named():
     """With these two variables the driver finds none, as for a GPU that is too old."""
-    own = {**os.environ, "CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+    environment = {**os.environ, "CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
     script = "import torch; from cbm_core.gpus import kernel_fault; print(kernel_fault(torch.device('cuda', 0)))"
-    assert "cannot use the GPU" in subprocess.check_output([sys.executable, "-c", script], env=own, text=True)
+    assert "cannot use the GPU" in subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
 
 
 def test_running_out_of_memory_names_a_micro_batch_size_that_fits(data, tmp_path):

@@ -21,7 +21,7 @@ SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.momentum": 0, "b
 
 
 def one_step(data, batch, settings):
-    """By name, each parameter before the step, and how it moved."""
+    """Take one step of SGD. Return each parameter before the step, and how it moved, both by name."""
     config = toy.config(settings={**SGD, **settings})
     method = create_method(config, Dataset(data).schema)
     before = {name: parameter.detach().clone() for name, parameter in method.named_parameters()}
@@ -47,21 +47,22 @@ def test_norms_and_biases_can_be_spared_decay(data, batch):
     _, decayed = one_step(data, batch, {"optimizer.weight_decay": 0.5, "optimizer.decay_norms_and_biases": False})
     spared = [name for name in plain if name.endswith(("bias", ".1.weight"))]
     assert len(spared) == 8
-    expected = {name: move - (name not in spared) * 0.1 * 0.5 * before[name] for name, move in plain.items()}
+    expected = {name: move if name in spared else move - 0.1 * 0.5 * before[name] for name, move in plain.items()}
     torch.testing.assert_close(decayed, expected, atol=2e-7, rtol=1e-3)
 
 
 @pytest.mark.parametrize("class_weights", [None, "balanced", {"red": 3, "blue": 0.5}], ids=str)
 def test_smoothing_and_class_weights_give_the_formulas_loss(data, tmp_path, class_weights):
-    settings = {**SGD, "epochs": 1, "batch_size": 49, "augment": "none", "label_smoothing": 0.2}
+    settings = {**SGD, "epochs": 1, "batch_size": 49, "label_smoothing": 0.2}
     config, events = toy.config(settings={**settings, "class_weights": class_weights}), []
     toy.train_here(config, data, tmp_path, events.append)
-    (batch,), schema = Loader(data, batch_size=49, image_size=16), Dataset(data).schema
+    (batch,) = Loader(data, batch_size=49, image_size=16)
+    schema = Dataset(data).schema
     log_p = F.log_softmax(batch.per_row(create_method(config, schema).predictor(batch.image).label), 1).detach().numpy()
     labels = batch.label.numpy()
     losses = -0.8 * log_p[np.arange(len(labels)), labels] - 0.2 * log_p.mean(1)
     if class_weights == "balanced":
-        expected = np.mean([losses[labels == own].mean() for own in range(3)])
+        expected = np.mean([losses[labels == label].mean() for label in range(3)])
     else:
         expected = np.average(losses, weights=[(class_weights or {}).get(schema.label.classes[n], 1) for n in labels])
     assert next(e for e in events if isinstance(e, Point)).values["train/loss"] == pytest.approx(expected, rel=1e-5)
@@ -84,7 +85,7 @@ def test_the_saved_model_is_the_moving_average_of_the_same_trajectory(data, tmp_
     def note(event):  # each step's checkpoint is the newest one until the next is written
         for path in sorted(tmp_path.glob("plain/stages/*/unfinished/step-*"))[-1:]:
             if int(path.name[5:14]) > len(trajectory):
-                trajectory.append({key: own.clone() for key, own in toy.load_file(path).items()})
+                trajectory.append({key: tensor.clone() for key, tensor in toy.load_file(path).items()})
 
     toy.train_here(toy.config(settings=settings), data, tmp_path / "plain", note)
     toy.train_here(toy.config(settings={**settings, "ema_decay": 0.4}), data, tmp_path / "averaged")
@@ -110,7 +111,8 @@ def test_a_run_with_every_option_resumes_exactly(data, tmp_path):
 
 @pytest.mark.parametrize(("metric", "best"), [("concept_f1", max), ("concept_auc", max), ("calibration_error", min)])
 def test_any_metric_chooses_the_epoch(data, tmp_path, metric, best):
-    config, events = toy.config("joint", {"select": metric, "epochs": 5, "optimizer.lr": 3e-4}), []
+    config = toy.config("joint", {"select": metric, "epochs": 5, "optimizer.lr": 3e-4, "checkpoint_seconds": 60})
+    events = []
     metrics = toy.train_here(config, data, tmp_path, events.append)
     curve = [e.values[f"val_curve/{metric}"] for e in events if isinstance(e, Point) and "val_curve/nll" in e.values]
     assert metrics["val"][metric] == best(curve)
