@@ -55,7 +55,7 @@ class AnnotatorConfusion(Method[ConfusionConfig]):
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the negative log-likelihood of the given labels, and the penalty on the trace."""
         log_p = batch.per_row(self.predictor(batch.image).label).log_softmax(1)
-        w_logits, habit_logits = (STEP_SCALE * self.vector.through(self.annotator, batch)).split(self.widths, 1)
+        w_logits, habit_logits = (STEP_SCALE * self.vector.apply_layers(self.annotator, batch)).split(self.widths, 1)
         log_w = w_logits.log_softmax(1)
         log_habit = habit_logits.log_softmax(1)
         log_matrices = (STEP_SCALE * self.matrices).log_softmax(2)

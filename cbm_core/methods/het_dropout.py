@@ -45,7 +45,7 @@ class HetDropout(Method[HetDropoutConfig]):
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the label's loss on the noisy features, and the penalty on the noise."""
         features = batch.per_row(self.predictor.encoder(batch.image))
-        sigma = F.softplus(self.vector.through(self.noise_scale, batch))
+        sigma = F.softplus(self.vector.apply_layers(self.noise_scale, batch))
         output = self.predictor.head(features * (1 + sigma * torch.randn_like(sigma)))
         return {
             "label": Loss(label_loss(self.label, output, batch)),

@@ -73,10 +73,12 @@ class IntCem(LabelAndConcepts[IntCemConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Ask each row a random number of questions. Return the losses of the label, the concepts and the policy."""
-        model, config = self.predictor, self.config
+        model = self.predictor
+        config = self.config
         state = model.concepts(batch.per_row(model.encoder(batch.image)))
         predicted = model.head_inputs(state, None)
-        rows, groups = len(predicted), model.policy_scores.out_features
+        rows = len(predicted)
+        groups = model.policy_scores.out_features
         # (rows, units, embedding size): how each unit's inputs to the label head change when its true value is given.
         changes = model.head_inputs(state, model.layout.as_units(batch.concepts)) - predicted
         changes = changes.unflatten(1, (model.layout.width, config.embedding_size))

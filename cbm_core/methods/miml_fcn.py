@@ -42,7 +42,7 @@ class MimlFcn(Method[MimlFcnConfig]):
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the label's loss l, and the squared gap between l and F(a)."""
         losses = row_losses(self.label, self.row_outputs(batch), batch)
-        unexplained = losses - self.vector.through(self.slack, batch)[:, 0]
+        unexplained = losses - self.vector.apply_layers(self.slack, batch)[:, 0]
         return {
             "label": Loss(batch.mean(losses)),
             "slack": Loss(batch.mean(unexplained.square()), self.config.slack_weight),

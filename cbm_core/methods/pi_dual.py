@@ -47,7 +47,7 @@ class PiDual(Method[PiDualConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the label's loss on the gated mix of f(x) and n(a)."""
-        hidden = self.vector.through(self.first, batch).relu()
+        hidden = self.vector.apply_layers(self.first, batch).relu()
         gate = self.gate(hidden).sigmoid()
         output = torch.lerp(self.row_outputs(batch), self.noise(hidden), gate[:, 0] if self.label.is_real else gate)
         return {"label": Loss(label_loss(self.label, output, batch))}

@@ -66,7 +66,8 @@ class PostHoc(Solved[PostHocConfig]):
 
     def solve(self, train: Encoded, val: Encoded | None) -> str:
         """Fit the probes, and then the label head. Return a sentence that says how many concepts the head reads."""
-        probes, head = self.predictor.concept_head, self.predictor.head
+        probes = self.predictor.concept_head
+        head = self.predictor.head
         concept_val = Examples(val.features, val.concepts) if val and not val.concepts.isnan().all() else None
         solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), concept_val)
         with torch.no_grad():

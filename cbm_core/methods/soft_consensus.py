@@ -26,7 +26,8 @@ class SoftConsensus(OnConsensus[ConsensusConfig]):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the cross-entropy to the consensus."""
-        logits, targets = self.predictor(batch.image).label, self.targets(batch.sample)
+        logits = self.predictor(batch.image).label
+        targets = self.targets(batch.sample)
         losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=batch.label_smoothing)
         return {"label": Loss(batch.mean(batch.per_row(losses)))}
 

@@ -164,6 +164,8 @@ def _from_timm_hub(name: str, download_weights: bool, image_size: int, architect
 
 
 class _PoolTo4x4(nn.AdaptiveAvgPool2d):
+    """Adaptive average pooling to a 4×4 map."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         """Average-pool to 4×4, unless the map has that size already, as it has at 32 px.
 

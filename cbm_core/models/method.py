@@ -88,7 +88,7 @@ class Predictor(nn.Module):
         """
         return self.from_features(self.encoder(image))
 
-    def take_from(self, trained: "Predictor", *parts: str) -> None:
+    def copy_parts_from(self, trained: "Predictor", *parts: str) -> None:
         """Copy the weights of some submodules from another predictor, such as a parent stage's.
 
         Args:

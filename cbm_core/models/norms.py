@@ -17,7 +17,8 @@ class _FusedActivation(nn.Module):
     """Keeps the dropout and the activation that timm builds into its batch-norm layers, when one is replaced."""
 
     def _copy_layers_from(self, old: BatchNorm) -> None:
-        self.weight, self.bias = old.weight, old.bias
+        self.weight = old.weight
+        self.bias = old.bias
         self.drop: nn.Module = getattr(old, "drop", nn.Identity())
         self.act: nn.Module = getattr(old, "act", nn.Identity())
 

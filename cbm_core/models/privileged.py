@@ -69,7 +69,7 @@ class PrivilegedVector(nn.Module):
         known = self.one_hot(batch.privileged)
         return known if self.width == self.known_width else torch.cat([known, self.random_part(batch.row)], 1)
 
-    def through(self, layers: nn.Linear | nn.Sequential, batch: Batch) -> Tensor:
+    def apply_layers(self, layers: nn.Linear | nn.Sequential, batch: Batch) -> Tensor:
         """Return `layers(self(batch))`, but faster if a column has thousands of values, such as annotators' names.
 
         Args:
@@ -142,7 +142,7 @@ class Tower(nn.Module):
 
     def of_rows(self, features: Tensor, batch: Batch) -> Tensor:
         """Return an output for each annotation row of `batch`, given (R, width) `features`, one for each row."""
-        hidden = self.vector.through(self.first, batch).relu()
+        hidden = self.vector.apply_layers(self.first, batch).relu()
         hidden = self.second(torch.cat([features, hidden], 1)).relu()
         output: Tensor = self.head(torch.cat([features, hidden], 1) if self.skip else hidden)
         return output

@@ -44,7 +44,8 @@ def probed_rule(processor: Any, name: str) -> PixelRule:
     outputs = torch.stack([_process_colour(processor, colour, name) for colour in colours])
     gains = outputs[1:4] - outputs[0]  # (input channel, output channel)
     channels = gains.abs().argmax(0)
-    std, mean = torch.ones(3).double(), torch.zeros(3).double()
+    std = torch.ones(3).double()
+    mean = torch.zeros(3).double()
     std[channels] = 1 / gains[channels, torch.arange(3)]
     mean[channels] = -outputs[0] * std[channels]
     for rule in (stated_rule(processor), PixelRule(mean.float().tolist(), std.float().tolist(), channels.tolist())):

@@ -36,6 +36,7 @@ class PluginFile:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the path and the source, so that unpickling runs the source."""
         return _load_once, (self.path, self.source)
 
 
@@ -62,7 +63,8 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
     Raises:
         UserError: The plug-in does not exist, or raised an error while it ran.
     """
-    name, path = os.fspath(plugin), Path(plugin).expanduser().absolute()
+    name = os.fspath(plugin)
+    path = Path(plugin).expanduser().absolute()
     if is_file_name(name) and not path.is_file():
         raise UserError(f"There is no plug-in file {name}. For a package, give the name that imports it.")
     try:

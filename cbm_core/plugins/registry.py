@@ -42,6 +42,7 @@ class Registration:
         return self.fixed_checksum or script_checksum([self.value, self.options], self.module)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the fields with the current checksum, so that unpickling registers them."""
         return _restore, tuple(vars(replace(self, fixed_checksum=self.checksum)).values())
 
 

@@ -50,6 +50,7 @@ class CheckpointWriter:
         deferred_copies: list[tuple[Tensor, Tensor]] = []
 
         def copy(name: str, tensor: Tensor, changes_soon: bool = False) -> Tensor:
+            """Return the host tensor that will hold a copy of `tensor`, and start or schedule that copy."""
             if name not in self._host:
                 self._host[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             if changes_soon or tensor.is_cuda:  # a GPU queues the copy before the next step, so no one waits

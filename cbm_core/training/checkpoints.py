@@ -51,13 +51,13 @@ class Checkpoints:
         }
         path = self.folder / f"step-{checkpoint.cursor.step:09d}.safetensors"
         save_snapshot(path, tensors, {"cursor": checkpoint.cursor.model_dump_json()})
-        earlier = [other for other in self._paths() if other.name < path.name]
+        earlier = [other for other in self._paths_oldest_first() if other.name < path.name]
         for stale in [*earlier[:-1], *self.folder.glob(".*.partial")]:
             stale.unlink()
 
     def newest(self, emit: Emit) -> Checkpoint | None:
         """Load the newest undamaged checkpoint, or return None. `emit` gets a warning for each damaged one."""
-        for path in reversed(self._paths()):
+        for path in reversed(self._paths_oldest_first()):
             try:
                 tensors, metadata = load_with_metadata(path)
             except Damaged as damage:
@@ -72,5 +72,5 @@ class Checkpoints:
             return Checkpoint(Cursor.model_validate(cursor), **sections)
         return None
 
-    def _paths(self) -> list[Location]:
+    def _paths_oldest_first(self) -> list[Location]:
         return files_in(self.folder, "step-*.safetensors")

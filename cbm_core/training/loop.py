@@ -135,7 +135,8 @@ class Loop:
         checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
         if checkpoint is None:
             return
-        self.cursor, self.best = checkpoint.cursor, checkpoint.best
+        self.cursor = checkpoint.cursor
+        self.best = checkpoint.best
         self.method.load_state_dict(checkpoint.model)
         self.stepper.load_optimizer_state(checkpoint.optimizer)
         self._publish_points(len(self.cursor.history))
@@ -150,7 +151,8 @@ class Loop:
 
     def _train_epoch(self, epoch: int, start: int) -> float:
         """Train `epoch` from its batch `start` on. Both count from 0. Return the mean loss over the whole epoch."""
-        cursor, config = self.cursor, self.config
+        cursor = self.cursor
+        config = self.config
         self.method.train()
         self.meter.restart()
         logged_losses = self._losses_logged_since(cursor.step - start)
@@ -259,6 +261,7 @@ class Loop:
             raise Interrupted("Asked to end.")
 
     def _start_saving(self) -> None:
+        """Hand the current training state to the background writer."""
         checkpoint = Checkpoint(self.cursor, self.method.state_dict(), self.stepper.optimizer_state(), self.best)
         buffers = {name for name, _ in self.method.named_buffers(remove_duplicate=False)}
         self.writer.start(checkpoint, self.stepper.non_finite, buffers)

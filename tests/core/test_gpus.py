@@ -58,12 +58,13 @@ def test_running_out_of_memory_names_a_micro_batch_size_that_then_works(empty_re
             torch.empty(2**60 if self.training and len(image) > 8 else 0, dtype=torch.uint8)
             return image.mean((2, 3))
 
-    settings = {**toy.SETTINGS, "backbone.name": "greedy"}
+    settings = {**toy.SETTINGS, **toy.RANDOM_VIEWS, "backbone.name": "greedy", "epochs": 1}
     with pytest.raises(OutOfMemory, match=r"takes 16 images at once\. Set micro_batch_size=8 or less"):
         cbm_jobs.train("baseline", data, tmp_path, settings, gpus_per_worker=0)
     assert cbm_jobs.train("baseline", data, tmp_path, {**settings, "micro_batch_size": 8})["test"]["count"] == 13
 
 
+@pytest.mark.full
 def test_probes_and_interventions_use_the_cores_that_a_gpu_worker_keeps_from_pytorch(data, tmp_path, monkeypatch):
     toy.train_here(toy.config("joint", {"epochs": 1}), data, tmp_path)
     monkeypatch.setattr(Worker, "training_threads", 1)
@@ -72,7 +73,8 @@ def test_probes_and_interventions_use_the_cores_that_a_gpu_worker_keeps_from_pyt
     def note(event):
         threads[getattr(event, "task", None)] = torch.get_num_threads()
 
-    worker, options = Worker(Ranks(), 2, note), interventions.InterventionOptions("random", "test", "truth", 1, 0)
+    worker = Worker(Ranks(), 2, note)
+    options = interventions.InterventionOptions("random", "test", "truth", 1, 0)
     analyses.probe_run(tmp_path, data, None, worker)
     interventions.intervene_run(tmp_path, data, Dataset(data).schema, tmp_path / "stages", options, worker)
     assert [threads[task] for task in ("test activations", "fitting probes", "random orders")] == [1, 2, 2]

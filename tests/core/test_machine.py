@@ -71,7 +71,7 @@ def test_omp_num_threads_limits_a_cpu_worker_unless_cores_are_named(groups, monk
     assert resources.resolve_resources(2, None, 0).cpus_per_worker == cores
     assert resources.resolve_slots(2, None, 1, None, 0).each.cpus_per_worker == cores
     assert resources.resolve_resources(2, 7, 0).cpus_per_worker == 7
-    monkeypatch.setattr(resources, "machine_fault", lambda: None)
+    monkeypatch.setattr("cbm_core.gpus._build_supports_gpu", lambda index: True)
     assert resources.resolve_resources(2, None, 1).cpus_per_worker == 32  # a GPU worker's cores are for decoding
 
 

@@ -128,7 +128,7 @@ class TwoStage(Solved[TwoStageConfig]):
 
     def prepare(self, train: Rows, parents: Parents) -> None:
         """Copy the trained concept network, and hide constant concepts from the label head."""
-        self.predictor.take_from(parents["concepts"].predictor, "encoder", "concept_head")
+        self.predictor.copy_parts_from(parents["concepts"].predictor, "encoder", "concept_head")
         self.predictor.hide_constant_concepts(train)
 
     def rows_to_solve_on(self) -> int:
@@ -143,6 +143,7 @@ class TwoStage(Solved[TwoStageConfig]):
         return self._predicted_inputs(rows)
 
     def _predicted_inputs(self, rows: Encoded) -> Tensor:
+        """Return the label head's inputs from the predicted concepts of `rows`, as at test time."""
         return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
 
     def solve(self, train: Encoded, val: Encoded | None) -> str | None:

@@ -36,7 +36,8 @@ class Teacher:
     """
 
     def __init__(self, config: DistillationConfig, parents: Parents) -> None:
-        self.config, self._trained = config, parents["teacher"].eval()
+        self.config = config
+        self._trained = parents["teacher"].eval()
 
     def losses(self, student: Tensor, batch: Batch) -> dict[str, Loss]:
         """Return the terms of (1 − λ) CE(y, s) + λ CE(softmax(t / τ), s), where s is `student`, (R, classes) logits.

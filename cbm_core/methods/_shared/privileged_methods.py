@@ -89,7 +89,7 @@ class FromTower(Method[TowerT]):
 
     def prepare(self, train: Rows, parents: Parents) -> None:
         """Copy the trained encoder and tower."""
-        self.predictor.take_from(parents["tower"].predictor, "encoder", "tower")
+        self.predictor.copy_parts_from(parents["tower"].predictor, "encoder", "tower")
 
 
 class TwoStep(Method[HeadT]):
@@ -110,7 +110,7 @@ class TwoStep(Method[HeadT]):
     def prepare(self, train: Rows, parents: Parents) -> None:
         """Copy the parent's trained encoder."""
         (parent,) = parents.values()
-        self.predictor.take_from(parent.predictor, "encoder")
+        self.predictor.copy_parts_from(parent.predictor, "encoder")
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the new head's loss L."""

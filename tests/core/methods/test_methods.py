@@ -42,7 +42,8 @@ def summed_concept_loss(units, batch, imbalance="none"):
     reds = [row["is_red"] for row in toy.rich_rows() if row["split"] == "train"]
     ratio = reds.count(0) / reds.count(1)
     positive, negative = {"none": (1, 1), "positives": (ratio, 1), "whole": (ratio, ratio)}[imbalance]
-    p, has_tone = sigmoid(units[:, 0]), ~np.isnan(tone)
+    p = sigmoid(units[:, 0])
+    has_tone = ~np.isnan(tone)
     return (
         np.nanmean(-positive * is_red * np.log(p) - negative * (1 - is_red) * np.log(1 - p))
         + cross_entropy(units[has_tone, 1:4], tone[has_tone]).mean()
@@ -83,7 +84,8 @@ def test_other_methods_with_a_linear_concept_head(data, batch, name):
 
 
 def test_independent_trains_on_the_truth_and_predicts_from_probabilities(data, batch):
-    method, truth = build_method(data, "independent"), true_units(batch)
+    method = build_method(data, "independent")
+    truth = true_units(batch)
     inputs = np.where(np.isnan(truth), [1 / 2, 1 / 3, 1 / 3, 1 / 3, 0], truth)  # the prior, before any counting
     blind = replace(batch, image=batch.image * 0)
     assert total(method(blind)).item() == pytest.approx(label_loss_on(method, inputs, batch), rel=1e-5)
@@ -107,7 +109,8 @@ def test_cem_follows_its_formula(data, batch, rate):
 def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
     """The policy is set to ask for the tone, and then for is_red."""
     method = build_method(data, "intcem", {"method": {"intervention_rate": 0, "questions": 2, "discount": 1.5}})
-    model, order = method.predictor, np.array([30.0, 60, 0])
+    model = method.predictor
+    order = np.array([30.0, 60, 0])
     model.policy_scores.weight.data.zero_()
     model.policy_scores.bias.data = torch.tensor(order).float()
     monkeypatch.setattr(torch, "randint", lambda low, high, size, device: torch.full(size, 2))
@@ -127,7 +130,8 @@ def test_intcem_with_its_questions_fixed(data, batch, monkeypatch):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_senn_against_explicit_jacobians(data, batch, frozen):
     method = build_method(data, "senn", {"method.concepts": 4, "backbone.frozen": frozen})
-    model, batch = method.predictor, batch.slice(0, 3)
+    model = method.predictor
+    batch = batch.slice(0, 3)
     inputs = model.encoder(batch.image) if frozen else batch.image / 255
     per_image = []
     for x in inputs.detach().split(1):
@@ -138,7 +142,8 @@ def test_senn_against_explicit_jacobians(data, batch, frozen):
         gap = j_f[0, logits.argmax()].flatten() - theta[logits.argmax()] @ j_h[0].flatten(1)
         rebuilt = method.decoder(h) if frozen else method.decoder(h, 16)
         per_image.append([*logits.tolist(), ((rebuilt - x) ** 2).mean().item(), gap.norm().item()])
-    rows, weight = np.array(per_image)[batch.owner], batch.row_weight.numpy()
+    rows = np.array(per_image)[batch.owner]
+    weight = batch.row_weight.numpy()
     expected = [cross_entropy(rows[:, :3], batch.label) @ weight, rows[:, 3] @ weight, rows[:, 4] @ weight]
     assert [loss.value.item() for loss in method(batch).values()] == pytest.approx(expected, rel=1e-3)
 
@@ -151,7 +156,8 @@ def test_inceptions_tower_has_its_own_concept_head_and_shares_the_label_head(dat
     method.predictor.encoder.network.head_drop.eval()
     batch = next(iter(Loader(data, batch_size=4, image_size=299)))
     with torch.no_grad():
-        towers, loss = method.predictor.encoder.with_auxiliary(batch.image), total(method(batch)).item()
+        towers = method.predictor.encoder.with_auxiliary(batch.image)
+        loss = total(method(batch)).item()
     heads = method.predictor.concept_head, method.auxiliary
     units = [linear(head, tower.double().numpy()[batch.owner]) for head, tower in zip(heads, towers, strict=True)]
     assert [tower.shape[1] for tower in towers] == [2048, 768]
@@ -194,7 +200,8 @@ def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
 
 
 def test_concept_biases_start_at_the_training_frequencies(data):
-    method, known = build_method(data, "joint"), [row for row in toy.rich_rows() if row["split"] == "train"]
+    method = build_method(data, "joint")
+    known = [row for row in toy.rich_rows() if row["split"] == "train"]
     method.prepare(Dataset(data).samples("train").annotations, {})
     red = np.array([sum(row["is_red"] == value for row in known) + 1 for value in (0, 1)])
     tones = np.array([sum(row["tone"] == tone for row in known) + 1 for tone in ("cold", "fresh", "warm")])

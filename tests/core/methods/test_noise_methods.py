@@ -50,10 +50,12 @@ def test_the_confusion_model_sums_over_the_true_class(data, batch):
 
 
 def test_soft_consensus_is_the_cross_entropy_to_its_targets(data, batch):
-    method, targets = build_method(data, "soft-consensus"), np.random.default_rng(0).dirichlet([1, 1], 49)
+    method = build_method(data, "soft-consensus")
+    targets = np.random.default_rng(0).dirichlet([1, 1], 49)
     classes = (np.arange(49)[:, None] + [0, 1]) % 3
     method.take_consensus(torch.tensor(classes), torch.tensor(targets / 2).float())
-    log_p, images = np.log(softmax(head_logits(method, batch))), batch.sample[batch.owner]
+    log_p = np.log(softmax(head_logits(method, batch)))
+    images = batch.sample[batch.owner]
     expected = -(np.take_along_axis(log_p, classes[images], 1) * targets[images]).sum(1)
     assert total(method(batch)).item() == pytest.approx(expected.mean(), rel=1e-5)
 

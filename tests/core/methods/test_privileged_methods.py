@@ -65,7 +65,8 @@ def test_tram(data, batch, skip):
 @pytest.mark.parametrize("name", ["tram", "het-tram", "tram-plus-plus"])
 def test_trams_test_head_sends_no_gradient_into_the_backbone(data, batch, name):
     method = build_method(data, name, {"backbone.dense": 8}).train()
-    backbone, head = method.predictor.encoder, method.predictor.head
+    backbone = method.predictor.encoder
+    head = method.predictor.head
     losses = method(batch)
     losses["label"].value.backward()
     assert all(parameter.grad is None for parameter in backbone.parameters())
@@ -85,7 +86,8 @@ def test_tram_plus_plus(data, batch):
 
 def test_random_vectors_are_fixed_normal_and_independent():
     torch.manual_seed(0)
-    vector, rows = PrivilegedVector([], 8), torch.arange(20_000) + 10**7
+    vector = PrivilegedVector([], 8)
+    rows = torch.arange(20_000) + 10**7
     draws = vector.random_part(rows)
     assert torch.equal(vector.random_part(rows[[7, 3]]), draws[[7, 3]])
     assert stats.kstest(draws.flatten(), "norm").pvalue > 0.01
@@ -103,9 +105,13 @@ def test_two_step_heads_train_alone(data, batch):
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("name", ["zero-imputation", "mean-imputation", "marginalisation"])
 def test_imputation_and_marginalisation_replace_the_privileged_information(data, batch, name, skip):
-    train, settings = Dataset(data).samples("train").annotations, {"method.tower_skip": skip}
-    trained, method = build_method(data, "tower", {**settings, "seed": 5}), build_method(data, name, settings)
-    tower, features, known = trained.predictor.tower, row_features(trained, batch), privileged_one_hot(train.privileged)
+    train = Dataset(data).samples("train").annotations
+    settings = {"method.tower_skip": skip}
+    trained = build_method(data, "tower", {**settings, "seed": 5})
+    method = build_method(data, name, settings)
+    tower = trained.predictor.tower
+    features = row_features(trained, batch)
+    known = privileged_one_hot(train.privileged)
     assert_loss(
         trained, batch, cross_entropy(tower_logits(tower, features, privileged_one_hot(batch.privileged)), batch.label)
     )
@@ -126,10 +132,8 @@ def test_distillation(data, batch, name, weight):
     teacher = build_method(data, "baseline" if name == "distill-no-pi" else "tower", {"seed": 5})
     for parameter in teacher.parameters():
         parameter.data *= 3  # a more confident teacher, so that the temperature makes a difference
-    method, a = (
-        build_method(data, name, {"method.distill_weight": weight, "method.temperature": 2}),
-        privileged_one_hot(batch.privileged),
-    )
+    method = build_method(data, name, {"method.distill_weight": weight, "method.temperature": 2})
+    a = privileged_one_hot(batch.privileged)
     method.prepare(None, {"teacher": teacher})
     if name == "distill-no-pi":
         teacher_logits = head_logits(teacher, batch)
@@ -180,9 +184,11 @@ def test_pi_dual(data, batch):
 
 def mean_probabilities(head, features):
     """Return the heteroscedastic head's softmax, averaged over its stored noise samples."""
-    factors, classes = head.config.factors, head.classes
+    factors = head.config.factors
+    classes = head.classes
     e, z = np.split(head.test_noise.double().numpy().T, [factors], axis=1)
-    loadings, d = linear(head.loadings, features), np.log1p(np.exp(linear(head.scale, features))) + 1e-3
+    loadings = linear(head.loadings, features)
+    d = np.log1p(np.exp(linear(head.scale, features))) + 1e-3
     if head.shared is None:
         correlated = np.einsum("bkr,sr->bsk", loadings.reshape(-1, classes, factors), e)
     else:
@@ -194,7 +200,8 @@ def mean_probabilities(head, features):
 @pytest.mark.parametrize("shared", [False, True])
 def test_heteroscedastic_losses_are_the_log_of_the_mean(data, batch, shared):
     settings = {"method.shared_factors": shared, "method.temperature": 0.5}
-    alone, tram = build_method(data, "heteroscedastic", settings), build_method(data, "het-tram", settings)
+    alone = build_method(data, "heteroscedastic", settings)
+    tram = build_method(data, "het-tram", settings)
 
     def loss(head, inputs):
         return -np.log(mean_probabilities(head, inputs)[np.arange(len(inputs)), batch.label])
@@ -211,7 +218,8 @@ def noisy_head(**settings):
 
 
 def test_the_heteroscedastic_head_with_no_noise_is_a_tempered_softmax():
-    head, features = noisy_head(temperature=1.5), torch.randn(4, 6)
+    head = noisy_head(temperature=1.5)
+    features = torch.randn(4, 6)
     for layer, bias in ((head.loadings, 0), (head.scale, -50)):
         torch.nn.init.zeros_(layer.weight)
         torch.nn.init.constant_(layer.bias, bias)
@@ -221,7 +229,8 @@ def test_the_heteroscedastic_head_with_no_noise_is_a_tempered_softmax():
 
 
 def test_the_heteroscedastic_head_is_seeded_at_test_and_not_in_training():
-    head, features = noisy_head(), torch.randn(4, 6)
+    head = noisy_head()
+    features = torch.randn(4, 6)
     assert not torch.equal(head(features), head(features))
     torch.testing.assert_close(head.eval()(features)[2:3], head(features[2:3]))
 
@@ -257,7 +266,7 @@ print(kilobytes("VmHWM") - before)
 
 @pytest.mark.parametrize("name", [*PRIVILEGED_METHODS, "heteroscedastic", "distill-no-pi", "two-step-no-pi"])
 def test_a_saved_model_predicts_from_the_image_alone(data, tmp_path, name):
-    metrics = toy.train_here(toy.config(name, {"epochs": 1, "checkpoint_seconds": 60}), data, tmp_path)
+    metrics = toy.train_here(toy.config(name, {**toy.FP32, "epochs": 1, "checkpoint_seconds": 60}), data, tmp_path)
     (test,) = Loader(data, "test", image_size=16)
     logits = load_model(tmp_path).predictor(test.image).label.detach().numpy()
     assert cross_entropy(logits, test.label).mean() == pytest.approx(metrics["test"]["nll"], rel=1e-4)
@@ -266,7 +275,8 @@ def test_a_saved_model_predicts_from_the_image_alone(data, tmp_path, name):
 @pytest.fixture(scope="module")
 def measurements(tmp_path_factory):
     """One annotator reads far too high. Val and test have annotators whom training never saw."""
-    folder, rows = tmp_path_factory.mktemp("real"), toy.rich_rows(train=96)
+    folder = tmp_path_factory.mktemp("real")
+    rows = toy.rich_rows(train=96)
     toy.write_table(folder / "source", rows)
     for row in rows:
         row["label"] = 100 + 10 * toy.CLASSES.index(row["label"]) + 8 * (row["annotator"] == 3)
@@ -274,9 +284,11 @@ def measurements(tmp_path_factory):
     return toy.packed(folder, rows, split="split", privileged=["annotator"], regression=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["baseline", "tram", "pi-dual", "marginalisation"])
-def test_regression(measurements, tmp_path, name):
-    config = toy.config(name, {"epochs": 15, "augment": "flip", "optimizer.lr": 0.003, "checkpoint_seconds": 60})
+def test_each_method_learns_a_real_label_from_a_biased_annotator(measurements, tmp_path, name):
+    settings = {"epochs": 15, "augment": "flip", "optimizer.lr": 0.003, "checkpoint_seconds": 60}
+    config = toy.config(name, {**toy.FP32, **toy.CHOOSING_ON_VAL, **settings})
     assert toy.train_here(config, measurements, tmp_path)["test"]["rmse"] < 4.5  # the mean alone errs by 8
 
 
@@ -293,7 +305,8 @@ def test_probes_leave_out_the_layers_that_read_privileged_information(data, batc
 
 @pytest.mark.parametrize("name", ["tram-plus-plus", "pi-dual", "het-dropout", "miml-fcn"])
 def test_looking_up_a_wide_column_is_multiplying_its_one_hot(data, batch, monkeypatch, name):
-    method, results = build_method(data, name, {"method.random_size": 3} if name == "pi-dual" else {}), []
+    method = build_method(data, name, {"method.random_size": 3} if name == "pi-dual" else {})
+    results = []
     batch.privileged[::3, 0] = -1
     for widest in (1024, 0):
         monkeypatch.setattr("cbm_core.models.privileged.WIDEST_ONE_HOT", widest)

@@ -41,7 +41,8 @@ def test_backbones_train_on_any_number_of_images(name, size, width):
 
 
 def test_pixels_are_normalised_alike_at_any_depth():
-    model, pixels = encoder().eval(), images(2)
+    model = encoder().eval()
+    pixels = images(2)
     expected = model.network((pixels / 255 - 0.5) / 0.25)
     for same in (pixels, (pixels.int() * 257).to(torch.uint16), pixels / 255):
         torch.testing.assert_close(model(same), expected)

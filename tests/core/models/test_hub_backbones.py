@@ -50,7 +50,8 @@ def saved(request, tmp_path):
 
 @pytest.mark.full
 def test_a_transformers_model_gives_its_own_features_and_later_needs_no_hub(saved, data, tmp_path):
-    (name, expected), image = saved, torch.rand(2, 3, 16, 16)
+    name, expected = saved
+    image = torch.rand(2, 3, 16, 16)
     torch.testing.assert_close(features(data, name, image), expected(image), atol=1e-4, rtol=1e-4)
     config = toy.config(settings={"backbone.name": name, "epochs": 1})
     stage_weights(config, tmp_path / "store")
@@ -65,7 +66,8 @@ def test_a_transformers_model_gives_its_own_features_and_later_needs_no_hub(save
 
 @pytest.mark.full
 def test_a_timm_model_on_the_hub_is_timms_own_and_later_needs_no_hub(data, tmp_path, monkeypatch):
-    name, image = "hf-hub:timm/resnet18.a1_in1k", torch.rand(2, 3, 32, 32)
+    name = "hf-hub:timm/resnet18.a1_in1k"
+    image = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(features(data, name, image), features(data, "resnet18.a1_in1k", image), atol=0, rtol=0)
     toy.train_here(toy.config(settings={"backbone.name": name, "backbone.frozen": True, "epochs": 1}), data, tmp_path)
     monkeypatch.delattr(timm.models._hub, "download_from_hf")

@@ -23,13 +23,15 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
     if name.startswith("torchvision/"):  # its downloads cannot be reached, so random weights stand in for them
         drawn = torchvision.models.googlenet(init_weights=False).state_dict()
         monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: drawn)
-    config, schema = toy.config("joint", {"backbone.name": name, "image_size": 64}), Dataset(data).schema
+    config = toy.config("joint", {"backbone.name": name, "image_size": 64})
+    schema = Dataset(data).schema
     downloaded = create_method(config, schema).eval()
     stage_weights(config, tmp_path)
 
     monkeypatch.setattr(timm.models._builder, "load_pretrained", no_route)
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", no_route)
-    staged, image = create_method(config, schema, store=tmp_path).eval(), torch.rand(2, 3, 64, 64)
+    staged = create_method(config, schema, store=tmp_path).eval()
+    image = torch.rand(2, 3, 64, 64)
     torch.testing.assert_close(staged.state_dict(), downloaded.state_dict(), atol=0, rtol=0)
     assert torch.equal(staged.predictor(image).label, downloaded.predictor(image).label)
 
@@ -38,7 +40,8 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
 def test_a_relabelling_worker_needs_no_hub(tmp_path, monkeypatch):
     classes = [str(number) for number in range(1000)]
     (card,) = check_models([ModelSource("resnet18.a1_in1k")], classes, lambda _: None)
-    downloaded, staged = AnnotatorModel(card.source, classes), staged_in(tmp_path, card, classes)
+    downloaded = AnnotatorModel(card.source, classes)
+    staged = staged_in(tmp_path, card, classes)
     monkeypatch.setattr(timm.models._builder, "load_pretrained", no_route)
     views = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
     assert torch.equal(AnnotatorModel(staged.source, classes)(views), downloaded(views))

@@ -60,7 +60,8 @@ def architecture_of_earlier_releases(architecture, processor):
 def test_the_model_gets_its_processors_output_and_gives_the_same_features_each_time(kind, tmp_path):
     model, processor = saved(kind, tmp_path)
     expected = processor(Image.fromarray(PIXELS), return_tensors="pt").pixel_values
-    encoder, seen = encoder_of(tmp_path), []
+    encoder = encoder_of(tmp_path)
+    seen = []
     hook = lambda module, arguments, keywords: seen.append(keywords["pixel_values"])  # noqa: E731
     encoder.network.model.register_forward_pre_hook(hook, with_kwargs=True)
     features = encoder(IMAGE)
@@ -81,7 +82,8 @@ def test_stored_models_read_images_as_before_and_their_features_are_reused_only_
     mean, std = (torch.tensor(architecture[key])[:, None, None] for key in ("mean", "std"))
     wanted = model((IMAGE / 255 - mean) / std).pooler_output
     torch.testing.assert_close(old(IMAGE), wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)
-    config, worker = toy.config(settings={"image_size": SIDE}), Worker(Ranks(), 1, ignore)
+    config = toy.config(settings={"image_size": SIDE})
+    worker = Worker(Ranks(), 1, ignore)
     first, second = (
         FeatureStage(encoder, config, Dataset(data), "val", tmp_path, worker).path for encoder in (old, new)
     )
@@ -122,6 +124,7 @@ def test_senn_trains_a_transformer(data, tmp_path):
     saved("vit", tmp_path / "hub")
     settings = {"backbone.name": f"transformers:{tmp_path / 'hub'}", "image_size": SIDE, "epochs": 1}
     toy.train_here(toy.config("senn", settings), data, tmp_path / "run")
-    trained, name = toy.weights(tmp_path / "run"), "model.embeddings.patch_embeddings.projection.weight"
+    trained = toy.weights(tmp_path / "run")
+    name = "model.embeddings.patch_embeddings.projection.weight"
     initial = encoder_of(tmp_path / "hub").network.state_dict()[name]
     assert not trained[f"relevance_encoder.network.{name}"].equal(initial)

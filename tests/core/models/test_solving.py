@@ -39,7 +39,8 @@ def test_a_label_head_is_penalised_logistic_regression(inputs):
 
 
 def test_a_sparse_head_is_the_elastic_net(inputs):
-    label, head = 2 * inputs[:, 0] - 0.2 * inputs[:, 1] + 0.3 * torch.randn(200), LabelHead(6, Label(name="y"))
+    label = 2 * inputs[:, 0] - 0.2 * inputs[:, 1] + 0.3 * torch.randn(200)
+    head = LabelHead(6, Label(name="y"))
     solve_sparse_head(head, Examples(inputs, label), None, 0.2)
     peer = make_pipeline(StandardScaler(), ElasticNet(0.1 + 1e-4, l1_ratio=0.1 / (0.1 + 1e-4))).fit(inputs, label)
     np.testing.assert_allclose(head(inputs).detach(), peer.predict(inputs), atol=5e-3)
@@ -48,7 +49,8 @@ def test_a_sparse_head_is_the_elastic_net(inputs):
 
 def test_each_concept_gets_its_own_penalty_and_only_its_known_rows(inputs):
     truth = (inputs[:, 3:5] > 3).float()
-    val, layer = Examples(inputs, torch.stack([truth[:, 0], 1 - truth[:, 1]], 1)), torch.nn.Linear(6, 2)
+    val = Examples(inputs, torch.stack([truth[:, 0], 1 - truth[:, 1]], 1))
+    layer = torch.nn.Linear(6, 2)
     layout = ConceptLayout([Concept(name=name, kind="binary", group=name) for name in "ab"])
     doubled = Examples(inputs.repeat(2, 1), torch.cat([truth, truth * torch.nan]))
     solve_concept_head(layer, layout, doubled, val)
@@ -73,10 +75,13 @@ def test_a_head_needs_no_steps_to_be_good(data, tmp_path, name):
 
 
 def test_post_hoc_keeps_a_finished_runs_features_and_its_view_of_the_images(data, tmp_path):
-    toy.train_here(toy.config("baseline", {"crop_fraction": 0.7, "backbone.dense": 12}), data, tmp_path / "box")
+    toy.train_here(
+        toy.config("baseline", {**toy.FP32, "crop_fraction": 0.7, "backbone.dense": 12}), data, tmp_path / "box"
+    )
     config = load_config("post-hoc", {**toy.FP32, "init_from": str(tmp_path / "box")})
     test = toy.train_here(config, data, tmp_path / "open")["test"]
-    box, opened = toy.weights(tmp_path / "box"), toy.weights(tmp_path / "open")
+    box = toy.weights(tmp_path / "box")
+    opened = toy.weights(tmp_path / "open")
     assert all(opened[name].equal(tensor) for name, tensor in box.items() if name.startswith("encoder."))
     assert test["accuracy"] == 1
     assert test["concept_error"] == 0

@@ -30,7 +30,8 @@ def test_the_search_finds_the_concepts_that_define_each_class():
 def test_the_search_drops_a_concept_that_only_looked_best_and_follows_row_weights():
     inputs = torch.randn(500, 12, generator=torch.manual_seed(0))
     inputs[:, 0] = inputs[:, 3] + inputs[:, 7] + 0.5 * inputs[:, 0]  # the best single predictor
-    label, weight = 100 + 10 * (inputs[:, 3] + inputs[:, 7]), (torch.arange(500) >= 100).float()
+    label = 100 + 10 * (inputs[:, 3] + inputs[:, 7])
+    weight = (torch.arange(500) >= 100).float()
     head = LabelHead(12, Label(name="y", mean=100, std=14))
     solve_rules(head, LAYOUT, Examples(inputs, label.where(weight > 0, 0), weight), None, 2)
     assert head.layers[0].weight[0].nonzero().flatten().tolist() == [3, 7]

@@ -69,7 +69,7 @@ def test_changed_source_is_another_stage_and_a_moved_file_is_not(data, tmp_path)
 
 SCRIPT = """
 import sys, cloudpickle, cbm_core
-from cbm_core.plugins import registry
+from cbm_core.config_parsing import build_config
 label = sys.argv[2]
 STRENGTH = {strength}
 def helper(x): return x * STRENGTH in {{"a", "b", "c"}}
@@ -79,7 +79,7 @@ class Config(cbm_core.MethodConfig):
 class Mine(cbm_core.Method):
     Config = Config
     def forward(self, batch): return helper(batch.label)
-print(registry.find("method", "mine").checksum)
+print(build_config({{"method.name": "mine"}}).plugin_checksums()["plugin.method.mine"])
 """
 
 
@@ -173,7 +173,8 @@ def load_manuals_concept_method(folder, right="", wrong=""):
 def test_the_manuals_concept_method_takes_corrections(data, tmp_path):
     load_manuals_concept_method(tmp_path)
     assert "concept_error" in toy.train_here(toy.config("soft", {"epochs": 1}), data, tmp_path / "run")["test"]
-    model, image = load_model(tmp_path / "run"), np.zeros((8, 8, 3), np.uint8)
+    model = load_model(tmp_path / "run")
+    image = np.zeros((8, 8, 3), np.uint8)
     absent, present = (model(image, {"is_red": value}).probabilities for value in (0, 1))
     assert not np.allclose(absent, present)
 

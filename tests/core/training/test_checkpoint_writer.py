@@ -26,9 +26,11 @@ class BlockedCheckpoints(Checkpoints):
 
 
 def test_the_file_holds_the_state_of_its_step_whatever_changes_during_the_write(tmp_path):
-    writer, cursor = CheckpointWriter(BlockedCheckpoints(tmp_path)), Cursor(step=3)
+    writer = CheckpointWriter(BlockedCheckpoints(tmp_path))
+    cursor = Cursor(step=3)
     weight = torch.arange(24.0).view(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
-    mean, momentum = torch.ones(2), torch.full((2,), 5.0)
+    mean = torch.ones(2)
+    momentum = torch.full((2,), 5.0)
     writer.start(Checkpoint(cursor, {"w": weight, "mean": mean}, {"w/m": momentum}, {}), torch.zeros(()), ["mean"])
     mean += 1
     writer.wait_for_snapshot()

@@ -11,7 +11,14 @@ from cbm_core.plugins.registry import method_names
 from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt, on_ranks
 
-SETTINGS = {**toy.RANDOM_VIEWS, "optimizer.name": "sgd", "optimizer.lr": 0.01, "epochs": 2, "select": "last"}
+SETTINGS = {
+    **toy.FP32,
+    **toy.RANDOM_VIEWS,
+    "optimizer.name": "sgd",
+    "optimizer.lr": 0.01,
+    "epochs": 2,
+    "select": "last",
+}
 
 
 @pytest.fixture

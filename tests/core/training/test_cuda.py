@@ -103,7 +103,8 @@ def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
 
 def test_the_analyses_agree_with_a_cpus(data, tmp_path):
     train(toy.config("joint", EXACT), data, tmp_path)
-    schema, options = Dataset(data).schema, InterventionOptions("uncertain", "test", "zero", 1, 0)
+    schema = Dataset(data).schema
+    options = InterventionOptions("uncertain", "test", "zero", 1, 0)
 
     def results(worker):
         return [
@@ -134,9 +135,11 @@ def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
 
 @pytest.mark.parametrize("augment", ["crop-flip", "jitter-crop-flip"])
 def test_batches_uploaded_from_the_decoders_memory_are_right_while_the_gpu_lags(data, augment):
-    config, samples = toy.config(settings={"batch_size": 4, "augment": augment}), Dataset(data).samples("train")
+    config = toy.config(settings={"batch_size": 4, "augment": augment})
+    samples = Dataset(data).samples("train")
     expected = [batch.image for batch in open_loader(samples, config, CPU, training=True).batches(2)]
-    found, side = [], torch.cuda.Stream()
+    found = []
+    side = torch.cuda.Stream()
     with toy.decoding_in_processes():
         for batch in open_loader(samples, config, GPU, training=True).batches(2):
             assert batch.image.is_cuda
@@ -223,8 +226,9 @@ def test_a_gpu_that_works_is_used_even_if_the_build_does_not_list_it(monkeypatch
 def test_a_gpu_that_has_no_kernels_is_named():
     """With these two variables the driver finds none, as for a GPU that is too old."""
     environment = {**os.environ, "CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
-    script = "import torch; from cbm_core.gpus import kernel_fault; print(kernel_fault(torch.device('cuda', 0)))"
-    assert "cannot use the GPU" in subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    script = "import torch; from cbm_core.gpus import check_device; check_device(torch.device('cuda', 0))"
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "cannot use the GPU" in result.stderr
 
 
 def test_running_out_of_memory_names_a_micro_batch_size_that_fits(data, tmp_path):

@@ -37,7 +37,15 @@ def checkpoints(run):
 def test_the_loop_is_a_plain_pytorch_loop(data, tmp_path, optimizer):
     settings = {"optimizer": {"name": optimizer, "weight_decay": 0.1, "eps": 1e-3}, "schedule.name": "constant"}
     config = toy.config(
-        settings={**settings, **toy.RANDOM_VIEWS, **RARE_CHECKPOINTS, "batch_size": 10, "epochs": 2, "select": "last"}
+        settings={
+            **settings,
+            **toy.FP32,
+            **toy.RANDOM_VIEWS,
+            **RARE_CHECKPOINTS,
+            "batch_size": 10,
+            "epochs": 2,
+            "select": "last",
+        }
     )
     toy.train_here(config, data, tmp_path)
 
@@ -58,7 +66,7 @@ def test_the_loop_is_a_plain_pytorch_loop(data, tmp_path, optimizer):
 @pytest.mark.parametrize("name", ["baseline", "joint", "tram", "standard", "multitask", "sequential", "cem", "senn"])
 def test_each_method_learns_and_its_saved_model_gives_the_reported_metrics(data, tmp_path, name):
     head = {"method.head_lr": 0.05} if name == "sequential" else {}
-    settings = {**toy.CHOOSING_ON_VAL, **RARE_CHECKPOINTS, "epochs": 8, "optimizer.lr": 3e-3, **head}
+    settings = {**toy.FP32, **toy.CHOOSING_ON_VAL, **RARE_CHECKPOINTS, "epochs": 8, "optimizer.lr": 3e-3, **head}
     metrics = toy.train_here(toy.config(name, settings), data, tmp_path)
     assert metrics == json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["accuracy"] == 1
@@ -89,7 +97,7 @@ def real_label_data(tmp_path_factory):
 @pytest.mark.parametrize("name", ["tram", "joint", "multitask", "sequential", "independent", "cem", "senn"])
 def test_each_method_learns_a_real_label(real_label_data, tmp_path, name):
     head = {"method.head_lr": 0.05} if name in ("sequential", "independent") else {}
-    settings = {**toy.CHOOSING_ON_VAL, **RARE_CHECKPOINTS, "epochs": 12, "optimizer.lr": 3e-3, **head}
+    settings = {**toy.FP32, **toy.CHOOSING_ON_VAL, **RARE_CHECKPOINTS, "epochs": 12, "optimizer.lr": 3e-3, **head}
     metrics = toy.train_here(toy.config(name, settings), real_label_data, tmp_path)
     assert metrics["test"]["mae"] <= metrics["test"]["rmse"] < 40  # the mean alone would score 82
 
@@ -108,11 +116,11 @@ MOBILENET_WITH_DROPOUT = {"backbone.name": "torchvision/mobilenet_v3_small", "ba
         ("joint", {"optimizer.name": "sgd", "micro_batch_size": 5}, 5),
         ("baseline", {"backbone.frozen": True, "augment": "none"}, 7),
         pytest.param("baseline", {**SQUEEZENET, "epochs": 1}, 3, marks=pytest.mark.full),
-        pytest.param("baseline", {**MOBILENET_WITH_DROPOUT, "epochs": 2}, 7, marks=pytest.mark.full),
+        pytest.param("baseline", MOBILENET_WITH_DROPOUT, 7, marks=pytest.mark.full),
     ],
 )
 def test_a_resumed_run_is_bit_for_bit_the_unbroken_one(data, tmp_path, name, settings, step):
-    config = toy.config(name, {**toy.RANDOM_VIEWS, **settings, "select": "last"})
+    config = toy.config(name, {**toy.RANDOM_VIEWS, "epochs": 2, **settings, "select": "last"})
     expected = toy.train_here(config.model_copy(update=RARE_CHECKPOINTS), data, tmp_path / "whole")
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "broken", CrashAt(name, step))
@@ -139,7 +147,7 @@ def test_a_damaged_checkpoint_is_skipped_for_the_one_before(data, tmp_path):
 
 def test_micro_batches_give_the_gradient_of_the_whole_batch(data, tmp_path):
     settings = {"backbone.norm": "group", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
-    settings |= {**toy.RANDOM_VIEWS, **RARE_CHECKPOINTS}
+    settings |= {**toy.FP32, **toy.RANDOM_VIEWS, **RARE_CHECKPOINTS}
     toy.train_here(toy.config("joint", settings), data, tmp_path / "whole")
     toy.train_here(toy.config("joint", {**settings, "micro_batch_size": 3}), data, tmp_path / "parts")
     torch.testing.assert_close(toy.weights(tmp_path / "parts"), toy.weights(tmp_path / "whole"))
@@ -150,7 +158,7 @@ def test_training_stops_when_patience_ends_and_keeps_the_best_epoch_across_a_res
     toy.write_table(tmp_path / "source", rows)
     rows = [{**row, "label": "red"} if row["split"] == "val" else row for row in rows]  # so learning hurts
     data = toy.packed(tmp_path, rows, split="split")
-    config = toy.config(settings={**toy.RANDOM_VIEWS, "epochs": 40, "select": "nll", "patience": 3})
+    config = toy.config(settings={**toy.FP32, **toy.RANDOM_VIEWS, "epochs": 40, "select": "nll", "patience": 3})
     events = []
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "run", CrashAt("baseline", 14))

@@ -30,6 +30,7 @@ def flat_weights(stepper):
 
 
 def test_steps_that_overflow_are_skipped_and_the_first_that_fits_is_that_of_fp32(data, batch):
+    batch = batch.slice(0, 8)  # fp16 is slow on a CPU
     half = build_stepper(data, "fp16")
     full = build_stepper(data, "fp32")
     start = flat_weights(half)
@@ -61,6 +62,7 @@ def test_the_scale_grows_and_resumes(data, tmp_path, monkeypatch):
     torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+@pytest.mark.full
 def test_every_rank_sees_divergence(data, tmp_path):
     config = toy.config(settings={**FP16, "optimizer.lr": 1e20})
     assert [type(end) for end in on_ranks(2, partial(train_run, config, data, tmp_path, tmp_path))] == [Diverged] * 2

@@ -17,7 +17,7 @@ from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt
 
-SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.momentum": 0, "backbone.norm": "group"}
+SGD = {**toy.FP32, "optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.momentum": 0, "backbone.norm": "group"}
 
 
 def one_step(data, batch, settings):
@@ -54,7 +54,8 @@ def test_norms_and_biases_can_be_spared_decay(data, batch):
 @pytest.mark.parametrize("class_weights", [None, "balanced", {"red": 3, "blue": 0.5}], ids=str)
 def test_smoothing_and_class_weights_give_the_formulas_loss(data, tmp_path, class_weights):
     settings = {**SGD, "epochs": 1, "batch_size": 49, "label_smoothing": 0.2}
-    config, events = toy.config(settings={**settings, "class_weights": class_weights}), []
+    config = toy.config(settings={**settings, "class_weights": class_weights})
+    events = []
     toy.train_here(config, data, tmp_path, events.append)
     (batch,) = Loader(data, batch_size=49, image_size=16)
     schema = Dataset(data).schema
@@ -79,7 +80,8 @@ def test_class_names_stay_as_they_are_and_wrong_ones_are_refused(data, tmp_path)
 
 
 def test_the_saved_model_is_the_moving_average_of_the_same_trajectory(data, tmp_path):
-    settings, trajectory = {"select": "last", "optimizer.lr": 0.01}, []
+    settings = {"select": "last", "optimizer.lr": 0.01}
+    trajectory = []
     initial = create_method(toy.config(settings=settings), Dataset(data).schema).state_dict()
 
     def note(event):  # each step's checkpoint is the newest one until the next is written
@@ -111,7 +113,9 @@ def test_a_run_with_every_option_resumes_exactly(data, tmp_path):
 
 @pytest.mark.parametrize(("metric", "best"), [("concept_f1", max), ("concept_auc", max), ("calibration_error", min)])
 def test_any_metric_chooses_the_epoch(data, tmp_path, metric, best):
-    config = toy.config("joint", {"select": metric, "epochs": 5, "optimizer.lr": 3e-4, "checkpoint_seconds": 60})
+    config = toy.config(
+        "joint", {**toy.FP32, "select": metric, "epochs": 5, "optimizer.lr": 3e-4, "checkpoint_seconds": 60}
+    )
     events = []
     metrics = toy.train_here(config, data, tmp_path, events.append)
     curve = [e.values[f"val_curve/{metric}"] for e in events if isinstance(e, Point) and "val_curve/nll" in e.values]
