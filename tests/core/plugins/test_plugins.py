@@ -164,7 +164,7 @@ def test_a_remote_command_takes_the_file_along():
 
 def load_manuals_concept_method(folder, right="", wrong=""):
     """Load the manual's example of a concept method as a plug-in, with the text `right` replaced by `wrong`."""
-    page = (Path(__file__).parents[3] / "docs/extending.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/plugins.md").read_text()
     (source,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "SoftBottleneck" in block]
     assert right in source
     load_plugin(plugin_files.loose(folder, source.replace(right, wrong)))
