@@ -4,7 +4,7 @@ metadata:
   name: mlflow
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # its volume takes one pod
+  strategy: {type: Recreate}  # only one pod can mount its volume
   selector:
     matchLabels: {app.kubernetes.io/name: mlflow}
   template:

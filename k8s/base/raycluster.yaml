@@ -1,4 +1,4 @@
-# `cbm k8s render` cuts each RayJob's cluster from this one too.
+# `cbm k8s render` also builds each RayJob's cluster from this one.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -35,7 +35,7 @@ spec:
         containers:
           - name: ray-head
             image: cbm-tram
-            env: &cache-size  # that of the volume below. A pod that exceeds it is evicted
+            env: &cache-size  # the size of the volume below. A pod that exceeds it is evicted
               - {name: CBM_CACHE_VOLUME_GB, value: "40"}
             envFrom: &environment
               - configMapRef: {name: cbm-settings}

@@ -81,7 +81,7 @@ def _on_the_cluster(check_node: NodeChecks, emit: Emit) -> list[Finding]:
 
         in_use = resources_in_use()
         findings = [
-            run_check("workers", CLUSTER, lambda: CheckResult("ok", wake_workers(emit)), "See docs/cluster.md.")
+            run_check("workers", CLUSTER, lambda: CheckResult("ok", wake_workers(emit)), "See docs/guides/cluster.md.")
         ]
         emit(Notice("Checking every node."))
         for node, result in on_every_node(check_node, in_use).items():

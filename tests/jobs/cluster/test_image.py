@@ -27,5 +27,5 @@ def test_torch_comes_from_an_index_that_lacks_its_dependencies(tmp_path):
 
 
 def test_the_manual_builds_for_the_nodes_and_not_for_the_laptop():
-    commands = re.findall(r"^docker build .*", (ROOT / "docs/cluster.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^docker build .*", (ROOT / "docs/guides/kubernetes.md").read_text(), re.MULTILINE)
     assert {"--platform linux/amd64" in command for command in commands} == {True}
