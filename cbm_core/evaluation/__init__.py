@@ -1,1 +1,1 @@
-"""Metrics, interventions, explanations, probes and leakage."""
+"""Measures a trained model: metrics, confusion matrices, linear probes and leakage."""

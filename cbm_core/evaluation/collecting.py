@@ -1,4 +1,4 @@
-"""Runs a function over a split, and gathers its value for every annotation row on every rank."""
+"""Runs a function over a split on all ranks, and gathers its value for every annotation row."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,20 +10,32 @@ from cbm_core.batch import Batch, BatchSource
 from cbm_core.events import Emit, Progress, ignore
 from cbm_core.ranks import Ranks
 
-Columns = dict[str, Tensor]
+Columns = dict[str, Tensor]  # tensors by name, whose first dimension is the annotation row
 
 
 @torch.no_grad()
 def collect(
     per_row: Callable[[Batch], Columns], source: BatchSource, ranks: Ranks, emit: Emit = ignore, task: str = ""
 ) -> Columns:
-    """The rows come on the CPU in stored order, so even sums of them round alike on any number of ranks."""
-    local: dict[str, list[Tensor]] = defaultdict(list)
+    """Apply a function to every batch, and join its results from all ranks. Every rank must call this.
+
+    Args:
+        per_row: Takes a batch on this rank's device, and returns tensors with an entry for each annotation row.
+        source: This rank's batches.
+        ranks: The processes that share the work.
+        emit: Receives the progress.
+        task: The name of the progress bar.
+
+    Returns:
+        The tensors for all rows, on the CPU. The rows are in their stored order, so that even the rounding of a sum
+        is the same for any number of ranks.
+    """
+    parts: dict[str, list[Tensor]] = defaultdict(list)
     for done, batch in enumerate(source.batches(), start=1):
         for name, values in {**per_row(batch.to(ranks.device)), "row": batch.row}.items():
-            local[name].append(values)
+            parts[name].append(values)
         emit(Progress(task, done, len(source)))
-    shares = ranks.gather({name: torch.cat(parts).cpu() for name, parts in local.items()})
-    columns = {name: torch.cat([share[name] for share in shares]) for name in local}
-    in_order = columns.pop("row").argsort()
-    return {name: values[in_order] for name, values in columns.items()}
+    by_rank = ranks.gather({name: torch.cat(tensors).cpu() for name, tensors in parts.items()})
+    columns = {name: torch.cat([of_rank[name] for of_rank in by_rank]) for name in parts}
+    stored_order = columns.pop("row").argsort()
+    return {name: values[stored_order] for name, values in columns.items()}

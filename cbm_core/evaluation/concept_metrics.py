@@ -1,4 +1,4 @@
-"""How well each concept is predicted, over the rows where it is known."""
+"""Scores the prediction of each concept, over the rows where its true value is known."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,48 +11,74 @@ from torch import Tensor
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.schema import Concept
 
-PerConcept = dict[str, dict[str, float]]
-SCORES = ("error", "f1", "macro_f1", "auc", "rmse")
+PerConcept = dict[str, dict[str, float]]  # each concept's count and scores, by the concept's name
+SCORE_NAMES = ("error", "f1", "macro_f1", "auc", "rmse")
 
 
 def score_concepts(logits: Tensor, truth: Tensor, concepts: Sequence[Concept]) -> PerConcept:
-    """A score that the rows do not define, such as an AUC with no positives, is left out."""
+    """Score each concept: a real one by its RMSE, and any other by its error, F1, macro F1 and AUC.
+
+    Args:
+        logits: (rows, units) The model's output for the concepts, on the CPU.
+        truth: (rows, concepts) The true values, or NaN where they are unknown.
+        concepts: The concepts, in the order of the columns.
+
+    Returns:
+        Each concept's scores, and its `count` of known rows. A score that is not defined, such as an AUC without any
+        positive row, is left out.
+    """
     layout = ConceptLayout(concepts)
-    outputs, targets = layout.probabilities(logits.double()).numpy().T, truth.numpy().T
+    outputs = layout.probabilities(logits.double()).numpy().T
     scores: PerConcept = {}
-    for concept, units, target in zip(concepts, layout.units, targets, strict=True):
-        known = ~np.isnan(target)
-        values = _score(concept, outputs[units][:, known], target[known]) if known.any() else {}
-        scores[concept.name] = {"count": int(known.sum()), **values}
+    for concept, units, target in zip(concepts, layout.units, truth.numpy().T, strict=True):
+        is_known = ~np.isnan(target)
+        scores[concept.name] = {"count": int(is_known.sum())}
+        if is_known.any():
+            scores[concept.name] |= _score_concept(concept, outputs[units][:, is_known], target[is_known])
     return scores
 
 
-def mean_scores(scores: PerConcept) -> dict[str, float]:
-    found = {name: [own[name] for own in scores.values() if name in own] for name in SCORES}
-    return {f"concept_{name}": fmean(values) for name, values in found.items() if values}
+def mean_scores(per_concept: PerConcept) -> dict[str, float]:
+    """Average each score over the concepts in `per_concept` that have it. The names get the prefix `concept_`."""
+    means = {}
+    for name in SCORE_NAMES:
+        if values := [scores[name] for scores in per_concept.values() if name in scores]:
+            means[f"concept_{name}"] = fmean(values)
+    return means
 
 
-def _score(concept: Concept, output: NDArray[Any], target: NDArray[Any]) -> dict[str, float]:
+def _score_concept(concept: Concept, output: NDArray[Any], target: NDArray[Any]) -> dict[str, float]:
+    """Score one concept from its probabilities or real values `output` (units, rows), and its `target` (rows,)."""
     if concept.kind == "real":
         return {"rmse": float(np.sqrt(np.mean((output[0] - target) ** 2)))}
     is_binary = concept.kind == "binary"
     predicted = output[0] > 0.5 if is_binary else output.argmax(0)
-    f1_of, aucs = {}, []
-    for value in np.union1d(predicted, target):  # each value against the rest
-        said, true = predicted == value, target == value
-        f1_of[value] = 2 * (said & true).sum() / (said.sum() + true.sum())
-    f1 = [score for value, score in f1_of.items() if value == 1 or not is_binary]
-    for value, probability in enumerate(output, start=is_binary):
-        true = target == value
-        if true.any() and not true.all():
-            aucs.append(auc(probability[true], np.sort(probability[~true])))
-    means = {
-        name: fmean(values) for name, values in (("f1", f1), ("macro_f1", f1_of.values()), ("auc", aucs)) if values
-    }
-    return {"error": float(np.mean(predicted != target)), **means}
+
+    # F1 and AUC take each value against the rest. A binary concept has one unit, which stands for the value 1.
+    f1_by_value = {}
+    for value in np.union1d(predicted, target):
+        is_predicted, is_true = predicted == value, target == value
+        f1_by_value[value] = 2 * (is_predicted & is_true).sum() / (is_predicted.sum() + is_true.sum())
+    aucs = []
+    for value, probability in enumerate(output, start=1 if is_binary else 0):
+        is_true = target == value
+        if is_true.any() and not is_true.all():
+            aucs.append(auc(probability[is_true], np.sort(probability[~is_true])))
+
+    scores = {"error": float(np.mean(predicted != target))}
+    if f1s := [f1 for value, f1 in f1_by_value.items() if value == 1 or not is_binary]:
+        scores["f1"] = fmean(f1s)
+    scores["macro_f1"] = fmean(f1_by_value.values())
+    if aucs:
+        scores["auc"] = fmean(aucs)
+    return scores
 
 
 def auc(positives: NDArray[Any], sorted_negatives: NDArray[Any]) -> float:
-    """The chance that a positive outranks a negative, a tie counting half."""
-    below, not_above = sorted_negatives.searchsorted(positives), sorted_negatives.searchsorted(positives, "right")
-    return float((below + not_above).mean() / (2 * len(sorted_negatives)))
+    """Return the area under the ROC curve, from the scores of the `positives` and the `sorted_negatives`.
+
+    It is the probability that a positive scores higher than a negative. A tie counts half.
+    """
+    below = sorted_negatives.searchsorted(positives)
+    below_or_equal = sorted_negatives.searchsorted(positives, "right")
+    return float((below + below_or_equal).mean() / (2 * len(sorted_negatives)))

@@ -1,4 +1,4 @@
-"""Exact evaluation: every annotation row counts once, on any number of ranks."""
+"""Computes a model's metrics exactly: every annotation row counts once, on any number of ranks."""
 
 import math
 from collections import defaultdict
@@ -28,17 +28,19 @@ CALIBRATION_BINS = 15
 
 
 class Evaluation(NamedTuple):
-    metrics: Metrics
+    """A model's scores on one split."""
+
+    metrics: Metrics  # with the `count` of rows
     per_concept: PerConcept
-    per_class: dict[str, Any] | None = None
+    per_class: dict[str, Any] | None = None  # the confusion matrices, under `label` and `concepts`
     without_block: dict[str, list[float]] | None = None  # each metric again, with each block of rows left out in turn
 
 
 class Truth(NamedTuple):
-    """What a plug-in's metric compares a `Prediction` with. Both have an entry for each annotation row of the split."""
+    """The true values that a plug-in's metric compares a `Prediction` with."""
 
-    label: Tensor
-    concepts: Tensor
+    label: Tensor  # (rows,) class numbers, or real values
+    concepts: Tensor  # (rows, concepts) with NaN where a value is unknown
 
 
 def evaluate(
@@ -52,71 +54,95 @@ def evaluate(
     per_class: bool = False,
     blocks: Tensor | None = None,
 ) -> Evaluation:
-    """Score a predictor on all the rows of `source`. Every rank must call this.
+    """Score a predictor on all the rows of a split. Every rank must call this.
 
-    `task` names the progress bar. `per_class` adds the confusion matrices. `blocks` gives each row the number of a
-    block, and adds `without_block`, from which a jackknife estimates how much the scores depend on the images drawn.
+    Args:
+        predictor: The model. It is left in evaluation mode.
+        schema: The label and the concepts that the rows have.
+        source: This rank's batches.
+        ranks: The processes that share the work.
+        emit: Receives the progress.
+        task: The name of the progress bar.
+        plugin_metrics: The names of registered metrics to add. Those that do not apply to the model are left out.
+        per_class: Whether to add the confusion matrices.
+        blocks: (rows,) The block of each row. This adds `without_block`, from which a jackknife estimates how much the
+            scores depend on the choice of images.
+
+    Returns:
+        The scores, which are the same on every rank.
+
+    Raises:
+        Diverged: If a prediction is not finite.
     """
-    plugins = [_plugin_metric(name) for name in plugin_metrics if _applies(name, schema, predictor)]
-
-    def per_row(batch: Batch) -> Columns:
-        label, concept_logits = predictor(batch.image)
-        columns = {} if label is None else label_scores(batch.per_row(label), batch.label)
-        if label is not None and not schema.label.is_real:
-            columns |= _ranking_scores(batch.per_row(label), batch.label)
-        if per_class and label is not None and not schema.label.is_real:
-            columns |= {"label": batch.label, "predicted": batch.per_row(label.argmax(1))}
-        if plugins:
-            columns |= {"label": batch.label, **({} if label is None else {"output": batch.per_row(label)})}
-        if concept_logits is not None:
-            columns["concept_logits"] = batch.per_row(concept_logits)
-        return {**columns, "concepts": batch.concepts}
-
-    predictor.eval()
-    rows = collect(per_row, source, ranks, emit, task)
-    truth = rows["concepts"]
-    if not all(values.isfinite().all() for name, values in rows.items() if name != "concepts"):
-        raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
+    plugins = [_find_plugin_metric(name) for name in plugin_metrics if _plugin_metric_applies(name, schema, predictor)]
     has_concepts = bool(predictor.predicts_concepts and schema.concepts)
 
-    def score(rows: Columns) -> tuple[Metrics, PerConcept]:
+    def per_row(batch: Batch) -> Columns:
+        output, concept_logits = predictor(batch.image)
+        columns = {"concepts": batch.concepts}
+        if plugins or per_class:
+            columns["label"] = batch.label
+        if output is not None:
+            output = batch.per_row(output)
+            columns |= label_scores(output, batch.label)
+            if not schema.label.is_real:
+                columns |= _confidence_and_top5(output, batch.label)
+                if per_class:
+                    columns["predicted"] = output.argmax(1)
+            if plugins:
+                columns["output"] = output
+        if concept_logits is not None:
+            columns["concept_logits"] = batch.per_row(concept_logits)
+        return columns
+
+    def built_in_scores(rows: Columns) -> tuple[Metrics, PerConcept]:
         per_concept = score_concepts(rows["concept_logits"], rows["concepts"], schema.concepts) if has_concepts else {}
         of_label = label_metrics(rows) if predictor.predicts_label else {}
         return of_label | mean_scores(per_concept), per_concept
 
-    metrics, per_concept = score(rows)
+    predictor.eval()
+    rows = collect(per_row, source, ranks, emit, task)
+    if not all(values.isfinite().all() for name, values in rows.items() if name != "concepts"):
+        raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
+    metrics, per_concept = built_in_scores(rows)
     metrics |= {plugin.name: _plugin_value(plugin, rows) for plugin in plugins}
     without_block = None
     if blocks is not None:
-        without_block = _without_each_block(lambda part: score(part)[0], plugins, rows, blocks)
-    confusions: dict[str, Any] = {}
-    if per_class:
-        confusions["label"] = (
-            confusion(rows["label"], rows["predicted"], schema.label.classes) if "predicted" in rows else {}
-        )
-        confusions["concepts"] = (
-            concept_confusions(rows["concept_logits"], truth, schema.concepts) if has_concepts else {}
-        )
-    return Evaluation({"count": len(truth), **metrics}, per_concept, confusions or None, without_block)
+        without_block = _metrics_without_each_block(lambda part: built_in_scores(part)[0], plugins, rows, blocks)
+    confusions = _confusion_matrices(rows, schema, has_concepts) if per_class else None
+    return Evaluation({"count": len(rows["concepts"]), **metrics}, per_concept, confusions, without_block)
 
 
-def _without_each_block(
-    score: Callable[[Columns], Metrics], plugins: Sequence[Registration], rows: Columns, blocks: Tensor
+def _confusion_matrices(rows: Columns, schema: Schema, has_concepts: bool) -> dict[str, Any]:
+    """Return the label's matrix under `label`, and those of the concepts under `concepts`. Either can be empty."""
+    matrices: dict[str, Any] = {"label": {}, "concepts": {}}
+    if "predicted" in rows:
+        matrices["label"] = confusion(rows["label"], rows["predicted"], schema.label.classes)
+    if has_concepts:
+        matrices["concepts"] = concept_confusions(rows["concept_logits"], rows["concepts"], schema.concepts)
+    return matrices
+
+
+def _metrics_without_each_block(
+    built_in_metrics: Callable[[Columns], Metrics], plugins: Sequence[Registration], rows: Columns, blocks: Tensor
 ) -> dict[str, list[float]]:
-    """A metric that is undefined without one of the blocks is left out."""
-    values: dict[str, list[float]] = defaultdict(list)
-    numbers = blocks.unique()
-    for number in numbers if len(numbers) > 1 else ():
-        rest = {name: column[blocks != number] for name, column in rows.items()}
-        for name, value in score(rest).items():
-            values[name].append(value)
+    """Compute each metric with one block of rows left out at a time. Omit a metric that is ever undefined."""
+    block_numbers = blocks.unique()
+    if len(block_numbers) < 2:
+        return {}
+    values_of: dict[str, list[float]] = defaultdict(list)
+    for block in block_numbers:
+        rest = {name: column[blocks != block] for name, column in rows.items()}
+        for name, value in built_in_metrics(rest).items():
+            values_of[name].append(value)
         for plugin in plugins:
             with suppress(Exception):  # a plug-in's code may fail in any way if it loses its only row of a class
-                values[plugin.name].append(_plugin_value(plugin, rest))
-    return {name: found for name, found in values.items() if len(found) == len(numbers)}
+                values_of[plugin.name].append(_plugin_value(plugin, rest))
+    return {name: values for name, values in values_of.items() if len(values) == len(block_numbers)}
 
 
 def _plugin_value(plugin: Registration, rows: Columns) -> float:
+    """Call a plug-in's metric on `rows`. Raise a `UserError` unless it returns one finite number."""
     prediction = Prediction(rows.get("output"), rows.get("concept_logits"))
     value = plugin.value(prediction, Truth(rows["label"], rows["concepts"]))
     if value is None or torch.as_tensor(value).numel() != 1 or not math.isfinite(value):
@@ -124,37 +150,40 @@ def _plugin_value(plugin: Registration, rows: Columns) -> float:
     return float(value)
 
 
-def _plugin_metric(name: str) -> Registration:
-    if found := find("metric", name):
-        return found
+def _find_plugin_metric(name: str) -> Registration:
+    if plugin := find("metric", name):
+        return plugin
     raise unknown("metric", name, [])
 
 
-def _applies(plugin_metric: str, schema: Schema, predictor: Predictor) -> bool:
-    """As with the built-in metrics, the name says whether it scores concepts or the label."""
-    if plugin_metric.startswith("concept"):
+def _plugin_metric_applies(name: str, schema: Schema, predictor: Predictor) -> bool:
+    """Return True if the model predicts what the metric scores: concepts if `name` starts so, or else the label."""
+    if name.startswith("concept"):
         return predictor.predicts_concepts and bool(schema.concepts)
     return predictor.predicts_label
 
 
 def label_scores(output: Tensor, label: Tensor) -> Columns:
+    """Compare `output` with `label` row by row: the `residual` for a real label, and otherwise `correct` and `nll`."""
     if label.is_floating_point():
         return {"residual": output - label}
     return {"correct": output.argmax(1) == label, "nll": F.cross_entropy(output, label, reduction="none")}
 
 
 def label_metrics(rows: Columns) -> Metrics:
+    """Reduce the columns `rows`, as `label_scores` gives them, to the label's metrics."""
     if "residual" in rows:
         residual = rows["residual"].double()
         return {"rmse": residual.square().mean().sqrt().item(), "mae": residual.abs().mean().item()}
-    names = {"accuracy": "correct", "top5_accuracy": "in_top5", "nll": "nll"}
-    metrics = {name: rows[column].double().mean().item() for name, column in names.items() if column in rows}
+    column_of = {"accuracy": "correct", "top5_accuracy": "in_top5", "nll": "nll"}
+    metrics = {name: rows[column].double().mean().item() for name, column in column_of.items() if column in rows}
     if "confidence" in rows:
         metrics["calibration_error"] = calibration_error(rows["confidence"], rows["correct"])
     return metrics
 
 
-def _ranking_scores(logits: Tensor, label: Tensor) -> Columns:
+def _confidence_and_top5(logits: Tensor, label: Tensor) -> Columns:
+    """Return each row's highest probability and, with over five classes, whether its label is in the top five."""
     columns = {"confidence": logits.softmax(1).amax(1)}
     if logits.shape[1] > 5:
         columns["in_top5"] = (logits.topk(5).indices == label[:, None]).any(1)
@@ -162,50 +191,74 @@ def _ranking_scores(logits: Tensor, label: Tensor) -> Columns:
 
 
 def calibration_error(confidence: Tensor, correct: Tensor) -> float:
-    """The gap between confidence and accuracy within equal bins of confidence, weighted by their rows."""
+    """Return the expected calibration error, from each row's `confidence` and whether it is `correct`.
+
+    It is the gap between confidence and accuracy in 15 bins of equal width, each weighted by its share of the rows.
+    """
     bins = torch.bucketize(confidence.double(), torch.arange(1, CALIBRATION_BINS).double() / CALIBRATION_BINS)
     return bins.bincount(confidence.double() - correct.double()).abs().sum().item() / len(correct)
 
 
 def is_higher_better(metric: str) -> bool:
+    """Return True if a higher value of the built-in or registered `metric` means a better model."""
     plugin = None if metric in BUILT_IN_METRICS else find("metric", metric)
     return bool(plugin.options["higher_is_better"]) if plugin else metric in HIGHER_IS_BETTER
 
 
 def cost(metric: str, value: float) -> float:
-    """Lower is better."""
+    """Return the `value` of `metric` with the sign that makes lower better."""
     return -value if is_higher_better(metric) else value
 
 
 def main_metrics(schema: Schema, predictor: Predictor) -> list[str]:
-    """The first chooses between models by default, and the others break a sweep's ties."""
-    offered = []
+    """Return the names of the main metrics for `predictor` on data with this `schema`, the most important first.
+
+    By default the first one chooses between models, and the others break a sweep's ties.
+    """
+    names = []
     if predictor.predicts_label:
-        offered += ["rmse", "mae"] if schema.label.is_real else ["accuracy", "nll"]
+        names += ["rmse", "mae"] if schema.label.is_real else ["accuracy", "nll"]
     if predictor.predicts_concepts:
-        offered += sorted({"concept_rmse" if c.kind == "real" else "concept_error" for c in schema.concepts})
-    return offered
+        names += sorted({"concept_rmse" if concept.kind == "real" else "concept_error" for concept in schema.concepts})
+    return names
 
 
 def measured_metrics(config: RunConfig, schema: Schema, predictor: Predictor) -> list[str]:
-    """Any of these can choose between models."""
+    """Return the names of all the metrics that a run measures, the main ones first. Any of them can choose a model.
+
+    Args:
+        config: The run's config, which may name the metrics of plug-ins.
+        schema: The data's label and concepts.
+        predictor: The model, which decides whether the label and the concepts are scored.
+    """
     names = main_metrics(schema, predictor)
     if "accuracy" in names:
-        names += ["top5_accuracy"] * (len(schema.label.classes) > 5) + ["calibration_error"]
+        if len(schema.label.classes) > 5:
+            names.append("top5_accuracy")
+        names.append("calibration_error")
     if "concept_error" in names:
         names += ["concept_f1", "concept_macro_f1", "concept_auc"]
-    return names + [name for name in config.metrics if _applies(name, schema, predictor)]
+    return names + [name for name in config.metrics if _plugin_metric_applies(name, schema, predictor)]
 
 
 def selection_metric(config: RunConfig, schema: Schema, predictor: Predictor) -> str | None:
-    """The validation metric that chooses the epoch to keep, or None for the last epoch."""
-    offered = measured_metrics(config, schema, predictor)
+    """Return the name of the validation metric that chooses the epoch to keep, or None to keep the last epoch.
+
+    Args:
+        config: The run's config, whose key `select` decides.
+        schema: The data's label and concepts.
+        predictor: The model, which decides whether the label and the concepts are scored.
+
+    Raises:
+        UserError: If `select` names a metric that is not measured, or `patience` has no metric to watch.
+    """
+    measured = measured_metrics(config, schema, predictor)
     if config.select == "last":
         if config.patience:
             raise UserError("patience needs a metric to watch, and select=last has none.")
         return None
     if config.select == "auto":
-        return offered[0]
-    if config.select not in offered:
-        raise UserError(f"select={config.select} is not measured for this method and data. {suggest('', offered)}")
+        return measured[0]
+    if config.select not in measured:
+        raise UserError(f"select={config.select} is not measured for this method and data. {suggest('', measured)}")
     return config.select

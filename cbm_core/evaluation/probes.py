@@ -1,4 +1,4 @@
-"""Linear probes: how well the concepts can be read off each layer of a trained model."""
+"""Linear probes, which measure how well the concepts can be read from each layer of a trained model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -20,72 +20,98 @@ from cbm_core.models.privileged import Tower
 from cbm_core.models.solving import Scaling, minimise
 from cbm_core.schema import Concept
 
-TRUTH = "/truth"  # no layer has a slash in its name
+TRUTH = "/truth"  # the key of the true concepts among the activations. No layer has a slash in its name
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)  # on the squared weights, for standardised inputs
 PENALTY_WITHOUT_VAL = 1e-2
 ITERATIONS = 40
 
 
 def probed_layers(predictor: Predictor) -> dict[str, nn.Module]:
-    """Each block of the backbone, its pooled features, and each fully connected layer after its activation."""
-    layers = {f"backbone.{name}": block for name, block in _blocks(predictor.encoder.network)}
+    """Return the modules of `predictor` whose outputs are probed, by name, from the input to the output.
+
+    They are each block of the backbone, its pooled features, and each fully connected layer after its activation.
+    """
+    layers = {f"backbone.{name}": block for name, block in _backbone_blocks(predictor.encoder.network)}
     layers["features"] = predictor.encoder
     # A tower's layers read privileged information too, so they do not describe the image.
-    others = tuple(f"{name}." for name, module in predictor.named_modules() if isinstance(module, Encoder | Tower))
-    heads = [(name, module) for name, module in predictor.named_modules() if not name.startswith(others)]
-    for (name, module), (_, following) in pairwise([*heads, ("", predictor)]):
+    skipped = tuple(f"{name}." for name, module in predictor.named_modules() if isinstance(module, Encoder | Tower))
+    head_modules = [(name, module) for name, module in predictor.named_modules() if not name.startswith(skipped)]
+    for (name, module), (_, following) in pairwise([*head_modules, ("", None)]):
         if isinstance(module, nn.Linear):
             layers[name] = following if isinstance(following, nn.ReLU) else module
     return layers
 
 
-def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _backbone_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the name and module of each block, and of each linear layer outside a block. Lists of blocks are opened."""
+
     def is_block(part: nn.Module) -> bool:
-        return any(True for _ in part.children()) and any(True for _ in part.parameters())
+        return bool(list(part.children()) and list(part.parameters()))
 
     for name, child in module.named_children():
         is_container = isinstance(child, nn.Sequential | nn.ModuleList)
         if is_container and any(map(is_block, child.children())):
-            yield from _blocks(child, f"{prefix}{name}.")
+            yield from _backbone_blocks(child, f"{prefix}{name}.")
         elif is_block(child) or isinstance(child, nn.Linear):
             yield prefix + name, child
 
 
 def activations(predictor: Predictor, batch: Batch) -> Columns:
-    """Every probed layer's output for each row, averaged over positions, in one forward pass."""
-    found: Columns = {}
+    """Run `predictor` on `batch` once, and return each probed layer's output (rows, width), by the layer's name.
+
+    The output of a backbone's block is averaged over its positions. The true concepts are under the key `TRUTH`.
+    """
+    outputs: Columns = {}
     is_channels_last = str(getattr(predictor.encoder.network, "output_fmt", "")).endswith("NHWC")
 
-    def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def keep_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if not isinstance(output, Tensor):
             return
         if name.startswith("backbone.") and output.ndim > 2:
-            channels_first = output.ndim == 4 and not is_channels_last
-            output = output.float().mean((2, 3)) if channels_first else output.float().flatten(1, -2).mean(1)
-        found[name] = batch.per_row(output.flatten(1)[: len(batch)].float().clone())
+            is_channels_first = output.ndim == 4 and not is_channels_last
+            output = output.float().mean((2, 3)) if is_channels_first else output.float().flatten(1, -2).mean(1)
+        outputs[name] = batch.per_row(output.flatten(1)[: len(batch)].float().clone())
 
-    hooks = [layer.register_forward_hook(partial(keep, name)) for name, layer in probed_layers(predictor).items()]
+    layers = probed_layers(predictor)
+    hooks = [layer.register_forward_hook(partial(keep_output, name)) for name, layer in layers.items()]
     try:
         predictor(batch.image)
     finally:
         for hook in hooks:
             hook.remove()
-    return {**found, TRUTH: batch.concepts}
+    return {**outputs, TRUTH: batch.concepts}
 
 
 def concept_cost(metrics: Metrics) -> float:
+    """Return the concepts' error plus their RMSE from `metrics`, as one number by which probes are compared."""
     return metrics.get("concept_error", 0) + metrics.get("concept_rmse", 0)
 
 
 def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Concept]) -> dict[str, Metrics]:
-    """Fit on train, with the penalty that does best on val, and score the other splits."""
-    train, truth = splits["train"][layer], splits["train"][TRUTH]
-    if truth.isnan().all():
+    """Fit a linear map from one layer's standardised output to the concepts on train, and score it on the other splits.
+
+    It is a logistic regression, or a linear one for a real concept, with the L2 penalty that does best on val.
+
+    Args:
+        layer: The layer's name.
+        splits: The result of `activations` for all rows of each split, by the split's name.
+        concepts: The concepts, in the order of the true values' columns.
+
+    Returns:
+        The concept metrics of each split except train.
+
+    Raises:
+        UserError: If no concept is known in train.
+    """
+    truth = splits["train"][TRUTH]
+    is_known = ~truth.isnan()
+    if not is_known.any():
         raise UserError("No concept is known in the train split, so there is nothing to probe for.")
-    mean, std = Scaling.of(train)
-    inputs, layout = (train - mean) / std, ConceptLayout(concepts)
-    row_weights = ~truth.isnan() / (~truth.isnan()).sum(0).clamp(min=1)
-    weight = torch.zeros(train.shape[1], layout.width, requires_grad=True)
+    mean, std = Scaling.of(splits["train"][layer])
+    inputs = (splits["train"][layer] - mean) / std
+    layout = ConceptLayout(concepts)
+    row_weights = is_known / is_known.sum(0).clamp(min=1)  # every concept counts equally
+    weight = torch.zeros(inputs.shape[1], layout.width, requires_grad=True)
     bias = layout.prior_logits(truth).requires_grad_()
 
     def objective(penalty: float) -> Tensor:
@@ -93,11 +119,11 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
         return loss + penalty * weight.square().sum()
 
     @torch.no_grad()
-    def scores(split: Columns) -> Metrics:
+    def score(split: Columns) -> Metrics:
         return mean_scores(score_concepts((split[layer] - mean) / std @ weight + bias, split[TRUTH], concepts))
 
     fits = []
-    for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each starts from the last
+    for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each fit starts from the one before
         minimise(partial(objective, penalty), [weight, bias], ITERATIONS)
-        fits.append({name: scores(split) for name, split in splits.items() if name != "train"})
+        fits.append({name: score(split) for name, split in splits.items() if name != "train"})
     return min(fits, key=lambda fit: concept_cost(fit.get("val", {})))

@@ -1,4 +1,7 @@
-"""People's answers and a judge's opinions, laid out alike for labels and for concepts."""
+"""Puts the annotators' answers and the judge's predictions into one form, for labels and concepts alike.
+
+In the shapes, R is the number of answers, N the number of items, and k the number of candidates for an item's value.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,121 +13,168 @@ from torch import Tensor
 
 from cbm_core.models.solving import minimise
 
-LIKELIEST = 16  # the judge's candidates for an item, beside those that people gave
-FLATNESS = 0.8  # an unsure person's choice is the judge's distribution to this power
-NUMBERS_TO_CALIBRATE = 2**21
-OTHER, NEVER = -1, -1e4
+JUDGE_CANDIDATES = 16  # the judge's likeliest values that an item keeps, beside those that annotators gave
+FLATNESS = 0.8  # an unsure annotator draws from the judge's distribution to this power. Chosen on CIFAR-100N
+MOST_LOGITS_TO_CALIBRATE = 2**21
+OTHER = -1  # the candidate that stands for all the values that were not kept
+LOG_ZERO = -1e4  # finite, so that gradients stay finite
 
 
 class Question(NamedTuple):
-    """The label, or one concept."""
+    """The judge's predictions and the annotators' answers for the label, or for one concept."""
 
-    logits: Tensor  # (images, values), from a judge that never saw these answers
-    given: Tensor  # (rows,) −1 where there is no answer
+    logits: Tensor  # (images, values) from a judge that did not train on these answers
+    given: Tensor  # (rows,) the value that each annotation row gives, or −1 where it has no answer
 
 
 class Annotators(NamedTuple):
-    """For each row."""
+    """Who gave each annotation row, about which image, and in what circumstances."""
 
-    image: Tensor  # ascending
-    name: Tensor  # from 0
-    circumstances: Tensor  # (rows, p) such as the bin of the time taken. All columns are numbered together, from 0
-    circumstance_count: int
-    are_people: bool = False  # if so, each name but 0 is one person, who has one voice for an image
+    image: Tensor  # (rows,) in ascending order
+    name: Tensor  # (rows,) the annotator, numbered from 0
+    circumstances: Tensor  # (rows, p) such as the bin of the time taken. The p columns share one numbering, from 0
+    circumstance_count: int  # the size of that numbering
+    are_people: bool = False  # if true, each name except 0 is one person, who has one vote for an image
     group: Tensor | None = None  # (images,) each image's patient, or other group
 
 
 @dataclass(frozen=True)
-class Answers:
-    """R answers about N items, each with k candidate values. An item is one question about one image."""
+class CrowdAnswers:
+    """R answers about N items, and the judge's prior over k candidate values for each item.
 
-    item: Tensor  # (R,)
-    row: Tensor  # (R,)
-    value: Tensor  # (R,) the values of all questions are numbered together
-    plausibility: Tensor  # (R,) the chance that an unsure person gives it
+    The values of all questions share one numbering, so that the questions can be fitted together.
+    """
+
+    item: Tensor  # (R,) the item that the answer is about
+    row: Tensor  # (R,) its annotation row
+    value: Tensor  # (R,) the value that it gives
+    plausibility: Tensor  # (R,) the probability that an unsure annotator gives that value
     annotator: Tensor  # (R,)
     circumstances: Tensor  # (R, p)
     circumstance_count: int
     candidates: Tensor  # (N, k) values, or OTHER
-    log_p: Tensor  # (N, k) of each value that the candidate stands for
-    log_count: Tensor  # (N, k) of those values
-    question: Tensor  # of each value
+    log_p: Tensor  # (N, k) the judge's log-probability of each single value that the candidate stands for
+    log_count: Tensor  # (N, k) the logarithm of the number of those values: 0 except for OTHER
+    question_of_value: Tensor  # (values,)
 
     def log_prior(self, log_sharpness: Tensor) -> Tensor:
+        """Return the log prior (N, k): the judge's distribution at the inverse temperature exp(`log_sharpness`)."""
         return (self.log_p * log_sharpness.clamp(-2, 2).exp() + self.log_count).log_softmax(1)
 
-    def judges_choice(self) -> Tensor:
-        """(N,): the value that the judge alone would give."""
-        named = self.log_p.masked_fill(self.candidates == OTHER, -torch.inf)
-        return self.candidates.gather(1, named.argmax(1, keepdim=True))[:, 0]
+    def judge_prediction(self) -> Tensor:
+        """Return the value (N,) that the judge finds likeliest for each item."""
+        log_p = self.log_p.masked_fill(self.candidates == OTHER, -torch.inf)
+        return self.candidates.gather(1, log_p.argmax(1, keepdim=True))[:, 0]
 
-    def votes(self) -> Tensor:
-        """(N, k): how many answers gave each candidate."""
+    def vote_counts(self) -> Tensor:
+        """Return the number of answers (N, k) that gave each candidate."""
         is_given = self.candidates[self.item] == self.value[:, None]
         return torch.zeros_like(self.candidates).index_add_(0, self.item, is_given.long())
 
 
-def answers_to(questions: Sequence[Question], annotators: Annotators) -> Answers:
-    scale, items, values = _calibration(questions, annotators.image), 0, 0
+def gather_answers(questions: Sequence[Question], annotators: Annotators) -> CrowdAnswers:
+    """Join the answers of `annotators` to all `questions`, with the judge's calibrated prior for each item."""
+    inverse_temperature = _fit_inverse_temperature(questions, annotators.image)
     per_answer, per_item = [], []
+    first_item = first_value = 0
     for logits, given in questions:
         row = (given >= 0).nonzero()[:, 0]
-        (images, item), value = annotators.image[row].unique(return_inverse=True), given[row]
-        log_p = (logits[images] * scale).log_softmax(1)
-        candidates, *chances = _candidates(log_p, item, value)
-        per_answer.append((item + items, row, value + values, (log_p * FLATNESS).softmax(1)[item, value]))
-        per_item.append((candidates.where(candidates == OTHER, candidates + values), *chances))
-        items, values = items + len(images), values + logits.shape[1]
+        value = given[row]
+        images, item = annotators.image[row].unique(return_inverse=True)
+        log_p = (logits[images] * inverse_temperature).log_softmax(1)
+        plausibility = (log_p * FLATNESS).softmax(1)[item, value]
+        per_answer.append((item + first_item, row, value + first_value, plausibility))
+        candidates, log_p, log_count = _choose_candidates(log_p, item, value)
+        per_item.append((candidates.where(candidates == OTHER, candidates + first_value), log_p, log_count))
+        first_item += len(images)
+        first_value += logits.shape[1]
     item, row, value, plausibility = map(torch.cat, zip(*per_answer, strict=True))
-    width = max(own[0].shape[1] for own in per_item)
-    candidates, log_p, log_count = (
-        torch.cat([F.pad(own, (0, width - own.shape[1]), value=padding) for own in column])
-        for column, padding in zip(zip(*per_item, strict=True), (OTHER, 0, NEVER), strict=True)
+    all_candidates, all_log_p, all_log_counts = zip(*per_item, strict=True)
+    value_counts = torch.tensor([question.logits.shape[1] for question in questions])
+    return CrowdAnswers(
+        item=item,
+        row=row,
+        value=value,
+        plausibility=plausibility,
+        annotator=annotators.name[row],
+        circumstances=annotators.circumstances[row],
+        circumstance_count=annotators.circumstance_count,
+        candidates=_pad_and_join(all_candidates, OTHER),
+        log_p=_pad_and_join(all_log_p, 0),
+        log_count=_pad_and_join(all_log_counts, LOG_ZERO),
+        question_of_value=torch.repeat_interleave(value_counts),
     )
-    question = torch.repeat_interleave(torch.tensor([own.logits.shape[1] for own in questions]))
-    who = annotators.name[row], annotators.circumstances[row], annotators.circumstance_count
-    return Answers(item, row, value, plausibility, *who, candidates, log_p, log_count, question)
 
 
-def _candidates(log_p: Tensor, item: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The given values and the likeliest. The others become one, of equal parts with their mass and entropy."""
-    ranks = log_p.index_put((item, value), torch.tensor(1.0))
-    width = LIKELIEST + int((ranks > 0).sum(1).max()) if len(item) else 0
+def _pad_and_join(tables: Sequence[Tensor], padding: float) -> Tensor:
+    """Pad the tables on the right to the same width, and put them below each other."""
+    width = max(table.shape[1] for table in tables)
+    return torch.cat([F.pad(table, (0, width - table.shape[1]), value=padding) for table in tables])
+
+
+def _choose_candidates(log_p: Tensor, item: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Keep each item's given values and its 16 likeliest, and merge the rest into the candidate OTHER.
+
+    OTHER stands for a number of equally likely values that have the mass and the entropy of those that it replaces.
+    So it responds to a temperature much as they would.
+
+    Args:
+        log_p: (items, values) The judge's log-probabilities for one question.
+        item: (answers,) The item of each answer.
+        value: (answers,) The value of each answer.
+
+    Returns:
+        The fields `candidates`, `log_p` and `log_count` of `CrowdAnswers`, each (items, k).
+    """
+    priority = log_p.index_put((item, value), torch.tensor(1.0))  # above any log-probability
+    width = JUDGE_CANDIDATES + int((priority > 0).sum(1).max()) if len(item) else 0
     if log_p.shape[1] <= width or not len(item):
         return torch.arange(log_p.shape[1]).expand_as(log_p), log_p, torch.zeros_like(log_p)
-    candidates = ranks.topk(width).indices
-    others = log_p.scatter(1, candidates, NEVER)
-    each = (others.softmax(1) * others).sum(1, keepdim=True)
+    candidates = priority.topk(width).indices
+    merged = log_p.scatter(1, candidates, LOG_ZERO)
+    mean_log_p = (merged.softmax(1) * merged).sum(1, keepdim=True)
     return (
         F.pad(candidates, (0, 1), value=OTHER),
-        torch.cat([log_p.gather(1, candidates), each], 1),
-        F.pad(others.logsumexp(1, keepdim=True) - each, (width, 0)),
+        torch.cat([log_p.gather(1, candidates), mean_log_p], 1),
+        F.pad(merged.logsumexp(1, keepdim=True) - mean_log_p, (width, 0)),
     )
 
 
-def at_own_frequencies(question: Question, image: Tensor) -> Question:
-    """For a judge that learnt on other data. Values that are commoner here would look like guesses."""
-    most = max(1, NUMBERS_TO_CALIBRATE // question.logits.shape[1])
-    logits, given = question.logits[image[:most]], question.given[:most]
-    scale, shift = torch.ones((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+def correct_for_label_shift(question: Question, image: Tensor) -> Question:
+    """Adjust the judge's logits to how frequent each value is among these answers.
+
+    This is bias-corrected temperature scaling, for a judge that trained on another split. Without it, a value that is
+    more frequent here than there would look like a guess.
+
+    Args:
+        question: The logits and the answers.
+        image: (rows,) The image of each annotation row.
+
+    Returns:
+        The question with the adjusted logits.
+    """
+    most_rows = max(1, MOST_LOGITS_TO_CALIBRATE // question.logits.shape[1])
+    logits = question.logits[image[:most_rows]]
+    given = question.given[:most_rows]
+    scale = torch.ones((), requires_grad=True)
+    bias = torch.zeros(logits.shape[1], requires_grad=True)
 
     def objective() -> Tensor:
-        loss = F.cross_entropy(logits * scale + shift, given, ignore_index=-1, reduction="sum")
-        return loss + (scale - 1).square() + shift.square().sum() / 8
+        loss = F.cross_entropy(logits * scale + bias, given, ignore_index=-1, reduction="sum")
+        return loss + (scale - 1).square() + bias.square().sum() / 8
 
-    minimise(objective, [scale, shift], 30)
-    return Question(question.logits * scale.detach().clamp(min=0) + shift.detach(), question.given)
+    minimise(objective, [scale, bias], 30)
+    return Question(question.logits * scale.detach().clamp(min=0) + bias.detach(), question.given)
 
 
-def _calibration(questions: Sequence[Question], image: Tensor) -> Tensor:
-    """The factor on the logits with which they best predict the answers as given."""
-    most = max(1, NUMBERS_TO_CALIBRATE // sum(own.logits.shape[1] for own in questions))
-    widths = {own.logits.shape[1] for own in questions}
-    alike = [[own for own in questions if own.logits.shape[1] == width] for width in sorted(widths)]
-    samples = [
-        (torch.cat([own.logits[image[:most]] for own in group]), torch.cat([own.given[:most] for own in group]))
-        for group in alike
-    ]
+def _fit_inverse_temperature(questions: Sequence[Question], image: Tensor) -> Tensor:
+    """Return the factor on the logits with which they best predict the given answers (temperature scaling)."""
+    most_rows = max(1, MOST_LOGITS_TO_CALIBRATE // sum(question.logits.shape[1] for question in questions))
+    samples = []  # questions with the same number of values are joined, which is faster
+    for width in sorted({question.logits.shape[1] for question in questions}):
+        group = [question for question in questions if question.logits.shape[1] == width]
+        logits = torch.cat([question.logits[image[:most_rows]] for question in group])
+        samples.append((logits, torch.cat([question.given[:most_rows] for question in group])))
     log_scale = torch.zeros((), requires_grad=True)
 
     def objective() -> Tensor:

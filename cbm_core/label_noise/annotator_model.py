@@ -1,198 +1,291 @@
-"""How annotators go wrong, fitted together with each item's true value.
+"""A model of how annotators make mistakes, fitted by expectation-maximisation (EM). It extends Dawid and Skene (1979).
 
-An answer is of one of four kinds. The annotator knew; or was unsure, and took a value that looks plausible; or followed
-a confusion matrix of their own (Dawid and Skene 1979); or guessed by habit. Every count leaves out the answer that it
-is used for, so no answer vouches for itself.
+An item's true value z has the judge's distribution as its prior. An answer y is a mixture of four kinds:
+
+    p(y | z) = π_knew     · [y = z]              the annotator knew the value
+             + π_unsure   · plausibility(y)      was unsure, and took a value that the judge finds plausible
+             + π_confused · confusion(z, y)      followed their personal confusion matrix
+             + π_guessed  · habit(y)             guessed, by their personal habit
+
+The mixture weights π depend on the annotator, and on the circumstances of the answer, such as the time taken. Each
+personal estimate is shrunk towards the crowd's. It also leaves out the answer that it is used for, so that no answer
+is evidence for itself.
+
+In the shapes, R is the number of answers, N the number of items, and k the number of candidates for z.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cbm_core.label_noise.annotations import Answers
+from cbm_core.label_noise.annotations import CrowdAnswers
 from cbm_core.models.solving import minimise
 
 KNEW, UNSURE, CONFUSED, GUESSED = range(4)
-ROUNDS, STEPS_PER_ROUND = 20, 3
-FEWEST_PRIOR_ROWS = 2  # with fewer, two answers can explain each other
-COST_OF_MISTAKES = 5  # nats, if no answer were known. Without evidence for mistakes, we assume none
-LEAST_SHARE = 0.003  # of a kind at the start, since EM cannot leave zero
-CORRELATIONS = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
-CLEAR_SHARE = 0.05
+EM_ROUNDS = 20
+SOLVER_STEPS_PER_ROUND = 3
+FEWEST_PSEUDO_COUNTS = 2  # with fewer, two answers can explain each other
+COST_OF_MISTAKES = 5  # in nats, if nobody ever knew. This prior means: without evidence of mistakes, assume none
+LEAST_INITIAL_WEIGHT = 0.003  # EM cannot move a mixture weight away from zero
+CLEAR_GUESSING_WEIGHT = 0.05  # above this π_guessed, the crowd clearly guesses
+CORRELATIONS = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)  # those that are tried, between the answers about one item
 TINY = 1e-12
 
+# The four terms of p(y | z), indexed by kind. Each is (R, k), or (R, 1) if it does not depend on z.
+MixtureTerms = list[Tensor]
 
-class _Cells:
-    """Adds up shares over all the other entries that have the same keys."""
+
+class _Grouping:
+    """Groups the entries of a tensor by some keys, which are broadcast against each other."""
 
     def __init__(self, *keys: Tensor) -> None:
-        cell = torch.zeros((), dtype=torch.int64)
+        combined = torch.zeros((), dtype=torch.int64)
         for key in keys:
-            cell = cell * (int(key.max()) + 2) + key + 1  # OTHER is −1
-        self.cell = cell.unique(return_inverse=True)[1]
+            combined = combined * (int(key.max()) + 2) + key + 1  # a key can be −1, for the candidate OTHER
+        self.group = combined.unique(return_inverse=True)[1]
 
-    def others(self, share: Tensor) -> Tensor:
-        totals = torch.bincount(self.cell.flatten(), share.flatten().double())
-        return (totals[self.cell] - share).clamp(min=0).float()
+    def leave_one_out_sum(self, weights: Tensor) -> Tensor:
+        """Return, for each entry of `weights`, the sum of all the other entries in its group."""
+        totals = torch.bincount(self.group.flatten(), weights.flatten().double())
+        return (totals[self.group] - weights).clamp(min=0).float()
 
 
-class _Counts(NamedTuple):
+class _Frequency(NamedTuple):
+    """The soft counts from which a probability is estimated."""
+
     hits: Tensor
     trials: Tensor
 
-    @classmethod
-    def of(cls, cells: tuple[_Cells, _Cells], share: Tensor) -> "_Counts":
-        return cls(cells[0].others(share), cells[1].others(share))
-
-    def shrunk(self, prior: Tensor, log_rows: Tensor) -> Tensor:
-        rows = FEWEST_PRIOR_ROWS + log_rows.clamp(max=12).exp()
-        return (self.hits + rows * prior) / (self.trials + rows)
+    def shrunk_towards(self, prior: Tensor, log_pseudo_counts: Tensor) -> Tensor:
+        """Return the posterior mean of the probability, under a Dirichlet prior whose mean is `prior`."""
+        pseudo_counts = FEWEST_PSEUDO_COUNTS + log_pseudo_counts.clamp(max=12).exp()
+        return (self.hits + pseudo_counts * prior) / (self.trials + pseudo_counts)
 
 
-class _Problem:
-    """What stays the same from round to round."""
+class _FrequencyCounter:
+    """Counts how often an `outcome` occurs under the same `conditions`, leaving out one answer at a time."""
 
-    def __init__(self, answers: Answers) -> None:
-        who, given, true = answers.annotator[:, None], answers.value[:, None], answers.candidates[answers.item]
-        asked = answers.question[given]
-        self.answers, self.is_given, self.plausible = answers, (true == given).float(), answers.plausibility[:, None]
-        by_value = _Counts.of((_Cells(given), _Cells(asked)), torch.ones(len(given), 1))
-        self.usual = (by_value.hits + 1) / (by_value.trials + answers.question.bincount()[asked])
-        self.untrained_matrix = (self.is_given + self.usual) / 2
-        self._kinds, self._habits = _Cells(who, torch.arange(4)), (_Cells(who, given), _Cells(who, asked))
-        self._matrices = (_Cells(true, given), _Cells(true)), (_Cells(who, true, given), _Cells(who, true))
+    def __init__(self, outcome: Tensor, conditions: tuple[Tensor, ...]) -> None:
+        self._hits = _Grouping(*conditions, outcome)
+        self._trials = _Grouping(*conditions)
 
-    def joint(self, log_sharpness: Tensor, parts: list[Tensor]) -> Tensor:
-        """(N, k): the log-probability of each candidate together with its item's answers."""
-        return self.answers.log_prior(log_sharpness).index_add(0, self.answers.item, _total(parts).log())
+    def count(self, weights: Tensor) -> _Frequency:
+        """Return the leave-one-out counts, in which each entry counts with its weight."""
+        return _Frequency(self._hits.leave_one_out_sum(weights), self._trials.leave_one_out_sum(weights))
 
-    def counts(self, joint: Tensor, parts: list[Tensor]) -> tuple[Tensor, list[_Counts]]:
-        """The mean share of each kind; and the kinds, habits, common matrix and own matrix without each answer."""
-        weight = joint.softmax(1)[self.answers.item] / _total(parts)
-        shares = torch.stack([(weight * part).sum(1) for part in parts], 1)
-        hits = self._kinds.others(shares)
-        counts = [_Counts(hits, hits.sum(1, keepdim=True)), _Counts.of(self._habits, shares[:, GUESSED, None])]
-        return shares.mean(0) + TINY, counts + [_Counts.of(cells, weight * parts[CONFUSED]) for cells in self._matrices]
 
-    def wrong(self, log_sharpness: Tensor, parts: list[Tensor]) -> float:
-        posterior = self.joint(log_sharpness, parts).softmax(1)
+class _ExpectedCounts(NamedTuple):
+    """The result of an E step. Each frequency is counted without the answer that it belongs to."""
+
+    mean_weights: Tensor  # (4,) the share of each kind among all answers
+    kinds: _Frequency  # (R, 4) of each kind, for this annotator
+    habit: _Frequency  # (R, 1) of this value, among this annotator's guesses
+    crowd_confusion: _Frequency  # (R, k) of this value given z, among everyone's confused answers
+    personal_confusion: _Frequency  # (R, k) the same, among this annotator's
+
+
+class _Observations:
+    """The answers, with all that stays the same from one round of EM to the next."""
+
+    def __init__(self, answers: CrowdAnswers) -> None:
+        annotator = answers.annotator[:, None]  # (R, 1)
+        y = answers.value[:, None]  # (R, 1)
+        z = answers.candidates[answers.item]  # (R, k)
+        question = answers.question_of_value[y]  # (R, 1)
+        value_counts = _FrequencyCounter(y, (question,)).count(torch.ones(len(y), 1))
+
+        self.answers = answers
+        self.is_given = (z == y).float()
+        self.plausibility = answers.plausibility[:, None]
+        self.base_rate = (value_counts.hits + 1) / (
+            value_counts.trials + answers.question_of_value.bincount()[question]
+        )
+        self.prior_confusion = (self.is_given + self.base_rate) / 2
+        self._kinds = _Grouping(annotator, torch.arange(4))
+        self._habit = _FrequencyCounter(y, (annotator, question))
+        self._crowd_confusion = _FrequencyCounter(y, (z,))
+        self._personal_confusion = _FrequencyCounter(y, (annotator, z))
+
+    def pooled_terms(self, weights: Tensor) -> MixtureTerms:
+        """Return the terms of p(y | z) if all annotators were one, with the mixture `weights` (4,)."""
+        components = self.is_given, self.plausibility, self.prior_confusion, self.base_rate
+        return [weight * component for weight, component in zip(weights, components, strict=True)]
+
+    def log_joint(self, log_sharpness: Tensor, terms: MixtureTerms) -> Tensor:
+        """Return log p(z) + Σ log p(y | z) for each candidate z (N, k). The sum is over the item's answers."""
+        return self.answers.log_prior(log_sharpness).index_add(0, self.answers.item, _likelihood(terms).log())
+
+    def e_step(self, log_sharpness: Tensor, terms: MixtureTerms) -> _ExpectedCounts:
+        """Return the counts that are expected under the posterior of each item's z and of each answer's kind."""
+        posterior = self.log_joint(log_sharpness, terms).softmax(1)
+        # Multiplied by a kind's term, this is the posterior of z together with that kind.
+        normaliser = posterior[self.answers.item] / _likelihood(terms)
+        responsibilities = torch.stack([(normaliser * term).sum(1) for term in terms], 1)  # (R, 4)
+        confused = normaliser * terms[CONFUSED]
+        kind_counts = self._kinds.leave_one_out_sum(responsibilities)
+        return _ExpectedCounts(
+            mean_weights=responsibilities.mean(0) + TINY,
+            kinds=_Frequency(kind_counts, kind_counts.sum(1, keepdim=True)),
+            habit=self._habit.count(responsibilities[:, GUESSED, None]),
+            crowd_confusion=self._crowd_confusion.count(confused),
+            personal_confusion=self._personal_confusion.count(confused),
+        )
+
+    def noise_rate(self, log_sharpness: Tensor, terms: MixtureTerms) -> float:
+        """Return the share of the answers that are wrong, as expected under the posterior."""
+        posterior = self.log_joint(log_sharpness, terms).softmax(1)
         return 1 - (posterior[self.answers.item] * self.is_given).sum(1).mean().item()
 
 
-def _total(parts: list[Tensor]) -> Tensor:
-    return parts[KNEW] + parts[CONFUSED] + (parts[UNSURE] + parts[GUESSED] + TINY)
+def _likelihood(terms: MixtureTerms) -> Tensor:
+    """Return p(y | z) for each answer and candidate (R, k), which is the sum of the four terms."""
+    return terms[KNEW] + terms[CONFUSED] + (terms[UNSURE] + terms[GUESSED] + TINY)
 
 
-class AnnotatorModel:
-    """The first answers that it is fitted to set the few parameters that all annotators share."""
+class AnnotatorMixture:
+    """The model in this module's docstring.
+
+    The first call of `posterior` fits the few parameters that all annotators share. Later calls, for further blocks of
+    a large data set, keep them. "Sharpness" is the inverse temperature with which the judge predicts true values.
+    """
 
     def __init__(self) -> None:
         self.is_fitted = False
-        # The judge's inverse temperature for true values, and the kinds' shares, as if there were one annotator.
-        self.crowd_log_sharpness, self.crowd = torch.zeros(()), torch.empty(4)
+        # The pooled model, in which all annotators are one.
+        self.pooled_log_sharpness = torch.zeros(())
+        self.pooled_weights = torch.empty(4)
+        # The full model.
         self.log_sharpness = torch.zeros(())
-        self.effects = torch.empty(0, 4)  # of each circumstance on the kinds' odds
-        self.log_rows = torch.full((4,), 2.0)  # what the prior of each count is worth
+        self.circumstance_effects = torch.empty(0, 4)  # (circumstances, 4) added to log π
+        self.log_pseudo_counts = torch.full((4,), 2.0)  # for the four frequencies of `_ExpectedCounts`, in order
 
-    def posterior(self, answers: Answers) -> Tensor:
-        """(N, k): the probability that each candidate is true."""
-        problem = _Problem(answers)
+    def posterior(self, answers: CrowdAnswers) -> Tensor:
+        """Run EM on `answers`, and return the probability (N, k) that each candidate is its item's true value."""
+        observed = _Observations(answers)
         if not self.is_fitted:
-            self._fit_the_crowd(problem)
-        start = (self.crowd + 0.2 * (1 - self.crowd[KNEW]) * (torch.arange(4) == CONFUSED)).clamp(min=LEAST_SHARE)
-        parts = _as_one(problem, start / start.sum())
-        for _ in range(ROUNDS):
-            mean, counts = problem.counts(problem.joint(self.log_sharpness.detach(), parts), parts)
+            self._fit_pooled_model(observed)
+        terms = observed.pooled_terms(self._initial_weights())
+        for _ in range(EM_ROUNDS):
+            counts = observed.e_step(self.log_sharpness.detach(), terms)
             if not self.is_fitted:
-                self._fit_the_priors(problem, mean, counts)
+                self._fit_shared_parameters(observed, counts)
             with torch.no_grad():
-                parts = self._parts(problem, mean, counts)
+                terms = self._m_step(observed, counts)
         self.is_fitted = True
-        log_sharpness, parts = self._with_shared_doubt(problem, parts)
-        prior = answers.log_prior(log_sharpness)
-        return _allowing_for_shared_mistakes(answers.item, prior, _total(parts).log()).softmax(1)
+        log_sharpness, terms = self._add_hidden_doubt(observed, terms)
+        log_prior = answers.log_prior(log_sharpness)
+        return _log_joint_of_correlated_answers(answers.item, log_prior, _likelihood(terms).log()).softmax(1)
 
-    def _with_shared_doubt(self, problem: _Problem, parts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """EM takes the best annotators to be perfect, since no judge can tell their doubts from its own.
+    def _fit_pooled_model(self, observed: _Observations) -> None:
+        """Fit the sharpness and the mixture weights as if all annotators were one, who is never confused.
 
-        So everyone is moved towards the crowd's doubt, until as many answers are wrong as the crowd as a whole shows.
+        This settles how much noise there is, which EM alone would approach too slowly.
         """
-        own = self.log_sharpness.detach()
+        log_sharpness = torch.tensor(0.2, requires_grad=True)
+        log_odds = torch.tensor([-1.0, -2.0], requires_grad=True)  # of being unsure and of guessing, against knowing
 
-        def moved(step: float) -> tuple[Tensor, list[Tensor]]:
-            doubt = step * self.crowd[UNSURE]
-            mixed = [(1 - doubt) * part for part in parts]
-            mixed[UNSURE] = mixed[UNSURE] + doubt * problem.plausible
-            return own.lerp(own.maximum(self.crowd_log_sharpness), min(1, 2 * step)), mixed
-
-        found = problem.wrong(own, parts)
-        hidden = problem.wrong(self.crowd_log_sharpness, _as_one(problem, self.crowd)) - found
-        wanted, low, high = found + hidden * self.crowd[UNSURE].item() / (1 - self.crowd[KNEW].item()), 0.0, 1.0
-        for _ in range(10):
-            middle = (low + high) / 2
-            low, high = (middle, high) if problem.wrong(*moved(middle)) < wanted else (low, middle)
-        return moved(low)
-
-    def _parts(self, problem: _Problem, mean: Tensor, counts: list[_Counts]) -> list[Tensor]:
-        """For each kind, the probability of it and of the answer, if each candidate is true."""
-        kinds, habit, common, own = (
-            partial(own.shrunk, log_rows=n) for own, n in zip(counts, self.log_rows, strict=True)
-        )
-        shares = (kinds(mean).log() + self.effects[problem.answers.circumstances].sum(1)).softmax(1)
-        values = problem.is_given, problem.plausible, own(common(problem.untrained_matrix)), habit(problem.usual)
-        return [shares[:, kind, None] * value for kind, value in enumerate(values)]
-
-    def _fit_the_priors(self, problem: _Problem, mean: Tensor, counts: list[_Counts]) -> None:
-        def objective() -> Tensor:
-            penalty = (self.log_rows - 2).square().sum() / 8 + 2 * self.effects.square().sum()
-            joint = problem.joint(self.log_sharpness, self._parts(problem, mean, counts))
-            return (penalty + self.log_sharpness.square() - joint.logsumexp(1).double().sum()) / len(problem.usual)
-
-        minimise(
-            objective,
-            [own.requires_grad_() for own in (self.log_sharpness, self.log_rows, self.effects)],
-            STEPS_PER_ROUND,
-        )
-        # Guesses show on clear images too, so the crowd's fit has seen them all. With a sharper judge, the matrices
-        # would blame the judge's own confusions on good annotators.
-        if self.crowd[GUESSED] > max(self.crowd[UNSURE].item(), CLEAR_SHARE):
-            self.log_sharpness.data.clamp_(max=self.crowd_log_sharpness.item())
-
-    def _fit_the_crowd(self, problem: _Problem) -> None:
-        """This settles how much noise there is, which EM would approach too slowly."""
-        log_sharpness, odds = torch.tensor(0.2, requires_grad=True), torch.tensor([-1.0, -2.0], requires_grad=True)
-
-        def fitted() -> Tensor:
-            unsure, guessed = odds.clamp(-12, 12)
+        def mixture_weights() -> Tensor:
+            unsure, guessed = log_odds.clamp(-12, 12)
             return torch.stack([torch.zeros(()), unsure, torch.tensor(-torch.inf), guessed]).softmax(0)
 
-        def objective() -> Tensor:
-            joint = problem.joint(log_sharpness, _as_one(problem, shares := fitted()))
-            return COST_OF_MISTAKES * (1 - shares[KNEW]) + log_sharpness.square() - joint.logsumexp(1).double().sum()
+        def negative_log_posterior() -> Tensor:
+            weights = mixture_weights()
+            log_joint = observed.log_joint(log_sharpness, observed.pooled_terms(weights))
+            penalty = COST_OF_MISTAKES * (1 - weights[KNEW]) + log_sharpness.square()
+            return penalty - log_joint.logsumexp(1).double().sum()
 
-        minimise(objective, [log_sharpness, odds], 50)
-        self.crowd_log_sharpness, self.crowd = log_sharpness.detach(), fitted().detach()
-        self.log_sharpness = self.crowd_log_sharpness.clone()
-        self.effects = torch.zeros(problem.answers.circumstance_count, 4)
+        minimise(negative_log_posterior, [log_sharpness, log_odds], 50)
+        self.pooled_log_sharpness = log_sharpness.detach()
+        self.pooled_weights = mixture_weights().detach()
+        self.log_sharpness = self.pooled_log_sharpness.clone()
+        self.circumstance_effects = torch.zeros(observed.answers.circumstance_count, 4)
+
+    def _initial_weights(self) -> Tensor:
+        """Return the mixture weights (4,) that EM starts from: the pooled model's, plus some confusion."""
+        weights = self.pooled_weights.clone()
+        weights[CONFUSED] += 0.2 * (1 - weights[KNEW])
+        weights = weights.clamp(min=LEAST_INITIAL_WEIGHT)
+        return weights / weights.sum()
+
+    def _m_step(self, observed: _Observations, counts: _ExpectedCounts) -> MixtureTerms:
+        """Estimate each annotator's weights, confusion matrix and habit from `counts`. Return the terms of p(y | z)."""
+        for_kinds, for_habit, for_crowd, for_person = self.log_pseudo_counts
+        log_weights = counts.kinds.shrunk_towards(counts.mean_weights, for_kinds).log()
+        weights = (log_weights + self.circumstance_effects[observed.answers.circumstances].sum(1)).softmax(1)  # (R, 4)
+        crowd_confusion = counts.crowd_confusion.shrunk_towards(observed.prior_confusion, for_crowd)
+        confusion = counts.personal_confusion.shrunk_towards(crowd_confusion, for_person)
+        habit = counts.habit.shrunk_towards(observed.base_rate, for_habit)
+        components = observed.is_given, observed.plausibility, confusion, habit
+        return [weights[:, kind, None] * component for kind, component in enumerate(components)]
+
+    def _fit_shared_parameters(self, observed: _Observations, counts: _ExpectedCounts) -> None:
+        """Take a few solver steps on the sharpness, the pseudo-counts and the circumstances' effects."""
+
+        def negative_log_posterior() -> Tensor:
+            penalty = (self.log_pseudo_counts - 2).square().sum() / 8 + 2 * self.circumstance_effects.square().sum()
+            log_joint = observed.log_joint(self.log_sharpness, self._m_step(observed, counts))
+            total = penalty + self.log_sharpness.square() - log_joint.logsumexp(1).double().sum()
+            return total / len(observed.answers.item)
+
+        parameters = self.log_sharpness, self.log_pseudo_counts, self.circumstance_effects
+        minimise(
+            negative_log_posterior, [parameter.requires_grad_() for parameter in parameters], SOLVER_STEPS_PER_ROUND
+        )
+        # Guesses also show on easy images, so where most mistakes are guesses, the pooled model has found them all.
+        # With a sharper judge than that model's, the matrices would blame the judge's confusions on good annotators.
+        if self.pooled_weights[GUESSED] > max(self.pooled_weights[UNSURE].item(), CLEAR_GUESSING_WEIGHT):
+            self.log_sharpness.data.clamp_(max=self.pooled_log_sharpness.item())
+
+    def _add_hidden_doubt(self, observed: _Observations, terms: MixtureTerms) -> tuple[Tensor, MixtureTerms]:
+        """Make every annotator somewhat more unsure, until the noise that EM has missed is restored.
+
+        EM takes the best annotators to be perfect, because their doubt looks just like the judge's. The pooled model
+        finds more noise. Of the difference, the share that it puts down to being unsure is added back.
+
+        Returns:
+            The log sharpness and the terms of p(y | z), both moved towards the pooled model's.
+        """
+        log_sharpness = self.log_sharpness.detach()
+        sharper = log_sharpness.maximum(self.pooled_log_sharpness)
+        pooled = self.pooled_weights
+
+        def moved_by(step: float) -> tuple[Tensor, MixtureTerms]:
+            doubt = step * pooled[UNSURE]
+            mixed = [(1 - doubt) * term for term in terms]
+            mixed[UNSURE] = mixed[UNSURE] + doubt * observed.plausibility
+            return log_sharpness.lerp(sharper, min(1, 2 * step)), mixed
+
+        found = observed.noise_rate(log_sharpness, terms)
+        missed = observed.noise_rate(self.pooled_log_sharpness, observed.pooled_terms(pooled)) - found
+        target = found + missed * pooled[UNSURE].item() / (1 - pooled[KNEW].item())
+        low, high = 0.0, 1.0
+        for _ in range(10):  # bisection
+            middle = (low + high) / 2
+            if observed.noise_rate(*moved_by(middle)) < target:
+                low = middle
+            else:
+                high = middle
+        return moved_by(low)
 
 
-def _as_one(problem: _Problem, shares: Tensor) -> list[Tensor]:
-    values = problem.is_given, problem.plausible, problem.untrained_matrix, problem.usual
-    return [share * value for share, value in zip(shares, values, strict=True)]
+def _log_joint_of_correlated_answers(item: Tensor, log_prior: Tensor, log_likelihood: Tensor) -> Tensor:
+    """Return the log joint (N, k), in which an item's n answers count as n / (1 + (n − 1) ρ) independent ones.
 
+    People make the same mistakes on a hard image. The correlation ρ is the one with which each answer is best
+    predicted by the other answers about its item.
 
-def _allowing_for_shared_mistakes(item: Tensor, prior: Tensor, log_likelihood: Tensor) -> Tensor:
-    """People err together on a hard image, so n answers count as n / (1 + (n − 1) ρ).
-
-    The correlation ρ is the one with which an item's other answers best predict each answer.
+    Args:
+        item: (R,) The item of each answer.
+        log_prior: (N, k) log p(z).
+        log_likelihood: (R, k) log p(y | z).
     """
-    evidence, sizes = torch.zeros_like(prior).index_add_(0, item, log_likelihood), item.bincount()[:, None]
+    evidence = torch.zeros_like(log_prior).index_add_(0, item, log_likelihood)
+    n = item.bincount()[:, None]
 
-    def fit(correlation: float) -> float:
-        others = (evidence[item] - log_likelihood) / (1 + (sizes[item] - 2).clamp(min=0) * correlation)
-        return ((prior[item] + others).log_softmax(1) + log_likelihood).logsumexp(1).double().sum().item()
+    def leave_one_out_log_likelihood(correlation: float) -> float:
+        of_others = (evidence[item] - log_likelihood) / (1 + (n[item] - 2).clamp(min=0) * correlation)
+        return ((log_prior[item] + of_others).log_softmax(1) + log_likelihood).logsumexp(1).double().sum().item()
 
-    correlation = max(CORRELATIONS, key=fit) if sizes.max() > 2 else 0
-    return prior + evidence / (1 + (sizes - 1) * correlation)
+    correlation = max(CORRELATIONS, key=leave_one_out_log_likelihood) if n.max() > 2 else 0
+    return log_prior + evidence / (1 + (n - 1) * correlation)

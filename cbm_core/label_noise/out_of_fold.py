@@ -1,4 +1,4 @@
-"""Linear heads on fixed features, each of which predicts the images that it was not fitted on."""
+"""Cross-validated linear heads on fixed features: each image is predicted by a head that was not fitted on it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,16 +12,16 @@ from torch import Tensor
 from cbm_core.models.solving import Scaling, minimise
 
 FOLDS = 5
-PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
+PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)  # on the squared weights, tried in this order
 ITERATIONS = 25
-MOST_ROWS = 2**17  # to fit on: the first, which packing drew at random
+MOST_ROWS = 2**17  # the heads are fitted on the first 131,072 rows, which packing has put in a random order
 IMAGES_AT_ONCE = 2**14
-HeadLoss = Callable[
-    [Tensor, Tensor], Tensor
-]  # the mean loss of these outputs, for the annotation rows with these numbers
+
+# Takes a head's outputs (n, outputs) and the numbers (n,) of their annotation rows. Returns the mean loss.
+HeadLoss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Head(NamedTuple):
+class _LinearHead(NamedTuple):
     weight: Tensor
     bias: Tensor
 
@@ -30,37 +30,59 @@ class Head(NamedTuple):
 
 
 def by_linear_heads(features: NDArray[np.float32], image: Tensor, fold: Tensor, bias: Tensor, loss: HeadLoss) -> Tensor:
-    """Each image's outputs. `image` names each annotation row's, and the heads start from `bias`, on its device."""
-    image, fold = image[:MOST_ROWS].to(bias.device), fold.to(bias.device)
-    inputs = torch.tensor(features[: int(image[-1]) + 1], device=bias.device)
+    """Predict each image with a linear head that is fitted on the images of the other folds.
+
+    The L2 penalty is chosen with the first fold held out.
+
+    Args:
+        features: (images, width) The backbone's output.
+        image: (rows,) The image of each annotation row, in ascending order.
+        fold: (images,) The fold of each image, numbered from 0.
+        bias: (outputs,) The bias that each head starts from. The heads are fitted on its device.
+        loss: The loss that the heads minimise.
+
+    Returns:
+        The outputs (images, outputs), on the CPU. For ImageNet they take 5 GB.
+    """
+    device = bias.device
+    image = image[:MOST_ROWS].to(device)
+    fold = fold.to(device)
+    inputs = torch.tensor(features[: int(image[-1]) + 1], device=device)
     scaling = Scaling.of(inputs)
 
-    def normalised(raw: Tensor) -> Tensor:
-        unit: Tensor = F.normalize((raw - scaling.mean) / scaling.std)
-        return unit * float(np.sqrt(raw.shape[1]))
+    def normalise(raw: Tensor) -> Tensor:
+        unit_length: Tensor = F.normalize((raw - scaling.mean) / scaling.std)
+        return unit_length * float(np.sqrt(raw.shape[1]))
 
-    def objective(is_used: Tensor) -> Callable[[Head], Tensor]:
-        rows = is_used[image].nonzero()[:, 0]
-        images, owner = image[rows].unique(return_inverse=True)
-        own = normalised(inputs[images])
-        return lambda head: loss(head(own)[owner] if len(images) < len(rows) else head(own), rows)
+    def loss_on(is_image_used: Tensor) -> Callable[[_LinearHead], Tensor]:
+        rows = is_image_used[image].nonzero()[:, 0]
+        images, image_of_row = image[rows].unique(return_inverse=True)
+        used = normalise(inputs[images])
+        return lambda head: loss(head(used)[image_of_row] if len(images) < len(rows) else head(used), rows)
 
-    def solved(number: int, penalty: float, start: Head) -> Head:
-        head, own = Head(*(part.clone().requires_grad_() for part in start)), objective(fold != number)
-        minimise(lambda: own(head) + penalty * head.weight.square().sum(), head, ITERATIONS)
-        return Head(*(part.detach() for part in head))
+    def fit_without(held_out: int, penalty: float, start: _LinearHead) -> _LinearHead:
+        head = _LinearHead(start.weight.clone().requires_grad_(), start.bias.clone().requires_grad_())
+        training_loss = loss_on(fold != held_out)
+        minimise(lambda: training_loss(head) + penalty * head.weight.square().sum(), head, ITERATIONS)
+        return _LinearHead(head.weight.detach(), head.bias.detach())
 
-    best = fresh = Head(inputs.new_zeros(len(bias), inputs.shape[1]), bias)
-    lowest, chosen = torch.inf, PENALTIES[0]
-    for penalty in PENALTIES:  # chosen on the first fold
-        head = solved(0, penalty, best)
-        if not (held_out := objective(fold == 0)(head).item()) < lowest:
-            break
-        lowest, chosen, best = held_out, penalty, head
+    def choose_penalty(head: _LinearHead) -> float:
+        best_penalty = PENALTIES[0]
+        best_loss = torch.inf
+        for penalty in PENALTIES:
+            head = fit_without(0, penalty, head)
+            held_out_loss = loss_on(fold == 0)(head).item()
+            if not held_out_loss < best_loss:  # also if it is NaN
+                break
+            best_penalty = penalty
+            best_loss = held_out_loss
+        return best_penalty
 
+    untrained = _LinearHead(inputs.new_zeros(len(bias), inputs.shape[1]), bias)
+    penalty = choose_penalty(untrained)
     outputs = torch.empty(len(features), len(bias))
-    for number in range(int(fold.max()) + 1):
-        head = solved(number, chosen, fresh)  # not from `best`, which has seen the other folds
-        for part in (fold == number).nonzero()[:, 0].cpu().split(IMAGES_AT_ONCE):
-            outputs[part] = head(normalised(torch.from_numpy(features[part.numpy()]).to(bias.device))).cpu()
+    for held_out in range(int(fold.max()) + 1):
+        head = fit_without(held_out, penalty, untrained)  # a head of another fold has seen these images
+        for images in (fold == held_out).nonzero()[:, 0].cpu().split(IMAGES_AT_ONCE):
+            outputs[images] = head(normalise(torch.from_numpy(features[images.numpy()]).to(device))).cpu()
     return outputs

@@ -1,1 +1,1 @@
-"""Concepts that a vision-language model labels, from phrases."""
+"""Concepts from phrases: a vision-language model scores each image against each phrase."""

@@ -1,4 +1,7 @@
-"""The text half of a CLIP or SigLIP model. Its image half runs as a backbone, whose output is stored."""
+"""Embeds phrases with a CLIP or SigLIP model, and scores images against them.
+
+The model's image encoder is not run here. It runs as a frozen backbone, whose output is stored.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,71 +17,90 @@ from cbm_core.storage.files import Location, digest
 from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, tensors_checksum
 
 FORMAT_VERSION = 1
-KINDS = ("siglip", "clip")
+MODEL_TYPES = ("siglip", "clip")
 TEXTS_AT_ONCE = 16
 
 
 class VisionLanguageModel:
+    """A CLIP or SigLIP model, loaded by its `name` on the Hugging Face Hub or from the folder of that name."""
+
     @quietly()
     def __init__(self, name: str) -> None:
         transformers = library()
-        with _loading(name):
+        with _explaining_load_errors(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in KINDS:
+        if config.model_type not in MODEL_TYPES:
             raise UserError(
                 f"{name} is a {config.model_type} model. --model takes a CLIP, or a SigLIP of a fixed size."
             )
-        with _loading(name):
+        with _explaining_load_errors(name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             self._model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
         self.image_size: int = config.vision_config.image_size
-        self.scale: float = self._model.logit_scale.exp().item()  # from a cosine to a logit
-        self._length: int = config.text_config.max_position_embeddings
-        self._projection = getattr(self._model, "visual_projection", nn.Identity())
+        self.scale: float = self._model.logit_scale.exp().item()  # turns a cosine into a logit
+        self._most_tokens: int = config.text_config.max_position_embeddings
+        self._image_projection = getattr(self._model, "visual_projection", nn.Identity())
 
     def check_lengths(self, texts: Sequence[str]) -> None:
-        if long := [f"{text[:40]}…" for text in texts if len(self._tokenizer(text.lower()).input_ids) > self._length]:
-            raise UserError(f"The model reads {self._length} tokens, and these phrases are longer: {some(long, 3)}.")
+        """Raise a `UserError` if any of `texts` has more tokens than the model reads."""
+        if too_long := [text for text in texts if len(self._tokenizer(text.lower()).input_ids) > self._most_tokens]:
+            examples = some([f"{text[:40]}…" for text in too_long], 3)
+            raise UserError(f"The model reads {self._most_tokens} tokens, and these phrases are longer: {examples}.")
 
     @torch.no_grad()
-    def scores(self, features: Tensor, texts: Tensor) -> Tensor:
-        """(images, texts) logits, from the backbone's output and from `embed`'s."""
-        return self.scale * F.normalize(self._projection(features)) @ texts.T
+    def scores(self, features: Tensor, text_embeddings: Tensor) -> Tensor:
+        """Return the logits (images, texts), from the image encoder's `features` and the result of `embed`."""
+        return self.scale * F.normalize(self._image_projection(features)) @ text_embeddings.T
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str], store: Location, emit: Emit) -> Tensor:
-        """Each text is embedded once, and kept in the store."""
-        weights = {name: own for name, own in self._model.state_dict().items() if name.startswith("text")}
-        smaller = {name: own for name, own in weights.items() if own.ndim == 1 or "layers" not in name}
-        smaller.pop("text_model.embeddings.token_embedding.weight")  # up to a gigabyte, and the rest tells models apart
-        path = store / "texts" / f"{digest([FORMAT_VERSION, tensors_checksum(smaller)])}.safetensors"
-        known = _stored(path)
-        new = [text for text in dict.fromkeys(map(str.lower, texts)) if digest(text) not in known]
-        for start in range(0, len(new), TEXTS_AT_ONCE):
-            part = new[start : start + TEXTS_AT_ONCE]
+        """Return the embeddings (texts, width), each of length 1. Each text is computed only once for a store.
+
+        Args:
+            texts: The phrases. Upper and lower case make no difference.
+            store: The folder that caches the embeddings.
+            emit: Receives the progress.
+        """
+        path = store / "texts" / f"{digest([FORMAT_VERSION, self._text_encoder_checksum()])}.safetensors"
+        cached = _read_cache(path)
+        new_texts = [text for text in dict.fromkeys(map(str.lower, texts)) if digest(text) not in cached]
+        for start in range(0, len(new_texts), TEXTS_AT_ONCE):
+            batch = new_texts[start : start + TEXTS_AT_ONCE]
             # SigLIP was trained on lower case, padded to full length, and reads the last position.
             tokens = self._tokenizer(
-                part, padding="max_length", max_length=self._length, truncation=True, return_tensors="pt"
+                batch, padding="max_length", max_length=self._most_tokens, truncation=True, return_tensors="pt"
             )
             output = self._model.get_text_features(input_ids=tokens.input_ids)
-            rows = F.normalize(getattr(output, "pooler_output", output))
-            known |= {digest(text): row.clone() for text, row in zip(part, rows, strict=True)}
-            emit(Progress("reading phrases", start + len(part), len(new)))
-        if new:
-            save_tensors(path, known, {"format_version": str(FORMAT_VERSION)})
-        return torch.stack([known[digest(text.lower())] for text in texts])
+            embeddings = F.normalize(getattr(output, "pooler_output", output))
+            cached |= {digest(text): embedding.clone() for text, embedding in zip(batch, embeddings, strict=True)}
+            emit(Progress("reading phrases", start + len(batch), len(new_texts)))
+        if new_texts:
+            save_tensors(path, cached, {"format_version": str(FORMAT_VERSION)})
+        return torch.stack([cached[digest(text.lower())] for text in texts])
+
+    def _text_encoder_checksum(self) -> str:
+        """Return a checksum of the text encoder's smaller tensors, which is quick and enough to tell models apart."""
+        weights = {
+            name: tensor
+            for name, tensor in self._model.state_dict().items()
+            if name.startswith("text") and (tensor.ndim == 1 or "layers" not in name)
+        }
+        del weights["text_model.embeddings.token_embedding.weight"]  # up to a gigabyte
+        return tensors_checksum(weights)
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explaining_load_errors(name: str) -> Iterator[None]:
+    """Turn any error in loading the model `name` into a `UserError`."""
     try:
         yield
     except Exception as error:  # the hubs' clients raise a dozen unrelated types
         raise UserError(f"Could not load {name}: {error}\nCheck the network, or give --model a folder.") from None
 
 
-def _stored(path: Location) -> Tensors:
+def _read_cache(path: Location) -> Tensors:
+    """Return the embeddings that are stored at `path`, or none if the file is missing or damaged."""
     try:
         return load_tensors(path) if path.is_file() else {}
-    except Damaged:  # they are embedded again
+    except Damaged:
         return {}

@@ -6,13 +6,14 @@ import torch
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from cbm_core.phrases.calibration import agreement, thresholds
+from cbm_core.phrases.calibration import agreement_with_answers, fit_thresholds
 from cbm_core.phrases.presence import presence
-from cbm_core.phrases.screening import RIDGES, Scores, learnability, screen
+from cbm_core.phrases.screening import RIDGE_PENALTIES, TrainingScores, learnability, screen_phrases
 
 
 def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_apart_are_not():
-    noise, label = torch.randn(400, 12, generator=torch.manual_seed(0)).T, torch.arange(400) % 2
+    noise = torch.randn(400, 12, generator=torch.manual_seed(0)).T
+    label = torch.arange(400) % 2
     of_classes = torch.stack([noise[0] - 20 * label, noise[1] + 20 * label], 1)
     everyday = torch.randn(400, 64, generator=torch.manual_seed(1)) / 3 - 2
     scores = {
@@ -28,13 +29,14 @@ def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_
         "sooty wings": noise[11],
         "a rusty kettle": noise[9] - 6,
     }
-    phrases, learnt = list(scores), torch.tensor([0.9] * 8 + [0.2, 0.9, 0.9])
+    phrases = list(scores)
+    learnt = torch.tensor([0.9] * 8 + [0.2, 0.9, 0.9])
     arguments = (
         phrases,
         ["001.Sooty_Albatross", "Common_Tern"],
-        Scores(torch.stack([*scores.values()], 1), of_classes, everyday, label),
+        TrainingScores(torch.stack([*scores.values()], 1), of_classes, everyday, label),
     )
-    found = screen(*arguments, learnt, kept=())
+    found = screen_phrases(*arguments, learnt, protected=())
     assert {phrases[n]: dropped.reason for n, dropped in found.items()} == {
         "a photo": "constant",
         "The hooked bill!": "duplicate",
@@ -45,14 +47,15 @@ def test_each_kind_of_poor_phrase_is_dropped_and_two_that_tell_the_same_classes_
         "a sad mood": "not learnable",
         "a rusty kettle": "absent",
     }
-    assert ("'a hooked bill'" in found[4].detail, "Common_Tern" in found[7].detail) == (True, True)
-    assert screen(*arguments, learnt, kept={5}).keys() == found.keys() - {5}
-    assert screen(*arguments, learnt, kept=(), confirmed={2, 5, 10}).keys() == found.keys() - {2, 10}
+    assert "'a hooked bill'" in found[4].detail
+    assert "Common_Tern" in found[7].detail
+    assert screen_phrases(*arguments, learnt, protected={5}).keys() == found.keys() - {5}
+    assert screen_phrases(*arguments, learnt, protected=(), confirmed={2, 5, 10}).keys() == found.keys() - {2, 10}
 
 
 @pytest.mark.parametrize(("scale", "bias"), [(1, -15), (0.2, 20)])
 def test_phrases_of_no_image_or_of_all_are_told_from_rare_and_common_ones_on_any_models_scale(scale, bias):
-    """Each phrase has a level of its own, each image shifts all scores, and a true phrase gains 8."""
+    """Each phrase has a different level, each image shifts all scores, and a true phrase gains 8."""
     random = torch.manual_seed(0)
     scores = torch.randn(1000, 69, generator=random) / 2 + 3 * torch.randn(1000, 1, generator=random)
     scores[:, 5:] += torch.randn(64, generator=random)
@@ -66,8 +69,9 @@ def test_learnability_is_that_of_ridge_regressions_without_each_image():
     features, noise = torch.randn(2, 60, 5, generator=torch.manual_seed(0))
     features = (features - features.mean(0)) / features.std(0, correction=0)
     scores = features[:, :2] * torch.tensor([3.0, 0.0]) + noise[:, :2]
-    x, y, expected = features.numpy(), (scores - scores.mean(0)).numpy(), []
-    for ridge in RIDGES:
+    x, y = features.numpy(), (scores - scores.mean(0)).numpy()
+    expected = []
+    for ridge in RIDGE_PENALTIES:
         fits = (Ridge(ridge * 60, fit_intercept=False).fit(np.delete(x, n, 0), np.delete(y, n, 0)) for n in range(60))
         left_out = np.concatenate([fit.predict(x[n, None]) for n, fit in enumerate(fits)])
         expected.append([np.corrcoef(left_out[:, n], y[:, n])[0, 1] for n in range(2)])
@@ -78,10 +82,10 @@ def test_answers_move_the_threshold_to_the_true_share():
     scores = 3 * torch.randn(4000, 3, generator=torch.manual_seed(0)) - 10
     truth = (scores > torch.tensor([-13.0, -6.0, 0])).float()
     answers = truth[:200].where(torch.tensor([True, True, False]), torch.nan)
-    found = thresholds(scores, scores[:200], answers)
+    found = fit_thresholds(scores, scores[:200], answers)
     assert found.tolist() == pytest.approx([-13, -6, -10 + 0.5 * 3], abs=0.5)
     noisy = scores[:200, 0] + 3 * torch.randn(200)
-    assert agreement(noisy, -13, answers[:, 0]) == pytest.approx(
+    assert agreement_with_answers(noisy, -13, answers[:, 0]) == pytest.approx(
         {
             "answers": 200,
             "agreement": ((noisy > -13) == answers[:, 0]).double().mean().item(),

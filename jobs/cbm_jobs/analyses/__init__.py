@@ -1,1 +1,1 @@
-"""The jobs that examine a finished run."""
+"""The jobs that examine a finished run (`evaluate`, `leakage` and `probe`), and what all such jobs share."""

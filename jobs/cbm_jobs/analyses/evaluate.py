@@ -1,4 +1,4 @@
-"""`cbm evaluate`."""
+"""The job behind `cbm evaluate`, which scores a trained model."""
 
 from functools import partial
 from typing import Any, cast
@@ -15,7 +15,6 @@ from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import locate
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses import confusion_plots
 from cbm_jobs.analyses.analysis import (
     Analysis,
     data_to_score,
@@ -24,6 +23,7 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.confusion_plots import draw_confusions
 from cbm_jobs.analyses.results import EvaluationResult
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, SplitName
@@ -71,7 +71,7 @@ def evaluate(
     model = load_model(run)
     dataset, suffix = data_to_score(run, data, split, quiet)
     schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts, shared)
-    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if model.predictor.predicts_concepts:
@@ -79,70 +79,75 @@ def evaluate(
         if split != "test" and not suffix and model.config.subset != SubsetConfig():
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
         if shared:
-            _say_what_is_left_out(Dataset(dataset.folder, schema), dataset.schema, split, emit)
+            _warn_of_what_is_not_shared(Dataset(dataset.folder, schema), dataset.schema, split, emit)
         if absent := [name for name in model.config.metrics if not find("metric", name)]:
             emit(Notice(f"These metrics are left out, since no --plugin defines them: {some(absent)}.", warning=True))
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
-        scores = launch_for(run, dataset, resources)(
-            partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=True), emit
-        )
-        assert scores.per_class is not None
-        if missed := missed_classes(scores.per_class["label"]):
+
+        evaluation = launch(partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=True), emit)
+        matrices = evaluation.per_class
+        assert matrices is not None
+        if missed := missed_classes(matrices["label"]):
             emit(Notice(missed_sentence(missed, split), warning=True))
         if shared:
-            scores = scores._replace(
-                per_concept={name: own for name, own in scores.per_concept.items() if own["count"]}
-            )
-        record(_analysis(f"evaluate-{split}{suffix}", scores), run, emit)
-        if per_class and scores.per_class and any(scores.per_class.values()):
-            record(_confusion_analysis(f"confusion-{split}{suffix}", scores.per_class, schema), run, emit)
+            scored_concepts = {name: scores for name, scores in evaluation.per_concept.items() if scores["count"]}
+            evaluation = evaluation._replace(per_concept=scored_concepts)
+        analyses = [_metrics_analysis(f"evaluate-{split}{suffix}", evaluation)]
+        if per_class and any(matrices.values()):
+            analyses.append(_confusion_analysis(f"confusion-{split}{suffix}", matrices, schema.label.name))
         elif per_class:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
-    result: dict[str, Any] = {**scores.metrics, **({"concepts": scores.per_concept} if per_concept else {})}
-    return cast(EvaluationResult, {**result, "per_class": scores.per_class} if per_class else result)
+        record(analyses, run, emit)
+
+    result: dict[str, Any] = dict(evaluation.metrics)
+    if per_concept:
+        result["concepts"] = evaluation.per_concept
+    if per_class:
+        result["per_class"] = matrices
+    return cast(EvaluationResult, result)
 
 
-def _confusion_analysis(name: str, per_class: dict[str, Any], schema: Schema) -> Analysis:
-    matrices = [(schema.label.name, per_class["label"])] * bool(per_class["label"]) + [*per_class["concepts"].items()]
-    table = [
-        {"of": title, "true": true, "predicted": predicted, "count": count, "share": count / own["count"]}
-        for title, matrix in matrices
-        for true, own in matrix.items()
-        for predicted, count in own["predicted"].items()
-    ]
-    plot = partial(confusion_plots.matrices, matrices, bool(per_class["label"]), name)
-    return Analysis(name, per_class, table, [], plot)
+def _warn_of_what_is_not_shared(scored: Dataset, data_schema: Schema, split: str, emit: Emit) -> None:
+    """Warn of the images and concepts that `shared` leaves out. Raise a `UserError` if no image is left.
 
-
-def _say_what_is_left_out(scored: Dataset, own: Schema, split: str, emit: Emit) -> None:
+    `scored` is the data as the model's schema codes it, and `data_schema` is the schema that it was packed with.
+    """
     is_known = scored.samples(split).annotations.has_known_labels()
     if not is_known.any():
         raise UserError(f"The model knows the class of no {split} image.")
     if not is_known.all():
-        classes = some([name for name in own.label.classes if name not in scored.schema.label.classes], 4)
-        emit(
-            Notice(
-                f"{(~is_known).sum():,} of {len(is_known):,} images are left out, for their classes: {classes}.", True
-            )
-        )
-    ours, theirs = ({concept.name for concept in schema.concepts} for schema in (scored.schema, own))
-    if ours and ours != theirs:
-        emit(
-            Notice(
-                f"These concepts are left out, since only one side has them: {some(sorted(ours ^ theirs), 4)}.", True
-            )
-        )
+        classes = some([name for name in data_schema.label.classes if name not in scored.schema.label.classes], 4)
+        text = f"{(~is_known).sum():,} of {len(is_known):,} images are left out, for their classes: {classes}."
+        emit(Notice(text, warning=True))
+    of_model = {concept.name for concept in scored.schema.concepts}
+    of_data = {concept.name for concept in data_schema.concepts}
+    if of_model and of_model != of_data:
+        text = f"These concepts are left out, since only one side has them: {some(sorted(of_model ^ of_data), 4)}."
+        emit(Notice(text, warning=True))
 
 
-def _analysis(name: str, scores: Evaluation) -> Analysis:
-    table: list[dict[str, Any]] = [{"concept": concept, **own} for concept, own in scores.per_concept.items()]
-    if table:
+def _metrics_analysis(name: str, evaluation: Evaluation) -> Analysis:
+    """Return what the run stores of its scores: a table and a chart of the concepts, or else of the metrics."""
+    table: list[dict[str, Any]]
+    if evaluation.per_concept:
+        table = [{"concept": concept, **scores} for concept, scores in evaluation.per_concept.items()]
         worst_first = sorted(table, key=lambda row: -row.get("error", row.get("rmse", 0)))
-        plot = partial(
-            plots.bars, worst_first, "concept", ["error", "macro_f1", "auc", "rmse"], f"{name}: worst concepts first"
-        )
+        columns = ["error", "macro_f1", "auc", "rmse"]
+        plot = partial(plots.bars, worst_first, "concept", columns, f"{name}: worst concepts first")
     else:
-        table = [{"metric": metric, "value": value} for metric, value in scores.metrics.items()]
-        plot = partial(plots.bars, table[1:], "metric", ["value"], name)
-    return Analysis(name, {**scores.metrics, "concepts": scores.per_concept}, table, [scores.metrics], plot)
+        table = [{"metric": metric, "value": value} for metric, value in evaluation.metrics.items()]
+        plot = partial(plots.bars, [row for row in table if row["metric"] != "count"], "metric", ["value"], name)
+    return Analysis(name, {**evaluation.metrics, "concepts": evaluation.per_concept}, table, [evaluation.metrics], plot)
+
+
+def _confusion_analysis(name: str, matrices: dict[str, Any], label_name: str) -> Analysis:
+    """Return what the run stores of its confusion `matrices`: a table with a row for each cell, and a figure."""
+    table = [
+        {"of": title, "true": true, "predicted": predicted, "count": count, "share": count / row["count"]}
+        for title, matrix in [(label_name, matrices["label"]), *matrices["concepts"].items()]
+        for true, row in matrix.items()
+        for predicted, count in row["predicted"].items()
+    ]
+    plot = partial(draw_confusions, label_name, matrices["label"], matrices["concepts"], name)
+    return Analysis(name, matrices, table, [], plot)

@@ -1,11 +1,10 @@
-"""`cbm leakage`."""
+"""The job behind `cbm leakage`, which tests whether a prediction rests on the concepts."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
 from cbm_core.errors import UserError
-from cbm_core.evaluation.leakage import MOST
 from cbm_core.events import Notice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model
@@ -23,24 +22,17 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.display import leakage_table
 from cbm_jobs.analyses.results import LeakageResult
-from cbm_jobs.analyses.worker import leakage_run
+from cbm_jobs.analyses.worker import measure_run_leakage
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, Seed, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.concept_coverage import has_concepts, is_mostly_unknown
 
-MEANINGS = {
-    "as_predicted": "the model as it is",
-    "rounded": "its concepts rounded to their likeliest values",
-    "true": "the true concepts",
-    "swapped": "another image's true concepts, scored on that image's label",
-    "new_head_on_true": "a new linear head on the true concepts",
-    "new_head_on_random": "a new linear head on as many random concepts",
-    "chance": "always the same guess",
-}
-FEWEST_IMAGES = 30
-OPENINGS = {
+FEWEST_IMAGES = 30  # with concepts, for a verdict
+STRONG_RANDOM_CONCEPTS = 0.75  # if they reach this share of the model's skill, its score alone proves nothing
+VERDICT_TEXTS = {
     "yes": "Yes, the prediction rests on the concepts",
     "partly": "The prediction rests only partly on the concepts",
     "no": "No, the prediction does not rest on the concepts",
@@ -88,43 +80,40 @@ def leakage(
     dataset, suffix = data_to_score(run, data, split, quiet)
     if not dataset.schema.concepts or "train" not in dataset.manifest.splits:
         raise UserError(f"The controls are fitted on a train split with concepts, and {dataset.folder} has none.")
-    few = is_mostly_unknown(dataset, split)
-    if few and has_concepts(dataset.samples(split).annotations).sum() < FEWEST_IMAGES:
-        raise UserError(f"{few}, and a verdict takes {FEWEST_IMAGES}. Label more, or try --split train.")
+    shortage = is_mostly_unknown(dataset, split)  # a sentence, if few images have concepts
+    if shortage and has_concepts(dataset.samples(split).annotations).sum() < FEWEST_IMAGES:
+        raise UserError(f"{shortage}, and a verdict takes {FEWEST_IMAGES}. Label more, or try --split train.")
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    folder, launch = (
-        RunFolder(locate(run)),
-        launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker)),
-    )
+    folder = RunFolder(locate(run))
+    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit, feature_store(folder) as store:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
-        if few:
-            emit(Notice(f"{few}, so only those are scored.", warning=True))
-        result = launch(partial(leakage_run, folder.path, dataset.folder, schema, store, split, seed), emit)
-        result["sentence"], name, table = _sentence(result), f"leakage-{split}{suffix}", leakage_table(result)
-        plot = partial(
-            plots.bars, table, "with", [result["metric"]], f"{folder.path.name}: {OPENINGS[result['verdict']]}"
-        )
-        record(Analysis(name, result, table, [result["figures"]], plot), run, emit)
-    return cast(LeakageResult, dict(result))
+        if shortage:
+            emit(Notice(f"{shortage}, so only those are scored.", warning=True))
+        measured = launch(partial(measure_run_leakage, folder.path, dataset.folder, schema, store, split, seed), emit)
+        result = cast(LeakageResult, {**measured, "sentence": _explain_verdict(measured)})
+        table = leakage_table(result)
+        title = f"{folder.path.name}: {VERDICT_TEXTS[result['verdict']]}"
+        plot = partial(plots.bars, table, "with", [result["metric"]], title)
+        record(Analysis(f"leakage-{split}{suffix}", result, table, [result["figures"]], plot), run, emit)
+    return result
 
 
-def leakage_table(result: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [{"with": MEANINGS[name], result["metric"]: value} for name, value in result["figures"].items()]
-
-
-def _sentence(result: Mapping[str, Any]) -> str:
-    is_real = result["metric"] == "rmse"
-    shown = {name: f"{value:.3g}" if is_real else f"{value:.1%}" for name, value in result["figures"].items()}
+def _explain_verdict(measured: Mapping[str, Any]) -> str:
+    """Put the verdict of `measure_leakage`, and the figures behind it, into words."""
+    is_real = measured["metric"] == "rmse"
+    shown = {name: f"{value:.3g}" if is_real else f"{value:.1%}" for name, value in measured["figures"].items()}
     metric = "RMSE" if is_real else "accuracy"
-    if result["reason"] == "no_skill":
+    if measured["reason"] == "no_skill":
         return f"No: its {metric} of {shown['as_predicted']} is hardly better than a fixed guess's {shown['chance']}."
-    control = shown["new_head_on_random"]
-    follows = f"with an RMSE of {shown['swapped']}" if is_real else f"{shown['swapped']} of the time"
+    swapped = f"with an RMSE of {shown['swapped']}" if is_real else f"{shown['swapped']} of the time"
+    if measured["random"] >= STRONG_RANDOM_CONCEPTS:
+        control = f"{shown['new_head_on_random']} too, so its {metric} alone proves nothing"
+    else:
+        control = f"only {shown['new_head_on_random']}"
     return (
-        f"{OPENINGS[result['verdict']]}: given another image's concepts it gives that image's label {follows}, where "
-        f"the concepts allow {shown['new_head_on_true']}; and its {metric} of {shown['as_predicted']} becomes "
-        f"{shown['rounded']} once its concepts are rounded. {result['units']:,} random concepts reach "
-        + (f"{control} too, so its {metric} alone proves nothing." if result["random"] >= MOST else f"only {control}.")
+        f"{VERDICT_TEXTS[measured['verdict']]}: given another image's concepts it gives that image's label {swapped}, "
+        f"where the concepts allow {shown['new_head_on_true']}; and its {metric} of {shown['as_predicted']} becomes "
+        f"{shown['rounded']} once its concepts are rounded. {measured['units']:,} random concepts reach {control}."
     )

@@ -1,7 +1,7 @@
-"""`cbm probe`."""
+"""The job behind `cbm probe`, which fits a linear probe for the concepts to each layer of a model."""
 
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from cbm_core.errors import UserError
 from cbm_core.evaluation.probes import concept_cost
@@ -19,6 +19,7 @@ from cbm_jobs.analyses.analysis import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.display import probe_table
 from cbm_jobs.analyses.results import ProbeResult
 from cbm_jobs.analyses.worker import probe_run
 from cbm_jobs.common import plots
@@ -62,27 +63,34 @@ def probe(
         raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")
     if "train" not in splits or len(splits) < 2:
         raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
-    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit:
         warn_if_model_labelled(dataset.schema, dataset.schema, emit)
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
-        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch_for(run, dataset, resources), emit)
+        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch, emit)
         record(analysis, run, emit)
-    return cast(ProbeResult, dict(analysis.result))
+    return cast(ProbeResult, analysis.result)
 
 
 def probe_analysis(
     run: Location, dataset: Dataset, name: str, launch: Launch, emit: Emit, layer: str | None = None
 ) -> Analysis:
+    """Fit the probes on the workers, and return their scores as an analysis that is not saved yet.
+
+    Args:
+        run: The run's folder.
+        dataset: Data with concepts, a train split and at least one more.
+        name: The name for the analysis.
+        launch: Runs a job on the workers.
+        emit: Receives the progress.
+        layer: The only layer to probe. By default, all are probed.
+    """
     splits = dataset.manifest.splits
     layers = launch(partial(probe_run, run, dataset.folder, layer), emit)
-    best = min(layers, key=lambda layer: concept_cost(layer["val"]))["layer"] if "val" in splits else None
-    result = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
-    table, title = probe_table(result), f"{run.name}: linear probes, on {result['split']}"
+    best = min(layers, key=lambda scores: concept_cost(scores["val"]))["layer"] if "val" in splits else None
+    result: ProbeResult = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
+    table = probe_table(result)
+    title = f"{run.name}: linear probes, on {result['split']}"
     plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
     return Analysis(name, result, table, table, plot)
-
-
-def probe_table(result: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"layer": layer["layer"], "width": layer["width"], **layer[result["split"]]} for layer in result["layers"]]

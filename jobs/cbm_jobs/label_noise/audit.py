@@ -1,4 +1,4 @@
-"""`cbm audit`."""
+"""The job behind `cbm audit`, which finds wrong labels and unreliable annotators."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, ignore
@@ -19,17 +20,23 @@ from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputF
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import confusions_text
-from cbm_jobs.label_noise.judging import Hardware, Tables, judged_tables, splits_named
-from cbm_jobs.label_noise.output_files import REVIEWED, SPOT_CHECK, check_destination, is_replaceable, replace_table
-from cbm_jobs.label_noise.results import AuditResult
-from cbm_jobs.label_noise.returned_tables import TableFile
+from cbm_jobs.label_noise.judging import AuditTables, Hardware, judged_tables, resolve_splits
+from cbm_jobs.label_noise.output_files import (
+    REVIEWED,
+    SPOT_CHECK,
+    check_table_replaceable,
+    is_table_replaceable,
+    replace_table,
+)
+from cbm_jobs.label_noise.results import AuditResult, Suspect
 from cbm_jobs.label_noise.spot_checks import read_review, sample_numbers, with_verdicts
 from cbm_jobs.label_noise.worker import AuditOptions
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.tables.table_files import TableFile
 
-OF_LABELS = ["image", "label", "suggested", "score"]
-OF_CONCEPTS = ["image", "concept", "value", "suggested", "score"]
+LABEL_COLUMNS = ["image", "label", "suggested", "score"]
+CONCEPT_COLUMNS = ["image", "concept", "value", "suggested", "score"]
 MOST_SUSPECTS = 10
 
 
@@ -85,49 +92,46 @@ def audit(
         UserError: If the data does not fit the model, a review cannot be read, or `out` holds some other file.
     """
     run = find_run(run)
-    model, path = load_model(run), locate(out)
-    beside = path.parent / f"{path.name.removesuffix('.csv')}-concepts.csv" if model.predictor.predicts_label else path
+    model = load_model(run)
+    labels_path = concepts_path = locate(out)
+    paths = [labels_path]
+    if model.predictor.predicts_label and model.predictor.predicts_concepts:
+        concepts_path = labels_path.parent / f"{labels_path.name.removesuffix('.csv')}-concepts.csv"
+        paths.append(concepts_path)
     dataset, suffix = data_to_score(run, data, None, quiet)
-    whole = data_of(run, data)[0]  # a review may also name images that this run cannot judge
-    places = [path, beside] if model.predictor.predicts_concepts and beside != path else [path]
-    files = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
+    whole_dataset, _ = data_of(run, data)  # a review may also name images that this run cannot judge
     column = annotator_column(dataset.schema, annotator)
-    options = AuditOptions(splits_named(dataset, split), column, folds, concepts=True)
+    options = AuditOptions(resolve_splits(dataset, split), column, folds, concepts=True)
     hardware = Hardware(parallel, workers, cpus_per_worker, gpus_per_worker)
+
     with terminal(quiet) as emit:
-        reviews = [read_review(file, whole, emit) for file in files]
-        for place in places:  # before the long part, so that a typing mistake is refused at once
-            _review_at(place, whole, ignore)
+        files = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
+        reviews = [read_review(file, whole_dataset, emit) for file in files]
+        for path in paths:  # before the slow part, so that a typing mistake is refused at once
+            _read_review_in_output(path, whole_dataset, ignore)
         tables = judged_tables(RunFolder(locate(run)), model, dataset, options, hardware, emit)
-        if (rows := tables.concepts if tables.labels is None else tables.labels) is None:
+        if tables.labels is None and tables.concepts is None:
             raise UserError(
                 f"A {model.config.method.name} model predicts no label, and only real concepts, which are not audited."
             )
-        more = [*["annotator"] * bool(column), "confidence", "split"]
-        kept = {place: review for place in places if (review := _review_at(place, whole, emit)) is not None}
-        for place, table, columns in ((path, tables.labels, OF_LABELS), (beside, tables.concepts, OF_CONCEPTS)):
-            if table is not None and place not in kept:
-                replace_table(place, _for_review(table, [*columns, *more]), "an audit")
-        for place in kept:
-            text = f"{place} holds a review, so it is read and left as it is, with its earlier scores."
-            emit(Notice(f"{text} For a new table, choose another --out, and pass this one as --reviewed."))
-        reviews += kept.values()
+
+        # A person may have saved a review in the meantime, so the files are read again.
+        in_outputs = {path: _read_review_in_output(path, whole_dataset, emit) for path in paths}
+        for path, rows in ((labels_path, tables.labels), (concepts_path, tables.concepts)):
+            if rows is not None and in_outputs[path] is None:
+                replace_table(path, _table_to_review(rows, column), "an audit")
+        for path, review in in_outputs.items():
+            if review is not None:
+                text = f"{path} holds a review, so it is read and left as it is, with its earlier scores."
+                emit(Notice(f"{text} For a new table, choose another --out, and pass this one as --reviewed."))
+                reviews.append(review)
         tables = tables._replace(
             labels=with_verdicts(tables.labels, reviews), concepts=with_verdicts(tables.concepts, reviews)
         )
-        result = _result(tables, more, column, str(beside))
-        _warn_of_unused_reviews(tables, result, emit)
-        name = f"audit-{split}{suffix}"
-        plot = partial(plots.histogram, rows["score"].to_numpy(), "score", f"{name}: how suspect the labels are")
-        series = [{"mean_score": float(rows["score"].mean()), **_shares(result)}]
-        flat = [
-            {k: confusions_text(v) if k == "confusions" else v for k, v in row.items()} for row in result["annotators"]
-        ]
-        record(
-            Analysis(name, result, flat or result["suspects"] or result["concepts"]["suspects"], series, plot),
-            run,
-            emit,
-        )
+
+        result = _summarise(tables, column, str(concepts_path))
+        _warn_of_incomplete_reviews(tables, result, emit)
+        record(_analysis(f"audit-{split}{suffix}", tables, result), run, emit)
         if column and not annotator:
             emit(Notice(f"The annotators are taken from the column {column}. --annotator names another."))
         if not column and any(feature.categories for feature in dataset.schema.privileged):
@@ -135,78 +139,115 @@ def audit(
         if dataset.schema.concepts and not model.predictor.predicts_concepts:
             emit(Notice("To audit the concepts too, use a run that predicts them, such as one of `sequential`."))
         summaries.warn_of_doubts(tables, emit)
-    return cast(AuditResult, result)
+    return result
 
 
-def _review_at(path: Location, dataset: Dataset, emit: Emit) -> pd.DataFrame | None:
-    """The verdicts in the table that we are about to write, or None if it may be replaced. Anything else is refused."""
-    if is_replaceable(path):
+def _read_review_in_output(path: Location, dataset: Dataset, emit: Emit) -> pd.DataFrame | None:
+    """Return the verdicts that a person has put in the output file `path`, or None if the file may be replaced.
+
+    Raises:
+        UserError: If the file is neither an unchanged audit nor a review.
+    """
+    if is_table_replaceable(path):
         return None
     try:
         review = read_review(TableFile(path), dataset, emit)
     except UserError as error:
         raise UserError(
-            f"{path} exists, and is not an audit as it was written. Choose another --out, or make it a review that "
-            f"can be read.\n{error}"
+            f"{path} exists, and is not an audit as it was written. Choose another --out, or fix the file so that it "
+            f"can be read as a review.\n{error}"
         ) from None
     if review.empty:
-        check_destination(path, "an audit")
+        check_table_replaceable(path, "an audit")
     return review
 
 
-def _for_review(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    """A real label is never simply right or wrong, so it has no random sample."""
-    marks = {SPOT_CHECK: sample_numbers(rows)} if "random" in rows else {}
-    return rows[columns].assign(**marks, **{REVIEWED: ""})
+def _shown_columns(rows: pd.DataFrame, annotator: str | None) -> pd.DataFrame:
+    """Return the columns of the labels' or the concepts' table that users see. `annotator` is the data's column."""
+    first = CONCEPT_COLUMNS if "concept" in rows else LABEL_COLUMNS
+    last = ["annotator", "confidence", "split"] if annotator else ["confidence", "split"]
+    return rows[first + last]
 
 
-def _warn_of_unused_reviews(tables: Tables, result: dict[str, Any], emit: Emit) -> None:
-    for rows, size, noun in ((tables.labels, result, "labels"), (tables.concepts, result["concepts"], "concepts")):
-        if rows is None or size.get("reviewed") != 0 or "verdict" not in rows or rows["verdict"].isna().all():
-            continue
-        numbers = sample_numbers(rows).dropna()
-        done = rows["verdict"][numbers.index].notna().sum()
-        text = (
-            f"The review of the {noun} does not give their total yet: it has {done} of the {len(numbers)} random rows "
-            f"of this data and split. Fill in those that the column {SPOT_CHECK} numbers, from 1 upwards."
-        )
-        emit(Notice(text, warning=True))
+def _table_to_review(rows: pd.DataFrame, annotator: str | None) -> pd.DataFrame:
+    """Return the table to write, with the random sample numbered and an empty column for a person's verdicts."""
+    table = _shown_columns(rows, annotator)
+    if "random" in rows:  # a real label is never simply right or wrong, so it has no random sample
+        table = table.assign(**{SPOT_CHECK: sample_numbers(rows)})
+    return table.assign(**{REVIEWED: ""})
 
 
-def _shares(result: dict[str, Any]) -> dict[str, float]:
-    """The ranges, for MLflow."""
-    sizes = {"wrong": result, "wrong_concepts": result["concepts"] or {}}
-    return {
-        f"{name}_{end}": size[end] / size["count"]
-        for name, size in sizes.items()
-        for end in ("low", "high")
-        if end in size
-    }
+def _top_suspects(rows: pd.DataFrame, annotator: str | None) -> list[Suspect]:
+    top = _shown_columns(rows[:MOST_SUSPECTS], annotator)
+    suspects: list[Suspect] = top.astype(object).replace({np.nan: None}).to_dict("records")
+    return suspects
 
 
-def _result(tables: Tables, more: list[str], column: str | None, concepts_file: str) -> dict[str, Any]:
+def _summarise(tables: AuditTables, annotator: str | None, concepts_file: str) -> AuditResult:
+    """Build the audit's result from its tables. `annotator` is the data's column of annotators, if it has one."""
     labels, concepts = tables.labels, tables.concepts
     result: dict[str, Any] = {"count": 0, "wrong": None, "disputed": None, "suspects": [], "concepts": None}
     if labels is not None:
-        result |= {"count": len(labels), "suspects": _first(labels[[*OF_LABELS, *more]])}
+        result["count"] = len(labels)
+        result["suspects"] = _top_suspects(labels, annotator)
         if summaries.has_classes(labels):
-            result |= summaries.size_of_the_problem(labels, "label")
-            splits = {
-                name: summaries.size_of_the_problem(own, "label")
-                for name, own in labels.groupby("split", observed=True)
+            result.update(summaries.size_of_the_problem(labels, "label"))
+            result["splits"] = {
+                split: summaries.size_of_the_problem(rows, "label")
+                for split, rows in labels.groupby("split", observed=True)
             }
-            result |= {"splits": splits, "doubted_classes": summaries.doubted_classes(labels)}
+            result["doubted_classes"] = summaries.doubted_classes(labels)
     if concepts is not None:
         result["concepts"] = {
             **summaries.size_of_the_problem(concepts, "value"),
             "file": concepts_file,
-            "suspects": _first(concepts[[*OF_CONCEPTS, *more]]),
-            "by_concept": summaries.by_concept(concepts),
+            "suspects": _top_suspects(concepts, annotator),
+            "by_concept": summaries.noise_by_concept(concepts),
         }
-    annotators = {"annotator_column": column, "annotators": summaries.ranked_annotators(tables)}
-    return {**result, "judge": tables.judge, "folds": tables.folds, **annotators}
+    result["judge"] = tables.judge
+    result["folds"] = tables.folds
+    result["annotator_column"] = annotator
+    result["annotators"] = summaries.ranked_annotators(tables)
+    return cast(AuditResult, result)
 
 
-def _first(rows: pd.DataFrame) -> summaries.Rows:
-    first: summaries.Rows = rows[:MOST_SUSPECTS].astype(object).replace({np.nan: None}).to_dict("records")
-    return first
+def _warn_of_incomplete_reviews(tables: AuditTables, result: AuditResult, emit: Emit) -> None:
+    """Warn if a person has given verdicts, but too few of them on the random sample to narrow the range."""
+    for rows, summary, noun in ((tables.labels, result, "labels"), (tables.concepts, result["concepts"], "concepts")):
+        has_verdicts = rows is not None and "verdict" in rows and rows["verdict"].notna().any()
+        if rows is None or summary is None or not has_verdicts or summary.get("reviewed") != 0:
+            continue
+        sample = sample_numbers(rows).dropna()
+        done = rows["verdict"][sample.index].notna().sum()
+        text = (
+            f"The review of the {noun} does not give their total yet: it has {done} of the {len(sample)} random rows "
+            f"of this data and split. Fill in the rows that have a number in the column {SPOT_CHECK}, from 1 upwards."
+        )
+        emit(Notice(text, warning=True))
+
+
+def _analysis(name: str, tables: AuditTables, result: AuditResult) -> Analysis:
+    """Return what the run stores of the audit: a table of the annotators or suspects, and a histogram of the scores."""
+    rows = tables.concepts if tables.labels is None else tables.labels
+    assert rows is not None
+    metrics = {"mean_score": float(rows["score"].mean())}
+    for prefix, summary in (("wrong", result), ("wrong_concepts", result["concepts"])):
+        if summary is not None and "low" in summary:
+            metrics[f"{prefix}_low"] = summary["low"] / summary["count"]
+            metrics[f"{prefix}_high"] = summary["high"] / summary["count"]
+    annotators = [
+        {**annotator, "confusions": confusions_text(annotator["confusions"])}
+        if "confusions" in annotator
+        else annotator
+        for annotator in result["annotators"]
+    ]
+    concept_suspects = result["concepts"]["suspects"] if result["concepts"] else []
+    plot = partial(_score_histogram, rows["score"], f"{name}: how suspect the labels are")
+    return Analysis(name, result, annotators or result["suspects"] or concept_suspects, [metrics], plot)
+
+
+def _score_histogram(scores: pd.Series, title: str) -> Figure:
+    figure, (axes,) = plots.panels_of(1, 6.5, 4, title)
+    axes.hist(scores.to_numpy(), bins=40)
+    axes.set(xlabel="score", ylabel="annotations")
+    return figure

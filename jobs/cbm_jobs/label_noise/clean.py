@@ -1,30 +1,28 @@
-"""`cbm clean`."""
+"""The job behind `cbm clean`, which drops, reweights or corrects labels in a new layer."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, cast
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 import pandas as pd
 
-from cbm_core.errors import UserError, check_choice, some, suggest
+from cbm_core.errors import UserError, check_choice, some
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import PathLike, listed, locate
+from cbm_core.storage.files import listed, locate
 from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.label_noise.cleaned_layers import CHANGES, EditedSplit, write_cleaned_layer
-from cbm_jobs.label_noise.decisions import Decisions
-from cbm_jobs.label_noise.judging import splits_named
+from cbm_jobs.label_noise.cleaned_layers import CHANGE_COLUMNS, EditedSplit, write_cleaned_layer
+from cbm_jobs.label_noise.cleaner import Cleaner
+from cbm_jobs.label_noise.judging import resolve_splits
 from cbm_jobs.label_noise.output_files import REVIEWED, write_table
-from cbm_jobs.label_noise.results import CleaningResult
-from cbm_jobs.label_noise.returned_rows import Splits
-from cbm_jobs.label_noise.returned_tables import TableFile
+from cbm_jobs.label_noise.results import CleaningResult, SplitChanges
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import WEIGHT
 from cbm_shards.packing.destination import check_destination, claim
+from cbm_shards.tables.table_files import TableFile
 
 ACTIONS = ("reweight", "drop", "relabel")
-Files = PathLike | Sequence[PathLike]
-SECOND_LABELS = "second-labels.csv"
+MOST_SECOND_LABELS = 10  # in the result. The file has them all
 
 
 def clean(
@@ -73,11 +71,15 @@ def clean(
     Raises:
         UserError: If the options contradict each other, a table does not fit the data, or `out` is in use.
     """
-    dataset, folder, audits, people = Dataset(data), locate(out), listed(audit), listed(drop_annotators)
-    changeable = {name for own in listed(split) for name in splits_named(dataset, own)}
-    if not (audits or consensus or listed(reviewed) or people):
+    dataset = Dataset(data)
+    folder = locate(out)
+    audits = [TableFile(file, sheet, encoding, decimal) for file in listed(audit)]
+    reviews = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
+    dropped_annotators = listed(drop_annotators)
+    changeable = {name for choice in listed(split) for name in resolve_splits(dataset, choice)}
+    if not (audits or consensus or reviews or dropped_annotators):
         raise UserError("Say what to change, with --audit, --consensus, --reviewed or --drop-annotator.")
-    _check_action(dataset, bool(audits), suspects, threshold)
+    _check_audit_options(bool(audits), suspects, threshold, dataset.schema.label.is_real)
     if audits and consensus:
         raise UserError("--audit and --consensus would each decide the same labels. Give one of them.")
     check_destination(folder)
@@ -86,104 +88,90 @@ def clean(
     splits = {name: EditedSplit(dataset, name, column) for name in dataset.manifest.splits}
 
     with terminal(quiet) as emit:
-        decisions = Decisions(dataset, splits, changeable, emit)
-        for path in listed(reviewed):
-            decisions.review(TableFile(path, sheet, encoding, decimal))
-        _drop_annotators(decisions, people, column)
+        cleaner = Cleaner(dataset, splits, changeable, emit)
+        for file in reviews:  # first, because the later steps leave reviewed rows alone
+            cleaner.apply_review(file)
+        if dropped_annotators:
+            cleaner.drop_annotators(dropped_annotators, column)
         if consensus:
-            decisions.take_consensus(TableFile(consensus, sheet, encoding, decimal))
-        for path in audits:
-            decisions.act_on_audit(TableFile(path, sheet, encoding, decimal), suspects, threshold)
-        parts = [change for own in splits.values() for change in own.changes]
-        changes = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=CHANGES)
-        worth = _worth_a_second_label(decisions.doubts)
+            cleaner.apply_consensus(TableFile(consensus, sheet, encoding, decimal))
+        for file in audits:
+            cleaner.apply_audit(file, suspects, threshold)
+
+        parts = [change for edited in splits.values() for change in edited.changes]
+        changes = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=CHANGE_COLUMNS)
+        second_labels = _rank_for_second_labels(cleaner.suggestions)
         with claim(folder):
             write_table(folder / "changes.csv", changes.astype("category"))
-            if len(worth):
-                write_table(folder / SECOND_LABELS, worth.assign(**{REVIEWED: ""}))
+            if len(second_labels):
+                write_table(folder / "second-labels.csv", second_labels.assign(**{REVIEWED: ""}))
             write_cleaned_layer(dataset, folder, splits)
         layer = Dataset(folder)
-        _warn_of_losses(dataset, layer, splits, emit)
-    return cast(
-        CleaningResult,
-        {
-            "splits": {
-                name: {"images": layer.split(name).images, **_counts(changes[changes["split"] == name])}
-                for name in splits
-            },
-            "second_labels": worth[:10].astype(object).to_dict("records"),
+        _warn_of_side_effects(dataset, layer, splits, emit)
+    return {
+        "splits": {
+            name: _count_changes(changes[changes["split"] == name], layer.split(name).images) for name in splits
         },
-    )
+        "second_labels": second_labels[:MOST_SECOND_LABELS].astype(object).to_dict("records"),
+    }
 
 
-def _check_action(dataset: Dataset, has_audit: bool, suspects: str | None, threshold: float | None) -> None:
-    is_real = dataset.schema.label.is_real
+def _check_audit_options(has_audit: bool, suspects: str | None, threshold: float | None, is_label_real: bool) -> None:
+    """Raise a `UserError` if `suspects` or `threshold` is invalid, or would have no effect."""
     if not has_audit and (suspects or threshold is not None):
         raise UserError("--suspects and --threshold need --audit.")
-    check_choice("--suspects", suspects or "drop", ACTIONS)
-    if threshold is not None and suspects in (None, "reweight"):
+    if suspects:
+        check_choice("--suspects", suspects, ACTIONS)
+    if threshold is None:
+        return
+    if suspects in (None, "reweight"):
         raise UserError("--threshold needs --suspects drop, or --suspects relabel.")
-    if threshold is not None and not 0 <= threshold < (float("inf") if is_real else 1):
-        raise UserError(f"--threshold must be at least 0{'' if is_real else ' and below 1'}, not {threshold}.")
+    if not 0 <= threshold < (float("inf") if is_label_real else 1):
+        allowed = "at least 0" if is_label_real else "at least 0 and below 1"
+        raise UserError(f"--threshold must be {allowed}, not {threshold}.")
 
 
-def _drop_annotators(decisions: Decisions, people: Sequence[str], column: str | None) -> None:
-    if people and column is None:
-        raise UserError(
-            "--drop-annotator needs the annotators' column. Pack it with --privileged, and name it with --annotator."
-        )
-    splits = [decisions.splits[name] for name in decisions.splits if name in decisions.changeable]
-    known = {name for own in splits for name in own.rows["annotator"].dropna().unique()}
-    if unknown := [name for name in people if name not in known]:
-        where = " or ".join(own.name for own in splits)
-        raise UserError(
-            f"--drop-annotator: {column} has no {unknown[0]!r} in {where}. {suggest(unknown[0], sorted(known))}"
-        )
-    for own in splits:
-        is_dropped = own.rows["annotator"].isin(people) & ~own.is_reviewed(None)
-        own.drop(own.rows.index[is_dropped], "annotator")
-
-
-def _worth_a_second_label(doubts: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """A right label would mend an image as often as its best guess is wrong."""
+def _rank_for_second_labels(suggestions: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Rank the images by what a second label is `worth`, which is the probability that the suggested class is wrong."""
     columns = ["image", "suggested", "confidence"]
-    rows = pd.concat([own[columns] for own in doubts]) if doubts else pd.DataFrame(columns=columns)
+    rows = pd.concat([table[columns] for table in suggestions]) if suggestions else pd.DataFrame(columns=columns)
     rows = rows.dropna().drop_duplicates("image").sort_values("confidence", kind="stable")
-    return rows.assign(worth=(1 - rows["confidence"]).astype(float).round(4))[["image", "suggested", "worth"]].astype(
-        {"image": "category", "suggested": "category"}
-    )
+    worth = (1 - rows["confidence"]).astype(float).round(4)
+    return rows[["image", "suggested"]].astype("category").assign(worth=worth)
 
 
-def _counts(changes: pd.DataFrame) -> dict[str, int]:
-    column, is_dropped = changes["column"], changes["after"].isna()
-    kinds = {
-        "dropped": (column == "label") & is_dropped,
-        "relabelled": (column == "label") & ~is_dropped,
-        "reweighted": column == WEIGHT,
-        "concept_values": ~column.isin(["label", WEIGHT]),
+def _count_changes(changes: pd.DataFrame, images_left: int) -> SplitChanges:
+    """Count one split's rows of changes.csv by their kind."""
+    column = changes["column"]
+    is_removed = changes["after"].isna()
+    return {
+        "images": images_left,
+        "dropped": int(((column == "label") & is_removed).sum()),
+        "relabelled": int(((column == "label") & ~is_removed).sum()),
+        "reweighted": int((column == WEIGHT).sum()),
+        "concept_values": int((~column.isin(["label", WEIGHT])).sum()),
     }
-    return {name: int(own.sum()) for name, own in kinds.items()}
 
 
-def _warn_of_losses(before: Dataset, after: Dataset, splits: Splits, emit: Emit) -> None:
+def _warn_of_side_effects(before: Dataset, after: Dataset, splits: Mapping[str, EditedSplit], emit: Emit) -> None:
+    """Warn if nothing has changed, if val or test has changed, or if a class has lost most of its weight in train."""
     if not any(split.is_edited for split in splits.values()):
         emit(Notice("No row has changed.", warning=True))
     for name in ("val", "test"):
         if name in splits and splits[name].changes:
-            emit(
-                Notice(f"{name.capitalize()} has changed, so scores on it cannot be compared with earlier ones.", True)
-            )
-    if (classes := before.schema.label.classes) and "train" in splits:
-        had, has = (_mass(own) for own in (before, after))
-        if lost := [classes[code] for code in had.index[has.reindex(had.index, fill_value=0) < had / 4]]:
-            emit(
-                Notice(
-                    f"{len(lost):,} of the classes lose over three quarters of their share of train: {some(lost, 4)}.",
-                    True,
-                )
-            )
+            text = f"{name.capitalize()} has changed, so scores on it cannot be compared with earlier ones."
+            emit(Notice(text, warning=True))
+    classes = before.schema.label.classes
+    if not classes or "train" not in splits:
+        return
+    shares_before = _class_shares(before)
+    shares_after = _class_shares(after).reindex(shares_before.index, fill_value=0)
+    if shrunk := [classes[code] for code in shares_before.index[shares_after < shares_before / 4]]:
+        text = f"{len(shrunk):,} of the classes lose over three quarters of their share of train: {some(shrunk, 4)}."
+        emit(Notice(text, warning=True))
 
 
-def _mass(dataset: Dataset) -> pd.Series:
+def _class_shares(dataset: Dataset) -> pd.Series:
+    """Return each class's share of the total weight of the training labels, indexed by the class's code."""
     rows = dataset.samples("train").annotations
     return pd.Series(rows.weights / len(rows.label)).groupby(rows.label).sum()

@@ -1,7 +1,9 @@
-"""A cleaned layer: a data set's own annotations with some changed, weighted or left out."""
+"""Edits a data set's annotations, and writes the result as a cleaned layer.
+
+Throughout, a parameter `concept` names a concept, or is None for the label.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,110 +19,143 @@ from cbm_shards.format.source import WEIGHT, concept_column
 from cbm_shards.packing.layers import layer_manifest, seen_from
 from cbm_shards.packing.shard_writer import write_parquet
 
-CHANGES = ["image", "split", "annotator", "column", "before", "after", "reason"]
+CHANGE_COLUMNS = ["image", "split", "annotator", "column", "before", "after", "reason"]
 
 
 class EditedSplit:
-    """One split's rows, as text where they are not numbers, with a record of each change."""
+    """The annotation rows of one split, with the edits that have been made to them so far.
+
+    Rows are identified by their position in the stored table. Values are text, except for real numbers. Each method
+    that edits takes a `reason`, which is shown in changes.csv, and ignores rows that have been dropped.
+
+    Args:
+        dataset: The data set to edit.
+        name: The split's name.
+        annotator: The privileged column that names the annotators, if there is one.
+    """
 
     def __init__(self, dataset: Dataset, name: str, annotator: str | None) -> None:
-        self.name, self._stored = name, dataset.rows(name)
+        self.name = name
         self.rows = pd.DataFrame({"image": dataset.row_images(name).to_pandas().astype(object)})
         self.rows["annotator"] = annotator_names(dataset, name, annotator).astype(object)
-        self.is_kept = np.ones(len(self.rows), np.bool_)
-        self.changes: list[pd.DataFrame] = []
-        self._edited: dict[str, pd.Series] = {}
-        self._reviewed: dict[str, NDArray[np.bool_]] = {}  # the columns that have new verdicts
+        self.changes: list[pd.DataFrame] = []  # each has CHANGE_COLUMNS
+        self._stored = dataset.rows(name)
+        self._is_kept = np.ones(len(self.rows), np.bool_)
+        self._new_values: dict[str, pd.Series] = {}  # whole columns, by their stored names
+        self._new_review_marks: dict[str, NDArray[np.bool_]] = {}  # the same
 
     @property
     def is_edited(self) -> bool:
-        """A verdict that confirms a label changes nothing, but has to be stored."""
-        return bool(self.changes or self._reviewed)
+        """True if the split has to be written again, which a verdict that only confirms a label also needs."""
+        return bool(self.changes or self._new_review_marks)
 
     def is_reviewed(self, concept: str | None) -> NDArray[np.bool_]:
-        """For each row, whether a person has settled the concept (None is the label), here or in an earlier layer."""
-        name = reviewed_column(concept)
-        return self._reviewed[name] if name in self._reviewed else is_reviewed(self._stored, concept)
+        """Return True for each row whose `concept` has a person's verdict, from this cleaning or an earlier one."""
+        marks = self._new_review_marks.get(reviewed_column(concept))
+        return is_reviewed(self._stored, concept) if marks is None else marks
 
     def mark_reviewed(self, concept: str | None, rows: pd.Index) -> None:
+        """Record that `concept` has a person's verdict in `rows`."""
         marks = self.is_reviewed(concept)
         marks[rows] = True
-        self._reviewed[reviewed_column(concept)] = marks
+        self._new_review_marks[reviewed_column(concept)] = marks
 
-    def original(self, concept: str | None) -> pd.Series:
-        """The label, or a concept. Yes and no are the texts 1 and 0."""
-        column = self._stored[_column(concept)]
+    def original_values(self, concept: str | None) -> pd.Series:
+        """Return each row's value of `concept` before any edit. Yes and no are the texts 1 and 0."""
+        column = self._stored[_stored_column(concept)]
         return (column if pa.types.is_floating(column.type) else column.cast(pa.string())).to_pandas().astype(object)
 
-    def now(self, concept: str | None) -> pd.Series:
-        return self._edited[name] if (name := _column(concept)) in self._edited else self.original(concept)
+    def set_values(self, concept: str | None, values: pd.Series, reason: str) -> None:
+        """Give `concept` new `values`, which are indexed by row. A value of None makes a concept unknown."""
+        column = _stored_column(concept)
+        current = self._new_values[column].copy() if column in self._new_values else self.original_values(concept)
+        values = values[self._is_kept[values.index]]
+        before = current[values.index]
+        self._replace(column, current, values[(before != values) & (before.notna() | values.notna())], reason)
 
-    def set(self, concept: str | None, values: pd.Series, reason: str) -> None:
-        """`values` is indexed by row. None makes a concept unknown."""
-        own = self.now(concept).copy()
-        values = values[self.is_kept[values.index]]
-        values = values[(own[values.index] != values) & (own[values.index].notna() | values.notna())]
-        if len(values):
-            self._note(values.index, _column(concept), own[values.index], values, reason)
-            own[values.index] = values
-            self._edited[_column(concept)] = own
+    def set_weights(self, weights: pd.Series, reason: str) -> None:
+        """Give labels new `weights` in the loss. The weights are indexed by row."""
+        if WEIGHT in self._new_values:
+            current = self._new_values[WEIGHT]
+        elif WEIGHT in self._stored.column_names:
+            current = self._stored[WEIGHT].to_pandas().astype(float)
+        else:
+            current = pd.Series(1.0, self.rows.index)
+        is_changed = self._is_kept[weights.index] & (current[weights.index] != weights)
+        self._replace(WEIGHT, current, weights[is_changed], reason)
 
-    def drop(self, rows: pd.Index, reason: str) -> None:
-        rows = rows[self.is_kept[rows]]
-        self._note(rows, "label", self.original(None)[rows], None, reason)
-        self.is_kept[rows] = False
+    def drop(self, concept: str | None, rows: pd.Index, reason: str) -> None:
+        """Make `concept` unknown in `rows`. For the label, leave the rows out altogether."""
+        if concept is not None:
+            self.set_values(concept, pd.Series([None] * len(rows), rows, object), reason)
+            return
+        rows = rows[self._is_kept[rows]]
+        self._record_change("label", self.original_values(None)[rows], None, reason)
+        self._is_kept[rows] = False
 
-    def weigh(self, weights: pd.Series, reason: str) -> None:
-        has_some = WEIGHT in self._stored.column_names
-        own = self._edited.get(
-            WEIGHT, self._stored[WEIGHT].to_pandas() if has_some else pd.Series(1.0, self.rows.index)
-        ).astype(float)
-        weights = weights[self.is_kept[weights.index] & (own[weights.index] != weights)]
-        if len(weights):
-            self._note(weights.index, WEIGHT, own[weights.index], weights, reason)
-            own[weights.index] = weights
-            self._edited[WEIGHT] = own
-
-    def table(self) -> pa.Table:
+    def edited_table(self) -> pa.Table:
+        """Return the stored table with all edits applied."""
         table = self._stored
-        for name, values in self._edited.items():
+        for name, values in self._new_values.items():
             kind = pa.float32() if name == WEIGHT else table[name].type
             column = pa.array(values, pa.float64() if pa.types.is_floating(kind) else pa.string(), from_pandas=True)
             column = column.dictionary_encode() if pa.types.is_dictionary(kind) else column.cast(kind)
             table = _with_column(table, name, column)
-        for name, marks in self._reviewed.items():
+        for name, marks in self._new_review_marks.items():
             table = _with_column(table, name, pa.array(marks))
-        return table.filter(self.is_kept)
+        return table.filter(self._is_kept)
 
-    def _note(self, rows: pd.Index, column: str, before: pd.Series, after: Any, reason: str) -> None:
-        if len(rows):
-            change = self.rows.loc[rows].assign(
-                split=self.name, column=column, before=before, after=after, reason=reason
-            )
-            self.changes.append(change[CHANGES])
+    def _replace(self, column: str, current: pd.Series, changed: pd.Series, reason: str) -> None:
+        """Write the `changed` values into the `current` values of a stored column, and record the change."""
+        if len(changed):
+            self._record_change(column, current[changed.index], changed, reason)
+            current[changed.index] = changed
+            self._new_values[column] = current
+
+    def _record_change(self, column: str, before: pd.Series, after: pd.Series | None, reason: str) -> None:
+        if len(before):
+            rows = self.rows.loc[before.index]
+            change = rows.assign(split=self.name, column=column, before=before, after=after, reason=reason)
+            self.changes.append(change[CHANGE_COLUMNS])
 
 
 def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    """Return `table` with the column `name` replaced, or added."""
     if name in table.column_names:
         return table.set_column(table.column_names.index(name), name, column)
     return table.append_column(name, column)
 
 
-def _column(concept: str | None) -> str:
+def _stored_column(concept: str | None) -> str:
+    """Return the name of the stored column that holds `concept`, or the label."""
     return "label" if concept is None else concept_column(concept)
 
 
 def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, EditedSplit]) -> None:
-    """Write the annotations, and last the manifest. A split that was not edited keeps the file that it had."""
+    """Write a layer with the edited annotations. A split without edits keeps referring to the file that it had.
+
+    Args:
+        base: The data set that was edited.
+        out: The layer's folder. Its manifest is written last, so an interrupted layer cannot be opened.
+        edited: Every split of `base`, by its name.
+
+    Raises:
+        UserError: If a split has no image left.
+    """
     splits = {}
     for name, split in base.manifest.splits.items():
-        splits[name] = own = seen_from(out, base, split)
-        if edited[name].is_edited:
-            rows = edited[name].table()
-            if not (images := len(rows["sample"].unique())):
-                raise UserError(f"That would leave no image in {name}.")
-            counts = {"images": images, "rows": len(rows), "dropped": split.images + split.dropped - images}
-            splits[name] = own.model_copy(
-                update={**counts, "annotations": write_parquet(out, f"annotations/{name}.parquet", rows)}
-            )
+        splits[name] = seen_from(out, base, split)
+        if not edited[name].is_edited:
+            continue
+        rows = edited[name].edited_table()
+        images = len(rows["sample"].unique())
+        if not images:
+            raise UserError(f"That would leave no image in {name}.")
+        update = {
+            "images": images,
+            "rows": len(rows),
+            "dropped": split.images + split.dropped - images,
+            "annotations": write_parquet(out, f"annotations/{name}.parquet", rows),
+        }
+        splits[name] = splits[name].model_copy(update=update)
     layer_manifest(out, base, splits=splits, cleaned=True).write(out)

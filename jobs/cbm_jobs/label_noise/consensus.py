@@ -1,25 +1,30 @@
-"""`cbm consensus`."""
+"""The job behind `cbm consensus`, which combines several annotators' labels into one for each image.
 
-from typing import Any, Literal, cast
+A split's *votes* are a table with each vote's `sample` (the image's number) and `code` (the class's number).
+Each way of choosing returns a table with the `label` and its `confidence`, with one row for each image.
+"""
+
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
-from cbm_core.label_noise.agreement import agreement
+from cbm_core.label_noise.agreement import annotator_agreement
 from cbm_core.label_noise.annotations import Question
 from cbm_core.label_noise.verdicts import judge_answers
-from cbm_core.label_noise.voices import is_voice
+from cbm_core.label_noise.votes import is_vote
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import PathLike, locate
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.common.parameter_types import Column, DataPath, OutputFile, RunPath
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.label_noise.judging import Hardware, judged_tables, splits_named
-from cbm_jobs.label_noise.output_files import check_destination, replace_table
+from cbm_jobs.label_noise.judging import Hardware, judged_tables, resolve_splits
+from cbm_jobs.label_noise.output_files import check_table_replaceable, replace_table
 from cbm_jobs.label_noise.results import ConsensusResult
 from cbm_jobs.label_noise.summaries import warn_of_doubts
 from cbm_jobs.label_noise.worker import AuditOptions
@@ -29,6 +34,7 @@ from cbm_shards.format.dataset import Dataset
 
 METHODS = ("dawid-skene", "majority")
 COLUMNS = ["image", "label", "confidence", "labels", "agreeing", "split"]
+MOST_LEAST_SURE = 10
 
 
 def consensus(
@@ -76,113 +82,122 @@ def consensus(
     """
     run = None if run is None else find_run(run)
     check_choice("--method", method, METHODS)
-    dataset, path = Dataset(data), locate(out)
-    check_destination(path, "a consensus")
-    splits, column = splits_named(dataset, split), annotator_column(dataset.schema, annotator)
+    dataset = Dataset(data)
+    path = locate(out)
+    check_table_replaceable(path, "a consensus")
+    splits = resolve_splits(dataset, split)
+    column = annotator_column(dataset.schema, annotator)
     if dataset.schema.label.is_real:
         raise UserError(f"A consensus needs class labels, and {dataset.schema.label.name} is real.")
     if run is not None and method == "majority":
-        raise UserError("A majority has no place for a model's voice. Leave out --run, or --method.")
+        raise UserError("A model cannot take part in a majority vote. Leave out --run, or --method.")
     if run is None and folds is not None:
         raise UserError("--folds needs --run.")
-    votes = {name: _votes(dataset, name, column) for name in splits}
+    votes = {name: _read_votes(dataset, name, column) for name in splits}
     if run is None and all(len(votes[name]) == dataset.split(name).images for name in splits):
-        raise UserError("Every image has one label, so there is nothing to weigh. --run RUN adds a model's voice.")
+        raise UserError("Every image has one label, so there is nothing to combine. --run RUN adds a model's vote.")
 
     with terminal(quiet) as emit:
         if repeats := sum(dataset.split(name).rows - len(votes[name]) for name in splits):
-            emit(Notice(f"{repeats:,} rows repeat a person's vote on an image. Each person has one voice."))
-        if run is None:
-            chosen = [
-                _by_majority(dataset, votes[name])
-                if method == "majority"
-                else _by_records(dataset, name, column, votes[name])
-                for name in splits
-            ]
-        else:
+            emit(Notice(f"{repeats:,} rows repeat a person's vote on an image. Each person counts once."))
+        if run is not None:
+            options = AuditOptions(splits, column, folds, concepts=False)
             hardware = Hardware(parallel, workers, cpus_per_worker, gpus_per_worker)
-            chosen = _with_the_model(dataset, run, AuditOptions(splits, column, folds, False), hardware, emit)
-        table = pd.concat(
-            [_described(dataset, name, votes[name], part) for name, part in zip(splits, chosen, strict=True)],
-            ignore_index=True,
-        )
-        table = table.sort_values("confidence", kind="stable").astype({"image": "category", "label": "category"})
+            chosen = _choose_with_model(dataset, run, options, hardware, emit)
+        elif method == "majority":
+            chosen = {name: _choose_by_majority(dataset, votes[name]) for name in splits}
+        else:
+            chosen = {name: _choose_by_dawid_skene(dataset, name, column, votes[name]) for name in splits}
+        parts = [_with_vote_counts(chosen[name], dataset, name, votes[name]) for name in splits]
+        table = pd.concat(parts, ignore_index=True).sort_values("confidence", kind="stable")
+        table = table.astype({"image": "category", "label": "category"})
         replace_table(path, table[COLUMNS], "a consensus")
-        if (ties := int(table["is_tied"].sum())) and method == "majority":
-            emit(Notice(f"{ties:,} images have a tie, which goes to the class that is given most often overall.", True))
-    everyone = pd.concat(votes, names=["split"]).reset_index()
-    image = everyone.groupby(["split", "sample"]).ngroup().to_numpy()
-    return cast(
-        ConsensusResult,
-        {
-            "method": method if run is None else "model",
-            "images": len(table),
-            "wrong": None if method == "majority" else float((1 - table["confidence"]).sum()),
-            "overruled": int((table["agreeing"] < table["most"]).sum()),
-            "agreement": agreement(image, everyone["code"].to_numpy()),
-            "least_sure": table[COLUMNS][:10].astype(object).to_dict("records"),
-        },
-    )
+        if method == "majority" and (ties := int(table["is_tied"].sum())):
+            text = f"{ties:,} images have a tie, which goes to the class that is given most often overall."
+            emit(Notice(text, warning=True))
+    all_votes = pd.concat(votes, names=["split"]).reset_index()
+    image_of_vote = all_votes.groupby(["split", "sample"]).ngroup().to_numpy()
+    return {
+        "method": method if run is None else "model",
+        "images": len(table),
+        "wrong": None if method == "majority" else float((1 - table["confidence"]).sum()),
+        "overruled": int((table["agreeing"] < table["most_votes"]).sum()),
+        "agreement": annotator_agreement(image_of_vote, all_votes["code"].to_numpy()),
+        "least_sure": table[COLUMNS][:MOST_LEAST_SURE].astype(object).to_dict("records"),
+    }
 
 
-def _votes(dataset: Dataset, split: str, column: str | None) -> pd.DataFrame:
-    """The sample and the class's code of each vote. One person has one vote for an image."""
+def _read_votes(dataset: Dataset, split: str, annotator: str | None) -> pd.DataFrame:
+    """Return a split's votes, with one for each person and image. `annotator` is the column that names the people."""
     rows = dataset.samples(split).annotations
-    counts = is_voice(rows.images, annotator_codes(dataset, split, column), rows.label)
-    return pd.DataFrame({"sample": rows.images[counts], "code": rows.label[counts]})
+    is_counted = is_vote(rows.images, annotator_codes(dataset, split, annotator), rows.label)
+    return pd.DataFrame({"sample": rows.images[is_counted], "code": rows.label[is_counted]})
 
 
 def _tally(votes: pd.DataFrame) -> pd.DataFrame:
-    """For each image, its classes with their `count`, the most votes first."""
+    """Return the `count` of votes for each image and class. Within an image, the majority's class comes first."""
     tally = votes.value_counts(sort=False).reset_index()
-    tally["overall"] = np.bincount(votes["code"])[tally["code"]]
+    tally["overall"] = np.bincount(votes["code"])[tally["code"]]  # breaks ties
     return tally.sort_values(["sample", "count", "overall", "code"], ascending=[True, False, False, True])
 
 
-def _by_majority(dataset: Dataset, votes: pd.DataFrame) -> pd.DataFrame:
-    first = _tally(votes).drop_duplicates("sample")
-    return _chosen(dataset, first["code"].to_numpy(), first["count"].to_numpy() / np.bincount(votes["sample"]))
+def _choose_by_majority(dataset: Dataset, votes: pd.DataFrame) -> pd.DataFrame:
+    """Give each image the class with the most votes. Its confidence is its share of the votes."""
+    winners = _tally(votes).drop_duplicates("sample")
+    shares = winners["count"].to_numpy() / np.bincount(votes["sample"])
+    return _label_table(dataset, winners["code"].to_numpy(), shares)
 
 
-def _by_records(dataset: Dataset, split: str, column: str | None, votes: pd.DataFrame) -> pd.DataFrame:
-    rows, classes = dataset.samples(split).annotations, len(dataset.schema.label.classes)
-    frequencies = torch.from_numpy(np.bincount(votes["code"], minlength=classes) + 1.0)
-    prior = frequencies.log().expand(dataset.split(split).images, -1)
-    found = judge_answers(
-        [Question(prior, torch.from_numpy(rows.label).long())], split_annotators(dataset, split, column)
-    )
-    first = rows.first_row[:-1]
-    is_settled = is_reviewed(dataset.rows(split), None)[first]
-    codes = np.where(is_settled, rows.label[first], found.suggested[:, 0].numpy()[first])
-    return _chosen(dataset, codes, np.where(is_settled, np.float32(1), found.cautious_confidence[:, 0].numpy()[first]))
+def _choose_by_dawid_skene(dataset: Dataset, split: str, annotator: str | None, votes: pd.DataFrame) -> pd.DataFrame:
+    """Give each image its likeliest class under the annotator model, with the class frequencies as the prior.
+
+    An image that a person has reviewed keeps its label, with a confidence of 1.
+    """
+    rows = dataset.samples(split).annotations
+    frequencies = torch.from_numpy(np.bincount(votes["code"], minlength=len(dataset.schema.label.classes)) + 1.0)
+    log_prior = frequencies.log().expand(dataset.split(split).images, -1)
+    question = Question(log_prior, torch.from_numpy(rows.label).long())
+    scores = judge_answers([question], split_annotators(dataset, split, annotator))
+    first_row = rows.first_row[:-1]  # of each image
+    is_settled = is_reviewed(dataset.rows(split), None)[first_row]
+    codes = np.where(is_settled, rows.label[first_row], scores.suggested[:, 0].numpy()[first_row])
+    confidence = np.where(is_settled, np.float32(1), scores.cautious_confidence[:, 0].numpy()[first_row])
+    return _label_table(dataset, codes, confidence)
 
 
-def _chosen(dataset: Dataset, codes: Any, confidence: Any) -> pd.DataFrame:
-    return pd.DataFrame({"label": np.array(dataset.schema.label.classes, object)[codes], "confidence": confidence})
-
-
-def _with_the_model(
+def _choose_with_model(
     dataset: Dataset, run: PathLike, options: AuditOptions, hardware: Hardware, emit: Emit
-) -> list[pd.DataFrame]:
-    if not (model := load_model(run)).predictor.predicts_label:
-        raise UserError(f"A {model.config.method.name} model predicts no label, so it has no voice here.")
+) -> dict[str, pd.DataFrame]:
+    """Give each image the class that an audit by `run` suggests. Return a table for each split, by its name."""
+    model = load_model(run)
+    if not model.predictor.predicts_label:
+        raise UserError(f"A {model.config.method.name} model predicts no label, so it cannot vote.")
     tables = judged_tables(RunFolder(locate(run)), model, dataset, options, hardware, emit)
     warn_of_doubts(tables, emit)
     assert tables.labels is not None
     rows = tables.labels.drop_duplicates(["split", "sample"]).sort_values("sample")
     rows = rows.assign(label=rows["suggested"].astype(object))
-    return [rows.loc[rows["split"] == name, ["label", "confidence"]].reset_index(drop=True) for name in options.splits]
+    return {
+        name: rows.loc[rows["split"] == name, ["label", "confidence"]].reset_index(drop=True) for name in options.splits
+    }
 
 
-def _described(dataset: Dataset, split: str, votes: pd.DataFrame, chosen: pd.DataFrame) -> pd.DataFrame:
-    tally, sample = _tally(votes), votes["sample"].to_numpy()
-    codes = pd.Index(dataset.schema.label.classes).get_indexer(chosen["label"])
-    most = tally.groupby("sample")["count"].max().to_numpy()
+def _label_table(dataset: Dataset, codes: NDArray[Any], confidence: NDArray[Any]) -> pd.DataFrame:
+    """Return a table of the names of the classes `codes`, and their `confidence`."""
+    return pd.DataFrame({"label": np.array(dataset.schema.label.classes, object)[codes], "confidence": confidence})
+
+
+def _with_vote_counts(chosen: pd.DataFrame, dataset: Dataset, split: str, votes: pd.DataFrame) -> pd.DataFrame:
+    """Add to the `chosen` labels each image's name and split, and how its votes were divided."""
+    tally = _tally(votes)
+    sample = votes["sample"].to_numpy()
+    chosen_codes = pd.Index(dataset.schema.label.classes).get_indexer(chosen["label"])
+    most_votes = tally.groupby("sample")["count"].max().to_numpy()
     return chosen.assign(
         image=dataset.image_names(split).to_pylist(),
         labels=np.bincount(sample),
-        agreeing=np.bincount(sample, votes["code"] == codes[sample]).astype(int),
+        agreeing=np.bincount(sample, votes["code"] == chosen_codes[sample]).astype(int),
         split=split,
-        most=most,
-        is_tied=np.bincount(tally["sample"], tally["count"] == most[tally["sample"]]) > 1,
+        most_votes=most_votes,
+        is_tied=np.bincount(tally["sample"], tally["count"] == most_votes[tally["sample"]]) > 1,
     )

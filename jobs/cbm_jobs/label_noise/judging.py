@@ -1,21 +1,22 @@
-"""Has a run judge a data set, and lays the verdicts out as tables with the data's own names."""
+"""Runs the judge on a data set, and turns the workers' tensors into tables with the data's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.label_noise.verdicts import Verdicts
-from cbm_core.label_noise.voices import is_voice
+from cbm_core.label_noise.verdicts import AnnotationScores
+from cbm_core.label_noise.votes import is_vote
 from cbm_core.models.image_targets import MOST_FOLDS
 from cbm_core.models.pretrained import stage_weights
+from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
 from cbm_core.storage.files import Location
@@ -25,7 +26,8 @@ from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, fold_config, judge_for
 from cbm_jobs.analyses.analysis import feature_store, launch_for, warn_if_trained_on
-from cbm_jobs.label_noise.worker import AuditOptions, Judged, audit_run, train_fold
+from cbm_jobs.label_noise.results import JudgeKind
+from cbm_jobs.label_noise.worker import AuditOptions, JudgedSplit, judge_splits, train_fold
 from cbm_shards.format.annotations import is_reviewed
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
@@ -36,33 +38,44 @@ from cbm_shards.hashed_rng import uniform
 
 @dataclass(frozen=True)
 class Hardware:
-    parallel: int | None = None  # folds at a time
+    """The hardware that the user asks for. None stands for the default."""
+
+    parallel: int | None = None  # the number of folds that train at a time
     workers: int = 1
     cpus_per_worker: int | None = None
     gpus_per_worker: float | None = None
 
 
-class Tables(NamedTuple):
-    """The most suspect first. Both tables have these columns, and class labels and concepts all of them:
+class AuditTables(NamedTuple):
+    """A row for each audited answer, the most suspect first. A table is None if it would be empty.
 
-    - image, sample, split and annotator name the row, and `group` its patient or else its image;
-    - suggested, score, confidence (the cautious one), least_score and contradicted are as in `Verdicts`;
-    - `agrees` says whether the judge alone would give that answer;
-    - `is_voice` is false where the row only repeats a person's vote;
-    - `is_settled` is true where a cleaning has applied a person's verdict;
-    - `random` is a number for the image, or its concept, by which the random sample is drawn.
+    Both tables have these columns:
+
+    - `image`, `sample` (the image's number), `split`, `annotator` and `source_row` identify the row.
+    - `group` is the image's patient or other group, or else its sample.
+    - `suggested`, `score` and `confidence` (the cautious one) are as in `AnnotationScores`.
+    - `agrees` says whether the judge alone would give this answer.
+
+    Except for a real label, they also have these:
+
+    - `least_score` and `contradicted` are as in `AnnotationScores`.
+    - `is_vote` is false where the row only repeats a person's vote.
+    - `is_settled` is true where a cleaning has applied a person's verdict.
+    - `random` is a uniform number for the item, by which the random sample is drawn.
     """
 
-    labels: pd.DataFrame | None  # with label
-    concepts: pd.DataFrame | None  # with concept and value
-    judge: str  # frozen, pretrained or folds; or model, if train is not among the splits
-    folds: int | None
+    labels: pd.DataFrame | None  # also has the column `label`
+    concepts: pd.DataFrame | None  # also has the columns `concept` and `value`
+    judge: JudgeKind  # what judged train, or "model" if train is not among the splits
+    folds: int | None  # the number of networks, if `judge` is "folds"
 
 
-def splits_named(dataset: Dataset, split: str) -> tuple[str, ...]:
-    if split != "all":
-        dataset.split(split)
-    return tuple(name for name in dataset.manifest.splits if split in (name, "all"))
+def resolve_splits(dataset: Dataset, split: str) -> tuple[str, ...]:
+    """Return the splits of `dataset` that `split` means, which is one name or "all". Raise if the data lacks it."""
+    if split == "all":
+        return tuple(dataset.manifest.splits)
+    dataset.split(split)
+    return tuple(name for name in dataset.manifest.splits if name == split)
 
 
 def judged_tables(
@@ -73,59 +86,90 @@ def judged_tables(
     hardware: Hardware,
     emit: Emit,
     trains_folds: bool = True,
-) -> Tables:
-    """Judge the splits that `options` names. `trains_folds` is false where the folds' networks are already stored."""
+) -> AuditTables:
+    """Score every label and concept value in some splits, each with a judge that did not train on its image.
+
+    Args:
+        run: The finished run, whose store keeps the features and the folds' networks.
+        model: That run's model.
+        dataset: The data to audit.
+        options: The splits, and how to judge them.
+        hardware: What the work runs on.
+        emit: Receives progress and notices.
+        trains_folds: False if the caller knows that the folds' networks are stored already.
+
+    Returns:
+        The scored rows.
+
+    Raises:
+        UserError: If the options are invalid, or the data does not fit the model.
+    """
     if options.folds is not None and not 2 <= options.folds <= MOST_FOLDS:
         raise UserError(f"--folds must be from 2 to {MOST_FOLDS}, not {options.folds}.")
     if options.folds and "train" not in options.splits:
         raise UserError("--folds is for the train split. The run's own model judges the others.")
-    schema_for_scoring(model.schema, dataset.schema, options.concepts and model.predictor.predicts_concepts)
-    judge = judge_for(model.config, options.folds) if "train" in options.splits else "model"
+    with_concepts = options.concepts and model.predictor.predicts_concepts
+    schema_for_scoring(model.schema, dataset.schema, with_concepts)  # raises if the data does not fit the model
+    judge: JudgeKind = judge_for(model.config, options.folds) if "train" in options.splits else "model"
     folds = (options.folds or FOLDS_FROM_SCRATCH) if judge == "folds" else None
     resources = resolve_resources(hardware.workers, hardware.cpus_per_worker, hardware.gpus_per_worker)
     for split in options.splits:
         warn_if_trained_on(run.path, model.config, dataset, split, emit)
+
     with feature_store(run) as store:
         if is_on_cluster() and judge in ("pretrained", "folds"):
             stage_weights(model.config, store)
         if folds and trains_folds:
             _train_folds(run, model, dataset, store, folds, hardware, emit)
-        job = partial(audit_run, run.path, dataset.folder, store, replace(options, folds=folds))
-        judged = launch_for(run.path, dataset, resources)(job, partial(_without_reuse, emit) if folds else emit)
+        job = partial(judge_splits, run.path, dataset.folder, store, replace(options, folds=folds))
+        # The folds were announced when they trained, so the notices about reusing them are not shown.
+        emit_of_job = partial(_emit_unless_plain_notice, emit) if folds else emit
+        judged_splits = launch_for(run.path, dataset, resources)(job, emit_of_job)
+
     labels, concepts = [], []
-    for split, own in zip(options.splits, judged, strict=True):
-        rows = _rows(dataset, split, options.annotator)
-        labels += [] if own.predicted is None else [_of_labels(rows, dataset, split, own)]
-        concepts += [] if own.concepts is None else _of_concepts(rows, dataset, split, own)
-    return Tables(_ranked(labels), _ranked(concepts), judge, folds)
+    for split, judged in zip(options.splits, judged_splits, strict=True):
+        builder = _TableBuilder(dataset, split, options.annotator)
+        if judged.predicted_label is not None:
+            labels.append(builder.label_table(judged))
+        if judged.concept_scores is not None:
+            concepts.extend(builder.concept_tables(judged))
+    return AuditTables(_join_most_suspect_first(labels), _join_most_suspect_first(concepts), judge, folds)
 
 
-def _without_reuse(emit: Emit, event: Event) -> None:
-    """The folds were announced as they trained."""
+def _emit_unless_plain_notice(emit: Emit, event: Event) -> None:
+    """Pass on every event, except for notices that are not warnings."""
     if not isinstance(event, Notice) or event.warning:
         emit(event)
 
 
-class _FoldWatcher:
+class _FoldProgress:
+    """Shows the training of all folds as one progress bar."""
+
     def __init__(self, count: int, emit: Emit) -> None:
-        self.count, self.emit, self.shares = count, emit, dict[str, float]()
+        self._count = count
+        self._emit = emit
+        self._share_done: dict[str, float] = {}
 
     def started(self, task: str) -> None:
-        self.shares[task] = 0
+        """Note that a fold has begun."""
+        self._share_done[task] = 0
 
     def heard(self, task: str, event: Event) -> None:
+        """Move the bar, if `event` reports a fold's progress."""
         if isinstance(event, Progress):
-            self.shares[task] = max(self.shares.get(task, 0), 0.99 * event.done / event.total)
-            self.emit(Progress("folds", int(1000 * sum(self.shares.values())), 1000 * self.count))
+            self._share_done[task] = max(self._share_done.get(task, 0), 0.99 * event.done / event.total)
+            self._emit(Progress("folds", int(1000 * sum(self._share_done.values())), 1000 * self._count))
 
     def ended(self, task: str, task_result: TaskResult) -> None:
-        self.shares[task] = 1
-        self.emit(Notice(f"{task.capitalize()} of {self.count} has {task_result.status.lower()}."))
+        """Announce that a fold has finished or failed."""
+        self._share_done[task] = 1
+        self._emit(Notice(f"{task.capitalize()} of {self._count} has {task_result.status.lower()}."))
 
 
 def _train_folds(
     run: RunFolder, model: SavedModel, dataset: Dataset, store: Location, count: int, hardware: Hardware, emit: Emit
 ) -> None:
+    """Train `count` networks like the run's, each without one fold, and keep them in `store`."""
     emit(Notice(f"Training {count} networks, each without one fold. The same command again resumes or reuses them."))
     if fold_config(model.config).init_from:
         text = f"The folds start from {model.config.init_from}. If that trained on these labels, they look too good."
@@ -134,104 +178,118 @@ def _train_folds(
         count, hardware.parallel, hardware.workers, hardware.cpus_per_worker, hardware.gpus_per_worker
     )
     jobs = [partial(train_fold, run.path, dataset.folder, store, Fold(number, count)) for number in range(count)]
-    tasks = [Task(f"fold {number}", partial(_launched, job)) for number, job in enumerate(jobs, start=1)]
-    for name, result in run_tasks(tasks, slots, _FoldWatcher(count, emit), emit).items():
+    tasks = [Task(f"fold {number}", partial(_launch_job, job)) for number, job in enumerate(jobs, start=1)]
+    for name, result in run_tasks(tasks, slots, _FoldProgress(count, emit), emit).items():
         if result.status != "FINISHED":
             raise CbmError(f"{name.capitalize()} failed. {result.reason}")
 
 
-def _launched(job: Any, launch: Launch, emit: Emit) -> None:
+def _launch_job(job: Callable[[Worker], None], launch: Launch, emit: Emit) -> None:
     launch(job, emit)
 
 
-def _rows(dataset: Dataset, split: str, column: str | None) -> pd.DataFrame:
-    sample, groups = dataset.samples(split).annotations.images, dataset.samples(split).groups
-    columns = {
-        "image": pd.Categorical.from_codes(sample, dataset.image_names(split).to_pylist()),
-        "sample": sample,
-        "group": sample if groups is None else groups[sample],
-        "split": pd.Categorical.from_codes(np.zeros(len(sample), np.int8), [split]),
-        "annotator": annotator_names(dataset, split, column),
-        "source_row": dataset.rows(split, ["source_row"])[0].to_numpy(),
-    }
-    return pd.DataFrame(columns)
+class _TableBuilder:
+    """Builds one split's part of `AuditTables`. `annotator` is the column that names the annotators."""
 
+    def __init__(self, dataset: Dataset, split: str, annotator: str | None) -> None:
+        self._dataset = dataset
+        self._split = split
+        self._stored = dataset.rows(split)
+        samples = dataset.samples(split)
+        sample = samples.annotations.images
+        columns = {
+            "image": pd.Categorical.from_codes(sample, dataset.image_names(split).to_pylist()),
+            "sample": sample,
+            "group": sample if samples.groups is None else samples.groups[sample],
+            "split": pd.Categorical.from_codes(np.zeros(len(sample), np.int8), [split]),
+            "annotator": annotator_names(dataset, split, annotator),
+            "source_row": self._stored["source_row"].to_numpy(),
+        }
+        self._rows = pd.DataFrame(columns)
 
-def _of_labels(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged) -> pd.DataFrame:
-    assert judged.predicted is not None
-    label, given, predicted = (
-        judged.schema.label,
-        dataset.rows(split, ["label"])[0].to_pandas(),
-        judged.predicted.numpy(),
-    )
-    if judged.label is None:
-        score = np.abs(given.to_numpy() - predicted) / label.std
-        return rows.assign(label=given, suggested=predicted, score=score, confidence=np.nan, agrees=False)
-    given = given.cat.set_categories(label.classes)
-    rows = _with_figures(rows, dataset, split, None, given, judged.label, 0, dataset.rows(split))
-    return rows.assign(label=given, agrees=given.cat.codes == predicted)
+    def label_table(self, judged: JudgedSplit) -> pd.DataFrame:
+        """Return a row for each label. A real label's score is its distance from the prediction."""
+        assert judged.predicted_label is not None
+        predicted = judged.predicted_label.numpy()
+        given = self._stored["label"].to_pandas()
+        if judged.label_scores is None:
+            score = np.abs(given.to_numpy() - predicted) / judged.schema.label.std
+            return self._rows.assign(label=given, suggested=predicted, score=score, confidence=np.nan, agrees=False)
+        given = given.cat.set_categories(judged.schema.label.classes)
+        rows = self._rows_with_scores(None, given, judged.label_scores, 0)
+        return rows.assign(label=given, agrees=given.cat.codes == predicted)
 
+    def concept_tables(self, judged: JudgedSplit) -> list[pd.DataFrame]:
+        """Return a table for each concept, with a row for each known value."""
+        assert judged.concept_scores is not None
+        assert judged.concept_agrees is not None
+        tables = []
+        for position, concept in enumerate(judged.schema.concepts):
+            given = self._stored[concept_column(concept.name)].to_pandas()
+            if concept.categories:
+                given = given.cat.set_categories(concept.categories)
+            else:
+                given = pd.Series(pd.Categorical.from_codes(given.fillna(-1).astype(int), ("0", "1")))
+            rows = self._rows_with_scores(concept.name, given, judged.concept_scores, position).assign(
+                concept=pd.Categorical.from_codes(np.zeros(len(given), np.int8), [concept.name]),
+                value=given,
+                agrees=judged.concept_agrees[:, position].numpy(),
+            )
+            tables.append(rows[given.notna()])
+        return tables
 
-def _of_concepts(rows: pd.DataFrame, dataset: Dataset, split: str, judged: Judged) -> list[pd.DataFrame]:
-    assert judged.concepts is not None
-    assert judged.is_as_predicted is not None
-    stored, parts = dataset.rows(split), []
-    for place, concept in enumerate(judged.schema.concepts):
-        given = stored[concept_column(concept.name)].to_pandas()
-        if concept.categories:
-            given = given.cat.set_categories(concept.categories)
-        else:
-            given = pd.Series(pd.Categorical.from_codes(given.fillna(-1).astype(int), ("0", "1")))
-        part = _with_figures(rows, dataset, split, concept.name, given, judged.concepts, place, stored).assign(
-            concept=pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [concept.name]),
-            value=given,
-            agrees=judged.is_as_predicted[:, place].numpy(),
+    def _rows_with_scores(
+        self, concept: str | None, given: pd.Series, scores: AnnotationScores, position: int
+    ) -> pd.DataFrame:
+        """Return the rows with one question's scores. A value that a person has reviewed counts as surely right.
+
+        Args:
+            concept: The concept's name, or None for the label.
+            given: Each row's value, as categories.
+            scores: The scores of all questions.
+            position: This question's column in `scores`.
+        """
+        is_settled = is_reviewed(self._stored, concept)
+        codes = given.cat.codes.to_numpy()
+        sample = self._rows["sample"].to_numpy()
+        person = self._rows["annotator"].cat.codes.to_numpy(np.int64) + 1
+
+        def column(figures: Tensor, if_settled: Any) -> NDArray[Any]:
+            return np.where(is_settled, if_settled, figures[:, position].numpy())
+
+        # With the fingerprint in the purpose, labels that were corrected after a review get a new sample.
+        manifest = self._dataset.manifest
+        purpose = f"spot check {manifest.part_of or manifest.fingerprint} {self._split} {concept or ''}"
+        kept = self._dataset.kept(self._split)
+        return self._rows.assign(
+            suggested=pd.Categorical.from_codes(column(scores.suggested, codes), given.cat.categories),
+            score=column(scores.score, np.float32(0)),
+            confidence=column(scores.cautious_confidence, np.float32(1)),
+            least_score=column(scores.least_score, np.float32(0)),
+            contradicted=column(scores.contradicted, np.float32(0)),
+            is_vote=is_vote(sample, person, codes),
+            is_settled=is_settled,
+            random=uniform(purpose, sample if kept is None else kept[sample]),
         )
-        parts.append(part[given.notna()])
-    return parts
 
 
-def _with_figures(
-    rows: pd.DataFrame,
-    dataset: Dataset,
-    split: str,
-    concept: str | None,
-    given: pd.Series,
-    verdicts: Verdicts,
-    place: int,
-    stored: pa.Table,
-) -> pd.DataFrame:
-    """Add the columns for one question, whose `place` in the verdicts is given. A person's verdict outranks them."""
-    is_settled, codes, sample = is_reviewed(stored, concept), given.cat.codes.to_numpy(), rows["sample"].to_numpy()
+def _join_most_suspect_first(parts: list[pd.DataFrame]) -> pd.DataFrame | None:
+    """Join the tables and sort the rows by score. Return None if there is no row.
 
-    def unless_settled(figures: Tensor, settled: Any) -> NDArray[Any]:
-        return np.where(is_settled, settled, figures[:, place].numpy())
-
-    # With the fingerprint, labels that were corrected after a review get a new sample.
-    purpose = f"spot check {dataset.manifest.part_of or dataset.manifest.fingerprint} {split} {concept or ''}"
-    return rows.assign(
-        suggested=pd.Categorical.from_codes(unless_settled(verdicts.suggested, codes), given.cat.categories),
-        score=unless_settled(verdicts.score, np.float32(0)),
-        confidence=unless_settled(verdicts.cautious_confidence, np.float32(1)),
-        least_score=unless_settled(verdicts.least_score, np.float32(0)),
-        contradicted=unless_settled(verdicts.contradicted, np.float32(0)),
-        is_voice=is_voice(sample, rows["annotator"].cat.codes.to_numpy(np.int64) + 1, codes),
-        is_settled=is_settled,
-        random=uniform(purpose, sample if (kept := dataset.kept(split)) is None else kept[sample]),
-    )
-
-
-def _ranked(parts: list[pd.DataFrame]) -> pd.DataFrame | None:
-    """Text stays in categories, which given and suggested values share so that they can be compared."""
+    Text stays in categories, to save memory. Given and suggested values share theirs, so that they can be compared.
+    """
     if not sum(map(len, parts)):
         return None
-    texts = list(parts[0].select_dtypes("category"))
-    values = [name for name in texts if name in ("label", "value", "suggested")]
-    for columns in (values, *([name] for name in texts if name not in values)):
-        parts = _with_shared_categories(parts, columns)
+    text_columns = list(parts[0].select_dtypes("category"))
+    value_columns = [name for name in text_columns if name in ("label", "value", "suggested")]
+    parts = _with_shared_categories(parts, value_columns)
+    for name in text_columns:
+        if name not in value_columns:
+            parts = _with_shared_categories(parts, [name])
     return pd.concat(parts, ignore_index=True).sort_values(["score", "source_row"], ascending=[False, True])
 
 
 def _with_shared_categories(parts: list[pd.DataFrame], columns: list[str]) -> list[pd.DataFrame]:
+    """Give these `columns` of all `parts` the same categories."""
     names = list(dict.fromkeys(name for part in parts for column in columns for name in part[column].cat.categories))
     return [part.assign(**{column: part[column].cat.set_categories(names) for column in columns}) for part in parts]

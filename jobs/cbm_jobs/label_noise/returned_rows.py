@@ -1,6 +1,6 @@
-"""What the rows of an audit or a review mean for a data set, and whether they fit it."""
+"""Matches the rows of a returned table with a data set's rows, and reads a person's verdicts from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import pandas as pd
 
@@ -8,111 +8,118 @@ from cbm_core.errors import UserError, some
 from cbm_jobs.label_noise.cleaned_layers import EditedSplit
 from cbm_jobs.label_noise.output_files import REVIEWED
 from cbm_jobs.label_noise.returned_tables import ReturnedTable
-from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables import cells
 
-KEEP, ACCEPT, DROP = "keep", "accept", "drop"
-DROPPED = "\0"  # the verdict `drop`, which no class can be named
-Splits = Mapping[str, EditedSplit]
+# What a person can type in the column `reviewed`, instead of the right value.
+KEEP = "keep"  # the given value is right
+ACCEPT = "accept"  # the suggested value is right
+DROP = "drop"  # leave the image out, or make the concept unknown
+KEYWORDS = (KEEP, ACCEPT, DROP)
+DROP_VERDICT = "\0"  # stands for `drop` among the verdicts, because a class can be named "drop"
 
 
-class RowReader:
-    def __init__(self, dataset: Dataset, splits: Splits) -> None:
-        self.dataset, self.splits = dataset, splits
+def identify_rows(table: ReturnedTable, needs_values: bool = True) -> pd.DataFrame:
+    """Return each row's `image`, its `concept` (None for the label), and its `given` value if `table` has that column.
 
-    def review(self, table: ReturnedTable) -> pd.DataFrame:
-        """The rows that have a verdict: image, concept, and as `verdict` the right value or DROPPED.
+    Raises:
+        UserError: If an image or a concept is unknown, or if `needs_values` is true and there are no given values.
+    """
+    rows = pd.DataFrame({"image": table.images()})
+    rows["concept"] = table.concepts() if table.has("concept") else None
+    has_values = table.has(table.given_column)
+    if needs_values and not has_values:
+        table.problems.add(f"There is no column {table.given_column!r}.")
+    table.check()
+    return rows.assign(given=table.values(table.given_column, rows["concept"])) if has_values else rows
 
-        The other rows are removed from `table`.
-        """
-        rows = self.identified(table, are_values_needed=False)
-        self.check_values(table, rows)
-        table.keep(is_filled := table.text(REVIEWED) != "")
-        table.check()
-        rows, typed = rows[is_filled], table.text(REVIEWED)
-        if rows.empty:
-            return rows.assign(verdict=None)
-        rows = rows.assign(verdict=self.verdicts(table, rows, typed))
-        is_split = rows.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
-        cells.report(typed, is_split, "One image has different verdicts", "Leave one.", table.problems)
-        table.check()
-        return rows
 
-    def identified(self, table: ReturnedTable, are_values_needed: bool = True) -> pd.DataFrame:
-        """Each row's image, concept (None for the label) and, if the table has it, the value that was given."""
-        rows = pd.DataFrame({"image": table.images()})
-        rows["concept"] = table.concepts() if table.has("concept") else None
-        column = "value" if table.has("concept") else "label"
-        if are_values_needed and not table.has(column):
-            table.problems.add(f"There is no column {column!r}.")
-        table.check()
-        return rows.assign(given=self.values(table, column, rows)) if table.has(column) else rows
+def check_given_values(table: ReturnedTable, rows: pd.DataFrame, splits: Mapping[str, EditedSplit]) -> None:
+    """Report each given value that the data does not have for that image.
 
-    def values(self, table: ReturnedTable, column: str, rows: pd.DataFrame) -> pd.Series:
-        if self.dataset.schema.label.is_real and not table.has("concept"):
-            return table.numbers(column)
-        return table.values(table.text(column), rows["concept"] if table.has("concept") else None)
+    Such a value is probably a correction that a person typed in the wrong column, and that would otherwise be lost.
 
-    def check_values(self, table: ReturnedTable, rows: pd.DataFrame) -> None:
-        """A value that the data does not have for that image was typed over, and would otherwise be lost."""
-        if "given" not in rows or table.problems:
-            return
-        is_known = pd.Series(False, rows.index)
-        for concept, own in rows.groupby("concept", dropna=False):
-            for split in self.splits.values():
-                stored = split.rows["image"], comparable(split.original(concept_or_none(concept)))
-                is_known[own.index] |= pd.MultiIndex.from_arrays([own["image"], comparable(own["given"])]).isin(
-                    pd.MultiIndex.from_arrays(stored)
-                )
-        column = table.text("value" if table.has("concept") else "label")
-        rounded = " Or has a spreadsheet rounded it?" * (self.dataset.schema.label.is_real and not table.has("concept"))
-        remedy = f"A correction goes in the column {REVIEWED}. {table.other_data}{rounded}"
-        cells.report(
-            column, ~is_known, f"{column.name} is not what the data has for that image", remedy, table.problems
-        )
+    Args:
+        table: The table, which collects the problems.
+        rows: The result of `identify_rows` for it.
+        splits: All splits of the data set.
+    """
+    if "given" not in rows or table.problems:
+        return
+    is_in_data = pd.Series(False, rows.index)
+    for concept, part in rows.groupby("concept", dropna=False):
+        in_table = pd.MultiIndex.from_arrays([part["image"], rounded_for_matching(part["given"])])
+        for split in splits.values():
+            stored_values = rounded_for_matching(split.original_values(concept_or_none(concept)))
+            is_in_data[part.index] |= in_table.isin(pd.MultiIndex.from_arrays([split.rows["image"], stored_values]))
+    remedy = f"A correction goes in the column {REVIEWED}. {table.other_data_hint}"
+    if table.has_real_labels:
+        remedy += " Or has a spreadsheet rounded it?"
+    column = table.text(table.given_column)
+    table.report(column, ~is_in_data, f"{column.name} is not what the data has for that image", remedy)
 
-    def verdicts(self, table: ReturnedTable, rows: pd.DataFrame, typed: pd.Series) -> pd.Series:
-        words = {KEEP: "given", ACCEPT: "suggested", DROP: None}
-        if self.dataset.schema.label.is_real and not table.has("concept"):
-            spelt = typed.astype(object).str.casefold()
-            verdicts = table.numbers(REVIEWED, but=spelt.isin(words)).astype(object).fillna(spelt)
-            is_word = verdicts.isin(words)
+
+def read_verdicts(table: ReturnedTable, splits: Mapping[str, EditedSplit]) -> pd.DataFrame:
+    """Return the rows of `table` in which a person has filled in `reviewed`, and remove the others from `table`.
+
+    The result has the columns of `identify_rows`, and `verdict`, which is the right value or `DROP_VERDICT`.
+
+    Raises:
+        UserError: If a row does not fit the data's `splits`, or if an item has different verdicts.
+    """
+    rows = identify_rows(table, needs_values=False)
+    check_given_values(table, rows, splits)
+    is_filled = table.text(REVIEWED) != ""
+    table.keep_rows(is_filled)
+    table.check()
+    rows = rows[is_filled]
+    if rows.empty:
+        return rows.assign(verdict=None)
+    rows = rows.assign(verdict=_parse_verdicts(table, rows))
+    table.report(table.text(REVIEWED), _has_conflict(rows), "One image has different verdicts", "Keep only one.")
+    table.check()
+    return rows
+
+
+def _parse_verdicts(table: ReturnedTable, rows: pd.DataFrame) -> pd.Series:
+    """Turn what a person typed in `reviewed` into the right values, by looking up what `keep` and `accept` mean."""
+    typed = table.text(REVIEWED)
+    if table.has_real_labels:
+        lower_case = typed.astype(object).str.casefold()
+        verdicts = table.numbers(REVIEWED, skip=lower_case.isin(KEYWORDS)).astype(object).fillna(lower_case)
+        is_keyword = verdicts.isin(KEYWORDS)
+    else:
+        verdicts = table.categories(REVIEWED, rows["concept"], KEYWORDS)
+        is_keyword = verdicts.isin(KEYWORDS) & ~table.is_category(verdicts, rows["concept"])
+    for keyword in KEYWORDS:
+        has_keyword = is_keyword & (verdicts == keyword)
+        if not has_keyword.any():
+            continue
+        if keyword == DROP:
+            verdicts[has_keyword] = DROP_VERDICT
+        elif keyword == KEEP and "given" in rows:
+            verdicts[has_keyword] = rows["given"][has_keyword]
+        elif keyword == ACCEPT and table.has("suggested"):
+            verdicts[has_keyword] = table.values("suggested", rows["concept"])[has_keyword]
         else:
-            verdicts = table.values(typed, rows["concept"] if table.has("concept") else None, list(words))
-            is_word = verdicts.isin(words) & ~self._is_a_name(verdicts, rows)
-        for word, column in words.items():
-            if not (is_it := is_word & (verdicts == word)).any():
-                continue
-            if column is None:
-                verdicts[is_it] = DROPPED
-            elif column in rows or table.has(column):
-                verdicts[is_it] = (rows[column] if column in rows else self.values(table, column, rows))[is_it]
-            else:
-                cells.report(
-                    typed, is_it, f"The column that {word} refers to is gone", "Type the value.", table.problems
-                )
-        return verdicts
-
-    def _is_a_name(self, verdicts: pd.Series, rows: pd.DataFrame) -> pd.Series:
-        schema = self.dataset.schema
-        names: dict[str | None, Sequence[str]] = {own.name: own.categories for own in schema.concepts}
-        names[None] = schema.label.classes
-        return pd.Series(
-            [own in names[concept] for own, concept in zip(verdicts, rows["concept"], strict=True)], rows.index, bool
-        )
+            table.report(typed, has_keyword, f"The column that {keyword} refers to is gone", "Type the value.")
+    return verdicts
 
 
 def check_reviews_agree(verdicts: pd.DataFrame) -> None:
-    """Refuse verdicts from several tables that differ about one image."""
-    is_split = verdicts.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
-    if images := list(verdicts["image"][is_split].unique()):
-        raise UserError(f"The reviews give different verdicts for {some(images)}. Leave one for each image.")
+    """Raise a `UserError` if the `verdicts`, which are joined from several tables, differ about one item."""
+    if images := list(verdicts["image"][_has_conflict(verdicts)].unique()):
+        raise UserError(f"The reviews give different verdicts for {some(images)}. Keep only one for each image.")
 
 
-def concept_or_none(concept: object) -> str | None:
-    return concept if isinstance(concept, str) else None
+def _has_conflict(verdicts: pd.DataFrame) -> pd.Series:
+    """Return True for each row whose item has another verdict in another row."""
+    return verdicts.groupby(["image", "concept"], dropna=False)["verdict"].transform("nunique") > 1
 
 
-def comparable(values: pd.Series) -> pd.Series:
-    """A spreadsheet rounds real numbers."""
-    return values.map(lambda own: f"{own:.6g}" if isinstance(own, float) else own)
+def concept_or_none(key: object) -> str | None:
+    """Return the concept's name from a `key` of `groupby("concept")`, which turns the label's None into NaN."""
+    return key if isinstance(key, str) else None
+
+
+def rounded_for_matching(values: pd.Series) -> pd.Series:
+    """Turn the real numbers among `values` into text with six digits, so that a spreadsheet's rounding is ignored."""
+    return values.map(lambda value: f"{value:.6g}" if isinstance(value, float) else value)

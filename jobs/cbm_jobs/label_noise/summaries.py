@@ -1,162 +1,202 @@
-"""What an audit's tables say as a whole: of the data, of each annotator, and of each class and concept."""
+"""Summarises an audit's tables: for all the data, for each annotator, and for each class and concept.
 
-from typing import Any
+A parameter `rows` is some rows of either table of `AuditTables`. A parameter `given` names their column of answers,
+which is "label" or "value".
+"""
+
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from cbm_core.errors import some
 from cbm_core.events import Emit, Notice
-from cbm_core.label_noise.agreement import Agreement, agreement
-from cbm_core.label_noise.ranges import reliabilities, wrong_range
-from cbm_core.label_noise.spot_check import certain_limits, checked_total
-from cbm_jobs.label_noise.judging import Tables
-from cbm_jobs.label_noise.spot_checks import reviewed_items
+from cbm_core.label_noise.agreement import Agreement, annotator_agreement
+from cbm_core.label_noise.ranges import annotator_reliabilities, wrong_count_range
+from cbm_core.label_noise.spot_check import WrongTotal, certain_bounds, checked_total
+from cbm_jobs.label_noise.judging import AuditTables
+from cbm_jobs.label_noise.results import AnnotatorSummary, ConceptNoiseSummary, NoiseSummary, UsualMistake
+from cbm_jobs.label_noise.spot_checks import item_columns, reviewed_items
 
-Rows = list[dict[str, Any]]
-MOST_CONFUSIONS = 3
-WEAK = 0.02
+MOST_MISTAKES = 3  # that are named for each annotator
+LEAST_LEAD_OVER_CHANCE = 0.02  # of the judge's mean recall
 
 
-def has_classes(labels: pd.DataFrame | None) -> bool:
-    return labels is not None and isinstance(labels["label"].dtype, pd.CategoricalDtype)
+def has_classes(labels: pd.DataFrame) -> bool:
+    """Return True if the table `labels` holds classes, and False if it holds real numbers."""
+    return isinstance(labels["label"].dtype, pd.CategoricalDtype)
+
+
+def size_of_the_problem(rows: pd.DataFrame, given: str) -> NoiseSummary:
+    """Estimate how many of the answers in the column `given` of `rows` are wrong, with a range and related figures."""
+    is_judged = _can_judge_any_part(rows, given)
+    total = _wrong_total(rows, given, is_judged)
+    disputed = rows[rows["suggested"] != rows[given]]
+    if "concept" in rows:
+        distinct_values = rows.groupby("concept", observed=True)[given].nunique().median()
+    else:
+        distinct_values = rows[given].nunique()
+    return {
+        "count": len(rows),
+        "wrong": total.wrong,
+        "low": total.low,
+        "high": total.high,
+        "reviewed": total.verdicts,
+        "disputed": len(disputed),
+        "right_suggestions": float(disputed["confidence"].sum()),
+        "agreement": _agreement(rows[rows["is_vote"]], given),
+        "is_judged": is_judged,
+        "model_disagrees": int((~rows["agrees"]).sum()),
+        # Between two values, a person's doubt looks just like the judge's, unless a second person reveals it.
+        "is_lower_bound": not _has_second_opinions(rows) and bool(distinct_values <= 2),
+    }
+
+
+def _wrong_total(rows: pd.DataFrame, given: str, is_judged: bool) -> WrongTotal:
+    """Estimate the number of wrong answers from a person's review of the random sample, or else from the scores."""
+    items = reviewed_items(rows, given)
+    if items is not None and (total := checked_total(items)):
+        return total
+    low, high = 0.0, float(len(rows))
+    if is_judged:
+        group = rows.groupby(["split", "group"], observed=True).ngroup().to_numpy()
+        least_score, contradicted = (rows[name].to_numpy(np.float64) for name in ("least_score", "contradicted"))
+        low, high = wrong_count_range(least_score, contradicted, group)
+    if items is not None:
+        low, high = np.clip([low, high], *certain_bounds(items))
+    wrong = np.clip(rows["score"].to_numpy(np.float64).sum(), low, high)
+    return WrongTotal(float(wrong), float(low), float(high), verdicts=0)
 
 
 def _has_second_opinions(rows: pd.DataFrame) -> bool:
-    """True if most answers have another person's beside them."""
-    voices = rows[rows["is_voice"]]
-    return bool(voices.duplicated(["image", "concept"] if "concept" in rows else "image", keep=False).mean() >= 0.5)
+    """Return True if at least half of the votes are about an item that another person has answered too."""
+    votes = rows[rows["is_vote"]]
+    return bool(votes.duplicated(item_columns(rows), keep=False).mean() >= 0.5)
 
 
-def is_judged(rows: pd.DataFrame, given: str) -> bool:
-    """Whether people can be held against each other, or the judge's mean recall is clearly above chance."""
+def _can_judge(rows: pd.DataFrame, given: str) -> bool:
+    """Return True if annotators can be compared with each other, or the judge's mean recall is clearly above chance."""
     if _has_second_opinions(rows):
         return True
     recalls = rows.groupby(given, observed=True)["agrees"].agg(["mean", "size"])
     chance = 1 / len(recalls)
-    error = chance * np.sqrt((chance * (1 - chance) / recalls["size"]).sum())
-    return bool(len(recalls) == 1 or recalls["mean"].mean() > chance + max(WEAK, 2 * error))
+    standard_error = chance * np.sqrt((chance * (1 - chance) / recalls["size"]).sum())
+    return bool(len(recalls) == 1 or recalls["mean"].mean() > chance + max(LEAST_LEAD_OVER_CHANCE, 2 * standard_error))
 
 
-def _any_is_judged(rows: pd.DataFrame, given: str) -> bool:
+def _can_judge_any_part(rows: pd.DataFrame, given: str) -> bool:
+    """Return True if `_can_judge` holds for at least one split, or for one concept in one split."""
     parts = rows.groupby(["split", "concept"] if "concept" in rows else "split", observed=True)
-    return any(is_judged(own, given) for _, own in parts)
+    return any(_can_judge(part, given) for _, part in parts)
 
 
-def size_of_the_problem(rows: pd.DataFrame, given: str) -> dict[str, Any]:
-    """How many of these answers are wrong. `given` names the answers' column.
-
-    `low` and `high` are the range, and `wrong` an estimate within it. `reviewed` counts the verdicts on the random
-    sample that they rest on. If it is 0, `wrong` is the sum of the scores, and only the range should be trusted.
-    """
-    disputed = rows[rows["suggested"] != rows[given]]
-    values = rows.groupby("concept", observed=True)[given].nunique() if "concept" in rows else rows[given].nunique()
-    return {
-        "count": len(rows),
-        **_total(rows, given),
-        "disputed": len(disputed),
-        "right_suggestions": float(disputed["confidence"].sum()),
-        "agreement": _agreement(rows[rows["is_voice"]], given),
-        "is_judged": _any_is_judged(rows, given),
-        "model_disagrees": int((~rows["agrees"]).sum()),
-        # Between two values, a person's doubt looks just like the judge's own, unless a second person shows it.
-        "is_lower_bound": not _has_second_opinions(rows) and bool(np.median(values) <= 2),
-    }
+def _agreement(votes: pd.DataFrame, given: str) -> Agreement | None:
+    """Return the annotators' agreement. Several concepts together get no alpha, since chance differs between them."""
+    has_concepts = "concept" in votes
+    item = votes.groupby(item_columns(votes), observed=True).ngroup().to_numpy()
+    value = votes.groupby([given, "concept"] if has_concepts else [given], observed=True).ngroup().to_numpy()
+    agreement = annotator_agreement(item, value)
+    if agreement and has_concepts and votes["concept"].nunique() > 1:
+        agreement["alpha"] = None
+    return agreement
 
 
-def _total(rows: pd.DataFrame, given: str) -> dict[str, Any]:
-    items = reviewed_items(rows, given)
-    if items is not None and (checked := checked_total(items)):
-        return {"wrong": checked.wrong, "low": checked.low, "high": checked.high, "reviewed": checked.verdicts}
-    score, least_score, contradicted = (
-        rows[name].to_numpy(np.float64) for name in ("score", "least_score", "contradicted")
-    )
-    group = rows.groupby(["split", "group"], observed=True).ngroup().to_numpy()
-    low, high = wrong_range(least_score, contradicted, group)
-    if not _any_is_judged(rows, given):
-        low, high = 0, len(rows)
-    if items is not None:
-        fewest, most = certain_limits(items)
-        low, high = np.clip([low, high], fewest, most)
-    return {"wrong": float(np.clip(score.sum(), low, high)), "low": float(low), "high": float(high), "reviewed": 0}
+def noise_by_concept(concepts: pd.DataFrame) -> list[ConceptNoiseSummary]:
+    """Summarise the table `concepts` for each concept. The one with the largest share of wrong values comes first."""
 
+    def middle_of_range(summary: ConceptNoiseSummary) -> float:
+        return (summary["low"] + summary["high"]) / 2 / summary["count"] if summary["is_judged"] else 0
 
-def _agreement(rows: pd.DataFrame, given: str) -> Agreement | None:
-    """Chance differs from concept to concept, so several have no one alpha."""
-    of = ["concept"] * ("concept" in rows)
-    item, value = (rows.groupby([name, *of], observed=True).ngroup().to_numpy() for name in ("image", given))
-    found = agreement(item, value)
-    return {**found, "alpha": None} if found and of and rows["concept"].nunique() > 1 else found
-
-
-def by_concept(concepts: pd.DataFrame) -> Rows:
-    """Those with the largest share of wrong values first, by the middle of their range."""
-    found = [
-        {"concept": name, **size_of_the_problem(own, "value")}
-        for name, own in concepts.groupby("concept", observed=True)
+    summaries: list[ConceptNoiseSummary] = [
+        {"concept": name, **size_of_the_problem(rows, "value")}
+        for name, rows in concepts.groupby("concept", observed=True)
     ]
-    return sorted(found, key=lambda size: -(size["low"] + size["high"]) / size["count"] * size["is_judged"])
+    return sorted(summaries, key=middle_of_range, reverse=True)
 
 
 def doubted_classes(labels: pd.DataFrame) -> list[str]:
-    """Those for most of whose labels another is suggested."""
+    """Return the classes for which over three quarters of the `labels` have another class suggested."""
     shares = (labels["suggested"] != labels["label"]).groupby(labels["label"], observed=True).mean()
     return list(shares[shares > 0.75].index)
 
 
-def ranked_annotators(tables: Tables) -> Rows:
-    """The most reliable first."""
+def ranked_annotators(tables: AuditTables) -> list[AnnotatorSummary]:
+    """Summarise each annotator's labels and concept values in `tables`. The most reliable annotator comes first."""
+    labels = tables.labels
     parts = []
-    if (labels := tables.labels) is not None:
-        table = labels.groupby("annotator", observed=True).agg(rows=("score", "size"), mean_score=("score", "mean"))
+    if labels is not None:
+        by_annotator = labels.groupby("annotator", observed=True)
+        table = by_annotator.agg(rows=("score", "size"), mean_score=("score", "mean"))
         if has_classes(labels):
-            table["model_agreement"] = labels.groupby("annotator", observed=True)["agrees"].mean()
-            table = table.join(_reliability(labels).drop(columns="rows"))
-            confusions = _confusions(labels)
-            table["confusions"] = [confusions.get(name, []) for name in table.index]
+            table["model_agreement"] = by_annotator["agrees"].mean()
+            table = table.join(_reliability_table(labels, "label").drop(columns="rows"))
+            mistakes = _usual_mistakes(labels)
+            table["confusions"] = [mistakes.get(name, []) for name in table.index]
         parts.append(table)
     if tables.concepts is not None:
-        parts.append(_reliability(tables.concepts).add_prefix("concept_"))
-    if (table := pd.concat(parts, axis=1)).empty:
+        parts.append(_reliability_table(tables.concepts, "value").add_prefix("concept_"))
+    table = pd.concat(parts, axis=1)
+    if table.empty:
         return []
-    key = -table["concept_reliability"] if labels is None else -table.get("reliability", -table["mean_score"])
-    ranked: Rows = table.loc[key.sort_values(kind="stable").index].reset_index().to_dict("records")
-    return [{name: own for name, own in row.items() if own == own} for row in ranked]  # NaN is left out
+    if labels is None:
+        badness = -table["concept_reliability"]
+    elif "reliability" in table:
+        badness = -table["reliability"]
+    else:
+        badness = table["mean_score"]
+    rows = table.loc[badness.sort_values(kind="stable").index].reset_index().to_dict("records")
+    return [cast(AnnotatorSummary, {key: value for key, value in row.items() if not _is_nan(value)}) for row in rows]
 
 
-def _reliability(rows: pd.DataFrame) -> pd.DataFrame:
-    named = rows[rows["annotator"].notna() & rows["is_voice"]]
-    by_name = named.groupby("annotator", observed=True)
-    table = by_name.agg(rows=("score", "size"))
-    if len(named):
-        figures = (named[name].to_numpy(np.float64) for name in ("score", "contradicted"))
-        table["reliability"], table["low"], table["high"] = reliabilities(by_name.ngroup().to_numpy(), *figures)
-    if not _any_is_judged(rows, "value" if "concept" in rows else "label"):
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and bool(np.isnan(value))
+
+
+def _reliability_table(rows: pd.DataFrame, given: str) -> pd.DataFrame:
+    """Return each annotator's number of votes as `rows`, and their `reliability` with its ends `low` and `high`."""
+    votes = rows[rows["annotator"].notna() & rows["is_vote"]]
+    by_annotator = votes.groupby("annotator", observed=True)
+    table = by_annotator.agg(rows=("score", "size"))
+    if len(votes):
+        score, contradicted = (votes[name].to_numpy(np.float64) for name in ("score", "contradicted"))
+        annotator = by_annotator.ngroup().to_numpy()
+        table["reliability"], table["low"], table["high"] = annotator_reliabilities(annotator, score, contradicted)
+    if not _can_judge_any_part(rows, given):
         table["low"], table["high"] = 0.0, 1.0
     return table
 
 
-def _confusions(labels: pd.DataFrame) -> dict[str, Rows]:
-    """What each gave at least twice in error. `truth` is None if no one class was mostly the one suggested."""
+def _usual_mistakes(labels: pd.DataFrame) -> dict[str, list[UsualMistake]]:
+    """Return, for each annotator, the classes that they gave in error most often, and at least twice."""
     disputed = labels[labels["suggested"] != labels["label"]]
     counts = disputed.groupby(["annotator", "label", "suggested"], observed=True).size().rename("rows").reset_index()
-    counts["all"] = counts.groupby(["annotator", "label"], observed=True)["rows"].transform("sum")
-    first = counts.sort_values("rows", ascending=False, kind="stable").drop_duplicates(["annotator", "label"])
-    found: dict[str, Rows] = {}
-    for who, given, truth, rows, total in (
-        first[first["all"] > 1].sort_values("all", ascending=False, kind="stable").to_numpy()
-    ):
-        one = {"truth": truth, "given": given, "rows": rows} if 2 * rows > total else None
-        found.setdefault(who, []).append(one or {"truth": None, "given": given, "rows": total})
-    return {who: own[:MOST_CONFUSIONS] for who, own in found.items()}
+    counts["total"] = counts.groupby(["annotator", "label"], observed=True)["rows"].transform("sum")
+    # For each annotator and given class, keep the class that is suggested most often.
+    counts = counts.sort_values("rows", ascending=False, kind="stable").drop_duplicates(["annotator", "label"])
+    counts = counts[counts["total"] > 1].sort_values("total", ascending=False, kind="stable")
+    mistakes: dict[str, list[UsualMistake]] = {}
+    for annotator, given, suggested, rows, total in counts.to_numpy():
+        mistake: UsualMistake = {"truth": None, "given": given, "rows": total}
+        if 2 * rows > total:
+            mistake = {"truth": suggested, "given": given, "rows": rows}
+        mistakes.setdefault(annotator, []).append(mistake)
+    return {annotator: ranked[:MOST_MISTAKES] for annotator, ranked in mistakes.items()}
 
 
-def warn_of_doubts(tables: Tables, emit: Emit) -> None:
-    if (labels := tables.labels) is None or not has_classes(labels):
+def warn_of_doubts(tables: AuditTables, emit: Emit) -> None:
+    """Warn through `emit` if the judge of `tables` is not better than chance, or disputes most labels of a class."""
+    labels = tables.labels
+    if labels is None or not has_classes(labels):
         return
-    if splits := [name for name, own in labels.groupby("split", observed=True) if not is_judged(own, "label")]:
-        text = f"On {' and '.join(splits)}, the model is not clearly better than chance, so it is a poor judge."
-        emit(Notice(f"{text} Its scores there mean little. More images, or a better backbone, would help.", True))
+    if splits := [name for name, rows in labels.groupby("split", observed=True) if not _can_judge(rows, "label")]:
+        text = (
+            f"On {' and '.join(splits)}, the model is not clearly better than chance, so it is a poor judge. "
+            "Its scores there mean little. More images, or a better backbone, would help."
+        )
+        emit(Notice(text, warning=True))
     if names := doubted_classes(labels):
-        text = f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {some(names, 4)}."
-        emit(Notice(f"{text} They may be mistakes, or rare classes that the model cannot see. Look at some.", True))
+        text = (
+            f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {some(names, 4)}. "
+            "They may be mistakes, or rare classes that the model cannot see. Look at some."
+        )
+        emit(Notice(text, warning=True))

@@ -1,4 +1,4 @@
-"""Judges a data set's labels and concepts, each by a model that never trained on its image."""
+"""What the workers run for an audit: they predict each image with a model that did not train on it, and score it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.config import RunConfig, SubsetConfig
-from cbm_core.label_noise.annotations import Question, at_own_frequencies
-from cbm_core.label_noise.verdicts import Verdicts, judge_answers
+from cbm_core.label_noise.annotations import Question, correct_for_label_shift
+from cbm_core.label_noise.verdicts import AnnotationScores, judge_answers
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Prediction
 from cbm_core.ranks import Worker
@@ -28,79 +28,121 @@ from cbm_shards.format.folds import Fold
 
 @dataclass(frozen=True)
 class AuditOptions:
+    """What to audit, and how."""
+
     splits: tuple[str, ...]
-    annotator: str | None  # the column
-    folds: int | None
-    concepts: bool
+    annotator: str | None  # the privileged column that names the annotators
+    folds: int | None  # the number of networks that judge train. None leaves the choice to `judge_for`
+    concepts: bool  # whether to audit the concepts too
 
 
-class Judged(NamedTuple):
-    """One split. What the model does not predict is None."""
+class JudgedSplit(NamedTuple):
+    """The judge's predictions and the answers' scores for one split. What the model does not predict is None."""
 
-    schema: Schema  # by which the values are coded. It has no real concepts
-    predicted: Tensor | None  # each row's label, by the judge alone
-    label: Verdicts | None  # also None for a real label
-    concepts: Verdicts | None
-    is_as_predicted: Tensor | None  # (rows, concepts)
+    schema: Schema  # gives the meaning of the codes. Real concepts are left out of it
+    predicted_label: Tensor | None  # (rows,) by the judge alone
+    label_scores: AnnotationScores | None  # also None for a real label
+    concept_scores: AnnotationScores | None
+    concept_agrees: Tensor | None  # (rows, concepts) true where the judge alone would give the row's value
 
 
 def on_all_of_train(config: RunConfig) -> RunConfig:
+    """Return `config` set to train on exactly the train split: on no subset of it, and not on val as well."""
     return config.model_copy(update={"subset": SubsetConfig(), "retrain": False})
 
 
 def train_fold(run: Location, data: Location, store: Location, fold: Fold, worker: Worker) -> None:
+    """Train a network like the run's on all folds but one, unless it is stored already. Every rank must call this.
+
+    Args:
+        run: The finished run, whose config is used.
+        data: The packed data set.
+        store: The folder that keeps the network.
+        fold: The fold to leave out.
+        worker: This rank.
+    """
     config = fold_config(on_all_of_train(read_card(run).config))
     with torch_settings(config, worker):
         StageRunner(Dataset(data), store, worker).without_fold(config, fold)
 
 
-def audit_run(run: Location, data: Location, store: Location, options: AuditOptions, worker: Worker) -> list[Judged]:
-    """Each split is judged by itself, so that no val or test label is weighed with those of train."""
+def judge_splits(
+    run: Location, data: Location, store: Location, options: AuditOptions, worker: Worker
+) -> list[JudgedSplit]:
+    """Score the answers of each split by itself, so that val and test do not affect train. Every rank must call this.
+
+    Args:
+        run: The finished run.
+        data: The packed data set.
+        store: The folder that keeps the features and the folds' networks.
+        options: The splits, and how to judge them.
+        worker: This rank.
+
+    Returns:
+        On the leading rank, a result for each split of `options`. On the others, an empty list.
+    """
     judged = []
     with opened_model(run, worker) as model:
         for split in options.splits:
-            dataset, found = _opinions(model, data, store, split, options, worker)
+            dataset, prediction = _held_out_predictions(model, data, store, split, options, worker)
             if worker.ranks.leads:
-                judged.append(_judged(dataset, split, found, options.annotator))
+                judged.append(_score_split(dataset, split, prediction, options.annotator))
     return judged
 
 
-def _opinions(
+def _held_out_predictions(
     model: SavedModel, data: Location, store: Location, split: str, options: AuditOptions, worker: Worker
 ) -> tuple[Dataset, Prediction]:
-    dataset, predictor = Dataset(data), model.predictor
-    concepts = options.concepts and predictor.predicts_concepts and bool(dataset.schema.concepts)
+    """Predict each image of `split`: out of fold for train, and with the run's model for val and test.
+
+    Returns:
+        The data set, with its classes and concepts coded as in the predictions, and the predictions.
+    """
+    dataset = Dataset(data)
+    predictor = model.predictor
+    with_concepts = options.concepts and predictor.predicts_concepts and bool(dataset.schema.concepts)
     if split == "train":
-        own = StageData(predictor.encoder, on_all_of_train(model.config), dataset, store, worker)
-        found = out_of_fold(own, StageRunner(dataset, store, worker).without_fold, options.folds, concepts)
+        stage_data = StageData(predictor.encoder, on_all_of_train(model.config), dataset, store, worker)
+        runner = StageRunner(dataset, store, worker)
+        prediction = out_of_fold(stage_data, runner.without_fold, options.folds, with_concepts)
     else:
-        schema = schema_for_scoring(model.schema, dataset.schema, concepts)
+        schema = schema_for_scoring(model.schema, dataset.schema, with_concepts)
         dataset = Dataset(data, schema.model_copy(update={"privileged": dataset.schema.privileged}))
-        own = StageData(predictor.encoder, model.config, dataset, store, worker)
-        samples = own.all_samples(split, as_features=predictor.encoder.is_frozen)
-        found = predictions(predictor, samples, model.config, worker, f"reading {split}")
-    return dataset, Prediction(found.label if predictor.predicts_label else None, found[1] if concepts else None)
+        stage_data = StageData(predictor.encoder, model.config, dataset, store, worker)
+        samples = stage_data.all_samples(split, as_features=predictor.encoder.is_frozen)
+        prediction = predictions(predictor, samples, model.config, worker, f"reading {split}")
+    label = prediction.label if predictor.predicts_label else None
+    return dataset, Prediction(label, prediction.concept_logits if with_concepts else None)
 
 
-def _judged(dataset: Dataset, split: str, found: Prediction, column: str | None) -> Judged:
-    schema, rows, who = dataset.schema, dataset.samples(split).annotations, split_annotators(dataset, split, column)
+def _score_split(dataset: Dataset, split: str, prediction: Prediction, annotator: str | None) -> JudgedSplit:
+    """Score the labels and the concept values of `split`, with the `prediction` for each image as the prior."""
+    schema = dataset.schema
+    rows = dataset.samples(split).annotations
+    annotators = split_annotators(dataset, split, annotator)
 
-    def verdicts(questions: list[Question]) -> Verdicts:
-        return judge_answers(
-            [own if split == "train" else at_own_frequencies(own, who.image) for own in questions], who
-        )
+    def score(questions: list[Question]) -> AnnotationScores:
+        if split != "train":
+            questions = [correct_for_label_shift(question, annotators.image) for question in questions]
+        return judge_answers(questions, annotators)
 
-    predicted = label = concepts = is_as_predicted = None
-    if found.label is not None:
-        predicted = (found.label if schema.label.is_real else found.label.argmax(1))[who.image]
-        if not schema.label.is_real:
-            label = verdicts([Question(found.label, torch.from_numpy(rows.label).long())])
-    places = [place for place, concept in enumerate(schema.concepts) if concept.kind != "real"]
-    if found.concept_logits is not None and places:
-        units, given = ConceptLayout(schema.concepts).units, torch.from_numpy(np.nan_to_num(rows.concepts, nan=-1))
-        pads = [(int(concept.kind == "binary"), 0) for concept in schema.concepts]  # no has a logit of 0
-        questions = [Question(F.pad(found.concept_logits[:, units[j]], pads[j]), given[:, j].long()) for j in places]
-        concepts = verdicts(questions)
-        is_as_predicted = torch.stack([logits.argmax(1)[who.image] == own for logits, own in questions], 1)
-    kept = tuple(schema.concepts[place] for place in places)
-    return Judged(schema.model_copy(update={"concepts": kept}), predicted, label, concepts, is_as_predicted)
+    predicted_label = label_scores = concept_scores = concept_agrees = None
+    if prediction.label is not None and schema.label.is_real:
+        predicted_label = prediction.label[annotators.image]
+    elif prediction.label is not None:
+        predicted_label = prediction.label.argmax(1)[annotators.image]
+        label_scores = score([Question(prediction.label, torch.from_numpy(rows.label).long())])
+
+    audited = {position: concept for position, concept in enumerate(schema.concepts) if concept.kind != "real"}
+    if prediction.concept_logits is not None and audited:
+        units = ConceptLayout(schema.concepts).units
+        given = torch.from_numpy(np.nan_to_num(rows.concepts, nan=-1))
+        questions = []
+        for position, concept in audited.items():
+            logits = prediction.concept_logits[:, units[position]]
+            logits = F.pad(logits, (1 if concept.kind == "binary" else 0, 0))  # "no" gets a logit of 0
+            questions.append(Question(logits, given[:, position].long()))
+        concept_scores = score(questions)
+        concept_agrees = torch.stack([logits.argmax(1)[annotators.image] == values for logits, values in questions], 1)
+    schema = schema.model_copy(update={"concepts": tuple(audited.values())})
+    return JudgedSplit(schema, predicted_label, label_scores, concept_scores, concept_agrees)

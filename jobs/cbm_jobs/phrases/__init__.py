@@ -1,1 +1,1 @@
-"""Getting concepts without labelling every image."""
+"""The job behind `cbm concepts`, in which a vision-language model labels concepts from phrases."""

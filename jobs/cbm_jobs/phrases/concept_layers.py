@@ -1,7 +1,7 @@
-"""A layer of concepts: a data set's own annotations, with binary concepts added or filled in."""
+"""Writes a layer of concepts: a data set's annotations, with binary concepts added or filled in."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,26 +15,42 @@ from cbm_shards.format.source import GROUP_SEPARATOR, concept_column
 from cbm_shards.packing.layers import layer_manifest, seen_from
 from cbm_shards.packing.shard_writer import write_parquet
 
-Values = tuple[NDArray[Any], NDArray[np.bool_]]  # (images, concepts) yes or no, and where that is the model's
+
+class PhraseValues(NamedTuple):
+    """Yes or no for each image of one part of the data, and each new concept."""
+
+    is_yes: NDArray[np.bool_]  # (images, concepts)
+    is_from_model: NDArray[np.bool_]  # (images, concepts) false where the value is people's answer
 
 
 def write_concept_layer(
-    base: Dataset, out: Location, names: Sequence[str], model: str, values_of: Callable[[str], Values]
+    base: Dataset, out: Location, names: Sequence[str], model: str, values_of: Callable[[str], PhraseValues]
 ) -> None:
-    """A row keeps any value that it has. A concept is marked as the model's if that gave any of its values."""
-    splits, is_of_model = {}, np.zeros(len(names), np.bool_)
-    for name, (part, split) in base.parts().items():
-        rows, images = part.rows(split), part.samples(split).annotations.images
-        values, by_model = values_of(name)
+    """Write a layer in which every row has a value for some binary concepts. A row keeps any value that it has already.
+
+    Args:
+        base: The data set under the layer.
+        out: The layer's folder.
+        names: The concepts to add, or to fill in.
+        model: The model's name. A concept is marked as labelled by it if any of its values comes from the model.
+        values_of: Returns the values for a part of `base`, given its name: a split's, or that of the unlabelled images.
+    """
+    splits = {}
+    is_model_labelled = np.zeros(len(names), np.bool_)
+    for part_name, (part, split) in base.parts().items():
+        rows = part.rows(split)
+        image_of_row = part.samples(split).annotations.images
+        is_yes, is_from_model = values_of(part_name)
         columns = dict(zip(rows.column_names, rows.columns, strict=True))
-        for n, column in enumerate(map(concept_column, names)):
-            own = columns.get(column, pa.chunked_array([pa.nulls(len(rows), pa.int8())])).cast(pa.int8())
-            is_of_model[n] |= (own.is_null().to_numpy() & by_model[images, n]).any()
-            columns[column] = own.fill_null(pa.array(values[images, n], pa.bool_()).cast(pa.int8()))
-        written = write_parquet(out, f"annotations/{name}.parquet", pa.table(columns))
-        splits[name] = seen_from(out, base, part.split(split)).model_copy(update={"annotations": written})
+        for position, column in enumerate(map(concept_column, names)):
+            stored = columns.get(column, pa.chunked_array([pa.nulls(len(rows), pa.int8())])).cast(pa.int8())
+            is_model_labelled[position] |= (stored.is_null().to_numpy() & is_from_model[image_of_row, position]).any()
+            columns[column] = stored.fill_null(pa.array(is_yes[image_of_row, position], pa.bool_()).cast(pa.int8()))
+        written = write_parquet(out, f"annotations/{part_name}.parquet", pa.table(columns))
+        splits[part_name] = seen_from(out, base, part.split(split)).model_copy(update={"annotations": written})
+
     concepts = {concept.name: concept for concept in base.schema.concepts}
-    for name, is_marked in zip(names, is_of_model, strict=True):
+    for name, is_marked in zip(names, is_model_labelled, strict=True):
         group = concepts[name].group if name in concepts else name.partition(GROUP_SEPARATOR)[0]
         concepts[name] = Concept(name=name, kind="binary", group=group, labelled_by=model if is_marked else None)
     schema = base.schema.model_copy(update={"concepts": tuple(concepts.values())})

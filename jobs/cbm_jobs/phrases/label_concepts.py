@@ -1,11 +1,11 @@
-"""`cbm concepts`."""
+"""The job behind `cbm concepts`, which turns phrases into model-labelled concepts."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 
@@ -15,8 +15,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.images.inputs import is_path
 from cbm_core.models.backbones import TRANSFORMERS_PREFIX
 from cbm_core.models.pretrained import stage_weights
-from cbm_core.phrases.presence import EVERYDAY
-from cbm_core.phrases.screening import FEWEST_IMAGES, class_phrase
+from cbm_core.phrases.screening import FEWEST_IMAGES
 from cbm_core.phrases.vision_language import VisionLanguageModel
 from cbm_core.saved.model import create_method
 from cbm_core.storage.files import Location, PathLike, digest, is_writable, listed, locate, read_json
@@ -29,24 +28,24 @@ from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, Glob, InputFile, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.phrases.concept_layers import write_concept_layer
-from cbm_jobs.phrases.known_answers import known_answers
-from cbm_jobs.phrases.phrase_files import Phrase, Phrases, read_phrases
-from cbm_jobs.phrases.phrase_scores import PhraseScores
-from cbm_jobs.phrases.results import LabellingResult
-from cbm_jobs.phrases.worker import embed
+from cbm_jobs.phrases.inputs import Phrase, Phrases, read_known_answers, read_phrases
+from cbm_jobs.phrases.labeller import PhraseLabeller, texts_to_embed
+from cbm_jobs.phrases.results import LabellingResult, PhraseSummary
+from cbm_jobs.phrases.worker import FeaturePass, store_features
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, PHRASES
+from cbm_shards.format.samples import Features
 from cbm_shards.packing.destination import check_destination
 from cbm_shards.packing.layers import reference_to
 from cbm_shards.problems import listing
-from cbm_shards.tables.concept_cells import AnswerFile
-from cbm_shards.tables.table_files import is_workbook
+from cbm_shards.tables.table_files import TableFile, is_workbook
 
 MODEL = "google/siglip2-base-patch16-224"
-NEAR_CHANCE, FEWEST_ANSWERS = 0.6, 20  # an AUC, and the answers that it takes to warn of it
-RESUMING = "The same command goes on from the images that are done."
+POOR_AUC = 0.6  # a phrase below it draws a warning
+FEWEST_ANSWERS_TO_WARN = 20
+RESUME_HINT = "The same command goes on from the images that are done."
 
 
 def label_concepts(
@@ -99,57 +98,77 @@ def label_concepts(
     Raises:
         UserError: If every phrase is dropped, the model cannot be loaded, or `out` was made with other settings.
     """
-    dataset, folder, model = Dataset(data), locate(out), str(model)
-    reference_to(dataset.location(dataset.split("train").index), folder)  # now, rather than after all the work
+    dataset = Dataset(data)
+    folder = locate(out)
+    model_name = str(model)
+    reference_to(dataset.location(dataset.split("train").index), folder)  # raises now if a layer there is impossible
     dataset.verify(checksums=False)
     if dataset.schema.model_labelled:
         raise UserError(f"{data} has model-labelled concepts already. Give all the phrases, and the data without them.")
-    resources, run = resolve_resources(workers, cpus_per_worker, gpus_per_worker), RunFolder(folder / PHRASES)
-    if run.record() is None and not (run.path.is_dir() and list(folder.iterdir()) == [run.path]):
+    resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
+    run = RunFolder(folder / PHRASES)
+    has_begun = run.record() is not None or (run.path.is_dir() and list(folder.iterdir()) == [run.path])
+    if not has_begun:
         check_destination(folder)
-    learner = _frozen(backbone or BackboneConfig().name, precision)
-    store = locate(stages) if stages else _usual_store(dataset, run)
+    learner = _frozen_backbone_config(backbone or BackboneConfig().name, precision)
+    store = locate(stages) if stages else _default_store(dataset, run)
 
     with terminal(quiet) as emit:
-        # --sheet goes to each file that is a workbook. If neither is, reading the phrases refuses it.
+        # The sheet goes to each file that is a workbook. If neither is one, reading the phrases refuses it.
         answers_sheet = sheet if answers is not None and is_workbook(answers) else None
-        has_sheets = is_path(phrases) and is_workbook(str(phrases))
-        given = read_phrases(phrases, sheet if has_sheets or not answers_sheet else None, encoding, emit)
-        kept = _kept(given, listed(keep))
-        file = None if answers is None else AnswerFile(answers, answers_sheet, encoding)
-        said = known_answers(dataset, [phrase.concept for phrase in given], file, emit)
-        settings = {"model": model, "backbone": learner.backbone.name, "precision": precision, "keep": listed(keep)}
-        settings |= {"phrases": digest(given), "answers": digest(said.to_csv())}
-        settings |= {"data.fingerprint": dataset.manifest.fingerprint}
+        are_phrases_in_workbook = is_path(phrases) and is_workbook(str(phrases))
+        phrases_sheet = sheet if are_phrases_in_workbook or not answers_sheet else None
+        phrase_list = read_phrases(phrases, phrases_sheet, encoding, emit)
+        protected = _matching_positions(phrase_list, listed(keep))
+        answers_file = None if answers is None else TableFile(answers, answers_sheet, encoding)
+        known_answers = read_known_answers(dataset, [phrase.concept for phrase in phrase_list], answers_file, emit)
+        settings = {
+            "model": model_name,
+            "backbone": learner.backbone.name,
+            "precision": precision,
+            "keep": listed(keep),
+            "phrases": digest(phrase_list),
+            "answers": digest(known_answers.to_csv()),
+            "data.fingerprint": dataset.manifest.fingerprint,
+        }
 
         is_finished = partial(_is_finished, run, settings, store)
-        reader = None if is_finished() else _checked_model(model, given, learner, dataset)
+        loaded = None if is_finished() else _load_and_check_models(model_name, phrase_list, learner, dataset)
 
-        def begin() -> None:
-            if not is_finished():
-                record = run.record()
-                if record is None or record.settings != settings:  # no work is lost: the embeddings hold it all
-                    record = run_records.new_record(run, dataset.folder.name, settings)
-                run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
+        def start_run() -> None:
+            if is_finished():
+                return
+            record = run.record()
+            if record is None or record.settings != settings:  # no work is lost, since the embeddings are stored
+                record = run_records.new_record(run, dataset.folder.name, settings)
+            run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
 
-        with run_records.opened_run(run, begin, emit, resuming=RESUMING):
-            if reader is None or is_finished():
+        with run_records.opened_run(run, start_run, emit, resuming=RESUME_HINT):
+            if loaded is None or is_finished():  # another process may have finished it in the meantime
                 emit(Notice(f"{out} is already finished."))
             else:
-                scores, features = _scores(dataset, reader, model, learner, given, said, store, resources, emit)
-                rows = scores.verdicts(given, features, kept)
-                _analysis(rows, model, folder.name).save(run)
-                _tell_of(rows, emit)
-                chosen = [n for n, row in enumerate(rows) if not row["dropped"]]
-                names = [given[n].concept for n in chosen]
-                write_concept_layer(dataset, folder, names, _shown(model), partial(scores.values, chosen))
+                passes = _plan_passes(dataset, model_name, loaded.image_size, learner, emit)
+                images = sum(split.images for split in dataset.manifest.stored_splits.values())
+                text = f"Scoring {images:,} images against {len(phrase_list):,} phrases with {model_name}: {resources}."
+                emit(Notice(text))
+                text_embeddings = loaded.embed(texts_to_embed(phrase_list, dataset), store, emit)
+                image_embeddings, learner_features = _embed_images(passes, dataset, store, resources, emit)
+                labeller = PhraseLabeller(dataset, loaded, image_embeddings, text_embeddings, known_answers)
+                summaries = labeller.summarise(phrase_list, learner_features, protected)
+                _analysis(summaries, model_name, folder.name).save(run)
+                _report_poor_phrases(summaries, emit)
+                kept = [position for position, summary in enumerate(summaries) if not summary["dropped"]]
+                names = [phrase_list[position].concept for position in kept]
+                values_of = partial(labeller.label_images, kept)
+                write_concept_layer(dataset, folder, names, _short_model_name(model_name), values_of)
     stored = read_json(run.analyses / "phrases.json")
-    return cast(LabellingResult, {key: stored[key] for key in ("model", "kept", "auc", "phrases")})
+    return {"model": stored["model"], "kept": stored["kept"], "auc": stored["auc"], "phrases": stored["phrases"]}
 
 
 def _is_finished(run: RunFolder, settings: dict[str, Any], store: Location) -> bool:
-    """Until it is, any setting may change."""
-    if (record := run.record()) is None or not (run.path.parent / MANIFEST).is_file():
+    """Return True if the layer is complete. Raise a `UserError` if it is, but was made with other `settings`."""
+    record = run.record()
+    if record is None or not (run.path.parent / MANIFEST).is_file():
         return False
     if changed := [key for key in settings if record.settings.get(key) != settings[key]]:
         raise UserError(
@@ -159,90 +178,94 @@ def _is_finished(run: RunFolder, settings: dict[str, Any], store: Location) -> b
     return True
 
 
-def _frozen(backbone: str, precision: str, **more: Any) -> RunConfig:
-    """As `cbm train` has it with these keys, so that the two share their features."""
+def _frozen_backbone_config(backbone: str, precision: str, **more_keys: Any) -> RunConfig:
+    """Return the config that `cbm train` has for this frozen `backbone`, so that the two share their features."""
     keys = {"backbone.name": backbone, "backbone.frozen": True, "augment": "none", "precision": precision}
-    return load_config("baseline", keys | more)
+    return load_config("baseline", keys | more_keys)
 
 
-def _usual_store(dataset: Dataset, run: RunFolder) -> Location:
-    """Beside the images, where the next list of phrases finds it."""
-    home = dataset.base or dataset.folder
-    return (home if is_writable(home) else run.path) / "stages"
+def _default_store(dataset: Dataset, run: RunFolder) -> Location:
+    """Return the folder for the embeddings: beside the images, where later calls find it, unless that is read-only."""
+    images_folder = dataset.base or dataset.folder
+    return (images_folder if is_writable(images_folder) else run.path) / "stages"
 
 
-def _shown(model: str) -> str:
+def _short_model_name(model: str) -> str:
+    """Return the name to show and to store for `model`. Of a local folder, that is only the last part of its path."""
     return Path(model).resolve().name if Path(model).is_dir() else model
 
 
-def _kept(phrases: Sequence[Phrase], patterns: Sequence[str]) -> set[int]:
-    kept = set()
+def _matching_positions(phrases: Sequence[Phrase], patterns: Sequence[str]) -> set[int]:
+    """Return the positions of the phrases whose text or concept matches a pattern. Raise if one matches nothing."""
+    positions = set()
     for pattern in patterns:
-        found = {
-            n for n, names in enumerate(phrases) if any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        matching = {
+            position
+            for position, phrase in enumerate(phrases)
+            if any(name == pattern or fnmatchcase(name, pattern) for name in (phrase.concept, phrase.text))
         }
-        if not found:
-            raise UserError(f"--keep {pattern!r} is none of the phrases. {suggest(pattern, (p.text for p in phrases))}")
-        kept |= found
-    return kept
+        if not matching:
+            hint = suggest(pattern, (phrase.text for phrase in phrases))
+            raise UserError(f"--keep {pattern!r} matches no phrase. {hint}")
+        positions |= matching
+    return positions
 
 
-def _checked_model(name: str, phrases: Sequence[Phrase], learner: RunConfig, dataset: Dataset) -> VisionLanguageModel:
-    """Finds mistakes and downloads weights before any image is read."""
+def _load_and_check_models(
+    name: str, phrases: Sequence[Phrase], learner: RunConfig, dataset: Dataset
+) -> VisionLanguageModel:
+    """Return the vision-language model. Also build the learner, so that any mistake shows before an image is read."""
     create_method(learner, dataset.schema, fetch_weights=dataset.split("train").images >= FEWEST_IMAGES)
     model = VisionLanguageModel(name)
     model.check_lengths([phrase.text for phrase in phrases])
     return model
 
 
-def _scores(
-    dataset: Dataset,
-    model: VisionLanguageModel,
-    name: str,
-    learner: RunConfig,
-    phrases: Sequence[Phrase],
-    answers: pd.DataFrame,
-    store: Location,
-    resources: Resources,
-    emit: Emit,
-) -> tuple[PhraseScores, Any]:
-    """And the learner's features of the train split, if that has enough images to judge by."""
-    source = str(Path(name).resolve()) if Path(name).is_dir() else name  # workers have another working directory
-    passes = [
-        (_frozen(TRANSFORMERS_PREFIX + source, learner.precision, image_size=model.image_size), [*dataset.parts()])
-    ]
+def _plan_passes(dataset: Dataset, model: str, image_size: int, learner: RunConfig, emit: Emit) -> list[FeaturePass]:
+    """Return the pass of `model`'s image encoder over all images and, if train is large enough, the learner's."""
+    source = str(Path(model).resolve()) if Path(model).is_dir() else model  # workers have another working directory
+    config = _frozen_backbone_config(TRANSFORMERS_PREFIX + source, learner.precision, image_size=image_size)
+    passes = [FeaturePass(config, list(dataset.parts()))]
     if dataset.split("train").images >= FEWEST_IMAGES:
-        passes.append((learner, ["train"]))
+        passes.append(FeaturePass(learner, ["train"]))
     else:
-        emit(Notice(f"With under {FEWEST_IMAGES} training images, phrases are not checked by correlations.", True))
-    images = sum(split.images for split in dataset.manifest.stored_splits.values())
-    emit(Notice(f"Scoring {images:,} images against {len(phrases):,} phrases with {name}: {resources}."))
-    texts = [*(phrase.text for phrase in phrases), *map(class_phrase, dataset.schema.label.classes), *EVERYDAY]
-    embedded_texts = model.embed(texts, store, emit)
-    for config, _ in passes if is_on_cluster() else ():
-        stage_weights(config, store)
+        text = f"With under {FEWEST_IMAGES} training images, phrases are not checked by correlations."
+        emit(Notice(text, warning=True))
+    return passes
+
+
+def _embed_images(
+    passes: Sequence[FeaturePass], dataset: Dataset, store: Location, resources: Resources, emit: Emit
+) -> tuple[dict[str, Features], Features | None]:
+    """Run `passes` on the workers. Return each part's embeddings, and the learner's features of train if it ran."""
+    if is_on_cluster():
+        for config, _ in passes:
+            stage_weights(config, store)
     with marks_in(dataset.folder, store) as marks:
-        job = partial(after_checking, marks, partial(embed, passes, dataset.folder, store))
+        job = partial(after_checking, marks, partial(store_features, passes, dataset.folder, store))
         of_model, *of_learner = launcher_for(resources).run(job, emit)
-    scores = PhraseScores(dataset, model, {n: part.read() for n, part in of_model.items()}, embedded_texts, answers)
-    return scores, of_learner[0]["train"].read() if of_learner else None
+    embeddings = {part: stored.read() for part, stored in of_model.items()}
+    return embeddings, of_learner[0]["train"].read() if of_learner else None
 
 
-def _analysis(rows: list[dict[str, Any]], model: str, title: str) -> Analysis:
-    kept = [row for row in rows if not row["dropped"]]
-    aucs = [row["auc"] for row in kept if "auc" in row]
-    result = {"model": _shown(model), "kept": len(kept), "auc": fmean(aucs) if aucs else None, "phrases": rows}
-    plot = partial(plots.bars, kept or rows, "concept", ["yes", "learnability", "auc"], f"{title}: model-labelled")
-    return Analysis("phrases", result, rows, [{"kept": float(len(kept)), "auc": result["auc"]}], plot)
+def _analysis(summaries: list[PhraseSummary], model: str, title: str) -> Analysis:
+    """Return what is stored about the phrases: the job's result, its table, and a bar chart of the kept ones."""
+    kept = [summary for summary in summaries if not summary["dropped"]]
+    aucs = [summary["auc"] for summary in kept if "auc" in summary]
+    mean_auc = fmean(aucs) if aucs else None
+    result = {"model": _short_model_name(model), "kept": len(kept), "auc": mean_auc, "phrases": summaries}
+    plot = partial(plots.bars, kept or summaries, "concept", ["yes", "learnability", "auc"], f"{title}: model-labelled")
+    return Analysis("phrases", result, summaries, [{"kept": float(len(kept)), "auc": mean_auc}], plot)
 
 
-def _tell_of(rows: Sequence[dict[str, Any]], emit: Emit) -> None:
-    if dropped := [f"{row['phrase']}: {row['dropped']}, since {row['detail']}" for row in rows if row["dropped"]]:
-        text = listing(f"{len(dropped):,} of {len(rows):,} phrases are dropped, unless --keep names them", dropped)
-        if len(dropped) == len(rows):
+def _report_poor_phrases(summaries: Sequence[PhraseSummary], emit: Emit) -> None:
+    """Warn of the phrases that are dropped or that disagree with people's answers. Raise if all are dropped."""
+    if dropped := [f"{row['phrase']}: {row['dropped']}, since {row['detail']}" for row in summaries if row["dropped"]]:
+        text = listing(f"{len(dropped):,} of {len(summaries):,} phrases are dropped, unless --keep names them", dropped)
+        if len(dropped) == len(summaries):
             raise UserError(text)
         emit(Notice(text, warning=True))
-    judged = (row for row in rows if not row["dropped"] and row.get("answers", 0) >= FEWEST_ANSWERS)
-    if poor := [row["phrase"] for row in judged if row.get("auc", 1) < NEAR_CHANCE]:
-        text = f"For these the model hardly agrees with the answers (AUC under {NEAR_CHANCE}), so reword or remove them"
+    checked = [row for row in summaries if not row["dropped"] and row.get("answers", 0) >= FEWEST_ANSWERS_TO_WARN]
+    if poor := [row["phrase"] for row in checked if row.get("auc", 1) < POOR_AUC]:
+        text = f"For these the model hardly agrees with the answers (AUC under {POOR_AUC}), so reword or remove them"
         emit(Notice(f"{text}: {some(poor)}.", warning=True))

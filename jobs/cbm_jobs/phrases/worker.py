@@ -1,4 +1,4 @@
-"""Stores a pretrained backbone's output for a whole data set, for a job that goes on with it outside the workers."""
+"""What the workers run for `cbm concepts`: they store frozen backbones' features for the whole data set."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,27 +16,48 @@ from cbm_shards.format.samples import Features
 from cbm_shards.hashed_rng import Indices
 
 
+class FeaturePass(NamedTuple):
+    """One pass of a frozen backbone over some parts of a data set."""
+
+    config: RunConfig  # names the backbone, and says how it sees the images
+    parts: Sequence[str]  # keys of `Dataset.parts()`
+
+
 class StoredFeatures(NamedTuple):
+    """Where the features of one part of a data set are stored."""
+
     path: Location
-    kept: Indices | None  # where a layer has dropped images
+    kept: Indices | None  # the stored rows that belong to the data set, if it is a layer that has dropped images
 
     def read(self) -> Features:
+        """Return the features (images, width). They are mapped into memory, unless images were dropped."""
         with local_copy(self.path) as copy:
             features: Features = np.lib.format.open_memmap(copy, mode="r")
         return features if self.kept is None else features[self.kept]
 
 
-def embed(
-    passes: Sequence[tuple[RunConfig, Sequence[str]]], data: Location, store: Location, worker: Worker
+def store_features(
+    passes: Sequence[FeaturePass], data: Location, store: Location, worker: Worker
 ) -> list[dict[str, StoredFeatures]]:
-    """Each pass has a frozen backbone's config, and the names of the data's parts to run it on."""
-    dataset, results = Dataset(data), []
-    for config, names in passes:
+    """Compute and store the features of each pass, unless they are stored already. Every rank must call this.
+
+    Args:
+        passes: The backbones, and the parts to run each on.
+        data: The packed data set.
+        store: The folder for the features.
+        worker: This rank.
+
+    Returns:
+        For each pass, where each part's features are, by the part's name.
+    """
+    dataset = Dataset(data)
+    results = []
+    for config, part_names in passes:
         with torch_settings(config, worker, trains=False):
             encoder = create_method(config, dataset.schema, store=store).predictor.encoder
             place(encoder, config, worker.ranks)
             stored = {}
-            for name in names:
+            for name in part_names:
                 part, split = dataset.parts()[name]
                 stage = FeatureStage(encoder, config, part, split, store, worker)
                 stage.features()

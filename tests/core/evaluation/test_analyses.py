@@ -25,6 +25,7 @@ NAN = float("nan")
 
 
 def concepts(*kinds, groups=None):
+    """Return concepts c0, c1, ... of these kinds. `groups` has a letter for each concept's group."""
     categories = {"categorical": ("a", "b", "c")}
     return tuple(
         Concept(name=f"c{j}", kind=kind, group=(groups or "pqrs")[j], categories=categories.get(kind, ()))
@@ -56,11 +57,12 @@ def test_what_a_corrected_concept_gives_the_label_head():
     np.testing.assert_allclose(inputs["probabilities"], by_probabilities, atol=1e-5)
 
 
-def test_a_value_rarer_than_the_percentile_gets_its_own_median():
+def test_a_value_rarer_than_the_percentile_gets_its_median():
     model = summing_model(Schema(label=Label(name="y"), concepts=concepts("binary", "binary")), [1.0, 1.0], "logits")
     logits = torch.cat([torch.linspace(-10, -9, 97), torch.tensor([2.0, 3, 8])])[:, None] * torch.tensor([1, -1])
     model.calibrate(logits, (logits > 0).float())
-    assert (model.present_logit[0], model.absent_logit[1]) == (3, -3)
+    assert model.present_logit[0] == 3
+    assert model.absent_logit[1] == -3
     assert model.absent_logit[0] == pytest.approx(np.percentile(logits[:, 0], 5))
 
 
@@ -88,10 +90,14 @@ HEADS = [("joint", {}), ("joint", {"method.connection": "probabilities", "method
 
 
 def mixed_model(name, settings):
+    """Return the schema of `MIXED`, a model for it with a random label head, and features for 23 images."""
     schema = Schema(label=Label(name="y", classes=("a", "b", "c")), concepts=MIXED)
     model = create_method(toy.config(name, settings), schema).predictor.requires_grad_(False)
     torch.manual_seed(0)
-    for tensor in [*model.head.parameters(), *(own for key, own in model.named_buffers() if key.endswith("_logit"))]:
+    for tensor in [
+        *model.head.parameters(),
+        *(buffer for key, buffer in model.named_buffers() if key.endswith("_logit")),
+    ]:
         tensor.normal_()
     return schema, model, torch.randn(23, model.encoder.width)
 
@@ -110,13 +116,13 @@ def test_a_curve_is_what_running_the_whole_head_at_each_point_gives(monkeypatch,
 
 
 @pytest.mark.parametrize(("name", "settings"), HEADS)
-def test_so_is_an_explanation(name, settings):
+def test_an_explanation_is_what_running_the_whole_head_for_each_value_gives(name, settings):
     schema, model, features = mixed_model(name, settings)
     state, given = model.concepts(features[:1]), torch.tensor([[NAN, 1, NAN, 2, NAN]])
     actual, found = model.label(state, given)[0], explain(model, schema, state, given).contributions
     for position, count in enumerate([3, 2, 1, 3, 2]):
         tried = [given.index_fill(1, torch.tensor([position]), value) for value in range(count)]
-        change = actual - torch.cat([model.label(state, own) for own in tried]).mean(0)
+        change = actual - torch.cat([model.label(state, corrections) for corrections in tried]).mean(0)
         assert found[MIXED[position].name] == pytest.approx((change[actual.argmax()] - change.mean()).item(), abs=1e-4)
 
 
@@ -198,8 +204,10 @@ def test_a_probe_finds_what_a_layer_holds_and_nothing_where_it_holds_nothing():
 
     splits = {"train": split(600, 0), "val": split(200, 1), "test": split(600, 2)}
     good, bad = (probe_layer(name, splits, concepts("binary", "real"))["test"] for name in ("informative", "noise"))
-    assert (good["concept_error"], good["concept_rmse"]) == pytest.approx((0, 0), abs=0.03)
-    assert (bad["concept_error"], bad["concept_rmse"]) == pytest.approx((0.5, 1), abs=0.08)
+    assert good["concept_error"] == pytest.approx(0, abs=0.03)
+    assert good["concept_rmse"] == pytest.approx(0, abs=0.03)
+    assert bad["concept_error"] == pytest.approx(0.5, abs=0.08)
+    assert bad["concept_rmse"] == pytest.approx(1, abs=0.08)
 
 
 RESNET_BLOCKS = {f"backbone.layer{n}.{block}": 32 * 2**n for n in (1, 2, 3, 4) for block in (0, 1)}
@@ -225,7 +233,8 @@ def test_probes_follow_each_block_and_each_fully_connected_layer(data, name, set
 
 def test_the_simulation_matches_lemmas_1_and_2_and_not_the_misprint():
     independent, standard = LinearSetting().simulate(30, 14)
-    assert (independent["closed_form"], independent["as_printed"]) == pytest.approx((17.53, 11.31), abs=0.005)
+    assert independent["closed_form"] == pytest.approx(17.53, abs=0.005)
+    assert independent["as_printed"] == pytest.approx(11.31, abs=0.005)
     assert standard["closed_form"] == pytest.approx(5 + 20 * 5 / 9)
     other = LinearSetting(d=6, k=2, sigma_x=2, sigma_c=0.5, sigma_y=1.5).simulate(25, 12)
     for row in (independent, standard, *other):

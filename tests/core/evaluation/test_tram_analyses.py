@@ -20,19 +20,21 @@ def test_calibration_error():
 def test_top5_accuracy_is_scikit_learns(tmp_path):
     rows = [{"image": f"{n}.png", "label": n % 9, "split": "train" if n < 9 else "test"} for n in range(40)]
     data = toy.packed(tmp_path, rows, split="split")
-    metrics = toy.train_here(toy.config(settings={"epochs": 1, "augment": "none"}), data, tmp_path / "run")
+    metrics = toy.train_here(toy.config(settings={"epochs": 1}), data, tmp_path / "run")
     (test,) = Loader(data, "test", image_size=16)
     logits = load_model(tmp_path / "run").predictor(test.image).label.detach()
     assert metrics["test"]["top5_accuracy"] == pytest.approx(top_k_accuracy_score(test.label, logits, k=5))
 
 
 def is_within_error(row, key="closed_form"):
+    """Return True if the simulation is within three standard errors of the formula under `key`."""
     return abs(row["simulated"] - row[key]) < 3 * row["standard_error"]
 
 
 def test_the_mixtures_variance_matches_and_the_misprint_does_not():
     row = PrivilegedSetting().mixture_variance()
-    assert (row["closed_form"], row["as_printed"]) == pytest.approx((17 / 3, 29 / 3))
+    assert row["closed_form"] == pytest.approx(17 / 3)
+    assert row["as_printed"] == pytest.approx(29 / 3)
     assert is_within_error(row)
     assert not is_within_error(row, "as_printed")
 
@@ -57,6 +59,7 @@ def test_the_printed_sufficient_condition_is_not_what_lemma_e5_gives():
     assert any(row["as_printed"] and not row["sufficient"] for row in rows)
 
 
+@pytest.mark.full
 def test_the_toy_finds_the_marginal_and_is_seeded():
     setting = ToySetting()
     trial = setting.trial(0.1, 0)

@@ -1,3 +1,5 @@
+"""`cbm audit` on toy data with planted mistakes."""
+
 import json
 
 import numpy as np
@@ -13,7 +15,7 @@ from cbm_jobs.label_noise.display import print_audit
 from cbm_shards import Loader
 from tracked import mlflow_run
 
-FROZEN = {"backbone.frozen": True, "augment": "none"}
+FROZEN = {"backbone.frozen": True, **toy.FP32}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,7 @@ def table(tmp_path_factory):
 
 
 def trained(table, name, settings, **roles):
+    """Pack `table` and train TRAM on it. Return the data's folder and the run's."""
     data, run = table.parents[1] / name, table.parents[1] / f"{name}-run"
     cbm_jobs.pack_table(table, data, image="image", **{"label": "label", **roles}, split="split", quiet=True)
     toy.train_here(
@@ -37,10 +40,12 @@ def trained(table, name, settings, **roles):
     return data, run
 
 
-def test_wrong_labels_come_first_with_the_right_suggestion(table, tmp_path):
+@pytest.mark.full
+def test_wrong_labels_come_first_with_the_right_suggestion(table, tmp_path, cbm):
     data, run = trained(table, "noisy", {}, privileged="annotator")
-    done = toy.cbm("audit", run, "--data", data, "--out", tmp_path / "audit.csv", "--json", "--parallel", 1)
-    result, found = json.loads(done.stdout), pd.read_csv(tmp_path / "audit.csv")
+    done = cbm("audit", run, "--data", data, "--out", tmp_path / "audit.csv", "--json", "--parallel", 1)
+    result = json.loads(done.stdout)
+    found = pd.read_csv(tmp_path / "audit.csv")
     assert list(found) == [
         "image",
         "label",
@@ -52,15 +57,18 @@ def test_wrong_labels_come_first_with_the_right_suggestion(table, tmp_path):
         "spot_check",
         "reviewed",
     ]
-    assert (len(found), found["score"].is_monotonic_decreasing) == (200, True)
+    assert len(found) == 200
+    assert found["score"].is_monotonic_decreasing
     truth = found["image"].map(dict(pd.read_csv(table)[["image", "true_label"]].to_numpy()))
     assert (found["suggested"] == truth).mean() > 0.93  # the labels themselves are 87% right
     assert roc_auc_score(found["label"] != truth, found["score"]) > 0.99
     assert result["disputed"] == (found["label"] != found["suggested"]).sum()
-    assert (result["judge"], result["folds"]) == ("folds", 3)
+    assert result["judge"] == "folds"
+    assert result["folds"] == 3
     assert result["wrong"] == pytest.approx((found["label"] != truth).sum(), rel=0.2)
     worst = result["annotators"][-1]
-    assert (worst["annotator"], worst["confusions"][0]["given"]) == ("3", "red")
+    assert worst["annotator"] == "3"
+    assert worst["confusions"][0]["given"] == "red"
     assert worst["low"] < (found["label"] == truth)[found["annotator"] == 3].mean() < worst["high"] < 0.6
 
     on_val = cbm_jobs.audit(run, tmp_path / "audit.csv", data=data, split="val", quiet=True)
@@ -78,7 +86,8 @@ def test_a_real_label_is_scored_by_its_distance(table, tmp_path):
         table.with_name("values.csv"), "real", FROZEN, label="value", privileged="annotator", regression=True
     )
     result = cbm_jobs.audit(run, tmp_path / "audit.csv", data=data, quiet=True)
-    found, std = pd.read_csv(tmp_path / "audit.csv"), rows["value"][rows["split"] == "train"].std(ddof=0)
+    found = pd.read_csv(tmp_path / "audit.csv")
+    std = rows["value"][rows["split"] == "train"].std(ddof=0)
     assert found["score"].to_numpy() == pytest.approx((found["label"] - found["suggested"]).abs() / std, abs=1e-5)
     assert result["annotators"][-1]["annotator"] == "3"
 
@@ -90,6 +99,7 @@ def test_a_column_that_gives_the_label_away_draws_a_warning(table, tmp_path, cap
     assert "true_label seems to give the label away" in warning
 
 
+@pytest.mark.full
 def test_mlflow_shows_the_latest_audit(data, tmp_path, client):
     cbm_jobs.train("baseline", data, run := tmp_path / "run", {**toy.SETTINGS, **FROZEN, "epochs": 1}, quiet=True)
     cbm_jobs.audit(run, tmp_path / "audit.csv", quiet=True)
@@ -102,6 +112,7 @@ def test_mlflow_shows_the_latest_audit(data, tmp_path, client):
         assert mlflow_run(client, run).data.metrics["audit-train/mean_score"] == score
 
 
+@pytest.mark.full
 def test_the_demos_annotators_do_not_give_the_label_away(tmp_path):
     table = synthetic.draw_table(tmp_path)
     roles = {"image": "image", "label": "label", "split": "split", "concepts": "*", "privileged": "annotator"}
@@ -109,14 +120,13 @@ def test_the_demos_annotators_do_not_give_the_label_away(tmp_path):
 
 
 def test_a_network_that_has_memorised_its_labels_does_not_judge_them(tmp_path):
-    rows, random = toy.rich_rows(train=90)[::-1], np.random.default_rng(0)
-    rows = list({row["image"]: row for row in rows}.values())
+    random = np.random.default_rng(0)
+    rows = list({row["image"]: row for row in toy.rich_rows(train=90)[::-1]}.values())
     toy.write_table(tmp_path / "source", rows)
     wrong = {row["image"] for row in rows if row["split"] == "train" and random.random() < 0.25}
-    rows = [
-        {**row, "label": toy.CLASSES[toy.CLASSES.index(row["label"]) - (row["image"] in wrong) * random.integers(1, 3)]}
-        for row in rows
-    ]
+    for row, shift in zip(rows, random.integers(1, 3, len(rows)), strict=True):
+        if row["image"] in wrong:
+            row["label"] = toy.CLASSES[toy.CLASSES.index(row["label"]) - shift]
     data, run = toy.packed(tmp_path, rows, split="split"), tmp_path / "run"
     settings = {
         **FROZEN,
@@ -135,6 +145,7 @@ def test_a_network_that_has_memorised_its_labels_does_not_judge_them(tmp_path):
     assert len(wrong & set(pd.read_csv(tmp_path / "audit.csv")["image"][: len(wrong)])) >= len(wrong) - 2
 
 
+@pytest.mark.full
 def test_concepts_and_all_splits_are_audited_and_can_be_cleaned(tmp_path, capsys):
     rows = toy.rich_rows(train=120, val=40, test=40)
     flipped = [row for row in rows if row["annotator"] == 2 and row["is_red"] != ""][::2]
@@ -143,21 +154,22 @@ def test_concepts_and_all_splits_are_audited_and_can_be_cleaned(tmp_path, capsys
     data, run = toy.packed(tmp_path, rows, **toy.ROLES), tmp_path / "run"
     toy.train_here(toy.config("sequential", {**FROZEN, "epochs": 20, "checkpoint_seconds": 60}), data, run)
     result = cbm_jobs.audit(run, tmp_path / "audit.csv", data=data, split="all", quiet=True)
-    assert {name: own["count"] for name, own in result["splits"].items()} == {"train": 150, "val": 40, "test": 40}
-    assert (result["wrong"] < 5, result["agreement"]["agreement"]) == (True, 1)
+    assert {name: noise["count"] for name, noise in result["splits"].items()} == {"train": 150, "val": 40, "test": 40}
+    assert result["wrong"] < 5
+    assert result["agreement"]["agreement"] == 1
     found = pd.read_csv(tmp_path / "audit-concepts.csv", dtype=str)
     assert len(found) == sum(row[name] != "" for row in rows for name in ("is_red", "tone"))
     assert set(found["image"][: len(flipped)]) == {row["image"] for row in flipped}
     assert result["concepts"]["by_concept"][0]["concept"] == "is_red"
-    assert min(result["annotators"], key=lambda own: own["concept_reliability"])["annotator"] == "2"
+    assert min(result["annotators"], key=lambda row: row["concept_reliability"])["annotator"] == "2"
     print_audit("audit.csv", json.loads(json.dumps(result, allow_nan=False)))
     assert capsys.readouterr().out.startswith(f"Between 0 and {result['high']:.0f} of the 230 labels")
 
     cleaned = cbm_jobs.clean(
-        data, tmp_path / "mended", audit=tmp_path / "audit-concepts.csv", suspects="relabel", quiet=True
+        data, tmp_path / "cleaned", audit=tmp_path / "audit-concepts.csv", suspects="relabel", quiet=True
     )
     assert cleaned["splits"]["train"]["concept_values"] == len(flipped)
-    (batch,) = Loader(tmp_path / "mended", batch_size=120, image_size=8)
+    (batch,) = Loader(tmp_path / "cleaned", batch_size=120, image_size=8)
     assert (batch.concepts[:, 0] == (batch.label == 2))[~batch.concepts[:, 0].isnan()].all()
 
 
@@ -172,21 +184,20 @@ def test_a_review_is_not_overwritten(data, tmp_path):
 
 @pytest.mark.full
 def test_folds_train_side_by_side_on_ray_and_are_reused(table, tmp_path):
-    data, run = trained(table, "folded", {"epochs": 3}, privileged="annotator")
+    data, run = trained(table, "folded", {"epochs": 3, **toy.RANDOM_VIEWS}, privileged="annotator")
     arguments = ["audit", run, "--data", data, "--folds", 2, "--out", tmp_path / "audit.csv"]
     assert "Fold 2 of 2 has finished" in toy.cbm(*arguments, "--parallel", 2).stderr
-    first, stages = (
-        (tmp_path / "audit.csv").read_text(),
-        {path: path.stat().st_mtime for path in run.glob("stages/*/weights*")},
-    )
-    assert (toy.cbm(*arguments, "--parallel", 1, "--cpus-per-worker", 1).returncode, len(stages)) == (0, 3)
+    first = (tmp_path / "audit.csv").read_text()
+    stages = {path: path.stat().st_mtime for path in run.glob("stages/*/weights*")}
+    assert len(stages) == 3
+    assert toy.cbm(*arguments, "--parallel", 1, "--cpus-per-worker", 1).returncode == 0
     assert stages == {path: path.stat().st_mtime for path in run.glob("stages/*/weights*")}
     assert first.count("\n") == (tmp_path / "audit.csv").read_text().count("\n") == 201
 
 
 @pytest.mark.full
 def test_a_fine_tuned_run_is_judged_by_the_backbone_that_it_began_with(data, tmp_path):
-    settings = {"backbone.name": "resnet18.a1_in1k", "image_size": 32, "epochs": 1, "augment": "none"}
+    settings = {"backbone.name": "resnet18.a1_in1k", "image_size": 32, "epochs": 1, **toy.FP32}
     for name, more in {"tuned": {}, "frozen": FROZEN}.items():
         toy.train_here(toy.config(settings=settings | more), data, tmp_path / name)
         result = cbm_jobs.audit(tmp_path / name, tmp_path / f"{name}.csv", data=data, quiet=True)

@@ -1,3 +1,5 @@
+"""`cbm clean` and `cbm consensus`, with tables as people and spreadsheets save them."""
+
 import io
 import json
 
@@ -14,7 +16,7 @@ from cbm_jobs.data.inspect import write_rows
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 
-FROZEN = {"backbone.frozen": True, "augment": "none"}
+FROZEN = {"backbone.frozen": True, **toy.FP32}
 # train/0.jpg has two rows, both red. train/1.png is green, train/2.jpg blue, and val/1.png green.
 AUDIT = """image,label,suggested,score,annotator,confidence,split,reviewed
 train/0.jpg,red,blue,0.9,0,0.6,train,
@@ -27,6 +29,8 @@ train/2.jpg,blue,blue,0.25,2,0.75,train,
 
 @pytest.fixture
 def cleaned(data, tmp_path):
+    """Returns a function that saves `text` as a table, passes it to `clean` as `option`, and returns the layer."""
+
     def make(text=AUDIT, option="audit", base=data, **options):
         (table := tmp_path / "table.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         clean(base, out := tmp_path / f"layer{len(list(tmp_path.iterdir()))}", **{option: table}, **options, quiet=True)
@@ -41,6 +45,7 @@ def rows_of(folder, split="train"):
 
 
 def labels(folder, split="train"):
+    """Return each image's list of labels."""
     return rows_of(folder, split).astype({"label": str}).groupby("image")["label"].agg(list).to_dict()
 
 
@@ -48,7 +53,7 @@ def test_dropping_copies_no_image_and_reuses_the_stored_features(data, cleaned, 
     layer = cleaned(suspects="drop")
     assert "1 rows of val, which is left as it is" in capsys.readouterr().err
     assert labels(layer) == {
-        name: own for name, own in labels(data).items() if name not in ("train/0.jpg", "train/1.png")
+        name: given for name, given in labels(data).items() if name not in ("train/0.jpg", "train/1.png")
     }
     assert sorted(path.name for path in layer.rglob("*.*")) == [
         "changes.csv",
@@ -57,13 +62,14 @@ def test_dropping_copies_no_image_and_reuses_the_stored_features(data, cleaned, 
         "train.parquet",
     ]
     assert cbm_jobs.inspect(layer, verify=True, quiet=True)["splits"]["train"] == {"images": 47, "rows": 59}
-    (whole,), (kept,) = (Loader(own, batch_size=49, image_size=8, shuffle=False) for own in (data, layer))
+    (whole,), (kept,) = (Loader(folder, batch_size=49, image_size=8, shuffle=False) for folder in (data, layer))
     names = Dataset(data).image_names("train").to_pylist()
     assert torch.equal(
         kept.image, whole.image[[names.index(name) for name in Dataset(layer).image_names("train").to_pylist()]]
     )
 
-    config, store = toy.config(settings={**FROZEN, "epochs": 8, "optimizer.lr": 0.01}), tmp_path / "stages"
+    config = toy.config(settings={**FROZEN, "epochs": 8, "optimizer.lr": 0.01, "checkpoint_seconds": 60})
+    store = tmp_path / "stages"
     toy.train_here(config, data, tmp_path / "before", store=store)
     assert toy.train_here(config, layer, tmp_path / "after", store=store)["test"]["accuracy"] == 1
     assert len(list(store.glob("features-*"))) == 3
@@ -76,7 +82,8 @@ def test_dropping_copies_no_image_and_reuses_the_stored_features(data, cleaned, 
 
 def test_relabelling_changes_val_only_when_asked(data, cleaned, capsys):
     layer = cleaned(suspects="relabel", threshold=0.78)
-    assert (labels(layer), labels(layer, "val")) == (labels(data) | {"train/0.jpg": ["blue"] * 2}, labels(data, "val"))
+    assert labels(layer) == labels(data) | {"train/0.jpg": ["blue"] * 2}
+    assert labels(layer, "val") == labels(data, "val")
     assert pd.read_csv(layer / "changes.csv")[["before", "after"]].to_numpy().tolist() == [["red", "blue"]] * 2
     assert labels(cleaned(suspects="relabel", split=["train", "val"]), "val")["val/1.png"] == ["red"]
     assert "Val has changed" in capsys.readouterr().err
@@ -104,11 +111,8 @@ def test_wrong_labels_without_weight_are_not_learnt(tmp_path, name):
     config = toy.config(
         name, {**FROZEN, "epochs": 20, "optimizer.lr": 0.01, "checkpoint_seconds": 60, "select": "last"}
     )
-    before, after = (
-        toy.train_here(config, own, tmp_path / f"run-{own.name}")["test"]["accuracy"]
-        for own in (data, tmp_path / "layer")
-    )
-    assert (before < 0.6, after) == (True, 1)
+    assert toy.train_here(config, data, tmp_path / "before")["test"]["accuracy"] < 0.6
+    assert toy.train_here(config, tmp_path / "layer", tmp_path / "after")["test"]["accuracy"] == 1
 
 
 def test_annotators_are_dropped_by_name(data, tmp_path):
@@ -122,6 +126,7 @@ def test_annotators_are_dropped_by_name(data, tmp_path):
 
 
 def reviewed(*verdicts):
+    """Return `AUDIT` with one of `verdicts` in each row."""
     header, *lines = AUDIT.splitlines()
     return "\n".join([header, *(line + verdict for line, verdict in zip(lines, verdicts, strict=True))])
 
@@ -138,7 +143,7 @@ def reviewed(*verdicts):
 def test_a_review_is_applied_as_it_was_saved(data, cleaned, saved):
     layer = cleaned(saved(reviewed("accept", "", "", "drop", "Green")), "reviewed")
     expected = labels(data) | {"train/0.jpg": ["blue"] * 2, "train/2.jpg": ["green"]}
-    assert labels(layer) == {name: own for name, own in expected.items() if name != "train/1.png"}
+    assert labels(layer) == {name: given for name, given in expected.items() if name != "train/1.png"}
 
 
 def test_a_review_outranks_the_scores(data, cleaned, tmp_path):
@@ -223,38 +228,42 @@ def test_a_concepts_review_sets_or_blanks_its_value(cleaned):
         "image,concept,reviewed\ntrain/1.png,is_red,yes\ntrain/1.png,tone,drop\ntrain/2.jpg,Tone,warm", "reviewed"
     )
     rows = rows_of(layer).set_index("image")
-    assert (rows["concept/is_red"]["train/1.png"], rows["concept/tone"]["train/2.jpg"]) == (1, "warm")
+    assert rows["concept/is_red"]["train/1.png"] == 1
+    assert rows["concept/tone"]["train/2.jpg"] == "warm"
     assert pd.isna(rows["concept/tone"]["train/1.png"])
 
 
-def test_the_consensus_outvotes_two_poor_annotators_and_becomes_a_layer(tmp_path):
+def test_the_consensus_outvotes_two_poor_annotators_and_becomes_a_layer(tmp_path, cbm):
     """Two of the five always say red, so with one slip beside them the majority is wrong."""
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for number, who in np.ndindex(90, 5):
         label = "red" if who < 2 or random.random() < 0.1 else toy.CLASSES[number % 3]
         rows.append({"image": f"{number}.png", "label": label, "annotator": who, "split": "train"})
     data, out = toy.packed(tmp_path, rows, split="split", privileged=["annotator"]), tmp_path / "consensus.csv"
 
-    def right():
+    def share_right():
         found = pd.read_csv(out)
-        assert (len(found), found["confidence"].is_monotonic_increasing) == (90, True)
+        assert len(found) == 90
+        assert found["confidence"].is_monotonic_increasing
         return np.mean(
             [toy.CLASSES[int(name[:-4]) % 3] == label for name, label in found[["image", "label"]].to_numpy()]
         )
 
     cbm_jobs.consensus(data, out, method="majority", quiet=True)
-    votes = pd.DataFrame(rows).groupby("image")["label"].agg(lambda own: own.value_counts().max())
+    votes = pd.DataFrame(rows).groupby("image")["label"].agg(lambda given: given.value_counts().max())
     assert pd.read_csv(out, index_col="image")["confidence"].to_dict() == pytest.approx((votes / 5).to_dict())
-    assert right() < 0.9
-    result = json.loads(toy.cbm("consensus", data, "--out", out, "--json").stdout)
-    assert (right() > 0.95, result["overruled"] > 8) == (True, True)
+    assert share_right() < 0.9
+    result = json.loads(cbm("consensus", data, "--out", out, "--json").stdout)
+    assert share_right() > 0.95
+    assert result["overruled"] > 8
     clean(data, tmp_path / "layer", consensus=out, quiet=True)
     assert labels(tmp_path / "layer") == {
         name: [label] * 5 for name, label in pd.read_csv(out)[["image", "label"]].to_numpy()
     }
 
 
-def test_single_labels_need_a_models_voice(single_rows, tmp_path):
+def test_single_labels_need_a_models_vote(single_rows, tmp_path):
     with pytest.raises(UserError, match="Every image has one label"):
         cbm_jobs.consensus(single_rows, tmp_path / "out.csv")
     toy.train_here(toy.config(settings={**FROZEN, "epochs": 5}), single_rows, tmp_path / "run")

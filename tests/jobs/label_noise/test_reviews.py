@@ -15,8 +15,9 @@ import toy
 from cbm_core import UserError
 from cbm_core.config_parsing import build_config
 from cbm_distributed.worker.judges import fold_config
-from cbm_jobs.label_noise import audit as auditing
-from cbm_jobs.label_noise import clean as cleaning
+from cbm_jobs.label_noise import audit as audit_module
+from cbm_jobs.label_noise import clean as clean_module
+from cbm_jobs.label_noise import judging
 from cbm_jobs.label_noise.display import print_audit
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.pack import pack
@@ -34,11 +35,14 @@ SMALL = {
 @pytest.fixture(scope="module")
 def patients(tmp_path_factory):
     """Five shots of each of 56 patients, who can be told apart by a pattern. 13 have the wrong label on all five."""
-    folder, random, rows = tmp_path_factory.mktemp("patients"), np.random.default_rng(0), []
+    folder = tmp_path_factory.mktemp("patients")
+    random = np.random.default_rng(0)
+    rows = []
     for patient in range(56):
         pattern = random.integers(0, 110, (4, 4, 3)).repeat(4, 0).repeat(4, 1)
         pattern[..., patient % 3] += 70
-        label = toy.CLASSES[(patient + (patient < 13) * (1 + patient % 2)) % 3]
+        shift = 1 + patient % 2 if patient < 13 else 0
+        label = toy.CLASSES[(patient + shift) % 3]
         for shot in range(5):
             name = f"{patient}-{shot}.png"
             Image.fromarray((pattern + random.integers(0, 70, pattern.shape)).astype(np.uint8)).save(folder / name)
@@ -55,13 +59,16 @@ def audited(patients, out, **options):
 
 
 def review(path, truth, rows):
+    """Fill in the true labels as verdicts, in the rows of the table at `path` that the query `rows` selects."""
     table = pd.read_csv(path)
     table.assign(reviewed=table["image"].map(truth).where(table.eval(rows))).to_csv(path, index=False)
 
 
 def test_shots_of_one_patient_do_not_confirm_each_other_and_a_review_narrows_the_range(patients, tmp_path, capsys):
-    (folder, truth), out = patients, tmp_path / "audit.csv"
-    before, table = audited(patients, out), pd.read_csv(out)
+    folder, truth = patients
+    out = tmp_path / "audit.csv"
+    before = audited(patients, out)
+    table = pd.read_csv(out)
     assert before["wrong"] == pytest.approx(65, rel=0.2)
     assert before["low"] <= 65 <= before["high"] < 140
     assert roc_auc_score(table["label"] != table["image"].map(truth), table["score"]) > 0.95
@@ -89,13 +96,13 @@ def test_shots_of_one_patient_do_not_confirm_each_other_and_a_review_narrows_the
 
 def test_a_review_that_is_saved_while_the_audit_runs_is_kept_and_read(patients, tmp_path, monkeypatch):
     audited(patients, out := tmp_path / "audit.csv")
-    judge = auditing.judged_tables
+    judge = judging.judged_tables
 
     def while_a_person_saves(*arguments):
         review(out, patients[1], "spot_check > 0")
         return judge(*arguments)
 
-    monkeypatch.setattr(auditing, "judged_tables", while_a_person_saves)
+    monkeypatch.setattr(audit_module, judge.__name__, while_a_person_saves)
     assert audited(patients, out)["reviewed"] == 100
     assert pd.read_csv(out)["reviewed"].count() == 100
 
@@ -108,7 +115,8 @@ def test_one_image_with_two_labels_does_not_turn_off_the_guards(tmp_path):
     result = cbm_jobs.audit(tmp_path / "run", tmp_path / "audit.csv", data=data, quiet=True)
     assert not result["is_judged"]
     assert result["is_lower_bound"]
-    assert (result["low"], result["high"]) == (0, 121)
+    assert result["low"] == 0
+    assert result["high"] == 121
 
 
 def test_folds_do_not_start_from_a_run_that_may_have_learnt_the_labels(patients):
@@ -120,9 +128,11 @@ def test_folds_do_not_start_from_a_run_that_may_have_learnt_the_labels(patients)
 @pytest.fixture(scope="module")
 def repeated(tmp_path_factory):
     """As earlier releases packed it. On the 6 train images, cy differs from ada and bo, and is there four times."""
-    folder, rows = tmp_path_factory.mktemp("repeated"), []
+    folder = tmp_path_factory.mktemp("repeated")
+    rows = []
     for number, name in np.ndindex(12, 3):
-        label = toy.CLASSES[(number + (name == 2 and number < 6)) % 3]
+        shift = 1 if name == 2 and number < 6 else 0
+        label = toy.CLASSES[(number + shift) % 3]
         split = "train" if number < 6 else "val"
         rows.append({"image": f"{number}.png", "label": label, "annotator": ["ada", "bo", "cy"][name], "split": split})
     source = toy.source(folder, rows, split="split", privileged=["annotator"])
@@ -133,7 +143,7 @@ def repeated(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["dawid-skene", "majority"])
-def test_one_person_has_one_voice_and_all_splits_count_in_the_agreement(repeated, tmp_path, method):
+def test_one_person_has_one_vote_and_all_splits_count_in_the_agreement(repeated, tmp_path, method):
     result = cbm_jobs.consensus(repeated, tmp_path / "out.csv", method=method, split="all", quiet=True)
     found = pd.read_csv(tmp_path / "out.csv", index_col="image")
     assert found["label"].to_dict() == {f"{number}.png": toy.CLASSES[number % 3] for number in range(12)}
@@ -175,7 +185,7 @@ def test_after_a_full_disk_the_same_cleaning_goes_on(data, tmp_path, monkeypatch
         raise OSError("The disk is full")
 
     with monkeypatch.context() as patched:
-        patched.setattr(cleaning, step, full)
+        patched.setattr(clean_module, step, full)
         with pytest.raises(OSError, match="full"):
             cbm_jobs.clean(data, tmp_path / "layer", drop_annotators="1", quiet=True)
     counts = cbm_jobs.clean(data, tmp_path / "layer", drop_annotators="1", quiet=True)["splits"]["train"]

@@ -18,7 +18,7 @@ from cbm_core.images.resizing import whole_view
 from cbm_core.models.encoder import Encoder
 from cbm_distributed.worker import features
 from cbm_jobs.data.inspect import write_rows
-from cbm_jobs.phrases.phrase_files import read_phrases
+from cbm_jobs.phrases.inputs import read_phrases
 from cbm_shards.format.dataset import Dataset
 from tiny_models import vision_language
 
@@ -32,7 +32,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def own_data(data, tmp_path):
+def data_copy(data, tmp_path):
+    """A copy of the toy data, since labelling stores its embeddings in the data's folder."""
     return shutil.copytree(data, tmp_path / "data")
 
 
@@ -42,6 +43,7 @@ def rows_of(data):
 
 
 def library_scores(folder, files, phrases):
+    """Return the logits (images, phrases) that `transformers` computes with the model in `folder`."""
     import transformers
 
     model, processor = (
@@ -56,34 +58,39 @@ def library_scores(folder, files, phrases):
 
 
 @pytest.mark.parametrize("kind", ["siglip", pytest.param("clip", marks=pytest.mark.full)])
-def test_an_image_gets_yes_where_the_library_scores_it_high(data, own_data, tmp_path, kind):
+def test_an_image_gets_yes_where_the_library_scores_it_high(data, data_copy, tmp_path, kind):
     model = vision_language(kind, tmp_path / kind)
-    result = cbm_jobs.label_concepts(own_data, tmp_path / "out", PHRASES, model=model, keep="*", **OPTIONS)
-    before, rows = rows_of(own_data), rows_of(tmp_path / "out")
+    result = cbm_jobs.label_concepts(data_copy, tmp_path / "out", PHRASES, model=model, keep="*", **OPTIONS)
+    before, rows = rows_of(data_copy), rows_of(tmp_path / "out")
     assert rows[list(before)].equals(before)
     scores = library_scores(model, [data.parent / "source" / name for name in rows["image"]], PHRASES)
     train = scores[(rows["split"] == "train") & ~rows["image"].duplicated()]
     z_scores = (scores - train.mean()) / train.std(ddof=0)
     assert ((rows[PHRASES] == (z_scores > 0.5)) | ((z_scores - 0.5).abs() < 1e-3)).all(axis=None)
     assert 0.05 < rows[PHRASES].mean(axis=None) < 0.6
-    assert (result["kept"], result["auc"], Dataset(tmp_path / "out").schema.model_labelled) == (3, None, PHRASES)
+    assert result["kept"] == 3
+    assert result["auc"] is None
+    assert Dataset(tmp_path / "out").schema.model_labelled == PHRASES
 
 
 @pytest.mark.full
-def test_it_resumes_and_other_phrases_pass_no_image_through_the_model(own_data, model, tmp_path, monkeypatch, client):
+def test_labelling_resumes_and_other_phrases_pass_no_image_through_the_model(
+    data_copy, model, tmp_path, monkeypatch, client
+):
     monkeypatch.setattr(features, "BATCHES_PER_PART", 1)
     monkeypatch.setattr(features, "PART_SIZE", 32)
-    counts, run = [], Encoder.backbone_output
+    counts = []
+    backbone_output = Encoder.backbone_output
 
     def counting(encoder, image):
         if len(counts) == 1 and not (tmp_path / "go").exists():
             raise KeyboardInterrupt
         counts.append(len(image))
-        return run(encoder, image)
+        return backbone_output(encoder, image)
 
     def label(out, phrases):
         with patch.object(Encoder, "backbone_output", counting):
-            return cbm_jobs.label_concepts(own_data, tmp_path / out, phrases, model=model, keep="*", **OPTIONS)
+            return cbm_jobs.label_concepts(data_copy, tmp_path / out, phrases, model=model, keep="*", **OPTIONS)
 
     with pytest.raises(KeyboardInterrupt):
         label("out", ["a slip"])
@@ -99,11 +106,13 @@ def test_it_resumes_and_other_phrases_pass_no_image_through_the_model(own_data, 
     identity = json.loads((tmp_path / "out/phrases/run.json").read_text())["id"]
     experiment = client.get_experiment_by_name("data").experiment_id
     (tracked,) = client.search_runs([experiment], f"tags.`cbm.run_id` = '{identity}'")
-    assert (tracked.info.status, tracked.data.metrics["phrases/kept"]) == ("FINISHED", 3)
+    assert tracked.info.status == "FINISHED"
+    assert tracked.data.metrics["phrases/kept"] == 3
 
 
 @pytest.fixture(scope="module")
 def layer(data, model, tmp_path_factory):
+    """The folder of a layer that was labelled with a few answers, and the result of labelling it."""
     folder = tmp_path_factory.mktemp("layer")
     answers = pd.DataFrame({"image": ["train/1.png", "train/2.jpg", "test/1.png"], "spots": [1, 0, 1]})
     phrases = {"is_red": "a warm glow", "spots": "spots", "hue": "something blue", "again": "Spots"}
@@ -112,22 +121,23 @@ def layer(data, model, tmp_path_factory):
 
 
 def test_peoples_answers_are_kept_and_judge_the_phrases_outside_test(data, layer):
-    before, rows, verdicts = rows_of(data), rows_of(layer[0]), {row["concept"]: row for row in layer[1]["phrases"]}
+    folder, result = layer
+    before, rows = rows_of(data), rows_of(folder)
+    summaries = {row["concept"]: row for row in result["phrases"]}
     known = before["is_red"].notna()
-    assert (rows["is_red"].notna().all(), (rows["is_red"] == before["is_red"])[known].all()) == (True, True)
+    assert rows["is_red"].notna().all()
+    assert (rows["is_red"] == before["is_red"])[known].all()
     assert rows.set_index("image")["spots"][["train/1.png", "train/2.jpg", "test/1.png"]].tolist() == [1, 0, 1]
-    assert verdicts["is_red"]["answers"] == before["image"][known & (before["split"] != "test")].nunique()
-    assert verdicts["spots"]["answers"] == 2
-    assert [verdicts[name]["dropped"] for name in ("hue", "again")] == ["class name", "duplicate"]
+    assert summaries["is_red"]["answers"] == before["image"][known & (before["split"] != "test")].nunique()
+    assert summaries["spots"]["answers"] == 2
+    assert [summaries[name]["dropped"] for name in ("hue", "again")] == ["class name", "duplicate"]
     assert list(rows) == [*before.columns[:6], "spots", *before.columns[6:]]
 
 
 @pytest.mark.full
-def test_they_are_marked_wherever_they_are_shown(data, layer, tmp_path, cbm):
+def test_model_labelled_concepts_are_marked_wherever_they_are_shown(data, layer, tmp_path, cbm):
     run, image = tmp_path / "run", data.parent / "source/test/0.jpg"
-    settings = toy.assignments(
-        {"backbone.frozen": True, "augment": "none", "epochs": 1, "method.concepts_per_class": 2}
-    )
+    settings = toy.assignments({"backbone.frozen": True, "epochs": 1, "method.concepts_per_class": 2})
     commands = [
         ["inspect", layer[0]],
         ["train", "sequential", "--data", layer[0], "--out", run, *settings],
@@ -169,7 +179,8 @@ def test_the_sheet_reaches_the_answers_and_they_decide_which_phrases_vary(data, 
         data, tmp_path / "out", tmp_path / "phrases.txt", model=model, **options, **OPTIONS
     )
     spots, kettle = result["phrases"]
-    assert (spots["answers"], spots["dropped"]) == (49, None)
+    assert spots["answers"] == 49
+    assert spots["dropped"] is None
     assert kettle["detail"] == "all its 49 answers say no"
 
 
