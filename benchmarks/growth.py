@@ -27,6 +27,7 @@ import cbm_jobs
 from cbm_core import UserError
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.answers.intervention_curves import Interventions
+from cbm_core.inference import engine
 
 CAP_BYTES = 3 * 2**30  # on a process's data segment
 TINY = {"backbone.name": "small-cnn", "image_size": 32, "augment": "none", "epochs": 1}
@@ -110,7 +111,7 @@ class Case(NamedTuple):
 
 CASES = {
     ungrouped_concepts: Case((300, 3000), Interventions, Interventions.curve),
-    explained_concepts: Case((300, 600)),
+    explained_concepts: Case((300, 600), engine, engine.explain),
     annotators: Case((500, 50_000)),
     classes: Case((2000, 20_000), Interventions, Interventions.curve),
     notes: Case((4000, 40_000)),

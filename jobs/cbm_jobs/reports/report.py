@@ -34,7 +34,7 @@ from cbm_jobs.analyses.analysis import (
 from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
-from cbm_jobs.prediction.image_sources import ImageSource, given_images, packed_images
+from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, packed_images
 from cbm_jobs.reports.audit_section import audit_section
 from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section
 from cbm_jobs.reports.curves_section import curves_section
@@ -211,7 +211,7 @@ def _audit_command(run: RunFolder, data: Dataset | None, annotator: str | None) 
 
 def _list_new_images(files: Images, model: SavedModel, count: int | None, emit: Emit) -> list[ImageSource]:
     """Return the first `count` of the given images, each name once. Without a count, raise if they are too many."""
-    sources, other_files = given_images(files, model.image_reading, model.bit_depth)
+    sources, other_files = list_given_images(files, model)
     sources = list({source.name: source for source in sources}.values())  # saved answers are matched by name
     if other_files:
         emit(Notice(f"These files are not images: {some(other_files, 3)}."))
