@@ -5,7 +5,7 @@ They differ only in where their images and answers come from, so they give the s
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -118,7 +118,7 @@ class InferenceEngine:
         """
         answer_model = self._answer_model_for(query)
         evidence = None if query.use == "override" else self.evidence
-        result = ImageResult(**self._label_and_concepts(output, query.answers, answer_model))
+        result = cast(ImageResult, self._label_and_concepts(output, query.answers, answer_model))
         if self._model_labelled and ("concepts" in result or evidence):
             result["model_labelled"] = self._model_labelled
         if not query.answers.codes.isnan().all():
