@@ -206,14 +206,16 @@ class InferenceEngine:
 def _with_precision_and_heads(predictor: Predictor, precision: Precision, heads_device: torch.device) -> Predictor:
     """Return `predictor` if it already has this precision and its heads on this device, and otherwise a copy that has.
 
-    The copy shares the encoder's weights, so it is cheap. The user's `model.predictor` stays in fp32 and where it is.
+    The copy shares all weights that need not move, so it is cheap. The user's `model.predictor` stays as it is.
     """
-    in_encoder = set(predictor.encoder.parameters())
-    head_devices = {parameter.device for parameter in predictor.parameters() if parameter not in in_encoder}
-    if predictor.encoder.precision == precision and head_devices <= {heads_device}:
+    encoder = predictor.encoder
+    in_encoder = {*encoder.parameters(), *encoder.buffers()}
+    head_tensors = [tensor for tensor in (*predictor.parameters(), *predictor.buffers()) if tensor not in in_encoder]
+    if encoder.precision == precision and all(tensor.device == heads_device for tensor in head_tensors):
         return predictor
-    adapted = copy.deepcopy(predictor, {id(predictor.encoder): None}).to(heads_device)  # everything but the encoder
-    adapted.encoder = copy.copy(predictor.encoder)
+    replacements: dict[int, Any] = {id(tensor): tensor.detach().to(heads_device) for tensor in head_tensors}
+    replacements[id(encoder)] = copy.copy(encoder)
+    adapted = copy.deepcopy(predictor, replacements)
     for module in adapted.modules():
         if isinstance(module, Encoder):
             module.precision = precision

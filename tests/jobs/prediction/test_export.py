@@ -44,7 +44,7 @@ for path in sys.argv[1:]:
             results[f"{path}|{size}|{case}"] = {name: x.tolist() for name, x in zip(about["outputs"], outputs)}
 print(json.dumps(results))
 """
-MANUAL = (Path(__file__).parents[3] / "docs/using.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/guides/export.md").read_text()
 READER = MANUAL[MANUAL.index("import numpy as np") : MANUAL.index("about = json.load")]  # defines read_image
 KINDS = {  # one for each kind of predictor
     "sequential": {"backbone.name": "resnet10t", "backbone.pretrained": False},
