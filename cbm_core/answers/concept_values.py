@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cbm_core.answers import spellings
 from cbm_core.answers.spellings import parse_number, parse_yes_or_no, says_cannot_tell, spelling_key
 from cbm_core.errors import UserError, suggest
 from cbm_core.schema import Concept
 
-CANNOT_TELL = spellings.CANNOT_TELL
 FAR_OUT = 5  # a real concept's value this many standard deviations from its mean is probably in other units
 LARGEST_Z_SCORE = 1e6
 LIST_SEPARATOR = re.compile(r"\s*[,;]\s*")

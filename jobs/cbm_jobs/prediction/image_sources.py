@@ -53,11 +53,6 @@ def list_given_images(images: Images, model: SavedModel) -> tuple[list[ImageSour
     return sources, other_files
 
 
-def given_images(images: Images, image_reading: Any, bit_depth: int | None) -> tuple[list[ImageSource], list[str]]:
-    """Return `list_given_images` for a model that reads images in this way."""
-    return list_given_images(images, SavedModel(None, None, None, 0, image_reading, bit_depth))  # type: ignore[arg-type]
-
-
 def packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
     """List the images of a split in the order in which they are stored, which packing drew at random.
 
