@@ -101,7 +101,7 @@ def _find_shards(patterns: Sequence[str]) -> list[Path]:
     shards: list[Path] = []
     for pattern in patterns:
         if pattern.startswith("pipe:"):
-            raise UserError(f"{pattern} is a command, and cbm runs no commands. Download the shards first.")
+            raise UserError(f"{pattern} is a command, and none is run. Download the shards first.")
         try:
             names = list(braceexpand(pattern))
         except ValueError as error:
