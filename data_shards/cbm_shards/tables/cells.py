@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from cbm_core.answers.spellings import NUMBER, normalise_text, parse_number, parse_yes_or_no, spelling_key, visible_text
+from cbm_core.answers.spellings import NUMBER, parse_number, parse_yes_or_no, spelling_key, visible_text
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.format.source import is_identifier
 from cbm_shards.problems import EXAMPLES, Problems
@@ -31,10 +31,6 @@ NUMBER_WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s*[^\W\d]{1,7}")
 MOST_REPORTED_PAIRS = 20
 FEWEST_MEASUREMENTS = 6  # fewer different whole numbers may be grades
 LONGEST_CELL = 32_767  # characters, as in a spreadsheet
-
-number = parse_number
-truth = parse_yes_or_no
-as_it_looks = normalise_text
 
 
 def is_missing(text: str) -> bool:

@@ -31,9 +31,6 @@ FEWEST_ANSWERS_TO_CHECK_UNITS = 3
 CANNOT_TELL_CODE = np.inf  # marks "can't tell" while a table is read; NaN marks an empty cell
 
 
-AnswerFile = TableFile
-
-
 @dataclass(frozen=True)
 class AnswerTable:
     """People's answers about k concepts, with one row for each image and annotator."""
