@@ -30,8 +30,7 @@ def rare(tmp_path_factory):
             row["label"] = "rare"
     data = toy.packed(folder, rows, split="split", concepts=["is_red"])
     small = {"backbone.name": "small-cnn", "image_size": 16, "backbone.frozen": True, "augment": "none"}
-    # `load_model` computes in fp32, and the stored scores are compared with its outputs.
-    toy.train_here(load_config("sequential", small | toy.FP32), data, folder / "run")
+    toy.train_here(load_config("sequential", small), data, folder / "run")
     return folder
 
 
