@@ -21,9 +21,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 GPU_PACKAGES = ROOT / ".gpu-packages"  # from `make gpu-packages`
 NEEDED_MODULES = (
-    "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis"
+    "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis "
+    "cloudpickle lazy_loader"
 )
-NEEDED_MODULES += " cloudpickle lazy_loader"
 
 
 class Part(NamedTuple):
