@@ -91,9 +91,9 @@ class ConceptExperiments:
         layer = model.predictor.concept_head
         head = copy.deepcopy(model.predictor.head)
         directions = torch.randn(layer.in_features, layer.out_features, generator=torch.manual_seed(seed))
-        train, val, test = (Examples(encoded.features @ directions, encoded.label) for encoded in rows)
+        train, val, held_out = (Examples(encoded.features @ directions, encoded.label) for encoded in rows)
         solve_rules(head, model.predictor.layout, train, val, PER_CLASS)
-        accuracy = (head(test.inputs).argmax(1) == test.target).float().mean().item()
+        accuracy = (head(held_out.inputs).argmax(1) == held_out.target).float().mean().item()
         self.figures[f"as many random concepts, {PER_CLASS} a class: accuracy"].append(accuracy)
 
     def measure_few_labels(self, seed: int) -> None:

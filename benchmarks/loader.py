@@ -31,7 +31,8 @@ from cbm_shards.format.samples import Samples
 from cbm_shards.images import crop_decoding
 from cbm_shards.images.augment import random_crops
 from cbm_shards.images.image_reader import Renderer
-from cbm_shards.importers.table import TableOptions, import_table
+from cbm_shards.importers.table import import_table
+from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
 from cbm_shards.loading.loader import Loader, WorkersLoader
 from cbm_shards.packing.pack import pack
