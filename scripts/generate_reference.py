@@ -31,7 +31,7 @@ LINE_LENGTH = 100  # a longer signature gets a line for each parameter
 # These classes also have members for internal use. The manual is a promise, so it shows only the members named here.
 PUBLIC_MEMBERS = {
     "Batch": ["image", "owner", "label", "concepts", "privileged", "label_smoothing", "per_row", "mean"],
-    "ConceptLoss": ["forward"],
+    "ConceptLoss": ["prepare", "forward"],
     "Correctable": ["head", "layout", "concepts", "head_inputs"],
     "DirectPredictor": [],
     "LabelHead": ["forward"],
@@ -231,16 +231,24 @@ def _result_classes(definition: Definition) -> list[Definition]:
     elif _is_typed_dict(definition):
         annotations = [*node.bases, *(member.annotation for member in node.body if isinstance(member, ast.AnnAssign))]
     else:
-        annotations = [member.returns for member in node.body if getattr(member, "name", "") == "__call__"]
+        methods = [member for member in node.body if isinstance(member, ast.FunctionDef)]
+        annotations = [method.returns for method in methods if method.name == "__call__"]
     names = [name for part in annotations if part for name in re.findall(r"\w+", ast.unparse(part))]
     found = [_find(definition.module, name) for name in names]
     return [result for result in found if result and isinstance(result.node, ast.ClassDef)]
 
 
 def _is_typed_dict(definition: Definition) -> bool:
-    bases = [ast.unparse(base) for base in getattr(definition.node, "bases", [])]
-    parents = filter(None, [_find(definition.module, base) for base in bases])
-    return "TypedDict" in bases or any(map(_is_typed_dict, parents))
+    return "TypedDict" in _base_names(definition) or any(map(_is_typed_dict, _parents(definition)))
+
+
+def _base_names(definition: Definition) -> list[str]:
+    return [ast.unparse(base) for base in getattr(definition.node, "bases", [])]
+
+
+def _parents(definition: Definition) -> list[Definition]:
+    """Return those of a class's base classes that the project defines."""
+    return list(filter(None, [_find(definition.module, name) for name in _base_names(definition)]))
 
 
 def _definition_section(definition: Definition) -> Iterator[str]:
@@ -291,7 +299,9 @@ def _field_rows(definition: Definition) -> list[list[str]]:
         annotation = re.sub(r"^ClassVar\[(.*)\]$", r"\1", ast.unparse(field.annotation))
         types[name] = f"`{annotation.replace(' | ', ' or ')}`"
     public = [name for name in meanings if _is_public(definition.node.name, name)]
-    return [[f"`{name}`", types.get(name, ""), meanings[name]] for name in public]
+    parents = _parents(definition) if _is_typed_dict(definition) else []
+    inherited = [row for parent in parents for row in _field_rows(parent)]
+    return [*inherited, *([f"`{name}`", types.get(name, ""), meanings[name]] for name in public)]
 
 
 def _parameters(function: ast.FunctionDef) -> list[str]:
@@ -340,8 +350,8 @@ def _parsed_docstring(node: ast.FunctionDef | ast.ClassDef) -> docstring_parser.
 
 
 def _prose(text: str) -> str:
-    """Escape what Markdown would take for HTML or emphasis. Code, in backticks or indented, stays as it is."""
-    parts = re.split(r"(`[^`]*`|^    .*$)", text, flags=re.MULTILINE)
+    """Escape what Markdown would take for HTML or for emphasis. Code and *emphasised words* stay as they are."""
+    parts = re.split(r"(`[^`]*`|^    .*$|\*\w[\w ]*\*)", text, flags=re.MULTILINE)
     parts[::2] = [part.replace("<", "&lt;").replace("*", r"\*") for part in parts[::2]]
     return "".join(parts)
 
