@@ -194,7 +194,9 @@ def test_a_batch_with_only_blank_concepts_gives_no_nan(data, batch):
 )
 def test_the_parts_of_a_batch_add_up_to_the_whole(data, batch, name):
     method = build_method(data, name)
-    parts = batch.split(30)
+    batch = batch.slice(0, 8)
+    assert len(batch.label) > len(batch)
+    parts = batch.split(10)
     assert min(map(len, parts)) == 0
     assert sum(total(method(part)) for part in parts).item() == pytest.approx(total(method(batch)).item(), rel=1e-5)
 

@@ -25,8 +25,8 @@ def images(count, size=32):
         ("mobilenetv3_small_050", 32, 1024),
         ("vit_tiny_patch16_224", 32, 192),
         ("torchvision/resnet18", 32, 512),
-        ("torchvision/squeezenet1_1", 64, 512),
-        ("torchvision/mobilenet_v3_small", 32, 1024),
+        pytest.param("torchvision/squeezenet1_1", 64, 512, marks=pytest.mark.full),
+        pytest.param("torchvision/mobilenet_v3_small", 32, 1024, marks=pytest.mark.full),
         pytest.param("googlenet", 64, 1024, marks=pytest.mark.full),
     ],
 )

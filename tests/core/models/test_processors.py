@@ -19,6 +19,8 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.features import FeatureStage
 from cbm_shards.format.dataset import Dataset
 
+pytestmark = pytest.mark.full  # loading the models of transformers takes seconds
+
 SIDE = 32
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VIT |= {"image_size": SIDE, "patch_size": 8, "initializer_range": 0.5}

@@ -107,6 +107,7 @@ def test_a_module_is_a_backbone_with_its_own_weights(data, tmp_path):
         toy.config(settings={"backbone.name": "given", "backbone.pretrained": False})
 
 
+@pytest.mark.full
 def test_an_augmentation_is_the_same_in_decoder_processes_which_have_no_copy_of_its_file(data, tmp_path):
     load_plugin(path := plugin_files.loose(tmp_path))
     path.unlink()

@@ -94,6 +94,7 @@ def real_label_data(tmp_path_factory):
     return toy.packed(folder, rows, **toy.ROLES, regression=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["tram", "joint", "multitask", "sequential", "independent", "cem", "senn"])
 def test_each_method_learns_a_real_label(real_label_data, tmp_path, name):
     head = {"method.head_lr": 0.05} if name in ("sequential", "independent") else {}
