@@ -33,7 +33,7 @@ GPU_PYTHON_VERSION ?= 3.12
 gpu-packages: $(INSTALLED)
 	rm -rf .gpu-packages
 	$(BIN)/pip install --quiet --constraint constraints.txt --target .gpu-packages --no-deps --no-compile \
-		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand chardetng-py cloudpickle \
+		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) annotated-types braceexpand chardet cloudpickle \
 		docstring-parser et-xmlfile lazy-loader openpyxl pydantic pydantic-core pydicom safetensors simplejpeg typing-extensions typing-inspection webdataset
 	$(if $(wildcard $(VENV)/lib/libturbojpeg.so.0),cp $(VENV)/lib/libturbojpeg.so.0 .gpu-packages/)
 
