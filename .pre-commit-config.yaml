@@ -20,7 +20,7 @@ repos:
         pass_filenames: false
       - id: stored-formats
         name: fixtures of stored formats are never changed
-        entry: git diff --cached --diff-filter=MDR --exit-code --name-status -- tests/formats/v*
+        entry: git diff --cached --diff-filter=MDR --exit-code --name-status -- tests/formats/v* tests/formats/sweep-v*
         language: system
         always_run: true
         pass_filenames: false

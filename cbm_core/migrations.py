@@ -20,6 +20,7 @@ DATA_VERSION = 5  # of a data set's or a layer's manifest.json
 RUN_VERSION = 2  # of run.json
 CONFIG_VERSION = 2  # of a training run's config.yaml
 MODEL_VERSION = 2  # of model.json
+SWEEP_VERSION = 2  # of sweep.json
 
 # For each key whose default has changed: its first default, which is also how runs behaved before the key existed.
 FIRST_DEFAULTS: Mapping[str, Any] = {
@@ -82,6 +83,11 @@ def upgrade_run_record(record: Document) -> Document:
         settings = {"precision": "fp32", **settings}
     defaults = {**FIRST_DEFAULTS, **_DEFAULTS_BEFORE_RULES, **record.get("defaults", {})}
     return {**record, "format_version": RUN_VERSION, "settings": settings, "defaults": defaults}
+
+
+def upgrade_sweep_index(index: Document) -> Document:
+    """Return a sweep.json in the newest format. Version 1 has no winner until the sweep's command is repeated."""
+    return {"winner": None, **index, "format_version": SWEEP_VERSION}
 
 
 def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:

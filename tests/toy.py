@@ -28,7 +28,7 @@ SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "e
 # For a test to add, if it is about one of these.
 RANDOM_VIEWS = {"augment": "crop-flip"}
 CHOOSING_ON_VAL = {"fewest_val_images": 0}  # by default, the toy data's 11 val images are too few to choose an epoch
-FP32 = {"precision": "fp32"}  # by default, a frozen backbone computes in bf16 on a CPU that has it
+FP32 = {"precision": "fp32"}  # by default, a backbone computes in bf16 on a CPU that has it
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 

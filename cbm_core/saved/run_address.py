@@ -3,7 +3,8 @@
 import importlib
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import Location, PathLike, locate, read_json
+from cbm_core.migrations import SWEEP_VERSION, upgrade_sweep_index
+from cbm_core.storage.files import Location, PathLike, locate, read_versioned
 
 MLFLOW_SCHEMES = ("models:/", "runs:/")
 MLFLOW_LOOKUP = "cbm_distributed.tracking.model_registry"  # imported by name: this package works without MLflow
@@ -34,8 +35,8 @@ def is_mlflow_address(address: PathLike) -> bool:
 
 def _winning_trial(sweep: Location) -> str:
     """Return the name of the trial that won the sweep in this folder."""
-    index = read_json(sweep / "sweep.json")
-    if winner := index.get("winner"):
+    index = upgrade_sweep_index(read_versioned(sweep / "sweep.json", SWEEP_VERSION))
+    if winner := index["winner"]:
         return str(winner)
     raise UserError(
         f"The sweep in {sweep} has recorded no winner. Repeat its command, which trains only what is unfinished "

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from cbm_core.errors import Damaged
 from cbm_core.events import Point
-from cbm_core.migrations import RUN_VERSION, upgrade_run_record
+from cbm_core.migrations import RUN_VERSION, SWEEP_VERSION, upgrade_run_record, upgrade_sweep_index
 from cbm_core.schema import Record
 from cbm_core.storage.files import (
     Location,
@@ -19,13 +19,12 @@ from cbm_core.storage.files import (
     locate,
     read_from,
     read_json,
-    read_record,
     read_versioned,
     write_json,
     write_text,
 )
 
-FORMAT_VERSION = 1  # of sweep.json and of the analyses
+FORMAT_VERSION = 1  # of the analyses
 SECONDS_BETWEEN_UPLOADS = 5
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED", "STOPPED"]  # only a sweep stops a run, on purpose
 
@@ -63,7 +62,7 @@ class TrialEntry(Record):
 class SweepIndex(Record):
     """The content of `sweep.json`: a sweep's trials, and what it varies."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = SWEEP_VERSION
     keys: tuple[str, ...]  # the config keys that the sweep varies
     metric: str  # the one to plot
     trials: tuple[TrialEntry, ...]
@@ -105,8 +104,12 @@ class RunFolder:
 
     def sweep(self) -> SweepIndex | None:
         """Return the content of `sweep.json`, or None if this is not a sweep."""
-        path = self.path / "sweep.json"
-        return read_record(path, SweepIndex, FORMAT_VERSION) if path.is_file() else None
+        if not (path := self.path / "sweep.json").is_file():
+            return None
+        try:
+            return SweepIndex.model_validate(upgrade_sweep_index(read_versioned(path, SWEEP_VERSION)))
+        except ValidationError as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
 
     def write_sweep(self, index: SweepIndex) -> None:
         """Write `sweep.json`."""
