@@ -15,10 +15,10 @@ import transformers
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from cbm_core.events import ignore
-from cbm_core.phrases.presence import EVERYDAY, presence
+from cbm_core.events import ignore_event
+from cbm_core.phrases.presence import EVERYDAY_PHRASES, measure_presence
 from cbm_core.phrases.vision_language import VisionLanguageModel
-from cbm_jobs.phrases.label_concepts import MODEL
+from cbm_jobs.phrases.label_concepts import DEFAULT_MODEL
 
 UNRELATED = (
     "rusty kettle, expensive tractor, folding ladder, a broken piano, a plastic helmet, a wheel, "
@@ -65,8 +65,8 @@ def sample_rows(folder: Path) -> pd.DataFrame:
 def embed_images(files: list[Path], cache_file: Path) -> torch.Tensor:
     """Return the images' embeddings, of shape (images, width). They are computed once, and kept in `cache_file`."""
     if not cache_file.is_file():
-        model = transformers.AutoModel.from_pretrained(MODEL).vision_model
-        processor = transformers.AutoImageProcessor.from_pretrained(MODEL)
+        model = transformers.AutoModel.from_pretrained(DEFAULT_MODEL).vision_model
+        processor = transformers.AutoImageProcessor.from_pretrained(DEFAULT_MODEL)
         images = (processor(Image.open(file).convert("RGB"), return_tensors="pt") for file in files)
         torch.save(torch.cat([model(**image).pooler_output for image in images]), cache_file)
     return torch.load(cache_file)
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    model = VisionLanguageModel(MODEL)
+    model = VisionLanguageModel(DEFAULT_MODEL)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name, lists in PHRASES.items():
         folder = arguments.data / name
@@ -86,10 +86,10 @@ def main() -> None:
         kinds = {kind: text.split(", ") for kind, text in lists.items()}
         if concepts := [column for column in rows if column.startswith("has_")]:
             kinds["concepts"] = [concept.replace("::", " ").replace("_", " ") for concept in concepts]
-        everyday = model.scores(features, model.embed(EVERYDAY, arguments.out, ignore))
+        everyday = model.scores(features, model.embed(EVERYDAY_PHRASES, arguments.out, ignore_event))
         for kind, phrases in kinds.items():
-            scores = model.scores(features, model.embed(phrases, arguments.out, ignore))
-            found = presence(scores, everyday)
+            scores = model.scores(features, model.embed(phrases, arguments.out, ignore_event))
+            found = measure_presence(scores, everyday)
             is_dropped = (found.is_absent | found.is_constant).numpy()
             print(f"{name}, {kind}: {is_dropped.sum()} of {len(phrases)} dropped")
             if kind == "concepts":

@@ -20,16 +20,16 @@ import torch
 import cbm_jobs
 from cbm_core import load_model
 from cbm_core.evaluation.concept_metrics import auc
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_core.machine import usable_cores
 from cbm_core.models.solving import Examples
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.training import train_run
-from cbm_jobs.analyses.worker import encoded_rows
+from cbm_jobs.analyses.worker import encode_split
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.packing.layers import layer_manifest, seen_from
+from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
 FROZEN = {"backbone.frozen": True, "augment": "none", "precision": "fp32"}
@@ -48,7 +48,7 @@ class ConceptExperiments:
         self.data = Dataset(data)
         self.out = out.resolve()
         self.stages = stages.resolve()
-        self.worker = Worker(Ranks(), usable_cores(), ignore)
+        self.worker = Worker(Ranks(), usable_cores(), ignore_event)
         self.figures = defaultdict(list)
 
     def train(self, recipe: str, data: Path, seed: int, **method: object) -> tuple[Path, dict[str, float]]:
@@ -70,7 +70,7 @@ class ConceptExperiments:
                     if column.startswith("concept/"):
                         rows = rows.set_column(n, column, pa.compute.if_else(is_hidden, None, rows[column]))
             written = write_parquet(out, f"annotations/{split}.parquet", rows)
-            splits[split] = seen_from(out, self.data, self.data.split(source)).model_copy(
+            splits[split] = split_for_layer(out, self.data, self.data.split(source)).model_copy(
                 update={"annotations": written}
             )
         layer_manifest(out, self.data, splits=splits).write(out)
@@ -87,7 +87,7 @@ class ConceptExperiments:
             run, test = self.train(recipe, self.data.folder, seed, concepts_per_class=count)
             self.figures[f"{recipe}, {count or 'all'} a class: accuracy"].append(test["accuracy"])
         model = load_model(run)
-        rows = [encoded_rows(model, self.data, split, self.stages, self.worker) for split in ("train", "val", "test")]
+        rows = [encode_split(model, self.data, split, self.stages, self.worker) for split in ("train", "val", "test")]
         layer = model.predictor.concept_head
         head = copy.deepcopy(model.predictor.head)
         directions = torch.randn(layer.in_features, layer.out_features, generator=torch.manual_seed(seed))
@@ -126,7 +126,9 @@ class ConceptExperiments:
         names = [concept.name for concept in self.data.schema.concepts]
         phrase_of_concept = {name: name.replace("::", " ").replace("_", " ") for name in names}
         no_concepts = self.out / "bare"
-        splits = {name: seen_from(no_concepts, self.data, split) for name, split in self.data.manifest.splits.items()}
+        splits = {
+            name: split_for_layer(no_concepts, self.data, split) for name, split in self.data.manifest.splits.items()
+        }
         for name in splits:
             rows = self.data.rows(name, ["sample", "source_row", "label"])
             written = write_parquet(no_concepts, f"annotations/{name}.parquet", rows)
@@ -166,7 +168,7 @@ class ConceptExperiments:
             ]
             if name == "calibrated phrases":
                 pairs = [(n, n) for n, row in enumerate(result["phrases"]) if not row["dropped"]]
-            features = encoded_rows(model, dataset, "test", self.stages, self.worker).features
+            features = encode_split(model, dataset, "test", self.stages, self.worker).features
             logits = model.predictor.concept_head(features).detach().numpy()
             labels = dataset.samples("test").annotations
             aucs = [_auc(logits[:, unit], truth[:, n]) for unit, n in pairs if truth[:, n].std()]

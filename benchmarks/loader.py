@@ -33,8 +33,8 @@ from cbm_shards.images.augment import random_crops
 from cbm_shards.images.image_reader import Renderer
 from cbm_shards.importers.table import import_table
 from cbm_shards.importers.table_columns import TableOptions
-from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
-from cbm_shards.loading.loader import Loader, WorkersLoader
+from cbm_shards.loading.ffcv_reader import FfcvReader, ensure_beton
+from cbm_shards.loading.loader import JobLoader, Loader
 from cbm_shards.packing.pack import pack
 
 IMAGE_SIZE = 224
@@ -67,7 +67,7 @@ def our_epoch(samples: Samples, **options: Any) -> Epoch:
 
 def our_epoch_on_a_thread(samples: Samples, renderer: Renderer | None = None) -> Epoch:
     """Return an epoch that decodes in this process, where libjpeg-turbo 3 can be hidden from it."""
-    return epochs_over(WorkersLoader(samples, torch.device("cpu"), renderer, **OPTIONS, threads=1))
+    return epochs_over(JobLoader(samples, torch.device("cpu"), renderer, **OPTIONS, threads=1))
 
 
 def decoding_epoch(samples: Samples) -> Epoch:
@@ -90,7 +90,7 @@ def decoding_epoch(samples: Samples) -> Epoch:
 
 def print_comparison(dataset: Dataset, repeats: int) -> None:
     samples = dataset.samples("train")
-    beton = written_beton(dataset, Worker(Ranks(), 2))
+    beton = ensure_beton(dataset, Worker(Ranks(), 2))
     shards = [str(shard.path) for shard in samples.shards]
     without_turbojpeg = patch.object(crop_decoding, crop_decoding.turbojpeg.__name__, lambda: None)
     epochs = {

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import cbm_jobs
-from cbm_core.label_noise.spot_check import NO_VERDICT, SAMPLE_SIZE, checked_total, draws
+from cbm_core.label_noise.spot_check import NO_VERDICT, SAMPLE_SIZE, estimate_wrong_total, priority_sampling_keys
 from cbm_jobs.label_noise.spot_checks import reviewed_items
 
 TABLES = {
@@ -59,9 +59,9 @@ def simulate_reviews(rows: pd.DataFrame, given: str, count: int) -> dict[str, fl
     wrong = (rows[given] != rows["truth"]).sum()
     ends = []
     for _ in range(count):
-        draw = draws(random.random(len(items.draw)), items.votes.sum(1))
+        draw = priority_sampling_keys(random.random(len(items.draw)), items.votes.sum(1))
         is_drawn = draw < np.partition(draw, SAMPLE_SIZE)[SAMPLE_SIZE]
-        checked = checked_total(items._replace(draw=draw, verdict=np.where(is_drawn, items.verdict, NO_VERDICT)))
+        checked = estimate_wrong_total(items._replace(draw=draw, verdict=np.where(is_drawn, items.verdict, NO_VERDICT)))
         ends.append((checked.low, checked.high))
     low, high = np.array(ends).T
     widths = (high - low) / len(rows)

@@ -21,10 +21,10 @@ from cbm_core.models.precision import autocast
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.packing.pack import pack
-from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource
+from cbm_shards.relabel.annotator_models import DEFAULT_MODELS, CheckedModel, ModelSource
 from cbm_shards.relabel.draws import Draws
 from cbm_shards.relabel.labeller import BATCH_SIZE, Labeller
-from cbm_shards.relabel.parts import Parts
+from cbm_shards.relabel.parts import RelabellingParts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -40,9 +40,9 @@ def pack_images(source: Path, count: int, folder: Path) -> Path:
 
 def time_job_and_bare(labeller: Labeller, data: Path) -> tuple[float, float]:
     """Return the seconds per image of the whole job, from shards to stored labels, and of its forward passes alone."""
-    cards = [ModelCard(ModelSource(name, random_weights=True), 0, "") for name in labeller.annotators]
+    cards = [CheckedModel(ModelSource(name, random_weights=True), 0, "") for name in labeller.annotators]
     with tempfile.TemporaryDirectory() as folder:
-        parts = Parts(Path(folder), Dataset(data), labeller.draws)
+        parts = RelabellingParts(Path(folder), Dataset(data), labeller.draws)
         started = time.perf_counter()
         for task in parts.tasks_left([cards]):
             parts.commit(*labeller.label(task))
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=334, help="for the paper's form")
     parser.add_argument("--all-images", type=int, default=24, help="for --all-annotators")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--models", nargs="+", default=TABLE_4)
+    parser.add_argument("--models", nargs="+", default=DEFAULT_MODELS)
     parser.add_argument("--precision", default="fastest")
     arguments = parser.parse_args()
     keep_freed_memory()

@@ -24,7 +24,7 @@ from timing import format_median, format_ratio, seconds_taken
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import Source, fit_schema, privileged_column
-from cbm_shards.loading.order import EpochPlan, share, shuffled_order
+from cbm_shards.loading.order import EpochPlan, rank_share, shuffled_order
 from cbm_shards.packing.pack import pack
 
 ANNOTATORS = 16
@@ -87,7 +87,7 @@ def measure_reading(folder: Path) -> Figures:
         epoch = EpochPlan(order, BATCH_SIZE, 64)
         for global_batch in map(epoch.global_batch, range(-(-len(order) // BATCH_SIZE))):
             for rank in range(RANKS):
-                share(global_batch, rank, RANKS)
+                rank_share(global_batch, rank, RANKS)
 
     figures["an epoch's first batch, s"] = seconds_taken(lambda: first_batch(2))
     first_batch(16)

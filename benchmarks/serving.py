@@ -22,7 +22,7 @@ from urllib3 import encode_multipart_formdata
 
 from cbm_core import load_model
 from cbm_core.allocator import keep_freed_memory
-from cbm_jobs.prediction.image_batches import place_for_images
+from cbm_jobs.prediction.image_batches import move_to_fastest_device
 from cbm_jobs.prediction.image_files import find_images
 
 BATCH_SIZES = (1, 4, 8, 16, 64)
@@ -39,7 +39,7 @@ def main() -> None:
     keep_freed_memory()
     files = find_images(arguments.images)[0][: arguments.count]
     model = load_model(arguments.run)
-    place_for_images(model, with_heads=True)
+    move_to_fastest_device(model, with_heads=True)
     side = model.config.image_size
     device = model.predictor.encoder.pixel_mean.device
     pixels = torch.rand(len(files), 3, side, side, device=device)

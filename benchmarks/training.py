@@ -29,13 +29,13 @@ import cbm_jobs
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.config import RunConfig
 from cbm_core.config_parsing import build_config, parse_overrides
-from cbm_core.events import Progress, ignore
+from cbm_core.events import Progress, ignore_event
 from cbm_core.machine import usable_cores
 from cbm_core.models.precision import autocast, resolved_precision
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved.model import create_method, place
+from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.training.checkpoints import Checkpoints
-from cbm_core.training.loop import Loop, Splits
+from cbm_core.training.loop import Loop, TrainingData
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import torch_settings
 from cbm_shards.format.dataset import Dataset
@@ -61,12 +61,12 @@ def our_loop(config: RunConfig, dataset: Dataset, steps: int, worker: Worker) ->
     """Yield our training loop, with epochs of so many `steps`. The images are repeated to fill them."""
     method = create_method(config, dataset.schema)
     train = dataset.samples("train")
-    place(method, config, worker.ranks)
+    move_to_device(method, config, worker.ranks)
     repeated = train.take(np.sort(np.arange(steps * config.batch_size) % len(train)))
     loader = open_loader(repeated, config, worker, training=True)
-    with tempfile.TemporaryDirectory() as folder, loader.kept_ready():
-        splits = Splits(dataset.schema, loader, None, loader.has_fixed_rows)
-        loop = Loop(method, config, splits, Checkpoints(Path(folder)), worker.ranks, ignore)
+    with tempfile.TemporaryDirectory() as folder, loader.keep_decoders_running():
+        splits = TrainingData(dataset.schema, loader, None, loader.has_fixed_rows)
+        loop = Loop(method, config, splits, Checkpoints(Path(folder)), worker.ranks, ignore_event)
         with closing(loop.writer):
             yield loop
 

@@ -4,7 +4,7 @@ import inspect
 from typing import NamedTuple
 
 from cbm_core.errors import UserError
-from cbm_core.plugins.registry import Registration, find, unknown
+from cbm_core.plugins.registry import Registration, find_plugin, unknown_name_error
 
 
 class StepParameter(NamedTuple):
@@ -28,7 +28,7 @@ BUILT_IN_STEPS: dict[str, list[StepParameter]] = {
 PRESETS = {"none": "", "shift": "shift:0.05"}  # whole values of `augment` that stand for other values
 
 
-class Step(NamedTuple):
+class AugmentStep(NamedTuple):
     """One parsed step of `augment`."""
 
     name: str
@@ -41,7 +41,7 @@ def step_names(augment: str) -> list[str]:
     return [text.partition(":")[0] for text in _step_texts(augment)]
 
 
-def parse_steps(augment: str) -> list[Step]:
+def parse_steps(augment: str) -> list[AugmentStep]:
     """Return the steps of `augment` in order. Raises UserError if one is unknown, repeated or misplaced."""
     names = step_names(augment)
     if len(set(names)) < len(names):
@@ -56,17 +56,17 @@ def _step_texts(augment: str) -> list[str]:
     return augment.split("-") if augment else []
 
 
-def _parse_step(text: str) -> Step:
+def _parse_step(text: str) -> AugmentStep:
     """Parse one step, such as `rotate:30`, and check its numbers."""
     name, *arguments = text.split(":")
-    plugin = None if name in BUILT_IN_STEPS else find("augmentation", name)
+    plugin = None if name in BUILT_IN_STEPS else find_plugin("augmentation", name)
     if name not in BUILT_IN_STEPS and not plugin:
-        raise unknown("augmentation", name, [*BUILT_IN_STEPS, "crop-flip"])
+        raise unknown_name_error("augmentation", name, [*BUILT_IN_STEPS, "crop-flip"])
     try:
         numbers = tuple(int(argument) if argument.isdecimal() else float(argument) for argument in arguments)
         if plugin:
             inspect.signature(plugin.value).bind("image", "rng", *numbers)
-            return Step(name, numbers, plugin)
+            return AugmentStep(name, numbers, plugin)
     except (ValueError, TypeError) as error:
         raise UserError(f"augment: {name} cannot be called as {text}: {error}.") from None
     parameters = BUILT_IN_STEPS[name]
@@ -75,4 +75,4 @@ def _parse_step(text: str) -> Step:
         ranges = ", then ".join(f"{parameter.name} from 0 to {parameter.maximum:g}" for parameter in parameters)
         raise UserError(f"augment: {name} takes {ranges or 'no number'}, so it cannot be {text}.")
     defaults = [parameter.default for parameter in parameters[len(numbers) :]]
-    return Step(name, (*numbers, *defaults))
+    return AugmentStep(name, (*numbers, *defaults))

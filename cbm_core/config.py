@@ -17,7 +17,7 @@ from pydantic import (
 
 from cbm_core.augmentations import step_names
 from cbm_core.migrations import stage_key_settings
-from cbm_core.plugins.registry import Registration, find, find_method
+from cbm_core.plugins.registry import Registration, find_method, find_plugin
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
@@ -83,7 +83,7 @@ class MethodConfig(Record):
 
 
 def _has_pretrained_weights(backbone: str) -> bool:
-    plugin = find("backbone", backbone)
+    plugin = find_plugin("backbone", backbone)
     return bool(plugin.options["is_pretrained"]) if plugin else backbone != SMALL_CNN
 
 
@@ -139,7 +139,7 @@ class BackboneConfig(Record):
     def _check_consistency(self) -> Self:
         if self.pretrained and not _has_pretrained_weights(self.name):
             raise ValueError(f"{self.name} has no pretrained weights; set backbone.pretrained=false")
-        if not self.pretrained and (plugin := find("backbone", self.name)) and plugin.options["is_built"]:
+        if not self.pretrained and (plugin := find_plugin("backbone", self.name)) and plugin.options["is_built"]:
             raise ValueError(f"{self.name} always starts from the weights that it was registered with")
         if self.frozen and self.train_from:
             raise ValueError("frozen=true trains none of the backbone, and train_from trains part of it; set only one")
@@ -484,9 +484,9 @@ class RunConfig(Record):
 
     def plugins(self) -> list[Registration]:
         """Return the loaded plug-ins that this run uses: its method, backbone, augmentations and metrics."""
-        found = [find("method", self.method.name), find("backbone", self.backbone.name)]
-        found += [find("augmentation", name) for name in step_names(self.augment)]
-        found += [find("metric", name) for name in self.metrics]
+        found = [find_plugin("method", self.method.name), find_plugin("backbone", self.backbone.name)]
+        found += [find_plugin("augmentation", name) for name in step_names(self.augment)]
+        found += [find_plugin("metric", name) for name in self.metrics]
         return [plugin for plugin in found if plugin]
 
     def plugin_checksums(self) -> dict[str, str]:

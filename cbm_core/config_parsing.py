@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from cbm_core.augmentations import parse_steps
 from cbm_core.config import BUILT_IN_METRICS, RunConfig, flatten
 from cbm_core.errors import UserError, suggest
-from cbm_core.plugins.registry import find, method_names, unknown
+from cbm_core.plugins.registry import find_plugin, method_names, unknown_name_error
 
 SECTIONS = ("method", "backbone", "optimizer", "schedule", "subset", "privileged")
 MOST_YAML_VALUES = 100_000  # a few nested aliases can expand to billions of values
@@ -88,15 +88,15 @@ def build_config(*layers: Mapping[str, Any]) -> RunConfig:
     Raises:
         UserError: A key is unknown, a value is invalid, or a method, augmentation or metric does not exist.
     """
-    config = validated(*layers)
+    config = build_stored_config(*layers)
     parse_steps(config.augment)
     for name in config.metrics:
-        if not find("metric", name):
-            raise unknown("metric", name, [*BUILT_IN_METRICS, "auto", "last"])
+        if not find_plugin("metric", name):
+            raise unknown_name_error("metric", name, [*BUILT_IN_METRICS, "auto", "last"])
     return config
 
 
-def validated(*layers: Mapping[str, Any]) -> RunConfig:
+def build_stored_config(*layers: Mapping[str, Any]) -> RunConfig:
     """Merge and check `layers` as `build_config` does, but do not check that the augmentations and metrics exist.
 
     This is for a stored run, whose config must be readable without those plug-ins.

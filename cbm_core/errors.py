@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-LOWER_RATE = "Try a lower optimizer.lr, with a new --out."
+LOWER_LR_HINT = "Try a lower optimizer.lr, with a new --out."
 
 
 class CbmError(Exception):
@@ -46,7 +46,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]!r}?"
-    return f"Choose from {some(by_lower.values(), 20)}."
+    return f"Choose from {short_list(by_lower.values(), 20)}."
 
 
 def check_choice(flag: str, value: str, choices: Collection[str]) -> None:
@@ -64,7 +64,7 @@ def check_choice(flag: str, value: str, choices: Collection[str]) -> None:
         raise UserError(f"Unknown {flag} {value!r}. {suggest(value, choices)}")
 
 
-def some(names: Iterable[str], limit: int = 8) -> str:
+def short_list(names: Iterable[str], limit: int = 8) -> str:
     """Join the first `limit` of `names` with commas, and say how many more there are: "a, b and 3 more"."""
     names = list(names)
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""

@@ -36,5 +36,5 @@ Event = Progress | Point | Notice
 Emit = Callable[[Event], None]  # the callback through which all work reports its events
 
 
-def ignore(event: Event) -> None:
+def ignore_event(event: Event) -> None:
     """Discard `event`. This is the `Emit` callback for work that nobody watches."""

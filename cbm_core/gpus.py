@@ -13,33 +13,33 @@ OLDEST_DRIVER = {"12": 525, "13": 580}  # the NVIDIA driver that each major vers
 OUT_OF_MEMORY = re.compile(r"(?i:cuda).*out of memory|_STATUS_(INTERNAL_ERROR_DEVICE_)?ALLOC|can't allocate memory")
 
 
-def usable_gpus() -> int:
+def count_usable_gpus() -> int:
     """Return the number of GPUs. If PyTorch cannot use one of them, warn and return 0."""
-    if (present := torch.cuda.device_count()) and (problem := machine_fault()):
+    if (present := torch.cuda.device_count()) and (problem := find_gpu_problem()):
         warnings.warn(f"{problem} Until then the work runs on the CPU.", stacklevel=1)
         return 0
     return present
 
 
-def machine_fault() -> str | None:
+def find_gpu_problem() -> str | None:
     """Return a message that says why PyTorch cannot use one of this machine's GPUs, or None if it can use all.
 
     A test kernel runs only on a GPU that the PyTorch build does not list as supported, because the process would then
     hold some of that GPU's memory until it exits.
     """
     for index in range(torch.cuda.device_count()):
-        if not _build_supports_gpu(index) and (problem := kernel_fault(torch.device("cuda", index))):
+        if not _build_supports_gpu(index) and (problem := find_kernel_problem(torch.device("cuda", index))):
             return problem
     return None
 
 
 def check_device(device: torch.device) -> None:
     """Raise UserError if `device` is a GPU that PyTorch cannot use."""
-    if device.type == "cuda" and (problem := kernel_fault(device)):
+    if device.type == "cuda" and (problem := find_kernel_problem(device)):
         raise UserError(f"{problem} --gpus-per-worker 0 runs on CPUs.")
 
 
-def kernel_fault(device: torch.device) -> str | None:
+def find_kernel_problem(device: torch.device) -> str | None:
     """Run a tiny kernel on the GPU `device`. Return None if it works, or else a message with the cause and a fix."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -72,7 +72,7 @@ def _suggest_fix(cause: str) -> str:
 
 
 @contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     """Within this block, turn PyTorch's out-of-memory errors into OutOfMemory, with the advice `remedy`.
 
     The job is then not restarted, since it would only run out of memory again.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from cbm_core.events import Emit, ignore
+from cbm_core.events import Emit, ignore_event
 from cbm_core.interruptions import StopRequest
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Ranks:
         return self.size > 1 or self.communicates_alone
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is rank 0, the leader, which writes the files and reports the progress."""
         return self.rank == 0
 
@@ -93,7 +93,7 @@ class Worker:
 
     ranks: Ranks
     threads: int  # the number of cores that this worker may use
-    emit: Emit = ignore
+    emit: Emit = ignore_event
     stop_request: StopRequest = field(default_factory=StopRequest)  # only the leader's is ever set
 
     @property
@@ -104,10 +104,10 @@ class Worker:
     @property
     def decoders(self) -> int:
         """The number of image decoders that this worker should run."""
-        return decoders_for(self.ranks.device, self.threads)
+        return decoder_count(self.ranks.device, self.threads)
 
 
-def decoders_for(device: torch.device, cores: int) -> int:
+def decoder_count(device: torch.device, cores: int) -> int:
     """Return how many image decoders to run for a worker that computes on `device` and has this many `cores`.
 
     A GPU worker leaves a quarter of its cores free. Otherwise the thread that launches its kernels would wait for a

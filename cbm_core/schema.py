@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 
 ConceptKind = Literal["binary", "categorical", "real"]
 PrivilegedKind = Literal["categorical", "numeric"]
@@ -90,7 +90,7 @@ class Schema(Record):
         if not (names := self.model_labelled):
             return None
         models = " and ".join(dict.fromkeys(filter(None, (concept.labelled_by for concept in self.concepts))))
-        which = "The concepts" if len(names) == len(self.concepts) else f"The concepts {some(names, 3)}"
+        which = "The concepts" if len(names) == len(self.concepts) else f"The concepts {short_list(names, 3)}"
         return f"{which} are model-labelled, by {models}, so they need not mean what their names say."
 
 
@@ -114,11 +114,11 @@ def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared:
     if model.label.is_real != data.label.is_real:
         raise UserError("The model and the data differ in their label: one has classes, the other real values.")
     if not shared and (unknown := [name for name in data.label.classes if name not in model.label.classes]):
-        raise UserError(f"The data has classes that the model does not know: {some(unknown)}. {SHARED_HINT}")
+        raise UserError(f"The data has classes that the model does not know: {short_list(unknown)}. {SHARED_HINT}")
     if not (with_concepts and data.concepts):
         return Schema(label=model.label)
     differences = _concept_differences(model, data, shared)
-    if found := [f"{how}: {some(names)}" for how, names in differences.items() if names]:
+    if found := [f"{how}: {short_list(names)}" for how, names in differences.items() if names]:
         message = f"The data's concepts differ from the model's; {'; '.join(found)}."
         raise UserError(message if shared else f"{message} {SHARED_HINT}")
     return Schema(label=model.label, concepts=model.concepts)

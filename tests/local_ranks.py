@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from cbm_core.events import Progress, ignore
+from cbm_core.events import Progress, ignore_event
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.cluster import LOOPBACK
 
@@ -34,7 +34,7 @@ class CrashAt:
             raise Crash
 
 
-def on_ranks(size, job, emit=ignore, device="cpu", timeout=60):
+def on_ranks(size, job, emit=ignore_event, device="cpu", timeout=60):
     """Run `job` on `size` ranks, and return each rank's result or the exception that it raised."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT) as pool:
         futures = [pool.submit(_one_rank, job, emit, rank, size, folder, device, timeout) for rank in range(size)]

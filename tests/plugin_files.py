@@ -77,17 +77,17 @@ lab = "lab_methods.own"
 """
 
 
-def loose(folder, source=ALL_KINDS):
+def write_plugin_file(folder, source=ALL_KINDS):
     """Write `source` to a plug-in file in `folder`, and return its path."""
     (path := folder / "own.py").write_text(source)
     return path
 
 
-def installed(folder):
+def install_plugin_package(folder):
     """Build and install the package with pip, and return the folder to put on the path."""
     (package := folder / "project/lab_methods").mkdir(parents=True)
     (package / "__init__.py").touch()
-    loose(package)
+    write_plugin_file(package)
     (package.parent / "pyproject.toml").write_text(PROJECT)
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, package.parent], check=True, capture_output=True)

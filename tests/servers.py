@@ -23,7 +23,7 @@ IN_A_MOUNT_NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 K8S = Path(__file__).parents[1] / "k8s"
 
 
-def lacking(reason):
+def skip_or_fail(reason):
     """Skip the test for this `reason`, or fail it if CBM_REQUIRE_PROGRAMS is set."""
     (pytest.fail if os.environ.get("CBM_REQUIRE_PROGRAMS") else pytest.skip)(reason)
 
@@ -31,12 +31,12 @@ def lacking(reason):
 def require_mount_namespaces():
     """Skip the test unless it can mount a file system that only its own child processes see."""
     if subprocess.run([*IN_A_MOUNT_NAMESPACE, "true"], capture_output=True).returncode:
-        lacking("unshare cannot make a mount namespace")
+        skip_or_fail("unshare cannot make a mount namespace")
 
 
 def program(name):
     """Return the path of the program called `name`. Skip the test if it is not installed."""
-    return shutil.which(name) or lacking(f"{name} is not installed")
+    return shutil.which(name) or skip_or_fail(f"{name} is not installed")
 
 
 def free_ports(count):

@@ -7,7 +7,7 @@ import torch
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
 
-def vision_language(kind, folder):
+def save_vision_language_model(kind, folder):
     """Save a model of this `kind`, "siglip" or "clip", to `folder`, and return that. Each letter is a token."""
     import tokenizers
     import transformers

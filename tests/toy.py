@@ -15,7 +15,7 @@ import cbm_jobs
 from cbm_core import load_model
 from cbm_core.answers.answer_file import load_answer_model, save_answer_model
 from cbm_core.config_parsing import build_config
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.training import train_run
 from cbm_shards.importers.table import TableOptions, import_table
@@ -97,7 +97,7 @@ def config(method="baseline", settings=None):
     return build_config({"method.name": method, **SETTINGS}, settings or {})
 
 
-def train_here(run_config, data, run, emit=ignore, store=None):
+def train_here(run_config, data, run, emit=ignore_event, store=None):
     """One worker in this process, with neither Ray nor MLflow."""
     return train_run(run_config, data, run, store or run / "stages", Worker(Ranks(), 1, emit))
 

@@ -6,14 +6,14 @@ from typing import Protocol
 
 from cbm_core.answers.answer_model import AnswerModel, AnswerSettings
 from cbm_core.answers.assumed_people import answer_model_without_data
+from cbm_core.answers.evidence import USES
 from cbm_core.answers.fitting import cautious_weight
-from cbm_core.answers.uses import USES
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors, tensors_checksum
 
 FORMAT_VERSION = 2
@@ -72,7 +72,7 @@ def save_answer_model(answer_model: AnswerModel, model: TrainedModel, run: PathL
         "model": tensors_checksum(model.predictor.state_dict()),
         "settings": answer_model.settings.model_dump_json(),
     }
-    save_tensors(locate(run) / FILE_NAME, answer_model.state_dict(), metadata)
+    save_tensors(to_location(run) / FILE_NAME, answer_model.state_dict(), metadata)
 
 
 def stored_answer_model(model: TrainedModel, run: PathLike) -> AnswerModel | None:
@@ -81,7 +81,7 @@ def stored_answer_model(model: TrainedModel, run: PathLike) -> AnswerModel | Non
     Raises:
         UserError: If the file is damaged, is from a later release, or does not belong to `model`.
     """
-    if not (path := locate(run) / FILE_NAME).is_file():
+    if not (path := to_location(run) / FILE_NAME).is_file():
         return None
     remedy = f"Remove it, and `cbm intervene {run}` writes it again."
     try:
@@ -122,7 +122,7 @@ def upgrade_answer_model(answer_model: AnswerModel, schema: Schema) -> AnswerMod
 
 def has_answer_model(model: TrainedModel, run: PathLike | None) -> bool:
     """Return whether `load_answer_model` can give an answer model for `model`, whose folder is `run`."""
-    has_file = run is not None and (locate(run) / FILE_NAME).is_file()
+    has_file = run is not None and (to_location(run) / FILE_NAME).is_file()
     return isinstance(model.predictor, Correctable) or (takes_evidence(model) and has_file)
 
 
@@ -140,7 +140,7 @@ def load_answer_model(model: TrainedModel, run: PathLike | None) -> AnswerModel:
     return answer_model_without_data(model.schema)
 
 
-def answer_model_notice(answer_model: AnswerModel, run: PathLike | None) -> str | None:
+def weak_answer_model_warning(answer_model: AnswerModel, run: PathLike | None) -> str | None:
     """Return a warning about `run` if its `answer_model` gives answers little or no weight, and otherwise None."""
     if not answer_model.settings.rows:
         return (

@@ -22,7 +22,7 @@ BIN_EDGES = (-1.15, -0.67, -0.32, 0.0, 0.32, 0.67, 1.15)  # cut a normal z-score
 TINY = 1e-12  # keeps a denominator above 0
 
 
-class Levels(NamedTuple):
+class AnswerLevels(NamedTuple):
     """A categorical fact about each answer: who gave it, or how certain they were."""
 
     names: tuple[str, ...]
@@ -30,14 +30,16 @@ class Levels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answers:
+class ConceptAnswers:
     """Answers about concepts. Each row is what one person says about one image."""
 
     codes: Tensor  # (rows, k) coded as in `Batch.concepts`, with NaN for no answer
-    levels: Mapping[str, Levels] = field(default_factory=dict)  # under "annotator" and "certainty", if those are known
+    levels: Mapping[str, AnswerLevels] = field(
+        default_factory=dict
+    )  # under "annotator" and "certainty", if those are known
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        levels = {kind: Levels(names, codes[rows]) for kind, (names, codes) in self.levels.items()}
+        levels = {kind: AnswerLevels(names, codes[rows]) for kind, (names, codes) in self.levels.items()}
         return type(self)(self.codes[rows], levels)
 
     def only(self, is_kept: Tensor) -> Self:
@@ -122,7 +124,7 @@ class AnswerModel(nn.Module):
         codes = codes.where(~codes.isnan(), 0)
         return torch.where(self.layout.is_real, (codes[..., None] > self.edges).sum(-1), codes.long())
 
-    def answer_weights(self, answers: Answers) -> Tensor:
+    def answer_weights(self, answers: ConceptAnswers) -> Tensor:
         """Return how much each answer counts, as (rows, k). An unknown annotator or certainty counts as average."""
         weights = self.settings.weight * (~answers.codes.isnan()).float()
         for kind, levels in answers.levels.items():
@@ -141,14 +143,14 @@ class AnswerModel(nn.Module):
         beliefs = self.beliefs(logits).gather(1, self.layout.first_unit + values * is_categorical)
         return torch.where(self.layout.is_binary & (values == 0), 1 - beliefs, beliefs).where(~self.layout.is_real, 1)
 
-    def shifts(self, logits: Tensor, answers: Answers) -> Tensor:
+    def shifts(self, logits: Tensor, answers: ConceptAnswers) -> Tensor:
         """Return what part of the way each unit moves from the concept `logits` to the `answers`, as (rows, units)."""
         values = self.value_indices(answers.codes)
         knew = self.answer_weights(answers) * self.known * self.probability_of(logits, values)
         shifts = knew / (knew + self.guess[self.first_value + values] + TINY)
         return shifts.index_select(1, self.layout.concept_of_unit)
 
-    def posterior_concepts(self, logits: Tensor, answers: Answers) -> Tensor:
+    def posterior_concepts(self, logits: Tensor, answers: ConceptAnswers) -> Tensor:
         """Return the (rows, units) probabilities of the concepts, given their `logits` and the `answers`."""
         predicted = self.layout.probabilities(logits)
         if self.settings.route == "classes":
@@ -156,7 +158,7 @@ class AnswerModel(nn.Module):
         answered = self.layout.as_units(answers.codes)
         return predicted + self.shifts(logits, answers) * (answered.where(~answered.isnan(), predicted) - predicted)
 
-    def posterior_label(self, predictor: Predictor, prior: PriorPrediction, answers: Answers) -> Tensor:
+    def posterior_label(self, predictor: Predictor, prior: PriorPrediction, answers: ConceptAnswers) -> Tensor:
         """Predict the label from the images and the answers together.
 
         Args:

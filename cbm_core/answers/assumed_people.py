@@ -13,9 +13,9 @@ import math
 import torch
 from torch import Tensor
 
-from cbm_core.answers.answer_model import BIN_EDGES, AnswerModel, Answers, AnswerSettings, Route, predict_prior
+from cbm_core.answers.answer_model import BIN_EDGES, AnswerModel, AnswerSettings, ConceptAnswers, Route, predict_prior
 from cbm_core.answers.fitting import (
-    Recorded,
+    RecordedRows,
     calibrate,
     cautious_weight,
     choose_route,
@@ -24,7 +24,7 @@ from cbm_core.answers.fitting import (
     value_frequencies,
     values_by_concept,
 )
-from cbm_core.models.method import Encoded, Predictor
+from cbm_core.models.method import EncodedRows, Predictor
 from cbm_core.schema import Concept, Schema
 
 RELIABILITY = 0.6  # Cohen's kappa between a person's answers and the recorded concepts
@@ -43,7 +43,9 @@ FRACTION_WITHOUT_VAL: dict[Route, float] = {"classes": 0.5, "concepts": 0.3}
 
 
 @torch.no_grad()
-def assume_answer_model(predictor: Predictor, schema: Schema, train: Recorded, val: Encoded | None) -> AnswerModel:
+def assume_answer_model(
+    predictor: Predictor, schema: Schema, train: RecordedRows, val: EncodedRows | None
+) -> AnswerModel:
     """Build an answer model of ordinary people from the recorded concepts alone.
 
     Args:
@@ -71,7 +73,7 @@ def assume_answer_model(predictor: Predictor, schema: Schema, train: Recorded, v
         model.update(route=route, weight=FRACTION_WITHOUT_VAL[route] * cautious_weight(schema))
         return model
 
-    calibrate(model, predict_prior(predictor, val.features), Recorded(val.label, val.concepts))
+    calibrate(model, predict_prior(predictor, val.features), RecordedRows(val.label, val.concepts))
     _set_reliability(model, schema, frequencies)
     rows = torch.arange(val_rows_to_simulate(schema)) % len(val.label)
     answers = _simulate_answers(schema, val.concepts[rows], frequencies)
@@ -134,7 +136,7 @@ def _confusion_matrix(concept: Concept, frequencies: Tensor) -> Tensor:
     return below_edge.diff(dim=0)
 
 
-def _simulate_answers(schema: Schema, recorded: Tensor, frequencies: list[Tensor]) -> Answers:
+def _simulate_answers(schema: Schema, recorded: Tensor, frequencies: list[Tensor]) -> ConceptAnswers:
     """Draw an ordinary person's answer for each known value in the (rows, k) `recorded` concepts."""
     generator = torch.Generator().manual_seed(0)
     rows = len(recorded)
@@ -145,4 +147,4 @@ def _simulate_answers(schema: Schema, recorded: Tensor, frequencies: list[Tensor
         else:
             guesses = torch.multinomial(overall, rows, replacement=True, generator=generator)
             columns.append(truth.where(torch.rand(rows, generator=generator) < _reliability(concept), guesses))
-    return Answers(torch.stack(columns, 1)).only(~recorded.isnan())
+    return ConceptAnswers(torch.stack(columns, 1)).only(~recorded.isnan())

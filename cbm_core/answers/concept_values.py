@@ -13,7 +13,7 @@ from cbm_core.answers.spellings import parse_number, parse_yes_or_no, says_canno
 from cbm_core.errors import UserError, suggest
 from cbm_core.schema import Concept
 
-FAR_OUT = 5  # a real concept's value this many standard deviations from its mean is probably in other units
+SUSPICIOUS_Z_SCORE = 5  # a real concept's value this many standard deviations from its mean is probably in other units
 LARGEST_Z_SCORE = 1e6
 LIST_SEPARATOR = re.compile(r"\s*[,;]\s*")
 

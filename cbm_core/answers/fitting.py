@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.answers.answer_model import (
+    AnswerLevels,
     AnswerModel,
-    Answers,
     AnswerSettings,
-    Levels,
+    ConceptAnswers,
     PriorPrediction,
     Route,
     predict_prior,
@@ -40,7 +40,7 @@ ROWS_FOR_ANY_WEIGHT = 100  # with fewer answered val rows, a weight above `cauti
 INDEPENDENT_ANSWERS = 4  # up to this many concepts, `cautious_weight` is 1
 
 
-class Recorded(NamedTuple):
+class RecordedRows(NamedTuple):
     """Annotation rows, as the data set has them."""
 
     label: Tensor  # (rows,)
@@ -50,8 +50,8 @@ class Recorded(NamedTuple):
 class PairedAnswers(NamedTuple):
     """Rows of answers, each paired with an annotation row of the same image."""
 
-    rows: Tensor  # for each row of answers, a position in `Recorded`
-    answers: Answers
+    rows: Tensor  # for each row of answers, a position in `RecordedRows`
+    answers: ConceptAnswers
     is_asked: Tensor | None = None  # (rows, k). None means that everything was asked
 
     def select(self, rows: Tensor) -> "PairedAnswers":
@@ -71,7 +71,7 @@ class FittedAnswerModels(NamedTuple):
 def fit_answer_model(
     predictor: Predictor,
     schema: Schema,
-    recorded: Recorded,
+    recorded: RecordedRows,
     paired: PairedAnswers,
     val_features: Tensor,
     is_of_people: bool = True,
@@ -92,11 +92,11 @@ def fit_answer_model(
     model = AnswerModel(schema, AnswerSettings(is_of_people=is_of_people))
     first_val = len(recorded.label) - len(val_features)
     limit = val_rows_needed(schema)
-    val = Recorded(*(column[first_val:][:limit] for column in recorded))
+    val = RecordedRows(*(column[first_val:][:limit] for column in recorded))
     calibrate(model, predict_prior(predictor, val_features[:limit]), val)
 
     is_train = paired.rows < first_val
-    train = Recorded(*(column[:first_val] for column in recorded))
+    train = RecordedRows(*(column[:first_val] for column in recorded))
     _count_answers(model, train, paired.select(is_train))
 
     held_out = (~is_train).nonzero()[:limit, 0]
@@ -129,7 +129,7 @@ def cautious_weight(schema: Schema) -> float:
     return min(1.0, math.sqrt(INDEPENDENT_ANSWERS / len(schema.concepts)))
 
 
-def calibrate(model: AnswerModel, prior: PriorPrediction, val: Recorded) -> None:
+def calibrate(model: AnswerModel, prior: PriorPrediction, val: RecordedRows) -> None:
     """Choose the temperatures of the label and of the concepts, and measure the squared errors on real concepts.
 
     Args:
@@ -166,7 +166,7 @@ def choose_route(
     predictor: Predictor,
     schema: Schema,
     prior: PriorPrediction,
-    answers: Answers,
+    answers: ConceptAnswers,
     label: Tensor,
     candidates: Mapping[Route, Sequence[float]],
 ) -> None:
@@ -236,13 +236,13 @@ def _label_loss(output: Tensor, label: Tensor) -> float:
     return loss(output, label).item()
 
 
-def _summed_log_likelihood(model: AnswerModel, answers: Answers) -> Tensor:
+def _summed_log_likelihood(model: AnswerModel, answers: ConceptAnswers) -> Tensor:
     """Return the weighted sum of log p(answer | class) over each row's answers, as (rows, classes)."""
     values = model.first_value + model.value_indices(answers.codes)
     return F.embedding_bag(values, model.log_likelihood, mode="sum", per_sample_weights=model.answer_weights(answers))
 
 
-def _count_answers(model: AnswerModel, recorded: Recorded, paired: PairedAnswers) -> None:
+def _count_answers(model: AnswerModel, recorded: RecordedRows, paired: PairedAnswers) -> None:
     """Fill in the model's tables by counting how often each answer is given, for each recorded value and each class."""
     class_count = model.log_likelihood.shape[1]
     codes = paired.answers.codes
@@ -274,7 +274,7 @@ def _count_answers(model: AnswerModel, recorded: Recorded, paired: PairedAnswers
 
 
 def _measure_agreement(
-    truth: Tensor, answered: Tensor, frequencies: list[Tensor], levels_by_kind: Mapping[str, Levels]
+    truth: Tensor, answered: Tensor, frequencies: list[Tensor], levels_by_kind: Mapping[str, AnswerLevels]
 ) -> tuple[Tensor, dict[str, dict[str, float]]]:
     """Return Cohen's kappa between the (k, rows) answers and truth, and the trust in each annotator and certainty."""
     is_paired = ((truth >= 0) & (answered >= 0)).T
@@ -291,7 +291,7 @@ def _measure_agreement(
     return kappa, trust
 
 
-def _trust_factors(levels: Levels, above_chance: Tensor, expected: Tensor, kappa: Tensor) -> Tensor:
+def _trust_factors(levels: AnswerLevels, above_chance: Tensor, expected: Tensor, kappa: Tensor) -> Tensor:
     """Return each level's agreement beyond chance, relative to the expected one. With few answers it stays near 1."""
 
     def sum_by_level(values: Tensor) -> Tensor:

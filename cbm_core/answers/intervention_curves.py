@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbm_core.answers.answer_model import Answers, PriorPrediction, predict_prior
+from cbm_core.answers.answer_model import ConceptAnswers, PriorPrediction, predict_prior
+from cbm_core.answers.evidence import Evidence
 from cbm_core.answers.overrides import AdditiveAnswers, Override
-from cbm_core.answers.uses import Evidence
 from cbm_core.errors import UserError
 from cbm_core.evaluation.collecting import Columns
-from cbm_core.evaluation.metrics import Metrics, label_metrics, label_scores
-from cbm_core.models.bottleneck import Asking, Correctable
+from cbm_core.evaluation.metrics import Metrics, label_metrics, label_scores_per_row
+from cbm_core.models.bottleneck import Correctable, CorrectableWithPolicy
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
@@ -28,7 +28,7 @@ Policy = Literal["random", "fixed", "uncertain", "informative", "learnt"]
 Invisible = Literal["zero", "skip", "truth"]
 Curve = list[dict[str, Any]]  # each point has "groups", the number of groups answered, and the label's metrics
 GroupScorer = Callable[[Tensor], Tensor]  # from a (rows, groups) mask of the groups asked, to a score for each group
-NOTICEABLE = 0.005  # the smallest change worth a remark: in accuracy, or as a fraction of the RMSE
+NOTICEABLE_CHANGE = 0.005  # the smallest change worth a remark: in accuracy, or as a fraction of the RMSE
 NUMBERS_AT_ONCE = 2**21
 QUESTIONS_CHOSEN_IN_TURN = 32  # the rest keep the order that they have then, so that the cost is linear in the groups
 
@@ -45,12 +45,12 @@ class Stopping(TypedDict):
 
 
 @dataclass(frozen=True)
-class Cases:
+class AnsweredRows:
     """Annotation rows of a split, each with its image's features and one person's answers."""
 
     features: Tensor  # (rows, width) the encoder's output
     label: Tensor  # (rows,)
-    answers: Answers
+    answers: ConceptAnswers
 
 
 def expert_answers(truth: Tensor, is_invisible: Tensor, invisible: Invisible) -> Tensor:
@@ -69,7 +69,9 @@ def expert_answers(truth: Tensor, is_invisible: Tensor, invisible: Invisible) ->
 class Interventions:
     """Orders the questions about some cases, and computes the curve for an order."""
 
-    def __init__(self, predictor: Predictor, schema: Schema, cases: Cases, use: AdditiveAnswers | None = None) -> None:
+    def __init__(
+        self, predictor: Predictor, schema: Schema, cases: AnsweredRows, use: AdditiveAnswers | None = None
+    ) -> None:
         """Prepare to score a model.
 
         Args:
@@ -128,7 +130,7 @@ class Interventions:
         use = self.use
         assert isinstance(use, Evidence)
 
-        def scorer(prior: PriorPrediction, answers: Answers) -> GroupScorer:
+        def scorer(prior: PriorPrediction, answers: ConceptAnswers) -> GroupScorer:
             initial_sum = use.initial_sum(prior)
             terms = use.terms(prior, answers)
 
@@ -143,9 +145,9 @@ class Interventions:
     def learnt_order(self) -> Tensor:
         """Return an order for each row in which the model's learnt policy chooses each question."""
         predictor = self.predictor
-        assert isinstance(predictor, Asking)
+        assert isinstance(predictor, CorrectableWithPolicy)
 
-        def score_groups(prior: PriorPrediction, answers: Answers, is_asked: Tensor) -> Tensor:
+        def score_groups(prior: PriorPrediction, answers: ConceptAnswers, is_asked: Tensor) -> Tensor:
             assert prior.state is not None
             answered = predictor.layout.as_units(answers.only(is_asked[:, self.use.group_of_concept]).codes)
             return predictor.question_scores(predictor.head_inputs(prior.state, answered), is_asked)
@@ -176,7 +178,9 @@ class Interventions:
         return stopping
 
     @torch.no_grad()
-    def _row_scores(self, turns: Tensor | None, score: Callable[[Tensor, Tensor], Columns] = label_scores) -> Columns:
+    def _row_scores(
+        self, turns: Tensor | None, score: Callable[[Tensor, Tensor], Columns] = label_scores_per_row
+    ) -> Columns:
         """Return each of the scores for every row at every point, as (groups + 1, rows).
 
         Point 0 has no answers. Point n has the first n groups of `turns` answered or, without `turns`, group n alone.
@@ -209,7 +213,7 @@ class Interventions:
             rows = slice(start, start + size)
             yield rows, predict_prior(self.predictor, self.cases.features[rows])
 
-    def _greedy_order(self, scorer: Callable[[PriorPrediction, Answers], GroupScorer]) -> Tensor:
+    def _greedy_order(self, scorer: Callable[[PriorPrediction, ConceptAnswers], GroupScorer]) -> Tensor:
         """Return an order that always asks the group with the highest score. `scorer` gives each batch its scoring."""
         count = len(self.groups)
         chosen_in_turn = min(count - 1, QUESTIONS_CHOSEN_IN_TURN)
@@ -230,7 +234,7 @@ def _reduce_columns(values: Tensor, set_of_column: Tensor, reduction: str) -> Te
     return result.scatter_reduce_(1, set_of_column.expand_as(values), values, reduction, include_self=False)
 
 
-def harm(curve: Curve, rows: int) -> str | None:
+def warning_if_answers_harm(curve: Curve, rows: int) -> str | None:
     """Return a warning if answers make the model worse along a `curve` over this many `rows`, and otherwise None.
 
     Worse means that the curve ends noticeably worse than it starts, or that a point is two standard errors worse.
@@ -239,11 +243,11 @@ def harm(curve: Curve, rows: int) -> str | None:
     start = curve[0][metric]
     if metric == "rmse":
         worsening = [point[metric] - start for point in curve]
-        noticeable = NOTICEABLE * start
+        noticeable = NOTICEABLE_CHANGE * start
         variance = start**2 / 2
     else:
         worsening = [start - point[metric] for point in curve]
-        noticeable = NOTICEABLE
+        noticeable = NOTICEABLE_CHANGE
         variance = start * (1 - start)
     ends_worse = worsening[-1] > noticeable
     if not ends_worse and max(worsening) <= max(noticeable, 2 * (variance / rows) ** 0.5):

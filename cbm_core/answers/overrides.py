@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbm_core.answers.answer_model import Answers, PriorPrediction
+from cbm_core.answers.answer_model import ConceptAnswers, PriorPrediction
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import group_positions
 from cbm_core.schema import Schema
@@ -28,7 +28,7 @@ class AdditiveAnswers:
         """Return the (rows, width) sum before any answer."""
         raise NotImplementedError
 
-    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+    def terms(self, prior: PriorPrediction, answers: ConceptAnswers) -> Tensor:
         """Return what each group's `answers` add to the sum, as (rows, groups, width)."""
         raise NotImplementedError
 
@@ -92,7 +92,7 @@ class Override(AdditiveAnswers):
         total: Tensor = self.head.first_layer(self.predictor.head_inputs(prior.state, None))
         return total
 
-    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+    def terms(self, prior: PriorPrediction, answers: ConceptAnswers) -> Tensor:
         """Return how replacing each group by its `answers` changes the sum, as (rows, groups, width)."""
         return self._head_terms(self.head, prior, answers)
 
@@ -101,7 +101,7 @@ class Override(AdditiveAnswers):
         return self.head.label(total)
 
     def _head_terms(
-        self, head: HeadUpdates, prior: PriorPrediction, answers: Answers, shifts: Tensor | None = None
+        self, head: HeadUpdates, prior: PriorPrediction, answers: ConceptAnswers, shifts: Tensor | None = None
     ) -> Tensor:
         """Return `head.terms` for a move from the predicted concepts to the answers."""
         assert prior.state is not None

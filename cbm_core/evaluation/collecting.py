@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from cbm_core.batch import Batch, BatchSource
-from cbm_core.events import Emit, Progress, ignore
+from cbm_core.events import Emit, Progress, ignore_event
 from cbm_core.ranks import Ranks
 
 Columns = dict[str, Tensor]  # tensors by name, whose first dimension is the annotation row
 
 
 @torch.no_grad()
-def collect(
-    per_row: Callable[[Batch], Columns], source: BatchSource, ranks: Ranks, emit: Emit = ignore, task: str = ""
+def collect_rows(
+    per_row: Callable[[Batch], Columns], source: BatchSource, ranks: Ranks, emit: Emit = ignore_event, task: str = ""
 ) -> Columns:
     """Apply a function to every batch, and join its results from all ranks. Every rank must call this.
 

@@ -38,7 +38,7 @@ def score_concepts(logits: Tensor, truth: Tensor, concepts: Sequence[Concept]) -
     return scores
 
 
-def mean_scores(per_concept: PerConcept) -> dict[str, float]:
+def mean_concept_scores(per_concept: PerConcept) -> dict[str, float]:
     """Average each score over the concepts in `per_concept` that have it. The names get the prefix `concept_`."""
     means = {}
     for name in SCORE_NAMES:

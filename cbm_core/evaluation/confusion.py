@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.schema import Concept
 
@@ -14,7 +14,7 @@ Confusion = dict[str, dict[str, Any]]
 MOST_CLASSES_NAMED = 6
 
 
-def confusion(truth: Tensor, predicted: Tensor, names: Sequence[str]) -> Confusion:
+def confusion_matrix(truth: Tensor, predicted: Tensor, names: Sequence[str]) -> Confusion:
     """Return a sparse confusion matrix: zeros are left out, and each row's most frequent prediction comes first.
 
     Args:
@@ -49,7 +49,7 @@ def concept_confusions(logits: Tensor, truth: Tensor, concepts: Sequence[Concept
         is_known = ~truth[:, column].isnan()
         if concept.kind != "real" and is_known.any():
             names = concept.categories or ("no", "yes")
-            matrices[concept.name] = confusion(truth[is_known, column], predicted[is_known, column], names)
+            matrices[concept.name] = confusion_matrix(truth[is_known, column], predicted[is_known, column], names)
     return matrices
 
 
@@ -66,10 +66,10 @@ def missed_classes(matrix: Confusion) -> dict[str, tuple[int, int]]:
     return {name: counts[name] for name in sorted(missed, key=smoothed_recall)}
 
 
-def missed_sentence(missed: Mapping[str, tuple[int, int]], split: str) -> str:
+def describe_missed_classes(missed: Mapping[str, tuple[int, int]], split: str) -> str:
     """Return a sentence that names the classes that are `missed` on `split`, or "" if there are none."""
     if not missed:
         return ""
     entries = (f"{name} ({right:,} of {total:,} right)" for name, (right, total) in missed.items())
     classes = "this class" if len(missed) == 1 else f"these {len(missed):,} classes"
-    return f"On {split}, the model misses most images of {classes}: {some(entries, MOST_CLASSES_NAMED)}."
+    return f"On {split}, the model misses most images of {classes}: {short_list(entries, MOST_CLASSES_NAMED)}."

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cbm_core.evaluation.metrics import label_metrics, label_scores
+from cbm_core.evaluation.metrics import label_metrics, label_scores_per_row
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.heads import LabelHead
-from cbm_core.models.method import Encoded
+from cbm_core.models.method import EncodedRows
 from cbm_core.models.solving import Examples, solve_label_head
 from cbm_core.schema import Label
 
@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 1024
 
 
 def measure_leakage(
-    predictor: Correctable, train: Encoded, val: Encoded | None, scored: Encoded, seed: int
+    predictor: Correctable, train: EncodedRows, val: EncodedRows | None, scored: EncodedRows, seed: int
 ) -> dict[str, Any]:
     """Score the label head on predicted, rounded, true and swapped concepts, and compare it with new heads.
 
@@ -66,7 +66,7 @@ def measure_leakage(
         "metric": "rmse" if label.is_real else "accuracy",
         "units": layout.width,
         "figures": figures,
-        **judge(figures, label.is_real),
+        **leakage_verdict(figures, label.is_real),
     }
 
 
@@ -77,10 +77,10 @@ def _fill_unknown(values: Tensor, fallback: Tensor) -> Tensor:
 
 def _main_score(label: Label, output: Tensor, target: Tensor) -> float:
     """Return the RMSE of `output` for a real label, and otherwise its accuracy."""
-    return label_metrics(label_scores(output, target))["rmse" if label.is_real else "accuracy"]
+    return label_metrics(label_scores_per_row(output, target))["rmse" if label.is_real else "accuracy"]
 
 
-def _score_new_head(label: Label, inputs: list[Tensor], splits: list[Encoded]) -> float:
+def _score_new_head(label: Label, inputs: list[Tensor], splits: list[EncodedRows]) -> float:
     """Fit a linear head on the first split's `inputs`, and score it on the last's. Any split between them is val."""
     train, *val, scored = (Examples(x, rows.label) for x, rows in zip(inputs, splits, strict=True))
     head = LabelHead(train.inputs.shape[1], label)
@@ -90,7 +90,7 @@ def _score_new_head(label: Label, inputs: list[Tensor], splits: list[Encoded]) -
     return _main_score(label, head(scored.inputs).detach(), scored.target)
 
 
-def judge(figures: dict[str, float], is_real: bool) -> dict[str, Any]:
+def leakage_verdict(figures: dict[str, float], is_real: bool) -> dict[str, Any]:
     """Decide from the figures whether the prediction rests on the concepts: yes, partly or no.
 
     A figure's skill is its share of the way from `chance` to no error. `follows` is the skill with swapped concepts,

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from cbm_core.batch import Batch, BatchSource
 from cbm_core.config import BUILT_IN_METRICS, RunConfig
-from cbm_core.errors import LOWER_RATE, Diverged, UserError, suggest
-from cbm_core.evaluation.collecting import Columns, collect
-from cbm_core.evaluation.concept_metrics import PerConcept, mean_scores, score_concepts
-from cbm_core.evaluation.confusion import concept_confusions, confusion
-from cbm_core.events import Emit, ignore
+from cbm_core.errors import LOWER_LR_HINT, Diverged, UserError, suggest
+from cbm_core.evaluation.collecting import Columns, collect_rows
+from cbm_core.evaluation.concept_metrics import PerConcept, mean_concept_scores, score_concepts
+from cbm_core.evaluation.confusion import concept_confusions, confusion_matrix
+from cbm_core.events import Emit, ignore_event
 from cbm_core.models.method import Prediction, Predictor
-from cbm_core.plugins.registry import Registration, find, unknown
+from cbm_core.plugins.registry import Registration, find_plugin, unknown_name_error
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
 
@@ -43,12 +43,12 @@ class Truth(NamedTuple):
     concepts: Tensor  # (rows, concepts) with NaN where a value is unknown
 
 
-def evaluate(
+def evaluate_predictor(
     predictor: Predictor,
     schema: Schema,
     source: BatchSource,
     ranks: Ranks,
-    emit: Emit = ignore,
+    emit: Emit = ignore_event,
     task: str = "",
     plugin_metrics: Sequence[str] = (),
     per_class: bool = False,
@@ -84,7 +84,7 @@ def evaluate(
             columns["label"] = batch.label
         if output is not None:
             output = batch.per_row(output)
-            columns |= label_scores(output, batch.label)
+            columns |= label_scores_per_row(output, batch.label)
             if not schema.label.is_real:
                 columns |= _confidence_and_top5(output, batch.label)
                 if per_class:
@@ -98,12 +98,12 @@ def evaluate(
     def built_in_scores(rows: Columns) -> tuple[Metrics, PerConcept]:
         per_concept = score_concepts(rows["concept_logits"], rows["concepts"], schema.concepts) if has_concepts else {}
         of_label = label_metrics(rows) if predictor.predicts_label else {}
-        return of_label | mean_scores(per_concept), per_concept
+        return of_label | mean_concept_scores(per_concept), per_concept
 
     predictor.eval()
-    rows = collect(per_row, source, ranks, emit, task)
+    rows = collect_rows(per_row, source, ranks, emit, task)
     if not all(values.isfinite().all() for name, values in rows.items() if name != "concepts"):
-        raise Diverged(f"The model's predictions are not finite. {LOWER_RATE}")
+        raise Diverged(f"The model's predictions are not finite. {LOWER_LR_HINT}")
     metrics, per_concept = built_in_scores(rows)
     metrics |= {plugin.name: _plugin_value(plugin, rows) for plugin in plugins}
     without_block = None
@@ -117,7 +117,7 @@ def _confusion_matrices(rows: Columns, schema: Schema, has_concepts: bool) -> di
     """Return the label's matrix under `label`, and those of the concepts under `concepts`. Either can be empty."""
     matrices: dict[str, Any] = {"label": {}, "concepts": {}}
     if "predicted" in rows:
-        matrices["label"] = confusion(rows["label"], rows["predicted"], schema.label.classes)
+        matrices["label"] = confusion_matrix(rows["label"], rows["predicted"], schema.label.classes)
     if has_concepts:
         matrices["concepts"] = concept_confusions(rows["concept_logits"], rows["concepts"], schema.concepts)
     return matrices
@@ -151,9 +151,9 @@ def _plugin_value(plugin: Registration, rows: Columns) -> float:
 
 
 def _find_plugin_metric(name: str) -> Registration:
-    if plugin := find("metric", name):
+    if plugin := find_plugin("metric", name):
         return plugin
-    raise unknown("metric", name, [])
+    raise unknown_name_error("metric", name, [])
 
 
 def _plugin_metric_applies(name: str, schema: Schema, predictor: Predictor) -> bool:
@@ -163,7 +163,7 @@ def _plugin_metric_applies(name: str, schema: Schema, predictor: Predictor) -> b
     return predictor.predicts_label
 
 
-def label_scores(output: Tensor, label: Tensor) -> Columns:
+def label_scores_per_row(output: Tensor, label: Tensor) -> Columns:
     """Compare `output` with `label` row by row: the `residual` for a real label, and otherwise `correct` and `nll`."""
     if label.is_floating_point():
         return {"residual": output - label}
@@ -171,7 +171,7 @@ def label_scores(output: Tensor, label: Tensor) -> Columns:
 
 
 def label_metrics(rows: Columns) -> Metrics:
-    """Reduce the columns `rows`, as `label_scores` gives them, to the label's metrics."""
+    """Reduce the columns `rows`, as `label_scores_per_row` gives them, to the label's metrics."""
     if "residual" in rows:
         residual = rows["residual"].double()
         return {"rmse": residual.square().mean().sqrt().item(), "mae": residual.abs().mean().item()}
@@ -201,11 +201,11 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> float:
 
 def is_higher_better(metric: str) -> bool:
     """Return True if a higher value of the built-in or registered `metric` means a better model."""
-    plugin = None if metric in BUILT_IN_METRICS else find("metric", metric)
+    plugin = None if metric in BUILT_IN_METRICS else find_plugin("metric", metric)
     return bool(plugin.options["higher_is_better"]) if plugin else metric in HIGHER_IS_BETTER
 
 
-def cost(metric: str, value: float) -> float:
+def metric_as_cost(metric: str, value: float) -> float:
     """Return the `value` of `metric` with the sign that makes lower better."""
     return -value if is_higher_better(metric) else value
 

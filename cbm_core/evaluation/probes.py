@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cbm_core.batch import Batch
 from cbm_core.errors import UserError
 from cbm_core.evaluation.collecting import Columns
-from cbm_core.evaluation.concept_metrics import mean_scores, score_concepts
+from cbm_core.evaluation.concept_metrics import mean_concept_scores, score_concepts
 from cbm_core.evaluation.metrics import Metrics
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
@@ -20,7 +20,7 @@ from cbm_core.models.privileged import Tower
 from cbm_core.models.solving import Scaling, minimise
 from cbm_core.schema import Concept
 
-TRUTH = "/truth"  # the key of the true concepts among the activations. No layer has a slash in its name
+TRUE_CONCEPTS = "/truth"  # the key of the true concepts among the activations. No layer has a slash in its name
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)  # on the squared weights, for standardised inputs
 PENALTY_WITHOUT_VAL = 1e-2
 ITERATIONS = 40
@@ -56,10 +56,10 @@ def _backbone_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, child
 
 
-def activations(predictor: Predictor, batch: Batch) -> Columns:
+def layer_activations(predictor: Predictor, batch: Batch) -> Columns:
     """Run `predictor` on `batch` once, and return each probed layer's output (rows, width), by the layer's name.
 
-    The output of a backbone's block is averaged over its positions. The true concepts are under the key `TRUTH`.
+    The output of a backbone's block is averaged over its positions. The true concepts are under the key `TRUE_CONCEPTS`.
     """
     outputs: Columns = {}
     is_channels_last = str(getattr(predictor.encoder.network, "output_fmt", "")).endswith("NHWC")
@@ -79,7 +79,7 @@ def activations(predictor: Predictor, batch: Batch) -> Columns:
     finally:
         for hook in hooks:
             hook.remove()
-    return {**outputs, TRUTH: batch.concepts}
+    return {**outputs, TRUE_CONCEPTS: batch.concepts}
 
 
 def concept_cost(metrics: Metrics) -> float:
@@ -94,7 +94,7 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
 
     Args:
         layer: The layer's name.
-        splits: The result of `activations` for all rows of each split, by the split's name.
+        splits: The result of `layer_activations` for all rows of each split, by the split's name.
         concepts: The concepts, in the order of the true values' columns.
 
     Returns:
@@ -103,7 +103,7 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
     Raises:
         UserError: If no concept is known in train.
     """
-    truth = splits["train"][TRUTH]
+    truth = splits["train"][TRUE_CONCEPTS]
     is_known = ~truth.isnan()
     if not is_known.any():
         raise UserError("No concept is known in the train split, so there is nothing to probe for.")
@@ -120,7 +120,9 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
 
     @torch.no_grad()
     def score(split: Columns) -> Metrics:
-        return mean_scores(score_concepts((split[layer] - mean) / std @ weight + bias, split[TRUTH], concepts))
+        return mean_concept_scores(
+            score_concepts((split[layer] - mean) / std @ weight + bias, split[TRUE_CONCEPTS], concepts)
+        )
 
     fits = []
     for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each fit starts from the one before

@@ -35,7 +35,7 @@ def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
         pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
     else:
         pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
-    return upright(pixels, orientation)
+    return apply_orientation(pixels, orientation)
 
 
 def find_height_offset(jpeg: bytes) -> int:
@@ -52,7 +52,7 @@ def find_height_offset(jpeg: bytes) -> int:
     return 0
 
 
-def upright(pixels: Pixels, orientation: int) -> Pixels:
+def apply_orientation(pixels: Pixels, orientation: int) -> Pixels:
     """Return `pixels` rotated and mirrored as the EXIF `orientation`, from 1 to 8, requires."""
     if orientation == 1:
         return pixels

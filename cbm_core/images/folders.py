@@ -15,7 +15,7 @@ OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"
 DICOM_MARK = slice(128, 132)
 
 
-def has_image_ending(name: str) -> bool:
+def has_image_extension(name: str) -> bool:
     """Return True if the file name `name` has the extension of an image format, in any case."""
     extension = os.path.splitext(name)[1].lower()  # noqa: PTH122
     return extension in OTHER_IMAGES or (extension in Image.registered_extensions() and extension not in NOT_IMAGES)
@@ -26,7 +26,7 @@ def may_be_an_image(path: Location) -> bool:
 
     The extension is enough, so that a damaged image is reported later and not silently skipped.
     """
-    if has_image_ending(path.name):
+    if has_image_extension(path.name):
         return True
     if Path(path.name).suffix.lower() in NOT_IMAGES or not (isinstance(path, Path) and path.is_file()):
         return False

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels, decode
 from cbm_core.images.resizing import model_view
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 from cbm_core.images.viewing import UnusableImage, as_rgb, is_measurement, viewed_pixels
 from cbm_core.schema import ImageReading
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_core.storage.object_path import ObjectPath
 
 Images = Any  # one image, a batch as an array or a tensor, or a list or a Series of images
@@ -36,7 +36,7 @@ def image_list(images: Images) -> list[Any]:
     return [images] if getattr(images, "ndim", 1) in (2, 3) else list(images)
 
 
-def pixels_of(image: Any, image_reading: ImageReading = "viewed", bit_depth: int | None = None) -> Pixels:
+def read_pixels(image: Any, image_reading: ImageReading = "viewed", bit_depth: int | None = None) -> Pixels:
     """Read one image as upright RGB pixels. A file passes the same checks as when it is packed.
 
     Args:
@@ -88,10 +88,10 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
         image = image.read()
     if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            content = locate(image).read_bytes() if is_path(image) else bytes(image)
+            content = to_location(image).read_bytes() if is_path(image) else bytes(image)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
-        stored = take_in(content, image_reading=image_reading)
+        stored = validate_image(content, image_reading=image_reading)
         return decode(stored.content, stored.height_offset, stored.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
         return viewed_pixels(image, b"", image_reading).pixels  # its tags say what white is

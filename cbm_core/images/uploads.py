@@ -11,7 +11,7 @@ MOST_PIXELS = 64_000_000
 FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
 
 
-class Refused(UserError):
+class RequestRefused(UserError):
     """A request that the server rejects. `status` is the HTTP status to answer with."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -29,9 +29,9 @@ def checked_upload(name: str, content: bytes) -> bytes:
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
     except Image.DecompressionBombError:
-        raise Refused(413, f"{name} has over {MOST_PIXELS:,} pixels. Send it smaller.") from None
+        raise RequestRefused(413, f"{name} has over {MOST_PIXELS:,} pixels. Send it smaller.") from None
     except (UnusableImage, *DECODING_ERRORS) as error:
-        raise Refused(422, f"{name} cannot be read: {error}.") from None
+        raise RequestRefused(422, f"{name} cannot be read: {error}.") from None
     if image.format not in FORMATS:
-        raise Refused(415, f"{name} is {image.format}, and the server takes {', '.join(FORMATS)}.")
+        raise RequestRefused(415, f"{name} is {image.format}, and the server takes {', '.join(FORMATS)}.")
     return content

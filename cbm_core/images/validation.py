@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cbm_core.images.decoding import Pixels, decode, find_height_offset, upright
+from cbm_core.images.decoding import Pixels, apply_orientation, decode, find_height_offset
 from cbm_core.images.folders import is_dicom
 from cbm_core.images.metadata import strip_metadata
 from cbm_core.images.resizing import resize
@@ -68,7 +68,7 @@ def open_image(content: bytes) -> Image.Image:
         raise UnusableImage("it is not an image in a known format") from None
 
 
-def take_in(content: bytes, max_side: int | None = None, image_reading: ImageReading = "viewed") -> StoredImage:
+def validate_image(content: bytes, max_side: int | None = None, image_reading: ImageReading = "viewed") -> StoredImage:
     """Check an image file by decoding it, and return it in the form that a shard stores.
 
     Args:
@@ -120,7 +120,7 @@ def store_image(file: DecodedFile, max_side: int | None = None) -> StoredImage:
     """
     height, width = file.pixels.shape[:2]
     if not file.content or (max_side and max(width, height) > max_side):
-        pixels = _shrink_to_fit(upright(file.pixels, file.orientation), max_side)
+        pixels = _shrink_to_fit(apply_orientation(file.pixels, file.orientation), max_side)
         return replace(_encode(pixels, file.is_jpeg), change=file.change)
     height_offset = find_height_offset(file.content) if file.is_plain_jpeg else 0
     extension = "jpg" if file.is_jpeg else "png"

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cbm_core.answers.answer_file import TrainedModel
-from cbm_core.answers.answer_model import AnswerModel, Answers
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
 from cbm_core.answers.concept_values import decode_values, encode_values, values_as_dict
-from cbm_core.answers.uses import UseName, create_evidence
+from cbm_core.answers.evidence import UseName, create_evidence
 from cbm_core.config import Precision
 from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
 from cbm_core.inference.forward import NetworkOutput, apply_answers, run_network
@@ -55,7 +55,7 @@ class LoadedModel(TrainedModel, Protocol):
 class Query(NamedTuple):
     """What a caller says about one image, and wants to know about it."""
 
-    answers: Answers  # one row
+    answers: ConceptAnswers  # one row
     is_asked: Tensor  # (1, k) true where there is a value, or the answer "can't tell"
     use: UseName | None  # how the values count. None means that there are none, and the caller has chosen no use
     explain: bool = False
@@ -91,7 +91,7 @@ class InferenceEngine:
             UserError: If the model does not have one of the names or values.
         """
         codes, is_asked = encode_values(values_as_dict(values), self.schema.concepts)
-        return Query(Answers(codes), is_asked, use, explain)
+        return Query(ConceptAnswers(codes), is_asked, use, explain)
 
     def predict(self, inputs: Sequence[ModelInput], queries: Sequence[Query]) -> list[ImageResult]:
         """Return the result for each of the prepared images `inputs`, which have one of the `queries` each."""
@@ -122,7 +122,7 @@ class InferenceEngine:
         if self._model_labelled and ("concepts" in result or evidence):
             result["model_labelled"] = self._model_labelled
         if not query.answers.codes.isnan().all():
-            no_answers = Answers(torch.full_like(query.answers.codes, torch.nan))
+            no_answers = ConceptAnswers(torch.full_like(query.answers.codes, torch.nan))
             result["uncorrected"] = self._label_and_concepts(output, no_answers, answer_model)
         if list_answers or evidence:
             result["answers"] = decode_values(query.answers.codes[0].tolist(), self.schema.concepts)
@@ -145,7 +145,7 @@ class InferenceEngine:
         return self.evidence.model
 
     def _label_and_concepts(
-        self, output: NetworkOutput, answers: Answers, answer_model: AnswerModel | None
+        self, output: NetworkOutput, answers: ConceptAnswers, answer_model: AnswerModel | None
     ) -> LabelAndConcepts:
         """Apply the answers to one image's output, and give names to the classes and the concepts."""
         label, units = apply_answers(self.predictor, self._layout, output, answers, answer_model)

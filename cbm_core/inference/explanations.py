@@ -19,14 +19,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cbm_core.answers.answer_model import AnswerModel, Answers, PriorPrediction
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
 from cbm_core.answers.overrides import HeadUpdates
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
-REAL_DOUBT = 0.5  # a real concept is assumed to be wrong by this many standard deviations, in either direction
+REAL_CONCEPT_ERROR = 0.5  # a real concept is assumed to be wrong by this many standard deviations, in either direction
 
 
 class Explanation(NamedTuple):
@@ -74,8 +74,8 @@ def explain(
         return head.label(first_output + terms).double()
 
     # Each unit is tried with a no and a yes. A yes for one category is also a no for the other categories.
-    no_terms = terms_for((units - REAL_DOUBT).where(is_real, 0))
-    yes_terms = terms_for((units + REAL_DOUBT).where(is_real, 1))
+    no_terms = terms_for((units - REAL_CONCEPT_ERROR).where(is_real, 0))
+    yes_terms = terms_for((units + REAL_CONCEPT_ERROR).where(is_real, 1))
     if_no = outputs_with(no_terms)
     if_yes = outputs_with(_sum_by_concept(no_terms, layout)[concept_of_unit] - no_terms + yes_terms)
 
@@ -99,7 +99,7 @@ def explain(
 
 @torch.no_grad()
 def evidence_contributions(
-    model: AnswerModel, predictor: Predictor, schema: Schema, prior: PriorPrediction, answers: Answers
+    model: AnswerModel, predictor: Predictor, schema: Schema, prior: PriorPrediction, answers: ConceptAnswers
 ) -> dict[str, float]:
     """Return each concept's contribution to one image's score when answers are evidence, the largest in size first.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cbm_core.answers.answer_model import AnswerModel, Answers, PriorPrediction
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
@@ -68,7 +68,7 @@ def apply_answers(
     predictor: Predictor,
     layout: ConceptLayout | None,
     output: NetworkOutput,
-    answers: Answers,
+    answers: ConceptAnswers,
     answer_model: AnswerModel | None,
 ) -> FinalOutput:
     """Combine the network's output with given values of concepts.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from cbm_core.answers.answer_file import answer_model_notice, check_use
+from cbm_core.answers.answer_file import check_use, weak_answer_model_warning
 from cbm_core.answers.concept_values import values_as_dict
 from cbm_core.errors import UserError
 from cbm_core.images.inputs import Images, image_list, is_path
@@ -52,7 +52,7 @@ def call_model(model: LoadedModel, images: Images, corrections: Any, answers: An
         engine = InferenceEngine(model)
     else:
         engine = InferenceEngine(model, model.answer_model)
-        if notice := answer_model_notice(model.answer_model, model.folder):
+        if notice := weak_answer_model_warning(model.answer_model, model.folder):
             warnings.warn(notice, stacklevel=3)
     queries = [engine.create_query(row, "override" if answers is None else "evidence", explain) for row in rows]
     if len(queries) == 1:

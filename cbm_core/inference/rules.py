@@ -31,7 +31,7 @@ class Rule(NamedTuple):
     terms: list[Term]  # those that are not zero, the largest first
 
 
-def are_centred(predictor: Correctable) -> bool:
+def rules_are_centred(predictor: Correctable) -> bool:
     """Return whether the rules of `predictor` have the mean over all classes subtracted.
 
     They have, except for a real label, and for a sparse head, whose zeros the subtraction would fill in.
@@ -62,7 +62,7 @@ def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
             mean = points[:, units].mean(1)
             starts += mean
             points[:, units] -= mean[:, None]
-    if are_centred(predictor):
+    if rules_are_centred(predictor):
         starts = starts - starts.mean()
         points = points - points.mean(0)
     names = schema.label.classes or [schema.label.name]

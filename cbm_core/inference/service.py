@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from cbm_core.answers.answer_file import check_use, has_answer_model
-from cbm_core.answers.uses import USES, UseName
+from cbm_core.answers.evidence import USES, UseName
 from cbm_core.errors import UserError, check_choice
 from cbm_core.images.uploads import checked_upload
 from cbm_core.inference.engine import InferenceEngine, LoadedModel, ModelInput, Query

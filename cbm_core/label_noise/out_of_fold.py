@@ -29,7 +29,9 @@ class _LinearHead(NamedTuple):
         return F.linear(inputs, self.weight, self.bias)
 
 
-def by_linear_heads(features: NDArray[np.float32], image: Tensor, fold: Tensor, bias: Tensor, loss: HeadLoss) -> Tensor:
+def cross_validate_linear_heads(
+    features: NDArray[np.float32], image: Tensor, fold: Tensor, bias: Tensor, loss: HeadLoss
+) -> Tensor:
     """Predict each image with a linear head that is fitted on the images of the other folds.
 
     The L2 penalty is chosen with the first fold held out.

@@ -46,7 +46,7 @@ class WrongTotal(NamedTuple):
     verdicts: int  # the number of verdicts on the sample that it rests on
 
 
-def draws(uniform: Reals, answer_counts: NDArray[np.int64]) -> Reals:
+def priority_sampling_keys(uniform: Reals, answer_counts: NDArray[np.int64]) -> Reals:
     """Return each item's key for priority sampling (Duffield et al. 2007).
 
     The items with the lowest keys are a random sample, of any size, in which every answer has an equal chance.
@@ -58,7 +58,7 @@ def draws(uniform: Reals, answer_counts: NDArray[np.int64]) -> Reals:
     return uniform / answer_counts
 
 
-def checked_total(items: ReviewItems) -> WrongTotal | None:
+def estimate_wrong_total(items: ReviewItems) -> WrongTotal | None:
     """Estimate how many answers about `items` are wrong. Return None if too little of the sample has a verdict.
 
     Verdicts outside the random sample, such as those on the top suspects, do not enter the estimate.

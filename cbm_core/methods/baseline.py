@@ -6,11 +6,11 @@ from cbm_core.batch import Batch
 from cbm_core.config import MethodConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, LabelHead, label_loss
-from cbm_core.models.method import Loss, Prediction, Supervised
+from cbm_core.models.method import Loss, Prediction, SupervisedMethod
 from cbm_core.schema import Schema
 
 
-class Baseline(Supervised[MethodConfig]):
+class Baseline(SupervisedMethod[MethodConfig]):
     """An ordinary classifier or regressor: a backbone and one linear layer, with no side information.
 
     The papers call it "no bottleneck" or "no PI". Its loss is L(head(φ)).

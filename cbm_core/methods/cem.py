@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig
+from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts
 from cbm_core.models.bottleneck import ConceptState, Correctable, Hidden, where_known
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import LabelHead
@@ -14,7 +14,7 @@ from cbm_core.models.method import Loss, Prediction
 from cbm_core.schema import Schema
 
 
-class CemConfig(WeightedConfig):
+class CemConfig(JointLossConfig):
     """The keys of `cem`."""
 
     embedding_size: PositiveInt = Field(default=16, description="The length of each of a concept's two embeddings.")

@@ -6,7 +6,7 @@ from cbm_core.batch import Batch, Rows
 from cbm_core.methods._shared.concept_methods import auxiliary_head
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Loss, Parents, Prediction, Predictor, Supervised
+from cbm_core.models.method import Loss, Parents, Prediction, Predictor, SupervisedMethod
 from cbm_core.schema import Schema
 
 
@@ -25,7 +25,7 @@ class ConceptPredictor(Predictor):
         return Prediction(None, self.concept_head(features))
 
 
-class ConceptsOnly(Supervised[ConceptConfig]):
+class ConceptsOnly(SupervisedMethod[ConceptConfig]):
     """Predicts only the concepts, and no label. It is also the first stage of `sequential` and `independent`.
 
     The loss is Σ_j L_j / k.

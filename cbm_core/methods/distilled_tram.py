@@ -26,7 +26,7 @@ class DistilledTram(Tram[DistilledTramConfig]):
         return {"teacher": tower_stage(run)} if needs_teacher(run.method) else {}
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the run's config, or that of `tram` if there is no teacher."""
         undistilled = run.method.as_config(TramConfig, "tram")
         return run if needs_teacher(run.method) else run.model_copy(update={"method": undistilled})

@@ -8,7 +8,7 @@ from cbm_core.methods._shared.concept_methods import TwoStage, TwoStageConfig
 from cbm_core.models.bottleneck import ConceptState
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import Encoded, Loss, Parents
+from cbm_core.models.method import EncodedRows, Loss, Parents
 from cbm_core.schema import Schema
 
 
@@ -31,7 +31,7 @@ class Independent(TwoStage):
         values = torch.from_numpy(train.concepts).to(self.prior_logits.device)
         self.prior_logits.copy_(self.predictor.layout.prior_logits(values))
 
-    def training_inputs(self, rows: Encoded | Batch) -> Tensor:
+    def training_inputs(self, rows: EncodedRows | Batch) -> Tensor:
         """Return the true concepts of `rows`, as the label head's inputs.
 
         A missing concept is replaced by its frequency in the train split, so that the head learns nothing from the

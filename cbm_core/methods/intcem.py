@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from cbm_core.batch import Batch
 from cbm_core.methods._shared.concept_methods import LabelAndConcepts
 from cbm_core.methods.cem import CemConfig, EmbeddingBottleneck
-from cbm_core.models.bottleneck import Asking
+from cbm_core.models.bottleneck import CorrectableWithPolicy
 from cbm_core.models.concepts import group_positions
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import row_losses
@@ -35,7 +35,7 @@ class IntCemConfig(CemConfig):
     )
 
 
-class EmbeddingsWithPolicy(EmbeddingBottleneck, Asking):
+class EmbeddingsWithPolicy(EmbeddingBottleneck, CorrectableWithPolicy):
     """The bottleneck of `cem`, with a small network that scores which group of concepts to ask about next."""
 
     group_of_unit: Tensor

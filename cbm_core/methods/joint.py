@@ -3,14 +3,14 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
+from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts, auxiliary_head
 from cbm_core.models.bottleneck import Bottleneck, ConceptState, Connection, Hidden
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Prediction
 from cbm_core.schema import Schema
 
 
-class JointConfig(WeightedConfig):
+class JointConfig(JointLossConfig):
     """The keys of `joint`."""
 
     connection: Connection = Field(

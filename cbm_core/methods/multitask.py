@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from cbm_core.methods._shared.concept_methods import LabelAndConcepts, WeightedConfig, auxiliary_head
+from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts, auxiliary_head
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, LabelHead
 from cbm_core.models.method import Prediction
@@ -23,16 +23,16 @@ class MultitaskPredictor(DirectPredictor):
         return Prediction(self.head(features), self.concept_head(features))
 
 
-class Multitask(LabelAndConcepts[WeightedConfig]):
+class Multitask(LabelAndConcepts[JointLossConfig]):
     """Predicts the label and the concepts as separate outputs, so correcting a concept does not change the label.
 
     The loss is that of `joint`.
     """
 
-    Config = WeightedConfig
+    Config = JointLossConfig
     predictor: MultitaskPredictor
 
-    def __init__(self, config: WeightedConfig, schema: Schema, encoder: Encoder) -> None:
+    def __init__(self, config: JointLossConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.predictor = MultitaskPredictor(encoder, schema, self.concept_loss.layout.width)
         self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)

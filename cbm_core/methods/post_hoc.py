@@ -9,7 +9,7 @@ from cbm_core.batch import Rows
 from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.models.bottleneck import Bottleneck
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Encoded, Parents, Solved
+from cbm_core.models.method import EncodedRows, Parents, SolvedMethod
 from cbm_core.models.solving import Examples, solve_concept_head, solve_sparse_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
@@ -36,7 +36,7 @@ class PostHocConfig(MethodConfig):
         return self
 
 
-class PostHoc(Solved[PostHocConfig]):
+class PostHoc(SolvedMethod[PostHocConfig]):
     """A concept bottleneck fitted on the fixed features of a trained backbone (Yuksekgonul et al. 2023).
 
     A linear probe predicts each concept, and a sparse linear head predicts the label from the probes' logits. Both are
@@ -56,7 +56,7 @@ class PostHoc(Solved[PostHocConfig]):
         self.predictor = Bottleneck(encoder, schema, "logits", ())
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the run's config without augmentation, so that each image passes through the backbone once."""
         return run.model_copy(update={"augment": "none", "train_sizes": ()})
 
@@ -64,7 +64,7 @@ class PostHoc(Solved[PostHocConfig]):
         """Hide constant concepts from the label head."""
         self.predictor.hide_constant_concepts(train)
 
-    def solve(self, train: Encoded, val: Encoded | None) -> str:
+    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str:
         """Fit the probes, and then the label head. Return a sentence that says how many concepts the head reads."""
         probes = self.predictor.concept_head
         head = self.predictor.head

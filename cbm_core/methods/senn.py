@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cbm_core.batch import Batch, Rows
 from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError
-from cbm_core.models.encoder import Encoder, unit_range
+from cbm_core.models.encoder import Encoder, to_unit_range
 from cbm_core.models.heads import label_loss
 from cbm_core.models.method import Loss, Method, Parents, Prediction, Predictor
 from cbm_core.models.norms import running_statistics
@@ -57,7 +57,7 @@ class SelfExplaining(Predictor):
 
     def inputs(self, image: Tensor) -> Tensor:
         """Return x: the pixels of `image` from 0 to 1, or its features if the backbone is frozen."""
-        return unit_range(image) if self.relevance_encoder else self.encoder(image)
+        return to_unit_range(image) if self.relevance_encoder else self.encoder(image)
 
     def explain(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the concepts h (B, k), their relevances θ (B, outputs, k) and the scores θh (B, outputs) for `x`."""

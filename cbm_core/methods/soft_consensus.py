@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from cbm_core.batch import Batch
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor
-from cbm_core.models.image_targets import ConsensusConfig, ImageTargets, OnConsensus
+from cbm_core.models.image_targets import ConsensusConfig, ConsensusMethod, ImageTargets
 from cbm_core.models.method import Loss
 from cbm_core.schema import Schema
 
 
-class SoftConsensus(OnConsensus[ConsensusConfig]):
+class SoftConsensus(ConsensusMethod[ConsensusConfig]):
     """Trains on each image's consensus probabilities in place of its given labels.
 
     The consensus combines the image's labels, their annotators and held-out predictions, as the audit does. The loss is

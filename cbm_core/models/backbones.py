@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from cbm_core.config import SMALL_CNN, BackboneConfig
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.models import transformers_backbone
 from cbm_core.models.transformers_backbone import Architecture
-from cbm_core.plugins.registry import Registration, find, unknown
+from cbm_core.plugins.registry import Registration, find_plugin, unknown_name_error
 from cbm_core.storage.tensor_files import Tensors
 
 TORCHVISION_PREFIX = "torchvision/"
@@ -62,7 +62,7 @@ def create_backbone(
     download_weights = pretrained and weights is None
     if name == SMALL_CNN:
         backbone = Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
-    elif plugin := find("backbone", name):
+    elif plugin := find_plugin("backbone", name):
         backbone = _from_plugin(plugin, download_weights)
     elif name.startswith(TRANSFORMERS_PREFIX):
         backbone = _from_transformers(name, download_weights, image_size, architecture)
@@ -95,9 +95,9 @@ def _from_library(name: str, pretrained: bool, download_weights: bool, image_siz
     pattern = f"(^|[_.]){'_?'.join(words)}"
     if words and (similar := [model for model in timm.list_pretrained() if re.search(pattern, model)]):
         small_first = sorted(similar, key=lambda model: (not re.search("tiny|small", model), len(model)))
-        raise UserError(f"Unknown backbone {name!r}. These have it in their names: {some(small_first, 5)}.")
+        raise UserError(f"Unknown backbone {name!r}. These have it in their names: {short_list(small_first, 5)}.")
     known = [SMALL_CNN, *timm.list_models(), *(TORCHVISION_PREFIX + other for other in torchvision_names)]
-    raise unknown("backbone", name, known)
+    raise unknown_name_error("backbone", name, known)
 
 
 def _is_timm_repository(repository: str) -> bool:

@@ -97,7 +97,7 @@ class Correctable(Predictor):
             self.input_mask = by_unit.repeat_interleave(weight.shape[1] // self.layout.width)
             weight.mul_(self.input_mask)
 
-    def read_again(self, is_read: Tensor) -> None:
+    def unhide_concepts(self, is_read: Tensor) -> None:
         """Undo `hide_constant_concepts` for the concepts that are True in `is_read`, a (k,) tensor."""
         if self.input_mask is not None:
             units = is_read.to(self.input_mask.device)[self.layout.concept_of_unit]
@@ -174,7 +174,7 @@ def _match_stored_mask(model: Correctable, weights: Mapping[str, Tensor], prefix
     model.input_mask = None if mask is None else mask.to(model.layout.first_unit.device, copy=True)
 
 
-class Asking(Correctable):
+class CorrectableWithPolicy(Correctable):
     """A `Correctable` that has learnt which group of concepts to ask about next."""
 
     def question_scores(self, inputs: Tensor, is_asked: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from cbm_core.models.backbones import create_backbone
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
 from cbm_core.models.precision import autocast, resolved_precision
 from cbm_core.models.transformers_backbone import Architecture
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 from cbm_core.storage.tensor_files import Tensors, tensors_checksum
 
 
-def unit_range(image: Tensor) -> Tensor:
+def to_unit_range(image: Tensor) -> Tensor:
     """Return the pixels of `image` as floats from 0 to 1."""
     return image.float() / _white_level(image)
 
@@ -66,7 +66,7 @@ class Encoder(nn.Module):
         self.auxiliary_width = backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
-        self.backbone_width = self.width_at(image_size)
+        self.backbone_width = self.output_width_at(image_size)
         self.width = config.dense or self.backbone_width
         self.dense = nn.Linear(self.backbone_width, self.width) if config.dense else None
         self.register_buffer("pixel_mean", torch.tensor(backbone.mean).view(3, 1, 1))
@@ -87,7 +87,7 @@ class Encoder(nn.Module):
         """
         weights = tensors_checksum(self.network.state_dict()) if with_weights else None
         adjustments = (self.architecture or {}).get("adjustments")
-        return digest([weights, adjustments]) if adjustments else weights
+        return json_digest([weights, adjustments]) if adjustments else weights
 
     def freeze(self) -> None:
         """Stop training the whole encoder, including the dense layer and the batch-norm statistics."""
@@ -153,7 +153,7 @@ class Encoder(nn.Module):
             output = (self.compiled_network or self.network)(pixels.contiguous(memory_format=torch.channels_last))
         return [features[:count].float() for features in (output if auxiliary else [output])]
 
-    def width_at(self, image_size: int, key: str = "image_size") -> int:
+    def output_width_at(self, image_size: int, key: str = "image_size") -> int:
         """Return the length of the backbone's output for images of `image_size`, by running it on a blank image.
 
         Raises UserError, which names the config `key`, if the backbone does not take that size. Call this only before

@@ -60,7 +60,7 @@ class ConsensusConfig(MethodConfig):
 ConsensusT = TypeVar("ConsensusT", bound=ConsensusConfig)
 
 
-class OnConsensus(Method[ConsensusT]):
+class ConsensusMethod(Method[ConsensusT]):
     """Base class of the methods that get each training image's consensus of classes before training starts."""
 
     Config: ClassVar[type[MethodConfig]] = ConsensusConfig

@@ -195,7 +195,7 @@ class Method(nn.Module, Generic[ConfigT]):
         return {}
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the config that this method's stage trains with.
 
         Override it if the run's settings are meant for a parent stage, and this stage needs others.
@@ -246,7 +246,7 @@ class Method(nn.Module, Generic[ConfigT]):
         raise NotImplementedError
 
 
-class Encoded(NamedTuple):
+class EncodedRows(NamedTuple):
     """Annotation rows with their images' features, for fitting a head on all of them at once."""
 
     features: Tensor  # (rows, encoder.width)
@@ -254,25 +254,25 @@ class Encoded(NamedTuple):
     concepts: Tensor  # (rows, k), coded as in `Batch.concepts`
     weight: Tensor | None = None  # (rows,) of the labels. Only a cleaned layer has weights
 
-    def to(self, device: torch.device) -> "Encoded":
+    def to(self, device: torch.device) -> "EncodedRows":
         """Return the rows with all tensors on `device`."""
         weight = None if self.weight is None else self.weight.to(device)
-        return Encoded(self.features.to(device), self.label.to(device), self.concepts.to(device), weight)
+        return EncodedRows(self.features.to(device), self.label.to(device), self.concepts.to(device), weight)
 
 
-class Solved(Method[ConfigT]):
+class SolvedMethod(Method[ConfigT]):
     """Base class of the methods whose heads are fitted to convergence on fixed features, before any training step."""
 
     def rows_to_solve_on(self) -> int | None:
         """Return the most training rows that `solve` should get, or None for all of them."""
         return None
 
-    def solve(self, train: Encoded, val: Encoded | None) -> str | None:
+    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str | None:
         """Fit the heads on `train`, choosing any penalties on `val`. Return a message for the user, or None."""
         raise NotImplementedError
 
 
-class Supervised(Method[ConfigT]):
+class SupervisedMethod(Method[ConfigT]):
     """Base class of the methods whose losses depend only on a `Prediction`.
 
     The prediction of Inception's auxiliary tower can then get the same losses.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.models.processor_probing import probed_rule, stated_rule
 from cbm_core.storage.tensor_files import Tensors
 
@@ -26,7 +26,7 @@ class TransformersNetwork(nn.Module):
 
     def __init__(self, architecture: Architecture, image_size: int) -> None:
         super().__init__()
-        transformers = library()
+        transformers = import_transformers()
         config = transformers.AutoConfig.for_model(**architecture["config"])
         self.model = transformers.AutoModel.from_config(config, trust_remote_code=False).float()
         if not architecture["has_pooler"]:
@@ -75,9 +75,9 @@ class TransformersNetwork(nn.Module):
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Within this block, let `transformers` log only errors. It would list every weight that we leave out."""
-    logging = library().logging
+    logging = import_transformers().logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -86,7 +86,7 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-@quietly()
+@silence_transformers()
 def download(repository: str) -> tuple[Architecture, Tensors]:
     """Load a pretrained vision model, or the image half of a vision-language model.
 
@@ -101,7 +101,7 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     Raises:
         UserError: The model takes no images, lacks weights, or has an image processor that cannot be reproduced.
     """
-    transformers = library()
+    transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     with torch.random.fork_rng(devices=[]):  # so that a download does not change the heads' initial weights
@@ -111,7 +111,7 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     if model.main_input_name != "pixel_values":
         raise UserError(f"{repository} is a {config.model_type} model, which does not take images.")
     if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
-        raise UserError(f"{repository} has no weights for {some(missing, 3)}.")
+        raise UserError(f"{repository} has no weights for {short_list(missing, 3)}.")
     if loading["missing_keys"]:  # a classifier's checkpoint has no trained pooler
         model.pooler = None
     processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
@@ -130,7 +130,7 @@ def download(repository: str) -> tuple[Architecture, Tensors]:
     return architecture, {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
 
 
-def library() -> Any:
+def import_transformers() -> Any:
     """Import and return the optional library `transformers`. Raises UserError if it is not installed."""
     try:
         import transformers

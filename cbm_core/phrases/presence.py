@@ -18,7 +18,7 @@ _PHRASES_AS_TEXT = (
     "a sheet of metal, a bottle, a coin, a box, a door, a rope, a flag, a knife, a pill, a candle, an umbrella, "
     "a snake, a shell, a cake, a mirror"
 )
-EVERYDAY = _PHRASES_AS_TEXT.split(", ")
+EVERYDAY_PHRASES = _PHRASES_AS_TEXT.split(", ")
 TOP_QUANTILE = 0.99  # stands for a phrase's best images
 LEAST_PEAK = 4.5
 LEAST_SPREAD = 1.5
@@ -44,7 +44,7 @@ class Presence(NamedTuple):
         return (self.spread < LEAST_SPREAD) & (self.tail < LEAST_TAIL)
 
 
-def presence(phrase_scores: Tensor, everyday_scores: Tensor) -> Presence:
+def measure_presence(phrase_scores: Tensor, everyday_scores: Tensor) -> Presence:
     """Measure how far each phrase stands out from the everyday phrases.
 
     `phrase_scores` (images, phrases) and `everyday_scores` (images, 64) are the model's scores for the same images.

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.models.solving import Scaling
-from cbm_core.phrases.presence import presence
+from cbm_core.phrases.presence import measure_presence
 
 DUPLICATE_CORRELATION = 0.95  # with an earlier phrase
 CLASS_NAME_CORRELATION = 0.6  # with a class's name
@@ -65,7 +65,7 @@ def screen_phrases(
     Returns:
         The reason for each phrase to drop, by its position.
     """
-    measured = presence(scores.of_phrases, scores.of_everyday)
+    measured = measure_presence(scores.of_phrases, scores.of_everyday)
     is_absent, is_constant = measured.is_absent, measured.is_constant
     with_phrases = _within_class_correlations(scores.of_phrases, scores.of_phrases, scores.label)
     with_classes = _within_class_correlations(scores.of_phrases, scores.of_classes, scores.label)

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbm_core.errors import Damaged, UserError, some
+from cbm_core.errors import Damaged, UserError, short_list
 from cbm_core.events import Emit, Progress
-from cbm_core.models.transformers_backbone import library, quietly
-from cbm_core.storage.files import Location, digest
+from cbm_core.models.transformers_backbone import import_transformers, silence_transformers
+from cbm_core.storage.files import Location, json_digest
 from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, tensors_checksum
 
 FORMAT_VERSION = 1
@@ -24,9 +24,9 @@ TEXTS_AT_ONCE = 16
 class VisionLanguageModel:
     """A CLIP or SigLIP model, loaded by its `name` on the Hugging Face Hub or from the folder of that name."""
 
-    @quietly()
+    @silence_transformers()
     def __init__(self, name: str) -> None:
-        transformers = library()
+        transformers = import_transformers()
         with _explaining_load_errors(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in MODEL_TYPES:
@@ -44,7 +44,7 @@ class VisionLanguageModel:
     def check_lengths(self, texts: Sequence[str]) -> None:
         """Raise a `UserError` if any of `texts` has more tokens than the model reads."""
         if too_long := [text for text in texts if len(self._tokenizer(text.lower()).input_ids) > self._most_tokens]:
-            examples = some([f"{text[:40]}…" for text in too_long], 3)
+            examples = short_list([f"{text[:40]}…" for text in too_long], 3)
             raise UserError(f"The model reads {self._most_tokens} tokens, and these phrases are longer: {examples}.")
 
     @torch.no_grad()
@@ -61,9 +61,9 @@ class VisionLanguageModel:
             store: The folder that caches the embeddings.
             emit: Receives the progress.
         """
-        path = store / "texts" / f"{digest([FORMAT_VERSION, self._text_encoder_checksum()])}.safetensors"
+        path = store / "texts" / f"{json_digest([FORMAT_VERSION, self._text_encoder_checksum()])}.safetensors"
         cached = _read_cache(path)
-        new_texts = [text for text in dict.fromkeys(map(str.lower, texts)) if digest(text) not in cached]
+        new_texts = [text for text in dict.fromkeys(map(str.lower, texts)) if json_digest(text) not in cached]
         for start in range(0, len(new_texts), TEXTS_AT_ONCE):
             batch = new_texts[start : start + TEXTS_AT_ONCE]
             # SigLIP was trained on lower case, padded to full length, and reads the last position.
@@ -72,11 +72,11 @@ class VisionLanguageModel:
             )
             output = self._model.get_text_features(input_ids=tokens.input_ids)
             embeddings = F.normalize(getattr(output, "pooler_output", output))
-            cached |= {digest(text): embedding.clone() for text, embedding in zip(batch, embeddings, strict=True)}
+            cached |= {json_digest(text): embedding.clone() for text, embedding in zip(batch, embeddings, strict=True)}
             emit(Progress("reading phrases", start + len(batch), len(new_texts)))
         if new_texts:
             save_tensors(path, cached, {"format_version": str(FORMAT_VERSION)})
-        return torch.stack([cached[digest(text.lower())] for text in texts])
+        return torch.stack([cached[json_digest(text.lower())] for text in texts])
 
     def _text_encoder_checksum(self) -> str:
         """Return a checksum of the text encoder's smaller tensors, which is quick and enough to tell models apart."""

@@ -16,7 +16,9 @@ from typing import Any
 from cbm_core.errors import CbmError, UserError
 
 ENTRY_POINTS = "cbm_tram.plugins"
-SUBMITTED = "CBM_INSTALLED_PLUGINS"  # `cbm submit` lists in this variable the plug-ins that are installed where it ran
+SUBMITTED_PLUGINS_VARIABLE = (
+    "CBM_INSTALLED_PLUGINS"  # `cbm submit` lists in this variable the plug-ins that are installed where it ran
+)
 
 
 @dataclass(frozen=True)
@@ -82,21 +84,21 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
 
 @cache
-def installed_modules() -> list[str]:
+def installed_plugin_modules() -> list[str]:
     """Return the module names of the installed plug-ins: those with an entry point, and those `cbm submit` sent."""
     named = [entry.module for entry in metadata.entry_points(group=ENTRY_POINTS)]
-    return list(dict.fromkeys(filter(None, [*named, *os.environ.get(SUBMITTED, "").split(",")])))
+    return list(dict.fromkeys(filter(None, [*named, *os.environ.get(SUBMITTED_PLUGINS_VARIABLE, "").split(",")])))
 
 
 _failures: dict[str, str | None] = {}  # for each installed module that was tried: why it failed, or None
 
 
-def load_installed() -> list[str]:
+def load_installed_plugins() -> list[str]:
     """Import the installed plug-ins, each only once. Return an error message for each one that failed.
 
     Nothing is raised, because a broken plug-in must not stop the runs that do not use it.
     """
-    for module in installed_modules():
+    for module in installed_plugin_modules():
         if module not in _failures:
             _failures[module] = None  # before the import, during which the module may call this function again
             try:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from cbm_core.errors import UserError, suggest
 from cbm_core.plugins.checksums import bytes_checksum, package_checksum, script_checksum
-from cbm_core.plugins.loading import PluginFile, installed_modules, load_installed
+from cbm_core.plugins.loading import PluginFile, installed_plugin_modules, load_installed_plugins
 
 Kind = Literal["method", "backbone", "augmentation", "metric"]
 
@@ -85,28 +85,28 @@ def register(kind: Kind, name: str, value: Any, module: str, **options: Any) -> 
     _registered[kind, name] = new
 
 
-def find(kind: Kind, name: str) -> Registration | None:
+def find_plugin(kind: Kind, name: str) -> Registration | None:
     """Return what a plug-in has registered as this `kind` and `name`, or None. Built-in names give None too."""
-    load_installed()
+    load_installed_plugins()
     return _registered.get((kind, name))
 
 
-def names_of(kind: Kind) -> list[str]:
+def plugin_names(kind: Kind) -> list[str]:
     """Return the names that plug-ins have registered for this `kind`."""
-    load_installed()
+    load_installed_plugins()
     return [name for registered_kind, name in _registered if registered_kind == kind]
 
 
-def for_workers() -> list[Registration]:
+def plugins_for_workers() -> list[Registration]:
     """Return the registrations that must be pickled and sent to workers, ahead of a job.
 
     Installed plug-ins are left out, since each worker imports those itself.
     """
-    installed = {_top_level_package(module) for module in installed_modules()}
+    installed = {_top_level_package(module) for module in installed_plugin_modules()}
     return [plugin for plugin in _registered.values() if _top_level_package(plugin.module) not in installed]
 
 
-def unknown(kind: Kind, name: str, built_in: list[str], noun: str | None = None) -> UserError:
+def unknown_name_error(kind: Kind, name: str, built_in: list[str], noun: str | None = None) -> UserError:
     """Build the error for a name that is neither built in nor registered.
 
     Args:
@@ -118,9 +118,9 @@ def unknown(kind: Kind, name: str, built_in: list[str], noun: str | None = None)
     Returns:
         An error to raise. It suggests the nearest name, and lists any installed plug-ins that failed to load.
     """
-    hint = suggest(name, [*built_in, *names_of(kind)])
+    hint = suggest(name, [*built_in, *plugin_names(kind)])
     plugin = "If a plug-in defines it, pass --plugin FILE_OR_MODULE."
-    return UserError("\n".join([f"Unknown {noun or kind} {name!r}. {hint} {plugin}", *load_installed()]))
+    return UserError("\n".join([f"Unknown {noun or kind} {name!r}. {hint} {plugin}", *load_installed_plugins()]))
 
 
 def built_in_methods() -> list[str]:
@@ -131,7 +131,7 @@ def built_in_methods() -> list[str]:
 
 def method_names() -> list[str]:
     """Return the names of all methods: the built-in ones, and then those of plug-ins."""
-    return [*built_in_methods(), *names_of("method")]
+    return [*built_in_methods(), *plugin_names("method")]
 
 
 def find_method(name: str) -> Any:
@@ -141,9 +141,9 @@ def find_method(name: str) -> Any:
     """
     if name in built_in_methods():
         return importlib.import_module(f"cbm_core.methods.{name.replace('-', '_')}").METHOD
-    if found := find("method", name):
+    if found := find_plugin("method", name):
         return found.value
-    raise unknown("method", name, built_in_methods())
+    raise unknown_name_error("method", name, built_in_methods())
 
 
 def _top_level_package(module: str) -> str:

@@ -17,15 +17,15 @@ from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
-from cbm_core.models.pretrained import staged_weights
+from cbm_core.models.pretrained import load_stored_pretrained_weights
 from cbm_core.models.transformers_backbone import Architecture
-from cbm_core.plugins.loading import load_installed
-from cbm_core.plugins.registry import find
+from cbm_core.plugins.loading import load_installed_plugins
+from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Ranks
 from cbm_core.saved.private_names import hide_names, restore_names, save_names
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import ImageReading, Schema
-from cbm_core.storage.files import Location, PathLike, locate, read_versioned, write_json
+from cbm_core.storage.files import Location, PathLike, read_versioned_json, to_location, write_json
 from cbm_core.storage.tensor_files import load_tensors, save_tensors
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ REMEDY_FOR_DAMAGE = "Copy it again, or repeat the run's `cbm train` command, whi
 PLUGIN_KEYS = ("kind", "name", "origin", "checksum")
 
 
-def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
+def move_to_device(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
     """Move a model to this rank's device, and set its encoders to the precision that all ranks can use.
 
     Args:
@@ -51,7 +51,7 @@ def place(model: nn.Module, config: RunConfig, ranks: Ranks) -> None:
     model.to(ranks.device)
 
 
-def for_inference(config: RunConfig, ranks: Ranks) -> RunConfig:
+def with_inference_precision(config: RunConfig, ranks: Ranks) -> RunConfig:
     """Return `config` with the precision in which a finished model predicts on the devices of `ranks`.
 
     That is fp16 only if the config names fp16, because a model that was trained in another type may overflow in it.
@@ -82,7 +82,7 @@ def create_method(
     """
     weights = None
     if store:
-        weights, architecture = staged_weights(config, store)
+        weights, architecture = load_stored_pretrained_weights(config, store)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights, architecture)
@@ -160,7 +160,7 @@ class SavedModel:
     @property
     def inference_precision(self) -> Precision:
         """The floating-point type in which the backbone predicts on its present device."""
-        return for_inference(self.config, Ranks(device=self.device)).precision
+        return with_inference_precision(self.config, Ranks(device=self.device)).precision
 
     def read_image(self, image: Any) -> "Pixels":
         """Return the whole `image` as upright RGB pixels, read in the same way as the training images.
@@ -168,9 +168,9 @@ class SavedModel:
         Raises:
             UnusableImage: If it is not an image, or its pixels are on another scale than those of the training images.
         """
-        from cbm_core.images.inputs import pixels_of  # the image libraries are slow to import
+        from cbm_core.images.inputs import read_pixels  # the image libraries are slow to import
 
-        return pixels_of(image, self.image_reading, self.bit_depth)
+        return read_pixels(image, self.image_reading, self.bit_depth)
 
     def resize_image(self, pixels: "Pixels") -> "ModelInput":
         """Fit a whole image's `pixels` to the model's square, as in evaluation. Return (3, size, size) from 0 to 1."""
@@ -215,7 +215,7 @@ class SavedModel:
         write_json(folder / "model.json", card)
 
 
-class Card(NamedTuple):
+class ModelCard(NamedTuple):
     """What a model.json says. `SavedModel` explains the fields."""
 
     schema: Schema
@@ -242,33 +242,33 @@ def load_model(run: PathLike) -> SavedModel:
     card = read_card(run)
     predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
     try:
-        predictor.load_state_dict(load_tensors(locate(run) / "model.safetensors"))
+        predictor.load_state_dict(load_tensors(to_location(run) / "model.safetensors"))
     except Damaged as damage:
         raise Damaged(f"{damage} {REMEDY_FOR_DAMAGE}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
     return SavedModel(
-        predictor.eval(), card.schema, card.config, card.epoch, card.image_reading, card.bit_depth, locate(run)
+        predictor.eval(), card.schema, card.config, card.epoch, card.image_reading, card.bit_depth, to_location(run)
     )
 
 
-def read_card(run: PathLike) -> Card:
+def read_card(run: PathLike) -> ModelCard:
     """Read the model.json of a finished `run`, without its weights, and check that its plug-ins are loaded."""
-    folder = locate(find_run(run))
+    folder = to_location(find_run(run))
     if not (folder / "model.json").is_file():
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
         raise UserError(f"{run} holds no trained model: there is no model.json.")
-    card = read_versioned(folder / "model.json", MODEL_VERSION)
+    card = read_versioned_json(folder / "model.json", MODEL_VERSION)
     plugins = [{key: plugin[key] for key in PLUGIN_KEYS} for plugin in card.get("plugins", ())]
-    if missing := [plugin for plugin in plugins if not find(plugin["kind"], plugin["name"])]:
+    if missing := [plugin for plugin in plugins if not find_plugin(plugin["kind"], plugin["name"])]:
         messages = [_missing_plugin_message(run, plugin) for plugin in missing]
-        raise UserError("\n".join([*messages, *load_installed()]))
+        raise UserError("\n".join([*messages, *load_installed_plugins()]))
     for plugin in plugins:
         _warn_if_plugin_changed(folder, plugin)
     try:
         card = upgrade_model_card(card)
-        return Card(
+        return ModelCard(
             restore_names(Schema.model_validate(card["schema"]), folder),
             RunConfig.model_validate(card["config"]),
             card["epoch"],
@@ -294,7 +294,7 @@ def _missing_plugin_message(run: PathLike, plugin: dict[str, Any]) -> str:
 
 def _warn_if_plugin_changed(run: Location, plugin: dict[str, Any]) -> None:
     """Warn if the loaded code of a plug-in differs from the code that a card recorded."""
-    loaded = find(plugin["kind"], plugin["name"])
+    loaded = find_plugin(plugin["kind"], plugin["name"])
     if loaded and loaded.origin == plugin["origin"] and loaded.checksum != plugin["checksum"]:
         _warn_once(f"The code of the {plugin['kind']} {plugin['name']} has changed since {run} was trained.")
 

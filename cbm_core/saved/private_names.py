@@ -6,7 +6,7 @@ A model gets shared, and it predicts without those values. They stay in the run'
 
 from cbm_core.errors import Damaged
 from cbm_core.schema import Schema
-from cbm_core.storage.files import Location, read_versioned, write_json
+from cbm_core.storage.files import Location, read_versioned_json, write_json
 
 FORMAT_VERSION = 1
 FILE_NAME = "privileged.json"
@@ -31,7 +31,7 @@ def restore_names(schema: Schema, run: Location) -> Schema:
     """Return `schema` with the real values in place of the stand-ins, if the folder `run` has the file of values."""
     if not schema.privileged or not (path := run / FILE_NAME).is_file():
         return schema
-    restored = _with_categories(schema, read_versioned(path, FORMAT_VERSION).get("categories", {}))
+    restored = _with_categories(schema, read_versioned_json(path, FORMAT_VERSION).get("categories", {}))
     if hide_names(restored) != hide_names(schema):
         raise Damaged(f"{path} does not belong to the model beside it. Copy it again, or remove it.")
     return restored

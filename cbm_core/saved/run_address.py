@@ -4,7 +4,7 @@ import importlib
 
 from cbm_core.errors import UserError
 from cbm_core.migrations import SWEEP_VERSION, upgrade_sweep_index
-from cbm_core.storage.files import Location, PathLike, locate, read_versioned
+from cbm_core.storage.files import Location, PathLike, read_versioned_json, to_location
 
 MLFLOW_SCHEMES = ("models:/", "runs:/")
 MLFLOW_LOOKUP = "cbm_distributed.tracking.model_registry"  # imported by name: this package works without MLflow
@@ -22,7 +22,7 @@ def find_run(address: PathLike) -> PathLike:
     """
     if is_mlflow_address(address):
         return str(importlib.import_module(MLFLOW_LOOKUP).folder_of_model(str(address)))
-    folder = locate(address)
+    folder = to_location(address)
     if (folder / "sweep.json").is_file():
         return f"{str(address).rstrip('/')}/trials/{_winning_trial(folder)}"
     return address
@@ -35,7 +35,7 @@ def is_mlflow_address(address: PathLike) -> bool:
 
 def _winning_trial(sweep: Location) -> str:
     """Return the name of the trial that won the sweep in this folder."""
-    index = upgrade_sweep_index(read_versioned(sweep / "sweep.json", SWEEP_VERSION))
+    index = upgrade_sweep_index(read_versioned_json(sweep / "sweep.json", SWEEP_VERSION))
     if winner := index["winner"]:
         return str(winner)
     raise UserError(

@@ -17,7 +17,7 @@ class NamedAxis(NamedTuple):
     entries_per_name: int
 
 
-def names_in(schema: Schema) -> dict[str, list[Hashable]]:
+def names_by_kind(schema: Schema) -> dict[str, list[Hashable]]:
     """Return a key for each class, each concept unit and each privileged value of `schema`, by their kind."""
     return {
         "classes": list(schema.label.classes),
@@ -35,7 +35,7 @@ def names_in(schema: Schema) -> dict[str, list[Hashable]]:
 
 
 @torch.no_grad()
-def transfer(
+def transfer_weights(
     source: Method[Any], old: Schema, weights: Mapping[str, Tensor], target: Method[Any], new: Schema
 ) -> list[str]:
     """Copy trained weights into the trainable parameters of another method.
@@ -52,8 +52,8 @@ def transfer(
     """
     old_axes = _find_named_axes(source, old)
     new_axes = _find_named_axes(target, new)
-    old_names = names_in(old)
-    new_names = names_in(new)
+    old_names = names_by_kind(old)
+    new_names = names_by_kind(new)
     unmatched = []
     for name, parameter in target.named_parameters():
         if not parameter.requires_grad:
@@ -114,7 +114,7 @@ def _find_named_axes(method: Method[Any], schema: Schema) -> dict[str, list[Name
         "concepts": {"concepts": (*schema.concepts, Concept(name="", kind="binary", group=""))},
         "privileged": {"privileged": (*schema.privileged, Privileged(name="", kind="numeric"))},
     }
-    for kind in (kind for kind, names in names_in(schema).items() if names):
+    for kind in (kind for kind, names in names_by_kind(schema).items() if names):
         with torch.random.fork_rng(devices=[]):
             grown = type(method)(method.config, schema.model_copy(update=larger[kind]), method.predictor.encoder)
         for name, parameter in grown.named_parameters():

@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str] | ObjectPath  # what a user may pass for a loc
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-def locate(path: PathLike) -> Location:
+def to_location(path: PathLike) -> Location:
     """Convert `path` to an `ObjectPath` if it is an s3:// or gs:// URL, and otherwise to an absolute `Path`."""
     scheme = re.match(r"(s3|gs):", str(path).lower())
     if scheme and not str(path).startswith(f"{scheme[0]}//"):  # Path("s3://b") loses a slash
@@ -44,7 +44,7 @@ def local_path(path: PathLike, follow_links: bool = True) -> Path:
     return expanded.resolve() if follow_links else expanded.absolute()
 
 
-def listed(names: PathLike | Iterable[PathLike]) -> list[str]:
+def as_name_list(names: PathLike | Iterable[PathLike]) -> list[str]:
     """Return `names` as a list of strings, whether the user passed one name or several."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         return [str(names)]
@@ -52,7 +52,7 @@ def listed(names: PathLike | Iterable[PathLike]) -> list[str]:
 
 
 @contextmanager
-def atomic(path: Location) -> Iterator[Path]:
+def atomic_write(path: Location) -> Iterator[Path]:
     """Yield a temporary local path to write to. When the block ends without an error, that file replaces `path`.
 
     A reader therefore sees the old file or the complete new one, even after a crash. Missing folders are created.
@@ -110,7 +110,7 @@ def local_copy(path: Location) -> Iterator[Path]:
         yield Path(folder, path.name)
 
 
-def read_from(path: Location, offset: int, size: int | None = None) -> bytes:
+def read_byte_range(path: Location, offset: int, size: int | None = None) -> bytes:
     """Return up to `size` bytes of the file at `path`, starting at byte `offset`. Without `size`, read to the end."""
     if isinstance(path, ObjectPath):
         return path.read_bytes(offset, size)
@@ -125,7 +125,7 @@ def append_text(path: Path, text: str) -> None:
         file.write(text)
 
 
-def files_in(folder: Location, pattern: str) -> list[Location]:
+def sorted_glob(folder: Location, pattern: str) -> list[Location]:
     """Return the paths in `folder` that match the glob `pattern`, sorted by name."""
     found: list[Location] = list(folder.glob(pattern))
     return sorted(found, key=str)
@@ -154,7 +154,7 @@ def is_writable(folder: Location) -> bool:
 
 def write_text(path: Location, text: str) -> None:
     """Write `text` to `path` atomically, in UTF-8."""
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -174,7 +174,7 @@ def read_json(path: Location) -> dict[str, Any]:
     return document
 
 
-def check_version(path: Location, document: Mapping[str, Any], newest: int) -> None:
+def check_format_version(path: Location, document: Mapping[str, Any], newest: int) -> None:
     """Raise unless `document`, which was read from `path`, has a `format_version` of at most `newest`."""
     version = document.get("format_version")
     if not isinstance(version, int):
@@ -185,10 +185,10 @@ def check_version(path: Location, document: Mapping[str, Any], newest: int) -> N
         )
 
 
-def read_versioned(path: Location, newest: int) -> dict[str, Any]:
+def read_versioned_json(path: Location, newest: int) -> dict[str, Any]:
     """Return the JSON object at `path`, after checking that its `format_version` is at most `newest`."""
     document = read_json(path)
-    check_version(path, document, newest)
+    check_format_version(path, document, newest)
     return document
 
 
@@ -200,7 +200,7 @@ def read_record(path: Location, kind: type[ModelT], newest: int) -> ModelT:
         Damaged: The file does not fit the model.
     """
     try:
-        return kind.model_validate(read_versioned(path, newest))
+        return kind.model_validate(read_versioned_json(path, newest))
     except ValidationError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
 
@@ -211,6 +211,6 @@ def file_checksum(path: Location) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def digest(document: object) -> str:
+def json_digest(document: object) -> str:
     """Return a hash of the JSON value `document`, as 16 hexadecimal digits. The order of keys does not matter."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:16]

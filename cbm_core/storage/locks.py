@@ -46,7 +46,7 @@ class FolderLock:
 
     def try_acquire(self, seconds: float) -> bool:
         """Wait up to `seconds` for the lock, and return True if this process now holds it."""
-        check_locks(self.path.parent)
+        check_locks_work(self.path.parent)
         try:
             self._lock.acquire(seconds)
         except Timeout:
@@ -79,7 +79,7 @@ class Lease:
 
     def try_acquire(self, seconds: float) -> bool:
         """Wait up to `seconds` for the lease, and return True if this process now holds it."""
-        check_locks(self.path.parent)
+        check_locks_work(self.path.parent)
         deadline = time.monotonic() + seconds
         while not self._try_claim():
             if time.monotonic() >= deadline:
@@ -142,7 +142,7 @@ class Lease:
                 self._confirm(older_than=0)
 
 
-def check_locks(folder: Location) -> None:
+def check_locks_work(folder: Location) -> None:
     """Raise a `UserError` unless locks work in `folder`, which is created if needed.
 
     A process tests each bucket or file system once. That costs about a dozen small requests, or one empty file.
@@ -159,7 +159,7 @@ def check_locks(folder: Location) -> None:
         _checked_stores.add(device)
 
 
-def check_lock_is_seen(path: Path) -> None:
+def check_lock_is_visible(path: Path) -> None:
     """Raise a `UserError` unless this machine sees the lock that another process holds on `path`.
 
     On some mounts, a lock holds only on the machine that took it.
@@ -221,7 +221,7 @@ def has_conditional_writes(folder: ObjectPath) -> bool:
         path.unlink()
 
 
-def is_lock(path: Location) -> bool:
+def is_lock_file(path: Location) -> bool:
     """Return True if `path` looks like a lock's file: empty, or holding a lease's holder and time.
 
     Both forms count in any store, since a folder may have been copied to or from a bucket.

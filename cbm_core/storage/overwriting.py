@@ -7,7 +7,7 @@ that test. It is usually `has_checksum` or `has_mark`.
 from collections.abc import Callable, Collection
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import Location, file_checksum, read_from
+from cbm_core.storage.files import Location, file_checksum, read_byte_range
 
 MARKED_BYTES = 1000  # a mark must be within this many bytes of the file's start
 
@@ -43,4 +43,4 @@ def has_checksum(path: Location, checksums: Collection[object]) -> bool:
 
 def has_mark(path: Location, mark: bytes) -> bool:
     """Return True if the bytes `mark` occur near the start of the file at `path`."""
-    return mark in read_from(path, 0, MARKED_BYTES)
+    return mark in read_byte_range(path, 0, MARKED_BYTES)

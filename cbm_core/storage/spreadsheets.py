@@ -9,7 +9,7 @@ from typing import Any, TextIO
 FORMULA = re.compile(r"(?![-+]?[0-9]+(\.[0-9]+)?\Z)[-=+@\t\r]")  # a plain signed number is not a formula
 
 
-class RowsEndingInLineFeeds(io.TextIOBase):
+class LineFeedWriter(io.TextIOBase):
     """Wraps a text file for a CSV writer, and changes the CRLF at the end of each row to LF.
 
     A writer that is told to use LF may leave a CR inside a cell unquoted, which would split the row.
@@ -28,12 +28,12 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
 
-def inert(value: Any) -> Any:
+def escape_formula(value: Any) -> Any:
     """Put an apostrophe before `value` if a spreadsheet would run it as a formula. Return other values unchanged."""
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
 
-def revived(text: str) -> str:
+def unescape_formula(text: str) -> str:
     """Remove the apostrophe that `escape_formula` put before `text`, if there is one."""
     return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
 
@@ -43,5 +43,5 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
     columns = columns_of(rows)
     lines = [columns, *(map(row.get, columns) for row in rows)]
-    csv.writer(RowsEndingInLineFeeds(text)).writerows(map(inert, line) for line in lines)
+    csv.writer(LineFeedWriter(text)).writerows(map(escape_formula, line) for line in lines)
     return text.getvalue()

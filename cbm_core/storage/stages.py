@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from cbm_core.errors import Damaged
 from cbm_core.events import Emit, Notice
 from cbm_core.ranks import Ranks
-from cbm_core.storage.files import Location, digest, read_record, remove_tree, write_json
+from cbm_core.storage.files import Location, json_digest, read_record, remove_tree, write_json
 from cbm_core.storage.locks import lock_at
 
 FORMAT_VERSION = 1
@@ -38,7 +38,7 @@ class Stage:
     @property
     def key(self) -> str:
         """The hash of the stage's inputs."""
-        return digest(self.inputs)
+        return json_digest(self.inputs)
 
     @property
     def folder(self) -> Location:
@@ -92,17 +92,17 @@ class Stage:
         or_dead = ", or for the lock of one that died to lapse" if lock.expiry_seconds else ""
         try:
             # Wait in short turns. During one long wait, the other ranks' collective operation would time out.
-            if not ranks.from_leader(ranks.leads and lock.try_acquire(seconds=0)):
+            if not ranks.from_leader(ranks.is_leader and lock.try_acquire(seconds=0)):
                 emit(Notice(f"Waiting for another process that is building {self.folder}{or_dead}."))
-                while not ranks.from_leader(ranks.leads and lock.try_acquire(seconds=10)):
+                while not ranks.from_leader(ranks.is_leader and lock.try_acquire(seconds=10)):
                     pass
-            if ranks.leads and is_damaged:
+            if ranks.is_leader and is_damaged:
                 self._record.unlink(missing_ok=True)
-            if (result := ranks.from_leader(self._stored_result(emit) if ranks.leads else None)) is not None:
+            if (result := ranks.from_leader(self._stored_result(emit) if ranks.is_leader else None)) is not None:
                 emit(Notice(f"Reusing the finished stage {self.folder.name}."))
                 return result, False
             result = build()
-            if ranks.leads:
+            if ranks.is_leader:
                 write_json(self._record, {"format_version": FORMAT_VERSION, "inputs": self.inputs, "result": result})
                 remove_tree(self.scratch)
             return ranks.from_leader(result), True

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from cbm_core.errors import Damaged
-from cbm_core.storage.files import Location, atomic, local_copy
+from cbm_core.storage.files import Location, atomic_write, local_copy
 
 Tensors = dict[str, Tensor]
 CHECKSUM = "crc32"  # the key in the file's metadata. Files from old releases do not have it
@@ -45,7 +45,7 @@ def save_snapshot(path: Location, tensors: Tensors, metadata: dict[str, str] | N
     The tensors must be contiguous, on the CPU, and share no memory, as those from `snapshot` are.
     """
     metadata = {**(metadata or {}), CHECKSUM: _crc32(tensors, metadata or {})}
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         try:
             save_file(tensors, scratch, metadata)
         except SafetensorError as error:  # safetensors reports a full disk this way
@@ -70,7 +70,7 @@ def load_with_metadata(path: Location) -> tuple[Tensors, dict[str, str]]:
     return tensors, metadata
 
 
-def is_whole(path: Location) -> bool:
+def is_intact_tensor_file(path: Location) -> bool:
     """Return True if the tensor file at `path` exists, loads, and matches its checksum."""
     try:
         load_tensors(path)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from cbm_core.errors import Damaged
 from cbm_core.events import Emit, Notice, Point
-from cbm_core.storage.files import Location, check_version, files_in
+from cbm_core.storage.files import Location, check_format_version, sorted_glob
 from cbm_core.storage.tensor_files import Tensors, load_with_metadata, save_snapshot
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ class Checkpoints:
                 emit(Notice(f"Going back to before the last checkpoint: {damage}", warning=True))
                 continue
             cursor = json.loads(metadata["cursor"])
-            check_version(path, cursor, FORMAT_VERSION)
+            check_format_version(path, cursor, FORMAT_VERSION)
             sections: dict[str, Tensors] = {section: {} for section in SECTIONS}
             for key, tensor in tensors.items():
                 section, name = key.split("/", 1)
@@ -73,4 +73,4 @@ class Checkpoints:
         return None
 
     def _paths_oldest_first(self) -> list[Location]:
-        return files_in(self.folder, "step-*.safetensors")
+        return sorted_glob(self.folder, "step-*.safetensors")

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cbm_core.batch import Batch, BatchSource
 from cbm_core.config import RunConfig
-from cbm_core.errors import LOWER_RATE, Diverged, Interrupted, Stopped, UserError
-from cbm_core.evaluation.metrics import Metrics, cost, evaluate, selection_metric
+from cbm_core.errors import LOWER_LR_HINT, Diverged, Interrupted, Stopped, UserError
+from cbm_core.evaluation.metrics import Metrics, evaluate_predictor, metric_as_cost, selection_metric
 from cbm_core.events import Emit, Notice, Point, Progress
 from cbm_core.interruptions import StopRequest
 from cbm_core.models.method import Method
@@ -33,7 +33,7 @@ UNSHOWN_METRICS = ("concept_f1", "concept_macro_f1", "concept_auc", "top5_accura
 
 
 @dataclass(frozen=True)
-class Splits:
+class TrainingData:
     """The data that a stage trains and validates on."""
 
     schema: Schema
@@ -63,7 +63,7 @@ class Loop:
         self,
         method: Method[Any],
         config: RunConfig,
-        data: Splits,
+        data: TrainingData,
         checkpoints: Checkpoints,
         ranks: Ranks,
         emit: Emit,
@@ -132,7 +132,7 @@ class Loop:
 
     def _resume(self) -> None:
         """Load the newest checkpoint on every rank, if there is one."""
-        checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.leads else None)
+        checkpoint = self.ranks.from_leader(self.checkpoints.newest(self.emit) if self.ranks.is_leader else None)
         if checkpoint is None:
             return
         self.cursor = checkpoint.cursor
@@ -203,7 +203,7 @@ class Loop:
         if not are_finite(self.method.state_dict()):
             raise self._divergence_error()
         if self.data.val:
-            metrics = evaluate(
+            metrics = evaluate_predictor(
                 self.method.predictor, self.data.schema, self.data.val, self.ranks, plugin_metrics=self.config.metrics
             ).metrics
             del metrics["count"]
@@ -220,7 +220,7 @@ class Loop:
         """Copy the weights of `epoch` if its value of `metric` is the best so far."""
         if metric not in metrics:
             raise UserError(f"select={metric}, but the validation split has no known value of those concepts.")
-        score = -cost(metric, metrics[metric])
+        score = -metric_as_cost(metric, metrics[metric])
         if self.cursor.best_score is None or score > self.cursor.best_score:
             self.cursor.best_score = score
             self.cursor.improved_epoch = epoch
@@ -246,7 +246,7 @@ class Loop:
 
         All ranks hold the same state, so the leader decides and writes alone.
         """
-        if not self.ranks.leads:
+        if not self.ranks.is_leader:
             return
         must_stop = self.stop_request.is_asked
         age = time.monotonic() - self._saved_at
@@ -274,5 +274,5 @@ class Loop:
     def _divergence_error(self) -> Diverged:
         return Diverged(
             f"Training diverged by step {self.cursor.step:,}: the loss or its gradient is not finite. "
-            f"Nothing non-finite was saved. {LOWER_RATE}"
+            f"Nothing non-finite was saved. {LOWER_LR_HINT}"
         )

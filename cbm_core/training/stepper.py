@@ -15,7 +15,7 @@ from cbm_core.models.contract import check_losses
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method
 from cbm_core.ranks import Ranks
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 from cbm_core.training.averaging import AveragedWeights
 from cbm_core.training.compiling import CompiledMethod
 from cbm_core.training.optimization import create_optimizer, parameter_groups
@@ -235,7 +235,7 @@ class Stepper:
 
     def _seed_dropout(self, step: int) -> None:
         """Seed PyTorch's generators from the run's seed, `step` and the rank, so checkpoints need not store them."""
-        seed = int(digest([self.config.seed, step, self.ranks.rank]), 16)
+        seed = int(json_digest([self.config.seed, step, self.ranks.rank]), 16)
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)

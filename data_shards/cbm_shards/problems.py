@@ -47,10 +47,10 @@ class Problems:
     def raise_if_any(self) -> None:
         """Raise a `UserError` that lists the recorded problems, if there are any."""
         if self._found:
-            raise UserError(listing(f"Cannot {self.verb} {self.origin}", [*self._found, *self.guesses]))
+            raise UserError(bullet_list(f"Cannot {self.verb} {self.origin}", [*self._found, *self.guesses]))
 
 
-def listing(heading: str, items: Sequence[str], whole: bool = False) -> str:
+def bullet_list(heading: str, items: Sequence[str], whole: bool = False) -> str:
     """Return `heading` followed by `items` as bullet points. A long list is cut short, unless `whole` is true."""
     shown = len(items) if whole else MOST_SHOWN
     more = [f"and {len(items) - shown:,} more"] if len(items) > shown else []

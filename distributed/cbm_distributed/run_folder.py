@@ -15,11 +15,11 @@ from cbm_core.schema import Record
 from cbm_core.storage.files import (
     Location,
     append_text,
-    files_in,
-    locate,
-    read_from,
+    read_byte_range,
     read_json,
-    read_versioned,
+    read_versioned_json,
+    sorted_glob,
+    to_location,
     write_json,
     write_text,
 )
@@ -80,7 +80,7 @@ class RunFolder:
         if not (path := self.path / "run.json").is_file():
             return None
         try:
-            return RunRecord.model_validate(upgrade_run_record(read_versioned(path, RUN_VERSION)))
+            return RunRecord.model_validate(upgrade_run_record(read_versioned_json(path, RUN_VERSION)))
         except (ValidationError, TypeError) as error:
             raise Damaged(f"{path} is damaged: {error}") from None
 
@@ -100,14 +100,14 @@ class RunFolder:
     def store(self) -> Location:
         """Return the folder that holds the run's stages."""
         record = self.record()
-        return locate(record.stages) if record and record.stages else self.path / "stages"
+        return to_location(record.stages) if record and record.stages else self.path / "stages"
 
     def sweep(self) -> SweepIndex | None:
         """Return the content of `sweep.json`, or None if this is not a sweep."""
         if not (path := self.path / "sweep.json").is_file():
             return None
         try:
-            return SweepIndex.model_validate(upgrade_sweep_index(read_versioned(path, SWEEP_VERSION)))
+            return SweepIndex.model_validate(upgrade_sweep_index(read_versioned_json(path, SWEEP_VERSION)))
         except ValidationError as error:
             raise Damaged(f"{path} is damaged: {error}") from None
 
@@ -135,7 +135,7 @@ class RunFolder:
 
     def analysis_points(self) -> list[Point]:
         """Return the metrics of all stored analyses, as points for MLflow."""
-        documents = [read_versioned(path, FORMAT_VERSION) for path in files_in(self.analyses, "*.json")]
+        documents = [read_versioned_json(path, FORMAT_VERSION) for path in sorted_glob(self.analyses, "*.json")]
         return [Point(**point) for document in documents for point in document["points"]]
 
     def history(self, offset: int = 0) -> tuple[list[Point], int]:
@@ -145,7 +145,7 @@ class RunFolder:
         """
         path = self.path / "history.jsonl"
         try:
-            lines = [line for line in read_from(path, offset).splitlines(keepends=True) if line.endswith(b"\n")]
+            lines = [line for line in read_byte_range(path, offset).splitlines(keepends=True) if line.endswith(b"\n")]
         except FileNotFoundError:
             return [], offset
         points = []

@@ -12,7 +12,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError
 from cbm_core.errors import OutOfMemory
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import train_run
@@ -75,8 +75,8 @@ def test_probes_and_interventions_use_the_cores_that_a_gpu_worker_keeps_from_pyt
 
     worker = Worker(Ranks(), 2, note)
     options = interventions.InterventionOptions("random", "test", "truth", 1, 0)
-    analyses.probe_run(tmp_path, data, None, worker)
-    interventions.intervene_run(tmp_path, data, Dataset(data).schema, tmp_path / "stages", options, worker)
+    analyses.fit_layer_probes(tmp_path, data, None, worker)
+    interventions.intervene_on_worker(tmp_path, data, Dataset(data).schema, tmp_path / "stages", options, worker)
     assert [threads[task] for task in ("test activations", "fitting probes", "random orders")] == [1, 2, 2]
 
 
@@ -87,5 +87,5 @@ def test_windows_is_told_what_to_use(monkeypatch):
 
 
 def test_nccl_running_out_of_memory_is_recognised():
-    with pytest.raises(OutOfMemory), explaining_memory(""):
+    with pytest.raises(OutOfMemory), explain_out_of_memory(""):
         raise torch.distributed.DistBackendError("NCCL error: unhandled\nLast error:\nCuda failure 2 'out of memory'")

@@ -6,7 +6,7 @@ from cbm_core.config import flatten
 from cbm_core.config_parsing import build_config
 from cbm_core.migrations import upgrade_recipe, upgrade_run_record
 from cbm_core.plugins.registry import built_in_methods
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 
 FIRST_RELEASE = {
     "antialias": False,
@@ -22,7 +22,7 @@ FIRST_RELEASE = {
 def test_no_default_changes_without_a_migration():
     """If this fails, follow the steps at the top of migrations.py. A new key needs only the new digest here."""
     defaults = [flatten(build_config({"method.name": name}).model_dump(mode="json")) for name in built_in_methods()]
-    assert digest(defaults) == "aff8ab5314cbbc86"
+    assert json_digest(defaults) == "aff8ab5314cbbc86"
 
 
 def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():

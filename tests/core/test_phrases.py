@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from cbm_core.phrases.calibration import agreement_with_answers, fit_thresholds
-from cbm_core.phrases.presence import presence
+from cbm_core.phrases.presence import measure_presence
 from cbm_core.phrases.screening import RIDGE_PENALTIES, TrainingScores, learnability, screen_phrases
 
 
@@ -60,7 +60,7 @@ def test_phrases_of_no_image_or_of_all_are_told_from_rare_and_common_ones_on_any
     scores = torch.randn(1000, 69, generator=random) / 2 + 3 * torch.randn(1000, 1, generator=random)
     scores[:, 5:] += torch.randn(64, generator=random)
     scores[:, :5] += 8 * (torch.arange(1000)[:, None] < torch.tensor([0, 20, 300, 900, 1000]))
-    found = presence(*(scale * scores + bias).split([5, 64], dim=1))
+    found = measure_presence(*(scale * scores + bias).split([5, 64], dim=1))
     assert found.is_absent.tolist() == [True, False, False, False, False]
     assert found.is_constant.tolist() == [True, False, False, False, True]
 

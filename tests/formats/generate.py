@@ -16,10 +16,10 @@ from unittest.mock import patch
 
 import cbm_jobs
 import toy
-from cbm_distributed.tracking.mlflow_model import describe_model
+from cbm_distributed.tracking.mlflow_model import write_mlflow_files
 from cbm_distributed.worker.training import train_run
 from local_ranks import Crash, CrashAt
-from tiny_models import vision_language
+from tiny_models import save_vision_language_model
 
 SETTINGS = {**toy.SETTINGS, **toy.FP32, "backbone.frozen": True, "batch_size": 4, "epochs": 2, "select": "last"}
 AUDIT = "image,label,suggested,score,reviewed\ntrain/1.png,green,red,0.9,drop\ntrain/2.jpg,blue,red,0.75,\n"
@@ -37,7 +37,11 @@ def main(out):
         rows = toy.rich_rows(9, 3, 3)
         rows.append({**rows[2], "image": "unlabelled/0.png", "label": ""})
         toy.packed(Path(scratch), rows, shard_images=5, **toy.ROLES)
-        options = {"model": vision_language("siglip", Path("tiny")), "backbone": "small-cnn", "stages": "stages"}
+        options = {
+            "model": save_vision_language_model("siglip", Path("tiny")),
+            "backbone": "small-cnn",
+            "stages": "stages",
+        }
         cbm_jobs.label_concepts("data", "phrased", ["spots"], keep="spots", **options)
         train = partial(cbm_jobs.train, "joint", "data", overrides=SETTINGS)
         train("finished")
@@ -49,7 +53,7 @@ def main(out):
         Path("audit.csv").write_text(AUDIT)
         cbm_jobs.clean("data", "cleaned", audit="audit.csv", reviewed="audit.csv")
         Path("mlflow").mkdir()
-        describe_model(json.loads(Path("finished/model.json").read_text()), "0" * 32, Path("mlflow"))
+        write_mlflow_files(json.loads(Path("finished/model.json").read_text()), "0" * 32, Path("mlflow"))
         for record in Path().glob("**/run.json"):  # nothing of the machine that wrote it
             neutral = {"environment": {}, "error": None}
             neutral |= {} if record.parent.name == "phrases" else {"data": "data"}

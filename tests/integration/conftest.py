@@ -18,10 +18,10 @@ from playwright.sync_api import sync_playwright
 
 import cbm_jobs
 import toy
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_jobs import cli
 from disturbed import SETTINGS
-from servers import HOST, Gate, answers, free_ports, lacking, mlflow_command, program, running
+from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running, skip_or_fail
 from tracked import wait_for
 
 
@@ -136,7 +136,7 @@ def client(mlflow):
 def remote_data(s3, data):
     """A copy of `data`, in its five training shards."""
     for path in (path for path in data.rglob("*") if path.is_file()):
-        (locate("s3://lab/data") / path.relative_to(data).as_posix()).upload(path)
+        (to_location("s3://lab/data") / path.relative_to(data).as_posix()).upload(path)
     assert (
         cbm_jobs.inspect("s3://lab/data", verify=True, quiet=True)["fingerprint"]
         == cbm_jobs.inspect(data)["fingerprint"]
@@ -161,7 +161,7 @@ def cbm_here(capsys):
 
 @pytest.fixture
 def out(s3):
-    return locate(f"s3://lab/runs/{uuid.uuid4().hex[:8]}")
+    return to_location(f"s3://lab/runs/{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture(scope="package")
@@ -237,7 +237,7 @@ def two_nodes(ray_head):
 @pytest.fixture(scope="package")
 def kubernetes(environment, tmp_path_factory):
     """A real API server with KubeRay's CRDs. Its `call` runs kubectl."""
-    schemas = os.environ.get("CBM_KUBERAY_CRDS") or lacking("set CBM_KUBERAY_CRDS to the folder of KubeRay's CRDs")
+    schemas = os.environ.get("CBM_KUBERAY_CRDS") or skip_or_fail("set CBM_KUBERAY_CRDS to the folder of KubeRay's CRDs")
     folder = tmp_path_factory.mktemp("kube")
     token = secrets.token_hex(12)
     key = folder / "key.pem"
@@ -283,7 +283,7 @@ def kubernetes(environment, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("CBM_BROWSER") or shutil.which("chromium") or lacking("chromium is not installed")
+    path = os.environ.get("CBM_BROWSER") or shutil.which("chromium") or skip_or_fail("chromium is not installed")
     offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=offline)

@@ -8,7 +8,7 @@ import time
 
 import cbm_jobs
 import toy
-from cbm_core.storage.files import atomic
+from cbm_core.storage.files import atomic_write
 from disturbed import assert_unharmed, checkpoints, newest_step, training, under_way
 from servers import HOST, IN_A_MOUNT_NAMESPACE, require_mount_namespaces
 from tracked import MODEL_FILES, mlflow_run, model_files, runs_of, wait_for
@@ -38,7 +38,7 @@ def test_the_newest_checkpoint_is_cut_short(cbm_here, remote_data, out, undistur
     with under_way(training(remote_data, out), out, tmp_path / "log") as driver:
         driver.terminate()
     *_, earlier, newest = checkpoints(out)
-    with atomic(newest) as scratch:
+    with atomic_write(newest) as scratch:
         scratch.write_bytes(newest.read_bytes()[:-1000])
     said = cbm_here(*training(remote_data, out)).stderr
     assert f"{newest} is missing or damaged" in said

@@ -16,7 +16,7 @@ from cbm_core import UserError, load_model
 from cbm_core.errors import CbmError
 from cbm_core.storage import locks, object_path
 from cbm_core.storage import s3 as s3_store
-from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.files import to_location, write_text
 from cbm_core.storage.locks import Lease, has_conditional_writes, locked
 from cbm_core.storage.object_store import PART_BYTES
 from tracked import mlflow_run
@@ -27,7 +27,7 @@ HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
 @pytest.fixture(params=["s3", "gs"])
 def store(request):
     """Return the gate to a server, and a new folder on that server."""
-    return request.getfixturevalue(request.param), locate(f"{request.param}://lab/{uuid.uuid4().hex[:8]}")
+    return request.getfixturevalue(request.param), to_location(f"{request.param}://lab/{uuid.uuid4().hex[:8]}")
 
 
 def test_files_are_listed_read_and_deleted_as_in_a_folder(store):
@@ -44,7 +44,7 @@ def test_files_are_listed_read_and_deleted_as_in_a_folder(store):
         (folder / "a").unlink()
     assert not (folder / "a").exists()
     with pytest.raises(UserError, match="bucket of"):
-        locate(f"{folder.scheme}://other/data").exists()
+        to_location(f"{folder.scheme}://other/data").exists()
 
 
 def test_an_error_costs_one_part_of_a_transfer(store, tmp_path):
@@ -138,12 +138,12 @@ def test_a_store_that_ignores_conditions_is_refused_and_left_empty(gs, data):
     table = data.parent / "source/labels.csv"
     with pytest.raises(UserError, match=refusal):
         cbm_jobs.pack_table(table, "gs://lax/data", image="image", label="label", **toy.ROLES, quiet=True)
-    assert not locate("gs://lax").exists()
+    assert not to_location("gs://lax").exists()
 
 
 def test_a_versioned_bucket_keeps_no_old_leases_or_checkpoints(s3, monkeypatch):
     client = boto3.Session().client("s3")
-    folder = locate("s3://versioned/run")
+    folder = to_location("s3://versioned/run")
     client.create_bucket(Bucket="versioned")
     client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)

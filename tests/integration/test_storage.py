@@ -11,13 +11,13 @@ import toy
 from cbm_core import UserError, load_model
 from cbm_core.errors import CbmError
 from cbm_core.storage import locks
-from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.files import to_location, write_text
 from cbm_core.storage.locks import Lease, locked
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards import Loader
 from cbm_shards.format import shard_cache
 from cbm_shards.format.dataset import Dataset
-from tiny_models import vision_language
+from tiny_models import save_vision_language_model
 from tracked import children, wait_for
 
 HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
@@ -59,7 +59,12 @@ def test_every_job_gives_what_it_gives_in_a_folder(s3, out, mlflow, tmp_path):
 def test_phrases_label_data_in_a_bucket_as_on_disk(data, out, tmp_path):
     cbm_jobs.pack_table(data.parent / "source/labels.csv", out / "data", image="image", label="label", **toy.ROLES)
     write_text(out / "phrases.txt", "spots\nstripes")
-    options = {"model": vision_language("siglip", tmp_path / "tiny"), "backbone": "small-cnn", "keep": "*", **HERE}
+    options = {
+        "model": save_vision_language_model("siglip", tmp_path / "tiny"),
+        "backbone": "small-cnn",
+        "keep": "*",
+        **HERE,
+    }
     remote = cbm_jobs.label_concepts(out / "data", out / "layer", str(out / "phrases.txt"), **options)
     assert cbm_jobs.label_concepts(out / "data", tmp_path / "layer", ["spots", "stripes"], **options) == remote
     assert Dataset(out / "layer").manifest.fingerprint == Dataset(tmp_path / "layer").manifest.fingerprint
@@ -140,7 +145,7 @@ def test_mistakes_are_named(s3, out, monkeypatch):
     with pytest.raises(UserError, match="bucket of s3://other"):
         cbm_jobs.inspect("s3://other/data")
     with pytest.raises(UserError, match="takes no credentials"):
-        locate("s3://me:secret@lab/data")
+        to_location("s3://me:secret@lab/data")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(UserError, match="refuses access"):
         write_text(out / "file", "")

@@ -13,7 +13,7 @@ from cbm_core.models.bottleneck import Bottleneck, Connection, Correctable, Hidd
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import Encoded, Loss, Parents, Prediction, Solved, Supervised
+from cbm_core.models.method import EncodedRows, Loss, Parents, Prediction, SolvedMethod, SupervisedMethod
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
@@ -22,7 +22,7 @@ from cbm_core.schema import Schema
 MOST_PRODUCTS_TO_SOLVE = 2**29
 
 
-class WeightedConfig(ConceptConfig):
+class JointLossConfig(ConceptConfig):
     """The keys of the methods that train the label and the concepts with one joint loss."""
 
     concept_weight: NonNegativeFloat = Field(
@@ -30,10 +30,10 @@ class WeightedConfig(ConceptConfig):
     )
 
 
-WeightedT = TypeVar("WeightedT", bound=WeightedConfig)
+WeightedT = TypeVar("WeightedT", bound=JointLossConfig)
 
 
-class LabelAndConcepts(Supervised[WeightedT]):
+class LabelAndConcepts(SupervisedMethod[WeightedT]):
     """Base class of the methods that minimise the joint loss (L + λ Σ_j L_j) / (1 + λk)."""
 
     needs_concepts = True
@@ -90,7 +90,7 @@ class TwoStageConfig(ConceptConfig, HeadStageConfig):
         return self
 
 
-class TwoStage(Solved[TwoStageConfig]):
+class TwoStage(SolvedMethod[TwoStageConfig]):
     """Base class of the bottlenecks that train in two stages: first image → concepts, then concepts → label.
 
     The first stage is the method `concepts`, with the run's settings. Runs with the same settings and the same
@@ -122,7 +122,7 @@ class TwoStage(Solved[TwoStageConfig]):
         return {"concepts": run.model_copy(update={"method": method, "select": select})}
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the run's config with the head's learning rate, schedule and epochs."""
         return head_stage(run)
 
@@ -138,15 +138,15 @@ class TwoStage(Solved[TwoStageConfig]):
         weights = sum(parameter.numel() for parameter in self.predictor.head.parameters())
         return max(1, min(MOST_ROWS_TO_SOLVE, MOST_PRODUCTS_TO_SOLVE // weights))
 
-    def training_inputs(self, rows: Encoded) -> Tensor:
+    def training_inputs(self, rows: EncodedRows) -> Tensor:
         """Return the inputs that the label head is trained on, for each of `rows`."""
         return self._predicted_inputs(rows)
 
-    def _predicted_inputs(self, rows: Encoded) -> Tensor:
+    def _predicted_inputs(self, rows: EncodedRows) -> Tensor:
         """Return the label head's inputs from the predicted concepts of `rows`, as at test time."""
         return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
 
-    def solve(self, train: Encoded, val: Encoded | None) -> str | None:
+    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str | None:
         """Fit the label head to convergence: as short rules with `concepts_per_class`, and otherwise densely."""
         with torch.no_grad():
             examples = Examples(self.training_inputs(train), train.label, train.weight)

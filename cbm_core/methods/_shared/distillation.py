@@ -74,7 +74,7 @@ class Student(Method[DistillationConfig]):
         self.predictor = DirectPredictor(encoder, schema.label)
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the run's config, or the baseline's if there is no teacher."""
         return run if needs_teacher(run.method) else baseline_stage(run)
 

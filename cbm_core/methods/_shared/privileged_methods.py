@@ -103,7 +103,7 @@ class TwoStep(Method[HeadT]):
         self.predictor = DirectPredictor(encoder, schema.label)
 
     @classmethod
-    def own_stage(cls, run: RunConfig) -> RunConfig:
+    def stage_config(cls, run: RunConfig) -> RunConfig:
         """Return the run's config with the head's learning rate, schedule and epochs."""
         return head_stage(run)
 

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.label_noise.annotations import Annotators
 from cbm_core.schema import Schema
 from cbm_shards.format.annotations import Annotations
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import NAMES_AN_ANNOTATOR, privileged_column
+from cbm_shards.format.source import ANNOTATOR_COLUMN_NAME, privileged_column
 from cbm_shards.hashed_rng import Indices
 
 WIDEST_CIRCUMSTANCE = 32  # a column with more values than this would single out rows, so it is not used
@@ -32,9 +32,9 @@ def annotator_column(schema: Schema, stated: str | None, option: str = "--annota
     if stated is not None and stated not in names:
         hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
         raise UserError(f"{option}: the data has no categorical privileged column {stated!r}. {hint}")
-    likely = [stated] if stated else list(filter(NAMES_AN_ANNOTATOR.fullmatch, names))
+    likely = [stated] if stated else list(filter(ANNOTATOR_COLUMN_NAME.fullmatch, names))
     if len(likely) > 1:
-        raise UserError(f"Any of {some(likely)} may be the annotators' column. Name it with {option}.")
+        raise UserError(f"Any of {short_list(likely)} may be the annotators' column. Name it with {option}.")
     return likely[0] if likely else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_shards.format.annotations import Annotations
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import UNLABELLED
@@ -32,13 +32,13 @@ def coverage_sentence(coverage: dict[str, Any]) -> str | None:
     return f"Images with any concept known: {', '.join(counts)}."
 
 
-def is_mostly_unknown(dataset: Dataset, split: str) -> str | None:
+def describe_low_coverage(dataset: Dataset, split: str) -> str | None:
     """Return a phrase that says how few images of `split` have concepts, or None if at least half have some."""
     known = has_concepts(dataset.samples(split).annotations)
     return f"Only {known.sum():,} of the {len(known):,} {split} images have concepts" if known.mean() < 0.5 else None
 
 
-def classes_without_concepts(dataset: Dataset) -> Iterator[str]:
+def warn_of_classes_without_concepts(dataset: Dataset) -> Iterator[str]:
     """Yield a warning if some classes of `dataset` have no training image with a known concept."""
     schema = dataset.schema
     if schema.concepts and schema.label.classes and "train" in dataset.manifest.splits:
@@ -46,6 +46,6 @@ def classes_without_concepts(dataset: Dataset) -> Iterator[str]:
         if len(lacking := np.setdiff1d(rows.label, rows.label[has_concepts(rows)[rows.images]])):
             yield (
                 f"{len(lacking):,} of {len(schema.label.classes):,} classes have no training image with a concept, so "
-                f"theirs are guessed from other classes: {some((schema.label.classes[n] for n in lacking), 5)}. "
+                f"theirs are guessed from other classes: {short_list((schema.label.classes[n] for n in lacking), 5)}. "
                 "Give them a row in --class-concepts, or label the images that `cbm label-next` lists."
             )

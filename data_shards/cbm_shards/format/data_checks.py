@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.image_identity import content_keys, keys_in_several_sets
 from cbm_shards.format.source import concept_column, is_identifier, privileged_column
@@ -47,7 +47,7 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
     rows = sum(split.rows for split in dataset.manifest.stored_splits.values())
     warnings = []
     if rows > 1 and (constant := [name for stored, (_, name, _) in columns.items() if len(values[stored]) == 1]):
-        warnings.append(f"These columns have the same value wherever they have one: {some(constant)}.")
+        warnings.append(f"These columns have the same value wherever they have one: {short_list(constant)}.")
     texts = [
         name
         for stored, (_, name, categories) in columns.items()
@@ -55,7 +55,7 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
     ]
     if texts:
         warnings.append(
-            f"These columns are read as categories, but look like free text, since few values repeat: {some(texts)}. "
+            f"These columns are read as categories, but look like free text, since few values repeat: {short_list(texts)}. "
             "Leave them out, unless that is meant."
         )
     counts: dict[str, dict[str, int]] = {"concepts": {}, "privileged": {}}
@@ -72,7 +72,7 @@ def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
     return are_sentences or (len(categories) > MANY_CATEGORIES and not is_identifier(name))
 
 
-def copies_across_splits(dataset: Dataset) -> Iterator[str]:
+def warn_of_copies_across_splits(dataset: Dataset) -> Iterator[str]:
     """Yield a warning, with examples, if identical images occur in different splits of `dataset`."""
     parts = dataset.parts()
     keys = content_keys([part.samples(split) for part, split in parts.values()])

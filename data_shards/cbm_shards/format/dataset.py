@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, suggest
-from cbm_core.events import Emit, Progress, ignore
+from cbm_core.events import Emit, Progress, ignore_event
 from cbm_core.images.validation import decode_file
 from cbm_core.machine import usable_cores
 from cbm_core.schema import Schema
-from cbm_core.storage.files import Location, PathLike, file_checksum, locate
+from cbm_core.storage.files import Location, PathLike, file_checksum, to_location
 from cbm_shards.format.annotations import ROWS_AT_ONCE, Annotations
 from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures, signature
@@ -26,7 +26,7 @@ from cbm_shards.format.source import visibility_column
 from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.parallel import run_ahead
-from cbm_shards.problems import listing
+from cbm_shards.problems import bullet_list
 
 CHECKS_AT_ONCE = 8
 
@@ -43,7 +43,7 @@ class Dataset:
     """
 
     def __init__(self, path: PathLike, schema: Schema | None = None) -> None:
-        self.folder = locate(path)
+        self.folder = to_location(path)
         self.manifest = read_manifest(self.folder)
         self.schema = schema or self.manifest.columns
         self._stored: dict[str, Samples] = {}
@@ -77,7 +77,7 @@ class Dataset:
 
         A layer names its images by URL, unless they are on the same file system or in the same bucket.
         """
-        return locate(file.path) if "://" in file.path else self.folder / file.path
+        return to_location(file.path) if "://" in file.path else self.folder / file.path
 
     def split(self, name: str) -> Split:
         """Return the manifest's entry for a split. Raise a `UserError` if there is no such split."""
@@ -176,7 +176,7 @@ class Dataset:
                 flags[:, position] = rows[column].fill_null(1).to_numpy() == 0
         return flags
 
-    def verify(self, checksums: bool, emit: Emit = ignore) -> None:
+    def verify(self, checksums: bool, emit: Emit = ignore_event) -> None:
         """Raise a `UserError` that names every file that is missing or has the wrong size.
 
         With `checksums`, also read every file and compare its checksum. `emit` receives the progress.
@@ -188,7 +188,7 @@ class Dataset:
             faults.append(fault)
             emit(Progress("verifying", len(faults), len(files)))
         if any(faults):
-            raise UserError(listing(f"{self.folder} is not whole", list(filter(None, faults))))
+            raise UserError(bullet_list(f"{self.folder} is not whole", list(filter(None, faults))))
 
     def _read_verified(self, file: StoredFile) -> pa.BufferReader:
         """Read `file` into memory. Raise a `UserError` if its size or checksum differs from the manifest's."""

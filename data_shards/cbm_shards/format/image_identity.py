@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.fft import dctn
 
-from cbm_core.images.decoding import upright
+from cbm_core.images.decoding import apply_orientation
 from cbm_core.images.validation import DecodedFile
 from cbm_shards.format.stored_images import StoredImages
-from cbm_shards.format.thumbnails import RICH_DETAIL, amount_of, detail, thumbnail
+from cbm_shards.format.thumbnails import RICH_DETAIL, amount_of_detail, fine_detail, thumbnail
 
 DIGEST_BYTES = 8  # a signature begins with a digest of the exact content,
 HASH_BYTES = 32  # and ends with a perceptual hash
@@ -28,7 +28,7 @@ def content_digest(file: DecodedFile) -> bytes:
     """Return an 8-byte hash of the image in `file`. Its metadata and a lossless change of format do not affect it."""
     if file.is_jpeg:
         return hashlib.sha256(file.content).digest()[:DIGEST_BYTES]
-    pixels = np.ascontiguousarray(upright(file.pixels, file.orientation))
+    pixels = np.ascontiguousarray(apply_orientation(file.pixels, file.orientation))
     digest = hashlib.sha256(repr(pixels.shape).encode())
     digest.update(pixels.data)
     return digest.digest()[:DIGEST_BYTES]
@@ -39,13 +39,13 @@ def signature(file: DecodedFile) -> bytes:
 
     The perceptual hash survives resizing and compression. It is all zeros for an image with too little detail.
     """
-    texture = detail(upright(thumbnail(file.pixels), file.orientation))
-    if amount_of(texture) < RICH_DETAIL:
+    texture = fine_detail(apply_orientation(thumbnail(file.pixels), file.orientation))
+    if amount_of_detail(texture) < RICH_DETAIL:
         return content_digest(file) + bytes(HASH_BYTES)
     return content_digest(file) + np.packbits(dctn(texture)[HASHED_FREQUENCIES] > 0).tobytes()
 
 
-def are_among(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:
+def match_known_images(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:
     """Return for each of `signatures` whether its image is among the `known` ones, even if resized or recompressed."""
     is_identical = np.isin(_as_integers(signatures[:, :DIGEST_BYTES]), _as_integers(known[:, :DIGEST_BYTES]))
     hashes = signatures[:, DIGEST_BYTES:]

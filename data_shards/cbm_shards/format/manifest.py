@@ -7,10 +7,10 @@ from typing import Literal
 from pydantic import ValidationError
 
 from cbm_core.errors import Damaged, UserError
-from cbm_core.images.folders import files_below, has_image_ending
+from cbm_core.images.folders import files_below, has_image_extension
 from cbm_core.migrations import DATA_VERSION, upgrade_manifest
 from cbm_core.schema import ImageReading, Record, Schema
-from cbm_core.storage.files import Location, digest, read_versioned, write_json
+from cbm_core.storage.files import Location, json_digest, read_versioned_json, write_json
 
 MANIFEST = "manifest.json"
 UNFINISHED_MARK = "UNFINISHED"
@@ -54,7 +54,7 @@ class Split(Record):
     @property
     def images_fingerprint(self) -> str:
         """A hash of the split's shards. A layer has the same one as its base."""
-        return digest([shard.sha256 for shard in self.shards])
+        return json_digest([shard.sha256 for shard in self.shards])
 
 
 class Manifest(Record):
@@ -84,7 +84,7 @@ class Manifest(Record):
     def fingerprint(self) -> str:
         """A hash of the data set's files and schema. It stays the same when the data set is moved or copied."""
         checksums = {name: [file.sha256 for file in split.files] for name, split in self.stored_splits.items()}
-        return digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
+        return json_digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
 
     def write(self, folder: Location) -> None:
         """Write this manifest into `folder`, which completes the data set."""
@@ -114,17 +114,17 @@ def read_manifest(folder: Location) -> Manifest:
         fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}. Make a data set with `cbm pack`.")
     try:
-        return Manifest.model_validate(upgrade_manifest(read_versioned(path, DATA_VERSION)))
+        return Manifest.model_validate(upgrade_manifest(read_versioned_json(path, DATA_VERSION)))
     except ValidationError as error:
         raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def stored_version(folder: Location) -> int:
     """Return the format version that the data set in `folder` was written in, to show to the user."""
-    return int(read_versioned(folder / MANIFEST, DATA_VERSION)["format_version"])
+    return int(read_versioned_json(folder / MANIFEST, DATA_VERSION)["format_version"])
 
 
 def _holds_images(folder: Location) -> bool:
     """Return True if `folder` is a local folder with image files in it, and is not a run."""
     is_plain = isinstance(folder, Path) and not (folder / "run.json").exists()  # a run has its plots
-    return is_plain and any(map(has_image_ending, islice(files_below(Path(str(folder))), FILES_TO_LOOK_AT)))
+    return is_plain and any(map(has_image_extension, islice(files_below(Path(str(folder))), FILES_TO_LOOK_AT)))

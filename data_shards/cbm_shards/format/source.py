@@ -19,7 +19,7 @@ IDENTIFIER = re.compile(
     r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
     re.IGNORECASE,
 )
-NAMES_AN_ANNOTATOR = re.compile(
+ANNOTATOR_COLUMN_NAME = re.compile(
     r"((.*[\W_])?(annotator|rater|worker|labell?er|reader)|user|model)[\W_]?(id|name|index|no|number)?", re.IGNORECASE
 )
 

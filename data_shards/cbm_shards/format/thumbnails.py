@@ -32,7 +32,7 @@ def thumbnail(pixels: Pixels) -> Thumbnails:
     return grey.astype(np.uint8)
 
 
-def detail(grey: NDArray[Any]) -> Detail:
+def fine_detail(grey: NDArray[Any]) -> Detail:
     """Return the fine texture of the thumbnail `grey`: a band-pass filter, divided by its local strength.
 
     Brightness and contrast do not change it. Without the division, one sharp outline would make all images of a shape
@@ -43,7 +43,7 @@ def detail(grey: NDArray[Any]) -> Detail:
     return np.asarray(band / np.sqrt(_blurred(band * band, NEIGHBOURHOOD) + FAINTEST**2), np.float32)
 
 
-def amount_of(texture: Detail) -> float:
+def amount_of_detail(texture: Detail) -> float:
     """Return how much `texture` an image has: from 0 if it is flat, to nearly 1 if it has texture everywhere."""
     return float(np.square(texture).mean())
 

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
-from cbm_core.augmentations import Step
+from cbm_core.augmentations import AugmentStep
 from cbm_core.config import LUMA
 from cbm_core.errors import UserError
 from cbm_core.images.decoding import Pixels
@@ -54,7 +54,7 @@ class Views(NamedTuple):
 
 
 def plan_views(
-    steps: Sequence[Step], size: int, seed: int, epoch: int, samples: Indices, source: StoredImages
+    steps: Sequence[AugmentStep], size: int, seed: int, epoch: int, samples: Indices, source: StoredImages
 ) -> Views:
     """Make all the random choices for augmenting one batch.
 
@@ -71,7 +71,7 @@ def plan_views(
     return Views(crops, [_plan_edit(step, size, seed, epoch, samples) for step in steps if step.name != "crop"])
 
 
-def _plan_edit(step: Step, size: int, seed: int, epoch: int, samples: Indices) -> Edit:
+def _plan_edit(step: AugmentStep, size: int, seed: int, epoch: int, samples: Indices) -> Edit:
     """Make the random choices of one `step` for the images `samples`."""
     draw = partial(uniform, step.name, seed, epoch)
     match step.name, step.numbers:
@@ -146,7 +146,7 @@ def _rand_augment(magnitude: float, pixels: Pixels, draws: Reals) -> None:
         image[...] = np.asarray(rand_augment(Image.fromarray(image), image_draws, magnitude))
 
 
-def _apply_plugin(step: Step, pixels: Pixels, seeds: Indices) -> None:
+def _apply_plugin(step: AugmentStep, pixels: Pixels, seeds: Indices) -> None:
     """Apply a user's augmentation to each image, with a generator made from that image's seed."""
     assert step.plugin is not None
     for image, seed in zip(pixels, seeds.tolist(), strict=True):

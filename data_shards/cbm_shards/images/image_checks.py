@@ -54,6 +54,6 @@ def map_images(
         yield from zip(part, results, strict=True)
 
 
-def faults_of(names: Sequence[str], read: Callable[[str], bytes]) -> dict[str, str]:
+def find_unusable_images(names: Sequence[str], read: Callable[[str], bytes]) -> dict[str, str]:
     """Decode the images `names`, whose bytes `read` returns. Return the reason for each one that cannot be used."""
     return {name: fault for name, fault in map_images(lambda _: None, names, read) if fault}

@@ -93,7 +93,7 @@ def _parse_trials(table: TextTable, images: CifarPart, problems: Problems) -> pd
         raise UserError(f"{problems.origin} holds only attention checks.")
 
     def report(header: str, is_wrong: pd.Series, fault: str) -> None:
-        cells.report(table.column(header)[rows.index], is_wrong, f"{header} {fault}", "", problems)
+        cells.report_rows(table.column(header)[rows.index], is_wrong, f"{header} {fault}", "", problems)
 
     report(index, ~rows["position"].isin(range(len(images.labels))), "is not one of CIFAR-10's test images")
     report("chosen_label", ~rows["label"].isin(range(10)), "is not from 0 to 9")

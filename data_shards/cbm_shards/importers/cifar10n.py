@@ -73,7 +73,7 @@ def _read_workers(path: Path, images: int) -> pd.DataFrame:
     table.require(["Image-batch", *(header for pair in headers.values() for header in pair)], problems)
     tasks = {f"{first}--{first + 9}": first // IMAGES_PER_TASK for first in range(0, images, IMAGES_PER_TASK)}
     batches = table.column("Image-batch").astype(str)
-    cells.report(
+    cells.report_rows(
         batches, ~batches.isin(tasks) | batches.duplicated(), "Image-batch is unknown or repeated", "", problems
     )
     problems.add_cases("No row has the Image-batch", sorted(tasks.keys() - set(batches), key=tasks.__getitem__))

@@ -13,16 +13,16 @@ from pathlib import Path
 import pandas as pd
 
 from cbm_core.answers.spellings import normalise_text, spelling_key
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.schema import ConceptKind
-from cbm_core.storage.spreadsheets import revived
+from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_shards.format.source import is_identifier
 from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns, stated_kinds
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.name_matching import match_names, plain_path
+from cbm_shards.tables.name_matching import match_image_names, normalise_path
 from cbm_shards.tables.rejected_rows import without_rejected
-from cbm_shards.tables.table_files import Reading, TextTable, read_table, table_from_frame
+from cbm_shards.tables.table_files import ReadOptions, TextTable, read_table, table_from_frame
 from cbm_shards.tables.table_headers import ROLE_HEADERS, TYPO_SIMILARITY, fold_header
 
 NOTES_HEADER = re.compile(r"(.*[\W_])?(names?|notes?|remarks?|comments?|descriptions?)", re.IGNORECASE)
@@ -83,14 +83,14 @@ class ConceptTable:
 
     def __init__(self, given: Path | pd.DataFrame, options: TableOptions, wanted: Sequence[str]) -> None:
         if isinstance(given, Path):
-            table = read_table(given, Reading(wanted, options.sheet_of_concepts, options.encoding))
+            table = read_table(given, ReadOptions(wanted, options.sheet_of_concepts, options.encoding))
             self.name = str(given)
         else:
             table = table_from_frame(given)
             self.name = "the DataFrame of concepts"
-        headers = [revived(header) for header in table.headers]
+        headers = [unescape_formula(header) for header in table.headers]
         headers[0] = headers[0] or "first column"  # pandas leaves the header of an index blank
-        self.table = replace(table, headers=headers).spelt_as(options.concepts)
+        self.table = replace(table, headers=headers).with_headers_matching(options.concepts)
         self.options = options
         self.problems = Problems(self.name, table.notes, "read")
 
@@ -101,8 +101,8 @@ class ConceptTable:
     def key_column(self, header: str) -> pd.Series:
         """Return the column `header` as the key, and report its blank cells."""
         self.table.require([header], self.problems)
-        keys = cells.rename_values(self.table.column(header), revived)
-        cells.report(keys, keys == "", f"{header} is blank", "", self.problems)
+        keys = cells.rename_values(self.table.column(header), unescape_formula)
+        cells.report_rows(keys, keys == "", f"{header} is blank", "", self.problems)
         return keys
 
     def parse_concepts(self, key: str, is_not_a_concept: Callable[[str], bool]) -> ConceptColumns:
@@ -123,7 +123,7 @@ class ConceptTable:
             names = [header for header in table.headers if header not in ("", key, *others)]
             if others:
                 text = f"These columns of {self.name} are not taken for concepts, unless --concepts names them"
-                table = table.with_warnings(f"{text}: {some(others)}.")
+                table = table.with_warnings(f"{text}: {short_list(others)}.")
         stated = {pattern: kind for pattern, kind in options.kinds.items() if self.has_column(pattern)}
         options_here = TableOptions(
             key, "", concepts=names, kinds=stated, missing=options.missing, decimal=options.decimal
@@ -150,7 +150,7 @@ class ConceptTable:
         for name, column in concepts.columns.items():
             known = pd.DataFrame({"key": keys, "value": column.astype(object)}).dropna().drop_duplicates()
             conflicts = known[known["key"].duplicated(keep=False)].groupby("key", observed=True)
-            cases = [f"{key!r} in rows {some(map(str, rows.index))}" for key, rows in conflicts]
+            cases = [f"{key!r} in rows {short_list(map(str, rows.index))}" for key, rows in conflicts]
             remedy = "Keep one. Several people's answers go in the table of `cbm pack table`, a row for each."
             self.problems.add_cases(f"{name} has different values for", cases, remedy=remedy)
             by_key = dict(zip(known["key"], known["value"], strict=True))
@@ -167,7 +167,7 @@ class ConceptTable:
         if concepts.kinds[name] == "categorical" and is_each_once and 2 * column.nunique() <= len(column):
             raise UserError(
                 f"{self.name} has a row for each {keys.name} and {name}. Each {name} needs a column of its own: "
-                f"{some(column.dropna().unique(), 3)}. Pivot the table, so that each {keys.name} has one row."
+                f"{short_list(column.dropna().unique(), 3)}. Pivot the table, so that each {keys.name} has one row."
             )
 
 
@@ -191,8 +191,8 @@ class ImageConceptTable(ConceptTable):
             if fold_header(header) == fold_header(options.image) or ROLE_HEADERS["image"].fullmatch(header)
         ]
         key = (image_headers or self.table.headers)[0]
-        names = cells.rename_values(self.key_column(key), plain_path)
-        matches = match_names(filter(None, names.unique()), list(images.unique()), self.problems, are_files=False)
+        names = cells.rename_values(self.key_column(key), normalise_path)
+        matches = match_image_names(filter(None, names.unique()), list(images.unique()), self.problems, are_files=False)
         self.problems.raise_if_any()
         if not matches:
             raise UserError(
@@ -201,7 +201,9 @@ class ImageConceptTable(ConceptTable):
             )
         if unmatched := [name for name in names.unique() if name not in matches]:
             text = f"{len(unmatched):,} of the {names.nunique():,} images in {self.name} are not among those to pack"
-            self.table = self.table.with_warnings(f"{text}, and their concepts are left out: {some(unmatched, 3)}.")
+            self.table = self.table.with_warnings(
+                f"{text}, and their concepts are left out: {short_list(unmatched, 3)}."
+            )
         roles = {
             *LABEL_HEADERS,
             "split",
@@ -235,7 +237,7 @@ class ClassConceptTable(ConceptTable):
         table = self.table
         classes = [str(name) for name in labels.dropna().unique()]
         matches_by_header = {
-            header: _match_classes(map(revived, table.column(header).unique()), classes)
+            header: _match_classes(map(unescape_formula, table.column(header).unique()), classes)
             for header in table.headers
             if header
         }
@@ -245,7 +247,7 @@ class ClassConceptTable(ConceptTable):
             fault = "has no column of the classes' names"
             if is_transposed:
                 fault = "has a column for each class. Transpose it"
-            raise UserError(f"{self.name} {fault}. It needs a row for each class: {some(classes, 3)}.")
+            raise UserError(f"{self.name} {fault}. It needs a row for each class: {short_list(classes, 3)}.")
         names = self.key_column(key)
         unknown = [name for name in names.unique() if name and name not in matches]
         lacking = [name for name in classes if name not in matches.values()]
@@ -254,12 +256,12 @@ class ClassConceptTable(ConceptTable):
         self.problems.add_cases(f"{key} has", cases, remedy="Spell it alike, or add a row for that class.")
         if unknown and lacking and not cases:  # they are probably the same classes, by other names
             self.problems.add(
-                f"{key} has {some(map(repr, unknown), 3)}, of no class, and has no row for "
-                f"{some(map(repr, lacking), 3)}. Name the classes as the images do, or add a blank row for each."
+                f"{key} has {short_list(map(repr, unknown), 3)}, of no class, and has no row for "
+                f"{short_list(map(repr, lacking), 3)}. Name the classes as the images do, or add a blank row for each."
             )
         if unknown:
             self.table = table.with_warnings(
-                f"These rows of {self.name} are of no class in the images: {some(unknown)}."
+                f"These rows of {self.name} are of no class in the images: {short_list(unknown)}."
             )
 
         def is_not_a_concept(header: str) -> bool:
@@ -271,7 +273,7 @@ class ClassConceptTable(ConceptTable):
         if concepts.columns and all(values.nunique() <= 1 for values in concepts.columns.values()):
             self.problems.add(f"No concept has two values. {EMPTY_CELL_ADVICE}")
         elif ticks := self._columns_of_ticks(table, concepts):
-            self.problems.add(f"These columns have only ticks and blanks: {some(ticks)}. {EMPTY_CELL_ADVICE}")
+            self.problems.add(f"These columns have only ticks and blanks: {short_list(ticks)}. {EMPTY_CELL_ADVICE}")
         self.table = self.table.with_warnings(*self._warnings(concepts, names[names.isin(list(matches))], lacking))
         return self.join(concepts, names.astype(object).map(matches), labels)
 
@@ -288,12 +290,12 @@ class ClassConceptTable(ConceptTable):
     def _warnings(self, concepts: ConceptColumns, names: pd.Series, lacking: Sequence[str]) -> Iterator[str]:
         """Yield warnings on the classes that have no row, and on classes whose concepts are all the same."""
         if lacking:
-            yield f"{self.name} has no row for these classes: {some(lacking)}."
+            yield f"{self.name} has no row for these classes: {short_list(lacking)}."
         classes_by_row = defaultdict(set)
         for name, row in zip(names, pd.DataFrame(concepts.columns, names.index).astype(str).to_numpy(), strict=True):
             classes_by_row[tuple(map(str, row))].add(name)
         if twins := [" and ".join(sorted(classes)) for classes in classes_by_row.values() if len(classes) > 1]:
-            yield f"The concepts cannot tell these classes apart, since their rows are the same: {some(twins, 5)}."
+            yield f"The concepts cannot tell these classes apart, since their rows are the same: {short_list(twins, 5)}."
 
 
 def _holds_class_names(column: pd.Series, labels: pd.Series) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cbm_core.errors import UserError, check_choice, some
+from cbm_core.errors import UserError, check_choice, short_list
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import Source, concept_column, fit_schema, visibility_column
 from cbm_shards.importers import cub_files
@@ -90,7 +90,7 @@ def import_cub(root: Path, options: CubOptions) -> Source:
         if not (options.allow_missing and is_here.any()):
             raise UserError(f"In {root / 'images'}, {absent}. To pack the others, pass --allow-missing.")
         lost = sorted(set(classes) - set(images["label"][is_here]))
-        warnings.append(f"{absent}." + (f" {len(lost)} classes have none: {some(lost, 3)}." if lost else ""))
+        warnings.append(f"{absent}." + (f" {len(lost)} classes have none: {short_list(lost, 3)}." if lost else ""))
     if unanswered := ((present == UNANSWERED).all(1) & is_here).sum():
         warnings.append(f"{unanswered:,} images have no attribute answers, so what is visible in them is unknown.")
 
@@ -118,7 +118,9 @@ def _read_image_list(root: Path, options: CubOptions) -> tuple[pd.DataFrame, pd.
     images["label"] = images["class"].map(classes).astype("category")
     images["split"] = images["split"].map({"1": "train", "0": "test"}).astype(pd.CategoricalDtype(SPLITS))
     if len(wrong := images.index[images.isna().any(axis=1)]):
-        raise UserError(f"{', '.join(files.values())} and classes.txt disagree on the ids {some(map(str, wrong))}.")
+        raise UserError(
+            f"{', '.join(files.values())} and classes.txt disagree on the ids {short_list(map(str, wrong))}."
+        )
     train = images[images["split"] == "train"]
     if options.val_ids:
         images.loc[cub_files.read_val_ids(options.val_ids, train.index), "split"] = "val"

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.tables.table_files import read_table
 
 NOT_VISIBLE = 1  # the lowest certainty
@@ -100,7 +100,7 @@ def read_class_concepts(path: Path, classes: pd.Index, attributes: list[str]) ->
     if fault := next(filter(None, map(table.header_fault, ["class_id", *names])), None):
         raise UserError(f"{path}: {fault}")
     if unknown := [name for name in names if name not in attributes]:
-        raise UserError(f"{path} has columns that are not CUB attributes: {some(unknown)}.")
+        raise UserError(f"{path} has columns that are not CUB attributes: {short_list(unknown)}.")
     values = pd.DataFrame({name: pd.to_numeric(table.column(name).astype(str), "coerce") for name in table.headers})
     values = values.set_index("class_id")
     if not values.isin([0, 1]).to_numpy().all() or sorted(values.index) != sorted(classes):
@@ -114,5 +114,5 @@ def read_val_ids(path: Path, train_ids: pd.Index) -> list[int]:
         raise UserError(f"{path} is not a file.")
     words = path.read_text(encoding="utf-8-sig", errors="replace").split()
     if wrong := [word for word in words if not (word.isdecimal() and int(word) in train_ids)]:
-        raise UserError(f"{path} must list ids of CUB's training images, and these are not: {some(wrong)}.")
+        raise UserError(f"{path} must list ids of CUB's training images, and these are not: {short_list(wrong)}.")
     return [int(word) for word in words]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.images.folders import files_below, is_hidden, may_be_an_image
 from cbm_shards.format.source import Source, natural_sorted
 from cbm_shards.importers.folder_groups import find_groups_in_paths
@@ -42,13 +42,13 @@ def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ())
     if not (names := [name for name in is_image if is_image[name]]):
         raise UserError(f"There are no images in {top}.")
     if garbled := [ascii(name) for name in names if name != name.encode(errors="replace").decode()]:
-        raise UserError(f"These file names are not UTF-8: {some(garbled, 3)}. Rename them, as with convmv.")
+        raise UserError(f"These file names are not UTF-8: {short_list(garbled, 3)}. Rename them, as with convmv.")
     other_files = [name for name in is_image if not is_image[name]]
     as_written = "label" in options.kinds
     places, warnings = locate_images(top, names, as_written)
     if (masks := mark_masks(places)).any():
         text = f"Images left out, since they are named as the masks of others: {masks.sum():,}"
-        warnings.append(f"{text}. {some(places['image'][masks], 3)}.")
+        warnings.append(f"{text}. {short_list(places['image'][masks], 3)}.")
         places = places[~masks]
     check_classes(top, places, other_files, options.test_only, as_written)
     warnings += _warnings_on_empty_folders(top, places, [*names, *excluded])
@@ -69,7 +69,7 @@ def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ())
     if excluded:
         table = table.with_remarks(f"Files left out by --exclude: {len(excluded):,}.")
     if other_files:
-        table = table.with_remarks(f"These files are not images: {some(other_files, 3)}.")
+        table = table.with_remarks(f"These files are not images: {short_list(other_files, 3)}.")
     sizes = {name: (top / name).stat().st_size if (top / name).is_file() else 0 for name in rows["image"]}
     images = ImageFiles(table.column("image"), sizes, lambda name: (top / name).read_bytes())
     try:
@@ -114,4 +114,4 @@ def _warnings_on_empty_folders(top: Path, places: pd.DataFrame, names: Sequence[
     used = {"/".join(name.split("/")[:depth]) for name in names for depth in (1, 2)}
     found = [path.relative_to(top).as_posix() for path in top.glob("*/*/" if places["split"].any() else "*/")]
     if empty := [name for name in found if name not in used and not any(map(is_hidden, name.split("/")))]:
-        yield f"These folders hold no image: {some(natural_sorted(empty))}."
+        yield f"These folders hold no image: {short_list(natural_sorted(empty))}."

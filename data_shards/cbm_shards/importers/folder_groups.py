@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 
 NO_GROUPS = "none"
 BY_SUBFOLDER = "subfolder"
@@ -37,7 +37,7 @@ def find_groups_in_paths(places: pd.DataFrame, stated: str | None) -> tuple[pd.S
     remarks = []
     if stated and (lacking := places["image"][is_labelled & ~is_found].tolist()):
         raise UserError(
-            f"--group {stated!r} finds no group for {some(lacking, 3)}. Every image needs one. --group takes "
+            f"--group {stated!r} finds no group for {short_list(lacking, 3)}. Every image needs one. --group takes "
             f"{BY_SUBFOLDER}, or a regular expression for the path inside a class's folder, such as '^(p[0-9]+)_'."
         )
     if not stated:

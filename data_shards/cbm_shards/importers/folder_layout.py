@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from cbm_core.answers.spellings import spelling_key
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import natural_sorted
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
@@ -76,7 +76,7 @@ def _parse_paths(top: Path, names: Sequence[str]) -> list[ImagePlace]:
     is_split_first = any(_split_of_folder(first) and second for first, second in labelled)
     if is_split_first and (strays := {first for first, _ in labelled if not _split_of_folder(first)}):
         raise UserError(
-            f"{top} has folders for the splits, and beside them images in {some(natural_sorted(strays))}. "
+            f"{top} has folders for the splits, and beside them images in {short_list(natural_sorted(strays))}. "
             "Move those into a split's folder, or leave them out with --exclude."
         )
     if is_split_first:
@@ -88,7 +88,7 @@ def _parse_paths(top: Path, names: Sequence[str]) -> list[ImagePlace]:
         if strays := {f"{first}/{second}" for first, second in labelled if not _split_of_folder(second)}:
             raise UserError(
                 f"The classes in {top} have folders for the splits, and these images are in none: "
-                f"{some(natural_sorted(strays))}. Move them into one, or name the folder that holds the classes."
+                f"{short_list(natural_sorted(strays))}. Move them into one, or name the folder that holds the classes."
             )
         return [place(name, first, second, 2) for name, (first, second) in zip(names, folders, strict=True)]
     return [place(name, first, "", 1) for name, (first, _) in zip(names, folders, strict=True)]
@@ -130,7 +130,7 @@ def check_classes(
         as_written: The user has said that every folder is a class, whatever its name.
     """
     tables = [name for name in other_files if name.lower().endswith(TABLE_ENDINGS)]
-    table_advice = f" If the labels are in {some(tables, 2)}, use `cbm pack table`." if tables else ""
+    table_advice = f" If the labels are in {short_list(tables, 2)}, use `cbm pack table`." if tables else ""
     places = places[places["label"] != ""]
     classes = list(places["label"].unique())
     if not classes:
@@ -138,27 +138,29 @@ def check_classes(
         raise UserError(f"No image in {top} is in a class's folder. {LAYOUT_ADVICE}{remedy}")
     if not as_written and all(map(_split_of_folder, classes)) and not (test_only and classes == ["train"]):
         remedy = table_advice or " Or list them for `cbm pack table`."
-        raise UserError(f"Every class in {top} would be named like a split: {some(classes)}. {LAYOUT_ADVICE}{remedy}")
+        raise UserError(
+            f"Every class in {top} would be named like a split: {short_list(classes)}. {LAYOUT_ADVICE}{remedy}"
+        )
     if len(classes) == 1 and not test_only:
         is_deeper = places["image"].str.count("/").min() > 1 and not places["split"].any()
         remedy = f"Did you mean {top / classes[0]}?" if is_deeper else LAYOUT_ADVICE
         raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}{table_advice}")
     if not places["split"].any() and len(splits := _classes_that_look_like_splits(places)) > 1:
         raise UserError(
-            f"{some(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
+            f"{short_list(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
             "the classes' folders directly inside. If they are classes, list the images for `cbm pack table`."
         )
     spellings = Counter(map(spelling_key, classes))
     if alike := sorted(ascii(name) for name in classes if spellings[spelling_key(name)] > 1):
         remedy = "Spell them alike, or make them clearly different."
-        raise UserError(f"These folders would be different classes: {some(alike)}. {remedy}")
+        raise UserError(f"These folders would be different classes: {short_list(alike)}. {remedy}")
     trained = set(places["label"][places["split"] == "train"])
     for split in ("val", "test"):
         of_split = places[places["split"] == split]
         if trained and len(of_split) and trained.isdisjoint(of_split["label"]):
             flags = _exclude_flags(of_split)
             raise UserError(
-                f"No class of {split} is in train, since its folders are {some(of_split['label'].unique(), 3)}. Sort "
+                f"No class of {split} is in train, since its folders are {short_list(of_split['label'].unique(), 3)}. Sort "
                 f"its images into the classes' folders, or leave them out with {flags}.{table_advice}"
             )
     if not as_written and (reasons := _folders_that_are_not_classes(top, places)):
@@ -199,10 +201,10 @@ def _folders_that_are_not_classes(top: Path, places: pd.DataFrame) -> dict[str, 
         elif spelling_key(name) in IMAGE_WORDS:
             reasons[name] = "any folder of images may have that name"
         elif len(nested[name]) > 1 and not any(nested[other] for other in nested[name]):
-            reasons[name] = f"it holds folders named like the classes {some(natural_sorted(nested[name]), 3)}"
+            reasons[name] = f"it holds folders named like the classes {short_list(natural_sorted(nested[name]), 3)}"
     largest = places["label"].value_counts().index[0]
     if not reasons and len(copied := _classes_copied_into(largest, top, places)) > 1:
-        reasons[largest] = f"it holds copies of the classes {some(copied, 3)}"
+        reasons[largest] = f"it holds copies of the classes {short_list(copied, 3)}"
     return reasons
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.images.folders import is_hidden
 from cbm_core.schema import Label, Schema
 from cbm_shards.format.imagenet_classes import synsets
@@ -53,7 +53,7 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
         raise UserError(f"{source} holds no images in class folders such as train/n01440764, and no {TRAIN[0]}.")
     if misplaced := [name for name in train if VALIDATION_NAME.search(name) or "/" not in name]:
         raise UserError(
-            f"In {train_path}, these are validation images, or lie in no class folder: {some(misplaced, 3)}."
+            f"In {train_path}, these are validation images, or lie in no class folder: {short_list(misplaced, 3)}."
         )
     test_path = _first_existing(root, VALIDATION, warnings)
     test = _list_images(test_path, warnings) if test_path else {}
@@ -65,10 +65,10 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
         labels |= _validation_labels(loose, val_labels or _first_existing(root, LABELS, []))
     if unknown := sorted(set(labels.values()) - set(synsets())):
         raise UserError(
-            f"These are not among ImageNet's 1,000 synsets: {some(unknown)}. For other classes, use pack table."
+            f"These are not among ImageNet's 1,000 synsets: {short_list(unknown)}. For other classes, use pack table."
         )
     if twice := sorted(train.keys() & test.keys()):
-        raise UserError(f"These are both training and validation images: {some(twice)}.")
+        raise UserError(f"These are both training and validation images: {short_list(twice)}.")
 
     rows = pd.DataFrame({"image": list(labels), "label": list(labels.values())}, dtype="category")
     rows["split"] = draw_splits(rows["image"][: len(train)], rows["label"][: len(train)], {"val": val_fraction}, seed)
@@ -84,7 +84,7 @@ def _first_existing(root: Path, places: tuple[str, ...], warnings: list[str]) ->
     """Return the first of `places` in `root` that is a file or a folder with files. Warn if there are several."""
     found = [path for path in map(root.joinpath, places) if path.is_file() or any(path.glob("[!.]*"))]
     if len(found) > 1:
-        warnings.append(f"Reading {found[0]}, and not {some(map(str, found[1:]))}.")
+        warnings.append(f"Reading {found[0]}, and not {short_list(map(str, found[1:]))}.")
     return found[0] if found else None
 
 
@@ -100,7 +100,7 @@ def _list_images(place: Path, warnings: list[str]) -> Images:
         elif images.setdefault(name, span) != span:
             raise UserError(f"{place} holds {name} twice.")
     if other_files:
-        warnings.append(f"In {place}, these are not named like images, and are left out: {some(other_files, 5)}.")
+        warnings.append(f"In {place}, these are not named like images, and are left out: {short_list(other_files, 5)}.")
     return images
 
 
@@ -145,7 +145,7 @@ def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
             raise UserError(f"{path} names no images, and its {len(found):,} synsets are not one for each.")
         labels = {f"ILSVRC2012_val_{number:08d}": synset for number, (_, synset) in enumerate(found, start=1)}
     if absent := [name for name in names if Path(name).stem not in labels]:
-        raise UserError(f"{path} has no label for {some(absent)}.")
+        raise UserError(f"{path} has no label for {short_list(absent)}.")
     return {name: labels[Path(name).stem] for name in names}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.packing.layers import refuse_cleaned_layer
@@ -31,7 +31,7 @@ def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list
     refuse_cleaned_layer(base)
     names = pd.Index(map(_file_stem, base.image_names("train").to_pylist()))
     if names.has_duplicates:
-        raise UserError(f"In {base.folder}, several images are named {some(names[names.duplicated()])}.")
+        raise UserError(f"In {base.folder}, several images are named {short_list(names[names.duplicated()])}.")
 
     tables = {}
     for kind in ("labels", "confidences"):
@@ -40,11 +40,11 @@ def import_imagenet_pi(release: Path, base: Dataset) -> tuple[pd.DataFrame, list
         if table.shape[1] != len(features):
             raise UserError(f"{path} has {table.shape[1]} values to a line, for {len(features)} annotators.")
         if len(absent := names.difference(table.index)):
-            raise UserError(f"{path} has no line for {len(absent):,} training images: {some(absent, 3)}.")
+            raise UserError(f"{path} has no line for {len(absent):,} training images: {short_list(absent, 3)}.")
         tables[kind] = values = table.loc[names].to_numpy()
         is_valid = np.isin(values, range(1000)) if kind == "labels" else (values >= 0) & (values <= 1 + 1e-6)
         if len(wrong := names[~is_valid.all(1)]):
-            raise UserError(f"{path} has values that are not {kind} for {some(wrong, 3)}.")
+            raise UserError(f"{path} has values that are not {kind} for {short_list(wrong, 3)}.")
 
     annotator = np.tile(np.arange(len(features), dtype=np.int16), len(names))
     rows = {
@@ -85,5 +85,5 @@ def _read_numbers(path: Path, has_names: bool) -> pd.DataFrame:
     if has_names:
         table.index = table.index.map(lambda name: _file_stem(str(name)))
     if len(wrong := table.index[table.index.duplicated() | table.isna().any(axis=1)]):
-        raise UserError(f"In {path}, these lines are repeated or have gaps: {some(map(str, wrong), 3)}.")
+        raise UserError(f"In {path}, these lines are repeated or have gaps: {short_list(map(str, wrong), 3)}.")
     return table

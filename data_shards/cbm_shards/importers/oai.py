@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.format.source import Source, concept_column, fit_schema
 from cbm_shards.importers import oai_files
 from cbm_shards.packing.splits import draw_splits
@@ -66,7 +66,7 @@ def import_oai(source: Path, options: OaiOptions) -> Source:
     for code, highest in {GRADE: 4, **dict.fromkeys(codes, 3)}.items():
         whole = knees[code] if code == GRADE else np.floor(knees[code])
         if len(wrong := knees["image"][~whole.isin(range(highest + 1)) & whole.notna()]):
-            raise UserError(f"{code} must be a grade from 0 to {highest}, and is not for {some(wrong)}.")
+            raise UserError(f"{code} must be a grade from 0 to {highest}, and is not for {short_list(wrong)}.")
     _fill_unassessed(knees, codes)
     knees["label"] = (knees[GRADE] - 1).clip(lower=0)
     # Drawn before any knee is left out, so that another --exclude moves no patient from train to test.
@@ -79,7 +79,7 @@ def import_oai(source: Path, options: OaiOptions) -> Source:
     train = grades[rows["split"] == "train"]
     sparse = [name for name in grades if not train[name].value_counts(normalize=True).max() < MOST_COMMON_SHARE]
     if sparse:
-        warnings.append(f"Left out, as they are blank or alike in 95% of the training rows: {some(sparse, 18)}.")
+        warnings.append(f"Left out, as they are blank or alike in 95% of the training rows: {short_list(sparse, 18)}.")
     grades = grades.drop(columns=sparse)
     rows = rows.join(grades.rename(columns=concept_column))
     schema = fit_schema(rows, "KLG", dict.fromkeys(grades.columns, "real"), {})
@@ -106,15 +106,15 @@ def _read_cropped_knees(path: Path) -> tuple[pd.DataFrame, list[str]]:
     warnings = []
     if unused:
         warnings.append(
-            f"Not read: {some(unused)}. Splits are drawn by patient, and concepts have names such as XROSFM."
+            f"Not read: {short_list(unused)}. Splits are drawn by patient, and concepts have names such as XROSFM."
         )
     knees = oai_files.read_grades(table, [GRADE, *(code for code in CONCEPTS if code in headers)], "", problems)
     patients = oai_files.find_column(table, "ID", "", str(path))
-    cells.report(patients, patients == "", "ID is blank", "", problems)
+    cells.report_rows(patients, patients == "", "ID is blank", "", problems)
     cells.check_spellings(patients, problems)
     image_column = oai_files.find_column(table, "IMAGE", "", str(path))
     images = find_image_files(image_column, path.parent, problems).names.astype(str)
-    cells.report(images, images.duplicated(), "An image is listed twice", "", problems)
+    cells.report_rows(images, images.duplicated(), "An image is listed twice", "", problems)
     problems.raise_if_any()
     files = [[path.parent / name] for name in images]
     return knees.assign(patient=patients.astype(str), image=images, barcode=images, side="", files=files), warnings
@@ -136,7 +136,9 @@ def _drop_unusable_knees(knees: pd.DataFrame, options: OaiOptions, warnings: lis
 
     def drop(is_dropped: pd.Series, reason: str) -> pd.DataFrame:
         if is_dropped.any():
-            warnings.append(f"{is_dropped.sum():,} knees are left out {reason}: {some(knees['image'][is_dropped], 3)}.")
+            warnings.append(
+                f"{is_dropped.sum():,} knees are left out {reason}: {short_list(knees['image'][is_dropped], 3)}."
+            )
         return knees[~is_dropped]
 
     if options.exclude:
@@ -144,11 +146,11 @@ def _drop_unusable_knees(knees: pd.DataFrame, options: OaiOptions, warnings: lis
     knees = drop((knees["barcode"] == "") | knees[GRADE].isna(), "since they have no barcode or no grade")
     counts = knees["files"].map(len)
     if (counts > 1).any():
-        several = some(knees["barcode"][counts > 1].unique())
+        several = short_list(knees["barcode"][counts > 1].unique())
         raise UserError(f"These barcodes have several X-rays: {several}. Remove the spare ones, or --exclude them.")
     if (counts == 0).any() and not options.allow_missing:
         raise UserError(
-            f"{(counts == 0).sum():,} knees have no X-ray in any contents.csv: {some(knees['image'][counts == 0])}. "
+            f"{(counts == 0).sum():,} knees have no X-ray in any contents.csv: {short_list(knees['image'][counts == 0])}. "
             "To pack the others, pass --allow-missing."
         )
     knees = drop(counts == 0, "since they have no X-ray")
@@ -170,7 +172,7 @@ def _mark_excluded(knees: pd.DataFrame, path: Path, warnings: list[str]) -> pd.S
     known = set(names.to_numpy().ravel())
     unknown = [line for name, line in listed.items() if name not in known]
     if unknown and len(unknown) == len(listed):
-        raise UserError(f"No line of {path} names a patient, barcode or image: {some(unknown)}.")
+        raise UserError(f"No line of {path} names a patient, barcode or image: {short_list(unknown)}.")
     if unknown:
-        warnings.append(f"These lines of {path.name} name no patient, barcode or image: {some(unknown)}.")
+        warnings.append(f"These lines of {path.name} name no patient, barcode or image: {short_list(unknown)}.")
     return names.isin(list(listed)).any(axis=1)

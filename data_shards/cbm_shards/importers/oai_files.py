@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.images.decoding import decode
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 from cbm_core.images.viewing import UnusableImage
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
@@ -74,7 +74,7 @@ def read_release(root: Path, grades: list[str]) -> tuple[pd.DataFrame, list[str]
     for visit in VISITS:
         paths = [path for path in text_files if path.name.lower() == f"kxr_sq_bu{visit}.txt"]
         if len(paths) > 1:
-            raise UserError(f"Visit {visit} has several tables of readings: {some(map(str, paths))}. Keep one.")
+            raise UserError(f"Visit {visit} has several tables of readings: {short_list(map(str, paths))}. Keep one.")
         if paths:
             parts.append(_read_visit(paths[0], visit, grades))
         else:
@@ -87,8 +87,10 @@ def read_release(root: Path, grades: list[str]) -> tuple[pd.DataFrame, list[str]
     knees["files"] = [files.get((patient, barcode)) or files.get(("", barcode), []) for patient, barcode in keys]
     with_file = knees.explode("files").dropna(subset="files")
     if len(shared := with_file["image"][with_file.duplicated(["files", "side"], keep=False)]):
-        raise UserError(f"The last seven digits of their barcodes give these knees the same X-ray: {some(shared)}.")
-    return knees, [f"Of the paper's five visits, these tables are absent: {some(absent)}."] if absent else []
+        raise UserError(
+            f"The last seven digits of their barcodes give these knees the same X-ray: {short_list(shared)}."
+        )
+    return knees, [f"Of the paper's five visits, these tables are absent: {short_list(absent)}."] if absent else []
 
 
 def _read_visit(path: Path, visit: str, grades: list[str]) -> pd.DataFrame:
@@ -100,9 +102,9 @@ def _read_visit(path: Path, visit: str, grades: list[str]) -> pd.DataFrame:
     knees["barcode"] = _strip_value_labels(find_column(table, "BARCDBU", visit, str(path))).astype(str).replace("T", "")
     knees = knees[knees["READPRJ"] == READING_PROJECT]
     side = knees["SIDE"].map({1: "right", 2: "left"})
-    cells.report(knees["SIDE"].astype(str), side.isna(), "SIDE is not 1 or 2", "", problems)
+    cells.report_rows(knees["SIDE"].astype(str), side.isna(), "SIDE is not 1 or 2", "", problems)
     knees = knees.assign(side=side, image=knees["patient"] + f"-V{visit}-" + side.fillna(""))
-    cells.report(knees["image"], knees["image"].duplicated(), "A knee is read twice", "", problems)
+    cells.report_rows(knees["image"], knees["image"].duplicated(), "A knee is read twice", "", problems)
     problems.raise_if_any()
     return knees.drop(columns=["SIDE", "READPRJ"])
 
@@ -137,7 +139,7 @@ def knee_png(path: Path, side: str | None) -> bytes:
     if content[128:132] == b"DICM" or _is_dicom(path):
         pixels = _dicom_pixels(content)
     else:
-        stored = take_in(content)
+        stored = validate_image(content)
         pixels = decode(stored.content, stored.height_offset, stored.orientation).mean(2, dtype=np.float32)
     half = pixels.shape[1] // 2
     if side:  # an X-ray is shown as if facing the patient; the left knee is mirrored to look like a right one

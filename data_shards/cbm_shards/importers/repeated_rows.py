@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from cbm_core.answers.spellings import spelling_key
-from cbm_shards.format.source import NAMES_AN_ANNOTATOR
+from cbm_shards.format.source import ANNOTATOR_COLUMN_NAME
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_labels import ONE_LABEL_ONLY
 from cbm_shards.problems import EXAMPLES, Problems
@@ -45,7 +45,7 @@ def _annotator_columns(table: TextTable, options: TableOptions) -> pd.DataFrame:
     """Return the columns that name annotators, whether or not they are stored, with NaN for no name."""
     columns = {}
     for position, header in enumerate(table.headers):
-        if NAMES_AN_ANNOTATOR.fullmatch(header) and header not in (options.image, options.label):
+        if ANNOTATOR_COLUMN_NAME.fullmatch(header) and header not in (options.image, options.label):
             column = cells.rename_values(table.cells[position], spelling_key)
             columns[position] = column.cat.remove_categories(list(filter(cells.is_missing, column.cat.categories)))
     return pd.DataFrame(columns)

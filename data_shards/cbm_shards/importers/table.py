@@ -9,9 +9,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from cbm_core.answers.spellings import parse_number
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
-from cbm_shards.images.image_checks import NO_SUCH_FILE, faults_of
+from cbm_shards.images.image_checks import NO_SUCH_FILE, find_unusable_images
 from cbm_shards.importers.concept_tables import (
     ClassConceptTable,
     ConceptColumns,
@@ -24,11 +24,11 @@ from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, me
 from cbm_shards.importers.table_roles import find_split_and_group_columns
 from cbm_shards.importers.table_splits import assign_splits, check_one_value_per_key, parse_splits
 from cbm_shards.packing.grouping import group_and_split
-from cbm_shards.problems import Problems, listing
+from cbm_shards.problems import Problems, bullet_list
 from cbm_shards.tables import cells
 from cbm_shards.tables.image_paths import FileFinder, find_image_files
 from cbm_shards.tables.rejected_rows import without_rejected
-from cbm_shards.tables.table_files import Reading, TextTable, no_header_message, read_table, table_from_frame
+from cbm_shards.tables.table_files import ReadOptions, TextTable, no_header_message, read_table, table_from_frame
 
 QUICKLY_CHECKED_BYTES = 2**28  # up to this size, unreadable images are reported together with the table's mistakes
 
@@ -54,7 +54,7 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
             raise UserError(f"{given} is a folder. Pack a folder of classes with `cbm pack folder`.")
         label_column = None if options.regression else options.label
         table = read_table(
-            given, Reading((options.image, options.label), options.sheet, options.encoding, label_column)
+            given, ReadOptions((options.image, options.label), options.sheet, options.encoding, label_column)
         )
         problems = Problems(str(given), table.notes)
         root = options.root or given.parent
@@ -63,7 +63,7 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
         problems = Problems("The DataFrame")
         root = options.root or Path.cwd()
     named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
-    table = table.spelt_as(list(filter(None, named)))
+    table = table.with_headers_matching(list(filter(None, named)))
     if isinstance(given, Path) and _header_is_data(table, options, root):
         raise UserError(no_header_message(given, table.cells.index[0] - 1, options.image))
     table = without_rejected(table, named, problems, "" if options.regression else options.label)
@@ -123,7 +123,7 @@ def _build_source(
     images = files.names
     total_bytes = sum(files.sizes.values())
     image_names = [name for name in images.unique() if name]
-    skipped = faults_of(image_names, files.read) if options.skip_bad_images else {}
+    skipped = find_unusable_images(image_names, files.read) if options.skip_bad_images else {}
     if skipped:
         table = _without_bad_images(table, images.isin(list(skipped)), skipped, options)
         images = images[table.cells.index]
@@ -154,7 +154,7 @@ def _build_source(
 
     # Packing would find unreadable images later. If we must stop anyway, the user can fix everything at once.
     if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:
-        faults = faults_of(image_names, files.read)
+        faults = find_unusable_images(image_names, files.read)
         cases = [f"{name} ({reason})" for name, reason in faults.items() if reason != NO_SUCH_FILE]
         problems.add_cases("Images cannot be read", cases, remedy="Fix or remove them.")
     problems.raise_if_any()
@@ -179,7 +179,9 @@ def _build_source(
 def _parse_groups(column: pd.Series, images: pd.Series, problems: Problems) -> pd.Series:
     """Return each row's group. Report the rows without one, and the images that are in two."""
     missing_texts = [text for text in column.cat.categories if cells.is_missing(text) and text != "NA"]
-    cells.report(column, column.isin(missing_texts), f"{column.name} is blank", "Every row needs its group.", problems)
+    cells.report_rows(
+        column, column.isin(missing_texts), f"{column.name} is blank", "Every row needs its group.", problems
+    )
     groups = cells.with_one_spelling(column, problems)
     check_one_value_per_key(images, groups, "An image is in two groups", problems)
     return groups
@@ -211,9 +213,11 @@ def _check_unlabelled(
     is_missing = labels.is_missing
     if not options.skip_unlabelled:
         is_forgotten = is_missing & is_blank & ~labels.is_missing_on_purpose
-        cells.report(column, is_forgotten, fault, "Every row needs a label, or else a concept.", problems)
+        cells.report_rows(column, is_forgotten, fault, "Every row needs a label, or else a concept.", problems)
     is_mixed = is_missing & ~is_blank & images.isin(images[labels.values.notna()])
-    cells.report(column, is_mixed, fault, "Other rows of the same image have a label, so these need one too.", problems)
+    cells.report_rows(
+        column, is_mixed, fault, "Other rows of the same image have a label, so these need one too.", problems
+    )
     if is_missing.all() and (labels.is_missing_on_purpose.any() or not is_blank.all()):
         problems.add(f"{fault} in every row.")
 
@@ -221,11 +225,11 @@ def _check_unlabelled(
 def _warnings_on_unlabelled(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
     """Yield warnings on the unlabelled images that are left out: `blank` ones have no concept either."""
     if len(names := blank.unique()):
-        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {some(names, 3)}."
+        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {short_list(names, 3)}."
     if len(names := held_out.unique()):
         yield (
             f"Images without a label left out, since they belong with val or test and cannot be scored: "
-            f"{len(names):,}. {some(names, 3)}."
+            f"{len(names):,}. {short_list(names, 3)}."
         )
 
 
@@ -243,8 +247,10 @@ def _without_bad_images(
     """Drop the rows that `is_bad` marks. Warn if a class or split disappears, and raise if too few classes remain."""
     kept = replace(table, cells=table.cells[~is_bad])
     if kept.column(options.label).nunique() < (1 if options.regression or options.test_only else 2):
-        raise UserError(listing("Too few images can be read", [f"{name}: {reason}" for name, reason in faults.items()]))
+        raise UserError(
+            bullet_list("Too few images can be read", [f"{name}: {reason}" for name, reason in faults.items()])
+        )
     for header in filter(None, (None if options.regression else options.label, options.split)):
         if lost := sorted(set(table.column(header)) - set(kept.column(header))):
-            kept = kept.with_warnings(f"No image is left for these values of {header}: {some(lost)}.")
+            kept = kept.with_warnings(f"No image is left for these values of {header}: {short_list(lost)}.")
     return kept

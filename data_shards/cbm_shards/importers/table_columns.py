@@ -8,12 +8,12 @@ from typing import Any, get_args
 import pandas as pd
 
 from cbm_core.answers.spellings import says_cannot_tell
-from cbm_core.errors import some, suggest
-from cbm_core.events import Emit, ignore
+from cbm_core.errors import short_list, suggest
+from cbm_core.events import Emit, ignore_event
 from cbm_core.schema import ConceptKind, PrivilegedKind
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
-from cbm_shards.tables.decimal_marks import with_points
+from cbm_shards.tables.decimal_marks import with_decimal_points
 from cbm_shards.tables.table_files import TextTable
 from cbm_shards.tables.table_headers import fold_header
 
@@ -47,7 +47,7 @@ class TableOptions:
     sheet_of_concepts: str | None = None  # the sheet to read from `class_concepts` and `image_concepts`
     skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
     labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"
-    emit: Emit = ignore  # receives the progress of the search for copies
+    emit: Emit = ignore_event  # receives the progress of the search for copies
 
     @property
     def has_concept_tables(self) -> bool:
@@ -87,7 +87,7 @@ def prepare_columns(
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
     if options.regression:
         numeric.append(options.label)
-    if (rewritten := with_points(table, numeric, options.decimal, problems)) is not table:
+    if (rewritten := with_decimal_points(table, numeric, options.decimal, problems)) is not table:
         table = _with_blanks(rewritten, [*concepts, *privileged], is_code)
         concepts, privileged = _select_columns(table, options, problems)  # a column of 1,0 and 0,0 is now binary
 
@@ -126,7 +126,9 @@ def stated_kinds(table: TextTable, options: TableOptions, problems: Problems) ->
             else:
                 by_glob.setdefault(header, set()).add(kind)
     if unclear := [header for header, kinds in by_glob.items() if len(kinds) > 1 and header not in by_name]:
-        problems.add(f"--kind gives two kinds to {some(unclear)}. Narrow the globs, or name each of these columns.")
+        problems.add(
+            f"--kind gives two kinds to {short_list(unclear)}. Narrow the globs, or name each of these columns."
+        )
     return {header: min(kinds) for header, kinds in by_glob.items()} | by_name
 
 
@@ -141,16 +143,16 @@ def _check_missing_codes(
         column = table.column(name)
         if codes := cells.possible_missing_codes(column):
             remedy = f"If so, add --missing {codes[0]}. If it is a measurement, add --kind '{name}=real'."
-            cells.report(column, column.isin(codes), f"{name} may be a code for a missing value", remedy, problems)
+            cells.report_rows(column, column.isin(codes), f"{name} may be a code for a missing value", remedy, problems)
     binary = [table.column(name) for name, kind in concepts.items() if kind == "binary"]
     ambiguous = cells.columns_with_ambiguous_minus_one(binary)
     if unclear := [str(column.name) for column in ambiguous if column.name not in stated]:
         problems.add(
-            f"-1 may mean no or uncertain in {some(unclear, 3)}, since the concepts also have blanks or zeros. If it "
+            f"-1 may mean no or uncertain in {short_list(unclear, 3)}, since the concepts also have blanks or zeros. If it "
             f"means uncertain, add --missing -1. If it means no, add --kind '{unclear[0]}=binary' (or a glob)."
         )
     signed = [str(column.name) for column in binary if cells.has_only_signed_ones(column)]
-    return table.with_remarks(f"-1 is read as no in {some(signed, 3)}.") if signed else table
+    return table.with_remarks(f"-1 is read as no in {short_list(signed, 3)}.") if signed else table
 
 
 def _with_blanks(table: TextTable, headers: Sequence[str], is_missing: Callable[[str], bool]) -> TextTable:
@@ -174,7 +176,7 @@ def _blank_cannot_tell(table: TextTable, concepts: Mapping[str, ConceptKind]) ->
             if cells.guess_concept_kind(others) == "categorical":
                 doubts = {text for text in doubts if text.lower() not in MAY_BE_CATEGORIES}
         if doubts:
-            remark = f"Cells of {name} taken as missing: {column.isin(doubts).sum():,}, spelled {some(sorted(doubts))}."
+            remark = f"Cells of {name} taken as missing: {column.isin(doubts).sum():,}, spelled {short_list(sorted(doubts))}."
             table = _with_blanks(table, [name], doubts.__contains__).with_remarks(remark)
     return table
 
@@ -189,7 +191,9 @@ def _blank_missing_words(table: TextTable, categorical: Sequence[str]) -> TextTa
             )
     if not found:
         return table
-    note = f"These cells are taken as missing: {some(found.values(), 4)}. To keep them as values, add --missing ''."
+    note = (
+        f"These cells are taken as missing: {short_list(found.values(), 4)}. To keep them as values, add --missing ''."
+    )
     return _with_blanks(table, list(found), cells.is_missing).with_warnings(note)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from cbm_core.answers.spellings import normalise_text, parse_number
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
 from cbm_shards.problems import Problems
@@ -64,12 +64,14 @@ def merge_one_hot_labels(table: TextTable, options: TableOptions, problems: Prob
     headers = [header for header in table.find_headers(options.label) if header in binary]
     if len(headers) < 2:
         if len(binary) > 1 and (_parse_one_hot(table, binary, Problems("")).sum(axis=1) == 1).all():
-            problems.add(f"Its classes seem to have a column each: {some(binary, 4)}. Name them all with --label '*'.")
+            problems.add(
+                f"Its classes seem to have a column each: {short_list(binary, 4)}. Name them all with --label '*'."
+            )
         return table, options
     table.require(headers, problems)
     one_hot = _parse_one_hot(table, headers, problems)
     several = one_hot[one_hot.sum(axis=1) > 1]
-    cases = [f"row {row} ({some(one_hot.columns[is_marked], 4)})" for row, is_marked in several.head().iterrows()]
+    cases = [f"row {row} ({short_list(one_hot.columns[is_marked], 4)})" for row, is_marked in several.head().iterrows()]
     remedy = f"{ONE_LABEL_ONLY} Name one column with --label, and the others with --concepts."
     problems.add_cases("Several classes are marked", cases, len(several), remedy)
     problems.raise_if_any()
@@ -78,7 +80,7 @@ def merge_one_hot_labels(table: TextTable, options: TableOptions, problems: Prob
         name += "_"
     labels = one_hot.idxmax(axis=1).where(one_hot.any(axis=1), "").astype("category")
     table = table.without_columns(headers).with_new_columns({name: labels})
-    table = table.with_remarks(f"Each of these columns is a class: {some(headers)}.")
+    table = table.with_remarks(f"Each of these columns is a class: {short_list(headers)}.")
     return table, replace(options, label=name, labels_as_written=True)
 
 
@@ -175,10 +177,10 @@ def _rows_without_label(table: TextTable, options: TableOptions, problems: Probl
         unclear = [text for text in stated if not _is_placeholder(text) or text.lower() == "none"]
         remedy = f"If these rows have no label, write {NO_LABEL[0]} in them. {_as_written_advice(options)}"
         fault = f"{column.name} has a code of --missing, which may be meant only for the concepts"
-        cells.report(column, column.isin(unclear), fault, remedy, problems)
+        cells.report_rows(column, column.isin(unclear), fault, remedy, problems)
     if texts := [*stated, *(text for text in column.unique() if text.lower() in NO_LABEL)]:
         is_without = column.isin(texts)
-        yield is_without, f"Rows without a label, since {column.name} is {some(texts, 3)}: {is_without.sum():,}."
+        yield is_without, f"Rows without a label, since {column.name} is {short_list(texts, 3)}: {is_without.sum():,}."
 
 
 def _report_possible_codes(known: pd.Series, options: TableOptions, problems: Problems) -> None:
@@ -189,7 +191,7 @@ def _report_possible_codes(known: pd.Series, options: TableOptions, problems: Pr
         codes += [text for text in texts if text.lower() in cells.MISSING]  # only possibly: NA may be North America
     if codes:
         remedy = f"If so, add --missing {codes[0]!r}. {_as_written_advice(options)}"
-        cells.report(known, known.isin(codes), f"{known.name} may be a code for 'no label'", remedy, problems)
+        cells.report_rows(known, known.isin(codes), f"{known.name} may be a code for 'no label'", remedy, problems)
 
 
 def _report_constant_splits(known: pd.Series, table: TextTable, options: TableOptions, problems: Problems) -> None:
@@ -214,11 +216,11 @@ def _parse_classes(known: pd.Series, options: TableOptions, problems: Problems) 
         remedy = (
             f"{ONE_LABEL_ONLY} Keep one in each row, or name the column with --concepts. {_as_written_advice(options)}"
         )
-        cells.report(known, known.isin(several), f"{known.name} holds several labels", remedy, problems)
+        cells.report_rows(known, known.isin(several), f"{known.name} holds several labels", remedy, problems)
         return known
     if items := listed_cells.parse_lists(known):  # lists of one label, such as ['rust']
         is_empty = known.isin([text for text, names in items.items() if not names])
-        cells.report(known, is_empty, f"{known.name} is an empty list", "Give these rows a class.", problems)
+        cells.report_rows(known, is_empty, f"{known.name} is an empty list", "Give these rows a class.", problems)
         known = cells.rename_values(known, lambda text: next(iter(items[text]), text))
     known = cells.with_one_spelling(known, problems)
     listed_cells.check_word_order(known, problems)

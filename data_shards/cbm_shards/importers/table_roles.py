@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from cbm_core.answers.spellings import parse_yes_or_no
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
@@ -69,10 +69,10 @@ def _find_split_column(table: TextTable, free: list[str], problems: Problems) ->
     first, *others = (cells.rename_values(table.column(header), standard_split_name).astype(str) for header in found)
     alternative = f"To draw the splits instead, add --split {NO_COLUMN}."
     if not all(first.equals(other) for other in others):
-        problems.add(f"Any of {some(found)} may give the splits. Choose one with --split. {alternative}")
+        problems.add(f"Any of {short_list(found)} may give the splits. Choose one with --split. {alternative}")
     elif unknown := sorted(set(first) - {*SPLITS, *NO_LABEL, ""}):
         problems.add(
-            f"{found[0]} seems to give the splits, but it holds {some(map(repr, unknown), 4)}. "
+            f"{found[0]} seems to give the splits, but it holds {short_list(map(repr, unknown), 4)}. "
             f"Write train, val or test in it. {alternative}"
         )
     else:
@@ -111,7 +111,7 @@ def _find_group_column(table: TextTable, free: list[str], options: TableOptions,
     widest = [header for header in found if all(_determines(other, found[header]) for other in found.values())]
     if not widest:
         problems.add(
-            f"Any of {some(found)} may name each image's patient or subject. Choose with --group. {alternative}"
+            f"Any of {short_list(found)} may name each image's patient or subject. Choose with --group. {alternative}"
         )
     elif (count := found[widest[0]].nunique()) < FEWEST_GROUPS:
         problems.add(

@@ -33,7 +33,7 @@ def parse_splits(column: pd.Series, has_label: pd.Series, problems: Problems) ->
     splits = cells.rename_values(column, standard_split_name)
     is_unsaid = ~has_label & splits.isin(["", *NO_LABEL])
     fault = f"{column.name} is not train, val or test"
-    cells.report(column, ~splits.isin(SPLITS) & ~is_unsaid, fault, "Rename them, or remove these rows.", problems)
+    cells.report_rows(column, ~splits.isin(SPLITS) & ~is_unsaid, fault, "Rename them, or remove these rows.", problems)
     return splits.cat.set_categories(SPLITS)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 from braceexpand import braceexpand
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.schema import Label
 from cbm_core.storage.files import local_path
 from cbm_shards.format.imagenet_classes import synsets
@@ -58,7 +58,7 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
     splits = [None if options.test_only or options.split else _split_of_shard(path) for path in shards]
     if any(splits) and not all(splits):
         unclear = (path.name for path, split in zip(shards, splits, strict=True) if not split)
-        raise UserError(f"Some shards are named train, val or test, but not {some(unclear)}.")
+        raise UserError(f"Some shards are named train, val or test, but not {short_list(unclear)}.")
     warnings: tuple[str, ...] = ()
     if classes == "imagenet" and "test" not in splits and set(splits) - {"train", None}:
         splits = [split if split == "train" else "test" for split in splits]
@@ -83,7 +83,7 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
             by_number = {str(number): name for number, name in enumerate(names)}
             table[options.label] = table[options.label].map(lambda text: by_number.get(text, text))
             is_unknown = ~table[options.label].isin(names)
-            cells.report(table[options.label], is_unknown, "A label is not among --classes", "", problems)
+            cells.report_rows(table[options.label], is_unknown, "A label is not among --classes", "", problems)
         text = TextTable(table.astype("category").set_axis(range(table.shape[1]), axis=1), list(table))
         found = ImageFiles(
             text.column(IMAGE), {name: span.size for name, span in spans.items()}, lambda name: spans[name].read()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import atomic, digest
+from cbm_core.storage.files import atomic_write, json_digest
 from cbm_core.storage.locks import FolderLock
 from cbm_shards.format.cache_space import cache_home, free_bytes
 from cbm_shards.format.dataset import Dataset
@@ -39,7 +39,7 @@ class Beton:
         check_ffcv(dataset)
         parts = [part for name, part in dataset.parts().items() if name != "test"]
         self.samples = reduce(Samples.followed_by, (part.stored_samples(split) for part, split in parts))
-        key = digest([shard.sha256 for part, split in parts for shard in part.split(split).shards])
+        key = json_digest([shard.sha256 for part, split in parts for shard in part.split(split).shards])
         self.path = cache_home() / "ffcv" / f"v{FORMAT_VERSION}-{key}" / "images.beton"
         index = self.samples.index
         self.is_jpeg = (index["height_offset"] > 0) & (index["orientation"] == 1)
@@ -70,7 +70,7 @@ class Beton:
             yield 0
         try:
             if not self._is_complete():
-                with self._reserved_space(), atomic(self.path) as scratch:
+                with self._reserved_space(), atomic_write(self.path) as scratch:
                     yield from self._write(scratch, threads)
         finally:
             lock.release()

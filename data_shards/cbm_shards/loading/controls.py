@@ -22,7 +22,7 @@ def used_columns(schema: Schema, config: RunConfig) -> list[str]:
     return [] if config.privileged.control == "zero" else list(config.privileged.columns or names)
 
 
-def controlled(rows: Annotations, schema: Schema, config: RunConfig) -> Annotations:
+def apply_privileged_controls(rows: Annotations, schema: Schema, config: RunConfig) -> Annotations:
     """Return `rows` with their privileged columns restricted, blanked or shuffled, as `config.privileged` says.
 
     A column of `schema` that is left out becomes unknown, and is not removed. A control therefore has exactly the same

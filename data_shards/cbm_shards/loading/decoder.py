@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cbm_core.augmentations import Step
+from cbm_core.augmentations import AugmentStep
 from cbm_core.images.decoding import Pixels
 from cbm_shards.format.stored_images import StoredImages
 from cbm_shards.hashed_rng import Indices
@@ -19,7 +19,7 @@ class Decoder:
 
     images: StoredImages
     renderer: Renderer
-    steps: Sequence[Step]
+    steps: Sequence[AugmentStep]
     seed: int
 
     def fill(self, samples: Indices, epoch: int, out: Pixels) -> None:

@@ -26,7 +26,7 @@ from cbm_core.images.decoding import Pixels
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.loading.decoder import Decoder
 from cbm_shards.loading.decoder_server import LONGEST_MESSAGE, FillRequest, MemoryLayout
-from cbm_shards.loading.uploads import Uploader
+from cbm_shards.loading.gpu_upload import Uploader
 
 MOST_PROCESSES = 64  # all their requests and answers then fit in the socket's buffers
 SHARDS_PER_MESSAGE = 4096

@@ -35,7 +35,7 @@ SECONDS_BETWEEN_SYNCS = 1
 State = tuple[Path, StoredImages, float | None, Indices]
 
 
-def written_beton(dataset: Dataset, worker: Worker) -> Beton:
+def ensure_beton(dataset: Dataset, worker: Worker) -> Beton:
     """Return the FFCV file of `dataset`, after writing it on each machine that lacks it. Every `worker` must call this.
 
     The ranks exchange their progress every second, so that no collective operation times out.

@@ -200,7 +200,7 @@ class Loader:
         return DecoderThreads(self._decoder, self._threads, self._pin_memory)
 
 
-class WorkersLoader(Loader):
+class JobLoader(Loader):
     """The loader that training and analyses use. On a GPU, it may put images on the device and leave jitter to it.
 
     Its decoders stop after each pass, unless they are told to keep running.
@@ -240,7 +240,7 @@ class WorkersLoader(Loader):
         return not np.diff(self._samples.annotations.first_row, 2).any()
 
     @contextmanager
-    def kept_ready(self) -> Iterator[Self]:
+    def keep_decoders_running(self) -> Iterator[Self]:
         """Keep the decoders running during the block, so that each pass finds its first batches ready."""
         self._keeps_decoders = True
         try:

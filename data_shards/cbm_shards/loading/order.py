@@ -58,7 +58,7 @@ class EpochPlan:
         return self.order[positions[np.argsort(positions % self.streams, kind="stable")]]
 
 
-def share(global_batch: Indices, rank: int, world_size: int) -> Indices:
+def rank_share(global_batch: Indices, rank: int, world_size: int) -> Indices:
     """Return the part of `global_batch` that one `rank` of `world_size` loads: a run of neighbouring streams.
 
     If the batch does not divide evenly, the first ranks get one sample more, so rank 0 always has some.

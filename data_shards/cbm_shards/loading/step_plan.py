@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.loading.order import EpochPlan, share, shuffled_order
+from cbm_shards.loading.order import EpochPlan, rank_share, shuffled_order
 
 STEPS_FETCHED_AHEAD = 200
 
@@ -70,4 +70,4 @@ class StepPlan:
 
     def _share(self, global_batch: Indices) -> Indices:
         """Return this rank's part of `global_batch`."""
-        return share(global_batch, self.rank, self.world_size)
+        return rank_share(global_batch, self.rank, self.world_size)

@@ -17,10 +17,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from cbm_core.events import Emit, Progress
-from cbm_core.images.decoding import upright
+from cbm_core.images.decoding import apply_orientation
 from cbm_core.images.validation import DecodedFile
 from cbm_shards.format.image_identity import content_digest
-from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Thumbnails, amount_of, detail, thumbnail
+from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Thumbnails, amount_of_detail, fine_detail, thumbnail
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, map_images
 from cbm_shards.packing.near_copies import find_blurred_pairs, find_similar_pairs
@@ -72,7 +72,7 @@ def find_copies(names: Sequence[str], classes: Indices, read: Callable[[str], by
     distances = 1 - scores[is_close]
     is_plain = np.zeros(len(distinct), np.bool_)
     for image in np.unique(pairs):
-        is_plain[image] = amount_of(detail(thumbnails[image])) < RICH_DETAIL
+        is_plain[image] = amount_of_detail(fine_detail(thumbnails[image])) < RICH_DETAIL
     has_plain = is_plain[pairs].any(0)  # Plain images agree by chance, so they must agree better.
     pairs = distinct[pairs]
     distances = np.maximum(distances, LEAST_DISTANCE) * np.where(has_plain, 2, 1)
@@ -128,7 +128,7 @@ def _read_images(names: Sequence[str], read: Callable[[str], bytes], emit: Emit)
     """Return a number for each image, counted from 0 and shared by identical images, and the thumbnails."""
 
     def summary(file: DecodedFile) -> tuple[bytes, Thumbnails]:
-        return content_digest(file), upright(thumbnail(file.pixels), file.orientation)
+        return content_digest(file), apply_orientation(thumbnail(file.pixels), file.orientation)
 
     digests = np.arange(len(names)).astype(object)  # an unreadable image keeps its unique number
     thumbnails = np.zeros((len(names), SIDE, SIDE), np.uint8)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import Location, read_from
-from cbm_core.storage.locks import is_lock, locked
+from cbm_core.storage.files import Location, read_byte_range
+from cbm_core.storage.locks import is_lock_file, locked
 from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.manifest import MANIFEST, SPLITS, UNFINISHED_MARK, UNLABELLED
 
@@ -34,14 +34,14 @@ def check_destination(out: Location) -> None:
         raise UserError(f"{out} already holds a data set. Remove it, or choose another --out.")
     if not out.exists():
         return
-    if out.is_file() or (any(out.iterdir()) and not is_lock(out / UNFINISHED_MARK)):
+    if out.is_file() or (any(out.iterdir()) and not is_lock_file(out / UNFINISHED_MARK)):
         raise UserError(f"{out} is not an empty folder. Choose another --out.")
     if foreign := next((path for path in _files_in(out) if not _was_written_by_pack(path, out)), None):
         raise UserError(f"{out} is not an empty folder, and `cbm pack` did not write {foreign}. Choose another --out.")
 
 
 @contextmanager
-def claim(out: Location) -> Iterator[None]:
+def lock_destination(out: Location) -> Iterator[None]:
     """Lock the folder `out` while a data set is written to it, and remove what was written if that fails.
 
     The lock file also marks the folder as unfinished. If the process is killed, the next one may therefore clear it.
@@ -79,7 +79,7 @@ def _was_written_by_pack(path: Location, out: Location) -> bool:
         if name in HEADERS:
             return path.read_bytes().startswith(HEADERS[name])
         if re.fullmatch(rf"shards/{ANY_SPLIT}-[0-9]{{6}}\.tar", name):
-            return bool(FIRST_TAR_HEADER.match(read_from(path, 0, tarfile.BLOCKSIZE)))
+            return bool(FIRST_TAR_HEADER.match(read_byte_range(path, 0, tarfile.BLOCKSIZE)))
         return bool(TEMPORARY_FILE.fullmatch(name))
     return True
 

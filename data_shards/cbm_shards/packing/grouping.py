@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cbm_core.errors import UserError, some
-from cbm_core.events import Emit, ignore
+from cbm_core.errors import UserError, short_list
+from cbm_core.events import Emit, ignore_event
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.packing.copies import Copies, find_copies, merge_sets
@@ -38,7 +38,7 @@ def group_and_split(
     draw: DrawSplits,
     packed: Iterable[str],
     read_image: Callable[[str], bytes],
-    emit: Emit = ignore,
+    emit: Emit = ignore_event,
 ) -> Grouping:
     """Merge the groups that hold copies of one image, and draw the splits.
 
@@ -165,7 +165,7 @@ def _remarks_on_crowds(names: pd.Index, copies: Copies) -> Iterator[str]:
     if len(copies.in_crowds):
         yield (
             f"{len(copies.in_crowds):,} images look like most of their class, so they are not taken for copies: "
-            f"{some(names[copies.in_crowds], EXAMPLES)}. If some are frames of one recording, group them with --group."
+            f"{short_list(names[copies.in_crowds], EXAMPLES)}. If some are frames of one recording, group them with --group."
         )
 
 

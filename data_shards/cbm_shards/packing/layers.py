@@ -27,7 +27,7 @@ MODEL_PRIVILEGED: dict[str, PrivilegedKind] = {
 }
 
 
-def keeps_concepts(base: Dataset) -> bool:
+def layer_can_keep_concepts(base: Dataset) -> bool:
     """Return True if a layer of new labels can keep the concepts of `base`.
 
     It can if each training image has one row. With several, it is unclear whose concepts a new row should get.
@@ -35,7 +35,7 @@ def keeps_concepts(base: Dataset) -> bool:
     return base.split("train").rows == base.split("train").images
 
 
-def reference_to(file: Location, out: Location) -> str:
+def path_from_layer(file: Location, out: Location) -> str:
     """Return the path by which a layer in `out` refers to `file`: relative where possible, and otherwise a URL.
 
     Raises:
@@ -52,7 +52,7 @@ def reference_to(file: Location, out: Location) -> str:
     return str(file)
 
 
-def seen_from(out: Location, base: Dataset, split: Split) -> Split:
+def split_for_layer(out: Location, base: Dataset, split: Split) -> Split:
     """Return a split of a base data set, with its files' paths rewritten for a layer.
 
     Args:
@@ -62,7 +62,7 @@ def seen_from(out: Location, base: Dataset, split: Split) -> Split:
     """
 
     def with_layer_path(file: FileT) -> FileT:
-        return file.model_copy(update={"path": reference_to(base.location(file), out)})
+        return file.model_copy(update={"path": path_from_layer(base.location(file), out)})
 
     files = {"shards": tuple(map(with_layer_path, split.shards)), "index": with_layer_path(split.index)}
     return split.model_copy(update={**files, "annotations": with_layer_path(split.annotations)})
@@ -76,7 +76,7 @@ def layer_manifest(out: Location, base: Dataset, **changes: object) -> Manifest:
         base: The data set that the layer is made from.
         **changes: The fields of the manifest that differ from the base's, such as `splits`.
     """
-    unlabelled = base.manifest.unlabelled and seen_from(out, base, base.manifest.unlabelled)
+    unlabelled = base.manifest.unlabelled and split_for_layer(out, base, base.manifest.unlabelled)
     return base.manifest.model_copy(update={"unlabelled": unlabelled, "part_of": None} | changes)
 
 
@@ -100,7 +100,7 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
     assert np.array_equal(train["sample"].unique(), np.arange(base.split("train").images))
     schema = Schema(
         label=base.schema.label,
-        concepts=base.schema.concepts if keeps_concepts(base) else (),
+        concepts=base.schema.concepts if layer_can_keep_concepts(base) else (),
         privileged=tuple(fit_privileged(name, kind, train[name]) for name, kind in privileged.items()),
     )
 
@@ -118,6 +118,6 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
             values = train[column] if name == "train" else train[column][:0].reindex(range(len(rows)))
             rows = rows.append_column(privileged_column(column), pa.array(values))
         written = write_parquet(out, f"annotations/{name}.parquet", rows)
-        splits[name] = seen_from(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
+        splits[name] = split_for_layer(out, base, split).model_copy(update={"rows": len(rows), "annotations": written})
     # Unlabelled images are left out, since their rows lack the new privileged columns.
     layer_manifest(out, base, splits=splits, columns=schema, unlabelled=None).write(out)

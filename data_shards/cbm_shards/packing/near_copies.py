@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.fft import dctn, fft2, irfft2, rfft2
 
 from cbm_core.machine import usable_cores
-from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Detail, Thumbnails, amount_of, detail
+from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Detail, Thumbnails, amount_of_detail, fine_detail
 from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.packing.neighbours import Descriptors, nearest_neighbours
 from cbm_shards.parallel import run_ahead
@@ -47,7 +47,7 @@ class ScoredPairs(NamedTuple):
 
 def find_similar_pairs(thumbnails: Thumbnails) -> ScoredPairs:
     """Return the pairs of `thumbnails` that may be near-copies, with their scores. The time grows as n log² n."""
-    detailed = np.flatnonzero([amount_of(detail(grey)) >= LEAST_DETAIL for grey in thumbnails])
+    detailed = np.flatnonzero([amount_of_detail(fine_detail(grey)) >= LEAST_DETAIL for grey in thumbnails])
     pairs = detailed[_candidate_pairs(_frequency_descriptors(thumbnails, detailed))]
     scores = _score_pairs(thumbnails, pairs)
     # Images of one fixed scene would fall into many small sets of their closest. Random pairs show that all are alike.
@@ -64,7 +64,7 @@ def find_blurred_pairs(thumbnails: Thumbnails) -> Indices:
     Their fine detail is only noise, so `find_similar_pairs` misses them. But their coarse shapes agree far better with
     each other than with any other image.
     """
-    images = np.flatnonzero([amount_of(detail(grey)) >= RICH_DETAIL for grey in thumbnails])
+    images = np.flatnonzero([amount_of_detail(fine_detail(grey)) >= RICH_DETAIL for grey in thumbnails])
     weights = np.sqrt(np.hypot(*np.indices((COARSE_FREQUENCIES, COARSE_FREQUENCIES), np.float32)))
     shapes = np.empty((len(images), weights.size), np.float32)
     for start in range(0, len(images), BATCH_SIZE):
@@ -124,8 +124,8 @@ def _score_batch(first: Thumbnails, second: Thumbnails) -> NDArray[np.float32]:
 
     The best mirror, turn and shift are found first. Only pairs that then agree somewhat get an affine alignment.
     """
-    fixed = np.stack([detail(grey) for grey in first])
-    moving = np.stack([detail(grey) for grey in second])
+    fixed = np.stack([fine_detail(grey) for grey in first])
+    moving = np.stack([fine_detail(grey) for grey in second])
     mirrored = [moving[:, ::down, ::right] for down in (1, -1) for right in (1, -1)]
     turns = [*mirrored, *(turn.swapaxes(1, 2) for turn in mirrored)]
     shifts = np.arange(-LARGEST_SHIFT, LARGEST_SHIFT + 1)
@@ -133,7 +133,9 @@ def _score_batch(first: Thumbnails, second: Thumbnails) -> NDArray[np.float32]:
     products = np.stack([irfft2(rfft2(turn) * spectrum)[:, shifts[:, None], shifts] for turn in turns], 1)
     turn, down, right = np.unravel_index(products.reshape(len(first), -1).argmax(1), products.shape[1:])
     scores: NDArray[np.float32] = products.max((1, 2, 3))
-    is_drawing = np.array([min(map(amount_of, pair)) < DETAIL_TO_ALIGN for pair in zip(fixed, moving, strict=True)])
+    is_drawing = np.array(
+        [min(map(amount_of_detail, pair)) < DETAIL_TO_ALIGN for pair in zip(fixed, moving, strict=True)]
+    )
     scores[is_drawing] = products[is_drawing, 0, LARGEST_SHIFT, LARGEST_SHIFT]
     scores /= np.linalg.norm(fixed, axis=(1, 2)) * np.linalg.norm(moving, axis=(1, 2))
     for pair in np.flatnonzero((scores >= WORTH_ALIGNING) & ~is_drawing):

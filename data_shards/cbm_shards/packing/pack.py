@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Notice, Progress, ignore
+from cbm_core.events import Emit, Notice, Progress, ignore_event
 from cbm_core.images.validation import DecodedFile, StoredImage, store_image
 from cbm_core.storage.files import Location, write_text
 from cbm_core.storage.spreadsheets import as_csv
@@ -19,9 +19,9 @@ from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, map_images
-from cbm_shards.packing.destination import SKIPPED, claim
+from cbm_shards.packing.destination import SKIPPED, lock_destination
 from cbm_shards.packing.shard_writer import write_split
-from cbm_shards.problems import listing
+from cbm_shards.problems import bullet_list
 
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
@@ -34,7 +34,7 @@ def pack(
     out: Location,
     max_side: int | None = None,
     seed: int = 0,
-    emit: Emit = ignore,
+    emit: Emit = ignore_event,
     shard_images: int = SHARD_IMAGES,
 ) -> Manifest:
     """Write a data set. Each split is shuffled, since tables usually come sorted by class.
@@ -63,7 +63,7 @@ def pack(
     groups = _group_numbers(source, all_names)
     converter = _ImageConverter(source, max_side, emit)
 
-    with claim(out), closing(converter.images(all_names)) as images:
+    with lock_destination(out), closing(converter.images(all_names)) as images:
         splits = {}
         start = 0
         for split, (names, table) in by_split.items():
@@ -150,4 +150,4 @@ class _ImageConverter:
                     self.changes[image.change] += 1
                 yield result
         if faults:
-            raise BadImages(listing(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))
+            raise BadImages(bullet_list(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbm_core.images.validation import StoredImage
-from cbm_core.storage.files import Location, atomic, file_checksum
+from cbm_core.storage.files import Location, atomic_write, file_checksum
 from cbm_shards.format.manifest import Shard, Split, StoredFile
 from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
 from cbm_shards.hashed_rng import Indices
@@ -53,7 +53,7 @@ def write_split(
     for number in range(shard_count):
         name = f"shards/{split}-{number:06d}.tar"
         count = len(range(number, len(names), shard_count))
-        with atomic(folder / name) as scratch:
+        with atomic_write(folder / name) as scratch:
             with scratch.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
                 for sample, (image, signature), document in islice(samples, count):
                     key = f"{split}-{sample:09d}"
@@ -118,7 +118,7 @@ def write_parquet(folder: Location, name: str, table: pa.Table) -> StoredFile:
     Returns:
         The file's path, size and checksum, for the manifest.
     """
-    with atomic(folder / name) as scratch:
+    with atomic_write(folder / name) as scratch:
         pq.write_table(table, os.fspath(scratch), compression="zstd")
         return StoredFile(**_file_record(name, scratch))
 

@@ -12,21 +12,21 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cbm_core.config import Precision
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.images.decoding import Pixels
 from cbm_core.images.resizing import model_view
 from cbm_core.models.precision import autocast
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run, is_mlflow_address
-from cbm_core.storage.files import Location, digest, locate
-from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors, tensors_checksum
+from cbm_core.storage.files import Location, json_digest, to_location
+from cbm_core.storage.tensor_files import is_intact_tensor_file, load_tensors, save_tensors, tensors_checksum
 from cbm_shards.format.imagenet_classes import timm_classes
-from cbm_shards.problems import listing
+from cbm_shards.problems import bullet_list
 from cbm_shards.relabel.draws import RANDOM_LABELLER
 
 # The closest models in timm to those in Table 4 of the TRAM paper (Collier et al.). Most have retrained weights, so
 # their accuracies differ from the paper's. resnet152 and mnasnet stand in for ResNet152V2 and NASNetMobile.
-TABLE_4 = (
+DEFAULT_MODELS = (
     *("resnetv2_50.a1h_in1k", "resnetv2_101.a1h_in1k", "resnet152.tv_in1k"),
     *("densenet121.tv_in1k", "densenet169.tv_in1k", "densenet201.tv_in1k"),
     *("inception_resnet_v2.tf_in1k", "inception_v3.tf_in1k"),
@@ -63,23 +63,23 @@ def model_sources(texts: Sequence[str], random_weights: bool) -> list[ModelSourc
     A sweep's folder stands for its winner. Folders are named by as many of their last parts as it takes to tell them
     apart. With `random_weights`, timm's models are not pretrained.
     """
-    folders = {text: locate(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
+    folders = {text: to_location(text) for text in texts if "://" in text or Path(text).expanduser().is_dir()}
     depth = 1
     while len({folder.parts[-depth:] for folder in folders.values()}) < len(set(folders.values())):
         depth += 1
     sources = []
     for text in texts:
         if text in folders:
-            sources.append(ModelSource("/".join(folders[text].parts[-depth:]), locate(find_run(text))))
+            sources.append(ModelSource("/".join(folders[text].parts[-depth:]), to_location(find_run(text))))
         elif is_mlflow_address(text):
-            sources.append(ModelSource(text, locate(find_run(text))))
+            sources.append(ModelSource(text, to_location(find_run(text))))
         else:
             sources.append(ModelSource(text, None, random_weights))
     return sources
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class CheckedModel:
     """A model that has been loaded once and found usable, with its number of parameters and its weights' checksum."""
 
     source: ModelSource
@@ -87,7 +87,7 @@ class ModelCard:
     checksum: str
 
 
-class AnnotatorModel(nn.Module):
+class LabellingModel(nn.Module):
     """A model that acts as an annotator: it gives log-probabilities in the data's order of classes.
 
     Classes are matched by name, or by index if the data's classes are named 0, 1, 2 and so on.
@@ -120,7 +120,7 @@ class AnnotatorModel(nn.Module):
         else:
             unshared = sorted(set(outputs) ^ set(classes))
             raise UnusableModel(
-                f"its {len(outputs):,} classes are not the data's {len(classes):,}. Only one has {some(unshared, 3)}",
+                f"its {len(outputs):,} classes are not the data's {len(classes):,}. Only one has {short_list(unshared, 3)}",
                 IMAGENET_ADVICE if len(outputs) == IMAGENET_CLASSES else None,
             )
         self.register_buffer("order", torch.tensor(order), persistent=False)
@@ -154,7 +154,7 @@ class AnnotatorModel(nn.Module):
             raise UserError(f"it is neither a run's folder nor in timm. {suggest(source.name, timm.list_pretrained())}")
         try:
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(int(digest(source.name), 16))
+                torch.default_generator.manual_seed(int(json_digest(source.name), 16))
                 options: dict[str, Any] = {"num_classes": len(classes)} if source.random_weights else {}
                 fetches = not (source.random_weights or source.staged)
                 self.network = timm.create_model(source.name, pretrained=fetches, **options)
@@ -177,21 +177,21 @@ def _timm_view(transform: Callable[[Image.Image], Tensor], pixels: Pixels) -> Pi
     return transform(Image.fromarray(eight_bit)).permute(1, 2, 0).numpy()
 
 
-def staged_in(folder: Location, card: ModelCard, classes: Sequence[str]) -> ModelCard:
+def stage_model_weights(folder: Location, card: CheckedModel, classes: Sequence[str]) -> CheckedModel:
     """Save the pretrained weights of the model `card` in `folder`, and return a card that loads them from there.
 
     A run, or a model with random weights, is returned unchanged. `classes` are the data's.
     """
     if card.source.run or card.source.random_weights:
         return card
-    if not is_whole(path := folder / f"{card.checksum}.safetensors"):
-        save_tensors(path, AnnotatorModel(card.source, classes).network.state_dict())
+    if not is_intact_tensor_file(path := folder / f"{card.checksum}.safetensors"):
+        save_tensors(path, LabellingModel(card.source, classes).network.state_dict())
     return replace(card, source=replace(card.source, staged=path))
 
 
 def check_models(
     sources: Sequence[ModelSource], classes: Sequence[str], report: Callable[[int], None]
-) -> list[ModelCard]:
+) -> list[CheckedModel]:
     """Load each model once, which also downloads it, and return its size and checksum.
 
     Args:
@@ -208,14 +208,14 @@ def check_models(
     advice = []
     for done, source in enumerate(sources, start=1):
         try:
-            network = AnnotatorModel(source, classes).network
+            network = LabellingModel(source, classes).network
             size = sum(parameter.numel() for parameter in network.parameters())
-            cards.append(ModelCard(source, size, tensors_checksum(network.state_dict())))
+            cards.append(CheckedModel(source, size, tensors_checksum(network.state_dict())))
         except UserError as error:
             faults.append(f"{source.name}: {error}")
             if isinstance(error, UnusableModel) and error.advice and error.advice not in advice:
                 advice.append(error.advice)
         report(done)
     if faults:
-        raise UserError("\n".join([listing("These models cannot label the data", faults), *advice]))
+        raise UserError("\n".join([bullet_list("These models cannot label the data", faults), *advice]))
     return cards

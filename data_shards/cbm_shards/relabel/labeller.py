@@ -12,16 +12,16 @@ from torch import Tensor
 
 from cbm_core.config import Precision
 from cbm_core.errors import CbmError
-from cbm_core.gpus import check_device, explaining_memory
+from cbm_core.gpus import check_device, explain_out_of_memory
 from cbm_core.machine import free_memory
 from cbm_core.models.precision import resolved_precision
-from cbm_core.ranks import decoders_for
+from cbm_core.ranks import decoder_count
 from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.images.image_reader import ImageReader
 from cbm_shards.parallel import run_ahead
-from cbm_shards.relabel.annotator_models import AnnotatorModel, ModelSource
+from cbm_shards.relabel.annotator_models import LabellingModel, ModelSource
 from cbm_shards.relabel.draws import Draws, hash_names
 
 # Fixed, so that the arithmetic is the same on any number of workers. A CPU is fastest on what its cache holds.
@@ -32,7 +32,7 @@ JOBS_AHEAD = {"cpu": 0, "cuda": 4}
 
 
 @dataclass(frozen=True)
-class Task:
+class LabellingTask:
     """One piece of work for a labeller: some models label a range of images."""
 
     part: range  # positions in the train split
@@ -44,7 +44,9 @@ class LabellerPool(NamedTuple):
     """Running labellers, in this process or on Ray."""
 
     free_bytes: int  # the free memory of one worker
-    label: Callable[[Sequence[Task]], Iterator[tuple[Task, pd.DataFrame]]]  # yields each task's rows when it ends
+    label: Callable[
+        [Sequence[LabellingTask]], Iterator[tuple[LabellingTask, pd.DataFrame]]
+    ]  # yields each task's rows when it ends
 
 
 class Labeller:
@@ -79,7 +81,7 @@ class Labeller:
         self.reader = ImageReader(self.samples, 1)
         check_device(self.device)
         self.precision = resolved_precision(precision, self.device)
-        self.models: dict[str, AnnotatorModel] = {}
+        self.models: dict[str, LabellingModel] = {}
 
     def free_bytes(self) -> int:
         """Return the free memory of this labeller's device."""
@@ -90,12 +92,12 @@ class Labeller:
         if list(self.models) != [source.name for source in group]:
             self.models.clear()
             for source in group:
-                model = AnnotatorModel(source, self.classes, self.precision)
+                model = LabellingModel(source, self.classes, self.precision)
                 self.models[source.name] = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.inference_mode()
-    @explaining_memory("Lower --weights-gb, so that fewer models are held at once.")
-    def label(self, task: Task) -> tuple[Task, pd.DataFrame]:
+    @explain_out_of_memory("Lower --weights-gb, so that fewer models are held at once.")
+    def label(self, task: LabellingTask) -> tuple[LabellingTask, pd.DataFrame]:
         """Do one `task`, and return it with a row for each label.
 
         The columns are sample, annotator, label, top1 (the model's likeliest class) and probability (of the label).
@@ -110,7 +112,7 @@ class Labeller:
         threads = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
         try:
-            for views, _ in run_ahead(jobs, decoders_for(self.device, self.threads), JOBS_AHEAD[self.device.type]):
+            for views, _ in run_ahead(jobs, decoder_count(self.device, self.threads), JOBS_AHEAD[self.device.type]):
                 for name, view in views.items():
                     batches = view.to(self.device, non_blocking=True).split(BATCH_SIZE[self.device.type])
                     outputs[name] += map(self.models[name], batches)

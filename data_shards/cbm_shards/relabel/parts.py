@@ -10,24 +10,24 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cbm_core.storage.files import Location, atomic
+from cbm_core.storage.files import Location, atomic_write
 from cbm_shards.format.arrow_buffers import arrow_reader
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.relabel.annotator_models import ModelCard
+from cbm_shards.relabel.annotator_models import CheckedModel
 from cbm_shards.relabel.draws import RANDOM_LABELLER, Draws, hash_names
-from cbm_shards.relabel.labeller import Task
+from cbm_shards.relabel.labeller import LabellingTask
 
 # A part is a shard, or a piece of one where that would be too much to lose in a crash.
 IMAGES_PER_PART = {"one annotator": 2048, "all annotators": 256}
 BYTES_PER_PARAMETER = 4
 
 
-def model_groups(cards: Sequence[ModelCard], most_bytes: float) -> list[list[ModelCard]]:
+def model_groups(cards: Sequence[CheckedModel], most_bytes: float) -> list[list[CheckedModel]]:
     """Divide the models `cards` into groups whose weights fit in `most_bytes` of memory.
 
     Each model joins the first group with room. A model that is too large for any group is a group by itself.
     """
-    groups: list[list[ModelCard]] = []
+    groups: list[list[CheckedModel]] = []
     for card in cards:
         room = most_bytes / BYTES_PER_PARAMETER - card.parameters
         if (group := next((g for g in groups if sum(other.parameters for other in g) <= room), None)) is None:
@@ -36,7 +36,7 @@ def model_groups(cards: Sequence[ModelCard], most_bytes: float) -> list[list[Mod
     return groups
 
 
-class Parts:
+class RelabellingParts:
     """The parts of a `dataset`'s train split, and their labels so far, which are Parquet files in `folder`.
 
     Only the driver process writes them, so a task that runs twice is still stored once.
@@ -67,23 +67,23 @@ class Parts:
         except (OSError, ValueError, KeyError):  # a damaged part is done again
             return []
 
-    def tasks_left(self, groups: Sequence[Sequence[ModelCard]]) -> Iterator[Task]:
+    def tasks_left(self, groups: Sequence[Sequence[CheckedModel]]) -> Iterator[LabellingTask]:
         """Yield the unfinished tasks, one of the `groups` after another, so that a worker loads each model once."""
         finished = {part: self.finished_models(part) for part in self.ranges}
         for group in groups:
             sources = tuple(card.source for card in group)
             for part in self.ranges:
                 if left := tuple(source.name for source in sources if source.name not in finished[part]):
-                    yield Task(part, sources, left)
+                    yield LabellingTask(part, sources, left)
 
-    def commit(self, task: Task, rows: pd.DataFrame) -> None:
+    def commit(self, task: LabellingTask, rows: pd.DataFrame) -> None:
         """Add the `rows` of a finished `task` to its part's file, atomically."""
         path = self._path(task.part)
         earlier = self.finished_models(task.part)
         table = pa.Table.from_pandas(
             _joined([pd.read_parquet(self._open(task.part)), rows]) if earlier else rows, preserve_index=False
         )
-        with atomic(path) as scratch:
+        with atomic_write(path) as scratch:
             table = table.replace_schema_metadata({"models": json.dumps([*earlier, *task.models])})
             pq.write_table(table, scratch, write_page_checksum=True)
 
@@ -129,7 +129,7 @@ class AnnotatorScores(TypedDict):
     parameters: NotRequired[int]  # the model's size. Absent for "random"
 
 
-def annotator_table(rows: pd.DataFrame, dataset: Dataset, cards: Sequence[ModelCard]) -> list[AnnotatorScores]:
+def annotator_table(rows: pd.DataFrame, dataset: Dataset, cards: Sequence[CheckedModel]) -> list[AnnotatorScores]:
     """Score each annotator's `rows` against the labels of `dataset`, as in Table 4 of the TRAM paper.
 
     `cards` give the models' sizes.

@@ -92,10 +92,10 @@ def guess_privileged_kind(column: pd.Series, header_spellings: Iterable[str] = (
 def check_cells(column: pd.Series, problems: Problems) -> None:
     """Add to `problems` the cells of `column` that are too long, or hold a formula's error, a list or an object."""
     too_long = [text for text in column.cat.categories if len(text) > LONGEST_CELL]
-    report(column, column.isin(too_long), f"{column.name} has over {LONGEST_CELL:,} characters", "", problems)
-    report(column, column.isin(SHEET_ERRORS), f"{column.name} has a formula's error", "Fix the formula.", problems)
+    report_rows(column, column.isin(too_long), f"{column.name} has over {LONGEST_CELL:,} characters", "", problems)
+    report_rows(column, column.isin(SHEET_ERRORS), f"{column.name} has a formula's error", "Fix the formula.", problems)
     remedy = "A cell must hold one text or number, such as an image's path."
-    report(column, column == NESTED, f"{column.name} has a list or an object", remedy, problems)
+    report_rows(column, column == NESTED, f"{column.name} has a list or an object", remedy, problems)
 
 
 def parse_column(column: pd.Series, kind: ConceptKind | PrivilegedKind, problems: Problems) -> pd.Series:
@@ -226,7 +226,7 @@ def similar_pairs(column: pd.Series, key: Callable[[str], str]) -> list[tuple[tu
     ]
 
 
-def report(column: pd.Series, is_wrong: pd.Series, fault: str, remedy: str, problems: Problems) -> None:
+def report_rows(column: pd.Series, is_wrong: pd.Series, fault: str, remedy: str, problems: Problems) -> None:
     """Add one problem that quotes the first few wrong cells with their row numbers. Do nothing if none is wrong.
 
     Args:
@@ -253,7 +253,7 @@ def _parse_floats(
     """Apply `parse` to the cells that are not missing, and report those for which it returns None."""
     values = {text: math.nan if is_missing(text) else parse(text) for text in column.cat.categories}
     unreadable = [text for text, value in values.items() if value is None]
-    report(column, column.isin(unreadable), f"{column.name} is not {expected}", remedy, problems)
+    report_rows(column, column.isin(unreadable), f"{column.name} is not {expected}", remedy, problems)
     return pd.Series(np.array(list(values.values()), np.float64)[column.cat.codes], index=column.index)
 
 

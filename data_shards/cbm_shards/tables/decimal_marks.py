@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from cbm_core.answers.spellings import parse_number
-from cbm_core.errors import check_choice, some
+from cbm_core.errors import check_choice, short_list
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
@@ -17,7 +17,7 @@ WITH_THOUSANDS = {  # for each decimal mark, a number with thousands separators
 ADVICE = "State the decimal mark with --decimal , or --decimal . or, if these are not numbers, use --kind."
 
 
-def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, problems: Problems) -> TextTable:
+def with_decimal_points(table: TextTable, numeric: Sequence[str], stated: str | None, problems: Problems) -> TextTable:
     """Rewrite a table's numbers with decimal points and without thousands separators.
 
     All numeric columns share one decimal mark. Decimal commas are accepted without `stated` if all numbers use them
@@ -42,7 +42,7 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
 
     def report_ambiguous(ambiguous: Collection[str]) -> None:
         for name, column in columns.items():
-            cells.report(column, column.isin(ambiguous), f"{name} has numbers with two readings", ADVICE, problems)
+            cells.report_rows(column, column.isin(ambiguous), f"{name} has numbers with two readings", ADVICE, problems)
 
     if not (known_mark or with_comma):
         # Semicolons between the cells suggest decimal commas, so 1.250 may mean 1250.
@@ -60,7 +60,7 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
         remedy = "Write them alike." if known_mark else f"Write them alike. {ADVICE}"
         for name, column in columns.items():
             fault = f"{name} has decimal points, in a table with decimal commas"
-            cells.report(column, column.isin(wrong), fault, remedy, problems)
+            cells.report_rows(column, column.isin(wrong), fault, remedy, problems)
 
     def rewrite(text: str) -> str:
         return text if has_typed_numbers and text in with_point else _to_plain_number(text, mark)
@@ -72,7 +72,9 @@ def with_points(table: TextTable, numeric: Sequence[str], stated: str | None, pr
             changed[name] = rewritten
     if not changed:
         return table
-    return table.with_columns(changed).with_warnings(f"The decimal mark in {some(changed, 3)} is read as {mark!r}.")
+    return table.with_columns(changed).with_warnings(
+        f"The decimal mark in {short_list(changed, 3)} is read as {mark!r}."
+    )
 
 
 def _mark_shown_by_thousands(texts: Collection[str]) -> str | None:

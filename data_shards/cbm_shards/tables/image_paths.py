@@ -19,7 +19,7 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.images.folders import files_below
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
@@ -32,8 +32,8 @@ from cbm_shards.tables.name_matching import (
     fold_file_name,
     index_by_file_name,
     is_relative,
+    normalise_path,
     path_parts,
-    plain_path,
 )
 
 FULL_WINDOWS_PATH = re.compile(r"[A-Za-z]:/|//")
@@ -104,11 +104,11 @@ def find_image_files(
     Returns:
         Each row's file, the files' sizes, and messages on how they were found.
     """
-    cells.report(column, column == "", f"{column.name} is blank", "", problems)
+    cells.report_rows(column, column == "", f"{column.name} is blank", "", problems)
     root_prefix = os.path.normpath(root) + os.sep
 
     def normalise(name: str) -> str:
-        return name if name in embedded else plain_path(name).removeprefix(root_prefix)
+        return name if name in embedded else normalise_path(name).removeprefix(root_prefix)
 
     images = cells.rename_values(column, normalise)
     remarks = []
@@ -126,7 +126,7 @@ def find_image_files(
     where = f"Paths are taken from {root}"
     if any(map(URL.match, absent)):
         where = f"URLs are not fetched, but looked for under {root}"
-    cells.report(images, images.isin(absent), "No such image file", f"{where}. {hint}", problems)
+    cells.report_rows(images, images.isin(absent), "No such image file", f"{where}. {hint}", problems)
     if files:
         images = cells.rename_values(images, lambda name: files.get(name, name))
         sizes |= {file: _file_size(root / file) for file in files.values()}
@@ -177,7 +177,7 @@ def _warnings_on_unnamed_folders(moved: PathsByName) -> list[str]:
     )
     if not counts:
         return []
-    where = some((f"{count:,} in {folder}/" for folder, count in reversed(counts.most_common())), 6)
+    where = short_list((f"{count:,} in {folder}/" for folder, count in reversed(counts.most_common())), 6)
     return [f"Images were found in folders that the table does not name: {where}. Check that they are the right ones."]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from cbm_core.answers.spellings import spelling_key
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.schema import ConceptKind
 from cbm_shards.format.source import GROUP_SEPARATOR, MOST_CATEGORIES, natural_sorted
 from cbm_shards.problems import Problems
@@ -50,10 +50,10 @@ def check_json_cells(column: pd.Series, problems: Problems, may_be_several: bool
     several = [text for text, answer in answers.items() if _choices_in(answer)]
     if not may_be_several:
         remedy = "An image has one label. Keep one in chosen row, or name the column with --concepts."
-        cells.report(column, column.isin(several), f"{column.name} holds several choices", remedy, problems)
+        cells.report_rows(column, column.isin(several), f"{column.name} holds several choices", remedy, problems)
     remedy = "A cell must hold a text, a number or choices, and no box or other object."
     objects = [text for text in answers if text.startswith("[")]
-    cells.report(column, column.isin(objects), f"{column.name} holds JSON", remedy, problems)
+    cells.report_rows(column, column.isin(objects), f"{column.name} holds JSON", remedy, problems)
 
 
 def expand_choice_lists(
@@ -84,9 +84,11 @@ def expand_choice_lists(
             continue
         added = {f"{header}{GROUP_SEPARATOR}{choice}": _choice_column(column, ticked, choice) for choice in choices}
         if taken := [name for name in added if name in table.headers]:
-            problems.add(f"{header} holds lists of choices, and other columns are named after them: {some(taken, 3)}.")
+            problems.add(
+                f"{header} holds lists of choices, and other columns are named after them: {short_list(taken, 3)}."
+            )
         table = table.with_new_columns(added).with_remarks(
-            f"{header} holds lists of choices, read as {some(added, 3)}."
+            f"{header} holds lists of choices, read as {short_list(added, 3)}."
         )
         kinds |= dict.fromkeys(added, "binary")
     return table, kinds
@@ -124,10 +126,10 @@ def expand_known_choices(
         if near := difflib.get_close_matches(other.lower(), choices, 1, MISSPELLING_SIMILARITY):
             is_wrong = column.isin([text for text, chosen in ticked.items() if other in chosen])
             remedy = f"Write {near[0]!r} if that is meant, or else 'other'."
-            cells.report(column, is_wrong, f"{header} has no choice {other!r}", remedy, problems)
+            cells.report_rows(column, is_wrong, f"{header} has no choice {other!r}", remedy, problems)
     if others:
-        text = f"In {header}, the model has no concept for {some(map(repr, others), 5)}."
-        table = table.with_warnings(f"{text} A cell that names none of {some(choices)} says no to them all.")
+        text = f"In {header}, the model has no concept for {short_list(map(repr, others), 5)}."
+        table = table.with_warnings(f"{text} A cell that names none of {short_list(choices)} says no to them all.")
     return table.with_new_columns(added).without_columns([header])
 
 

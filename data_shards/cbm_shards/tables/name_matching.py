@@ -1,6 +1,6 @@
 """Matches the names of images in a table, such as URLs or paths from another machine, to known images.
 
-`ImageIndex` holds the rules. `match_names` applies them to a data set's images, and `image_paths.py` to files on disk.
+`ImageIndex` holds the rules. `match_image_names` applies them to a data set's images, and `image_paths.py` to files on disk.
 """
 
 # os.path returns False for a name that no file could have, where pathlib raises.
@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from urllib.parse import parse_qs, unquote, unquote_plus, urlsplit
 
-from cbm_core.errors import some
-from cbm_core.images.folders import has_image_ending
+from cbm_core.errors import short_list
+from cbm_core.images.folders import has_image_extension
 from cbm_shards.problems import Problems
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://|/data/local-files/?\?")  # the second form is Label Studio's
@@ -84,11 +84,13 @@ class ImageIndex:
         return index_by_file_name(self._paths, _upload_name)
 
 
-def match_names(given: Iterable[str], known: Sequence[str], problems: Problems, are_files: bool) -> dict[str, str]:
+def match_image_names(
+    given: Iterable[str], known: Sequence[str], problems: Problems, are_files: bool
+) -> dict[str, str]:
     """Match the image names in a table to known images, by the rules of `ImageIndex`.
 
     Args:
-        given: The table's names, after `plain_path`.
+        given: The table's names, after `normalise_path`.
         known: The images that they may mean.
         problems: Collects the names that match several images, and the images that match several names.
         are_files: Whether the known images are files. Then their full paths are compared, so that train/1.jpg does not
@@ -97,7 +99,7 @@ def match_names(given: Iterable[str], known: Sequence[str], problems: Problems, 
     Returns:
         The known image for each given name that matches exactly one.
     """
-    by_path = {plain_path(name): name for name in known}
+    by_path = {normalise_path(name): name for name in known}
     given = list(dict.fromkeys(given))
     matches = {name: [by_path[name]] for name in given if name in by_path}
     if inexact := [name for name in given if name not in matches]:
@@ -116,7 +118,7 @@ def match_names(given: Iterable[str], known: Sequence[str], problems: Problems, 
 
 def describe_ambiguous_names(matches: Mapping[str, Sequence[str]]) -> list[str]:
     """Return a phrase for each name in `matches` that matches several images."""
-    return [f"{name!r} fits {some(images, 3)}" for name, images in matches.items() if len(images) > 1]
+    return [f"{name!r} fits {short_list(images, 3)}" for name, images in matches.items() if len(images) > 1]
 
 
 def describe_shared_images(matches: Mapping[str, Sequence[str]]) -> list[str]:
@@ -125,10 +127,10 @@ def describe_shared_images(matches: Mapping[str, Sequence[str]]) -> list[str]:
     for name, images in matches.items():
         if len(images) == 1:
             names_by_image[images[0]][URL_SIGNATURE.sub("", name)] = repr(name)
-    return [f"{some(names.values(), 3)} fit {image}" for image, names in names_by_image.items() if len(names) > 1]
+    return [f"{short_list(names.values(), 3)} fit {image}" for image, names in names_by_image.items() if len(names) > 1]
 
 
-def plain_path(name: str) -> str:
+def normalise_path(name: str) -> str:
     """Return the path `name` with forward slashes and without parts such as `./`. A URL stays as it is."""
     return name if not name or URL.match(name) else posixpath.normpath(name.replace("\\", "/"))
 
@@ -154,7 +156,7 @@ def index_by_file_name(paths: Iterable[str], key: Callable[[str], str]) -> Paths
     for path in paths:
         name = key(path.rpartition("/")[2])
         index[name].append(path)
-        if has_image_ending(name):
+        if has_image_extension(name):
             index[name.rpartition(".")[0]].append(path)
     return index
 

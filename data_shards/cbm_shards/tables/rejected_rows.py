@@ -6,8 +6,8 @@ from collections.abc import Collection
 import pandas as pd
 
 from cbm_core.answers.spellings import parse_yes_or_no, spelling_key
-from cbm_core.errors import some
-from cbm_shards.format.source import NAMES_AN_ANNOTATOR
+from cbm_core.errors import short_list
+from cbm_shards.format.source import ANNOTATOR_COLUMN_NAME
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
@@ -36,7 +36,7 @@ def without_rejected(table: TextTable, used: Collection[str | None], problems: P
     Returns:
         The table without those rows, and with a remark that counts them.
     """
-    has_annotators = any(NAMES_AN_ANNOTATOR.fullmatch(header) for header in table.headers)
+    has_annotators = any(ANNOTATOR_COLUMN_NAME.fullmatch(header) for header in table.headers)
     for header in [header for header in dict.fromkeys(table.headers) if header not in used]:
         column = table.column(header)
         name = snake_case(header)
@@ -53,11 +53,13 @@ def without_rejected(table: TextTable, used: Collection[str | None], problems: P
             )
             if FLAG_HEADER.fullmatch(name):
                 remedy = f"Remove these rows. To keep them, rename the column {name}_item."
-            cells.report(column, is_rejected, f"{header} may mark rejected annotations", remedy, problems)
+            cells.report_rows(column, is_rejected, f"{header} may mark rejected annotations", remedy, problems)
         elif is_rejected.all():
             problems.add(f"Every row is rejected work, as {header} says.")
         else:
-            remark = f"Rows of rejected work left out: {is_rejected.sum():,}, where {header} is {some(rejecting, 3)}."
+            remark = (
+                f"Rows of rejected work left out: {is_rejected.sum():,}, where {header} is {short_list(rejecting, 3)}."
+            )
             table = table.without_rows(is_rejected).with_remarks(remark)
     return table
 

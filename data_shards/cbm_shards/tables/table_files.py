@@ -13,9 +13,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cbm_core.errors import UserError, some, suggest
-from cbm_core.images.folders import has_image_ending
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.errors import UserError, short_list, suggest
+from cbm_core.images.folders import has_image_extension
+from cbm_core.storage.files import PathLike, to_location
 from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
@@ -35,7 +35,7 @@ LABEL_STUDIO_ANSWER = re.compile(r'\{"choices": \["|\[\{"(rating|number)"')
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options of `read_table` and `parse_table`."""
 
     wanted: Sequence[str] = ()  # column names that help to find the header row and the sheet
@@ -55,7 +55,7 @@ class TextTable:
     headers: list[str]  # one for each column of `cells`
     notes: tuple[str, ...] = ()  # warnings about guesses that the user should check
     delimiter: str | None = None  # None for a format with typed numbers, such as xlsx
-    original_headers: tuple[str, ...] = ()  # set by `spelt_as`
+    original_headers: tuple[str, ...] = ()  # set by `with_headers_matching`
     remarks: tuple[str, ...] = ()  # information on how the table was read, which needs no warning
     embedded: Mapping[int, EmbeddedImages] = field(default_factory=dict)  # by the position of a column of images
 
@@ -89,14 +89,14 @@ class TextTable:
             problems.add(fault)
         problems.raise_if_any()
 
-    def spelt_as(self, patterns: Sequence[str]) -> Self:
+    def with_headers_matching(self, patterns: Sequence[str]) -> Self:
         """Return the table with headers respelt to match the names or globs in `patterns`, as `Label` to `label`."""
         headers, near_misses = table_headers.respell_headers(self.headers, patterns)
         table = replace(self, headers=headers, original_headers=tuple(self.headers))
         if not near_misses:
             return table
         return table.with_warnings(
-            f"These columns are left out, though they would match if case and spaces were ignored: {some(near_misses)}."
+            f"These columns are left out, though they would match if case and spaces were ignored: {short_list(near_misses)}."
         )
 
     def with_columns(self, columns: Mapping[str, pd.Series]) -> Self:
@@ -147,26 +147,26 @@ class TableFile:
         """Read the table as text. The `wanted` column names help to find its header row and its sheet."""
         if isinstance(self.source, pd.DataFrame):
             return table_from_frame(self.source)
-        if not (path := locate(self.source)).is_file():
+        if not (path := to_location(self.source)).is_file():
             raise UserError(f"{self.source} is not a file.")
-        return parse_table(path.read_bytes(), Path(str(path)), Reading(wanted, self.sheet, self.encoding))
+        return parse_table(path.read_bytes(), Path(str(path)), ReadOptions(wanted, self.sheet, self.encoding))
 
 
 def is_workbook(table: PathLike | pd.DataFrame) -> bool:
     """Return True if `table` names an xlsx file, whatever its ending."""
-    if isinstance(table, pd.DataFrame) or not (path := locate(table)).is_file():
+    if isinstance(table, pd.DataFrame) or not (path := to_location(table)).is_file():
         return False
     return path.read_bytes().startswith(ZIP)
 
 
-def read_table(path: Path, reading: Reading | None = None) -> TextTable:
+def read_table(path: Path, reading: ReadOptions | None = None) -> TextTable:
     """Read the local file `path` as a table of text, with the options in `reading`. See `parse_table`."""
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     return parse_table(path.read_bytes(), path, reading)
 
 
-def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> TextTable:
+def parse_table(content: bytes, path: Path, reading: ReadOptions | None = None) -> TextTable:
     """Parse a CSV, TSV, xlsx, Parquet or JSON file. The content decides the format, and the file's ending does not.
 
     Args:
@@ -180,7 +180,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
     Raises:
         UserError: If the file is not a table, has no header or no rows, or is too large.
     """
-    reading = reading or Reading()
+    reading = reading or ReadOptions()
     if content.startswith(OLD_OFFICE):
         raise UserError(f"{path} is an old or a password-protected workbook. Save it as xlsx or CSV.")
     if reading.sheet is not None and not content.startswith(ZIP):
@@ -199,7 +199,7 @@ def parse_table(content: bytes, path: Path, reading: Reading | None = None) -> T
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
 
-def _parse_text_file(content: bytes, path: Path, reading: Reading) -> TextTable:
+def _parse_text_file(content: bytes, path: Path, reading: ReadOptions) -> TextTable:
     """Parse delimited text or JSON, and say in which encoding it was read."""
     text, encoding = text_and_encoding(content, path, reading.encoding)
     if JSON.match(text):
@@ -220,7 +220,7 @@ def _refuse_data_as_header(path: Path, table: pa.Table, first_row: int) -> None:
     """Raise if a header is the name of an image like the cells below it, so that the file has no header row."""
 
     def names_an_image(text: str) -> bool:
-        return "." in text and any(map(has_image_ending, text.split()))
+        return "." in text and any(map(has_image_extension, text.split()))
 
     for header, column in zip(table.column_names, table.columns, strict=True):
         if names_an_image(header) and all(map(names_an_image, filter(None, column[:3].to_pylist()))):
@@ -308,7 +308,7 @@ def _read_json(path: Path, text: str) -> pa.Table:
             raise UserError(f"{path}, line {line_number}, is not JSON: {reason}.") from None
         rows += value if is_list else [value]
     if not_objects := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
-        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {some(not_objects)}.")
+        raise UserError(f"Each row of {path} must be a JSON object, and these are not: {short_list(not_objects)}.")
 
     def to_text(value: Any) -> str | None:
         if isinstance(value, list | dict):  # label_studio.py parses these answers later

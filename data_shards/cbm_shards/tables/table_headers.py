@@ -4,13 +4,13 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from cbm_shards.format.source import NAMES_AN_ANNOTATOR
+from cbm_shards.format.source import ANNOTATOR_COLUMN_NAME
 
 HEADER_WITHIN_ROWS = 50
 # The usual headers of the columns that say something about a row, and are not concepts.
 ROLE_HEADERS = {
     "image": re.compile(r"(image|img|photo|file|picture)[\W_]?(name|path|file|url|id)?|path", re.IGNORECASE),
-    "annotator": NAMES_AN_ANNOTATOR,
+    "annotator": ANNOTATOR_COLUMN_NAME,
     "certainty": re.compile(r"certainty|confidence", re.IGNORECASE),
 }
 TYPO_SIMILARITY = 0.8  # from this score of difflib on, one name is probably a misspelling of another

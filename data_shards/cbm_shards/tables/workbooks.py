@@ -16,7 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_shards.tables.table_headers import HEADER_WITHIN_ROWS, header_position, header_score
 
 MOST_UNPACKED_BYTES = 2**29
@@ -108,7 +108,7 @@ def _choose_sheet(path: Path, top_rows: dict[str, Rows], wanted: Sequence[str], 
     scores = {name: max(header_score(row, wanted) for row in top) for name, top in top_rows.items()}
     fitting = [name for name, (named, _) in scores.items() if wanted and named == len(wanted)]
     if len(fitting) > 1:
-        raise UserError(f"The sheets {some(fitting)} of {path} all have these columns. Choose one with --sheet.")
+        raise UserError(f"The sheets {short_list(fitting)} of {path} all have these columns. Choose one with --sheet.")
     return max(scores, key=scores.__getitem__)
 
 
@@ -154,5 +154,5 @@ def _refuse_uncalculated_formulas(path: Path, formulas: Any, cells_without_value
     cells = (cell.coordinate for row in _iter_rows(formulas) for cell in row if cell.data_type == "f")
     if found := [coordinate for coordinate in cells if coordinate in cells_without_value]:
         raise UserError(
-            f"{path} has formulas with no stored result, in {some(found, 3)}. Open it in a spreadsheet and save it."
+            f"{path} has formulas with no stored result, in {short_list(found, 3)}. Open it in a spreadsheet and save it."
         )

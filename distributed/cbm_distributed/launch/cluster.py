@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Notice, ignore
+from cbm_core.events import Emit, Notice, ignore_event
 from cbm_distributed.launch import ray_internals
-from cbm_distributed.launch.ray_patches import environment
+from cbm_distributed.launch.environment import temporary_environment
 from cbm_distributed.launch.resources import EMBEDDED_MARK, Resources, is_connected
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -59,7 +59,7 @@ def restoring_signal_handlers() -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
+def ray_session(resources: Resources, emit: Emit = ignore_event) -> Iterator[None]:
     """Be connected to Ray during the block: to the cluster at RAY_ADDRESS, or else to a new embedded one.
 
     A connection that is already open is used and left open, so that several jobs can share one cluster.
@@ -73,7 +73,7 @@ def ray_session(resources: Resources, emit: Emit = ignore) -> Iterator[None]:
         return
     address = os.environ.get("RAY_ADDRESS")
     settings = ANY_CLUSTER if address else {**ANY_CLUSTER, **EMBEDDED}
-    with environment(settings), restoring_signal_handlers():
+    with temporary_environment(settings), restoring_signal_handlers():
         import ray
 
         ray_internals.forget_token()

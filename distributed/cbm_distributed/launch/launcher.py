@@ -73,7 +73,7 @@ class LocalLauncher:
         while task := queue.take():
             queue.watcher.started(task.name)
             try:
-                result = task.attempt(self.run, partial(queue.watcher.heard, task.name))
+                result = task.attempt(self.run, partial(queue.watcher.on_event, task.name))
             except Exception as error:
                 result = TaskResult.from_unexpected_error(error)
             queue.end(task.name, result)

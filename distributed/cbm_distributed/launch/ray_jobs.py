@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 
 from cbm_core.errors import CbmError, UserError
 from cbm_distributed.launch.cluster import ANY_CLUSTER
-from cbm_distributed.launch.ray_patches import environment
+from cbm_distributed.launch.environment import temporary_environment
 
 PACKAGES = ("cbm_core", "cbm_shards", "cbm_distributed", "cbm_jobs")
 CHECK_JOB_NAME = "cbm-check"  # of the short jobs that `output_of` runs
@@ -60,7 +60,7 @@ class RayJobs:
         self.address = address.rstrip("/")
         self._token = _read_token()
         unset = dict.fromkeys(("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))  # Ray would prefer either to `address`
-        with environment({**ANY_CLUSTER, **unset}), self._explaining_errors():
+        with temporary_environment({**ANY_CLUSTER, **unset}), self._explaining_errors():
             from ray.job_submission import JobSubmissionClient
 
             for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):

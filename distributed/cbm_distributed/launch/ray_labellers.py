@@ -12,11 +12,11 @@ import ray
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError
 from cbm_core.events import Emit
-from cbm_core.plugins.registry import for_workers
+from cbm_core.plugins.registry import plugins_for_workers
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded
 from cbm_distributed.launch.resources import Resources
-from cbm_shards.relabel.labeller import Labeller, LabellerPool, Task
+from cbm_shards.relabel.labeller import Labeller, LabellerPool, LabellingTask
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def ray_labellers(create: Callable[[str, int], Labeller], resources: Resources, 
     options: dict[str, Any] = {"num_cpus": resources.cpus_per_worker, "num_gpus": resources.gpus_per_worker}
     options |= {"max_restarts": resources.max_restarts, "max_task_retries": resources.max_restarts}
     actor_class: Any = ray.remote(**options)(LabellerActor)
-    arguments = for_workers(), create, resources.device_type, resources.cpus_per_worker
+    arguments = plugins_for_workers(), create, resources.device_type, resources.cpus_per_worker
     actors = [actor_class.remote(*arguments) for _ in range(resources.workers)]
     try:
         (first,), _ = ray.wait([actor.free_bytes.remote() for actor in actors])  # others may still be scaling up
@@ -47,7 +47,9 @@ def ray_labellers(create: Callable[[str, int], Labeller], resources: Resources, 
             ray.kill(actor)
 
 
-def _distribute_tasks(actors: list[Any], tasks: Sequence[Task]) -> Iterator[tuple[Task, pd.DataFrame]]:
+def _distribute_tasks(
+    actors: list[Any], tasks: Sequence[LabellingTask]
+) -> Iterator[tuple[LabellingTask, pd.DataFrame]]:
     """Hand out `tasks` to whichever actor is free, and yield each task with its labels as it finishes.
 
     An actor gets its first task only after it has answered a call, so an actor that never starts holds no task.
@@ -77,6 +79,6 @@ class LabellerActor:
         """Return how much memory the labeller's device has free."""
         return self.labeller.free_bytes()
 
-    def label(self, task: Task) -> tuple[Task, pd.DataFrame]:
+    def label(self, task: LabellingTask) -> tuple[LabellingTask, pd.DataFrame]:
         """Return the task, and the labels of its images."""
         return self.labeller.label(task)

@@ -18,9 +18,9 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, DecoderDied, Interrupted
-from cbm_core.events import Emit, Event, Notice, Progress, ignore
+from cbm_core.events import Emit, Event, Notice, Progress, ignore_event
 from cbm_core.interruptions import StopRequest
-from cbm_core.plugins.registry import for_workers
+from cbm_core.plugins.registry import plugins_for_workers
 from cbm_core.ranks import Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, restoring_signal_handlers
@@ -105,7 +105,7 @@ def _run_once(
     relay = threading.Thread(target=_relay, args=(event_queue, stop_request, scale_up, emit, is_over), daemon=True)
     relay.start()
     timeout = resources.seconds_for_a_collective
-    work = partial(_run_on_worker, for_workers(), job, resources, event_queue)
+    work = partial(_run_on_worker, plugins_for_workers(), job, resources, event_queue)
     # Only our own checkpoints count. Ray gets a new folder each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
         trainer = TorchTrainer(
@@ -182,11 +182,11 @@ def _run_on_worker(plugins: object, job: Callable[[Worker], object], resources: 
     def fail(error: Exception) -> None:
         ray.get(event_queue.fail.remote(error))
 
-    emit = _event_sender(event_queue) if ranks.leads else ignore
+    emit = _event_sender(event_queue) if ranks.is_leader else ignore_event
     report_interruption = partial(fail, Interrupted("Asked to end."))
     with (
         watching_for_stop(event_queue, nodes, report_interruption)
-        if ranks.leads
+        if ranks.is_leader
         else nullcontext(StopRequest()) as stop_request
     ):
         try:
@@ -195,7 +195,7 @@ def _run_on_worker(plugins: object, job: Callable[[Worker], object], resources: 
             if not isinstance(error, DecoderDied):  # that is treated as the worker's own death, with a restart
                 fail(error)
             raise
-    if ranks.leads:
+    if ranks.is_leader:
         ray.get(event_queue.succeed.remote(result))
     ranks.barrier()
 

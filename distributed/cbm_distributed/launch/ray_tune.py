@@ -17,12 +17,12 @@ from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import Interrupted
 from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.interruptions import StopRequest, stop_request_on
-from cbm_core.plugins.registry import for_workers
+from cbm_core.plugins.registry import plugins_for_workers
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import restoring_signal_handlers
+from cbm_distributed.launch.environment import temporary_environment
 from cbm_distributed.launch.event_queue import open_event_queue
 from cbm_distributed.launch.preemption import watching_for_stop
-from cbm_distributed.launch.ray_patches import environment
 from cbm_distributed.launch.ray_train import run_with_ray_train
 from cbm_distributed.launch.resources import Resources, Slots, run_here
 from cbm_distributed.launch.tasks import Task, TaskQueue, TaskResult
@@ -54,12 +54,12 @@ def run_with_ray_tune(queue: TaskQueue, slots: Slots, emit: Emit) -> None:
     held: dict[str, float] = {"memory": DRIVER_BYTES} if resources.workers > 1 else resources.bundle
     with (
         tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch,
-        environment(TUNE_SETTINGS),
+        temporary_environment(TUNE_SETTINGS),
         open_event_queue() as event_queue,
         stop_request_on(signal.SIGTERM) as stop_request,
     ):
         trainable = tune.with_parameters(
-            _trial, work=(for_workers(), queue.tasks), resources=resources, event_queue=event_queue
+            _trial, work=(plugins_for_workers(), queue.tasks), resources=resources, event_queue=event_queue
         )
         relay = _Relay(queue, stop_request, event_queue, resources.max_restarts)
         tuner = tune.Tuner(
@@ -179,7 +179,7 @@ class _Relay(_OnTheDriver, tune.Callback):
         elif "was_asked_to_stop" in result:
             self.restarts_left[trial.config["task"]] += 1  # the error that follows does not count as a failure
         else:
-            self.queue.watcher.heard(trial.config["task"], result["event"])
+            self.queue.watcher.on_event(trial.config["task"], result["event"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Queue the task again, or record it as failed if it has no restarts left."""
@@ -189,5 +189,5 @@ class _Relay(_OnTheDriver, tune.Callback):
         if self.restarts_left[task] < 0:
             self.queue.end(task, TaskResult("FAILED", "Its process died, perhaps because it ran out of memory."))
         else:
-            self.queue.watcher.heard(task, Notice("Its process ended early, so it starts again.", warning=True))
+            self.queue.watcher.on_event(task, Notice("Its process ended early, so it starts again.", warning=True))
             self.queue.put_back(task)

@@ -11,14 +11,14 @@ import torch
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.gpus import machine_fault, usable_gpus
+from cbm_core.gpus import count_usable_gpus, find_gpu_problem
 from cbm_core.interruptions import StopRequest
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.ray_internals import connected_node
 
 T = TypeVar("T")
-RESTARTS = 3  # how often a job restarts after a worker's death, by default
+DEFAULT_MAX_RESTARTS = 3  # how often a job restarts after a worker's death, by default
 EMBEDDED_MARK = "CBM_EMBEDDED_RAY"  # an environment variable, set in all processes of a Ray that we started
 GPUS_NOT_STATED = "On a cluster, state --gpus-per-worker (1, or 0 for CPUs): its GPU nodes may not be up yet."
 
@@ -31,7 +31,7 @@ class Resources:
     cpus_per_worker: int
     gpus_per_worker: float
     min_workers: int | None = None  # an elastic run starts with this many, if the cluster has no room for all
-    max_restarts: int = RESTARTS
+    max_restarts: int = DEFAULT_MAX_RESTARTS
     takes_share_of_cpus: bool = False  # whether `cpus_per_worker` is still to be set from the cluster's nodes
     seconds_for_a_collective: int = 1800  # how long a rank waits for the others
 
@@ -104,7 +104,7 @@ def is_on_cluster() -> bool:
     return not node.head and EMBEDDED_MARK not in os.environ
 
 
-def with_faults(resources: Resources, min_workers: int | None, max_restarts: int) -> Resources:
+def with_fault_tolerance(resources: Resources, min_workers: int | None, max_restarts: int) -> Resources:
     """Return `resources` with the user's `min_workers` and `max_restarts`. Raise UserError if one is invalid."""
     if min_workers is not None and not 1 <= min_workers <= resources.workers:
         raise UserError(f"--min-workers must be from 1 to --workers ({resources.workers}), not {min_workers}.")
@@ -151,9 +151,9 @@ def resolve_resources(
         return Resources(workers, cpus_per_worker or 1, gpus_per_worker, takes_share_of_cpus=takes_share)
 
     present = torch.cuda.device_count()
-    if gpus_per_worker and (fault := machine_fault()):
+    if gpus_per_worker and (fault := find_gpu_problem()):
         raise UserError(f"{fault} --gpus-per-worker 0 runs on CPUs.")
-    gpus = float(usable_gpus() > 0) if gpus_per_worker is None else gpus_per_worker
+    gpus = float(count_usable_gpus() > 0) if gpus_per_worker is None else gpus_per_worker
     if gpus and workers > present * int(1 / gpus + 1e-6):
         raise UserError(
             f"Each worker needs a GPU of its own: --workers is {workers}, and this machine has {present}. "

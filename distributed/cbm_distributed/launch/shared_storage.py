@@ -11,7 +11,7 @@ from typing import TypeVar
 from cbm_core.errors import UserError
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
-from cbm_core.storage.locks import check_lock_is_seen, check_locks, locked
+from cbm_core.storage.locks import check_lock_is_visible, check_locks_work, locked
 from cbm_distributed.launch.resources import is_on_cluster
 from cbm_shards.format.manifest import MANIFEST
 
@@ -21,14 +21,14 @@ SECONDS_TO_APPEAR = 5  # a network file system caches what it has not seen
 
 
 @contextmanager
-def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
+def storage_markers(data: Location, *written: Location) -> Iterator[list[Path]]:
     """Put a locked marker file in each `written` folder, and yield the paths that every worker must be able to see.
 
     The paths include the manifest of `data`, since a worker's own copy of the data would do. A folder that is written
     must be the very same one, which only a new file proves. Buckets need no marker.
     """
     for folder in written:
-        check_locks(folder)
+        check_locks_work(folder)
     folders = [folder for folder in written if isinstance(folder, Path) and is_on_cluster()]
     marks = [folder / f"{MARK_PREFIX}{uuid.uuid4().hex[:8]}" for folder in folders]
     with ExitStack() as stack:
@@ -38,7 +38,7 @@ def marks_in(data: Location, *written: Location) -> Iterator[list[Path]]:
         yield [*marks, *([data / MANIFEST] if isinstance(data, Path) else [])]
 
 
-def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
+def check_markers(marks: Sequence[Path], shown: Path | None = None) -> None:
     """Raise UserError unless this node sees all `marks` and their locks. The message names the folder `shown`."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while unseen := [mark for mark in marks if not mark.exists()]:
@@ -51,11 +51,11 @@ def check_marks(marks: Sequence[Path], shown: Path | None = None) -> None:
         time.sleep(0.5)
     for mark in marks:
         if mark.name.startswith(MARK_PREFIX):
-            check_lock_is_seen(mark)
+            check_lock_is_visible(mark)
 
 
-def after_checking(marks: Sequence[Path], job: Callable[[Worker], T], worker: Worker) -> T:
+def run_after_checking_markers(marks: Sequence[Path], job: Callable[[Worker], T], worker: Worker) -> T:
     """Run `job` on `worker` and return its result, once every rank has seen the files `marks`."""
-    check_marks(marks)
+    check_markers(marks)
     worker.ranks.barrier()  # no rank may write anything until all have passed the check
     return job(worker)

@@ -64,7 +64,7 @@ class Watcher(Protocol):
     def started(self, task: str) -> None:
         """Handle the start, or a restart, of a task."""
 
-    def heard(self, task: str, event: Event) -> None:
+    def on_event(self, task: str, event: Event) -> None:
         """Handle an event that a running task has sent."""
 
     def ended(self, task: str, task_result: TaskResult) -> None:

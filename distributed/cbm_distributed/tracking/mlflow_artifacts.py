@@ -10,10 +10,10 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from cbm_core.storage.files import Location, files_in, local_copy, read_json
+from cbm_core.storage.files import Location, local_copy, read_json, sorted_glob
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.anonymous_model import ANSWERS, CARD, write_anonymous_copy
-from cbm_distributed.tracking.mlflow_model import FOLDER, describe_model
+from cbm_distributed.tracking.mlflow_model import FOLDER, write_mlflow_files
 from cbm_distributed.tracking.model_environment import WHEELS, running_code_as_wheel
 from cbm_distributed.tracking.session import FAIL_FAST
 from cbm_distributed.tracking.sharing import Sharing
@@ -65,7 +65,7 @@ class Artifacts:
 
     def upload_analyses(self) -> None:
         """Upload those files in `analyses/` that may be shared."""
-        for path in files_in(self.folder.analyses, "[!.]*"):
+        for path in sorted_glob(self.folder.analyses, "[!.]*"):
             if self.sharing.allows_file(path.name):
                 self.upload(path, ANALYSES)
 
@@ -91,7 +91,7 @@ class Artifacts:
         if earlier == wheel:
             return
         with tempfile.TemporaryDirectory() as scratch:
-            model = describe_model(read_json(self.folder.path / CARD), self.run_id, Path(scratch))
+            model = write_mlflow_files(read_json(self.folder.path / CARD), self.run_id, Path(scratch))
             self.client.log_artifacts(self.run_id, scratch, FOLDER)
         self.client.set_tag(self.run_id, MODELS_TAG, json.dumps([model.get_tags_dict()]))
         self.client.set_tag(self.run_id, WHEEL_TAG, wheel)

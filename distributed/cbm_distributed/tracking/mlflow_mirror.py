@@ -15,7 +15,7 @@ from cbm_core.storage.locks import locked
 from cbm_distributed.run_folder import RunFolder, RunRecord
 from cbm_distributed.tracking.mlflow_artifacts import Artifacts
 from cbm_distributed.tracking.mlflow_views import VIEW_TAG, runs_view, sweep_view
-from cbm_distributed.tracking.moved_store import ARTIFACTS, follow_move
+from cbm_distributed.tracking.moved_store import ARTIFACTS, repair_artifact_paths
 from cbm_distributed.tracking.session import CHOSEN_TAG, MlflowIds, sqlite_path
 from cbm_distributed.tracking.sharing import Sharing
 
@@ -75,7 +75,7 @@ class Mirror:
         # Processes that create the same database or experiment at once crash.
         with locked(database.with_name(f"{database.name}.lock")) if database else nullcontext():
             if database:
-                follow_move(database)
+                repair_artifact_paths(database)
             client = MlflowClient(self.uri)
             experiment = self._experiment_id(client, record.experiment)
         found = client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{record.id}'")

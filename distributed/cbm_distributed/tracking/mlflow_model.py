@@ -31,7 +31,7 @@ OVERRIDES_ONLY = (
 )
 
 
-def describe_model(card: dict[str, Any], run_id: str, folder: Path) -> Model:
+def write_mlflow_files(card: dict[str, Any], run_id: str, folder: Path) -> Model:
     """Write the files that MLflow needs beside model.json and the weights: the signature and the environment.
 
     Args:
@@ -74,7 +74,7 @@ class _load_pyfunc:
     """The model as MLflow runs it. MLflow looks for this name, and calls it with the model's folder."""
 
     def __init__(self, path: str) -> None:
-        from cbm_core.answers.answer_file import answer_model_notice
+        from cbm_core.answers.answer_file import weak_answer_model_warning
         from cbm_core.inference.service import PredictionService
         from cbm_core.saved.model import load_model
         from cbm_core.schema import unit_names
@@ -87,7 +87,7 @@ class _load_pyfunc:
         evidence = self.service.engine.evidence
         if not can_choose_use:
             logger.warning(OVERRIDES_ONLY)
-        elif evidence and (notice := answer_model_notice(evidence.model, None)):
+        elif evidence and (notice := weak_answer_model_warning(evidence.model, None)):
             logger.warning(notice)
 
     def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import requests
 
 from cbm_core.errors import CbmError
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_core.storage.locks import locked
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import CHOSEN_TAG, REMOVE_PRIVATE
@@ -115,7 +115,7 @@ def main(run: str, removes_private: bool) -> None:
     It prints one JSON line with MLflow's ids once the MLflow run exists, and one with the last delivery's error, if
     any.
     """
-    folder = RunFolder(locate(run))
+    folder = RunFolder(to_location(run))
     uri = os.environ["MLFLOW_TRACKING_URI"]
     driver = os.getppid()
     sync = None

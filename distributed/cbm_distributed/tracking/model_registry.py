@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cbm_core.errors import CbmError, UserError
-from cbm_core.storage.files import Location, digest, file_checksum, locate
-from cbm_distributed.tracking.moved_store import follow_move
+from cbm_core.storage.files import Location, file_checksum, json_digest, to_location
+from cbm_distributed.tracking.moved_store import repair_artifact_paths
 from cbm_distributed.tracking.session import FAIL_FAST, NO_OUTSIDE_CONTACT, sqlite_path, tracking_uri, without_password
 from cbm_shards.format.cache_space import cache_home
 
@@ -39,7 +39,7 @@ def folder_of_model(address: str) -> Location:
         checksums = {path.name: file_checksum(path) for path in sorted(model.iterdir()) if path.is_file()}
         if run := _run_with_weights((model / RUN_FOLDER_NOTE).read_text("utf-8"), checksums[WEIGHTS]):
             return run
-        kept = downloads / digest(checksums)
+        kept = downloads / json_digest(checksums)
         if not kept.is_dir():
             with suppress(OSError):  # another process has just stored the same files
                 model.rename(kept)
@@ -51,8 +51,8 @@ def _run_with_weights(folder: str, checksum: str) -> Location | None:
     if not folder:
         return None
     with suppress(OSError, CbmError):
-        if file_checksum(locate(folder) / WEIGHTS) == checksum:
-            return locate(folder)
+        if file_checksum(to_location(folder) / WEIGHTS) == checksum:
+            return to_location(folder)
     return None
 
 
@@ -76,7 +76,7 @@ def _download(address: str, folder: Path) -> None:
     import mlflow
 
     if database := sqlite_path(tracking_uri()):
-        follow_move(database)
+        repair_artifact_paths(database)
     Path(mlflow.artifacts.download_artifacts(address, dst_path=str(folder.with_name("download")))).rename(folder)
     run_folder = ""
     with suppress(mlflow.MlflowException):  # the registry can outlive the run

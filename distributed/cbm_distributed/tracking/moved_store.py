@@ -16,7 +16,7 @@ COLUMNS_WITH_PATHS = (
 )
 
 
-def follow_move(database: Path) -> None:
+def repair_artifact_paths(database: Path) -> None:
     """Update the artifact paths in the SQLite `database` to point into the `mlruns` folder beside it.
 
     Only paths of artifacts that this folder holds are changed. Nothing is written unless a path changes.

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from cbm_core.errors import LOWER_RATE, UserError
+from cbm_core.errors import LOWER_LR_HINT, UserError
 from cbm_distributed.run_folder import RunRecord
 
 SHARE_VARIABLE = "CBM_MLFLOW_SHARE"
@@ -31,8 +31,8 @@ SHARED_ANALYSES = {
 # A failure's message can name an image or a person, so MLflow gets one of these texts in its place. The keys are words
 # of the messages, because run.json stores only the message. Runs of earlier releases need these very words.
 KINDS_OF_FAILURE = {
-    "Training diverged": f"Training diverged. {LOWER_RATE}",
-    "predictions are not finite": f"Training diverged. {LOWER_RATE}",
+    "Training diverged": f"Training diverged. {LOWER_LR_HINT}",
+    "predictions are not finite": f"Training diverged. {LOWER_LR_HINT}",
     "ran out of memory": "It ran out of memory.",
 }
 WHERE_THE_MESSAGE_IS = "The whole message is in run.json, in the run's folder."

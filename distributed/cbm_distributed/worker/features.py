@@ -14,14 +14,14 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import CbmError, Damaged
 from cbm_core.events import Progress
 from cbm_core.models.encoder import Encoder
-from cbm_core.plugins.registry import find
+from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Worker
-from cbm_core.storage.files import Location, atomic, local_copy
+from cbm_core.storage.files import Location, atomic_write, local_copy
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import is_whole, load_tensors, save_tensors
+from cbm_core.storage.tensor_files import is_intact_tensor_file, load_tensors, save_tensors
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
-from cbm_shards.loading.loader import WorkersLoader
+from cbm_shards.loading.loader import JobLoader
 
 VERSION = 1
 # Both are fixed, so that the features are the same whatever the run's batch size and workers.
@@ -64,7 +64,7 @@ class FeatureStage:
         }
         if encoder.precision == "fp16":  # absent otherwise, so that stored stages keep their keys
             inputs["fp16"] = True
-        if plugin := find("backbone", config.backbone.name):
+        if plugin := find_plugin("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
         self.path = self.stage.folder / "features.npy"
@@ -84,7 +84,7 @@ class FeatureStage:
 
         def build() -> dict[str, Any]:
             self.compute(list(self.parts))
-            return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.leads else None}
+            return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.is_leader else None}
 
         stored = self.stage.ensure(
             build, lambda result: _open_checked(path, shape, result.get("crc32")), ranks, self.worker.emit
@@ -98,10 +98,12 @@ class FeatureStage:
             return
         ranks = self.worker.ranks
         task = f"{self.split} features"
-        must_check = ranks.leads and not self.stage.is_finished
-        missing = ranks.from_leader([start for start in starts if must_check and not is_whole(self.parts[start])])
+        must_check = ranks.is_leader and not self.stage.is_finished
+        missing = ranks.from_leader(
+            [start for start in starts if must_check and not is_intact_tensor_file(self.parts[start])]
+        )
         for_this_rank = missing[ranks.rank :: ranks.size]
-        loader = WorkersLoader(
+        loader = JobLoader(
             self.dataset.stored_samples(self.split),
             ranks.device,
             batch_size=BATCH_SIZE,
@@ -134,7 +136,7 @@ class FeatureStage:
 def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> int:
     """Concatenate the files `parts` into one .npy file of this `shape` at `path`. Return the CRC-32 of its numbers."""
     checksum = 0
-    with atomic(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         for part in parts.values():
             file.write(content := load_tensors(part)["features"].float().numpy().tobytes())

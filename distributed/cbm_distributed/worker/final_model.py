@@ -6,13 +6,13 @@ import torch
 from cbm_core.answers.answer_file import save_answer_model, stored_answer_model, takes_evidence
 from cbm_core.answers.answer_model import AnswerModel
 from cbm_core.answers.assumed_people import assume_answer_model, val_rows_to_simulate
-from cbm_core.answers.fitting import Recorded
+from cbm_core.answers.fitting import RecordedRows
 from cbm_core.errors import CbmError
 from cbm_core.images.decoding import decode
-from cbm_core.models.method import Encoded
+from cbm_core.models.method import EncodedRows
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import Location
-from cbm_distributed.worker.stage_data import StageData, encoded
+from cbm_distributed.worker.stage_data import StageData, encode_samples
 from cbm_shards.format.samples import Samples
 
 IMAGES_FOR_BIT_DEPTH = 64  # the first ones, which packing drew at random
@@ -50,12 +50,12 @@ def write_answer_model(model: SavedModel, data: StageData, run: Location) -> Non
     val = None
     if "val" in data.dataset.manifest.splits and not model.config.retrain:
         samples = data.samples("val", as_features=predictor.encoder.is_frozen)
-        val = encoded(predictor.encoder, samples, model.config, data.worker, val_rows_to_simulate(model.schema))
-    if data.worker.ranks.leads and not _has_its_answer_model(model, run):
-        save_answer_model(assumed_for(model, data.samples("train", as_features=False), val), model, run)
+        val = encode_samples(predictor.encoder, samples, model.config, data.worker, val_rows_to_simulate(model.schema))
+    if data.worker.ranks.is_leader and not _has_its_answer_model(model, run):
+        save_answer_model(assumed_answer_model_for(model, data.samples("train", as_features=False), val), model, run)
 
 
-def assumed_for(model: SavedModel, train: Samples, val: Encoded | None) -> AnswerModel:
+def assumed_answer_model_for(model: SavedModel, train: Samples, val: EncodedRows | None) -> AnswerModel:
     """Return an answer model for assumed, ordinary people. This moves the model's predictor to the CPU.
 
     Args:
@@ -63,7 +63,7 @@ def assumed_for(model: SavedModel, train: Samples, val: Encoded | None) -> Answe
         train: The training samples, whose labels and concepts are used.
         val: The val rows' features, labels and concepts, on which settings are chosen. None if there are none.
     """
-    recorded = Recorded(torch.from_numpy(train.annotations.label), torch.from_numpy(train.annotations.concepts))
+    recorded = RecordedRows(torch.from_numpy(train.annotations.label), torch.from_numpy(train.annotations.concepts))
     return assume_answer_model(model.predictor.cpu(), model.schema, recorded, val)
 
 

@@ -10,9 +10,9 @@ from itertools import accumulate, count, takewhile
 import numpy as np
 
 from cbm_core.errors import Stopped
-from cbm_core.evaluation.metrics import cost
+from cbm_core.evaluation.metrics import metric_as_cost
 from cbm_core.ranks import Ranks
-from cbm_core.storage.files import Location, read_versioned, write_json
+from cbm_core.storage.files import Location, read_versioned_json, write_json
 from cbm_core.training.checkpoints import Cursor
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ class Halving:
         costs = self._costs(role, cursor)
         epoch = len(costs)
         if epoch in self.rungs_until(epoch) and not ranks.from_leader(
-            ranks.leads and self._passes_rung(epoch, costs[-1])
+            ranks.is_leader and self._passes_rung(epoch, costs[-1])
         ):
             raise Stopped(f"After epoch {epoch}, its val {self.metric} was not among the best 1 in {self.reduction}.")
 
@@ -57,7 +57,11 @@ class Halving:
         The list is empty if `role` is not the stage that is judged.
         """
         name = f"val_curve/{self.metric}"
-        costs = [cost(self.metric, p.values[name]) for p in cursor.history if role == self.role and name in p.values]
+        costs = [
+            metric_as_cost(self.metric, p.values[name])
+            for p in cursor.history
+            if role == self.role and name in p.values
+        ]
         return costs if self.keeps_last else list(accumulate(costs, min))
 
     def rungs_until(self, last: int) -> list[int]:
@@ -68,7 +72,7 @@ class Halving:
         """Record the trial's cost at the rung `epoch`, and return whether the trial may go on."""
         rung = self.rungs / f"epoch-{epoch}"
         if not (path := rung / f"{self.trial}.json").is_file():  # a resumed trial keeps its first decision
-            others = [read_versioned(other, FORMAT_VERSION)["cost"] for other in rung.glob("*.json")]
+            others = [read_versioned_json(other, FORMAT_VERSION)["cost"] for other in rung.glob("*.json")]
             goes_on = not others or bool(trial_cost <= np.quantile(others, 1 / self.reduction))
             write_json(path, {"format_version": FORMAT_VERSION, "cost": trial_cost, "goes_on": goes_on})
-        return bool(read_versioned(path, FORMAT_VERSION)["goes_on"])
+        return bool(read_versioned_json(path, FORMAT_VERSION)["goes_on"])

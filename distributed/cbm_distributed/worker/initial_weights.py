@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method
-from cbm_core.saved.model import Card, create_method, read_card
-from cbm_core.saved.transfer import names_in, transfer
+from cbm_core.saved.model import ModelCard, create_method, read_card
+from cbm_core.saved.transfer import names_by_kind, transfer_weights
 from cbm_core.schema import Schema
-from cbm_core.storage.files import Location, local_copy, locate, read_json
+from cbm_core.storage.files import Location, local_copy, read_json, to_location
 from cbm_core.storage.tensor_files import Tensors, load_tensors, tensors_checksum
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.stage_plan import plan_stages
@@ -28,7 +28,7 @@ class SourceRun:
     """The finished run that `init_from` names."""
 
     folder: Location
-    card: Card
+    card: ModelCard
     weights: Tensors  # of its predictor
 
     def copy_heads(self, method: Method[Any], schema: Schema, emit: Emit) -> None:
@@ -47,20 +47,20 @@ class SourceRun:
         if getattr(source.predictor, "reads_logits", False) != getattr(method.predictor, "reads_logits", False):
             # One head reads logits, and the other probabilities.
             weights = {name: tensor for name, tensor in weights.items() if not name.startswith("predictor.head.")}
-        not_copied = transfer(source, old_schema, weights, method, schema)
+        not_copied = transfer_weights(source, old_schema, weights, method, schema)
         if isinstance(source.predictor, Correctable) and "predictor.head.layers.0.weight" not in not_copied:
             source.predictor.input_mask = self.weights.get("input_mask")
             flags = zip(old_schema.concepts, source.predictor.varies, strict=True)
             read = {concept.name for concept, is_read in flags if is_read}
             # The copied head was fitted with these inputs, and needs them.
             if isinstance(method.predictor, Correctable):
-                method.predictor.read_again(torch.tensor([concept.name in read for concept in schema.concepts]))
+                method.predictor.unhide_concepts(torch.tensor([concept.name in read for concept in schema.concepts]))
         emit(Notice(self._describe_start(schema, method.needs_concepts, not_copied)))
 
     def _describe_start(self, schema: Schema, has_concepts: bool, not_copied: Iterable[str]) -> str:
         """Say how many of the new classes and concepts this run knows, and which layers were not copied."""
         known = []
-        if old_classes := set(names_in(self.card.schema)["classes"]):
+        if old_classes := set(names_by_kind(self.card.schema)["classes"]):
             classes = schema.label.classes
             known.append(f"{len(old_classes & set(classes)):,} of {len(classes):,} classes")
         if has_concepts:
@@ -70,7 +70,7 @@ class SourceRun:
         text = f"Starting from {self.folder}"
         text += f", which knows {' and '.join(known)}." if known else "."
         if layers := dict.fromkeys(name.removeprefix("predictor.").rpartition(".")[0] for name in not_copied):
-            text += f" These layers start afresh: {some(layers, 4)}."
+            text += f" These layers start afresh: {short_list(layers, 4)}."
         return text
 
     def _training_only_weights(self) -> Tensors:
@@ -114,7 +114,7 @@ def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initia
     if config.init_from is None:
         method = create_method(config, schema, store=store)
         return InitialMethod(method, method.predictor.encoder.checksum(with_weights=config.backbone.pretrained))
-    if (path := locate(config.init_from)).is_file():
+    if (path := to_location(config.init_from)).is_file():
         method = create_method(config, schema, fetch_weights=False)
         _load_backbone(method, _read_weights_file(path), path)
         return InitialMethod(method, method.predictor.encoder.checksum())
@@ -168,7 +168,7 @@ def _load_backbone(method: Method[Any], weights: Tensors, path: Location) -> Non
         given = {name: weights.get(name, counters.get(name)) for name in state}
         if unfit := [name for name, tensor in given.items() if getattr(tensor, "shape", None) != state[name].shape]:
             text = f"init_from: {path} does not fit {encoder.config.name} with this run's backbone.* and image_size"
-            raise UserError(f"{text}. These are missing or have another shape: {some(unfit, 3)}.")
+            raise UserError(f"{text}. These are missing or have another shape: {short_list(unfit, 3)}.")
         encoder.network.load_state_dict(given)
 
 

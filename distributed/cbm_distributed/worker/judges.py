@@ -14,18 +14,18 @@ from torch import Tensor
 
 from cbm_core.batch import Batch
 from cbm_core.config import MethodConfig, RunConfig
-from cbm_core.evaluation.collecting import Columns, collect
+from cbm_core.evaluation.collecting import Columns, collect_rows
 from cbm_core.events import Notice
-from cbm_core.label_noise.out_of_fold import FOLDS, HeadLoss, by_linear_heads
+from cbm_core.label_noise.out_of_fold import FOLDS, HeadLoss, cross_validate_linear_heads
 from cbm_core.methods import method_type
 from cbm_core.methods._shared.privileged_methods import baseline_stage
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.image_targets import ConsensusConfig, OnConsensus
+from cbm_core.models.image_targets import ConsensusConfig, ConsensusMethod
 from cbm_core.models.method import Prediction, Predictor
 from cbm_core.ranks import Worker
-from cbm_core.saved.model import place
+from cbm_core.saved.model import move_to_device
 from cbm_core.schema import Schema
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_distributed.worker.initial_weights import initial_method
 from cbm_distributed.worker.stage_data import StageData, open_loader
 from cbm_shards.format.folds import Fold, fold_numbers
@@ -54,7 +54,7 @@ def fold_config(config: RunConfig) -> RunConfig:
 
     They never start from another run, which may have learnt these very labels.
     """
-    if issubclass(method_type(config.method.name), OnConsensus):  # which would need folds of its own
+    if issubclass(method_type(config.method.name), ConsensusMethod):  # which would need folds of its own
         config = baseline_stage(config)
     if not config.init_from or _starts_from_a_file(config):
         return config
@@ -71,7 +71,7 @@ def folds_to_train(config: RunConfig) -> int:
     return config.method.folds or FOLDS_FROM_SCRATCH
 
 
-def out_of_fold(data: StageData, train_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
+def predict_out_of_fold(data: StageData, train_fold: FoldTrainer, folds: int | None, concepts: bool) -> Prediction:
     """Predict each training image with a model that never trained on it. Every rank must call this.
 
     Args:
@@ -90,10 +90,12 @@ def out_of_fold(data: StageData, train_fold: FoldTrainer, folds: int | None, con
     samples = (data if judge == "frozen" else _as_pretrained(data)).training_samples(as_features=True)
     worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {judge} backbone's features."))
     schema = data.dataset.schema if concepts else Schema(label=data.dataset.schema.label)
-    return _predict_with_heads(samples, schema, data.config.seed, worker) if worker.ranks.leads else Prediction(None)
+    return (
+        _predict_with_heads(samples, schema, data.config.seed, worker) if worker.ranks.is_leader else Prediction(None)
+    )
 
 
-def predictions(predictor: Predictor, samples: Samples, config: RunConfig, worker: Worker, task: str) -> Prediction:
+def predict_samples(predictor: Predictor, samples: Samples, config: RunConfig, worker: Worker, task: str) -> Prediction:
     """Run a predictor over images. Every rank must call this.
 
     Args:
@@ -116,13 +118,13 @@ def predictions(predictor: Predictor, samples: Samples, config: RunConfig, worke
 
     predictor.eval()
     loader = open_loader(samples.with_one_row_each(), config, worker)
-    columns = collect(per_row, loader, worker.ranks, worker.emit, task)
+    columns = collect_rows(per_row, loader, worker.ranks, worker.emit, task)
     return Prediction(columns.get("label"), columns.get("concept_logits"))
 
 
 def _starts_from_a_file(config: RunConfig) -> bool:
     """Return whether `init_from` names a file of weights, and not a run."""
-    return bool(config.init_from and locate(config.init_from).is_file())
+    return bool(config.init_from and to_location(config.init_from).is_file())
 
 
 def _as_pretrained(data: StageData) -> StageData:
@@ -134,7 +136,7 @@ def _as_pretrained(data: StageData) -> StageData:
     changes = {"backbone": backbone, "method": MethodConfig(name="baseline")}
     config = config.model_copy(update=changes | ({} if is_a_file else {"init_from": None}))
     method = initial_method(config, data.dataset.schema, data.store).method
-    place(method, config, data.worker.ranks)
+    move_to_device(method, config, data.worker.ranks)
     return StageData(method.predictor.encoder, config, data.dataset, data.store, data.worker)
 
 
@@ -148,7 +150,7 @@ def _predict_with_heads(samples: Samples, schema: Schema, seed: int, worker: Wor
 
     def fit_heads(bias: Tensor, loss: HeadLoss) -> Tensor:
         assert samples.features is not None
-        return by_linear_heads(samples.features, torch.from_numpy(rows.images), fold, bias.to(device), loss)
+        return cross_validate_linear_heads(samples.features, torch.from_numpy(rows.images), fold, bias.to(device), loss)
 
     if schema.label.is_real:
         scores = (label - schema.label.mean) / schema.label.std
@@ -180,7 +182,7 @@ def _predict_with_networks(data: StageData, train_fold: FoldTrainer, count: int)
         predictor, fold_data = train_fold(config, fold)
         samples = fold_data.samples_of_all_folds(as_features=fold_data.encoder.is_frozen)
         held_out.append(np.flatnonzero(fold.holds(samples, config.seed)))
-        parts.append(predictions(predictor, samples.take(held_out[-1]), config, data.worker, f"fold {number + 1}"))
+        parts.append(predict_samples(predictor, samples.take(held_out[-1]), config, data.worker, f"fold {number + 1}"))
     order = np.concatenate(held_out).argsort()
     fields = zip(*parts, strict=True)
     return Prediction(*(None if tensors[0] is None else torch.cat(tensors)[order] for tensors in fields))

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from cbm_core.errors import Damaged
-from cbm_core.evaluation.confusion import missed_classes, missed_sentence
-from cbm_core.evaluation.metrics import Metrics, evaluate
+from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
+from cbm_core.evaluation.metrics import Metrics, evaluate_predictor
 from cbm_core.events import Emit, Notice
 from cbm_core.ranks import Worker
 from cbm_core.schema import Record
@@ -55,7 +55,7 @@ def score_run(trained: TrainedStage, run: Location, worker: Worker) -> dict[str,
     """
     data = trained.stage_data
     predictor = trained.method.predictor
-    leads = worker.ranks.leads
+    is_leader = worker.ranks.is_leader
     metrics = {"val": trained.val} if trained.val else {}
     splits: dict[str, SplitScores] = {}
     for split in ("val", "test"):
@@ -64,7 +64,7 @@ def score_run(trained: TrainedStage, run: Location, worker: Worker) -> dict[str,
         samples = data.samples(split, as_features=False)
         units = sampling_units(samples)
         blocks = units % MOST_BLOCKS
-        scores = evaluate(
+        scores = evaluate_predictor(
             predictor,
             data.dataset.schema,
             data.evaluation_loader(split),
@@ -73,7 +73,7 @@ def score_run(trained: TrainedStage, run: Location, worker: Worker) -> dict[str,
             split,
             data.config.metrics,
             per_class=True,
-            blocks=torch.from_numpy(blocks[samples.annotations.images]) if leads else None,
+            blocks=torch.from_numpy(blocks[samples.annotations.images]) if is_leader else None,
         )
         metrics.setdefault(split, scores.metrics)
         splits[split] = SplitScores(
@@ -82,7 +82,7 @@ def score_run(trained: TrainedStage, run: Location, worker: Worker) -> dict[str,
             without_block=scores.without_block or {},
             missed_classes=missed_classes((scores.per_class or {}).get("label", {})),
         )
-    if leads:
+    if is_leader:
         write_split_scores(run, splits)
     return metrics
 
@@ -135,4 +135,4 @@ def warn_of_missed_classes(run: Location, emit: Emit) -> None:
     split = "test" if "test" in splits else "val"
     if split in splits and (missed := splits[split].missed_classes):
         remedy = "`cbm evaluate --per-class` shows what the model says instead."
-        emit(Notice(f"{missed_sentence(missed, split)} {remedy}", warning=True))
+        emit(Notice(f"{describe_missed_classes(missed, split)} {remedy}", warning=True))

@@ -8,10 +8,10 @@ import torch
 
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
-from cbm_core.evaluation.collecting import Columns, collect
+from cbm_core.evaluation.collecting import Columns, collect_rows
 from cbm_core.methods import method_type
-from cbm_core.models.encoder import Encoder, unit_range
-from cbm_core.models.method import Encoded
+from cbm_core.models.encoder import Encoder, to_unit_range
+from cbm_core.models.method import EncodedRows
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
 from cbm_core.training.optimization import train_size
@@ -20,16 +20,16 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 from cbm_shards.format.samples import Features, Samples
 from cbm_shards.images.image_reader import Renderer
-from cbm_shards.loading.controls import controlled
-from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
-from cbm_shards.loading.loader import WorkersLoader
+from cbm_shards.loading.controls import apply_privileged_controls
+from cbm_shards.loading.ffcv_reader import FfcvReader, ensure_beton
+from cbm_shards.loading.loader import JobLoader
 
 IMAGES_FOR_PIXEL_STATISTICS = 1024  # the first ones, which packing drew at random
 
 
 def open_loader(
     samples: Samples, config: RunConfig, worker: Worker, training: bool = False, renderer: Renderer | None = None
-) -> WorkersLoader:
+) -> JobLoader:
     """Return this rank's loader over `samples`.
 
     Args:
@@ -42,7 +42,7 @@ def open_loader(
     ranks = worker.ranks
     sizes = config.train_sizes if training else ()
     fits_in_memory = min(config.batch_size, (config.micro_batch_size or config.batch_size) * ranks.size)
-    return WorkersLoader(
+    return JobLoader(
         samples,
         ranks.device,
         renderer,
@@ -62,7 +62,9 @@ def open_loader(
     )
 
 
-def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worker, most: int | None) -> Encoded:
+def encode_samples(
+    encoder: Encoder, samples: Samples, config: RunConfig, worker: Worker, most: int | None
+) -> EncodedRows:
     """Pass samples through an encoder. Every rank must call this.
 
     Args:
@@ -82,10 +84,10 @@ def encoded(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worke
     if most is not None and most < len(samples.annotations.label):
         samples = samples.take(np.arange(samples.annotations.first_row.searchsorted(most)))
     weight = None if samples.annotations.weight is None else torch.from_numpy(samples.annotations.weight)
-    return Encoded(**collect(per_row, open_loader(samples, config, worker), worker.ranks), weight=weight)
+    return EncodedRows(**collect_rows(per_row, open_loader(samples, config, worker), worker.ranks), weight=weight)
 
 
-def chosen_samples(samples: Samples, split: str, config: RunConfig) -> Samples:
+def apply_subset(samples: Samples, split: str, config: RunConfig) -> Samples:
     """Return those `samples` of `split` that the config's `subset` keeps. It never applies to test."""
     return samples if split == "test" else samples.subset(config.subset, config.seed)
 
@@ -127,7 +129,7 @@ class StageData:
 
     def samples(self, split: str, as_features: bool) -> Samples:
         """Return the samples of `split` that the config's `subset` keeps."""
-        return chosen_samples(self.all_samples(split, as_features), split, self.config)
+        return apply_subset(self.all_samples(split, as_features), split, self.config)
 
     def all_samples(self, split: str, as_features: bool) -> Samples:
         """Return every sample of `split`, whatever the config's `subset` is."""
@@ -175,28 +177,30 @@ class StageData:
         train = self.samples("train", as_features)
         if self.config.retrain:
             train = train.followed_by(self.samples("val", as_features))
-        return replace(train, annotations=controlled(train.annotations, self.dataset.schema, self.config))
+        return replace(
+            train, annotations=apply_privileged_controls(train.annotations, self.dataset.schema, self.config)
+        )
 
-    def training_loader(self) -> WorkersLoader:
+    def training_loader(self) -> JobLoader:
         """Return the loader for training, which shuffles and augments."""
         never_varies = self.config.augment == "none" and not self.config.train_sizes
         samples = self.with_unlabelled(as_features=self.encoder.is_frozen and never_varies)
         renderer = None
         if self.config.loader == "ffcv" and samples.features is None:
-            renderer = FfcvReader(written_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
+            renderer = FfcvReader(ensure_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
         return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
-    def unaugmented_training_loader(self) -> WorkersLoader:
+    def unaugmented_training_loader(self) -> JobLoader:
         """Return a loader over the training samples in order, without augmentation."""
         return open_loader(self.with_unlabelled(self.encoder.is_frozen), self.config, self.worker)
 
-    def validation_loader(self) -> WorkersLoader | None:
+    def validation_loader(self) -> JobLoader | None:
         """Return the loader of the val split, or None if there is none or the stage trains on it."""
         if "val" not in self.dataset.manifest.splits or self.config.retrain:
             return None
         return self.evaluation_loader("val")
 
-    def evaluation_loader(self, split: str) -> WorkersLoader:
+    def evaluation_loader(self, split: str) -> JobLoader:
         """Return a loader over `split` in order, without augmentation."""
         return open_loader(self.samples(split, self.encoder.is_frozen), self.config, self.worker)
 
@@ -210,8 +214,8 @@ class StageData:
         sums = torch.zeros(2, dtype=torch.float64)
         options = {"batch_size": 16, "image_size": self.config.image_size, "threads": self.worker.threads}
         view = None if self.config.crop_fraction is None else 1  # the whole image, or its central square
-        for batch in WorkersLoader(first, torch.device("cpu"), None, None, crop_fraction=view, **options):
-            pixels = unit_range(batch.image).double()
+        for batch in JobLoader(first, torch.device("cpu"), None, None, crop_fraction=view, **options):
+            pixels = to_unit_range(batch.image).double()
             sums += torch.stack([pixels.mean(), pixels.square().mean()]) * len(batch)
         mean, square = (sums / len(first)).tolist()
         return mean, max(square - mean**2, 1e-8) ** 0.5

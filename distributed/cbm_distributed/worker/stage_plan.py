@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cbm_core.config import RunConfig, SubsetConfig
 from cbm_core.methods import method_type
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 
 FEATURES = "features"
 
@@ -59,10 +59,10 @@ def plan_stages(run: RunConfig, is_tested: bool = False) -> PlannedTraining:
     With `is_tested`, its features also cover the test split.
     """
     method_class = method_type(run.method.name)
-    config = method_class.own_stage(run)
+    config = method_class.stage_config(run)
     first_pass = plan_stages(run.model_copy(update={"retrain": False})) if run.retrain else None
     parents = {role: plan_stages(parent) for role, parent in method_class.parents(run).items()}
-    key = digest([config.stage_inputs(), [stage.key for stage in (first_pass, *parents.values()) if stage]])
+    key = json_digest([config.stage_inputs(), [stage.key for stage in (first_pass, *parents.values()) if stage]])
 
     reads_train = method_class.trains or config.backbone.frozen
     reads = {"train": reads_train, "val": reads_train or not run.retrain, "test": is_tested}
@@ -91,4 +91,4 @@ def _frozen_key(config: RunConfig) -> str:
     network = backbone.model_dump(include={"name", "pretrained", "norm", "pixel_statistics"})
     fitted_on = [config.subset.model_dump(), config.retrain] if is_fitted else None
     view = [config.image_size, config.crop_fraction, config.precision, config.init_from]
-    return digest([network, view, fitted_on, config.seed if is_seeded else None])
+    return json_digest([network, view, fitted_on, config.seed if is_seeded else None])

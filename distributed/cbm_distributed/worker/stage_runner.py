@@ -12,29 +12,29 @@ import torch
 from cbm_core.batch import Batch
 from cbm_core.config import RunConfig
 from cbm_core.errors import CbmError, Damaged
-from cbm_core.evaluation.collecting import Columns, collect
-from cbm_core.evaluation.metrics import Metrics, evaluate, selection_metric
+from cbm_core.evaluation.collecting import Columns, collect_rows
+from cbm_core.evaluation.metrics import Metrics, evaluate_predictor, selection_metric
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.label_noise.annotations import Question
-from cbm_core.label_noise.verdicts import judge_answers
+from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.image_targets import OnConsensus
-from cbm_core.models.method import Encoded, Method, Parents, Predictor, Solved
+from cbm_core.models.image_targets import ConsensusMethod
+from cbm_core.models.method import EncodedRows, Method, Parents, Predictor, SolvedMethod
 from cbm_core.ranks import Worker
-from cbm_core.saved.model import place
+from cbm_core.saved.model import move_to_device
 from cbm_core.storage.files import Location
 from cbm_core.storage.stages import Stage
 from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, snapshot
 from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
-from cbm_core.training.loop import Loop, Splits
-from cbm_distributed.worker.enough_val import too_little_val
+from cbm_core.training.loop import Loop, TrainingData
 from cbm_distributed.worker.features import fit_feature_statistics
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import InitialMethod, initial_method
-from cbm_distributed.worker.judges import FoldTrainer, out_of_fold
-from cbm_distributed.worker.stage_data import StageData, encoded
+from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
+from cbm_distributed.worker.stage_data import StageData, encode_samples
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining, plan_stages
+from cbm_distributed.worker.val_size import why_val_is_too_small
 from cbm_shards.format.annotators import annotators_of
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
@@ -105,7 +105,7 @@ class StageRunner:
         }
         stage = Stage(self.store, config.method.name, inputs)
         worker = replace(self.worker, emit=_prefixed(self.worker.emit, f"{role}retrain/" if first_pass else role))
-        place(method, config, worker.ranks)
+        move_to_device(method, config, worker.ranks)
         stage_data = StageData(method.predictor.encoder, config, self.dataset, self.store, worker, self.fold)
 
         def build() -> dict[str, Any]:
@@ -114,10 +114,12 @@ class StageRunner:
             if (role or parents or first_pass) and method.trains:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
-            if isinstance(method, Solved) and not (method.trains and (config.head_start == "random" or initial.source)):
+            if isinstance(method, SolvedMethod) and not (
+                method.trains and (config.head_start == "random" or initial.source)
+            ):
                 _solve(method, stage_data)
-            if isinstance(method, OnConsensus):
-                _take_consensus(method, stage_data, self.without_fold)
+            if isinstance(method, ConsensusMethod):
+                _take_consensus(method, stage_data, self.train_without_fold)
             if method.trains:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
@@ -127,14 +129,14 @@ class StageRunner:
 
         cursor, val, weights = stage.ensure(build, partial(_read_stage, stage), worker.ranks, worker.emit)
         method.load_state_dict(weights)
-        if self.halving and worker.ranks.leads:
+        if self.halving and worker.ranks.is_leader:
             self.halving.record_finished(role, cursor)
         for point in cursor.history:  # the run's history may lack some, or all if another run built the stage
             worker.emit(point)
         val = first_pass.val if first_pass else val
         return TrainedStage(method, stage_data, stage.key, cursor.kept_epoch, val)
 
-    def without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
+    def train_without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
         """Train or reuse a run of `config` that leaves out the images of `fold`. Return its predictor and data."""
         runner = StageRunner(self.dataset, self.store, self.worker, fold=fold, reuses_only=self.reuses_only)
         trained = runner.train(plan_stages(config), f"fold{fold.number + 1}/")
@@ -153,7 +155,7 @@ class StageRunner:
         else:
             initial = initial_method(planned.config, self.dataset.schema, self.store)
             method = initial.method
-            place(method, planned.config, self.worker.ranks)
+            move_to_device(method, planned.config, self.worker.ranks)
             stage_data = StageData(method.predictor.encoder, planned.config, self.dataset, self.store, self.worker)
             if not initial.source:
                 _fit_pixel_statistics(method, stage_data)
@@ -194,7 +196,7 @@ def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) ->
     if not initial.source:
         _fit_pixel_statistics(method, stage_data)
     method.prepare(stage_data.with_unlabelled(as_features=False, or_parent=True).annotations, parents)
-    if initial.source and (method.trains or not isinstance(method, Solved)):
+    if initial.source and (method.trains or not isinstance(method, SolvedMethod)):
         initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)
     if not initial.source and stage_data.config.backbone.frozen:
         features = stage_data.training_samples(as_features=True).features
@@ -202,7 +204,7 @@ def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) ->
         fit_feature_statistics(stage_data.encoder, features)
 
 
-def _solve(method: Solved[Any], stage_data: StageData) -> None:
+def _solve(method: SolvedMethod[Any], stage_data: StageData) -> None:
     """Fit the method's heads directly on stored features, with its solver.
 
     Only the leader solves, so that all ranks start from the same numbers.
@@ -211,31 +213,31 @@ def _solve(method: Solved[Any], stage_data: StageData) -> None:
     row_limit = method.rows_to_solve_on()
     encoder = stage_data.encoder.eval()
 
-    def on_device(samples: Samples) -> Encoded:
-        rows = encoded(encoder, samples, stage_data.config, worker, row_limit)
+    def on_device(samples: Samples) -> EncodedRows:
+        rows = encode_samples(encoder, samples, stage_data.config, worker, row_limit)
         return rows.to(worker.ranks.device)
 
     train = on_device(stage_data.with_unlabelled(as_features=True))
     val = None
-    if stage_data.validation_loader() and not too_little_val(stage_data.dataset, stage_data.config, "label"):
+    if stage_data.validation_loader() and not why_val_is_too_small(stage_data.dataset, stage_data.config, "label"):
         val = on_device(stage_data.samples("val", as_features=True))
-        if too_little_val(stage_data.dataset, stage_data.config, "concepts"):
+        if why_val_is_too_small(stage_data.dataset, stage_data.config, "concepts"):
             val = val._replace(concepts=torch.full_like(val.concepts, torch.nan))
-    if worker.ranks.leads and (sentence := method.solve(train, val)):
+    if worker.ranks.is_leader and (sentence := method.solve(train, val)):
         worker.emit(Notice(sentence))
     heads = {name: tensor for name, tensor in method.state_dict().items() if not name.startswith("predictor.encoder.")}
     method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
 
 
-def _take_consensus(method: OnConsensus[Any], stage_data: StageData, train_fold: FoldTrainer) -> None:
+def _take_consensus(method: ConsensusMethod[Any], stage_data: StageData, train_fold: FoldTrainer) -> None:
     """Give `method` its targets: the consensus of the annotators' labels and of out-of-fold predictions."""
     ranks = stage_data.worker.ranks
     rows = stage_data.training_samples(as_features=False).annotations
-    logits = out_of_fold(stage_data, train_fold, method.config.folds, concepts=False).label
+    logits = predict_out_of_fold(stage_data, train_fold, method.config.folds, concepts=False).label
     targets = torch.empty(0), torch.empty(0)
-    if ranks.leads and logits is not None:
+    if ranks.is_leader and logits is not None:
         annotators = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
-        consensus = judge_answers([Question(logits, torch.from_numpy(rows.label).long())], annotators)
+        consensus = score_annotations([Question(logits, torch.from_numpy(rows.label).long())], annotators)
         targets = consensus.likeliest, consensus.chances
     method.take_consensus(*ranks.from_leader(targets))
 
@@ -256,15 +258,17 @@ def _fit(
     worker = stage_data.worker
     schema = stage_data.dataset.schema
     rows = stage_data.training_samples(as_features=False).annotations
-    splits = Splits(schema, train, val, train.has_fixed_rows, class_weights(stage_data.config, schema.label, rows))
+    splits = TrainingData(
+        schema, train, val, train.has_fixed_rows, class_weights(stage_data.config, schema.label, rows)
+    )
     config = stage_data.config
     if val and (
-        reason := too_little_val(stage_data.dataset, config, selection_metric(config, schema, method.predictor))
+        reason := why_val_is_too_small(stage_data.dataset, config, selection_metric(config, schema, method.predictor))
     ):
         worker.emit(Notice(f"The last epoch will be kept: {reason}.", warning=True))
         config = config.model_copy(update={"select": "last", "patience": None})
     loop = Loop(method, config, splits, Checkpoints(stage.scratch), worker.ranks, worker.emit, worker.stop_request)
-    with train.kept_ready(), val.kept_ready() if val else nullcontext():
+    with train.keep_decoders_running(), val.keep_decoders_running() if val else nullcontext():
         cursor = loop.run(stop_after, before_epoch)
     worker.emit(Notice(f"Kept epoch {cursor.kept_epoch}."))
     return cursor
@@ -282,14 +286,18 @@ def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics
             logits = batch.per_row(predictor(batch.image).concept_logits)
             return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
 
-        rows = collect(per_row, stage_data.unaugmented_training_loader(), ranks, emit, "intervention values")
+        rows = collect_rows(per_row, stage_data.unaugmented_training_loader(), ranks, emit, "intervention values")
         one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
         predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
-    if ranks.leads:
+    if ranks.is_leader:
         save_tensors(stage.folder / "weights.safetensors", method.state_dict())
     val = stage_data.validation_loader()
     schema = stage_data.dataset.schema
-    return evaluate(predictor, schema, val, ranks, emit, "val", stage_data.config.metrics).metrics if val else None
+    return (
+        evaluate_predictor(predictor, schema, val, ranks, emit, "val", stage_data.config.metrics).metrics
+        if val
+        else None
+    )
 
 
 def _prefixed(emit: Emit, prefix: str) -> Emit:

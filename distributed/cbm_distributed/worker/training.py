@@ -12,15 +12,22 @@ import torch
 
 from cbm_core.config import PrivilegedConfig, RunConfig
 from cbm_core.errors import Diverged, UserError
-from cbm_core.evaluation.metrics import Evaluation, Metrics, evaluate, main_metrics, measured_metrics, selection_metric
+from cbm_core.evaluation.metrics import (
+    Evaluation,
+    Metrics,
+    evaluate_predictor,
+    main_metrics,
+    measured_metrics,
+    selection_metric,
+)
 from cbm_core.events import Emit, Notice
-from cbm_core.gpus import check_device, explaining_memory
+from cbm_core.gpus import check_device, explain_out_of_memory
 from cbm_core.models.contract import check_predictor
-from cbm_core.models.image_targets import OnConsensus
+from cbm_core.models.image_targets import ConsensusMethod
 from cbm_core.models.precision import resolved_precision
-from cbm_core.plugins.registry import find
+from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Ranks, Worker
-from cbm_core.saved.model import SavedModel, for_inference, load_model, place
+from cbm_core.saved.model import SavedModel, load_model, move_to_device, with_inference_precision
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, write_json
 from cbm_core.training.class_weights import class_weights
@@ -29,11 +36,11 @@ from cbm_distributed.worker.final_model import required_bit_depth, write_answer_
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import initial_method
 from cbm_distributed.worker.split_scores import score_run
-from cbm_distributed.worker.stage_data import chosen_samples, open_loader
+from cbm_distributed.worker.stage_data import apply_subset, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_shards.format.annotators import annotator_column
-from cbm_shards.format.concept_coverage import classes_without_concepts, concept_coverage, coverage_sentence
+from cbm_shards.format.concept_coverage import concept_coverage, coverage_sentence, warn_of_classes_without_concepts
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.loading.controls import used_columns
 from cbm_shards.loading.ffcv_library import check_ffcv
@@ -42,7 +49,7 @@ from cbm_shards.loading.privileged_checks import check_privileged
 INFERENCE_MEMORY_ADVICE = "Use a GPU with more free memory, or --gpus-per-worker 0."
 
 
-class Checked(NamedTuple):
+class PreflightResult(NamedTuple):
     """What `preflight` has found out about a run."""
 
     weights: str | None  # the checksum of the initial weights, or None if they are random
@@ -50,7 +57,7 @@ class Checked(NamedTuple):
     measured: list[str]  # the names of all metrics by which models can be chosen
 
 
-def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> Checked:
+def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) -> PreflightResult:
     """Check a config against the data, and download any weights, once and before any worker starts.
 
     Args:
@@ -68,7 +75,7 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     dataset.verify(checksums=False)
     if config.loader == "ffcv":
         check_ffcv(dataset)
-    train = chosen_samples(dataset.samples("train"), "train", config)
+    train = apply_subset(dataset.samples("train"), "train", config)
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
     if config.retrain and "val" not in dataset.manifest.splits:
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
@@ -79,21 +86,21 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     class_weights(config, dataset.schema.label, train.annotations)
     initial = initial_method(config, dataset.schema, store)
     method = initial.method
-    if find("method", config.method.name):
+    if find_plugin("method", config.method.name):
         check_predictor(method.predictor, config.method.name)
     selection_metric(config, dataset.schema, method.predictor)
     for size in set(config.train_sizes):
-        method.predictor.encoder.width_at(size, "train_sizes")
+        method.predictor.encoder.output_width_at(size, "train_sizes")
     if config.compile and not method.can_compile:
         emit(Notice(f"{config.method.name} cannot be compiled, so compile=true changes nothing.", warning=True))
     if config.optimizer.backbone_lr and config.backbone.frozen:
         emit(Notice("The backbone is frozen, so optimizer.backbone_lr changes nothing.", warning=True))
-    if isinstance(method, OnConsensus):
+    if isinstance(method, ConsensusMethod):
         annotator_column(dataset.schema, method.config.annotator, "method.annotator")
     if method.needs_concepts:
         for sentence in filter(None, [coverage_sentence(concept_coverage(dataset)), dataset.schema.labelling_note]):
             emit(Notice(sentence))
-        for warning in classes_without_concepts(dataset):
+        for warning in warn_of_classes_without_concepts(dataset):
             emit(Notice(warning, warning=True))
     elif dataset.manifest.unlabelled:
         emit(Notice(f"{config.method.name} learns no concepts, so it does not use the images without a label."))
@@ -110,7 +117,7 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         emit(Notice(f"{text} it is no more than the baseline.", warning=True))
     main = main_metrics(dataset.schema, method.predictor)
     measured = measured_metrics(config, dataset.schema, method.predictor)
-    return Checked(initial.checksum, main, measured)
+    return PreflightResult(initial.checksum, main, measured)
 
 
 def train_run(
@@ -135,12 +142,12 @@ def train_run(
     with torch_settings(config, worker):
         trained = StageRunner(dataset, store, worker, halving).train(plan_stages(config))
         metrics = score_run(trained, run, worker)
-        bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.leads else None
+        bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.is_leader else None
         model = SavedModel(
             trained.method.predictor, dataset.schema, config, trained.epoch, dataset.manifest.image_reading, bit_depth
         )
         write_answer_model(model, trained.stage_data, run)
-    if worker.ranks.leads:
+    if worker.ranks.is_leader:
         model.save(run)
         write_json(run / "metrics.json", metrics)
     return metrics
@@ -178,8 +185,10 @@ def evaluate_run(
         if not (is_known := samples.annotations.has_known_labels()).all():  # `cbm evaluate --shared` reports them
             samples = samples.take(np.flatnonzero(is_known))
         loader = open_loader(samples, model.config, worker)
-        plugin_metrics = [name for name in model.config.metrics if find("metric", name)]
-        return evaluate(model.predictor, schema, loader, worker.ranks, worker.emit, split, plugin_metrics, per_class)
+        plugin_metrics = [name for name in model.config.metrics if find_plugin("metric", name)]
+        return evaluate_predictor(
+            model.predictor, schema, loader, worker.ranks, worker.emit, split, plugin_metrics, per_class
+        )
 
 
 @contextmanager
@@ -187,7 +196,9 @@ def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
     """Load the model in the folder `run` onto the worker's device, and yield it under `torch_settings`."""
     model = load_model(run)
     with torch_settings(model.config, worker, trains=False):
-        place(model.predictor, for_inference(model.config, worker.ranks), Ranks(device=worker.ranks.device))
+        move_to_device(
+            model.predictor, with_inference_precision(model.config, worker.ranks), Ranks(device=worker.ranks.device)
+        )
         yield model
 
 
@@ -213,7 +224,7 @@ def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> It
     try:
         with (
             torch_threads(worker.training_threads),
-            explaining_memory(_memory_advice(config, worker) if trains else INFERENCE_MEMORY_ADVICE),
+            explain_out_of_memory(_memory_advice(config, worker) if trains else INFERENCE_MEMORY_ADVICE),
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         ):
             yield

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_jobs.analyses.results import ConfusionMatrices, EvaluationResult, LeakageResult, ProbeResult
 from cbm_jobs.common.tables import print_metrics, print_rows
 
@@ -35,7 +35,7 @@ def _print_recalls(matrices: ConfusionMatrices) -> None:
 
     def recall_cells(value: str, counts: Mapping[str, Any]) -> dict[str, Any]:
         mistakes = (f"{name} ({count:,})" for name, count in counts["predicted"].items() if name != value)
-        return {"count": counts["count"], "recall": counts["recall"], "taken for": some(mistakes, 3)}
+        return {"count": counts["count"], "recall": counts["recall"], "taken for": short_list(mistakes, 3)}
 
     of_concepts = [
         {"concept": concept, "value": value, **recall_cells(value, counts)}

@@ -4,27 +4,21 @@ from functools import partial
 from typing import Any, cast
 
 from cbm_core.config import SubsetConfig
-from cbm_core.errors import UserError, some
-from cbm_core.evaluation.confusion import missed_classes, missed_sentence
+from cbm_core.errors import UserError, short_list
+from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
 from cbm_core.evaluation.metrics import Evaluation
 from cbm_core.events import Emit, Notice
-from cbm_core.plugins.registry import find
+from cbm_core.plugins.registry import find_plugin
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import (
-    Analysis,
-    data_to_score,
-    launch_for,
-    record,
-    warn_if_model_labelled,
-    warn_if_trained_on,
-)
+from cbm_jobs.analyses.analysis import Analysis, store_analyses
 from cbm_jobs.analyses.confusion_plots import draw_confusions
 from cbm_jobs.analyses.results import EvaluationResult
+from cbm_jobs.analyses.run_data import make_launch, open_data_to_score, warn_if_model_labelled, warn_if_trained_on
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
@@ -69,9 +63,9 @@ def evaluate(
     """
     run = find_run(run)
     model = load_model(run)
-    dataset, suffix = data_to_score(run, data, split, quiet)
+    dataset, suffix = open_data_to_score(run, data, split, quiet)
     schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts, shared)
-    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
+    launch = make_launch(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         if model.predictor.predicts_concepts:
@@ -80,16 +74,22 @@ def evaluate(
             emit(Notice(f"This scores all of {split}, of which the run used a subset."))
         if shared:
             _warn_of_what_is_not_shared(Dataset(dataset.folder, schema), dataset.schema, split, emit)
-        if absent := [name for name in model.config.metrics if not find("metric", name)]:
-            emit(Notice(f"These metrics are left out, since no --plugin defines them: {some(absent)}.", warning=True))
+        if absent := [name for name in model.config.metrics if not find_plugin("metric", name)]:
+            emit(
+                Notice(
+                    f"These metrics are left out, since no --plugin defines them: {short_list(absent)}.", warning=True
+                )
+            )
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
 
-        evaluation = launch(partial(evaluate_run, locate(run), dataset.folder, schema, split, per_class=True), emit)
+        evaluation = launch(
+            partial(evaluate_run, to_location(run), dataset.folder, schema, split, per_class=True), emit
+        )
         matrices = evaluation.per_class
         assert matrices is not None
         if missed := missed_classes(matrices["label"]):
-            emit(Notice(missed_sentence(missed, split), warning=True))
+            emit(Notice(describe_missed_classes(missed, split), warning=True))
         if shared:
             scored_concepts = {name: scores for name, scores in evaluation.per_concept.items() if scores["count"]}
             evaluation = evaluation._replace(per_concept=scored_concepts)
@@ -98,7 +98,7 @@ def evaluate(
             analyses.append(_confusion_analysis(f"confusion-{split}{suffix}", matrices, schema.label.name))
         elif per_class:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
-        record(analyses, run, emit)
+        store_analyses(analyses, run, emit)
 
     result: dict[str, Any] = dict(evaluation.metrics)
     if per_concept:
@@ -117,13 +117,15 @@ def _warn_of_what_is_not_shared(scored: Dataset, data_schema: Schema, split: str
     if not is_known.any():
         raise UserError(f"The model knows the class of no {split} image.")
     if not is_known.all():
-        classes = some([name for name in data_schema.label.classes if name not in scored.schema.label.classes], 4)
+        classes = short_list([name for name in data_schema.label.classes if name not in scored.schema.label.classes], 4)
         text = f"{(~is_known).sum():,} of {len(is_known):,} images are left out, for their classes: {classes}."
         emit(Notice(text, warning=True))
     of_model = {concept.name for concept in scored.schema.concepts}
     of_data = {concept.name for concept in data_schema.concepts}
     if of_model and of_model != of_data:
-        text = f"These concepts are left out, since only one side has them: {some(sorted(of_model ^ of_data), 4)}."
+        text = (
+            f"These concepts are left out, since only one side has them: {short_list(sorted(of_model ^ of_data), 4)}."
+        )
         emit(Notice(text, warning=True))
 
 
@@ -134,10 +136,10 @@ def _metrics_analysis(name: str, evaluation: Evaluation) -> Analysis:
         table = [{"concept": concept, **scores} for concept, scores in evaluation.per_concept.items()]
         worst_first = sorted(table, key=lambda row: -row.get("error", row.get("rmse", 0)))
         columns = ["error", "macro_f1", "auc", "rmse"]
-        plot = partial(plots.bars, worst_first, "concept", columns, f"{name}: worst concepts first")
+        plot = partial(plots.bar_chart, worst_first, "concept", columns, f"{name}: worst concepts first")
     else:
         table = [{"metric": metric, "value": value} for metric, value in evaluation.metrics.items()]
-        plot = partial(plots.bars, [row for row in table if row["metric"] != "count"], "metric", ["value"], name)
+        plot = partial(plots.bar_chart, [row for row in table if row["metric"] != "count"], "metric", ["value"], name)
     return Analysis(name, {**evaluation.metrics, "concepts": evaluation.per_concept}, table, [evaluation.metrics], plot)
 
 

@@ -10,25 +10,24 @@ from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import schema_for_scoring
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import (
-    Analysis,
-    data_to_score,
-    feature_store,
-    launch_for,
-    record,
+from cbm_jobs.analyses.analysis import Analysis, store_analyses
+from cbm_jobs.analyses.display import leakage_table
+from cbm_jobs.analyses.results import LeakageResult
+from cbm_jobs.analyses.run_data import (
+    make_launch,
+    open_data_to_score,
+    open_feature_store,
     warn_if_model_labelled,
     warn_if_trained_on,
 )
-from cbm_jobs.analyses.display import leakage_table
-from cbm_jobs.analyses.results import LeakageResult
 from cbm_jobs.analyses.worker import measure_run_leakage
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, Seed, SplitName
 from cbm_jobs.common.terminal import terminal
-from cbm_shards.format.concept_coverage import has_concepts, is_mostly_unknown
+from cbm_shards.format.concept_coverage import describe_low_coverage, has_concepts
 
 FEWEST_IMAGES = 30  # with concepts, for a verdict
 STRONG_RANDOM_CONCEPTS = 0.75  # if they reach this share of the model's skill, its score alone proves nothing
@@ -77,16 +76,16 @@ def leakage(
         raise UserError(
             f"A {model.config.method.name} model has no bottleneck, so its prediction rests on no concepts."
         )
-    dataset, suffix = data_to_score(run, data, split, quiet)
+    dataset, suffix = open_data_to_score(run, data, split, quiet)
     if not dataset.schema.concepts or "train" not in dataset.manifest.splits:
         raise UserError(f"The controls are fitted on a train split with concepts, and {dataset.folder} has none.")
-    shortage = is_mostly_unknown(dataset, split)  # a sentence, if few images have concepts
+    shortage = describe_low_coverage(dataset, split)  # a sentence, if few images have concepts
     if shortage and has_concepts(dataset.samples(split).annotations).sum() < FEWEST_IMAGES:
         raise UserError(f"{shortage}, and a verdict takes {FEWEST_IMAGES}. Label more, or try --split train.")
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    folder = RunFolder(locate(run))
-    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
-    with terminal(quiet) as emit, feature_store(folder) as store:
+    folder = RunFolder(to_location(run))
+    launch = make_launch(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
+    with terminal(quiet) as emit, open_feature_store(folder) as store:
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
         if shortage:
@@ -95,8 +94,8 @@ def leakage(
         result = cast(LeakageResult, {**measured, "sentence": _explain_verdict(measured)})
         table = leakage_table(result)
         title = f"{folder.path.name}: {VERDICT_TEXTS[result['verdict']]}"
-        plot = partial(plots.bars, table, "with", [result["metric"]], title)
-        record(Analysis(f"leakage-{split}{suffix}", result, table, [result["figures"]], plot), run, emit)
+        plot = partial(plots.bar_chart, table, "with", [result["metric"]], title)
+        store_analyses(Analysis(f"leakage-{split}{suffix}", result, table, [result["figures"]], plot), run, emit)
     return result
 
 

@@ -8,20 +8,14 @@ from cbm_core.evaluation.probes import concept_cost
 from cbm_core.events import Emit
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import Location, locate
+from cbm_core.storage.files import Location, to_location
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
-from cbm_jobs.analyses.analysis import (
-    Analysis,
-    data_to_score,
-    launch_for,
-    record,
-    warn_if_model_labelled,
-    warn_if_trained_on,
-)
+from cbm_jobs.analyses.analysis import Analysis, store_analyses
 from cbm_jobs.analyses.display import probe_table
 from cbm_jobs.analyses.results import ProbeResult
-from cbm_jobs.analyses.worker import probe_run
+from cbm_jobs.analyses.run_data import make_launch, open_data_to_score, warn_if_model_labelled, warn_if_trained_on
+from cbm_jobs.analyses.worker import fit_layer_probes
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath
 from cbm_jobs.common.terminal import terminal
@@ -57,19 +51,19 @@ def probe(
     """
     run = find_run(run)
     config = load_model(run).config
-    dataset, suffix = data_to_score(run, data, None, quiet)
+    dataset, suffix = open_data_to_score(run, data, None, quiet)
     splits = dataset.manifest.splits
     if not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")
     if "train" not in splits or len(splits) < 2:
         raise UserError("Probes need a train split to be fitted on, and a val or test split to be scored on.")
-    launch = launch_for(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
+    launch = make_launch(run, dataset, resolve_resources(workers, cpus_per_worker, gpus_per_worker))
     with terminal(quiet) as emit:
         warn_if_model_labelled(dataset.schema, dataset.schema, emit)
         for split in splits:
             warn_if_trained_on(run, config, dataset, split, emit)
-        analysis = probe_analysis(locate(run), dataset, f"probe{suffix}", launch, emit)
-        record(analysis, run, emit)
+        analysis = probe_analysis(to_location(run), dataset, f"probe{suffix}", launch, emit)
+        store_analyses(analysis, run, emit)
     return cast(ProbeResult, analysis.result)
 
 
@@ -87,10 +81,10 @@ def probe_analysis(
         layer: The only layer to probe. By default, all are probed.
     """
     splits = dataset.manifest.splits
-    layers = launch(partial(probe_run, run, dataset.folder, layer), emit)
+    layers = launch(partial(fit_layer_probes, run, dataset.folder, layer), emit)
     best = min(layers, key=lambda scores: concept_cost(scores["val"]))["layer"] if "val" in splits else None
     result: ProbeResult = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
     table = probe_table(result)
     title = f"{run.name}: linear probes, on {result['split']}"
-    plot = partial(plots.bars, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
+    plot = partial(plots.bar_chart, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)
     return Analysis(name, result, table, table, plot)

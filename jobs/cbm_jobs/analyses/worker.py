@@ -9,31 +9,31 @@ import torch
 from torch import Tensor
 
 from cbm_core.errors import UserError
-from cbm_core.evaluation.collecting import collect
+from cbm_core.evaluation.collecting import collect_rows
 from cbm_core.evaluation.leakage import measure_leakage
-from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
+from cbm_core.evaluation.probes import TRUE_CONCEPTS, layer_activations, probe_layer
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.method import Encoded
+from cbm_core.models.method import EncodedRows
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
-from cbm_distributed.worker.judges import predictions
-from cbm_distributed.worker.stage_data import encoded, open_loader
+from cbm_distributed.worker.judges import predict_samples
+from cbm_distributed.worker.stage_data import encode_samples, open_loader
 from cbm_distributed.worker.training import opened_model, torch_threads
 from cbm_jobs.analyses.results import LayerProbe
-from cbm_shards.format.concept_coverage import is_mostly_unknown
+from cbm_shards.format.concept_coverage import describe_low_coverage
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Samples
 
 
-def encoded_rows(
+def encode_split(
     model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker, most: int | None = None
-) -> Encoded:
+) -> EncodedRows:
     """Return the encoder's features, the label and the concepts for each annotation row of a split.
 
     Args:
@@ -45,7 +45,7 @@ def encoded_rows(
         most: A limit on how much of the split is encoded. By default there is none.
     """
     samples = _samples_with_features(model, dataset, split, store, worker)
-    return encoded(model.predictor.encoder, samples, model.config, worker, most)
+    return encode_samples(model.predictor.encoder, samples, model.config, worker, most)
 
 
 def _samples_with_features(model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker) -> Samples:
@@ -57,7 +57,7 @@ def _samples_with_features(model: SavedModel, dataset: Dataset, split: str, stor
 def _concept_logits(model: SavedModel, dataset: Dataset, split: str, store: Location, worker: Worker) -> Tensor:
     """Return the model's concept logits (images, units) for a split."""
     samples = _samples_with_features(model, dataset, split, store, worker)
-    logits = predictions(model.predictor, samples, model.config, worker, f"{split} concepts").concept_logits
+    logits = predict_samples(model.predictor, samples, model.config, worker, f"{split} concepts").concept_logits
     assert logits is not None
     return logits
 
@@ -81,12 +81,12 @@ def measure_run_leakage(
     dataset = Dataset(data, schema)
     with opened_model(run, worker) as model:
 
-        def usable_rows(name: str, most: int | None) -> Encoded | None:
-            if not is_mostly_unknown(dataset, name):
-                return encoded_rows(model, dataset, name, store, worker, most)
-            rows = encoded_rows(model, dataset, name, store, worker)
+        def usable_rows(name: str, most: int | None) -> EncodedRows | None:
+            if not describe_low_coverage(dataset, name):
+                return encode_split(model, dataset, name, store, worker, most)
+            rows = encode_split(model, dataset, name, store, worker)
             known = (~rows.concepts.isnan().all(1)).nonzero()[:most, 0]
-            return Encoded(rows.features[known], rows.label[known], rows.concepts[known]) if len(known) else None
+            return EncodedRows(rows.features[known], rows.label[known], rows.concepts[known]) if len(known) else None
 
         train = usable_rows("train", MOST_ROWS_TO_SOLVE)
         scored = usable_rows(split, None)
@@ -98,7 +98,7 @@ def measure_run_leakage(
         return measure_leakage(model.predictor.cpu(), train, val, scored, seed)
 
 
-def probe_run(run: Location, data: Location, only_layer: str | None, worker: Worker) -> list[LayerProbe]:
+def fit_layer_probes(run: Location, data: Location, only_layer: str | None, worker: Worker) -> list[LayerProbe]:
     """Fit a linear probe for the concepts to each layer of a run's model. The ranks divide the layers between them.
 
     Args:
@@ -115,9 +115,9 @@ def probe_run(run: Location, data: Location, only_layer: str | None, worker: Wor
     with opened_model(run, worker) as model:
         for split in dataset.manifest.splits:
             loader = open_loader(dataset.samples(split), model.config, worker)
-            per_row = partial(activations, model.predictor)
-            splits[split] = collect(per_row, loader, worker.ranks, worker.emit, f"{split} activations")
-    layers = [name for name in splits["train"] if name != TRUTH and only_layer in (None, name)]
+            per_row = partial(layer_activations, model.predictor)
+            splits[split] = collect_rows(per_row, loader, worker.ranks, worker.emit, f"{split} activations")
+    layers = [name for name in splits["train"] if name != TRUE_CONCEPTS and only_layer in (None, name)]
     local_layers = layers[worker.ranks.rank :: worker.ranks.size]
     local_scores = {}
     with torch_threads(worker.threads):
@@ -131,7 +131,7 @@ def probe_run(run: Location, data: Location, only_layer: str | None, worker: Wor
     ]
 
 
-def extremes_run(
+def find_extreme_images(
     run: Location, data: Location, split: str, store: Location, count: int, worker: Worker
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Find the images on which each unit of a run's bottleneck is highest, and those on which it is lowest.
@@ -153,7 +153,9 @@ def extremes_run(
     return values.topk(count).indices.tolist(), values.topk(count, largest=False).indices.tolist()
 
 
-def doubts_run(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> Tensor:
+def measure_concept_uncertainty(
+    run: Location, data: Location, schema: Schema, store: Location, worker: Worker
+) -> Tensor:
     """Return how uncertain a run's model is about each concept of each training image (images, concepts).
 
     The measure is the entropy in bits. A real concept has none, so it gets the tanh of its distance from the mean.

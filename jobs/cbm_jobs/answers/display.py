@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_jobs.common.tables import print_rows
 
 ROUTES = {"classes": "go around the bottleneck, straight to the classes", "concepts": "move the concepts"}
@@ -24,7 +24,7 @@ def print_interventions(result: Mapping[str, Any]) -> None:
         print(f"\n{_describe_answer_model(settings)}")
         for kind, trust in settings["trust"].items():
             ranked = [f"{name or 'blank'} {trust[name]:.2f}" for name in sorted(trust, key=trust.get)]
-            print(f"Trust by {kind}, the least first, where 1 is average: {some(ranked)}.")
+            print(f"Trust by {kind}, the least first, where 1 is average: {short_list(ranked)}.")
     if stopping := result.get("stopping"):
         print(_describe_stopping(stopping, has_costs=bool(settings and settings["costs"])))
 

@@ -15,10 +15,10 @@ from cbm_core.schema import Schema
 from cbm_core.storage.files import is_writable
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import feature_store
+from cbm_jobs.analyses.run_data import open_feature_store
+from cbm_jobs.answers.answer_tables import AnswerTable
 from cbm_jobs.answers.worker import FITTED_SPLITS, InterventionOptions, assume_on_worker, fit_on_worker
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.concept_cells import AnswerTable
 
 FEWEST_VAL_IMAGES = 20  # with people's answers. How far to believe people is chosen on those images
 NEVER_WRONG = (
@@ -85,7 +85,7 @@ def with_answer_model(
     stored = stored_answer_model(model, run.path)
     obstacle = _why_fitting_is_impossible(options)
     kept = stored if stored and stored.settings.rows else None
-    with feature_store(run) as store:
+    with open_feature_store(run) as store:
         fitted = None if obstacle else launch(partial(fit_on_worker, run.path, schema, store, options), emit)
         if fitted and options.people:
             if kept and kept.settings.is_of_people and kept.settings.rows > fitted.model.settings.rows:

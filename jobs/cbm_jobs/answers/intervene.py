@@ -11,39 +11,38 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cbm_core.answers.answer_file import check_use
-from cbm_core.answers.intervention_curves import Curve, Invisible, Policy, Stopping, harm
+from cbm_core.answers.intervention_curves import Curve, Invisible, Policy, Stopping, warning_if_answers_harm
 from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
-from cbm_core.methods._shared.concept_methods import WeightedConfig
-from cbm_core.models.bottleneck import Asking, Correctable
+from cbm_core.methods._shared.concept_methods import JointLossConfig
+from cbm_core.models.bottleneck import Correctable, CorrectableWithPolicy
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import (
-    Analysis,
-    data_to_score,
-    feature_store,
-    launch_for,
-    record,
+from cbm_jobs.analyses.analysis import Analysis, store_analyses
+from cbm_jobs.analyses.run_data import (
+    make_launch,
+    open_data_to_score,
+    open_feature_store,
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.answers.answer_tables import read_answers
 from cbm_jobs.answers.fitting import count_answered_images, question_settings, with_answer_model
-from cbm_jobs.answers.worker import InterventionOptions, intervene_run
+from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_jobs.common.parameter_types import AnswerUse, DataPath, InputFile, RunPath, Seed, Shown
-from cbm_jobs.common.plots import panels_of
+from cbm_jobs.common.plots import new_figure
 from cbm_jobs.common.terminal import terminal
-from cbm_shards.format.concept_coverage import is_mostly_unknown
+from cbm_shards.format.concept_coverage import describe_low_coverage
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.concept_cells import read_answers
 from cbm_shards.tables.table_files import TableFile
 
-ORDERS = 10
+DEFAULT_ORDERS = 10
 
 
 class InterventionResult(TypedDict):
@@ -74,7 +73,7 @@ def intervene(
     data: DataPath | None = None,
     split: str = "test",
     invisible: Literal["zero", "skip", "truth"] = "zero",
-    orders: int = ORDERS,
+    orders: int = DEFAULT_ORDERS,
     seed: Seed = 0,
     sheet: str | None = None,
     encoding: str | None = None,
@@ -130,7 +129,7 @@ def intervene(
     use = use or ("override" if answers is None else "evidence")
     check_use(model, use)
     _check_policy(model, policy)
-    dataset, suffix = data_to_score(run, data, split, quiet)
+    dataset, suffix = open_data_to_score(run, data, split, quiet)
     if answers is None and not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to take corrections from. Give people's with --answers.")
     val_data = _data_with_val(run, dataset, quiet)
@@ -149,13 +148,13 @@ def intervene(
             split = options.split
         warn_if_trained_on(run, model.config, dataset, split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
-        folder = RunFolder(locate(run))
-        launch = launch_for(run, dataset, resources)
+        folder = RunFolder(to_location(run))
+        launch = make_launch(run, dataset, resources)
         options = with_answer_model(folder, model, dataset, schema, options, new_settings, launch, emit)
         if val_data and split != "val":
             warn_if_trained_on(run, model.config, val_data, "val", emit)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
-        record(analysis, run, emit)
+        store_analyses(analysis, run, emit)
         if warning := analysis.result["warning"]:
             emit(Notice(warning, warning=True))
     return cast(InterventionResult, dict(analysis.result))
@@ -163,7 +162,7 @@ def intervene(
 
 def _check_policy(model: SavedModel, policy: str) -> None:
     """Raise if the model cannot order its questions by this policy."""
-    if policy == "learnt" and not isinstance(model.predictor, Asking):
+    if policy == "learnt" and not isinstance(model.predictor, CorrectableWithPolicy):
         raise UserError(
             f"Only intcem learns what to ask, and this is {model.config.method.name}. Use --policy informative."
         )
@@ -176,7 +175,7 @@ def _check_policy(model: SavedModel, policy: str) -> None:
 def _data_with_val(run: PathLike, scored: Dataset, quiet: bool) -> Dataset | None:
     """Return the scored data if it has a val split, or else the run's own data if that has one, or else None."""
     try:
-        dataset = scored if "val" in scored.manifest.splits else data_to_score(run, None, None, quiet)[0]
+        dataset = scored if "val" in scored.manifest.splits else open_data_to_score(run, None, None, quiet)[0]
     except UserError:  # the run's own data is gone
         return None
     return dataset if "val" in dataset.manifest.splits else None
@@ -233,14 +232,14 @@ def intervention_analysis(
         emit: Gets the progress.
         suffix: Is added to the name of the analysis, to tell other data from the run's own.
     """
-    with feature_store(run) as store:
-        job = partial(intervene_run, run.path, dataset.folder, schema, store, options)
+    with open_feature_store(run) as store:
+        job = partial(intervene_on_worker, run.path, dataset.folder, schema, store, options)
         result = {"policy": options.policy, "use": options.use, **launch(job, emit)}
     if options.answer_model:
         result["answer_model"] = options.answer_model.settings.model_dump(mode="json")
-    warning = harm(result["curve"], result["count"])
+    warning = warning_if_answers_harm(result["curve"], result["count"])
     result["warning"] = warning and f"{warning} {_advice_after_harm(method, options, dataset.schema)}"
-    if not options.people and (few := is_mostly_unknown(dataset, options.split)):
+    if not options.people and (few := describe_low_coverage(dataset, options.split)):
         result["warning"] = f"{few}, and the others are never corrected, so the curve says little."
     name = intervention_name(options) + suffix
     table = _curves_as_table(result)
@@ -250,7 +249,7 @@ def intervention_analysis(
 
 def _plot_curves(curves: Mapping[str, Curve], title: str) -> Figure:
     """Draw accuracy or RMSE against the number of answered groups, with a line for each use."""
-    figure, (axes,) = panels_of(1, 6.5, 4, title)
+    figure, (axes,) = new_figure(1, 6.5, 4, title)
     for use, curve in curves.items():
         metric = "rmse" if "rmse" in curve[0] else "accuracy"
         values = [point[metric] for point in curve]
@@ -282,7 +281,7 @@ def _advice_after_harm(method: MethodConfig, options: InterventionOptions, schem
         return "People make mistakes, and an override believes them all. Leave out --use override."
     if schema.model_labelled:
         return "Model-labelled values are often wrong, and an override believes them all. Try --use evidence."
-    if isinstance(method, WeightedConfig):
+    if isinstance(method, JointLossConfig):
         remedy = "a larger method.concept_weight" if method.concept_weight else "joint"
         return (
             f"Its label head does not read the bottleneck as these concepts. Try {remedy}, sequential or independent."
@@ -301,6 +300,6 @@ def intervention_name(options: InterventionOptions) -> str:
         parts.append("evidence")
     if options.invisible != "zero":
         parts.append(f"invisible-{options.invisible}")
-    if options.policy == "random" and (options.orders, options.seed) != (ORDERS, 0):
+    if options.policy == "random" and (options.orders, options.seed) != (DEFAULT_ORDERS, 0):
         parts.append(f"{options.orders}-orders-seed-{options.seed}")
     return "-".join(parts)

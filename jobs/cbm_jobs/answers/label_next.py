@@ -12,12 +12,12 @@ from cbm_core.errors import UserError
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import schema_for_scoring
-from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.files import to_location, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import data_of, feature_store, launch_for
-from cbm_jobs.analyses.worker import doubts_run
+from cbm_jobs.analyses.run_data import make_launch, open_feature_store, open_run_data
+from cbm_jobs.analyses.worker import measure_concept_uncertainty
 from cbm_jobs.common.parameter_types import DataPath, OutputFile, RunPath
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.dataset import Dataset
@@ -66,14 +66,14 @@ def label_next(
     """
     run = find_run(run)
     model = load_model(run)
-    path = locate(out)
+    path = to_location(out)
     if images < 1:
         raise UserError(f"--images must be at least 1, not {images}.")
     if path.exists():
         raise UserError(f"{out} exists, and may hold someone's answers. Choose another --out.")
     if not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts. Train sequential on those you have.")
-    packed = data_of(run, data)[0]
+    packed = open_run_data(run, data)[0]
     folder = packed.folder
     schema = schema_for_scoring(model.schema, packed.schema, with_concepts=True)
     if not schema.concepts:
@@ -88,8 +88,10 @@ def label_next(
             "`cbm report --split train`, and give the saved answers to --image-concepts or to `cbm concepts --answers`."
         )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
-    with terminal(quiet) as emit, feature_store(RunFolder(locate(run))) as store:
-        doubts = launch_for(run, dataset, resources)(partial(doubts_run, locate(run), folder, schema, store), emit)
+    with terminal(quiet) as emit, open_feature_store(RunFolder(to_location(run))) as store:
+        doubts = make_launch(run, dataset, resources)(
+            partial(measure_concept_uncertainty, to_location(run), folder, schema, store), emit
+        )
 
     classes = schema.label.classes
     label = rows.label[rows.first_row[:-1]]

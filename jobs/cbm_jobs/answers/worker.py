@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbm_core.answers.answer_model import AnswerModel, Answers
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
 from cbm_core.answers.assumed_people import val_rows_to_simulate
-from cbm_core.answers.fitting import FittedAnswerModels, PairedAnswers, Recorded, fit_answer_model
-from cbm_core.answers.intervention_curves import Cases, Interventions, Invisible, Policy, expert_answers
+from cbm_core.answers.evidence import UseName, create_evidence
+from cbm_core.answers.fitting import FittedAnswerModels, PairedAnswers, RecordedRows, fit_answer_model
+from cbm_core.answers.intervention_curves import AnsweredRows, Interventions, Invisible, Policy, expert_answers
 from cbm_core.answers.overrides import AdditiveAnswers, Override
-from cbm_core.answers.uses import UseName, create_evidence
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
-from cbm_distributed.worker.final_model import assumed_for
+from cbm_distributed.worker.final_model import assumed_answer_model_for
 from cbm_distributed.worker.training import opened_model, torch_threads
-from cbm_jobs.analyses.worker import encoded_rows
+from cbm_jobs.analyses.worker import encode_split
+from cbm_jobs.answers.answer_tables import AnswerTable
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.concept_cells import AnswerTable
 
 FITTED_SPLITS = ("train", "val")
 
@@ -60,11 +60,11 @@ def fit_on_worker(
     dataset = Dataset(options.val_data, schema)
     splits = [split for split in FITTED_SPLITS if split in dataset.manifest.splits]
     with opened_model(run, worker) as model:
-        val = encoded_rows(model, dataset, "val", store, worker)
+        val = encode_split(model, dataset, "val", store, worker)
     with torch_threads(worker.threads):
         annotations = [dataset.samples(split).annotations for split in splits]
         label = torch.from_numpy(np.concatenate([rows.label for rows in annotations])).to(val.label.dtype)
-        recorded = Recorded(label, torch.from_numpy(np.concatenate([rows.concepts for rows in annotations])))
+        recorded = RecordedRows(label, torch.from_numpy(np.concatenate([rows.concepts for rows in annotations])))
         paired = _pair_answers(dataset, splits, options)
         is_of_people = options.people is not None
         return fit_answer_model(model.predictor.cpu(), schema, recorded, paired, val.features, is_of_people)
@@ -84,12 +84,12 @@ def assume_on_worker(run: Location, data: Location, schema: Schema, store: Locat
     val = None
     with opened_model(run, worker) as model:
         if "val" in dataset.manifest.splits and not model.config.retrain:
-            val = encoded_rows(model, dataset, "val", store, worker, val_rows_to_simulate(schema))
+            val = encode_split(model, dataset, "val", store, worker, val_rows_to_simulate(schema))
     with torch_threads(worker.threads):
-        return assumed_for(model, dataset.samples("train"), val)
+        return assumed_answer_model_for(model, dataset.samples("train"), val)
 
 
-def intervene_run(
+def intervene_on_worker(
     run: Location, data: Location, schema: Schema, store: Location, options: InterventionOptions, worker: Worker
 ) -> dict[str, Any]:
     """Compute a run's intervention curve for each possible use of the answers.
@@ -140,7 +140,9 @@ def _pair_answers(dataset: Dataset, splits: list[str], options: InterventionOpti
     if people is None:
         truth = torch.from_numpy(np.concatenate([rows.concepts for rows in annotations]))
         is_invisible = torch.from_numpy(np.concatenate([dataset.is_invisible(split) for split in splits]))
-        return PairedAnswers(torch.arange(len(truth)), Answers(expert_answers(truth, is_invisible, options.invisible)))
+        return PairedAnswers(
+            torch.arange(len(truth)), ConceptAnswers(expert_answers(truth, is_invisible, options.invisible))
+        )
     answered_images = set(people.images)
     rows_of_image = {}
     start = 0
@@ -158,12 +160,12 @@ def _pair_answers(dataset: Dataset, splits: list[str], options: InterventionOpti
 
 def _encode_cases(
     model: SavedModel, dataset: Dataset, split: str, store: Location, options: InterventionOptions, worker: Worker
-) -> Cases:
+) -> AnsweredRows:
     """Return the rows of a split that have answers, each with the encoder's output for its image."""
-    encoded = encoded_rows(model, dataset, split, store, worker)
+    encoded = encode_split(model, dataset, split, store, worker)
     paired = _pair_answers(dataset, [split], options)
     rows = slice(None) if options.people is None else paired.rows
-    return Cases(encoded.features[rows], encoded.label[rows], paired.answers)
+    return AnsweredRows(encoded.features[rows], encoded.label[rows], paired.answers)
 
 
 def _order_for_each_row(by_use: Mapping[UseName, Interventions], options: InterventionOptions) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated
 
 from cbm_core.errors import CbmError
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_distributed.launch.ray_jobs import NoAccess, RayJobs
 from cbm_jobs.cluster.doctor_checks import run_all_checks
 from cbm_jobs.cluster.doctor_findings import CheckResult, DoctorResult, Finding
@@ -58,7 +58,7 @@ def doctor(
         findings = _check_cluster(address, data, out, quiet)
     else:
         with terminal(quiet) as emit:
-            findings = run_all_checks(locate(data) if data else None, locate(out) if out else None, emit)
+            findings = run_all_checks(to_location(data) if data else None, to_location(out) if out else None, emit)
     return {"passed": all(finding["status"] != "failed" for finding in findings), "findings": findings}
 
 

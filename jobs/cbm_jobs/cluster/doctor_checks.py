@@ -107,7 +107,10 @@ def _node_findings(
     """
     node = machine.name
     gpu = run_check(
-        "GPU", node, partial(hardware.gpus, machine.gpus, machine.are_gpus_in_use), "Check that nvidia-smi works here."
+        "GPU",
+        node,
+        partial(hardware.check_gpus, machine.gpus, machine.are_gpus_in_use),
+        "Check that nvidia-smi works here.",
     )
     count = torch.cuda.device_count() if gpu["status"] == "ok" else 0
     stores = []
@@ -131,7 +134,7 @@ def _node_findings(
     return [
         run_check("versions", node, partial(_check_versions, versions), ""),
         gpu,
-        run_check("cores", node, partial(hardware.cores, speed, count), "Try again on an idle node.", "warning"),
+        run_check("cores", node, partial(hardware.check_cores, speed, count), "Try again on an idle node.", "warning"),
         run_check("shared memory", node, partial(hardware.check_shared_memory, count), "Mount a tmpfs at /dev/shm."),
         run_check(
             "cache",

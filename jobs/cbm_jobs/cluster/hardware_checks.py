@@ -7,10 +7,10 @@ from itertools import chain, repeat
 
 import torch
 
-from cbm_core.gpus import kernel_fault
+from cbm_core.gpus import find_kernel_problem
 from cbm_core.machine import usable_cores
 from cbm_core.models.precision import autocast, resolved_precision
-from cbm_core.ranks import Worker, decoders_for
+from cbm_core.ranks import Worker, decoder_count
 from cbm_core.storage.files import Location
 from cbm_jobs.cluster.doctor_findings import CheckResult
 from cbm_shards import Loader
@@ -26,7 +26,7 @@ REDUCTIONS = 3
 LEAST_BYTES_PER_SECOND = 10**9  # below it, those gradients take a GPU longer to exchange than to compute
 
 
-def gpus(expected: int, are_in_use: bool = False) -> CheckResult:
+def check_gpus(expected: int, are_in_use: bool = False) -> CheckResult:
     """Check that each of the node's GPUs runs a kernel.
 
     `expected` is how many GPUs Ray was told that the node has. The check is skipped if they `are_in_use` by another
@@ -37,7 +37,7 @@ def gpus(expected: int, are_in_use: bool = False) -> CheckResult:
     if are_in_use:  # a second process might cost that job the memory that it needs
         return CheckResult("skipped", "Another job is using GPUs here.")
     for index in range(count):
-        if fault := kernel_fault(torch.device("cuda", index)):
+        if fault := find_kernel_problem(torch.device("cuda", index)):
             cause, _, remedy = fault.partition(". ")
             return CheckResult("failed", f"GPU {index}: {cause}.", remedy)
     precision = resolved_precision("fastest", torch.device("cuda"))
@@ -46,7 +46,7 @@ def gpus(expected: int, are_in_use: bool = False) -> CheckResult:
     )
 
 
-def cores(measured: float | None, gpu_count: int) -> CheckResult:
+def check_cores(measured: float | None, gpu_count: int) -> CheckResult:
     """Check that the node has enough cores to load images as fast as its `gpu_count` GPUs train on them.
 
     `measured` is how many of the user's images one core loads in a second, or None if no data was given.
@@ -73,7 +73,7 @@ def compare_cores_with_need(cores_each: int, per_core: float, per_gpu: float, lo
     """
     gpu = torch.device("cuda")
     decoders = math.ceil(per_gpu / per_core)
-    needed = next(count for count in range(decoders, 2 * decoders + 1) if decoders_for(gpu, count) >= decoders)
+    needed = next(count for count in range(decoders, 2 * decoders + 1) if decoder_count(gpu, count) >= decoders)
     detail = f"{cores_each} cores for each GPU, and a ResNet-50 at {per_gpu:,.0f} images a second needs {needed}."
     if cores_each >= needed:
         return CheckResult("ok", f"{detail} {loading}")

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import yaml
 
 from cbm_core.errors import UserError
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
 from cbm_jobs.cluster.manifest_checks import DNS_LABEL, check_manifest
 from cbm_jobs.cluster.remote_command import JOB_ENVIRONMENT, RemoteCommand, remote_command
@@ -116,7 +116,7 @@ def render_ray_job(
         warnings.warn(f"{remote.words[0]} has no workers. It runs in one pod, without a GPU.", stacklevel=1)
 
     identity = [remote.words, remote.files, image, astuple(shape), claim, *filter(None, (service_account, cache_gb))]
-    name = name or f"cbm-{remote.words[0]}-{digest(identity)[:6]}"
+    name = name or f"cbm-{remote.words[0]}-{json_digest(identity)[:6]}"
     metadata = {"name": name, "namespace": namespace}
     cluster = _cluster_spec(image, shape, has_workers, is_sized)
     head, *workers = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))

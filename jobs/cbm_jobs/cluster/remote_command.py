@@ -13,9 +13,9 @@ import yaml
 from cbm_core.errors import UserError
 from cbm_core.machine import BRIEF_SPINNING
 from cbm_core.plugins.loading import is_file_name
-from cbm_core.plugins.registry import names_of
+from cbm_core.plugins.registry import plugin_names
 from cbm_core.saved.run_address import is_mlflow_address
-from cbm_core.storage.files import listed, locate
+from cbm_core.storage.files import as_name_list, to_location
 from cbm_jobs.common.command_line import CommandLine, load_plugins
 from cbm_jobs.common.commands import find_command
 
@@ -93,9 +93,9 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
             runs = [model for model in options[name] if Path(model).expanduser().is_dir() or model.startswith("/")]
             command.read += _cluster_paths(runs)
         elif parameter.shown.path == "read":
-            command.read += _cluster_paths(listed(options[name]))
+            command.read += _cluster_paths(as_name_list(options[name]))
         elif parameter.shown.path == "written":
-            command.written += _cluster_paths(listed(options[name]))
+            command.written += _cluster_paths(as_name_list(options[name]))
     starts = [word.partition("=")[2] for word in options.get("overrides") or () if word.startswith("init_from=")]
     command.read += _cluster_paths([start for start in starts if start != "null"])
     _attach_plugins(command, folder)
@@ -108,7 +108,7 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
 
 def _cluster_paths(locations: Sequence[str]) -> list[str]:
     """Return those `locations` that are paths, and not URLs or MLflow addresses. Raise UserError for a relative one."""
-    paths = [path for path in locations if not is_mlflow_address(path) and isinstance(locate(path), Path)]
+    paths = [path for path in locations if not is_mlflow_address(path) and isinstance(to_location(path), Path)]
     for path in paths:
         if not Path(path).is_absolute():
             raise UserError(
@@ -150,13 +150,13 @@ def _attach_grid(command: RemoteCommand, folder: str) -> None:
     from cbm_core.config_parsing import parse_overrides
     from cbm_jobs.runs.recipe_files import recipe_names
     from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
-    from cbm_jobs.sweeps.trials import expand
+    from cbm_jobs.sweeps.trials import expand_grid
 
     name = command.options["grid"]
     overrides = command.options["overrides"] or ()
-    expand(load_grid(name, {**parse_overrides(overrides), **WITHOUT_INIT_FROM}))
+    expand_grid(load_grid(name, {**parse_overrides(overrides), **WITHOUT_INIT_FROM}))
     grid = load_grid(name, parse_overrides(overrides))
-    if name in grid_names() and set(grid.recipe) <= {*recipe_names(), *names_of("method")}:
+    if name in grid_names() and set(grid.recipe) <= {*recipe_names(), *plugin_names("method")}:
         return
     recipes = [_attach_recipe_file(command, recipe, folder=".") for recipe in grid.recipe]
     command.files["grid.yml"] = yaml.safe_dump({**grid_document(grid), "recipe": recipes}, sort_keys=False)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from cbm_core.storage.files import Location, remove_tree, write_text
-from cbm_core.storage.locks import check_lock_is_seen, check_locks
+from cbm_core.storage.locks import check_lock_is_visible, check_locks_work
 from cbm_core.storage.object_path import ObjectPath
-from cbm_distributed.launch.shared_storage import check_marks
+from cbm_distributed.launch.shared_storage import check_markers
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.cluster.doctor_findings import CheckResult
 from cbm_jobs.runs.run_records import earlier_record
@@ -55,11 +55,11 @@ def check_writing(folder: Location, is_marked: bool) -> CheckResult:
     """
     earlier_record(RunFolder(folder.parent))  # which refuses what `cbm train` would
     if is_marked and isinstance(folder, Path):
-        check_marks([folder / MARK], shown=folder.parent)
-        check_locks(folder.parent)
-        check_lock_is_seen(folder / MARK)
+        check_markers([folder / MARK], shown=folder.parent)
+        check_locks_work(folder.parent)
+        check_lock_is_visible(folder / MARK)
     else:
-        check_locks(folder.parent)
+        check_locks_work(folder.parent)
     scratch = folder / f"node-{os.urandom(4).hex()}"
     text = os.urandom(8).hex()
     try:

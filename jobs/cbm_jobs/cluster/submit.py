@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.events import Notice
-from cbm_core.plugins.loading import SUBMITTED, installed_modules
+from cbm_core.plugins.loading import SUBMITTED_PLUGINS_VARIABLE, installed_plugin_modules
 from cbm_distributed.launch.ray_jobs import JobState, RayJobs
 from cbm_distributed.launch.resources import GPUS_NOT_STATED
 from cbm_distributed.tracking.session import LINK_VARIABLE, without_password
@@ -98,7 +98,7 @@ def start_job(jobs: RayJobs, remote: RemoteCommand) -> str:
         for name, text in remote.files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
         files = Path(folder) if remote.files else None
-        plugins = [*remote.modules, *installed_modules()]
+        plugins = [*remote.modules, *installed_plugin_modules()]
         return jobs.submit(remote.entrypoint, f"cbm-{remote.words[0]}", _job_variables(), files, plugins)
 
 
@@ -109,7 +109,9 @@ def _job_variables() -> dict[str, str]:
     variables = {name: os.environ.get(name) for name in FORWARDED_VARIABLES}
     variables[LINK_VARIABLE] = without_password(link)
     variables[SHARE_VARIABLE] = share_setting()
-    variables[SUBMITTED] = ",".join(installed_modules())  # their code is sent along, but not their entry points
+    variables[SUBMITTED_PLUGINS_VARIABLE] = ",".join(
+        installed_plugin_modules()
+    )  # their code is sent along, but not their entry points
     return {**JOB_ENVIRONMENT, **{name: value for name, value in variables.items() if value}}
 
 
@@ -126,5 +128,5 @@ def _check_paths(remote: RemoteCommand, jobs: RayJobs) -> None:
     if missing := json.loads(next(line for line in reversed(lines) if line.startswith("["))):
         where = "only on this machine" if Path(missing[0]).exists() else "neither here nor on the cluster"
         raise UserError(
-            f"{some(missing)} exists {where}. Use an s3:// or gs:// URL, or a folder that all the nodes mount."
+            f"{short_list(missing)} exists {where}. Use an s3:// or gs:// URL, or a folder that all the nodes mount."
         )

@@ -7,7 +7,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from cbm_core.storage.files import Location, atomic
+from cbm_core.storage.files import Location, atomic_write
 
 USUAL_FONT = "DejaVu Sans"
 
@@ -26,7 +26,7 @@ def save_figure(figure: Figure, path: Location) -> None:
             "Sans CJK, and delete matplotlib's font cache. The tables have the names in full.",
             stacklevel=1,
         )
-    with atomic(path) as scratch, warnings.catch_warnings():
+    with atomic_write(path) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(scratch, format="png", dpi=130)
 

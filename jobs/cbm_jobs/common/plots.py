@@ -5,13 +5,12 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 Rows = Sequence[Mapping[str, Any]]
 MOST_BARS = 40
 
 
-def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
+def new_figure(count: int, width: float, height: float, title: str) -> tuple[Figure, list[Axes]]:
     """Return a new figure and its panels, which stand side by side in the project's style.
 
     Args:
@@ -30,22 +29,7 @@ def panels_of(count: int, width: float, height: float, title: str) -> tuple[Figu
     return figure, panels
 
 
-def intervention_curves(curves: Mapping[str, Rows], title: str) -> Figure:
-    """Draw accuracy or RMSE against the number of answered groups, with a line for each of the `curves`."""
-    figure, (axes,) = panels_of(1, 6.5, 4, title)
-    for use, curve in curves.items():
-        metric = "rmse" if "rmse" in curve[0] else "accuracy"
-        values = [point[metric] for point in curve]
-        spreads = [point.get(f"{metric}_std", 0) for point in curve]
-        axes.errorbar(range(len(curve)), values, spreads, marker="o", ms=4, label=f"answers as {use}")
-    axes.axhline(values[0], color="grey", linestyle=":", label="no answers")
-    axes.set(xlabel="groups of concepts answered", ylabel=metric)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False)
-    return figure
-
-
-def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
+def bar_chart(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
     """Draw a horizontal bar chart of the first 40 rows, with one panel for each metric.
 
     Args:
@@ -61,7 +45,7 @@ def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
         title += f" ({MOST_BARS} of {len(rows)})"
     rows = rows[:MOST_BARS]
     metrics = [metric for metric in metrics if any(metric in row for row in rows)] or metrics[:1]
-    figure, panels = panels_of(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
+    figure, panels = new_figure(len(metrics), 4 + 2.5 * len(metrics), 1.4 + 0.22 * len(rows), title)
     for axes, metric in zip(panels, metrics, strict=True):
         axes.barh(range(len(rows)), [row.get(metric, 0) for row in rows])
         for position, row in enumerate(rows):
@@ -69,12 +53,4 @@ def bars(rows: Rows, name: str, metrics: Sequence[str], title: str) -> Figure:
                 axes.text(0, position, " undefined", va="center", fontsize=8, color="grey")
         axes.set(xlabel=metric, ylim=(len(rows) - 0.4, -0.6), yticks=[])
     panels[0].set_yticks(range(len(rows)), [row[name] for row in rows], parse_math=False, fontsize=9)
-    return figure
-
-
-def histogram(values: Sequence[float], name: str, title: str) -> Figure:
-    """Draw a histogram of annotations' `values`, with `name` below its axis and `title` above it."""
-    figure, (axes,) = panels_of(1, 6.5, 4, title)
-    axes.hist(values, bins=40)
-    axes.set(xlabel=name, ylabel="annotations")
     return figure

@@ -7,11 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cbm_core.errors import some
 from cbm_core.storage.spreadsheets import columns_of
 
 Rows = Sequence[Mapping[str, Any]]
-MOST_RECALLS = 40
 MARKDOWN_ESCAPES = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
 
 
@@ -41,41 +39,6 @@ def print_metrics(heading: str, metrics_by_name: Mapping[str, Mapping[str, float
     print_rows([{heading: name, **metrics} for name, metrics in metrics_by_name.items()])
 
 
-def print_recalls(per_class: Mapping[str, Any]) -> None:
-    """Print the recall of each class and each concept value, the lowest first, from `evaluate`'s `per_class`."""
-
-    def scores(value: str, counts: Mapping[str, Any]) -> dict[str, Any]:
-        mistakes = (f"{name} ({count:,})" for name, count in counts["predicted"].items() if name != value)
-        return {"count": counts["count"], "recall": counts["recall"], "taken for": some(mistakes, 3)}
-
-    of_concepts = [
-        {"concept": concept, "value": value, **scores(value, counts)}
-        for concept, matrix in per_class.get("concepts", {}).items()
-        for value, counts in matrix.items()
-    ]
-    of_label = [{"class": name, **scores(name, counts)} for name, counts in per_class.get("label", {}).items()]
-    for rows in (of_concepts, of_label):
-        print_rows(sorted(rows, key=lambda row: row["recall"])[:MOST_RECALLS])
-        if len(rows) > MOST_RECALLS:
-            print(f"and {len(rows) - MOST_RECALLS:,} more with a higher recall, which --json gives")
-
-
-def print_findings(findings: Rows) -> None:
-    """Print the `findings` of `cbm doctor`, with one line for all nodes that agree, and then the remedies."""
-    nodes: dict[tuple[str, ...], list[str]] = {}
-    for finding in findings:
-        key = tuple(finding[name] for name in ("check", "status", "detail", "remedy"))
-        nodes.setdefault(key, []).append(finding["node"])
-    checks = [finding["check"] for finding in findings]
-    rows = sorted(nodes.items(), key=lambda item: checks.index(item[0][0]))
-    print_table(
-        ["check", "result", "on", "found"],
-        [[check, status, some(on, 2), detail] for (check, status, detail, _), on in rows],
-    )
-    for check, status, remedy in dict.fromkeys((key[0], key[1], key[3]) for key, _ in rows if key[3]):
-        print(f"\n{status.capitalize()}, {check}: {remedy}")
-
-
 def as_markdown(rows: Rows) -> str:
     """Return the `rows` as a Markdown table. Markup in the cells is escaped."""
     columns = columns_of(rows)
@@ -91,7 +54,7 @@ def as_text_table(rows: Rows) -> str:
     return "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
 
-def with_spreads(rows: Rows) -> list[dict[str, Any]]:
+def merge_std_columns(rows: Rows) -> list[dict[str, Any]]:
     """Return the `rows` for display: each column NAME_std is merged into NAME as `mean ± std`.
 
     Underscores in the columns' names become spaces.

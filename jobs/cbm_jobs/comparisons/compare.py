@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import PathLike, digest, listed, locate, write_text
+from cbm_core.storage.files import PathLike, as_name_list, json_digest, to_location, write_text
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.sharing import share_setting
 from cbm_jobs.analyses.analysis import Analysis
@@ -49,10 +49,10 @@ def compare(
     Raises:
         UserError: If a run is unfinished, or runs that look like seeds of one setting differ in more than the seed.
     """
-    if not listed(runs):
+    if not as_name_list(runs):
         raise UserError("Name the runs or sweeps to compare.")
     with terminal(quiet) as emit:
-        groups = find_groups(listed(runs), emit)
+        groups = find_groups(as_name_list(runs), emit)
         baseline_group = find_baseline(groups, baseline)
         shown = drop_unchosen(groups, baseline_group) if best else groups
         comparison = build_comparison(groups, _choose_split(shown, split), baseline_group, shown)
@@ -101,9 +101,9 @@ def _save_as_run(comparison: Comparison, groups: Sequence[RunGroup], out: PathLi
     """
     records = [record for group in groups for run in group.runs.values() if (record := run.record())]
     settings = {"job": "compare", "split": comparison["split"], "baseline": comparison["baseline"]}
-    run_id = digest([settings, sorted(record.id for record in records)])
+    run_id = json_digest([settings, sorted(record.id for record in records)])
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(Path(scratch, "comparison") if out is None else locate(out))
+        folder = RunFolder(Path(scratch, "comparison") if out is None else to_location(out))
         earlier = run_records.earlier_record(folder)
         if earlier and earlier.settings.get("job") != "compare":
             raise UserError(f"{out} holds the results of another job. Choose another --out.")
@@ -111,7 +111,7 @@ def _save_as_run(comparison: Comparison, groups: Sequence[RunGroup], out: PathLi
         inputs = {**settings, "runs": [path for row in comparison["rows"] for path in row["runs"]]}
 
         def begin() -> None:
-            run_records.start(folder, record, inputs)
+            run_records.mark_started(folder, record, inputs)
             for stale in [*folder.analyses.glob("comparison-*"), *folder.analyses.glob("trade-off-*")]:
                 stale.unlink()
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cbm_core.config import BUILT_IN_METRICS
-from cbm_jobs.common.tables import as_markdown, as_text_table, print_rows, with_spreads
+from cbm_jobs.common.tables import as_markdown, as_text_table, merge_std_columns, print_rows
 from cbm_jobs.comparisons.intervals import judge_difference
 from cbm_jobs.comparisons.results import Comparison, Difference
 
@@ -50,7 +50,7 @@ def readable_rows(comparison: Comparison) -> list[dict[str, Any]]:
             cells |= {f"Δ {name}": _format_difference(row["difference"][name]) for name in paired}
             cells["verdict"] = judge_difference(paired[0], row["difference"][paired[0]])
         rows.append(cells)
-    return with_spreads(rows)
+    return merge_std_columns(rows)
 
 
 def print_comparison(comparison: Comparison) -> None:

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cbm_core.config import PLUGIN_PREFIX
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.saved.run_address import find_run, is_mlflow_address
-from cbm_core.storage.files import digest, locate
+from cbm_core.storage.files import json_digest, to_location
 from cbm_distributed.run_folder import RunFolder, RunRecord, TrialEntry
 from cbm_jobs.comparisons.setting_names import format_setting, short_key_names
 from cbm_jobs.runs.attempts import recorded_settings
@@ -89,7 +89,9 @@ def find_groups(paths: Sequence[str], emit: Emit) -> list[RunGroup]:
         settings = recorded_settings(record)
         seed = settings.pop("seed")
         recipe = record.recipe or settings["method.name"]
-        group = groups.setdefault(digest(settings), RunGroup(entry.label if entry else recipe, recipe, settings, sweep))
+        group = groups.setdefault(
+            json_digest(settings), RunGroup(entry.label if entry else recipe, recipe, settings, sweep)
+        )
         group.chosen |= bool(entry and entry.chosen)
         group.had_rivals |= had_rivals
         earlier = group.runs.setdefault(seed, run)
@@ -134,12 +136,12 @@ def find_baseline(groups: Sequence[RunGroup], name: str | None) -> RunGroup | No
     )
     if len(matches) > 1 and sum(group.chosen for group in matches) == 1:
         matches = [group for group in matches if group.chosen]
-    if len(matches) > 1 and len({digest({**group.settings, DATA_KEY: None}) for group in matches}) == 1:
+    if len(matches) > 1 and len({json_digest({**group.settings, DATA_KEY: None}) for group in matches}) == 1:
         matches = matches[:1]  # the same settings on several data sets, as before and after cleaning
     if name and not matches:
         raise UserError(f"No run here matches --baseline {name}. {suggest(name, [group.label for group in groups])}")
     if name and len(matches) > 1:
-        labels = some(repr(group.label) for group in matches)
+        labels = short_list(repr(group.label) for group in matches)
         raise UserError(f"--baseline {name} fits several rows. Name one: {labels}.")
     return matches[0] if len(matches) == 1 else None
 
@@ -160,7 +162,7 @@ def differing_keys(groups: Sequence[RunGroup]) -> list[str]:
 def _finished_runs(paths: Sequence[str], emit: Emit) -> Iterator[_FinishedRun]:
     """Yield the run at each path, or every finished trial if the path is a sweep."""
     for path in paths:
-        folder = RunFolder(locate(find_run(path) if is_mlflow_address(path) else path))
+        folder = RunFolder(to_location(find_run(path) if is_mlflow_address(path) else path))
         if (sweep := folder.sweep()) is None or (record := folder.record()) is None:
             _check_finished(folder, path)
             yield _FinishedRun(folder)
@@ -177,7 +179,7 @@ def _finished_runs(paths: Sequence[str], emit: Emit) -> Iterator[_FinishedRun]:
                 yield _FinishedRun(run, path, trial, had_rivals)
         for status, names in left_out.items():
             reason = UNFINISHED_REASONS.get(status, "not finished yet")
-            emit(Notice(f"Left out of {path}, as {reason}: {some(names, 4)}", warning=status != "STOPPED"))
+            emit(Notice(f"Left out of {path}, as {reason}: {short_list(names, 4)}", warning=status != "STOPPED"))
 
 
 def _check_finished(run: RunFolder, path: str) -> None:

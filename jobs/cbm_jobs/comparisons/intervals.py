@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cbm_core.evaluation.metrics import cost
+from cbm_core.evaluation.metrics import metric_as_cost
 from cbm_jobs.comparisons.results import Difference, MeanAndStd
 
 CONFIDENCE = 0.95
@@ -92,7 +92,9 @@ def judge_difference(metric: str, difference: Difference) -> str:
     """
     if difference["low"] is None or difference["high"] is None:
         return "needs 2 seeds" if difference["pairs"] == 1 else "unclear"
-    best_cost, worst_cost = sorted([cost(metric, difference["low"]), cost(metric, difference["high"])])
+    best_cost, worst_cost = sorted(
+        [metric_as_cost(metric, difference["low"]), metric_as_cost(metric, difference["high"])]
+    )
     if worst_cost < 0:
         return "better"
     return "worse" if best_cost > 0 else "unclear"

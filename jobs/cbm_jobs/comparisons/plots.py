@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from cbm_core.evaluation.metrics import cost, is_higher_better
+from cbm_core.evaluation.metrics import is_higher_better, metric_as_cost
 from cbm_core.events import Point
-from cbm_jobs.common.plots import MOST_BARS, panels_of
+from cbm_jobs.common.plots import MOST_BARS, new_figure
 from cbm_jobs.comparisons.display import shown_metrics
 from cbm_jobs.comparisons.groups import RunGroup
 from cbm_jobs.comparisons.results import Comparison
@@ -30,7 +30,7 @@ def plot_means(comparison: Comparison) -> Figure:
         title += "; orange: chosen on val"
     if comparison["baseline"]:
         title += "; dotted: the baseline"
-    figure, panels = panels_of(max(1, len(names)), 4.5 + 2.5 * len(names), 1.5 + 0.25 * len(rows), title)
+    figure, panels = new_figure(max(1, len(names)), 4.5 + 2.5 * len(names), 1.5 + 0.25 * len(rows), title)
     for axes, name in zip(panels, names, strict=False):
         for position, row in enumerate(rows):
             if values := row["metrics"].get(name):
@@ -51,8 +51,8 @@ def plot_trade_off(comparison: Comparison) -> Figure | None:
     rows = [row for row in comparison["rows"] if {label_metric, concept_metric} <= row["metrics"].keys()]
     if len(rows) < 2:
         return None
-    figure, (axes,) = panels_of(1, 9, 4.5, f"Label error against concept error, on {comparison['split']}")
-    rows.sort(key=lambda row: cost(label_metric, row["metrics"][label_metric]["mean"]))
+    figure, (axes,) = new_figure(1, 9, 4.5, f"Label error against concept error, on {comparison['split']}")
+    rows.sort(key=lambda row: metric_as_cost(label_metric, row["metrics"][label_metric]["mean"]))
     for rank, row in enumerate(rows):
         x, y = row["metrics"][concept_metric], row["metrics"][label_metric]
         label_error = 1 - y["mean"] if label_metric == "accuracy" else y["mean"]
@@ -76,9 +76,9 @@ def plot_learning_curves(groups: Sequence[RunGroup], metric: str) -> Figure | No
         return None
 
     def best_cost_of_first_run(label: str) -> float:
-        return min(cost(key.partition("/")[2], value) for _, value in curves[label][0])
+        return min(metric_as_cost(key.partition("/")[2], value) for _, value in curves[label][0])
 
-    figure, (axes,) = panels_of(1, 9, 4.5, "Learning curves, a line for each seed")
+    figure, (axes,) = new_figure(1, 9, 4.5, "Learning curves, a line for each seed")
     ranked = sorted((label for label in curves if curves[label]), key=best_cost_of_first_run)
     for rank, label in enumerate(ranked):
         for number, curve in enumerate(curves[label]):
@@ -108,7 +108,7 @@ def plot_heat_map(
     """
     rows = list(dict.fromkeys(row for row, _ in cells))
     columns = list(dict.fromkeys(column for _, column in cells))
-    figure, (axes,) = panels_of(1, min(30, 3.5 + 0.95 * len(columns)), min(30, 1.6 + 0.55 * len(rows)), title)
+    figure, (axes,) = new_figure(1, min(30, 3.5 + 0.95 * len(columns)), min(30, 1.6 + 0.55 * len(rows)), title)
     values = np.full((len(rows), len(columns)), np.nan)
     for (row, column), value in cells.items():
         values[rows.index(row), columns.index(column)] = np.nan if isinstance(value, str) else value

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_jobs.comparisons.groups import DATA_KEY, RunGroup, differing_keys
 from cbm_jobs.comparisons.intervals import mean_and_std
 from cbm_jobs.comparisons.pairing import RunPairing
@@ -41,7 +41,7 @@ def build_comparison(
         notes += _notes_on_differences(shown, split, baseline, comparisons=sum(map(bool, differences.values())))
     if unpaired := [group.label for group in shown if group.label in pairing.unpaired_by_image]:
         notes.append(
-            f"The runs of {some(unpaired, 4)} cannot be paired with the baseline's image by image, so their intervals "
+            f"The runs of {short_list(unpaired, 4)} cannot be paired with the baseline's image by image, so their intervals "
             "are the widest that the means allow. Pairing needs a scores.json of the same images in each run."
         )
     return {"split": split, "baseline": baseline.label if baseline else None, "rows": rows, "notes": notes}
@@ -55,7 +55,9 @@ def _notes_on_rows(groups: Sequence[RunGroup], split: str, reference: RunGroup) 
     if any(group.chosen for group in groups):
         notes.append("A star marks what its sweep chose on val.")
     if on_other_rows := [group.label for group in groups if not group.has_same_rows(reference, split)]:
-        notes.append(f"There is no Δ for {some(on_other_rows, 4)}, whose {split} rows differ from {reference.label}'s.")
+        notes.append(
+            f"There is no Δ for {short_list(on_other_rows, 4)}, whose {split} rows differ from {reference.label}'s."
+        )
     elif len({group.settings[DATA_KEY] for group in groups}) > 1:
         notes.append(f"The data sets differ, but have the same {split} rows.")
     return notes
@@ -70,11 +72,11 @@ def _notes_on_differences(groups: Sequence[RunGroup], split: str, baseline: RunG
     ]
     with_other_seeds = [group for group in groups if group.runs.keys() != baseline.runs.keys()]
     if disjoint := [group.label for group in with_other_seeds if group.runs.keys().isdisjoint(baseline.runs)]:
-        notes.append(f"With no seed in common with the baseline, there is no Δ for {some(disjoint, 4)}.")
+        notes.append(f"With no seed in common with the baseline, there is no Δ for {short_list(disjoint, 4)}.")
     if overlapping := [group.label for group in with_other_seeds if group.label not in disjoint]:
-        notes.append(f"Only the seeds that the baseline has too count towards the Δ of {some(overlapping, 4)}.")
+        notes.append(f"Only the seeds that the baseline has too count towards the Δ of {short_list(overlapping, 4)}.")
     other_recipes = [group for group in groups if group.recipe != baseline.recipe]
     keys = [key for key in differing_keys([baseline, *other_recipes]) if not key.startswith("plugin.method.")]
     if unfair_keys := [key for key in keys if key.partition(".")[0] not in ("method", "privileged", "data")]:
-        notes.append(f"Beyond the method, rows differ from the baseline in {some(unfair_keys)}.")
+        notes.append(f"Beyond the method, rows differ from the baseline in {short_list(unfair_keys)}.")
     return notes

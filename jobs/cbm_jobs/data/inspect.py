@@ -8,16 +8,16 @@ from typing import Any, TextIO, TypedDict
 
 import pyarrow as pa
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.events import Notice
 from cbm_core.schema import Concept, Schema
 from cbm_core.storage.files import PathLike
-from cbm_core.storage.spreadsheets import RowsEndingInLineFeeds
+from cbm_core.storage.spreadsheets import LineFeedWriter
 from cbm_jobs.common.parameter_types import DataPath
 from cbm_jobs.common.tables import print_table
 from cbm_jobs.common.terminal import terminal
-from cbm_shards.format.concept_coverage import classes_without_concepts, concept_coverage, coverage_sentence
-from cbm_shards.format.data_checks import check_columns, copies_across_splits
+from cbm_shards.format.concept_coverage import concept_coverage, coverage_sentence, warn_of_classes_without_concepts
+from cbm_shards.format.data_checks import check_columns, warn_of_copies_across_splits
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import stored_version
 from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
@@ -75,7 +75,11 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
         can_check = schema.privileged and "train" in manifest.splits
         checks = check_privileged(dataset.samples("train").annotations, schema) if can_check else []
         columns = check_columns(dataset)
-        warnings = [*copies_across_splits(dataset), *columns.warnings, *classes_without_concepts(dataset)]
+        warnings = [
+            *warn_of_copies_across_splits(dataset),
+            *columns.warnings,
+            *warn_of_classes_without_concepts(dataset),
+        ]
         warnings += filter(None, (check["warning"] for check in checks))
         for warning in warnings:
             emit(Notice(warning, warning=True))
@@ -120,7 +124,7 @@ def write_rows(data: PathLike, out: TextIO) -> None:
         .sort_by("source_row")
         .select(["image", "label", "split", *headers])
     )
-    writer = csv.writer(RowsEndingInLineFeeds(out))
+    writer = csv.writer(LineFeedWriter(out))
     writer.writerow(["image", "label", "split", *headers.values()])
     for chunk in table.to_batches(10_000):
         writer.writerows(zip(*(column.to_pylist() for column in chunk.columns), strict=True))
@@ -157,7 +161,7 @@ def _privileged_check_row(check: Mapping[str, Any]) -> list[str]:
 def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[list[str]]:
     """Return table rows of role, column, how it is read and missing values. Similar concepts share a row."""
     label = schema.label
-    classes = f"{len(label.classes):,} classes: {some(label.classes, 3)}"
+    classes = f"{len(label.classes):,} classes: {short_list(label.classes, 3)}"
     rows = [["label", label.name, _describe_real(label.mean, label.std) if label.is_real else classes, "0"]]
     for description, similar in groupby(schema.concepts, _describe_concept):
         concepts = list(similar)
@@ -167,7 +171,9 @@ def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[lis
             grouping = ", in 1 group" if groups == 1 else f", in {groups} groups"
         counts = sorted({missing["concepts"][concept.name] for concept in concepts})
         missing_range = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
-        rows.append(["concept", some((concept.name for concept in concepts), 3), description + grouping, missing_range])
+        rows.append(
+            ["concept", short_list((concept.name for concept in concepts), 3), description + grouping, missing_range]
+        )
     for feature in schema.privileged:
         numeric = f"numeric, in {feature.width} quantile bins"
         description = _describe_categorical(feature.categories) if feature.categories else numeric
@@ -188,4 +194,4 @@ def _describe_real(mean: float, std: float) -> str:
 
 
 def _describe_categorical(categories: tuple[str, ...]) -> str:
-    return f"categorical: {some(categories, 4)}"
+    return f"categorical: {short_list(categories, 4)}"

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.events import Notice
-from cbm_core.storage.files import PathLike, listed, local_path, locate
+from cbm_core.storage.files import PathLike, as_name_list, local_path, to_location
 from cbm_jobs.common.parameter_types import Column, Glob, InputFile, InputFolder, InputPath, OutputFolder, Seed, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.data.inspect import DatasetSummary, inspect
@@ -23,7 +23,7 @@ from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.webdataset import import_webdataset
 from cbm_shards.packing.destination import SKIPPED, check_destination
 from cbm_shards.packing.pack import pack
-from cbm_shards.problems import listing
+from cbm_shards.problems import bullet_list
 
 
 def pack_folder(
@@ -80,12 +80,14 @@ def pack_folder(
     Raises:
         UserError: If `out` is not empty, or the input has mistakes or could be read in two ways.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = _table_options(locals(), image="image", label="label", sheet_of_concepts=sheet, skip_unlabelled=True)
     if options.concepts and not options.has_concept_tables:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
     with terminal(quiet) as emit:
-        source = import_folder(local_path(folder, follow_links=False), replace(options, emit=emit), listed(exclude))
+        source = import_folder(
+            local_path(folder, follow_links=False), replace(options, emit=emit), as_name_list(exclude)
+        )
     with _suggest_skipping_bad_images():
         return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
 
@@ -159,7 +161,7 @@ def pack_table(
     for parameter, column in {"image": image, "label": label, "split": split, "group": group}.items():
         if isinstance(column, pd.Series):
             raise UserError(f"{parameter} takes a column's name, such as {parameter}={column.name!r}.")
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = _table_options(locals())
     with terminal(quiet) as emit:
         source = import_table(_local_table(table), replace(options, emit=emit))
@@ -218,14 +220,16 @@ def pack_webdataset(
     Raises:
         UserError: If `out` is not empty, a shard is damaged, or a sample has no label or not exactly one image.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = _table_options(locals(), image="")
     if classes is not None and regression:
         raise UserError("Choose one of --classes and --regression.")
     class_names = None if classes is None else str(classes)
     with ExitStack() as stack:  # keeps the unpacked shards until packing ends
         with terminal(quiet) as emit:
-            source = stack.enter_context(import_webdataset(listed(shards), class_names, replace(options, emit=emit)))
+            source = stack.enter_context(
+                import_webdataset(as_name_list(shards), class_names, replace(options, emit=emit))
+            )
         return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
@@ -249,13 +253,13 @@ def pack_source(
             emit(Notice(text))
         for text in (*source.notes, *_training_warnings(source)):
             emit(Notice(text, warning=True))
-        pack(source, locate(out), max_side, seed, emit)
+        pack(source, to_location(out), max_side, seed, emit)
         if source.skipped:
             heading = (
-                f"{len(source.skipped):,} images are left out, with their rows. {locate(out) / SKIPPED} lists them"
+                f"{len(source.skipped):,} images are left out, with their rows. {to_location(out) / SKIPPED} lists them"
             )
             reasons = [f"{name}: {reason}" for name, reason in source.skipped.items()]
-            emit(Notice(listing(heading, reasons), warning=True))
+            emit(Notice(bullet_list(heading, reasons), warning=True))
     return inspect(out)
 
 
@@ -273,9 +277,9 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
     """
     converters: dict[str, Any] = {
         "root": optional_path,
-        "concepts": listed,
-        "privileged": listed,
-        "missing": listed,
+        "concepts": as_name_list,
+        "privileged": as_name_list,
+        "missing": as_name_list,
         "class_concepts": _local_table,
         "image_concepts": _local_tables,
     }
@@ -315,8 +319,8 @@ def _training_warnings(source: Source) -> Iterator[str]:
         yield "There is no val split, so training will keep its last epoch. --val-fraction 0.1 draws one."
     trained = set(rows["label"][is_train].unique()) if schema.label.classes else set()
     if untrained := [name for name in schema.label.classes if name not in trained]:
-        yield f"These classes have no training rows: {some(untrained)}."
+        yield f"These classes have no training rows: {short_list(untrained)}."
     teaches_concepts = is_train | (rows["split"] == UNLABELLED)
     names = [concept.name for concept in schema.concepts]
     if blank := [name for name in names if rows[concept_column(name)][teaches_concepts].isna().all()]:
-        yield f"These concepts have no value in any training row, so they cannot be learnt: {some(blank)}."
+        yield f"These concepts have no value in any training row, so they cannot be learnt: {short_list(blank)}."

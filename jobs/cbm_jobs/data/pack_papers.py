@@ -3,7 +3,7 @@
 from typing import Literal
 
 from cbm_core.events import Notice
-from cbm_core.storage.files import local_path, locate
+from cbm_core.storage.files import local_path, to_location
 from cbm_jobs.common.parameter_types import DataPath, InputFile, InputFolder, InputPath, OutputFolder, Seed
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.data.inspect import DatasetSummary, inspect
@@ -17,7 +17,7 @@ from cbm_shards.importers.cub_files import open_cub
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
-from cbm_shards.packing.destination import check_destination, claim
+from cbm_shards.packing.destination import check_destination, lock_destination
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
 
 
@@ -54,7 +54,7 @@ def pack_cub(
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = CubOptions(
         concepts, optional_path(class_concepts), optional_path(val_ids), val_fraction, allow_missing, seed
     )
@@ -91,7 +91,7 @@ def pack_oai(
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = OaiOptions(optional_path(exclude), val_fraction, test_fraction, allow_missing, seed)
     imported = import_oai(local_path(source, follow_links=False), options)
     return pack_source(imported, out, seed=seed, quiet=quiet)
@@ -123,7 +123,7 @@ def pack_cifar10h(
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = CifarOptions(optional_path(cifar), val_fraction, seed)
     imported = import_cifar10h(local_path(source, follow_links=False), annotators, options)
     return pack_source(imported, out, seed=seed, quiet=quiet)
@@ -156,7 +156,7 @@ def pack_cifar10n(
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     options = CifarOptions(optional_path(cifar), val_fraction, seed)
     imported = import_cifar10n(local_path(source, follow_links=False), labels, options)
     return pack_source(imported, out, seed=seed, quiet=quiet)
@@ -189,7 +189,7 @@ def pack_imagenet(
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    check_destination(locate(out))
+    check_destination(to_location(out))
     imported = import_imagenet(local_path(source, follow_links=False), optional_path(val_labels), val_fraction, seed)
     return pack_source(imported, out, max_side=max_side, seed=seed, quiet=quiet)
 
@@ -206,11 +206,11 @@ def pack_imagenet_pi(source: InputPath, out: OutputFolder, *, data: DataPath, qu
     Returns:
         A description of the new data set, as from `inspect`.
     """
-    folder = locate(out)
+    folder = to_location(out)
     check_destination(folder)
     base = Dataset(data)
     rows, warnings = import_imagenet_pi(local_path(source), base)
-    with terminal(quiet) as emit, claim(folder):
+    with terminal(quiet) as emit, lock_destination(folder):
         for text in warnings:
             emit(Notice(text, warning=True))
         write_layer(base, folder, rows, MODEL_PRIVILEGED)

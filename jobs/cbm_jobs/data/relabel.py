@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from cbm_core.config import Precision
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice, Progress
-from cbm_core.storage.files import Location, PathLike, atomic, listed, locate, read_json, remove_tree
+from cbm_core.storage.files import Location, PathLike, as_name_list, atomic_write, read_json, remove_tree, to_location
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources, is_on_cluster, resolve_resources
 from cbm_distributed.run_folder import RunFolder
@@ -24,11 +24,17 @@ from cbm_jobs.runs import run_records
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, RELABELLING
 from cbm_shards.packing.destination import check_destination
-from cbm_shards.packing.layers import MODEL_PRIVILEGED, keeps_concepts, reference_to, write_layer
-from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, check_models, model_sources, staged_in
+from cbm_shards.packing.layers import MODEL_PRIVILEGED, layer_can_keep_concepts, path_from_layer, write_layer
+from cbm_shards.relabel.annotator_models import (
+    DEFAULT_MODELS,
+    CheckedModel,
+    check_models,
+    model_sources,
+    stage_model_weights,
+)
 from cbm_shards.relabel.draws import Draws
 from cbm_shards.relabel.labeller import Labeller
-from cbm_shards.relabel.parts import AnnotatorScores, Parts, annotator_table, model_groups
+from cbm_shards.relabel.parts import AnnotatorScores, RelabellingParts, annotator_table, model_groups
 
 DEFAULT_RANDOM_SHARE = 0.1
 DEFAULT_BETA = 0.5
@@ -96,13 +102,13 @@ def relabel(
         UserError: The label is a real number, a model cannot be used, or `out` holds something else.
     """
     dataset = Dataset(data)
-    folder = locate(out)
+    folder = to_location(out)
     draws = _draws(all_annotators, beta, random_share, seed)
-    reference_to(dataset.location(dataset.split("train").index), folder)  # raises now if `out` cannot refer to them
+    path_from_layer(dataset.location(dataset.split("train").index), folder)  # raises now if `out` cannot refer to them
     dataset.verify(checksums=False)
     if dataset.schema.label.is_real:
         raise UserError(f"Models label with classes, and the label of {data} is real.")
-    if not (sources := model_sources(listed(TABLE_4 if models is None else models), random_weights)):
+    if not (sources := model_sources(as_name_list(DEFAULT_MODELS if models is None else models), random_weights)):
         raise UserError("Name at least one model.")
     if weights_gb is not None and not weights_gb > 0:
         raise UserError(f"--weights-gb must be above 0, not {weights_gb}.")
@@ -136,13 +142,13 @@ def relabel(
                 record = run_records.new_record(run, dataset.folder.name, settings)
             run_records.refuse_changes(run, record.settings, settings)
             if not is_finished:
-                run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
+                run_records.mark_started(run, record.model_copy(update={"name": folder.name}), settings)
 
         with run_records.opened_run(run, begin, emit):
             if is_finished:
                 emit(Notice(f"{out} is already finished."))
             else:
-                parts = Parts(run.path / "unfinished", dataset, draws)
+                parts = RelabellingParts(run.path / "unfinished", dataset, draws)
                 _label_what_is_left(parts, cards, resources, weights_gb, cast(Precision, precision), emit)
                 _write_results(parts, cards, folder, run, emit)
     return _result(run)
@@ -164,8 +170,8 @@ def _draws(all_annotators: bool, beta: float | None, random_share: float | None,
 
 
 def _label_what_is_left(
-    parts: Parts,
-    cards: list[ModelCard],
+    parts: RelabellingParts,
+    cards: list[CheckedModel],
     resources: Resources,
     weights_gb: float | None,
     precision: Precision,
@@ -183,7 +189,7 @@ def _label_what_is_left(
     if not left:
         return
     if is_on_cluster():
-        cards = [staged_in(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
+        cards = [stage_model_weights(parts.folder / "weights", card, dataset.schema.label.classes) for card in cards]
     create = partial(Labeller, dataset.folder, parts.draws, names, precision=precision)
     with launcher_for(resources).labellers(create, emit) as pool:
         groups = model_groups(cards, weights_gb * 1e9 if weights_gb else SHARE_FOR_WEIGHTS * pool.free_bytes)
@@ -196,7 +202,9 @@ def _label_what_is_left(
             emit(Progress("relabelling", total - left, total))
 
 
-def _write_results(parts: Parts, cards: list[ModelCard], folder: Location, run: RunFolder, emit: Emit) -> None:
+def _write_results(
+    parts: RelabellingParts, cards: list[CheckedModel], folder: Location, run: RunFolder, emit: Emit
+) -> None:
     """Join the parts, save the predictions and the annotators' scores, write the layer, and delete the parts."""
     dataset = parts.dataset
     classes = dataset.schema.label.classes
@@ -204,12 +212,12 @@ def _write_results(parts: Parts, cards: list[ModelCard], folder: Location, run: 
     table: list[dict[str, Any]] = [dict(scores) for scores in annotator_table(rows, dataset, cards)]
     named = {"image": pd.Categorical.from_codes(rows["sample"], dataset.image_names("train").to_pylist())}
     named |= {column: pd.Categorical.from_codes(rows[column], classes) for column in ("label", "top1")}
-    with atomic(run.path / "predictions.parquet") as scratch:
+    with atomic_write(run.path / "predictions.parquet") as scratch:
         rows.assign(**named)[["image", "annotator", "label", "probability", "top1"]].to_parquet(scratch, index=False)
 
     agreement = float(np.average([row["agreement"] for row in table], weights=[row["images"] for row in table]))
     metrics = {f"{_metric_name(row['annotator'])}/{key}": value for row in table for key, value in row.items()}
-    plot = partial(plots.bars, table, "annotator", ["top1_accuracy", "agreement"], f"{folder.name}: annotators")
+    plot = partial(plots.bar_chart, table, "annotator", ["top1_accuracy", "agreement"], f"{folder.name}: annotators")
     result = {"rows": len(rows), "agreement": agreement, "annotators": table}
     Analysis("annotators", result, table, [{**metrics, "agreement": agreement}], plot).save(run)
 
@@ -217,7 +225,7 @@ def _write_results(parts: Parts, cards: list[ModelCard], folder: Location, run: 
         of_model = pd.DataFrame(table).iloc[rows["annotator"].cat.codes]
         rows["model_accuracy"] = of_model["top1_accuracy"].to_numpy(np.float32)
         rows["log_parameters"] = np.log(of_model["parameters"].to_numpy(np.float32))
-    if dataset.schema.concepts and not keeps_concepts(dataset):
+    if dataset.schema.concepts and not layer_can_keep_concepts(dataset):
         emit(Notice("Images have several rows of concepts, so the new rows have none.", warning=True))
     if dataset.unlabelled:
         emit(Notice("The images that have concepts and no label are not in the layer.", warning=True))

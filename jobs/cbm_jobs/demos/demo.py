@@ -10,7 +10,7 @@ from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, local_path
 from cbm_distributed.launch.cluster import ray_session
-from cbm_distributed.launch.ray_patches import environment
+from cbm_distributed.launch.environment import temporary_environment
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.tracking.session import tracking_uri
 from cbm_jobs.answers.intervene import intervene
@@ -49,7 +49,7 @@ def run_demo(out: OutputFolder = "cbm-demo", *, quiet: bool = False) -> dict[str
     data = folder / "synthetic-shapes"
     # The demo is local even where a cluster or a team's server is set up, and keeps to its own folder.
     unset = dict.fromkeys(("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"))
-    with terminal(quiet) as emit, environment(unset):
+    with terminal(quiet) as emit, temporary_environment(unset):
         os.environ["MLFLOW_TRACKING_URI"] = tracking_uri(folder)
         if not (data / MANIFEST).exists():
             emit(Notice(f"Drawing and packing {sum(synthetic.COUNTS.values()):,} synthetic images."))

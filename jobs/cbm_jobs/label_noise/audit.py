@@ -9,18 +9,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Notice, ignore
+from cbm_core.events import Emit, Notice, ignore_event
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import Location, listed, locate
+from cbm_core.storage.files import Location, as_name_list, to_location
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import Analysis, data_of, data_to_score, record
+from cbm_jobs.analyses.analysis import Analysis, store_analyses
+from cbm_jobs.analyses.run_data import open_data_to_score, open_run_data
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFile, RunPath, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import confusions_text
-from cbm_jobs.label_noise.judging import AuditTables, Hardware, judged_tables, resolve_splits
+from cbm_jobs.label_noise.judging import AuditTables, Hardware, compute_audit_tables, resolve_splits
 from cbm_jobs.label_noise.output_files import (
     REVIEWED,
     SPOT_CHECK,
@@ -93,23 +94,23 @@ def audit(
     """
     run = find_run(run)
     model = load_model(run)
-    labels_path = concepts_path = locate(out)
+    labels_path = concepts_path = to_location(out)
     paths = [labels_path]
     if model.predictor.predicts_label and model.predictor.predicts_concepts:
         concepts_path = labels_path.parent / f"{labels_path.name.removesuffix('.csv')}-concepts.csv"
         paths.append(concepts_path)
-    dataset, suffix = data_to_score(run, data, None, quiet)
-    whole_dataset, _ = data_of(run, data)  # a review may also name images that this run cannot judge
+    dataset, suffix = open_data_to_score(run, data, None, quiet)
+    whole_dataset, _ = open_run_data(run, data)  # a review may also name images that this run cannot judge
     column = annotator_column(dataset.schema, annotator)
     options = AuditOptions(resolve_splits(dataset, split), column, folds, concepts=True)
     hardware = Hardware(parallel, workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as emit:
-        files = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
+        files = [TableFile(file, sheet, encoding, decimal) for file in as_name_list(reviewed)]
         reviews = [read_review(file, whole_dataset, emit) for file in files]
         for path in paths:  # before the slow part, so that a typing mistake is refused at once
-            _read_review_in_output(path, whole_dataset, ignore)
-        tables = judged_tables(RunFolder(locate(run)), model, dataset, options, hardware, emit)
+            _read_review_in_output(path, whole_dataset, ignore_event)
+        tables = compute_audit_tables(RunFolder(to_location(run)), model, dataset, options, hardware, emit)
         if tables.labels is None and tables.concepts is None:
             raise UserError(
                 f"A {model.config.method.name} model predicts no label, and only real concepts, which are not audited."
@@ -131,14 +132,14 @@ def audit(
 
         result = _summarise(tables, column, str(concepts_path))
         _warn_of_incomplete_reviews(tables, result, emit)
-        record(_analysis(f"audit-{split}{suffix}", tables, result), run, emit)
+        store_analyses(_analysis(f"audit-{split}{suffix}", tables, result), run, emit)
         if column and not annotator:
             emit(Notice(f"The annotators are taken from the column {column}. --annotator names another."))
         if not column and any(feature.categories for feature in dataset.schema.privileged):
             emit(Notice("To rank the annotators too, name their column with --annotator."))
         if dataset.schema.concepts and not model.predictor.predicts_concepts:
             emit(Notice("To audit the concepts too, use a run that predicts them, such as one of `sequential`."))
-        summaries.warn_of_doubts(tables, emit)
+        summaries.warn_of_weak_judge(tables, emit)
     return result
 
 
@@ -191,15 +192,15 @@ def _summarise(tables: AuditTables, annotator: str | None, concepts_file: str) -
         result["count"] = len(labels)
         result["suspects"] = _top_suspects(labels, annotator)
         if summaries.has_classes(labels):
-            result.update(summaries.size_of_the_problem(labels, "label"))
+            result.update(summaries.summarise_noise(labels, "label"))
             result["splits"] = {
-                split: summaries.size_of_the_problem(rows, "label")
+                split: summaries.summarise_noise(rows, "label")
                 for split, rows in labels.groupby("split", observed=True)
             }
             result["doubted_classes"] = summaries.doubted_classes(labels)
     if concepts is not None:
         result["concepts"] = {
-            **summaries.size_of_the_problem(concepts, "value"),
+            **summaries.summarise_noise(concepts, "value"),
             "file": concepts_file,
             "suspects": _top_suspects(concepts, annotator),
             "by_concept": summaries.noise_by_concept(concepts),
@@ -247,7 +248,7 @@ def _analysis(name: str, tables: AuditTables, result: AuditResult) -> Analysis:
 
 
 def _score_histogram(scores: pd.Series, title: str) -> Figure:
-    figure, (axes,) = plots.panels_of(1, 6.5, 4, title)
+    figure, (axes,) = plots.new_figure(1, 6.5, 4, title)
     axes.hist(scores.to_numpy(), bins=40)
     axes.set(xlabel="score", ylabel="annotations")
     return figure

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import pandas as pd
 
-from cbm_core.errors import UserError, check_choice, some
+from cbm_core.errors import UserError, check_choice, short_list
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import listed, locate
+from cbm_core.storage.files import as_name_list, to_location
 from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.cleaned_layers import CHANGE_COLUMNS, EditedSplit, write_cleaned_layer
@@ -18,7 +18,7 @@ from cbm_jobs.label_noise.results import CleaningResult, SplitChanges
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import WEIGHT
-from cbm_shards.packing.destination import check_destination, claim
+from cbm_shards.packing.destination import check_destination, lock_destination
 from cbm_shards.tables.table_files import TableFile
 
 ACTIONS = ("reweight", "drop", "relabel")
@@ -72,11 +72,11 @@ def clean(
         UserError: If the options contradict each other, a table does not fit the data, or `out` is in use.
     """
     dataset = Dataset(data)
-    folder = locate(out)
-    audits = [TableFile(file, sheet, encoding, decimal) for file in listed(audit)]
-    reviews = [TableFile(file, sheet, encoding, decimal) for file in listed(reviewed)]
-    dropped_annotators = listed(drop_annotators)
-    changeable = {name for choice in listed(split) for name in resolve_splits(dataset, choice)}
+    folder = to_location(out)
+    audits = [TableFile(file, sheet, encoding, decimal) for file in as_name_list(audit)]
+    reviews = [TableFile(file, sheet, encoding, decimal) for file in as_name_list(reviewed)]
+    dropped_annotators = as_name_list(drop_annotators)
+    changeable = {name for choice in as_name_list(split) for name in resolve_splits(dataset, choice)}
     if not (audits or consensus or reviews or dropped_annotators):
         raise UserError("Say what to change, with --audit, --consensus, --reviewed or --drop-annotator.")
     _check_audit_options(bool(audits), suspects, threshold, dataset.schema.label.is_real)
@@ -101,7 +101,7 @@ def clean(
         parts = [change for edited in splits.values() for change in edited.changes]
         changes = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=CHANGE_COLUMNS)
         second_labels = _rank_for_second_labels(cleaner.suggestions)
-        with claim(folder):
+        with lock_destination(folder):
             write_table(folder / "changes.csv", changes.astype("category"))
             if len(second_labels):
                 write_table(folder / "second-labels.csv", second_labels.assign(**{REVIEWED: ""}))
@@ -167,7 +167,9 @@ def _warn_of_side_effects(before: Dataset, after: Dataset, splits: Mapping[str, 
     shares_before = _class_shares(before)
     shares_after = _class_shares(after).reindex(shares_before.index, fill_value=0)
     if shrunk := [classes[code] for code in shares_before.index[shares_after < shares_before / 4]]:
-        text = f"{len(shrunk):,} of the classes lose over three quarters of their share of train: {some(shrunk, 4)}."
+        text = (
+            f"{len(shrunk):,} of the classes lose over three quarters of their share of train: {short_list(shrunk, 4)}."
+        )
         emit(Notice(text, warning=True))
 
 

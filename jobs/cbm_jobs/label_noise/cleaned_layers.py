@@ -16,7 +16,7 @@ from cbm_shards.format.annotations import is_reviewed, reviewed_column
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import WEIGHT, concept_column
-from cbm_shards.packing.layers import layer_manifest, seen_from
+from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
 CHANGE_COLUMNS = ["image", "split", "annotator", "column", "before", "after", "reason"]
@@ -144,7 +144,7 @@ def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, Edite
     """
     splits = {}
     for name, split in base.manifest.splits.items():
-        splits[name] = seen_from(out, base, split)
+        splits[name] = split_for_layer(out, base, split)
         if not edited[name].is_edited:
             continue
         rows = edited[name].edited_table()

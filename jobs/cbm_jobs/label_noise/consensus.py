@@ -15,18 +15,18 @@ from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.agreement import annotator_agreement
 from cbm_core.label_noise.annotations import Question
-from cbm_core.label_noise.verdicts import judge_answers
+from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.label_noise.votes import is_vote
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.common.parameter_types import Column, DataPath, OutputFile, RunPath
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.label_noise.judging import Hardware, judged_tables, resolve_splits
+from cbm_jobs.label_noise.judging import Hardware, compute_audit_tables, resolve_splits
 from cbm_jobs.label_noise.output_files import check_table_replaceable, replace_table
 from cbm_jobs.label_noise.results import ConsensusResult
-from cbm_jobs.label_noise.summaries import warn_of_doubts
+from cbm_jobs.label_noise.summaries import warn_of_weak_judge
 from cbm_jobs.label_noise.worker import AuditOptions
 from cbm_shards.format.annotations import is_reviewed
 from cbm_shards.format.annotators import annotator_codes, annotator_column, split_annotators
@@ -83,7 +83,7 @@ def consensus(
     run = None if run is None else find_run(run)
     check_choice("--method", method, METHODS)
     dataset = Dataset(data)
-    path = locate(out)
+    path = to_location(out)
     check_table_replaceable(path, "a consensus")
     splits = resolve_splits(dataset, split)
     column = annotator_column(dataset.schema, annotator)
@@ -157,7 +157,7 @@ def _choose_by_dawid_skene(dataset: Dataset, split: str, annotator: str | None, 
     frequencies = torch.from_numpy(np.bincount(votes["code"], minlength=len(dataset.schema.label.classes)) + 1.0)
     log_prior = frequencies.log().expand(dataset.split(split).images, -1)
     question = Question(log_prior, torch.from_numpy(rows.label).long())
-    scores = judge_answers([question], split_annotators(dataset, split, annotator))
+    scores = score_annotations([question], split_annotators(dataset, split, annotator))
     first_row = rows.first_row[:-1]  # of each image
     is_settled = is_reviewed(dataset.rows(split), None)[first_row]
     codes = np.where(is_settled, rows.label[first_row], scores.suggested[:, 0].numpy()[first_row])
@@ -172,8 +172,8 @@ def _choose_with_model(
     model = load_model(run)
     if not model.predictor.predicts_label:
         raise UserError(f"A {model.config.method.name} model predicts no label, so it cannot vote.")
-    tables = judged_tables(RunFolder(locate(run)), model, dataset, options, hardware, emit)
-    warn_of_doubts(tables, emit)
+    tables = compute_audit_tables(RunFolder(to_location(run)), model, dataset, options, hardware, emit)
+    warn_of_weak_judge(tables, emit)
     assert tables.labels is not None
     rows = tables.labels.drop_duplicates(["split", "sample"]).sort_values("sample")
     rows = rows.assign(label=rows["suggested"].astype(object))

@@ -11,7 +11,7 @@ Annotator = TypeVar("Annotator", bound=Mapping[str, Any])
 MOST_ROWS = 15
 NARROW_RANGE = 0.05  # as a share of the labels. A review of 100 rows would not improve on such a range
 HELD_OUT = "none of which trained on the image that it judges"
-JUDGES = {
+JUDGE_DESCRIPTIONS = {
     "frozen": f"linear heads on the frozen backbone's features, {HELD_OUT}",
     "pretrained": f"linear heads on the backbone's pretrained weights, {HELD_OUT}",
     "folds": f"networks like the run's, {HELD_OUT}",
@@ -20,7 +20,7 @@ JUDGES = {
 CLEANING_HEADINGS = {"images": "images left", "dropped": "labels dropped", "concept_values": "concept values changed"}
 
 
-def headline(summary: Mapping[str, Any], noun: str) -> str:
+def describe_noise(summary: Mapping[str, Any], noun: str) -> str:
     """Say in a few sentences how many values are wrong. `summary` is a `NoiseSummary`, and `noun` names the values."""
     count = summary["count"]
     if not (summary["is_judged"] or summary["reviewed"]):
@@ -58,7 +58,7 @@ def confusions_text(mistakes: Rows) -> str:
     )
 
 
-def surely_worst_first(annotators: Sequence[Annotator]) -> list[Annotator]:
+def least_reliable_first(annotators: Sequence[Annotator]) -> list[Annotator]:
     """Sort an audit's `annotators` so that those who are most surely unreliable come first.
 
     The key is the upper end of the reliability's interval, so that three wrong labels do not outrank three hundred.
@@ -77,7 +77,7 @@ def print_audit(out: str, result: AuditResult) -> None:
         _print_noise(result, "labels", out)
     if concepts:
         _print_noise(concepts, "concept values", concepts["file"])
-    judge = f"The judge: {JUDGES[result['judge']]}."
+    judge = f"The judge: {JUDGE_DESCRIPTIONS[result['judge']]}."
     splits = result.get("splits", {})
     if len(splits) > 1:
         print("By split: " + ", ".join(f"{name} {_range_in_percent(noise)}" for name, noise in splits.items()) + ".")
@@ -85,7 +85,7 @@ def print_audit(out: str, result: AuditResult) -> None:
             judge += " The run's own model judges val and test."
     print(judge)
     if annotators := result["annotators"]:
-        print_rows([_annotator_row(annotator) for annotator in surely_worst_first(annotators)[:MOST_ROWS]])
+        print_rows([_annotator_row(annotator) for annotator in least_reliable_first(annotators)[:MOST_ROWS]])
         print(f"\nOf {len(annotators):,} annotators, those who are most surely unreliable.")
     if concepts:
         print_rows([_concept_row(concept) for concept in concepts["by_concept"][:MOST_ROWS]])
@@ -124,7 +124,7 @@ def print_cleaning(out: str, result: CleaningResult) -> None:
 
 def _print_noise(summary: Mapping[str, Any], noun: str, table: str) -> None:
     """Print how many values are wrong, how well annotators agree, and how a review of `table` can narrow the range."""
-    print(headline(summary, noun))
+    print(describe_noise(summary, noun))
     if agreement := summary["agreement"]:
         print(f"  Two annotators of one image agree on {agreement['agreement']:.1%} of them.")
     if not summary["reviewed"] and summary["high"] - summary["low"] > NARROW_RANGE * summary["count"]:

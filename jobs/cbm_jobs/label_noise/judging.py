@@ -12,10 +12,10 @@ from torch import Tensor
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.label_noise.verdicts import AnnotationScores
+from cbm_core.label_noise.scoring import AnnotationScores
 from cbm_core.label_noise.votes import is_vote
 from cbm_core.models.image_targets import MOST_FOLDS
-from cbm_core.models.pretrained import stage_weights
+from cbm_core.models.pretrained import store_pretrained_weights
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
@@ -25,7 +25,7 @@ from cbm_distributed.launch.resources import is_on_cluster, resolve_resources, r
 from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, fold_config, judge_for
-from cbm_jobs.analyses.analysis import feature_store, launch_for, warn_if_trained_on
+from cbm_jobs.analyses.run_data import make_launch, open_feature_store, warn_if_trained_on
 from cbm_jobs.label_noise.results import JudgeKind
 from cbm_jobs.label_noise.worker import AuditOptions, JudgedSplit, judge_splits, train_fold
 from cbm_shards.format.annotations import is_reviewed
@@ -78,7 +78,7 @@ def resolve_splits(dataset: Dataset, split: str) -> tuple[str, ...]:
     return tuple(name for name in dataset.manifest.splits if name == split)
 
 
-def judged_tables(
+def compute_audit_tables(
     run: RunFolder,
     model: SavedModel,
     dataset: Dataset,
@@ -116,15 +116,15 @@ def judged_tables(
     for split in options.splits:
         warn_if_trained_on(run.path, model.config, dataset, split, emit)
 
-    with feature_store(run) as store:
+    with open_feature_store(run) as store:
         if is_on_cluster() and judge in ("pretrained", "folds"):
-            stage_weights(model.config, store)
+            store_pretrained_weights(model.config, store)
         if folds and trains_folds:
             _train_folds(run, model, dataset, store, folds, hardware, emit)
         job = partial(judge_splits, run.path, dataset.folder, store, replace(options, folds=folds))
         # The folds were announced when they trained, so the notices about reusing them are not shown.
         emit_of_job = partial(_emit_unless_plain_notice, emit) if folds else emit
-        judged_splits = launch_for(run.path, dataset, resources)(job, emit_of_job)
+        judged_splits = make_launch(run.path, dataset, resources)(job, emit_of_job)
 
     labels, concepts = [], []
     for split, judged in zip(options.splits, judged_splits, strict=True):
@@ -154,7 +154,7 @@ class _FoldProgress:
         """Note that a fold has begun."""
         self._share_done[task] = 0
 
-    def heard(self, task: str, event: Event) -> None:
+    def on_event(self, task: str, event: Event) -> None:
         """Move the bar, if `event` reports a fold's progress."""
         if isinstance(event, Progress):
             self._share_done[task] = max(self._share_done.get(task, 0), 0.99 * event.done / event.total)

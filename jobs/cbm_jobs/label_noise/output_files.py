@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from cbm_core.storage.files import Location, atomic, file_checksum, write_text
+from cbm_core.storage.files import Location, atomic_write, file_checksum, write_text
 from cbm_core.storage.overwriting import check_replaceable, has_checksum, is_replaceable
-from cbm_core.storage.spreadsheets import RowsEndingInLineFeeds, inert
+from cbm_core.storage.spreadsheets import LineFeedWriter, escape_formula
 
 REVIEWED = "reviewed"  # the column for a person's verdicts
 SPOT_CHECK = "spot_check"  # the column that numbers the rows of the random sample
@@ -18,7 +18,7 @@ SPOT_CHECK = "spot_check"  # the column that numbers the rows of the random samp
 
 def write_table(path: Location, rows: pd.DataFrame) -> None:
     """Write `rows` as CSV to `path`, without any check. Use it only in a folder that the job has just made."""
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         _write_csv(scratch, rows)
 
 
@@ -33,7 +33,7 @@ def replace_table(path: Location, rows: pd.DataFrame, kind: str) -> None:
     Raises:
         UserError: If `path` holds an edited table, or some other file.
     """
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         _write_csv(scratch, rows)
         check_table_replaceable(path, kind)  # at the last moment, since a person may have saved it during the job
         # The old checksum stays valid, in case the job is stopped before the new table is in place.
@@ -63,6 +63,6 @@ def _checksum_path(path: Location) -> Location:
 
 def _write_csv(path: Path, rows: pd.DataFrame) -> None:
     """Write `rows` as UTF-8, with any text escaped that a spreadsheet would run as a formula."""
-    escaped = {name: rows[name].map(inert, na_action="ignore") for name in rows.select_dtypes("category")}
+    escaped = {name: rows[name].map(escape_formula, na_action="ignore") for name in rows.select_dtypes("category")}
     with path.open("w", encoding="utf-8", newline="") as file:
-        rows.assign(**escaped).to_csv(RowsEndingInLineFeeds(file), index=False, lineterminator="\r\n")
+        rows.assign(**escaped).to_csv(LineFeedWriter(file), index=False, lineterminator="\r\n")

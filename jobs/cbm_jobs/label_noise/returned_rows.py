@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_jobs.label_noise.cleaned_layers import EditedSplit
 from cbm_jobs.label_noise.output_files import REVIEWED
 from cbm_jobs.label_noise.returned_tables import ReturnedTable
@@ -107,7 +107,7 @@ def _parse_verdicts(table: ReturnedTable, rows: pd.DataFrame) -> pd.Series:
 def check_reviews_agree(verdicts: pd.DataFrame) -> None:
     """Raise a `UserError` if the `verdicts`, which are joined from several tables, differ about one item."""
     if images := list(verdicts["image"][_has_conflict(verdicts)].unique()):
-        raise UserError(f"The reviews give different verdicts for {some(images)}. Keep only one for each image.")
+        raise UserError(f"The reviews give different verdicts for {short_list(images)}. Keep only one for each image.")
 
 
 def _has_conflict(verdicts: pd.DataFrame) -> pd.Series:

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pandas as pd
 
 from cbm_core.answers.spellings import normalise_text, parse_number, parse_yes_or_no
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.schema import Concept
-from cbm_core.storage.spreadsheets import revived
+from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.decimal_marks import with_points
-from cbm_shards.tables.name_matching import match_names, plain_path
+from cbm_shards.tables.decimal_marks import with_decimal_points
+from cbm_shards.tables.name_matching import match_image_names, normalise_path
 from cbm_shards.tables.table_files import TableFile
 
 KNOWN_COLUMNS = ("image", "label", "concept", "value", "suggested", "annotator", "reviewed", "score", "confidence")
@@ -35,7 +35,7 @@ class ReturnedTable:
 
     def __init__(self, file: TableFile, required: Sequence[str], dataset: Dataset, emit: Emit) -> None:
         required = ["image", *required]
-        self._table = file.read(required).spelt_as(KNOWN_COLUMNS)
+        self._table = file.read(required).with_headers_matching(KNOWN_COLUMNS)
         self.problems = Problems(file.name, self._table.notes, "apply")
         optional = [name for name in KNOWN_COLUMNS if self.has(name) and name not in required]
         self._table.require([*required, *optional], self.problems)
@@ -67,7 +67,7 @@ class ReturnedTable:
 
     def report(self, column: pd.Series, is_wrong: pd.Series, fault: str, remedy: str = "") -> None:
         """Add a problem that states `fault` and `remedy`, and quotes the cells of `column` where `is_wrong` is true."""
-        cells.report(column, is_wrong, fault, remedy, self.problems)
+        cells.report_rows(column, is_wrong, fault, remedy, self.problems)
 
     def check(self) -> None:
         """Raise a `UserError` with all problems so far. If there are none, warn of any guess in reading the file."""
@@ -77,12 +77,12 @@ class ReturnedTable:
 
     def text(self, name: str) -> pd.Series:
         """Return the column `name` as text, without the escapes that protect spreadsheets from formulas."""
-        return cells.rename_values(self._table.column(name).cat.remove_unused_categories(), revived)
+        return cells.rename_values(self._table.column(name).cat.remove_unused_categories(), unescape_formula)
 
     def images(self) -> pd.Series:
         """Return each row's image, by the name that it has in the data set."""
-        names = cells.rename_values(self.text("image"), plain_path)
-        matches = match_names(filter(None, names.unique()), self._image_names, self.problems, are_files=False)
+        names = cells.rename_values(self.text("image"), normalise_path)
+        matches = match_image_names(filter(None, names.unique()), self._image_names, self.problems, are_files=False)
         remedy = f"{self.other_data_hint} The images here are named like {self._image_names[0]!r}."
         self.report(names, ~names.isin(list(matches)), "The data has no such image", remedy)
         return names.map(matches).astype(object)
@@ -90,7 +90,7 @@ class ReturnedTable:
     def concepts(self) -> pd.Series:
         """Return each row's concept, by the name that it has in the data set."""
         names = [concept.name for concept in self._schema.concepts]
-        return self._match(self.text("concept"), names, "a concept of the data", f"It can be {some(names, 5)}.")
+        return self._match(self.text("concept"), names, "a concept of the data", f"It can be {short_list(names, 5)}.")
 
     def numbers(self, name: str, skip: pd.Series | None = None) -> pd.Series:
         """Return the column `name` as numbers. Every row needs one, except where `skip` is true, which gives NaN."""
@@ -98,7 +98,7 @@ class ReturnedTable:
         if skip is not None:
             column = column.astype(object).mask(skip, "").astype("category")
         column = column.cat.remove_unused_categories()
-        table = with_points(self._table.with_columns({name: column}), [name], self._decimal, self.problems)
+        table = with_decimal_points(self._table.with_columns({name: column}), [name], self._decimal, self.problems)
         values = cells.parse_numbers(table.column(name), "", self.problems)
         if not self.problems:
             self.report(column, values.isna() if skip is None else values.isna() & ~skip, f"{name} has no number")
@@ -151,7 +151,7 @@ class ReturnedTable:
         """As `_match`, but a cell may also hold any of the `keywords` that is not spelt like one of the `names`."""
         taken = set(map(_loose_spelling, names))
         usable = [keyword for keyword in keywords if _loose_spelling(keyword) not in taken]
-        choices = " or ".join(filter(None, [", ".join(usable), some(names, 4)]))
+        choices = " or ".join(filter(None, [", ".join(usable), short_list(names, 4)]))
         return self._match(column, [*names, *usable], what, f"It can be {choices}.")
 
     def _match(self, column: pd.Series, names: Sequence[str], what: str, remedy: str) -> pd.Series:

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cbm_core.events import Emit
-from cbm_core.label_noise.spot_check import NO_VERDICT, SAMPLE_SIZE, ReviewItems, draws
+from cbm_core.label_noise.spot_check import NO_VERDICT, SAMPLE_SIZE, ReviewItems, priority_sampling_keys
 from cbm_jobs.label_noise.cleaned_layers import EditedSplit
 from cbm_jobs.label_noise.output_files import REVIEWED
 from cbm_jobs.label_noise.returned_rows import check_reviews_agree, read_verdicts
@@ -51,7 +51,7 @@ def sample_numbers(rows: pd.DataFrame) -> pd.Series:
     """Return the column `spot_check` for `rows`: 1 to 100 in one row of each sampled item, and missing elsewhere."""
     unsettled = rows[~rows["is_settled"]]
     _, first_row, answer_counts = _number_items(unsettled)
-    keys = draws(unsettled["random"].to_numpy()[first_row], answer_counts)
+    keys = priority_sampling_keys(unsettled["random"].to_numpy()[first_row], answer_counts)
     sample = np.argsort(keys, kind="stable")[:SAMPLE_SIZE]
     return pd.Series(np.arange(1, len(sample) + 1), unsettled.index[first_row[sample]], "Int64").reindex(rows.index)
 
@@ -87,7 +87,9 @@ def reviewed_items(rows: pd.DataFrame, given: str) -> ReviewItems | None:
     verdict = np.where(rows["verdict"].iloc[first_row].isna(), NO_VERDICT, 0)
     is_confirmed = outcomes["is_confirmed"].to_numpy(np.bool_)
     verdict[item[is_confirmed]] = outcome[is_confirmed]
-    return ReviewItems(probabilities, votes, draws(rows["random"].to_numpy()[first_row], answer_counts), verdict)
+    return ReviewItems(
+        probabilities, votes, priority_sampling_keys(rows["random"].to_numpy()[first_row], answer_counts), verdict
+    )
 
 
 def item_columns(rows: pd.DataFrame) -> list[str]:

@@ -9,11 +9,11 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from cbm_core.errors import some
+from cbm_core.errors import short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.agreement import Agreement, annotator_agreement
 from cbm_core.label_noise.ranges import annotator_reliabilities, wrong_count_range
-from cbm_core.label_noise.spot_check import WrongTotal, certain_bounds, checked_total
+from cbm_core.label_noise.spot_check import WrongTotal, certain_bounds, estimate_wrong_total
 from cbm_jobs.label_noise.judging import AuditTables
 from cbm_jobs.label_noise.results import AnnotatorSummary, ConceptNoiseSummary, NoiseSummary, UsualMistake
 from cbm_jobs.label_noise.spot_checks import item_columns, reviewed_items
@@ -27,7 +27,7 @@ def has_classes(labels: pd.DataFrame) -> bool:
     return isinstance(labels["label"].dtype, pd.CategoricalDtype)
 
 
-def size_of_the_problem(rows: pd.DataFrame, given: str) -> NoiseSummary:
+def summarise_noise(rows: pd.DataFrame, given: str) -> NoiseSummary:
     """Estimate how many of the answers in the column `given` of `rows` are wrong, with a range and related figures."""
     is_judged = _can_judge_any_part(rows, given)
     total = _wrong_total(rows, given, is_judged)
@@ -55,7 +55,7 @@ def size_of_the_problem(rows: pd.DataFrame, given: str) -> NoiseSummary:
 def _wrong_total(rows: pd.DataFrame, given: str, is_judged: bool) -> WrongTotal:
     """Estimate the number of wrong answers from a person's review of the random sample, or else from the scores."""
     items = reviewed_items(rows, given)
-    if items is not None and (total := checked_total(items)):
+    if items is not None and (total := estimate_wrong_total(items)):
         return total
     low, high = 0.0, float(len(rows))
     if is_judged:
@@ -108,8 +108,7 @@ def noise_by_concept(concepts: pd.DataFrame) -> list[ConceptNoiseSummary]:
         return (summary["low"] + summary["high"]) / 2 / summary["count"] if summary["is_judged"] else 0
 
     summaries: list[ConceptNoiseSummary] = [
-        {"concept": name, **size_of_the_problem(rows, "value")}
-        for name, rows in concepts.groupby("concept", observed=True)
+        {"concept": name, **summarise_noise(rows, "value")} for name, rows in concepts.groupby("concept", observed=True)
     ]
     return sorted(summaries, key=middle_of_range, reverse=True)
 
@@ -183,7 +182,7 @@ def _usual_mistakes(labels: pd.DataFrame) -> dict[str, list[UsualMistake]]:
     return {annotator: ranked[:MOST_MISTAKES] for annotator, ranked in mistakes.items()}
 
 
-def warn_of_doubts(tables: AuditTables, emit: Emit) -> None:
+def warn_of_weak_judge(tables: AuditTables, emit: Emit) -> None:
     """Warn through `emit` if the judge of `tables` is not better than chance, or disputes most labels of a class."""
     labels = tables.labels
     if labels is None or not has_classes(labels):
@@ -196,7 +195,7 @@ def warn_of_doubts(tables: AuditTables, emit: Emit) -> None:
         emit(Notice(text, warning=True))
     if names := doubted_classes(labels):
         text = (
-            f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {some(names, 4)}. "
+            f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {short_list(names, 4)}. "
             "They may be mistakes, or rare classes that the model cannot see. Look at some."
         )
         emit(Notice(text, warning=True))

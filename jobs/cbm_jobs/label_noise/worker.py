@@ -10,14 +10,14 @@ from torch import Tensor
 
 from cbm_core.config import RunConfig, SubsetConfig
 from cbm_core.label_noise.annotations import Question, correct_for_label_shift
-from cbm_core.label_noise.verdicts import AnnotationScores, judge_answers
+from cbm_core.label_noise.scoring import AnnotationScores, score_annotations
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Prediction
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel, read_card
 from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import Location
-from cbm_distributed.worker.judges import fold_config, out_of_fold, predictions
+from cbm_distributed.worker.judges import fold_config, predict_out_of_fold, predict_samples
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.training import opened_model, torch_settings
@@ -46,7 +46,7 @@ class JudgedSplit(NamedTuple):
     concept_agrees: Tensor | None  # (rows, concepts) true where the judge alone would give the row's value
 
 
-def on_all_of_train(config: RunConfig) -> RunConfig:
+def config_for_whole_train_split(config: RunConfig) -> RunConfig:
     """Return `config` set to train on exactly the train split: on no subset of it, and not on val as well."""
     return config.model_copy(update={"subset": SubsetConfig(), "retrain": False})
 
@@ -61,9 +61,9 @@ def train_fold(run: Location, data: Location, store: Location, fold: Fold, worke
         fold: The fold to leave out.
         worker: This rank.
     """
-    config = fold_config(on_all_of_train(read_card(run).config))
+    config = fold_config(config_for_whole_train_split(read_card(run).config))
     with torch_settings(config, worker):
-        StageRunner(Dataset(data), store, worker).without_fold(config, fold)
+        StageRunner(Dataset(data), store, worker).train_without_fold(config, fold)
 
 
 def judge_splits(
@@ -85,7 +85,7 @@ def judge_splits(
     with opened_model(run, worker) as model:
         for split in options.splits:
             dataset, prediction = _held_out_predictions(model, data, store, split, options, worker)
-            if worker.ranks.leads:
+            if worker.ranks.is_leader:
                 judged.append(_score_split(dataset, split, prediction, options.annotator))
     return judged
 
@@ -102,15 +102,15 @@ def _held_out_predictions(
     predictor = model.predictor
     with_concepts = options.concepts and predictor.predicts_concepts and bool(dataset.schema.concepts)
     if split == "train":
-        stage_data = StageData(predictor.encoder, on_all_of_train(model.config), dataset, store, worker)
+        stage_data = StageData(predictor.encoder, config_for_whole_train_split(model.config), dataset, store, worker)
         runner = StageRunner(dataset, store, worker)
-        prediction = out_of_fold(stage_data, runner.without_fold, options.folds, with_concepts)
+        prediction = predict_out_of_fold(stage_data, runner.train_without_fold, options.folds, with_concepts)
     else:
         schema = schema_for_scoring(model.schema, dataset.schema, with_concepts)
         dataset = Dataset(data, schema.model_copy(update={"privileged": dataset.schema.privileged}))
         stage_data = StageData(predictor.encoder, model.config, dataset, store, worker)
         samples = stage_data.all_samples(split, as_features=predictor.encoder.is_frozen)
-        prediction = predictions(predictor, samples, model.config, worker, f"reading {split}")
+        prediction = predict_samples(predictor, samples, model.config, worker, f"reading {split}")
     label = prediction.label if predictor.predicts_label else None
     return dataset, Prediction(label, prediction.concept_logits if with_concepts else None)
 
@@ -124,7 +124,7 @@ def _score_split(dataset: Dataset, split: str, prediction: Prediction, annotator
     def score(questions: list[Question]) -> AnnotationScores:
         if split != "train":
             questions = [correct_for_label_shift(question, annotators.image) for question in questions]
-        return judge_answers(questions, annotators)
+        return score_annotations(questions, annotators)
 
     predicted_label = label_scores = concept_scores = concept_agrees = None
     if prediction.label is not None and schema.label.is_real:

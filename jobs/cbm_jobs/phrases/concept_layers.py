@@ -12,7 +12,7 @@ from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import UNLABELLED
 from cbm_shards.format.source import GROUP_SEPARATOR, concept_column
-from cbm_shards.packing.layers import layer_manifest, seen_from
+from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
 
@@ -47,7 +47,7 @@ def write_concept_layer(
             is_model_labelled[position] |= (stored.is_null().to_numpy() & is_from_model[image_of_row, position]).any()
             columns[column] = stored.fill_null(pa.array(is_yes[image_of_row, position], pa.bool_()).cast(pa.int8()))
         written = write_parquet(out, f"annotations/{part_name}.parquet", pa.table(columns))
-        splits[part_name] = seen_from(out, base, part.split(split)).model_copy(update={"annotations": written})
+        splits[part_name] = split_for_layer(out, base, part.split(split)).model_copy(update={"annotations": written})
 
     concepts = {concept.name: concept for concept in base.schema.concepts}
     for name, is_marked in zip(names, is_model_labelled, strict=True):

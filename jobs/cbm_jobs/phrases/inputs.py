@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from cbm_core.errors import UserError, some
+from cbm_core.errors import UserError, short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.images.inputs import is_path
 from cbm_core.schema import Concept
-from cbm_core.storage.files import PathLike, locate
-from cbm_core.storage.spreadsheets import revived
+from cbm_core.storage.files import PathLike, to_location
+from cbm_core.storage.spreadsheets import unescape_formula
+from cbm_jobs.answers.answer_tables import read_answers
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import GROUP_SEPARATOR
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
-from cbm_shards.tables.concept_cells import read_answers
 from cbm_shards.tables.table_files import TableFile
 from cbm_shards.tables.text_files import text_and_encoding
 
@@ -50,7 +50,7 @@ def read_phrases(source: Phrases, sheet: str | None, encoding: str | None, emit:
         given = [Phrase(name, text) for name, text in source.items()]
     elif is_path(source):
         name = str(source)
-        if not locate(name).is_file():
+        if not to_location(name).is_file():
             raise UserError(f"--phrases: {name} is not a file.")
         if Path(name).suffix.lower() in TEXT_SUFFIXES:
             given = _read_text_file(name, encoding, emit)
@@ -64,15 +64,15 @@ def read_phrases(source: Phrases, sheet: str | None, encoding: str | None, emit:
         raise UserError(f"Give from 1 to {MOST_PHRASES:,} phrases. These are {len(phrases):,}.")
     first_text: dict[str, str] = {}
     if ambiguous := [name for name, text in phrases if first_text.setdefault(name, text) != text]:
-        raise UserError(f"These concepts have two phrases: {some(ambiguous)}. Keep one of each.")
+        raise UserError(f"These concepts have two phrases: {short_list(ambiguous)}. Keep one of each.")
     if repeats := [phrase.text for phrase, count in Counter(phrases).items() if count > 1]:
-        emit(Notice(f"These phrases are given twice, and count once: {some(repeats)}."))
+        emit(Notice(f"These phrases are given twice, and count once: {short_list(repeats)}."))
     return list(dict.fromkeys(phrases))
 
 
 def _read_text_file(name: str, encoding: str | None, emit: Emit) -> list[Phrase]:
     """Read a phrase from each line. A line that starts with "# " is a comment."""
-    text, used_encoding = text_and_encoding(locate(name).read_bytes(), Path(name), encoding)
+    text, used_encoding = text_and_encoding(to_location(name).read_bytes(), Path(name), encoding)
     if not (encoding or used_encoding.lower().startswith("utf")):
         emit(Notice(f"{name} is read as {used_encoding}. If a phrase looks wrong, state --encoding.", warning=True))
     return [Phrase(line, line) for line in text.splitlines() if not line.startswith("# ")]
@@ -80,16 +80,16 @@ def _read_text_file(name: str, encoding: str | None, emit: Emit) -> list[Phrase]
 
 def _read_table(file: TableFile, emit: Emit) -> list[Phrase]:
     """Read the column `phrase`, and the concepts' names from the column `concept` if there is one."""
-    table = file.read(["phrase"]).spelt_as(["phrase", "concept"])
+    table = file.read(["phrase"]).with_headers_matching(["phrase", "concept"])
     if "phrase" not in table.headers:
         raise UserError(f"{file.name} has no column `phrase`. Add one, or put a phrase on each line of a .txt file.")
     problems = Problems(file.name, table.notes, "read")
     has_names = "concept" in table.headers
     table.require(["concept", "phrase"] if has_names else ["phrase"], problems)
-    texts = cells.rename_values(table.column("phrase"), revived)
-    names = cells.rename_values(table.column("concept"), revived) if has_names else texts
+    texts = cells.rename_values(table.column("phrase"), unescape_formula)
+    names = cells.rename_values(table.column("concept"), unescape_formula) if has_names else texts
     cells.check_cells(texts, problems)
-    cells.report(names, (texts == "") & (names != ""), "A concept has no phrase", "", problems)
+    cells.report_rows(names, (texts == "") & (names != ""), "A concept has no phrase", "", problems)
     problems.raise_if_any()
     for note in table.notes:
         emit(Notice(note, warning=True))
@@ -115,7 +115,7 @@ def read_known_answers(dataset: Dataset, names: Sequence[str], file: TableFile |
     concepts = dataset.schema.concepts
     if not_binary := [concept.name for concept in concepts if concept.name in names and concept.kind != "binary"]:
         raise UserError(
-            f"A phrase gives yes or no, and these concepts of the data are of other kinds: {some(not_binary)}."
+            f"A phrase gives yes or no, and these concepts of the data are of other kinds: {short_list(not_binary)}."
         )
     tables = [pd.DataFrame(columns=names, dtype="float32")]
     if positions := {concept.name: position for position, concept in enumerate(concepts) if concept.name in names}:

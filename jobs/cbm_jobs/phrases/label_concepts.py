@@ -10,18 +10,18 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 
 from cbm_core.config import BackboneConfig, RunConfig
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.images.inputs import is_path
 from cbm_core.models.backbones import TRANSFORMERS_PREFIX
-from cbm_core.models.pretrained import stage_weights
+from cbm_core.models.pretrained import store_pretrained_weights
 from cbm_core.phrases.screening import FEWEST_IMAGES
 from cbm_core.phrases.vision_language import VisionLanguageModel
 from cbm_core.saved.model import create_method
-from cbm_core.storage.files import Location, PathLike, digest, is_writable, listed, locate, read_json
+from cbm_core.storage.files import Location, PathLike, as_name_list, is_writable, json_digest, read_json, to_location
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources, is_on_cluster, resolve_resources
-from cbm_distributed.launch.shared_storage import after_checking, marks_in
+from cbm_distributed.launch.shared_storage import run_after_checking_markers, storage_markers
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.common import plots
@@ -38,11 +38,11 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import MANIFEST, PHRASES
 from cbm_shards.format.samples import Features
 from cbm_shards.packing.destination import check_destination
-from cbm_shards.packing.layers import reference_to
-from cbm_shards.problems import listing
+from cbm_shards.packing.layers import path_from_layer
+from cbm_shards.problems import bullet_list
 from cbm_shards.tables.table_files import TableFile, is_workbook
 
-MODEL = "google/siglip2-base-patch16-224"
+DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 POOR_AUC = 0.6  # a phrase below it draws a warning
 FEWEST_ANSWERS_TO_WARN = 20
 RESUME_HINT = "The same command goes on from the images that are done."
@@ -53,7 +53,7 @@ def label_concepts(
     out: OutputFolder,
     phrases: InputFile | Phrases,
     *,
-    model: Annotated[PathLike, Shown("NAME")] = MODEL,
+    model: Annotated[PathLike, Shown("NAME")] = DEFAULT_MODEL,
     answers: InputFile | pd.DataFrame | None = None,
     keep: Glob | Sequence[Glob] = (),
     backbone: Annotated[str, Shown("NAME")] | None = None,
@@ -99,9 +99,9 @@ def label_concepts(
         UserError: If every phrase is dropped, the model cannot be loaded, or `out` was made with other settings.
     """
     dataset = Dataset(data)
-    folder = locate(out)
+    folder = to_location(out)
     model_name = str(model)
-    reference_to(dataset.location(dataset.split("train").index), folder)  # raises now if a layer there is impossible
+    path_from_layer(dataset.location(dataset.split("train").index), folder)  # raises now if a layer there is impossible
     dataset.verify(checksums=False)
     if dataset.schema.model_labelled:
         raise UserError(f"{data} has model-labelled concepts already. Give all the phrases, and the data without them.")
@@ -111,7 +111,7 @@ def label_concepts(
     if not has_begun:
         check_destination(folder)
     learner = _frozen_backbone_config(backbone or BackboneConfig().name, precision)
-    store = locate(stages) if stages else _default_store(dataset, run)
+    store = to_location(stages) if stages else _default_store(dataset, run)
 
     with terminal(quiet) as emit:
         # The sheet goes to each file that is a workbook. If neither is one, reading the phrases refuses it.
@@ -119,16 +119,16 @@ def label_concepts(
         are_phrases_in_workbook = is_path(phrases) and is_workbook(str(phrases))
         phrases_sheet = sheet if are_phrases_in_workbook or not answers_sheet else None
         phrase_list = read_phrases(phrases, phrases_sheet, encoding, emit)
-        protected = _matching_positions(phrase_list, listed(keep))
+        protected = _matching_positions(phrase_list, as_name_list(keep))
         answers_file = None if answers is None else TableFile(answers, answers_sheet, encoding)
         known_answers = read_known_answers(dataset, [phrase.concept for phrase in phrase_list], answers_file, emit)
         settings = {
             "model": model_name,
             "backbone": learner.backbone.name,
             "precision": precision,
-            "keep": listed(keep),
-            "phrases": digest(phrase_list),
-            "answers": digest(known_answers.to_csv()),
+            "keep": as_name_list(keep),
+            "phrases": json_digest(phrase_list),
+            "answers": json_digest(known_answers.to_csv()),
             "data.fingerprint": dataset.manifest.fingerprint,
         }
 
@@ -141,7 +141,7 @@ def label_concepts(
             record = run.record()
             if record is None or record.settings != settings:  # no work is lost, since the embeddings are stored
                 record = run_records.new_record(run, dataset.folder.name, settings)
-            run_records.start(run, record.model_copy(update={"name": folder.name}), settings)
+            run_records.mark_started(run, record.model_copy(update={"name": folder.name}), settings)
 
         with run_records.opened_run(run, start_run, emit, resuming=RESUME_HINT):
             if loaded is None or is_finished():  # another process may have finished it in the meantime
@@ -172,7 +172,7 @@ def _is_finished(run: RunFolder, settings: dict[str, Any], store: Location) -> b
         return False
     if changed := [key for key in settings if record.settings.get(key) != settings[key]]:
         raise UserError(
-            f"{run.path.parent} was made with other {some(changed)}, and runs may have been trained on it. Remove it, "
+            f"{run.path.parent} was made with other {short_list(changed)}, and runs may have been trained on it. Remove it, "
             f"or choose another --out. The images' embeddings in {store} are used again."
         )
     return True
@@ -240,9 +240,9 @@ def _embed_images(
     """Run `passes` on the workers. Return each part's embeddings, and the learner's features of train if it ran."""
     if is_on_cluster():
         for config, _ in passes:
-            stage_weights(config, store)
-    with marks_in(dataset.folder, store) as marks:
-        job = partial(after_checking, marks, partial(store_features, passes, dataset.folder, store))
+            store_pretrained_weights(config, store)
+    with storage_markers(dataset.folder, store) as marks:
+        job = partial(run_after_checking_markers, marks, partial(store_features, passes, dataset.folder, store))
         of_model, *of_learner = launcher_for(resources).run(job, emit)
     embeddings = {part: stored.read() for part, stored in of_model.items()}
     return embeddings, of_learner[0]["train"].read() if of_learner else None
@@ -254,18 +254,22 @@ def _analysis(summaries: list[PhraseSummary], model: str, title: str) -> Analysi
     aucs = [summary["auc"] for summary in kept if "auc" in summary]
     mean_auc = fmean(aucs) if aucs else None
     result = {"model": _short_model_name(model), "kept": len(kept), "auc": mean_auc, "phrases": summaries}
-    plot = partial(plots.bars, kept or summaries, "concept", ["yes", "learnability", "auc"], f"{title}: model-labelled")
+    plot = partial(
+        plots.bar_chart, kept or summaries, "concept", ["yes", "learnability", "auc"], f"{title}: model-labelled"
+    )
     return Analysis("phrases", result, summaries, [{"kept": float(len(kept)), "auc": mean_auc}], plot)
 
 
 def _report_poor_phrases(summaries: Sequence[PhraseSummary], emit: Emit) -> None:
     """Warn of the phrases that are dropped or that disagree with people's answers. Raise if all are dropped."""
     if dropped := [f"{row['phrase']}: {row['dropped']}, since {row['detail']}" for row in summaries if row["dropped"]]:
-        text = listing(f"{len(dropped):,} of {len(summaries):,} phrases are dropped, unless --keep names them", dropped)
+        text = bullet_list(
+            f"{len(dropped):,} of {len(summaries):,} phrases are dropped, unless --keep names them", dropped
+        )
         if len(dropped) == len(summaries):
             raise UserError(text)
         emit(Notice(text, warning=True))
     checked = [row for row in summaries if not row["dropped"] and row.get("answers", 0) >= FEWEST_ANSWERS_TO_WARN]
     if poor := [row["phrase"] for row in checked if row.get("auc", 1) < POOR_AUC]:
         text = f"For these the model hardly agrees with the answers (AUC under {POOR_AUC}), so reword or remove them"
-        emit(Notice(f"{text}: {some(poor)}.", warning=True))
+        emit(Notice(f"{text}: {short_list(poor)}.", warning=True))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cbm_core.phrases.calibration import agreement_with_answers, fit_thresholds
-from cbm_core.phrases.presence import EVERYDAY
+from cbm_core.phrases.presence import EVERYDAY_PHRASES
 from cbm_core.phrases.screening import DropReason, TrainingScores, class_phrase, learnability, screen_phrases
 from cbm_core.phrases.vision_language import VisionLanguageModel
 from cbm_jobs.phrases.concept_layers import PhraseValues
@@ -26,7 +26,7 @@ FEWEST_UNANIMOUS = 30  # if so many answers all agree, the other value is in und
 
 def texts_to_embed(phrases: Sequence[Phrase], dataset: Dataset) -> list[str]:
     """Return all texts that `PhraseLabeller` needs: the `phrases`, the classes of `dataset`, and the everyday ones."""
-    return [*(phrase.text for phrase in phrases), *map(class_phrase, dataset.schema.label.classes), *EVERYDAY]
+    return [*(phrase.text for phrase in phrases), *map(class_phrase, dataset.schema.label.classes), *EVERYDAY_PHRASES]
 
 
 class PhraseLabeller:
@@ -53,7 +53,7 @@ class PhraseLabeller:
         self._image_embeddings = image_embeddings
         self._answers = answers
         classes = dataset.schema.label.classes
-        text_groups = text_embeddings.split([answers.shape[1], len(classes), len(EVERYDAY)])
+        text_groups = text_embeddings.split([answers.shape[1], len(classes), len(EVERYDAY_PHRASES)])
         self._phrase_embeddings = text_groups[0]
 
         train = torch.tensor(image_embeddings["train"][:MOST_IMAGES_TO_JUDGE])

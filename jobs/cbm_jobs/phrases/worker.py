@@ -7,7 +7,7 @@ import numpy as np
 
 from cbm_core.config import RunConfig
 from cbm_core.ranks import Worker
-from cbm_core.saved.model import create_method, place
+from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.storage.files import Location, local_copy
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.training import torch_settings
@@ -55,7 +55,7 @@ def store_features(
     for config, part_names in passes:
         with torch_settings(config, worker, trains=False):
             encoder = create_method(config, dataset.schema, store=store).predictor.encoder
-            place(encoder, config, worker.ranks)
+            move_to_device(encoder, config, worker.ranks)
             stored = {}
             for name in part_names:
                 part, split = dataset.parts()[name]

@@ -3,14 +3,14 @@
 import warnings
 from typing import Any, Literal, cast, get_args
 
-from cbm_core.answers.answer_file import answer_model_notice
-from cbm_core.answers.uses import USES
+from cbm_core.answers.answer_file import weak_answer_model_warning
+from cbm_core.answers.evidence import USES
 from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.export import ExportDescription, Format, export_model
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import Location, atomic, file_checksum, locate, read_json, write_json
+from cbm_core.storage.files import Location, atomic_write, file_checksum, read_json, to_location, write_json
 from cbm_core.storage.overwriting import check_replaceable, has_checksum
 from cbm_jobs.common.parameter_types import AnswerUse, OutputFile, RunPath
 
@@ -37,7 +37,7 @@ def export(
         UserError: If the format is unclear, or another file would be replaced.
     """
     run = find_run(run)
-    path = locate(out)
+    path = to_location(out)
     file_format = _choose_format(path, format)
     check_choice("--use", use or "evidence", USES)
     description_path = path.parent / f"{path.name}.json"
@@ -48,9 +48,9 @@ def export(
     answer_model = None
     if use == "evidence" or (use is None and isinstance(model.predictor, Correctable)):
         answer_model = model.answer_model
-        if notice := answer_model_notice(answer_model, run):
+        if notice := weak_answer_model_warning(answer_model, run):
             warnings.warn(notice, stacklevel=2)
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         description = export_model(model, file_format, scratch, answer_model)
         description["checksum"] = file_checksum(scratch)
     write_json(description_path, description)

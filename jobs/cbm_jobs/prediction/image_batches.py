@@ -9,27 +9,29 @@ from torch import Tensor
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress
-from cbm_core.gpus import usable_gpus
+from cbm_core.gpus import count_usable_gpus
 from cbm_core.images.viewing import UnusableImage
 from cbm_core.inference.engine import ModelInput
 from cbm_core.machine import usable_cores
 from cbm_core.ranks import Ranks
-from cbm_core.saved.model import SavedModel, for_inference, place
+from cbm_core.saved.model import SavedModel, move_to_device, with_inference_precision
 from cbm_jobs.prediction.image_sources import ImageSource
 from cbm_shards.parallel import run_ahead
-from cbm_shards.problems import listing
+from cbm_shards.problems import bullet_list
 
 BATCH_SIZE = 16
-ON_THE_CPU = "With CUDA_VISIBLE_DEVICES set to nothing, it runs on the CPU."
+OUT_OF_MEMORY_ADVICE = "With CUDA_VISIBLE_DEVICES set to nothing, it runs on the CPU."
 
 
-def place_for_images(model: SavedModel, with_heads: bool) -> None:
+def move_to_fastest_device(model: SavedModel, with_heads: bool) -> None:
     """Move the encoder of `model` to the first GPU if there is one, and set its precision for predicting.
 
     The heads move too if `with_heads` is true. Heads that take answers or give maps must stay on the CPU.
     """
-    ranks = Ranks(device=torch.device("cuda", 0) if usable_gpus() else torch.device("cpu"))
-    place(model.predictor if with_heads else model.predictor.encoder, for_inference(model.config, ranks), ranks)
+    ranks = Ranks(device=torch.device("cuda", 0) if count_usable_gpus() else torch.device("cpu"))
+    move_to_device(
+        model.predictor if with_heads else model.predictor.encoder, with_inference_precision(model.config, ranks), ranks
+    )
 
 
 def image_batches(
@@ -77,7 +79,7 @@ def image_batches(
         if len(sources) > BATCH_SIZE:
             emit(Progress("predicting", done, len(sources)))
     if errors:
-        text = listing(f"{len(errors):,} of {len(sources):,} images cannot be read", errors, whole=skip_bad_images)
+        text = bullet_list(f"{len(errors):,} of {len(sources):,} images cannot be read", errors, whole=skip_bad_images)
         if len(errors) == len(sources):
             raise UserError(text)
         if not skip_bad_images:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cbm_core.errors import UserError
 from cbm_core.images.folders import files_below, is_hidden, may_be_an_image
-from cbm_core.storage.files import Location, PathLike, locate
+from cbm_core.storage.files import Location, PathLike, to_location
 from cbm_shards.format.source import natural_sorted
 
 
@@ -14,7 +14,7 @@ def find_images(path: PathLike) -> tuple[list[str], list[str]]:
 
     A folder is searched to any depth, without its hidden files.
     """
-    location = locate(path)
+    location = to_location(path)
     if location.is_file():
         return [str(path)], []
     if not (str(path) and location.is_dir()):

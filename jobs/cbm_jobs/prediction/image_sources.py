@@ -53,7 +53,7 @@ def list_given_images(images: Images, model: SavedModel) -> tuple[list[ImageSour
     return sources, other_files
 
 
-def packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
+def list_packed_images(dataset: Dataset, split: str, label: Label, first: int | None = None) -> list[ImageSource]:
     """List the images of a split in the order in which they are stored, which packing drew at random.
 
     Args:
@@ -76,12 +76,12 @@ def packed_images(dataset: Dataset, split: str, label: Label, first: int | None 
     sources = []
     for sample, (start, stop) in enumerate(islice(pairwise(first_rows.tolist()), first)):
         concepts = samples.annotations.concepts[start].tolist() if first else []
-        read = partial(packed_pixels, samples, sample)
+        read = partial(read_packed_image, samples, sample)
         sources.append(ImageSource(names[sample], read, table_rows[sample], labels[start:stop], concepts))
     return sources
 
 
-def packed_pixels(samples: Samples, sample: int) -> Pixels:
+def read_packed_image(samples: Samples, sample: int) -> Pixels:
     """Decode the whole image that has the position `sample` among the `samples` of a split."""
     *_, orientation, height_offset = samples.index.item(sample)
     return decode(samples.content(sample), height_offset, orientation)

@@ -19,7 +19,7 @@ LETTERS_PER_LINE = 26
 DARKEST = 0.25  # the brightness where a map is 0. A tint would hide the colours that concepts are about
 
 
-def for_screens(pixels: Pixels) -> Pixels:
+def stretch_to_8_bits(pixels: Pixels) -> Pixels:
     """Return 8-bit `pixels` as they are, and stretch 16-bit ones to 8 bits, since X-rays seldom use the whole range."""
     if pixels.dtype != np.uint16:
         return pixels
@@ -38,7 +38,7 @@ def draw_map_sheet(view: Pixels, maps: NDArray[np.float32], captions: Sequence[t
     Returns:
         The contents of a JPEG file.
     """
-    photo = Image.fromarray(for_screens(view))
+    photo = Image.fromarray(stretch_to_8_bits(view))
     tiles = [(photo, ("what the model sees", f"maps of {maps.shape[1]} × {maps.shape[2]}"))]
     tiles += [(_shaded(photo, concept_map), caption) for concept_map, caption in zip(maps, captions, strict=True)]
     columns = math.ceil(len(tiles) ** 0.5)

@@ -13,12 +13,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cbm_core.answers.answer_file import answer_model_notice, check_use
-from cbm_core.answers.concept_values import FAR_OUT, values_as_dict
-from cbm_core.answers.uses import USES
-from cbm_core.errors import UserError, check_choice, some
+from cbm_core.answers.answer_file import check_use, weak_answer_model_warning
+from cbm_core.answers.concept_values import SUSPICIOUS_Z_SCORE, values_as_dict
+from cbm_core.answers.evidence import USES
+from cbm_core.errors import UserError, check_choice, short_list
 from cbm_core.events import Emit, Notice
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.images.inputs import Images
 from cbm_core.images.resizing import model_view
 from cbm_core.inference.concept_maps import ConceptMaps
@@ -26,15 +26,15 @@ from cbm_core.inference.engine import InferenceEngine, Query
 from cbm_core.inference.results import ImageResult, LabelAndConcepts
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import Location, PathLike, atomic, digest, locate
-from cbm_jobs.analyses.analysis import data_of
+from cbm_core.storage.files import Location, PathLike, atomic_write, json_digest, to_location
+from cbm_jobs.analyses.run_data import open_run_data
+from cbm_jobs.answers.answer_tables import read_answers
 from cbm_jobs.common.parameter_types import AnswerUse, DataPath, InputFile, RunPath
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.display import format_concept, frame_row
-from cbm_jobs.prediction.image_batches import ON_THE_CPU, image_batches, place_for_images
-from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, packed_images
+from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, image_batches, move_to_fastest_device
+from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, list_packed_images
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.tables.concept_cells import read_answers
 from cbm_shards.tables.table_files import TableFile
 
 
@@ -57,7 +57,7 @@ class _PersonsQuery(NamedTuple):
     query: Query
 
 
-@explaining_memory(ON_THE_CPU)
+@explain_out_of_memory(OUT_OF_MEMORY_ADVICE)
 def predict(
     run: RunPath,
     images: Images = None,
@@ -133,14 +133,14 @@ def predict(
         table = TableFile(answers, sheet, encoding, decimal)
 
     answer_model = model.answer_model if use == "evidence" else None
-    place_for_images(model, with_heads=False)
+    move_to_fastest_device(model, with_heads=False)
     engine = InferenceEngine(model, answer_model)
     default_query = engine.create_query(values, use, explain)
     dataset = None
     other_files: list[str] = []
     if images is None:
-        dataset = data_of(run, data)[0]
-        sources = packed_images(dataset, split or "test", model.schema.label)
+        dataset = open_run_data(run, data)[0]
+        sources = list_packed_images(dataset, split or "test", model.schema.label)
     else:
         sources, other_files = list_given_images(images, model)
     concept_maps = ConceptMaps(model.predictor, model.schema, model.config.image_size) if maps else None
@@ -173,22 +173,22 @@ def _check_maps(model: SavedModel, maps: bool | PathLike) -> None:
     """Raise if maps are wanted, and the model has none or they cannot be written."""
     if maps and not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts, so it has no maps of them.")
-    if not isinstance(maps, bool) and locate(maps).is_file():
+    if not isinstance(maps, bool) and to_location(maps).is_file():
         raise UserError(f"{maps} is a file. --maps names a folder for the pictures.")
 
 
 def _emit_notices(run: PathLike, engine: InferenceEngine, query: Query, other_files: list[str], emit: Emit) -> None:
     """Tell the user of unlikely values, model-labelled concepts, a weak answer model and files that are not images."""
     for concept, code in zip(engine.schema.concepts, query.answers.codes[0].tolist(), strict=True):
-        if concept.kind == "real" and abs(code) > FAR_OUT:
+        if concept.kind == "real" and abs(code) > SUSPICIOUS_Z_SCORE:
             text = f"{concept.name} is set {abs(code):,.0f} standard deviations from its training mean."
             emit(Notice(f"{text} Is it in the same units?", warning=True))
     if (note := engine.schema.labelling_note) and (engine.predictor.predicts_concepts or engine.evidence):
         emit(Notice(note))
-    if engine.evidence and (notice := answer_model_notice(engine.evidence.model, run)):
+    if engine.evidence and (notice := weak_answer_model_warning(engine.evidence.model, run)):
         emit(Notice(notice, warning=True))
     if other_files:
-        emit(Notice(f"These files are not images: {some(other_files, 3)}."))
+        emit(Notice(f"These files are not images: {short_list(other_files, 3)}."))
 
 
 def _read_queries(
@@ -242,8 +242,8 @@ def _output_maps(
         for concept in concepts
     ]
     view = model_view(source.read(), TILE_SIDE, model.config.crop_fraction)
-    path = _sheet_path(locate(folder), str(source.name))
-    with atomic(path) as scratch:
+    path = _sheet_path(to_location(folder), str(source.name))
+    with atomic_write(path) as scratch:
         scratch.write_bytes(draw_map_sheet(view, maps.numpy(), captions))
     return str(path)
 
@@ -251,4 +251,4 @@ def _output_maps(
 def _sheet_path(folder: Location, image: str) -> Location:
     """Return the file for an image's maps. A digest in its name keeps apart images of one name in several folders."""
     stem = re.sub(r"[^\w.-]", "_", PurePosixPath(image).stem)[:50]
-    return folder / f"{stem}-{digest(image)[:8]}.jpg"
+    return folder / f"{stem}-{json_digest(image)[:8]}.jpg"

@@ -15,8 +15,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cbm_core.errors import CbmError, UserError, some
-from cbm_core.images.uploads import MOST_PIXELS, Refused
+from cbm_core.errors import CbmError, UserError, short_list
+from cbm_core.images.uploads import MOST_PIXELS, RequestRefused
 from cbm_core.machine import compute_threads, usable_cores
 from cbm_jobs.prediction.batching import Batcher
 from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
@@ -113,7 +113,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
     @app.exception_handler(CbmError)
     async def refuse(_: Request, error: CbmError) -> JSONResponse:
         """Turn an error of ours into a response with its message."""
-        if isinstance(error, Refused):
+        if isinstance(error, RequestRefused):
             return _error_response(error.status, str(error))
         return _error_response(422 if isinstance(error, UserError) else 500, str(error))
 
@@ -139,7 +139,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         """Predict for each image, and return the results in the same order."""
         await _check_field_names(request)
         if len(images) > MOST_IMAGES:
-            raise Refused(413, f"The request has {len(images):,} images, and the limit is {MOST_IMAGES}.")
+            raise RequestRefused(413, f"The request has {len(images):,} images, and the limit is {MOST_IMAGES}.")
         names = [image.filename or str(position) for position, image in enumerate(images)]
 
         def decode() -> list[ImageRequest]:
@@ -177,4 +177,6 @@ async def _check_field_names(request: Request) -> None:
     counts = Counter(name for name, _ in (await request.form()).multi_items() if name != "images")
     wrong = [*request.query_params, *(name for name, count in counts.items() if name not in FORM_OPTIONS or count > 1)]
     if wrong:
-        raise UserError(f"Not understood: {some(wrong)}. The form has images, and once each {', '.join(FORM_OPTIONS)}.")
+        raise UserError(
+            f"Not understood: {short_list(wrong)}. The form has images, and once each {', '.join(FORM_OPTIONS)}."
+        )

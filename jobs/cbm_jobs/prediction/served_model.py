@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cbm_core.answers.concept_values import parse_corrections
-from cbm_core.answers.uses import UseName
+from cbm_core.answers.evidence import UseName
 from cbm_core.errors import UserError
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.inference.engine import ModelInput, Query
 from cbm_core.inference.results import ImageResult
 from cbm_core.inference.service import PredictionService
 from cbm_core.saved.model import load_model
-from cbm_core.storage.files import PathLike, locate
-from cbm_jobs.prediction.image_batches import place_for_images
+from cbm_core.storage.files import PathLike, to_location
+from cbm_jobs.prediction.image_batches import move_to_fastest_device
 
 DESCRIBED_FIELDS = {"name", "kind", "group", "categories", "labelled_by"}  # of a concept
 
@@ -32,9 +32,9 @@ class ServedModel(PredictionService):
     def __init__(self, run: PathLike, use: UseName | None = None) -> None:
         """`use` is how corrections count in a request that does not say. By default they are evidence."""
         model = load_model(run)
-        place_for_images(model, with_heads=False)
+        move_to_fastest_device(model, with_heads=False)
         super().__init__(model, use)
-        self.name = locate(run).name
+        self.name = to_location(run).name
         blank = np.zeros((3, model.config.image_size, model.config.image_size), np.float32)
         self.predict([ImageRequest(blank, self.create_query(None))])  # so that a server that has started can answer
 
@@ -53,7 +53,7 @@ class ServedModel(PredictionService):
             raise UserError(f"corrections must be an object of concepts and values, or a list of {count} of those.")
         return [self.create_query(row, use, explain) for row in rows]
 
-    @explaining_memory("Lower --batch-size.")
+    @explain_out_of_memory("Lower --batch-size.")
     def predict(self, batch: Sequence[ImageRequest]) -> list[ImageResult]:
         """Return the result for each image of a `batch`, which may come from several requests."""
         return self.engine.predict([image.pixels for image in batch], [image.query for image in batch])

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import uvicorn
 
-from cbm_core.answers.answer_file import answer_model_notice
-from cbm_core.answers.uses import USES
+from cbm_core.answers.answer_file import weak_answer_model_warning
+from cbm_core.answers.evidence import USES
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Notice
 from cbm_core.saved.run_address import find_run
@@ -59,7 +59,7 @@ def serve(
             emit(Notice(f"Anyone who can reach {address} can use the model: there is no login.", warning=True))
         if note := served.model.schema.labelling_note:
             emit(Notice(note))
-        if served.engine.evidence and (notice := answer_model_notice(served.engine.evidence.model, run)):
+        if served.engine.evidence and (notice := weak_answer_model_warning(served.engine.evidence.model, run)):
             emit(Notice(notice, warning=True))
         listener.listen()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from cbm_core.config import RunConfig
-from cbm_core.events import Emit, ignore
+from cbm_core.events import Emit, ignore_event
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import Location, read_json
@@ -14,11 +14,11 @@ from cbm_distributed.worker.judges import fold_config, judge_for
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageNotStored, StageRunner
 from cbm_distributed.worker.training import torch_settings
-from cbm_jobs.analyses.analysis import feature_store, launch_for
+from cbm_jobs.analyses.run_data import make_launch, open_feature_store
 from cbm_jobs.label_noise import summaries
-from cbm_jobs.label_noise.display import JUDGES, confusions_text, headline, surely_worst_first
-from cbm_jobs.label_noise.judging import Hardware, judged_tables
-from cbm_jobs.label_noise.worker import AuditOptions, on_all_of_train
+from cbm_jobs.label_noise.display import JUDGE_DESCRIPTIONS, confusions_text, describe_noise, least_reliable_first
+from cbm_jobs.label_noise.judging import Hardware, compute_audit_tables
+from cbm_jobs.label_noise.worker import AuditOptions, config_for_whole_train_split
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
@@ -68,24 +68,24 @@ def audit_section(
     if needs_folds and split == "train":
         return {"needs_folds": True, "can_narrow": False, "count": 0}
     options = AuditOptions((split,), annotator_column, folds if split == "train" else None, concepts=False)
-    tables = judged_tables(run, model, dataset, options, hardware, emit, trains_folds=False)
-    summaries.warn_of_doubts(tables, emit)
+    tables = compute_audit_tables(run, model, dataset, options, hardware, emit, trains_folds=False)
+    summaries.warn_of_weak_judge(tables, emit)
     rows = tables.labels
     assert rows is not None
     is_real = model.schema.label.is_real
     reader = ImageReader(dataset.samples(split), 1)
     suspects = rows[rows["suggested"] != rows["label"]][:suspect_count]
     pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["sample"]]
-    annotators = surely_worst_first(summaries.ranked_annotators(tables))
-    size = None if is_real else _reviewed_size(run, split, suffix) or summaries.size_of_the_problem(rows, "label")
+    annotators = least_reliable_first(summaries.ranked_annotators(tables))
+    size = None if is_real else _reviewed_size(run, split, suffix) or summaries.summarise_noise(rows, "label")
     return {
         "needs_folds": needs_folds,
         "split": split,
         "count": len(rows),
         "is_real": is_real,
-        "headline": size and headline(size, f"{split} labels"),
+        "headline": size and describe_noise(size, f"{split} labels"),
         "can_narrow": bool(size and not size["reviewed"] and split == "train"),
-        "judge": JUDGES[tables.judge],
+        "judge": JUDGE_DESCRIPTIONS[tables.judge],
         "suspects": suspects.assign(picture=pictures).astype(object).fillna("").to_dict("records"),
         "column": annotator_column,
         "annotators": [{**row, "confusions": confusions_text(row.get("confusions", ()))} for row in annotators],
@@ -106,14 +106,14 @@ def _reviewed_size(run: RunFolder, split: str, suffix: str) -> dict[str, Any] | 
 
 def _are_folds_stored(run: RunFolder, model: SavedModel, dataset: Dataset, count: int, hardware: Hardware) -> bool:
     """Return whether the `count` networks that `cbm audit` trained on folds are still stored, and can be reused."""
-    launch = launch_for(run.path, dataset, resolve_resources(1, hardware.cpus_per_worker, hardware.gpus_per_worker))
-    with feature_store(run) as store:
-        return launch(partial(_can_reuse_folds, model.config, dataset.folder, store, count), ignore)
+    launch = make_launch(run.path, dataset, resolve_resources(1, hardware.cpus_per_worker, hardware.gpus_per_worker))
+    with open_feature_store(run) as store:
+        return launch(partial(_can_reuse_folds, model.config, dataset.folder, store, count), ignore_event)
 
 
 def _can_reuse_folds(run_config: RunConfig, data: Location, store: Location, count: int, worker: Worker) -> bool:
     """On a worker, try to load each fold's stage without training it, and return whether all are there."""
-    config = fold_config(on_all_of_train(run_config))
+    config = fold_config(config_for_whole_train_split(run_config))
     try:
         with torch_settings(config, worker):
             for number in range(count):

@@ -10,9 +10,9 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.analyses.analysis import feature_store
-from cbm_jobs.analyses.worker import extremes_run
-from cbm_jobs.prediction.image_sources import packed_pixels
+from cbm_jobs.analyses.run_data import open_feature_store
+from cbm_jobs.analyses.worker import find_extreme_images
+from cbm_jobs.prediction.image_sources import read_packed_image
 from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 
@@ -72,8 +72,8 @@ def extremes_section(
     units = [(unit, name) for unit, name in enumerate(unit_names(concepts)) if concept_of_unit[unit] not in constant]
     units = units[: MAX_PICTURES // 2]
     count = max(1, min(PICTURES_AT_EACH_END, MAX_PICTURES // (2 * len(units)), dataset.split(split).images // 2))
-    with feature_store(run) as store:
-        most, least = launch(partial(extremes_run, run.path, dataset.folder, split, store, count), emit)
+    with open_feature_store(run) as store:
+        most, least = launch(partial(find_extreme_images, run.path, dataset.folder, split, store, count), emit)
     samples = dataset.samples(split)
     names = dataset.image_names(split)
 
@@ -81,7 +81,7 @@ def extremes_section(
     def picture(sample: int) -> dict[str, str]:
         return {
             "name": names[sample].as_py(),
-            "url": data_url(packed_pixels(samples, sample), PICTURE_SIDE, quality=70),
+            "url": data_url(read_packed_image(samples, sample), PICTURE_SIDE, quality=70),
         }
 
     return [

@@ -8,10 +8,10 @@ from cbm_core.answers.intervention_curves import Curve, Policy
 from cbm_core.events import Emit, Notice
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
-from cbm_core.storage.files import files_in, read_json
+from cbm_core.storage.files import read_json, sorted_glob
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_jobs.answers.intervene import ORDERS, intervention_analysis
+from cbm_jobs.answers.intervene import DEFAULT_ORDERS, intervention_analysis
 from cbm_jobs.answers.worker import InterventionOptions
 from cbm_shards.format.dataset import Dataset
 
@@ -42,7 +42,7 @@ def curves_section(
     if all(concept.kind == "real" for concept in model.schema.concepts):
         del policies["least sure first"]
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    base_options = InterventionOptions("random", split, "zero", ORDERS, seed=0)
+    base_options = InterventionOptions("random", split, "zero", DEFAULT_ORDERS, seed=0)
     curves = {}
     for name, policy in policies.items():
         options = replace(base_options, policy=policy)
@@ -65,7 +65,9 @@ def _stored_curves_of_people(run: RunFolder, split: str, suffix: str) -> dict[st
     Recorded values have no mistakes, so their curves alone would make overrides look safe.
     """
     file_name = re.compile(rf"intervene-\w+-{split}-answers(-evidence)?{re.escape(suffix)}\.json")
-    results = [read_json(path) for path in files_in(run.analyses, "intervene-*.json") if file_name.fullmatch(path.name)]
+    results = [
+        read_json(path) for path in sorted_glob(run.analyses, "intervene-*.json") if file_name.fullmatch(path.name)
+    ]
     if not results:
         return {}
     latest = max(results, key=lambda result: result["points"][0]["time"])

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from cbm_core.answers.answer_model import BIN_EDGES, TINY, AnswerModel
-from cbm_core.answers.uses import ThroughClasses
+from cbm_core.answers.evidence import ThroughClasses
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.inference.concept_maps import ConceptMaps
-from cbm_core.inference.explanations import REAL_DOUBT, unit_degrees
-from cbm_core.inference.rules import are_centred
+from cbm_core.inference.explanations import REAL_CONCEPT_ERROR, unit_degrees
+from cbm_core.inference.rules import rules_are_centred
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 from cbm_core.storage.spreadsheets import FORMULA
 from cbm_core.storage.tensor_files import tensors_checksum
-from cbm_jobs.prediction.image_batches import ON_THE_CPU, image_batches, place_for_images
+from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, image_batches, move_to_fastest_device
 from cbm_jobs.prediction.image_sources import ImageSource
 from cbm_jobs.reports.page import score_decimals
 from cbm_jobs.reports.pictures import data_url
@@ -29,7 +29,7 @@ from cbm_jobs.reports.pictures import data_url
 LONGEST_SIDE = 512
 
 
-@explaining_memory(ON_THE_CPU)
+@explain_out_of_memory(OUT_OF_MEMORY_ADVICE)
 @torch.no_grad()
 def explorer_data(
     model: SavedModel, sources: list[ImageSource], answers: AnswerModel, use: str, skip_bad_images: bool, emit: Emit
@@ -48,7 +48,7 @@ def explorer_data(
     schema = model.schema
     assert isinstance(predictor, Correctable)
     checksum = tensors_checksum(predictor.state_dict())
-    place_for_images(model, with_heads=False)
+    move_to_fastest_device(model, with_heads=False)
     try:
         concept_maps = ConceptMaps(predictor, schema, model.config.image_size)
     except UserError as refusal:
@@ -72,7 +72,9 @@ def explorer_data(
             images.append(
                 {
                     "name": str(source.name),
-                    "key": digest([checksum, str(source.name), picture]),  # of its answers, in the browser's storage
+                    "key": json_digest(
+                        [checksum, str(source.name), picture]
+                    ),  # of its answers, in the browser's storage
                     "picture": picture,
                     "label": _recorded_label(source.labels, schema.label.classes),
                     "recorded": [None if math.isnan(code) else code for code in source.concepts or unrecorded],
@@ -91,9 +93,9 @@ def explorer_data(
         "evidence": _answer_model_data(answers, model),
         "use": use,
         "sure": answers.settings.sure,
-        "rulesAreCentred": are_centred(predictor),
+        "rulesAreCentred": rules_are_centred(predictor),
         "decimals": score_decimals(schema.label),
-        "realDoubt": REAL_DOUBT,
+        "realDoubt": REAL_CONCEPT_ERROR,
         "cropFraction": model.config.crop_fraction,
         "formula": FORMULA.pattern.replace(r"\Z", "$"),
         "images": images,

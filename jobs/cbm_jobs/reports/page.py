@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cbm_core.answers.intervention_curves import NOTICEABLE, Curve
+from cbm_core.answers.intervention_curves import NOTICEABLE_CHANGE, Curve
 from cbm_core.schema import Label
 
 FOLDER = Path(__file__).parent
@@ -65,7 +65,7 @@ def _describe_curve(name: str, curve: Curve, metric: str) -> str:
     falls = [best - sign * value for best, value in zip(best_so_far, values, strict=True)]
     groups = falls.index(max(falls))
     fall_between_ends = max(0, sign * (values[0] - values[-1]))
-    if falls[groups] - fall_between_ends <= NOTICEABLE * (1 if metric == "accuracy" else values[0]):
+    if falls[groups] - fall_between_ends <= NOTICEABLE_CHANGE * (1 if metric == "accuracy" else values[0]):
         return f"{text}."
     peak, worst = _format_metric(metric, sign * best_so_far[groups]), _format_metric(metric, values[groups])
     return f"{text}, and on the way it worsens from {peak} to {worst}, at {groups} of {len(values) - 1} groups."

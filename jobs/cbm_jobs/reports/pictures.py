@@ -6,7 +6,7 @@ import io
 from PIL import Image
 
 from cbm_core.images.decoding import Pixels
-from cbm_jobs.prediction.map_sheets import for_screens
+from cbm_jobs.prediction.map_sheets import stretch_to_8_bits
 
 MAX_LOSSLESS_SIDE = 96
 
@@ -19,7 +19,7 @@ def data_url(pixels: Pixels, longest_side: int, quality: int = 88) -> str:
         longest_side: A larger image is shrunk to this many pixels.
         quality: The JPEG quality.
     """
-    image = Image.fromarray(for_screens(pixels))
+    image = Image.fromarray(stretch_to_8_bits(pixels))
     image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
     image_format = "png" if max(image.size) <= MAX_LOSSLESS_SIDE else "jpeg"
     image.save(content := io.BytesIO(), image_format, quality=quality)

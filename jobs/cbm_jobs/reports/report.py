@@ -6,35 +6,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cbm_core.answers.answer_file import answer_model_notice, load_answer_model
-from cbm_core.answers.uses import USES
-from cbm_core.errors import UserError, check_choice, some
-from cbm_core.evaluation.confusion import missed_classes, missed_sentence
+from cbm_core.answers.answer_file import load_answer_model, weak_answer_model_warning
+from cbm_core.answers.evidence import USES
+from cbm_core.errors import UserError, check_choice, short_list
+from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
 from cbm_core.events import Emit, Event, Notice
 from cbm_core.images.inputs import Images
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import Location, is_writable, locate, write_text
+from cbm_core.storage.files import Location, is_writable, to_location, write_text
 from cbm_core.storage.overwriting import check_replaceable, has_mark
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.training import evaluate_run
-from cbm_jobs.analyses.analysis import (
-    data_of,
-    data_to_score,
-    deliver_analyses,
-    feature_store,
-    launch_for,
+from cbm_jobs.analyses.analysis import upload_analyses
+from cbm_jobs.analyses.run_data import (
+    make_launch,
+    open_data_to_score,
+    open_feature_store,
+    open_run_data,
     warn_if_model_labelled,
     warn_if_trained_on,
 )
 from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
-from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, packed_images
+from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, list_packed_images
 from cbm_jobs.reports.audit_section import audit_section
 from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section
 from cbm_jobs.reports.curves_section import curves_section
@@ -95,8 +95,8 @@ def report(
         raise UserError("Give either images, or a split of a packed data set.")
     check_choice("--use", use or "evidence", USES)
     model = load_model(run)
-    folder = RunFolder(locate(run))
-    path = locate(out)
+    folder = RunFolder(to_location(run))
+    path = to_location(out)
     check_replaceable(path, "a report", partial(has_mark, mark=GENERATOR_TAG))
     is_correctable = isinstance(model.predictor, Correctable)
     if not is_correctable and (files is not None or use == "evidence"):
@@ -109,13 +109,13 @@ def report(
 
     with terminal(quiet) as show:
         emit = _NoticeCollector(show)
-        if answers and (sentence := answer_model_notice(answers, run)):
+        if answers and (sentence := weak_answer_model_warning(answers, run)):
             emit(Notice(sentence, warning=True))
         parts = _parts_without_images(model, folder)
         if files is None:
-            full_dataset, _ = data_of(run, data)
-            dataset, suffix = data_to_score(run, data, split, quiet)  # without images that the model trained on
-            launch = launch_for(run, dataset, resources)
+            full_dataset, _ = open_run_data(run, data)
+            dataset, suffix = open_data_to_score(run, data, split, quiet)  # without images that the model trained on
+            launch = make_launch(run, dataset, resources)
             image_count = images or DEFAULT_SPLIT_IMAGES
             schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
             has_audit = model.predictor.predicts_label and not is_correctable
@@ -134,7 +134,7 @@ def report(
                 summary["audit"] = {**audit, "suspects": [], "annotators": []}
             elif is_correctable:
                 parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
-                sources = packed_images(Dataset(dataset.folder, schema), split, schema.label, image_count)
+                sources = list_packed_images(Dataset(dataset.folder, schema), split, schema.label, image_count)
         else:
             sources = _list_new_images(files, model, images, emit)
             warn_if_model_labelled(model.schema, None, emit)
@@ -145,7 +145,7 @@ def report(
         if files is None and is_writable(folder.path):
             write_text(folder.analyses / f"report-{split}{suffix}.html", page)
             write_text(folder.analyses / f"summary-{split}{suffix}.html", render_page(**summary))
-            deliver_analyses(folder, show)
+            upload_analyses(folder, show)
         elif files is None:
             show(Notice(f"{run} is read-only, so the page is not kept with it.", warning=True))
 
@@ -214,7 +214,7 @@ def _list_new_images(files: Images, model: SavedModel, count: int | None, emit: 
     sources, other_files = list_given_images(files, model)
     sources = list({source.name: source for source in sources}.values())  # saved answers are matched by name
     if other_files:
-        emit(Notice(f"These files are not images: {some(other_files, 3)}."))
+        emit(Notice(f"These files are not images: {short_list(other_files, 3)}."))
     if count is None and len(sources) > MAX_IMAGES:
         raise UserError(
             f"A page holds {MAX_IMAGES:,} images, and these are {len(sources):,}. Name fewer, or set --images."
@@ -232,12 +232,12 @@ def _score_split(
     if model.predictor.predicts_concepts:
         warn_if_model_labelled(model.schema, dataset.schema, emit)
     warn_if_trained_on(run.path, model.config, dataset, split, emit)
-    with feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
+    with open_feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
         scores = launch(
             partial(evaluate_run, run.path, dataset.folder, schema, split, store=store, per_class=True), emit
         )
     if scores.per_class and (missed := missed_classes(scores.per_class["label"])):
-        emit(Notice(missed_sentence(missed, split), warning=True))
+        emit(Notice(describe_missed_classes(missed, split), warning=True))
     constant = set(constant_concepts(model))
     learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
     quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
-from cbm_core.config_parsing import validated
+from cbm_core.config_parsing import build_stored_config
 from cbm_core.errors import Damaged, UserError
 from cbm_core.events import Emit, Event, Notice, Point
 from cbm_core.migrations import CONFIG_VERSION, MODEL_VERSION
 from cbm_core.plugins.registry import built_in_methods
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location, read_record
-from cbm_core.storage.tensor_files import is_whole, load_tensors
+from cbm_core.storage.tensor_files import is_intact_tensor_file, load_tensors
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import HistoryWriter, RunFolder, RunRecord
 from cbm_jobs.runs import run_records
@@ -54,10 +54,10 @@ def recorded_settings(record: RunRecord) -> dict[str, Any]:
     """Return the settings in a run's `record`, with defaults for the config keys that were added since it began."""
     keys = {key: value for key, value in record.settings.items() if not key.startswith((*CHECKSUMS, PLUGIN_PREFIX))}
     if keys["method.name"] in built_in_methods():
-        return {**record.settings, **validated(keys).identity()}
+        return {**record.settings, **build_stored_config(keys).identity()}
     # A plug-in's keys stay as they are, so that its runs can be compared without it.
     general = {key: value for key, value in keys.items() if not key.startswith("method.")}
-    return {**validated(general, {"method.name": "baseline"}).identity(), **record.settings}
+    return {**build_stored_config(general, {"method.name": "baseline"}).identity(), **record.settings}
 
 
 def record_to_resume(run: RunFolder, settings: Mapping[str, Any]) -> RunRecord | None:
@@ -115,7 +115,7 @@ def reopen_if_damaged(run: RunFolder, emit: Emit) -> None:
     if not (damage := damage_to_results(run)) or not (record := run.record()):
         return
     has_stage = any(run.store().glob(f"{record.settings['method.name']}-*/weights.safetensors"))
-    if not has_stage and is_whole(weights := run.path / "model.safetensors"):
+    if not has_stage and is_intact_tensor_file(weights := run.path / "model.safetensors"):
         raise Damaged(f"{damage} The weights are intact, so restore that file. To train again, delete {weights}.")
     remedy = "It is written again from the run's stages. Stages that are gone are trained again."
     emit(Notice(f"{damage} {remedy}", warning=True))
@@ -157,7 +157,7 @@ def begin_attempt(
         "environment": {**run_records.package_versions(), "resources": str(resources)},
     }
     stored_config = {"format_version": CONFIG_VERSION, **config.model_dump(mode="json")}
-    run_records.start(run, record.model_copy(update=attempt), stored_config)
+    run_records.mark_started(run, record.model_copy(update=attempt), stored_config)
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cbm_core.errors import CbmError, Damaged, UserError, some
+from cbm_core.errors import CbmError, Damaged, UserError, short_list
 from cbm_core.events import Notice
-from cbm_core.storage.files import listed, locate
+from cbm_core.storage.files import as_name_list, to_location
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked, tracking_uri, without_password
 from cbm_distributed.tracking.sharing import SHARE_VARIABLE, share_setting
@@ -29,13 +29,13 @@ def deliver(runs: InputFolder | Sequence[InputFolder], *, quiet: bool = False) -
     """
     if share_setting() == "nothing":
         raise UserError(f"{SHARE_VARIABLE} is nothing, so no run may go to MLflow. Unset it to deliver runs.")
-    folders = [_run_in(name) for name in listed(runs)]
+    folders = [_run_in(name) for name in as_name_list(runs)]
     missed = []
     with terminal(quiet) as emit:
         for folder in folders:
             _refuse_damaged_results(folder)
             with (
-                run_records.exclusive(folder.path),
+                run_records.lock_run(folder.path),
                 tracked(folder.path, tracking_uri(), emit, removes_private=True) as faults,
             ):
                 pass
@@ -44,7 +44,7 @@ def deliver(runs: InputFolder | Sequence[InputFolder], *, quiet: bool = False) -
             else:
                 emit(Notice(f"{without_password(tracking_uri())} is up to date with {folder.path}."))
     if missed:
-        raise CbmError(f"Not delivered: {some(missed)}")
+        raise CbmError(f"Not delivered: {short_list(missed)}")
 
 
 def _refuse_damaged_results(folder: RunFolder) -> None:
@@ -56,7 +56,10 @@ def _refuse_damaged_results(folder: RunFolder) -> None:
 
 def _run_in(name: str) -> RunFolder:
     """Return the run in the folder `name`. The run of `cbm relabel` or `cbm concepts` lies inside its data set."""
-    for folder in (RunFolder(locate(name)), *(RunFolder(locate(name) / job) for job in (RELABELLING, PHRASES))):
+    for folder in (
+        RunFolder(to_location(name)),
+        *(RunFolder(to_location(name) / job) for job in (RELABELLING, PHRASES)),
+    ):
         if folder.record() is not None:
             return folder
     raise UserError(f"{name} holds no run: there is no run.json.")

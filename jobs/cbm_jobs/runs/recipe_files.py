@@ -8,10 +8,10 @@ from cbm_core.config import FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.errors import UserError
 from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
-from cbm_core.plugins.registry import names_of, unknown
+from cbm_core.plugins.registry import plugin_names, unknown_name_error
 from cbm_core.saved.model import read_card
 from cbm_core.saved.run_address import find_run
-from cbm_core.storage.files import PathLike, check_version, local_path, locate
+from cbm_core.storage.files import PathLike, check_format_version, local_path, to_location
 
 RecipeLike = PathLike | Mapping[str, Any]  # a built-in recipe, a plug-in's method, a YAML file, or such a file's keys
 BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -68,14 +68,14 @@ class Recipe:
         if {**stated, **given}.get("backbone.train_from"):
             inherited["backbone.frozen"] = False
         # The path is made absolute, because workers have another working directory.
-        return build_config(self.defaults, inherited, stated, given, {"init_from": str(locate(start))})
+        return build_config(self.defaults, inherited, stated, given, {"init_from": str(to_location(start))})
 
 
 def _inherited_settings(start: PathLike) -> dict[str, Any]:
     """Return the config keys that a run inherits from the run `start`: its backbone and its view of the images."""
-    if locate(start).is_file():
+    if to_location(start).is_file():
         return {}
-    if not locate(start).is_dir():
+    if not to_location(start).is_dir():
         raise UserError(f"init_from: there is no run or weights file {start}.")
     config = read_card(start).config
     backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"}, exclude_none=True)
@@ -92,17 +92,17 @@ def _layers(recipe: RecipeLike) -> list[Mapping[str, Any]]:
     if recipe in recipe_names():
         path = BUILT_IN / f"{recipe}.yaml"
         paths = [*path.parent.glob("_common.yaml"), path]
-    elif recipe in names_of("method"):
+    elif recipe in plugin_names("method"):
         return [{"method": {"name": recipe}}]
     elif (path := local_path(recipe, follow_links=False)).is_file():
         paths = [path]
     elif path.suffix in (".yaml", ".yml"):
         raise UserError(f"There is no recipe file {recipe}.")
     else:
-        raise unknown("method", str(recipe), recipe_names(), noun="recipe")
+        raise unknown_name_error("method", str(recipe), recipe_names(), noun="recipe")
     layers = [parse_yaml(path.read_bytes(), str(recipe)) for path in paths]
     if not isinstance(layers[-1], dict):
         raise UserError(f"{recipe} must hold config keys with their values, such as `epochs: 10`.")
     if "format_version" in layers[-1]:
-        check_version(paths[-1], layers[-1], CONFIG_VERSION)
+        check_format_version(paths[-1], layers[-1], CONFIG_VERSION)
     return [*layers[:-1], upgrade_recipe(layers[-1])]

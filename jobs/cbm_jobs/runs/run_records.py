@@ -48,7 +48,7 @@ def refuse_changes(run: RunFolder, before: Mapping[str, Any], now: Mapping[str, 
         raise UserError("\n".join([f"{run.path} holds a run with other settings:", *lines, remedy]))
 
 
-def exclusive(run: Location) -> AbstractContextManager[None]:
+def lock_run(run: Location) -> AbstractContextManager[None]:
     """Return a lock on the folder `run`. Entering it raises if another process holds it."""
     return locked(run / ".lock", refusal=f"Another process is writing {run}.")
 
@@ -95,7 +95,7 @@ def opened_run(
         resuming: A sentence that tells a user who interrupts the job how to go on.
         is_kept: False if the folder is temporary, so that `cbm deliver` cannot upload it later.
     """
-    with exclusive(run.path):
+    with lock_run(run.path):
         begin()
         try:
             with tracked(run.path, tracking_uri(), emit, is_kept), _recording_status(run):
@@ -106,7 +106,7 @@ def opened_run(
             raise
 
 
-def start(run: RunFolder, record: RunRecord, config: Mapping[str, Any]) -> None:
+def mark_started(run: RunFolder, record: RunRecord, config: Mapping[str, Any]) -> None:
     """Write the `record` and the `config` to the folder of `run`, and mark it as running."""
     run.write_record(record)
     set_status(run, "RUNNING")

@@ -15,7 +15,7 @@ from cbm_core.config import RunConfig
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.saved.model import read_card
-from cbm_core.storage.files import Location, check_version, locate
+from cbm_core.storage.files import Location, check_format_version, to_location
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.runs.unseen_layers import find_seen, without_seen
@@ -39,17 +39,17 @@ class SeenImages(NamedTuple):
 NO_IMAGES = SeenImages(np.zeros((0, SIGNATURE_BYTES), np.uint8))
 
 
-def seen_before(config: RunConfig, candidate: Dataset | None = None) -> SeenImages:
+def inherited_training_images(config: RunConfig, candidate: Dataset | None = None) -> SeenImages:
     """Return the training images of the run that `config.init_from` names, and of the runs before that one.
 
-    `candidate` is as for `seen_by`.
+    `candidate` is as for `training_images_of`.
     """
-    if config.init_from is None or locate(config.init_from).is_file():
+    if config.init_from is None or to_location(config.init_from).is_file():
         return NO_IMAGES
-    return seen_by(RunFolder(locate(config.init_from)), candidate)
+    return training_images_of(RunFolder(to_location(config.init_from)), candidate)
 
 
-def seen_by(run: RunFolder, candidate: Dataset | None = None) -> SeenImages:
+def training_images_of(run: RunFolder, candidate: Dataset | None = None) -> SeenImages:
     """Return the training images of a finished `run`, and of the runs that it started from.
 
     If the run has not stored them, they are read from its data. `candidate` is a data set that may be that data, moved.
@@ -64,15 +64,15 @@ def seen_by(run: RunFolder, candidate: Dataset | None = None) -> SeenImages:
     return inherited._replace(signatures=np.concatenate([trained, inherited.signatures]))
 
 
-def inherited_by(run: RunFolder) -> SeenImages:
+def training_images_before(run: RunFolder) -> SeenImages:
     """Return the training images of the runs that a finished `run` started from, without those of `run` itself."""
     return _read_stored(run)[1]
 
 
-def save_seen(run: RunFolder, config: RunConfig, dataset: Dataset, inherited: SeenImages) -> None:
+def save_training_images(run: RunFolder, config: RunConfig, dataset: Dataset, inherited: SeenImages) -> None:
     """Store in a run's folder which images it trains on, and which rows it is scored on.
 
-    Old data sets have no signatures. Those would cost a pass over all images, so `seen_by` makes them only when needed.
+    Old data sets have no signatures. Those would cost a pass over all images, so `training_images_of` makes them only when needed.
 
     Args:
         run: A run that has begun.
@@ -94,7 +94,7 @@ def refuse_untraced(seen: SeenImages) -> None:
     if os.environ.get(IMAGES_ARE_NEW) == "1":
         return
     for run in seen.unknown:
-        if (record := RunFolder(locate(run)).record()) and record.data:
+        if (record := RunFolder(to_location(run)).record()) and record.data:
             raise UserError(
                 f"{run} was trained on {record.data}, which is gone or has changed. So its training images may be in "
                 "this val or test split, and make the scores too high. Put that data back, or train the run again. "
@@ -102,7 +102,7 @@ def refuse_untraced(seen: SeenImages) -> None:
             )
 
 
-def unseen_data(dataset: Dataset, seen: SeenImages, store: Location, emit: Emit) -> Dataset:
+def without_training_images(dataset: Dataset, seen: SeenImages, store: Location, emit: Emit) -> Dataset:
     """Return a data set without the val and test images that a model has trained on.
 
     Args:
@@ -138,9 +138,9 @@ def _training_images(dataset: Dataset, config: RunConfig) -> Signatures:
 def _read_stored(run: RunFolder) -> tuple[Signatures | None, SeenImages]:
     """Return the training images of `run` itself, or None if it has not stored them, and those that it inherits."""
     if not (path := run.path / FILE_NAME).is_file():
-        return None, seen_before(read_card(run.path).config)
+        return None, inherited_training_images(read_card(run.path).config)
     tensors, metadata = load_with_metadata(path)
-    check_version(path, {"format_version": int(metadata["format_version"])}, FORMAT_VERSION)
+    check_format_version(path, {"format_version": int(metadata["format_version"])}, FORMAT_VERSION)
     inherited = SeenImages(tensors["inherited"].numpy(), tuple(json.loads(metadata["unknown"])))
     return tensors["trained"].numpy() if "trained" in tensors else None, inherited
 

@@ -6,14 +6,19 @@ from typing import Any
 
 from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import Notice
-from cbm_core.models.pretrained import stage_weights
-from cbm_core.storage.files import locate
+from cbm_core.models.pretrained import store_pretrained_weights
+from cbm_core.storage.files import to_location
 from cbm_distributed.launch.launcher import launcher_for
-from cbm_distributed.launch.resources import RESTARTS, is_on_cluster, resolve_resources, with_faults
-from cbm_distributed.launch.shared_storage import after_checking, marks_in
+from cbm_distributed.launch.resources import (
+    DEFAULT_MAX_RESTARTS,
+    is_on_cluster,
+    resolve_resources,
+    with_fault_tolerance,
+)
+from cbm_distributed.launch.shared_storage import run_after_checking_markers, storage_markers
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.split_scores import warn_of_missed_classes
-from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_distributed.worker.stage_data import apply_subset
 from cbm_distributed.worker.training import preflight, train_run
 from cbm_jobs.common.parameter_types import DataPath, OutputFolder
 from cbm_jobs.common.terminal import terminal
@@ -28,7 +33,12 @@ from cbm_jobs.runs.attempts import (
 )
 from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
-from cbm_jobs.runs.seen_images import refuse_untraced, save_seen, seen_before, unseen_data
+from cbm_jobs.runs.seen_images import (
+    inherited_training_images,
+    refuse_untraced,
+    save_training_images,
+    without_training_images,
+)
 from cbm_shards.format.dataset import Dataset
 
 RESUMING = "The same command resumes from the last checkpoint."
@@ -44,7 +54,7 @@ def train(
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
     min_workers: int | None = None,
-    max_restarts: int = RESTARTS,
+    max_restarts: int = DEFAULT_MAX_RESTARTS,
     stages: OutputFolder | None = None,
     quiet: bool = False,
 ) -> dict[str, Metrics]:
@@ -71,17 +81,19 @@ def train(
         UserError: If the settings do not fit the data, or `out` holds a run with other settings.
         Diverged: If a loss stops being finite.
     """
-    run = RunFolder(locate(out))
+    run = RunFolder(to_location(out))
     config = load_config(recipe, overrides, run.defaults())
     dataset = Dataset(data)
-    resources = with_faults(resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts)
-    store = None if stages is None else locate(stages)
+    resources = with_fault_tolerance(
+        resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts
+    )
+    store = None if stages is None else to_location(stages)
     # Changed settings are refused here, before the slower checks, and again in `begin`, under the lock.
     if record_to_resume(run, run_settings(config, dataset)) is None:
         config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
-    inherited = seen_before(config, dataset)
+    inherited = inherited_training_images(config, dataset)
     if inherited.unknown and (damage_to_results(run) or not is_finished(run)):
         refuse_untraced(inherited)
 
@@ -96,16 +108,16 @@ def train(
             emit(Notice(f"{out} is already finished."))
             warn_of_missed_classes(run.path, emit)
             return run.metrics() or {}
-        images = len(chosen_samples(dataset.samples("train"), "train", config))
+        images = len(apply_subset(dataset.samples("train"), "train", config))
         emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
         if config.patience and "val" not in dataset.manifest.splits:
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
         if is_on_cluster():
-            stage_weights(config, run.store())
-        unseen = unseen_data(dataset, inherited, run.store(), emit)
-        save_seen(run, config, unseen, inherited)
+            store_pretrained_weights(config, run.store())
+        unseen = without_training_images(dataset, inherited, run.store(), emit)
+        save_training_images(run, config, unseen, inherited)
         job = partial(train_run, config, unseen.folder, run.path, run.store())
-        with marks_in(unseen.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
-            metrics = launcher_for(resources).run(partial(after_checking, marks, job), recording)
+        with storage_markers(unseen.folder, run.path, run.store()) as marks, recording_history(run, emit) as recording:
+            metrics = launcher_for(resources).run(partial(run_after_checking_markers, marks, job), recording)
         warn_of_missed_classes(run.path, emit)
         return metrics

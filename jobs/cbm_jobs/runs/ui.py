@@ -19,7 +19,7 @@ from typing import Any
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import local_path
-from cbm_distributed.tracking.moved_store import follow_move
+from cbm_distributed.tracking.moved_store import repair_artifact_paths
 from cbm_distributed.tracking.session import (
     NO_OUTSIDE_CONTACT,
     SAVED_VIEW,
@@ -112,7 +112,7 @@ def _announce(pages: Mapping[str, str], port: int, emit: Emit) -> str:
 def _follow_move(database: Path, emit: Emit) -> None:
     """Update the artifacts' paths in `database` if its folder was moved, or warn if that fails."""
     try:
-        follow_move(database)
+        repair_artifact_paths(database)
     except sqlite3.Error as error:  # the curves and settings can still be shown
         emit(Notice(f"Cannot update {database}, so artifacts that have moved will be missing: {error}.", warning=True))
 

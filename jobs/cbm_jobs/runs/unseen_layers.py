@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cbm_core.storage.files import Location, digest
+from cbm_core.storage.files import Location, json_digest
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.image_identity import Signatures, are_among
+from cbm_shards.format.image_identity import Signatures, match_known_images
 from cbm_shards.format.manifest import MANIFEST
-from cbm_shards.packing.layers import layer_manifest, reference_to, seen_from
+from cbm_shards.packing.layers import layer_manifest, path_from_layer, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
 SeenBySplit = dict[str, NDArray[np.bool_]]
@@ -19,7 +19,7 @@ def find_seen(dataset: Dataset, trained_on: Signatures) -> SeenBySplit:
     A split that has none of them is not listed.
     """
     splits = [name for name in ("val", "test") if name in dataset.manifest.splits] if len(trained_on) else []
-    seen = {name: are_among(dataset.signatures(name), trained_on) for name in splits}
+    seen = {name: match_known_images(dataset.signatures(name), trained_on) for name in splits}
     return {name: is_seen for name, is_seen in seen.items() if is_seen.any()}
 
 
@@ -34,18 +34,18 @@ def without_seen(base: Dataset, seen: SeenBySplit, parent: Location) -> Dataset:
         parent: The folder in which the layer's folder is made.
     """
     positions = {name: np.flatnonzero(is_seen).tolist() for name, is_seen in seen.items()}
-    out = parent / f"unseen-{digest([base.manifest.fingerprint, reference_to(base.folder, parent), positions])}"
+    out = parent / f"unseen-{json_digest([base.manifest.fingerprint, path_from_layer(base.folder, parent), positions])}"
     if (out / MANIFEST).is_file():
         return Dataset(out)
     splits = {}
     for name, split in base.manifest.splits.items():
         if name not in seen:
-            splits[name] = seen_from(out, base, split)
+            splits[name] = split_for_layer(out, base, split)
         elif not seen[name].all():
             rows = base.rows(name).filter(~seen[name][base.samples(name).annotations.images])
             count = int(seen[name].sum())
             changes = {"images": split.images - count, "dropped": split.dropped + count, "rows": len(rows)}
             annotations = write_parquet(out, f"annotations/{name}.parquet", rows)
-            splits[name] = seen_from(out, base, split).model_copy(update={**changes, "annotations": annotations})
+            splits[name] = split_for_layer(out, base, split).model_copy(update={**changes, "annotations": annotations})
     layer_manifest(out, base, splits=splits, part_of=base.manifest.fingerprint).write(out)
     return Dataset(out)

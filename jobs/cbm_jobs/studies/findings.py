@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from cbm_core.storage.files import read_versioned
+from cbm_core.storage.files import read_versioned_json
 from cbm_distributed.run_folder import FORMAT_VERSION, RunFolder
 from cbm_jobs.analyses.analysis import Analysis
-from cbm_jobs.answers.intervene import ORDERS, intervention_name
+from cbm_jobs.answers.intervene import DEFAULT_ORDERS, intervention_name
 from cbm_jobs.answers.worker import InterventionOptions
 from cbm_jobs.comparisons.intervals import mean_and_std
 from cbm_jobs.studies.catalogue import BEST_LAYER, PaperModel, Study
@@ -26,7 +26,7 @@ class _RunOutputs(NamedTuple):
 
 def intervention_options(study: Study) -> InterventionOptions:
     """Return how a study of interventions corrects concepts."""
-    return InterventionOptions(study.policy, "test", "zero", ORDERS, seed=0)
+    return InterventionOptions(study.policy, "test", "zero", DEFAULT_ORDERS, seed=0)
 
 
 def analysis_name(study: Study, model: PaperModel) -> str:
@@ -117,7 +117,7 @@ def _read_outputs(run: RunFolder, analysis: str) -> _RunOutputs | None:
     path = run.analyses / f"{analysis}.json"
     if metrics is None or (analysis and not path.is_file()):
         return None
-    return _RunOutputs(metrics["test"], read_versioned(path, FORMAT_VERSION) if analysis else {})
+    return _RunOutputs(metrics["test"], read_versioned_json(path, FORMAT_VERSION) if analysis else {})
 
 
 def _with_error(scores: Mapping[str, float]) -> dict[str, float]:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cbm_jobs.common.plots import Rows, panels_of
+from cbm_jobs.common.plots import Rows, new_figure
 from cbm_jobs.studies.tram_toy import TRUE_MARGINAL, X_GRID, ToyTrial
 
 
 def plot_beside_published(rows: Rows, metrics: Sequence[str], title: str) -> Figure:
     """Plot each of a study's `rows` beside the published figure, with one panel for each of the `metrics`."""
-    figure, panels = panels_of(len(metrics), 3.5 + 3 * len(metrics), 2 + 0.3 * len(rows), title)
+    figure, panels = new_figure(len(metrics), 3.5 + 3 * len(metrics), 2 + 0.3 * len(rows), title)
     for axes, metric in zip(panels, metrics, strict=True):
         for column, style, label in ((metric, "oC0", "ours"), (f"published_{metric}", "xk", "published")):
             if positions := [position for position, row in enumerate(rows) if row[column] is not None]:
@@ -33,7 +33,7 @@ def plot_curves(by_model: Mapping[str, Rows], x_label: str, metric: str, title: 
         metric: The name of the test metric on the y axis.
         title: The figure's title.
     """
-    figure, (axes,) = panels_of(1, 7, 4.5, title)
+    figure, (axes,) = new_figure(1, 7, 4.5, title)
     for model, points in by_model.items():
         xs, means, stds = ([point[key] or 0 for point in points] for key in ("x", "mean", "std"))
         axes.errorbar(xs, means, stds, marker="o", ms=4, label=model)
@@ -46,7 +46,7 @@ def plot_curves(by_model: Mapping[str, Rows], x_label: str, metric: str, title: 
 
 def plot_excess_risks(rows: Rows, best_risk: float) -> Figure:
     """Plot the `rows` of cbm-theory: each model's risk above `best_risk`, against the number of training points."""
-    figure, (axes,) = panels_of(1, 6.5, 4, "Excess squared error in the linear model")
+    figure, (axes,) = new_figure(1, 6.5, 4, "Excess squared error in the linear model")
     shown = [row for row in rows if row["n1"] == row["n2"]] or rows
     for model, colour in (("independent", "C0"), ("standard", "C1")):
         model_rows = [row for row in shown if row["model"] == model]
@@ -63,7 +63,7 @@ def plot_excess_risks(rows: Rows, best_risk: float) -> Figure:
 
 def plot_privileged_risks(rows: Rows) -> Figure:
     """Plot the `rows` of tram-theory: each model's risk against the strength of the privileged information."""
-    figure, panels = panels_of(2, 9, 4, "Excess risk: closed forms (lines) and simulation (dots)")
+    figure, panels = new_figure(2, 9, 4, "Excess risk: closed forms (lines) and simulation (dots)")
     for position, model in enumerate(dict.fromkeys(row["model"] for row in rows)):
         axes = panels[position // 2]
         colour = f"C{position % 2}"
@@ -80,7 +80,7 @@ def plot_privileged_risks(rows: Rows) -> Figure:
 
 def plot_toy_fits(rows: Rows, trials: Sequence[ToyTrial]) -> Figure:
     """Plot the data and the two fits of tram-toy. `rows` and `trials` have an entry for each level of noise."""
-    figure, panels = panels_of(len(rows), 1 + 3 * len(rows), 3.8, "Linear fits on frozen features, in the first trial")
+    figure, panels = new_figure(len(rows), 1 + 3 * len(rows), 3.8, "Linear fits on frozen features, in the first trial")
     for axes, row, trial in zip(panels, rows, trials, strict=True):
         axes.scatter(trial.x, trial.y, s=2, color="0.8", linewidths=0)
         axes.plot(X_GRID, TRUE_MARGINAL, "k--", label="true marginal")

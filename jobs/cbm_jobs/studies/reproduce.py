@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.schema import Record
-from cbm_core.storage.files import locate
+from cbm_core.storage.files import to_location
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
@@ -75,7 +75,7 @@ def reproduce(
         )
     if experiment in SIMULATIONS and (data is not None or dry_run):
         raise UserError(f"{experiment} is a simulation, which takes neither --data nor --dry-run.")
-    folder = RunFolder(locate(out))
+    folder = RunFolder(to_location(out))
     result: ExperimentResult | TrainingPlan
     with terminal(quiet) as emit:
         if data is None:
@@ -99,7 +99,9 @@ def _run_simulation(name: str, folder: RunFolder, overrides: Mapping[str, Any], 
             raise UserError(f"{folder.path} holds the results of another job. Choose another --out.")
         run_records.refuse_changes(folder, record.settings, settings)
 
-    begin = partial(run_records.start, folder, record or run_records.new_record(folder, name, settings), settings)
+    begin = partial(
+        run_records.mark_started, folder, record or run_records.new_record(folder, name, settings), settings
+    )
     with run_records.opened_run(folder, begin, emit):
         outcome = simulation.run(setting, emit)
         rows = outcome.result["rows"]

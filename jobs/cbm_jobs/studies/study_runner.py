@@ -7,13 +7,13 @@ from typing import Any
 from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import Location, PathLike, locate, write_text
+from cbm_core.storage.files import Location, PathLike, to_location, write_text
 from cbm_distributed.launch.resources import Slots
 from cbm_distributed.launch.tasks import Launch, Task
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.probe import probe_analysis
 from cbm_jobs.answers.intervene import intervention_analysis
-from cbm_jobs.common.tables import as_markdown, with_spreads
+from cbm_jobs.common.tables import as_markdown, merge_std_columns
 from cbm_jobs.comparisons.setting_names import format_setting
 from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.studies.catalogue import BEST_LAYER, STUDIES, PaperModel, Study
@@ -71,7 +71,7 @@ class StudyRunner:
         """
         settings = sweep_settings({"job": f"reproduce {self.name}"}, self.trials, self.dataset)
         refuse_other_sweep(folder, settings)
-        checks = TrialChecks(self.trials, self.dataset, locate(stages) if stages else folder.store(), emit)
+        checks = TrialChecks(self.trials, self.dataset, to_location(stages) if stages else folder.store(), emit)
         plan = plan_training(folder, self.trials, slots, stages)
         if dry_run:
             return plan
@@ -86,7 +86,7 @@ class StudyRunner:
             result = summarise_study(self.study, runs, self._departures_from_paper())
             if result["rows"]:
                 save_study(folder, self.name, self.study, result)
-                write_text(folder.summary, f"{as_markdown(with_spreads(result['rows']))}\n{result['summary']}\n")
+                write_text(folder.summary, f"{as_markdown(merge_std_columns(result['rows']))}\n{result['summary']}\n")
             if runner.failures:
                 raise TrialsFailed(runner.failures, result)
         return result

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from cbm_core.schema import Record
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 
 RANDOM_LABEL_SHARE = 0.3
 HIDDEN_UNITS = 64
@@ -50,7 +50,7 @@ class ToySetting(Record):
         Both kinds of features get the same data, initial weights and order of batches.
         """
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(digest([self.seed, number]), 16))
+            torch.default_generator.manual_seed(int(json_digest([self.seed, number]), 16))
             x = torch.rand(self.points, 1)
             a = (torch.rand(self.points, 1) < RANDOM_LABEL_SHARE).float()
             y = (1 - a) * torch.sin(2 * math.pi * x) + a * (2 * torch.rand_like(x) - 1) + noise * torch.randn_like(x)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from cbm_core.config import RunConfig
 from cbm_core.events import Emit, Event, Notice
-from cbm_core.storage.files import Location, digest
-from cbm_distributed.worker.training import Checked, preflight
+from cbm_core.storage.files import Location, json_digest
+from cbm_distributed.worker.training import PreflightResult, preflight
 from cbm_jobs.sweeps.trials import Trial
 from cbm_shards.format.dataset import Dataset
 
@@ -30,7 +30,7 @@ class TrialChecks:
         self.dataset = dataset
         self._store = store
         self._emit = emit
-        self._checked: dict[str, Checked] = {}  # by the hash of the settings that matter to a check
+        self._checked: dict[str, PreflightResult] = {}  # by the hash of the settings that matter to a check
         self._emitted: set[Event] = set()
         for trial in trials:
             self.check(trial.config)
@@ -38,7 +38,7 @@ class TrialChecks:
                 text = "With augmentation, a frozen backbone runs in every epoch of every trial."
                 self._emit_once(Notice(f"{text} augment=none passes each image through it once.", warning=True))
 
-    def check(self, config: RunConfig) -> Checked:
+    def check(self, config: RunConfig) -> PreflightResult:
         """Return the metrics and the initial weights' checksum for `config`, after checking it if it is new."""
         relevant = {
             key: value
@@ -46,7 +46,7 @@ class TrialChecks:
             if key.partition(".")[0] not in KEYS_THAT_NEED_NO_CHECK
             and not (key.startswith("method.") and isinstance(value, float))
         }
-        if (settings_hash := digest(relevant)) not in self._checked:
+        if (settings_hash := json_digest(relevant)) not in self._checked:
             self._checked[settings_hash] = preflight(config, self.dataset, self._store, self._emit_once)
         return self._checked[settings_hash]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_distributed.run_folder import RunFolder, SweepIndex, TrialEntry
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import is_finished, record_to_resume, reopen_if_damaged, run_settings
@@ -75,8 +75,8 @@ def open_sweep(
             record_to_resume(folder.trial(trial.name), run_settings(trial.config, checks.dataset, weights))
         record = folder.record() or run_records.new_record(folder, checks.dataset.folder.name, settings)
         if stages:
-            record = record.model_copy(update={"stages": str(locate(stages))})
-        run_records.start(folder, record, document)
+            record = record.model_copy(update={"stages": str(to_location(stages))})
+        run_records.mark_started(folder, record, document)
         if folder.sweep() is None:
             folder.write_sweep(SweepIndex(keys=_varied_keys(trials), metric=plotted_metric, trials=()))
         add_to_index(folder, trials)

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, Validatio
 from cbm_core.config import RunConfig, Seed, flatten
 from cbm_core.config_parsing import SECTIONS, parse_yaml
 from cbm_core.errors import UserError, suggest
-from cbm_core.plugins.registry import names_of
+from cbm_core.plugins.registry import plugin_names
 from cbm_core.schema import Record
 from cbm_core.storage.files import PathLike, local_path
 from cbm_jobs.runs.recipe_files import recipe_names
@@ -115,7 +115,7 @@ def grid_document(grid: Grid) -> dict[str, Any]:
         return {key.removeprefix(f"{axis}."): value for key, value in settings.items()}
 
     axes = {axis: [as_written(axis, settings) for settings in values] for axis, values in grid.grid.items()}
-    known_names = (*recipe_names(), *names_of("method"))
+    known_names = (*recipe_names(), *plugin_names("method"))
     recipes = [name if name in known_names else str(local_path(name)) for name in grid.recipe]
     document = grid.model_dump(mode="json", exclude_none=True, exclude=set() if grid.verdict else {"verdict"})
     return {**document, "recipe": recipes, "set": grid.set, "grid": axes}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import cast
 
-from cbm_core.events import Point, ignore
+from cbm_core.events import Point, ignore_event
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.common.figure_files import save_figure
 from cbm_jobs.comparisons.compare import save_comparison
@@ -130,5 +130,5 @@ def log_best_metrics(sweep: RunFolder, groups: Sequence[RunGroup]) -> None:
         for split in ("val", "test")
         for name, by_seed in best.metrics(split).items()
     }
-    with recording_history(sweep, ignore) as record:
+    with recording_history(sweep, ignore_event) as record:
         record(Point(sum(len(group.runs) for group in groups), time.time(), means))

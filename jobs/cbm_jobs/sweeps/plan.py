@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cbm_core.storage.files import PathLike, locate
+from cbm_core.storage.files import PathLike, to_location
 from cbm_distributed.launch.resources import Resources, Slots
 from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_distributed.run_folder import RunFolder
@@ -22,7 +22,7 @@ def plan_training(folder: RunFolder, trials: Sequence[Trial], slots: Slots, stag
     """
     stored: StoredStages | None = None
     if stages:
-        store = locate(stages)
+        store = to_location(stages)
         stored = {"folder": str(store), "stages": len(list(store.glob("*/stage.json")))}
     sharing = SharedStages({trial.name: trial.config for trial in trials})
     return {

@@ -9,22 +9,28 @@ from pathlib import Path
 from typing import TypeVar
 
 from cbm_core.config import RunConfig
-from cbm_core.errors import LOWER_RATE, UserError
+from cbm_core.errors import LOWER_LR_HINT, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.models.pretrained import stage_weights
+from cbm_core.models.pretrained import store_pretrained_weights
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
 from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import Slots, is_on_cluster
 from cbm_distributed.launch.shared_stages import SharedStages
-from cbm_distributed.launch.shared_storage import after_checking, check_marks, marks_in
+from cbm_distributed.launch.shared_storage import check_markers, run_after_checking_markers, storage_markers
 from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs import run_records
 from cbm_jobs.runs.attempts import begin_attempt, is_finished, recording_history
-from cbm_jobs.runs.seen_images import SeenImages, refuse_untraced, save_seen, seen_before, unseen_data
+from cbm_jobs.runs.seen_images import (
+    SeenImages,
+    inherited_training_images,
+    refuse_untraced,
+    save_training_images,
+    without_training_images,
+)
 from cbm_jobs.sweeps.checks import TrialChecks
 from cbm_jobs.sweeps.folder import add_to_index
 from cbm_jobs.sweeps.trials import Trial
@@ -94,14 +100,14 @@ class TrialRunner:
             self._begin_record(trial)
         self._progress.start(task)
 
-    def heard(self, task: str, event: Event) -> None:
+    def on_event(self, task: str, event: Event) -> None:
         """Show a task's progress or its warning."""
         self._progress.update(task, event)
 
     def ended(self, task: str, task_result: TaskResult) -> None:
         """Record and show how a task has ended. It may never have started, if a task that it needs did not finish."""
         if task_result.diverged and task_result.reason:  # a single run is told to change its settings; a trial cannot
-            task_result = replace(task_result, reason=task_result.reason.replace(LOWER_RATE, DIVERGES_AGAIN))
+            task_result = replace(task_result, reason=task_result.reason.replace(LOWER_LR_HINT, DIVERGES_AGAIN))
         outcome = task_result.reason or ""
         if trial := self._pending.get(task):
             if task not in self._progress.running:
@@ -144,8 +150,8 @@ class TrialRunner:
         if is_on_cluster():
             configs = [trial.config for trial in self._pending.values()]
             for config in {(config.backbone, config.image_size): config for config in configs}.values():
-                stage_weights(config, store)
-        with marks_in(self._checks.dataset.folder, self._sweep.path, store) as marks:
+                store_pretrained_weights(config, store)
+        with storage_markers(self._checks.dataset.folder, self._sweep.path, store) as marks:
             checked_tasks = [replace(task, work=partial(_check_storage_and_work, marks, task)) for task in tasks]
             run_tasks(checked_tasks, self.slots, self, self._emit)
 
@@ -157,9 +163,9 @@ class TrialRunner:
         """Return the data without the val and test images that `init_from` has trained on, and all that it has seen."""
         if config.init_from not in self._data_by_init_from:
             dataset = self._checks.dataset
-            seen = seen_before(config, dataset)
+            seen = inherited_training_images(config, dataset)
             refuse_untraced(seen)
-            unseen = unseen_data(dataset, seen, self._sweep.store(), self._emit)
+            unseen = without_training_images(dataset, seen, self._sweep.store(), self._emit)
             for split in dataset.manifest.splits.keys() - unseen.manifest.splits.keys():
                 raise UserError(f"{config.init_from} has trained on all of {split}, so its trials cannot be compared.")
             self._data_by_init_from[config.init_from] = unseen, seen
@@ -172,7 +178,7 @@ class TrialRunner:
         weights = self._checks.check(trial.config).weights
         store = self._sweep.store()
         begin_attempt(run, trial.recipe, trial.config, dataset, weights, store, self.slots.each, self._sweep.record())
-        save_seen(run, trial.config, *self._unseen_data_and_seen_images(trial.config))
+        save_training_images(run, trial.config, *self._unseen_data_and_seen_images(trial.config))
 
     def _end_record(self, trial: Trial, task_result: TaskResult) -> None:
         """Write how the trial has ended to its run.json."""
@@ -254,7 +260,7 @@ def _check_storage_and_work(marks: Sequence[Path], task: Task, launch: Launch, e
     """Do a task's work, after checking that its process and its workers can see the files `marks`."""
 
     def launch_with_check(job: Callable[[Worker], T], emit: Emit) -> T:
-        return launch(partial(after_checking, marks, job), emit)
+        return launch(partial(run_after_checking_markers, marks, job), emit)
 
-    check_marks(marks)
+    check_markers(marks)
     task.work(launch_with_check, emit)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from cbm_core.errors import UserError, suggest
-from cbm_core.evaluation.metrics import cost
+from cbm_core.evaluation.metrics import metric_as_cost
 from cbm_core.methods import method_type
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.val_size import why_val_is_too_small
 from cbm_jobs.runs.attempts import is_finished
 from cbm_jobs.sweeps.checks import TrialChecks
 from cbm_jobs.sweeps.grid import AshaOptions
@@ -62,7 +62,7 @@ class Selection:
         if (
             concept_metric
             and all(map(_has_concept_stage, trials))
-            and not too_little_val(checks.dataset, first.config, concept_metric)
+            and not why_val_is_too_small(checks.dataset, first.config, concept_metric)
         ):
             return cls(trials, [concept_metric, metric], main_metrics)
         return cls(trials, [metric], main_metrics)
@@ -128,7 +128,7 @@ def best_on_val(sweep: RunFolder, points: Sequence[PointTrials], metrics: Sequen
 
     def mean_costs(point: PointTrials) -> list[float]:
         by_seed = [_val_scores(sweep, trial) for trial in point]
-        return [statistics.fmean(cost(name, scores.get(name, 0)) for scores in by_seed) for name in metrics]
+        return [statistics.fmean(metric_as_cost(name, scores.get(name, 0)) for scores in by_seed) for name in metrics]
 
     return min(points, key=mean_costs, default=[])
 

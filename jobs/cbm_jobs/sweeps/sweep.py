@@ -5,11 +5,11 @@ from typing import Any, cast
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
-from cbm_core.storage.files import locate, write_text
+from cbm_core.storage.files import to_location, write_text
 from cbm_distributed.launch.resources import resolve_slots
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.enough_val import too_little_val
 from cbm_distributed.worker.halving import Halving
+from cbm_distributed.worker.val_size import why_val_is_too_small
 from cbm_jobs.common.parameter_types import DataPath, OutputFolder
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.comparisons.display import mlflow_description
@@ -28,7 +28,7 @@ from cbm_jobs.sweeps.plan import plan_sentence, plan_training
 from cbm_jobs.sweeps.results import SweepPlan, SweepResult, SweepVerdict, TrialsFailed
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.selection import Selection, are_finished, choose_winner
-from cbm_jobs.sweeps.trials import ExpandedGrid, PointTrials, Trial, expand
+from cbm_jobs.sweeps.trials import ExpandedGrid, PointTrials, Trial, expand_grid
 from cbm_jobs.sweeps.verdict import BASELINE, Finalists, drop_unsuitable_recipes
 from cbm_shards.format.dataset import Dataset
 
@@ -79,12 +79,12 @@ def sweep(
         TrialsFailed: If a trial failed. It is raised after all other trials have ended, and its `result` has theirs.
     """
     loaded_grid = load_grid(grid, overrides or {})
-    folder = RunFolder(locate(out))
+    folder = RunFolder(to_location(out))
     dataset = Dataset(data)
     unsuitable: list[str] = []
     if loaded_grid.verdict:
         loaded_grid, unsuitable = drop_unsuitable_recipes(loaded_grid, dataset.schema)
-    expanded = expand(loaded_grid, folder.defaults())
+    expanded = expand_grid(loaded_grid, folder.defaults())
     trials = expanded.trials
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     has_val = "val" in dataset.manifest.splits
@@ -96,7 +96,7 @@ def sweep(
     with terminal(quiet) as emit:
         if unsuitable:
             emit(Notice(f"These need class labels or privileged columns, and are left out: {', '.join(unsuitable)}."))
-        checks = TrialChecks(trials, dataset, locate(stages) if stages else folder.store(), emit)
+        checks = TrialChecks(trials, dataset, to_location(stages) if stages else folder.store(), emit)
         selections = _select_by_recipe(trials, loaded_grid.metric, checks, emit)
         to_choose = {recipe: selection for recipe, selection in selections.items() if has_val and selection.has_rivals}
         halvings: dict[str, Halving] = {}
@@ -188,7 +188,8 @@ def _select_by_recipe(
     if contested and "val" not in checks.dataset.manifest.splits:
         emit(Notice(f"No trial will be chosen: {NO_VAL}.", warning=True))
     reasons = {
-        too_little_val(checks.dataset, selection.trials[0].config, selection.metrics[0]) for selection in contested
+        why_val_is_too_small(checks.dataset, selection.trials[0].config, selection.metrics[0])
+        for selection in contested
     }
     for reason in reasons - {None}:
         emit(Notice(f"The choice between trials will be largely luck: {reason}.", warning=True))

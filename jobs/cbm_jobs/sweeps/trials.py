@@ -9,7 +9,7 @@ from typing import Any
 
 from cbm_core.config import OPERATIONAL_KEYS, RunConfig, flatten
 from cbm_core.errors import UserError
-from cbm_core.storage.files import digest
+from cbm_core.storage.files import json_digest
 from cbm_jobs.comparisons.setting_names import format_setting, short_key_names
 from cbm_jobs.runs.recipe_files import Recipe
 from cbm_jobs.sweeps.grid import MAX_TRIALS, Grid, Settings, drop_repeats
@@ -33,7 +33,7 @@ class Trial:
         plain = self.label.replace(" ", ",").replace(self.recipe, self.recipe.replace("/", "-"), 1)
         safe = re.sub(r"[^A-Za-z0-9_.,=+-]|^[.-]", "_", plain)[:MAX_NAME_LENGTH]
         if safe != plain:
-            safe += f"-{digest(self.label)[:6]}"
+            safe += f"-{json_digest(self.label)[:6]}"
         return f"{safe},seed={self.config.seed}"
 
     @property
@@ -64,7 +64,7 @@ class ExpandedGrid:
     retrains: frozenset[str]  # the recipes whose best point is trained again, on train and val
 
 
-def expand(grid: Grid, defaults: Settings | None = None) -> ExpandedGrid:
+def expand_grid(grid: Grid, defaults: Settings | None = None) -> ExpandedGrid:
     """Return the trials of `grid`. `defaults` replace the config's, so that a stored sweep resumes as it began.
 
     If all points of a recipe ask for `retrain`, they are trained without it, and only the best one is retrained later.

@@ -15,7 +15,7 @@ import cbm_jobs
 import toy
 from cbm_core import Diverged, UserError
 from cbm_core.errors import OutOfMemory
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.launch.cluster import _showing_worker_warnings
 from cbm_distributed.launch.launcher import launcher_for, run_tasks
@@ -101,7 +101,7 @@ def test_a_workers_error_reaches_the_driver_as_itself(cluster, data, tmp_path):
 def test_running_out_of_memory_is_said_once_and_nccls_messages_are_shown(cluster, capsys):
     def fail_as_a_gpu_does(worker):
         os.write(1, b"host:1:1 [0] NCCL WARN Cuda failure 'out of memory'\nchatter\n")
-        with explaining_memory("Set micro_batch_size."):
+        with explain_out_of_memory("Set micro_batch_size."):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     events = []

@@ -12,7 +12,7 @@ import torch
 
 import cbm_jobs
 import toy
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import Resources, Slots
 from cbm_distributed.launch.tasks import Task
@@ -75,7 +75,7 @@ def test_tasks_run_side_by_side_and_outlive_anothers_death(cluster, tmp_path):
         Task("a", meeting("a", "b")),
         Task("b", meeting("b", "a")),
     ]
-    results = run_tasks(tasks, Slots(Resources(1, 1, 0), 2), Mock(), ignore)
+    results = run_tasks(tasks, Slots(Resources(1, 1, 0), 2), Mock(), ignore_event)
     assert {name for name, task_result in results.items() if task_result.status == "FINISHED"} == {"a", "b"}
     assert "died" in results["dies"].reason
     assert results["raises"].reason == "ZeroDivisionError: division by zero"

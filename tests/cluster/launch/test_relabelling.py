@@ -20,8 +20,8 @@ from cbm_distributed.launch.cluster import EMBEDDED_MARK
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.images import image_reader
-from cbm_shards.relabel.annotator_models import TABLE_4, AnnotatorModel
-from cbm_shards.relabel.parts import Parts
+from cbm_shards.relabel.annotator_models import DEFAULT_MODELS, LabellingModel
+from cbm_shards.relabel.parts import RelabellingParts
 from local_ranks import Crash
 
 MODELS = ["test_resnet.r160_in1k", "test_efficientnet.r160_in1k", "test_convnext.r160_in1k"]
@@ -48,7 +48,7 @@ def alone(many_shards, tmp_path_factory):
 
 def after_commits(monkeypatch, count, action):
     """Call `action` after the `count`-th saved task. Return the list that collects the saved tasks."""
-    commit = Parts.commit
+    commit = RelabellingParts.commit
     committed = []
 
     def counting(parts, task, rows):
@@ -57,7 +57,7 @@ def after_commits(monkeypatch, count, action):
         if len(committed) == count:
             action()
 
-    monkeypatch.setattr(Parts, "commit", counting)
+    monkeypatch.setattr(RelabellingParts, "commit", counting)
     return committed
 
 
@@ -108,10 +108,10 @@ def test_each_image_is_decoded_once_and_passes_only_through_the_models_that_labe
 ):
     decodes, passes = [], []
     decode = image_reader.decode
-    forward = AnnotatorModel.forward
+    forward = LabellingModel.forward
     monkeypatch.setattr(image_reader, "decode", lambda *arguments: decodes.append(1) or decode(*arguments))
     monkeypatch.setattr(
-        AnnotatorModel, "forward", lambda self, views: passes.append(len(views)) or forward(self, views)
+        LabellingModel, "forward", lambda self, views: passes.append(len(views)) or forward(self, views)
     )
     result = cbm_jobs.relabel(data, tmp_path, MODELS, all_annotators=all_annotators, **QUICK)
     at_random = (labels(tmp_path)["annotator"] == "random").sum()
@@ -208,9 +208,11 @@ def test_every_unusable_model_is_named_before_any_work(data, tmp_path):
 def test_all_16_default_architectures(tmp_path):
     data = toy.packed(tmp_path, toy.rich_rows(3, 0, 1), split="split")
     result = cbm_jobs.relabel(data, tmp_path / "new", all_annotators=True, random_weights=True, quiet=True)
-    assert [(row["annotator"], row["images"]) for row in result["annotators"]] == [(n, 3) for n in sorted(TABLE_4)]
-    assert len(TABLE_4) == 16
-    assert all(timm.models.get_pretrained_cfg(name).num_classes == 1000 for name in TABLE_4)
+    assert [(row["annotator"], row["images"]) for row in result["annotators"]] == [
+        (n, 3) for n in sorted(DEFAULT_MODELS)
+    ]
+    assert len(DEFAULT_MODELS) == 16
+    assert all(timm.models.get_pretrained_cfg(name).num_classes == 1000 for name in DEFAULT_MODELS)
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ import torch
 import toy
 from cbm_core import UserError
 from cbm_core.errors import Stopped
-from cbm_core.events import Point, Progress, ignore
+from cbm_core.events import Point, Progress, ignore_event
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
@@ -22,7 +22,7 @@ from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
 
 
-def build_shared(plan, data, store, parallel, emit=ignore):
+def build_shared(plan, data, store, parallel, emit=ignore_event):
     for task in plan.tasks(lambda _: Dataset(data), store, parallel):
         task.work(lambda job, emit: job(Worker(Ranks(), 1, emit)), emit)
 
@@ -143,7 +143,7 @@ def test_a_reused_stage_still_sets_the_mark(data, tmp_path):
 def test_trials_fill_a_machine_of_16_cores(monkeypatch, gpus, asked, expected):
     monkeypatch.setattr(resources, "usable_cores", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr("cbm_core.gpus.kernel_fault", lambda device: None)
+    monkeypatch.setattr("cbm_core.gpus.find_kernel_problem", lambda device: None)
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             resources.resolve_slots(*asked)
@@ -155,9 +155,9 @@ def test_trials_fill_a_machine_of_16_cores(monkeypatch, gpus, asked, expected):
 def test_a_folder_that_only_the_driver_sees_is_refused_before_the_job_runs(data, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "a cluster")
     monkeypatch.setattr(shared_storage, "SECONDS_TO_APPEAR", 0)
-    with shared_storage.marks_in(data, tmp_path / "run") as marks:
-        assert shared_storage.after_checking(marks, lambda _: "ran", Worker(Ranks(), 1)) == "ran"
+    with shared_storage.storage_markers(data, tmp_path / "run") as marks:
+        assert shared_storage.run_after_checking_markers(marks, lambda _: "ran", Worker(Ranks(), 1)) == "ran"
         (tmp_path / "run").rename(tmp_path / "the driver's")
         (tmp_path / "run").mkdir()  # as on a node that has a folder of the same name
         with pytest.raises(UserError, match="run is local to the node that started the job"):
-            shared_storage.after_checking(marks, lambda _: pytest.fail("it ran"), Worker(Ranks(), 1))
+            shared_storage.run_after_checking_markers(marks, lambda _: pytest.fail("it ran"), Worker(Ranks(), 1))

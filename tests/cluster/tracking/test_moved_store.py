@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import cbm_jobs
-from cbm_distributed.tracking.moved_store import follow_move
+from cbm_distributed.tracking.moved_store import repair_artifact_paths
 from tracked import MODEL_FILES, current_client, mlflow_run, model_files
 
 FORMATS = Path(__file__).parents[2] / "formats"
@@ -33,6 +33,6 @@ def test_artifacts_follow_a_move_and_new_ones_go_to_the_new_place(store, run, tm
 def test_a_database_keeps_its_paths_if_the_artifacts_are_not_beside_it(store, run, tmp_path, monkeypatch):
     (tmp_path / "elsewhere/mlruns").mkdir(parents=True)
     database = Path(shutil.copy(store / "mlflow.db", tmp_path / "elsewhere"))
-    follow_move(database)
+    repair_artifact_paths(database)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{database}")
     assert mlflow_run(current_client(), run).info.artifact_uri.startswith(store.as_uri())

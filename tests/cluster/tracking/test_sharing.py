@@ -19,7 +19,7 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.errors import OutOfMemory
-from cbm_core.gpus import explaining_memory
+from cbm_core.gpus import explain_out_of_memory
 from cbm_core.storage.tensor_files import load_with_metadata, save_tensors
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.tracking.session import tracked
@@ -27,7 +27,7 @@ from cbm_distributed.tracking.sharing import Sharing
 from cbm_jobs.cluster.remote_command import remote_command
 from cbm_jobs.cluster.submit import start_job
 from cbm_jobs.runs.run_records import set_status
-from tiny_models import vision_language
+from tiny_models import save_vision_language_model
 from tracked import current_client, mlflow_run
 
 PERSON = "Zebulon"
@@ -118,7 +118,7 @@ def test_no_other_job_gives_mlflow_a_name_or_a_picture(planted, store, tmp_path)
     cbm_jobs.probe(run, **HERE)
     cbm_jobs.compare([run, tram], quiet=True)
     cbm_jobs.relabel(data, tmp_path / "relabelled", [run], **HERE)
-    model = vision_language("siglip", tmp_path / "tiny")
+    model = save_vision_language_model("siglip", tmp_path / "tiny")
     spots = answers.assign(spots=(answers["tone"] == "warm").astype(int)).drop(columns="tone")
     options = {"keep": "spots", "answers": spots, "backbone": "small-cnn", "stages": tmp_path / "stages"}
     cbm_jobs.label_concepts(data, tmp_path / "phrased", ["spots"], model=model, **options, **HERE)
@@ -176,7 +176,7 @@ def test_a_failures_message_stays_in_the_folder(released_run, store):
 
 
 def test_mlflow_is_told_that_a_run_ran_out_of_memory():
-    with pytest.raises(OutOfMemory) as failure, explaining_memory(f"Leave out {IMAGE}."):
+    with pytest.raises(OutOfMemory) as failure, explain_out_of_memory(f"Leave out {IMAGE}."):
         raise torch.OutOfMemoryError("CUDA out of memory.")
     assert Sharing().failure_text(str(failure.value)).startswith("It ran out of memory. The whole message")
 

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import cbm_jobs
 import toy
 from cbm_core import load_model
-from cbm_core.evaluation.confusion import confusion, missed_classes, missed_sentence
+from cbm_core.evaluation.confusion import confusion_matrix, describe_missed_classes, missed_classes
 from cbm_distributed.worker.split_scores import read_split_scores, sampling_units, warn_of_missed_classes
 from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs.recipe_files import load_config
@@ -48,8 +48,10 @@ def test_a_class_that_is_mostly_missed_is_named_after_training_and_by_evaluate(r
 def test_the_surest_misses_come_first_and_half_right_is_no_miss():
     truth = torch.tensor([0] + [1] * 25 + [2] * 4 + [3] * 9)
     predicted = torch.tensor([3] + [1] * 2 + [3] * 23 + [2] * 2 + [3] * 11)
-    missed = missed_classes(confusion(truth, predicted, ["once", "hard", "half", "easy"]))
-    assert missed_sentence(missed, "val").endswith("these 2 classes: hard (2 of 25 right), once (0 of 1 right).")
+    missed = missed_classes(confusion_matrix(truth, predicted, ["once", "hard", "half", "easy"]))
+    assert describe_missed_classes(missed, "val").endswith(
+        "these 2 classes: hard (2 of 25 right), once (0 of 1 right)."
+    )
 
 
 def test_each_metric_is_stored_again_without_each_block(rare):

@@ -10,10 +10,10 @@ from scipy.stats import entropy
 
 import toy
 from cbm_core.answers import intervention_curves as interventions
-from cbm_core.answers.answer_model import AnswerModel, Answers, AnswerSettings, Levels, predict_prior
-from cbm_core.answers.fitting import PairedAnswers, Recorded, fit_answer_model
-from cbm_core.answers.intervention_curves import Cases, Interventions
-from cbm_core.answers.uses import create_evidence
+from cbm_core.answers.answer_model import AnswerLevels, AnswerModel, AnswerSettings, ConceptAnswers, predict_prior
+from cbm_core.answers.evidence import create_evidence
+from cbm_core.answers.fitting import PairedAnswers, RecordedRows, fit_answer_model
+from cbm_core.answers.intervention_curves import AnsweredRows, Interventions
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema
 
@@ -59,9 +59,9 @@ def test_through_the_classes_it_is_bayes_rule_with_a_weight():
     model = answer_model(schema, weight=0.5, temperature=2, trust={"annotator": {"ana": 0.5}})
     view = predict_prior(predictor, torch.randn(2, 6))
     table = model.log_likelihood.exp().numpy()
-    who = Levels(("ana", "new"), torch.tensor([[0] * 4, [1] * 4]))
+    who = AnswerLevels(("ana", "new"), torch.tensor([[0] * 4, [1] * 4]))
     found = model.posterior_label(
-        predictor, view, Answers(torch.tensor([[1, 2, NAN, 0.5]] * 2), {"annotator": who})
+        predictor, view, ConceptAnswers(torch.tensor([[1, 2, NAN, 0.5]] * 2), {"annotator": who})
     ).softmax(1)
     likelihood = table[1] * table[2 + 2] * table[7 + 5]  # 0.5 lies in the sixth bin
     expected = view.output.softmax(1).numpy() ** 0.5 * likelihood ** np.array([[0.25], [0.5]])
@@ -73,7 +73,7 @@ def test_through_the_concepts_each_becomes_its_posterior():
     predictor = bottleneck(schema)
     model = answer_model(schema, route="concepts")
     logits = torch.randn(1, 6)
-    answers = Answers(torch.tensor([[0, 1, NAN, 2.0]]))
+    answers = ConceptAnswers(torch.tensor([[0, 1, NAN, 2.0]]))
 
     def posterior(prior, j, said):
         likelihood = model.known[j] * (torch.arange(len(prior)) == said) + model.guess[model.spans[j]][said]
@@ -98,9 +98,11 @@ def test_a_curve_is_what_the_whole_model_gives_at_each_point(monkeypatch, route,
     model = answer_model(schema, route=route, weight=0.7, temperature=1.5, trust={"certainty": {"low": 0.2}})
     features = torch.randn(23, 6 if name == "joint" else predictor.encoder.width)
     label = torch.randint(3, (23,))
-    levels = {"certainty": Levels(("low", "high"), torch.randint(2, (23, 4)))}
-    answers = Answers(torch.randint(2, (23, 4)).float(), levels).only(torch.rand(23, 4) < 0.8)
-    study = Interventions(predictor, schema, Cases(features, label, answers), create_evidence(model, predictor, schema))
+    levels = {"certainty": AnswerLevels(("low", "high"), torch.randint(2, (23, 4)))}
+    answers = ConceptAnswers(torch.randint(2, (23, 4)).float(), levels).only(torch.rand(23, 4) < 0.8)
+    study = Interventions(
+        predictor, schema, AnsweredRows(features, label, answers), create_evidence(model, predictor, schema)
+    )
     turns = study.most_informative_first()
     assert turns.sort(1).values.tolist() == [[0, 1, 2]] * 23
     for count, point in enumerate(study.curve(iter([turns]))):
@@ -139,8 +141,8 @@ def test_twenty_questions(monkeypatch, route):
     yes = torch.tensor([[0.999, 0.001, 0.001], [0.5, 0.999, 0.001], [0.5] * 3])
     model.log_likelihood.copy_(torch.stack([1 - yes, yes], 1).flatten(0, 1).log())
     model.guess.fill_(0.001)
-    answers = Answers(torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 0], [0, NAN, 0]]))
-    cases = Cases(torch.zeros(4, 3), torch.tensor([0, 1, 2, 1]), answers)
+    answers = ConceptAnswers(torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 0], [0, NAN, 0]]))
+    cases = AnsweredRows(torch.zeros(4, 3), torch.tensor([0, 1, 2, 1]), answers)
     study = Interventions(predictor, schema, cases, create_evidence(model, predictor, schema))
     turns = study.most_informative_first()
     assert turns[1:].tolist() == [[0, 1, 2]] * 3
@@ -153,8 +155,8 @@ def test_twenty_questions(monkeypatch, route):
 
 def fitted(truth, said, label, schema, predictor, features, levels=None):
     """Return the answer model for the answers `said`. The last 1,000 rows are val."""
-    answered = PairedAnswers(torch.arange(len(label)), Answers(said, levels or {}))
-    return fit_answer_model(predictor, schema, Recorded(label, truth), answered, features[-1000:]).model
+    answered = PairedAnswers(torch.arange(len(label)), ConceptAnswers(said, levels or {}))
+    return fit_answer_model(predictor, schema, RecordedRows(label, truth), answered, features[-1000:]).model
 
 
 def with_class_concepts(copies, mistakes):
@@ -182,7 +184,7 @@ def test_it_finds_how_often_people_err_and_counts_a_repeated_answer_once(copies,
 def test_someone_who_guesses_is_not_believed():
     who = torch.arange(6000)[:, None].expand(-1, 3) % 2
     case = with_class_concepts(1, torch.tensor([0.0, 0.5])[who])
-    trust = fitted(*case, {"annotator": Levels(("careful", "guessing"), who)}).settings.trust["annotator"]
+    trust = fitted(*case, {"annotator": AnswerLevels(("careful", "guessing"), who)}).settings.trust["annotator"]
     assert trust == pytest.approx({"careful": 2, "guessing": 0}, abs=0.08)
 
 
@@ -195,4 +197,4 @@ def test_a_real_label_goes_through_the_concepts_by_each_sides_error():
     said = truth + 0.6 * torch.randn(4000, 1)
     model = fitted(truth, said, label, schema, predictor, seen)
     assert model.settings.route == "concepts"
-    assert model.shifts(seen[:1], Answers(said[:1])).item() == pytest.approx(0.09 / (0.09 + 0.36), abs=0.03)
+    assert model.shifts(seen[:1], ConceptAnswers(said[:1])).item() == pytest.approx(0.09 / (0.09 + 0.36), abs=0.03)

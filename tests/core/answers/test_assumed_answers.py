@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import toy
 from cbm_core.answers.answer_file import upgrade_answer_model
-from cbm_core.answers.answer_model import Answers, predict_prior
+from cbm_core.answers.answer_model import ConceptAnswers, predict_prior
 from cbm_core.answers.assumed_people import answer_model_without_data, assume_answer_model
-from cbm_core.answers.fitting import PairedAnswers, Recorded, fit_answer_model
-from cbm_core.models.method import Encoded
+from cbm_core.answers.fitting import PairedAnswers, RecordedRows, fit_answer_model
+from cbm_core.models.method import EncodedRows
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema
 
@@ -32,10 +32,12 @@ def test_a_person_knows_or_guesses(labelled_by, agreement):
     schema = Schema(label=Label(name="y", classes=("a", "b")), concepts=(concept,))
     label = torch.arange(2000) % 2
     predictor = bottleneck(schema, torch.zeros(2, 1), torch.zeros(2))
-    train = Recorded(label, label[:, None].float())
-    model = assume_answer_model(predictor, schema, train, Encoded(torch.zeros(2000, 1), *train))
+    train = RecordedRows(label, label[:, None].float())
+    model = assume_answer_model(predictor, schema, train, EncodedRows(torch.zeros(2000, 1), *train))
     assert model.settings.temperature == 1
-    said_yes = model.posterior_label(predictor, predict_prior(predictor, torch.zeros(1, 1)), Answers(torch.ones(1, 1)))
+    said_yes = model.posterior_label(
+        predictor, predict_prior(predictor, torch.zeros(1, 1)), ConceptAnswers(torch.ones(1, 1))
+    )
     assert said_yes.softmax(1)[0, 1].item() == pytest.approx(agreement, abs=0.002)
 
 
@@ -54,18 +56,18 @@ def test_people_whose_mistakes_go_together_do_not_lower_the_accuracy():
     predictor = bottleneck(schema, weight, -1.2 * table.sum(1))
     logits = (2 * truth - 1) + 2.5 * torch.randn(rows, count) - 1
     mistaken_for = table[torch.randint(classes, (rows,))]
-    answers = Answers(truth.where(torch.rand(rows, count) > 0.7 * torch.rand(rows, 1), mistaken_for))[2000:]
+    answers = ConceptAnswers(truth.where(torch.rand(rows, count) > 0.7 * torch.rand(rows, 1), mistaken_for))[2000:]
     view = predict_prior(predictor, logits[2000:])
     test_label = label[2000:]
 
     def accuracy(output):
         return (output.argmax(1) == test_label).float().mean().item()
 
-    val = Encoded(logits[1000:2000], label[1000:2000], truth[1000:2000])
-    train = Recorded(label[:1000], truth[:1000])
-    known = Recorded(label[:2000], truth[:2000])
+    val = EncodedRows(logits[1000:2000], label[1000:2000], truth[1000:2000])
+    train = RecordedRows(label[:1000], truth[:1000])
+    known = RecordedRows(label[:2000], truth[:2000])
     perfect = fit_answer_model(
-        predictor, schema, known, PairedAnswers(torch.arange(2000), Answers(known.concepts)), val.features, False
+        predictor, schema, known, PairedAnswers(torch.arange(2000), ConceptAnswers(known.concepts)), val.features, False
     ).model
     alone = accuracy(view.output)
     assert accuracy(predictor.label(view.state, answers.codes)) < alone
@@ -86,8 +88,8 @@ def test_an_answer_about_a_real_concept_moves_it_by_the_models_share_of_the_erro
     truth = torch.randn(1000, 1)
     seen = truth + 0.5 * torch.randn(1000, 1)
     label = truth[:, 0]
-    model = assume_answer_model(predictor, schema, Recorded(label, truth), Encoded(seen, label, truth))
-    said = Answers(truth + 0.8 * torch.randn(1000, 1))
+    model = assume_answer_model(predictor, schema, RecordedRows(label, truth), EncodedRows(seen, label, truth))
+    said = ConceptAnswers(truth + 0.8 * torch.randn(1000, 1))
     np.testing.assert_allclose(model.shifts(seen, said), 0.25 / (0.25 + 0.4 / 0.6), atol=0.03)
     assert F.mse_loss(model.posterior_label(predictor, predict_prior(predictor, seen), said), label) < 0.8 * F.mse_loss(
         seen, truth

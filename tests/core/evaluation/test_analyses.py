@@ -9,10 +9,10 @@ from sklearn.metrics import f1_score, roc_auc_score
 import toy
 from cbm_core import UserError
 from cbm_core.answers import intervention_curves as interventions
-from cbm_core.answers.answer_model import Answers
-from cbm_core.answers.intervention_curves import Cases, Interventions, expert_answers, harm
+from cbm_core.answers.answer_model import ConceptAnswers
+from cbm_core.answers.intervention_curves import AnsweredRows, Interventions, expert_answers, warning_if_answers_harm
 from cbm_core.evaluation.concept_metrics import score_concepts
-from cbm_core.evaluation.probes import TRUTH, activations, probe_layer
+from cbm_core.evaluation.probes import TRUE_CONCEPTS, layer_activations, probe_layer
 from cbm_core.inference.explanations import explain
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import create_method
@@ -71,7 +71,7 @@ def test_policies_on_a_model_whose_curve_is_known():
     model = summing_model(schema, [1.0, 1.0, 8.0, 4.0], "probabilities")
     predicted = torch.tensor([[0.99, 0.6, 0.9, 0.2]]).expand(400, -1)  # all are true: errors of 0.41, 0.8 and 3.2
     study = Interventions(
-        model, schema, Cases(predicted.logit(), torch.full((400,), 14.0), Answers(torch.ones(400, 4)))
+        model, schema, AnsweredRows(predicted.logit(), torch.full((400,), 14.0), ConceptAnswers(torch.ones(400, 4)))
     )
 
     def errors(orders):
@@ -107,7 +107,7 @@ def test_a_curve_is_what_running_the_whole_head_at_each_point_gives(monkeypatch,
     monkeypatch.setattr(interventions, "NUMBERS_AT_ONCE", 400)
     schema, model, features = mixed_model(name, settings)
     answers, label = torch.randint(2, (23, 5)).float().where(torch.rand(23, 5) < 0.8, NAN), torch.randint(3, (23,))
-    study = Interventions(model, schema, Cases(features, label, Answers(answers)))
+    study = Interventions(model, schema, AnsweredRows(features, label, ConceptAnswers(answers)))
     (turns,) = study.random_orders(1, seed=0)
     for count, point in enumerate(study.curve(iter([turns]))):
         output = model.label(model.concepts(features), answers.where(turns[:, [0, 1, 0, 2, 1]] < count, NAN))
@@ -137,7 +137,7 @@ def test_categorical_concepts_of_several_widths():
 
 def test_real_concepts_have_no_uncertain_order():
     schema = Schema(label=Label(name="y"), concepts=concepts("real"))
-    study = Interventions(summing_model(schema, [1.0], "logits"), schema, Cases(*[torch.zeros(1, 1)] * 3))
+    study = Interventions(summing_model(schema, [1.0], "logits"), schema, AnsweredRows(*[torch.zeros(1, 1)] * 3))
     with pytest.raises(UserError, match="--policy fixed"):
         study.most_uncertain_first()
 
@@ -160,7 +160,10 @@ def test_invisible_concepts(invisible, expected):
     ],
 )
 def test_a_curve_that_falls_draws_a_warning(metric, values, warns):
-    assert bool(harm([{"groups": n, metric: value} for n, value in enumerate(values)], rows=1000)) == warns
+    assert (
+        bool(warning_if_answers_harm([{"groups": n, metric: value} for n, value in enumerate(values)], rows=1000))
+        == warns
+    )
 
 
 def test_f1_and_auc_are_scikit_learns():
@@ -200,7 +203,7 @@ def test_a_probe_finds_what_a_layer_holds_and_nothing_where_it_holds_nothing():
         informative, noise = torch.randn(2, count, 6, generator=torch.Generator().manual_seed(seed))
         truth = torch.stack([(informative[:, 0] > informative[:, 1]).float(), informative[:, 2]], 1)
         truth[::7] = NAN
-        return {"informative": 100 * informative + 5, "noise": noise, TRUTH: truth}
+        return {"informative": 100 * informative + 5, "noise": noise, TRUE_CONCEPTS: truth}
 
     splits = {"train": split(600, 0), "val": split(200, 1), "test": split(600, 2)}
     good, bad = (probe_layer(name, splits, concepts("binary", "real"))["test"] for name in ("informative", "noise"))
@@ -224,8 +227,8 @@ RESNET_BLOCKS = {f"backbone.layer{n}.{block}": 32 * 2**n for n in (1, 2, 3, 4) f
 def test_probes_follow_each_block_and_each_fully_connected_layer(data, name, settings, heads):
     config = toy.config(name, {"backbone.name": "resnet18", "backbone.pretrained": False, **settings})
     batch = next(iter(Loader(data, batch_size=6, image_size=16)))
-    found = activations(create_method(config, Dataset(data).schema).predictor.eval(), batch)
-    widths = {**RESNET_BLOCKS, "features": 512, **heads, TRUTH: 3}
+    found = layer_activations(create_method(config, Dataset(data).schema).predictor.eval(), batch)
+    widths = {**RESNET_BLOCKS, "features": 512, **heads, TRUE_CONCEPTS: 3}
     assert {layer: tuple(x.shape) for layer, x in found.items()} == {
         k: (len(batch.label), v) for k, v in widths.items()
     }

@@ -7,8 +7,8 @@ from scipy.stats import binomtest
 
 from cbm_core.label_noise.annotations import Annotators, Question
 from cbm_core.label_noise.ranges import annotator_reliabilities, wrong_count_range
-from cbm_core.label_noise.spot_check import NO_VERDICT, ReviewItems, checked_total, draws
-from cbm_core.label_noise.verdicts import judge_answers
+from cbm_core.label_noise.scoring import score_annotations
+from cbm_core.label_noise.spot_check import NO_VERDICT, ReviewItems, estimate_wrong_total, priority_sampling_keys
 from cbm_core.label_noise.votes import voting_rows
 from formulas import softmax
 
@@ -16,7 +16,7 @@ from formulas import softmax
 def scores_of(logits, image, label, who):
     """Return the `AnnotationScores` of one question, as NumPy arrays. Each of `who` except 0 is one person."""
     annotators = Annotators(torch.tensor(image), torch.tensor(who), torch.zeros(len(who), 0).long(), 0, True)
-    scores = judge_answers([Question(torch.tensor(logits), torch.tensor(label))], annotators)
+    scores = score_annotations([Question(torch.tensor(logits), torch.tensor(label))], annotators)
     return type(scores)(*(part[:, 0].double().numpy() for part in scores))
 
 
@@ -85,9 +85,9 @@ def test_simulated_reviews_hold_the_total_whatever_the_scores(scores, widest):
     score = {"good": chance, "far too low": chance / (chance + 100 * (1 - chance)), "useless": chance[::-1]}[scores]
     totals = []
     for _ in range(60):
-        draw = draws(random.random(1000), np.ones(1000, int))
+        draw = priority_sampling_keys(random.random(1000), np.ones(1000, int))
         is_reviewed = (draw < np.sort(draw)[100]) | (score > np.sort(score)[-100])
-        totals.append(checked_total(single_labels(score, is_wrong, draw, is_reviewed)))
+        totals.append(estimate_wrong_total(single_labels(score, is_wrong, draw, is_reviewed)))
     estimate, low, high, _ = np.array(totals).T
     assert ((low <= is_wrong.sum()) & (is_wrong.sum() <= high)).mean() >= 0.9
     assert (high - low).mean() / 1000 < widest
@@ -97,7 +97,7 @@ def test_simulated_reviews_hold_the_total_whatever_the_scores(scores, widest):
 @pytest.mark.parametrize("wrong", [0, 35])
 def test_with_equal_scores_the_interval_is_wilsons(wrong):
     number = np.arange(100_000)
-    total = checked_total(single_labels(np.full(100_000, 0.01), number < wrong, number / 100_000, number < 100))
+    total = estimate_wrong_total(single_labels(np.full(100_000, 0.01), number < wrong, number / 100_000, number < 100))
     expected = binomtest(wrong, 100).proportion_ci(method="wilson")
     assert np.array([total.low, total.high]) / 100_000 == pytest.approx(expected, abs=0.006)
 
@@ -106,7 +106,7 @@ def test_a_review_counts_only_as_far_as_it_follows_the_random_order():
     number = np.arange(1000)
 
     def checked(is_reviewed):
-        return checked_total(single_labels(np.full(1000, 0.3), number % 3 == 0, number / 1000, is_reviewed))
+        return estimate_wrong_total(single_labels(np.full(1000, 0.3), number % 3 == 0, number / 1000, is_reviewed))
 
     assert checked(number < 29) is None
     assert checked((number < 100) & (number % 3 == 0)) is None

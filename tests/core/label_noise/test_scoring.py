@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 
 from cbm_core.label_noise.agreement import annotator_agreement
 from cbm_core.label_noise.annotations import Annotators, Question, correct_for_label_shift
-from cbm_core.label_noise.out_of_fold import by_linear_heads
+from cbm_core.label_noise.out_of_fold import cross_validate_linear_heads
 from cbm_core.label_noise.ranges import reliability_interval
-from cbm_core.label_noise.verdicts import judge_answers
+from cbm_core.label_noise.scoring import score_annotations
 from formulas import softmax
 
 SKILL = np.array([0.95, 0.9, 0.6, 0.1])
@@ -21,7 +21,7 @@ def scores_of(logits, image, label, who, circumstance=None):
     """Return the `AnnotationScores` of one question, as NumPy arrays."""
     column = np.zeros((len(who), 0), int) if circumstance is None else circumstance[:, None]
     annotators = Annotators(*map(torch.tensor, (image, who, column)), circumstance_count=2)
-    scores = judge_answers([Question(torch.tensor(logits), torch.tensor(label))], annotators)
+    scores = score_annotations([Question(torch.tensor(logits), torch.tensor(label))], annotators)
     return type(scores)(*(field[:, 0].numpy() for field in scores))
 
 
@@ -117,8 +117,8 @@ def test_blocks_and_missing_answers_keep_every_row_in_its_place(monkeypatch):
         Question(torch.tensor(logits), torch.tensor(label)),
         Question(torch.tensor(of_binary), torch.tensor(binary)),
     ]
-    monkeypatch.setattr(sys.modules[judge_answers.__module__], "NUMBERS_AT_ONCE", 4000)
-    found = judge_answers(
+    monkeypatch.setattr(sys.modules[score_annotations.__module__], "NUMBERS_AT_ONCE", 4000)
+    found = score_annotations(
         questions, Annotators(torch.tensor(image), torch.tensor(who), torch.zeros(len(who), 0).long(), 0)
     )
     assert found.score[:, 1].isnan().tolist() == (binary < 0).tolist()
@@ -138,7 +138,8 @@ def test_no_head_sees_the_label_that_it_judges():
         return torch.nn.functional.cross_entropy(output, label[rows])
 
     is_right = (
-        by_linear_heads(features, torch.arange(200), torch.arange(200) % 5, torch.zeros(2), loss).argmax(1) == label
+        cross_validate_linear_heads(features, torch.arange(200), torch.arange(200) % 5, torch.zeros(2), loss).argmax(1)
+        == label
     )
     assert is_right[:100].all()
     assert is_right[100:].float().mean() < 0.65

@@ -10,7 +10,7 @@ from scipy import stats
 
 import toy
 from cbm_core import UserError, load_model
-from cbm_core.evaluation.probes import TRUTH, activations
+from cbm_core.evaluation.probes import TRUE_CONCEPTS, layer_activations
 from cbm_core.methods import method_type
 from cbm_core.models.heteroscedastic import NUMBERS_AT_ONCE, HeteroscedasticHead, NoiseConfig
 from cbm_core.models.privileged import PrivilegedVector
@@ -300,7 +300,7 @@ def test_methods_of_probabilities_refuse_a_real_label(measurements, name):
 
 @pytest.mark.parametrize("name", ["zero-imputation", "marginalisation"])
 def test_probes_leave_out_the_layers_that_read_privileged_information(data, batch, name):
-    assert [*activations(build_method(data, name).predictor, batch)][-2:] == ["features", TRUTH]
+    assert [*layer_activations(build_method(data, name).predictor, batch)][-2:] == ["features", TRUE_CONCEPTS]
 
 
 @pytest.mark.parametrize("name", ["tram-plus-plus", "pi-dual", "het-dropout", "miml-fcn"])

@@ -9,7 +9,7 @@ import torch
 
 import toy
 from cbm_core import UserError, load_model
-from cbm_core.models.pretrained import stage_weights
+from cbm_core.models.pretrained import store_pretrained_weights
 from cbm_core.saved.model import create_method
 from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
@@ -54,7 +54,7 @@ def test_a_transformers_model_gives_its_own_features_and_later_needs_no_hub(save
     image = torch.rand(2, 3, 16, 16)
     torch.testing.assert_close(features(data, name, image), expected(image), atol=1e-4, rtol=1e-4)
     config = toy.config(settings={"backbone.name": name, "epochs": 1})
-    stage_weights(config, tmp_path / "store")
+    store_pretrained_weights(config, tmp_path / "store")
     downloaded = create_method(config, Dataset(data).schema).state_dict()
     shutil.rmtree(tmp_path / "hub")
     staged = create_method(config, Dataset(data).schema, store=tmp_path / "store").state_dict()

@@ -6,10 +6,10 @@ import torch
 import torchvision
 
 import toy
-from cbm_core.models.pretrained import stage_weights
+from cbm_core.models.pretrained import store_pretrained_weights
 from cbm_core.saved.model import create_method
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.relabel.annotator_models import AnnotatorModel, ModelSource, check_models, staged_in
+from cbm_shards.relabel.annotator_models import LabellingModel, ModelSource, check_models, stage_model_weights
 
 
 def no_route(*arguments, **options):
@@ -26,7 +26,7 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
     config = toy.config("joint", {"backbone.name": name, "image_size": 64})
     schema = Dataset(data).schema
     downloaded = create_method(config, schema).eval()
-    stage_weights(config, tmp_path)
+    store_pretrained_weights(config, tmp_path)
 
     monkeypatch.setattr(timm.models._builder, "load_pretrained", no_route)
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", no_route)
@@ -40,8 +40,8 @@ def test_a_worker_needs_no_hub(data, tmp_path, monkeypatch, name):
 def test_a_relabelling_worker_needs_no_hub(tmp_path, monkeypatch):
     classes = [str(number) for number in range(1000)]
     (card,) = check_models([ModelSource("resnet18.a1_in1k")], classes, lambda _: None)
-    downloaded = AnnotatorModel(card.source, classes)
-    staged = staged_in(tmp_path, card, classes)
+    downloaded = LabellingModel(card.source, classes)
+    staged = stage_model_weights(tmp_path, card, classes)
     monkeypatch.setattr(timm.models._builder, "load_pretrained", no_route)
     views = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
-    assert torch.equal(AnnotatorModel(staged.source, classes)(views), downloaded(views))
+    assert torch.equal(LabellingModel(staged.source, classes)(views), downloaded(views))

@@ -11,7 +11,7 @@ from PIL import Image
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.config import BackboneConfig
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.processor_probing import probed_rule
 from cbm_core.models.transformers_backbone import TransformersNetwork
@@ -85,7 +85,7 @@ def test_stored_models_read_images_as_before_and_their_features_are_reused_only_
     wanted = model((IMAGE / 255 - mean) / std).pooler_output
     torch.testing.assert_close(old(IMAGE), wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)
     config = toy.config(settings={"image_size": SIDE})
-    worker = Worker(Ranks(), 1, ignore)
+    worker = Worker(Ranks(), 1, ignore_event)
     first, second = (
         FeatureStage(encoder, config, Dataset(data), "val", tmp_path, worker).path for encoder in (old, new)
     )

@@ -127,7 +127,7 @@ def test_an_augmentation_is_the_same_in_decoder_processes_which_have_no_copy_of_
 def test_a_broken_installed_plugin_fails_only_the_runs_that_need_it(tmp_path, monkeypatch):
     (tmp_path / "broken_plugin.py").write_text("import absent_library")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(loading, "installed_modules", lambda: ["broken_plugin"])
+    monkeypatch.setattr(loading, "installed_plugin_modules", lambda: ["broken_plugin"])
     monkeypatch.setattr(loading, "_failures", {})
     assert toy.config("joint").plugins() == []
     with pytest.raises(UserError, match=r"broken_plugin could not be loaded: .*absent_library.*line 1"):
@@ -160,7 +160,7 @@ def test_a_remote_command_takes_the_file_along():
     command.check_counts()
     assert command.words[:3] == ["train", "/x/focal.yaml", "--plugin=/x/focal.py"]
     assert command.files["focal.py"] == plugin_files.FOCAL.read_text()
-    assert [plugin.name for plugin in registry.for_workers()] == ["focal"]
+    assert [plugin.name for plugin in registry.plugins_for_workers()] == ["focal"]
 
 
 def load_manuals_concept_method(folder, right="", wrong=""):

@@ -34,13 +34,13 @@ def test_training_and_packing_are_refused_before_they_write(data, tmp_path):
 
 def test_a_folder_with_working_locks_passes_and_is_left_empty(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "_checked_stores", set())
-    locks.check_locks(tmp_path)
+    locks.check_locks_work(tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_lock_that_this_machine_cannot_see_is_refused(tmp_path):
     with locks.locked(tmp_path / "mark"):
-        locks.check_lock_is_seen(tmp_path / "mark")
+        locks.check_lock_is_visible(tmp_path / "mark")
     (tmp_path / "mark").touch()  # the file without its lock, as another node's mount may show it
     with pytest.raises(UserError, match="do not reach"):
-        locks.check_lock_is_seen(tmp_path / "mark")
+        locks.check_lock_is_visible(tmp_path / "mark")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import toy
-from cbm_core.events import Point, Progress, ignore
+from cbm_core.events import Point, Progress, ignore_event
 from cbm_core.storage.tensor_files import are_finite
 from cbm_core.training.checkpoint_writer import CheckpointWriter
 from cbm_core.training.checkpoints import Checkpoint, Checkpoints, Cursor
@@ -41,7 +41,7 @@ def test_the_file_holds_the_state_of_its_step_whatever_changes_during_the_write(
     assert writer.is_busy()
     writer.checkpoints.may_write.set()
     writer.wait()
-    saved = writer.checkpoints.newest(ignore)
+    saved = writer.checkpoints.newest(ignore_event)
     assert saved.cursor == Cursor(step=3)
     assert saved.model["w"].flatten().tolist() == list(range(24))
     assert saved.model["mean"].tolist() == [1, 1]

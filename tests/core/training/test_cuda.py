@@ -18,25 +18,25 @@ import knees
 import toy
 from cbm_core import Diverged
 from cbm_core.errors import OutOfMemory
-from cbm_core.events import ignore
-from cbm_core.gpus import machine_fault, usable_gpus
+from cbm_core.events import ignore_event
+from cbm_core.gpus import count_usable_gpus, find_gpu_problem
 from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.schema import Label
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import evaluate_run, train_run
-from cbm_jobs.analyses.worker import probe_run
-from cbm_jobs.answers.worker import InterventionOptions, intervene_run
+from cbm_jobs.analyses.worker import fit_layer_probes
+from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_jobs.cluster import hardware_checks as hardware
 from cbm_jobs.runs.recipe_files import load_config, recipe_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai
-from cbm_shards.loading.uploads import Uploader
+from cbm_shards.loading.gpu_upload import Uploader
 from cbm_shards.packing.pack import pack
 from cbm_shards.relabel.annotator_models import ModelSource
 from cbm_shards.relabel.draws import Draws
-from cbm_shards.relabel.labeller import Labeller, Task
+from cbm_shards.relabel.labeller import Labeller, LabellingTask
 from local_ranks import Crash, CrashAt, on_ranks
 
 pytestmark = pytest.mark.cuda
@@ -50,7 +50,7 @@ def _full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def train(config, data, run, emit=ignore):
+def train(config, data, run, emit=ignore_event):
     return train_run(config, data, run, run / "stages", Worker(GPU.ranks, 2, emit))
 
 
@@ -109,8 +109,8 @@ def test_the_analyses_agree_with_a_cpus(data, tmp_path):
     def results(worker):
         return [
             evaluate_run(tmp_path, data, schema, "test", worker).metrics,
-            *intervene_run(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
-            {"layers": len(probe_run(tmp_path, data, None, worker))},
+            *intervene_on_worker(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
+            {"layers": len(fit_layer_probes(tmp_path, data, None, worker))},
         ]
 
     assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
@@ -128,7 +128,7 @@ def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
 @pytest.mark.parametrize("draws", [Draws(random_share=0.1), Draws(beta=0.5)])
 def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
     names = ("test_resnet.r160_in1k", "mobilenetv2_100")
-    task = Task(range(49), tuple(ModelSource(name, random_weights=True) for name in names), names)
+    task = LabellingTask(range(49), tuple(ModelSource(name, random_weights=True) for name in names), names)
     on_gpu, on_cpu = (Labeller(data, draws, names, device, 2).label(task)[1] for device in ("cuda", "cpu"))
     pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
 
@@ -218,9 +218,9 @@ def test_a_papers_recipe_runs_at_full_size(data, knee_data, tmp_path, name):
 
 
 def test_a_gpu_that_works_is_used_even_if_the_build_does_not_list_it(monkeypatch):
-    assert machine_fault() is None
+    assert find_gpu_problem() is None
     monkeypatch.setattr(torch.cuda, "get_arch_list", list)
-    assert usable_gpus() == torch.cuda.device_count()
+    assert count_usable_gpus() == torch.cuda.device_count()
 
 
 def test_a_gpu_that_has_no_kernels_is_named():
@@ -254,8 +254,8 @@ def test_fp16_learns(data, tmp_path, optimizer):
 
 def test_the_doctor_passes_this_gpu_and_counts_its_cores(data, monkeypatch):
     monkeypatch.setattr(hardware, "LEAST_FREE_SHARE", 0)  # other tests run beside this one
-    assert hardware.gpus(1).status == "ok"
-    assert "a ResNet-50 at" in hardware.cores(hardware.loading_speed(data), 1).detail
+    assert hardware.check_gpus(1).status == "ok"
+    assert "a ResNet-50 at" in hardware.check_cores(hardware.loading_speed(data), 1).detail
 
 
 def test_rules_of_a_few_concepts_are_solved_on_the_gpu(data, tmp_path):

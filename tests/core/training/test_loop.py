@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import toy
 from cbm_core import Diverged, UserError, load_model
-from cbm_core.events import Notice, Point, ignore
+from cbm_core.events import Notice, Point, ignore_event
 from cbm_core.models.encoder import Encoder
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import create_method
@@ -274,7 +274,7 @@ def test_a_backbone_of_one_size_refuses_others_before_training(data, tmp_path):
     backbone = {"name": "vit_tiny_patch16_224", "pretrained": False}
     config = toy.config(settings={"backbone": backbone, "image_size": 32, "train_sizes": 16})
     with pytest.raises(UserError, match="does not take train_sizes=16"):
-        preflight(config, Dataset(data), tmp_path, ignore)
+        preflight(config, Dataset(data), tmp_path, ignore_event)
 
 
 def test_no_point_is_published_that_a_resume_discards(data, tmp_path):

@@ -10,7 +10,7 @@ import toy
 from cbm_core import Diverged
 from cbm_core.errors import CbmError
 from cbm_core.ranks import Ranks
-from cbm_core.saved.model import create_method, place
+from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.training.stepper import LossScale, Stepper
 from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
@@ -21,7 +21,7 @@ FP16 = {"precision": "fp16", "optimizer.name": "sgd", "optimizer.lr": 0.02, "bac
 
 def build_stepper(data, precision):
     config = toy.config(settings={**FP16, "precision": precision})
-    place(method := create_method(config, Dataset(data).schema), config, Ranks())
+    move_to_device(method := create_method(config, Dataset(data).schema), config, Ranks())
     return Stepper(method, config, Ranks())
 
 

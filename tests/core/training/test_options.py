@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import toy
 from cbm_core import UserError
 from cbm_core.evaluation.metrics import measured_metrics
-from cbm_core.events import Point, ignore
+from cbm_core.events import Point, ignore_event
 from cbm_core.ranks import Ranks
 from cbm_core.saved.model import create_method
 from cbm_core.training.stepper import Stepper
@@ -74,7 +74,7 @@ def test_class_names_stay_as_they_are_and_wrong_ones_are_refused(data, tmp_path)
     assert config.class_weights == (("001.Tern", 2), ("b", 3))
     assert toy.config(settings=config.identity()) == config
     with pytest.raises(UserError, match=r"no class 'Red'\. Did you mean 'red'"):
-        preflight(toy.config(settings={"class_weights.Red": 2}), Dataset(data), tmp_path, ignore)
+        preflight(toy.config(settings={"class_weights.Red": 2}), Dataset(data), tmp_path, ignore_event)
     with pytest.raises(UserError, match="give balanced, or positive weights"):
         toy.config(settings={"class_weights": "inverse"})
 

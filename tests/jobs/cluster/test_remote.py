@@ -11,7 +11,7 @@ from cbm_core import UserError
 from cbm_jobs.cluster.manifest_checks import check_manifest
 from cbm_jobs.cluster.remote_command import remote_command
 from cbm_jobs.sweeps.grid import load_grid
-from cbm_jobs.sweeps.trials import expand
+from cbm_jobs.sweeps.trials import expand_grid
 
 PLACES = "--data s3://lab/data --out s3://lab/run"
 
@@ -51,7 +51,7 @@ def test_a_grid_travels_with_its_recipes_and_overrides(tmp_path):
     for name, text in files["data"].items():
         (there / name).write_text(text)
     here = load_grid("concept-weight", {"recipe": [tmp_path / "mine.yaml", "multitask"], "epochs": 2})
-    assert expand(load_grid(there / "grid.yml", {})) == expand(here)
+    assert expand_grid(load_grid(there / "grid.yml", {})) == expand_grid(here)
 
 
 def test_the_printed_job_keeps_each_argument_whole(cbm):

@@ -8,7 +8,7 @@ from cbm_jobs.common.figure_files import save_figure
 
 
 def figure_of(name):
-    return plots.bars([{"concept": name, "error": 0.5}], "concept", ["error"], "title")
+    return plots.bar_chart([{"concept": name, "error": 0.5}], "concept", ["error"], "title")
 
 
 def test_a_letter_that_the_usual_font_lacks_comes_from_another(tmp_path):

@@ -13,7 +13,7 @@ from scipy import stats
 import cbm_jobs
 import toy
 from cbm_core import UserError
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import RunFolder
@@ -59,7 +59,7 @@ def make_runs(data, tmp_path):
 
 
 def compare_on_test(paths, baseline=None):
-    groups = find_groups(paths, ignore)
+    groups = find_groups(paths, ignore_event)
     return build_comparison(groups, "test", find_baseline(groups, baseline))
 
 
@@ -94,7 +94,7 @@ def test_runs_without_stored_scores_get_the_widest_interval_that_their_means_all
 
 def test_rows_that_are_not_shown_still_count_as_comparisons(make_runs):
     paths = [*make_runs("baseline", BASELINE), *make_runs("tram", TRAM), *make_runs("joint", [0.41, 0.49, 0.6])]
-    groups = find_groups(paths, ignore)
+    groups = find_groups(paths, ignore_event)
     whole = build_comparison(groups, "test", groups[0])
     best = build_comparison(groups, "test", groups[0], shown=groups[:2])
     assert best["rows"] == whole["rows"][:2]
@@ -203,5 +203,5 @@ def test_a_model_in_mlflow_is_compared_like_its_folder(data, tmp_path, client):
     run_id = mlflow_run(client, tmp_path / "run").info.run_id
     client.create_registered_model("compared")
     client.create_model_version("compared", f"runs:/{run_id}/model", run_id)
-    groups = find_groups(["models:/compared/1"], ignore)
+    groups = find_groups(["models:/compared/1"], ignore_event)
     assert build_comparison(groups, "test", groups[0]) == compare_on_test([str(tmp_path / "run")])

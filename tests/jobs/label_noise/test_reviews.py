@@ -96,7 +96,7 @@ def test_shots_of_one_patient_do_not_confirm_each_other_and_a_review_narrows_the
 
 def test_a_review_that_is_saved_while_the_audit_runs_is_kept_and_read(patients, tmp_path, monkeypatch):
     audited(patients, out := tmp_path / "audit.csv")
-    judge = judging.judged_tables
+    judge = judging.compute_audit_tables
 
     def while_a_person_saves(*arguments):
         review(out, patients[1], "spot_check > 0")

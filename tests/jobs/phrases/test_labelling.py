@@ -13,14 +13,14 @@ from PIL import Image
 import cbm_jobs
 import toy
 from cbm_core import UserError
-from cbm_core.images.inputs import pixels_of
+from cbm_core.images.inputs import read_pixels
 from cbm_core.images.resizing import whole_view
 from cbm_core.models.encoder import Encoder
 from cbm_distributed.worker import features
 from cbm_jobs.data.inspect import write_rows
 from cbm_jobs.phrases.inputs import read_phrases
 from cbm_shards.format.dataset import Dataset
-from tiny_models import vision_language
+from tiny_models import save_vision_language_model
 
 PHRASES = ["A warm glow", "cold", "spots"]
 OPTIONS = {"backbone": "small-cnn", "precision": "fp32", "quiet": True}
@@ -28,7 +28,7 @@ OPTIONS = {"backbone": "small-cnn", "precision": "fp32", "quiet": True}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return vision_language("siglip", tmp_path_factory.mktemp("models") / "tiny")
+    return save_vision_language_model("siglip", tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture
@@ -52,14 +52,14 @@ def library_scores(folder, files, phrases):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         [text.lower() for text in phrases], padding="max_length", max_length=24, return_tensors="pt"
     )
-    pixels = processor([Image.fromarray(whole_view(pixels_of(file), 16)) for file in files], return_tensors="pt")
+    pixels = processor([Image.fromarray(whole_view(read_pixels(file), 16)) for file in files], return_tensors="pt")
     with torch.no_grad():
         return pd.DataFrame(model(input_ids=tokens.input_ids, **pixels).logits_per_image.numpy(), columns=phrases)
 
 
 @pytest.mark.parametrize("kind", ["siglip", pytest.param("clip", marks=pytest.mark.full)])
 def test_an_image_gets_yes_where_the_library_scores_it_high(data, data_copy, tmp_path, kind):
-    model = vision_language(kind, tmp_path / kind)
+    model = save_vision_language_model(kind, tmp_path / kind)
     result = cbm_jobs.label_concepts(data_copy, tmp_path / "out", PHRASES, model=model, keep="*", **OPTIONS)
     before, rows = rows_of(data_copy), rows_of(tmp_path / "out")
     assert rows[list(before)].equals(before)

@@ -13,7 +13,7 @@ from PIL import Image
 
 import toy
 from cbm_core import UserError
-from cbm_core.images.inputs import model_input, pixels_of
+from cbm_core.images.inputs import model_input, read_pixels
 from cbm_jobs import export, predict
 
 pytestmark = pytest.mark.integration
@@ -134,7 +134,9 @@ def test_the_manuals_program_reads_images_as_predict_does(tmp_path, kind):
     Image.fromarray(pixels).save(path := tmp_path / "image.png", exif=exif)
     exec(READER, manual)
     step = 1 / np.iinfo(pixels.dtype).max
-    np.testing.assert_allclose(manual["read_image"](path, 16), model_input(pixels_of(path), 16, None), atol=1.5 * step)
+    np.testing.assert_allclose(
+        manual["read_image"](path, 16), model_input(read_pixels(path), 16, None), atol=1.5 * step
+    )
 
 
 @pytest.mark.parametrize(

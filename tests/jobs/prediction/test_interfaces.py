@@ -22,7 +22,7 @@ from cbm_core.answers.answer_file import save_answer_model
 from cbm_core.config import flatten
 from cbm_core.config_parsing import build_config
 from cbm_core.storage.files import read_json
-from cbm_distributed.tracking.mlflow_model import describe_model
+from cbm_distributed.tracking.mlflow_model import write_mlflow_files
 from cbm_jobs.prediction.routes import create_app
 from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
 
@@ -75,7 +75,7 @@ def as_mlflow_model(run, folder):
     folder.mkdir(exist_ok=True)
     for name in ("model.json", "model.safetensors", "answers.safetensors"):
         shutil.copy(run / name, folder)
-    describe_model(read_json(run / "model.json"), "0" * 32, folder)
+    write_mlflow_files(read_json(run / "model.json"), "0" * 32, folder)
     return mlflow.pyfunc.load_model(str(folder))
 
 

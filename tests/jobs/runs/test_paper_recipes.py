@@ -6,7 +6,7 @@ import torch
 import toy
 from cbm_core.methods import method_type
 from cbm_core.ranks import Ranks
-from cbm_core.saved.model import create_method, place
+from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.training.optimization import train_size
 from cbm_core.training.stepper import Stepper
 from cbm_jobs.runs.recipe_files import load_config, recipe_names
@@ -40,13 +40,13 @@ def test_a_step_reaches_every_trained_parameter_and_no_other(data_sets, name):
     paper = name.partition("/")[0]
     run = load_config(name, {"backbone.pretrained": False})
     kind, dataset = method_type(run.method.name), Dataset(data_sets[paper])
-    config = kind.own_stage(run)
+    config = kind.stage_config(run)
     parents = {role: create_method(parent, dataset.schema) for role, parent in kind.parents(run).items()}
     method = create_method(config, dataset.schema).train()
     method.prepare(dataset.samples("train").annotations, parents)
     if not any(parameter.requires_grad for parameter in method.parameters()):  # all its training is its parent's
         method = parents["tower"].train()
-    place(method, config, Ranks())
+    move_to_device(method, config, Ranks())
     encoder = method.predictor.encoder
     assert (type(encoder.network).__name__, config.image_size, encoder.auxiliary_width) == ARCHITECTURES[paper]
 

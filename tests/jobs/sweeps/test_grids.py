@@ -11,11 +11,11 @@ from cbm_core.training.optimization import learning_rate
 from cbm_distributed.launch.shared_stages import SharedStages
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_jobs.sweeps.grid import grid_document, grid_names, load_grid
-from cbm_jobs.sweeps.trials import expand
+from cbm_jobs.sweeps.trials import expand_grid
 
 
 def trials_of(grid, *assignments):
-    return expand(load_grid(grid, parse_overrides(assignments))).trials
+    return expand_grid(load_grid(grid, parse_overrides(assignments))).trials
 
 
 def shared_stages(grid, *assignments):
@@ -32,7 +32,7 @@ def write_grid(tmp_path):
 
 
 def test_the_cub_grid_is_the_papers():
-    expanded = expand(load_grid("cub", {}))
+    expanded = expand_grid(load_grid("cub", {}))
     found = {
         (
             *(round(learning_rate(trial.config, epoch, 1), 8) for epoch in (0, 10, 15, 20, 900)),
@@ -134,7 +134,7 @@ def test_keys_can_vary_together_and_any_value_gives_a_safe_name(write_grid):
 def test_the_stored_grid_gives_the_same_trials(name, write_grid):
     grid = load_grid(name, parse_overrides(["epochs=3", "seeds=2", "asha.reduction=2"]))
     again = load_grid(write_grid(yaml.safe_dump(grid_document(grid), sort_keys=False)), {})
-    assert expand(again) == expand(grid)
+    assert expand_grid(again) == expand_grid(grid)
     assert again.asha == grid.asha
 
 

@@ -6,7 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import Resources, Slots
 from cbm_distributed.launch.tasks import Task, Watcher
@@ -24,4 +24,4 @@ def meet_the_other_task(folder, launch, emit):
 
 if __name__ == "__main__":
     work = partial(meet_the_other_task, Path(sys.argv[1]))
-    run_tasks([Task("a", work), Task("b", work)], Slots(Resources(1, 1, 0.5), 2), SilentWatcher(), ignore)
+    run_tasks([Task("a", work), Task("b", work)], Slots(Resources(1, 1, 0.5), 2), SilentWatcher(), ignore_event)

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cbm_core.images.decoding import decode
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 from cbm_shards.images.augment import random_crops
 from cbm_shards.images.crop_decoding import decode_region, decode_top, turbojpeg
-from servers import lacking
+from servers import skip_or_fail
 
 LAYOUTS = ["grey", "444", "422", "420", "440", "411"]
 
@@ -40,14 +40,14 @@ def cut(pixels, crop):
 
 
 def library():
-    return turbojpeg() or lacking("libjpeg-turbo 3 is not installed: make install-turbojpeg")
+    return turbojpeg() or skip_or_fail("libjpeg-turbo 3 is not installed: make install-turbojpeg")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(data=st.data())
 def test_stopping_early_gives_the_pixels_of_a_whole_decode(layout, data):
     content, crop, reduction, expected = data.draw(cases(layout))
-    assert np.array_equal(decode_top(content, take_in(content).height_offset, crop, reduction), expected)
+    assert np.array_equal(decode_top(content, validate_image(content).height_offset, crop, reduction), expected)
 
 
 @pytest.mark.integration
@@ -56,14 +56,16 @@ def test_stopping_early_gives_the_pixels_of_a_whole_decode(layout, data):
 @given(data=st.data())
 def test_a_region_has_the_pixels_of_a_whole_decode(layout, data):
     content, crop, reduction, expected = data.draw(cases(layout))
-    assert np.array_equal(decode_region(library(), content, take_in(content).height_offset, crop, reduction), expected)
+    assert np.array_equal(
+        decode_region(library(), content, validate_image(content).height_offset, crop, reduction), expected
+    )
 
 
 @pytest.mark.integration
 def test_both_agree_with_a_whole_decode_on_photographs(real_data):
     compared = 0
     for number, path in enumerate(sorted(real_data.glob("imagenet/**/*.[jJ][pP]*[gG]"))):
-        image = take_in(path.read_bytes())
+        image = validate_image(path.read_bytes())
         if image.height_offset:
             whole = decode(image.content, image.height_offset, 1)
             sizes = np.full((2, 3), [[image.width], [image.height]])

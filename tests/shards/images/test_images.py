@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from cbm_core.images.decoding import decode, find_height_offset
 from cbm_core.images.resizing import centre_view
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 from cbm_shards.images.augment import random_crops
 
 
@@ -28,7 +28,7 @@ def saved(image, kind="JPEG", **options):
 
 
 def round_trip(content, max_side=None):
-    stored = take_in(content, max_side)
+    stored = validate_image(content, max_side)
     return decode(stored.content, stored.height_offset, stored.orientation)
 
 
@@ -50,8 +50,8 @@ def test_a_thumbnails_header_is_not_taken_for_the_images():
 )
 def test_formats_and_modes_decode_as_in_pillow(kind, mode, extension):
     content = saved(picture(mode=mode), kind)
-    assert take_in(content).extension == extension
-    assert (take_in(content).content == content) == (kind in ("JPEG", "PNG"))
+    assert validate_image(content).extension == extension
+    assert (validate_image(content).content == content) == (kind in ("JPEG", "PNG"))
     np.testing.assert_allclose(round_trip(content), Image.open(io.BytesIO(content)).convert("RGB"), atol=1)
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import cbm_jobs
 from cbm_core.images.decoding import decode
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 
 SECRET = b"Ada Private"
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -57,7 +57,7 @@ def as_shown(content):
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_only_the_orientation_and_the_colour_profile_stay(kind, mode, options, orientation):
     content = tagged(kind, mode, orientation, **options)
-    stored = take_in(content)
+    stored = validate_image(content)
     assert SECRET not in stored.content
     opened = Image.open(io.BytesIO(stored.content))
     assert dict(opened.getexif()) == ({0x0112: 6} if orientation == 6 else {})
@@ -68,7 +68,7 @@ def test_only_the_orientation_and_the_colour_profile_stay(kind, mode, options, o
     np.testing.assert_allclose(ours, as_shown(content), atol=1)
     if stored.height_offset:
         assert int.from_bytes(stored.content[stored.height_offset :][:2], "big") == 24
-    assert take_in(stored.content).content == stored.content
+    assert validate_image(stored.content).content == stored.content
 
 
 def test_a_stock_reader_finds_the_pictures_and_no_secret(tmp_path):

@@ -12,8 +12,8 @@ from PIL import Image
 
 from cbm_core.images import validation
 from cbm_core.images.decoding import decode
-from cbm_core.images.inputs import pixels_of
-from cbm_core.images.validation import take_in
+from cbm_core.images.inputs import read_pixels
+from cbm_core.images.validation import validate_image
 from cbm_core.images.viewing import UnusableImage
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (6, 8, 4), np.uint16)
@@ -22,7 +22,7 @@ RGBA, GREY = (DEEP >> 8).astype(np.uint8), DEEP[..., 0]
 
 
 def loaded(content, **options):
-    stored = take_in(content, **options)
+    stored = validate_image(content, **options)
     return decode(stored.content, stored.height_offset, stored.orientation)
 
 
@@ -62,7 +62,7 @@ def test_transparency_goes_on_white(kind, mode, options):
     assert opened.getextrema()[3][0] < 10
     expected = Image.alpha_composite(Image.new("RGBA", opened.size, "white"), opened).convert("RGB")
     np.testing.assert_allclose(loaded(content), expected, atol=1)
-    np.testing.assert_allclose(pixels_of(Image.open(io.BytesIO(content))), expected, atol=1)
+    np.testing.assert_allclose(read_pixels(Image.open(io.BytesIO(content))), expected, atol=1)
 
 
 def test_a_white_drawing_goes_on_black():
@@ -83,14 +83,14 @@ def test_a_tiffs_measured_fourth_band_leaves_the_colours_as_they_are(bands, tag)
     bands[..., 3] = bands[..., 3] // 2 + 1
     content = tiff(bands, photometric="rgb", extrasamples=[tag])
     assert np.array_equal(loaded(content), bands[..., :3])
-    assert take_in(content).change == "without their fourth band"
+    assert validate_image(content).change == "without their fourth band"
 
 
 def test_a_damaged_avif_is_unusable():
     content = saved(Image.fromarray(RGBA[..., :3]), "AVIF")
     start = content.index(b"mdat") + 4
     with pytest.raises(UnusableImage):
-        take_in(content[:start] + bytes(len(content) - start))
+        validate_image(content[:start] + bytes(len(content) - start))
 
 
 def netpbm(kind, largest, values):
@@ -135,7 +135,7 @@ def test_a_deep_colour_tiff_is_turned_once():
 
 def test_an_opened_tiff_has_its_tags_read_too():
     opened = Image.open(io.BytesIO(tiff(GREY, photometric="miniswhite")))
-    assert np.array_equal(pixels_of(opened), in_colour(65535 - GREY))
+    assert np.array_equal(read_pixels(opened), in_colour(65535 - GREY))
 
 
 def heic(mode, array):
@@ -157,13 +157,13 @@ def test_heic_without_its_library_is_named(monkeypatch):
     validation._add_heic_to_pillow.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UnusableImage, match=r"HEIC.*pillow-heif"):
-        take_in(content)
+        validate_image(content)
 
 
 @pytest.mark.parametrize(("kind", "cause"), [(np.int16, "signed"), (np.float32, "32-bit")])
 def test_pixels_with_no_white_are_refused(kind, cause):
     with pytest.raises(UnusableImage, match=cause):
-        take_in(tiff(GREY.astype(kind)))
+        validate_image(tiff(GREY.astype(kind)))
 
 
 def test_a_model_of_format_1_data_reads_as_it_was_trained():

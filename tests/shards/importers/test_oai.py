@@ -12,7 +12,7 @@ import knees
 import toy
 from cbm_core import UserError
 from cbm_core.ranks import Ranks, Worker
-from cbm_jobs.answers.worker import InterventionOptions, intervene_run
+from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai
@@ -129,6 +129,6 @@ def test_correcting_the_concepts_of_packed_knees_lowers_the_rmse(release, tmp_pa
     settings |= {"backbone.pixel_statistics": "data", **toy.CHOOSING_ON_VAL}
     toy.train_here(toy.config("independent", settings), data, tmp_path / "run")
     options = InterventionOptions("fixed", "test", "zero", 1, 0)
-    result = intervene_run(tmp_path / "run", data, Dataset(data).schema, tmp_path, options, Worker(Ranks(), 1))
+    result = intervene_on_worker(tmp_path / "run", data, Dataset(data).schema, tmp_path, options, Worker(Ranks(), 1))
     assert result["order"][0] in ("osteophytes_femur_medial", "joint_space_narrowing_medial")  # they set the grade
     assert result["curve"][-1]["rmse"] < 0.7 * result["curve"][0]["rmse"]

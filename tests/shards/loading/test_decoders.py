@@ -90,7 +90,10 @@ def test_sixteen_bit_pixels_and_changing_sizes_pass_through_shared_memory(tmp_pa
         Image.fromarray(np.full((20, 20), 20000 * n + 1, np.uint16)).save(tmp_path / f"source/{n}.png")
     samples = Dataset(toy.packed(tmp_path, rows, split="split")).samples("train")
     config = toy.config(settings={"train_sizes": [9, 31, 12], "batch_size": 1, "epochs": 2, "augment": "none"})
-    with in_processes(), open_loader(samples, config, Worker(Ranks(), 1), training=True).kept_ready() as loader:
+    with (
+        in_processes(),
+        open_loader(samples, config, Worker(Ranks(), 1), training=True).keep_decoders_running() as loader,
+    ):
         batches = [*loader.batches(0), *loader.batches(1)]
         assert len(decoders()) == 2
     assert not decoders()
@@ -157,10 +160,10 @@ def test_the_next_epoch_and_the_evaluation_are_decoded_before_they_are_asked_for
     dataset = Dataset(data)
     config = toy.config(settings=toy.RANDOM_VIEWS)
     worker = Worker(Ranks(), 1)
-    with open_loader(dataset.samples("val"), config, worker).kept_ready():
+    with open_loader(dataset.samples("val"), config, worker).keep_decoders_running():
         wait_for(lambda: (0, 11) in filled, 30, 0.01)
     filled.clear()
-    with open_loader(dataset.samples("train"), config, worker, training=True).kept_ready() as train:
+    with open_loader(dataset.samples("train"), config, worker, training=True).keep_decoders_running() as train:
         list(train.batches(4))
         wait_for(lambda: len(filled) == 7, 30, 0.01)
         assert filled == [(4, 16)] * 3 + [(4, 1)] + [(5, 16)] * 3

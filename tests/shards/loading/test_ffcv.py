@@ -15,7 +15,7 @@ from PIL import Image
 
 import toy
 from cbm_core import UserError
-from cbm_core.events import ignore
+from cbm_core.events import ignore_event
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.stage_data import open_loader
@@ -25,9 +25,9 @@ from cbm_shards.images.augment import random_crops
 from cbm_shards.images.image_reader import ImageReader
 from cbm_shards.loading.beton import Beton
 from cbm_shards.loading.ffcv_library import import_ffcv
-from cbm_shards.loading.ffcv_reader import FfcvReader, written_beton
+from cbm_shards.loading.ffcv_reader import FfcvReader, ensure_beton
 from local_ranks import Crash, CrashAt, on_ranks
-from servers import lacking
+from servers import skip_or_fail
 
 FFCV = {"loader": "ffcv", **toy.RANDOM_VIEWS}
 ALONE = Worker(Ranks(), 2)
@@ -42,7 +42,7 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture
 def cache(shared_cache, monkeypatch):
     if importlib.util.find_spec("ffcv") is None:
-        lacking("FFCV is not installed: make install-ffcv")
+        skip_or_fail("FFCV is not installed: make install-ffcv")
     monkeypatch.setenv("CBM_CACHE_DIR", str(shared_cache))
     return shared_cache
 
@@ -50,7 +50,7 @@ def cache(shared_cache, monkeypatch):
 def loaders(data, config, worker=ALONE, split_of=lambda dataset: dataset.samples("train")):
     dataset = Dataset(data)
     samples = split_of(dataset)
-    reader = FfcvReader(written_beton(dataset, ALONE), samples, config.crop_fraction)
+    reader = FfcvReader(ensure_beton(dataset, ALONE), samples, config.crop_fraction)
     return [open_loader(samples, config, worker, True, renderer) for renderer in (None, reader)]
 
 
@@ -62,7 +62,7 @@ def train_with_cache(cache, *arguments):
 def test_asking_for_it_where_it_is_missing_says_how_to_install_it(data, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ffcv", None)
     with pytest.raises(UserError, match=r"not installed.*make install-ffcv"):
-        preflight(toy.config(settings=FFCV), Dataset(data), tmp_path, ignore)
+        preflight(toy.config(settings=FFCV), Dataset(data), tmp_path, ignore_event)
 
 
 def test_sixteen_bits_are_refused(tmp_path):
@@ -70,7 +70,7 @@ def test_sixteen_bits_are_refused(tmp_path):
     Image.fromarray(np.full((9, 9), 40000, np.uint16)).save(tmp_path / "source/0.png")
     rows = [{"image": f"{n}.png", "label": n % 2, "split": "train"} for n in range(4)]
     with pytest.raises(UserError, match="only 8-bit images"):
-        preflight(toy.config(settings=FFCV), Dataset(toy.packed(tmp_path, rows, split="split")), tmp_path, ignore)
+        preflight(toy.config(settings=FFCV), Dataset(toy.packed(tmp_path, rows, split="split")), tmp_path, ignore_event)
 
 
 @needs_ffcv
@@ -134,9 +134,9 @@ def test_every_kind_of_image_shows_its_planned_crop(tmp_path, cache):
 
 @needs_ffcv
 def test_the_file_is_written_once_and_ffcvs_own_loader_reads_it(data, cache):
-    beton = written_beton(Dataset(data), ALONE)
+    beton = ensure_beton(Dataset(data), ALONE)
     written = beton.path.stat().st_mtime_ns
-    assert written_beton(Dataset(data), ALONE).path.stat().st_mtime_ns == written
+    assert ensure_beton(Dataset(data), ALONE).path.stat().st_mtime_ns == written
     ffcv = import_ffcv()
     threads = torch.get_num_threads()
     pipelines = {"image": [ffcv.fields.rgb_image.CenterCropRGBImageDecoder((16, 16), 1)], "crc32": None}
@@ -154,13 +154,13 @@ def test_damage_is_an_error_and_leaves_no_thread_or_half_a_file(data, cache, tmp
     shard = copy / "shards/train-000002.tar"
     shard.write_bytes(bytes(shard.stat().st_size))
     with pytest.raises(UserError, match=r"train-000002\.tar is damaged"):
-        written_beton(Dataset(copy), ALONE)
+        ensure_beton(Dataset(copy), ALONE)
     path = Beton(Dataset(data)).path
     assert [file.name for file in path.parent.iterdir()] in ([], ["lock"])
 
-    whole = written_beton(Dataset(data), ALONE).path.read_bytes()
+    whole = ensure_beton(Dataset(data), ALONE).path.read_bytes()
     path.write_bytes(whole[:-30])
-    assert written_beton(Dataset(data), ALONE).path.read_bytes() == whole
+    assert ensure_beton(Dataset(data), ALONE).path.read_bytes() == whole
     path.write_bytes(whole[: 2**21 + 99] + b"damage" + whole[2**21 + 105 :])
     with pytest.raises(UserError, match=r"images\.beton is damaged"):
         list(loaders(data, toy.config(settings=toy.RANDOM_VIEWS))[1])
@@ -194,7 +194,7 @@ def test_the_file_stays_within_the_caches_volume_where_shards_give_way_to_it(cac
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(3 * 10**8)
     with pytest.raises(UserError, match=r"0\.0 GB free.*--cache-gb"):
-        written_beton(Dataset(data), ALONE)
+        ensure_beton(Dataset(data), ALONE)
     (tmp_path / "weights").rename(tmp_path / "shards/old.tar")
-    assert written_beton(Dataset(data), ALONE).path.is_file()
+    assert ensure_beton(Dataset(data), ALONE).path.is_file()
     assert not list(tmp_path.glob("shards/*.tar"))

@@ -19,7 +19,7 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.hashed_rng import uniform
 from cbm_shards.images import image_reader
 from cbm_shards.images.augment import random_crops
-from cbm_shards.loading.loader import WorkersLoader
+from cbm_shards.loading.loader import JobLoader
 
 
 def loader(data, **options):
@@ -201,7 +201,7 @@ def test_small_images_are_read_once_and_look_the_same(data, tmp_path, monkeypatc
 
 def test_jitter_left_to_the_device_gives_the_same_pixels(data, monkeypatch):
     options = {"batch_size": 16, "image_size": 16, "augment": "jitter-crop-flip"}
-    for_gpu = WorkersLoader(Dataset(data).samples("train"), torch.device("cuda"), **options)
+    for_gpu = JobLoader(Dataset(data).samples("train"), torch.device("cuda"), **options)
     monkeypatch.setattr(for_gpu, "_pin_memory", False)  # that would need a GPU
     left, done = next(iter(for_gpu)), next(iter(loader(data, **options)))
     assert not torch.equal(left.image, done.image)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbm_shards.hashed_rng import uniform
-from cbm_shards.loading.order import EpochPlan, share, shuffled_order, stream_count
+from cbm_shards.loading.order import EpochPlan, rank_share, shuffled_order, stream_count
 
 
 def plan(sizes, batch_size, seed=0, epoch=0):
@@ -26,7 +26,7 @@ def test_each_sample_comes_once_and_ranks_divide_each_batch_evenly(sizes, batch_
     assert sorted(np.concatenate(batches)) == list(range(sum(sizes)))
     assert all(len(batch) == batch_size for batch in batches[:-1])
     for batch in (batches[0], batches[-1]):
-        shares = [share(batch, rank, ranks) for rank in range(ranks)]
+        shares = [rank_share(batch, rank, ranks) for rank in range(ranks)]
         assert np.array_equal(np.concatenate(shares), batch)
         assert len(shares[0]) == max(map(len, shares)) <= min(map(len, shares)) + 1
 
@@ -37,7 +37,7 @@ def test_nodes_touch_about_their_share_of_1024_shards(nodes):
     shard_of = np.repeat(np.arange(1024), sizes)
     batches = global_batches(plan(sizes, 256))
     for node in range(nodes):
-        touched = np.unique(shard_of[np.concatenate([share(batch, node, nodes) for batch in batches])])
+        touched = np.unique(shard_of[np.concatenate([rank_share(batch, node, nodes) for batch in batches])])
         assert 0.9 * 1024 / nodes <= len(touched) <= 1.25 * 1024 / nodes + 4
 
 

@@ -8,7 +8,7 @@ from cbm_core import UserError
 from cbm_core.schema import Label, Privileged, Schema
 from cbm_shards.format.annotations import Annotations
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.loading.controls import controlled
+from cbm_shards.loading.controls import apply_privileged_controls
 from cbm_shards.loading.privileged_checks import check_privileged
 
 
@@ -87,7 +87,7 @@ def test_columns_and_controls(data):
     rows = dataset.samples("train").annotations
 
     def seen(**settings):
-        return controlled(rows, dataset.schema, toy.config("tram", {"privileged": settings})).privileged
+        return apply_privileged_controls(rows, dataset.schema, toy.config("tram", {"privileged": settings})).privileged
 
     assert np.array_equal(seen(), rows.privileged)
     assert (seen(control="zero") == -1).all()

@@ -14,7 +14,7 @@ from PIL import Image
 import toy
 from cbm_core import UserError
 from cbm_core.config_parsing import parse_yaml
-from cbm_core.images.validation import take_in
+from cbm_core.images.validation import validate_image
 from cbm_core.images.viewing import UnusableImage
 from cbm_jobs import pack_cub, pack_table, pack_webdataset
 from cbm_shards.format.dataset import Dataset
@@ -58,7 +58,7 @@ def test_an_image_that_claims_too_many_pixels_is_refused_unread():
     content[16:24] = (60_000).to_bytes(4, "big") * 2
     content[29:33] = zlib.crc32(content[12:29]).to_bytes(4, "big")
     with pytest.raises(UnusableImage, match="over 178,956,970 pixels"):
-        take_in(bytes(content))
+        validate_image(bytes(content))
 
 
 @pytest.mark.parametrize(

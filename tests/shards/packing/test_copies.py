@@ -12,7 +12,7 @@ import cbm_jobs
 from cbm_core import UserError
 from cbm_jobs.demos.synthetic import CLASSES, draw_shape
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.image_identity import are_among
+from cbm_shards.format.image_identity import match_known_images
 from cbm_shards.packing import neighbours
 
 SIDE = 96
@@ -108,7 +108,7 @@ def test_images_that_only_resemble_each_other_are_kept_apart(draw):
     save({f"{'train' if n < 60 else 'test'}/{'ab'[n % 2]}/{n}.png": draw(random, n) for n in range(80)})
     assert packed()["group"].nunique() == 80
     dataset = Dataset("data")
-    assert not are_among(dataset.signatures("test"), dataset.signatures("train")).any()
+    assert not match_known_images(dataset.signatures("test"), dataset.signatures("train")).any()
 
 
 @pytest.mark.parametrize("names", [["{}_jpg.x.{}.png"] * 3, ["{}.png", "{}_flipped.png", "{} - Copy ({}).png"]])
@@ -158,7 +158,7 @@ def test_an_image_is_recognised_in_another_data_set():
     save({"a/x4.jpg": scene(4).resize((72, 72)), "a/xflat.bmp": Image.new("L", (80, 80))})
     save({f"b/new{n}.jpg": scene(n) for n in range(20, 30)} | {"b/new.png": Image.new("L", (80, 80), 1)})
     names = packed("second", test_only=True, max_side=40).index
-    is_known = are_among(Dataset("second").signatures("test"), Dataset("first").signatures("test"))
+    is_known = match_known_images(Dataset("second").signatures("test"), Dataset("first").signatures("test"))
     assert is_known.tolist() == ["/x" in name for name in names]
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import integrate, stats
 
 from cbm_shards.relabel import annotator_models
-from cbm_shards.relabel.annotator_models import TABLE_4, ModelCard, ModelSource, model_sources
+from cbm_shards.relabel.annotator_models import DEFAULT_MODELS, CheckedModel, ModelSource, model_sources
 from cbm_shards.relabel.draws import Draws, hash_names
 from cbm_shards.relabel.parts import model_groups
 from formulas import softmax
@@ -17,7 +17,7 @@ def follows(drawn, shares):
     return stats.chisquare(np.bincount(drawn), np.array(shares) * len(drawn)).pvalue > 0.001
 
 
-def chosen(draws, images, models=TABLE_4):
+def chosen(draws, images, models=DEFAULT_MODELS):
     annotator = np.full(len(images), -1)
     for number, positions in enumerate(draws.images_of(images, models).values()):
         assert (annotator[positions] == -1).all()
@@ -50,7 +50,7 @@ def test_all_annotators_sample_at_a_gamma_temperature(beta):
 def test_a_draw_depends_on_no_other_image_and_on_no_order():
     draws, some = Draws(seed=3, beta=0.5), np.array([900, 5, 77])
     assert np.array_equal(draws.labels(LOG_P[some], IMAGES[some], "a"), draws.labels(LOG_P, IMAGES, "a")[some])
-    assert np.array_equal(chosen(Draws(), IMAGES[some], TABLE_4[::-1]), chosen(Draws(), IMAGES)[some])
+    assert np.array_equal(chosen(Draws(), IMAGES[some], DEFAULT_MODELS[::-1]), chosen(Draws(), IMAGES)[some])
 
 
 def test_a_sweep_stands_for_its_winner_and_an_mlflow_address_for_its_run(tmp_path, monkeypatch):
@@ -61,5 +61,5 @@ def test_a_sweep_stands_for_its_winner_and_an_mlflow_address_for_its_run(tmp_pat
 
 
 def test_models_are_grouped_to_fit():
-    cards = [ModelCard(ModelSource(str(size)), size, "") for size in (6, 30, 5, 4, 3)]
+    cards = [CheckedModel(ModelSource(str(size)), size, "") for size in (6, 30, 5, 4, 3)]
     assert [[card.parameters for card in group] for group in model_groups(cards, 40)] == [[6, 4], [30], [5, 3]]

@@ -16,7 +16,7 @@ from cbm_jobs import pack_table
 from cbm_jobs.data.inspect import write_rows
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.tables import workbooks
-from cbm_shards.tables.table_files import Reading, parse_table
+from cbm_shards.tables.table_files import ReadOptions, parse_table
 from saved_tables import WAYS, json_lines, parquet, saved, text, workbook
 
 ROWS = [
@@ -97,7 +97,7 @@ WRITERS += [lambda rows: text([["A title"], *rows]).encode(), lambda rows: json_
 
 @given(st.lists(st.tuples(CELLS.filter(bool), CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(WRITERS))
 def test_any_cells_come_back_as_they_were_written(rows, write):
-    table = parse_table(write([("image", "label", "note"), *rows]), Path("t"), Reading(("image", "label")))
+    table = parse_table(write([("image", "label", "note"), *rows]), Path("t"), ReadOptions(("image", "label")))
     assert table.headers == ["image", "label", "note"]
     assert list(table.cells.itertuples(index=False, name=None)) == rows
 
@@ -105,7 +105,7 @@ def test_any_cells_come_back_as_they_were_written(rows, write):
 @given(st.binary(max_size=60), st.sampled_from([b"", b"PAR1", b"PK\x03\x04", b'{"a":', b"\xff\xfe", b"image,label\n"]))
 def test_any_bytes_give_a_table_or_a_message(content, start):
     try:
-        outcome = parse_table(start + content, Path("the table"), Reading(("image", "label"))).headers
+        outcome = parse_table(start + content, Path("the table"), ReadOptions(("image", "label"))).headers
     except UserError as error:
         outcome = "the table" in str(error)
     assert outcome
@@ -220,7 +220,7 @@ def test_a_merged_cell_counts_for_all_its_rows():
     for cells in ("A1:B1", "B3:B5"):
         book.active.merge_cells(cells)
     book.save(content := io.BytesIO())
-    table = parse_table(content.getvalue(), Path("t"), Reading(("image", "label")))
+    table = parse_table(content.getvalue(), Path("t"), ReadOptions(("image", "label")))
     assert table.column("label").tolist() == ["cat", "cat", "cat", ""]
 
 

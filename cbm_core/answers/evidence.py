@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.special import entr
 
-from cbm_core.answers.answer_model import AnswerModel, Answers, PriorPrediction
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
 from cbm_core.answers.overrides import AdditiveAnswers, HeadUpdates, Override
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.method import Predictor
@@ -54,7 +54,7 @@ class Evidence(AdditiveAnswers):
         """
         return (self.information_gain(prior, total) / self.costs).masked_fill(is_asked, -torch.inf)
 
-    def next_question(self, prior: PriorPrediction, answers: Answers, is_asked: Tensor) -> str | None:
+    def next_question(self, prior: PriorPrediction, answers: ConceptAnswers, is_asked: Tensor) -> str | None:
         """Return the group to ask about next for one image, or None if all were asked about.
 
         Args:
@@ -98,7 +98,7 @@ class ThroughClasses(Evidence):
         """Return the calibrated class logits of `prior`."""
         return prior.output / self.model.settings.temperature
 
-    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+    def terms(self, prior: PriorPrediction, answers: ConceptAnswers) -> Tensor:
         """Return the weighted log-likelihood of each group's `answers`, as (rows, groups, classes)."""
         model = self.model
         rows, concept_count = answers.codes.shape
@@ -158,7 +158,7 @@ class ThroughConcepts(Override, Evidence):
         self._answers_to_try = torch.where(model.layout.is_real, 2, torch.tensor(model.sizes))
         self.numbers_per_row *= math.ceil(len(model.sizes) / len(self.groups))
 
-    def terms(self, prior: PriorPrediction, answers: Answers) -> Tensor:
+    def terms(self, prior: PriorPrediction, answers: ConceptAnswers) -> Tensor:
         """Return how moving each group towards its `answers` changes the sum, as (rows, groups, width)."""
         assert prior.state is not None
         return self._head_terms(self.head, prior, answers, self.model.shifts(prior.state.logits, answers))
@@ -188,7 +188,7 @@ class ThroughConcepts(Override, Evidence):
         for value in range(int(self._answers_to_try.max())):
             is_tried = value < self._answers_to_try
             codes = torch.where(layout.is_real, logits[:, layout.first_unit] + (2 * value - 1) * deviation, value)
-            answers = Answers(codes).only(is_tried)
+            answers = ConceptAnswers(codes).only(is_tried)
             values = model.value_indices(answers.codes)
             chances = model.known * model.probability_of(logits, values) + model.guess[model.first_value + values]
             chances = (chances.where(~layout.is_real, 1) * is_tried).double()[..., None]

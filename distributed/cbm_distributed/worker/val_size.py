@@ -1,12 +1,12 @@
 """Checks that the val split is large enough to choose by. On a few images, the best score is only the luckiest."""
 
 from cbm_core.config import RunConfig
-from cbm_distributed.worker.stage_data import chosen_samples
+from cbm_distributed.worker.stage_data import apply_subset
 from cbm_shards.format.concept_coverage import has_concepts
 from cbm_shards.format.dataset import Dataset
 
 
-def too_little_val(dataset: Dataset, config: RunConfig, metric: str | None) -> str | None:
+def why_val_is_too_small(dataset: Dataset, config: RunConfig, metric: str | None) -> str | None:
     """Return why val is too small to choose an epoch or a setting by `metric`, or None if it is large enough.
 
     Args:
@@ -16,7 +16,7 @@ def too_little_val(dataset: Dataset, config: RunConfig, metric: str | None) -> s
     """
     if not (metric and config.fewest_val_images and "val" in dataset.manifest.splits):
         return None
-    val = chosen_samples(dataset.samples("val"), "val", config)
+    val = apply_subset(dataset.samples("val"), "val", config)
     is_of_concepts = metric.startswith("concept")
     count = int(has_concepts(val.annotations).sum()) if is_of_concepts else len(val)
     if count >= config.fewest_val_images:

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cbm_core.answers.answer_model import Answers, Levels
-from cbm_core.answers.concept_values import FAR_OUT
+from cbm_core.answers.answer_model import AnswerLevels, ConceptAnswers
+from cbm_core.answers.concept_values import SUSPICIOUS_Z_SCORE
 from cbm_core.answers.spellings import normalise_text, parse_number, says_cannot_tell, spelling_key
-from cbm_core.errors import UserError, some, suggest
+from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.events import Emit, Notice
 from cbm_core.schema import Concept
-from cbm_core.storage.spreadsheets import revived
+from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_shards.format.source import GROUP_SEPARATOR
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
-from cbm_shards.tables.decimal_marks import with_points
-from cbm_shards.tables.name_matching import match_names, plain_path
+from cbm_shards.tables.decimal_marks import with_decimal_points
+from cbm_shards.tables.name_matching import match_image_names, normalise_path
 from cbm_shards.tables.rejected_rows import without_rejected
 from cbm_shards.tables.table_files import TableFile, TextTable
 from cbm_shards.tables.table_headers import ROLE_HEADERS, TYPO_SIMILARITY, fold_header
@@ -37,7 +37,7 @@ class AnswerTable:
 
     images: list[str]  # each row's image, spelt as in the data set
     annotators: list[str] | None  # each row's annotator, if the table names them
-    answers: Answers
+    answers: ConceptAnswers
     is_asked: torch.Tensor  # (rows, k); true for an answer, and also for "can't tell"
 
     @property
@@ -84,15 +84,17 @@ def read_answers(
 
     answered = [concept for concept in concepts if concept.name in concept_headers]
     numeric = [concept_headers[concept.name] for concept in answered if concept.kind != "categorical"]
-    table = with_points(table, numeric, file.decimal, problems)
+    table = with_decimal_points(table, numeric, file.decimal, problems)
     codes = _encode_table(table, concepts, concept_headers, problems)
 
-    columns = {role: cells.rename_values(table.column(header), revived) for role, header in role_headers.items()}
+    columns = {
+        role: cells.rename_values(table.column(header), unescape_formula) for role, header in role_headers.items()
+    }
     for column in columns.values():
         cells.check_cells(column, problems)
-    names = cells.rename_values(columns["image"], plain_path)
-    cells.report(names, names == "", f"{names.name} is blank", "", problems)
-    matches = match_names(filter(None, names.unique()), images, problems, are_files)
+    names = cells.rename_values(columns["image"], normalise_path)
+    cells.report_rows(names, names == "", f"{names.name} is blank", "", problems)
+    matches = match_image_names(filter(None, names.unique()), images, problems, are_files)
     if "annotator" in columns:
         columns["annotator"] = cells.with_one_spelling(columns["annotator"], problems)
     if not problems and np.isnan(codes).all():
@@ -111,7 +113,7 @@ def read_answers(
         )
     if unmatched := [name for name in names.unique() if name not in matches]:
         text = f"{len(unmatched):,} of the {names.nunique():,} images in {file.name} are not among these"
-        emit(Notice(f"{text}, and their answers are left out: {some(unmatched, 3)}.", warning=True))
+        emit(Notice(f"{text}, and their answers are left out: {short_list(unmatched, 3)}.", warning=True))
     _warn_of_outliers(codes, concepts, emit)
 
     is_kept = names.isin(list(matches)).to_numpy()
@@ -143,17 +145,17 @@ def _warn_of_outliers(codes: np.ndarray, concepts: Sequence[Concept], emit: Emit
     with_outliers = [
         concept.name
         for concept, z_scores in zip(concepts, codes.T, strict=True)
-        if concept.kind == "real" and (abs(z_scores[np.isfinite(z_scores)]) > FAR_OUT).any()
+        if concept.kind == "real" and (abs(z_scores[np.isfinite(z_scores)]) > SUSPICIOUS_Z_SCORE).any()
     ]
     if with_outliers:
-        text = f"Some answers are over {FAR_OUT} standard deviations from the training mean"
-        emit(Notice(f"{text}, for {some(with_outliers, 3)}. Are they in the same units?", warning=True))
+        text = f"Some answers are over {SUSPICIOUS_Z_SCORE} standard deviations from the training mean"
+        emit(Notice(f"{text}, for {short_list(with_outliers, 3)}. Are they in the same units?", warning=True))
 
 
 def _report_ambiguous_minus_ones(binary: Sequence[pd.Series], problems: Problems) -> None:
     if unclear := [str(column.name) for column in cells.columns_with_ambiguous_minus_one(binary)]:
         problems.add(
-            f"-1 may mean no or can't tell in {some(unclear, 3)}, since the answers also have blanks or zeros. "
+            f"-1 may mean no or can't tell in {short_list(unclear, 3)}, since the answers also have blanks or zeros. "
             "Write 0 for no, and ? for can't tell."
         )
 
@@ -165,8 +167,8 @@ def _notice_of_unused_columns(file: TableFile, headers: Sequence[str], unanswere
         for header in headers[:MOST_HEADERS_CHECKED_FOR_TYPOS]
         if (similar := difflib.get_close_matches(header, unanswered, 1, TYPO_SIMILARITY))
     ]
-    text = f"These columns of {file.name} are not concepts of the model, and are not read: {some(headers, 5)}."
-    return Notice(f"{text} Is {some(typos, 3)} a typo?", warning=True) if typos else Notice(text)
+    text = f"These columns of {file.name} are not concepts of the model, and are not read: {short_list(headers, 5)}."
+    return Notice(f"{text} Is {short_list(typos, 3)} a typo?", warning=True) if typos else Notice(text)
 
 
 def _without_crowd_prefixes(table: TextTable, concepts: Sequence[Concept]) -> TextTable:
@@ -188,14 +190,15 @@ def _expand_group_columns(table: TextTable, concepts: Sequence[Concept], problem
             choices.setdefault(concept.group, []).append(concept.name.removeprefix(prefix))
     names = {concept.name for concept in concepts}
     for group, members in choices.items():
-        headers = [header for header in table.headers if revived(header) == group]
+        headers = [header for header in table.headers if unescape_formula(header) == group]
         headers = headers or [
             header
             for header in table.headers
-            if fold_header(revived(header)) == fold_header(group) and header not in {*names, *choices}
+            if fold_header(unescape_formula(header)) == fold_header(group) and header not in {*names, *choices}
         ]
         has_members = any(
-            fold_header(revived(header)).startswith(fold_header(group + GROUP_SEPARATOR)) for header in table.headers
+            fold_header(unescape_formula(header)).startswith(fold_header(group + GROUP_SEPARATOR))
+            for header in table.headers
         )
         if len(headers) == 1 and group not in names and not has_members:
             table = replace(table, headers=[group if header == headers[0] else header for header in table.headers])
@@ -209,11 +212,13 @@ def _concept_headers(table: TextTable, concepts: Sequence[Concept], problems: Pr
     loose = {fold_header(name): name for name in exact}
     headers: dict[str, str] = {}
     for header in table.headers:
-        name = exact.get(revived(header)) or loose.get(fold_header(revived(header)))
+        name = exact.get(unescape_formula(header)) or loose.get(fold_header(unescape_formula(header)))
         if name and headers.setdefault(name, header) != header:
             problems.add(f"The columns {headers[name]!r} and {header!r} both name the concept {name}.")
     if not headers:
-        problems.add(f"No column is named after a concept, such as {some(exact, 3)}. It has {some(table.headers, 5)}.")
+        problems.add(
+            f"No column is named after a concept, such as {short_list(exact, 3)}. It has {short_list(table.headers, 5)}."
+        )
         for header in filter(lambda header: table.column(header).isin(list(exact)).any(), table.headers):
             problems.add(f"{header} holds the concepts' names. Pivot the table, so that each concept has a column.")
         problems.raise_if_any()
@@ -230,7 +235,7 @@ def _role_headers(table: TextTable, taken: set[str], problems: Problems) -> dict
     for role, pattern in ROLE_HEADERS.items():
         found = [header for header in free if fold_header(header) == role] or list(filter(pattern.fullmatch, free))
         if len(found) > 1:
-            problems.add(f"Any of {some(found)} may be the {role} column. Name that one {role!r}.")
+            problems.add(f"Any of {short_list(found)} may be the {role} column. Name that one {role!r}.")
         elif found:
             roles[role] = found[0]
         elif role == "image" and table.headers[0] in free:
@@ -249,14 +254,14 @@ def _encode_column(column: pd.Series, concept: Concept, problems: Problems) -> p
     def is_category(text: str) -> bool:
         return spelling_key(text) in positions
 
-    column = cells.rename_values(column, revived)
+    column = cells.rename_values(column, unescape_formula)
     column = cells.rename_values(column, lambda text: "" if _is_no_answer(text) and not is_category(text) else text)
     remedy = "Correct them, or leave them blank for no answer."
     if concept.kind == "real":
         z_scores = (cells.parse_numbers(column, remedy, problems) - concept.mean) / concept.std
-        if z_scores.count() >= FEWEST_ANSWERS_TO_CHECK_UNITS and z_scores.abs().median() > FAR_OUT:
+        if z_scores.count() >= FEWEST_ANSWERS_TO_CHECK_UNITS and z_scores.abs().median() > SUSPICIOUS_Z_SCORE:
             problems.add(
-                f"Most answers for {column.name} are over {FAR_OUT} standard deviations from the training mean of "
+                f"Most answers for {column.name} are over {SUSPICIOUS_Z_SCORE} standard deviations from the training mean of "
                 f"{concept.mean:.4g}. Give them in the units of the training data."
             )
         return z_scores
@@ -264,7 +269,7 @@ def _encode_column(column: pd.Series, concept: Concept, problems: Problems) -> p
         return cells.parse_binary(column, remedy, problems)
     if unknown := [text for text in column.unique() if text and not is_category(text)]:
         fault = f"{column.name} is none of the model's categories"
-        cells.report(
+        cells.report_rows(
             column, column.isin(unknown), fault, f"{suggest(unknown[0], concept.categories)} {remedy}", problems
         )
     return column.astype(str).map(lambda text: exact.get(text, positions.get(spelling_key(text), np.nan)))
@@ -308,11 +313,11 @@ def _merge_rows(
         if role in columns:
             column = cells.rename_values(columns[role], rename).cat.remove_unused_categories()
             by_answer = torch.from_numpy(column.cat.codes.to_numpy(np.int32)[source_row[has_answers]])
-            levels[role] = Levels(tuple(column.cat.categories), by_answer)
+            levels[role] = AnswerLevels(tuple(column.cat.categories), by_answer)
     merged_keys = merged_keys[has_answers]
     annotators = list(merged_keys.get_level_values(1)) if "annotator" in columns else None
     given = torch.from_numpy(merged[has_answers])
-    answers = Answers(given, levels).only(given.isfinite())
+    answers = ConceptAnswers(given, levels).only(given.isfinite())
     return AnswerTable(list(merged_keys.get_level_values(0)), annotators, answers, ~given.isnan())
 
 

@@ -8,9 +8,9 @@ from sklearn.metrics import confusion_matrix
 
 import toy
 from cbm_core import UserError
-from cbm_core.evaluation.leakage import judge, measure_leakage
+from cbm_core.evaluation.leakage import leakage_verdict, measure_leakage
 from cbm_core.inference.concept_maps import ConceptMaps
-from cbm_core.models.method import Encoded
+from cbm_core.models.method import EncodedRows
 from cbm_core.saved.model import create_method
 from cbm_core.schema import Concept, Label, Schema
 from cbm_jobs import evaluate, leakage, predict
@@ -35,7 +35,7 @@ def test_the_verdict_says_whether_the_label_follows_its_concept(weights, bias, v
     predictor.head.layers[0].bias.data = torch.tensor([0.0, bias])
     label = torch.arange(2000) % 2
     features = torch.stack([0.01 + 0.98 * label, 0.7 + 0.2 * label], 1).logit()
-    rows = Encoded(features, label, torch.stack([label, torch.randint(2, (2000,))], 1).float())
+    rows = EncodedRows(features, label, torch.stack([label, torch.randint(2, (2000,))], 1).float())
     found = measure_leakage(predictor, rows, rows, rows, seed=0)
     expected = {"as_predicted": 1, "rounded": rounded, "true": swapped, "swapped": swapped, "chance": 0.5}
     assert found["figures"] == pytest.approx({**expected, "new_head_on_true": 1, "new_head_on_random": 1}, abs=0.04)
@@ -48,7 +48,7 @@ def test_embeddings_that_carry_the_label_pass_every_test_but_the_swap():
     predictor.head.layers[0].weight.data = torch.tensor([[0.0, 0], [5, 5]])
     predictor.head.layers[0].bias.data = torch.tensor([0.0, -5])
     label = torch.arange(2000) % 2
-    rows = Encoded(label[:, None].expand(-1, 4).float(), label, label[:, None].expand(-1, 2).float())
+    rows = EncodedRows(label[:, None].expand(-1, 4).float(), label, label[:, None].expand(-1, 2).float())
     found = measure_leakage(predictor, rows, None, rows, seed=0)
     assert [found["figures"][name] for name in ("rounded", "true", "swapped")] == pytest.approx([1, 1, 0.5], abs=0.04)
     assert found["verdict"] == "no"
@@ -57,16 +57,16 @@ def test_embeddings_that_carry_the_label_pass_every_test_but_the_swap():
 def test_what_counts_as_partly():
     figures = {"as_predicted": 0.9, "rounded": 0.9, "swapped": 1.0, "new_head_on_true": 1.0, "chance": 0.5}
     figures["new_head_on_random"] = 0.7
-    assert judge(figures, False)["verdict"] == "yes"
-    assert judge(figures | {"rounded": 0.7}, False) == {
+    assert leakage_verdict(figures, False)["verdict"] == "yes"
+    assert leakage_verdict(figures | {"rounded": 0.7}, False) == {
         "verdict": "partly",
         "reason": "rounding",
         "follows": 1,
         "kept": pytest.approx(0.5),
         "random": pytest.approx(0.5),
     }
-    assert judge(figures | {"swapped": 0.85}, False)["verdict"] == "partly"
-    assert judge(figures | {"swapped": 0.6, "new_head_on_true": 0.6}, False)["verdict"] == "no"
+    assert leakage_verdict(figures | {"swapped": 0.85}, False)["verdict"] == "partly"
+    assert leakage_verdict(figures | {"swapped": 0.6, "new_head_on_true": 0.6}, False)["verdict"] == "no"
     errors = {
         "as_predicted": 1.0,
         "rounded": 1.0,
@@ -75,7 +75,7 @@ def test_what_counts_as_partly():
         "chance": 2.0,
         "new_head_on_random": 2.0,
     }
-    assert judge(errors, True)["follows"] == pytest.approx((4 - 2.25) / (4 - 1))
+    assert leakage_verdict(errors, True)["follows"] == pytest.approx((4 - 2.25) / (4 - 1))
 
 
 def test_leakage_and_confusion_agree_with_predict_on_a_trained_model(data, tmp_path):

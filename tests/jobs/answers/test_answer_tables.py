@@ -6,7 +6,7 @@ import pytest
 
 from cbm_core import UserError
 from cbm_core.schema import Concept
-from cbm_shards.tables.concept_cells import read_answers
+from cbm_jobs.answers.answer_tables import read_answers
 from cbm_shards.tables.table_files import TableFile
 
 NAN = float("nan")

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 
 @contextmanager
-def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+def temporary_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Set `variables` in this block, where None unsets one. Afterwards undo all changes, including Ray's."""
     with patch.dict(os.environ, {name: value for name, value in variables.items() if value is not None}):
         for name, value in variables.items():

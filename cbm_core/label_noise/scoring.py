@@ -31,7 +31,7 @@ class AnnotationScores(NamedTuple):
     chances: Tensor  # (images, TOP_VALUES) their probabilities
 
 
-def judge_answers(questions: Sequence[Question], annotators: Annotators) -> AnnotationScores:
+def score_annotations(questions: Sequence[Question], annotators: Annotators) -> AnnotationScores:
     """Infer each item's true value from the annotators' answers and the judge's predictions, and score each answer.
 
     Large data are cut into equal blocks of images, which packing has put in a random order. The first block fits the
