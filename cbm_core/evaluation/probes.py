@@ -59,7 +59,7 @@ def _backbone_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 def layer_activations(predictor: Predictor, batch: Batch) -> Columns:
     """Run `predictor` on `batch` once, and return each probed layer's output (rows, width), by the layer's name.
 
-    The output of a backbone's block is averaged over its positions. The true concepts are under the key `TRUE_CONCEPTS`.
+    The output of a backbone's block is averaged over its positions. The true concepts have the key `TRUE_CONCEPTS`.
     """
     outputs: Columns = {}
     is_channels_last = str(getattr(predictor.encoder.network, "output_fmt", "")).endswith("NHWC")

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts
+from cbm_core.methods._shared.concept_methods import JointLossConfig, JointLossMethod
 from cbm_core.models.bottleneck import ConceptState, Correctable, Hidden, where_known
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import LabelHead
@@ -54,7 +54,7 @@ class EmbeddingBottleneck(Correctable):
         return self.masked(torch.lerp(absent, present, p[..., None]).flatten(1))
 
 
-class Cem(LabelAndConcepts[CemConfig]):
+class Cem(JointLossMethod[CemConfig]):
     """The concept embedding model: each concept is a learnt vector, not one number (Espinosa Zarlenga et al. 2022).
 
     The label head reads p·c⁺ + (1 − p)·c⁻, where p is a concept's probability and c⁺ and c⁻ are its two embeddings. The

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods._shared.concept_methods import LabelAndConcepts
+from cbm_core.methods._shared.concept_methods import JointLossMethod
 from cbm_core.methods.cem import CemConfig, EmbeddingBottleneck
 from cbm_core.models.bottleneck import CorrectableWithPolicy
 from cbm_core.models.concepts import group_positions
@@ -55,7 +55,7 @@ class EmbeddingsWithPolicy(EmbeddingBottleneck, CorrectableWithPolicy):
         return scores
 
 
-class IntCem(LabelAndConcepts[IntCemConfig]):
+class IntCem(JointLossMethod[IntCemConfig]):
     """`cem` that is trained to be corrected, and learns which question to ask next (Espinosa Zarlenga et al. 2023).
 
     A question reveals the true values of one group of concepts. In training, a policy asks each row a few questions,

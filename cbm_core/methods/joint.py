@@ -3,7 +3,7 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts, auxiliary_head
+from cbm_core.methods._shared.concept_methods import JointLossConfig, JointLossMethod, auxiliary_head
 from cbm_core.models.bottleneck import Bottleneck, ConceptState, Connection, Hidden
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Prediction
@@ -21,7 +21,7 @@ class JointConfig(JointLossConfig):
     )
 
 
-class Joint(LabelAndConcepts[JointConfig]):
+class Joint(JointLossMethod[JointConfig]):
     """A concept bottleneck whose concept network and label head are trained together (Koh et al. 2020).
 
     The loss is (L + λ Σ_j L_j) / (1 + λk).

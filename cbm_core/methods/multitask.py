@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from cbm_core.methods._shared.concept_methods import JointLossConfig, LabelAndConcepts, auxiliary_head
+from cbm_core.methods._shared.concept_methods import JointLossConfig, JointLossMethod, auxiliary_head
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, LabelHead
 from cbm_core.models.method import Prediction
@@ -23,7 +23,7 @@ class MultitaskPredictor(DirectPredictor):
         return Prediction(self.head(features), self.concept_head(features))
 
 
-class Multitask(LabelAndConcepts[JointLossConfig]):
+class Multitask(JointLossMethod[JointLossConfig]):
     """Predicts the label and the concepts as separate outputs, so correcting a concept does not change the label.
 
     The loss is that of `joint`.

@@ -4,7 +4,7 @@ from pydantic import Field, PositiveFloat
 from torch import nn
 
 from cbm_core.batch import Batch
-from cbm_core.methods._shared.concept_methods import LabelAndConcepts
+from cbm_core.methods._shared.concept_methods import JointLossMethod
 from cbm_core.methods.joint import JointConfig
 from cbm_core.models.bottleneck import Bottleneck
 from cbm_core.models.encoder import Encoder
@@ -21,7 +21,7 @@ class TramCbmConfig(JointConfig, TowerConfig):
     )
 
 
-class TramCbm(LabelAndConcepts[TramCbmConfig]):
+class TramCbm(JointLossMethod[TramCbmConfig]):
     """A concept bottleneck whose features are learnt with privileged information, as in TRAM.
 
     The joint loss on ĉ = tower(φ, a) and ŷ = tower(ĉ, a) shapes the features φ. The saved bottleneck has the same loss

@@ -21,10 +21,10 @@ SETTINGS = toy.assignments({**plugin_files.SETTINGS, **toy.FP32, "checkpoint_sec
 def cbm(request, tmp_path):
     """Runs a command with the plug-in. The cluster's nodes do not have it."""
     is_loose = request.param == "loose"
-    flags = ["--plugin", plugin_files.loose(tmp_path).name] if is_loose else []
+    flags = ["--plugin", plugin_files.write_plugin_file(tmp_path).name] if is_loose else []
     path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
     if not is_loose:
-        path.append(str(plugin_files.installed(tmp_path)))
+        path.append(str(plugin_files.install_plugin_package(tmp_path)))
 
     def run(*arguments):
         done = toy.cbm(*arguments, *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": os.pathsep.join(path)})

@@ -170,7 +170,7 @@ def test_a_run_in_progress_is_not_joined(cbm, data, tmp_path):
         ("sweep concept-weight --data {data} --out {out} --parallel 0", "at least 1"),
         ("sweep concept-weight --data {data} --out {out} backbone.name=small-cnn metric=rmse", "not measured"),
         ("compare {data}", "neither a training run nor a sweep"),
-        ("compare {run} --baseline tram", "No run here is of --baseline tram"),
+        ("compare {run} --baseline tram", "No run here matches --baseline tram"),
         ("compare {run} --format xlsx", "'xlsx' is not one of"),
         ("pack cifar10h {data} --out {out}", "has no cifar10h-raw.csv"),
         ("pack cifar10n {data} --out {out} --labels wrost", "'worst'"),

@@ -33,7 +33,7 @@ class JointLossConfig(ConceptConfig):
 WeightedT = TypeVar("WeightedT", bound=JointLossConfig)
 
 
-class LabelAndConcepts(SupervisedMethod[WeightedT]):
+class JointLossMethod(SupervisedMethod[WeightedT]):
     """Base class of the methods that minimise the joint loss (L + λ Σ_j L_j) / (1 + λk)."""
 
     needs_concepts = True

@@ -55,8 +55,8 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
     ]
     if texts:
         warnings.append(
-            f"These columns are read as categories, but look like free text, since few values repeat: {short_list(texts)}. "
-            "Leave them out, unless that is meant."
+            f"These columns are read as categories, but look like free text, since few values repeat: "
+            f"{short_list(texts)}. Leave them out, unless that is meant."
         )
     counts: dict[str, dict[str, int]] = {"concepts": {}, "privileged": {}}
     for stored, (role, name, _) in columns.items():

@@ -295,7 +295,7 @@ class ClassConceptTable(ConceptTable):
         for name, row in zip(names, pd.DataFrame(concepts.columns, names.index).astype(str).to_numpy(), strict=True):
             classes_by_row[tuple(map(str, row))].add(name)
         if twins := [" and ".join(sorted(classes)) for classes in classes_by_row.values() if len(classes) > 1]:
-            yield f"The concepts cannot tell these classes apart, since their rows are the same: {short_list(twins, 5)}."
+            yield f"The concepts cannot tell these classes apart, since their rows are equal: {short_list(twins, 5)}."
 
 
 def _holds_class_names(column: pd.Series, labels: pd.Series) -> bool:

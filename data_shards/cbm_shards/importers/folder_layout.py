@@ -147,8 +147,9 @@ def check_classes(
         raise UserError(f"{top} has the one class {classes[0]!r}. {remedy}{table_advice}")
     if not places["split"].any() and len(splits := _classes_that_look_like_splits(places)) > 1:
         raise UserError(
-            f"{short_list(splits)} look like splits, since they hold the same folders. Rename them train, val and test, with "
-            "the classes' folders directly inside. If they are classes, list the images for `cbm pack table`."
+            f"{short_list(splits)} look like splits, since they hold the same folders. Rename them train, val and "
+            "test, with the classes' folders directly inside. If they are classes, "
+            "list the images for `cbm pack table`."
         )
     spellings = Counter(map(spelling_key, classes))
     if alike := sorted(ascii(name) for name in classes if spellings[spelling_key(name)] > 1):
@@ -160,8 +161,8 @@ def check_classes(
         if trained and len(of_split) and trained.isdisjoint(of_split["label"]):
             flags = _exclude_flags(of_split)
             raise UserError(
-                f"No class of {split} is in train, since its folders are {short_list(of_split['label'].unique(), 3)}. Sort "
-                f"its images into the classes' folders, or leave them out with {flags}.{table_advice}"
+                f"No class of {split} is in train, since its folders are {short_list(of_split['label'].unique(), 3)}. "
+                f"Sort its images into the classes' folders, or leave them out with {flags}.{table_advice}"
             )
     if not as_written and (reasons := _folders_that_are_not_classes(top, places)):
         name, reason = next(iter(reasons.items()))

@@ -150,8 +150,8 @@ def _drop_unusable_knees(knees: pd.DataFrame, options: OaiOptions, warnings: lis
         raise UserError(f"These barcodes have several X-rays: {several}. Remove the spare ones, or --exclude them.")
     if (counts == 0).any() and not options.allow_missing:
         raise UserError(
-            f"{(counts == 0).sum():,} knees have no X-ray in any contents.csv: {short_list(knees['image'][counts == 0])}. "
-            "To pack the others, pass --allow-missing."
+            f"{(counts == 0).sum():,} knees have no X-ray in any contents.csv: "
+            f"{short_list(knees['image'][counts == 0])}. To pack the others, pass --allow-missing."
         )
     knees = drop(counts == 0, "since they have no X-ray")
     if knees.empty:

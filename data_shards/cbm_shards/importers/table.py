@@ -168,7 +168,7 @@ def _build_source(
     unlabelled_held_out = images[grouping.splits.isna() & ~is_blank & ~grouping.is_copy]
     table = table.with_warnings(*_warnings_on_unlabelled(blank_images, unlabelled_held_out))
     if count := is_repeat.sum():
-        text = f"Repeated rows left out, so that an annotator has one voice for an image: {count:,}"
+        text = f"Repeated rows left out, so that an annotator has one vote for an image: {count:,}"
         table = table.with_remarks(f"{text}, such as row {is_repeat.idxmax()}.")
 
     rows = pd.DataFrame({**columns, "split": grouping.splits})[grouping.splits.notna() & ~is_blank & ~is_repeat]
@@ -225,7 +225,8 @@ def _check_unlabelled(
 def _warnings_on_unlabelled(blank: pd.Series, held_out: pd.Series) -> Iterator[str]:
     """Yield warnings on the unlabelled images that are left out: `blank` ones have no concept either."""
     if len(names := blank.unique()):
-        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {short_list(names, 3)}."
+        examples = short_list(names, 3)
+        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {examples}."
     if len(names := held_out.unique()):
         yield (
             f"Images without a label left out, since they belong with val or test and cannot be scored: "

@@ -148,8 +148,8 @@ def _check_missing_codes(
     ambiguous = cells.columns_with_ambiguous_minus_one(binary)
     if unclear := [str(column.name) for column in ambiguous if column.name not in stated]:
         problems.add(
-            f"-1 may mean no or uncertain in {short_list(unclear, 3)}, since the concepts also have blanks or zeros. If it "
-            f"means uncertain, add --missing -1. If it means no, add --kind '{unclear[0]}=binary' (or a glob)."
+            f"-1 may mean no or uncertain in {short_list(unclear, 3)}, since the concepts also have blanks or zeros. "
+            f"If it means uncertain, add --missing -1. If it means no, add --kind '{unclear[0]}=binary' (or a glob)."
         )
     signed = [str(column.name) for column in binary if cells.has_only_signed_ones(column)]
     return table.with_remarks(f"-1 is read as no in {short_list(signed, 3)}.") if signed else table
@@ -176,7 +176,8 @@ def _blank_cannot_tell(table: TextTable, concepts: Mapping[str, ConceptKind]) ->
             if cells.guess_concept_kind(others) == "categorical":
                 doubts = {text for text in doubts if text.lower() not in MAY_BE_CATEGORIES}
         if doubts:
-            remark = f"Cells of {name} taken as missing: {column.isin(doubts).sum():,}, spelled {short_list(sorted(doubts))}."
+            spellings = short_list(sorted(doubts))
+            remark = f"Cells of {name} taken as missing: {column.isin(doubts).sum():,}, spelled {spellings}."
             table = _with_blanks(table, [name], doubts.__contains__).with_remarks(remark)
     return table
 

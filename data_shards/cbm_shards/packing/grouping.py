@@ -165,7 +165,8 @@ def _remarks_on_crowds(names: pd.Index, copies: Copies) -> Iterator[str]:
     if len(copies.in_crowds):
         yield (
             f"{len(copies.in_crowds):,} images look like most of their class, so they are not taken for copies: "
-            f"{short_list(names[copies.in_crowds], EXAMPLES)}. If some are frames of one recording, group them with --group."
+            f"{short_list(names[copies.in_crowds], EXAMPLES)}. "
+            "If some are frames of one recording, group them with --group."
         )
 
 

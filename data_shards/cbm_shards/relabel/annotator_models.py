@@ -120,7 +120,8 @@ class LabellingModel(nn.Module):
         else:
             unshared = sorted(set(outputs) ^ set(classes))
             raise UnusableModel(
-                f"its {len(outputs):,} classes are not the data's {len(classes):,}. Only one has {short_list(unshared, 3)}",
+                f"its {len(outputs):,} classes are not the data's {len(classes):,}. "
+                f"Only one has {short_list(unshared, 3)}",
                 IMAGENET_ADVICE if len(outputs) == IMAGENET_CLASSES else None,
             )
         self.register_buffer("order", torch.tensor(order), persistent=False)

@@ -1,6 +1,7 @@
 """Matches the names of images in a table, such as URLs or paths from another machine, to known images.
 
-`ImageIndex` holds the rules. `match_image_names` applies them to a data set's images, and `image_paths.py` to files on disk.
+`ImageIndex` holds the rules. `match_image_names` applies them to a data set's images, and `image_paths.py` to files
+on disk.
 """
 
 # os.path returns False for a name that no file could have, where pathlib raises.

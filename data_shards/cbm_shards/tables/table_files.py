@@ -96,7 +96,8 @@ class TextTable:
         if not near_misses:
             return table
         return table.with_warnings(
-            f"These columns are left out, though they would match if case and spaces were ignored: {short_list(near_misses)}."
+            "These columns are left out, though they would match if case and spaces were ignored: "
+            f"{short_list(near_misses)}."
         )
 
     def with_columns(self, columns: Mapping[str, pd.Series]) -> Self:

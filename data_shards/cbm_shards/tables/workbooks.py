@@ -154,5 +154,6 @@ def _refuse_uncalculated_formulas(path: Path, formulas: Any, cells_without_value
     cells = (cell.coordinate for row in _iter_rows(formulas) for cell in row if cell.data_type == "f")
     if found := [coordinate for coordinate in cells if coordinate in cells_without_value]:
         raise UserError(
-            f"{path} has formulas with no stored result, in {short_list(found, 3)}. Open it in a spreadsheet and save it."
+            f"{path} has formulas with no stored result, in {short_list(found, 3)}. "
+            "Open it in a spreadsheet and save it."
         )

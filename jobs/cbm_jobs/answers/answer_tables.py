@@ -217,7 +217,8 @@ def _concept_headers(table: TextTable, concepts: Sequence[Concept], problems: Pr
             problems.add(f"The columns {headers[name]!r} and {header!r} both name the concept {name}.")
     if not headers:
         problems.add(
-            f"No column is named after a concept, such as {short_list(exact, 3)}. It has {short_list(table.headers, 5)}."
+            f"No column is named after a concept, such as {short_list(exact, 3)}. "
+            f"It has {short_list(table.headers, 5)}."
         )
         for header in filter(lambda header: table.column(header).isin(list(exact)).any(), table.headers):
             problems.add(f"{header} holds the concepts' names. Pivot the table, so that each concept has a column.")
@@ -261,8 +262,8 @@ def _encode_column(column: pd.Series, concept: Concept, problems: Problems) -> p
         z_scores = (cells.parse_numbers(column, remedy, problems) - concept.mean) / concept.std
         if z_scores.count() >= FEWEST_ANSWERS_TO_CHECK_UNITS and z_scores.abs().median() > SUSPICIOUS_Z_SCORE:
             problems.add(
-                f"Most answers for {column.name} are over {SUSPICIOUS_Z_SCORE} standard deviations from the training mean of "
-                f"{concept.mean:.4g}. Give them in the units of the training data."
+                f"Most answers for {column.name} are over {SUSPICIOUS_Z_SCORE} standard deviations from the "
+                f"training mean of {concept.mean:.4g}. Give them in the units of the training data."
             )
         return z_scores
     if concept.kind == "binary":

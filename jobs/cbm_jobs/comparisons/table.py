@@ -41,8 +41,9 @@ def build_comparison(
         notes += _notes_on_differences(shown, split, baseline, comparisons=sum(map(bool, differences.values())))
     if unpaired := [group.label for group in shown if group.label in pairing.unpaired_by_image]:
         notes.append(
-            f"The runs of {short_list(unpaired, 4)} cannot be paired with the baseline's image by image, so their intervals "
-            "are the widest that the means allow. Pairing needs a scores.json of the same images in each run."
+            f"The runs of {short_list(unpaired, 4)} cannot be paired with the baseline's image by image, so their "
+            "intervals are the widest that the means allow. "
+            "Pairing needs a scores.json of the same images in each run."
         )
     return {"split": split, "baseline": baseline.label if baseline else None, "rows": rows, "notes": notes}
 

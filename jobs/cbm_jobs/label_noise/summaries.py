@@ -195,7 +195,7 @@ def warn_of_weak_judge(tables: AuditTables, emit: Emit) -> None:
         emit(Notice(text, warning=True))
     if names := doubted_classes(labels):
         text = (
-            f"In {len(names):,} of the classes, over three quarters of the labels are disputed: {short_list(names, 4)}. "
-            "They may be mistakes, or rare classes that the model cannot see. Look at some."
+            f"In {len(names):,} of the classes, over three quarters of the labels are disputed: "
+            f"{short_list(names, 4)}. They may be mistakes, or rare classes that the model cannot see. Look at some."
         )
         emit(Notice(text, warning=True))

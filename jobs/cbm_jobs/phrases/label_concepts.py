@@ -172,8 +172,8 @@ def _is_finished(run: RunFolder, settings: dict[str, Any], store: Location) -> b
         return False
     if changed := [key for key in settings if record.settings.get(key) != settings[key]]:
         raise UserError(
-            f"{run.path.parent} was made with other {short_list(changed)}, and runs may have been trained on it. Remove it, "
-            f"or choose another --out. The images' embeddings in {store} are used again."
+            f"{run.path.parent} was made with other {short_list(changed)}, and runs may have been trained on it. "
+            f"Remove it, or choose another --out. The images' embeddings in {store} are used again."
         )
     return True
 

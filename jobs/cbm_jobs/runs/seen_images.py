@@ -72,7 +72,7 @@ def training_images_before(run: RunFolder) -> SeenImages:
 def save_training_images(run: RunFolder, config: RunConfig, dataset: Dataset, inherited: SeenImages) -> None:
     """Store in a run's folder which images it trains on, and which rows it is scored on.
 
-    Old data sets have no signatures. Those would cost a pass over all images, so `training_images_of` makes them only when needed.
+    Old data sets have no signatures. Those would cost a pass over all images, so they are made only when needed.
 
     Args:
         run: A run that has begun.

@@ -35,7 +35,7 @@ def test_the_focal_example_is_short_and_follows_its_formula(data, batch):
 
 
 def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp_path, empty_registry):
-    load_plugin(plugin_files.loose(tmp_path))
+    load_plugin(plugin_files.write_plugin_file(tmp_path))
     metrics = cbm_jobs.train("own", data, tmp_path / "run", {**toy.SETTINGS, **plugin_files.SETTINGS}, quiet=True)
     assert metrics["test"]["misses"] == round(13 * (1 - metrics["test"]["accuracy"]))
     assert cbm_jobs.evaluate(tmp_path / "run", quiet=True) == pytest.approx(metrics["test"])
@@ -56,7 +56,7 @@ def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp
 def test_changed_source_is_another_stage_and_a_moved_file_is_not(data, tmp_path):
     def stages_after(source, name):
         (tmp_path / name).mkdir()
-        load_plugin(plugin_files.loose(tmp_path / name, source))
+        load_plugin(plugin_files.write_plugin_file(tmp_path / name, source))
         toy.train_here(toy.config("own", {"epochs": 1}), data, tmp_path / name, store=tmp_path / "store")
         return len(list(tmp_path.glob("store/own-*")))
 
@@ -109,7 +109,7 @@ def test_a_module_is_a_backbone_with_its_own_weights(data, tmp_path):
 
 @pytest.mark.full
 def test_an_augmentation_is_the_same_in_decoder_processes_which_have_no_copy_of_its_file(data, tmp_path):
-    load_plugin(path := plugin_files.loose(tmp_path))
+    load_plugin(path := plugin_files.write_plugin_file(tmp_path))
     path.unlink()
 
     def pixels(augment="noise:30", epoch=0, **options):
@@ -150,7 +150,7 @@ def test_a_broken_installed_plugin_fails_only_the_runs_that_need_it(tmp_path, mo
 def test_mistakes_are_named(tmp_path, source, message):
     load_plugin(plugin_files.FOCAL)
     with pytest.raises(UserError, match=message):
-        load_plugin(plugin_files.loose(tmp_path, source))
+        load_plugin(plugin_files.write_plugin_file(tmp_path, source))
 
 
 def test_a_remote_command_takes_the_file_along():
@@ -168,7 +168,7 @@ def load_manuals_concept_method(folder, right="", wrong=""):
     page = (Path(__file__).parents[3] / "docs/guides/plugins.md").read_text()
     (source,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "SoftBottleneck" in block]
     assert right in source
-    load_plugin(plugin_files.loose(folder, source.replace(right, wrong)))
+    load_plugin(plugin_files.write_plugin_file(folder, source.replace(right, wrong)))
 
 
 def test_the_manuals_concept_method_takes_corrections(data, tmp_path):

@@ -178,7 +178,7 @@ def test_an_annotators_repeated_rows_count_once(read, privileged):
     columns = {"image": sorted(NAMES[:10] * 6), "label": list("aabbbb"), "annotator": ["ada", "bo", *["cy"] * 4]}
     source = read(columns | {"time": list(range(COUNT))}, privileged=privileged, val_fraction=0, test_fraction=0)
     assert source.rows["label"].tolist() == list("aab") * 10
-    assert any("one voice for an image: 30, such as row 5" in remark for remark in source.remarks)
+    assert any("one vote for an image: 30, such as row 5" in remark for remark in source.remarks)
 
 
 def test_rows_without_a_name_are_different_peoples(read):

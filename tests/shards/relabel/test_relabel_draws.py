@@ -54,7 +54,7 @@ def test_a_draw_depends_on_no_other_image_and_on_no_order():
 
 
 def test_a_sweep_stands_for_its_winner_and_an_mlflow_address_for_its_run(tmp_path, monkeypatch):
-    (tmp_path / "sweep.json").write_text('{"winner": "best"}')
+    (tmp_path / "sweep.json").write_text('{"format_version": 2, "winner": "best"}')
     assert model_sources([str(tmp_path)], False) == [ModelSource(tmp_path.name, tmp_path / "trials/best")]
     monkeypatch.setattr(annotator_models, "find_run", lambda address: tmp_path)
     assert model_sources(["models:/birds/1"], False) == [ModelSource("models:/birds/1", tmp_path)]
