@@ -19,7 +19,8 @@ from cbm_core.models.precision import cpu_has_bf16
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
-from cbm_distributed.worker.training import torch_settings, train_run
+from cbm_distributed.worker.torch_settings import torch_settings
+from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
 

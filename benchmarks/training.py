@@ -37,7 +37,7 @@ from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.training.checkpoints import Checkpoints
 from cbm_core.training.loop import Loop, TrainingData
 from cbm_distributed.worker.stage_data import open_loader
-from cbm_distributed.worker.training import torch_settings
+from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_shards.format.dataset import Dataset
 
 DEFAULTS = {"augment": "crop-flip", "backbone.name": "resnet50", "backbone.pretrained": False, "optimizer.name": "sgd"}

@@ -131,7 +131,7 @@ class BackboneConfig(Record):
     )
 
     @property
-    def has_tower(self) -> bool:
+    def has_auxiliary_head(self) -> bool:
         """Whether an auxiliary tower is trained, in a network that has one."""
         return self.auxiliary_weight > 0 and not self.frozen
 

@@ -31,7 +31,7 @@ class Sigmoids(cbm.Correctable):
         return predicted if truth is None else torch.where(truth.isnan(), predicted, truth)
 
 
-@cbm.register_method("own")
+@cbm.register_method("lab")
 class LabMethod(cbm.Method):
     Config = LabConfig
     needs_concepts = True
@@ -48,7 +48,7 @@ class LabMethod(cbm.Method):
         return {"label": cbm.Loss(cbm.label_loss(self.label, label, batch)), "concept": concept}
 
 
-@cbm.register_backbone("own-net", mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25))
+@cbm.register_backbone("lab-net", mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25))
 def lab_net():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
@@ -62,7 +62,7 @@ def noise(image, rng, strength=5):
 def misses(prediction, truth):
     return (prediction.label.argmax(1) != truth.label).sum()
 """
-SETTINGS = {"backbone.name": "own-net", "augment": "crop-noise:8", "select": "misses", "optimizer.lr": 0.02}
+SETTINGS = {"backbone.name": "lab-net", "augment": "crop-noise:8", "select": "misses", "optimizer.lr": 0.02}
 PROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -73,13 +73,13 @@ name = "lab-methods"
 version = "1"
 
 [project.entry-points."cbm_tram.plugins"]
-lab = "lab_methods.own"
+lab = "lab_methods.lab"
 """
 
 
 def write_plugin_file(folder, source=ALL_KINDS):
     """Write `source` to a plug-in file in `folder`, and return its path."""
-    (path := folder / "own.py").write_text(source)
+    (path := folder / "lab.py").write_text(source)
     return path
 
 

@@ -83,7 +83,7 @@ class _Outcomes(NamedTuple):
 
 
 class ThroughClasses(Evidence):
-    """Evidence that is added straight to the class logits. The sum is those logits."""
+    """Evidence that is added straight to the class logits. So the running sum holds the class logits themselves."""
 
     def __init__(self, model: AnswerModel, schema: Schema) -> None:
         super().__init__(schema)

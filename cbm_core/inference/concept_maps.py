@@ -36,7 +36,7 @@ class ConceptMaps:
         """Find the layer to map.
 
         Args:
-            predictor: A model that predicts concepts. Its heads must be on the CPU.
+            predictor: A model that predicts concepts. Its heads must be on the CPU. Its parameters are frozen.
             schema: Its label and concepts.
             image_size: The side of the images that it takes.
 

@@ -1,6 +1,7 @@
 """The one way to predict. A loaded model, `cbm predict`, `cbm serve` and the MLflow model all call `InferenceEngine`.
 
-They differ only in where their images and answers come from, so they give the same results.
+So they give the same probabilities for the same query. An engine with an answer model also names the next question.
+The server and the MLflow model have one if the run does. The others have one only when they take answers as evidence.
 """
 
 import copy
@@ -18,7 +19,7 @@ from cbm_core.answers.concept_values import decode_values, encode_values, values
 from cbm_core.answers.evidence import UseName, create_evidence
 from cbm_core.config import Precision
 from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
-from cbm_core.inference.forward import NetworkOutput, apply_answers, run_network
+from cbm_core.inference.forward import NetworkOutput, apply_concept_values, run_network
 from cbm_core.inference.results import ImageResult, LabelAndConcepts
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
@@ -56,7 +57,7 @@ class Query(NamedTuple):
     """What a caller says about one image, and wants to know about it."""
 
     answers: ConceptAnswers  # one row
-    is_asked: Tensor  # (1, k) true where there is a value, or the answer "can't tell"
+    is_asked: Tensor  # (1, concepts) true where there is a value, or the answer "can't tell"
     use: UseName | None  # how the values count. None means that there are none, and the caller has chosen no use
     explain: bool = False
 
@@ -116,7 +117,8 @@ class InferenceEngine:
             query: The values of concepts, and how they count.
             list_answers: Whether the result has the key `answers` even if the values are not evidence.
         """
-        answer_model = self._answer_model_for(query)
+        answer_model = self._answer_model_for(query)  # weighs the answers
+        # Chooses the next question, also where the query has no use.
         evidence = None if query.use == "override" else self.evidence
         result = cast(ImageResult, self._label_and_concepts(output, query.answers, answer_model))
         if self._model_labelled and ("concepts" in result or evidence):
@@ -148,7 +150,7 @@ class InferenceEngine:
         self, output: NetworkOutput, answers: ConceptAnswers, answer_model: AnswerModel | None
     ) -> LabelAndConcepts:
         """Apply the answers to one image's output, and give names to the classes and the concepts."""
-        label, units = apply_answers(self.predictor, self._layout, output, answers, answer_model)
+        label, units = apply_concept_values(self.predictor, self._layout, output, answers, answer_model)
         prediction: LabelAndConcepts = {}
         if label is not None and self.schema.label.is_real:
             prediction["label"] = label.item()

@@ -64,7 +64,7 @@ def run_network(predictor: Predictor, pixels: Tensor, heads_on_cpu: bool = False
     return NetworkOutput(predictor.label(state), state.logits, state.embeddings)
 
 
-def apply_answers(
+def apply_concept_values(
     predictor: Predictor,
     layout: ConceptLayout | None,
     output: NetworkOutput,

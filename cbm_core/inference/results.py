@@ -17,9 +17,9 @@ class ImageResult(LabelAndConcepts, total=False):
 
     model_labelled: list[str]  # The concepts that were learnt from a model's labels, if there are any.
     uncorrected: LabelAndConcepts  # With any answer or correction: the prediction without them.
-    answers: dict[str, Any]  # With evidence or a table of answers: the answers that were used, by concept.
-    ask_next: str | None  # With evidence: the most informative group not yet asked about, or None if none is left.
-    sure_enough: bool  # With evidence: whether the label is sure enough to stop asking.
+    answers: dict[str, Any]  # With evidence, a table of answers or a server: the answers used, by concept.
+    ask_next: str | None  # With evidence or from a server: the most informative group left to ask about, if any.
+    sure_enough: bool  # With evidence or from a server: whether the label is sure enough to stop asking.
     # With an explanation: how far each concept moves the score, the largest first. The score is the predicted class's
     # logit minus the mean logit of all classes, or the real label.
     contributions: dict[str, float]

@@ -21,7 +21,9 @@ class Term(NamedTuple):
     @property
     def size(self) -> float:
         """How far the concept can move the score: the range of its categories' points, or else their absolute sum."""
-        return max(self.points.values()) - min(self.points.values()) or abs(sum(self.points.values()))
+        points = list(self.points.values())
+        spread = max(points) - min(points)
+        return spread if spread > 0 else abs(sum(points))
 
 
 class Rule(NamedTuple):

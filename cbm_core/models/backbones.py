@@ -69,7 +69,7 @@ def create_backbone(
     elif name.startswith(HUB_PREFIX):
         backbone = _from_timm_hub(name, download_weights, image_size, architecture)
     else:
-        backbone = _from_library(name, pretrained, download_weights, image_size, config.has_tower)
+        backbone = _from_library(name, pretrained, download_weights, image_size, config.has_auxiliary_head)
     if weights is not None:
         backbone.network.load_state_dict(weights)
     return backbone
@@ -195,15 +195,15 @@ def _from_timm(name: str, pretrained: bool, image_size: int, auxiliary: bool) ->
         tags = timm.list_pretrained(f"{name}_*") or timm.list_pretrained(f"{name.partition('.')[0]}.*")
         raise UserError(f"timm has no weights named {name!r}. {suggest(name, tags)}") from None
     options: dict[str, Any] = {"img_size": image_size} if card and card.fixed_input_size else {}
-    if has_tower := auxiliary and name.partition(".")[0] == "inception_v3":
+    if has_auxiliary_head := auxiliary and name.partition(".")[0] == "inception_v3":
         options["aux_logits"] = True
     with _explain_failure(name, pretrained), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # the tower's classifier has no classes
         network = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     statistics = timm.data.resolve_model_data_config(network)  # type: ignore[attr-defined, no-untyped-call]
-    if has_tower:
+    if has_auxiliary_head:
         network.set_submodule("AuxLogits.fc", nn.Identity())
-    return Backbone(network, statistics["mean"], statistics["std"], INCEPTION_TOWER_WIDTH if has_tower else 0)
+    return Backbone(network, statistics["mean"], statistics["std"], INCEPTION_TOWER_WIDTH if has_auxiliary_head else 0)
 
 
 def _from_torchvision(name: str, pretrained: bool, download_weights: bool, image_size: int) -> Backbone:
@@ -245,5 +245,6 @@ def _explain_failure(name: str, is_download: bool) -> Iterator[None]:
             raise UserError(f"Could not build the backbone {name}: {error}") from None
         raise UserError(
             f"Could not load pretrained weights for {name}: {error}\n"
-            "Check the network, or set backbone.pretrained=false to start from random weights."
+            "Check the network. Without one, copy ~/.cache/huggingface from a machine that has used this backbone, "
+            "and set HF_HUB_OFFLINE=1. backbone.pretrained=false starts from random weights."
         ) from None

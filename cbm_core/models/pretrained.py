@@ -43,5 +43,5 @@ def load_stored_pretrained_weights(config: RunConfig, store: Location) -> tuple[
 
 def _weights_path(config: RunConfig, store: Location) -> Location:
     version = TRANSFORMERS_VERSION if config.backbone.name.startswith(TRANSFORMERS_PREFIX) else FORMAT_VERSION
-    key = json_digest([version, config.backbone.name, config.image_size, config.backbone.has_tower])
+    key = json_digest([version, config.backbone.name, config.image_size, config.backbone.has_auxiliary_head])
     return store / "pretrained" / f"{key}.safetensors"

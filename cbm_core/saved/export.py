@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
-from cbm_core.inference.forward import apply_answers, run_network
+from cbm_core.inference.forward import apply_concept_values, run_network
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.saved.model import SavedModel
@@ -78,7 +78,7 @@ class PortableModel(nn.Module):
             codes = (corrections - self.unit_mean[first_unit]) / self.unit_std[first_unit]
         layout = self.layout if self.concepts else None
         network_output = run_network(self.predictor, image)
-        label, units = apply_answers(self.predictor, layout, network_output, ConceptAnswers(codes), self.answers)
+        label, units = apply_concept_values(self.predictor, layout, network_output, ConceptAnswers(codes), self.answers)
         outputs = []
         if label is not None:
             outputs.append(label if self.is_real else label.softmax(1))

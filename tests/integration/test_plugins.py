@@ -31,20 +31,20 @@ def cbm(request, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    run.origin = "own.py" if is_loose else "lab_methods.own"
+    run.origin = "lab.py" if is_loose else "lab_methods.lab"
     return run
 
 
 def test_through_train_sweep_submit_predict_and_export(cbm, data, two_nodes, remote_data, out, tmp_path):
     """The plug-in reaches Ray Tune's trials on this machine, and Ray Train's workers on the cluster."""
-    grid = ["recipe=own", "grid.method.concept_weight=[0.1,1]", "metric=misses"]
+    grid = ["recipe=lab", "grid.method.concept_weight=[0.1,1]", "metric=misses"]
     sweep = ["sweep", "concept-weight", "--data", data, "--out", "sweep", "--parallel", 2, "--json"]
     swept = json.loads(cbm(*sweep, *ONE_CPU, *grid, *SETTINGS))
     assert [trial["status"] for trial in swept["trials"]] == ["finished"] * 2
-    assert swept["selection"] == {"own": ["misses"]}
+    assert swept["selection"] == {"lab": ["misses"]}
     trial = tmp_path / "sweep/trials" / swept["trials"][1]["name"]
 
-    train = ["train", "own", "--data", remote_data, "--out", out, "--workers", 2]
+    train = ["train", "lab", "--data", remote_data, "--out", out, "--workers", 2]
     cbm("submit", "--address", two_nodes.address, "--", *train, *ONE_CPU, *SETTINGS)
     torch.testing.assert_close(load_tensors(out / "model.safetensors"), toy.weights(trial), atol=1e-5, rtol=1e-4)
 

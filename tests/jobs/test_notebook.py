@@ -13,11 +13,11 @@ NOTEBOOK = Path(__file__).parents[2] / "examples/correcting_a_prediction.ipynb"
 ON_WORKERS = """
 settings = {"backbone.name": "given", "augment": "noise", "image_size": 32, "epochs": 1, "select": "misses"}
 settings |= {"optimizer.name": "sgd"}
-cbm.register_backbone("given", own_net())
-two = cbm_jobs.train("own", "data", "two", settings, workers=2, cpus_per_worker=1, gpus_per_worker=0)
-one = cbm_jobs.train("own", "data", "one", settings, gpus_per_worker=0)
+cbm.register_backbone("given", lab_net())
+two = cbm_jobs.train("lab", "data", "two", settings, workers=2, cpus_per_worker=1, gpus_per_worker=0)
+one = cbm_jobs.train("lab", "data", "one", settings, gpus_per_worker=0)
 assert abs(two["test"]["nll"] - one["test"]["nll"]) < 1e-4, (two, one)
-assert len({path.name for path in Path().glob("*/stages/own-*")}) == 1
+assert len({path.name for path in Path().glob("*/stages/lab-*")}) == 1
 assert len(cbm_core.load_model("two")(frame["path"][:3]).labels) == 3
 """
 

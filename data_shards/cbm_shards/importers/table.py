@@ -110,7 +110,11 @@ def source_from_table(
 def _build_source(
     table: TextTable, options: TableOptions, problems: Problems, find_images: Callable[[], ImageFiles]
 ) -> Source:
-    """Do the work of `source_from_table`, once `options` names the split and group columns."""
+    """Find a table's images, parse its labels, concepts and privileged columns, and assign its splits.
+
+    `options` must already name the split and group columns.
+    `problems` collects all mistakes, which are raised together.
+    """
     image_tables = [ImageConceptTable(given, options) for given in options.image_concepts]
     class_tables = [] if options.class_concepts is None else [ClassConceptTable(options.class_concepts, options)]
     concept_tables = [*image_tables, *class_tables]

@@ -137,7 +137,7 @@ class TableFile:
     source: PathLike | pd.DataFrame  # a local file, a file in a bucket, or a DataFrame
     sheet: str | None = None  # of a workbook; by default the one that has the wanted columns
     encoding: str | None = None  # by default it is detected
-    decimal: str | None = None  # "." or ","; pass it to `with_points` once the numeric columns are known
+    decimal: str | None = None  # "." or ","; pass it to `with_decimal_points` once the numeric columns are known
 
     @property
     def name(self) -> str:

@@ -69,7 +69,7 @@ class LocalLauncher:
             return run_here(self.resources, stop_request, job, emit)
 
     def run_tasks(self, queue: TaskQueue, parallel: int | None, emit: Emit) -> None:
-        """Run the tasks of `queue` one after another."""
+        """Run the tasks of `queue` one after another, whatever `parallel` is. A task's exception becomes its result."""
         while task := queue.take():
             queue.watcher.started(task.name)
             try:

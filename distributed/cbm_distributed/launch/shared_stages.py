@@ -12,7 +12,7 @@ from cbm_distributed.launch.tasks import Launch, Task
 from cbm_distributed.worker.judges import fold_config, folds_to_train
 from cbm_distributed.worker.stage_plan import FEATURES, PlannedFeatures, PlannedStage, in_build_order, plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
-from cbm_distributed.worker.training import torch_settings
+from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_shards.format.dataset import Dataset
 
 

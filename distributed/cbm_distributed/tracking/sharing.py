@@ -58,6 +58,7 @@ class Sharing:
     @classmethod
     def for_run(cls, record: RunRecord) -> Self:
         """Return the rules for the run of this `record`, under the user's setting of CBM_MLFLOW_SHARE."""
+        # An experiment that trains runs has its name in `job`, and a simulation has it in `experiment`.
         job = str(record.settings.get("job"))
         study = job.removeprefix("reproduce ") if job.startswith("reproduce ") else None
         return cls(share_setting() == "all", record.settings.get("experiment", study))

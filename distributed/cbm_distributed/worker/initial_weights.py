@@ -82,9 +82,8 @@ class SourceRun:
         for path in RunFolder(self.folder).store().glob(f"{config.method.name}-*/stage.json"):
             if _without_plugins(read_json(path)["inputs"]["config"]) == _without_plugins(config.stage_inputs()):
                 stored = load_tensors(path.parent / "weights.safetensors")  # a shared store may hold other data's
-                if all(
-                    tensor.equal(stored.get(f"predictor.{name}", tensor + 1)) for name, tensor in self.weights.items()
-                ):
+                expected = {f"predictor.{name}": tensor for name, tensor in self.weights.items()}
+                if all(name in stored and tensor.equal(stored[name]) for name, tensor in expected.items()):
                     return stored
         return {}
 

@@ -14,7 +14,7 @@ from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import to_location
 from cbm_distributed.launch.resources import resolve_resources
-from cbm_distributed.worker.training import evaluate_run
+from cbm_distributed.worker.evaluation import evaluate_run
 from cbm_jobs.analyses.analysis import Analysis, store_analyses
 from cbm_jobs.analyses.confusion_plots import draw_confusions
 from cbm_jobs.analyses.results import EvaluationResult

@@ -21,10 +21,11 @@ from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
+from cbm_distributed.worker.evaluation import opened_model
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.judges import predict_samples
 from cbm_distributed.worker.stage_data import encode_samples, open_loader
-from cbm_distributed.worker.training import opened_model, torch_threads
+from cbm_distributed.worker.torch_settings import torch_threads
 from cbm_jobs.analyses.results import LayerProbe
 from cbm_shards.format.concept_coverage import describe_low_coverage
 from cbm_shards.format.dataset import Dataset

@@ -20,8 +20,9 @@ from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
+from cbm_distributed.worker.evaluation import opened_model
 from cbm_distributed.worker.final_model import assumed_answer_model_for
-from cbm_distributed.worker.training import opened_model, torch_threads
+from cbm_distributed.worker.torch_settings import torch_threads
 from cbm_jobs.analyses.worker import encode_split
 from cbm_jobs.answers.answer_tables import AnswerTable
 from cbm_shards.format.dataset import Dataset

@@ -12,7 +12,7 @@ import typer
 
 from cbm_core.errors import UserError
 from cbm_jobs.common.commands import PACKAGE_FOLDER, Command
-from cbm_jobs.common.parameter_types import Shown
+from cbm_jobs.common.parameter_types import ASSIGNMENT, Shown
 from cbm_jobs.common.repeated_options import refuse_repeated_settings
 from cbm_jobs.common.signatures import Parameter, read_parameters
 
@@ -54,7 +54,7 @@ class CommandLine:
         parameter = self.parameters[name]
         if self.flag(name):
             return parameter.shown.metavar or METAVARS.get(parameter.value_type)
-        word = parameter.shown.metavar if "=" in (parameter.shown.metavar or "") else name.upper()
+        word = parameter.shown.metavar if parameter.shown == ASSIGNMENT else name.upper()
         return f"{word}..." if parameter.is_repeatable else word
 
     def help(self, name: str) -> str:
@@ -77,7 +77,7 @@ class CommandLine:
                 words.append(self.spelling(name))
             elif self.flag(name) is None:
                 words.append(f"[{self.spelling(name)}]")
-        if self.command.arguments == ["command"]:  # another command follows, with options of its own
+        if self.command.wraps_a_command:
             return " ".join([words[0], *words[2:], "[OPTIONS] --", words[1]])
         return " ".join([*words, "[OPTIONS]"])
 
@@ -105,7 +105,7 @@ class CommandLine:
         ]
         for name, parameter in self.parameters.items():
             text = self.help(name)
-            if parameter.default is not None and parameter.value_type is not bool and "default" not in text:
+            if parameter.default is not None and parameter.value_type is not bool and "By default" not in text:
                 text += f" By default {parameter.default}."
             start = f"  {self.spelling(name)}  ".ljust(HELP_COLUMN)
             if len(start) > HELP_COLUMN:
@@ -195,6 +195,8 @@ def _function_parameters(command: Command) -> list[Parameter]:
     if command.function is None:
         return []
     exports = (PACKAGE_FOLDER / "__init__.pyi").read_text()
-    (module,) = re.findall(rf"^from \.(\S+) import {command.function} as", exports, re.MULTILINE)
-    parameters = read_parameters(f"cbm_jobs.{module}", command.function)
+    export = re.search(rf"^from \.(\S+) import {command.function} as", exports, re.MULTILINE)
+    if export is None:
+        raise LookupError(f"cbm_jobs/__init__.pyi must export {command.function}, for `cbm {command.name}`.")
+    parameters = read_parameters(f"cbm_jobs.{export[1]}", command.function)
     return [parameter for parameter in parameters if parameter.name not in ("quiet", *command.python_only)]

@@ -52,6 +52,7 @@ class Command:
     flags: Mapping[str, str]
     python_only: Sequence[str]
     takes_plugins: bool
+    wraps_a_command: bool
 
     @property
     def description(self) -> str:
@@ -76,6 +77,7 @@ def command(
     flags: Mapping[str, str] | None = None,
     python_only: Sequence[str] = (),
     takes_plugins: bool = False,
+    wraps_a_command: bool = False,
 ) -> Callable[[Handler], Handler]:
     """Declare the decorated function as the handler of a command.
 
@@ -90,13 +92,16 @@ def command(
         flags: The flags that are not spelt like their parameters, by parameter.
         python_only: The parameters that get no option. `quiet` never gets one.
         takes_plugins: Whether the command has the option `--plugin`.
+        wraps_a_command: Whether its argument is another command line, which follows `--`.
 
     Returns:
         The decorator.
     """
 
     def declare(handler: Handler) -> Handler:
-        _declared[name] = Command(name, handler, function, example, arguments, flags or {}, python_only, takes_plugins)
+        _declared[name] = Command(
+            name, handler, function, example, arguments, flags or {}, python_only, takes_plugins, wraps_a_command
+        )
         return handler
 
     return declare

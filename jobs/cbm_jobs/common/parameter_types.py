@@ -15,7 +15,7 @@ else:
 
 @dataclass(frozen=True)
 class Shown:
-    """How a parameter appears on the command line."""
+    """How a parameter appears on the command line, and which values it accepts there."""
 
     metavar: str | None = None  # stands for the value in the help
     path: Literal["read", "written"] | None = None  # `cbm submit` checks that the cluster can reach such a path
@@ -45,4 +45,5 @@ AnswerUse = Literal["evidence", "override"]
 
 # These exist only on the command line.
 AsJson = Annotated[bool, Shown(flag="--json", help="Print the result as one JSON document.")]
-ConfigAssignment = Annotated[str, Shown("KEY=VALUE")]
+ASSIGNMENT = Shown("KEY=VALUE")
+ConfigAssignment = Annotated[str, ASSIGNMENT]

@@ -132,7 +132,7 @@ def compute_audit_tables(
         if judged.predicted_label is not None:
             labels.append(builder.label_table(judged))
         if judged.concept_scores is not None:
-            concepts.extend(builder.concept_tables(judged))
+            concepts.extend(builder.scored_concept_rows(judged))
     return AuditTables(_join_most_suspect_first(labels), _join_most_suspect_first(concepts), judge, folds)
 
 
@@ -219,8 +219,8 @@ class _TableBuilder:
         rows = self._rows_with_scores(None, given, judged.label_scores, 0)
         return rows.assign(label=given, agrees=given.cat.codes == predicted)
 
-    def concept_tables(self, judged: JudgedSplit) -> list[pd.DataFrame]:
-        """Return a table for each concept, with a row for each known value."""
+    def scored_concept_rows(self, judged: JudgedSplit) -> list[pd.DataFrame]:
+        """Return a table for each concept: the annotations that give it a value, with their scores."""
         assert judged.concept_scores is not None
         assert judged.concept_agrees is not None
         tables = []

@@ -17,10 +17,11 @@ from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel, read_card
 from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import Location
+from cbm_distributed.worker.evaluation import opened_model
 from cbm_distributed.worker.judges import fold_config, predict_out_of_fold, predict_samples
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_runner import StageRunner
-from cbm_distributed.worker.training import opened_model, torch_settings
+from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_shards.format.annotators import split_annotators
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold

@@ -55,7 +55,7 @@ def read_phrases(source: Phrases, sheet: str | None, encoding: str | None, emit:
         if Path(name).suffix.lower() in TEXT_SUFFIXES:
             given = _read_text_file(name, encoding, emit)
         else:
-            given = _read_table(TableFile(name, sheet, encoding), emit)
+            given = _read_phrase_table(TableFile(name, sheet, encoding), emit)
     else:
         given = [Phrase(text, text) for text in source]  # type: ignore[union-attr]
 
@@ -78,8 +78,11 @@ def _read_text_file(name: str, encoding: str | None, emit: Emit) -> list[Phrase]
     return [Phrase(line, line) for line in text.splitlines() if not line.startswith("# ")]
 
 
-def _read_table(file: TableFile, emit: Emit) -> list[Phrase]:
-    """Read the column `phrase`, and the concepts' names from the column `concept` if there is one."""
+def _read_phrase_table(file: TableFile, emit: Emit) -> list[Phrase]:
+    """Return a phrase for each row of `file`, named by its column `concept` or else by its own text.
+
+    Raises if a row has a name and no phrase. `emit` gets the warnings of the table's reader.
+    """
     table = file.read(["phrase"]).with_headers_matching(["phrase", "concept"])
     if "phrase" not in table.headers:
         raise UserError(f"{file.name} has no column `phrase`. Add one, or put a phrase on each line of a .txt file.")

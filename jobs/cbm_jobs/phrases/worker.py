@@ -10,7 +10,7 @@ from cbm_core.ranks import Worker
 from cbm_core.saved.model import create_method, move_to_device
 from cbm_core.storage.files import Location, local_copy
 from cbm_distributed.worker.features import FeatureStage
-from cbm_distributed.worker.training import torch_settings
+from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
 from cbm_shards.hashed_rng import Indices

@@ -13,7 +13,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.judges import fold_config, judge_for
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageNotStored, StageRunner
-from cbm_distributed.worker.training import torch_settings
+from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_jobs.analyses.run_data import make_launch, open_feature_store
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import JUDGE_DESCRIPTIONS, confusions_text, describe_noise, least_reliable_first

@@ -21,7 +21,7 @@ from cbm_core.storage.overwriting import check_replaceable, has_mark
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.training import evaluate_run
+from cbm_distributed.worker.evaluation import evaluate_run
 from cbm_jobs.analyses.analysis import upload_analyses
 from cbm_jobs.analyses.run_data import (
     make_launch,

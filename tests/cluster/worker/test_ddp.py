@@ -11,7 +11,8 @@ from cbm_core import Diverged
 from cbm_core.events import Notice
 from cbm_core.plugins.registry import method_names
 from cbm_core.saved.model import create_method
-from cbm_distributed.worker.training import evaluate_run, train_run
+from cbm_distributed.worker.evaluation import evaluate_run
+from cbm_distributed.worker.training import train_run
 from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
 

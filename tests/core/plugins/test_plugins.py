@@ -36,7 +36,7 @@ def test_the_focal_example_is_short_and_follows_its_formula(data, batch):
 
 def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp_path, empty_registry):
     load_plugin(plugin_files.write_plugin_file(tmp_path))
-    metrics = cbm_jobs.train("own", data, tmp_path / "run", {**toy.SETTINGS, **plugin_files.SETTINGS}, quiet=True)
+    metrics = cbm_jobs.train("lab", data, tmp_path / "run", {**toy.SETTINGS, **plugin_files.SETTINGS}, quiet=True)
     assert metrics["test"]["misses"] == round(13 * (1 - metrics["test"]["accuracy"]))
     assert cbm_jobs.evaluate(tmp_path / "run", quiet=True) == pytest.approx(metrics["test"])
     points = [json.loads(line)["values"] for line in (tmp_path / "run/history.jsonl").read_text().splitlines()]
@@ -46,7 +46,7 @@ def test_all_four_kinds_train_and_the_model_says_which_plugin_it_needs(data, tmp
     assert set(result["contributions"]) == {"is_red", "tone", "level"}
 
     empty_registry.clear()
-    with pytest.raises(UserError, match=r"needs the plug-in that defines the method own\. Pass --plugin own\.py"):
+    with pytest.raises(UserError, match=r"needs the plug-in that defines the method lab\. Pass --plugin lab\.py"):
         load_model(tmp_path / "run")
     assert not empty_registry
     (row,) = cbm_jobs.compare(tmp_path / "run", quiet=True)["rows"]
@@ -57,13 +57,13 @@ def test_changed_source_is_another_stage_and_a_moved_file_is_not(data, tmp_path)
     def stages_after(source, name):
         (tmp_path / name).mkdir()
         load_plugin(plugin_files.write_plugin_file(tmp_path / name, source))
-        toy.train_here(toy.config("own", {"epochs": 1}), data, tmp_path / name, store=tmp_path / "store")
-        return len(list(tmp_path.glob("store/own-*")))
+        toy.train_here(toy.config("lab", {"epochs": 1}), data, tmp_path / name, store=tmp_path / "store")
+        return len(list(tmp_path.glob("store/lab-*")))
 
     assert stages_after(plugin_files.ALL_KINDS, "first") == 1
     assert stages_after(plugin_files.ALL_KINDS.replace("\n", "\r\n"), "on windows") == 1
     assert stages_after(plugin_files.ALL_KINDS.replace('"none")', '"whole")'), "edited") == 2
-    with pytest.warns(UserWarning, match="The code of the method own has changed"):
+    with pytest.warns(UserWarning, match="The code of the method lab has changed"):
         load_model(tmp_path / "first")
 
 
@@ -138,12 +138,12 @@ def test_a_broken_installed_plugin_fails_only_the_runs_that_need_it(tmp_path, mo
     ("source", "message"),
     [
         ("def f(:", "SyntaxError"),
-        ("\n1 / 0", r"ZeroDivisionError: division by zero \(.*own.py, line 2\)"),
+        ("\n1 / 0", r"ZeroDivisionError: division by zero \(.*lab.py, line 2\)"),
         ("import cbm_core\ncbm_core.register_method('joint')", "There is a built-in method named 'joint'"),
         ("import cbm_core\n@cbm_core.register_metric\ndef f(): ...", "Give the metric a name"),
         ("import cbm_core\ncbm_core.register_augmentation('cut-out')", "lower-case letters, digits and _"),
         ("import cbm_core\ncbm_core.register_method('f')(len)", "must be a subclass of cbm_core.Method"),
-        (plugin_files.FOCAL.read_text(), "focal.py and own.py both register the method 'focal'"),
+        (plugin_files.FOCAL.read_text(), "focal.py and lab.py both register the method 'focal'"),
     ],
     ids=range(7),
 )

@@ -24,8 +24,9 @@ from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.schema import Label
+from cbm_distributed.worker.evaluation import evaluate_run
 from cbm_distributed.worker.stage_data import open_loader
-from cbm_distributed.worker.training import evaluate_run, train_run
+from cbm_distributed.worker.training import train_run
 from cbm_jobs.analyses.worker import fit_layer_probes
 from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_jobs.cluster import hardware_checks as hardware

@@ -15,6 +15,7 @@ import cbm_shards
 from cbm_jobs.common.command_line import CommandLine
 from cbm_jobs.common.commands import COMMANDS_BY_TASK, all_commands, find_command
 
+NAMES_OR_PATHS = ("recipe", "grid", "model", "models", "classes")
 COMMANDS = all_commands()
 PUBLIC_FUNCTIONS = {
     name: getattr(package, name)
@@ -66,6 +67,10 @@ def test_what_is_read_from_the_source_agrees_with_the_imported_function(name):
         default, annotation = real[parameter.name].default, real[parameter.name].annotation
         assert parameter.is_required == (default is inspect.Parameter.empty)
         assert parameter.default in (None, default)
+        if "PathLike" in str(annotation) and parameter.name not in NAMES_OR_PATHS:
+            assert parameter.shown.path, f"`cbm submit` cannot tell that {parameter.name} is a path"
+        if parameter.default is None and type(default) in (int, float):  # a named constant, which the help must state
+            assert f"{default:g}" in parameter.help
         for member in (annotation, *get_args(annotation)[:1]):
             if member in (bool, int, float) or get_origin(member) is Literal:
                 assert parameter.value_type == member, parameter.name

@@ -287,5 +287,5 @@ def test_what_a_class_table_leaves_open_is_named(read):
     table = pd.DataFrame({"class": ["cat", "lynx", "emu"], "Latin name": ["F", "L", "D"], "fur": [1, 1, 0]})
     source = read({"label": ["cat", "lynx", "dog", "emu"]}, class_concepts=table)
     assert values(source, "fur", 4) == [1, 1, None, 0]
-    for text in ("no row for these classes: dog", "same: cat and lynx", "names them: Latin name"):
+    for text in ("no row for these classes: dog", "equal: cat and lynx", "names them: Latin name"):
         assert text in " ".join(source.notes)

@@ -1,0 +1,70 @@
+"""Opens a finished run on each rank, and scores it on a split."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from cbm_core.evaluation.metrics import (
+    Evaluation,
+    evaluate_predictor,
+)
+from cbm_core.plugins.registry import find_plugin
+from cbm_core.ranks import Ranks, Worker
+from cbm_core.saved.model import SavedModel, load_model, move_to_device, with_inference_precision
+from cbm_core.schema import Schema
+from cbm_core.storage.files import Location
+from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.stage_data import open_loader
+from cbm_distributed.worker.torch_settings import torch_settings
+from cbm_shards.format.dataset import Dataset
+
+
+def evaluate_run(
+    run: Location,
+    data: Location,
+    schema: Schema,
+    split: str,
+    worker: Worker,
+    store: Location | None = None,
+    per_class: bool = False,
+) -> Evaluation:
+    """Score a finished run on one split. Every rank must call this.
+
+    Args:
+        run: The run's folder.
+        data: The folder of the packed data.
+        schema: The classes and concepts as which the data is read.
+        split: The split to score. Images of classes that the model does not know are left out.
+        worker: This rank.
+        store: If given, the backbone's output is stored in this folder of stages, where other analyses reuse it.
+        per_class: Whether to add the scores of each class.
+
+    Returns:
+        The metrics and their details.
+    """
+    with opened_model(run, worker) as model:
+        dataset = Dataset(data, schema)
+        samples = dataset.samples(split)
+        if store:
+            stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
+            samples = replace(samples, features=stage.features())
+        if not (is_known := samples.annotations.has_known_labels()).all():  # `cbm evaluate --shared` reports them
+            samples = samples.take(np.flatnonzero(is_known))
+        loader = open_loader(samples, model.config, worker)
+        plugin_metrics = [name for name in model.config.metrics if find_plugin("metric", name)]
+        return evaluate_predictor(
+            model.predictor, schema, loader, worker.ranks, worker.emit, split, plugin_metrics, per_class
+        )
+
+
+@contextmanager
+def opened_model(run: Location, worker: Worker) -> Iterator[SavedModel]:
+    """Load the model in the folder `run` onto the worker's device, and yield it under `torch_settings`."""
+    model = load_model(run)
+    with torch_settings(model.config, worker, trains=False):
+        move_to_device(
+            model.predictor, with_inference_precision(model.config, worker.ranks), Ranks(device=worker.ranks.device)
+        )
+        yield model
