@@ -89,16 +89,14 @@ def commands_page() -> Iterator[str]:
 def _command_section(command: Command) -> Iterator[str]:
     command_line = CommandLine(command)
     rows = []
-    for name, parameter in command_line.parameters.items():
-        has_default = parameter.default is not None and parameter.value_type is not bool
-        default = f"`{parameter.default}`" if has_default else ""
+    for name in command_line.parameters:
         spelling = " or ".join(f"`{part}`" for part in command_line.spelling(name).split("|"))
-        rows.append([spelling, default, command_line.help(name)])
+        rows.append([spelling, command_line.help(name)])
     yield f"### cbm {command.name}"
     yield f"```text\n{command_line.usage()}\n```"
     yield _prose(command.description)
     yield f"```sh\n{command.example}\n```"
-    yield _table(["Option", "Default", "Meaning"], rows)
+    yield _table(["Option", "Meaning"], rows)
     if command.function:
         yield f"In Python: [`cbm_jobs.{command.function}`](python.md#{command.function})."
 

@@ -247,7 +247,7 @@ def warning_if_answers_harm(curve: Curve, rows: int) -> str | None:
         variance = start**2 / 2
     else:
         worsening = [start - point[metric] for point in curve]
-        noticeable = NOTICEABLE_CHANGE
+        noticeable = max(NOTICEABLE_CHANGE, 1.5 / rows)  # one row is no sign of anything
         variance = start * (1 - start)
     ends_worse = worsening[-1] > noticeable
     if not ends_worse and max(worsening) <= max(noticeable, 2 * (variance / rows) ** 0.5):

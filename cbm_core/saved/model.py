@@ -1,5 +1,6 @@
 """Builds, saves and loads a model. Its files are `model.safetensors` and a card, `model.json`, that describes it."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -258,7 +259,10 @@ def read_card(run: PathLike) -> ModelCard:
     if not (folder / "model.json").is_file():
         if (folder / "run.json").is_file():
             raise UserError(f"The run in {run} is not finished. Its `cbm train` command resumes it.")
-        raise UserError(f"{run} holds no trained model: there is no model.json.")
+        if re.fullmatch(r"[0-9a-f]{32}", str(run)):
+            raise UserError(f"{run} looks like the id of an MLflow run. Its model's address is runs:/{run}/model.")
+        reason = "there is no model.json" if folder.exists() else "there is no such folder"
+        raise UserError(f"{run} holds no trained model: {reason}.")
     card = read_versioned_json(folder / "model.json", MODEL_VERSION)
     plugins = [{key: plugin[key] for key in PLUGIN_KEYS} for plugin in card.get("plugins", ())]
     if missing := [plugin for plugin in plugins if not find_plugin(plugin["kind"], plugin["name"])]:

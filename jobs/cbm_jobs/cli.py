@@ -47,6 +47,8 @@ def _run(words: Sequence[str]) -> int:
 
         print(metadata.version("cbm-tram"))
         return 0
+    if words and words[0] in ("help", *HELP_FLAGS):
+        words = [*words[1:], "--help"]
     prefix = "".join(f"{word} " for word in words if word not in HELP_FLAGS)
     if overview := _overview(prefix):
         print(f"{INTRODUCTION}\n\n{overview}")
@@ -64,7 +66,7 @@ def _overview(prefix: str) -> str:
     sections = []
     for task, names in COMMANDS_BY_TASK.items():
         entries = [
-            f"  {name:{width}}  {commands[name].summary}\n  {'':{width}}    {commands[name].example}"
+            f"  {name:{width}}  {commands[name].summary}\n    $ {commands[name].example}"
             for name in names
             if name.startswith(prefix)
         ]

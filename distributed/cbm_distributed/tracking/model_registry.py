@@ -4,9 +4,11 @@ A subprocess runs this file to ask MLflow. So MLflow's telemetry is off, and the
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +31,8 @@ def folder_of_model(address: str) -> Location:
     Raises:
         UserError: If MLflow cannot be reached, or has no model of cbm-tram at this address.
     """
+    if not re.fullmatch(r"models:/([^/@]+[/@][^/]+|m-\w+)|runs:/\w+/.+", address):
+        raise UserError(f"{address} is not complete. Write models:/NAME/VERSION, models:/NAME@ALIAS or runs:/ID/model.")
     downloads = cache_home() / "models"
     downloads.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=downloads) as scratch:
@@ -39,8 +43,10 @@ def folder_of_model(address: str) -> Location:
         checksums = {path.name: file_checksum(path) for path in sorted(model.iterdir()) if path.is_file()}
         if run := _run_with_weights((model / RUN_FOLDER_NOTE).read_text("utf-8"), checksums[WEIGHTS]):
             return run
-        kept = downloads / json_digest(checksums)
+        kept = downloads / json_digest(checksums) / re.sub(r"[^\w.-]+", "-", address.partition(":/")[2])
         if not kept.is_dir():
+            warnings.warn(f"The run's folder is out of reach, so {address} is downloaded to {kept}.", stacklevel=1)
+            kept.parent.mkdir(exist_ok=True)
             with suppress(OSError):  # another process has just stored the same files
                 model.rename(kept)
         return kept

@@ -133,16 +133,26 @@ def tracked(
 
 
 def _listen(output: IO[bytes], uri: str, faults: list[str], emit: Emit) -> None:
-    """Read the sync process's `output` until it ends. Announce the MLflow run, and add any error to `faults`."""
+    """Read the sync process's `output` until it ends. Announce the MLflow run, and add any error to `faults`.
+
+    A server's link is announced at once, so that the user can watch the run. A local run is announced at the end.
+    """
+    announce_at_end = []
     with output:
         for line in output:
             if not line.startswith((b'{"ids"', b'{"error"')):  # a library has printed it
                 continue
             report = json.loads(line)
             if report.get("ids"):
-                emit(Notice(_describe_run(MlflowIds(*report["ids"]), uri)))
+                announcement = Notice(_describe_run(MlflowIds(*report["ids"]), uri))
+                if sqlite_path(uri):
+                    announce_at_end.append(announcement)
+                else:
+                    emit(announcement)
             if report.get("error"):
                 faults.append(report["error"])
+    for announcement in announce_at_end:
+        emit(announcement)
 
 
 def _describe_run(ids: MlflowIds, uri: str) -> str:

@@ -35,7 +35,17 @@ from cbm_jobs.analyses.run_data import (
 from cbm_jobs.answers.answer_tables import read_answers
 from cbm_jobs.answers.fitting import count_answered_images, question_settings, with_answer_model
 from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
-from cbm_jobs.common.parameter_types import AnswerUse, DataPath, InputFile, RunPath, Seed, Shown
+from cbm_jobs.common.parameter_types import (
+    AnswerUse,
+    DataPath,
+    DecimalMark,
+    InputFile,
+    Name,
+    RunPath,
+    Seed,
+    Shown,
+    SplitName,
+)
 from cbm_jobs.common.plots import new_figure
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.concept_coverage import describe_low_coverage
@@ -58,7 +68,7 @@ class InterventionResult(TypedDict):
     stopping: NotRequired[Stopping]  # For classes: the questions and the accuracy if asking stops once a class is sure.
     answer_model: dict[str, Any]  # The answer model's settings, such as its route, its weight and its trust in people.
     # A warning if `curve` ends 0.5 points of accuracy (or 0.5% of the RMSE) worse than it starts, or if any point is
-    # two standard errors worse than the start. Otherwise None.
+    # two standard errors worse than the start. A change of one row does not count. Otherwise None.
     warning: str | None
 
 
@@ -71,13 +81,13 @@ def intervene(
     costs: Mapping[str, float] | None = None,
     sure: Annotated[float, Shown("P")] | None = None,
     data: DataPath | None = None,
-    split: str = "test",
+    split: SplitName = "test",
     invisible: Literal["zero", "skip", "truth"] = "zero",
     orders: int = DEFAULT_ORDERS,
     seed: Seed = 0,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
@@ -95,7 +105,7 @@ def intervene(
             intcem model has learnt.
         answers: A table of images, and people's answers about their concepts. Answers about train and val images fit
             the run's answer model, if there are at least 20 val images. By default, the data's own concepts answer.
-        use: The use of the main curve. By default evidence with `answers`, and otherwise override.
+        use: How answers count in the main curve. By default evidence with `answers`, and otherwise override.
         costs: What it costs to ask about each group, if that is not 1. It is saved for later commands.
         sure: The probability of the likeliest class at which to stop asking. It is saved for later commands. By
             default the saved one, or 0.95.
@@ -145,13 +155,12 @@ def intervene(
         if answers is not None:
             file = TableFile(answers, sheet, encoding, decimal)
             options = _with_peoples_answers(file, schema, dataset, val_data, options, emit)
-            split = options.split
-        warn_if_trained_on(run, model.config, dataset, split, emit)
+        warn_if_trained_on(run, model.config, dataset, options.split, emit)
         warn_if_model_labelled(model.schema, dataset.schema, emit)
         folder = RunFolder(to_location(run))
         launch = make_launch(run, dataset, resources)
         options = with_answer_model(folder, model, dataset, schema, options, new_settings, launch, emit)
-        if val_data and split != "val":
+        if val_data and options.split != "val":
             warn_if_trained_on(run, model.config, val_data, "val", emit)
         analysis = intervention_analysis(folder, model.config.method, dataset, schema, options, launch, emit, suffix)
         store_analyses(analysis, run, emit)
@@ -287,7 +296,8 @@ def _advice_after_harm(method: MethodConfig, options: InterventionOptions, schem
             f"Its label head does not read the bottleneck as these concepts. Try {remedy}, sequential or independent."
         )
     return (
-        "Check that these concept values mean what training's did and, if some are not visible, try --invisible skip."
+        "Check that these concept values mean the same as in training. "
+        "If some are not visible, try `cbm intervene` with --invisible skip."
     )
 
 

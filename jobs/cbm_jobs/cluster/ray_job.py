@@ -63,8 +63,7 @@ def render_ray_job(
     The job runs the code in the image. It is retried once, and fails if its head has not started in 30 minutes.
 
     Args:
-        command: The words of the command, such as train tram --data s3://lab/data --out s3://lab/tram. On the command
-            line, put -- before them.
+        command: The words of the command, such as train tram --data s3://lab/data --out s3://lab/tram.
         image: The container image, built from k8s/Dockerfile.
         nodes: The number of worker pods.
         gpus: The number of GPUs of each node, or 0.

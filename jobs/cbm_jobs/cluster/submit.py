@@ -48,8 +48,7 @@ def submit(address: RayAddress, command: Sequence[str], *, detach: bool = False,
 
     Args:
         address: The URL of Ray's dashboard. Its token is read from RAY_AUTH_TOKEN.
-        command: The words of the command, such as train tram --data s3://lab/data --out s3://lab/tram. On the command
-            line, put -- before them.
+        command: The words of the command, such as train tram --data s3://lab/data --out s3://lab/tram.
         detach: Return as soon as the job is sent. By default, its output is shown until it ends.
         quiet: Show only warnings.
 

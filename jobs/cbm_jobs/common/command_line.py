@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from cbm_core.errors import UserError
+from cbm_core.errors import UserError, check_choice
 from cbm_jobs.common.commands import PACKAGE_FOLDER, Command
 from cbm_jobs.common.parameter_types import ASSIGNMENT, Shown
 from cbm_jobs.common.repeated_options import refuse_repeated_settings
@@ -58,7 +58,10 @@ class CommandLine:
         return f"{word}..." if parameter.is_repeatable else word
 
     def help(self, name: str) -> str:
-        """Return the help of the parameter `name`, in which other parameters are called by their flags."""
+        """Return the help of the parameter `name`, in which other parameters are called by their flags.
+
+        Anything from the words "In Python," onwards is left out.
+        """
 
         def as_typed(mention: re.Match[str]) -> str:
             if mention[1] not in self.parameters:
@@ -66,7 +69,9 @@ class CommandLine:
             return self.flag(mention[1]) or mention[1].upper()
 
         parameter = self.parameters[name]
-        text = re.sub(r"`(\w+)`", as_typed, parameter.help)
+        text = re.sub(r"`(\w+)`", as_typed, parameter.help.partition(" In Python,")[0])
+        if parameter.default is not None and parameter.value_type is not bool and "By default" not in text:
+            text += f" By default {parameter.default}."
         return f"{text} Repeatable." if parameter.is_repeatable and self.flag(name) else text
 
     def usage(self) -> str:
@@ -103,10 +108,8 @@ class CommandLine:
             f"  {self.command.example}",
             "",
         ]
-        for name, parameter in self.parameters.items():
+        for name in self.parameters:
             text = self.help(name)
-            if parameter.default is not None and parameter.value_type is not bool and "By default" not in text:
-                text += f" By default {parameter.default}."
             start = f"  {self.spelling(name)}  ".ljust(HELP_COLUMN)
             if len(start) > HELP_COLUMN:
                 lines.append(start.rstrip())
@@ -130,7 +133,14 @@ class CommandLine:
         except Exception as error:  # Typer keeps the types of its errors private
             if not hasattr(error, "format_message"):
                 raise
-            raise UserError(f"{error.format_message()}\n`cbm {self.command.name} --help` lists the options.") from None
+            advice = f"`cbm {self.command.name} --help` lists the options."
+            if hasattr(error, "possibilities") and "overrides" in self.parameters:  # an unknown option
+                advice += " A config key is written without dashes, as in epochs=3."
+            raise UserError(f"{error.format_message()}\n{advice}") from None
+        for name, parameter in self.parameters.items():
+            if (choices := get_args(parameter.value_type)) and values[name] is not None:
+                for value in values[name] if parameter.is_repeatable else [values[name]]:
+                    check_choice(self.flag(name) or name, value, choices)
         return {name: (list(value) or None) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def run(self, words: Sequence[str]) -> int:
@@ -170,7 +180,7 @@ class CommandLine:
                 flag = f"{flag}/--no-{flag.removeprefix('--')}"
             settings |= {"min": shown.least, "max": shown.most, "envvar": shown.environment_variable}
             about = typer.Option(*flag.split(), **settings)
-        value_type: Any = parameter.value_type
+        value_type: Any = str if get_args(parameter.value_type) else parameter.value_type  # `parse` checks choices
         default = parameter.default
         if parameter.is_repeatable:
             value_type, default = list[str], None

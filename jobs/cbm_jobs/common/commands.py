@@ -4,6 +4,7 @@ A command takes its options, their defaults and their help from the public funct
 how to add one.
 """
 
+import difflib
 import importlib
 import inspect
 import json
@@ -132,8 +133,9 @@ def find_command(words: Sequence[str]) -> tuple[Command, list[str]]:
     first, second, *_ = [*words, "", ""]
     if family := [name.split()[1] for name in commands if name.startswith(f"{first} ")]:
         raise UserError(f"`cbm {first}` has no command {second!r}. {suggest(second, family)}")
-    hint = suggest(first, [name.split()[0] for name in commands])
-    raise UserError(f"There is no command {first!r}. {hint}")
+    nearest = difflib.get_close_matches(first, commands, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    raise UserError(f"There is no command {first!r}. {hint}`cbm --help` lists them.")
 
 
 def print_json(document: object) -> None:

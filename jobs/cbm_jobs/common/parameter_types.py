@@ -35,6 +35,8 @@ OutputFile = Annotated[PathLike, Shown("FILE", path="written")]
 OutputFolder = Annotated[PathLike, Shown("DIR", path="written")]
 
 Column = Annotated[str, Shown("COLUMN")]
+Name = Annotated[str, Shown("NAME")]
+DecimalMark = Annotated[str, Shown("MARK")]
 Glob = Annotated[str, Shown("GLOB")]
 Seed = Annotated[int, Shown("N", least=0, most=2**32 - 1)]
 Port = Annotated[int, Shown("N", least=0, most=65535)]

@@ -120,6 +120,6 @@ def _save_as_run(comparison: Comparison, groups: Sequence[RunGroup], out: PathLi
             write_text(folder.summary, mlflow_description(comparison))
     places = [f"{out}/analyses"] if out else []
     if share_setting() != "nothing":
-        places.append(f"MLflow's run {record.name}")
+        places.append(f'the MLflow run named "{record.name}"')
     if places:
         emit(Notice(f"The table and its pictures are in {', and in '.join(places)}."))

@@ -185,6 +185,8 @@ def _finished_runs(paths: Sequence[str], emit: Emit) -> Iterator[_FinishedRun]:
 def _check_finished(run: RunFolder, path: str) -> None:
     """Raise unless `run` is a finished training run. `path` is what the user called it."""
     record = run.record()
+    if record is None and is_mlflow_address(path):
+        raise UserError(f"The folder of the run behind {path} is gone or has moved. Give that folder in its place.")
     if record is None or record.data is None:
         hint = f" For the runs in it, write {path.rstrip('/')}/*." if any(run.path.glob("*/run.json")) else ""
         raise UserError(f"{path} is neither a training run nor a sweep.{hint}")

@@ -11,7 +11,18 @@ import pandas as pd
 from cbm_core.errors import UserError, short_list
 from cbm_core.events import Notice
 from cbm_core.storage.files import PathLike, as_name_list, local_path, to_location
-from cbm_jobs.common.parameter_types import Column, Glob, InputFile, InputFolder, InputPath, OutputFolder, Seed, Shown
+from cbm_jobs.common.parameter_types import (
+    Column,
+    DecimalMark,
+    Glob,
+    InputFile,
+    InputFolder,
+    InputPath,
+    Name,
+    OutputFolder,
+    Seed,
+    Shown,
+)
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.data.inspect import DatasetSummary, inspect
 from cbm_shards.format.manifest import UNLABELLED
@@ -41,9 +52,9 @@ def pack_folder(
     val_fraction: float | None = None,
     test_fraction: float | None = None,
     test_only: bool = False,
-    sheet: Annotated[str, Shown("NAME")] | None = None,
-    encoding: Annotated[str, Shown("NAME")] | None = None,
-    decimal: Annotated[str, Shown("MARK")] | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
@@ -60,8 +71,8 @@ def pack_folder(
         image_concepts: A table with a row for some or all of the images, and a column for each concept.
         concepts: A name or glob of the columns to use from those tables. By default, all columns except ids, names and
             notes.
-        kinds: The kind of a column, if the guess is wrong: binary, categorical or real. If the column label is
-            categorical, every folder is a class, whatever its name.
+        kinds: The kind of a column, if the guess is wrong: binary, categorical or real. With label=categorical,
+            every folder is a class, even one that is named like "unlabelled".
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
         max_side: Shrink larger images until their longer side has this many pixels.
         val_fraction: The share of the training images to draw for val. By default 0.1, unless there is a val folder.
@@ -112,9 +123,9 @@ def pack_table(
     val_fraction: float | None = None,
     test_fraction: float | None = None,
     test_only: bool = False,
-    sheet: Annotated[str, Shown("NAME")] | None = None,
-    encoding: Annotated[str, Shown("NAME")] | None = None,
-    decimal: Annotated[str, Shown("MARK")] | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
     quiet: bool = False,
@@ -122,13 +133,13 @@ def pack_table(
     """Pack a table whose rows each give an image, its label, and any concepts and privileged information.
 
     Args:
-        table: A CSV, TSV, xlsx, Parquet or JSON Lines file, or in Python a DataFrame. An image may have several rows,
-            one for each annotator.
+        table: A CSV, TSV, xlsx, Parquet or JSON Lines file. An image may have several rows, one for each annotator.
+            In Python, also a DataFrame.
         out: A new folder for the data set.
         image: The column of the images' paths.
         label: The column to predict. If each class has a 0/1 column, a glob of those columns, such as '*'.
-        root: The folder where the images' paths start. By default the table's folder, or for a DataFrame the working
-            directory.
+        root: The folder where the images' paths start. By default the table's folder. In Python, a DataFrame's
+            paths start in the working directory.
         split: The column that says train, val or test. By default it is found by its values. With "none", the splits
             are drawn.
         group: The column whose rows must stay in one split if they have the same value. By default a column such as

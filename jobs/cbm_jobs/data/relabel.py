@@ -91,8 +91,8 @@ def relabel(
         precision: The models' precision. By default, the fastest on each worker, so name one if the workers' hardware
             differs.
         workers: The number of workers. More than one runs on Ray, which restarts a dead worker up to three times.
-        cpus_per_worker: The CPU cores for each worker. By default, chosen from those available.
-        gpus_per_worker: The GPUs for each worker. By default, one if there are any.
+        cpus_per_worker: The CPU cores of each worker. By default, chosen from those available.
+        gpus_per_worker: The GPUs of each worker. By default, one if there are any.
         quiet: Show only warnings.
 
     Returns:

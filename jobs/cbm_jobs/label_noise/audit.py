@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,15 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis, store_analyses
 from cbm_jobs.analyses.run_data import open_data_to_score, open_run_data
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFile, RunPath, Shown
+from cbm_jobs.common.parameter_types import (
+    Column,
+    DataPath,
+    DecimalMark,
+    InputFile,
+    Name,
+    OutputFile,
+    RunPath,
+)
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import confusions_text
@@ -48,9 +56,9 @@ def audit(
     data: DataPath | None = None,
     split: Literal["train", "val", "test", "all"] = "train",
     reviewed: InputFile | Sequence[InputFile] = (),
-    sheet: Annotated[str, Shown("NAME")] | None = None,
-    encoding: Annotated[str, Shown("NAME")] | None = None,
-    decimal: Annotated[str, Shown("MARK")] | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     annotator: Column | None = None,
     folds: int | None = None,
     parallel: int | None = None,

@@ -8,7 +8,15 @@ import pandas as pd
 from cbm_core.errors import UserError, check_choice, short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.storage.files import as_name_list, to_location
-from cbm_jobs.common.parameter_types import Column, DataPath, InputFile, OutputFolder, Shown
+from cbm_jobs.common.parameter_types import (
+    Column,
+    DataPath,
+    DecimalMark,
+    InputFile,
+    Name,
+    OutputFolder,
+    Shown,
+)
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.cleaned_layers import CHANGE_COLUMNS, EditedSplit, write_cleaned_layer
 from cbm_jobs.label_noise.cleaner import Cleaner
@@ -37,9 +45,9 @@ def clean(
     drop_annotators: Annotated[str, Shown("NAME")] | Sequence[str] = (),
     annotator: Column | None = None,
     split: Annotated[str, Shown("NAME")] | Sequence[str] = "train",
-    sheet: Annotated[str, Shown("NAME")] | None = None,
-    encoding: Annotated[str, Shown("NAME")] | None = None,
-    decimal: Annotated[str, Shown("MARK")] | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     quiet: bool = False,
 ) -> CleaningResult:
     """Drop, reweight or correct labels and concept values in a new layer, which copies no image.

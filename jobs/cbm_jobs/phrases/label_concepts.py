@@ -25,7 +25,7 @@ from cbm_distributed.launch.shared_storage import run_after_checking_markers, st
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.analysis import Analysis
 from cbm_jobs.common import plots
-from cbm_jobs.common.parameter_types import DataPath, Glob, InputFile, OutputFolder, Shown
+from cbm_jobs.common.parameter_types import DataPath, Glob, InputFile, Name, OutputFolder, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.phrases.concept_layers import write_concept_layer
 from cbm_jobs.phrases.inputs import Phrase, Phrases, read_known_answers, read_phrases
@@ -59,8 +59,8 @@ def label_concepts(
     backbone: Annotated[str, Shown("NAME")] | None = None,
     stages: OutputFolder | None = None,
     precision: Literal["fastest", "auto", "bf16", "fp16", "fp32"] = "fastest",
-    sheet: Annotated[str, Shown("NAME")] | None = None,
-    encoding: Annotated[str, Shown("NAME")] | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,

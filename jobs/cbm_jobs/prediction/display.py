@@ -143,7 +143,10 @@ def _print_concepts(result: Result, corrected: Collection[str], binary: Collecti
         print(f"and {len(concepts) - len(shown):,} more concepts, which --json and --csv give")
     if contributions:
         rest = _score(result) - sum(contributions.get(name, 0) for name in shown)
-        print(f"The start and any other concepts add {rest:+.2f}, for a score of {_score(result):+.2f}.")
+        print(
+            f"The score is {_score(result):+.2f}: these contributions, plus {rest:+.2f} "
+            "from the model's constant term and any concepts that are not shown."
+        )
 
 
 def _score(result: Result) -> float:

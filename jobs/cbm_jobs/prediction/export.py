@@ -27,8 +27,8 @@ def export(
         out: The file to write, such as model.onnx. Its description is written beside it, with .json added to the name.
             An existing file is replaced only if it is an unchanged export.
         format: ONNX, or a PyTorch program. By default, the ending of `out`.
-        use: How the model's input of corrections counts. By default it is evidence for a bottleneck, and other models
-            do not have it.
+        use: How the values in the exported model's second input count. By default they are evidence. A model without
+            a bottleneck gets that input only if this is evidence.
 
     Returns:
         The description of the model's inputs and outputs, with the rules for reading an image.

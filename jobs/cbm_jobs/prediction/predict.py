@@ -29,7 +29,7 @@ from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import Location, PathLike, atomic_write, json_digest, to_location
 from cbm_jobs.analyses.run_data import open_run_data
 from cbm_jobs.answers.answer_tables import read_answers
-from cbm_jobs.common.parameter_types import AnswerUse, DataPath, InputFile, RunPath
+from cbm_jobs.common.parameter_types import AnswerUse, DataPath, DecimalMark, InputFile, Name, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.display import format_concept, frame_row
 from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, image_batches, move_to_fastest_device
@@ -65,14 +65,14 @@ def predict(
     *,
     answers: InputFile | pd.DataFrame | pd.Series | Mapping[str, object] | None = None,
     use: AnswerUse | None = None,
-    split: str | None = None,
+    split: SplitName | None = None,
     data: DataPath | None = None,
     as_frame: bool = False,
     explain: bool = False,
     maps: bool | PathLike = False,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
+    sheet: Name | None = None,
+    encoding: Name | None = None,
+    decimal: DecimalMark | None = None,
     skip_bad_images: bool = False,
     quiet: bool = False,
 ) -> list[PredictResult] | Any:

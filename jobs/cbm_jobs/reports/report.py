@@ -81,8 +81,8 @@ def report(
         annotator: The privileged column of annotators, if its name does not say so.
         skip_bad_images: List and leave out images that cannot be read.
         workers: How many data-parallel workers score the split. More than one runs on Ray Train.
-        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
-        gpus_per_worker: The GPUs for each worker. By default 1 if this machine has a GPU, else 0.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
         quiet: Print only warnings.
 
     Raises:

@@ -67,8 +67,8 @@ def train(
         out: The run's folder. If it holds an unfinished run with the same settings, that run is resumed.
         overrides: Config keys that replace the recipe's, such as `{"epochs": 10, "backbone.frozen": True}`.
         workers: The number of data-parallel workers. More than one runs on Ray Train.
-        cpus_per_worker: By default, an equal share of the machine's cores.
-        gpus_per_worker: By default 1 if this machine has a GPU, and otherwise 0.
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
         min_workers: On a cluster that has no room for all the workers, go on with as few as this.
         max_restarts: How often to start again after a worker or its node fails. By default 3.
         stages: A folder in which runs share finished stages, such as frozen features. By default each run has its own.

@@ -53,8 +53,8 @@ def reproduce(
         data: The packed data set, if the experiment takes one. A simulation takes none.
         parallel: How many trials run at a time. By default, as many as fit.
         workers: How many data-parallel workers each trial has.
-        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
-        gpus_per_worker: The GPUs for each worker. With 0.25, four trials share a GPU. By default 1 if this machine
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. With 0.25, four trials share a GPU. By default 1 if this machine
             has a GPU, else 0.
         stages: A folder in which to share finished stages with other sweeps and runs.
         dry_run: Train nothing, and only list the trials, the stages that they share, and the resources.

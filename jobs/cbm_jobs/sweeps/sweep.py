@@ -62,8 +62,8 @@ def sweep(
         overrides: Keys of the grid or the config to change, such as seeds, recipe, epochs or grid.batch_size.
         parallel: How many trials run at a time. By default, as many as fit: one on each GPU, or else on each core.
         workers: How many data-parallel workers each trial has.
-        cpus_per_worker: The cores for each worker. By default, an equal share of the machine's cores.
-        gpus_per_worker: The GPUs for each worker. With 0.25, four trials share a GPU. By default 1 if this machine
+        cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
+        gpus_per_worker: The GPUs of each worker. With 0.25, four trials share a GPU. By default 1 if this machine
             has a GPU, else 0.
         stages: A folder in which to share finished stages with other sweeps and runs. To add seeds or values to
             a sweep, give a new `out`, and here the stages/ folder of the old one.

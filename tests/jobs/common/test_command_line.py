@@ -36,6 +36,7 @@ def test_the_overview_lists_every_command_with_an_example_and_the_first_steps_fi
     assert [name for names in COMMANDS_BY_TASK.values() for name in names] == list(COMMANDS)
     assert all(command.example in done.stdout for command in COMMANDS.values())
     assert done.stdout.index("cbm pack folder") < done.stdout.index("cbm train") < done.stdout.index("cbm predict")
+    assert cbm("help", "train").stdout == cbm("--help", "train").stdout == cbm("train", "-h").stdout
     assert "cbm train" not in cbm("pack").stdout
     assert "cbm pack cub" in cbm("pack", "--help").stdout
 
@@ -102,6 +103,9 @@ def test_values_get_their_functions_types_and_defaults():
         ("train tram --out o", "--data"),
         ("train tram --data d --out o --workers two", "--workers"),
         ("train tram --data d --out o --worker 2", "--workers"),
+        ("train tram --data d --out o --epochs 3", "as in epochs=3"),
+        ("pack-folder", "Did you mean 'pack folder'?"),
+        ("predict run a.png --use evidnce", "Did you mean 'evidence'?"),
         ("leakage run --seed -1", "--seed"),
     ],
 )

@@ -26,7 +26,8 @@ def test_a_registered_model_is_its_run_and_outlives_it(client, cbm, data, tmp_pa
     assert json.loads(cbm("evaluate", "models:/tints/1", "--json").stdout) == pytest.approx(metrics["test"])
     assert load_model(f"runs:/{tracked.info.run_id}/model").folder == run
     shutil.rmtree(run)
-    assert cbm_jobs.predict("models:/tints@champion", image) == expected
+    with pytest.warns(UserWarning, match="is downloaded to .*tints-champion"):
+        assert cbm_jobs.predict("models:/tints@champion", image) == expected
     with pytest.raises(UserError, match="Cannot get models:/tints/2 from MLflow"):
         load_model("models:/tints/2")
 
