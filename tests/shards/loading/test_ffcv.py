@@ -175,7 +175,9 @@ def test_every_method_trains_and_is_scored_on_every_row(data, cache, tmp_path, n
 
 @needs_ffcv
 def test_two_ranks_write_one_file_and_after_a_crash_reach_the_weights_of_one(data, cache, tmp_path):
-    config = toy.config("tram", {**FFCV, "backbone.norm": "group", "optimizer.name": "sgd", "select": "last"})
+    config = toy.config(
+        "tram", {**FFCV, **toy.FP32, "backbone.norm": "group", "optimizer.name": "sgd", "select": "last"}
+    )
     alone = toy.train_here(config, data, tmp_path / "one")
     with pytest.raises(Crash):
         toy.train_here(config, data, tmp_path / "broken", CrashAt("tram", 6))
