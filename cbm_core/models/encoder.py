@@ -11,7 +11,7 @@ from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.models.backbones import create_backbone
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
-from cbm_core.models.precision import autocast, resolved_precision
+from cbm_core.models.precision import autocast, guard_single_pixel_convolutions, resolved_precision
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.storage.files import json_digest
 from cbm_core.storage.tensor_files import Tensors, tensors_checksum
@@ -103,6 +103,8 @@ class Encoder(nn.Module):
             ranks: The number of workers. With more than one, `backbone.norm=sync` takes effect.
         """
         self.precision = resolved_precision(precision, device)
+        if self.precision == "bf16" and device.type == "cpu":
+            guard_single_pixel_convolutions(self.network)
         if self.config.norm == "sync" and ranks > 1 and not self._has_sync_norm:
             use_sync_norm(self.network)
             self._has_sync_norm = True

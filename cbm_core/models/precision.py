@@ -1,6 +1,7 @@
 """Chooses the floating-point format that a backbone computes in."""
 
 import torch
+from torch import Tensor, nn
 
 from cbm_core.config import Precision
 from cbm_core.ranks import Ranks
@@ -48,3 +49,24 @@ def cpu_has_bf16() -> bool:
     Checking for AVX-512 BF16 is enough, since every CPU with AMX has that too.
     """
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def guard_single_pixel_convolutions(network: nn.Module) -> None:
+    """Make the strided convolutions of `network` train in fp32 where their input is one pixel, in bf16 on a CPU.
+
+    In that case PyTorch 2.14 returns uninitialised memory as the weights' gradient. A ResNet meets it at 16 px or less.
+    """
+    for module in network.modules():
+        is_strided = isinstance(module, nn.Conv2d) and max(module.stride) > 1
+        if is_strided and _repeat_in_fp32 not in module._forward_hooks.values():
+            module.register_forward_hook(_repeat_in_fp32)
+
+
+def _repeat_in_fp32(convolution: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Return a convolution's `output`, computed again in fp32 if its gradient would be wrong."""
+    is_affected = output.requires_grad and output.is_cpu and output.dtype == torch.bfloat16
+    if not is_affected or inputs[0].shape[-2:] != (1, 1):
+        return output
+    with torch.autocast("cpu", enabled=False):
+        exact: Tensor = convolution.forward(inputs[0].float())
+    return exact.to(output.dtype)

@@ -7,6 +7,7 @@ from cbm_core import UserError
 from cbm_core.config import BackboneConfig
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.norms import BatchNorm
+from cbm_core.models.precision import cpu_has_bf16
 
 
 def encoder(name="small-cnn", size=32, **settings):
@@ -81,3 +82,19 @@ def test_mistakes_are_named_and_never_become_random_weights(settings, message, m
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(UserError, match=message):
         encoder(**settings)
+
+
+@pytest.mark.skipif(not cpu_has_bf16(), reason="only such a CPU trains in bf16 by default")
+def test_a_strided_convolution_of_one_pixel_gets_a_gradient_only_at_its_centre():
+    """At 16 px, the other weights of ResNet-18's last strided convolution meet only padding."""
+    model = encoder("resnet18", 16)
+    model.place(torch.device("cpu"), "fastest", 1)
+    torch.nn.init.ones_(model.network.layer4[0].bn2.weight)  # timm starts a residual branch at zero
+    torch.use_deterministic_algorithms(True)  # which fills uninitialised memory with NaN
+    try:
+        model(images(16, 16)).square().sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    gradient = model.network.layer4[0].conv1.weight.grad
+    assert gradient.isfinite().all()
+    assert gradient.count_nonzero() == gradient[..., 1, 1].count_nonzero() > 0
