@@ -100,16 +100,16 @@ def print_comparison(dataset: Dataset, repeats: int) -> None:
         "ours with `antialias=false`": our_epoch(samples, antialias=False),
         "ours with `antialias=true`": our_epoch(samples, antialias=True),
         "`loader=ffcv`": our_epoch_on_a_thread(samples, FfcvReader(beton, samples, 1)),
-        "FFCV's measured loader": epochs_over(stock_ffcv(beton.path, IMAGE_SIZE, BATCH_SIZE)),
+        "FFCV's own loader": epochs_over(stock_ffcv(beton.path, IMAGE_SIZE, BATCH_SIZE)),
         "stock WebDataset": epochs_over(stock_webdataset(shards, IMAGE_SIZE, BATCH_SIZE)),
     }
     times = take_turns({name: partial(seconds_taken, epoch, cpu_time) for name, epoch in epochs.items()}, repeats)
     print(
-        "| loader | images per CPU-second | to stock WebDataset | to FFCV's measured | to `loader=ffcv` |\n|"
+        "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|"
         + " --- |" * 5
     )
     for name, measured in times.items():
-        peers = ("stock WebDataset", "FFCV's measured loader", "`loader=ffcv`")
+        peers = ("stock WebDataset", "FFCV's own loader", "`loader=ffcv`")
         ratios = " | ".join("" if peer == name else format_ratio(times[peer], measured) for peer in peers)
         print(f"| {name} | {len(samples) / statistics.median(measured):,.0f} | {ratios} |")
     sys.stdout.flush()
