@@ -105,8 +105,7 @@ def print_comparison(dataset: Dataset, repeats: int) -> None:
     }
     times = take_turns({name: partial(seconds_taken, epoch, cpu_time) for name, epoch in epochs.items()}, repeats)
     print(
-        "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|"
-        + " --- |" * 5
+        "| loader | images per CPU-second | to stock WebDataset | to FFCV's own | to `loader=ffcv` |\n|" + " --- |" * 5
     )
     for name, measured in times.items():
         peers = ("stock WebDataset", "FFCV's own loader", "`loader=ffcv`")
