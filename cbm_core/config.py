@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from cbm_core.augmentations import step_names
+from cbm_core.default_rules import computed_defaults
 from cbm_core.migrations import stage_key_settings
 from cbm_core.plugins.registry import Registration, find_method, find_plugin
 from cbm_core.schema import Record
@@ -25,6 +26,7 @@ PLUGIN_PREFIX = "plugin."  # among a run's settings, the keys of the plug-ins' c
 LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in the grey that colour jitter moves towards
 FEWEST_VAL_IMAGES = 50
 DENSE_WIDTH_ON_FROZEN_FEATURES = 256
+COMPUTED: dict[str, Any] = {"computed": True}  # marks a field whose default `computed_defaults` may replace
 Antialias = bool | Literal["fast"]
 Precision = Literal["fastest", "auto", "bf16", "fp16", "fp32"]
 ImageSize = Annotated[int, Field(ge=8, le=4096)]
@@ -92,8 +94,12 @@ class BackboneConfig(Record):
 
     name: str = Field(
         default="resnet18.a1_in1k",
+        json_schema_extra=COMPUTED,
         description="The network: a timm model's name, `torchvision/NAME`, `hf-hub:REPOSITORY` (a timm model on the "
-        "Hugging Face hub), `transformers:REPOSITORY_OR_FOLDER`, `small-cnn`, or a plug-in's name.",
+        "Hugging Face hub), `transformers:REPOSITORY_OR_FOLDER`, `small-cnn`, or a plug-in's name. By default it is "
+        "DINOv2-small, `vit_small_patch14_dinov2.lvd142m`. The default is `resnet18.a1_in1k` if you set "
+        "`backbone.train_from`, `backbone.norm`, `backbone.pretrained=false`, `train_sizes`, a weights file, or an "
+        "`image_size` that is no multiple of 14.",
     )
     pretrained: bool = Field(
         default_factory=lambda fields: _has_pretrained_weights(fields["name"]),
@@ -101,8 +107,9 @@ class BackboneConfig(Record):
     )
     frozen: bool = Field(
         default=False,
+        json_schema_extra=COMPUTED,
         description="Keep the backbone fixed, and train only the heads. Its features are standardised over the train "
-        "split.",
+        "split. By default this is true if you leave the choice of DINOv2-small to us.",
     )
     train_from: str | None = Field(
         default=None,
@@ -164,7 +171,8 @@ class OptimizerConfig(Record):
     backbone_lr: PositiveFloat | None = Field(
         default=None,
         description="A separate learning rate for the backbone, which follows the same schedule. By default it is "
-        "`optimizer.lr`.",
+        "`optimizer.lr`. A pretrained transformer or ConvNeXt gets 0.00001, with `optimizer.clip_norm=1` and "
+        "`schedule.warmup_epochs=0.5`, unless you set `optimizer.lr` or `optimizer.name`.",
     )
     decay_norms_and_biases: bool = Field(
         default=True,
@@ -281,6 +289,28 @@ class RunConfig(Record):
         description="How the label head of `sequential` and `independent` starts. `fitted` starts it from a converged "
         "fit, so that it needs no tuning for the amount of data. `random` starts it from random weights, as the "
         "papers' recipes do.",
+    )
+    head_fit: Literal["solved", "steps"] = Field(
+        default="solved",
+        json_schema_extra=COMPUTED,
+        description="How linear heads on a fixed backbone are fitted. `solved` fits them to convergence, with a "
+        "penalty that is chosen by cross-validation. `steps` trains them with the optimizer. By default it is `steps` "
+        "if you set a key that only the optimizer uses, such as `epochs` or `optimizer.lr`, and otherwise `solved`.",
+    )
+    wrong_labels: Literal["trust", "audit"] = Field(
+        default="trust",
+        description="With `audit`, the training labels are audited before a head is solved. If many seem wrong, the "
+        "head is fitted with a loss that resists them. `cbm train` without a recipe sets it.",
+    )
+    fine_tune_epochs: NonNegativeInt = Field(
+        default=0,
+        description="After the heads are fitted on a frozen backbone, train the whole network for this many epochs, "
+        "and keep whichever model is better on val.",
+    )
+    calibrate: bool = Field(
+        default=True,
+        description="Scale the final model's logits so that its probabilities are calibrated on val, if val has at "
+        "least 50 images.",
     )
     subset: SubsetConfig = Field(default=SubsetConfig(), description="Which part of the train and val splits to use.")
     privileged: PrivilegedConfig = Field(
@@ -403,6 +433,21 @@ class RunConfig(Record):
         default=50, description="The number of steps between two points of the training curves."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _add_computed_defaults(cls, given: Any) -> Any:
+        """Add the defaults that depend on which other keys are set."""
+        if not isinstance(given, Mapping):
+            return given
+        tree = {key: value.model_dump() if isinstance(value, BackboneConfig) else value for key, value in given.items()}
+        for key, value in computed_defaults(flatten(tree)).items():
+            section, _, name = key.rpartition(".")
+            if not section:
+                tree[name] = value
+            elif isinstance(keys := tree.get(section, {}), Mapping):
+                tree[section] = {**keys, name: value}
+        return tree
+
     @field_validator("method", mode="before")
     @classmethod
     def _parse_method_config(cls, value: Any) -> Any:
@@ -475,7 +520,8 @@ class RunConfig(Record):
 
     def stage_inputs(self) -> dict[str, Any]:
         """Return the settings and the plug-ins' checksums that a stage's key is made from, by dotted key."""
-        unused = {*OPERATIONAL_KEYS, "head_schedule"}  # `head_stage` copies that key into `schedule`
+        # `head_stage` copies `head_schedule` into `schedule`. The last two keys take effect after the last stage.
+        unused = {*OPERATIONAL_KEYS, "head_schedule", "calibrate", "fine_tune_epochs"}
         if not self.method.reads_head_start:
             unused.add("head_start")
         settings = flatten(self.model_dump(mode="json", exclude=unused))

@@ -26,13 +26,23 @@ SWEEP_VERSION = 2  # of sweep.json
 FIRST_DEFAULTS: Mapping[str, Any] = {
     "antialias": False,
     "augment": "crop-flip",
+    "calibrate": False,
     "fewest_val_images": 0,
+    "head_fit": "steps",
     "head_schedule": "same",
     "head_start": "random",
     "precision": "auto",
 }
 # The defaults of these keys now depend on other keys. Before version 2 of run.json, they had these fixed values.
-_DEFAULTS_BEFORE_RULES = {"crop_fraction": "centre", "backbone.dense": None}
+_DEFAULTS_BEFORE_RULES = {
+    "crop_fraction": "centre",
+    "backbone.dense": None,
+    "backbone.frozen": False,
+    "backbone.name": "resnet18.a1_in1k",
+    "optimizer.backbone_lr": None,
+    "optimizer.clip_norm": None,
+    "schedule.warmup_epochs": 0,
+}
 # Version 1 of config.yaml has no version number. It is recognised by having all these keys, which a recipe that a
 # person wrote is unlikely to have.
 _KEYS_OF_A_STORED_CONFIG = frozenset({"streams", "loader", "deterministic", "checkpoint_seconds", "log_every"})

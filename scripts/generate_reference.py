@@ -138,7 +138,7 @@ def _key_row(key: str, field: FieldInfo) -> list[str]:
     choices = [f"`{choice}`" for choice in get_args(field.annotation) if get_origin(field.annotation) is Literal]
     if not all(choice in meaning for choice in choices):
         meaning += f" Choices: {', '.join(choices)}."
-    default = "computed" if field.default_factory else _as_yaml(field.default)
+    default = "computed" if field.default_factory or field.json_schema_extra else _as_yaml(field.default)
     return [f"`{key}`", default, meaning]
 
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import cbm_jobs
 from cbm_core import load_model
 from cbm_core.answers.answer_file import load_answer_model, save_answer_model
+from cbm_core.confidence.stored import split_tensors
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore_event
 from cbm_core.ranks import Ranks, Worker
@@ -112,7 +113,7 @@ def fit_answers(run, data, **settings):
 
 
 def weights(run):
-    return load_file(run / "model.safetensors")
+    return split_tensors(load_file(run / "model.safetensors"))[0]
 
 
 def command(*arguments):

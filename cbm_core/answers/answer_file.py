@@ -8,6 +8,7 @@ from cbm_core.answers.answer_model import AnswerModel, AnswerSettings
 from cbm_core.answers.assumed_people import answer_model_without_data
 from cbm_core.answers.evidence import USES
 from cbm_core.answers.fitting import cautious_weight
+from cbm_core.confidence.stored import as_tensors, split_tensors
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged, UserError, check_choice
 from cbm_core.models.bottleneck import Correctable
@@ -72,7 +73,8 @@ def save_answer_model(answer_model: AnswerModel, model: TrainedModel, run: PathL
         "model": tensors_checksum(model.predictor.state_dict()),
         "settings": answer_model.settings.model_dump_json(),
     }
-    save_tensors(to_location(run) / FILE_NAME, answer_model.state_dict(), metadata)
+    tensors = answer_model.state_dict() | as_tensors(None, answer_model.track_record)
+    save_tensors(to_location(run) / FILE_NAME, tensors, metadata)
 
 
 def stored_answer_model(model: TrainedModel, run: PathLike) -> AnswerModel | None:
@@ -91,7 +93,8 @@ def stored_answer_model(model: TrainedModel, run: PathLike) -> AnswerModel | Non
         if metadata["model"] != tensors_checksum(model.predictor.state_dict()):
             raise UserError(f"{path} was fitted for another model. {remedy}")
         answer_model = AnswerModel(model.schema, AnswerSettings.model_validate(json.loads(metadata["settings"])))
-        answer_model.load_state_dict(tensors)
+        tables, _, answer_model.track_record = split_tensors(tensors)
+        answer_model.load_state_dict(tables)
     except Damaged as damage:
         raise Damaged(f"{damage} {remedy}") from None
     except (KeyError, ValueError, RuntimeError):

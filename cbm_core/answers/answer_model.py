@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from cbm_core.confidence.promise import TrackRecord
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
@@ -59,7 +60,7 @@ def predict_prior(predictor: Predictor, features: Tensor) -> PriorPrediction:
     if isinstance(predictor, Correctable):
         state = predictor.concepts(features)
         return PriorPrediction(predictor.label(state), state)
-    output = predictor.from_features(features).label
+    output = predictor.with_logit_factor(predictor.from_features(features)).label
     assert output is not None
     return PriorPrediction(output, None)
 
@@ -104,6 +105,7 @@ class AnswerModel(nn.Module):
     def __init__(self, schema: Schema, settings: AnswerSettings) -> None:
         super().__init__()
         self.settings = settings
+        self.track_record: TrackRecord | None = None  # of questioning people about val images, if any have answered
         self.layout = ConceptLayout(schema.concepts)
         self.sizes = [_count_values(concept) for concept in schema.concepts]
         starts = [0, *accumulate(self.sizes)]

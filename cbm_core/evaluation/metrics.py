@@ -16,6 +16,7 @@ from cbm_core.errors import LOWER_LR_HINT, Diverged, UserError, suggest
 from cbm_core.evaluation.collecting import Columns, collect_rows
 from cbm_core.evaluation.concept_metrics import PerConcept, mean_concept_scores, score_concepts
 from cbm_core.evaluation.confusion import concept_confusions, confusion_matrix
+from cbm_core.evaluation.slices import SliceScore
 from cbm_core.events import Emit, ignore_event
 from cbm_core.models.method import Prediction, Predictor
 from cbm_core.plugins.registry import Registration, find_plugin, unknown_name_error
@@ -34,6 +35,9 @@ class Evaluation(NamedTuple):
     per_concept: PerConcept
     per_class: dict[str, Any] | None = None  # the confusion matrices, under `label` and `concepts`
     without_block: dict[str, list[float]] | None = None  # each metric again, with each block of rows left out in turn
+    row_errors: Tensor | None = None  # (rows,) 1 for a wrong class and otherwise 0, or a real label's squared error
+    slices: dict[str, list[SliceScore]] | None = None  # by the column of metadata
+    clusters: Sequence[Any] | None = None  # the worst clusters of similar images
 
 
 class Truth(NamedTuple):
@@ -110,7 +114,10 @@ def evaluate_predictor(
     if blocks is not None:
         without_block = _metrics_without_each_block(lambda part: built_in_scores(part)[0], plugins, rows, blocks)
     confusions = _confusion_matrices(rows, schema, has_concepts) if per_class else None
-    return Evaluation({"count": len(rows["concepts"]), **metrics}, per_concept, confusions, without_block)
+    errors = None
+    if predictor.predicts_label:
+        errors = rows["residual"].square() if schema.label.is_real else 1 - rows["correct"].float()
+    return Evaluation({"count": len(rows["concepts"]), **metrics}, per_concept, confusions, without_block, errors)
 
 
 def _confusion_matrices(rows: Columns, schema: Schema, has_concepts: bool) -> dict[str, Any]:

@@ -6,6 +6,7 @@ The server and the MLflow model have one if the run does. The others have one on
 
 import copy
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -17,7 +18,10 @@ from cbm_core.answers.answer_file import TrainedModel
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
 from cbm_core.answers.concept_values import decode_values, encode_values, values_as_dict
 from cbm_core.answers.evidence import UseName, create_evidence
+from cbm_core.confidence.familiarity import Familiarity
+from cbm_core.confidence.promise import Promise, TrackRecord, find_promise
 from cbm_core.config import Precision
+from cbm_core.errors import UserError
 from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
 from cbm_core.inference.forward import NetworkOutput, apply_concept_values, run_network
 from cbm_core.inference.results import ImageResult, LabelAndConcepts
@@ -27,6 +31,7 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Predictor
 from cbm_core.storage.files import Location
 
+NO_PROMISE_FOR_OVERRIDES = "An override asks what if, so --min-accuracy does not apply. Give the values as evidence."
 ModelInput = NDArray[Any]  # one image as float32 (3, size, size), from 0 to 1
 
 
@@ -49,6 +54,14 @@ class LoadedModel(TrainedModel, Protocol):
     def answer_model(self) -> AnswerModel:
         """How far to believe people's answers."""
 
+    @property
+    def familiarity(self) -> Familiarity | None:
+        """What its training images look like."""
+
+    @property
+    def track_record(self) -> TrackRecord | None:
+        """How sure it was of the val images, and whether it was right."""
+
     def prepare_image(self, image: Any, name: str) -> ModelInput:
         """Read and resize `image`. An error calls it `name`."""
 
@@ -60,6 +73,35 @@ class Query(NamedTuple):
     is_asked: Tensor  # (1, concepts) true where there is a value, or the answer "can't tell"
     use: UseName | None  # how the values count. None means that there are none, and the caller has chosen no use
     explain: bool = False
+    promise: Promise | None = None  # with one, the model abstains unless it is sure enough to keep it
+
+
+def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel | None = None) -> Promise:
+    """Return the rule by which a model meets an accuracy.
+
+    Args:
+        model: The model.
+        accuracy: The share of its answers that must be right.
+        answer_model: With one, the model asks people until it is sure enough. Otherwise it has only the image.
+
+    Raises:
+        UserError: If the model cannot promise that.
+    """
+    if model.schema.label.is_real or not model.predictor.predicts_label:
+        raise UserError("--min-accuracy needs a model that predicts classes.")
+    if answer_model is not None:
+        if answer_model.track_record is None:
+            raise UserError(
+                "A promise with people's answers needs real answers about val images. Give those to "
+                "`cbm intervene RUN --answers TABLE` first."
+            )
+        return find_promise(answer_model.track_record, accuracy)
+    if model.track_record is None:
+        raise UserError(
+            "The model has no record on val, so it cannot promise an accuracy. Its data had no val split, it was "
+            "trained with retrain=true, or it is from release 0.1.0. Train it again."
+        )
+    return find_promise(model.track_record, accuracy)
 
 
 class InferenceEngine:
@@ -79,20 +121,31 @@ class InferenceEngine:
         self.evidence = None if answer_model is None else create_evidence(answer_model, self.predictor, self.schema)
         self._layout = ConceptLayout(self.schema.concepts) if self.predictor.predicts_concepts else None
         self._model_labelled = self.schema.model_labelled
+        # In float64, so that the score does not depend on the other images of a batch.
+        self._familiarity = model.familiarity and copy.deepcopy(model.familiarity).double()
+        self._promise = lru_cache(16)(partial(promise_for, model))
 
-    def create_query(self, values: Any, use: UseName | None, explain: bool = False) -> Query:
+    def create_query(
+        self, values: Any, use: UseName | None, explain: bool = False, min_accuracy: float | None = None
+    ) -> Query:
         """Encode one image's values of concepts as a query.
 
         Args:
             values: A dict or a Series by the name of a concept or a group, or None.
             use: Whether the values are "evidence" or an "override". It may be None if there are no values.
             explain: Whether the result should have an explanation.
+            min_accuracy: The accuracy to promise, if any.
 
         Raises:
-            UserError: If the model does not have one of the names or values.
+            UserError: If the model does not have one of the names or values, or cannot promise that accuracy.
         """
         codes, is_asked = encode_values(values_as_dict(values), self.schema.concepts)
-        return Query(ConceptAnswers(codes), is_asked, use, explain)
+        query = Query(ConceptAnswers(codes), is_asked, use, explain)
+        if min_accuracy is None:
+            return query
+        if use == "override" and is_asked.any():
+            raise UserError(NO_PROMISE_FOR_OVERRIDES)
+        return query._replace(promise=self._promise(min_accuracy, self._answer_model_for(query)))
 
     def predict(self, inputs: Sequence[ModelInput], queries: Sequence[Query]) -> list[ImageResult]:
         """Return the result for each of the prepared images `inputs`, which have one of the `queries` each."""
@@ -105,7 +158,7 @@ class InferenceEngine:
 
         This is the costly step. Any number of queries can then be answered from one output.
         """
-        output = run_network(self.predictor, pixels, self._heads_on_cpu)
+        output = run_network(self.predictor, pixels, self._familiarity, self._heads_on_cpu)
         return [output.for_image(position) for position in range(len(pixels))]
 
     @torch.no_grad()
@@ -121,6 +174,9 @@ class InferenceEngine:
         # Chooses the next question, also where the query has no use.
         evidence = None if query.use == "override" else self.evidence
         result = cast(ImageResult, self._label_and_concepts(output, query.answers, answer_model))
+        if output.unfamiliarity is not None:
+            result["unfamiliar"] = output.unfamiliarity.item() > 0
+            result["unfamiliarity"] = output.unfamiliarity.item()
         if self._model_labelled and ("concepts" in result or evidence):
             result["model_labelled"] = self._model_labelled
         if not query.answers.codes.isnan().all():
@@ -134,10 +190,25 @@ class InferenceEngine:
             if "probabilities" in result:
                 # This is always judged by the calibrated probability, as `cbm intervene` judges it.
                 logits = evidence.model.posterior_label(self.predictor, prior, query.answers)
-                result["sure_enough"] = logits.double().softmax(1).max().item() >= evidence.model.settings.sure
+                result["sure_enough"] = logits.double().softmax(
+                    1
+                ).max().item() >= evidence.model.settings.sure and not result.get("unfamiliar")
         if query.explain:
             self._add_explanation(result, output, query)
+        if query.promise:
+            self._keep_promise(result, query.promise, query.is_asked)
         return result
+
+    def _keep_promise(self, result: ImageResult, promise: Promise, is_asked: Tensor) -> None:
+        """Add `abstains` to `result`, and take its label away unless the `promise` covers it."""
+        asked = zip(self.schema.concepts, is_asked[0].tolist(), strict=True)
+        questions = len({concept.group for concept, was_asked in asked if was_asked})
+        is_sure = max(result["probabilities"].values()) >= promise.threshold and questions <= promise.most_questions
+        result["abstains"] = not is_sure or result.get("unfamiliar", False)
+        if "sure_enough" in result:
+            result["sure_enough"] = not result["abstains"]
+        if result["abstains"]:
+            result["label"] = None
 
     def _answer_model_for(self, query: Query) -> AnswerModel | None:
         """Return the answer model if the query's values are evidence, and otherwise None."""

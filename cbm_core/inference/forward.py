@@ -8,9 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
+from cbm_core.confidence.familiarity import Familiarity
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.method import Predictor
+from cbm_core.models.method import Prediction, Predictor
 
 
 class NetworkOutput(NamedTuple):
@@ -19,6 +20,7 @@ class NetworkOutput(NamedTuple):
     label: Tensor | None  # (images, classes) logits, or (images,) real values
     concept_logits: Tensor | None  # (images, units)
     embeddings: Tensor | None = None  # of the concepts, in a concept embedding model
+    unfamiliarity: Tensor | None = None  # (images,) above 0 for an image that is unlike the training images
 
     @property
     def state(self) -> ConceptState | None:
@@ -42,24 +44,41 @@ class FinalOutput(NamedTuple):
     units: Tensor | None  # (images, units) the concepts' probabilities, and the z-scores of real concepts
 
 
-def run_network(predictor: Predictor, pixels: Tensor, heads_on_cpu: bool = False) -> NetworkOutput:
+def features_and_prediction(predictor: Predictor, image: Tensor) -> tuple[Tensor, Prediction]:
+    """Return the backbone's output for `image`, which is pixels or stored features, and the prediction."""
+    features = image if image.ndim == 2 else predictor.encoder.backbone_output(image)
+    reads_only_features = type(predictor).forward is Predictor.forward
+    return features, predictor(features if reads_only_features else image)
+
+
+def run_network(
+    predictor: Predictor, pixels: Tensor, familiarity: Familiarity | None = None, heads_on_cpu: bool = False
+) -> NetworkOutput:
     """Run a model on a batch of images.
 
     Args:
         predictor: The model.
         pixels: (images, 3, size, size) from 0 to 1, on the encoder's device.
+        familiarity: What the model's training images look like, if it knows. It may be on any device.
         heads_on_cpu: Whether the layers after the encoder are on the CPU, wherever the encoder is.
 
     Returns:
-        The logits of the label and of the concepts.
+        The logits of the label and of the concepts, and how unfamiliar each image is.
     """
-    if not (heads_on_cpu or isinstance(predictor, Correctable)):
-        return NetworkOutput(*predictor(pixels))
-    features = predictor.encoder(pixels)
-    if heads_on_cpu:
-        features = features.cpu()
+    if heads_on_cpu or isinstance(predictor, Correctable):
+        backbone_output = predictor.encoder.backbone_output(pixels)
+        features = predictor.encoder(backbone_output)
+        output = _run_heads(predictor, features.cpu() if heads_on_cpu else features)
+    else:
+        backbone_output, prediction = features_and_prediction(predictor, pixels)
+        output = NetworkOutput(*prediction)
+    return output._replace(unfamiliarity=familiarity(backbone_output)) if familiarity else output
+
+
+def _run_heads(predictor: Predictor, features: Tensor) -> NetworkOutput:
+    """Run the layers after the encoder on its output, `features`."""
     if not isinstance(predictor, Correctable):
-        return NetworkOutput(*predictor.from_features(features))
+        return NetworkOutput(*predictor.with_logit_factor(predictor.from_features(features)))
     state = predictor.concepts(features)
     return NetworkOutput(predictor.label(state), state.logits, state.embeddings)
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from cbm_core.answers.answer_file import check_use, weak_answer_model_warning
 from cbm_core.answers.concept_values import values_as_dict
+from cbm_core.answers.evidence import UseName
 from cbm_core.errors import UserError
 from cbm_core.images.inputs import Images, image_list, is_path
 from cbm_core.inference.engine import InferenceEngine, LoadedModel
@@ -28,17 +29,20 @@ class Outputs(_OutputTables):
     Each attribute has a row for each image. Each of the first three is None if the model has no such output.
 
     Attributes:
-        labels: A list of class names, or of real values.
+        labels: A list of class names, or of real values. An entry is None where the model abstains.
         probabilities: A DataFrame with a column for each class.
         concepts: A DataFrame of probabilities, with a column `NAME=CATEGORY` for each category. Real concepts are in
             their own units.
-        results: A list of the dicts that `cbm serve` gives. They also hold the next question and any explanation.
+        results: A list of the dicts that `cbm serve` gives. They also hold `unfamiliar`, the next question and any
+            explanation.
     """
 
     results: list[ImageResult]
 
 
-def call_model(model: LoadedModel, images: Images, corrections: Any, answers: Any, explain: bool) -> Outputs:
+def call_model(
+    model: LoadedModel, images: Images, corrections: Any, answers: Any, explain: bool, min_accuracy: float | None
+) -> Outputs:
     """Predict for `images`. `SavedModel.__call__` explains the parameters and the result."""
     if corrections is not None and answers is not None:
         raise UserError("Give either corrections, which replace the concepts, or people's answers.")
@@ -54,7 +58,8 @@ def call_model(model: LoadedModel, images: Images, corrections: Any, answers: An
         engine = InferenceEngine(model, model.answer_model)
         if notice := weak_answer_model_warning(model.answer_model, model.folder):
             warnings.warn(notice, stacklevel=3)
-    queries = [engine.create_query(row, "override" if answers is None else "evidence", explain) for row in rows]
+    use: UseName = "override" if answers is None else "evidence"
+    queries = [engine.create_query(row, use, explain, min_accuracy) for row in rows]
     if len(queries) == 1:
         queries *= len(images)
 

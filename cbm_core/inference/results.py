@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 class LabelAndConcepts(TypedDict, total=False):
     """A prediction for one image. A key is left out if the model has no such output."""
 
-    label: Any  # The likeliest class, or the real value.
+    label: Any  # The likeliest class, or the real value. It is None where the model abstains.
     probabilities: dict[str, float]  # Each class's probability, the likeliest first.
     # By name: a binary concept's probability, a dict with the probability of each category, or a real concept's value.
     concepts: dict[str, Any]
@@ -15,6 +15,10 @@ class LabelAndConcepts(TypedDict, total=False):
 class ImageResult(LabelAndConcepts, total=False):
     """A prediction for one image, with its answers and its explanation. A key that does not apply is left out."""
 
+    # Whether the image is unlike the training images. If so, trust neither the prediction nor its explanation.
+    unfamiliar: bool
+    unfamiliarity: float  # The score behind `unfamiliar`, to rank images by. An image is unfamiliar above 0.
+    abstains: bool  # With a promised accuracy: whether the model is too unsure to give a label.
     model_labelled: list[str]  # The concepts that were learnt from a model's labels, if there are any.
     uncorrected: LabelAndConcepts  # With any answer or correction: the prediction without them.
     answers: dict[str, Any]  # With evidence, a table of answers or a server: the answers used, by concept.

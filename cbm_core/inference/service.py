@@ -25,7 +25,13 @@ class PredictionService:
         """Check the format and size of the image file `content`, and prepare it. An error calls it `name`."""
         return self.model.prepare_image(checked_upload(name, content), name)
 
-    def create_query(self, corrections: dict[str, Any] | None, use: str | None = None, explain: bool = True) -> Query:
+    def create_query(
+        self,
+        corrections: dict[str, Any] | None,
+        use: str | None = None,
+        explain: bool = True,
+        min_accuracy: float | None = None,
+    ) -> Query:
         """Encode what a request says about one image.
 
         Without corrections or a chosen use, the probabilities are the model's own, as `cbm predict` gives them. As
@@ -35,11 +41,17 @@ class PredictionService:
             corrections: Values by the name of a concept or a group, if the request has any.
             use: "evidence" or "override", if the request says.
             explain: Whether the result should have an explanation.
+            min_accuracy: The accuracy to promise, if any.
 
         Raises:
             UserError: If the model cannot take these corrections in this way.
         """
         use = use or self.use
+        if corrections and use is None and min_accuracy is not None:
+            raise UserError(
+                "The promise with answers covers the whole questioning. So send use=evidence in every request about "
+                "an image, also in the first."
+            )
         if corrections:
             use = use or "evidence"
         if use is not None:
@@ -50,4 +62,4 @@ class PredictionService:
             if corrections:
                 raise UserError("The run has no model of how people answer. `cbm intervene RUN` writes one.")
             use = None
-        return self.engine.create_query(corrections, cast(UseName | None, use), explain)
+        return self.engine.create_query(corrections, cast(UseName | None, use), explain, min_accuracy)

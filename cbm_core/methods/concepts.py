@@ -6,7 +6,17 @@ from cbm_core.batch import Batch, Rows
 from cbm_core.methods._shared.concept_methods import auxiliary_head
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.method import Loss, Parents, Prediction, Predictor, SupervisedMethod
+from cbm_core.models.linear_heads import fit_concept_head
+from cbm_core.models.method import (
+    EncodedRows,
+    HeadFitting,
+    LinearHeadsMethod,
+    Loss,
+    Parents,
+    Prediction,
+    Predictor,
+    SupervisedMethod,
+)
 from cbm_core.schema import Schema
 
 
@@ -25,7 +35,7 @@ class ConceptPredictor(Predictor):
         return Prediction(None, self.concept_head(features))
 
 
-class ConceptsOnly(SupervisedMethod[ConceptConfig]):
+class ConceptsOnly(SupervisedMethod[ConceptConfig], LinearHeadsMethod):
     """Predicts only the concepts, and no label. It is also the first stage of `sequential` and `independent`.
 
     The loss is Σ_j L_j / k.
@@ -48,6 +58,14 @@ class ConceptsOnly(SupervisedMethod[ConceptConfig]):
     def losses(self, rows: Prediction, batch: Batch) -> dict[str, Loss]:
         """Return the mean of the concepts' losses."""
         return {"concept": Loss(self.concept_loss(rows.concept_logits, batch))}
+
+    def has_linear_heads(self) -> bool:
+        """Return False if the loss has weights, which the solver does not apply."""
+        return self.config.imbalance == "none"
+
+    def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
+        """Fit the concepts' head."""
+        fit_concept_head(self.predictor.concept_head, self.concept_loss.layout, train)
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
         """Predict the concepts from the auxiliary tower's features, with a separate head."""

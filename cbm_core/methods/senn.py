@@ -74,7 +74,7 @@ class SelfExplaining(Predictor):
 
     def forward(self, image: Tensor) -> Prediction:
         """Predict the label from (B, 3, H, W) pixels, or from a frozen backbone's (B, D) stored features."""
-        return Prediction(self.as_label(self.explain(self.inputs(image))[2]))
+        return self.with_logit_factor(Prediction(self.as_label(self.explain(self.inputs(image))[2])))
 
 
 class ImageDecoder(nn.Module):

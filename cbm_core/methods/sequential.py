@@ -1,18 +1,48 @@
 """The method `sequential`."""
 
+import copy
+
+import torch
+
 from cbm_core.batch import Batch
 from cbm_core.methods._shared.concept_methods import TwoStage
+from cbm_core.models.bottleneck import ConceptState
+from cbm_core.models.concepts import group_positions
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import Loss
+from cbm_core.models.linear_heads import fit_concept_head, fit_label_head
+from cbm_core.models.method import EncodedRows, HeadFitting, Loss
+
+WEIGHT_OF_CORRECTED_COPY = 0.3  # chosen on the birds' val split
 
 
 class Sequential(TwoStage):
     """A concept bottleneck trained in turn: the concepts, then the label from their predictions (Koh et al. 2020).
 
-    The label head reads the logits of the frozen concept network.
+    The label head reads the logits of the frozen concept network. A solved head also learns from a copy of each row in
+    which some concepts are corrected, so that it is ready for people's corrections.
     """
 
     connection = "logits"
+
+    def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
+        """Fit the label head on the predicted concepts, as they are and with a random share of the groups corrected."""
+        predictor = self.predictor
+        logits = predictor.concepts(train.features).logits
+        predictor.calibrate(logits.cpu(), train.concepts)
+        if not fitting.is_calibrated_later:  # the concepts are predicted too well on their training images
+            held_out = fit_concept_head(copy.deepcopy(predictor.concept_head), predictor.layout, train)
+            if held_out is not None:
+                logits[held_out.rows] = held_out.outputs
+
+        groups, group_of_concept = group_positions(self.schema.concepts)
+        draws = torch.rand(len(logits), len(groups) + 1, generator=torch.Generator().manual_seed(0))
+        is_corrected = (draws[:, 1:] < draws[:, :1])[:, group_of_concept].to(logits.device)
+        truth = predictor.layout.as_units(train.concepts.where(is_corrected, torch.nan))
+        inputs = [predictor.head_inputs(ConceptState(logits), corrections) for corrections in (None, truth)]
+        weight = logits.new_ones(len(logits)) if train.weight is None else train.weight
+        twice = EncodedRows._make(None if column is None else torch.cat([column, column]) for column in train)
+        weights = torch.cat([weight, WEIGHT_OF_CORRECTED_COPY * weight])
+        fit_label_head(predictor.head, twice._replace(features=torch.cat(inputs), weight=weights), fitting)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the label's loss, given the predicted concepts."""

@@ -245,6 +245,7 @@ def _explain_failure(name: str, is_download: bool) -> Iterator[None]:
             raise UserError(f"Could not build the backbone {name}: {error}") from None
         raise UserError(
             f"Could not load pretrained weights for {name}: {error}\n"
-            "Check the network. Without one, copy ~/.cache/huggingface from a machine that has used this backbone, "
-            "and set HF_HUB_OFFLINE=1. backbone.pretrained=false starts from random weights."
+            "Check the network. Without one, train once with this backbone on a machine that has one. Then copy that "
+            "machine's ~/.cache/huggingface here, and set HF_HUB_OFFLINE=1. To start from random weights, which need "
+            "far more images, set backbone.pretrained=false."
         ) from None

@@ -154,6 +154,16 @@ class Correctable(Predictor):
         state = self.concepts(features)
         return Prediction(self.label(state), state.logits)
 
+    @torch.no_grad()
+    def scale_logits(self, factor: float) -> None:
+        """Multiply the classes' logits by a factor, in the head's weights, from which explanations are worked out.
+
+        Args:
+            factor: A positive number.
+        """
+        for parameter in self.head.layers[-1].parameters():
+            parameter.mul_(factor)
+
     def probabilities(self, logits: Tensor, corrections: Tensor | None) -> Tensor:
         """Return each unit's probability, or its true value where it is corrected.
 

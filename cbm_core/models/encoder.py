@@ -10,8 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.models.backbones import create_backbone
+from cbm_core.models.cpu_transformer import fast_pass, has_fast_pass
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
-from cbm_core.models.precision import autocast, guard_single_pixel_convolutions, resolved_precision
+from cbm_core.models.precision import TYPES, autocast, guard_single_pixel_convolutions, resolved_precision
 from cbm_core.models.transformers_backbone import Architecture
 from cbm_core.storage.files import json_digest
 from cbm_core.storage.tensor_files import Tensors, tensors_checksum
@@ -145,6 +146,8 @@ class Encoder(nn.Module):
             image = image.new_zeros(1, *image.shape[1:])
         scale = 1 / (_white_level(image) * self.pixel_std)
         pixels = torch.addcmul(-self.pixel_mean / self.pixel_std, image.float(), scale)
+        if self.precision != "fp16" and has_fast_pass(self.network, pixels) and self.is_frozen:
+            return [fast_pass(self.network, pixels, TYPES[self.precision])[:count]]
         if self.auxiliary_width:
             self.network.aux_logits = auxiliary  # type: ignore[assignment]
         with (

@@ -61,10 +61,13 @@ class Predictor(nn.Module):
     predicts_label: ClassVar[bool] = True
     predicts_concepts: ClassVar[bool] = False
     needs_calibration = False
+    logit_factor: Tensor | None  # calibrates the classes' logits. It is None, and is not saved, until it is set
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
+        self.register_buffer("logit_factor", None)
+        self.register_load_state_dict_pre_hook(_match_stored_factor)  # type: ignore[no-untyped-call]
 
     def from_features(self, features: Tensor) -> Prediction:
         """Predict from the encoder's output. A subclass must define this.
@@ -86,7 +89,28 @@ class Predictor(nn.Module):
         Returns:
             The result of `from_features`, with an entry for each image.
         """
-        return self.from_features(self.encoder(image))
+        return self.with_logit_factor(self.from_features(self.encoder(image)))
+
+    def with_logit_factor(self, prediction: Prediction) -> Prediction:
+        """Return a result of `from_features` with the factor of `scale_logits` applied, as `forward` does.
+
+        Args:
+            prediction: The result of `from_features`.
+
+        Returns:
+            The same with calibrated logits of the classes.
+        """
+        if self.logit_factor is None or prediction.label is None:
+            return prediction
+        return prediction._replace(label=prediction.label * self.logit_factor)
+
+    def scale_logits(self, factor: float) -> None:
+        """Multiply the classes' logits by a factor from now on. A finished run does this to calibrate its model.
+
+        Args:
+            factor: A positive number.
+        """
+        self.logit_factor = torch.tensor(factor, device=self.encoder.pixel_mean.device)
 
     def copy_parts_from(self, trained: "Predictor", *parts: str) -> None:
         """Copy the weights of some submodules from another predictor, such as a parent stage's.
@@ -109,6 +133,12 @@ class Predictor(nn.Module):
     def card(self) -> dict[str, object]:
         """Return extra entries for the saved model's model.json. By default there are none."""
         return {}
+
+
+def _match_stored_factor(model: Predictor, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before `weights` are loaded, give `model` a `logit_factor` if they have one, and otherwise none."""
+    factor = weights.get(f"{prefix}logit_factor")
+    model.logit_factor = None if factor is None else factor.to(model.encoder.pixel_mean.device, copy=True)
 
 
 class Method(nn.Module, Generic[ConfigT]):
@@ -253,11 +283,32 @@ class EncodedRows(NamedTuple):
     label: Tensor  # (rows,)
     concepts: Tensor  # (rows, k), coded as in `Batch.concepts`
     weight: Tensor | None = None  # (rows,) of the labels. Only a cleaned layer has weights
+    fold: Tensor | None = None  # (rows,) for cross-validation, if it is needed and there are enough images
 
     def to(self, device: torch.device) -> "EncodedRows":
         """Return the rows with all tensors on `device`."""
-        weight = None if self.weight is None else self.weight.to(device)
-        return EncodedRows(self.features.to(device), self.label.to(device), self.concepts.to(device), weight)
+        return EncodedRows._make(None if tensor is None else tensor.to(device) for tensor in self)
+
+
+class HeadFitting(NamedTuple):
+    """What the solver of a method's heads must know beyond the rows."""
+
+    is_calibrated_later: bool  # whether a val split will calibrate the model. Otherwise the folds must do that
+    has_wrong_labels: bool = False  # whether to use a loss that resists them
+
+
+class LinearHeadsMethod(nn.Module):
+    """A second base class for the methods whose heads can be solved, in place of trained, if the encoder is fixed."""
+
+    predictor: Predictor
+
+    def has_linear_heads(self) -> bool:
+        """Return whether `solve_heads` can fit all that this method would train, with its present config."""
+        return True
+
+    def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
+        """Fit the heads to convergence on `train`, which has folds if it is large enough."""
+        raise NotImplementedError
 
 
 class SolvedMethod(Method[ConfigT]):

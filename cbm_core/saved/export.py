@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
+from cbm_core.confidence.promise import Promise
 from cbm_core.inference.forward import apply_concept_values, run_network
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout
@@ -31,6 +32,7 @@ class ExportDescription(TypedDict):
     format: Format  # "onnx" or "pt2".
     use: NotRequired[str]  # Whether the input `corrections` is "evidence" or an "override", if the model has it.
     sure: NotRequired[float]  # With evidence: the probability at which to stop asking.
+    promise: NotRequired[str]  # With a promised accuracy: the promise, in words.
     inputs: dict[str, str]  # The shape and meaning of each input.
     outputs: dict[str, str]  # The shape and meaning of each output.
     pixels: dict[str, Any]  # How to scale 8-bit and 16-bit pixels, and the bits of the training images.
@@ -48,16 +50,20 @@ class PortableModel(nn.Module):
     unit_mean: Tensor
     unit_std: Tensor
 
-    def __init__(self, model: SavedModel, answer_model: AnswerModel | None = None) -> None:
-        """With an `answer_model`, corrections are evidence. Without one, they override the concepts."""
+    def __init__(
+        self, model: SavedModel, answer_model: AnswerModel | None = None, promise: Promise | None = None
+    ) -> None:
+        """`export_model` explains the arguments."""
         super().__init__()
         predictor = model.predictor
         self.predictor = predictor
         self.answers = answer_model
+        self.familiarity = model.familiarity
+        self.promise = promise
         self.is_real = model.schema.label.is_real
         self.concepts = model.schema.concepts if predictor.predicts_concepts or answer_model else ()
         self.inputs = ["image"]
-        if isinstance(predictor, Correctable) or answer_model:
+        if answer_model or (isinstance(predictor, Correctable) and not promise):  # no promise covers an override
             self.inputs.append("corrections")
         self.outputs = []
         if predictor.predicts_label:
@@ -69,6 +75,10 @@ class PortableModel(nn.Module):
             concept_of_unit = [concept for concept in self.concepts for _ in range(concept.width)]
             self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in concept_of_unit]))
             self.register_buffer("unit_std", torch.tensor([concept.std for concept in concept_of_unit]))
+        if self.familiarity:
+            self.outputs.append("unfamiliar")
+        if promise:
+            self.outputs.append("abstains")
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return the tensors named in `self.outputs`, for (batch, 3, size, size) images and (batch, k) corrections."""
@@ -77,18 +87,27 @@ class PortableModel(nn.Module):
             first_unit = self.layout.first_unit
             codes = (corrections - self.unit_mean[first_unit]) / self.unit_std[first_unit]
         layout = self.layout if self.concepts else None
-        network_output = run_network(self.predictor, image)
+        network_output = run_network(self.predictor, image, self.familiarity)
         label, units = apply_concept_values(self.predictor, layout, network_output, ConceptAnswers(codes), self.answers)
         outputs = []
         if label is not None:
             outputs.append(label if self.is_real else label.softmax(1))
         if units is not None:
             outputs.append(units * self.unit_std + self.unit_mean)
+        if network_output.unfamiliarity is not None:
+            outputs.append(network_output.unfamiliarity > 0)
+        if self.promise:
+            is_unsure = outputs[0].amax(1) < self.promise.threshold
+            outputs.append(is_unsure | outputs[-1] if self.familiarity else is_unsure)
         return tuple(outputs)
 
 
 def export_model(
-    model: SavedModel, file_format: Format, path: Path, answer_model: AnswerModel | None = None
+    model: SavedModel,
+    file_format: Format,
+    path: Path,
+    answer_model: AnswerModel | None = None,
+    promise: Promise | None = None,
 ) -> ExportDescription:
     """Write a model to a file that takes any batch size.
 
@@ -97,11 +116,12 @@ def export_model(
         file_format: "onnx" or "pt2".
         path: The file to write.
         answer_model: With one, the input `corrections` is evidence. Without one, it overrides the concepts.
+        promise: With one, the model has the output `abstains`.
 
     Returns:
         The description that belongs beside the file, without its checksum.
     """
-    portable = PortableModel(model, answer_model).eval().requires_grad_(False)
+    portable = PortableModel(model, answer_model, promise).eval().requires_grad_(False)
     size = model.config.image_size
     examples = [torch.rand(3, 3, size, size)]
     if "corrections" in portable.inputs:
@@ -179,6 +199,8 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         "probabilities": "float32 (batch, classes), in the order of `classes`",
         "value": "float32 (batch,), in the label's own units",
         "concepts": "float32 (batch, units), in the order of `concept_units`: probabilities, and real values",
+        "unfamiliar": "bool (batch,): the image is unlike the training images, so trust no other output",
+        "abstains": "bool (batch,): the model is too unsure for its promise, so use no label",
     }
     description: ExportDescription = {
         "format_version": FORMAT_VERSION,
@@ -200,9 +222,11 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
     }
     if portable.answers:
         description["use"] = "evidence"
-        description["sure"] = portable.answers.settings.sure
+        description["sure"] = portable.promise.threshold if portable.promise else portable.answers.settings.sure
     elif "corrections" in portable.inputs:
         description["use"] = "override"
+    if portable.promise:
+        description["promise"] = portable.promise.sentence
     return description
 
 

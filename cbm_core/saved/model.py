@@ -11,6 +11,9 @@ from torch import nn
 
 from cbm_core.answers.answer_file import load_answer_model
 from cbm_core.answers.answer_model import AnswerModel
+from cbm_core.confidence.familiarity import Familiarity
+from cbm_core.confidence.promise import Promise, TrackRecord
+from cbm_core.confidence.stored import as_tensors, split_tensors
 from cbm_core.config import Precision, RunConfig
 from cbm_core.errors import Damaged, UserError
 from cbm_core.methods import method_type
@@ -107,6 +110,8 @@ class SavedModel:
         image_reading: How its training images were read when they were packed. It reads new images in the same way.
         bit_depth: The bits of its training images, if images of the other depth may be on another scale.
         folder: Where it was loaded from.
+        familiarity: What its training images look like. A model of release 0.1.0 has none.
+        track_record: How sure it was of the val images, and whether it was right.
     """
 
     predictor: Predictor
@@ -116,9 +121,17 @@ class SavedModel:
     image_reading: ImageReading = "viewed"
     bit_depth: int | None = None
     folder: Location | None = None
+    familiarity: Familiarity | None = None
+    track_record: TrackRecord | None = None
 
     def __call__(
-        self, images: Any, corrections: Any = None, *, answers: Any = None, explain: bool = False
+        self,
+        images: Any,
+        corrections: Any = None,
+        *,
+        answers: Any = None,
+        explain: bool = False,
+        min_accuracy: float | None = None,
     ) -> "Outputs":
         """Predict for images, in the same way as `cbm predict` and `cbm serve`.
 
@@ -133,17 +146,35 @@ class SavedModel:
             answers: What a person says about the concepts, in the same forms. Answers are weighed against the image,
                 and each result names the next question. Give `{}` to get the first question.
             explain: Add to each result the concepts' contributions, and the concept to check next.
+            min_accuracy: Give a label only where the model is sure enough that this share of its labels is right.
 
         Returns:
             `labels`, `probabilities` and `concepts` as tables, and `results` with the dict that `cbm serve` gives for
             each image.
 
         Raises:
-            UserError: If an image cannot be read, or the model cannot take the values.
+            UserError: If an image cannot be read, the model cannot take the values, or it cannot promise the accuracy.
         """
         from cbm_core.inference.outputs import call_model  # pandas is slow to import, and training does not need it
 
-        return call_model(self, images, corrections, answers, explain)
+        return call_model(self, images, corrections, answers, explain, min_accuracy)
+
+    def promise(self, min_accuracy: float, *, with_answers: bool = False) -> Promise:
+        """Return the rule by which the model keeps a promised accuracy.
+
+        Args:
+            min_accuracy: The share of its labels that must be right.
+            with_answers: Whether it asks people until it is sure enough.
+
+        Returns:
+            The `threshold` of probability from which it answers, the `share_answered` on val, and a `sentence`.
+
+        Raises:
+            UserError: If val is too small, or has too many mistakes.
+        """
+        from cbm_core.inference.engine import promise_for
+
+        return promise_for(self, min_accuracy, self.answer_model if with_answers else None)
 
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
@@ -191,7 +222,8 @@ class SavedModel:
     def save(self, folder: Location) -> None:
         """Write the weights and the card to `folder`. The card is written last, so it marks a finished model."""
         encoder = self.predictor.encoder
-        save_tensors(folder / "model.safetensors", self.predictor.state_dict())
+        tensors = self.predictor.state_dict() | as_tensors(self.familiarity, self.track_record)
+        save_tensors(folder / "model.safetensors", tensors)
         card = {
             "format_version": MODEL_VERSION,
             "epoch": self.epoch,
@@ -243,13 +275,22 @@ def load_model(run: PathLike) -> SavedModel:
     card = read_card(run)
     predictor = create_method(card.config, card.schema, fetch_weights=False, architecture=card.architecture).predictor
     try:
-        predictor.load_state_dict(load_tensors(to_location(run) / "model.safetensors"))
+        weights, familiarity, track_record = split_tensors(load_tensors(to_location(run) / "model.safetensors"))
+        predictor.load_state_dict(weights)
     except Damaged as damage:
         raise Damaged(f"{damage} {REMEDY_FOR_DAMAGE}") from None
     except RuntimeError as error:  # as after a change to a plug-in's layers
         raise UserError(f"The weights in {run} do not fit the model that its config builds: {error}") from None
     return SavedModel(
-        predictor.eval(), card.schema, card.config, card.epoch, card.image_reading, card.bit_depth, to_location(run)
+        predictor.eval(),
+        card.schema,
+        card.config,
+        card.epoch,
+        card.image_reading,
+        card.bit_depth,
+        to_location(run),
+        familiarity,
+        track_record,
     )
 
 

@@ -13,7 +13,17 @@ from cbm_core.models.bottleneck import Bottleneck, Connection, Correctable, Hidd
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import label_loss
-from cbm_core.models.method import EncodedRows, Loss, Parents, Prediction, SolvedMethod, SupervisedMethod
+from cbm_core.models.linear_heads import fit_label_head
+from cbm_core.models.method import (
+    EncodedRows,
+    HeadFitting,
+    LinearHeadsMethod,
+    Loss,
+    Parents,
+    Prediction,
+    SolvedMethod,
+    SupervisedMethod,
+)
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
@@ -90,15 +100,16 @@ class TwoStageConfig(ConceptConfig, HeadStageConfig):
         return self
 
 
-class TwoStage(SolvedMethod[TwoStageConfig]):
+class TwoStage(SolvedMethod[TwoStageConfig], LinearHeadsMethod):
     """Base class of the bottlenecks that train in two stages: first image → concepts, then concepts → label.
 
     The first stage is the method `concepts`, with the run's settings. Runs with the same settings and the same
     `--stages` folder share it. This class is the second stage. It freezes the concept network, and trains the label
     head without augmentation.
 
-    With `head_start=fitted`, the head first gets a converged fit on at most 32,768 rows (see `solve_label_head`), and
-    then `head_epochs` of training on all rows. With `init_from`, it starts from that run's head instead.
+    With `head_fit=solved`, a linear head is only solved. Otherwise, with `head_start=fitted`, the head first gets a
+    converged fit on at most 32,768 rows (see `solve_label_head`), and then `head_epochs` of training on all rows. With
+    `init_from`, it starts from that run's head instead.
     """
 
     Config = TwoStageConfig
@@ -119,7 +130,7 @@ class TwoStage(SolvedMethod[TwoStageConfig]):
         """Return the first stage, which chooses its epoch by a concept metric."""
         select = run.select if run.select == "last" or run.select.startswith("concept") else "auto"
         method = run.method.as_config(ConceptConfig, "concepts")
-        return {"concepts": run.model_copy(update={"method": method, "select": select})}
+        return {"concepts": run.model_copy(update={"method": method, "select": select, "wrong_labels": "trust"})}
 
     @classmethod
     def stage_config(cls, run: RunConfig) -> RunConfig:
@@ -145,6 +156,14 @@ class TwoStage(SolvedMethod[TwoStageConfig]):
     def _predicted_inputs(self, rows: EncodedRows) -> Tensor:
         """Return the label head's inputs from the predicted concepts of `rows`, as at test time."""
         return self.predictor.head_inputs(self.predictor.concepts(rows.features), None)
+
+    def has_linear_heads(self) -> bool:
+        """Return whether the label head has no hidden layers."""
+        return not self.config.hidden
+
+    def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
+        """Fit the label head on `training_inputs`."""
+        fit_label_head(self.predictor.head, train._replace(features=self.training_inputs(train)), fitting)
 
     def solve(self, train: EncodedRows, val: EncodedRows | None) -> str | None:
         """Fit the label head to convergence: as short rules with `concepts_per_class`, and otherwise densely."""

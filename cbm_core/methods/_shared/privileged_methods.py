@@ -11,7 +11,17 @@ from cbm_core.config import MethodConfig, PrivilegedConfig, RunConfig
 from cbm_core.methods._shared.head_stage import HeadStageConfig, head_stage
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import DirectPredictor, label_loss
-from cbm_core.models.method import Loss, Method, Parents, Prediction, Predictor
+from cbm_core.models.linear_heads import fit_label_head
+from cbm_core.models.method import (
+    EncodedRows,
+    HeadFitting,
+    LinearHeadsMethod,
+    Loss,
+    Method,
+    Parents,
+    Prediction,
+    Predictor,
+)
 from cbm_core.models.privileged import Tower, TowerConfig
 from cbm_core.schema import Schema
 
@@ -92,7 +102,7 @@ class FromTower(Method[TowerT]):
         self.predictor.copy_parts_from(parents["tower"].predictor, "encoder", "tower")
 
 
-class TwoStep(Method[HeadT]):
+class TwoStep(Method[HeadT], LinearHeadsMethod):
     """Base class of the methods that freeze their one parent's encoder, and train a new linear head on it."""
 
     freezes_parent = True
@@ -111,6 +121,10 @@ class TwoStep(Method[HeadT]):
         """Copy the parent's trained encoder."""
         (parent,) = parents.values()
         self.predictor.copy_parts_from(parent.predictor, "encoder")
+
+    def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
+        """Fit the new head."""
+        fit_label_head(self.predictor.get_submodule("head"), train, fitting)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the new head's loss L."""

@@ -22,7 +22,7 @@ from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures, signat
 from cbm_shards.format.manifest import UNLABELLED, WRONG_CHECKSUM, Split, StoredFile, read_manifest
 from cbm_shards.format.samples import Samples
 from cbm_shards.format.shard_files import shard_file
-from cbm_shards.format.source import visibility_column
+from cbm_shards.format.source import metadata_column, visibility_column
 from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
 from cbm_shards.hashed_rng import Indices
 from cbm_shards.parallel import run_ahead
@@ -166,6 +166,12 @@ class Dataset:
         """Yield some `columns` of a split's stored annotation rows in parts, to limit the memory used."""
         file = pq.ParquetFile(self._read_verified(self.split(name).annotations))
         yield from file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+
+    def metadata_names(self, name: str) -> list[str]:
+        """Return the names of the columns of metadata that a split has, such as a site or a camera."""
+        prefix = metadata_column("")
+        stored = pq.read_schema(self._read_verified(self.split(name).annotations)).names
+        return [column.removeprefix(prefix) for column in stored if column.startswith(prefix)]
 
     def is_invisible(self, name: str) -> NDArray[np.bool_]:
         """Return where a concept is marked as not visible in the image, for a split. The shape is (rows, concepts)."""

@@ -38,6 +38,12 @@ def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
     return numbers[group]
 
 
+def folds_if_possible(samples: Samples, seed: int) -> Indices | None:
+    """Return the `fold_numbers` of `samples` for five folds or as many as it has groups, or None for a single group."""
+    groups = len(samples) if samples.groups is None else len(np.unique(samples.groups))
+    return fold_numbers(samples, min(5, groups), seed) if groups > 1 else None
+
+
 class Fold(NamedTuple):
     """One fold of a cross-validation."""
 

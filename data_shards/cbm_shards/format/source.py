@@ -39,6 +39,11 @@ def privileged_column(name: str) -> str:
     return f"privileged/{name}"
 
 
+def metadata_column(name: str) -> str:
+    """Return the name of the stored column for the metadata `name`, which is text that no model sees."""
+    return f"metadata/{name}"
+
+
 def visibility_column(name: str) -> str:
     """Return the name of the stored column that says whether the concept `name` is visible in the image."""
     return f"visible/{name}"

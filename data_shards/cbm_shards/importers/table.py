@@ -10,7 +10,7 @@ import pandas as pd
 
 from cbm_core.answers.spellings import parse_number
 from cbm_core.errors import UserError, short_list
-from cbm_shards.format.source import Source, concept_column, fit_schema, privileged_column
+from cbm_shards.format.source import Source, concept_column, fit_schema, metadata_column, privileged_column
 from cbm_shards.images.image_checks import NO_SUCH_FILE, find_unusable_images
 from cbm_shards.importers.concept_tables import (
     ClassConceptTable,
@@ -19,7 +19,7 @@ from cbm_shards.importers.concept_tables import (
     without_patterns_of_other_tables,
 )
 from cbm_shards.importers.repeated_rows import mark_repeated_rows
-from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns
+from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns, select_metadata
 from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, merge_one_hot_labels, read_labels
 from cbm_shards.importers.table_roles import find_split_and_group_columns
 from cbm_shards.importers.table_splits import assign_splits, check_one_value_per_key, parse_splits
@@ -62,7 +62,15 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
         table = table_from_frame(given)
         problems = Problems("The DataFrame")
         root = options.root or Path.cwd()
-    named = [options.image, options.label, options.split, options.group, *options.privileged, *options.concepts]
+    named = [
+        options.image,
+        options.label,
+        options.split,
+        options.group,
+        *options.privileged,
+        *options.concepts,
+        *options.metadata,
+    ]
     table = table.with_headers_matching(list(filter(None, named)))
     if isinstance(given, Path) and _header_is_data(table, options, root):
         raise UserError(no_header_message(given, table.cells.index[0] - 1, options.image))
@@ -153,6 +161,8 @@ def _build_source(
     for name, values in parse_columns(table, privileged_kinds, problems).items():
         columns[privileged_column(name)] = values
     is_repeat = mark_repeated_rows(table, columns, options, problems)
+    for name in select_metadata(table, options.metadata, problems):
+        columns[metadata_column(name)] = cells.with_one_spelling(table.column(name), problems)
     groups = _parse_groups(table.column(options.group), images, problems) if options.group else images
     given_splits = _parse_given_splits(table, images, groups, labels, options, problems)
 

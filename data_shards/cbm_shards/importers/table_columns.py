@@ -31,6 +31,7 @@ class TableOptions:
     group: str | None = None
     concepts: Sequence[str] = ()
     privileged: Sequence[str] = ()
+    metadata: Sequence[str] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)
     regression: bool = False
     val_fraction: float | None = None
@@ -100,6 +101,17 @@ def prepare_columns(
     table = _check_missing_codes(table, concepts, stated, problems)
     table, concepts = label_studio.expand_choice_lists(table, concepts, stated, problems)
     return table, concepts, privileged
+
+
+def select_metadata(table: TextTable, patterns: Sequence[str], problems: Problems) -> list[str]:
+    """Return the headers of `table` that these names or globs select. Add any that is absent to `problems`."""
+    headers = []
+    for header in dict.fromkeys(found for pattern in patterns for found in table.find_headers(pattern) or [pattern]):
+        if fault := table.header_fault(header):
+            problems.add(f"--metadata: {fault}")
+        else:
+            headers.append(header)
+    return headers
 
 
 def parse_columns(
@@ -243,7 +255,7 @@ def _select_columns(
         return cells.guess_privileged_kind(table.column(header), table.header_spellings(header))
 
     privileged = kinds_of("--privileged", options.privileged, get_args(PrivilegedKind), privileged_kind)
-    roles.update({header: header for header in privileged})
+    roles.update({header: header for header in (*privileged, *select_metadata(table, options.metadata, problems))})
     concepts = kinds_of("--concepts", options.concepts, get_args(ConceptKind), concept_kind)
     for pattern in options.kinds:
         if not {*concepts, *privileged}.intersection(table.find_headers(pattern)):

@@ -53,8 +53,11 @@ def write_mlflow_files(card: dict[str, Any], run_id: str, folder: Path) -> Model
         ColSpec(Map(DataType.double), "probabilities"),
         ColSpec(Map(DataType.double), "concepts"),
         ColSpec(AnyType(), "result"),
+        ColSpec(DataType.boolean, "unfamiliar"),
     ]
-    params = ParamSchema([ParamSpec("explain", DataType.boolean, False)])
+    params = ParamSchema(
+        [ParamSpec("explain", DataType.boolean, False), ParamSpec("min_accuracy", DataType.double, 0.0)]
+    )
     labelled_by = {
         concept["name"]: concept["labelled_by"] for concept in schema["concepts"] if "labelled_by" in concept
     }
@@ -96,23 +99,27 @@ class _load_pyfunc:
         Args:
             rows: The column `image` has a file's bytes, and never a path. The optional column `corrections` has values
                 of concepts, and `use` says whether they are "evidence", which is the default, or an "override".
-            params: With `{"explain": True}`, each result has an explanation.
+            params: With `{"explain": True}`, each result has an explanation. With `{"min_accuracy": 0.98}`, the
+                label is None where the model is too unsure to promise that.
 
         Returns:
-            A row for each image. `result` is the dict that `cbm serve` gives. `label`, `probabilities` and `concepts`
-            repeat its main parts as flat columns, in which a category is named `CONCEPT=CATEGORY`.
+            A row for each image. `result` is the dict that `cbm serve` gives. `label`, `probabilities`, `concepts` and
+            `unfamiliar` repeat its main parts as flat columns, in which a category is named `CONCEPT=CATEGORY`.
         """
+        params = params or {}
         try:
-            results = self._predict(rows, explain=bool(params and params.get("explain")))
+            results = self._predict(rows, bool(params.get("explain")), params.get("min_accuracy") or None)
         except (UserError, ValueError, TypeError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
         return pd.DataFrame([self._output_row(result) for result in results], rows.index)
 
-    def _predict(self, rows: pd.DataFrame, explain: bool) -> list["ImageResult"]:
+    def _predict(self, rows: pd.DataFrame, explain: bool, min_accuracy: float | None) -> list["ImageResult"]:
         """Return the result for each of the request's rows."""
         records = rows.astype(object).where(rows.notna(), None).to_dict("records")
         queries = [
-            self.service.create_query(_corrections(position, record.get("corrections")), record.get("use"), explain)
+            self.service.create_query(
+                _corrections(position, record.get("corrections")), record.get("use"), explain, min_accuracy
+            )
             for position, record in enumerate(records)
         ]
         results = []
@@ -132,7 +139,13 @@ class _load_pyfunc:
         concepts = dict(zip(self.unit_names, concept_units(result), strict=True)) if "concepts" in result else {}
         classes = self.service.model.schema.label.classes if "probabilities" in result else ()
         probabilities = {name: result["probabilities"][name] for name in classes}
-        return {"label": result.get("label"), "probabilities": probabilities, "concepts": concepts, "result": result}
+        return {
+            "label": result.get("label"),
+            "probabilities": probabilities,
+            "concepts": concepts,
+            "result": result,
+            "unfamiliar": result.get("unfamiliar"),
+        }
 
 
 def _image_bytes(position: int, cell: Any) -> bytes:

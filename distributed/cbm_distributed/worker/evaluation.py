@@ -18,7 +18,9 @@ from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.torch_settings import torch_settings
+from cbm_distributed.worker.weak_spots import scores_by_metadata, worst_clusters
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.source import metadata_column
 
 
 def evaluate_run(
@@ -29,6 +31,7 @@ def evaluate_run(
     worker: Worker,
     store: Location | None = None,
     per_class: bool = False,
+    with_clusters: bool = False,
 ) -> Evaluation:
     """Score a finished run on one split. Every rank must call this.
 
@@ -40,6 +43,7 @@ def evaluate_run(
         worker: This rank.
         store: If given, the backbone's output is stored in this folder of stages, where other analyses reuse it.
         per_class: Whether to add the scores of each class.
+        with_clusters: Whether to add the worst clusters of images, if the data has no metadata. This needs a `store`.
 
     Returns:
         The metrics and their details.
@@ -50,13 +54,21 @@ def evaluate_run(
         if store:
             stage = FeatureStage(model.predictor.encoder, model.config, dataset, split, store, worker)
             samples = replace(samples, features=stage.features())
+        names = dataset.metadata_names(split)
+        metadata = dataset.rows(split, list(map(metadata_column, names))).to_pandas().set_axis(names, axis=1)
         if not (is_known := samples.annotations.has_known_labels()).all():  # `cbm evaluate --shared` reports them
+            metadata = metadata[is_known[samples.annotations.images]]
             samples = samples.take(np.flatnonzero(is_known))
         loader = open_loader(samples, model.config, worker)
         plugin_metrics = [name for name in model.config.metrics if find_plugin("metric", name)]
-        return evaluate_predictor(
+        scores = evaluate_predictor(
             model.predictor, schema, loader, worker.ranks, worker.emit, split, plugin_metrics, per_class
         )
+    if scores.row_errors is not None and names:
+        return scores._replace(slices=scores_by_metadata(scores.row_errors, metadata, samples, schema.label.is_real))
+    if scores.row_errors is not None and with_clusters:
+        return scores._replace(clusters=worst_clusters(scores.row_errors, samples, schema.label.is_real))
+    return scores
 
 
 @contextmanager

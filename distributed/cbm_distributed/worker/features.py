@@ -1,6 +1,7 @@
 """The stage that passes each image through a frozen backbone once."""
 
 import math
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -12,13 +13,14 @@ import torch
 
 from cbm_core.config import RunConfig
 from cbm_core.errors import CbmError, Damaged
-from cbm_core.events import Progress
+from cbm_core.events import Notice, Progress
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location, atomic_write, local_copy
 from cbm_core.storage.stages import Stage
 from cbm_core.storage.tensor_files import is_intact_tensor_file, load_tensors, save_tensors
+from cbm_distributed.worker.timing import describe_duration
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
 from cbm_shards.loading.loader import JobLoader
@@ -28,6 +30,7 @@ VERSION = 1
 BATCH_SIZE = 32
 BATCHES_PER_PART = 8
 PART_SIZE = BATCH_SIZE * BATCHES_PER_PART
+SECONDS_WORTH_ANNOUNCING = 15
 
 
 class FeatureStage:
@@ -121,16 +124,28 @@ class FeatureStage:
         total = sum(min(PART_SIZE, self.count - start) for start in starts)
         for start in for_this_rank:
             outputs = []
+            times = []
             for batch in islice(batches, BATCHES_PER_PART):
                 outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
                 done += len(batch) * ranks.size
                 self.worker.emit(Progress(task, min(done, total - 1), total))
+                times.append(time.monotonic())
             part = torch.cat(outputs).cpu()
+            if self.split == "train" and start == for_this_rank[0] and len(times) == BATCHES_PER_PART:
+                seconds = time.monotonic() - times[0]  # without the first batch, which waits for the decoders to start
+                self._announce_time(ranks.size * (PART_SIZE - BATCH_SIZE) / seconds, done)
             if self.encoder.precision == "fp16" and not part.isfinite().all():
                 raise CbmError(f"{self.config.backbone.name} overflows in fp16. Set precision=fp32.")
             save_tensors(self.parts[start], {"features": part})
         ranks.barrier()
         self.worker.emit(Progress(task, total, total))
+
+    def _announce_time(self, images_per_second: float, done: int) -> None:
+        """Say how long the rest of all splits should take after `done` images, unless that is brief."""
+        left = sum(split.images for split in self.dataset.manifest.stored_splits.values()) - done
+        if (seconds := left / images_per_second) > SECONDS_WORTH_ANNOUNCING:
+            rate = f"The backbone reads {images_per_second:,.0f} images a second"
+            self.worker.emit(Notice(f"{rate}, so the other {left:,} should take {describe_duration(seconds)}."))
 
 
 def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cbm_core.confidence.stored import split_tensors
 from cbm_core.config import PLUGIN_PREFIX, RunConfig
 from cbm_core.errors import UserError, short_list
 from cbm_core.events import Emit, Notice
@@ -21,6 +22,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.stage_plan import plan_stages
 
 ENCODER_STATISTICS = ("pixel_mean", "pixel_std", "feature_mean", "feature_std")
+CHANGED_BY_CALIBRATION = ("head.", "logit_factor")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class SourceRun:
         for path in RunFolder(self.folder).store().glob(f"{config.method.name}-*/stage.json"):
             if _without_plugins(read_json(path)["inputs"]["config"]) == _without_plugins(config.stage_inputs()):
                 stored = load_tensors(path.parent / "weights.safetensors")  # a shared store may hold other data's
-                expected = {f"predictor.{name}": tensor for name, tensor in self.weights.items()}
+                unscaled = [name for name in self.weights if not name.startswith(CHANGED_BY_CALIBRATION)]
+                expected = {f"predictor.{name}": self.weights[name] for name in unscaled}
                 if all(name in stored and tensor.equal(stored[name]) for name, tensor in expected.items()):
                     return stored
         return {}
@@ -118,7 +121,7 @@ def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initia
         _load_backbone(method, _read_weights_file(path), path)
         return InitialMethod(method, method.predictor.encoder.checksum())
 
-    source = SourceRun(path, read_card(path), load_tensors(path / "model.safetensors"))
+    source = SourceRun(path, read_card(path), split_tensors(load_tensors(path / "model.safetensors"))[0])
     if (name := source.card.config.backbone.name) != config.backbone.name:
         raise UserError(f"init_from: {path} has the backbone {name}, and this run has {config.backbone.name}.")
     method = create_method(config, schema, fetch_weights=False, architecture=source.card.architecture)

@@ -19,12 +19,12 @@ from cbm_core.label_noise.annotations import Question
 from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.image_targets import ConsensusMethod
-from cbm_core.models.method import EncodedRows, Method, Parents, Predictor, SolvedMethod
+from cbm_core.models.method import EncodedRows, LinearHeadsMethod, Method, Parents, Predictor, SolvedMethod
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import move_to_device
 from cbm_core.storage.files import Location
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors, snapshot
+from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors
 from cbm_core.training.checkpoints import Checkpoints, Cursor
 from cbm_core.training.class_weights import class_weights
 from cbm_core.training.loop import Loop, TrainingData
@@ -32,6 +32,7 @@ from cbm_distributed.worker.features import fit_feature_statistics
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import InitialMethod, initial_method
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
+from cbm_distributed.worker.solved_heads import can_solve_heads, share_heads, solve_heads
 from cbm_distributed.worker.stage_data import StageData, encode_samples
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining, plan_stages
 from cbm_distributed.worker.val_size import why_val_is_too_small
@@ -111,16 +112,20 @@ class StageRunner:
         def build() -> dict[str, Any]:
             if self.reuses_only:
                 raise StageNotStored(f"The stage {stage.folder} is not finished.")
-            if (role or parents or first_pass) and method.trains:
+            is_solved = method.trains and isinstance(method, LinearHeadsMethod) and can_solve_heads(method, stage_data)
+            if (role or parents or first_pass) and method.trains and not is_solved:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
-            if isinstance(method, SolvedMethod) and not (
+            if is_solved:
+                assert isinstance(method, LinearHeadsMethod)
+                solve_heads(method, stage_data, self.train_without_fold)
+            elif isinstance(method, SolvedMethod) and not (
                 method.trains and (config.head_start == "random" or initial.source)
             ):
                 _solve(method, stage_data)
             if isinstance(method, ConsensusMethod):
                 _take_consensus(method, stage_data, self.train_without_fold)
-            if method.trains:
+            if method.trains and not is_solved:
                 before_epoch = partial(self.halving.judge, role, worker.ranks) if self.halving else None
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
             else:
@@ -225,8 +230,7 @@ def _solve(method: SolvedMethod[Any], stage_data: StageData) -> None:
             val = val._replace(concepts=torch.full_like(val.concepts, torch.nan))
     if worker.ranks.is_leader and (sentence := method.solve(train, val)):
         worker.emit(Notice(sentence))
-    heads = {name: tensor for name, tensor in method.state_dict().items() if not name.startswith("predictor.encoder.")}
-    method.load_state_dict(worker.ranks.from_leader(snapshot(heads)), strict=False)
+    share_heads(method, stage_data)
 
 
 def _take_consensus(method: ConsensusMethod[Any], stage_data: StageData, train_fold: FoldTrainer) -> None:

@@ -1,5 +1,6 @@
 """Checks, trains and scores a run. Every rank runs this, in the calling process or under Ray Train."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cbm_core.config import PrivilegedConfig, RunConfig
@@ -18,7 +19,9 @@ from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import Location, write_json
 from cbm_core.training.class_weights import class_weights
+from cbm_distributed.worker.confidence import measure_confidence
 from cbm_distributed.worker.final_model import required_bit_depth, write_answer_model
+from cbm_distributed.worker.fine_tuning import fine_tune
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import initial_method
 from cbm_distributed.worker.split_scores import score_run
@@ -26,6 +29,7 @@ from cbm_distributed.worker.stage_data import apply_subset, open_loader
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.torch_settings import torch_settings
+from cbm_distributed.worker.val_size import why_val_is_too_small
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.concept_coverage import concept_coverage, coverage_sentence, warn_of_classes_without_concepts
 from cbm_shards.format.dataset import Dataset
@@ -64,6 +68,8 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     open_loader(train, config, Worker(Ranks(), threads=1), training=True)
     if config.retrain and "val" not in dataset.manifest.splits:
         raise UserError("retrain=true needs a val split to choose the number of epochs, and the data has none.")
+    if config.fine_tune_epochs and (obstacle := why_fine_tuning_is_impossible(config, dataset)):
+        raise UserError(f"fine_tune_epochs cannot be used: {obstacle}.")
     if dataset.schema.label.is_real and (config.label_smoothing or config.class_weights):
         raise UserError(
             f"label_smoothing and class_weights need class labels, and {dataset.schema.label.name} is real."
@@ -105,6 +111,15 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
     return PreflightResult(initial.checksum, main, measured)
 
 
+def why_fine_tuning_is_impossible(config: RunConfig, dataset: Dataset) -> str | None:
+    """Return why a run with this `config` on `dataset` cannot go on to fine-tune, or None if it can."""
+    if not config.backbone.frozen:
+        return "the backbone is not frozen, so `epochs` trains it already"
+    if config.retrain or "val" not in dataset.manifest.splits:
+        return "no val split is held out to say whether it helps"
+    return why_val_is_too_small(dataset, config, "label")
+
+
 def train_run(
     config: RunConfig, data: Location, run: Location, store: Location, worker: Worker, halving: Halving | None = None
 ) -> dict[str, Metrics]:
@@ -125,11 +140,22 @@ def train_run(
     """
     dataset = Dataset(data)
     with torch_settings(config, worker):
-        trained = StageRunner(dataset, store, worker, halving).train(plan_stages(config))
-        metrics = score_run(trained, run, worker)
+        runner = StageRunner(dataset, store, worker, halving)
+        trained = runner.train(plan_stages(config))
+        if config.fine_tune_epochs:
+            trained, config = fine_tune(runner, trained, config)
+        confidence = measure_confidence(trained.method.predictor, trained.stage_data, config.calibrate)
+        metrics = score_run(replace(trained, val=None) if confidence.is_rescaled else trained, run, worker)
         bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.is_leader else None
         model = SavedModel(
-            trained.method.predictor, dataset.schema, config, trained.epoch, dataset.manifest.image_reading, bit_depth
+            trained.method.predictor,
+            dataset.schema,
+            config,
+            trained.epoch,
+            dataset.manifest.image_reading,
+            bit_depth,
+            familiarity=confidence.familiarity,
+            track_record=confidence.track_record,
         )
         write_answer_model(model, trained.stage_data, run)
     if worker.ranks.is_leader:

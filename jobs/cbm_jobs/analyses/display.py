@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from cbm_core.errors import short_list
+from cbm_core.evaluation.slices import SliceScore
 from cbm_jobs.analyses.results import ConfusionMatrices, EvaluationResult, LeakageResult, ProbeResult
-from cbm_jobs.common.tables import print_metrics, print_rows
+from cbm_jobs.common.tables import print_metrics, print_rows, print_table
 
 MOST_RECALLS = 40
+MOST_SLICES = 20
 LEAKAGE_FIGURES = {
     "as_predicted": "the model as it is",
     "rounded": "its concepts rounded to their likeliest values",
@@ -21,13 +23,28 @@ LEAKAGE_FIGURES = {
 
 def print_evaluation(result: EvaluationResult, split: str) -> None:
     """Print the metrics of `result` on `split`, after any recalls and scores of single concepts that it has."""
-    metrics: dict[str, Any] = {name: value for name, value in result.items() if name not in ("per_class", "concepts")}
+    metrics: dict[str, Any] = {
+        name: value for name, value in result.items() if name not in ("per_class", "concepts", "by")
+    }
     if "per_class" in result:
         _print_recalls(result["per_class"])
     print_metrics("concept", result.get("concepts", {}))
+    for column, entries in result.get("by", {}).items():
+        _print_slices(column, entries, "rmse" if "rmse" in result else "accuracy")
     print_metrics("split", {split: metrics})
     if "concepts" in result and "concept_f1" in result:
         print("macro_f1 is the mean F1 of a concept's values. f1 is the same, but of a binary concept's yes alone.")
+
+
+def _print_slices(column: str, entries: list[SliceScore], metric: str) -> None:
+    """Print the `metric` of each value of a `column` of metadata, with its interval. `entries` has the worst first."""
+    rows = []
+    for entry in entries[:MOST_SLICES]:
+        interval = "" if entry["low"] is None else f"{entry['low']:.3f} to {entry['high']:.3f}"
+        rows.append([entry["value"], f"{entry['count']:,}", f"{entry['score']:.4f}", interval])
+    print_table([column, "count", metric, "95% interval"], rows)
+    if len(entries) > MOST_SLICES:
+        print(f"and {len(entries) - MOST_SLICES:,} better ones, which --json gives")
 
 
 def _print_recalls(matrices: ConfusionMatrices) -> None:

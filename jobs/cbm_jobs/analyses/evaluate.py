@@ -1,5 +1,6 @@
 """The job behind `cbm evaluate`, which scores a trained model."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -7,6 +8,7 @@ from cbm_core.config import SubsetConfig
 from cbm_core.errors import UserError, short_list
 from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
 from cbm_core.evaluation.metrics import Evaluation
+from cbm_core.evaluation.slices import SliceScore
 from cbm_core.events import Emit, Notice
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.saved.model import load_model
@@ -14,14 +16,22 @@ from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
 from cbm_core.storage.files import to_location
 from cbm_distributed.launch.resources import resolve_resources
+from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.evaluation import evaluate_run
 from cbm_jobs.analyses.analysis import Analysis, store_analyses
 from cbm_jobs.analyses.confusion_plots import draw_confusions
 from cbm_jobs.analyses.results import EvaluationResult
-from cbm_jobs.analyses.run_data import make_launch, open_data_to_score, warn_if_model_labelled, warn_if_trained_on
+from cbm_jobs.analyses.run_data import (
+    make_launch,
+    open_data_to_score,
+    open_feature_store,
+    warn_if_model_labelled,
+    warn_if_trained_on,
+)
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, SplitName
 from cbm_jobs.common.terminal import terminal
+from cbm_jobs.runs.constant_guess import warn_if_no_better_than_constant
 from cbm_shards.format.dataset import Dataset
 
 
@@ -41,7 +51,7 @@ def evaluate(
     """Score a trained model on one split of a data set.
 
     Val and test images of other data that the model has trained on are left out. A table and a plot of the scores are
-    stored in the run's folder.
+    stored in the run's folder. If the data was packed with `metadata`, the label is also scored by each such column.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -83,9 +93,11 @@ def evaluate(
         if per_concept and not schema.concepts:
             emit(Notice("There are no concepts to score: the model predicts none, or the data has none.", warning=True))
 
-        evaluation = launch(
-            partial(evaluate_run, to_location(run), dataset.folder, schema, split, per_class=True), emit
-        )
+        folder = RunFolder(to_location(run))
+        with open_feature_store(folder) if model.config.backbone.frozen else nullcontext() as store:
+            job = partial(evaluate_run, folder.path, dataset.folder, schema, split, store=store, per_class=True)
+            evaluation = launch(job, emit)
+        warn_if_no_better_than_constant(dataset, split, evaluation.metrics, emit)
         matrices = evaluation.per_class
         assert matrices is not None
         if missed := missed_classes(matrices["label"]):
@@ -98,6 +110,8 @@ def evaluate(
             analyses.append(_confusion_analysis(f"confusion-{split}{suffix}", matrices, schema.label.name))
         elif per_class:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
+        if evaluation.slices:
+            analyses.append(_slices_analysis(f"slices-{split}{suffix}", evaluation.slices))
         store_analyses(analyses, run, emit)
 
     result: dict[str, Any] = dict(evaluation.metrics)
@@ -105,6 +119,8 @@ def evaluate(
         result["concepts"] = evaluation.per_concept
     if per_class:
         result["per_class"] = matrices
+    if evaluation.slices:
+        result["by"] = evaluation.slices
     return cast(EvaluationResult, result)
 
 
@@ -141,6 +157,13 @@ def _metrics_analysis(name: str, evaluation: Evaluation) -> Analysis:
         table = [{"metric": metric, "value": value} for metric, value in evaluation.metrics.items()]
         plot = partial(plots.bar_chart, [row for row in table if row["metric"] != "count"], "metric", ["value"], name)
     return Analysis(name, {**evaluation.metrics, "concepts": evaluation.per_concept}, table, [evaluation.metrics], plot)
+
+
+def _slices_analysis(name: str, slices: dict[str, list[SliceScore]]) -> Analysis:
+    """Return what the run stores of its scores by metadata. They do not go to MLflow, since a value may be a name."""
+    table = [{"column": column, **entry} for column, entries in slices.items() for entry in entries]
+    bars = [{"part": f"{row['column']}: {row['value']}", "score": row["score"]} for row in table]
+    return Analysis(name, {"by": slices}, table, [], partial(plots.bar_chart, bars, "part", ["score"], name))
 
 
 def _confusion_analysis(name: str, matrices: dict[str, Any], label_name: str) -> Analysis:

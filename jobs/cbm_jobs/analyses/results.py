@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from cbm_core.evaluation.confusion import Confusion
+from cbm_core.evaluation.slices import SliceScore
 
 
 class ConfusionMatrices(TypedDict):
@@ -29,6 +30,7 @@ class EvaluationResult(TypedDict, total=False):
     concept_rmse: float  # the root mean squared error of a real concept, in standard deviations
     concepts: dict[str, dict[str, float]]  # with `per_concept`: each concept's count and scores
     per_class: ConfusionMatrices  # with `per_class`
+    by: dict[str, list[SliceScore]]  # for each column of metadata: the score of each value, the worst first
 
 
 class LeakageResult(TypedDict):

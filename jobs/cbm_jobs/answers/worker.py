@@ -8,18 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
+from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, predict_prior
 from cbm_core.answers.assumed_people import val_rows_to_simulate
 from cbm_core.answers.evidence import UseName, create_evidence
-from cbm_core.answers.fitting import FittedAnswerModels, PairedAnswers, RecordedRows, fit_answer_model
+from cbm_core.answers.fitting import FittedAnswerModels, PairedAnswers, RecordedRows, fit_answer_model, val_rows_needed
 from cbm_core.answers.intervention_curves import AnsweredRows, Interventions, Invisible, Policy, expert_answers
 from cbm_core.answers.overrides import AdditiveAnswers, Override
+from cbm_core.answers.questioning import replay_questions
 from cbm_core.events import Progress
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
 from cbm_core.storage.files import Location
+from cbm_distributed.worker.confidence import independent_rows
 from cbm_distributed.worker.evaluation import opened_model
 from cbm_distributed.worker.final_model import assumed_answer_model_for
 from cbm_distributed.worker.torch_settings import torch_threads
@@ -68,7 +70,18 @@ def fit_on_worker(
         recorded = RecordedRows(label, torch.from_numpy(np.concatenate([rows.concepts for rows in annotations])))
         paired = _pair_answers(dataset, splits, options)
         is_of_people = options.people is not None
-        return fit_answer_model(model.predictor.cpu(), schema, recorded, paired, val.features, is_of_people)
+        fitted = fit_answer_model(model.predictor.cpu(), schema, recorded, paired, val.features, is_of_people)
+        if is_of_people and schema.label.classes:
+            of_val = _pair_answers(dataset, ["val"], options)
+            rows, first_person = np.unique(of_val.rows.numpy(), return_index=True)
+            chosen = first_person[np.isin(rows, independent_rows(dataset.samples("val")))][: val_rows_needed(schema)]
+            of_val = of_val.select(torch.from_numpy(chosen))
+            with torch.no_grad():
+                prior = predict_prior(model.predictor, val.features[of_val.rows])
+            evidence = create_evidence(fitted.from_train, model.predictor, schema)
+            if len(chosen):
+                fitted.model.track_record = replay_questions(evidence, prior, of_val.answers, val.label[of_val.rows])
+        return fitted
 
 
 def assume_on_worker(run: Location, data: Location, schema: Schema, store: Location, worker: Worker) -> AnswerModel:

@@ -96,7 +96,8 @@ def remote_command(words: Sequence[str], folder: str) -> RemoteCommand:
             command.read += _cluster_paths(as_name_list(options[name]))
         elif parameter.shown.path == "written":
             command.written += _cluster_paths(as_name_list(options[name]))
-    starts = [word.partition("=")[2] for word in options.get("overrides") or () if word.startswith("init_from=")]
+    assignments = [options.get("recipe") or "", *(options.get("overrides") or ())]  # there may be no recipe
+    starts = [word.partition("=")[2] for word in assignments if word.startswith("init_from=")]
     command.read += _cluster_paths([start for start in starts if start != "null"])
     _attach_plugins(command, folder)
     if words[0] == "train":
@@ -135,10 +136,14 @@ def _attach_plugins(command: RemoteCommand, folder: str) -> None:
 def _attach_recipe(command: RemoteCommand, folder: str) -> None:
     """Check the config of a `train` command, and send its recipe along unless that is built in."""
     from cbm_core.config_parsing import parse_overrides
-    from cbm_jobs.runs.recipe_files import load_config
+    from cbm_jobs.runs.recipe_files import load_config, recipe_and_assignments
 
-    recipe = command.options["recipe"]
-    load_config(recipe, {**parse_overrides(command.options["overrides"] or ()), **WITHOUT_INIT_FROM})
+    recipe, assignments = recipe_and_assignments(command.options["recipe"], command.options["overrides"] or ())
+    settings = {**parse_overrides(assignments), **WITHOUT_INIT_FROM}
+    if recipe is None:  # the data decides the method, so its keys cannot be checked here
+        load_config("baseline", {key: value for key, value in settings.items() if not key.startswith("method.")})
+        return
+    load_config(recipe, settings)
     command.words[command.words.index(recipe, 1)] = _attach_recipe_file(command, recipe, folder)
 
 

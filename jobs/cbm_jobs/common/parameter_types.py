@@ -39,6 +39,7 @@ Name = Annotated[str, Shown("NAME")]
 DecimalMark = Annotated[str, Shown("MARK")]
 Glob = Annotated[str, Shown("GLOB")]
 Seed = Annotated[int, Shown("N", least=0, most=2**32 - 1)]
+Share = Annotated[float, Shown("SHARE")]
 Port = Annotated[int, Shown("N", least=0, most=65535)]
 RayAddress = Annotated[str, Shown("URL", environment_variable="RAY_API_SERVER_ADDRESS")]
 

@@ -20,7 +20,7 @@ from cbm_shards.format.concept_coverage import concept_coverage, coverage_senten
 from cbm_shards.format.data_checks import check_columns, warn_of_copies_across_splits
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import stored_version
-from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
+from cbm_shards.format.source import WEIGHT, concept_column, metadata_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
 
 
@@ -47,6 +47,7 @@ class DatasetSummary(TypedDict):
     model_labelled: list[str]  # the concepts whose values came from a model and not from people
     concept_coverage: dict[str, Any]  # for each split, its "images" and how many are "with_concepts"
     privileged: list[str]  # the names of the columns of privileged information
+    metadata: list[str]  # the names of the columns to score a model by
     privileged_checks: list[Any]  # for each such "column", how it relates to "disagreement", and any "warning"
     missing: dict[str, dict[str, int]]  # under "concepts" and "privileged", each column's number of missing values
     warnings: list[str]  # possible problems, such as identical images in two splits
@@ -97,6 +98,7 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
         "model_labelled": schema.model_labelled,
         "concept_coverage": concept_coverage(dataset) if schema.concepts else {},
         "privileged": [feature.name for feature in schema.privileged],
+        "metadata": dataset.metadata_names(next(iter(manifest.splits))),
         "privileged_checks": checks,
         "missing": columns.missing,
         "warnings": warnings,
@@ -109,6 +111,7 @@ def write_rows(data: PathLike, out: TextIO) -> None:
     dataset = Dataset(data)
     headers = {concept_column(concept.name): concept.name for concept in dataset.schema.concepts}
     headers |= {privileged_column(feature.name): feature.name for feature in dataset.schema.privileged}
+    headers |= {metadata_column(name): name for name in dataset.metadata_names(next(iter(dataset.manifest.splits)))}
     is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
     if is_weighted:
         headers[WEIGHT] = WEIGHT
@@ -142,6 +145,8 @@ def print_summary(data: PathLike, summary: DatasetSummary) -> None:
     print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
     for sentence in filter(None, [coverage_sentence(summary["concept_coverage"]), schema.labelling_note]):
         print(f"\n{sentence}")
+    if summary["metadata"]:
+        print(f"\nModels are also scored by: {short_list(summary['metadata'])}.")
     if checks := summary["privileged_checks"]:
         print_table(
             ["privileged column", "related to disagreement between annotators?"], map(_privileged_check_row, checks)

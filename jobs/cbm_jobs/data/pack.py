@@ -116,6 +116,7 @@ def pack_table(
     class_concepts: InputFile | pd.DataFrame | None = None,
     image_concepts: InputFile | pd.DataFrame | Sequence[InputFile | pd.DataFrame] = (),
     privileged: Column | Sequence[Column] = (),
+    metadata: Column | Sequence[Column] = (),
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
     regression: bool = False,
@@ -148,6 +149,7 @@ def pack_table(
         class_concepts: Another table, with a row for each class and a column for each concept.
         image_concepts: Another table, with a row for some or all of the images, and a column for each concept.
         privileged: A name or glob of the columns of privileged information, such as the annotator.
+        metadata: A name or glob of columns to score a model by, such as the site or the camera. No model sees them.
         kinds: The kind of a column, if the guess is wrong: binary, categorical or real for a concept, and categorical
             or numeric for privileged information. If the label's column is categorical, labels are taken as written.
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
@@ -190,6 +192,7 @@ def pack_webdataset(
     group: Column | None = None,
     concepts: Glob | Sequence[Glob] = (),
     privileged: Column | Sequence[Column] = (),
+    metadata: Column | Sequence[Column] = (),
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
     regression: bool = False,
@@ -214,6 +217,7 @@ def pack_webdataset(
             patient_id. With "none", there are no groups.
         concepts: A name or glob of the keys of concepts.
         privileged: A name or glob of the keys of privileged information, such as the annotator.
+        metadata: A name or glob of keys to score a model by, such as the site or the camera. No model sees them.
         kinds: The kind of a key, if the guess is wrong: binary, categorical or real for a concept, and categorical or
             numeric for privileged information. If the label's key is categorical, labels are taken as written.
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
@@ -290,6 +294,7 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
         "root": optional_path,
         "concepts": as_name_list,
         "privileged": as_name_list,
+        "metadata": as_name_list,
         "missing": as_name_list,
         "class_concepts": _local_table,
         "image_concepts": _local_tables,

@@ -12,7 +12,19 @@ from cbm_jobs.common.tables import print_rows, print_table
 CLASSES_SHOWN = 5
 CONCEPTS_SHOWN = 15
 CONCEPTS_IN_A_SUMMARY = 3
-PLAIN_COLUMNS = ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
+PLAIN_COLUMNS = (
+    "image",
+    "annotator",
+    "truth",
+    "label",
+    "unfamiliar",
+    "abstains",
+    "loss",
+    "sure_enough",
+    "ask_next",
+    "maps",
+)
+UNFAMILIAR = "This image is unlike the training images. Trust neither the prediction nor its concepts and reasons."
 Result = Mapping[str, Any]  # a `PredictResult`, or the prediction under its key `uncorrected`
 
 
@@ -36,7 +48,7 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
     """Return a `result` as the flat columns of `--csv`. `concepts` are those of the model."""
     row = {key: result[key] for key in PLAIN_COLUMNS if key in result}
     if "probabilities" in result:
-        row["probability"] = result["probabilities"][result["label"]]
+        row["probability"] = max(result["probabilities"].values())
         row |= {f"class: {name}": probability for name, probability in sorted(result["probabilities"].items())}
     if "answers" in result:
         row["uncorrected"] = result.get("uncorrected", result)["label"]
@@ -76,6 +88,8 @@ def _summary_row(result: Result, binary: Collection[str]) -> dict[str, Any]:
     row = {key: result[key] for key in ("image", "annotator", "truth") if key in result}
     if "label" in result:
         row["prediction"] = _format_label(result)
+    if "unfamiliar" in result:
+        row["familiar"] = "NO" if result["unfamiliar"] else "yes"
     if "uncorrected" in result:
         row["uncorrected"] = _format_label(result["uncorrected"])
     if "ask_next" in result:
@@ -89,6 +103,8 @@ def _summary_row(result: Result, binary: Collection[str]) -> dict[str, Any]:
 def _print_details(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
     """Print one result: its label, its likeliest classes, its concepts, and what to ask next."""
     print(f"\n{result['image']}: {_format_label(result)}" if "label" in result else f"\n{result['image']}")
+    if result.get("unfamiliar"):
+        print(UNFAMILIAR)
     if result.get("annotator"):
         print(f"As answered by {result['annotator']}")
     if "uncorrected" in result:
@@ -154,7 +170,7 @@ def _score(result: Result) -> float:
     if "probabilities" not in result:
         return float(result["label"])
     logits = {name: math.log(max(probability, math.ulp(0))) for name, probability in result["probabilities"].items()}
-    return logits[result["label"]] - fmean(logits.values())
+    return max(logits.values()) - fmean(logits.values())
 
 
 def _format_degree(degree: Any) -> str:
@@ -175,4 +191,6 @@ def _present_concepts_first(concepts: Mapping[str, Any], binary: Collection[str]
 def _format_label(result: Result) -> str:
     """Return the predicted class with its probability, or the real value, as text."""
     label = result["label"]
+    if result.get("abstains"):
+        return "abstains"
     return f"{label} ({result['probabilities'][label]:.1%})" if "probabilities" in result else f"{label:.4g}"

@@ -6,19 +6,25 @@ from typing import Any, Literal, cast, get_args
 from cbm_core.answers.answer_file import weak_answer_model_warning
 from cbm_core.answers.evidence import USES
 from cbm_core.errors import Damaged, UserError, check_choice
+from cbm_core.inference.engine import NO_PROMISE_FOR_OVERRIDES, promise_for
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.export import ExportDescription, Format, export_model
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import Location, atomic_write, file_checksum, read_json, to_location, write_json
 from cbm_core.storage.overwriting import check_replaceable, has_checksum
-from cbm_jobs.common.parameter_types import AnswerUse, OutputFile, RunPath
+from cbm_jobs.common.parameter_types import AnswerUse, OutputFile, RunPath, Share
 
 KEYS_OF_A_DESCRIPTION = frozenset({"format_version", "format", "inputs", "concept_units"})
 
 
 def export(
-    run: RunPath, out: OutputFile, format: Literal["onnx", "pt2"] | None = None, *, use: AnswerUse | None = None
+    run: RunPath,
+    out: OutputFile,
+    format: Literal["onnx", "pt2"] | None = None,
+    *,
+    use: AnswerUse | None = None,
+    min_accuracy: Share | None = None,
 ) -> ExportDescription:
     """Write a model that runs without cbm-tram, in fp32 and at any batch size.
 
@@ -29,6 +35,8 @@ def export(
         format: ONNX, or a PyTorch program. By default, the ending of `out`.
         use: How the values in the exported model's second input count. By default they are evidence. A model without
             a bottleneck gets that input only if this is evidence.
+        min_accuracy: Add the output `abstains`, so that at least this share of the other labels is right. The model
+            then takes values only if `use` is evidence.
 
     Returns:
         The description of the model's inputs and outputs, with the rules for reading an image.
@@ -46,12 +54,15 @@ def export(
     check_replaceable(path, "an unchanged export", lambda file: has_checksum(file, [earlier.get("checksum")]))
     model = load_model(run)
     answer_model = None
-    if use == "evidence" or (use is None and isinstance(model.predictor, Correctable)):
+    if use == "override" and min_accuracy is not None:
+        raise UserError(NO_PROMISE_FOR_OVERRIDES)
+    if use == "evidence" or (use is None and min_accuracy is None and isinstance(model.predictor, Correctable)):
         answer_model = model.answer_model
         if notice := weak_answer_model_warning(answer_model, run):
             warnings.warn(notice, stacklevel=2)
+    promise = None if min_accuracy is None else promise_for(model, min_accuracy, answer_model)
     with atomic_write(path) as scratch:
-        description = export_model(model, file_format, scratch, answer_model)
+        description = export_model(model, file_format, scratch, answer_model, promise)
         description["checksum"] = file_checksum(scratch)
     write_json(description_path, description)
     return description

@@ -22,14 +22,14 @@ from cbm_core.gpus import explain_out_of_memory
 from cbm_core.images.inputs import Images
 from cbm_core.images.resizing import model_view
 from cbm_core.inference.concept_maps import ConceptMaps
-from cbm_core.inference.engine import InferenceEngine, Query
+from cbm_core.inference.engine import NO_PROMISE_FOR_OVERRIDES, InferenceEngine, Query
 from cbm_core.inference.results import ImageResult, LabelAndConcepts
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.storage.files import Location, PathLike, atomic_write, json_digest, to_location
 from cbm_jobs.analyses.run_data import open_run_data
 from cbm_jobs.answers.answer_tables import read_answers
-from cbm_jobs.common.parameter_types import AnswerUse, DataPath, DecimalMark, InputFile, Name, RunPath, SplitName
+from cbm_jobs.common.parameter_types import AnswerUse, DataPath, DecimalMark, InputFile, Name, RunPath, Share, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.display import format_concept, frame_row
 from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, image_batches, move_to_fastest_device
@@ -69,6 +69,7 @@ def predict(
     data: DataPath | None = None,
     as_frame: bool = False,
     explain: bool = False,
+    min_accuracy: Share | None = None,
     maps: bool | PathLike = False,
     sheet: Name | None = None,
     encoding: Name | None = None,
@@ -97,6 +98,8 @@ def predict(
             predicted.
         as_frame: Return a DataFrame in place of a list of dicts.
         explain: Add each concept's contribution, and the concept to check next.
+        min_accuracy: Give a label only where the model is sure enough that at least this share of its labels is right,
+            such as 0.98. Elsewhere it abstains.
         maps: True for an array of where each concept is seen, or a folder for those maps as pictures.
         sheet: The sheet of a workbook that has the answers, if several have the columns.
         encoding: The encoding of the table of answers, such as cp1250, if the detected one is wrong.
@@ -108,8 +111,8 @@ def predict(
         A `PredictResult` for each image, or with `as_frame` a row for each. The DataFrame has the index of a Series of
         images, or for a split each image's first row in the packed table. Its columns are `image`, `prediction`,
         `probability`, `class: NAME` and `concept: NAME` (or `model-labelled concept: NAME`). Where they apply, it also
-        has `annotator`, `truth`, `loss`, `uncorrected`, `ask_next`, `sure_enough`, `check_next`, `contribution: NAME`
-        and `maps`.
+        has `unfamiliar`, `abstains`, `annotator`, `truth`, `loss`, `uncorrected`, `ask_next`, `sure_enough`,
+        `check_next`, `contribution: NAME` and `maps`.
 
     Raises:
         UserError: If an image cannot be read, or the model cannot take the values or give what is asked for.
@@ -125,6 +128,8 @@ def predict(
         raise UserError("Give either --set, which holds for all images, or --answers.")
     if values or explain or answers is not None or use == "evidence":
         check_use(model, use)
+    if min_accuracy is not None and use == "override" and answers is not None:
+        raise UserError(NO_PROMISE_FOR_OVERRIDES)
     _check_maps(model, maps)
     table = None
     if isinstance(answers, Mapping | pd.Series):
@@ -135,7 +140,7 @@ def predict(
     answer_model = model.answer_model if use == "evidence" else None
     move_to_fastest_device(model, with_heads=False)
     engine = InferenceEngine(model, answer_model)
-    default_query = engine.create_query(values, use, explain)
+    default_query = engine.create_query(values, use, explain, min_accuracy)
     dataset = None
     other_files: list[str] = []
     if images is None:
@@ -161,6 +166,7 @@ def predict(
                         image_maps = image_maps or _output_maps(model, maps, source, batch_maps[position], uncorrected)
                         result["maps"] = image_maps
                     results.append((source, result))
+        _summarise_doubts([result for _, result in results], emit)
     if images is None:
         results.sort(key=lambda pair: pair[0].index)
     if not as_frame:
@@ -187,8 +193,20 @@ def _emit_notices(run: PathLike, engine: InferenceEngine, query: Query, other_fi
         emit(Notice(note))
     if engine.evidence and (notice := weak_answer_model_warning(engine.evidence.model, run)):
         emit(Notice(notice, warning=True))
+    if query.promise:
+        emit(Notice(query.promise.sentence))
     if other_files:
         emit(Notice(f"These files are not images: {short_list(other_files, 3)}."))
+
+
+def _summarise_doubts(results: list[PredictResult], emit: Emit) -> None:
+    """Say for how many of several `results` the model abstains, and how many are unfamiliar."""
+    if len(results) < 2:
+        return
+    if "abstains" in results[0]:
+        emit(Notice(f"Here it answers {sum(not result['abstains'] for result in results):,} of {len(results):,}."))
+    if count := sum(result.get("unfamiliar", False) for result in results):
+        emit(Notice(f"{count:,} of {len(results):,} images are unlike the training images, and are marked unfamiliar."))
 
 
 def _read_queries(

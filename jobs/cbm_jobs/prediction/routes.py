@@ -35,7 +35,12 @@ class PredictionResponse(BaseModel):
     """The result for one image, as `cbm predict --json` gives it. A key that does not apply is left out."""
 
     image: str = Field(description="The upload's file name.")
-    label: str | float | None = Field(None, description="The likeliest class, or the real value.")
+    label: str | float | None = Field(
+        None, description="The likeliest class or the real value, or null if it abstains."
+    )
+    unfamiliar: bool | None = Field(None, description="The image is unlike the training images, so trust nothing here.")
+    unfamiliarity: float | None = Field(None, description="The score behind `unfamiliar`, which is true above 0.")
+    abstains: bool | None = Field(None, description="With --min-accuracy: the model is too unsure to give a label.")
     probabilities: dict[str, float] | None = Field(None, description="Each class's probability, likeliest first.")
     concepts: dict[str, float | dict[str, float]] | None = Field(None, description="Probabilities, or real values.")
     model_labelled: list[str] | None = Field(None, description="The concepts that were learnt from a model's labels.")

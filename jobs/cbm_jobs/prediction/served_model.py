@@ -29,14 +29,17 @@ class ImageRequest(NamedTuple):
 class ServedModel(PredictionService):
     """A run's model that has been loaded, moved to the GPU if there is one, and tried once."""
 
-    def __init__(self, run: PathLike, use: UseName | None = None) -> None:
-        """`use` is how corrections count in a request that does not say. By default they are evidence."""
+    def __init__(self, run: PathLike, use: UseName | None = None, min_accuracy: float | None = None) -> None:
+        """`serve` explains the arguments."""
         model = load_model(run)
         move_to_fastest_device(model, with_heads=False)
         super().__init__(model, use)
         self.name = to_location(run).name
+        self.min_accuracy = min_accuracy
+        first_query = self.create_query(None, min_accuracy=min_accuracy)
+        self.promise = first_query.promise
         blank = np.zeros((3, model.config.image_size, model.config.image_size), np.float32)
-        self.predict([ImageRequest(blank, self.create_query(None))])  # so that a server that has started can answer
+        self.predict([ImageRequest(blank, first_query)])  # so that a server that has started can answer
 
     def parse_queries(self, corrections: str, count: int, use: str | None = None, explain: bool = True) -> list[Query]:
         """Return a query for each image of a request.
@@ -51,7 +54,7 @@ class ServedModel(PredictionService):
         rows = parsed if isinstance(parsed, list) else [parsed] * count
         if len(rows) != count or not all(isinstance(row, dict | None) for row in rows):
             raise UserError(f"corrections must be an object of concepts and values, or a list of {count} of those.")
-        return [self.create_query(row, use, explain) for row in rows]
+        return [self.create_query(row, use, explain, self.min_accuracy) for row in rows]
 
     @explain_out_of_memory("Lower --batch-size.")
     def predict(self, batch: Sequence[ImageRequest]) -> list[ImageResult]:
@@ -69,4 +72,5 @@ class ServedModel(PredictionService):
             "classes": list(schema.label.classes),
             "concepts": [concept.model_dump(mode="json", include=DESCRIBED_FIELDS) for concept in concepts],
             "use": (self.use or "evidence") if self.takes_corrections else None,
+            **({"promise": self.promise.sentence} if self.promise else {}),
         }

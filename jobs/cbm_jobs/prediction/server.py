@@ -12,7 +12,7 @@ from cbm_core.answers.evidence import USES
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Notice
 from cbm_core.saved.run_address import find_run
-from cbm_jobs.common.parameter_types import AnswerUse, Port, RunPath, Shown
+from cbm_jobs.common.parameter_types import AnswerUse, Port, RunPath, Share, Shown
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.routes import create_app
 from cbm_jobs.prediction.served_model import ServedModel
@@ -27,6 +27,7 @@ def serve(
     host: Annotated[str, Shown("ADDRESS")] = "127.0.0.1",
     port: Port = 8000,
     use: AnswerUse | None = None,
+    min_accuracy: Share | None = None,
     batch_size: int | None = None,
     max_mb: Annotated[float, Shown("MB")] = 32,
     quiet: bool = False,
@@ -38,6 +39,7 @@ def serve(
         host: The address to listen on. 0.0.0.0 lets in other machines. There is no login.
         port: The port to listen on. 0 takes a free one.
         use: How corrections count, unless a request says otherwise. By default they are evidence.
+        min_accuracy: Give a label only where the model is sure enough that at least this share of its labels is right.
         batch_size: The most images in one forward pass. By default 4, or 64 on a GPU.
         max_mb: The size of the largest request, in megabytes.
         quiet: Print only warnings.
@@ -50,7 +52,7 @@ def serve(
     if (batch_size is not None and batch_size < 1) or not 0 < max_mb < 1e6:
         raise UserError("--batch-size and --max-mb must be above 0.")
     with _bind_socket(host, port) as listener, terminal(quiet) as emit:
-        served = ServedModel(run, use)
+        served = ServedModel(run, use, min_accuracy)
         device = served.model.device.type
         app = create_app(served, batch_size or BATCH_SIZE[device], round(max_mb * 1e6))
         config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=SECONDS_TO_FINISH)
@@ -61,6 +63,8 @@ def serve(
             emit(Notice(note))
         if served.engine.evidence and (notice := weak_answer_model_warning(served.engine.evidence.model, run)):
             emit(Notice(notice, warning=True))
+        if served.promise:
+            emit(Notice(served.promise.sentence))
         listener.listen()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         emit(Notice(f"Serving {served.name} at {url} on the {device}. Try it at {url}/docs. Ctrl-C stops it."))

@@ -13,6 +13,17 @@ let current; // the image that is shown
 let mapped = 0; // the concept whose map is shown
 let triedValues = null; // the current image's recorded values, while they are tried out. They are never kept or saved
 
+// Return whether a prediction with these outputs may stand, so that no more questions are needed.
+// With a promise, that is only so where the promise covers it.
+function isSureEnough(image, outputs, { answers, skipped }) {
+  if (isReal || image.unfamiliar) return false;
+  if (!model.promise) return Math.max(...softmax(outputs)) >= model.sure;
+  const asked = new Set(model.concepts.filter((_, j) => answers[j] !== null || skipped.includes(j)).map((c) => c.group));
+  if (asked.size > (asEvidence() ? model.promise.most_questions : 0)) return false;
+  const covered = (model.promise.most_questions ? outputsWithEvidence : headOutputs)(image, answers);
+  return Math.max(...softmax(covered)) >= model.promise.threshold;
+}
+
 // Return the answers that count for an image: the recorded values while they are tried, or else the person's.
 const activeAnswers = (image) => (triedValues && image === current ? triedValues : answersOf(image));
 
@@ -97,6 +108,8 @@ function showPrediction(image, actual) {
     element("span", { className }, record),
     label === labelAlone ? "" : `From the image alone: ${labelText(labelAlone)}.`,
   );
+  byId("unfamiliar").hidden = !image.unfamiliar;
+  byId("abstains").hidden = !model.promise || isSureEnough(image, actual, activeAnswers(image));
   const now = isReal ? [] : softmax(actual);
   const before = isReal ? [] : softmax(alone);
   const shown = [...now.keys()]
@@ -116,11 +129,12 @@ function showPrediction(image, actual) {
 function updateThumbnail(image) {
   const actual = predictWith(image, answersOf(image).answers);
   image.needsAttention =
-    !isReal && (isLabelled ? labelOf(actual) !== image.label : Math.max(...softmax(actual)) < model.sure);
+    !isReal && (isLabelled ? labelOf(actual) !== image.label : !isSureEnough(image, actual, answersOf(image)));
   image.thumbnail.className = `${image.needsAttention ? "wrong" : ""} ${hasAnswers(image) ? "answered" : ""}`;
   image.thumbnail.ariaLabel = [
     image.name,
     image.needsAttention && (isLabelled ? "wrong" : "unsure"),
+    image.unfamiliar && "unfamiliar",
     hasAnswers(image) && "answered",
   ]
     .filter(Boolean)
@@ -131,7 +145,7 @@ function updateThumbnail(image) {
 function showCounts() {
   const open = model.images.filter((image) => image.needsAttention);
   const answered = model.images.filter(hasAnswers);
-  const state = isLabelled ? "wrong" : `under ${percent(model.sure)} sure`;
+  const state = isLabelled ? "wrong" : `unfamiliar or under ${percent(model.promise?.threshold ?? model.sure)} sure`;
   byId("tally").textContent =
     `${isReal ? "" : `${open.length} of ${model.images.length} are ${state}. `}${answered.length} answered.`;
   byId("next-open").disabled = open.every((image) => image === current);
@@ -164,7 +178,7 @@ function showImage(image) {
   showReasons(image, explanation);
   showRules(image, actual);
   model.concepts.forEach((concept, j) => showChips(image, concept, j, question?.concepts.includes(j)));
-  showQuestion(image, question, asEvidence() && !isReal && Math.max(...softmax(actual)) >= model.sure);
+  showQuestion(image, question, asEvidence() && isSureEnough(image, actual, { answers, skipped }));
   showMap(byId("concepts").contains(document.activeElement) ? mapped : question?.concepts[0]);
 }
 

@@ -15,6 +15,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.gpus import explain_out_of_memory
 from cbm_core.inference.concept_maps import ConceptMaps
 from cbm_core.inference.explanations import REAL_CONCEPT_ERROR, unit_degrees
+from cbm_core.inference.forward import run_network
 from cbm_core.inference.rules import rules_are_centred
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
@@ -57,7 +58,9 @@ def explorer_data(
     images = []
     unrecorded = [math.nan] * len(schema.concepts)
     for batch, pixels in image_batches(model, sources, skip_bad_images, emit):
-        state = predictor.concepts(predictor.encoder(pixels).cpu())
+        output = run_network(predictor, pixels, model.familiarity, heads_on_cpu=True)
+        state = output.state
+        assert state is not None
         unit_values = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
         arrays = {
             name: predictor.head_inputs(state, torch.full_like(state.logits, unit))
@@ -76,6 +79,7 @@ def explorer_data(
                         [checksum, str(source.name), picture]
                     ),  # of its answers, in the browser's storage
                     "picture": picture,
+                    "unfamiliar": output.unfamiliarity is not None and output.unfamiliarity[position].item() > 0,
                     "label": _recorded_label(source.labels, schema.label.classes),
                     "recorded": [None if math.isnan(code) else code for code in source.concepts or unrecorded],
                     "maps": None if maps is None else base64.b64encode(maps[position].numpy().tobytes()).decode(),

@@ -1,7 +1,6 @@
 """The function behind `cbm report`."""
 
 import shlex
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from cbm_core.errors import UserError, check_choice, short_list
 from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
 from cbm_core.events import Emit, Event, Notice
 from cbm_core.images.inputs import Images
+from cbm_core.inference.engine import NO_PROMISE_FOR_OVERRIDES
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.method import Predictor
 from cbm_core.saved.model import SavedModel, load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import Schema, schema_for_scoring
@@ -31,7 +32,7 @@ from cbm_jobs.analyses.run_data import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
-from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, SplitName
+from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, Share, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
 from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, list_packed_images
@@ -40,6 +41,8 @@ from cbm_jobs.reports.concept_sections import constant_concepts, extremes_sectio
 from cbm_jobs.reports.curves_section import curves_section
 from cbm_jobs.reports.explorer import explorer_data
 from cbm_jobs.reports.page import render_page, score_decimals
+from cbm_jobs.reports.weak_spots_section import weak_spots_section
+from cbm_jobs.runs.constant_guess import warn_if_no_better_than_constant
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
 
@@ -54,6 +57,7 @@ def report(
     files: Images = None,
     *,
     use: AnswerUse | None = None,
+    min_accuracy: Share | None = None,
     data: DataPath | None = None,
     split: SplitName = "test",
     images: int | None = None,
@@ -75,6 +79,8 @@ def report(
         out: The HTML file to write. It holds its images, and needs no server.
         files: New images or folders to show, in place of a split's images.
         use: How answers about concepts count when the page opens. By default as evidence.
+        min_accuracy: Show where the model abstains, so that at least this share of its other labels is right. With
+            `use` as evidence, it asks until it is sure enough.
         data: A packed data set. By default, the run's own data.
         split: The split to score and to show.
         images: How many images to show, up to 1,000. By default 48 of a split, or all new images.
@@ -105,13 +111,16 @@ def report(
             f"one with `cbm train post-hoc init_from={run}`."
         )
     answers = load_answer_model(model, run) if is_correctable else None
+    if min_accuracy is not None and use == "override":
+        raise UserError(NO_PROMISE_FOR_OVERRIDES)
+    promise = None if min_accuracy is None else model.promise(min_accuracy, with_answers=use == "evidence")
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
 
     with terminal(quiet) as show:
         emit = _NoticeCollector(show)
         if answers and (sentence := weak_answer_model_warning(answers, run)):
             emit(Notice(sentence, warning=True))
-        parts = _parts_without_images(model, folder)
+        parts = _parts_without_images(model, folder) | {"promise": promise}
         if files is None:
             full_dataset, _ = open_run_data(run, data)
             dataset, suffix = open_data_to_score(run, data, split, quiet)  # without images that the model trained on
@@ -125,7 +134,7 @@ def report(
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
             # The summary ends here, because the later parts name images and people.
-            summary = {**parts, "warnings": emit.warnings, "is_summary": True}
+            summary = {**parts, "weak_spots": None, "warnings": emit.warnings, "is_summary": True}
             if has_audit:
                 hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
                 audit = audit_section(folder, model, dataset, split, suffix, column, image_count, hardware, emit)
@@ -140,6 +149,7 @@ def report(
             warn_if_model_labelled(model.schema, None, emit)
         if answers:
             parts["explorer"] = explorer_data(model, sources, answers, use or "evidence", skip_bad_images, emit)
+            parts["explorer"]["promise"] = promise and promise._asdict()
         page = render_page(**parts, warnings=emit.warnings, is_summary=False)
         write_text(path, page)
         if files is None and is_writable(folder.path):
@@ -192,6 +202,8 @@ def _parts_without_images(model: SavedModel, run: RunFolder) -> dict[str, Any]:
         "extremes": [],
         "explorer": None,
         "audit": None,
+        "weak_spots": None,
+        "promise": None,
     }
 
 
@@ -232,13 +244,15 @@ def _score_split(
     if model.predictor.predicts_concepts:
         warn_if_model_labelled(model.schema, dataset.schema, emit)
     warn_if_trained_on(run.path, model.config, dataset, split, emit)
-    with open_feature_store(run) if isinstance(model.predictor, Correctable) else nullcontext() as store:
-        scores = launch(
-            partial(evaluate_run, run.path, dataset.folder, schema, split, store=store, per_class=True), emit
-        )
+    reads_features = model.predictor.encoder.is_frozen or type(model.predictor).forward is Predictor.forward
+    with open_feature_store(run) as store:
+        options = {"store": store, "with_clusters": True} if reads_features else {}
+        scores = launch(partial(evaluate_run, run.path, dataset.folder, schema, split, per_class=True, **options), emit)
+    warn_if_no_better_than_constant(dataset, split, scores.metrics, emit)
     if scores.per_class and (missed := missed_classes(scores.per_class["label"])):
         emit(Notice(describe_missed_classes(missed, split), warning=True))
     constant = set(constant_concepts(model))
     learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
     quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))
-    return {"metrics": scores.metrics, "quality": quality, "split": split, "count": count}
+    weak_spots = weak_spots_section(scores, dataset, split)
+    return {"metrics": scores.metrics, "weak_spots": weak_spots, "quality": quality, "split": split, "count": count}

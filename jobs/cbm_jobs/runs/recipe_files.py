@@ -1,11 +1,12 @@
 """Finds a recipe, built in or the user's own, and applies overrides to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cbm_core.config import FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop_fraction, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
+from cbm_core.default_rules import asks_for_steps
 from cbm_core.errors import UserError
 from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
 from cbm_core.plugins.registry import plugin_names, unknown_name_error
@@ -28,6 +29,13 @@ def recipe_name(recipe: RecipeLike) -> str:
     if isinstance(recipe, Mapping):
         return str(flatten(recipe).get("method.name", "recipe"))
     return str(recipe) if recipe in recipe_names() else Path(str(recipe)).stem
+
+
+def recipe_and_assignments(first: str | None, rest: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Divide the `first` and the `rest` of `cbm train`'s arguments into a recipe, or None, and KEY=VALUE words."""
+    if first is not None and "=" in first and not Path(first).is_file():
+        return None, [first, *rest]
+    return first, list(rest)
 
 
 def load_config(
@@ -61,6 +69,11 @@ class Recipe:
             stated["backbone.train_from"] = None  # it names a layer of the paper's network, and asks for training
         if given.keys() & {"select", "patience"} and stated.get("fewest_val_images") == FEWEST_VAL_IMAGES:
             del stated["fewest_val_images"]  # a run's config.yaml states this default, which would discard them
+        has_chosen_head_rate = "method.head_lr" in (
+            given if self.is_built_in or "head_fit" in stated else stated | given
+        )
+        if has_chosen_head_rate or asks_for_steps([key for key, value in given.items() if value is not None]):
+            stated["head_fit"] = "steps"  # also where a run's config.yaml states `solved`, which would discard them
         if not (start := {**stated, **given}.get("init_from")):
             return build_config(self.defaults, stated, given)
         start = find_run(start)

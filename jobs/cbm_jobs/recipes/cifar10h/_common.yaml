@@ -9,5 +9,6 @@ optimizer: {name: adam, lr: 0.001, eps: 0.0000001, weight_decay: 0.002}
 schedule: {name: constant}
 head_schedule: same
 head_start: random
+calibrate: false
 epochs: 20
 select: last

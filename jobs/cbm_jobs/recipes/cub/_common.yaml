@@ -8,6 +8,7 @@ optimizer: {name: sgd, momentum: 0.9, lr: 0.01, weight_decay: 0.00004}
 schedule: {name: constant}
 head_schedule: same
 head_start: random
+calibrate: false
 epochs: 1000
 patience: 100
 retrain: true

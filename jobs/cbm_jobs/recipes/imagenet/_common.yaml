@@ -9,5 +9,6 @@ optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 0.0
 schedule: {name: step, milestones: [30, 60, 80], factor: 0.1, warmup_epochs: 5}
 head_schedule: same
 head_start: random
+calibrate: false
 epochs: 90
 select: last

@@ -8,4 +8,5 @@ optimizer: {name: adam, lr: 0.0005}
 schedule: {name: step, every: 10, factor: 0.5}
 head_schedule: same
 head_start: random
+calibrate: false
 epochs: 30

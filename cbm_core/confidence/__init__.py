@@ -1,0 +1,1 @@
+"""How a model knows when it does not know: images that are unfamiliar, and an accuracy that it can promise."""

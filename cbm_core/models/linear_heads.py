@@ -1,0 +1,82 @@
+"""Solves the label's and the concepts' linear heads on fixed features, with `fit_linear`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.heads import LabelHead
+from cbm_core.models.linear_fit import HeldOut, LinearProblem, fit_linear
+from cbm_core.models.method import EncodedRows, HeadFitting
+from cbm_core.models.temperature import calibrating_factor
+
+FEWEST_ROWS_TO_CALIBRATE = 20
+ROBUSTNESS = 0.8  # q of the generalised cross-entropy. Chosen on the val splits of CIFAR-100N and LabelMe
+
+
+@torch.no_grad()
+def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) -> None:
+    """Fit a `LabelHead` without hidden layers to the labels of `train`, in place.
+
+    A classifier's penalty is judged after temperature scaling, and the head keeps that scaling. So a strong penalty
+    can give the best predictions without making them underconfident.
+
+    With wrong labels, the fit goes on with the generalised cross-entropy (1 − p^q) / q of Zhang and Sabuncu (2018).
+    That loss is bounded, so a label that the other rows contradict loses its pull.
+    """
+    assert isinstance(head, LabelHead)
+    (layer,) = head.layers
+    assert isinstance(layer, nn.Linear)
+    label = head.label
+    weight = train.features.new_ones(len(train.label)) if train.weight is None else train.weight / train.weight.mean()
+    target = train.label
+
+    def losses(outputs: Tensor, rows: Tensor) -> Tensor:
+        if label.is_real:
+            by_row = (outputs[:, 0] - (target[rows] - label.mean) / label.std).square()
+        else:
+            by_row = F.cross_entropy(outputs, target[rows], reduction="none")
+        return (by_row * weight[rows]).mean()[None]
+
+    def robust_losses(outputs: Tensor, rows: Tensor) -> Tensor:
+        p_to_the_q = (-ROBUSTNESS * F.cross_entropy(outputs, target[rows], reduction="none")).exp()
+        return ((1 - p_to_the_q) / ROBUSTNESS * weight[rows]).mean()[None]
+
+    def factor(outputs: Tensor, rows: Tensor) -> float:
+        if label.is_real or len(rows) < FEWEST_ROWS_TO_CALIBRATE:
+            return 1.0
+        return calibrating_factor(outputs, target[rows], weight[rows])
+
+    def scaled_losses(outputs: Tensor, rows: Tensor) -> Tensor:
+        return losses(outputs * factor(outputs, rows), rows)
+
+    bias = torch.zeros_like(layer.bias)
+    if not label.is_real:
+        bias = (target.bincount(weight, len(bias)).to(bias) + 1).log()
+    one_task = torch.zeros_like(bias, dtype=torch.int64)
+    problem = LinearProblem(train.features, train.fold, losses, bias, one_task, scaled_losses)
+    held_out = fit_linear(layer, problem._replace(final_losses=robust_losses if fitting.has_wrong_labels else None))
+    if held_out is not None:
+        chosen = factor(held_out.outputs, held_out.rows)
+        for parameter in layer.parameters():
+            parameter.mul_(chosen)
+
+
+def fit_concept_head(layer: nn.Linear, layout: ConceptLayout, train: EncodedRows) -> HeldOut | None:
+    """Fit the `layer` that gives the units of `layout` to the concepts of `train`, each with its own penalty.
+
+    Returns:
+        The held-out logits of some rows, if `train` has folds.
+    """
+    known = (~train.concepts.isnan()).any(1).nonzero()[:, 0]  # often only a few images have concepts
+    if not len(known):
+        return None
+    concepts = train.concepts[known]
+    fold = None if train.fold is None or len(train.fold[known].unique()) < 2 else train.fold[known]
+
+    def losses(outputs: Tensor, rows: Tensor) -> Tensor:
+        return layout.mean_losses(outputs, concepts[rows])
+
+    problem = LinearProblem(train.features[known], fold, losses, layout.prior_logits(concepts), layout.concept_of_unit)
+    held_out = fit_linear(layer, problem)
+    return held_out and HeldOut(known[held_out.rows], held_out.outputs)

@@ -1,0 +1,75 @@
+"""Solves a method's linear heads on stored features, in place of training them step by step."""
+
+import torch
+
+from cbm_core.config import FEWEST_VAL_IMAGES
+from cbm_core.events import Notice
+from cbm_core.label_noise.out_of_fold import FOLDS, MOST_ROWS
+from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
+from cbm_core.storage.tensor_files import snapshot
+from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
+from cbm_distributed.worker.noisy_heads import solve_after_audit
+from cbm_distributed.worker.stage_data import StageData, encode_samples
+from cbm_distributed.worker.torch_settings import torch_threads
+from cbm_shards.format.annotators import annotators_of
+from cbm_shards.format.folds import folds_if_possible
+
+FEWEST_IMAGES_TO_AUDIT = 100
+
+
+def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
+    """Return whether the config asks to solve the heads of `method`, and they are linear on features that are fixed.
+
+    Larger data than the solver takes gives the optimizer enough steps to converge.
+    """
+    config = data.config
+    return (
+        config.head_fit == "solved"
+        and method.has_linear_heads()
+        and not any(parameter.requires_grad for parameter in data.encoder.parameters())
+        and config.augment == "none"
+        and not (config.train_sizes or config.label_smoothing or config.class_weights or config.retrain)
+        and len(data.with_unlabelled(as_features=False).annotations.label) <= MOST_ROWS
+    )
+
+
+def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrainer) -> None:
+    """Fit the heads of `method` on the stage's `data`. Every rank must call this.
+
+    Only the leader solves, so that all ranks get the same numbers. `train_fold` is as for `predict_out_of_fold`.
+    """
+    config, worker, schema = data.config, data.worker, data.dataset.schema
+    encoder = data.encoder.eval()
+    samples = data.with_unlabelled(as_features=True)
+    train = encode_samples(encoder, samples, config, worker, None)
+    folds = folds_if_possible(samples, config.seed)
+    if folds is not None:
+        train = train._replace(fold=torch.from_numpy(folds[samples.annotations.images]))
+    val: EncodedRows | None = None
+    if data.validation_loader() and len(val_samples := data.samples("val", as_features=True)) >= FEWEST_VAL_IMAGES:
+        val = encode_samples(encoder, val_samples, config, worker, None).to(worker.ranks.device)
+
+    held_out_logits = None
+    has_only_labelled = len(samples) == len(data.training_samples(as_features=False))
+    is_auditable = folds is not None and folds.max() + 1 == FOLDS and len(samples) >= FEWEST_IMAGES_TO_AUDIT
+    is_wanted = config.wrong_labels == "audit" and method.predictor.predicts_label and not schema.label.is_real
+    if is_wanted and is_auditable and has_only_labelled and config.backbone.frozen:
+        held_out_logits = predict_out_of_fold(data, train_fold, None, concepts=False).label
+
+    if worker.ranks.is_leader:
+        train = train.to(worker.ranks.device)
+        fitting = HeadFitting(is_calibrated_later=val is not None)
+        worker.emit(Notice(f"Solving the heads of {config.method.name}."))
+        with torch_threads(worker.threads), torch.no_grad():
+            if held_out_logits is None:
+                method.solve_heads(train, fitting)
+            else:
+                annotators = annotators_of(samples.annotations, schema, None)
+                solve_after_audit(method, train, val, fitting, held_out_logits, annotators, worker.emit)
+    share_heads(method, data)
+
+
+def share_heads(method: torch.nn.Module, data: StageData) -> None:
+    """Give every rank's `method` the leader's weights outside the encoder. Every rank must call this."""
+    heads = {name: tensor for name, tensor in method.state_dict().items() if not name.startswith("predictor.encoder.")}
+    method.load_state_dict(data.worker.ranks.from_leader(snapshot(heads)), strict=False)

@@ -1,0 +1,120 @@
+"""Chooses the settings of a run that names no recipe, and says why."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from cbm_core.config import RunConfig, flatten
+from cbm_core.default_rules import DINOV2_SMALL
+from cbm_core.errors import UserError
+from cbm_core.events import ignore_event
+from cbm_distributed.launch.launcher import launcher_for
+from cbm_distributed.launch.resources import Resources
+from cbm_distributed.run_folder import RunRecord
+from cbm_distributed.worker.stage_data import apply_subset
+from cbm_distributed.worker.timing import describe_duration, measure_speed
+from cbm_distributed.worker.training import why_fine_tuning_is_impossible
+from cbm_jobs.runs.recipe_files import load_config
+from cbm_shards.format.dataset import Dataset
+
+IMAGES_TO_FINE_TUNE = 2000  # on a GPU, without a time budget
+EPOCHS_ON_A_GPU = 10
+MOST_EPOCHS = 30
+SHARE_OF_BUDGET = 0.8  # the rest is left for reading images, fitting heads and saving
+
+
+class Choice(NamedTuple):
+    """The config that was chosen, and the sentences that explain it."""
+
+    config: RunConfig
+    reasons: list[str]
+
+
+def choose_config(
+    dataset: Dataset,
+    overrides: Mapping[str, Any],
+    resources: Resources,
+    minutes: float | None,
+    earlier: RunRecord | None,
+) -> Choice:
+    """Return the config of the best model that the data allows.
+
+    Args:
+        dataset: The data.
+        overrides: The user's config keys, which win over every choice.
+        resources: The workers.
+        minutes: The time that the user allows, if they have said.
+        earlier: The record of the run that is being resumed. It keeps its number of epochs, whatever the hardware.
+    """
+    given = flatten(overrides)
+    recipe = given.get("method.name", "sequential" if dataset.schema.concepts else "baseline")
+    config = load_config(recipe, given)
+    chosen: dict[str, Any] = {}
+    is_partly_trained = config.backbone.train_from or config.backbone.norm != "batch" or config.train_sizes
+    if config.backbone.pretrained and not (is_partly_trained or config.init_from):
+        chosen["backbone.frozen"] = True
+    if dataset.schema.label.classes and config.head_fit == "solved":
+        chosen["wrong_labels"] = "audit"
+    config = load_config(recipe, chosen | given)
+
+    if "fine_tune_epochs" in given:
+        epochs, reason = config.fine_tune_epochs, "as you have set"
+    elif earlier and earlier.status != "FAILED":
+        epochs, reason = earlier.settings.get("fine_tune_epochs", 0), "as when the run began"
+    else:
+        epochs, reason = _choose_fine_tuning(config, dataset, resources, minutes)
+    config = config.model_copy(update={"fine_tune_epochs": epochs})
+    return Choice(config, _explain(config, dataset, "method.name" in given, reason))
+
+
+def _choose_fine_tuning(
+    config: RunConfig, dataset: Dataset, resources: Resources, minutes: float | None
+) -> tuple[int, str]:
+    """Return the number of epochs for which to fine-tune, which may be 0, and the reason."""
+    if obstacle := why_fine_tuning_is_impossible(config, dataset):
+        return 0, f"since {obstacle}"
+    train = len(apply_subset(dataset.samples("train"), "train", config))
+    if minutes is None and not resources.gpus_per_worker:
+        return 0, "since there is no GPU. To allow it anyway, give --minutes"
+    if minutes is None and train < IMAGES_TO_FINE_TUNE:
+        return 0, f"since there are under {IMAGES_TO_FINE_TUNE:,} training images. To allow it anyway, give --minutes"
+    if minutes is None:
+        return EPOCHS_ON_A_GPU, "since there is a GPU and enough data"
+
+    speed = launcher_for(resources).run(partial(measure_speed, config), ignore_event)
+    images = sum(split.images for split in dataset.manifest.splits.values())
+    passes = images * (speed.frozen + 2 * speed.evaluation)  # the fine-tuned model needs about two for its scores
+    epoch = train * speed.training + dataset.split("val").images * speed.evaluation
+    epochs = min(MOST_EPOCHS, math.floor((60 * minutes * SHARE_OF_BUDGET - passes) / epoch))
+    if epochs < 1:
+        return 0, f"since one epoch would need --minutes {math.ceil((passes + epoch) / SHARE_OF_BUDGET / 60):,}"
+    return epochs, f"which fits --minutes. The whole run should take {describe_duration(passes + epochs * epoch)}"
+
+
+def _explain(config: RunConfig, dataset: Dataset, is_method_given: bool, fine_tuning_reason: str) -> list[str]:
+    """Return a line for each choice in `config`."""
+    concepts = len(dataset.schema.concepts)
+    if is_method_given:
+        method = f"{config.method.name}, as you have set"
+    elif concepts:
+        method = f"sequential, which predicts the data's {concepts:,} concepts, and the label from those alone"
+    else:
+        method = "baseline, which predicts the label from the image, since the data has no concepts"
+    name = "DINOv2-small" if config.backbone.name == DINOV2_SMALL else config.backbone.name
+    how = "frozen, so each image passes through it once" if config.backbone.frozen else "trained"
+    lines = ["No recipe is named, so these settings are chosen:", f"  Method: {method}.", f"  Backbone: {name}, {how}."]
+    if config.backbone.frozen and config.wrong_labels == "audit":
+        lines.append("  Labels: audited first, in case many are wrong.")
+    if config.backbone.frozen:
+        epochs = f"{config.fine_tune_epochs} epochs" if config.fine_tune_epochs > 1 else "1 epoch"
+        lines.append(f"  Fine-tuning: {epochs if config.fine_tune_epochs else 'none'}, {fine_tuning_reason}.")
+    return lines
+
+
+def check_budget(minutes: float | None, has_recipe: bool) -> None:
+    """Raise a UserError unless `minutes` is None, or a time that a run without a recipe can use."""
+    if minutes is not None and has_recipe:
+        raise UserError("--minutes is for a run without a recipe. With one, set fine_tune_epochs or epochs.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise UserError(f"--minutes must be above 0, not {minutes:g}.")
