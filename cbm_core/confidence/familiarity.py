@@ -14,16 +14,16 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 SHARE_FLAGGED = 0.03  # of held-out images that are like the training images
 FEWEST_HELD_OUT = math.ceil(1 / SHARE_FLAGGED)  # with fewer, even the largest score would flag more than that
 MOST_DIRECTIONS = 512
 LEAST_SHRINKAGE = 0.05  # of the covariance towards a sphere
-TAIL = 0.95  # each measure is scaled so that the held-out images' median is 0, and this quantile is 1
-DISTANCE_SLOPE = 3.0  # the plain distance counts only in its tail, since it says little about similar classes
-DISTANCE_AT_TAIL = 0.0
+TAIL = 0.95  # a measure's unit is the way from the held-out images' median to this quantile
+# The plain distance says little about similar classes. So it is steeper, and is only 0 where the other measure is 1.
+SLOPES = (1.0, 3.0)
+VALUES_AT_TAIL = (1.0, 0.0)
 TINY = 1e-9
 
 
@@ -109,8 +109,8 @@ def fit_familiarity(features: Tensor, classes: Tensor, fold: Tensor | None, val:
 
     median, tail = held_out.quantile(torch.tensor([0.5, TAIL]), dim=0)
     spread = (tail - median).maximum(1e-3 * tail + TINY)
-    slope = torch.tensor([1, DISTANCE_SLOPE]) / spread
-    offset = F.pad(torch.tensor([DISTANCE_AT_TAIL]), (1, 0), value=1) - tail * slope
+    slope = torch.tensor(SLOPES) / spread
+    offset = torch.tensor(VALUES_AT_TAIL) - tail * slope
     scores = (held_out * slope + offset).amax(1).sort().values
     rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - SHARE_FLAGGED)))  # a conformal quantile
     return Familiarity({**gaussians._asdict(), "slope": slope, "offset": offset - scores[rank - 1]})

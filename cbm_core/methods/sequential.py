@@ -12,8 +12,6 @@ from cbm_core.models.heads import label_loss
 from cbm_core.models.linear_heads import fit_concept_head, fit_label_head
 from cbm_core.models.method import EncodedRows, HeadFitting, Loss
 
-WEIGHT_OF_CORRECTED_COPY = 0.3  # chosen on the birds' val split
-
 
 class Sequential(TwoStage):
     """A concept bottleneck trained in turn: the concepts, then the label from their predictions (Koh et al. 2020).
@@ -36,13 +34,12 @@ class Sequential(TwoStage):
 
         groups, group_of_concept = group_positions(self.schema.concepts)
         draws = torch.rand(len(logits), len(groups) + 1, generator=torch.Generator().manual_seed(0))
-        is_corrected = (draws[:, 1:] < draws[:, :1])[:, group_of_concept].to(logits.device)
+        share = draws[:, :1].square()  # mostly small, as people's corrections are. Chosen on the birds' val split
+        is_corrected = (draws[:, 1:] < share)[:, group_of_concept].to(logits.device)
         truth = predictor.layout.as_units(train.concepts.where(is_corrected, torch.nan))
         inputs = [predictor.head_inputs(ConceptState(logits), corrections) for corrections in (None, truth)]
-        weight = logits.new_ones(len(logits)) if train.weight is None else train.weight
         twice = EncodedRows._make(None if column is None else torch.cat([column, column]) for column in train)
-        weights = torch.cat([weight, WEIGHT_OF_CORRECTED_COPY * weight])
-        fit_label_head(predictor.head, twice._replace(features=torch.cat(inputs), weight=weights), fitting)
+        fit_label_head(predictor.head, twice._replace(features=torch.cat(inputs)), fitting)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Return the label's loss, given the predicted concepts."""

@@ -81,7 +81,7 @@ def has_fast_pass(network: Any, pixels: Tensor) -> bool:
 
     return (
         type(network) is VisionTransformer
-        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and torch.backends.mkldnn.is_available()
         and not network.training
         and network.global_pool == "token"
         and network.patch_embed.num_patches <= MOST_TOKENS
@@ -92,7 +92,8 @@ def has_fast_pass(network: Any, pixels: Tensor) -> bool:
 
 def _is_plain_block(block: Any) -> bool:
     """Return whether `block` has exactly the layers that `_PackedBlock` computes."""
-    from timm.layers import Attention, Mlp
+    from timm.layers.attention import Attention
+    from timm.layers.mlp import Mlp
     from timm.models.vision_transformer import Block
 
     if (type(block), type(getattr(block, "attn", None)), type(getattr(block, "mlp", None))) != (Block, Attention, Mlp):

@@ -42,10 +42,10 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
         p_to_the_q = (-ROBUSTNESS * F.cross_entropy(outputs, target[rows], reduction="none")).exp()
         return ((1 - p_to_the_q) / ROBUSTNESS * weight[rows]).mean()[None]
 
-    def factor(outputs: Tensor, rows: Tensor) -> float:
+    def factor(outputs: Tensor, rows: Tensor, has_wrong_labels: bool = False) -> float:
         if label.is_real or len(rows) < FEWEST_ROWS_TO_CALIBRATE:
             return 1.0
-        return calibrating_factor(outputs, target[rows], weight[rows])
+        return calibrating_factor(outputs, target[rows], weight[rows], has_wrong_labels)
 
     def scaled_losses(outputs: Tensor, rows: Tensor) -> Tensor:
         return losses(outputs * factor(outputs, rows), rows)
@@ -57,7 +57,7 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
     problem = LinearProblem(train.features, train.fold, losses, bias, one_task, scaled_losses)
     held_out = fit_linear(layer, problem._replace(final_losses=robust_losses if fitting.has_wrong_labels else None))
     if held_out is not None:
-        chosen = factor(held_out.outputs, held_out.rows)
+        chosen = factor(held_out.outputs, held_out.rows, fitting.has_wrong_labels)
         for parameter in layer.parameters():
             parameter.mul_(chosen)
 

@@ -17,6 +17,7 @@ from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
 from cbm_core.models.temperature import calibrating_factor
 from cbm_distributed.worker.split_scores import sampling_units
 from cbm_distributed.worker.stage_data import StageData, open_loader
+from cbm_distributed.worker.stage_runner import TrainedStage
 from cbm_distributed.worker.torch_settings import torch_threads
 from cbm_shards.format.folds import folds_if_possible
 from cbm_shards.format.samples import Samples
@@ -30,16 +31,16 @@ class Confidence(NamedTuple):
     track_record: TrackRecord | None = None
 
 
-def measure_confidence(predictor: Predictor, data: StageData, calibrate: bool) -> Confidence:
-    """Calibrate a predictor in place, and return what it needs to know when it does not know.
+def measure_confidence(trained: TrainedStage, calibrate: bool) -> Confidence:
+    """Calibrate a stage's predictor in place, and return what it needs to know when it does not know.
 
     Every rank must call this.
 
     Args:
-        predictor: The run's final model, on the worker's device.
-        data: The data of its stage.
+        trained: The run's last stage.
         calibrate: The config key `calibrate`.
     """
+    predictor, data = trained.method.predictor, trained.stage_data
     ranks = data.worker.ranks
     is_frozen = predictor.eval().encoder.is_frozen
     has_classes = predictor.predicts_label and not data.dataset.schema.label.is_real
@@ -50,7 +51,8 @@ def measure_confidence(predictor: Predictor, data: StageData, calibrate: bool) -
 
     factor = 1.0
     if calibrate and has_classes and val and val_rows and len(val) >= FEWEST_VAL_IMAGES:
-        factor = ranks.from_leader(calibrating_factor(val_rows["output"], val_rows["label"]))
+        factor = calibrating_factor(val_rows["output"], val_rows["label"], has_wrong_labels=trained.has_wrong_labels)
+        factor = ranks.from_leader(factor)
         predictor.scale_logits(factor)
     if not ranks.is_leader:
         return Confidence(factor != 1)

@@ -1,5 +1,7 @@
 """Goes on from heads on a frozen backbone to train the whole network, and keeps whichever model is better on val."""
 
+from dataclasses import replace
+
 from cbm_core.config import OptimizerConfig, RunConfig, ScheduleConfig
 from cbm_core.default_rules import GENTLE_FINE_TUNING
 from cbm_core.evaluation.metrics import main_metrics, metric_as_cost
@@ -56,4 +58,4 @@ def fine_tune(runner: StageRunner, frozen: TrainedStage, config: RunConfig) -> t
     runner.worker.emit(
         Notice(f"On val, fine-tuning took {metric} from {before:.4f} to {after:.4f}. Kept the {kept} one.")
     )
-    return (tuned, tuning) if is_better else (frozen, config)
+    return (replace(tuned, has_wrong_labels=frozen.has_wrong_labels), tuning) if is_better else (frozen, config)

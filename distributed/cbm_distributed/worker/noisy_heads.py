@@ -24,7 +24,7 @@ def solve_after_audit(
     held_out_logits: Tensor,
     annotators: Annotators,
     emit: Emit,
-) -> None:
+) -> bool:
     """Solve a method's heads, with a robust loss if the audit finds many wrong labels.
 
     The robust fit is dropped if val shows that it is clearly worse, for all images or for one class. Rows are
@@ -38,6 +38,9 @@ def solve_after_audit(
         held_out_logits: (images, classes) for the training images, from heads that were not fitted on them.
         annotators: Who gave each training row.
         emit: Gets a sentence on each decision.
+
+    Returns:
+        Whether the audit finds many wrong labels.
     """
     anonymous = annotators._replace(name=torch.zeros_like(annotators.name))
     with torch.enable_grad():
@@ -46,14 +49,14 @@ def solve_after_audit(
     if surely_wrong < SHARE_THAT_MATTERS:
         emit(Notice("The audit finds no sign that many labels are wrong, so they are used as they are."))
         method.solve_heads(train, fitting)
-        return
+        return False
 
     emit(Notice(f"The audit finds at least {surely_wrong:.0%} of the labels wrong. `cbm audit` lists the suspects."))
     robust = fitting._replace(has_wrong_labels=True)
     if val is None:
         emit(Notice("The head is fitted with a loss that resists wrong labels."))
         method.solve_heads(train, robust)
-        return
+        return True
 
     def solve(rows: EncodedRows, how: HeadFitting) -> tuple[Tensors, Tensor]:
         """Return the fitted heads, and for each val row whether they are right."""
@@ -79,6 +82,7 @@ def solve_after_audit(
             figures = f"{named_right.float().mean():.1%} on val, and shuffled names {shuffled_right.float().mean():.1%}"
             emit(Notice(f"Annotators' names give {figures}, so they are {'used' if helps else 'not used'}."))
     method.load_state_dict(heads, strict=False)
+    return True
 
 
 def _weighted(train: EncodedRows, chance_right: Tensor, annotator: Tensor) -> EncodedRows:

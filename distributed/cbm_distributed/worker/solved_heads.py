@@ -1,10 +1,13 @@
 """Solves a method's linear heads on stored features, in place of training them step by step."""
 
+import math
+
 import torch
 
 from cbm_core.config import FEWEST_VAL_IMAGES
-from cbm_core.events import Notice
+from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.out_of_fold import FOLDS, MOST_ROWS
+from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
 from cbm_core.storage.tensor_files import snapshot
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
@@ -15,6 +18,7 @@ from cbm_shards.format.annotators import annotators_of
 from cbm_shards.format.folds import folds_if_possible
 
 FEWEST_IMAGES_TO_AUDIT = 100
+NOTABLE_COST = 0.02  # of accuracy
 
 
 def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
@@ -33,10 +37,11 @@ def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
     )
 
 
-def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrainer) -> None:
-    """Fit the heads of `method` on the stage's `data`. Every rank must call this.
+def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrainer) -> bool:
+    """Fit the heads of `method` on the stage's `data`, and return whether an audit has found many wrong labels.
 
-    Only the leader solves, so that all ranks get the same numbers. `train_fold` is as for `predict_out_of_fold`.
+    Every rank must call this. Only the leader solves, so that all ranks get the same numbers. `train_fold` is as for
+    `predict_out_of_fold`.
     """
     config, worker, schema = data.config, data.worker, data.dataset.schema
     encoder = data.encoder.eval()
@@ -56,6 +61,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
     if is_wanted and is_auditable and has_only_labelled and config.backbone.frozen:
         held_out_logits = predict_out_of_fold(data, train_fold, None, concepts=False).label
 
+    has_wrong_labels = False
     if worker.ranks.is_leader:
         train = train.to(worker.ranks.device)
         fitting = HeadFitting(is_calibrated_later=val is not None)
@@ -65,8 +71,23 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
                 method.solve_heads(train, fitting)
             else:
                 annotators = annotators_of(samples.annotations, schema, None)
-                solve_after_audit(method, train, val, fitting, held_out_logits, annotators, worker.emit)
+                has_wrong_labels = solve_after_audit(
+                    method, train, val, fitting, held_out_logits, annotators, worker.emit
+                )
+                if val and isinstance(method.predictor, Correctable):
+                    is_right = held_out_logits.argmax(1)[annotators.image] == train.label.cpu()
+                    _warn_if_concepts_cost_accuracy(method.predictor, val, is_right.float().mean().item(), worker.emit)
     share_heads(method, data)
+    return worker.ranks.from_leader(has_wrong_labels)
+
+
+def _warn_if_concepts_cost_accuracy(predictor: Correctable, val: EncodedRows, without: float, emit: Emit) -> None:
+    """Warn if a bottleneck is much less accurate on `val` than the audit's heads are `without` concepts."""
+    accuracy = (predictor.label(predictor.concepts(val.features)).argmax(1) == val.label).float().mean().item()
+    if without - accuracy > NOTABLE_COST + 2 * math.sqrt(accuracy * (1 - accuracy) / len(val.label)):
+        figures = f"Through the concepts the model is {accuracy:.0%} accurate, and without them about {without:.0%}."
+        advice = "Add concepts that tell the classes apart, or train the recipe baseline, which gives no reasons."
+        emit(Notice(f"{figures} {advice}", warning=True))
 
 
 def share_heads(method: torch.nn.Module, data: StageData) -> None:

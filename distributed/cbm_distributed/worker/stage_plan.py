@@ -64,7 +64,7 @@ def plan_stages(run: RunConfig, is_tested: bool = False) -> PlannedTraining:
     parents = {role: plan_stages(parent) for role, parent in method_class.parents(run).items()}
     key = json_digest([config.stage_inputs(), [stage.key for stage in (first_pass, *parents.values()) if stage]])
 
-    reads_train = method_class.trains or config.backbone.frozen
+    reads_train = method_class.trains or config.backbone.frozen or is_tested  # a final model learns what is familiar
     reads = {"train": reads_train, "val": reads_train or not run.retrain, "test": is_tested}
     splits = frozenset(split for split, is_read in reads.items() if is_read)
     features = None

@@ -51,6 +51,7 @@ class TrainedStage:
     key: str  # the stage's key in the store
     epoch: int  # the epoch whose weights were kept
     val: Metrics | None  # for a retrained model, the metrics of the first pass, which chose the epochs
+    has_wrong_labels: bool = False  # whether an audit of its training labels has found many wrong ones
 
 
 class StageNotStored(CbmError):
@@ -116,9 +117,10 @@ class StageRunner:
             if (role or parents or first_pass) and method.trains and not is_solved:
                 worker.emit(Notice(f"Stage {config.method.name}{', again with val' if first_pass else ''}:"))
             _prepare(initial, stage_data, {name: parent.method for name, parent in parents.items()})
+            has_wrong_labels = False
             if is_solved:
                 assert isinstance(method, LinearHeadsMethod)
-                solve_heads(method, stage_data, self.train_without_fold)
+                has_wrong_labels = solve_heads(method, stage_data, self.train_without_fold)
             elif isinstance(method, SolvedMethod) and not (
                 method.trains and (config.head_start == "random" or initial.source)
             ):
@@ -130,16 +132,19 @@ class StageRunner:
                 cursor = _fit(method, stage_data, stage, first_pass.epoch if first_pass else None, before_epoch)
             else:
                 cursor = Cursor(kept_epoch=max((parent.epoch for parent in parents.values()), default=0))
-            return {"cursor": cursor.model_dump(mode="json"), "val": _finish(method, stage_data, stage)}
+            val = _finish(method, stage_data, stage)
+            return {"cursor": cursor.model_dump(mode="json"), "val": val, "has_wrong_labels": has_wrong_labels}
 
-        cursor, val, weights = stage.ensure(build, partial(_read_stage, stage), worker.ranks, worker.emit)
+        cursor, val, has_wrong_labels, weights = stage.ensure(
+            build, partial(_read_stage, stage), worker.ranks, worker.emit
+        )
         method.load_state_dict(weights)
         if self.halving and worker.ranks.is_leader:
             self.halving.record_finished(role, cursor)
         for point in cursor.history:  # the run's history may lack some, or all if another run built the stage
             worker.emit(point)
         val = first_pass.val if first_pass else val
-        return TrainedStage(method, stage_data, stage.key, cursor.kept_epoch, val)
+        return TrainedStage(method, stage_data, stage.key, cursor.kept_epoch, val, has_wrong_labels)
 
     def train_without_fold(self, config: RunConfig, fold: Fold) -> tuple[Predictor, StageData]:
         """Train or reuse a run of `config` that leaves out the images of `fold`. Return its predictor and data."""
@@ -173,14 +178,14 @@ class StageRunner:
                 stage.features()
 
 
-def _read_stage(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, Tensors]:
-    """Return a finished stage's cursor, val metrics and weights. `result` is what its `stage.json` holds."""
+def _read_stage(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics | None, bool, Tensors]:
+    """Return a finished stage's cursor, val metrics, `has_wrong_labels` and weights. `result` is from `stage.json`."""
     try:
         cursor = Cursor.model_validate(result["cursor"])
         val = result["val"]
     except (KeyError, ValueError):
         raise Damaged(f"{stage.folder / 'stage.json'} is damaged.") from None
-    return cursor, val, load_tensors(stage.folder / "weights.safetensors")
+    return cursor, val, result.get("has_wrong_labels", False), load_tensors(stage.folder / "weights.safetensors")
 
 
 def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:

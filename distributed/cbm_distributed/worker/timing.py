@@ -33,7 +33,7 @@ def measure_speed(config: RunConfig, worker: Worker) -> BackboneSpeed:
             with torch.set_grad_enabled(trains):
                 total = encoder.backbone_output(pixels).sum()
             if trains:
-                total.backward()  # type: ignore[no-untyped-call]
+                total.backward()
             total.item()  # waits for a GPU
         return (time.perf_counter() - start) / len(pixels) / worker.ranks.size
 

@@ -144,7 +144,7 @@ def train_run(
         trained = runner.train(plan_stages(config))
         if config.fine_tune_epochs:
             trained, config = fine_tune(runner, trained, config)
-        confidence = measure_confidence(trained.method.predictor, trained.stage_data, config.calibrate)
+        confidence = measure_confidence(trained, config.calibrate)
         metrics = score_run(replace(trained, val=None) if confidence.is_rescaled else trained, run, worker)
         bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.is_leader else None
         model = SavedModel(

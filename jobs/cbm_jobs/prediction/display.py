@@ -12,18 +12,7 @@ from cbm_jobs.common.tables import print_rows, print_table
 CLASSES_SHOWN = 5
 CONCEPTS_SHOWN = 15
 CONCEPTS_IN_A_SUMMARY = 3
-PLAIN_COLUMNS = (
-    "image",
-    "annotator",
-    "truth",
-    "label",
-    "unfamiliar",
-    "abstains",
-    "loss",
-    "sure_enough",
-    "ask_next",
-    "maps",
-)
+PLAIN_COLUMNS = ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
 UNFAMILIAR = "This image is unlike the training images. Trust neither the prediction nor its concepts and reasons."
 Result = Mapping[str, Any]  # a `PredictResult`, or the prediction under its key `uncorrected`
 
@@ -64,7 +53,7 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
     if "contributions" in result:
         names = result.get("concepts", result["contributions"])
         row |= {f"contribution: {name}": result["contributions"].get(name, 0.0) for name in names}
-    return row
+    return row | {key: result[key] for key in ("unfamiliar", "abstains") if key in result}
 
 
 def frame_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:

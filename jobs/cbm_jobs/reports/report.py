@@ -120,7 +120,8 @@ def report(
         emit = _NoticeCollector(show)
         if answers and (sentence := weak_answer_model_warning(answers, run)):
             emit(Notice(sentence, warning=True))
-        parts = _parts_without_images(model, folder) | {"promise": promise}
+        parts = _parts_without_images(model, folder)
+        parts["promise"] = promise
         if files is None:
             full_dataset, _ = open_run_data(run, data)
             dataset, suffix = open_data_to_score(run, data, split, quiet)  # without images that the model trained on
@@ -246,7 +247,7 @@ def _score_split(
     warn_if_trained_on(run.path, model.config, dataset, split, emit)
     reads_features = model.predictor.encoder.is_frozen or type(model.predictor).forward is Predictor.forward
     with open_feature_store(run) as store:
-        options = {"store": store, "with_clusters": True} if reads_features else {}
+        options: dict[str, Any] = {"store": store, "with_clusters": True} if reads_features else {}
         scores = launch(partial(evaluate_run, run.path, dataset.folder, schema, split, per_class=True, **options), emit)
     warn_if_no_better_than_constant(dataset, split, scores.metrics, emit)
     if scores.per_class and (missed := missed_classes(scores.per_class["label"])):

@@ -68,7 +68,7 @@ def test_the_other_grids_are_the_papers():
 
 def test_one_teacher_serves_both_distilled_methods():
     assert shared_stages("distillation").trainings() == {"tower": 1, "distill": 16, "baseline": 1}
-    both = shared_stages("distillation", "recipe=[distill,distilled-tram]", "seeds=2")
+    both = shared_stages("distillation", "recipe=[distill,distilled-tram]", "seeds=2", "backbone.frozen=false")
     assert both.trainings() == {"tower": 2, "distill": 32, "baseline": 2, "distilled-tram": 32, "tram": 2}
     assert sorted(len(both.users[stage]) for stage in both.shared) == [4, 4, 4, 4, 32, 32]
 
