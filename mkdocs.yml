@@ -40,6 +40,7 @@ nav:
       - Tuning and comparing: guides/compare.md
       - MLflow: guides/mlflow.md
       - Predicting: guides/predict.md
+      - Trusting a prediction: guides/confidence.md
       - Checking the concepts: guides/check-concepts.md
       - People's answers: guides/answers.md
       - Serving: guides/serve.md
@@ -64,9 +65,11 @@ nav:
   - How it works:
       - Explanations and answers: background/answers.md
       - The audit: background/audit.md
+      - Confidence: background/confidence.md
       - architecture.md
   - Results:
       - Overview and data: results/index.md
+      - results/no-settings.md
       - results/concepts.md
       - results/answers.md
       - results/wrong-labels.md

@@ -1,6 +1,6 @@
 """Measures the test accuracy of concept models as more questions are answered, over three seeds.
 
-Run: python benchmarks/answers.py DATA OUT backbone.frozen=true augment=none precision=fp32 [--answers FILE]
+Run: python benchmarks/answers.py DATA OUT [KEY=VALUE ...] [--answers FILE]
 """
 
 import argparse

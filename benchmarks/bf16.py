@@ -24,7 +24,7 @@ from cbm_distributed.worker.training import train_run
 from cbm_jobs.runs.recipe_files import load_config
 from cbm_shards.format.dataset import Dataset
 
-FROZEN = {"backbone.frozen": True, "augment": "none"}
+FROZEN = {"backbone.name": "resnet18.a1_in1k", "backbone.frozen": True, "head_fit": "steps", "augment": "none"}
 PRECISIONS = ("fp32", "bf16")
 
 

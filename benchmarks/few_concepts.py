@@ -32,7 +32,13 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
-FROZEN = {"backbone.frozen": True, "augment": "none", "precision": "fp32"}
+FROZEN = {
+    "backbone.name": "resnet18.a1_in1k",
+    "backbone.frozen": True,
+    "head_fit": "steps",
+    "augment": "none",
+    "precision": "fp32",
+}
 PER_CLASS = 5  # concepts in a sparse rule
 LABELLED_SHARE = 0.05  # of the images that keep their concepts
 MORE_IMAGES = 120  # that get concepts in a second round

@@ -16,7 +16,15 @@ from sklearn.metrics import roc_auc_score
 import cbm_jobs
 
 SEEDS = (0, 1, 2)
-FROZEN = {"backbone.frozen": True, "backbone.dense": 256, "augment": "none", "precision": "fp32", "image_size": 112}
+FROZEN = {
+    "backbone.name": "resnet18.a1_in1k",
+    "backbone.frozen": True,
+    "head_fit": "steps",
+    "backbone.dense": 256,
+    "augment": "none",
+    "precision": "fp32",
+    "image_size": 112,
+}
 ROWS = {"joint": {}, "tram-cbm": {}, "tram-cbm shuffled": {"privileged.control": "shuffle"}}
 ONE_CORE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
 

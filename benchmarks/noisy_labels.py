@@ -27,7 +27,15 @@ from cbm_distributed.worker.features import FeatureStage
 from cbm_shards.format.dataset import Dataset
 
 SEEDS = (0, 1, 2)
-FROZEN = {"backbone.frozen": True, "backbone.dense": 256, "augment": "none", "image_size": 112, "precision": "fp32"}
+FROZEN = {
+    "backbone.name": "resnet18.a1_in1k",
+    "backbone.frozen": True,
+    "head_fit": "steps",
+    "backbone.dense": 256,
+    "augment": "none",
+    "image_size": 112,
+    "precision": "fp32",
+}
 ONE_CORE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
 MIN_LABELS_PER_ANNOTATOR = 20
 Scores = dict[str, list[dict[str, float]]]

@@ -24,7 +24,14 @@ TABLES = {
     "birds": "birds/crowd-answers.csv",
     "cifar100n": "cifar100n/labels.csv",
 }
-SETTINGS = {"backbone.frozen": True, "image_size": 112, "precision": "fp32", "epochs": 1}
+SETTINGS = {
+    "backbone.name": "resnet18.a1_in1k",
+    "backbone.frozen": True,
+    "head_fit": "steps",
+    "image_size": 112,
+    "precision": "fp32",
+    "epochs": 1,
+}
 ONE_CORE: dict[str, Any] = {"cpus_per_worker": 1, "quiet": True}
 MAX_USEFUL_WIDTH = 0.15
 

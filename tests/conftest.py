@@ -79,6 +79,13 @@ def single_rows(tmp_path_factory):
     return toy.packed(tmp_path_factory.mktemp("single"), rows, **toy.ROLES)
 
 
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Enough images to audit, to calibrate and to promise an accuracy: 150 in train, 120 in val and 60 in test."""
+    rows = toy.colour_rows(150, 120, 60)
+    return toy.packed(tmp_path_factory.mktemp("colours"), rows, split="split", concepts=["is_*"])
+
+
 @pytest.fixture
 def batch(data):
     return next(iter(Loader(data, batch_size=24, image_size=16)))

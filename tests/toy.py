@@ -30,6 +30,7 @@ SETTINGS = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "e
 RANDOM_VIEWS = {"augment": "crop-flip"}
 CHOOSING_ON_VAL = {"fewest_val_images": 0}  # by default, the toy data's 11 val images are too few to choose an epoch
 FP32 = {"precision": "fp32"}  # by default, a backbone computes in bf16 on a CPU that has it
+FROZEN = {"backbone.name": "small-cnn", "backbone.frozen": True, "image_size": 16, **FP32}  # its heads are solved
 ROLES = {"split": "split", "concepts": ["is_red", "tone", "level"], "privileged": ["annotator", "seconds"]}
 
 
@@ -70,6 +71,33 @@ def rich_rows(train=49, val=11, test=13):
                         "seconds": number * 1.5 if split == "train" else "",
                     }
                 )
+    return rows
+
+
+def colour_rows(train, val, test):
+    """One row for each image, with two concepts that tell the three classes apart."""
+    splits = ["train"] * train + ["val"] * val + ["test"] * test
+    return [
+        {
+            "image": f"{n}.png",
+            "label": CLASSES[n % 3],
+            "split": split,
+            "is_red": int(n % 3 == 0),
+            "is_green": int(n % 3 == 1),
+        }
+        for n, split in enumerate(splits)
+    ]
+
+
+def faint_halves(folder):
+    """Write noisy images in which the left or the right half is a little brighter, and return their rows."""
+    folder.mkdir()
+    random, rows = np.random.default_rng(0), []
+    for number, split in enumerate(["train"] * 300 + ["val"] * 100 + ["test"] * 20):
+        pixels = random.integers(0, 220, (16, 16, 3), np.uint8)
+        pixels[:, 8 * (number % 2) :][:, :8] += 16
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        rows.append({"image": f"{number}.png", "label": ["left", "right"][number % 2], "split": split})
     return rows
 
 
@@ -125,4 +153,8 @@ def cbm(*arguments, **options):
 
 
 def assignments(settings=None):
-    return [f"{key}={value}" for key, value in {**SETTINGS, **(settings or {})}.items()]
+    return assignments_of({**SETTINGS, **(settings or {})})
+
+
+def assignments_of(settings):
+    return [f"{key}={value}" for key, value in settings.items()]

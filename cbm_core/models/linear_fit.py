@@ -16,14 +16,23 @@ PENALTIES = (10, 3, 1, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
 PENALTY_WITHOUT_FOLDS = 0.01
 ROWS_TO_HOLD_OUT = 1400  # no further fold is fitted once this many rows have been held out
 STEPS_WITHOUT_GAIN = 2  # the search ends after this many penalties in a row that are no better
-SEARCH_ITERATIONS = 20  # each fit of the search starts from the one before, so it needs few
-FINAL_ITERATIONS = 150
 FINAL_LOSS_PENALTY = 1 / 3  # times the chosen penalty, since that loss has smaller gradients
 TYPICAL_CURVATURE = 0.05  # of a loss with respect to an output. It affects only the solver's speed
 
 # Takes the layer's outputs (n, outputs) for some rows, and those rows' positions (n,). Returns the mean loss of each
 # task, as (tasks,). A label is one task, and so is each concept.
 TaskLosses = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Effort(NamedTuple):
+    """When L-BFGS stops."""
+
+    iterations: int
+    tolerance: float
+
+
+SEARCH = _Effort(20, 1e-5)  # each fit of the search starts from the one before, and is only compared with others
+FINAL = _Effort(150, 1e-8)
 
 
 class LinearProblem(NamedTuple):
@@ -56,7 +65,7 @@ class _Fit:
         self.weight = problem.inputs.new_zeros(len(problem.bias), len(variances))
         self.bias = problem.bias.to(problem.inputs)
 
-    def run(self, penalty: Tensor, iterations: int) -> None:
+    def run(self, penalty: Tensor, effort: _Effort) -> None:
         """Minimise the loss plus `penalty`, (outputs,), times each output's squared weights.
 
         L-BFGS works on weights that are scaled by the objective's rough curvature, and so needs far fewer steps.
@@ -70,7 +79,7 @@ class _Fit:
             loss = self.losses(F.linear(self.inputs, weight, scaled_bias * bias_step), self.rows).sum()
             return loss + weight.square().sum(1) @ penalty
 
-        minimise(objective, [scaled, scaled_bias], iterations)
+        minimise(objective, [scaled, scaled_bias], *effort)
         self.weight, self.bias = scaled.detach() * step, scaled_bias.detach() * bias_step
 
 
@@ -83,21 +92,21 @@ def fit_linear(layer: nn.Linear, problem: LinearProblem) -> HeldOut | None:
     variances, directions = variances.clamp(min=0).to(standardised), directions.to(standardised)
     problem = problem._replace(inputs=standardised @ directions)  # a rotation, which leaves the penalty as it is
 
-    def fit_on(rows: Tensor, iterations: int) -> _Fit:
+    def fit_on(rows: Tensor, effort: _Effort) -> _Fit:
         fit = _Fit(problem, variances, rows)
-        fit.run(penalty, iterations)
+        fit.run(penalty, effort)
         if problem.final_losses:
             fit.losses = problem.final_losses
-            fit.run(FINAL_LOSS_PENALTY * penalty, iterations)
+            fit.run(FINAL_LOSS_PENALTY * penalty, effort)
         return fit
 
     penalty, held_out = _choose_penalties(problem, variances)
     if held_out and problem.final_losses and problem.fold is not None:
         for number in problem.fold[held_out.rows].unique():
-            fit = fit_on((problem.fold != number).nonzero()[:, 0], SEARCH_ITERATIONS)
+            fit = fit_on((problem.fold != number).nonzero()[:, 0], SEARCH)
             is_held_out = problem.fold[held_out.rows] == number
             held_out.outputs[is_held_out] = F.linear(problem.inputs[held_out.rows[is_held_out]], fit.weight, fit.bias)
-    fit = fit_on(torch.arange(len(problem.inputs), device=variances.device), FINAL_ITERATIONS)
+    fit = fit_on(torch.arange(len(problem.inputs), device=variances.device), FINAL)
     layer.weight.copy_(fit.weight @ directions.T)
     layer.bias.copy_(fit.bias)
     scaling.fold_into(layer)
@@ -121,7 +130,7 @@ def _choose_penalties(problem: LinearProblem, variances: Tensor) -> tuple[Tensor
     steps_without_gain = 0
     for penalty in PENALTIES:
         for fit in fits:
-            fit.run(torch.full_like(best_penalty, penalty), SEARCH_ITERATIONS)
+            fit.run(torch.full_like(best_penalty, penalty), SEARCH)
         outputs = torch.cat([F.linear(problem.inputs[p], f.weight, f.bias) for f, p in zip(fits, parts, strict=True)])
         losses = (problem.held_out_losses or problem.losses)(outputs, rows)
         is_better = (losses < lowest)[problem.task_of_output]

@@ -57,15 +57,20 @@ class Scaling(NamedTuple):
         layer.bias.sub_(layer.weight @ self.mean.to(layer.weight))
 
 
-def minimise(objective: Callable[[], Tensor], parameters: Iterable[Tensor], iterations: int = ITERATIONS) -> None:
+def minimise(
+    objective: Callable[[], Tensor], parameters: Iterable[Tensor], iterations: int = ITERATIONS, tolerance: float = 1e-9
+) -> None:
     """Minimise a function with L-BFGS, changing its parameters in place.
 
     Args:
         objective: Computes the scalar to minimise from the parameters' current values.
         parameters: The tensors to change. They must require gradients.
         iterations: The most iterations to take.
+        tolerance: It stops earlier if an iteration changes the function by less than this.
     """
-    solver = torch.optim.LBFGS(parameters, max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
+    solver = torch.optim.LBFGS(
+        parameters, max_iter=iterations, tolerance_change=tolerance, history_size=10, line_search_fn="strong_wolfe"
+    )
 
     def loss_and_gradients() -> Tensor:
         solver.zero_grad()

@@ -8,6 +8,7 @@ from cbm_core.models.solving import minimise
 
 LARGEST_LOG_FACTOR = 3.0
 ITERATIONS = 20
+TOLERANCE = 1e-7
 
 
 def calibrating_factor(
@@ -43,5 +44,5 @@ def calibrating_factor(
         losses = losses.lerp(F.nll_loss(log_p, runner_up, reduction="none"), doubt)
         return (losses if weight is None else losses * weight).mean()
 
-    minimise(objective, [log_factor, log_odds_of_guess] if has_wrong_labels else [log_factor], ITERATIONS)
+    minimise(objective, [log_factor, log_odds_of_guess] if has_wrong_labels else [log_factor], ITERATIONS, TOLERANCE)
     return factor().item()

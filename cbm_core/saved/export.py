@@ -82,7 +82,7 @@ class PortableModel(nn.Module):
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return the tensors named in `self.outputs`, for (batch, 3, size, size) images and (batch, k) corrections."""
-        codes = image.new_empty(0)
+        codes = image.new_full((1, len(self.concepts)), torch.nan)
         if corrections is not None:
             first_unit = self.layout.first_unit
             codes = (corrections - self.unit_mean[first_unit]) / self.unit_std[first_unit]

@@ -13,6 +13,7 @@ FIRST_RELEASE = {
     "augment": "crop-flip",
     "crop_fraction": 0.875,
     "fewest_val_images": 0,
+    "head_fit": "steps",
     "head_schedule": "same",
     "head_start": "random",
     "precision": "auto",
@@ -22,13 +23,14 @@ FIRST_RELEASE = {
 def test_no_default_changes_without_a_migration():
     """If this fails, follow the steps at the top of migrations.py. A new key needs only the new digest here."""
     defaults = [flatten(build_config({"method.name": name}).model_dump(mode="json")) for name in built_in_methods()]
-    assert json_digest(defaults) == "aff8ab5314cbbc86"
+    assert json_digest(defaults) == "ce35bee6a118a1cf"
 
 
 def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():
     """Otherwise a run that was interrupted before an upgrade would not find its checkpoints."""
     settings = {"method": {"name": "tram", "tower_width": 8}, "epochs": 2, "optimizer.name": "sgd"}
-    assert build_config(FIRST_RELEASE, settings).stage_inputs() == {
+    began_with = upgrade_run_record({"format_version": 1, "settings": {}})["defaults"]
+    assert build_config(began_with, settings).stage_inputs() == {
         "method.name": "tram",
         "method.tower_width": 8,
         "optimizer.name": "sgd",

@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import toy
 from cbm_core import UserError
@@ -536,3 +537,16 @@ def test_in_a_frame_like_mlflows_answers_count_and_can_be_copied_out(page, group
     (result,) = (result for result in results if result["answers"])
     assert result["answers"] == {f"has_long_wing_colour::shade {j}": int(j == 2) for j in range(7)}
     assert f"→ {result['probabilities'][result['label']]:.1%}" in frame.locator("#classes").inner_text()
+
+
+def test_an_unfamiliar_image_is_marked_and_the_promise_is_kept(page, colours, tmp_path):
+    train(data=colours, out=tmp_path / "run", overrides=toy.FROZEN, quiet=True)
+    known = min(predict(tmp_path / "run", split="test", quiet=True), key=lambda result: result["unfamiliarity"])
+    Image.fromarray((np.indices((16, 16)).sum(0) % 2 * 255).astype(np.uint8)).save(tmp_path / "board.png")
+    files = [colours.parent / "source" / known["image"], tmp_path / "board.png"]
+    report(tmp_path / "run", tmp_path / "page.html", files, min_accuracy=0.9, quiet=True)
+    page.goto((tmp_path / "page.html").as_uri())
+    assert "at least 90% of the answers are right" in page.inner_text("#promise")
+    for position, is_strange in enumerate([False, True]):
+        page.locator("#gallery button").nth(position).click()
+        assert (page.is_visible("#unfamiliar"), page.is_visible("#abstains")) == (is_strange, is_strange)

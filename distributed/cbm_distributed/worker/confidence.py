@@ -18,7 +18,7 @@ from cbm_core.models.temperature import calibrating_factor
 from cbm_distributed.worker.split_scores import sampling_units
 from cbm_distributed.worker.stage_data import StageData, open_loader
 from cbm_distributed.worker.stage_runner import TrainedStage
-from cbm_distributed.worker.torch_settings import torch_threads
+from cbm_distributed.worker.torch_settings import solver_threads
 from cbm_shards.format.folds import folds_if_possible
 from cbm_shards.format.samples import Samples
 
@@ -61,7 +61,7 @@ def measure_confidence(trained: TrainedStage, calibrate: bool) -> Confidence:
     classes = train_rows["label"].long() * (not data.dataset.schema.label.is_real)
     folds = folds_if_possible(train, data.config.seed)
     val_features = val_rows["features"][val.annotations.first_row[:-1]] if val and val_rows else features[:0]
-    with torch_threads(data.worker.threads):
+    with solver_threads(data.worker, features.numel()):
         familiarity = fit_familiarity(features, classes, None if folds is None else torch.tensor(folds), val_features)
     record = None
     if has_classes and val and val_rows:

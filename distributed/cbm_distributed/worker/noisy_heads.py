@@ -1,6 +1,8 @@
 """Audits the training labels, and solves the label's head so that it resists the wrong ones if there are many."""
 
 import math
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,31 @@ from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
 from cbm_core.storage.tensor_files import Tensors, snapshot
 
-SHARE_THAT_MATTERS = 0.03  # of labels that are surely wrong
-PSEUDO_COUNT = 5  # pulls an annotator's reliability towards the crowd's
+SURELY_WRONG = 0.03  # a share of the labels. From here on, the robust loss is used unless val speaks against it
+PERHAPS_WRONG = 0.1  # if so many may be wrong, it is tried, and used if val speaks for it
+PSEUDO_COUNT = 10  # pulls an annotator's reliability towards the crowd's
+LEAST_WEIGHT = 0.01
 CLEARLY = 1.645  # standard errors: a one-sided test at 5%
+
+
+class _Candidate(NamedTuple):
+    """One way to fit the heads, and how it does on val."""
+
+    heads: Tensors
+    is_right: Tensor  # (val rows,)
+
+    def clearly_beats(self, other: "_Candidate") -> bool:
+        """Return whether it is right on more rows than chance would explain (McNemar's test)."""
+        wins, losses = int((self.is_right & ~other.is_right).sum()), int((other.is_right & ~self.is_right).sum())
+        return wins - losses > CLEARLY * math.sqrt(wins + losses)
+
+    def loses_a_class(self, other: "_Candidate", label: Tensor) -> bool:
+        """Return whether it finds under half as many rows of some class as `other`, which finds at least five.
+
+        A robust loss can mistake a rare, hard class for noise.
+        """
+        here, there = label.bincount(self.is_right.float()), label.bincount(other.is_right.float())
+        return bool(((there >= 5) & (here < there / 2)).any())
 
 
 def solve_after_audit(
@@ -27,8 +51,8 @@ def solve_after_audit(
 ) -> bool:
     """Solve a method's heads, with a robust loss if the audit finds many wrong labels.
 
-    The robust fit is dropped if val shows that it is clearly worse, for all images or for one class. Rows are
-    weighted by their annotators' reliability only if that is clearly better on val than with shuffled names.
+    Rows are also weighted by their annotators' reliability, but only if that is clearly better on val than the same
+    with shuffled names.
 
     Args:
         method: The method, on the device of the rows.
@@ -40,69 +64,74 @@ def solve_after_audit(
         emit: Gets a sentence on each decision.
 
     Returns:
-        Whether the audit finds many wrong labels.
+        Whether many labels are surely wrong.
     """
-    anonymous = annotators._replace(name=torch.zeros_like(annotators.name))
     with torch.enable_grad():
-        scores = score_annotations([Question(held_out_logits, train.label.cpu())], anonymous)
-    surely_wrong = scores.least_score.mean().item()
-    if surely_wrong < SHARE_THAT_MATTERS:
-        emit(Notice("The audit finds no sign that many labels are wrong, so they are used as they are."))
+        scores = score_annotations([Question(held_out_logits, train.label.cpu())], annotators)
+    least, most = scores.least_score.mean().item(), scores.contradicted.mean().item()
+    is_sure = least >= SURELY_WRONG
+    if is_sure:
+        emit(Notice(f"The audit finds at least {least:.0%} of the labels wrong. `cbm audit` lists the suspects."))
+    elif most >= PERHAPS_WRONG and val:
+        emit(
+            Notice(f"The audit finds that up to {most:.0%} of the labels may be wrong. `cbm audit` lists the suspects.")
+        )
+    else:
+        emit(Notice("The audit finds no clear sign that many labels are wrong, so they are used as they are."))
         method.solve_heads(train, fitting)
         return False
 
-    emit(Notice(f"The audit finds at least {surely_wrong:.0%} of the labels wrong. `cbm audit` lists the suspects."))
-    robust = fitting._replace(has_wrong_labels=True)
+    robust_fitting = fitting._replace(has_wrong_labels=True)
     if val is None:
         emit(Notice("The head is fitted with a loss that resists wrong labels."))
-        method.solve_heads(train, robust)
+        method.solve_heads(train, robust_fitting)
         return True
-
-    def solve(rows: EncodedRows, how: HeadFitting) -> tuple[Tensors, Tensor]:
-        """Return the fitted heads, and for each val row whether they are right."""
-        method.solve_heads(rows, how)
-        logits = method.predictor.from_features(val.features).label
-        assert logits is not None
-        heads = {name: tensor for name, tensor in method.state_dict().items() if ".encoder." not in name}
-        return snapshot(heads), logits.argmax(1) == val.label
-
-    plain_heads, plain_right = solve(train, fitting)
-    heads, is_right = solve(train, robust)
-    if _is_clearly_better(plain_right, is_right) or _loses_a_class(plain_right, is_right, val.label):
-        emit(Notice("A loss that resists wrong labels did worse on val, so the usual loss is kept."))
-        heads = plain_heads
-    else:
+    solve = partial(_solve_and_score, method, val)
+    plain, robust = solve(train, fitting), solve(train, robust_fitting)
+    is_supported = not plain.clearly_beats(robust) if is_sure else robust.clearly_beats(plain)
+    if is_supported and not robust.loses_a_class(plain, val.label):
         emit(Notice("The head is fitted with a loss that resists wrong labels."))
-        if len(annotators.name.unique()) > 1:
-            shuffle = torch.randperm(len(annotators.name), generator=torch.Generator().manual_seed(0))
-            named_heads, named_right = solve(_weighted(train, 1 - scores.score[:, 0], annotators.name), robust)
-            _, shuffled_right = solve(_weighted(train, 1 - scores.score[:, 0], annotators.name[shuffle]), robust)
-            helps = _is_clearly_better(named_right, shuffled_right) and named_right.sum() > is_right.sum()
-            heads = named_heads if helps else heads
-            figures = f"{named_right.float().mean():.1%} on val, and shuffled names {shuffled_right.float().mean():.1%}"
-            emit(Notice(f"Annotators' names give {figures}, so they are {'used' if helps else 'not used'}."))
-    method.load_state_dict(heads, strict=False)
-    return True
+        best, fitting = robust, robust_fitting
+    else:
+        emit(Notice("A loss that resists wrong labels does not help on val, so the usual loss is kept."))
+        best = plain
+
+    if len(annotators.name.unique()) > 1:
+        shuffle = torch.randperm(len(annotators.name), generator=torch.Generator().manual_seed(0))
+        predicted = held_out_logits.argmax(1)[annotators.image]
+        named = solve(_weighted(train, predicted, annotators.name), fitting)
+        shuffled = solve(_weighted(train, predicted, annotators.name[shuffle]), fitting)
+        helps = named.clearly_beats(shuffled) and named.is_right.sum() > best.is_right.sum()
+        best = named if helps else best
+        with_names, with_shuffled = (f"{candidate.is_right.float().mean():.1%}" for candidate in (named, shuffled))
+        verdict = "so they are used" if helps else "which is no clear gain, so they are not used"
+        emit(Notice(f"On val, annotators' names give {with_names} and shuffled names {with_shuffled}, {verdict}."))
+    method.load_state_dict(best.heads, strict=False)
+    return is_sure
 
 
-def _weighted(train: EncodedRows, chance_right: Tensor, annotator: Tensor) -> EncodedRows:
-    """Weight each row of `train` by the square of the mean `chance_right` of its `annotator`'s other rows."""
-    others = annotator.bincount(chance_right)[annotator] - chance_right
-    reliability = (others + PSEUDO_COUNT * chance_right.mean()) / (annotator.bincount()[annotator] - 1 + PSEUDO_COUNT)
-    weight = reliability.square().to(train.features)
-    return train._replace(weight=weight if train.weight is None else weight * train.weight)
+def _solve_and_score(
+    method: LinearHeadsMethod, val: EncodedRows, train: EncodedRows, fitting: HeadFitting
+) -> _Candidate:
+    """Solve the heads of `method` on `train`, and return a copy of them with their results on `val`."""
+    method.solve_heads(train, fitting)
+    logits = method.predictor.from_features(val.features).label
+    assert logits is not None
+    heads = {name: tensor for name, tensor in method.state_dict().items() if ".encoder." not in name}
+    return _Candidate(snapshot(heads), logits.argmax(1) == val.label)
 
 
-def _is_clearly_better(first_is_right: Tensor, second_is_right: Tensor) -> bool:
-    """Return whether the first model is right on more rows than chance would explain (McNemar's test)."""
-    wins, losses = int((first_is_right & ~second_is_right).sum()), int((second_is_right & ~first_is_right).sum())
-    return wins - losses > CLEARLY * math.sqrt(wins + losses)
+def _weighted(train: EncodedRows, predicted: Tensor, annotator: Tensor) -> EncodedRows:
+    """Return `train` with each row weighted by how well its `annotator` agrees with the `predicted` classes.
 
-
-def _loses_a_class(plain_right: Tensor, robust_right: Tensor, label: Tensor) -> bool:
-    """Return whether the robust fit loses over half of some class, of which the plain fit finds 5 rows or more.
-
-    A robust loss can mistake a rare, hard class for noise.
+    The measure is Cohen's kappa on that annotator's other rows, so someone who guesses gets almost no weight.
     """
-    plain, robust = label.bincount(plain_right.float()), label.bincount(robust_right.float())
-    return bool(((plain >= 5) & (robust < plain / 2)).any())
+    label = train.label.cpu()
+    chance = predicted.bincount(minlength=int(label.max()) + 1)[label] / len(label)
+
+    def shrunk_sum(values: Tensor) -> Tensor:
+        return annotator.bincount(values)[annotator] - values + PSEUDO_COUNT * values.mean()
+
+    kappa = shrunk_sum((predicted == label).float() - chance) / shrunk_sum(1 - chance)
+    weight = kappa.clamp(min=LEAST_WEIGHT).to(train.features)
+    return train._replace(weight=weight if train.weight is None else weight * train.weight)

@@ -13,7 +13,7 @@ from cbm_core.storage.tensor_files import snapshot
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
 from cbm_distributed.worker.noisy_heads import solve_after_audit
 from cbm_distributed.worker.stage_data import StageData, encode_samples
-from cbm_distributed.worker.torch_settings import torch_threads
+from cbm_distributed.worker.torch_settings import solver_threads
 from cbm_shards.format.annotators import annotators_of
 from cbm_shards.format.folds import folds_if_possible
 
@@ -66,7 +66,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
         train = train.to(worker.ranks.device)
         fitting = HeadFitting(is_calibrated_later=val is not None)
         worker.emit(Notice(f"Solving the heads of {config.method.name}."))
-        with torch_threads(worker.threads), torch.no_grad():
+        with solver_threads(worker, train.features.numel()), torch.no_grad():
             if held_out_logits is None:
                 method.solve_heads(train, fitting)
             else:

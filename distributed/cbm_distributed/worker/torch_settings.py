@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -13,6 +13,7 @@ from cbm_core.gpus import check_device, explain_out_of_memory
 from cbm_core.models.precision import resolved_precision
 from cbm_core.ranks import Worker
 
+NUMBERS_WORTH_THREADS = 2**18
 INFERENCE_MEMORY_ADVICE = "Use a GPU with more free memory, or --gpus-per-worker 0."
 
 
@@ -61,6 +62,11 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def solver_threads(worker: Worker, numbers: int) -> AbstractContextManager[None]:
+    """Return a context with the `worker`'s threads, or with one if so few `numbers` would only make them wait."""
+    return torch_threads(worker.threads if numbers >= NUMBERS_WORTH_THREADS else 1)
 
 
 def _memory_advice(config: RunConfig, worker: Worker) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from cbm_core.config import BackboneConfig
+from cbm_core.default_rules import DINOV2_SMALL
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.models.backbones import create_backbone
@@ -191,7 +192,7 @@ def _check_mlflow() -> CheckResult:
 def _check_weights() -> CheckResult:
     """Check that the default backbone's weights load. Only the driver needs to download them."""
     try:
-        config = BackboneConfig()
+        config = BackboneConfig(name=DINOV2_SMALL)
         create_backbone(config, hardware.IMAGE_SIZE)
     except UserError as error:
         raise UserError(str(error).partition("\n")[0]) from None

@@ -332,7 +332,7 @@ def _training_warnings(source: Source) -> Iterator[str]:
     if not is_train.any():
         return
     if not (rows["split"] == "val").any():
-        yield "There is no val split, so a model cannot choose its epoch or promise an accuracy. --val-fraction 0.1 draws one."
+        yield "There is no val split, so no epoch can be chosen and no accuracy promised. --val-fraction 0.1 draws one."
     trained = set(rows["label"][is_train].unique()) if schema.label.classes else set()
     if untrained := [name for name in schema.label.classes if name not in trained]:
         yield f"These classes have no training rows: {short_list(untrained)}."

@@ -136,3 +136,19 @@ def dawdle(event):
 def test_the_leader_may_work_alone_for_longer_than_a_collective_waits(data, tmp_path):
     first, second = on_ranks(2, job(toy.config(settings={"epochs": 1}), data, tmp_path), dawdle, timeout=3)
     assert first["test"] == second["test"]
+
+
+@pytest.mark.full
+def test_solved_heads_and_their_fine_tuning_do_not_depend_on_the_ranks(colours, tmp_path):
+    settings = {
+        **toy.FROZEN,
+        **SGD,
+        "augment": "none",
+        "head_fit": "solved",
+        "wrong_labels": "audit",
+        "fine_tune_epochs": 1,
+    }
+    config = toy.config("sequential", settings)
+    alone = toy.train_here(config, colours, tmp_path / "one")
+    for metrics in on_ranks(2, job(config, colours, tmp_path / "two")):
+        assert metrics["test"] == pytest.approx(alone["test"], abs=1e-3)

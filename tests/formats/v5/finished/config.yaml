@@ -33,6 +33,10 @@ schedule:
   min_lr: 0.0
 head_schedule: cosine
 head_start: fitted
+head_fit: steps
+wrong_labels: trust
+fine_tune_epochs: 0
+calibrate: true
 subset:
   fraction: 1.0
   per_class: null
@@ -44,7 +48,7 @@ seed: 0
 epochs: 2
 patience: null
 select: last
-fewest_val_images: 0
+fewest_val_images: 50
 metrics: []
 retrain: false
 ema_decay: null
@@ -56,11 +60,11 @@ drop_last: false
 streams: 64
 image_size: 16
 train_sizes: []
-augment: crop-flip
+augment: none
 crop_fraction: null
 antialias: fast
 loader: webdataset
-precision: auto
+precision: fp32
 deterministic: false
 compile: false
 checkpoint_seconds: 0.0

@@ -4,5 +4,5 @@ dependencies:
 - python=3.11.7
 - pip
 - pip:
-  - wheels/cbm_tram-0.2.0-0c5ce7b744889-py3-none-any.whl
+  - wheels/cbm_tram-0.2.0-0049252ba01f9-py3-none-any.whl
 name: mlflow-env

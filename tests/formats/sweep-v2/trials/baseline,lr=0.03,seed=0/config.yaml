@@ -29,6 +29,10 @@ schedule:
   min_lr: 0.0
 head_schedule: cosine
 head_start: fitted
+head_fit: steps
+wrong_labels: trust
+fine_tune_epochs: 0
+calibrate: true
 subset:
   fraction: 1.0
   per_class: null

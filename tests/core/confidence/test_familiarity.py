@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from cbm_core.confidence.familiarity import fit_familiarity
+
+
+def draw(centres, count):
+    classes = torch.arange(count) % len(centres)
+    return centres[classes] + torch.randn(count, centres.shape[1]), classes
+
+
+@pytest.mark.parametrize("val_images", [0, 1000])
+@pytest.mark.parametrize("class_count", [1, 2, 20])
+def test_it_flags_other_images_and_about_three_in_a_hundred_like_ones(class_count, val_images):
+    torch.manual_seed(0)
+    centres = 2 * torch.randn(class_count, 30)
+    familiarity = fit_familiarity(*draw(centres, 600), torch.arange(600) // 120, draw(centres, val_images)[0])
+    assert 0.01 < (familiarity(draw(centres, 5000)[0]) > 0).float().mean() < 0.06
+    assert (familiarity(draw(2 * torch.randn(50, 30), 500)[0]) > 0).float().mean() > 0.97
+
+
+def test_images_that_are_all_alike_give_finite_scores():
+    same = torch.ones(10, 4)
+    familiarity = fit_familiarity(same, torch.arange(10) % 2, torch.arange(10) % 5, same[:0])
+    alike, other = familiarity(torch.tensor([[1.0] * 4, [2.0] * 4]))
+    assert alike <= 0 < other < torch.inf
