@@ -11,6 +11,7 @@ NEEDS_LOW_RATE = re.compile(
     r"vit|deit|beit|swin|eva0?2?_|dino|clip|siglip|xcit|cait|convnext|^transformers:(?!.*resnet)"
 )
 GENTLE_FINE_TUNING = {"optimizer.backbone_lr": 1e-5, "optimizer.clip_norm": 1.0, "schedule.warmup_epochs": 0.5}
+LR_OF_SOLVED_HEADS = 1e-4  # for training them further. They only have to follow the backbone
 KEYS_OF_TRAINING_STEPS = (
     "epochs",
     "optimizer.",

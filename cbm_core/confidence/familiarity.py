@@ -24,6 +24,7 @@ TAIL = 0.95  # a measure's unit is the way from the held-out images' median to t
 # The plain distance says little about similar classes. So it is steeper, and is only 0 where the other measure is 1.
 SLOPES = (1.0, 3.0)
 VALUES_AT_TAIL = (1.0, 0.0)
+NEVER_THE_LARGER = 1e6
 TINY = 1e-9
 
 
@@ -111,6 +112,8 @@ def fit_familiarity(features: Tensor, classes: Tensor, fold: Tensor | None, val:
     spread = (tail - median).maximum(1e-3 * tail + TINY)
     slope = torch.tensor(SLOPES) / spread
     offset = torch.tensor(VALUES_AT_TAIL) - tail * slope
+    if len(gaussians.centres) == 1:  # the relative distance is then always 1
+        slope[0], offset[0] = 0, -NEVER_THE_LARGER
     scores = (held_out * slope + offset).amax(1).sort().values
     rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - SHARE_FLAGGED)))  # a conformal quantile
     return Familiarity({**gaussians._asdict(), "slope": slope, "offset": offset - scores[rank - 1]})

@@ -43,11 +43,11 @@ class Promise(NamedTuple):
     @property
     def sentence(self) -> str:
         """The promise in words."""
-        asking = ", asking people until it is," if self.most_questions else ""
+        asking = " It asks people until it is that sure." if self.most_questions else ""
         return (
-            f"With {CONFIDENCE:.0%} confidence, at least {_percent(self.accuracy)} of the answers are right, on images "
-            f"like those of val. The model answers if it is {self.threshold:.1%} sure{asking} and the image is "
-            f"familiar. That is {self.share_answered:.0%} of {self.images:,} val images."
+            f"With {CONFIDENCE:.0%} confidence, at least {_percent(self.accuracy)} of the model's labels are right, on "
+            f"images like those of val. It gives a label if it is at least {self.threshold:.1%} sure and the image is "
+            f"familiar.{asking} This covers {self.share_answered:.0%} of the {self.images:,} val images."
         )
 
 
@@ -81,10 +81,15 @@ def find_promise(record: TrackRecord, accuracy: float) -> Promise:
     start = int(_lower_bound(expected_right, answered).argmax())
     bounds = _lower_bound(right, answered)
     passed = int(np.logical_and.accumulate(bounds[start:] >= accuracy).sum())
+    if not passed and right[start] == answered[start]:
+        raise UserError(
+            f"val has too few sure predictions to promise {_percent(accuracy)}. The model's {answered[start]:,.0f} "
+            f"surest are all right, and it takes {needed:,}. Promise less, or add val images."
+        )
     if not passed:
         raise UserError(
             f"val has too many mistakes to promise {_percent(accuracy)}. Of the model's {answered[start]:,.0f} surest "
-            f"answers, {right[start]:,.0f} agree with val, which proves {math.floor(1000 * bounds[start]) / 1000:.1%}. "
+            f"labels, {right[start]:,.0f} agree with val, which proves {math.floor(1000 * bounds[start]) / 1000:.1%}. "
             "Promise less, or add val images. If val's labels may be wrong, check them with `cbm audit --split val`."
         )
     last = start + passed - 1

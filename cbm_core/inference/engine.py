@@ -31,7 +31,7 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Predictor
 from cbm_core.storage.files import Location
 
-NO_PROMISE_FOR_OVERRIDES = "An override asks what if, so --min-accuracy does not apply. Give the values as evidence."
+NO_PROMISE_FOR_OVERRIDES = "--min-accuracy does not apply to overrides, which ask what if. Add --use evidence."
 ModelInput = NDArray[Any]  # one image as float32 (3, size, size), from 0 to 1
 
 
@@ -98,8 +98,8 @@ def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel |
         return find_promise(answer_model.track_record, accuracy)
     if model.track_record is None:
         raise UserError(
-            "The model has no record on val, so it cannot promise an accuracy. Its data had no val split, it was "
-            "trained with retrain=true, or it is from release 0.1.0. Train it again."
+            "The model has no record on val, so it cannot promise an accuracy. Train it again without retrain=true, "
+            "on data with a val split. `cbm pack --val-fraction 0.2` draws one."
         )
     return find_promise(model.track_record, accuracy)
 
@@ -207,6 +207,8 @@ class InferenceEngine:
         result["abstains"] = not is_sure or result.get("unfamiliar", False)
         if "sure_enough" in result:
             result["sure_enough"] = not result["abstains"]
+        if not promise.most_questions and "ask_next" in result:  # this promise covers no answer
+            result["ask_next"] = None
         if result["abstains"]:
             result["label"] = None
 

@@ -48,6 +48,7 @@ class PredictionService:
         """
         use = use or self.use
         if corrections and use is None and min_accuracy is not None:
+            self.create_query(corrections, "evidence", explain, min_accuracy)  # raises if there is no such promise
             raise UserError(
                 "The promise with answers covers the whole questioning. So send use=evidence in every request about "
                 "an image, also in the first."

@@ -546,7 +546,7 @@ def test_an_unfamiliar_image_is_marked_and_the_promise_is_kept(page, colours, tm
     files = [colours.parent / "source" / known["image"], tmp_path / "board.png"]
     report(tmp_path / "run", tmp_path / "page.html", files, min_accuracy=0.9, quiet=True)
     page.goto((tmp_path / "page.html").as_uri())
-    assert "at least 90% of the answers are right" in page.inner_text("#promise")
+    assert "at least 90% of the model's labels are right" in page.inner_text("#promise")
     for position, is_strange in enumerate([False, True]):
         page.locator("#gallery button").nth(position).click()
         assert (page.is_visible("#unfamiliar"), page.is_visible("#abstains")) == (is_strange, is_strange)

@@ -3,14 +3,12 @@
 from dataclasses import replace
 
 from cbm_core.config import OptimizerConfig, RunConfig, ScheduleConfig
-from cbm_core.default_rules import GENTLE_FINE_TUNING
+from cbm_core.default_rules import GENTLE_FINE_TUNING, LR_OF_SOLVED_HEADS
 from cbm_core.evaluation.metrics import main_metrics, metric_as_cost
 from cbm_core.events import Notice
 from cbm_core.saved.model import SavedModel
 from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageRunner, TrainedStage
-
-HEAD_LR = 1e-4  # the heads are fitted already, and only have to follow the backbone
 
 
 def fine_tuning_config(config: RunConfig) -> RunConfig:
@@ -22,7 +20,9 @@ def fine_tuning_config(config: RunConfig) -> RunConfig:
     warm_up = {"warmup_epochs": gentle.pop("warmup_epochs")}
     changes = {
         "backbone": config.backbone.model_copy(update={"frozen": False}),
-        "optimizer": OptimizerConfig(**{"lr": HEAD_LR, **gentle, **config.optimizer.model_dump(exclude_defaults=True)}),
+        "optimizer": OptimizerConfig(
+            **{"lr": LR_OF_SOLVED_HEADS, **gentle, **config.optimizer.model_dump(exclude_defaults=True)}
+        ),
         "schedule": ScheduleConfig(**{**warm_up, **config.schedule.model_dump(exclude_defaults=True)}),
         "epochs": config.fine_tune_epochs,
         "fine_tune_epochs": 0,

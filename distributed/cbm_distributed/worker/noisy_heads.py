@@ -71,11 +71,9 @@ def solve_after_audit(
     least, most = scores.least_score.mean().item(), scores.contradicted.mean().item()
     is_sure = least >= SURELY_WRONG
     if is_sure:
-        emit(Notice(f"The audit finds at least {least:.0%} of the labels wrong. `cbm audit` lists the suspects."))
+        emit(Notice("The audit finds many wrong labels. `cbm audit` counts them and lists the suspects."))
     elif most >= PERHAPS_WRONG and val:
-        emit(
-            Notice(f"The audit finds that up to {most:.0%} of the labels may be wrong. `cbm audit` lists the suspects.")
-        )
+        emit(Notice("The audit cannot tell whether many labels are wrong or the images are hard, so val decides."))
     else:
         emit(Notice("The audit finds no clear sign that many labels are wrong, so they are used as they are."))
         method.solve_heads(train, fitting)

@@ -117,7 +117,9 @@ def why_fine_tuning_is_impossible(config: RunConfig, dataset: Dataset) -> str | 
         return "the backbone is not frozen, so `epochs` trains it already"
     if config.retrain or "val" not in dataset.manifest.splits:
         return "no val split is held out to say whether it helps"
-    return why_val_is_too_small(dataset, config, "label")
+    if why_val_is_too_small(dataset, config, "label"):
+        return f"it takes {config.fewest_val_images} val images to say whether it helps"
+    return None
 
 
 def train_run(

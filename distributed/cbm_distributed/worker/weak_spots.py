@@ -42,7 +42,7 @@ def scores_by_metadata(
 
 
 def worst_clusters(errors: Tensor, samples: Samples, is_real: bool) -> list[ClusterScore]:
-    """Return the few clusters of `samples`, which must have features, whose `errors` are most above the average."""
+    """Return the few clusters of `samples`, which must have features, whose `errors` are clearly above the average."""
     assert samples.features is not None
     image = torch.from_numpy(samples.annotations.images)
     cluster = cluster_images(torch.tensor(samples.features))
@@ -51,12 +51,19 @@ def worst_clusters(errors: Tensor, samples: Samples, is_real: bool) -> list[Clus
     found: list[ClusterScore] = []
     for entry in score_slices(errors, cluster[image], names, _units_of_rows(samples), is_real)[:CLUSTERS_SHOWN]:
         members = (cluster == int(entry["value"])).nonzero()[:, 0]
-        if len(members) < len(cluster) and by_image[members].mean() > by_image.mean():
+        if _is_clearly_worse(entry, errors, is_real):
             worst_first = members[by_image[members].argsort(descending=True, stable=True)]
             is_bad = by_image[worst_first] > by_image.mean()
             wrong, right = worst_first[is_bad], worst_first[~is_bad].flip(0)
             found.append({**entry, "wrong": wrong[:EXAMPLES].tolist(), "right": right[:EXAMPLES].tolist()})
     return found
+
+
+def _is_clearly_worse(entry: SliceScore, errors: Tensor, is_real: bool) -> bool:
+    """Return whether the whole interval of `entry` is worse than the score of all `errors`."""
+    if entry["low"] is None or entry["high"] is None:
+        return False
+    return entry["low"] ** 2 > errors.mean().item() if is_real else entry["high"] < 1 - errors.mean().item()
 
 
 def _units_of_rows(samples: Samples) -> Tensor:

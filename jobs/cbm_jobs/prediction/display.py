@@ -53,7 +53,7 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
     if "contributions" in result:
         names = result.get("concepts", result["contributions"])
         row |= {f"contribution: {name}": result["contributions"].get(name, 0.0) for name in names}
-    return row | {key: result[key] for key in ("unfamiliar", "abstains") if key in result}
+    return row | {key: result[key] for key in ("unfamiliar", "unfamiliarity", "abstains") if key in result}
 
 
 def frame_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:

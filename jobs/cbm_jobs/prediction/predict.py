@@ -111,8 +111,8 @@ def predict(
         A `PredictResult` for each image, or with `as_frame` a row for each. The DataFrame has the index of a Series of
         images, or for a split each image's first row in the packed table. Its columns are `image`, `prediction`,
         `probability`, `class: NAME` and `concept: NAME` (or `model-labelled concept: NAME`). Where they apply, it also
-        has `unfamiliar`, `abstains`, `annotator`, `truth`, `loss`, `uncorrected`, `ask_next`, `sure_enough`,
-        `check_next`, `contribution: NAME` and `maps`.
+        has `unfamiliar`, `unfamiliarity`, `abstains`, `annotator`, `truth`, `loss`, `uncorrected`, `ask_next`,
+        `sure_enough`, `check_next`, `contribution: NAME` and `maps`.
 
     Raises:
         UserError: If an image cannot be read, or the model cannot take the values or give what is asked for.
@@ -204,7 +204,12 @@ def _summarise_doubts(results: list[PredictResult], emit: Emit) -> None:
     if len(results) < 2:
         return
     if "abstains" in results[0]:
-        emit(Notice(f"Here it answers {sum(not result['abstains'] for result in results):,} of {len(results):,}."))
+        labelled = [result for result in results if not result["abstains"]]
+        text = f"Here it gives a label for {len(labelled):,} of {len(results):,}"
+        if labelled and "truth" in labelled[0]:
+            right = sum(result["label"] == result["truth"] for result in labelled)
+            text += f", and {right:,} of those are right ({right / len(labelled):.1%})"
+        emit(Notice(f"{text}."))
     if count := sum(result.get("unfamiliar", False) for result in results):
         emit(Notice(f"{count:,} of {len(results):,} images are unlike the training images, and are marked unfamiliar."))
 

@@ -14,7 +14,7 @@ def weak_spots_section(scores: Evaluation, dataset: Dataset, split: str) -> dict
 
     `scores` are those of the `split` of `dataset`.
     """
-    if not (scores.slices or scores.clusters):
+    if scores.slices is None and scores.clusters is None:
         return None
     samples, names = dataset.samples(split), dataset.image_names(split)
 

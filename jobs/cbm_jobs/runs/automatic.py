@@ -6,18 +6,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cbm_core.config import RunConfig, flatten
-from cbm_core.default_rules import DINOV2_SMALL
+from cbm_core.default_rules import DINOV2_SMALL, PATCH_SIDE
 from cbm_core.errors import UserError
 from cbm_core.events import ignore_event
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import RunRecord
+from cbm_distributed.worker.solved_heads import FEWEST_IMAGES_TO_AUDIT
 from cbm_distributed.worker.stage_data import apply_subset
 from cbm_distributed.worker.timing import describe_duration, measure_speed
 from cbm_distributed.worker.training import why_fine_tuning_is_impossible
 from cbm_jobs.runs.recipe_files import load_config
+from cbm_shards.format.concept_coverage import has_concepts
 from cbm_shards.format.dataset import Dataset
 
+HEADING = "No recipe is named, so these settings are chosen:"
+FEWEST_IMAGES_WITH_CONCEPTS = 20
 IMAGES_TO_FINE_TUNE = 2000  # on a GPU, without a time budget
 EPOCHS_ON_A_GPU = 10
 MOST_EPOCHS = 30
@@ -48,7 +52,7 @@ def choose_config(
         earlier: The record of the run that is being resumed. It keeps its number of epochs, whatever the hardware.
     """
     given = flatten(overrides)
-    recipe = given.get("method.name", "sequential" if dataset.schema.concepts else "baseline")
+    recipe, purpose = (given["method.name"], "as you have set") if "method.name" in given else _choose_method(dataset)
     config = load_config(recipe, given)
     chosen: dict[str, Any] = {}
     is_partly_trained = config.backbone.train_from or config.backbone.norm != "batch" or config.train_sizes
@@ -65,7 +69,12 @@ def choose_config(
     else:
         epochs, reason = _choose_fine_tuning(config, dataset, resources, minutes)
     config = config.model_copy(update={"fine_tune_epochs": epochs})
-    return Choice(config, _explain(config, dataset, "method.name" in given, reason))
+    lines = {"Method": f"{recipe}, {purpose}", "Backbone": _describe_backbone(config, given)}
+    if config.backbone.frozen and dataset.schema.label.classes:
+        lines["Labels"] = _describe_labels(config, dataset)
+    if config.backbone.frozen:
+        lines["Fine-tuning"] = f"{ {0: 'none', 1: '1 epoch'}.get(epochs, f'{epochs} epochs') }, {reason}"
+    return Choice(config, [HEADING, *(f"  {part}: {text}." for part, text in lines.items())])
 
 
 def _choose_fine_tuning(
@@ -76,9 +85,9 @@ def _choose_fine_tuning(
         return 0, f"since {obstacle}"
     train = len(apply_subset(dataset.samples("train"), "train", config))
     if minutes is None and not resources.gpus_per_worker:
-        return 0, "since there is no GPU. To allow it anyway, give --minutes"
+        return 0, "since there is no GPU. A new run with --minutes allows it anyway"
     if minutes is None and train < IMAGES_TO_FINE_TUNE:
-        return 0, f"since there are under {IMAGES_TO_FINE_TUNE:,} training images. To allow it anyway, give --minutes"
+        return 0, f"since there are under {IMAGES_TO_FINE_TUNE:,} training images. --minutes allows it anyway"
     if minutes is None:
         return EPOCHS_ON_A_GPU, "since there is a GPU and enough data"
 
@@ -92,24 +101,40 @@ def _choose_fine_tuning(
     return epochs, f"which fits --minutes. The whole run should take {describe_duration(passes + epochs * epoch)}"
 
 
-def _explain(config: RunConfig, dataset: Dataset, is_method_given: bool, fine_tuning_reason: str) -> list[str]:
-    """Return a line for each choice in `config`."""
-    concepts = len(dataset.schema.concepts)
-    if is_method_given:
-        method = f"{config.method.name}, as you have set"
-    elif concepts:
-        method = f"sequential, which predicts the data's {concepts:,} concepts, and the label from those alone"
-    else:
-        method = "baseline, which predicts the label from the image, since the data has no concepts"
+def _choose_method(dataset: Dataset) -> tuple[str, str]:
+    """Return the recipe that suits `dataset`, and the reason."""
+    if not (concepts := len(dataset.schema.concepts)):
+        return "baseline", "which predicts the label from the image, since the data has no concepts"
+    parts = [part.samples("train") for part in (dataset, dataset.unlabelled) if part]
+    images = sum(int(has_concepts(samples.annotations).sum()) for samples in parts)
+    if images < min(FEWEST_IMAGES_WITH_CONCEPTS, len(parts[0]) / 2):
+        return (
+            "baseline",
+            f"since only {images} training images have concepts. Give them to {FEWEST_IMAGES_WITH_CONCEPTS}",
+        )
+    return "sequential", f"which predicts the data's {concepts:,} concepts, and the label from those alone"
+
+
+def _describe_backbone(config: RunConfig, given: Mapping[str, Any]) -> str:
+    """Say which backbone `config` has, and why if the `given` keys have ruled out the usual one."""
     name = "DINOv2-small" if config.backbone.name == DINOV2_SMALL else config.backbone.name
-    how = "frozen, so each image passes through it once" if config.backbone.frozen else "trained"
-    lines = ["No recipe is named, so these settings are chosen:", f"  Method: {method}.", f"  Backbone: {name}, {how}."]
-    if config.backbone.frozen and config.wrong_labels == "audit":
-        lines.append("  Labels: audited first, in case many are wrong.")
-    if config.backbone.frozen:
-        epochs = f"{config.fine_tune_epochs} epochs" if config.fine_tune_epochs > 1 else "1 epoch"
-        lines.append(f"  Fine-tuning: {epochs if config.fine_tune_epochs else 'none'}, {fine_tuning_reason}.")
-    return lines
+    text = f"{name}, {'frozen, so each image passes through it once' if config.backbone.frozen else 'trained'}"
+    if config.backbone.name == DINOV2_SMALL or config.init_from or "backbone.name" in given:
+        return text
+    if config.image_size % PATCH_SIDE:
+        return f"{text}. DINOv2-small is better, but needs an image_size that is a multiple of {PATCH_SIDE}"
+    return f"{text}. DINOv2-small is better, but your other settings suit only a ResNet"
+
+
+def _describe_labels(config: RunConfig, dataset: Dataset) -> str:
+    """Say whether a run with this `config` audits the labels of `dataset`, or why not."""
+    if config.head_fit == "steps":
+        return "not audited, since your settings train the heads in steps and do not solve them"
+    if config.wrong_labels == "trust":
+        return "not audited, as you have set"
+    if dataset.unlabelled or len(apply_subset(dataset.samples("train"), "train", config)) < FEWEST_IMAGES_TO_AUDIT:
+        return f"not audited, since that needs {FEWEST_IMAGES_TO_AUDIT} training images, and none without a label"
+    return "audited first, in case many are wrong"
 
 
 def check_budget(minutes: float | None, has_recipe: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cbm_core.config import FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop_fraction, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
-from cbm_core.default_rules import asks_for_steps
+from cbm_core.default_rules import GENTLE_FINE_TUNING, LR_OF_SOLVED_HEADS, asks_for_steps, is_true
 from cbm_core.errors import UserError
 from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
 from cbm_core.plugins.registry import plugin_names, unknown_name_error
@@ -80,8 +80,29 @@ class Recipe:
         inherited = _inherited_settings(start)
         if {**stated, **given}.get("backbone.train_from"):
             inherited["backbone.frozen"] = False
+        if self.is_built_in and "head_fit" not in self.defaults and _has_solved_heads(start, stated["method.name"]):
+            stated = _to_continue_solved_heads(inherited | stated, given)
         # The path is made absolute, because workers have another working directory.
         return build_config(self.defaults, inherited, stated, given, {"init_from": str(to_location(start))})
+
+
+def _has_solved_heads(start: PathLike, method: str) -> bool:
+    """Return whether `start` is a run of this `method` whose heads were solved, and perhaps fine-tuned afterwards."""
+    config = read_card(start).config if to_location(start).is_dir() else None
+    return config is not None and (config.method.name, config.head_fit) == (method, "solved")
+
+
+def _to_continue_solved_heads(stated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `stated` keys for a run that starts from solved heads, which the usual learning rates would spoil.
+
+    On a fixed backbone they are solved again, unless the `given` keys ask for steps there.
+    """
+    keys = {key: value for key, value in stated.items() if key != "method.head_lr"}
+    is_frozen = is_true({**stated, **given}["backbone.frozen"])
+    if not is_frozen or not asks_for_steps(given.keys() - {"init_from"}):
+        keys["head_fit"] = "steps" if any(key.startswith("method.head_") for key in given) else "solved"
+    rates = {"optimizer.lr": LR_OF_SOLVED_HEADS, **({} if is_frozen else GENTLE_FINE_TUNING)}
+    return keys if given.keys() & {"optimizer.name", "optimizer.lr"} else rates | keys
 
 
 def _inherited_settings(start: PathLike) -> dict[str, Any]:

@@ -127,6 +127,8 @@ def train(
     with terminal(quiet) as emit, opened_run(run, begin, emit, resuming=RESUMING):
         if is_finished(run):
             emit(Notice(f"{out} is already finished."))
+            if minutes is not None and not config.fine_tune_epochs:
+                emit(Notice("--minutes does not change a run that has begun. Choose another --out.", warning=True))
             _warn_of_weaknesses(run, dataset, emit)
             return run.metrics() or {}
         for reason in reasons:

@@ -19,6 +19,12 @@ def test_it_flags_other_images_and_about_three_in_a_hundred_like_ones(class_coun
     assert (familiarity(draw(2 * torch.randn(50, 30), 500)[0]) > 0).float().mean() > 0.97
 
 
+def test_with_one_class_the_score_still_ranks_the_images():
+    torch.manual_seed(0)
+    familiarity = fit_familiarity(*draw(torch.zeros(1, 5), 500), None, torch.randn(200, 5))
+    assert (familiarity(torch.linspace(0.1, 2, 10)[:, None].expand(10, 5)).diff() > 0.01).all()
+
+
 def test_images_that_are_all_alike_give_finite_scores():
     same = torch.ones(10, 4)
     familiarity = fit_familiarity(same, torch.arange(10) % 2, torch.arange(10) % 5, same[:0])

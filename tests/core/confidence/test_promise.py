@@ -52,7 +52,9 @@ def test_it_says_why_it_cannot_promise():
     with pytest.raises(UserError, match=r"too small to promise 98%\. That takes at least 114 .* it has 113"):
         find_promise(record([0.99] * 113, [True] * 113), 0.98)
     assert find_promise(record([0.99] * 114, [True] * 114), 0.98).share_answered == 1
-    with pytest.raises(UserError, match=r"too many mistakes to promise 98%\. Of the model's 200 surest answers, 180"):
+    with pytest.raises(UserError, match=r"too many mistakes to promise 98%\. Of the model's 200 surest labels, 180"):
         find_promise(record([0.99] * 200, [True] * 180 + [False] * 20), 0.98)
+    with pytest.raises(UserError, match="too few sure predictions"):
+        find_promise(record([0.999] * 100 + [0.5] * 100, [True] * 200), 0.98)
     with pytest.raises(UserError, match="between 0 and 1"):
         find_promise(record([0.99], [True]), 98)

@@ -48,7 +48,7 @@ def test_every_interface_flags_the_unfamiliar_image_and_abstains_on_it(run, imag
     from_mlflow = mlflow.pyfunc.load_model(str(tmp_path)).predict(frame, {"min_accuracy": PROMISED})
     assert from_mlflow["unfamiliar"].tolist() == [False, True]
     printed = cbm("predict", run, *images, "--min-accuracy", PROMISED, "--json")
-    assert "at least 90% of the answers are right" in printed.stderr
+    assert "at least 90% of the model's labels are right" in printed.stderr
     for known, strange in (
         json.loads(printed.stdout),
         model(images, min_accuracy=PROMISED).results,
@@ -72,21 +72,23 @@ def test_the_text_and_the_table_mark_it(run, images, cbm):
     assert table["prediction"].isna().tolist() == table["unfamiliar"].tolist() == [False, True]
 
 
-def test_the_promise_says_what_share_of_val_is_answered(run):
-    results = cbm_jobs.predict(run, split="val", min_accuracy=PROMISED, quiet=True)
+def test_the_promise_says_what_share_of_val_is_answered(run, capsys):
+    results = cbm_jobs.predict(run, split="val", min_accuracy=PROMISED)
     answered = [result for result in results if not result["abstains"]]
     assert len(answered) / len(results) == pytest.approx(load_model(run).promise(PROMISED).share_answered, abs=0.02)
-    assert np.mean([result["label"] == result["truth"] for result in answered]) >= PROMISED
+    right = sum(result["label"] == result["truth"] for result in answered)
+    assert right / len(answered) >= PROMISED
+    assert f"a label for {len(answered)} of 120, and {right} of those are right" in capsys.readouterr().err
 
 
 def test_no_promise_is_given_that_val_does_not_back(run, images):
     with pytest.raises(UserError, match=r"val is too small to promise 99\.9%"):
         cbm_jobs.predict(run, images, min_accuracy=0.999)
-    with pytest.raises(UserError, match="An override asks what if"):
+    with pytest.raises(UserError, match="does not apply to overrides"):
         cbm_jobs.predict(run, images, {"is_red": 1}, min_accuracy=PROMISED)
     with pytest.raises(UserError, match="needs real answers about val images"):
         cbm_jobs.predict(run, images, answers={"is_red": 1}, min_accuracy=PROMISED)
-    with pytest.raises(UserError, match="send use=evidence in every request"):
+    with pytest.raises(UserError, match="needs real answers about val images"):
         ServedModel(run, min_accuracy=PROMISED).parse_queries('{"is_red": 1}', 1)
 
 
@@ -102,6 +104,8 @@ def test_with_peoples_answers_it_asks_until_the_promise_holds(tmp_path):
     with pytest.raises(UserError, match="too many mistakes"):
         model.promise(0.95)
     assert model.promise(0.95, with_answers=True).share_answered > 0.9
+    with pytest.raises(UserError, match="send use=evidence in every request"):
+        ServedModel(run).create_query({"is_red": 1}, min_accuracy=0.95)
     outcomes = []
     for row in rows[-30:]:
         answers = {}

@@ -94,7 +94,7 @@ def test_it_trains_through_wrong_labels_and_uses_only_names_that_help(tmp_path, 
         cbm_jobs.pack_table(table, data, image="image", label="label", privileged="rater", quiet=True)
         metrics = cbm_jobs.train(data=data, out=tmp_path / f"run-{column}", overrides=toy.FROZEN)
         accuracies[column], said[column] = metrics["test"]["accuracy"], capsys.readouterr().err
-    assert "lists the suspects" in said["annotator"]
+    assert "so val decides" in said["annotator"]
     assert "so they are used" in said["annotator"]
     assert "so they are used" not in said["stranger"]
     assert accuracies["annotator"] > accuracies["stranger"] + 0.1
@@ -161,3 +161,26 @@ def test_with_no_settings_at_all_it_learns_real_birds_and_does_not_know_a_truck(
     assert cbm_jobs.train(data=tmp_path / "data", out=tmp_path / "run", quiet=True)["test"]["accuracy"] > 0.97
     things = sorted(real_data.glob("imagenet/train/n0[34]*/*.JPEG"))[:30]
     assert all(result["unfamiliar"] for result in cbm_jobs.predict(tmp_path / "run", things, quiet=True))
+
+
+def test_solved_heads_are_not_spoilt_by_a_run_that_starts_from_them(colours, tmp_path):
+    first = cbm_jobs.train(data=colours, out=tmp_path / "first", overrides=toy.FROZEN, quiet=True)
+    start = {"init_from": tmp_path / "first", **toy.FP32}
+    assert load_config("sequential", start).head_fit == "solved"
+    assert load_config("joint", start).optimizer.lr == 1e-3  # its new layers have to learn
+    for name, settings in {
+        "again": {},
+        "steps": {"epochs": 1},
+        "tuned": {"epochs": 1, "backbone.frozen": False},
+    }.items():
+        metrics = cbm_jobs.train(data=colours, out=tmp_path / name, overrides=start | settings, quiet=True)
+        assert metrics["test"]["accuracy"] >= first["test"]["accuracy"] - 0.02
+
+
+def test_it_gives_the_reason_for_each_fallback(tmp_path):
+    rows = [{**row, "is_red": row["is_red"] if n < 4 else ""} for n, row in enumerate(toy.colour_rows(30, 0, 0))]
+    data = Dataset(toy.packed(tmp_path, rows, split="split", concepts=["is_red"]))
+    said = " ".join(automatic.choose_config(data, {"image_size": 128}, resolve_resources(1, 1, 0), None, None).reasons)
+    assert "baseline, since only 4 training images have concepts" in said
+    assert "multiple of 14" in said
+    assert "not audited, since that needs 100 training images" in said
