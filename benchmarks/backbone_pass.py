@@ -15,6 +15,7 @@ import timm
 import torch
 from timing import format_median, format_ratio, seconds_taken, take_turns
 
+from cbm_core import load_model
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.machine import usable_cores
 from cbm_core.ranks import Ranks, Worker
@@ -32,7 +33,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a packed data set")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--whole", action="store_true", help="also time one whole command, and one whole pass")
+    parser.add_argument(
+        "--whole", action="store_true", help="also time one whole command and pass, and compare accuracy"
+    )
     arguments = parser.parse_args()
     keep_freed_memory()
     config, dataset = load_config("baseline"), Dataset(arguments.data)
@@ -69,6 +72,13 @@ def main() -> None:
             alone = seconds_taken(lambda: [stage.features() for stage in stages])
             command = [sys.executable, "-m", "cbm_jobs", "train", f"--data={arguments.data}", f"--out={folder}/run"]
             whole = seconds_taken(partial(subprocess.run, command, check=True))
+            predictor = load_model(f"{folder}/run").predictor
+        plain.to(dtype := torch.bfloat16 if encoder.precision == "bf16" else torch.float32)
+        is_right = []
+        for batch in Loader(arguments.data, "test", batch_size=8, image_size=config.image_size, shuffle=False):
+            features = plain(((batch.image / 255 - encoder.pixel_mean) / encoder.pixel_std).to(dtype)).float()
+            is_right += (batch.per_row(predictor(features).label).argmax(1) == batch.label).tolist()
+        print(f"With plain timm's features, the model's test accuracy is {sum(is_right) / len(is_right):.4f}.")
         print(f"The pass takes {alone:.0f} s, and the whole command {whole:.0f} s: {whole / alone:.2f} times as long.")
 
 

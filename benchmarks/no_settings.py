@@ -144,6 +144,22 @@ def regression(bench: Bench) -> None:
     report("regression, the mean", [float(np.sqrt(np.mean((train.mean() - test) ** 2)))])
 
 
+def fine_tuning(bench: Bench) -> None:
+    """Four epochs on 1,000 blood cells at 112 px."""
+    table = pd.read_csv(bench.data / "blood-cells/labels.csv").sample(frac=1, random_state=0)
+    sizes = {"train": 1000, "val": 300, "test": 1000}
+    table = pd.concat([table[table["split"] == split][:count] for split, count in sizes.items()])
+    if not (data := bench.out / "few-cells").exists():
+        cbm_jobs.pack_table(table, data, image="image", root=bench.data / "blood-cells", **ROLES["blood-cells"])
+    for epochs in (0, 4):
+        settings = {"image_size": 112, "fine_tune_epochs": epochs}
+        metrics = cbm_jobs.train(
+            None, data, bench.out / f"runs/few-cells-{epochs}", settings, stages=bench.out / "stages"
+        )
+        for metric in ("accuracy", "concept_macro_f1"):
+            report(f"fine-tuned for {epochs} epochs, {metric}", [metrics["test"][metric]])
+
+
 def unfamiliar(bench: Bench) -> None:
     synsets = (bench.data / "imagenet/synsets.txt").read_text().split()
     table = pd.read_csv(bench.data / "imagenet/labels.csv")
@@ -207,7 +223,17 @@ def promise(bench: Bench) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (birds, corrections, wrong_labels, blood_cells, regression, unfamiliar, new_species, promise)
+    for part in (
+        birds,
+        corrections,
+        wrong_labels,
+        blood_cells,
+        regression,
+        fine_tuning,
+        unfamiliar,
+        new_species,
+        promise,
+    )
 }
 
 

@@ -216,7 +216,7 @@ def test_answers_to_new_images_outlast_a_reload_and_are_saved_for_predict(page, 
     photos = grouped / "source/val"
     assert toy.cbm("report", grouped / "run", photos, "--out", tmp_path / "new.html").returncode == 0
     page.goto((tmp_path / "new.html").as_uri())
-    assert page.inner_text("#tally") == "11 of 11 are under 95% sure. 0 answered."
+    assert page.inner_text("#tally") == "11 of 11 are unfamiliar or under 95% sure. 0 answered."
     page.locator("#choices input").nth(1).focus()
     page.keyboard.press("Space")
     page.keyboard.press("Enter")

@@ -135,7 +135,7 @@ def report(
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
             # The summary ends here, because the later parts name images and people.
-            summary = {**parts, "weak_spots": None, "warnings": emit.warnings, "is_summary": True}
+            summary: dict[str, Any] = {**parts, "weak_spots": None, "warnings": emit.warnings, "is_summary": True}
             if has_audit:
                 hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
                 audit = audit_section(folder, model, dataset, split, suffix, column, image_count, hardware, emit)
