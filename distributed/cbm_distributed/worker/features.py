@@ -131,9 +131,9 @@ class FeatureStage:
                 self.worker.emit(Progress(task, min(done, total - 1), total))
                 times.append(time.monotonic())
             part = torch.cat(outputs).cpu()
-            if self.split == "train" and start == for_this_rank[0] and len(times) == BATCHES_PER_PART:
+            if self.split == "train" and start == for_this_rank[0] and len(times) > 1:
                 seconds = time.monotonic() - times[0]  # without the first batch, which waits for the decoders to start
-                self._announce_time(ranks.size * (PART_SIZE - BATCH_SIZE) / seconds, done)
+                self._announce_time(ranks.size * (len(part) - BATCH_SIZE) / seconds, done)
             if self.encoder.precision == "fp16" and not part.isfinite().all():
                 raise CbmError(f"{self.config.backbone.name} overflows in fp16. Set precision=fp32.")
             save_tensors(self.parts[start], {"features": part})

@@ -20,6 +20,7 @@ SMALL = {"backbone.name": "small-cnn", "image_size": 16, "batch_size": 16, "epoc
 FIRST_RELEASE = {
     "antialias": False,
     "augment": "crop-flip",
+    "calibrate": False,
     "crop_fraction": 0.875,
     "fewest_val_images": 0,
     "head_schedule": "same",
@@ -29,6 +30,7 @@ FIRST_RELEASE = {
 TODAY = {
     "antialias": "fast",
     "augment": "none",
+    "calibrate": True,
     "crop_fraction": None,
     "fewest_val_images": 50,
     "head_schedule": "cosine",

@@ -153,6 +153,7 @@ def test_a_job_without_a_recipe_can_be_submitted():
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_with_no_settings_at_all_it_learns_real_birds_and_does_not_know_a_truck(real_data, tmp_path):
     table = pd.read_csv(real_data / "birds/labels.csv")
     table = table[table["species"].isin(table["species"].unique()[::10])]
