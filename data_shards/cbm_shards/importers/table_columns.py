@@ -86,6 +86,8 @@ def prepare_columns(
         concepts, privileged = _select_columns(table, options, problems)  # a column of 0, 1 and -999 is now binary
 
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
+    metadata = select_metadata(table, options.metadata, problems)
+    numeric += [name for name in metadata if cells.guess_concept_kind(table.column(name)) == "real"]
     if options.regression:
         numeric.append(options.label)
     if (rewritten := with_decimal_points(table, numeric, options.decimal, problems)) is not table:
