@@ -50,7 +50,7 @@ def test_a_cleaned_layer_has_its_weights_and_reads_images_as_its_base_does():
 def test_the_model_predicts_and_scores_as_it_did():
     found = cbm_jobs.predict("finished", "images", {"is_red": 1})
     for result, expected in zip(found, stored("predictions.json"), strict=True):
-        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3, rel=1e-3)
+        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3)
     expected, scores = stored("finished/metrics.json")["test"], cbm_jobs.evaluate("finished", "data", quiet=True)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
@@ -60,7 +60,7 @@ def test_answers_are_weighed_as_they_were():
         pytest.skip("the first release stored no answer model")
     found = cbm_jobs.predict("finished", "images", {"is_red": 1, "level": 12.5}, use="evidence")
     for result, expected in zip(found, stored("evidence.json"), strict=True):
-        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3, rel=1e-3)
+        assert flatten({key: result[key] for key in expected}) == pytest.approx(flatten(expected), abs=1e-3)
 
 
 def test_the_model_takes_a_new_answer_model_and_follows_bayes_rule():

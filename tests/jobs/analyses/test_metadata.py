@@ -51,5 +51,5 @@ def test_a_column_that_is_absent_is_named(tmp_path):
 
 def test_numbers_with_a_decimal_comma_are_stored_with_a_point(tmp_path):
     rows = [{**row, "age": f"{20 + number},5"} for number, row in enumerate(toy.colour_rows(6, 0, 0))]
-    stored = toy.source(tmp_path, rows, split="split", metadata=["age"]).rows["metadata/age"]
+    stored = toy.source(tmp_path, rows, split="split", metadata=["age"], decimal=",").rows["metadata/age"]
     assert stored.tolist() == [f"{age}.5" for age in range(20, 26)]
