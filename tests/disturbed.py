@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 
 import toy
-from cbm_core.storage.tensor_files import load_tensors
 from tracked import MODEL_FILES, mlflow_run, model_files, steps, wait_for
 
 SETTINGS = {"batch_size": 2, "epochs": 4, "log_every": 5, "backbone.norm": "group", "select": "last"}
@@ -45,7 +44,7 @@ def under_way(arguments, out, log, step=10):
 
 def assert_unharmed(out, undisturbed, client, tolerance=0):
     """Assert that the run has the weights `undisturbed`, and one complete MLflow run with no point twice."""
-    torch.testing.assert_close(load_tensors(out / "model.safetensors"), undisturbed, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(toy.weights(out), undisturbed, atol=tolerance, rtol=tolerance)
     run = mlflow_run(client, out)
     assert run.info.status == "FINISHED"
     assert steps(client, run, "train/loss") == list(range(5, STEPS + 1, 5))

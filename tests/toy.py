@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
-from safetensors.torch import load_file
 
 import cbm_jobs
 from cbm_core import load_model
@@ -18,6 +17,7 @@ from cbm_core.confidence.stored import split_tensors
 from cbm_core.config_parsing import build_config
 from cbm_core.events import ignore_event
 from cbm_core.ranks import Ranks, Worker
+from cbm_core.storage.tensor_files import load_tensors
 from cbm_distributed.worker.training import train_run
 from cbm_shards.importers.table import TableOptions, import_table
 from cbm_shards.loading import loader
@@ -141,7 +141,7 @@ def fit_answers(run, data, **settings):
 
 
 def weights(run):
-    return split_tensors(load_file(run / "model.safetensors"))[0]
+    return split_tensors(load_tensors(run / "model.safetensors"))[0]
 
 
 def command(*arguments):

@@ -11,7 +11,6 @@ from PIL import Image
 
 import plugin_files
 import toy
-from cbm_core.storage.tensor_files import load_tensors
 from disturbed import ONE_CPU
 
 SETTINGS = toy.assignments({**plugin_files.SETTINGS, **toy.FP32, "checkpoint_seconds": 60, "optimizer.name": "sgd"})
@@ -46,14 +45,14 @@ def test_through_train_sweep_submit_predict_and_export(cbm, data, two_nodes, rem
 
     train = ["train", "lab", "--data", remote_data, "--out", out, "--workers", 2]
     cbm("submit", "--address", two_nodes.address, "--", *train, *ONE_CPU, *SETTINGS)
-    torch.testing.assert_close(load_tensors(out / "model.safetensors"), toy.weights(trial), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(toy.weights(out), toy.weights(trial), atol=1e-5, rtol=1e-4)
 
     pixels = np.random.default_rng(0).integers(0, 256, (1, 1, 3), np.uint8).repeat(16, 0).repeat(16, 1)
     Image.fromarray(pixels).save(tmp_path / "plain.png")
     (predicted,) = json.loads(cbm("predict", out, "plain.png", "--json"))
     cbm("export", trial, "--out", "model.onnx")
     image = pixels.transpose(2, 0, 1)[None] / np.float32(255)
-    probabilities, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"image": image})
+    probabilities, *_ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"image": image})
     assert probabilities[0] == pytest.approx([predicted["probabilities"][c] for c in sorted(toy.CLASSES)], abs=1e-2)
 
     without = toy.cbm("predict", trial, tmp_path / "plain.png")
