@@ -67,7 +67,7 @@ def as_outputs(results, about):
     if "concepts" in results[0]:
         assert about["concept_units"] == ["is_red", "tone=cold", "tone=fresh", "tone=warm", "level"]
         outputs["concepts"] = [[c["is_red"], *c["tone"].values(), c["level"]] for c in (r["concepts"] for r in results)]
-    return outputs
+    return outputs | {"unfamiliar": [float(r["unfamiliar"]) for r in results]}
 
 
 def test_every_kind_of_model_matches_at_batch_sizes_one_and_seven(data, tmp_path):
