@@ -93,7 +93,7 @@ def test_more_epochs_keep_the_tower_and_an_annotators_weights_follow_the_name(da
     events = []
     toy.train_here(config, more, tmp_path / "new", events.append)
     old, new = (
-        toy.load_file(next(tmp_path.glob(f"{run}/stages/tram-*/weights.safetensors"))) for run in ("old", "new")
+        toy.load_tensors(next(tmp_path.glob(f"{run}/stages/tram-*/weights.safetensors"))) for run in ("old", "new")
     )
     torch.testing.assert_close(new["tower.first.weight"][:, 1:], old["tower.first.weight"])
     assert Notice(f"Starting from {tmp_path / 'old'}, which knows 3 of 4 classes.") in events

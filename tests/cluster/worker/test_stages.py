@@ -116,4 +116,4 @@ def test_a_student_resumes_bit_for_bit_and_stores_no_teacher(data, tmp_path):
     toy.train_here(config, data, tmp_path / "run")
     torch.testing.assert_close(toy.weights(tmp_path / "run"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
     (stored,) = tmp_path.glob("run/stages/distill-*/weights.safetensors")
-    assert all(key.startswith("predictor.") for key in toy.load_file(stored))
+    assert all(key.startswith("predictor.") for key in toy.load_tensors(stored))

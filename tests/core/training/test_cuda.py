@@ -99,7 +99,7 @@ def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
     paths = list(tmp_path.glob("stages/*/unfinished/step-*"))
     assert paths  # the first step is still finite
     for path in paths:
-        assert all(tensor.isfinite().all() for tensor in toy.load_file(path).values())
+        assert all(tensor.isfinite().all() for tensor in toy.load_tensors(path).values())
 
 
 def test_the_analyses_agree_with_a_cpus(data, tmp_path):

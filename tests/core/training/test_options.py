@@ -87,7 +87,7 @@ def test_the_saved_model_is_the_moving_average_of_the_same_trajectory(data, tmp_
     def note(event):  # each step's checkpoint is the newest one until the next is written
         for path in sorted(tmp_path.glob("plain/stages/*/unfinished/step-*"))[-1:]:
             if int(path.name[5:14]) > len(trajectory):
-                trajectory.append({key: tensor.clone() for key, tensor in toy.load_file(path).items()})
+                trajectory.append({key: tensor.clone() for key, tensor in toy.load_tensors(path).items()})
 
     toy.train_here(toy.config(settings=settings), data, tmp_path / "plain", note)
     toy.train_here(toy.config(settings={**settings, "ema_decay": 0.4}), data, tmp_path / "averaged")
