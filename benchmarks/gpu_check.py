@@ -20,9 +20,10 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 GPU_PACKAGES = ROOT / ".gpu-packages"  # from `make gpu-packages`
+SECONDS_TO_REPORT = 20  # after a part's time limit
 NEEDED_MODULES = (
     "torch torchvision timm cv2 pandas pyarrow psutil pydantic simplejpeg webdataset pytest xdist hypothesis "
-    "cloudpickle lazy_loader"
+    "pytest_timeout cloudpickle lazy_loader"
 )
 
 
@@ -47,15 +48,19 @@ def plan_parts(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]
     table = str(folder / "labels.csv")
     machine = ["benchmarks/machine.py"]
     photos = ["benchmarks/photos.py", str(folder)]
-    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/core/training/test_cuda.py"]
+    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--timeout=150", "tests/gpu"]
     training = ["benchmarks/training.py", table]
+    group = ["benchmarks/group_of_one.py", table]
+    norms = ["benchmarks/sync_norm.py"]
     relabel = ["benchmarks/relabel.py", str(folder)]
     if images:
         photos += [f"--images={images.resolve()}"]
     if tiny:
         machine += ["--allow-cpu"]
         photos += ["--count=16"]
-        tests += ["--numprocesses=0"]
+        tests += ["--numprocesses=0", "-k", "mixing"]
+        group += ["backbone.name=small-cnn"]
+        norms += ["--model=test_resnet", "--batch-size=2", "--size=32"]
         training += ["backbone.name=test_resnet", "image_size=32", "batch_size=4"]
         timing = ["--profile", "--steps=3", "--repeats=1"]
         relabel += ["--images=16", "--all-images=10", "--repeats=1", "--models", "test_resnet"]
@@ -69,11 +74,12 @@ def plan_parts(folder: Path, images: Path | None, tiny: bool) -> list[list[Part]
         [Part("machine", 30, machine), Part("images", 30, photos)],
         [
             Part("CUDA tests", 180, tests),
-            Part("group of one", 180, ["benchmarks/group_of_one.py", table]),
+            Part("group of one", 180, group),
             Part("compiling", 180, [*training, "compile=true", "--steps=3", "--repeats=0"]),
         ],
-        [Part("eager training", 120, [*training, *timing])],
-        [Part("compiled training", 110, [*training, "compile=true", "--no-stock", *timing])],
+        [Part("eager training", 100, [*training, *timing])],
+        [Part("compiled training", 90, [*training, "compile=true", "--no-stock", *timing])],
+        [Part("sync norm", 40, norms)],
         [Part("relabelling", 90, relabel)],
     ]
 
@@ -112,6 +118,9 @@ def run_together(parts: list[Part], environment: dict[str, str], report: CheckRe
             outcome = f"FAILED with status {status}" if (status := process.wait(part.seconds)) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "FAILED at its time limit"
+            process.send_signal(signal.SIGINT)  # as Ctrl-C does, so that pytest lists the failures so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_TO_REPORT)
         if outcome != "passed":
             report.has_failure = True
         kill_group(process)

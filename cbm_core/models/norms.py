@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+from cbm_core.models.sync_norm import NormaliseOverRanks, moments_over_ranks
 
 __all__ = ["BatchNorm", "running_statistics", "use_group_norm", "use_sync_norm"]
 
@@ -41,27 +41,11 @@ class _GroupNorm(nn.GroupNorm, _FusedActivation):
         return self._activate(super().forward(inputs))
 
 
-class _SumOverRanks(torch.autograd.Function):
-    """A sum over all ranks that gradients can flow through."""
-
-    @staticmethod
-    def forward(context: Any, local: Tensor) -> Tensor:
-        """Return the sum of every rank's `local` tensor."""
-        total = local.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        """Return the sum of every rank's gradient."""
-        return _SumOverRanks.forward(context, gradients[0])
-
-
 class _SyncNorm(BatchNorm, _FusedActivation):
     """Batch norm with the statistics of all ranks' images.
 
-    PyTorch's SyncBatchNorm does not serve: it refuses CPUs, and under bf16 a rank with no images sends statistics of
-    another size.
+    PyTorch's SyncBatchNorm does not serve: it refuses CPUs, it waits for the GPU in every layer, and under bf16 a rank
+    with no images sends statistics of another size.
     """
 
     running_mean: Tensor
@@ -80,21 +64,12 @@ class _SyncNorm(BatchNorm, _FusedActivation):
         """Normalise `inputs`, and apply the activation. In training, every rank must call this together."""
         if not self.training:
             return self._activate(super().forward(inputs))
-        values = inputs.movedim(1, -1).reshape(-1, self.num_features).float()
-        local_mean = values.sum(0) / max(1, len(values))
-        spread = (values - local_mean).square().sum(0).double()
-        local_sum = local_mean.double() * len(values)  # float64 from here on, because large sums cancel below
-        local = torch.stack([local_sum, spread + local_sum * local_mean, torch.full_like(local_sum, len(values))])
-        total, squares, count = _SumOverRanks.apply(local)
-        mean = total / count.clamp(min=1)
-        variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
         with torch.no_grad():
-            rate = (count > 1).float() * (self.momentum or 0.1)
-            self.running_mean.lerp_(mean.float(), rate)
-            self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).float(), rate)
-        centred = inputs.movedim(1, -1) - mean.float()
-        normalised = centred * (self.weight * (variance + self.eps).rsqrt().float()) + self.bias
-        return self._activate(normalised.movedim(-1, 1).to(inputs.dtype))
+            mean, variance, count = moments_over_ranks(inputs)
+            rate = (count > 1) * (self.momentum or 0.1)
+            self.running_mean.lerp_(mean, rate)
+            self.running_var.lerp_(variance * (count / (count - 1).clamp(min=1)), rate)
+        return self._activate(NormaliseOverRanks.apply(inputs, self.weight, self.bias, mean, variance, count, self.eps))
 
 
 @contextmanager

@@ -1,5 +1,9 @@
 """Chooses the floating-point format that a backbone computes in."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -37,10 +41,30 @@ def agreed_precision(precision: Precision, ranks: Ranks) -> Precision:
     return "fp16" if "fp16" in found else "bf16"  # a GPU that has bf16 has fp16 too
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     """Return a context in which `device` computes in `precision`, which must be "bf16", "fp16" or "fp32"."""
-    is_reduced = precision != "fp32"
-    return torch.autocast(device.type, TYPES[precision] if is_reduced else None, enabled=is_reduced)
+    if precision != "fp32":
+        return torch.autocast(device.type, TYPES[precision])
+    if device.type == "cuda" and not torch.compiler.is_compiling():
+        return _fp32_on_a_gpu()
+    return torch.autocast(device.type, enabled=False)
+
+
+@contextmanager
+def _fp32_on_a_gpu() -> Iterator[None]:
+    with torch.autocast("cuda", enabled=False), without_tf32():
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make a GPU's fp32 convolutions use all of fp32 during the block. By default, they round their inputs to TF32."""
+    was_allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = was_allowed
 
 
 def cpu_has_bf16() -> bool:

@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from cbm_core.batch import Batch
@@ -193,7 +194,8 @@ class Stepper:
         with model.no_sync() if is_deferred else nullcontext():  # type: ignore[operator]
             if self._copy_stream is not None:
                 batch = batch.to_gpu(self.ranks.device, self._copy_stream)
-            losses = model(batch, eager) if self._compiled else model(batch)
+            with self._attention_kernels():
+                losses = model(batch, eager) if self._compiled else model(batch)
             check_losses(losses, self.config.method.name)
             total = torch.stack([loss.weight * loss.value for loss in losses.values()]).sum()
             # DDP averages the ranks' gradients, but their shares must be added, so multiply by the number of ranks.
@@ -201,6 +203,14 @@ class Stepper:
             factor = torch.where(total.isfinite(), float(self.ranks.size), math.nan)
             total.backward(factor * self.loss_scale.scale if self.loss_scale else factor)
         return {"loss": total.detach(), **{f"{name}_loss": loss.value.detach() for name, loss in losses.items()}}
+
+    def _attention_kernels(self) -> AbstractContextManager[None]:
+        """Return a context in which attention has deterministic gradients, if the config asks for them.
+
+        A GPU's fused kernels have them only in PyTorch's strict mode, which refuses some other layers outright.
+        """
+        is_needed = self.config.deterministic and self.ranks.device.type == "cuda"
+        return sdpa_kernel(SDPBackend.MATH) if is_needed else nullcontext()
 
     def _wrap_for_ddp(self, batch: Batch) -> nn.Module:
         """Return the module to train: the method, wrapped in DistributedDataParallel if there are several ranks."""

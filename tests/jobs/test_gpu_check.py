@@ -35,6 +35,16 @@ def test_a_hung_part_is_ended_with_its_children_and_keeps_what_it_printed(tmp_pa
     wait_for(lambda: not any(p.pid == int(child) and p.info["cmdline"] for p in psutil.process_iter(["cmdline"])), 30)
 
 
+def test_failed_tests_are_named_even_if_the_time_runs_out(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import time\ndef test_wrong(): assert 1 == 2\ndef test_slow(): time.sleep(600)"
+    )
+    report = GPU_CHECK["CheckReport"](tmp_path / "out.md")
+    part = GPU_CHECK["Part"]("tests", 5, ["-m", "pytest", "-q", str(tmp_path)])
+    GPU_CHECK["run_together"]([part], os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, report)
+    assert any(line.startswith("FAILED") and "test_wrong" in line for line in report.lines["tests"])
+
+
 @pytest.mark.full
 def test_every_part_passes_without_ray_and_mlflow(tmp_path):
     for name in ("ray", "mlflow"):
@@ -45,7 +55,7 @@ def test_every_part_passes_without_ray_and_mlflow(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
     text = (tmp_path / "out.md").read_text()
-    assert len(re.findall(r": passed after", text)) == 8
+    assert len(re.findall(r": passed after", text)) == 9
     for expected in (
         "| `tram` |",
         "| `tram compile=true` |",

@@ -15,6 +15,7 @@ from cbm_core.errors import CbmError
 from cbm_core.gpus import check_device, explain_out_of_memory
 from cbm_core.machine import free_memory
 from cbm_core.models.precision import resolved_precision
+from cbm_core.padding import pad_on_gpu
 from cbm_core.ranks import decoder_count
 from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
@@ -115,7 +116,7 @@ class Labeller:
             for views, _ in run_ahead(jobs, decoder_count(self.device, self.threads), JOBS_AHEAD[self.device.type]):
                 for name, view in views.items():
                     batches = view.to(self.device, non_blocking=True).split(BATCH_SIZE[self.device.type])
-                    outputs[name] += map(self.models[name], batches)
+                    outputs[name] += [self.models[name](pad_on_gpu(batch))[: len(batch)] for batch in batches]
         finally:
             torch.set_num_threads(threads)
 

@@ -10,7 +10,7 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.errors import Diverged
 from cbm_core.gpus import check_device, explain_out_of_memory
-from cbm_core.models.precision import resolved_precision
+from cbm_core.models.precision import resolved_precision, without_tf32
 from cbm_core.ranks import Worker
 
 NUMBERS_WORTH_THREADS = 2**18
@@ -39,6 +39,7 @@ def torch_settings(config: RunConfig, worker: Worker, trains: bool = True) -> It
     try:
         with (
             torch_threads(worker.training_threads),
+            without_tf32(),  # in backward passes and compiled code too
             explain_out_of_memory(_memory_advice(config, worker) if trains else INFERENCE_MEMORY_ADVICE),
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         ):

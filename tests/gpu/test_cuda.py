@@ -1,4 +1,4 @@
-"""Training and the analyses on one GPU, with neither Ray nor MLflow."""
+"""What only a real GPU can show: its kernels, streams, graphs and memory. It needs neither Ray nor MLflow."""
 
 import gc
 import mmap
@@ -9,50 +9,29 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
-import pandas as pd
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import knees
 import toy
-from cbm_core import Diverged
 from cbm_core.errors import OutOfMemory
-from cbm_core.events import ignore_event
 from cbm_core.gpus import count_usable_gpus, find_gpu_problem
 from cbm_core.models.heteroscedastic import HeteroscedasticHead, NoiseConfig
 from cbm_core.plugins.registry import method_names
-from cbm_core.ranks import Ranks, Worker
 from cbm_core.schema import Label
-from cbm_distributed.worker.evaluation import evaluate_run
 from cbm_distributed.worker.stage_data import open_loader
 from cbm_distributed.worker.training import train_run
-from cbm_jobs.analyses.worker import fit_layer_probes
-from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_jobs.cluster import hardware_checks as hardware
 from cbm_jobs.runs.recipe_files import load_config, recipe_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.loading.gpu_upload import Uploader
 from cbm_shards.packing.pack import pack
-from cbm_shards.relabel.annotator_models import ModelSource
-from cbm_shards.relabel.draws import Draws
-from cbm_shards.relabel.labeller import Labeller, LabellingTask
 from local_ranks import Crash, CrashAt, on_ranks
+from on_gpu import CPU, EXACT, GPU, train
 
 pytestmark = pytest.mark.cuda
-GPU = Worker(Ranks(device=torch.device("cuda", 0)), 2)
-CPU = Worker(Ranks(), 1)
-EXACT = {**toy.RANDOM_VIEWS, "precision": "fp32", "optimizer.name": "sgd", "optimizer.lr": 0.02, "select": "last"}
-
-
-@pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def train(config, data, run, emit=ignore_event):
-    return train_run(config, data, run, run / "stages", Worker(GPU.ranks, 2, emit))
 
 
 @pytest.mark.parametrize("name", method_names())
@@ -72,49 +51,21 @@ def test_every_method_learns_and_resumes_exactly_when_deterministic(data, tmp_pa
     torch.testing.assert_close(toy.weights(tmp_path / "broken"), toy.weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"backbone.frozen": True, "augment": "none"}, {"micro_batch_size": 5}, {"augment": "jitter-crop-flip"}],
-)
-def test_a_gpu_reaches_the_weights_of_a_cpu(data, tmp_path, settings):
-    config = toy.config("joint", {**EXACT, "backbone.norm": "group", **settings})
-    toy.train_here(config, data, tmp_path / "cpu")
-    train(config, data, tmp_path / "gpu")
-    torch.testing.assert_close(toy.weights(tmp_path / "gpu"), toy.weights(tmp_path / "cpu"), atol=1e-3, rtol=1e-3)
+def test_attention_is_deterministic_too(data, tmp_path):
+    """With a thousand tokens, the fused kernels add up a gradient in any order."""
+    settings = {"backbone.name": "test_vit3", "backbone.pretrained": False, "image_size": 512, "deterministic": True}
+    for name in ("first", "second"):
+        train(toy.config(settings={**settings, **toy.RANDOM_VIEWS, "select": "last"}), data, tmp_path / name)
+    torch.testing.assert_close(toy.weights(tmp_path / "first"), toy.weights(tmp_path / "second"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("norm", ["group", "sync"])
-def test_two_ranks_on_one_gpu_reach_the_weights_of_one(data, tmp_path, norm, monkeypatch):
+def test_two_ranks_on_one_gpu_reach_the_weights_of_one(data, tmp_path, norm):
     """Over gloo, since NCCL wants a GPU for each rank."""
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     config = toy.config("sequential", {**EXACT, "backbone.norm": norm, "batch_size": 47, "deterministic": True})
     alone = train(config, data, tmp_path / "one")["test"]
     job = partial(train_run, config, data, tmp_path / "two", tmp_path / "stages")
     assert [end["test"] for end in on_ranks(2, job, device="cuda:0")] == [pytest.approx(alone, rel=1e-2)] * 2
-
-
-def test_divergence_is_noticed_and_reaches_no_checkpoint(data, tmp_path):
-    with pytest.raises(Diverged):
-        train(toy.config(settings={**EXACT, "optimizer.lr": 1e12}), data, tmp_path)
-    paths = list(tmp_path.glob("stages/*/unfinished/step-*"))
-    assert paths  # the first step is still finite
-    for path in paths:
-        assert all(tensor.isfinite().all() for tensor in toy.load_tensors(path).values())
-
-
-def test_the_analyses_agree_with_a_cpus(data, tmp_path):
-    train(toy.config("joint", EXACT), data, tmp_path)
-    schema = Dataset(data).schema
-    options = InterventionOptions("uncertain", "test", "zero", 1, 0)
-
-    def results(worker):
-        return [
-            evaluate_run(tmp_path, data, schema, "test", worker).metrics,
-            *intervene_on_worker(tmp_path, data, schema, tmp_path / str(worker.threads), options, worker)["curve"],
-            {"layers": len(fit_layer_probes(tmp_path, data, None, worker))},
-        ]
-
-    assert results(GPU) == [pytest.approx(result, rel=1e-3) for result in results(CPU)]
 
 
 def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
@@ -124,14 +75,6 @@ def test_the_heteroscedastic_head_takes_under_a_gigabyte_at_imagenets_size():
     head = HeteroscedasticHead(2048, label, NoiseConfig(name="", factors=15)).cuda()
     head(torch.randn(256, 2048, device="cuda", requires_grad=True))[:, 0].sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1e9
-
-
-@pytest.mark.parametrize("draws", [Draws(random_share=0.1), Draws(beta=0.5)])
-def test_relabelling_gives_the_labels_of_a_cpu(data, draws):
-    names = ("test_resnet.r160_in1k", "mobilenetv2_100")
-    task = LabellingTask(range(49), tuple(ModelSource(name, random_weights=True) for name in names), names)
-    on_gpu, on_cpu = (Labeller(data, draws, names, device, 2).label(task)[1] for device in ("cuda", "cpu"))
-    pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
 
 
 @pytest.mark.parametrize("augment", ["crop-flip", "jitter-crop-flip"])
@@ -257,9 +200,3 @@ def test_the_doctor_passes_this_gpu_and_counts_its_cores(data, monkeypatch):
     monkeypatch.setattr(hardware, "LEAST_FREE_SHARE", 0)  # other tests run beside this one
     assert hardware.check_gpus(1).status == "ok"
     assert "a ResNet-50 at" in hardware.check_cores(hardware.loading_speed(data), 1).detail
-
-
-def test_rules_of_a_few_concepts_are_solved_on_the_gpu(data, tmp_path):
-    settings = {"backbone.frozen": True, "augment": "none", "method.concepts_per_class": 2}
-    assert train(toy.config("post-hoc", settings), data, tmp_path)["test"]["accuracy"] > 0.6
-    assert not toy.weights(tmp_path)["head.layers.0.weight"].all()
