@@ -1,4 +1,4 @@
-"""Measures how much longer `cbm train` takes while other processes keep every core busy. Twice as long is fair.
+"""Measures how much longer `cbm train` takes while other processes keep one core busy, or all of them.
 
 The time is that of the steps and the validations, without start-up.
 
@@ -18,22 +18,22 @@ from pathlib import Path
 
 from timing import format_ratio, take_turns
 
-from cbm_core.machine import usable_cores
-
 SETTINGS = ["backbone.name=small-cnn", "image_size=32", "epochs=2", "log_every=5", "subset.fraction=0.3"]
 SETTINGS += ["augment=crop-flip"]
 
 
-def training_seconds(data: Path, neighbours: int, environment: dict[str, str]) -> float:
-    """Train in a new process beside so many busy `neighbours`, and return the time that its history spans."""
+def training_seconds(data: Path, busy_cores: list[int], settings: list[str]) -> float:
+    """Train in a new process beside a busy loop on each of `busy_cores`, and return the time that its history spans."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as busy:
-        command = [sys.executable, "-m", "cbm_jobs", "train", "baseline", "--data", data, "--out", "run", *SETTINGS]
+        command = [sys.executable, "-m", "cbm_jobs", "train", "baseline", "--data", data, "--out", "run", *settings]
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, cwd=folder, env={**os.environ, **environment}, **options) as run:
+        with subprocess.Popen(command, cwd=folder, **options) as run:
             for line in run.stderr:
                 if line.startswith("Training baseline"):
-                    for _ in range(neighbours):
-                        neighbour = busy.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+                    for core in busy_cores:
+                        # In its own session, so that the scheduler treats it as another user's program.
+                        loop = ["taskset", "--cpu-list", str(core), sys.executable, "-c", "while True: pass"]
+                        neighbour = busy.enter_context(subprocess.Popen(loop, start_new_session=True))
                         busy.callback(neighbour.kill)
                 if line.startswith("Kept epoch"):
                     busy.close()
@@ -46,17 +46,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a packed data set")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as precision=fp32")
     arguments = parser.parse_args()
-    environments = {"ours": {}, "OpenMP's default spinning": {"GOMP_SPINCOUNT": "300000"}}
-    measures = {
-        (name, neighbours): partial(training_seconds, arguments.data.resolve(), neighbours, environment)
-        for name, environment in environments.items()
-        for neighbours in (0, usable_cores())
-    }
+    cores = sorted(os.sched_getaffinity(0))
+    cases = {"alone": [], "one busy core": cores[:1], "all cores busy": cores}
+    data, settings = arguments.data.resolve(), SETTINGS + arguments.set
+    measures = {name: partial(training_seconds, data, busy_cores, settings) for name, busy_cores in cases.items()}
     times = take_turns(measures, arguments.repeats, warm_up=0)
-    for name in environments:
-        alone, beside = times[name, 0], times[name, usable_cores()]
-        print(f"{name}: {statistics.median(alone):.1f} s alone, and {format_ratio(beside, alone)} times that when busy")
+    for name, seconds in times.items():
+        print(f"{name}: {statistics.median(seconds):.1f} s, at {format_ratio(times['alone'], seconds)} of the speed")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The encoder φ(x): a backbone, with the pixel and feature statistics that are saved together with its weights."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from cbm_core.config import BackboneConfig, Precision
 from cbm_core.errors import UserError, suggest
 from cbm_core.models.backbones import create_backbone
+from cbm_core.models.cpu_convolution import IndependentThreads
 from cbm_core.models.cpu_transformer import fast_pass, has_fast_pass
 from cbm_core.models.norms import running_statistics, use_group_norm, use_sync_norm
 from cbm_core.models.precision import TYPES, autocast, guard_single_pixel_convolutions, resolved_precision
@@ -154,9 +156,16 @@ class Encoder(nn.Module):
             running_statistics(self.network, when=count < 2 and not self._has_sync_norm),
             # Only the backbone runs in 16 bits: heads and losses cost little and need the precision.
             autocast(image.device, self.precision),
+            IndependentThreads() if self._trains_in_bf16_on_cpu_threads(pixels) else nullcontext(),
         ):
             output = (self.compiled_network or self.network)(pixels.contiguous(memory_format=torch.channels_last))
         return [features[:count].float() for features in (output if auxiliary else [output])]
+
+    def _trains_in_bf16_on_cpu_threads(self, pixels: Tensor) -> bool:
+        """Return whether this pass over `pixels` is in an uncompiled bf16 training step, on several CPU threads."""
+        if self.compiled_network or torch.compiler.is_compiling():
+            return False
+        return self.precision == "bf16" and pixels.is_cpu and torch.is_grad_enabled() and torch.get_num_threads() > 1
 
     def output_width_at(self, image_size: int, key: str = "image_size") -> int:
         """Return the length of the backbone's output for images of `image_size`, by running it on a blank image.
