@@ -109,7 +109,7 @@ class BackboneConfig(Record):
         default=False,
         json_schema_extra=COMPUTED,
         description="Keep the backbone fixed, and train only the heads. Its features are standardised over the train "
-        "split. By default this is true if you leave the choice of DINOv2-small to us.",
+        "split. By default this is true for the default backbone, DINOv2-small, and false for one that you name.",
     )
     train_from: str | None = Field(
         default=None,

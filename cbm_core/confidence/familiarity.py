@@ -49,7 +49,7 @@ def fit_gaussians(features: Tensor, classes: Tensor) -> ClassGaussians:
     count, width = features.shape
     mean = features.mean(0)
     centred = features - mean
-    _, classes, sizes = classes.unique(return_inverse=True, return_counts=True)
+    _, classes, sizes = _merge_lone_images(classes).unique(return_inverse=True, return_counts=True)
     centres = centred.new_zeros(len(sizes), width).index_add_(0, classes, centred) / sizes[:, None]
     shrinkage = min(max(LEAST_SHRINKAGE, width / (4 * count)), 0.9)
 
@@ -62,6 +62,16 @@ def fit_gaussians(features: Tensor, classes: Tensor) -> ClassGaussians:
     variances, directions = torch.linalg.eigh(whitening.T @ covariance(centred) @ whitening)
     projection = (whitening @ directions[:, -MOST_DIRECTIONS:]).float()
     return ClassGaussians(mean, projection, variances[-MOST_DIRECTIONS:].float(), centres @ projection)
+
+
+def _merge_lone_images(classes: Tensor) -> Tensor:
+    """Return `classes` with no class of one image, whose stored centre would be that image's features.
+
+    Several such images become one class. A single one joins the largest class.
+    """
+    _, classes, sizes = classes.unique(return_inverse=True, return_counts=True)
+    is_alone = sizes[classes] == 1
+    return classes.masked_fill(is_alone, -1 if is_alone.sum() > 1 else int(sizes.argmax()))
 
 
 class Familiarity(nn.Module):

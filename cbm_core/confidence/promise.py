@@ -1,4 +1,4 @@
-"""Finds how sure a model must be before it answers, so that its answers meet a promised accuracy.
+"""Finds how sure a model must be before it gives a label, so that its labels meet a promised accuracy.
 
 The thresholds are tested on held-out images from strict to loose. The last one before the first failure is taken
 (fixed-sequence testing). A threshold passes if the one-sided Clopper–Pearson bound on its accuracy meets the promise.
@@ -27,18 +27,18 @@ class TrackRecord(NamedTuple):
     There is a column for the image alone. Where people were asked, there is one more after each question.
     """
 
-    probability: Tensor  # (images, steps) of the likeliest class. It is 0 for an image that is never answered
+    probability: Tensor  # (images, steps) of the likeliest class. It is 0 for an image that never gets a label
     is_right: Tensor  # (images, steps)
 
 
 class Promise(NamedTuple):
-    """An accuracy that a model's answers meet, and the rule by which it answers."""
+    """An accuracy that a model's labels meet, and the rule by which it gives one."""
 
     accuracy: float
-    threshold: float  # it answers if the likeliest class has at least this probability
+    threshold: float  # it gives a label if the likeliest class has at least this probability
     share_answered: float  # of the held-out images
     images: int  # how many of those there were
-    most_questions: int  # the promise does not cover an answer after more questions than this
+    most_questions: int  # the promise does not cover a label after more questions than this
 
     @property
     def sentence(self) -> str:

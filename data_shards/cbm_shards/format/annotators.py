@@ -17,6 +17,12 @@ from cbm_shards.hashed_rng import Indices
 WIDEST_CIRCUMSTANCE = 32  # a column with more values than this would single out rows, so it is not used
 
 
+def likely_annotator_columns(schema: Schema) -> list[str]:
+    """Return the categorical privileged columns whose names suggest annotators, such as "rater_id"."""
+    names = [column.name for column in schema.privileged if column.categories]
+    return list(filter(ANNOTATOR_COLUMN_NAME.fullmatch, names))
+
+
 def annotator_column(schema: Schema, stated: str | None, option: str = "--annotator") -> str | None:
     """Return the name of the privileged column that identifies the annotators, or None if there is none.
 
@@ -32,7 +38,7 @@ def annotator_column(schema: Schema, stated: str | None, option: str = "--annota
     if stated is not None and stated not in names:
         hint = suggest(stated, names) if names else "It has none: pack it with --privileged."
         raise UserError(f"{option}: the data has no categorical privileged column {stated!r}. {hint}")
-    likely = [stated] if stated else list(filter(ANNOTATOR_COLUMN_NAME.fullmatch, names))
+    likely = [stated] if stated else likely_annotator_columns(schema)
     if len(likely) > 1:
         raise UserError(f"Any of {short_list(likely)} may be the annotators' column. Name it with {option}.")
     return likely[0] if likely else None

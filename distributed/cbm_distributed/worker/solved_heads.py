@@ -5,16 +5,18 @@ import math
 import torch
 
 from cbm_core.config import FEWEST_VAL_IMAGES
+from cbm_core.errors import short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.out_of_fold import FOLDS, MOST_ROWS
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
+from cbm_core.schema import Schema
 from cbm_core.storage.tensor_files import snapshot
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
 from cbm_distributed.worker.noisy_heads import solve_after_audit
 from cbm_distributed.worker.stage_data import StageData, encode_samples
 from cbm_distributed.worker.torch_settings import solver_threads
-from cbm_shards.format.annotators import annotators_of
+from cbm_shards.format.annotators import annotators_of, likely_annotator_columns
 from cbm_shards.format.folds import folds_if_possible
 
 FEWEST_IMAGES_TO_AUDIT = 100
@@ -70,7 +72,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
             if held_out_logits is None:
                 method.solve_heads(train, fitting)
             else:
-                annotators = annotators_of(samples.annotations, schema, None)
+                annotators = annotators_of(samples.annotations, schema, _first_annotator_column(schema, worker.emit))
                 has_wrong_labels = solve_after_audit(
                     method, train, val, fitting, held_out_logits, annotators, worker.emit
                 )
@@ -79,6 +81,14 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
                     _warn_if_concepts_cost_accuracy(method.predictor, val, is_right.float().mean().item(), worker.emit)
     share_heads(method, data)
     return worker.ranks.from_leader(has_wrong_labels)
+
+
+def _first_annotator_column(schema: Schema, emit: Emit) -> str | None:
+    """Return the first column that may name the annotators. A wrong guess does no harm, since val tests the names."""
+    columns = likely_annotator_columns(schema)
+    if len(columns) > 1:
+        emit(Notice(f"Any of {short_list(columns)} may name the annotators. The audit takes {columns[0]}."))
+    return columns[0] if columns else None
 
 
 def _warn_if_concepts_cost_accuracy(predictor: Correctable, val: EncodedRows, without: float, emit: Emit) -> None:

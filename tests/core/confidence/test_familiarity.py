@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cbm_core.confidence.familiarity import fit_familiarity
+from cbm_core.confidence.familiarity import fit_familiarity, fit_gaussians
 
 
 def draw(centres, count):
@@ -30,3 +30,10 @@ def test_images_that_are_all_alike_give_finite_scores():
     familiarity = fit_familiarity(same, torch.arange(10) % 2, torch.arange(10) % 5, same[:0])
     alike, other = familiarity(torch.tensor([[1.0] * 4, [2.0] * 4]))
     assert alike <= 0 < other < torch.inf
+
+
+@pytest.mark.parametrize("classes", [[0] * 20 + [1], [0] * 18 + [1, 2, 3], list(range(21))])
+def test_no_stored_centre_is_the_features_of_one_image(classes):
+    features = torch.randn(21, 8, generator=torch.Generator().manual_seed(0))
+    gaussians = fit_gaussians(features, torch.tensor(classes))
+    assert torch.cdist(gaussians.centres, (features - gaussians.mean) @ gaussians.projection).min() > 0.5

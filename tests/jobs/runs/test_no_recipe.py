@@ -100,6 +100,13 @@ def test_it_trains_through_wrong_labels_and_uses_only_names_that_help(tmp_path, 
     assert accuracies["annotator"] > accuracies["stranger"] + 0.1
 
 
+def test_two_columns_that_may_name_annotators_do_not_stop_it(tmp_path, capsys):
+    rows = [{**row, "annotator": f"a{n % 4}", "rater": f"r{n % 5}"} for n, row in enumerate(toy.colour_rows(120, 0, 9))]
+    data = toy.packed(tmp_path, rows, split="split", privileged=["annotator", "rater"])
+    assert cbm_jobs.train(data=data, out=tmp_path / "run", overrides=toy.FROZEN)["test"]["accuracy"] == 1
+    assert "The audit takes annotator" in capsys.readouterr().err
+
+
 def test_a_model_that_is_no_better_than_a_constant_says_so_first(tmp_path, capsys):
     rows = [{**row, "label": number % 7} for number, row in enumerate(toy.colour_rows(70, 0, 35))]
     data = toy.packed(tmp_path, rows, split="split", regression=True)
