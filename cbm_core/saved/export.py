@@ -17,7 +17,7 @@ from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers
 from cbm_core.confidence.promise import Promise
 from cbm_core.inference.forward import apply_concept_values, run_network
 from cbm_core.models.bottleneck import Correctable
-from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.concepts import ConceptLayout, group_positions
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 
@@ -33,6 +33,7 @@ class ExportDescription(TypedDict):
     use: NotRequired[str]  # Whether the input `corrections` is "evidence" or an "override", if the model has it.
     sure: NotRequired[float]  # With evidence: the probability at which to stop asking.
     promise: NotRequired[str]  # With a promised accuracy: the promise, in words.
+    most_questions: NotRequired[int]  # With evidence and a promise: it abstains if more groups were asked about.
     inputs: dict[str, str]  # The shape and meaning of each input.
     outputs: dict[str, str]  # The shape and meaning of each output.
     pixels: dict[str, Any]  # How to scale 8-bit and 16-bit pixels, and the bits of the training images.
@@ -49,6 +50,7 @@ class PortableModel(nn.Module):
 
     unit_mean: Tensor
     unit_std: Tensor
+    is_in_group: Tensor  # (k, groups) 1 where the concept belongs to the group, and otherwise 0
 
     def __init__(
         self, model: SavedModel, answer_model: AnswerModel | None = None, promise: Promise | None = None
@@ -79,6 +81,8 @@ class PortableModel(nn.Module):
             self.outputs.append("unfamiliar")
         if promise:
             self.outputs.append("abstains")
+        if promise and answer_model:
+            self.register_buffer("is_in_group", nn.functional.one_hot(group_positions(self.concepts)[1]).float())
 
     def forward(self, image: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return the tensors named in `self.outputs`, for (batch, 3, size, size) images and (batch, k) corrections."""
@@ -86,6 +90,7 @@ class PortableModel(nn.Module):
         if corrections is not None:
             first_unit = self.layout.first_unit
             codes = (corrections - self.unit_mean[first_unit]) / self.unit_std[first_unit]
+            codes = codes.masked_fill(corrections.isinf(), torch.nan)  # "can't tell"
         layout = self.layout if self.concepts else None
         network_output = run_network(self.predictor, image, self.familiarity)
         label, units = apply_concept_values(self.predictor, layout, network_output, ConceptAnswers(codes), self.answers)
@@ -98,6 +103,9 @@ class PortableModel(nn.Module):
             outputs.append(network_output.unfamiliarity > 0)
         if self.promise:
             is_unsure = outputs[0].amax(1) < self.promise.threshold
+            if corrections is not None:
+                is_asked = (~corrections.isnan()).float() @ self.is_in_group > 0
+                is_unsure = is_unsure | (is_asked.sum(1) > self.promise.most_questions)
             outputs.append(is_unsure | outputs[-1] if self.familiarity else is_unsure)
         return tuple(outputs)
 
@@ -136,14 +144,39 @@ def export_model(
 
 
 def _save_program(program: ExportedProgram, path: Path) -> None:
-    """Write a PyTorch program, without its example inputs and without paths of this machine."""
+    """Write a PyTorch program, without its example inputs, without paths of this machine, and for any device."""
     program.example_inputs = None
     for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it names this machine's folders
+        if isinstance(module, torch.fx.GraphModule):
+            _forget_device(module)
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it names this machine's folders
     content = io.BytesIO()  # PyTorch's file writer would abort the process after a failed write
     torch.export.save(program, content)
     path.write_bytes(content.getbuffer())
+
+
+def _forget_device(module: torch.fx.GraphModule) -> None:
+    """Remove the CPU from the conversions of a traced graph, so that the program runs wherever its weights are.
+
+    PyTorch traces `tensor.float()` with an assertion that the tensor is on the CPU, and `tensor.to(other)` as a copy to
+    the CPU. A tensor that is made from nothing, as by `arange`, keeps its device. `move_to_device_pass` changes that.
+    """
+    aten = torch.ops.aten
+    for node in list(module.graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            module.graph.erase_node(node)
+        elif node.target is aten.to.device:
+            tensor, _, *others = node.args
+            node.target = aten.to.dtype
+            node.args = (tensor, *others)
+        elif "device" in node.kwargs and node.args and _is_tensor(node.args[0]):  # it takes that tensor's device
+            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "device"}
+    module.recompile()
+
+
+def _is_tensor(argument: object) -> bool:
+    return isinstance(argument, torch.fx.Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
 def _save_onnx(program: ExportedProgram, portable: PortableModel, path: Path) -> None:
@@ -194,7 +227,7 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
         "corrections": (
             f"float32 (batch, {len(portable.concepts)}), in the order of `concepts`: 0 or 1, a category's position, or "
-            f'a real value in its own units. NaN is no answer, or "can\'t tell". {effect}'
+            f'a real value in its own units. NaN is no answer, and infinity is "can\'t tell". {effect}'
         ),
         "probabilities": "float32 (batch, classes), in the order of `classes`",
         "value": "float32 (batch,), in the label's own units",
@@ -227,6 +260,8 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         description["use"] = "override"
     if portable.promise:
         description["promise"] = portable.promise.sentence
+    if portable.promise and portable.answers:
+        description["most_questions"] = portable.promise.most_questions
     return description
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from PIL import Image
 
@@ -129,3 +130,31 @@ def test_a_model_that_has_hardly_trained_is_calibrated_on_val(colours, tmp_path,
     assert scores[True]["val"]["nll"] < scores[False]["val"]["nll"]
     losses = [result["loss"] for result in cbm_jobs.predict(tmp_path / "True", data=colours, quiet=True)]
     assert np.mean(losses) == pytest.approx(scores[True]["test"]["nll"], abs=5e-3)
+
+
+@pytest.mark.full
+def test_an_export_abstains_after_more_questions_than_its_promise_covers(tmp_path):
+    rows = [row | {f"is_{n}": row["is_red"] for n in range(32)} for row in toy.colour_rows(60, 60, 3)]
+    data = toy.packed(tmp_path, rows, split="split", concepts=["is_*"])
+    cbm_jobs.train("baseline", data, run := tmp_path / "run", toy.FROZEN, quiet=True)
+    people = pd.DataFrame(rows).filter(regex="image|is_")
+    cbm_jobs.intervene(run, answers=people, orders=1, quiet=True)
+    for name in ("model.onnx", "model.pt2"):
+        about = cbm_jobs.export(run, tmp_path / name, use="evidence", min_accuracy=PROMISED)
+    names = [concept["name"] for concept in about["concepts"]]
+    said = [rows[0][name] for name in names]
+    cases = [said[:32], said[:33], [*said[:32], "can't tell"], [*said[:31], "can't tell"]]
+
+    model = load_model(run)
+    image = tmp_path / "source" / rows[0]["image"]
+    answers = [dict(zip(names, case, strict=False)) for case in cases]
+    results = model([image] * 4, answers=answers, min_accuracy=PROMISED)
+    codes = pd.DataFrame(answers, columns=names).map(lambda value: np.inf if value == "can't tell" else value)
+    inputs = {"image": np.stack([model.prepare_image(image, "")] * 4), "corrections": codes.to_numpy(np.float32)}
+    from_onnx = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
+    from_pt2 = torch.export.load(tmp_path / "model.pt2").module()(*map(torch.tensor, inputs.values()))
+    assert [result["abstains"] for result in results.results] == [False, True, True, False]
+    for probabilities, *_, abstains in (from_onnx, from_pt2):
+        assert abstains.tolist() == [False, True, True, False]
+        np.testing.assert_allclose(probabilities, results.probabilities, atol=1e-4)
+    assert about["most_questions"] == 32
