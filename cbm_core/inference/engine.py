@@ -29,6 +29,7 @@ from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Predictor
+from cbm_core.padding import pad_on_gpu
 from cbm_core.storage.files import Location
 
 NO_PROMISE_FOR_OVERRIDES = "--min-accuracy does not apply to overrides, which ask what if. Add --use evidence."
@@ -147,26 +148,32 @@ class InferenceEngine:
             raise UserError(NO_PROMISE_FOR_OVERRIDES)
         return query._replace(promise=self._promise(min_accuracy, self._answer_model_for(query)))
 
-    def predict(self, inputs: Sequence[ModelInput], queries: Sequence[Query]) -> list[ImageResult]:
-        """Return the result for each of the prepared images `inputs`, which have one of the `queries` each."""
-        outputs = self.run_network(torch.from_numpy(np.stack(inputs)).to(self.device))
-        return [self.answer_query(output, query) for output, query in zip(outputs, queries, strict=True)]
+    def predict(
+        self, inputs: Sequence[ModelInput], queries: Sequence[Query], full_batch: int | None = None
+    ) -> list[ImageResult]:
+        """Return the result for each of the prepared images `inputs`, which have one of the `queries` each.
+
+        `run_network` explains `full_batch`.
+        """
+        output = self.run_network(torch.from_numpy(np.stack(inputs)).to(self.device), full_batch)
+        return [self.answer_query(output.for_image(position), query) for position, query in enumerate(queries)]
 
     @torch.no_grad()
-    def run_network(self, pixels: Tensor) -> list[NetworkOutput]:
-        """Return the network's output for each image in `pixels`, which are (images, 3, size, size) on `self.device`.
+    def run_network(self, pixels: Tensor, full_batch: int | None = None) -> NetworkOutput:
+        """Return on the CPU the network's output for `pixels`, which are (images, 3, size, size) on `self.device`.
 
-        This is the costly step. Any number of queries can then be answered from one output.
+        This is the costly step. Any number of queries can then be answered from one output. On a GPU the batch is
+        padded to one of a few sizes, but not beyond `full_batch`.
         """
-        output = run_network(self.predictor, pixels, self._familiarity, self._heads_on_cpu)
-        return [output.for_image(position) for position in range(len(pixels))]
+        output = run_network(self.predictor, pad_on_gpu(pixels, full_batch), self._familiarity, self._heads_on_cpu)
+        return output.first_on_cpu(len(pixels))
 
     @torch.no_grad()
     def answer_query(self, output: NetworkOutput, query: Query, list_answers: bool = False) -> ImageResult:
         """Return the result for one image.
 
         Args:
-            output: What `run_network` returned for the image.
+            output: The image's part of what `run_network` returned.
             query: The values of concepts, and how they count.
             list_answers: Whether the result has the key `answers` even if the values are not evidence.
         """
@@ -190,9 +197,9 @@ class InferenceEngine:
             if "probabilities" in result:
                 # This is always judged by the calibrated probability, as `cbm intervene` judges it.
                 logits = evidence.model.posterior_label(self.predictor, prior, query.answers)
-                result["sure_enough"] = logits.double().softmax(
-                    1
-                ).max().item() >= evidence.model.settings.sure and not result.get("unfamiliar")
+                top_probability = logits.double().softmax(1).max().item()
+                is_sure = top_probability >= evidence.model.settings.sure
+                result["sure_enough"] = is_sure and not result.get("unfamiliar")
         if query.explain:
             self._add_explanation(result, output, query)
         if query.promise:

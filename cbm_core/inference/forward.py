@@ -28,8 +28,12 @@ class NetworkOutput(NamedTuple):
         return None if self.concept_logits is None else ConceptState(self.concept_logits, self.embeddings)
 
     def for_image(self, position: int) -> "NetworkOutput":
-        """Return the output for the image at `position`, as a batch of one on the CPU."""
-        return NetworkOutput(*(None if part is None else part[position, None].cpu() for part in self))
+        """Return the output for the image at `position`, as a batch of one."""
+        return NetworkOutput(*(None if part is None else part[position, None] for part in self))
+
+    def first_on_cpu(self, count: int) -> "NetworkOutput":
+        """Return the output for the first `count` images, on the CPU."""
+        return NetworkOutput(*(None if part is None else part[:count].cpu() for part in self))
 
     def as_prior(self, predictor: Predictor) -> PriorPrediction:
         """Return this output of `predictor` in the form that an answer model takes."""

@@ -156,7 +156,9 @@ def predict(
         queries = {} if table is None else _read_queries(table, default_query, model, dataset, sources, emit)
         for batch, pixels in image_batches(model, sources, skip_bad_images, emit):
             batch_maps = concept_maps(pixels) if concept_maps else None
-            for position, (source, output) in enumerate(zip(batch, engine.run_network(pixels), strict=True)):
+            outputs = engine.run_network(pixels)
+            for position, source in enumerate(batch):
+                output = outputs.for_image(position)
                 image_maps = None
                 for annotator, query in queries.get(str(source.name)) or [_PersonsQuery(None, default_query)]:
                     prediction = engine.answer_query(output, query, list_answers=table is not None)

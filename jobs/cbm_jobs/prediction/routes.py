@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -112,7 +113,7 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         redoc_url=None,
     )
     app.add_middleware(_RequestLimits, most_bytes=most_bytes)
-    batcher = Batcher(served.predict, batch_size, compute_threads(usable_cores()))
+    batcher = Batcher(partial(served.predict, full_batch=batch_size), batch_size, compute_threads(usable_cores()))
     decoders = ThreadPoolExecutor(min(MOST_DECODERS, usable_cores()), "decoder")
 
     @app.exception_handler(CbmError)

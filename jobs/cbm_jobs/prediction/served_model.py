@@ -57,9 +57,9 @@ class ServedModel(PredictionService):
         return [self.create_query(row, use, explain, self.min_accuracy) for row in rows]
 
     @explain_out_of_memory("Lower --batch-size.")
-    def predict(self, batch: Sequence[ImageRequest]) -> list[ImageResult]:
+    def predict(self, batch: Sequence[ImageRequest], full_batch: int | None = None) -> list[ImageResult]:
         """Return the result for each image of a `batch`, which may come from several requests."""
-        return self.engine.predict([image.pixels for image in batch], [image.query for image in batch])
+        return self.engine.predict([image.pixels for image in batch], [image.query for image in batch], full_batch)
 
     def describe(self) -> dict[str, Any]:
         """Return the model's name, method, classes and concepts, and how corrections count by default."""
