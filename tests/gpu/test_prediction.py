@@ -33,11 +33,6 @@ def runs(data, tmp_path_factory):
     return run_of
 
 
-@pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 def exported(run, path):
     """Export a run, and return inputs for five images."""
     model = load_model(run)
