@@ -83,11 +83,11 @@ def write_plugin_file(folder, source=ALL_KINDS):
     return path
 
 
-def install_plugin_package(folder):
+def install_plugin_package(folder, source=ALL_KINDS):
     """Build and install the package with pip, and return the folder to put on the path."""
     (package := folder / "project/lab_methods").mkdir(parents=True)
     (package / "__init__.py").touch()
-    write_plugin_file(package)
+    write_plugin_file(package, source)
     (package.parent / "pyproject.toml").write_text(PROJECT)
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, package.parent], check=True, capture_output=True)

@@ -92,19 +92,27 @@ def mlflow_command(**replaced):
 
 
 class Gate:
-    """A port that passes connections on to a server, unless it is shut. It can break one, or hold bytes back."""
+    """A port that passes connections on to a server, unless it is shut. It can break one, or hold bytes back.
 
-    def __init__(self, port):
-        self._target = (HOST, port)
-        self._listener = socket.create_server((HOST, 0), backlog=128)
-        self.url = f"http://{HOST}:{self._listener.getsockname()[1]}"
+    `new_socket` makes the sockets that connect to the server, which may be in another network namespace.
+    """
+
+    def __init__(self, port, new_socket=socket.socket):
+        self.port = port  # the server's
+        self._new_socket = new_socket
+        listener = socket.create_server((HOST, 0), backlog=128)
+        self.url = f"http://{HOST}:{listener.getsockname()[1]}"
         self._open = set()
         self.is_shut = False
         self.turned_away = 0  # connections, since it was last shut
         self.carried = 0  # bytes
         self.breaks_at = None  # one connection is cut when `carried` passes this
         self.holds = lambda chunk: 0  # the seconds by which to delay a chunk
-        threading.Thread(target=self._accept, daemon=True).start()
+        self.accept_from(listener)
+
+    def accept_from(self, listener):
+        """Pass on the connections that arrive at the socket `listener`."""
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
     @contextmanager
     def shut(self):
@@ -119,15 +127,19 @@ class Gate:
         finally:
             self.is_shut = False
 
-    def _accept(self):
+    def _accept(self, listener):
         while True:
-            near = self._listener.accept()[0]
+            near = listener.accept()[0]
             if self.is_shut:
                 self.turned_away += 1
                 near.close()
                 continue
+            far = self._new_socket()
+            if far.connect_ex((HOST, self.port)):
+                near.close()
+                far.close()
+                continue
             with suppress(OSError):
-                far = socket.create_connection(self._target)
                 for ends in ((near, far), (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()

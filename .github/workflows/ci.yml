@@ -39,6 +39,11 @@ jobs:
         with:
           environment-name: servers
           create-args: postgresql seaweedfs etcd kubernetes-server kubernetes-client kustomize openssl
+      - name: Let the integration tests make hosts of their own, as network namespaces
+        if: contains(matrix.targets, 'test-integration')
+        run: |
+          command -v ip || sudo apt-get install --yes iproute2
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make PYTHON=${{ steps.python.outputs.python-path }} CONDA="${MAMBA_EXE:-micromamba}" ${{ matrix.targets }}
         env:
           CBM_BROWSER: /usr/bin/google-chrome

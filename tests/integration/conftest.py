@@ -7,13 +7,11 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
-import requests
 from playwright.sync_api import sync_playwright
 
 import cbm_jobs
@@ -21,6 +19,7 @@ import toy
 from cbm_core.storage.files import to_location
 from cbm_jobs import cli
 from disturbed import SETTINGS
+from ray_cluster import RayCluster
 from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running, skip_or_fail
 from tracked import wait_for
 
@@ -121,7 +120,6 @@ def mlflow(environment, tmp_path_factory):
             running(arguments, folder / "log", lambda: answers(f"{gate.url}/health"), env=server_variables, cwd=folder)
         )
         environment.setenv("MLFLOW_TRACKING_URI", gate.url)
-        gate.port = port
         yield gate
 
 
@@ -174,63 +172,17 @@ def undisturbed(data, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def ray_head(environment, s3, mlflow, tmp_path_factory):
-    """A head with one CPU, token authentication and the Jobs API."""
-    port, dashboard_port = free_ports(2)
+    """A cluster whose head is up, with token authentication and the Jobs API."""
     environment.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
-    settings = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    settings |= {"RAY_ADDRESS": f"{HOST}:{port}"}  # else a job may be handed any other Ray on this machine
-    settings |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "50", "RAY_worker_niceness": "0", "HF_HUB_OFFLINE": "1"}
-    # With these, Ray notices a node's death sooner.
-    settings |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
-
     with ExitStack() as stack:
-
-        def start(role, prefix=(), variables=(), stack=stack):
-            folder = tmp_path_factory.mktemp(role)
-            script = [*prefix, sys.executable, "-P", Path(__file__).with_name("ray_node.py"), role, folder / "ready"]
-            node_variables = {**os.environ, **settings, "CBM_CACHE_DIR": str(folder / "cache"), **dict(variables)}
-            started = running(
-                [*script, port, dashboard_port],
-                folder / "log",
-                (folder / "ready").exists,
-                env=node_variables,
-                cwd=folder,
-            )
-            process = stack.enter_context(started)
-            return SimpleNamespace(process=process, cache=folder / "cache", id=(folder / "ready").read_text())
-
-        @contextmanager
-        def extra_node(prefix, variables):
-            with ExitStack() as node_stack:
-                node = start("worker", prefix, variables, node_stack)
-                try:
-                    yield node.id
-                finally:
-                    take_away(node)
-
-        def take_away(node):
-            """Kill a node, and wait until Ray knows."""
-            for process in [*psutil.Process(node.process.pid).children(recursive=True), node.process]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            node.process.wait()
-            url = f"{head.address}/api/v0/nodes?filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
-            wait_for(lambda: node.id not in requests.get(url, headers=headers).text, pause=0.3)
-
-        head = SimpleNamespace(address=f"http://{HOST}:{dashboard_port}", start=start, nodes=[start("head")])
-        head.extra_node = extra_node
-        head.take_away = take_away
-        head.settings = settings
-        headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
-        wait_for(lambda: answers(f"{head.address}/api/jobs/", headers=headers), pause=0.3)
-        yield head
+        yield RayCluster(stack, tmp_path_factory.mktemp("cluster"), s3, mlflow)
 
 
 @pytest.fixture
 def two_nodes(ray_head):
-    """The head and a second node. That node is replaced if a test has taken it away."""
-    if len(ray_head.nodes) == 1 or ray_head.nodes[1].process.poll() is not None:
-        ray_head.nodes[1:] = [ray_head.start("worker")]
+    """The cluster with a second node. That node is replaced if a test has taken it away."""
+    if len(ray_head.nodes) == 1:
+        ray_head.add_node()
     return ray_head
 
 

@@ -1,12 +1,11 @@
-"""`ray_node.py head|worker READY_FILE PORT DASHBOARD_PORT [AUTOSCALING_CONFIG]`
+"""`ray_node.py head|worker READY_FILE ADDRESS PORT DASHBOARD_PORT [AUTOSCALING_CONFIG]`
 
-A node on loopback, which `ray start` cannot make.
+A node at ADDRESS. `ray start` would load the module that asks clouds' metadata addresses, and refuses loopback.
 """
 
 import os
 import socket
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +15,8 @@ from ray._private.parameter import RayParams
 
 role = sys.argv[1]
 ready = Path(sys.argv[2])
-port, dashboard_port = map(int, sys.argv[3:5])
+address = sys.argv[3]
+port, dashboard_port = map(int, sys.argv[4:6])
 start_process = services.start_ray_process
 
 
@@ -35,12 +35,13 @@ options = (
         "dashboard_port": dashboard_port,
     }
     if role == "head"
-    else {"gcs_address": f"127.0.0.1:{port}", "temp_dir": tempfile.mkdtemp(prefix="ray")}  # as on another machine
+    else {"gcs_address": os.environ["RAY_ADDRESS"]}
 )
 with socket.create_server(("127.0.0.1", 0)) as free:
     agent_port = free.getsockname()[1]
 ports = {"dashboard_agent_listen_port": agent_port, "min_worker_port": 0, "max_worker_port": 0}
-options |= {"num_cpus": 0, "autoscaling_config": sys.argv[5]} if sys.argv[5:] else {"num_cpus": 1}
+options |= {"num_cpus": 0, "autoscaling_config": sys.argv[6]} if sys.argv[6:] else {"num_cpus": 1}
+options["node_ip_address"] = address
 node = Node(
     RayParams(num_gpus=int(os.environ.get("NODE_GPUS", 0)), object_store_memory=2**27, **ports, **options),
     head=role == "head",

@@ -68,7 +68,7 @@ def test_a_cluster_scales_from_zero_waits_for_other_jobs_and_refuses_what_is_bey
     shared |= {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     of_head = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
     script = Path(__file__).with_name("ray_node.py")
-    head = [sys.executable, "-P", script, "head", tmp_path / "ready", port, dashboard_port]
+    head = [sys.executable, "-P", script, "head", tmp_path / "ready", HOST, port, dashboard_port]
     with running(
         [*head, tmp_path / "autoscaling.json"], tmp_path / "log", (tmp_path / "ready").exists, env=shared | of_head
     ):

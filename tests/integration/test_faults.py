@@ -4,7 +4,6 @@ import re
 import signal
 import socket
 import subprocess
-import time
 
 import cbm_jobs
 import toy
@@ -14,39 +13,33 @@ from servers import HOST, IN_A_MOUNT_NAMESPACE, require_mount_namespaces
 from tracked import MODEL_FILES, mlflow_run, model_files, runs_of, wait_for
 
 
-def test_the_driver_is_killed(cbm_here, remote_data, out, undisturbed, client, tmp_path):
-    with under_way(training(remote_data, out), out, tmp_path / "log", step=30) as driver:
-        driver.kill()
-    wait_for(lambda: [run.info.status for run in runs_of(client, out)] == ["KILLED"], pause=0.5)
-    resumed = cbm_here(*training(remote_data, out))
-    assert "Resuming after step" in resumed.stderr
-    assert_unharmed(out, undisturbed, client)
-
-
-def test_sigterm_saves_first(cbm_here, remote_data, out, undisturbed, client, tmp_path):
-    arguments = training(remote_data, out, checkpoint_seconds=0.3)
-    with under_way(arguments, out, tmp_path / "log", step=1) as driver:
+def test_a_run_is_terminated_then_killed_and_its_newest_checkpoint_is_cut_short(
+    cbm_here, remote_data, out, undisturbed, client, tmp_path
+):
+    log = tmp_path / "log"
+    with under_way(training(remote_data, out, checkpoint_seconds=0.3), out, log, step=1) as driver:
         driver.send_signal(signal.SIGTERM)
-    step = re.search(r"Saved a checkpoint after step (\d+)", (tmp_path / "log").read_text())[1]
+    saved = int(re.search(r"Saved a checkpoint after step (\d+)", log.read_text())[1])
     assert driver.returncode != 0
     assert mlflow_run(client, out).info.status == "KILLED"
-    assert f"Resuming after step {step}." in cbm_here(*arguments).stderr
-    assert_unharmed(out, undisturbed, client)
 
+    with under_way(training(remote_data, out), out, log, step=saved + 10) as driver:
+        driver.send_signal(signal.SIGSTOP)  # else it might finish before its MLflow sync has reached the server
+        wait_for(lambda: mlflow_run(client, out).info.status == "RUNNING", pause=0.3)
+        driver.kill()
+    assert f"Resuming after step {saved}." in log.read_text()
+    wait_for(lambda: mlflow_run(client, out).info.status == "KILLED", pause=0.5)
 
-def test_the_newest_checkpoint_is_cut_short(cbm_here, remote_data, out, undisturbed, client, tmp_path):
-    with under_way(training(remote_data, out), out, tmp_path / "log") as driver:
-        driver.terminate()
     *_, earlier, newest = checkpoints(out)
     with atomic_write(newest) as scratch:
         scratch.write_bytes(newest.read_bytes()[:-1000])
     said = cbm_here(*training(remote_data, out)).stderr
     assert f"{newest} is missing or damaged" in said
-    assert f"after step {int(earlier.name[5:14])}." in said
+    assert f"Resuming after step {int(earlier.name[5:14])}." in said
     assert_unharmed(out, undisturbed, client)
 
 
-def test_mlflow_is_down_for_part_of_the_run(remote_data, out, undisturbed, client, mlflow, tmp_path):
+def test_mlflow_and_then_s3_are_down_for_part_of_the_run(remote_data, out, undisturbed, client, mlflow, s3, tmp_path):
     with under_way(training(remote_data, out), out, tmp_path / "log", step=1) as driver:
         driver.send_signal(signal.SIGSTOP)  # else it might finish before its MLflow sync has reached the server
         wait_for(lambda: runs_of(client, out), pause=0.3)
@@ -55,18 +48,13 @@ def test_mlflow_is_down_for_part_of_the_run(remote_data, out, undisturbed, clien
             wait_for(lambda: newest_step(out) > 50, pause=0.1)
             driver.send_signal(signal.SIGSTOP)
             wait_for(lambda: mlflow.turned_away)
-        driver.send_signal(signal.SIGCONT)
+        with s3.shut():
+            driver.send_signal(signal.SIGCONT)
+            wait_for(lambda: "S3 is not serving" in (tmp_path / "log").read_text(), pause=0.2)
+            assert s3.turned_away
     assert driver.returncode == 0
-    assert "Warning" not in (tmp_path / "log").read_text()
-    assert_unharmed(out, undisturbed, client)
-
-
-def test_s3_is_briefly_down(remote_data, out, undisturbed, client, s3, tmp_path):
-    with under_way(training(remote_data, out), out, tmp_path / "log") as driver, s3.shut():
-        time.sleep(5)
-        assert s3.turned_away
-    assert driver.returncode == 0
-    assert "S3 is not serving" in (tmp_path / "log").read_text()
+    warnings = [line for line in (tmp_path / "log").read_text().splitlines() if "Warning" in line]
+    assert all("S3 is not serving" in line for line in warnings), warnings
     assert_unharmed(out, undisturbed, client)
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, ignore_event
@@ -20,20 +21,31 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Environment variables for every connection to Ray, and further ones for an embedded cluster.
 ANY_CLUSTER = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the folder and build an environment
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # also how soon the end of training is noticed
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # also how soon the end of training is noticed
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, for what preemption.py does
 }
 EMBEDDED = {
     EMBEDDED_MARK: "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this puts every listener on 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # else Ray writes one to ~/.ray
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
+    # Nobody reads an embedded Ray's statistics, and collecting them takes time from the workers' cores.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # instead of polling
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 OBJECT_STORE_BYTES = 200 * 2**20  # only small messages pass through it
 SHOWN_FROM_WORKERS = re.compile(r"NCCL|^Warning: ")
+NODE_ID = re.compile(r"\b[0-9a-f]{56}\b")
+# The cluster's reports of these deaths end with pages of logs. The job that they affect says what happened.
+REPORTED_BY_THE_JOB = ("A worker died", "Raylet is terminated")
 
 
 def is_embedded() -> bool:
@@ -83,7 +95,7 @@ def ray_session(resources: Resources, emit: Emit = ignore_event) -> Iterator[Non
                 _join(address)
             else:
                 _start_embedded(resources)
-            with _showing_worker_warnings(emit):
+            with _showing_worker_warnings(emit), ray_internals.receiving_cluster_errors(partial(_show_error, emit)):
                 yield
         finally:
             ray.shutdown()
@@ -103,6 +115,15 @@ def _showing_worker_warnings(emit: Emit) -> Iterator[None]:
 
     with ray_internals.receiving_worker_output(show):
         yield
+
+
+def _show_error(emit: Emit, message: str) -> None:
+    """Pass on an error `message` of the cluster as one line. If it is about a dead node, name that node instead."""
+    from cbm_distributed.launch.dead_nodes import describe_dead_nodes
+
+    if not message.startswith(REPORTED_BY_THE_JOB):
+        first_line = message.strip().partition("\n")[0]
+        emit(Notice(describe_dead_nodes(NODE_ID.findall(first_line)) or f"Ray reports: {first_line}", warning=True))
 
 
 def _join(address: str) -> None:

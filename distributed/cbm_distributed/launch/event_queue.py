@@ -14,13 +14,13 @@ class EventQueue:
         self.events: list[Event] = []
         self.result: object = None
         self.error: Exception | None = None
-        self.has_begun = False
+        self.nodes: list[str] = []  # the id of each worker's node, once the workers have started
         self.has_stop_request = False
         self.has_growth_request = False
 
-    def begin(self) -> None:
-        """Record that the workers have started."""
-        self.has_begun = True
+    def begin(self, nodes: list[str]) -> None:
+        """Record that the workers have started, on the `nodes` with these ids."""
+        self.nodes = nodes
 
     def post(self, event: Event) -> None:
         """Queue a worker's event for the driver."""
@@ -29,7 +29,7 @@ class EventQueue:
     def collect(self) -> tuple[list[Event], bool]:
         """Remove and return the queued events, and say whether the workers have started."""
         events, self.events = self.events, []
-        return events, self.has_begun
+        return events, bool(self.nodes)
 
     def request_stop(self) -> None:
         """Ask the workers to save a checkpoint and end."""
@@ -51,9 +51,9 @@ class EventQueue:
         """Store the job's error. Only the first is kept, because it is the cause of any others."""
         self.error = self.error or error
 
-    def outcome(self) -> tuple[object, Exception | None]:
-        """Return the stored result and the stored error. Either may be None."""
-        return self.result, self.error
+    def outcome(self) -> tuple[object, Exception | None, list[str]]:
+        """Return the stored result and the stored error, either of which may be None, and the workers' nodes."""
+        return self.result, self.error, self.nodes
 
 
 @contextmanager

@@ -65,6 +65,28 @@ def torch_backend_class() -> Any:
     return _TorchBackend
 
 
+def trainer_without_datasets() -> Any:
+    """Return a TorchTrainer class that does not start Ray Data's manager, a process that takes seconds to start."""
+    from ray.train.torch import TorchTrainer
+    from ray.train.v2._internal.callbacks import DatasetsCallback
+
+    class Trainer(TorchTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+            return [callback for callback in callbacks if not isinstance(callback, DatasetsCallback)]
+
+    return Trainer
+
+
+@contextmanager
+def receiving_cluster_errors(receive: Callable[[str], None]) -> Iterator[None]:
+    """Pass the cluster's own error messages to `receive`. Ray no longer prints them as "(raylet) ..."."""
+    from ray._private import worker
+
+    with patch.object(worker, "print_to_stdstream", lambda batch, ignore_prefix: receive("\n".join(batch["lines"]))):
+        yield
+
+
 @contextmanager
 def receiving_worker_output(receive: Callable[[str, list[str]], None]) -> Iterator[None]:
     """Pass what Ray's processes print to `receive`, as a node's address and lines. Ray no longer prints it."""

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import ray
 import ray.train
-from ray.train.torch import TorchConfig, TorchTrainer
 
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.errors import CbmError, DecoderDied, Interrupted
@@ -24,10 +23,12 @@ from cbm_core.plugins.registry import plugins_for_workers
 from cbm_core.ranks import Worker
 from cbm_distributed.launch.capacity import await_workers
 from cbm_distributed.launch.cluster import is_embedded, restoring_signal_handlers
+from cbm_distributed.launch.dead_nodes import describe_dead_nodes
 from cbm_distributed.launch.elastic import ScaleUp
 from cbm_distributed.launch.event_queue import open_event_queue
 from cbm_distributed.launch.preemption import watching_for_stop
-from cbm_distributed.launch.process_groups import FileRendezvous, join_ranks
+from cbm_distributed.launch.process_groups import Rendezvous, join_ranks
+from cbm_distributed.launch.ray_internals import trainer_without_datasets
 from cbm_distributed.launch.resources import Resources
 
 T = TypeVar("T")
@@ -108,11 +109,9 @@ def _run_once(
     work = partial(_run_on_worker, plugins_for_workers(), job, resources, event_queue)
     # Only our own checkpoints count. Ray gets a new folder each time, so that it never resumes by itself.
     with tempfile.TemporaryDirectory(prefix="cbm-ray-") as scratch:
-        trainer = TorchTrainer(
+        trainer = trainer_without_datasets()(
             lambda: work(),  # Ray Train takes only a function
-            torch_config=FileRendezvous(path=f"{scratch}/ranks", timeout_s=timeout)
-            if is_embedded()
-            else TorchConfig(timeout_s=timeout),
+            torch_config=Rendezvous(file=f"{scratch}/ranks" if is_embedded() else None, timeout_s=timeout),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=resources.workers,
                 use_gpu=resources.gpus_per_worker > 0,
@@ -130,14 +129,22 @@ def _run_once(
             relay.join()
             stop_request.is_watched = False
     result: T
-    result, job_error = ray.get(event_queue.outcome.remote())
+    result, job_error, nodes = ray.get(event_queue.outcome.remote())
     if job_error:
         raise job_error
     if failure:
-        raise _WorkerLost(str(failure))
+        raise _WorkerLost(describe_dead_nodes(nodes) or _describe_failure(failure))
     if stop_request.is_asked:  # too late to reach the workers, but a sweep must not go on
         raise Interrupted("Asked to end.")
     return result
+
+
+def _describe_failure(failure: Exception) -> str:
+    """Return Ray Train's account of a `failure`. If a worker's process has died, the last line says so plainly."""
+    for rank, error in getattr(failure, "worker_failures", {}).items():
+        if isinstance(getattr(error, "health_check_failure", None), ray.exceptions.RayError):
+            return f"{failure}\nThe process of rank {rank} died, perhaps because it ran out of memory."
+    return str(failure)
 
 
 def _relay(
@@ -177,7 +184,8 @@ def _run_on_worker(plugins: object, job: Callable[[Worker], object], resources: 
     keep_freed_memory()
     ranks = join_ranks(resources.gpus_per_worker > 0)
     nodes = ranks.gather(ray.get_runtime_context().get_node_id())
-    event_queue.begin.remote()
+    if ranks.is_leader:
+        event_queue.begin.remote(nodes)
 
     def fail(error: Exception) -> None:
         ray.get(event_queue.fail.remote(error))

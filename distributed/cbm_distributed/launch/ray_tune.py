@@ -187,7 +187,8 @@ class _Relay(_OnTheDriver, tune.Callback):
             return
         self.restarts_left[task] -= 1
         if self.restarts_left[task] < 0:
-            self.queue.end(task, TaskResult("FAILED", "Its process died, perhaps because it ran out of memory."))
+            reason = "Its process died, perhaps because it ran out of memory or lost its node."
+            self.queue.end(task, TaskResult("FAILED", reason))
         else:
             self.queue.watcher.on_event(task, Notice("Its process ended early, so it starts again.", warning=True))
             self.queue.put_back(task)

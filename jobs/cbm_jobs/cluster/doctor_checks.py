@@ -32,8 +32,8 @@ NodeChecks = Callable[[Node], list[Finding]]
 CLUSTER = "cluster"  # the "node" of a finding about the whole cluster
 SECONDS_FOR_A_COLLECTIVE = 60
 NETWORK_REMEDY = (
-    "Let the workers reach each other on all TCP ports. If they have several networks, set NCCL_SOCKET_IFNAME. "
-    "NCCL_DEBUG=INFO shows more."
+    "Let the workers reach each other on all TCP ports. They use the network of their addresses in Ray, unless "
+    "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME names another. NCCL_DEBUG=INFO shows more."
 )
 MLFLOW_REMEDY = (
     "Check MLFLOW_TRACKING_URI. On Kubernetes, `kubectl -n cbm get pods,pvc` shows whether MLflow waits for a volume, "
