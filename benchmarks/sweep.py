@@ -12,6 +12,8 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+from timing import format_median
+
 import cbm_jobs
 from cbm_core.config_parsing import parse_overrides
 from cbm_core.machine import usable_cores
@@ -76,9 +78,8 @@ def main() -> None:
     print(f"The sweep, with the best retrained: {whole:.0f} s")
     print(f"Two trials alone: {two:.0f} s, so {two * TRIALS / 2:.0f} s for {TRIALS} (scaled, not run)")
     print(f"Ratio: {two * TRIALS / 2 / whole:.1f}")
-    print(
-        f"Tune adds to each trial, starting Ray included: {', '.join(f'{seconds:.2f}' for seconds in sorted(added))} s"
-    )
+    if added:
+        print(f"Tune adds to each trial, starting Ray included: {format_median(added)} s")
 
 
 if __name__ == "__main__":

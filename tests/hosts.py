@@ -21,6 +21,15 @@ while line.recv(1):
 """
 
 
+# Starts a command that sees only its own processes. The shell is their init process, which reaps orphans.
+WITH_OWN_PROCESSES = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit', "init"]
+
+
+def entering(pid):
+    """Return the start of a command that runs in the namespaces of the process `pid`."""
+    return ["nsenter", f"--target={pid}", "--preserve-credentials", "--user", "--net", "--uts", "--mount"]
+
+
 class Namespace:
     """The namespaces that the command `unshare` creates. They last until `stack` closes or this process dies."""
 
@@ -32,15 +41,7 @@ class Namespace:
         stack.enter_context(keeper)
         stack.enter_context(self._line)
         self.pid = keeper.pid
-        self.enter = [
-            "nsenter",
-            f"--target={self.pid}",
-            "--preserve-credentials",
-            "--user",
-            "--net",
-            "--uts",
-            "--mount",
-        ]
+        self.enter = entering(self.pid)
         try:
             self.new_socket().close()  # once that works, the namespaces exist
         except (OSError, ValueError):

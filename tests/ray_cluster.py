@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import requests
 
-from hosts import Network
+from hosts import WITH_OWN_PROCESSES, Network, entering
 from servers import Gate, answers, running
 from tracked import wait_for
 
@@ -67,12 +68,16 @@ class RayCluster:
         host = self.network.add_host(name, folder)
         self._variables.setdefault("RAY_ADDRESS", f"{host.address}:{PORT}")
         node = SimpleNamespace(host=host, cache=folder / "cache", stack=self._stack.enter_context(ExitStack()))
-        node.enter = [*host.enter, "env", f"--chdir={folder}"]
+        in_folder = ["env", f"--chdir={folder}"]
         node.variables = {**self._variables, "CBM_CACHE_DIR": str(node.cache), **dict(variables)}
         ready = folder / "ready"
         script = [sys.executable, "-P", NODE_SCRIPT, role, ready, host.address, PORT, DASHBOARD_PORT]
-        started = running([*node.enter, *prefix, *script], folder / "log", ready.exists, env=node.variables)
-        node.process = node.stack.enter_context(started)
+        # Ray gives a job the address of any Ray whose processes it sees.
+        command = [*host.enter, *WITH_OWN_PROCESSES, *in_folder, *prefix, *script]
+        unshare = node.stack.enter_context(running(command, folder / "log", ready.exists, env=node.variables))
+        (init,) = psutil.Process(unshare.pid).children()
+        node.process = next(child for child in init.children() if str(NODE_SCRIPT) in child.cmdline())
+        node.enter = [*entering(init.pid), "--pid", *in_folder]
         node.id = wait_for(ready.read_text)
         self.nodes.append(node)
         return node

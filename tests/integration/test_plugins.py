@@ -47,7 +47,7 @@ def test_through_sweep_train_predict_and_export(two_nodes, remote_data, out, cli
         folders = [*filter(None, [os.environ.get("PYTHONPATH")]), *map(str, path)]
         done = toy.cbm(*arguments, cwd=tmp_path, env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)})
         assert done.returncode == 0, done.stderr
-        return done.stdout
+        return done
 
     submit = ["submit", "--address", two_nodes.address, "--"]
     loose = ["--plugin", plugin_files.write_plugin_file(tmp_path).name]
@@ -59,7 +59,7 @@ def test_through_sweep_train_predict_and_export(two_nodes, remote_data, out, cli
     (tmp_path / "mine.yaml").write_text("method: {name: lab}\nmetrics: [hosts]\n")
     (tmp_path / "grid.yaml").write_text("recipe: mine.yaml\nmetric: misses\ngrid: {method.concept_weight: [0.1, 1]}\n")
     sweep = ["sweep", "grid.yaml", "--data", remote_data, "--out", out / "sweep", "--json", *loose]
-    said = cbm(*submit, *sweep, *ONE_CPU, *SETTINGS, path=[meeting])
+    said = cbm(*submit, *sweep, *ONE_CPU, *SETTINGS, path=[meeting]).stderr
     swept = json.JSONDecoder().raw_decode(said, JSON_START.search(said).start())[0]
     assert [trial["status"] for trial in swept["trials"]] == ["finished"] * 2
     assert swept["selection"] == {"mine": ["misses"]}
@@ -74,7 +74,7 @@ def test_through_sweep_train_predict_and_export(two_nodes, remote_data, out, cli
 
     pixels = np.random.default_rng(0).integers(0, 256, (1, 1, 3), np.uint8).repeat(16, 0).repeat(16, 1)
     Image.fromarray(pixels).save(tmp_path / "plain.png")
-    (predicted,) = json.loads(cbm("predict", run, "plain.png", "--json", path=[site]))
+    (predicted,) = json.loads(cbm("predict", run, "plain.png", "--json", path=[site]).stdout)
     cbm("export", trial, "--out", "model.onnx", *loose, path=[meeting])
     image = pixels.transpose(2, 0, 1)[None] / np.float32(255)
     probabilities, *_ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"image": image})

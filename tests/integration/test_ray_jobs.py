@@ -9,7 +9,6 @@ import sys
 from collections import Counter
 from itertools import groupby
 
-import psutil
 import pytest
 import yaml
 
@@ -34,7 +33,7 @@ def python_on(node, script, **variables):
 
 
 def train_workers(node):
-    found = psutil.Process(node.process.pid).children(recursive=True)
+    found = node.process.children(recursive=True)
     return [process for process in found if "RayTrainWorker" in " ".join(process.cmdline())]
 
 
