@@ -1,7 +1,9 @@
 """Starts real servers on loopback, and cuts them off at will."""
 
+import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -70,6 +72,39 @@ def running(arguments, log, is_ready, **options):
             with suppress(psutil.NoSuchProcess):
                 descendant.kill()
         process.wait()
+
+
+@contextmanager
+def seaweedfs(folder, set_variable):
+    """Start an S3 server with the bucket `lab` in `folder`, and yield its `Gate`. `set_variable` sets AWS_*."""
+    import boto3
+
+    key = "tests"
+    secret = secrets.token_hex(12)
+    identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = free_ports(len(names))
+    arguments = [program("weed"), "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", "-s3"]
+    arguments += [f"-s3.config={folder}/s3.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=256"]
+    arguments += [
+        "-volume.max=40",
+        "-s3.port.iceberg=0",
+        *(f"-{n}={port}" for n, port in zip(names, ports, strict=True)),
+    ]
+    gate = Gate(ports[0])
+    settings = {
+        "ENDPOINT_URL": gate.url,
+        "ACCESS_KEY_ID": key,
+        "SECRET_ACCESS_KEY": secret,
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in settings.items():
+        set_variable(f"AWS_{name}", value)
+    with running(arguments, folder / "log", lambda: answers(f"{gate.url}/healthz"), cwd=folder):
+        boto3.Session().client("s3").create_bucket(Bucket="lab")
+        yield gate
 
 
 def overlay(name):

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from cbm_core.errors import Damaged, UserError
 from cbm_core.storage.object_path import ObjectPath
+from cbm_core.storage.object_store import map_requests
 
 Location = Path | ObjectPath  # a local path, or an s3:// or gs:// URL
 PathLike = str | os.PathLike[str] | ObjectPath  # what a user may pass for a location
@@ -58,12 +59,19 @@ def atomic_write(path: Location) -> Iterator[Path]:
     A reader therefore sees the old file or the complete new one, even after a crash. Missing folders are created.
     """
     if isinstance(path, ObjectPath):
-        with tempfile.TemporaryDirectory(prefix="cbm-") as folder, _explain_full_disk(Path(folder)):
-            yield Path(folder, path.name)
-            path.upload(Path(folder, path.name))
+        with temporary_file(path.name) as scratch:
+            yield scratch
+            path.upload(scratch)
     else:
         with _explain_full_disk(path), _replace_local_file(path) as scratch:
             yield scratch
+
+
+@contextmanager
+def temporary_file(name: str) -> Iterator[Path]:
+    """Yield a local path that ends in `name`, in a new folder that is deleted after the block."""
+    with tempfile.TemporaryDirectory(prefix="cbm-") as folder, _explain_full_disk(Path(folder)):
+        yield Path(folder, name)
 
 
 @contextmanager
@@ -136,8 +144,7 @@ def remove_tree(folder: Location) -> None:
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
     else:
-        for path in list(folder.glob("**/*")):
-            path.unlink()
+        map_requests(ObjectPath.unlink, list(folder.glob("**/*")))
 
 
 def is_writable(folder: Location) -> bool:

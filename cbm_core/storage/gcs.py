@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.object_store import (
     PART_BYTES,
+    REQUESTS_AT_ONCE,
     RETRY_SECONDS,
     Conflict,
     ObjectAddress,
@@ -156,4 +157,7 @@ def _cached_client(settings: object, process: int) -> Any:
     """Create a client. The arguments are only the cache's key, so a fork or a changed variable gets a new one."""
     from google.cloud.storage import Client
 
-    return Client(project=None)
+    client = Client(project=None)
+    for adapter in client._http.adapters.values():  # by default, it keeps only ten connections open
+        adapter.init_poolmanager(connections=10, maxsize=2 * REQUESTS_AT_ONCE)
+    return client

@@ -8,13 +8,16 @@ lost its lease.
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from cbm_core.errors import CbmError
 
 T = TypeVar("T")
+R = TypeVar("R")
+REQUESTS_AT_ONCE = 32  # of one process, for small objects
 RETRY_SECONDS = 300  # how long a failing request is repeated
 FIRST_CONTACT_RETRY_SECONDS = 15  # a server that has never answered is more likely a typo than an outage
 FIRST_PAUSE_SECONDS = 0.25
@@ -89,6 +92,12 @@ class ObjectStore(Protocol):
 
     def delete(self, path: ObjectAddress, version: str | None, check: Callable[[], None]) -> None:
         """Delete the object at `path`, or only one `version` of it."""
+
+
+def map_requests(request: Callable[[T], R], items: Iterable[T], at_once: int = REQUESTS_AT_ONCE) -> list[R]:
+    """Return the result of `request` for each of `items`, with `at_once` calls in flight. An error stops the rest."""
+    with ThreadPoolExecutor(at_once, thread_name_prefix="cbm-requests") as threads:
+        return list(threads.map(request, items))
 
 
 def with_retries(store: str, url: object, attempt: Callable[[], T]) -> T:

@@ -21,7 +21,7 @@ import toy
 from cbm_core.storage.files import to_location
 from cbm_jobs import cli
 from disturbed import SETTINGS
-from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running, skip_or_fail
+from servers import HOST, Gate, answers, free_ports, mlflow_command, program, running, seaweedfs, skip_or_fail
 from tracked import wait_for
 
 
@@ -45,33 +45,7 @@ def environment(tmp_path_factory):
 @pytest.fixture(scope="package")
 def s3(environment, tmp_path_factory):
     """The gate to a SeaweedFS that has the bucket `lab`."""
-    import boto3
-
-    folder = tmp_path_factory.mktemp("seaweed")
-    key = "tests"
-    secret = secrets.token_hex(12)
-    identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = free_ports(len(names))
-    arguments = [program("weed"), "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", "-s3"]
-    arguments += [f"-s3.config={folder}/s3.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=256"]
-    arguments += [
-        "-volume.max=40",
-        "-s3.port.iceberg=0",
-        *(f"-{n}={port}" for n, port in zip(names, ports, strict=True)),
-    ]
-    gate = Gate(ports[0])
-    settings = {
-        "ENDPOINT_URL": gate.url,
-        "ACCESS_KEY_ID": key,
-        "SECRET_ACCESS_KEY": secret,
-        "DEFAULT_REGION": "us-east-1",
-    }
-    for name, value in settings.items():
-        environment.setenv(f"AWS_{name}", value)
-    with running(arguments, folder / "log", lambda: answers(f"{gate.url}/healthz"), cwd=folder):
-        boto3.Session().client("s3").create_bucket(Bucket="lab")
+    with seaweedfs(tmp_path_factory.mktemp("seaweed"), environment.setenv) as gate:
         yield gate
 
 

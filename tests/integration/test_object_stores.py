@@ -14,11 +14,14 @@ import cbm_jobs
 import toy
 from cbm_core import UserError, load_model
 from cbm_core.errors import CbmError
+from cbm_core.ranks import Ranks, Worker
 from cbm_core.storage import locks, object_path
 from cbm_core.storage import s3 as s3_store
-from cbm_core.storage.files import to_location, write_text
+from cbm_core.storage.files import sorted_glob, to_location, write_text
 from cbm_core.storage.locks import Lease, has_conditional_writes, locked
 from cbm_core.storage.object_store import PART_BYTES
+from local_ranks import Crash, CrashAt
+from stored_features import store_in_small_blocks
 from tracked import mlflow_run
 
 HERE = {"cpus_per_worker": 1, "gpus_per_worker": 0, "quiet": True}
@@ -166,3 +169,24 @@ def test_packing_and_training_on_cloud_storage(gs, data, client, tmp_path):
     weights = dict(load_model("gs://lab/run").predictor.state_dict())
     torch.testing.assert_close(weights, toy.weights(tmp_path / "run"), atol=0, rtol=0)
     assert mlflow_run(client, "gs://lab/run").info.status == "FINISHED"
+
+
+def test_features_resume_in_a_bucket_and_only_a_damaged_part_is_computed_again(store, colours, tmp_path):
+    folder = store[1]
+    worker = Worker(Ranks(), 1)
+    wanted, _ = store_in_small_blocks(colours, tmp_path, worker)
+
+    def count_computed(where):
+        stored, computed = store_in_small_blocks(colours, where, worker)
+        assert (stored == wanted).all()
+        return computed
+
+    with pytest.raises(Crash):
+        store_in_small_blocks(colours, folder, Worker(Ranks(), 1, CrashAt("train features", 65)))
+    assert count_computed(folder) == 150 - 64
+    assert count_computed(folder) == 0
+    write_text(sorted_glob(folder, "*/parts/*")[1], "damaged")
+    assert count_computed(folder) == 32
+    for path in tmp_path.glob("*/*"):  # one joined file, as earlier releases stored in a bucket too
+        (folder / "copied" / path.parent.name / path.name).upload(path)
+    assert count_computed(folder / "copied") == 0

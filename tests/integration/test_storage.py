@@ -68,7 +68,7 @@ def test_phrases_label_data_in_a_bucket_as_on_disk(data, out, tmp_path):
     remote = cbm_jobs.label_concepts(out / "data", out / "layer", str(out / "phrases.txt"), **options)
     assert cbm_jobs.label_concepts(out / "data", tmp_path / "layer", ["spots", "stripes"], **options) == remote
     assert Dataset(out / "layer").manifest.fingerprint == Dataset(tmp_path / "layer").manifest.fingerprint
-    assert len(list(out.glob("data/stages/*/features.npy"))) == 3
+    assert len(list(out.glob("data/stages/*/parts/*"))) == 3
 
 
 def test_a_sweep_and_its_comparison(remote_data, out, client):

@@ -47,7 +47,7 @@ def undamaged(tmp_path_factory):
         toy.packed(folder, toy.rich_rows(9, 3, 3), shard_images=5, **toy.ROLES)
         results = {trained: trained("finished"), predicted: predicted("finished")}
         interrupted("training", "joint", 5)
-        with patch.object(features, "_join", side_effect=Crash), suppress(Crash):
+        with patch.object(features, "checksum_of_numbers", side_effect=Crash), suppress(Crash):
             train("features")
         (shutil.copytree("finished", folder / "staged") / "metrics.json").unlink()
     return folder, results

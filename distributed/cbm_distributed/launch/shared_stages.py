@@ -69,8 +69,7 @@ class SharedStages:
             build = partial(_launch_build, stage, splits, dataset.folder, store)
             if stage.name == FEATURES and shares > 1:
                 parts = [
-                    Task(f"{name}, part {n + 1} of {shares}", partial(build, slice(n, None, shares)), needs)
-                    for n in range(shares)
+                    Task(f"{name}, part {n + 1} of {shares}", partial(build, (n, shares)), needs) for n in range(shares)
                 ]
                 tasks += parts
                 needs = tuple(part.name for part in parts)
@@ -87,7 +86,7 @@ def _launch_build(
     splits: list[str],
     data: Location,
     store: Location,
-    share: slice | None,
+    share: tuple[int, int] | None,
     launch: Launch,
     emit: Emit,
 ) -> None:
@@ -96,9 +95,14 @@ def _launch_build(
 
 
 def _build(
-    stage: PlannedStage, splits: list[str], data: Location, store: Location, share: slice | None, worker: Worker
+    stage: PlannedStage,
+    splits: list[str],
+    data: Location,
+    store: Location,
+    share: tuple[int, int] | None,
+    worker: Worker,
 ) -> None:
-    """Train a stage, or store its features for `splits`. With `share`, store only that slice of their parts."""
+    """Train a stage, or store its features for `splits`. With `share`, store only the nth of m shares."""
     runner = StageRunner(Dataset(data), store, worker)
     with torch_settings(stage.config, worker):
         if isinstance(stage, PlannedFeatures):

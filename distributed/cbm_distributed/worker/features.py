@@ -2,34 +2,42 @@
 
 import math
 import time
-import zlib
-from collections.abc import Mapping, Sequence
-from itertools import islice
-from tokenize import TokenError
+from collections.abc import Sequence
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from cbm_core.config import RunConfig
-from cbm_core.errors import CbmError, Damaged
+from cbm_core.errors import Damaged
 from cbm_core.events import Notice, Progress
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Worker
-from cbm_core.storage.files import Location, atomic_write, local_copy
+from cbm_core.storage.feature_files import (
+    JOINED,
+    PARTS,
+    FinishedFeatures,
+    JoinedFile,
+    checksum_of_numbers,
+    describe_parts,
+    list_parts,
+    part_path,
+    select_rows,
+)
+from cbm_core.storage.feature_writer import FeatureWriter
+from cbm_core.storage.files import Location, atomic_write, temporary_file
 from cbm_core.storage.stages import Stage
-from cbm_core.storage.tensor_files import is_intact_tensor_file, load_tensors, save_tensors
 from cbm_distributed.worker.timing import describe_duration
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.samples import Features
 from cbm_shards.loading.loader import JobLoader
 
 VERSION = 1
-# Both are fixed, so that the features are the same whatever the run's batch size and workers.
-BATCH_SIZE = 32
-BATCHES_PER_PART = 8
-PART_SIZE = BATCH_SIZE * BATCHES_PER_PART
+BATCH_SIZE = 32  # fixed, so that the features are the same whatever the run's batch size and workers
+BLOCK_SIZE = 8 * BATCH_SIZE  # work is divided, and resumed, in blocks of this many images
 SECONDS_WORTH_ANNOUNCING = 15
 
 
@@ -70,42 +78,99 @@ class FeatureStage:
         if plugin := find_plugin("backbone", config.backbone.name):
             inputs["plugin"] = plugin.checksum
         self.stage = Stage(store, f"features-{split}", inputs)
-        self.path = self.stage.folder / "features.npy"
         self.count = dataset.split(split).images + dataset.split(split).dropped
-        starts = range(0, self.count, PART_SIZE)
-        # Each part's file, by the number of its first image.
-        self.parts = {start: self.stage.scratch / f"{start:09d}.safetensors" for start in starts}
+        self.shape = self.count, encoder.backbone_width
+        self.blocks = range(0, self.count, BLOCK_SIZE)  # the first image of each
+        self._parts_folder = self.stage.scratch if isinstance(store, Path) else self.stage.folder / PARTS
 
     def features(self) -> Features:
         """Return the features, of shape (images, backbone width), after computing any that are not stored.
 
-        The array is mapped from disk, unless a layer of the data drops some images.
+        The array is mapped from a local file.
         """
-        path = self.path
-        ranks = self.worker.ranks
-        shape = self.count, self.encoder.backbone_width
+        return select_rows(self.ensure()[1], self.dataset.kept(self.split))
+
+    def ensure(self) -> tuple[FinishedFeatures, Features]:
+        """Finish the stage if needed. Return where it is stored, and its features, with those of dropped images."""
+        built: Features | None = None
 
         def build() -> dict[str, Any]:
-            self.compute(list(self.parts))
-            return {"images": self.count, "crc32": _join(self.parts, path, shape) if ranks.is_leader else None}
+            nonlocal built
+            if isinstance(self.stage.folder, Path):
+                return self._build_in_folder(self.stage.folder)
+            with temporary_file(JOINED) as path:  # so that a rank does not download what it has computed
+                parts = self._complete(joined := JoinedFile(path, self.shape))
+                built = joined.mapped()
+            return {"images": self.count, **describe_parts(parts)}
 
-        stored = self.stage.ensure(
-            build, lambda result: _open_checked(path, shape, result.get("crc32")), ranks, self.worker.emit
-        )
-        return stored if (kept := self.dataset.kept(self.split)) is None else stored[kept]
+        def read(result: dict[str, Any]) -> tuple[FinishedFeatures, Features]:
+            finished = FinishedFeatures(self.stage.folder, self.shape, result)
+            return finished, finished.read() if built is None else built
+
+        return self.stage.ensure(build, read, self.worker.ranks, self.worker.emit)
+
+    def compute(self, blocks: Sequence[int]) -> None:
+        """Store the features of the `blocks`, given by their first images, unless they are stored already."""
+        ranks = self.worker.ranks
+        if blocks and not ranks.from_leader(ranks.is_leader and self.stage.is_finished):
+            self._compute_missing(blocks, None)
+
+    def _build_in_folder(self, folder: Path) -> dict[str, Any]:
+        """Compute what is missing, and have the leader join all parts into one file. Return the stage's result."""
+        if not self.worker.ranks.is_leader:
+            self._complete(None)
+            return {}
+        unfinished = folder / self.stage.scratch.name / JOINED
+        for abandoned in unfinished.parent.glob(f".{JOINED}.*"):  # by a process that was killed
+            abandoned.unlink()
+        with atomic_write(unfinished) as path:
+            self._complete(joined := JoinedFile(path, self.shape))
+            checksum = checksum_of_numbers(path, joined.mapped().nbytes)
+        unfinished.replace(folder / JOINED)
+        return {"images": self.count, "crc32": checksum}
+
+    def _complete(self, joined: JoinedFile | None) -> list[range]:
+        """Compute the parts that are missing or damaged, and fill all into any `joined` file. Return all the parts."""
+        ranks = self.worker.ranks
+        for _ in range(2):
+            parts = self._compute_missing(self.blocks, joined)
+            faults_here = joined.fill_from(self._parts_folder, parts) if joined else {}
+            faults = {images: fault for found in ranks.gather(faults_here) for images, fault in found.items()}
+            if not faults:
+                return parts
+            if ranks.is_leader:
+                for images in faults:
+                    part_path(self._parts_folder, images).unlink(missing_ok=True)
+        raise Damaged(next(iter(faults.values())))
+
+    def _compute_missing(self, blocks: Sequence[int], joined: JoinedFile | None) -> list[range]:
+        """Compute those `blocks` that no part holds. Return the images of all parts, old and new, in order.
+
+        Each rank takes neighbouring blocks, so that it writes large parts, and reads only its share of the shards.
+        """
+        ranks = self.worker.ranks
+        stored = ranks.from_leader(list_parts(self._parts_folder) if ranks.is_leader else [])
+        stored_blocks = {start for images in stored for start in images[::BLOCK_SIZE]}
+        missing = [start for start in blocks if start not in stored_blocks]
+        for_this_rank = np.array_split(missing, ranks.size)[ranks.rank].tolist()
+        total = self._count_images(blocks)
+        overflow = f"{self.config.backbone.name} overflows in fp16. Set precision=fp32."
+        with FeatureWriter(
+            self._parts_folder, joined, overflow if self.encoder.precision == "fp16" else None
+        ) as writer:
+            if for_this_rank:
+                self._run_backbone(for_this_rank, writer, total - self._count_images(missing), total)
+        parts = [*stored, *chain.from_iterable(ranks.gather(writer.written))]
+        self.worker.emit(Progress(f"{self.split} features", total, total))
+        return sorted(parts, key=lambda images: images.start)
+
+    def _count_images(self, blocks: Sequence[int]) -> int:
+        return sum(min(BLOCK_SIZE, self.count - start) for start in blocks)
 
     @torch.no_grad()
-    def compute(self, starts: Sequence[int]) -> None:
-        """Compute and write the parts that begin at the images `starts`, except those that are stored already."""
-        if not starts:  # a small split has fewer parts than there are tasks to share them
-            return
+    def _run_backbone(self, blocks: list[int], writer: FeatureWriter, done: int, total: int) -> None:
+        """Give `writer` the features of `blocks`. For the progress, `done` of `total` images are stored already."""
         ranks = self.worker.ranks
-        task = f"{self.split} features"
-        must_check = ranks.is_leader and not self.stage.is_finished
-        missing = ranks.from_leader(
-            [start for start in starts if must_check and not is_intact_tensor_file(self.parts[start])]
-        )
-        for_this_rank = missing[ranks.rank :: ranks.size]
         loader = JobLoader(
             self.dataset.stored_samples(self.split),
             ranks.device,
@@ -116,29 +181,24 @@ class FeatureStage:
         )
         batches = loader.read(
             np.arange(first, min(first + BATCH_SIZE, self.count))
-            for start in for_this_rank
-            for first in range(start, min(start + PART_SIZE, self.count), BATCH_SIZE)
+            for start in blocks
+            for first in range(start, min(start + BLOCK_SIZE, self.count), BATCH_SIZE)
         )
         self.encoder.eval()
-        done = (len(starts) - len(missing)) * PART_SIZE
-        total = sum(min(PART_SIZE, self.count - start) for start in starts)
-        for start in for_this_rank:
+        for start in blocks:
             outputs = []
             times = []
-            for batch in islice(batches, BATCHES_PER_PART):
+            for batch in islice(batches, BLOCK_SIZE // BATCH_SIZE):
                 outputs.append(self.encoder.backbone_output(batch.image.to(ranks.device, non_blocking=True)))
                 done += len(batch) * ranks.size
-                self.worker.emit(Progress(task, min(done, total - 1), total))
+                self.worker.emit(Progress(f"{self.split} features", min(done, total - 1), total))
                 times.append(time.monotonic())
-            part = torch.cat(outputs).cpu()
-            if self.split == "train" and start == for_this_rank[0] and len(times) > 1:
+            features = torch.cat(outputs)
+            if self.split == "train" and start == blocks[0] and len(times) > 1:
+                features = features.cpu()  # waits for a GPU, this once
                 seconds = time.monotonic() - times[0]  # without the first batch, which waits for the decoders to start
-                self._announce_time(ranks.size * (len(part) - BATCH_SIZE) / seconds, done)
-            if self.encoder.precision == "fp16" and not part.isfinite().all():
-                raise CbmError(f"{self.config.backbone.name} overflows in fp16. Set precision=fp32.")
-            save_tensors(self.parts[start], {"features": part})
-        ranks.barrier()
-        self.worker.emit(Progress(task, total, total))
+                self._announce_time(ranks.size * (len(features) - BATCH_SIZE) / seconds, done)
+            writer.add(start, features)
 
     def _announce_time(self, images_per_second: float, done: int) -> None:
         """Say how long the rest of all splits should take after `done` images, unless that is brief."""
@@ -146,33 +206,6 @@ class FeatureStage:
         if (seconds := left / images_per_second) > SECONDS_WORTH_ANNOUNCING:
             rate = f"The backbone reads {images_per_second:,.0f} images a second"
             self.worker.emit(Notice(f"{rate}, so the other {left:,} should take {describe_duration(seconds)}."))
-
-
-def _join(parts: Mapping[int, Location], path: Location, shape: tuple[int, int]) -> int:
-    """Concatenate the files `parts` into one .npy file of this `shape` at `path`. Return the CRC-32 of its numbers."""
-    checksum = 0
-    with atomic_write(path) as scratch, scratch.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for part in parts.values():
-            file.write(content := load_tensors(part)["features"].float().numpy().tobytes())
-            checksum = zlib.crc32(content, checksum)
-    return checksum
-
-
-def _open_checked(path: Location, shape: tuple[int, int], checksum: int | None) -> Features:
-    """Map the .npy file at `path` into memory. Raise Damaged unless it has this `shape` and CRC-32 `checksum`.
-
-    Stages of the first release have no checksum.
-    """
-    try:
-        with local_copy(path) as copy:
-            features: Features = np.lib.format.open_memmap(copy, mode="r")
-    except (FileNotFoundError, ValueError, SyntaxError, TokenError) as error:  # the header is parsed as Python
-        raise Damaged(f"{path} is missing or damaged: {error}.") from None
-    is_as_written = features.shape == shape and features.dtype == np.float32 and features.flags.c_contiguous
-    if not is_as_written or (checksum is not None and checksum != zlib.crc32(features.data)):
-        raise Damaged(f"{path} is damaged: its content differs from its checksum.")
-    return features
 
 
 def fit_feature_statistics(encoder: Encoder, train: Features) -> None:

@@ -152,13 +152,13 @@ class StageRunner:
         trained = runner.train(plan_stages(config), f"fold{fold.number + 1}/")
         return trained.method.predictor, trained.stage_data
 
-    def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: slice | None) -> None:
+    def store_features(self, planned: PlannedFeatures, splits: Sequence[str], share: tuple[int, int] | None) -> None:
         """Compute and store features.
 
         Args:
             planned: The stage of features.
             splits: The splits to compute.
-            share: If given, only this slice of the parts is computed, and a later call without it joins them.
+            share: With (n, m), only the nth of m shares is computed, from 0. A later call without it finishes them.
         """
         if planned.trained_by:
             stage_data = self.train(planned.trained_by).stage_data
@@ -170,10 +170,13 @@ class StageRunner:
             if not initial.source:
                 _fit_pixel_statistics(method, stage_data)
         stages = [stage_data.feature_stage(split) for split in splits]
-        parts = [(stage, start) for stage in stages for start in stage.parts]
+        blocks = [(stage, start) for stage in stages for start in stage.blocks]
+        if share:
+            number, shares = share
+            blocks = blocks[len(blocks) * number // shares : len(blocks) * (number + 1) // shares]
         for stage in stages:
             if share:
-                stage.compute([start for owner, start in parts[share] if owner is stage])
+                stage.compute([start for owner, start in blocks if owner is stage])
             else:
                 stage.features()
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from cbm_core.config import RunConfig
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import create_method, move_to_device
-from cbm_core.storage.files import Location, local_copy
+from cbm_core.storage.feature_files import FinishedFeatures, select_rows
+from cbm_core.storage.files import Location
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_shards.format.dataset import Dataset
@@ -26,14 +25,12 @@ class FeaturePass(NamedTuple):
 class StoredFeatures(NamedTuple):
     """Where the features of one part of a data set are stored."""
 
-    path: Location
+    finished: FinishedFeatures
     kept: Indices | None  # the stored rows that belong to the data set, if it is a layer that has dropped images
 
     def read(self) -> Features:
-        """Return the features (images, width). They are mapped into memory, unless images were dropped."""
-        with local_copy(self.path) as copy:
-            features: Features = np.lib.format.open_memmap(copy, mode="r")
-        return features if self.kept is None else features[self.kept]
+        """Return the features (images, width), mapped into memory."""
+        return select_rows(self.finished.read(), self.kept)
 
 
 def store_features(
@@ -59,8 +56,7 @@ def store_features(
             stored = {}
             for name in part_names:
                 part, split = dataset.parts()[name]
-                stage = FeatureStage(encoder, config, part, split, store, worker)
-                stage.features()
-                stored[name] = StoredFeatures(stage.path, part.kept(split))
+                finished, _ = FeatureStage(encoder, config, part, split, store, worker).ensure()
+                stored[name] = StoredFeatures(finished, part.kept(split))
             results.append(stored)
     return results

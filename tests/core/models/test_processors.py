@@ -87,7 +87,7 @@ def test_stored_models_read_images_as_before_and_their_features_are_reused_only_
     config = toy.config(settings={"image_size": SIDE})
     worker = Worker(Ranks(), 1, ignore_event)
     first, second = (
-        FeatureStage(encoder, config, Dataset(data), "val", tmp_path, worker).path for encoder in (old, new)
+        FeatureStage(encoder, config, Dataset(data), "val", tmp_path, worker).stage.key for encoder in (old, new)
     )
     assert (first != second) == differs
 

@@ -77,8 +77,7 @@ def test_an_image_gets_yes_where_the_library_scores_it_high(data, data_copy, tmp
 def test_labelling_resumes_and_other_phrases_pass_no_image_through_the_model(
     data_copy, model, tmp_path, monkeypatch, client
 ):
-    monkeypatch.setattr(features, "BATCHES_PER_PART", 1)
-    monkeypatch.setattr(features, "PART_SIZE", 32)
+    monkeypatch.setattr(features, "BLOCK_SIZE", 32)
     counts = []
     backbone_output = Encoder.backbone_output
 
