@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageEnhance
 
-from cbm_core.events import ignore_event
 from cbm_shards.packing.copies import find_copies
+from cbm_shards.packing.work import PackingWork
 
 COPIES_PER_EDIT = 100
 RANDOM = np.random.default_rng(0)
@@ -69,7 +69,7 @@ def main() -> None:
         return edited.get(name) or (root / name).read_bytes()
 
     start = time.process_time()
-    sets = find_copies([*names, *edited], np.append(classes, classes[originals]), read, ignore_event).near
+    sets = find_copies([*names, *edited], np.append(classes, classes[originals]), read, PackingWork()).near
     print(f"{len(sets):,} images, {1000 * (time.process_time() - start) / len(sets):.1f} CPU-ms each")
     sizes = np.bincount(sets[: len(names)])
     print(f"{(sizes > 1).sum():,} sets among the table's {len(names):,} images. The largest has {sizes.max()}")

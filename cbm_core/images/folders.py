@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from cbm_core.storage.files import Location
 
@@ -28,13 +28,17 @@ def may_be_an_image(path: Location) -> bool:
     """
     if has_image_extension(path.name):
         return True
-    if Path(path.name).suffix.lower() in NOT_IMAGES or not (isinstance(path, Path) and path.is_file()):
+    return isinstance(path, Path) and path.is_file() and begins_like_an_image(path)
+
+
+def begins_like_an_image(path: Location) -> bool:
+    """Return True if the file `path` has the header of an image, and not the extension of another kind of file."""
+    if Path(path.name).suffix.lower() in NOT_IMAGES:
         return False
     try:
-        Image.open(path).close()
-    except UnidentifiedImageError:
         with path.open("rb") as file:
-            return is_dicom(file.read(DICOM_MARK.stop))
+            if not is_dicom(file.read(DICOM_MARK.stop)):
+                Image.open(file)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         return isinstance(error, Image.DecompressionBombError)
     return True

@@ -45,6 +45,12 @@ def local_path(path: PathLike, follow_links: bool = True) -> Path:
     return expanded.resolve() if follow_links else expanded.absolute()
 
 
+def input_location(path: PathLike) -> Location:
+    """Convert `path` like `to_location`, but keep symbolic links, on which the paths in a user's table may rely."""
+    location = to_location(path) if isinstance(path, str | os.PathLike | ObjectPath) else None
+    return location if isinstance(location, ObjectPath) else local_path(path, follow_links=False)
+
+
 def as_name_list(names: PathLike | Iterable[PathLike]) -> list[str]:
     """Return `names` as a list of strings, whether the user passed one name or several."""
     if isinstance(names, str) or not isinstance(names, Iterable):

@@ -15,6 +15,8 @@ from cbm_core.storage.object_store import (
     REQUESTS_AT_ONCE,
     RETRY_SECONDS,
     Conflict,
+    Entry,
+    FileStatus,
     ObjectAddress,
     ReadResult,
     TransientError,
@@ -35,21 +37,23 @@ class Gcs:
         """Return the size of the object at `path`, in bytes."""
         return int(_request(path, lambda blob: blob.reload(**ONE_TRY) or blob.size))
 
-    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+    def entries(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[Entry]:
         """Yield the keys that begin with `prefix`. Each page is a request, and is retried by itself."""
         query = {"prefix": prefix, "delimiter": None if nested else "/", "page_size": page_size, "page_token": None}
 
-        def next_page(blob: Any) -> tuple[list[str], str | None]:
+        def next_page(blob: Any) -> tuple[list[Entry], str | None]:
             page = next((listing := blob.bucket.list_blobs(**query, **ONE_TRY)).pages)
-            files = [entry.name for entry in page if not entry.name.endswith("/")]
-            return [*files, *(folder.rstrip("/") for folder in page.prefixes)], listing.next_page_token
+            files = [
+                (file.name, FileStatus(file.size, file.generation)) for file in page if not file.name.endswith("/")
+            ]
+            return [*files, *((folder.rstrip("/"), None) for folder in page.prefixes)], listing.next_page_token
 
         while True:
             try:
-                keys, query["page_token"] = _request(path, next_page)
+                entries, query["page_token"] = _request(path, next_page)
             except FileNotFoundError:
                 raise UserError(f"The bucket of {path} does not exist.") from None
-            yield from keys
+            yield from entries
             if not query["page_token"]:
                 return
 

@@ -1,5 +1,6 @@
 """`ObjectPath`: an s3:// or gs:// URL that can be used like a `pathlib.Path`."""
 
+import io
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -7,16 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.gcs import Gcs
-from cbm_core.storage.object_store import PART_BYTES, ObjectStore, ReadResult
+from cbm_core.storage.object_store import PART_BYTES, Entry, FileStatus, ObjectStore, ReadResult
 from cbm_core.storage.s3 import S3
 
 STORES: dict[str, ObjectStore] = {"s3": S3(), "gs": Gcs()}
 # Locks, curves and checkpoints are replaced every few seconds, and a versioned bucket would keep every copy.
 OFTEN_REPLACED = re.compile(r"/\.[^/]*$|/history\.jsonl$|/unfinished/")
+READ_AHEAD_BYTES = 2**16
 lease_checks: list[Callable[[], None]] = []  # run before each write. Each raises if its lease has been lost
 _written_versions: dict["ObjectPath", str] = {}  # the last version that this process wrote of such files
 _buckets_without_cleanup: set["ObjectPath"] = set()  # they keep no versions, or forbid deleting them
@@ -104,7 +106,7 @@ class ObjectPath:
 
     def is_dir(self) -> bool:
         """Return True if any object lies below this path."""
-        return any(True for _ in self._keys(page_size=2))
+        return any(True for _ in self._entries(page_size=2))
 
     def exists(self) -> bool:
         """Return True if this path is a file or a folder."""
@@ -117,10 +119,25 @@ class ObjectPath:
     def glob(self, pattern: str) -> Iterator["ObjectPath"]:
         """Yield the paths below this folder that match `pattern`. `**/` is supported only at its start."""
         wanted = pattern.removeprefix("**/").split("/")
-        for name in self._keys(nested="/" in pattern):
+        for name, _ in self._entries(nested="/" in pattern):
             parts = name.split("/")[-len(wanted) :] if pattern.startswith("**/") else name.split("/")
             if len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted)):
                 yield self / name
+
+    def listing(self) -> dict[str, FileStatus | None]:
+        """Return the names of the files and folders directly in this folder, with the status of each file.
+
+        Some tools write an empty object with a folder's name. The folder then counts, and the object does not.
+        """
+        found: dict[str, FileStatus | None] = {}
+        for name, status in self._entries(nested=False):
+            if name not in ("", ".", "..") and (status is None or name not in found):
+                found[name] = status
+        return found
+
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
+        """Open the object for reading a few places in it. Each is fetched when it is read."""
+        return io.BufferedReader(_ObjectReader(self), READ_AHEAD_BYTES)
 
     def read(self, start: int = 0, size: int | None = None) -> ReadResult:
         """Read like `read_bytes`, and also return the object's tag and age."""
@@ -184,10 +201,41 @@ class ObjectPath:
             except (CbmError, FileNotFoundError):
                 _buckets_without_cleanup.add(self.root)
 
-    def _keys(self, nested: bool = True, page_size: int = 1000) -> Iterator[str]:
-        """Yield the keys below this folder, relative to it."""
+    def _entries(self, nested: bool = True, page_size: int = 1000) -> Iterator[Entry]:
+        """Yield the keys below this folder, relative to it, each with its status."""
         prefix = f"{self.key}/" if self.key else ""
-        return (key.removeprefix(prefix) for key in self.store.keys(self, prefix, nested, page_size))
+        return (
+            (key.removeprefix(prefix), status) for key, status in self.store.entries(self, prefix, nested, page_size)
+        )
+
+
+class _ObjectReader(io.RawIOBase):
+    """A file whose reads are requests for ranges of the object at `path`."""
+
+    def __init__(self, path: ObjectPath) -> None:
+        self._path = path
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET:
+            offset += self._position if whence == io.SEEK_CUR else self._path.stat().st_size
+        if offset < 0:
+            raise OSError(f"Cannot seek before the start of {self._path}.")
+        self._position = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer)
+        content = self._path.read_bytes(self._position, len(target))
+        target[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
 
 def _check_leases() -> None:

@@ -52,6 +52,16 @@ class ReadResult(NamedTuple):
     least_age: float = 0  # at least this many seconds have passed since the object was written
 
 
+class FileStatus(NamedTuple):
+    """What a listing says about a file."""
+
+    size: int  # in bytes
+    version: int  # it changes whenever the content does
+
+
+Entry = tuple[str, FileStatus | None]  # a key in a listing, with its status unless it is a folder
+
+
 class ObjectAddress(Protocol):
     """The bucket and key of an object. `ObjectPath` is one."""
 
@@ -75,7 +85,7 @@ class ObjectStore(Protocol):
     def size(self, path: ObjectAddress) -> int:
         """Return the size of the object at `path`, in bytes."""
 
-    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+    def entries(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[Entry]:
         """Yield the keys in the bucket of `path` that begin with `prefix`, fetching `page_size` at a time.
 
         Unless `nested` is true, yield only the files and folders of the next level.

@@ -3,6 +3,7 @@
 import functools
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -14,6 +15,8 @@ from cbm_core.storage.object_store import (
     ABSENT,
     PART_BYTES,
     Conflict,
+    Entry,
+    FileStatus,
     ObjectAddress,
     ReadResult,
     TransientError,
@@ -37,15 +40,18 @@ class S3:
             raise FileNotFoundError(f"{path} is a folder.")
         return int(head["ContentLength"])
 
-    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+    def entries(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[Entry]:
         """Yield the keys that begin with `prefix`. Each page is a request, and is retried by itself."""
         query = {"Bucket": path.bucket, "Prefix": prefix, "MaxKeys": page_size}
         if not nested:
             query["Delimiter"] = "/"
         while True:
             page = _request(path, lambda s3: s3.list_objects_v2(**query))
-            yield from (entry["Key"] for entry in page.get("Contents", ()) if not entry["Key"].endswith("/"))
-            yield from (entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", ()))
+            for entry in page.get("Contents", ()):
+                if not entry["Key"].endswith("/"):
+                    version = zlib.crc32(str(entry.get("ETag") or entry["LastModified"]).encode())
+                    yield entry["Key"], FileStatus(entry["Size"], version)
+            yield from ((entry["Prefix"].rstrip("/"), None) for entry in page.get("CommonPrefixes", ()))
             if not page.get("IsTruncated"):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]

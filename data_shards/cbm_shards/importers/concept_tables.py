@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from pathlib import Path
 
 import pandas as pd
 
 from cbm_core.answers.spellings import normalise_text, spelling_key
 from cbm_core.errors import UserError, short_list
 from cbm_core.schema import ConceptKind
+from cbm_core.storage.files import Location
 from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_shards.format.source import is_identifier
 from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns, stated_kinds
@@ -81,8 +81,8 @@ class ConceptTable:
         wanted: Likely headers of the key, which help to find the header row.
     """
 
-    def __init__(self, given: Path | pd.DataFrame, options: TableOptions, wanted: Sequence[str]) -> None:
-        if isinstance(given, Path):
+    def __init__(self, given: Location | pd.DataFrame, options: TableOptions, wanted: Sequence[str]) -> None:
+        if isinstance(given, Location):
             table = read_table(given, ReadOptions(wanted, options.sheet_of_concepts, options.encoding))
             self.name = str(given)
         else:
@@ -174,7 +174,7 @@ class ConceptTable:
 class ImageConceptTable(ConceptTable):
     """A table of `--image-concepts`, with a row for some of the images."""
 
-    def __init__(self, given: Path | pd.DataFrame, options: TableOptions) -> None:
+    def __init__(self, given: Location | pd.DataFrame, options: TableOptions) -> None:
         super().__init__(given, options, ["image"])
         self.table = without_rejected(self.table, options.concepts, self.problems)
 
@@ -223,7 +223,7 @@ class ImageConceptTable(ConceptTable):
 class ClassConceptTable(ConceptTable):
     """The table of `--class-concepts`, with a row for each class."""
 
-    def __init__(self, given: Path | pd.DataFrame, options: TableOptions) -> None:
+    def __init__(self, given: Location | pd.DataFrame, options: TableOptions) -> None:
         if options.regression:
             raise UserError("--class-concepts needs classes, and --regression has none.")
         super().__init__(given, options, [*LABEL_HEADERS, "name", options.label])

@@ -1,25 +1,29 @@
 """Imports images that lie in one folder for each class, with or without folders for the splits."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import pandas as pd
 
 from cbm_core.errors import UserError, short_list
-from cbm_core.images.folders import files_below, is_hidden, may_be_an_image
+from cbm_core.images.folders import begins_like_an_image, has_image_extension, is_hidden
+from cbm_core.storage.files import Location
+from cbm_core.storage.object_store import map_requests
 from cbm_shards.format.source import Source, natural_sorted
 from cbm_shards.importers.folder_groups import find_groups_in_paths
 from cbm_shards.importers.folder_layout import check_classes, locate_images, mark_masks
 from cbm_shards.importers.table import ImageFiles, source_from_table
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import DEFAULT_FRACTIONS
+from cbm_shards.packing.input_images import ImagesInFolder
 from cbm_shards.problems import Problems
+from cbm_shards.tables.file_trees import FileTree, file_tree
 from cbm_shards.tables.table_files import TextTable
 
 
-def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ()) -> Source:
+def import_folder(top: Location, options: TableOptions, exclude: Sequence[str] = ()) -> Source:
     """List the images in a folder as a table of image, label and split, and import that table.
 
     Args:
@@ -36,22 +40,22 @@ def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ())
     if not top.is_dir():
         hint = " A table is for `cbm pack table`." if top.is_file() else ""
         raise UserError(f"{top} is not a folder.{hint}")
-    files = sorted(files_below(top))
+    tree = file_tree(top)
+    files = sorted(tree.files())
     excluded = _excluded_files(top, files, exclude)
-    is_image = {name: may_be_an_image(top / name) for name in files if name not in excluded}
-    if not (names := [name for name in is_image if is_image[name]]):
+    names, other_files = _images_and_other_files(tree, [name for name in files if name not in excluded])
+    if not names:
         raise UserError(f"There are no images in {top}.")
     if garbled := [ascii(name) for name in names if name != name.encode(errors="replace").decode()]:
         raise UserError(f"These file names are not UTF-8: {short_list(garbled, 3)}. Rename them, as with convmv.")
-    other_files = [name for name in is_image if not is_image[name]]
     as_written = "label" in options.kinds
     places, warnings = locate_images(top, names, as_written)
     if (masks := mark_masks(places)).any():
         text = f"Images left out, since they are named as the masks of others: {masks.sum():,}"
         warnings.append(f"{text}. {short_list(places['image'][masks], 3)}.")
         places = places[~masks]
-    check_classes(top, places, other_files, options.test_only, as_written)
-    warnings += _warnings_on_empty_folders(top, places, [*names, *excluded])
+    check_classes(tree, places, other_files, options.test_only, as_written)
+    warnings += _warnings_on_empty_folders(tree, places, [*names, *excluded])
 
     groups, group_remarks = find_groups_in_paths(places, options.group)
     rows = places[["label", "split", "image"]]
@@ -70,8 +74,9 @@ def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ())
         table = table.with_remarks(f"Files left out by --exclude: {len(excluded):,}.")
     if other_files:
         table = table.with_remarks(f"These files are not images: {short_list(other_files, 3)}.")
-    sizes = {name: (top / name).stat().st_size if (top / name).is_file() else 0 for name in rows["image"]}
-    images = ImageFiles(table.column("image"), sizes, lambda name: (top / name).read_bytes())
+    sizes = {name: status.size for name in rows["image"] if (status := tree.status(name))}
+    images = ImageFiles(table.column("image"), sizes, ImagesInFolder(tree))
+    del files, names, places, rows  # they are large, and packing is still to come
     try:
         return source_from_table(table, options, Problems(str(top)), lambda: images)
     except UserError as error:
@@ -79,7 +84,15 @@ def import_folder(top: Path, options: TableOptions, exclude: Sequence[str] = ())
         raise
 
 
-def _excluded_files(top: Path, files: Sequence[str], patterns: Sequence[str]) -> set[str]:
+def _images_and_other_files(tree: FileTree, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Divide `files` into those that have the extension or the header of an image, and the rest."""
+    doubtful = [name for name in files if not has_image_extension(name)]
+    is_image = map_requests(lambda name: tree.status(name) and begins_like_an_image(tree.top / name), doubtful)
+    others = {name: None for name, found in zip(doubtful, is_image, strict=True) if not found}
+    return [name for name in files if name not in others], list(others)
+
+
+def _excluded_files(top: Location, files: Sequence[str], patterns: Sequence[str]) -> set[str]:
     """Return the `files` whose path, or one of whose folders, matches a pattern. Raise if a pattern matches none."""
     excluded = set()
     for pattern in patterns:
@@ -90,7 +103,7 @@ def _excluded_files(top: Path, files: Sequence[str], patterns: Sequence[str]) ->
     return excluded
 
 
-def _with_split_options(top: Path, given: set[str], options: TableOptions) -> TableOptions:
+def _with_split_options(top: Location, given: set[str], options: TableOptions) -> TableOptions:
     """Return the options for a folder with the `given` splits.
 
     By default a val split is drawn if there is no val folder, and a test split if there is only a train folder.
@@ -109,9 +122,12 @@ def _with_split_options(top: Path, given: set[str], options: TableOptions) -> Ta
     )
 
 
-def _warnings_on_empty_folders(top: Path, places: pd.DataFrame, names: Sequence[str]) -> Iterator[str]:
+def _warnings_on_empty_folders(tree: FileTree, places: pd.DataFrame, names: Sequence[str]) -> Iterator[str]:
     """Yield a warning if a folder in the position of a class holds none of the images in `names`."""
     used = {"/".join(name.split("/")[:depth]) for name in names for depth in (1, 2)}
-    found = [path.relative_to(top).as_posix() for path in top.glob("*/*/" if places["split"].any() else "*/")]
-    if empty := [name for name in found if name not in used and not any(map(is_hidden, name.split("/")))]:
+    found = [""]
+    for _ in range(2 if places["split"].any() else 1):
+        entries = [posixpath.join(folder, name) for folder in found for name in tree.entries(folder)]
+        found = [name for name in entries if not is_hidden(name) and tree.is_folder(name)]
+    if empty := [name for name in found if name not in used]:
         yield f"These folders hold no image: {short_list(natural_sorted(empty))}."

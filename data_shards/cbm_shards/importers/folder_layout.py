@@ -1,6 +1,5 @@
 """Decides which folders are classes and which are splits, and refuses a layout that could mean something else."""
 
-import filecmp
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +10,11 @@ import pandas as pd
 
 from cbm_core.answers.spellings import spelling_key
 from cbm_core.errors import UserError, short_list
+from cbm_core.storage.files import Location
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.format.source import natural_sorted
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
+from cbm_shards.tables.file_trees import FileTree
 
 LAYOUT_ADVICE = "Put each class's images in a folder of its own, as in cats/1.jpg or train/cats/1.jpg."
 CLASS_ADVICE = "If it is a class, add --kind label=categorical."
@@ -35,7 +36,7 @@ class ImagePlace(NamedTuple):
     inside: str  # the path below the folders of its class and split
 
 
-def locate_images(top: Path, names: Sequence[str], as_written: bool) -> tuple[pd.DataFrame, list[str]]:
+def locate_images(top: Location, names: Sequence[str], as_written: bool) -> tuple[pd.DataFrame, list[str]]:
     """Read each image's class and split from its path, which is CLASS/..., SPLIT/CLASS/... or CLASS/SPLIT/...
 
     Args:
@@ -64,7 +65,7 @@ def _split_of_folder(folder: str) -> str:
     return name if name in SPLITS else ""
 
 
-def _parse_paths(top: Path, names: Sequence[str]) -> list[ImagePlace]:
+def _parse_paths(top: Location, names: Sequence[str]) -> list[ImagePlace]:
     """Return the place of each image. Raise if only some images are in folders for the splits."""
     # Each image's first two folders, with "" where it has fewer.
     folders = [(*name.split("/")[:-1], "", "")[:2] for name in names]
@@ -118,17 +119,18 @@ def _without_ending(path: str) -> str:
 
 
 def check_classes(
-    top: Path, places: pd.DataFrame, other_files: Sequence[str], test_only: bool, as_written: bool
+    tree: FileTree, places: pd.DataFrame, other_files: Sequence[str], test_only: bool, as_written: bool
 ) -> None:
     """Raise a UserError if some of the folders that would become classes are probably something else.
 
     Args:
-        top: The top folder.
+        tree: The files below the top folder.
         places: An `ImagePlace` for each image.
         other_files: The files that are not images. If one is a table, the message suggests `cbm pack table`.
         test_only: All images are for testing, so one class is enough.
         as_written: The user has said that every folder is a class, whatever its name.
     """
+    top = tree.top
     tables = [name for name in other_files if name.lower().endswith(TABLE_ENDINGS)]
     table_advice = f" If the labels are in {short_list(tables, 2)}, use `cbm pack table`." if tables else ""
     places = places[places["label"] != ""]
@@ -164,7 +166,7 @@ def check_classes(
                 f"No class of {split} is in train, since its folders are {short_list(of_split['label'].unique(), 3)}. "
                 f"Sort its images into the classes' folders, or leave them out with {flags}.{table_advice}"
             )
-    if not as_written and (reasons := _folders_that_are_not_classes(top, places)):
+    if not as_written and (reasons := _folders_that_are_not_classes(tree, places)):
         name, reason = next(iter(reasons.items()))
         raise UserError(
             f"The folder {name} seems to be no class, since {reason}. Leave it out with "
@@ -187,7 +189,7 @@ def _classes_that_look_like_splits(places: pd.DataFrame) -> list[str]:
     return list(inside) if inside and set.intersection(*inside.values()) else []
 
 
-def _folders_that_are_not_classes(top: Path, places: pd.DataFrame) -> dict[str, str]:
+def _folders_that_are_not_classes(tree: FileTree, places: pd.DataFrame) -> dict[str, str]:
     """Return the folders that are probably something other than a class, each with the reason."""
     paths = places.groupby("label")["inside"]
     classes = set(places["label"])
@@ -204,19 +206,21 @@ def _folders_that_are_not_classes(top: Path, places: pd.DataFrame) -> dict[str, 
         elif len(nested[name]) > 1 and not any(nested[other] for other in nested[name]):
             reasons[name] = f"it holds folders named like the classes {short_list(natural_sorted(nested[name]), 3)}"
     largest = places["label"].value_counts().index[0]
-    if not reasons and len(copied := _classes_copied_into(largest, top, places)) > 1:
+    if not reasons and len(copied := _classes_copied_into(largest, tree, places)) > 1:
         reasons[largest] = f"it holds copies of the classes {short_list(copied, 3)}"
     return reasons
 
 
-def _classes_copied_into(name: str, top: Path, places: pd.DataFrame) -> list[str]:
+def _classes_copied_into(name: str, tree: FileTree, places: pd.DataFrame) -> list[str]:
     """Return the other classes whose first few files also lie in the class `name`, with the same names and bytes."""
     is_inside = places["label"] == name
-    by_file_name = {Path(image).name: top / image for image in places["image"][is_inside]}
+    by_file_name = {Path(image).name: image for image in places["image"][is_inside]}
 
     def is_copied(image: str) -> bool:
         copy = by_file_name.get(Path(image).name)
-        return copy is not None and copy.is_file() and (top / image).is_file() and filecmp.cmp(copy, top / image, False)
+        if not (copy and (original := tree.status(image)) and (other := tree.status(copy))):
+            return False
+        return original.size == other.size and (tree.top / copy).read_bytes() == (tree.top / image).read_bytes()
 
     others = places[~is_inside].groupby("label")["image"]
     return [other for other, images in others if len(images) < is_inside.sum() and all(map(is_copied, images[:5]))]

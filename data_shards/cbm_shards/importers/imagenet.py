@@ -3,18 +3,19 @@
 import io
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pandas as pd
 
 from cbm_core.errors import UserError, short_list
-from cbm_core.images.folders import is_hidden
 from cbm_core.schema import Label, Schema
+from cbm_core.storage.files import Location, local_copy
 from cbm_shards.format.imagenet_classes import synsets
 from cbm_shards.format.source import Source
-from cbm_shards.importers.tar_files import FileRange, list_tar
+from cbm_shards.importers.tar_files import FileRange, ImagesInRanges, list_tar
 from cbm_shards.packing.splits import draw_splits
+from cbm_shards.tables.file_trees import file_tree
 from cbm_shards.tables.text_files import decode_text
 
 SYNSET = re.compile(r"n\d{8}")
@@ -29,7 +30,7 @@ VALIDATION_IMAGES = 50_000
 Images = dict[str, FileRange]
 
 
-def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, seed: int) -> Source:
+def import_imagenet(source: Location, val_labels: Location | None, val_fraction: float, seed: int) -> Source:
     """Import ImageNet. The classes are the 1,000 synsets in the standard order, even if only some occur.
 
     Args:
@@ -44,7 +45,7 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
     for path in (source, val_labels):
         if path and not path.exists():
             raise UserError(f"There is no {path}.")
-    is_train = source.is_file() or any(SYNSET.fullmatch(path.stem) for path in source.iterdir())
+    is_train = source.is_file() or any(SYNSET.fullmatch(Path(path.name).stem) for path in source.iterdir())
     root = source.parent if source.is_file() or (is_train and source.name in TRAIN) else source
     warnings: list[str] = []
     train_path = source if is_train else _first_existing(root, TRAIN, warnings)
@@ -77,18 +78,18 @@ def import_imagenet(source: Path, val_labels: Path | None, val_fraction: float, 
     files = train | test
     schema = Schema(label=Label(name="synset", classes=synsets()))
     total_bytes = sum(file.size for file in files.values())
-    return Source(rows, schema, lambda name: files[name].read(), total_bytes, tuple(warnings))
+    return Source(rows, schema, ImagesInRanges(files), total_bytes, tuple(warnings))
 
 
-def _first_existing(root: Path, places: tuple[str, ...], warnings: list[str]) -> Path | None:
+def _first_existing(root: Location, places: tuple[str, ...], warnings: list[str]) -> Location | None:
     """Return the first of `places` in `root` that is a file or a folder with files. Warn if there are several."""
-    found = [path for path in map(root.joinpath, places) if path.is_file() or any(path.glob("[!.]*"))]
+    found = [path for path in (root / place for place in places) if path.is_file() or any(path.glob("[!.]*"))]
     if len(found) > 1:
         warnings.append(f"Reading {found[0]}, and not {short_list(map(str, found[1:]))}.")
     return found[0] if found else None
 
 
-def _list_images(place: Path, warnings: list[str]) -> Images:
+def _list_images(place: Location, warnings: list[str]) -> Images:
     """Return the images in a folder or tar file, by the name SYNSET/FILE, or FILE if they are in no class folder."""
     images: Images = {}
     other_files = []
@@ -104,10 +105,9 @@ def _list_images(place: Path, warnings: list[str]) -> Images:
     return images
 
 
-def _list_files(place: Path) -> Iterator[tuple[str, FileRange]]:
+def _list_files(place: Location) -> Iterator[tuple[str, FileRange]]:
     """Yield the files in a folder or tar file, and inside any class's tar, as the official archive has them."""
-    found = list_tar(FileRange.whole(place), str(place)) if place.is_file() else dict(_walk(place))
-    for name, span in found.items():
+    for name, span in _files_in(place).items():
         if name.endswith(".tar") and SYNSET.fullmatch(synset := Path(name).stem):
             inner = list_tar(span, f"{place}/{name}")
             yield from ((f"{synset}/{Path(file).name}", part) for file, part in inner.items())
@@ -115,18 +115,16 @@ def _list_files(place: Path) -> Iterator[tuple[str, FileRange]]:
             yield name, span
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, FileRange]]:
-    """Yield the files below `folder` that are not hidden, in sorted order, with `prefix` before their paths."""
-    for path in sorted(folder.iterdir()):
-        if not is_hidden(path.name):
-            name = prefix + path.name
-            if path.is_dir():
-                yield from _walk(path, f"{name}/")
-            else:
-                yield name, FileRange.whole(path)
+def _files_in(place: Location) -> Mapping[str, FileRange]:
+    """Return the files in a tar file, or those below a folder in sorted order. Hidden ones are left out."""
+    if place.is_file():
+        return list_tar(FileRange.whole(place) if isinstance(place, Path) else FileRange(place, 0, 0), str(place))
+    tree = file_tree(place)
+    names = sorted(tree.files(), key=lambda name: name.split("/"))
+    return {name: FileRange(place / name, 0, *(tree.status(name) or (0, 0))) for name in names}
 
 
-def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
+def _validation_labels(names: list[str], path: Location | None) -> dict[str, str]:
     """Return each named validation image's synset, from the devkit, Kaggle's CSV or a file with one on each line."""
     if path is None:
         raise UserError(
@@ -149,7 +147,7 @@ def _validation_labels(names: list[str], path: Path | None) -> dict[str, str]:
     return {name: labels[Path(name).stem] for name in names}
 
 
-def _devkit_synsets(path: Path) -> list[str]:
+def _devkit_synsets(path: Location) -> list[str]:
     """Return the validation images' synsets in order. The devkit's meta.mat translates its class numbers."""
     from scipy.io import loadmat
 
@@ -158,7 +156,7 @@ def _devkit_synsets(path: Path) -> list[str]:
         if path.is_dir():
             meta, truth = ((path / name).read_bytes() for name in names)
         else:
-            with tarfile.open(path) as archive:
+            with local_copy(path) as copy, tarfile.open(copy) as archive:
                 files = {
                     member.name.rpartition("t12/")[2]: archive.extractfile(member)
                     for member in archive

@@ -10,8 +10,9 @@ import pandas as pd
 
 from cbm_core.answers.spellings import parse_number
 from cbm_core.errors import UserError, short_list
+from cbm_core.storage.files import Location
 from cbm_shards.format.source import Source, concept_column, fit_schema, metadata_column, privileged_column
-from cbm_shards.images.image_checks import NO_SUCH_FILE, find_unusable_images
+from cbm_shards.images.image_checks import NO_SUCH_FILE
 from cbm_shards.importers.concept_tables import (
     ClassConceptTable,
     ConceptColumns,
@@ -24,8 +25,11 @@ from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, me
 from cbm_shards.importers.table_roles import find_split_and_group_columns
 from cbm_shards.importers.table_splits import assign_splits, check_one_value_per_key, parse_splits
 from cbm_shards.packing.grouping import group_and_split
+from cbm_shards.packing.input_images import ImagesInFolder
+from cbm_shards.packing.work import find_unusable_images
 from cbm_shards.problems import Problems, bullet_list
 from cbm_shards.tables import cells
+from cbm_shards.tables.file_trees import FileTree, file_tree
 from cbm_shards.tables.image_paths import FileFinder, find_image_files
 from cbm_shards.tables.rejected_rows import without_rejected
 from cbm_shards.tables.table_files import ReadOptions, TextTable, no_header_message, read_table, table_from_frame
@@ -43,14 +47,14 @@ class ImageFiles(NamedTuple):
     warnings: Sequence[str] = ()  # matches that the user should check
 
 
-def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
+def import_table(given: Location | pd.DataFrame, options: TableOptions) -> Source:
     """Read the `given` table of annotations as `options` say, find its images, and return all of it ready to pack.
 
     Raises:
         UserError: With all the mistakes that were found, and their row numbers.
     """
-    if isinstance(given, Path):
-        if given.is_dir():
+    if isinstance(given, Location):
+        if not given.is_file() and given.is_dir():
             raise UserError(f"{given} is a folder. Pack a folder of classes with `cbm pack folder`.")
         label_column = None if options.regression else options.label
         table = read_table(
@@ -72,7 +76,8 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
         *options.metadata,
     ]
     table = table.with_headers_matching(list(filter(None, named)))
-    if isinstance(given, Path) and _header_is_data(table, options, root):
+    tree = file_tree(root)
+    if isinstance(given, Location) and _header_is_data(table, options, tree):
         raise UserError(no_header_message(given, table.cells.index[0] - 1, options.image))
     table = without_rejected(table, named, problems, "" if options.regression else options.label)
     table, options = merge_one_hot_labels(table, options, problems)
@@ -80,13 +85,9 @@ def import_table(given: Path | pd.DataFrame, options: TableOptions) -> Source:
     def find_images() -> ImageFiles:
         hint = "--root names another folder, and --skip-bad-images leaves these rows out."
         embedded = table.embedded.get(table.headers.index(options.image), {})
-        found = find_image_files(table.column(options.image), root, problems, hint, options.skip_bad_images, embedded)
-
-        def read(name: str) -> bytes:
-            return bytes(embedded[name]) if name in embedded else (root / name).read_bytes()
-
+        found = find_image_files(table.column(options.image), tree, problems, hint, options.skip_bad_images, embedded)
         sizes = found.sizes | {name: len(content) for name, content in embedded.items()}
-        return ImageFiles(found.names, sizes, read, found.remarks, found.warnings)
+        return ImageFiles(found.names, sizes, ImagesInFolder(tree, embedded), found.remarks, found.warnings)
 
     return source_from_table(table, options, problems, find_images)
 
@@ -135,7 +136,10 @@ def _build_source(
     images = files.names
     total_bytes = sum(files.sizes.values())
     image_names = [name for name in images.unique() if name]
-    skipped = find_unusable_images(image_names, files.read) if options.skip_bad_images else {}
+    skipped = {}
+    if options.skip_bad_images:
+        options.work.prepare_for(files.read, len(image_names), total_bytes)
+        skipped = find_unusable_images(image_names, files.read, options.work)
     if skipped:
         table = _without_bad_images(table, images.isin(list(skipped)), skipped, options)
         images = images[table.cells.index]
@@ -168,7 +172,7 @@ def _build_source(
 
     # Packing would find unreadable images later. If we must stop anyway, the user can fix everything at once.
     if problems and not options.skip_bad_images and total_bytes <= QUICKLY_CHECKED_BYTES:
-        faults = find_unusable_images(image_names, files.read)
+        faults = find_unusable_images(image_names, files.read, options.work)
         cases = [f"{name} ({reason})" for name, reason in faults.items() if reason != NO_SUCH_FILE]
         problems.add_cases("Images cannot be read", cases, remedy="Fix or remove them.")
     problems.raise_if_any()
@@ -176,7 +180,8 @@ def _build_source(
     # Assign the splits.
     kept_images = list(images[~is_blank].unique())
     draw = partial(assign_splits, options=options)
-    grouping = group_and_split(images, labels, groups, given_splits, draw, kept_images, files.read, options.emit)
+    options.work.prepare_for(files.read, len(image_names), total_bytes)
+    grouping = group_and_split(images, labels, groups, given_splits, draw, kept_images, files.read, options.work)
     table = table.with_remarks(*grouping.remarks).with_warnings(*grouping.warnings)
     blank_images = images[is_blank & ~images.isin(kept_images)]
     unlabelled_held_out = images[grouping.splits.isna() & ~is_blank & ~grouping.is_copy]
@@ -248,12 +253,12 @@ def _warnings_on_unlabelled(blank: pd.Series, held_out: pd.Series) -> Iterator[s
         )
 
 
-def _header_is_data(table: TextTable, options: TableOptions, root: Path) -> bool:
+def _header_is_data(table: TextTable, options: TableOptions, tree: FileTree) -> bool:
     """Return True if the "headers" that --image and --label name are really an image file and a label."""
     if options.image not in table.headers or options.label not in table.headers:
         return False
     is_label = options.label in table.column(options.label).cat.categories or parse_number(options.label) is not None
-    return is_label and bool(FileFinder(root).find_in_named_folder(options.image))
+    return is_label and bool(FileFinder(tree).find_in_named_folder(options.image))
 
 
 def _without_bad_images(

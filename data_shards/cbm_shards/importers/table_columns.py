@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, get_args
 
 import pandas as pd
 
 from cbm_core.answers.spellings import says_cannot_tell
 from cbm_core.errors import short_list, suggest
-from cbm_core.events import Emit, ignore_event
 from cbm_core.schema import ConceptKind, PrivilegedKind
+from cbm_core.storage.files import Location
+from cbm_shards.packing.work import PackingWork
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.decimal_marks import with_decimal_points
@@ -26,7 +26,7 @@ class TableOptions:
 
     image: str
     label: str  # empty for a table that holds only concepts
-    root: Path | None = None
+    root: Location | None = None
     split: str | None = None
     group: str | None = None
     concepts: Sequence[str] = ()
@@ -43,12 +43,12 @@ class TableOptions:
     decimal: str | None = None
     missing: Sequence[str] | None = None
     skip_bad_images: bool = False
-    class_concepts: Path | pd.DataFrame | None = None
-    image_concepts: Sequence[Path | pd.DataFrame] = ()
+    class_concepts: Location | pd.DataFrame | None = None
+    image_concepts: Sequence[Location | pd.DataFrame] = ()
     sheet_of_concepts: str | None = None  # the sheet to read from `class_concepts` and `image_concepts`
     skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
     labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"
-    emit: Emit = ignore_event  # receives the progress of the search for copies
+    work: PackingWork = field(default_factory=PackingWork)  # runs the tasks that read every image
 
     @property
     def has_concept_tables(self) -> bool:

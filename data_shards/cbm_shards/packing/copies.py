@@ -7,23 +7,25 @@ drawing.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from cbm_core.events import Emit, Progress
 from cbm_core.images.decoding import apply_orientation
 from cbm_core.images.validation import DecodedFile
+from cbm_core.storage.files import temporary_file
 from cbm_shards.format.image_identity import content_digest
-from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Thumbnails, amount_of_detail, fine_detail, thumbnail
+from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, amount_of_detail, fine_detail, thumbnail
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.images.image_checks import IMAGES_PER_TASK, map_images
 from cbm_shards.packing.near_copies import find_blurred_pairs, find_similar_pairs
+from cbm_shards.packing.thumbnail_file import THUMBNAIL_BYTES, ThumbnailFile
+from cbm_shards.packing.work import FAULT, PackingWork, Read, TaskContext
 
 # The distance between two images is 1 minus the correlation of their fine detail.
 NEAR = 0.2  # up to this distance, they probably show the same scene
@@ -33,6 +35,7 @@ GAP = 2  # other images must be this many times as far from a set as its images 
 MOST_PLAIN = 10  # a set with more images of little detail is a crowd
 NAMES_ITS_ORIGINAL = re.compile(r"(.+?)[._](?:jpe?g|png|bmp|tiff?|webp)[._-]", re.IGNORECASE)
 BEFORE_A_WORD = re.compile(r"[ ._(-]+(?=[^\W\d_]{2})")
+SUMMARY = pa.schema({"digest": pa.int64(), "thumbnail": pa.binary(), "detail": pa.float64(), FAULT: pa.string()})
 
 
 class Copies(NamedTuple):
@@ -44,20 +47,25 @@ class Copies(NamedTuple):
     in_crowds: Indices  # the positions of images that resemble too many others to be copies
 
 
-def find_copies(names: Sequence[str], classes: Indices, read: Callable[[str], bytes], emit: Emit) -> Copies:
+def find_copies(names: list[str], classes: Indices, read: Read, work: PackingWork) -> Copies:
     """Decode the images and compare them. An image that cannot be read is a copy of nothing.
 
     Args:
         names: The images' names.
         classes: Each image's class number, by which crowds are recognised.
         read: Returns the file with a given name.
-        emit: Receives the progress.
+        work: Runs the tasks.
 
     Returns:
         The sets of copies.
     """
-    identical, thumbnails = _read_images(names, read, emit)
-    distinct = np.unique(identical, return_index=True)[1]
+    with temporary_file("thumbnails") as path, path.open("w+b") as file:
+        identical, details = _read_images(names, read, work, file)
+        distinct = np.unique(identical, return_index=True)[1]
+        thumbnails = ThumbnailFile(file, distinct)
+        details = details[distinct]
+        first, second, scores = find_similar_pairs(thumbnails, details, work)
+        blurred = distinct[find_blurred_pairs(thumbnails, details, work)]
     class_sizes = np.bincount(classes[distinct])
 
     def is_crowd(images: Sequence[int]) -> bool:
@@ -65,14 +73,11 @@ def find_copies(names: Sequence[str], classes: Indices, read: Callable[[str], by
         return any(count > max(2, class_sizes[number] / 2) for number, count in counts.items())
 
     # Measure the distances between similar images.
-    thumbnails = thumbnails[distinct]
-    first, second, scores = find_similar_pairs(thumbnails)
     is_close = scores > 1 - GAP * NEAR
     pairs = np.stack([first, second])[:, is_close]
     distances = 1 - scores[is_close]
     is_plain = np.zeros(len(distinct), np.bool_)
-    for image in np.unique(pairs):
-        is_plain[image] = amount_of_detail(fine_detail(thumbnails[image])) < RICH_DETAIL
+    is_plain[pairs] = details[pairs] < RICH_DETAIL
     has_plain = is_plain[pairs].any(0)  # Plain images agree by chance, so they must agree better.
     pairs = distinct[pairs]
     distances = np.maximum(distances, LEAST_DISTANCE) * np.where(has_plain, 2, 1)
@@ -87,7 +92,6 @@ def find_copies(names: Sequence[str], classes: Indices, read: Callable[[str], by
         else:
             by_pixels[images] = images[0]
     is_sure = (by_pixels[pairs[0]] == by_pixels[pairs[1]]) & (distances <= SURE) & ~has_plain
-    blurred = distinct[find_blurred_pairs(thumbnails)]
     by_shapes = np.arange(len(names))
     for images in _list_by_set(_connected_components(blurred, len(names)), np.unique(blurred)):
         if not (is_crowd(images) or in_crowd[images].any()):
@@ -124,20 +128,38 @@ def _list_by_set(sets: Indices, images: Indices) -> list[list[int]]:
     return list(members.values())
 
 
-def _read_images(names: Sequence[str], read: Callable[[str], bytes], emit: Emit) -> tuple[Indices, Thumbnails]:
-    """Return a number for each image, counted from 0 and shared by identical images, and the thumbnails."""
+def _read_images(
+    names: list[str], read: Read, work: PackingWork, thumbnails: IO[bytes]
+) -> tuple[Indices, NDArray[np.float64]]:
+    """Write the images' thumbnails to the file `thumbnails`.
 
-    def summary(file: DecodedFile) -> tuple[bytes, Thumbnails]:
-        return content_digest(file), apply_orientation(thumbnail(file.pixels), file.orientation)
+    Returns:
+        A number for each image, counted from 0 and shared by identical images, and each image's amount of detail.
+    """
+    digests = np.zeros((len(names), 2), np.int64)
+    details = np.zeros(len(names))
+    for start, found in work.run_on_images("looking for copies", _summarise_images, names, read):
+        part = slice(start, start + len(found))
+        digests[part, 0] = found["digest"].to_numpy()
+        digests[part, 1] = found[FAULT].is_valid().to_numpy() * np.arange(part.start + 1, part.stop + 1)  # unique
+        thumbnails.seek(start * THUMBNAIL_BYTES)
+        thumbnails.write(b"".join(found["thumbnail"].to_pylist()))
+        details[part] = found["detail"].to_numpy()
+    thumbnails.flush()
+    return pd.DataFrame(digests).groupby([0, 1], sort=False).ngroup().to_numpy(np.int64), details
 
-    digests = np.arange(len(names)).astype(object)  # an unreadable image keeps its unique number
-    thumbnails = np.zeros((len(names), SIDE, SIDE), np.uint8)
-    for position, (_, found) in enumerate(map_images(summary, names, read, least_side=3 * SIDE)):
-        if not isinstance(found, str):
-            digests[position], thumbnails[position] = found
-        if (position + 1) % IMAGES_PER_TASK == 0 or position + 1 == len(names):
-            emit(Progress("looking for copies", position + 1, len(names)))
-    return pd.factorize(digests)[0].astype(np.int64), thumbnails
+
+def _summarise_images(names: Sequence[str], read: Read, context: TaskContext) -> pa.Table:
+    """Return each image's digest, thumbnail and amount of detail. They are zeros for an image with a fault."""
+
+    def summary(file: DecodedFile) -> dict[str, object]:
+        grey = np.ascontiguousarray(apply_orientation(thumbnail(file.pixels), file.orientation))
+        digest = int.from_bytes(content_digest(file), signed=True)
+        return {"digest": digest, "thumbnail": grey.tobytes(), "detail": amount_of_detail(fine_detail(grey))}
+
+    blank = {"digest": 0, "thumbnail": bytes(THUMBNAIL_BYTES), "detail": 0.0}
+    found = context.map_images(summary, names, read, least_side=3 * SIDE)
+    return pa.Table.from_pylist([{**blank, FAULT: row} if isinstance(row, str) else row for row in found], SUMMARY)
 
 
 def _separated_clusters(pairs: Indices, distances: NDArray[np.floating]) -> Iterator[list[int]]:

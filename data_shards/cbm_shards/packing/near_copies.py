@@ -6,17 +6,21 @@ images' fine detail.
 """
 
 from functools import partial
+from hashlib import sha256
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.fft import dctn, fft2, irfft2, rfft2
 
-from cbm_core.machine import usable_cores
+from cbm_core.events import Emit
 from cbm_shards.format.thumbnails import RICH_DETAIL, SIDE, Detail, Thumbnails, amount_of_detail, fine_detail
 from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.packing.neighbours import Descriptors, nearest_neighbours
+from cbm_shards.packing.thumbnail_file import ThumbnailFile
+from cbm_shards.packing.work import PackingTask, PackingWork, TaskContext
 from cbm_shards.parallel import run_ahead
 
 LEAST_DETAIL = 0.3  # flatter images are compared only for identity
@@ -29,6 +33,7 @@ WORTH_ALIGNING = 0.3  # the score from which a pair gets an affine alignment
 MATCHED = 0.8  # the score from which a pair may be a copy
 MARGIN = 2  # pixels at the edges that are not compared, since moving an image fills them with anything
 BATCH_SIZE = 256
+PAIRS_PER_TASK = 64 * BATCH_SIZE
 COARSE_FREQUENCIES = 8  # along each side
 MOST_SHOTS = 16  # of a blurred scene
 # For blurred shots, a distance is 1 minus the correlation of their coarse shapes.
@@ -45,34 +50,37 @@ class ScoredPairs(NamedTuple):
     scores: NDArray[np.float32]  # the correlation of their detail once they are aligned
 
 
-def find_similar_pairs(thumbnails: Thumbnails) -> ScoredPairs:
-    """Return the pairs of `thumbnails` that may be near-copies, with their scores. The time grows as n log² n."""
-    detailed = np.flatnonzero([amount_of_detail(fine_detail(grey)) >= LEAST_DETAIL for grey in thumbnails])
-    pairs = detailed[_candidate_pairs(_frequency_descriptors(thumbnails, detailed))]
-    scores = _score_pairs(thumbnails, pairs)
+def find_similar_pairs(thumbnails: ThumbnailFile, details: NDArray[np.float64], work: PackingWork) -> ScoredPairs:
+    """Return the pairs of `thumbnails` that may be near-copies, with their scores. The time grows as n log² n.
+
+    `details` has the amount of detail of each thumbnail, and `work` runs the tasks.
+    """
+    detailed = np.flatnonzero(details >= LEAST_DETAIL)
+    pairs = detailed[_candidate_pairs(_frequency_descriptors(thumbnails, detailed), work.emit)]
+    scores = _score_pairs(thumbnails, pairs, work)
     # Images of one fixed scene would fall into many small sets of their closest. Random pairs show that all are alike.
     matched = np.unique(pairs[:, scores >= MATCHED])
     matched = matched[permutation(len(matched), "near-copies")]
     controls = np.stack([matched[:-1], matched[1:]])
     first, second = np.concatenate([pairs, controls], axis=1)
-    return ScoredPairs(first, second, np.concatenate([scores, _score_pairs(thumbnails, controls)]))
+    return ScoredPairs(first, second, np.concatenate([scores, _score_pairs(thumbnails, controls, work)]))
 
 
-def find_blurred_pairs(thumbnails: Thumbnails) -> Indices:
+def find_blurred_pairs(thumbnails: ThumbnailFile, details: NDArray[np.float64], work: PackingWork) -> Indices:
     """Return the (2, pairs) positions of `thumbnails` that are blurred shots of one scene.
 
     Their fine detail is only noise, so `find_similar_pairs` misses them. But their coarse shapes agree far better with
     each other than with any other image.
     """
-    images = np.flatnonzero([amount_of_detail(fine_detail(grey)) >= RICH_DETAIL for grey in thumbnails])
+    images = np.flatnonzero(details >= RICH_DETAIL)
     weights = np.sqrt(np.hypot(*np.indices((COARSE_FREQUENCIES, COARSE_FREQUENCIES), np.float32)))
     shapes = np.empty((len(images), weights.size), np.float32)
     for start in range(0, len(images), BATCH_SIZE):
         spectra = dctn(thumbnails[images[start : start + BATCH_SIZE]].astype(np.float32), axes=(1, 2))
         coarse = spectra[:, :COARSE_FREQUENCIES, :COARSE_FREQUENCIES] * weights
         shapes[start : start + BATCH_SIZE] = coarse.reshape(len(coarse), -1)
-    shapes /= np.linalg.norm(shapes, axis=1, keepdims=True) + 1e-6
-    others, similarities = nearest_neighbours(shapes, MOST_SHOTS)
+    _normalise(shapes)
+    others, similarities = nearest_neighbours(shapes, MOST_SHOTS, work.emit)
     distances = np.maximum(1 - similarities, BLURRED_FLOOR)
     is_gap = (distances[:, :-1] <= BLURRED_NEAR) & (distances[:, 1:] >= BLURRED_GAP * distances[:, :-1])
     is_gap &= others[:, 1:] >= 0
@@ -81,17 +89,37 @@ def find_blurred_pairs(thumbnails: Thumbnails) -> Indices:
     return np.asarray(images[pairs[:, votes == 2]])
 
 
-def _score_pairs(thumbnails: Thumbnails, pairs: Indices) -> NDArray[np.float32]:
-    """Return the score of each of the (2, pairs) `pairs`, computed in batches on all cores."""
-    parts = (slice(start, start + BATCH_SIZE) for start in range(0, pairs.shape[1], BATCH_SIZE))
-    jobs = ((part, [partial(_score_batch, *thumbnails[pairs[:, part]])]) for part in parts)
+def _score_pairs(thumbnails: ThumbnailFile, pairs: Indices, work: PackingWork) -> NDArray[np.float32]:
+    """Return the score of each of the (2, pairs) `pairs`."""
+    starts = range(0, pairs.shape[1], PAIRS_PER_TASK)
+
+    def task(start: int) -> PackingTask:
+        both = thumbnails[pairs[:, start : start + PAIRS_PER_TASK]]
+        key = work.key(sha256(both.tobytes()).hexdigest())
+        return PackingTask(partial(_score_on_threads, both), both.shape[1], f"pairs-{key}")
+
     scores = np.empty(pairs.shape[1], np.float32)
-    for part, (found,) in run_ahead(jobs, usable_cores(), usable_cores()):
-        scores[part] = found
+    for position, found in work.run("comparing similar images", map(task, starts), len(scores)):
+        scores[starts[position] : starts[position] + PAIRS_PER_TASK] = found["score"].to_numpy()
     return scores
 
 
-def _frequency_descriptors(thumbnails: Thumbnails, images: Indices) -> Descriptors:
+def _score_on_threads(both: Thumbnails, context: TaskContext) -> pa.Table:
+    """Return the score of each pair in `both`, whose shape is (2, pairs, SIDE, SIDE)."""
+    batches = (both[:, start : start + BATCH_SIZE] for start in range(0, both.shape[1], BATCH_SIZE))
+    jobs = ((None, [partial(_score_batch, *batch)]) for batch in batches)
+    scores = [found for _, (found,) in run_ahead(jobs, context.threads, depth=2 * context.threads)]
+    return pa.table({"score": np.concatenate(scores)})
+
+
+def _normalise(vectors: Descriptors) -> None:
+    """Scale each row of `vectors` to length 1, in place and without a large temporary array."""
+    for start in range(0, len(vectors), BATCH_SIZE):
+        batch = vectors[start : start + BATCH_SIZE]
+        batch /= np.linalg.norm(batch, axis=1, keepdims=True) + 1e-6
+
+
+def _frequency_descriptors(thumbnails: ThumbnailFile, images: Indices) -> Descriptors:
     """Return a unit vector of low-frequency strengths for each image. Mirrors, turns and shifts hardly change it."""
     window = np.hanning(SIDE + 2)[1:-1].astype(np.float32)
     window = np.outer(window, window)
@@ -108,13 +136,13 @@ def _frequency_descriptors(thumbnails: Thumbnails, images: Indices) -> Descripto
         descriptors[start : start + BATCH_SIZE] = values / (np.linalg.norm(values, axis=1, keepdims=True) + 1e-6)
     # Subtract what all images share. Dividing by one more keeps a set of nothing but copies from becoming zero.
     descriptors -= descriptors.sum(0) / (len(descriptors) + 1)
-    descriptors /= np.linalg.norm(descriptors, axis=1, keepdims=True) + 1e-6
+    _normalise(descriptors)
     return descriptors
 
 
-def _candidate_pairs(descriptors: Descriptors) -> Indices:
+def _candidate_pairs(descriptors: Descriptors, emit: Emit) -> Indices:
     """Return the (2, pairs) positions of each image and its most similar others. No pair is listed twice."""
-    others, similarities = nearest_neighbours(descriptors, CANDIDATES)
+    others, similarities = nearest_neighbours(descriptors, CANDIDATES, emit)
     image, place = np.nonzero(similarities >= LEAST_SIMILARITY)
     return np.unique(np.sort([image, others[image, place]], axis=0), axis=1)
 

@@ -2,27 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from cbm_core.errors import UserError
-from cbm_core.events import Emit, Notice, Progress, ignore_event
-from cbm_core.images.validation import DecodedFile, StoredImage, store_image
+from cbm_core.events import Notice
 from cbm_core.storage.files import Location, write_text
+from cbm_core.storage.object_store import map_requests
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.image_identity import signature
-from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest
+from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest, Split, StoredFile
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import Indices, permutation
-from cbm_shards.images.image_checks import IMAGES_PER_TASK, BadImages, map_images
-from cbm_shards.packing.destination import SKIPPED, lock_destination
-from cbm_shards.packing.shard_writer import write_split
+from cbm_shards.images.image_checks import BadImages
+from cbm_shards.packing.destination import SKIPPED
+from cbm_shards.packing.shard_writer import BIT_DEPTH, CHANGE, ShardWriter, finish_split, write_parquet
+from cbm_shards.packing.work import FAULT, PackingTask, PackingWork, reader_for
 from cbm_shards.problems import bullet_list
 
+SHARD_KEY = "shard-"  # how the key of a shard's task begins
 SHARD_BYTES = 128 * 2**20
 SHARD_IMAGES = 10_000
 MIXED_BACKGROUNDS = "Those on black are white drawings. If they are all of one class, the background reveals it."
@@ -34,18 +37,18 @@ def pack(
     out: Location,
     max_side: int | None = None,
     seed: int = 0,
-    emit: Emit = ignore_event,
     shard_images: int = SHARD_IMAGES,
+    work: PackingWork | None = None,
 ) -> Manifest:
     """Write a data set. Each split is shuffled, since tables usually come sorted by class.
 
     Args:
         source: The images and their annotations.
-        out: A new or empty folder. If packing fails, what was written is removed.
+        out: A new or empty folder. If packing fails, what a resume cannot use is removed.
         max_side: Shrink larger images until their longer side has this many pixels.
         seed: The seed for shuffling.
-        emit: Receives the progress, and a notice of images whose pixels had to be changed.
         shard_images: The most images in a shard. A shard of large images has fewer, to stay near 128 MB.
+        work: The workers, and where the progress goes. By default this process works alone, and shows nothing.
 
     Returns:
         The new data set's manifest.
@@ -61,33 +64,92 @@ def pack(
     all_names = [name for names, _ in by_split.values() for name in names]
     images_per_shard = max(1, min(shard_images, SHARD_BYTES * len(all_names) // max(1, source.total_bytes)))
     groups = _group_numbers(source, all_names)
-    converter = _ImageConverter(source, max_side, emit)
+    del rows, parts
 
-    with lock_destination(out), closing(converter.images(all_names)) as images:
+    with nullcontext(work) if work else PackingWork(out) as work:
+        work.prepare_for(source.read_image, len(all_names), source.total_bytes)
+        work.lock()
+        annotations = {
+            split: write_parquet(out, f"annotations/{split}.parquet", table) for split, (_, table) in by_split.items()
+        }
+        writers = [
+            ShardWriter(out, split, number, samples, names[samples.start : samples.stop], source.read_image, max_side)
+            for split, (names, _) in by_split.items()
+            for number, samples in enumerate(_divide_evenly(len(names), images_per_shard))
+        ]
+        results = _write_shards(writers, {split: table for split, (_, table) in by_split.items()}, annotations, work)
         splits = {}
         start = 0
         for split, (names, table) in by_split.items():
-            stored = (next(images) for _ in names)
-            shard_count = math.ceil(len(names) / images_per_shard)
-            splits[split] = write_split(
-                out, split, names, groups[start : start + len(names)], table, stored, shard_count
+            of_split = [result for writer, result in zip(writers, results, strict=True) if writer.split == split]
+            shards, index = finish_split(out, split, names, groups[start : start + len(names)], of_split)
+            splits[split] = Split(
+                images=len(names), rows=len(table), shards=shards, index=index, annotations=annotations[split]
             )
             start += len(names)
         if source.skipped:
             skipped = [{"image": name, "reason": reason} for name, reason in source.skipped.items()]
             write_text(out / SKIPPED, as_csv(skipped))
+        changes = Counter(change for result in results for change in result[CHANGE].to_pylist() if change)
         unlabelled = splits.pop(UNLABELLED, None)
         manifest = Manifest(
             unlabelled=unlabelled,
-            bit_depth=16 if converter.has_16_bits else 8,
+            bit_depth=16 if any(16 in result[BIT_DEPTH].to_numpy() for result in results) else 8,
             splits=splits,
             columns=source.schema,
-            changed_images=converter.changes.total(),
+            changed_images=changes.total(),
         )
         manifest.write(out)
-    if converter.changes:
-        emit(_notice_of_changes(converter.changes))
+    if changes:
+        work.emit(_notice_of_changes(changes))
     return manifest
+
+
+def _divide_evenly(images: int, most_per_shard: int) -> Iterator[range]:
+    """Yield the positions of each shard's images."""
+    count = math.ceil(images / most_per_shard)
+    borders = accumulate((len(range(number, images, count)) for number in range(count)), initial=0)
+    return starmap(range, pairwise(borders))
+
+
+def _write_shards(
+    writers: list[ShardWriter], rows: Mapping[str, pa.Table], annotations: Mapping[str, StoredFile], work: PackingWork
+) -> list[pa.Table]:
+    """Run the `writers`, except those whose shards an earlier command has written, and return their results.
+
+    `rows` has each split's annotations, and `annotations` their files. Raises BadImages if any image cannot be read.
+    """
+    keys = []
+    for writer in writers:
+        inputs = [writer.file_name, writer.samples.start, writer.max_side, annotations[writer.split].sha256]
+        keys.append(SHARD_KEY + work.key(inputs, writer.names, writer.read))
+    _remove_stale_shards(writers, keys, work)
+    sample_of_row = {split: table["sample"].to_numpy() for split, table in rows.items()}
+
+    def task(writer: ShardWriter, key: str) -> PackingTask:
+        first, last = np.searchsorted(sample_of_row[writer.split], [writer.samples.start, writer.samples.stop])
+        of_shard = rows[writer.split].take(np.arange(first, last))  # a slice would be pickled with all other rows
+        writer = writer._replace(read=reader_for(writer.names, writer.read))
+        return PackingTask(partial(writer.write, of_shard), len(writer.names), key)
+
+    total = sum(len(writer.names) for writer in writers)
+    results = dict(work.run("packing", map(task, writers, keys), total))
+    failed = [result for result in results.values() if FAULT in result.column_names]
+    if faults := [fault for result in failed for fault in result[FAULT].to_pylist()]:
+        raise BadImages(bullet_list(f"{len(faults):,} of {total:,} images cannot be read", sorted(faults)))
+    return [results[position] for position in range(len(writers))]
+
+
+def _remove_stale_shards(writers: list[ShardWriter], keys: list[str], work: PackingWork) -> None:
+    """Delete the shards and results that an earlier command wrote for other input, or of which one is missing.
+
+    The results go first. Otherwise a crash could leave one that describes a shard that has since been replaced.
+    """
+    found = set((writers[0].folder / "shards").glob("*.tar"))
+    paths = {key: writer.folder / writer.file_name for key, writer in zip(keys, writers, strict=True)}
+    reused = {key: path for key, path in paths.items() if key in work.stored_keys and path in found}
+    work.forget(key for key in work.stored_keys if key.startswith(SHARD_KEY) and key not in reused)
+    map_requests(lambda path: path.unlink(), found.difference(reused.values()))
 
 
 def _notice_of_changes(changes: Counter[str]) -> Notice:
@@ -116,38 +178,3 @@ def _shuffle_split(rows: pd.DataFrame, seed: int) -> tuple[list[str], pa.Table]:
     sample = images.cat.reorder_categories(names).cat.codes.astype(np.int32)
     ordered = rows.drop(columns=["image", "split"]).assign(sample=sample).sort_values("sample", kind="stable")
     return names, pa.Table.from_pandas(ordered, preserve_index=False).replace_schema_metadata()
-
-
-class _ImageConverter:
-    """Checks a source's images and converts them for storage, and counts the changes that this makes."""
-
-    def __init__(self, source: Source, max_side: int | None, emit: Emit) -> None:
-        self.source = source
-        self.max_side = max_side
-        self.emit = emit
-        self.has_16_bits = False
-        self.changes = Counter[str]()
-
-    def _convert(self, file: DecodedFile) -> tuple[StoredImage, bytes]:
-        """Return the image as it will be stored, and the signature by which it is recognised in other data sets."""
-        return store_image(file, self.max_side), signature(file)
-
-    def images(self, names: list[str]) -> Generator[tuple[StoredImage, bytes], None, None]:
-        """Yield each named image as it will be stored, with its signature.
-
-        After an unreadable image nothing more is yielded. The rest are still checked, so that the error names them all.
-        """
-        faults: list[str] = []
-        for done, (name, result) in enumerate(map_images(self._convert, names, self.source.read_image), start=1):
-            if done % IMAGES_PER_TASK == 0 or done == len(names):
-                self.emit(Progress("packing", done, len(names)))
-            if isinstance(result, str):
-                faults.append(f"{name}: {result}")
-            elif not faults:
-                image, _ = result
-                self.has_16_bits |= image.bit_depth == 16
-                if image.change:
-                    self.changes[image.change] += 1
-                yield result
-        if faults:
-            raise BadImages(bullet_list(f"{len(faults):,} of {len(names):,} images cannot be read", sorted(faults)))

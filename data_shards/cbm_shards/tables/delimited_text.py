@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cbm_core.errors import UserError
+from cbm_core.storage.files import Location
 from cbm_shards.tables.table_headers import HEADER_WITHIN_ROWS, header_position, header_score
 
 DELIMITERS = ",;\t|"
@@ -34,7 +34,7 @@ class _HeaderRow(NamedTuple):
     delimiter: str
 
 
-def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> tuple[pa.Table, int, str]:
+def read_delimited(path: Location, text: str, wanted: Sequence[str]) -> tuple[pa.Table, int, str]:
     """Parse delimited text. The delimiter is the one whose header has the most wanted names, and then the most cells.
 
     Args:
@@ -108,7 +108,7 @@ def _find_header(text: str, delimiter: str, wanted: Sequence[str]) -> _HeaderRow
     return _HeaderRow(names_found, row_number, starts[position], rows[position], delimiter)
 
 
-def _refuse_unclosed_quotes(path: Path, table: pa.Table, delimiter: str, first_row: int) -> None:
+def _refuse_unclosed_quotes(path: Location, table: pa.Table, delimiter: str, first_row: int) -> None:
     """Raise if a cell holds whole rows. A stray quote is valid CSV, and joins all rows up to the next quote."""
     for header, column in zip(table.column_names, table.columns, strict=True):
         has_lines = pc.or_(pc.match_substring(column, "\n"), pc.match_substring(column, "\r"))
@@ -120,7 +120,7 @@ def _refuse_unclosed_quotes(path: Path, table: pa.Table, delimiter: str, first_r
             )
 
 
-def _convert_celeba_layout(path: Path, text: str) -> str:
+def _convert_celeba_layout(path: Location, text: str) -> str:
     """Rewrite CelebA's attribute file with tabs, keeping its row numbers. Return any other text unchanged."""
     if not (start := CELEBA_START.match(text)):
         return text

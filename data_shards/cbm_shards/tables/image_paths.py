@@ -1,15 +1,11 @@
-"""Finds the files that a table's column of image names refers to. Nothing is downloaded.
+"""Finds the files that a table's column of image names refers to. No image is read.
 
 A name is first taken as a path. If there is no such file, it is looked for in the same folder under another spelling,
 and then in other folders by the rules of `ImageIndex`.
 """
 
-# os.path returns False for a name that no file could have, where pathlib raises.
-# ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
-
-import os
+import posixpath
 import re
-import stat
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -20,9 +16,10 @@ from urllib.parse import unquote
 import pandas as pd
 
 from cbm_core.errors import short_list
-from cbm_core.images.folders import files_below
+from cbm_core.storage.files import Location
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
+from cbm_shards.tables.file_trees import FileTree, file_tree
 from cbm_shards.tables.name_matching import (
     URL,
     ImageIndex,
@@ -49,10 +46,10 @@ class FoundImages(NamedTuple):
 
 
 class FileFinder:
-    """Looks under the folder `root` for the file that a name means, where no file has exactly that name."""
+    """Looks in a `tree` for the file that a name means, where no file has exactly that name."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = Path(os.path.abspath(root))
+    def __init__(self, tree: FileTree) -> None:
+        self.tree = tree
         self._folder_indexes: dict[str, PathsByName] = {}
 
     def find_in_named_folder(self, name: str) -> list[str]:
@@ -62,30 +59,34 @@ class FileFinder:
         for depth, part in enumerate(parts, start=1):
             is_folder = depth < len(parts)
             paths = [
-                os.path.join(folder, entry) for folder in paths for entry in self._entries_like(part, folder, is_folder)
+                posixpath.join(folder, entry)
+                for folder in paths
+                for entry in self._entries_like(part, folder, is_folder)
             ]
-        return [path for path in paths if os.path.isfile(self.root / path)]
+        return [path for path in paths if self.tree.status(path)]
 
     def find_in_any_folder(self, names: Sequence[str]) -> PathsByName:
         """Return, for each of `names` that has any, the files under the root whose paths end most like it."""
         if not names:
             return {}
-        siblings = [name for name in _list_folder(self.root.parent) if os.path.isdir(self.root.parent / name)]
-        return ImageIndex(files_below(self.root), str(self.root), siblings).find(names)
+        root = _normalised(self.tree.top)
+        above = file_tree(root.parent)
+        siblings = list(filter(above.is_folder, above.entries(""))) if isinstance(root, Path) else []
+        return ImageIndex(self.tree.files(), str(root), siblings).find(names)
 
     def _entries_like(self, name: str, folder: str, is_folder: bool) -> list[str]:
         """Return the entries of `folder` that `name` may mean. An exact spelling wins over others."""
-        if is_folder and os.path.isdir(self.root / folder / name):
+        if is_folder and self.tree.is_folder(posixpath.join(folder, name)):
             return [name]
         if folder not in self._folder_indexes:
-            self._folder_indexes[folder] = index_by_file_name(_list_folder(self.root / folder), fold_file_name)
+            self._folder_indexes[folder] = index_by_file_name(self.tree.entries(folder), fold_file_name)
         entries = self._folder_indexes[folder].get(fold_file_name(name), [])
         return [entry for entry in entries if name in (entry, entry.rpartition(".")[0])] or entries
 
 
 def find_image_files(
     column: pd.Series,
-    root: Path,
+    tree: FileTree,
     problems: Problems,
     hint: str = "",
     allow_missing: bool = False,
@@ -95,7 +96,7 @@ def find_image_files(
 
     Args:
         column: The images' paths, ids or URLs.
-        root: The folder where relative paths start, and under which other names are looked for.
+        tree: Its top is the root, where relative paths start, and under which other names are looked for.
         problems: Collects the names that are blank, have no file or are ambiguous.
         hint: A sentence to add to the message about missing files.
         allow_missing: Do not report names that have no file.
@@ -105,19 +106,22 @@ def find_image_files(
         Each row's file, the files' sizes, and messages on how they were found.
     """
     cells.report_rows(column, column == "", f"{column.name} is blank", "", problems)
-    root_prefix = os.path.normpath(root) + os.sep
+    root = tree.top
+    root_prefix = f"{_normalised(root)}/"
 
     def normalise(name: str) -> str:
         return name if name in embedded else normalise_path(name).removeprefix(root_prefix)
 
     images = cells.rename_values(column, normalise)
     remarks = []
-    if windows_root := _find_windows_root(images.unique(), root):
+    if windows_root := _find_windows_root(images.unique(), tree):
         count = sum(name.startswith(windows_root) for name in images.unique())
         images = cells.rename_values(images, lambda name: name.removeprefix(windows_root))
         remarks.append(f"Images matched from Windows paths: {count:,}, with {root} for {windows_root}.")
-    sizes = {name: _file_size(root / name) for name in images.unique() if name and name not in embedded}
-    respelt, moved = _search_for_absent_files(sizes, FileFinder(root))
+    names = [name for name in images.unique() if name and name not in embedded]
+    tree.look_up(names)
+    sizes = {name: _file_size(tree, name) for name in names}
+    respelt, moved = _search_for_absent_files(sizes, FileFinder(tree))
     _report_ambiguous_matches(str(column.name), respelt, moved, problems)
     files = {name: paths[0] for name, paths in (respelt | moved).items()}
     remarks += _remarks_on_matches(respelt, moved, root)
@@ -129,9 +133,14 @@ def find_image_files(
     cells.report_rows(images, images.isin(absent), "No such image file", f"{where}. {hint}", problems)
     if files:
         images = cells.rename_values(images, lambda name: files.get(name, name))
-        sizes |= {file: _file_size(root / file) for file in files.values()}
+        sizes |= {file: _file_size(tree, file) for file in files.values()}
     known_sizes = {name: size for name, size in sizes.items() if size is not None}
     return FoundImages(images, known_sizes, remarks, _warnings_on_unnamed_folders(moved))
+
+
+def _normalised(root: Location) -> Location:
+    """Return `root` as a full path without parts such as `..`."""
+    return Path(posixpath.normpath(root.absolute())) if isinstance(root, Path) else root
 
 
 def _search_for_absent_files(sizes: Mapping[str, int | None], finder: FileFinder) -> tuple[PathsByName, PathsByName]:
@@ -153,7 +162,7 @@ def _form_of_name(name: str) -> str:
     return "in other folders" if is_relative(name) else "from full paths"
 
 
-def _remarks_on_matches(respelt: PathsByName, moved: PathsByName, root: Path) -> Iterator[str]:
+def _remarks_on_matches(respelt: PathsByName, moved: PathsByName, root: Location) -> Iterator[str]:
     """Yield a sentence for each way in which names were matched, with a count and an example."""
     pairs_by_way = defaultdict(list)
     for name, (file, *_) in respelt.items():
@@ -189,25 +198,17 @@ def _report_ambiguous_matches(header: str, respelt: PathsByName, moved: PathsByN
     problems.add_cases(f"Several names in {header} fit one file", describe_shared_images(moved), remedy=remedy)
 
 
-def _find_windows_root(names: Iterable[str], root: Path) -> str:
-    """Return the path that `root` had on the Windows machine that made the table, such as C:/Users/ana/, or ""."""
+def _find_windows_root(names: Iterable[str], tree: FileTree) -> str:
+    """Return the path that the root had on the Windows machine that made the table, such as C:/Users/ana/, or ""."""
     for name in islice(filter(FULL_WINDOWS_PATH.match, names), 20):
-        if _file_size(root / name) is None:
+        if _file_size(tree, name) is None:
             for end in (slash.end() for slash in re.finditer("/+", name)):
-                if _file_size(root / name[end:]) is not None:
+                if _file_size(tree, name[end:]) is not None:
                     return name[:end]
     return ""
 
 
-def _file_size(path: Path) -> int | None:
-    """Return the size in bytes, or None if `path` is not a regular file."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
-
-
-def _list_folder(folder: Path) -> list[str]:
-    """Return the names in `folder`, or none if it does not exist or cannot be read."""
-    return os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+def _file_size(tree: FileTree, name: str) -> int | None:
+    """Return the size in bytes, or None if `name` is not a regular file."""
+    status = tree.status(name)
+    return status and status.size

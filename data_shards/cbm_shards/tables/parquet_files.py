@@ -1,7 +1,6 @@
 """Reads Parquet files, with the class names that Hugging Face's `datasets` stores in them."""
 
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,6 +8,7 @@ import pyarrow.parquet as pq
 
 from cbm_core.errors import UserError
 from cbm_core.machine import free_memory
+from cbm_core.storage.files import Location
 from cbm_shards.format.arrow_buffers import arrow_reader
 from cbm_shards.tables.table_headers import fold_header
 
@@ -18,7 +18,7 @@ BYTES_PER_ROW = 100
 BYTES_PER_CELL = 2
 
 
-def read_parquet(path: Path, content: bytes, label_column: str | None) -> pa.Table:
+def read_parquet(path: Location, content: bytes, label_column: str | None) -> pa.Table:
     """Parse a Parquet file.
 
     Args:
@@ -49,7 +49,7 @@ def read_parquet(path: Path, content: bytes, label_column: str | None) -> pa.Tab
     return table
 
 
-def _check_size(path: Path, footer: pq.FileMetaData) -> None:
+def _check_size(path: Location, footer: pq.FileMetaData) -> None:
     """Raise if the table would not fit in memory. A file of a few megabytes can hold billions of cells."""
     if footer.num_rows > MOST_ROWS:
         raise UserError(f"{path} has {footer.num_rows:,} rows, and the limit is {MOST_ROWS:,}.")

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 
 from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.images.folders import has_image_extension
-from cbm_core.storage.files import PathLike, to_location
+from cbm_core.storage.files import Location, PathLike, to_location
 from cbm_shards.problems import Problems
 from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
@@ -150,7 +149,7 @@ class TableFile:
             return table_from_frame(self.source)
         if not (path := to_location(self.source)).is_file():
             raise UserError(f"{self.source} is not a file.")
-        return parse_table(path.read_bytes(), Path(str(path)), ReadOptions(wanted, self.sheet, self.encoding))
+        return parse_table(path.read_bytes(), path, ReadOptions(wanted, self.sheet, self.encoding))
 
 
 def is_workbook(table: PathLike | pd.DataFrame) -> bool:
@@ -160,14 +159,14 @@ def is_workbook(table: PathLike | pd.DataFrame) -> bool:
     return path.read_bytes().startswith(ZIP)
 
 
-def read_table(path: Path, reading: ReadOptions | None = None) -> TextTable:
-    """Read the local file `path` as a table of text, with the options in `reading`. See `parse_table`."""
+def read_table(path: Location, reading: ReadOptions | None = None) -> TextTable:
+    """Read the file `path` as a table of text, with the options in `reading`. See `parse_table`."""
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     return parse_table(path.read_bytes(), path, reading)
 
 
-def parse_table(content: bytes, path: Path, reading: ReadOptions | None = None) -> TextTable:
+def parse_table(content: bytes, path: Location, reading: ReadOptions | None = None) -> TextTable:
     """Parse a CSV, TSV, xlsx, Parquet or JSON file. The content decides the format, and the file's ending does not.
 
     Args:
@@ -200,7 +199,7 @@ def parse_table(content: bytes, path: Path, reading: ReadOptions | None = None) 
         raise UserError(f"{path} is not a regular table: {str(error)[:200]}") from None
 
 
-def _parse_text_file(content: bytes, path: Path, reading: ReadOptions) -> TextTable:
+def _parse_text_file(content: bytes, path: Location, reading: ReadOptions) -> TextTable:
     """Parse delimited text or JSON, and say in which encoding it was read."""
     text, encoding = text_and_encoding(content, path, reading.encoding)
     if JSON.match(text):
@@ -217,7 +216,7 @@ def _parse_text_file(content: bytes, path: Path, reading: ReadOptions) -> TextTa
     )
 
 
-def _refuse_data_as_header(path: Path, table: pa.Table, first_row: int) -> None:
+def _refuse_data_as_header(path: Location, table: pa.Table, first_row: int) -> None:
     """Raise if a header is the name of an image like the cells below it, so that the file has no header row."""
 
     def names_an_image(text: str) -> bool:
@@ -228,7 +227,7 @@ def _refuse_data_as_header(path: Path, table: pa.Table, first_row: int) -> None:
             raise UserError(no_header_message(path, first_row - 1, header))
 
 
-def no_header_message(path: Path, row: int, image: str) -> str:
+def no_header_message(path: Location, row: int, image: str) -> str:
     """Return the message for a table that has no header.
 
     Args:
@@ -278,7 +277,7 @@ def _to_arrow_column(column: pd.Series) -> pa.Array:
     return pa.array(map(to_text, column), pa.string())
 
 
-def _to_text_table(table: pa.Table, first_row: int, path: Path | None) -> TextTable:
+def _to_text_table(table: pa.Table, first_row: int, path: Location | None) -> TextTable:
     """Convert an Arrow table to text, number its rows from `first_row`, and drop the empty ones.
 
     `path` is None for a DataFrame.
@@ -295,7 +294,7 @@ def _to_text_table(table: pa.Table, first_row: int, path: Path | None) -> TextTa
     return TextTable(cells, [header.strip() for header in table.column_names], embedded=embedded)
 
 
-def _read_json(path: Path, text: str) -> pa.Table:
+def _read_json(path: Location, text: str) -> pa.Table:
     """Parse JSON Lines, or one JSON list of objects. Numbers keep the spelling that they have in the file."""
     decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
     is_list = text.lstrip().startswith("[")

@@ -1,10 +1,9 @@
 """Turns a text file's bytes into text."""
 
-from pathlib import Path
-
 import chardet
 
 from cbm_core.errors import UserError
+from cbm_core.storage.files import Location
 
 # A short table has too few accented letters to choose among all the encodings that chardet knows.
 DETECTED_ENCODINGS = (
@@ -17,12 +16,12 @@ DETECTED_ENCODINGS = (
 ADVICE = "Save it as 'CSV UTF-8', or state --encoding."
 
 
-def decode_text(content: bytes, path: Path) -> str:
+def decode_text(content: bytes, path: Location) -> str:
     """Return the text in `content`, in the encoding that is detected. `path` names the file in messages."""
     return text_and_encoding(content, path)[0]
 
 
-def text_and_encoding(content: bytes, path: Path, stated: str | None = None) -> tuple[str, str]:
+def text_and_encoding(content: bytes, path: Location, stated: str | None = None) -> tuple[str, str]:
     """Decode a text file.
 
     Args:

@@ -11,12 +11,12 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from cbm_core.errors import UserError, short_list, suggest
+from cbm_core.storage.files import Location
 from cbm_shards.tables.table_headers import HEADER_WITHIN_ROWS, header_position, header_score
 
 MOST_UNPACKED_BYTES = 2**29
@@ -24,7 +24,7 @@ MOST_CELLS = 50_000_000
 Rows = list[list[str]]
 
 
-def read_workbook(path: Path, content: bytes, wanted: Sequence[str], sheet: str | None) -> tuple[pa.Table, int]:
+def read_workbook(path: Location, content: bytes, wanted: Sequence[str], sheet: str | None) -> tuple[pa.Table, int]:
     """Parse a workbook. A merged cell's value is repeated in all its rows and columns.
 
     Args:
@@ -51,7 +51,7 @@ def read_workbook(path: Path, content: bytes, wanted: Sequence[str], sheet: str 
         raise UserError(f"{path} is a damaged workbook: {error}") from None
 
 
-def _read_sheet(path: Path, content: bytes, wanted: Sequence[str], stated: str | None) -> tuple[pa.Table, int]:
+def _read_sheet(path: Location, content: bytes, wanted: Sequence[str], stated: str | None) -> tuple[pa.Table, int]:
     """Choose the sheet, and return the table below its header and the number of its first row."""
     sheets = _open_sheets(content, values=True)
     top_rows = {
@@ -99,7 +99,7 @@ def _iter_rows(sheet: Any, width: int | None = None) -> Iterator[Any]:
     yield from sheet.iter_rows(max_col=width)
 
 
-def _choose_sheet(path: Path, top_rows: dict[str, Rows], wanted: Sequence[str], stated: str | None) -> str:
+def _choose_sheet(path: Location, top_rows: dict[str, Rows], wanted: Sequence[str], stated: str | None) -> str:
     """Return the `stated` sheet, or else the one whose top rows have the best header."""
     if stated is not None:
         if stated not in top_rows:
@@ -149,7 +149,7 @@ def _may_be_a_formula(cell: Any) -> bool:
     return cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
 
 
-def _refuse_uncalculated_formulas(path: Path, formulas: Any, cells_without_value: set[str]) -> None:
+def _refuse_uncalculated_formulas(path: Location, formulas: Any, cells_without_value: set[str]) -> None:
     """Raise if any of the cells without a value holds a formula in the sheet `formulas`."""
     cells = (cell.coordinate for row in _iter_rows(formulas) for cell in row if cell.data_type == "f")
     if found := [coordinate for coordinate in cells if coordinate in cells_without_value]:

@@ -96,12 +96,9 @@ class FeatureStage:
 
         def build() -> dict[str, Any]:
             nonlocal built
-            if isinstance(self.stage.folder, Path):
-                return self._build_in_folder(self.stage.folder)
-            with temporary_file(JOINED) as path:  # so that a rank does not download what it has computed
-                parts = self._complete(joined := JoinedFile(path, self.shape))
-                built = joined.mapped()
-            return {"images": self.count, **describe_parts(parts)}
+            folder = self.stage.folder
+            result, built = self._build_in_folder(folder) if isinstance(folder, Path) else self._build_in_bucket()
+            return result
 
         def read(result: dict[str, Any]) -> tuple[FinishedFeatures, Features]:
             finished = FinishedFeatures(self.stage.folder, self.shape, result)
@@ -115,19 +112,26 @@ class FeatureStage:
         if blocks and not ranks.from_leader(ranks.is_leader and self.stage.is_finished):
             self._compute_missing(blocks, None)
 
-    def _build_in_folder(self, folder: Path) -> dict[str, Any]:
-        """Compute what is missing, and have the leader join all parts into one file. Return the stage's result."""
+    def _build_in_bucket(self) -> tuple[dict[str, Any], Features]:
+        """Compute what is missing. Return the stage's result and the features. Each rank joins the parts."""
+        with temporary_file(JOINED) as path:
+            parts = self._complete(joined := JoinedFile(path, self.shape))
+            return {"images": self.count, **describe_parts(parts)}, joined.mapped()
+
+    def _build_in_folder(self, folder: Path) -> tuple[dict[str, Any], Features | None]:
+        """Compute what is missing. The leader joins the parts, and returns the stage's result and the features."""
         if not self.worker.ranks.is_leader:
             self._complete(None)
-            return {}
+            return {}, None
         unfinished = folder / self.stage.scratch.name / JOINED
         for abandoned in unfinished.parent.glob(f".{JOINED}.*"):  # by a process that was killed
             abandoned.unlink()
         with atomic_write(unfinished) as path:
             self._complete(joined := JoinedFile(path, self.shape))
-            checksum = checksum_of_numbers(path, joined.mapped().nbytes)
+            features = joined.mapped()
+            checksum = checksum_of_numbers(path, features.nbytes)
         unfinished.replace(folder / JOINED)
-        return {"images": self.count, "crc32": checksum}
+        return {"images": self.count, "crc32": checksum}, features
 
     def _complete(self, joined: JoinedFile | None) -> list[range]:
         """Compute the parts that are missing or damaged, and fill all into any `joined` file. Return all the parts."""

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import pandas as pd
 
-from cbm_core.errors import UserError, short_list
-from cbm_core.events import Notice
-from cbm_core.storage.files import PathLike, as_name_list, local_path, to_location
+from cbm_core.errors import UserError
+from cbm_core.storage.files import Location, PathLike, as_name_list, input_location, local_path, to_location
 from cbm_jobs.common.parameter_types import (
     Column,
     DecimalMark,
@@ -23,18 +22,16 @@ from cbm_jobs.common.parameter_types import (
     Seed,
     Shown,
 )
-from cbm_jobs.common.terminal import terminal
 from cbm_jobs.data.inspect import DatasetSummary, inspect
-from cbm_shards.format.manifest import UNLABELLED
-from cbm_shards.format.source import Source, concept_column
+from cbm_jobs.data.pack_workers import PackingJob
+from cbm_shards.format.source import Source
 from cbm_shards.images.image_checks import BadImages
 from cbm_shards.importers.folder import import_folder
 from cbm_shards.importers.table import import_table
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.webdataset import import_webdataset
-from cbm_shards.packing.destination import SKIPPED, check_destination
-from cbm_shards.packing.pack import pack
-from cbm_shards.problems import bullet_list
+from cbm_shards.packing.destination import check_destination
+from cbm_shards.packing.work import PackingWork
 
 
 def pack_folder(
@@ -57,13 +54,16 @@ def pack_folder(
     decimal: DecimalMark | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
     quiet: bool = False,
 ) -> DatasetSummary:
     """Pack images that lie in one folder for each class, with any tables of concepts.
 
     Args:
-        folder: A folder that holds one folder for each class, or the folders train, val and test that do.
-        out: A new folder for the data set.
+        folder: A folder that holds one folder for each class, or the folders train, val and test that do. It
+            may be in a bucket.
+        out: A new folder for the data set. If packing it was interrupted, the same command resumes.
         group: How to find the images that must stay in one split: "subfolder", "none", or a regular expression that
             finds the group in the path inside a class's folder. By default, names such as patient_12 make groups.
         exclude: A glob for files or folders to leave out. Its path starts inside `folder`.
@@ -83,6 +83,8 @@ def pack_folder(
         decimal: The decimal mark in the tables, "." or ",", if a number could be read in two ways.
         skip_bad_images: List and leave out the images that cannot be read, instead of stopping.
         seed: The seed for drawing the splits and for shuffling the stored images.
+        workers: The number of workers. More than one runs on Ray. The data set is the same for any number.
+        cpus_per_worker: The cores of each worker. By default, an equal share of this machine's, or 1 on a cluster.
         quiet: Print only warnings.
 
     Returns:
@@ -95,12 +97,16 @@ def pack_folder(
     options = _table_options(locals(), image="image", label="label", sheet_of_concepts=sheet, skip_unlabelled=True)
     if options.concepts and not options.has_concept_tables:
         raise UserError("--concepts chooses columns of a table. Name it with --class-concepts or --image-concepts.")
-    with terminal(quiet) as emit:
-        source = import_folder(
-            local_path(folder, follow_links=False), replace(options, emit=emit), as_name_list(exclude)
-        )
+    top = input_location(folder)
+    patterns = as_name_list(exclude)
+
+    def read_source(work: PackingWork) -> Source:
+        return import_folder(top, replace(options, work=work), patterns)
+
+    inputs = [top, options.class_concepts, *options.image_concepts]
     with _suggest_skipping_bad_images():
-        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
+        PackingJob(read_source, to_location(out), max_side, seed, inputs).run(quiet, workers, cpus_per_worker)
+    return inspect(out)
 
 
 def pack_table(
@@ -129,18 +135,20 @@ def pack_table(
     decimal: DecimalMark | None = None,
     skip_bad_images: bool = False,
     seed: Seed = 0,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
     quiet: bool = False,
 ) -> DatasetSummary:
     """Pack a table whose rows each give an image, its label, and any concepts and privileged information.
 
     Args:
         table: A CSV, TSV, xlsx, Parquet or JSON Lines file. An image may have several rows, one for each annotator.
-            In Python, also a DataFrame.
-        out: A new folder for the data set.
+            It may be in a bucket. In Python, also a DataFrame.
+        out: A new folder for the data set. If packing it was interrupted, the same command resumes.
         image: The column of the images' paths.
         label: The column to predict. If each class has a 0/1 column, a glob of those columns, such as '*'.
-        root: The folder where the images' paths start. By default the table's folder. In Python, a DataFrame's
-            paths start in the working directory.
+        root: The folder where the images' paths start, which may be in a bucket. By default the table's folder. In
+            Python, a DataFrame's paths start in the working directory.
         split: The column that says train, val or test. By default it is found by its values. With "none", the splits
             are drawn.
         group: The column whose rows must stay in one split if they have the same value. By default a column such as
@@ -163,6 +171,8 @@ def pack_table(
         decimal: The decimal mark, "." or ",", if a number could be read in two ways.
         skip_bad_images: List and leave out the images that cannot be read, instead of stopping.
         seed: The seed for drawing the splits and for shuffling the stored images.
+        workers: The number of workers. More than one runs on Ray. The data set is the same for any number.
+        cpus_per_worker: The cores of each worker. By default, an equal share of this machine's, or 1 on a cluster.
         quiet: Print only warnings.
 
     Returns:
@@ -176,10 +186,17 @@ def pack_table(
             raise UserError(f"{parameter} takes a column's name, such as {parameter}={column.name!r}.")
     check_destination(to_location(out))
     options = _table_options(locals())
-    with terminal(quiet) as emit:
-        source = import_table(_local_table(table), replace(options, emit=emit))
+    given = _input_table(table)
+    if options.root is None:  # a worker may have another working directory
+        options = replace(options, root=Path.cwd() if isinstance(given, pd.DataFrame) else given.parent)
+
+    def read_source(work: PackingWork) -> Source:
+        return import_table(given, replace(options, work=work))
+
+    inputs = [given, options.root, options.class_concepts, *options.image_concepts]
     with _suggest_skipping_bad_images():
-        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
+        PackingJob(read_source, to_location(out), max_side, seed, inputs).run(quiet, workers, cpus_per_worker)
+    return inspect(out)
 
 
 def pack_webdataset(
@@ -241,11 +258,14 @@ def pack_webdataset(
         raise UserError("Choose one of --classes and --regression.")
     class_names = None if classes is None else str(classes)
     with ExitStack() as stack:  # keeps the unpacked shards until packing ends
-        with terminal(quiet) as emit:
-            source = stack.enter_context(
-                import_webdataset(as_name_list(shards), class_names, replace(options, emit=emit))
+
+        def read_source(work: PackingWork) -> Source:
+            return stack.enter_context(
+                import_webdataset(as_name_list(shards), class_names, replace(options, work=work))
             )
-        return pack_source(source, out, max_side=max_side, seed=seed, quiet=quiet)
+
+        PackingJob(read_source, to_location(out), max_side, seed).run(quiet)
+    return inspect(out)
 
 
 def pack_source(
@@ -263,18 +283,7 @@ def pack_source(
     Returns:
         A description of the new data set.
     """
-    with terminal(quiet) as emit:
-        for text in source.remarks:
-            emit(Notice(text))
-        for text in (*source.notes, *_training_warnings(source)):
-            emit(Notice(text, warning=True))
-        pack(source, to_location(out), max_side, seed, emit)
-        if source.skipped:
-            heading = (
-                f"{len(source.skipped):,} images are left out, with their rows. {to_location(out) / SKIPPED} lists them"
-            )
-            reasons = [f"{name}: {reason}" for name, reason in source.skipped.items()]
-            emit(Notice(bullet_list(heading, reasons), warning=True))
+    PackingJob(lambda _: source, to_location(out), max_side, seed).run(quiet)
     return inspect(out)
 
 
@@ -291,13 +300,13 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
         **extra: Values for fields that are not parameters of the function.
     """
     converters: dict[str, Any] = {
-        "root": optional_path,
+        "root": input_location,
         "concepts": as_name_list,
         "privileged": as_name_list,
         "metadata": as_name_list,
         "missing": as_name_list,
-        "class_concepts": _local_table,
-        "image_concepts": _local_tables,
+        "class_concepts": _input_table,
+        "image_concepts": _input_tables,
     }
     options = {}
     for field in fields(TableOptions):
@@ -306,13 +315,13 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
     return TableOptions(**options | extra)
 
 
-def _local_table(table: PathLike | pd.DataFrame) -> Path | pd.DataFrame:
-    return table if isinstance(table, pd.DataFrame) else local_path(table, follow_links=False)
+def _input_table(table: PathLike | pd.DataFrame) -> Location | pd.DataFrame:
+    return table if isinstance(table, pd.DataFrame) else input_location(table)
 
 
-def _local_tables(tables: Any) -> list[Path | pd.DataFrame]:
-    """Return one table, or a list or tuple of them, as a list of local paths and DataFrames."""
-    return [_local_table(table) for table in (tables if isinstance(tables, list | tuple) else [tables])]
+def _input_tables(tables: Any) -> list[Location | pd.DataFrame]:
+    """Return one table, or a list or tuple of them, as a list of locations and DataFrames."""
+    return [_input_table(table) for table in (tables if isinstance(tables, list | tuple) else [tables])]
 
 
 @contextmanager
@@ -322,21 +331,3 @@ def _suggest_skipping_bad_images() -> Iterator[None]:
         yield
     except BadImages as error:
         raise UserError(f"{error}\nFix them, or leave them out with --skip-bad-images.") from None
-
-
-def _training_warnings(source: Source) -> Iterator[str]:
-    """Yield a warning if there is no val split, or if a class or a concept has no training rows."""
-    schema = source.schema
-    rows = source.rows
-    is_train = rows["split"] == "train"
-    if not is_train.any():
-        return
-    if not (rows["split"] == "val").any():
-        yield "There is no val split, so no epoch can be chosen and no accuracy promised. --val-fraction 0.1 draws one."
-    trained = set(rows["label"][is_train].unique()) if schema.label.classes else set()
-    if untrained := [name for name in schema.label.classes if name not in trained]:
-        yield f"These classes have no training rows: {short_list(untrained)}."
-    teaches_concepts = is_train | (rows["split"] == UNLABELLED)
-    names = [concept.name for concept in schema.concepts]
-    if blank := [name for name in names if rows[concept_column(name)][teaches_concepts].isna().all()]:
-        yield f"These concepts have no value in any training row, so they cannot be learnt: {short_list(blank)}."

@@ -3,12 +3,14 @@
 from typing import Literal
 
 from cbm_core.events import Notice
-from cbm_core.storage.files import local_path, to_location
+from cbm_core.storage.files import input_location, local_path, to_location
 from cbm_jobs.common.parameter_types import DataPath, InputFile, InputFolder, InputPath, OutputFolder, Seed
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.data.inspect import DatasetSummary, inspect
 from cbm_jobs.data.pack import optional_path, pack_source
+from cbm_jobs.data.pack_workers import PackingJob
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.source import Source
 from cbm_shards.importers.cifar10h import import_cifar10h
 from cbm_shards.importers.cifar10n import import_cifar10n
 from cbm_shards.importers.cifar_files import CifarOptions
@@ -19,6 +21,7 @@ from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
 from cbm_shards.packing.destination import check_destination, lock_destination
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
+from cbm_shards.packing.work import PackingWork
 
 
 def pack_cub(
@@ -170,6 +173,8 @@ def pack_imagenet(
     val_fraction: float = 0.0,
     max_side: int | None = None,
     seed: Seed = 0,
+    workers: int = 1,
+    cpus_per_worker: int | None = None,
     quiet: bool = False,
 ) -> DatasetSummary:
     """Pack ImageNet from its class folders or its tar files. Its validation set becomes the test split.
@@ -177,21 +182,29 @@ def pack_imagenet(
     Args:
         source: A folder with the training images as train/SYNSET/, train/SYNSET.tar or ILSVRC2012_img_train.tar, and
             any validation images as val/ or ILSVRC2012_img_val.tar. Kaggle's layout works too. Tar files are read
-            without unpacking.
-        out: A new folder for the data set.
+            without unpacking. Class folders may also be in a bucket.
+        out: A new folder for the data set. If packing it was interrupted, the same command resumes.
         val_labels: The validation images' labels, if they are not in `source`: the devkit, LOC_val_solution.csv, or a
             file with a synset on each line.
         val_fraction: The share of the training images to draw for val.
         max_side: Shrink larger images until their longer side has this many pixels.
         seed: The seed for the random draws and for shuffling the stored images.
+        workers: The number of workers. More than one runs on Ray. The data set is the same for any number.
+        cpus_per_worker: The cores of each worker. By default, an equal share of this machine's, or 1 on a cluster.
         quiet: Print only warnings.
 
     Returns:
         A description of the new data set, as from `inspect`.
     """
     check_destination(to_location(out))
-    imported = import_imagenet(local_path(source, follow_links=False), optional_path(val_labels), val_fraction, seed)
-    return pack_source(imported, out, max_side=max_side, seed=seed, quiet=quiet)
+    top = input_location(source)
+    labels = None if val_labels is None else input_location(val_labels)
+
+    def read_source(_: PackingWork) -> Source:
+        return import_imagenet(top, labels, val_fraction, seed)
+
+    PackingJob(read_source, to_location(out), max_side, seed, [top, labels]).run(quiet, workers, cpus_per_worker)
+    return inspect(out)
 
 
 def pack_imagenet_pi(source: InputPath, out: OutputFolder, *, data: DataPath, quiet: bool = False) -> DatasetSummary:

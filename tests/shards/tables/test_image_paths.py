@@ -7,6 +7,7 @@ import pytest
 
 from cbm_core import UserError
 from cbm_shards.problems import Problems
+from cbm_shards.tables.file_trees import file_tree
 from cbm_shards.tables.image_paths import find_image_files
 
 
@@ -15,7 +16,7 @@ def matched(root, files, names, **options):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_bytes(b"x")
     problems = Problems("t")
-    found = find_image_files(pd.Series(names, dtype="category", name="image"), root, problems, "", **options)
+    found = find_image_files(pd.Series(names, dtype="category", name="image"), file_tree(root), problems, "", **options)
     problems.raise_if_any()
     return found
 
