@@ -1,13 +1,14 @@
 """Measures the stage that stores features, in a bucket with 50 ms of latency and on a local disk. It needs no GPU.
 
 The bucket is a SeaweedFS on loopback, behind a proxy that holds every answer back. Both share this machine's cores with
-the work that is measured. The time is that of the whole stage, from taking its lock until the features can be read.
+the work that is measured. `--server sink` discards what it gets, and stands for a server that has its own machine.
+The time is that of the whole stage, from taking its lock until the features can be read.
 
 There are three devices. Two imitate a GPU that makes 20,000 features of 2,048 numbers a second, and need no images:
 "waiting" sleeps for each batch, and "launching" makes tiny PyTorch calls for as long. "cpu" is a real ResNet-18 with
 random weights, on one core, which reads the training images of --data.
 
-Run: python benchmarks/feature_writing.py [--device waiting|launching|cpu] [--data DATA]
+Run: python benchmarks/feature_writing.py [--device waiting|launching|cpu] [--server seaweedfs|sink] [--rate N]
 """
 
 import argparse
@@ -22,6 +23,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +31,7 @@ from types import SimpleNamespace
 import boto3
 import numpy as np
 import torch
+from s3_sink import s3_sink
 from timing import format_ratio, seconds_taken, take_turns
 from torch import Tensor
 
@@ -42,7 +45,6 @@ from cbm_distributed.worker import features
 from cbm_shards.format.dataset import Dataset
 
 LATENCY_SECONDS = 0.05
-IMAGES_PER_SECOND = 20_000
 WIDTH = 2048
 SETTINGS = {"method.name": "baseline", "backbone.name": "resnet18", "backbone.frozen": True, "image_size": 128}
 
@@ -63,10 +65,10 @@ class ReadyBatches:
             yield self
 
 
-def imitated_backbone(device: str) -> Callable[[Tensor], Tensor]:
+def imitated_backbone(device: str, images_per_second: int) -> Callable[[Tensor], Tensor]:
     """Return a function that takes as long for a batch as the imitated GPU, and returns random features."""
     output = torch.randn(features.BATCH_SIZE, WIDTH)
-    seconds = features.BATCH_SIZE / IMAGES_PER_SECOND
+    seconds = features.BATCH_SIZE / images_per_second
     value = torch.zeros(1)
     call_seconds = min(timeit.repeat(lambda: value.add_(1), number=20_000, repeat=10)) / 20_000
     oversleep = min(timeit.repeat(lambda: time.sleep(seconds), number=20, repeat=10)) / 20 - seconds
@@ -99,7 +101,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> None:
         dataset.manifest = SimpleNamespace(stored_splits={})
         features.JobLoader = ReadyBatches
         encoder.backbone_width = WIDTH
-        encoder.backbone_output = backbone = imitated_backbone(arguments.device)
+        encoder.backbone_output = backbone = imitated_backbone(arguments.device, arguments.rate)
         batches = range(arguments.images // features.BATCH_SIZE)
         measures["the device alone"] = partial(seconds_taken, lambda: [backbone(None) for _ in batches])
 
@@ -132,15 +134,23 @@ def measure(arguments: argparse.Namespace, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["waiting", "launching", "cpu"], default="waiting")
+    parser.add_argument("--server", choices=["seaweedfs", "sink"], default="seaweedfs")
+    parser.add_argument("--rate", type=int, default=20_000, help="an imitated device's images per second")
     parser.add_argument("--data", type=Path, help="a packed data set, for the device cpu")
     parser.add_argument("--images", type=int, default=204_800, help="for an imitated device; a multiple of 32")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from servers import seaweedfs
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        if arguments.server == "sink":
+            settings = {"ACCESS_KEY_ID": "sink", "SECRET_ACCESS_KEY": "sink", "DEFAULT_REGION": "us-east-1"}
+            settings["ENDPOINT_URL"] = stack.enter_context(s3_sink(LATENCY_SECONDS))
+            os.environ.update({f"AWS_{name}": value for name, value in settings.items()})
+        else:
+            sys.path.append(str(Path(__file__).parents[1] / "tests"))
+            from servers import seaweedfs
 
-    with tempfile.TemporaryDirectory() as scratch, seaweedfs(Path(scratch), os.environ.__setitem__) as gate:
-        gate.holds = lambda chunk: LATENCY_SECONDS if chunk.startswith(b"HTTP/1.") else 0
+            gate = stack.enter_context(seaweedfs(Path(scratch), os.environ.__setitem__))
+            gate.holds = lambda chunk: LATENCY_SECONDS if chunk.startswith(b"HTTP/1.") else 0
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # away from the proxy's threads
             pool.submit(measure, arguments, Path(scratch, "stages")).result()
 

@@ -109,7 +109,8 @@ def test_a_wrong_url_or_missing_credentials_are_named_and_skip_no_image(s3, sour
 
 
 def test_many_images_are_requested_at_once_and_a_bucket_resumes(s3, data, source, out, monkeypatch):
-    monkeypatch.setattr("cbm_core.storage.locks.LEASE_SECONDS", 4)
+    monkeypatch.setattr("cbm_core.storage.locks.LEASE_SECONDS", 3)
+    monkeypatch.setattr("cbm_core.storage.locks.RENEWAL_SECONDS", 0.5)
     top = uploaded(source)
     reads = []
     together = threading.Barrier(10, timeout=30)

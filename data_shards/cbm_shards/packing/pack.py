@@ -147,8 +147,9 @@ def _remove_stale_shards(writers: list[ShardWriter], keys: list[str], work: Pack
     """
     found = set((writers[0].folder / "shards").glob("*.tar"))
     paths = {key: writer.folder / writer.file_name for key, writer in zip(keys, writers, strict=True)}
-    reused = {key: path for key, path in paths.items() if key in work.stored_keys and path in found}
-    work.forget(key for key in work.stored_keys if key.startswith(SHARD_KEY) and key not in reused)
+    stored = work.stored_keys
+    reused = {key: path for key, path in paths.items() if key in stored and path in found}
+    work.forget(key for key in stored if key.startswith(SHARD_KEY) and key not in reused)
     map_requests(lambda path: path.unlink(), found.difference(reused.values()))
 
 

@@ -91,31 +91,41 @@ class BucketTree:
         folders = [""]
         while folders:
             self._list(folders)
-            names = (posixpath.join(folder, name) for folder in folders for name in self._listings[folder])
-            folders = [*filter(self.is_folder, names := [name for name in names if not is_hidden(name)])]
-            yield from filter(self.status, names)
+            names = [
+                posixpath.join(folder, name)
+                for folder in folders
+                for name in self.entries(folder)
+                if not is_hidden(name)
+            ]
+            yield from (name for name in names if self.status(name))
+            folders = [name for name in names if not self.status(name)]
 
     def entries(self, folder: str) -> list[str]:
         """Return the names in `folder`."""
         return list(self._listing(folder))
 
     def is_folder(self, name: str) -> bool:
-        """Return True if any object lies below `name`."""
-        return self.status(name) is None and bool(self._listing(name))
+        """Return True if the listing of its folder has `name` as a folder."""
+        folder, last = posixpath.split(name)
+        if last in ("", ".", ".."):
+            return bool(self._listing(name))
+        return last in self._listing(folder) and self.status(name) is None
 
     def status(self, name: str) -> FileStatus | None:
         """Return the object's size and version, from the listing of its folder."""
         folder, file = posixpath.split(name)
-        return self._listing(folder).get(file) if is_relative(name) else None
+        return self._listing(folder).get(file)
 
     def look_up(self, names: Iterable[str]) -> None:
         """List the folders of `names`."""
-        self._list({posixpath.dirname(name) for name in names if is_relative(name)})
+        self._list({posixpath.dirname(name) for name in names})
 
     def _list(self, folders: Iterable[str]) -> None:
         map_requests(self._listing, folders)
 
     def _listing(self, folder: str) -> dict[str, FileStatus | None]:
         if folder not in self._listings:
-            self._listings[folder] = (self.top / folder).listing() if is_relative(folder) else {}
+            self._listings[folder] = (
+                (self.top / folder).listing() if is_relative(f"{folder}/" if folder else "") else {}
+            )
         return self._listings[folder]

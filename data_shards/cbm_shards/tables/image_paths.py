@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from cbm_core.errors import short_list
+from cbm_core.errors import UserError, short_list
 from cbm_core.storage.files import Location
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
@@ -71,7 +72,9 @@ class FileFinder:
             return {}
         root = _normalised(self.tree.top)
         above = file_tree(root.parent)
-        siblings = list(filter(above.is_folder, above.entries(""))) if isinstance(root, Path) else []
+        siblings: list[str] = []
+        with suppress(UserError):  # a bucket's policy may allow listing only the root
+            siblings = list(filter(above.is_folder, above.entries("")))
         return ImageIndex(self.tree.files(), str(root), siblings).find(names)
 
     def _entries_like(self, name: str, folder: str, is_folder: bool) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,6 +59,7 @@ def render_ray_job(
 
     The command's flags are set to fit the nodes: one worker for each GPU or, without GPUs, for each node. In a sweep,
     your flags describe one trial, and --parallel is set. A command without --workers runs in one pod, without a GPU.
+    `cbm pack` gets no GPU either, and one worker for each node.
 
     The job runs the code in the image. It is retried once, and fails if its head has not started in 30 minutes.
 
@@ -109,6 +110,8 @@ def render_ray_job(
             raise UserError(
                 f"The job's pods would not have {path}. Use an s3:// or gs:// URL, or mount a volume with --claim."
             )
+    if "workers" in remote.options and "gpus_per_worker" not in remote.options:
+        shape = replace(shape, gpus=0)
     has_workers = _set_flags(remote, shape)
     remote.check_counts()
     if not has_workers and (nodes > 1 or gpus > 1):
@@ -157,6 +160,10 @@ def _set_flags(remote: RemoteCommand, nodes: Nodes) -> bool:
     if "workers" not in options:
         return False
     flags = _flags_of_sweep(remote, nodes) if "parallel" in options else _flags_of_run(remote, nodes)
+    if "gpus_per_worker" not in options:  # as in `cbm pack`, whose single worker is its own process
+        if nodes.count == options["workers"] == 1:
+            return False
+        del flags["gpus_per_worker"]
     for key, value in flags.items():
         flag = f"--{key.replace('_', '-')}"
         if not remote.has_flag(flag):

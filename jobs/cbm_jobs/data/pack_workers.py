@@ -35,13 +35,13 @@ class PackingJob:
 
     def run(self, quiet: bool, workers: int = 1, cpus_per_worker: int | None = None) -> None:
         """Pack the data set, and show the progress unless `quiet`. A single worker is this process."""
-        resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker=0)
-        if not is_on_cluster():  # OMP_NUM_THREADS does not limit the decoding of images
-            resources = replace(resources, cpus_per_worker=cpus_per_worker or max(1, usable_cores() // workers))
         with terminal(quiet) as emit:
-            if workers == 1:
+            if workers == 1 and (cpus_per_worker is None or cpus_per_worker > 0):
                 self._pack(PackingWork(self.out, emit, cpus_per_worker))
                 return
+            resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker=0)  # or refuses the numbers
+            if not is_on_cluster():  # OMP_NUM_THREADS does not limit the decoding of images
+                resources = replace(resources, cpus_per_worker=cpus_per_worker or max(1, usable_cores() // workers))
             # The data set's folder must be empty, so its marker lies beside it.
             written = [self.out.parent] if isinstance(self.out, Path) and is_on_cluster() else []
             read = [path for path in self.inputs if isinstance(path, Path) and path.exists()]

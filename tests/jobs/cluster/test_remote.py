@@ -43,6 +43,19 @@ def test_the_flags_match_the_nodes(command, nodes, added):
     assert job["spec"]["rayClusterSpec"]["rayVersion"].split(".")[:2] == metadata.version("ray").split(".")[:2]
 
 
+@pytest.mark.parametrize(("nodes", "added"), [(1, ""), (3, " --workers 3 --cpus-per-worker 8")])
+def test_packing_from_a_bucket_gets_a_worker_for_each_node_and_no_gpu(nodes, added):
+    command = "pack table s3://lab/labels.csv --root gs://lab/images --image image --label label --out s3://lab/data"
+    (job,) = rendered(command, nodes=nodes)
+    assert job["spec"]["entrypoint"] == f"python -m cbm_jobs {command}{added}"
+    pods = [group["template"]["spec"] for group in job["spec"]["rayClusterSpec"]["workerGroupSpecs"]]
+    gpus = [int(pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu", 0)) for pod in pods]
+    assert gpus == ([0] if nodes > 1 else [])
+    assert remote_command(command.split(), folder=".").read == []
+    with pytest.raises(UserError, match="relative to a folder on this machine"):
+        rendered(command.replace("gs://lab/", ""))
+
+
 def test_a_grid_travels_with_its_recipes_and_overrides(tmp_path):
     (tmp_path / "mine.yaml").write_text("method: {name: joint}\noptimizer: {lr: 1e-2}\n")
     files, job = rendered(f"sweep concept-weight {PLACES} 'recipe=[{tmp_path}/mine.yaml,multitask]' epochs=2")
