@@ -131,7 +131,7 @@ class ObjectPath:
         """
         found: dict[str, FileStatus | None] = {}
         for name, status in self._entries(nested=False):
-            if name not in ("", ".", "..") and (status is None or name not in found):
+            if status is None or name not in found:
                 found[name] = status
         return found
 
@@ -204,9 +204,7 @@ class ObjectPath:
     def _entries(self, nested: bool = True, page_size: int = 1000) -> Iterator[Entry]:
         """Yield the keys below this folder, relative to it, each with its status."""
         prefix = f"{self.key}/" if self.key else ""
-        return (
-            (key.removeprefix(prefix), status) for key, status in self.store.entries(self, prefix, nested, page_size)
-        )
+        return ((key[len(prefix) :], status) for key, status in self.store.entries(self, prefix, nested, page_size))
 
 
 class _ObjectReader(io.RawIOBase):

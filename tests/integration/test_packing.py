@@ -96,6 +96,18 @@ def test_a_bad_image_gets_the_error_of_a_local_one(s3, source, tmp_path, fault, 
     assert "train/2.jpg" in (tmp_path / "out/skipped.csv").read_text()
 
 
+def test_an_object_that_no_path_can_name_is_not_left_out_silently(s3, classes, tmp_path, monkeypatch):
+    top = uploaded(classes)
+    entries = top.store.entries
+
+    def with_two_slashes(path, prefix, *options):  # as Amazon would list red//1.png
+        return [*entries(path, prefix, *options), *([(prefix.rstrip("/"), None)] if prefix.endswith("red/") else [])]
+
+    monkeypatch.setattr(top.store, "entries", with_two_slashes)
+    with pytest.raises(UserError, match=f"Some keys in {top}/red have //"):
+        cbm_jobs.pack_folder(top, tmp_path / "out")
+
+
 def test_a_wrong_url_or_missing_credentials_are_named_and_skip_no_image(s3, source, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="s3://lab/nothing is not a folder"):
         cbm_jobs.pack_folder("s3://lab/nothing", tmp_path / "out")

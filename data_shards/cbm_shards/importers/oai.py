@@ -20,6 +20,7 @@ from cbm_shards.importers import oai_files
 from cbm_shards.packing.splits import draw_splits
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
+from cbm_shards.tables.file_trees import file_tree
 from cbm_shards.tables.image_paths import find_image_files
 from cbm_shards.tables.table_files import read_table
 from cbm_shards.tables.text_files import decode_text
@@ -113,7 +114,7 @@ def _read_cropped_knees(path: Path) -> tuple[pd.DataFrame, list[str]]:
     cells.report_rows(patients, patients == "", "ID is blank", "", problems)
     cells.check_spellings(patients, problems)
     image_column = oai_files.find_column(table, "IMAGE", "", str(path))
-    images = find_image_files(image_column, path.parent, problems).names.astype(str)
+    images = find_image_files(image_column, file_tree(path.parent), problems).names.astype(str)
     cells.report_rows(images, images.duplicated(), "An image is listed twice", "", problems)
     problems.raise_if_any()
     files = [[path.parent / name] for name in images]

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from cbm_core.errors import UserError
 from cbm_core.events import Notice
-from cbm_core.storage.files import Location, write_text
+from cbm_core.storage.files import Location, sorted_glob, write_text
 from cbm_core.storage.object_store import map_requests
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest, Split, StoredFile
@@ -145,7 +145,7 @@ def _remove_stale_shards(writers: list[ShardWriter], keys: list[str], work: Pack
 
     The results go first. Otherwise a crash could leave one that describes a shard that has since been replaced.
     """
-    found = set((writers[0].folder / "shards").glob("*.tar"))
+    found = set(sorted_glob(writers[0].folder / "shards", "*.tar"))
     paths = {key: writer.folder / writer.file_name for key, writer in zip(keys, writers, strict=True)}
     stored = work.stored_keys
     reused = {key: path for key, path in paths.items() if key in stored and path in found}

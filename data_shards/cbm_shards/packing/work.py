@@ -203,7 +203,7 @@ def reader_for(names: Sequence[str], read: Read) -> Read:
 
 def find_unusable_images(names: list[str], read: Read, work: PackingWork) -> dict[str, str]:
     """Decode the images `names`, whose bytes `read` returns. Return the reason for each one that cannot be used."""
-    faults = {}
+    faults: dict[int, str] = {}
     for start, result in work.run_on_images("checking images", _check_images, names, read):
         faults |= {position: fault for position, fault in enumerate(result[FAULT].to_pylist(), start) if fault}
     return {names[position]: faults[position] for position in sorted(faults)}

@@ -14,11 +14,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from cbm_core.errors import UserError
 from cbm_core.images.folders import files_below, is_hidden
 from cbm_core.storage.files import Location
 from cbm_core.storage.object_path import ObjectPath
 from cbm_core.storage.object_store import FileStatus, map_requests
 from cbm_shards.tables.name_matching import is_relative
+
+NOT_NAMES = ("", ".", "..")  # a key may have these between its slashes, and a path cannot
 
 
 class FileTree(Protocol):
@@ -91,6 +94,8 @@ class BucketTree:
         folders = [""]
         while folders:
             self._list(folders)
+            if odd := [self.top / folder for folder in folders if self._listing(folder).keys() & NOT_NAMES]:
+                raise UserError(f"Some keys in {odd[0]} have //, /./ or /../ in them. Rename those objects.")
             names = [
                 posixpath.join(folder, name)
                 for folder in folders
@@ -102,12 +107,12 @@ class BucketTree:
 
     def entries(self, folder: str) -> list[str]:
         """Return the names in `folder`."""
-        return list(self._listing(folder))
+        return [name for name in self._listing(folder) if name not in NOT_NAMES]
 
     def is_folder(self, name: str) -> bool:
         """Return True if the listing of its folder has `name` as a folder."""
         folder, last = posixpath.split(name)
-        if last in ("", ".", ".."):
+        if last in NOT_NAMES:
             return bool(self._listing(name))
         return last in self._listing(folder) and self.status(name) is None
 
@@ -125,7 +130,6 @@ class BucketTree:
 
     def _listing(self, folder: str) -> dict[str, FileStatus | None]:
         if folder not in self._listings:
-            self._listings[folder] = (
-                (self.top / folder).listing() if is_relative(f"{folder}/" if folder else "") else {}
-            )
+            is_inside = not folder or is_relative(f"{folder}/")
+            self._listings[folder] = (self.top / folder).listing() if is_inside else {}
         return self._listings[folder]
