@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 import torch
 
+import toy
 from cbm_core.errors import CbmError
 from cbm_core.ranks import Ranks, Worker
 from cbm_core.storage import feature_files, feature_writer
 from cbm_core.storage.feature_files import list_parts, select_rows
 from cbm_core.storage.feature_writer import FeatureWriter
+from cbm_distributed.worker import features
+from cbm_distributed.worker.stage_plan import PlannedFeatures, in_build_order, plan_stages
+from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_shards import Loader
+from cbm_shards.format.dataset import Dataset
 from local_ranks import Crash, CrashAt, on_ranks
 from stored_features import frozen_encoder, store_in_small_blocks
 
@@ -28,6 +33,17 @@ def test_a_crashed_pass_goes_on_with_other_workers_and_computes_no_image_twice(c
     for stored, _ in results:
         np.testing.assert_allclose(stored, wanted, atol=1e-5)
     assert sorted(path.name for path in tmp_path.glob("*/*")) == ["features.npy", "stage.json"]
+
+
+def test_shares_of_a_sweep_compute_every_block_between_them(colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "BLOCK_SIZE", 32)
+    config = toy.config("baseline", {**toy.FROZEN, "augment": "none"})
+    (planned,) = [stage for stage in in_build_order(plan_stages(config)) if isinstance(stage, PlannedFeatures)]
+    runner = StageRunner(Dataset(colours), tmp_path, Worker(Ranks(), 1))
+    for number in range(3):
+        runner.store_features(planned, ["train", "val"], (number, 3))
+    parts = [list_parts(folder) for folder in sorted(tmp_path.glob("features-*/unfinished"))]
+    assert parts == [[range(96), range(96, 150)], [range(32), range(32, 120)]]
 
 
 def test_the_caller_goes_on_while_parts_are_written_but_only_so_far(tmp_path, monkeypatch):
