@@ -12,8 +12,11 @@ from typing import Any, TypeVar
 from cbm_core.errors import CbmError, UserError
 from cbm_core.storage.object_store import (
     PART_BYTES,
+    REQUESTS_AT_ONCE,
     RETRY_SECONDS,
     Conflict,
+    Entry,
+    FileStatus,
     ObjectAddress,
     ReadResult,
     TransientError,
@@ -34,21 +37,23 @@ class Gcs:
         """Return the size of the object at `path`, in bytes."""
         return int(_request(path, lambda blob: blob.reload(**ONE_TRY) or blob.size))
 
-    def keys(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[str]:
+    def entries(self, path: ObjectAddress, prefix: str, nested: bool, page_size: int) -> Iterator[Entry]:
         """Yield the keys that begin with `prefix`. Each page is a request, and is retried by itself."""
         query = {"prefix": prefix, "delimiter": None if nested else "/", "page_size": page_size, "page_token": None}
 
-        def next_page(blob: Any) -> tuple[list[str], str | None]:
+        def next_page(blob: Any) -> tuple[list[Entry], str | None]:
             page = next((listing := blob.bucket.list_blobs(**query, **ONE_TRY)).pages)
-            files = [entry.name for entry in page if not entry.name.endswith("/")]
-            return [*files, *(folder.rstrip("/") for folder in page.prefixes)], listing.next_page_token
+            files = [
+                (file.name, FileStatus(file.size, file.generation)) for file in page if not file.name.endswith("/")
+            ]
+            return [*files, *((folder.rstrip("/"), None) for folder in page.prefixes)], listing.next_page_token
 
         while True:
             try:
-                keys, query["page_token"] = _request(path, next_page)
+                entries, query["page_token"] = _request(path, next_page)
             except FileNotFoundError:
                 raise UserError(f"The bucket of {path} does not exist.") from None
-            yield from keys
+            yield from entries
             if not query["page_token"]:
                 return
 
@@ -156,4 +161,7 @@ def _cached_client(settings: object, process: int) -> Any:
     """Create a client. The arguments are only the cache's key, so a fork or a changed variable gets a new one."""
     from google.cloud.storage import Client
 
-    return Client(project=None)
+    client = Client(project=None)
+    for adapter in client._http.adapters.values():  # by default, it keeps only ten connections open
+        adapter.init_poolmanager(connections=10, maxsize=2 * REQUESTS_AT_ONCE)
+    return client
