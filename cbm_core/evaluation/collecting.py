@@ -35,7 +35,7 @@ def collect_rows(
         for name, values in {**per_row(batch.to(ranks.device)), "row": batch.row}.items():
             parts[name].append(values)
         emit(Progress(task, done, len(source)))
-    by_rank = ranks.gather({name: torch.cat(tensors).cpu() for name, tensors in parts.items()})
-    columns = {name: torch.cat([of_rank[name] for of_rank in by_rank]) for name in parts}
-    stored_order = columns.pop("row").argsort()
-    return {name: values[stored_order] for name, values in columns.items()}
+    # Each column is freed as soon as it is copied, so that the memory holds little more than the result.
+    by_rank = ranks.gather({name: torch.cat(parts.pop(name)).cpu() for name in list(parts)})
+    stored_order = torch.cat([of_rank.pop("row") for of_rank in by_rank]).argsort()
+    return {name: torch.cat([of_rank.pop(name) for of_rank in by_rank])[stored_order] for name in list(by_rank[0])}

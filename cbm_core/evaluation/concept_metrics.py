@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.row_blocks import row_blocks
 from cbm_core.schema import Concept
 
 PerConcept = dict[str, dict[str, float]]  # each concept's count and scores, by the concept's name
@@ -28,13 +29,17 @@ def score_concepts(logits: Tensor, truth: Tensor, concepts: Sequence[Concept]) -
         positive row, is left out.
     """
     layout = ConceptLayout(concepts)
-    outputs = layout.probabilities(logits.double()).numpy().T
+    outputs = np.empty((layout.width, len(logits)))  # a unit's values lie together, which is much faster to score
+    targets = np.empty((len(concepts), len(logits)), truth.numpy().dtype)
+    for block in row_blocks(len(logits), 8 * layout.width):  # the table has several copies in float64
+        outputs[:, block.rows] = layout.probabilities(logits[block.rows].double()).numpy().T
+        targets[:, block.rows] = truth[block.rows].numpy().T
     scores: PerConcept = {}
-    for concept, units, target in zip(concepts, layout.units, truth.numpy().T, strict=True):
+    for concept, units, target in zip(concepts, layout.units, targets, strict=True):
         is_known = ~np.isnan(target)
         scores[concept.name] = {"count": int(is_known.sum())}
         if is_known.any():
-            scores[concept.name] |= _score_concept(concept, outputs[units][:, is_known], target[is_known])
+            scores[concept.name] |= _score_concept(concept, outputs[units].compress(is_known, axis=1), target[is_known])
     return scores
 
 
@@ -56,14 +61,14 @@ def _score_concept(concept: Concept, output: NDArray[Any], target: NDArray[Any])
 
     # F1 and AUC take each value against the rest. A binary concept has one unit, which stands for the value 1.
     f1_by_value = {}
-    for value in np.union1d(predicted, target):
+    for value in np.flatnonzero(np.bincount(np.concatenate([predicted, target]).astype(np.int64))).tolist():
         is_predicted, is_true = predicted == value, target == value
         f1_by_value[value] = 2 * (is_predicted & is_true).sum() / (is_predicted.sum() + is_true.sum())
     aucs = []
     for value, probability in enumerate(output, start=1 if is_binary else 0):
         is_true = target == value
         if is_true.any() and not is_true.all():
-            aucs.append(auc(probability[is_true], np.sort(probability[~is_true])))
+            aucs.append(auc(np.sort(probability[is_true]), np.sort(probability[~is_true])))
 
     scores = {"error": float(np.mean(predicted != target))}
     if f1s := [f1 for value, f1 in f1_by_value.items() if value == 1 or not is_binary]:

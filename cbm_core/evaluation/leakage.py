@@ -1,16 +1,19 @@
 """Tests whether a bottleneck's prediction rests on its concepts, or on other information that leaks through them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cbm_core.evaluation.metrics import label_metrics, label_scores_per_row
+from cbm_core.events import Emit, ignore_event
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.heads import LabelHead
 from cbm_core.models.method import EncodedRows
 from cbm_core.models.solving import Examples, solve_label_head
 from cbm_core.schema import Label
+from cbm_core.storage.saved_steps import SavedSteps
 
 LEAST_SKILL = 0.05  # below this, the model is hardly better than a fixed guess
 FOLLOWS_FOR_YES = 0.9
@@ -20,7 +23,12 @@ ROWS_AT_ONCE = 1024
 
 
 def measure_leakage(
-    predictor: Correctable, train: EncodedRows, val: EncodedRows | None, scored: EncodedRows, seed: int
+    predictor: Correctable,
+    train: EncodedRows,
+    val: EncodedRows | None,
+    scored: EncodedRows,
+    seed: int,
+    emit: Emit = ignore_event,
 ) -> dict[str, Any]:
     """Score the label head on predicted, rounded, true and swapped concepts, and compare it with new heads.
 
@@ -30,6 +38,7 @@ def measure_leakage(
         val: The rows that choose their penalty, if there are any.
         scored: The rows that every figure is measured on.
         seed: The seed for the swap and for the random concepts.
+        emit: Receives the progress of the new heads.
 
     Returns:
         The keys of `cbm_jobs.leakage`'s result, except for `sentence`. Each figure is an accuracy or an RMSE.
@@ -43,7 +52,7 @@ def measure_leakage(
 
         def score_with(corrections: Tensor, target: Tensor) -> float:
             parts = zip(states, corrections.split(ROWS_AT_ONCE), strict=True)
-            return _main_score(label, torch.cat([predictor.label(state, part) for state, part in parts]), target)
+            return _main_score(label, (predictor.label(state, part) for state, part in parts), target)
 
         rounded = layout.likeliest(torch.cat([state.logits for state in states]))
         true = _fill_unknown(scored.concepts, rounded)
@@ -58,10 +67,14 @@ def measure_leakage(
     mean_units = layout.probabilities(layout.prior_logits(train.concepts)[None])
     true_units = [_fill_unknown(layout.as_units(rows.concepts), mean_units) for rows in splits]
     projection = torch.randn(train.features.shape[1], layout.width, generator=generator)
-    figures["new_head_on_true"] = _score_new_head(label, true_units, splits)
-    figures["new_head_on_random"] = _score_new_head(label, [rows.features @ projection for rows in splits], splits)
+    figures["new_head_on_true"] = _score_new_head(label, true_units, splits, emit)
+    figures["new_head_on_random"] = _score_new_head(
+        label, [rows.features @ projection for rows in splits], splits, emit
+    )
     guess = train.label.mean() if label.is_real else train.label.bincount(minlength=len(label.classes)).float()
-    figures["chance"] = _main_score(label, guess.expand(len(scored.label), *guess.shape), scored.label)
+    figures["chance"] = _main_score(
+        label, guess.expand(len(scored.label), *guess.shape).split(ROWS_AT_ONCE), scored.label
+    )
     return {
         "metric": "rmse" if label.is_real else "accuracy",
         "units": layout.width,
@@ -75,19 +88,21 @@ def _fill_unknown(values: Tensor, fallback: Tensor) -> Tensor:
     return values.where(~values.isnan(), fallback)
 
 
-def _main_score(label: Label, output: Tensor, target: Tensor) -> float:
-    """Return the RMSE of `output` for a real label, and otherwise its accuracy."""
-    return label_metrics(label_scores_per_row(output, target))["rmse" if label.is_real else "accuracy"]
+def _main_score(label: Label, outputs: Iterable[Tensor], target: Tensor) -> float:
+    """Return the RMSE for a real label, and otherwise the accuracy. Each of `outputs` is for ROWS_AT_ONCE rows."""
+    parts = [label_scores_per_row(*pair) for pair in zip(outputs, target.split(ROWS_AT_ONCE), strict=True)]
+    rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return label_metrics(rows)["rmse" if label.is_real else "accuracy"]
 
 
-def _score_new_head(label: Label, inputs: list[Tensor], splits: list[EncodedRows]) -> float:
+def _score_new_head(label: Label, inputs: list[Tensor], splits: list[EncodedRows], emit: Emit) -> float:
     """Fit a linear head on the first split's `inputs`, and score it on the last's. Any split between them is val."""
     train, *val, scored = (Examples(x, rows.label) for x, rows in zip(inputs, splits, strict=True))
     head = LabelHead(train.inputs.shape[1], label)
     for parameter in head.parameters():
         parameter.detach().zero_()
-    solve_label_head(head, train, val[0] if val else None)
-    return _main_score(label, head(scored.inputs).detach(), scored.target)
+    solve_label_head(head, train, val[0] if val else None, SavedSteps(emit=emit))
+    return _main_score(label, (head(part).detach() for part in scored.inputs.split(ROWS_AT_ONCE)), scored.target)
 
 
 def leakage_verdict(figures: dict[str, float], is_real: bool) -> dict[str, Any]:

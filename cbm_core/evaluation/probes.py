@@ -17,7 +17,8 @@ from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Predictor
 from cbm_core.models.privileged import Tower
-from cbm_core.models.solving import Scaling, minimise
+from cbm_core.models.row_blocks import RowBlock, row_blocks
+from cbm_core.models.solving import Scaling, minimise_mean
 from cbm_core.schema import Concept
 
 TRUE_CONCEPTS = "/truth"  # the key of the true concepts among the activations. No layer has a slash in its name
@@ -114,9 +115,10 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
     weight = torch.zeros(inputs.shape[1], layout.width, requires_grad=True)
     bias = layout.prior_logits(truth).requires_grad_()
 
-    def objective(penalty: float) -> Tensor:
-        loss: Tensor = (layout.loss(inputs @ weight + bias, truth) * row_weights).sum()
-        return loss + penalty * weight.square().sum()
+    def objective(penalty: float, block: RowBlock) -> Tensor:
+        rows = block.rows
+        loss: Tensor = (layout.loss(inputs[rows] @ weight + bias, truth[rows]) * row_weights[rows]).sum()
+        return loss / block.share + penalty * weight.square().sum()
 
     @torch.no_grad()
     def score(split: Columns) -> Metrics:
@@ -126,6 +128,6 @@ def probe_layer(layer: str, splits: Mapping[str, Columns], concepts: Sequence[Co
 
     fits = []
     for penalty in PENALTIES if "val" in splits else [PENALTY_WITHOUT_VAL]:  # each fit starts from the one before
-        minimise(partial(objective, penalty), [weight, bias], ITERATIONS)
+        minimise_mean(partial(objective, penalty), row_blocks(len(inputs), layout.width), [weight, bias], ITERATIONS)
         fits.append({name: score(split) for name, split in splits.items() if name != "train"})
     return min(fits, key=lambda fit: concept_cost(fit.get("val", {})))

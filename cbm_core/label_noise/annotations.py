@@ -3,7 +3,7 @@
 In the shapes, R is the number of answers, N the number of items, and k the number of candidates for an item's value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cbm_core.models.row_blocks import LazyRows, RowTable, rows_at_once
 from cbm_core.models.solving import minimise
 
 JUDGE_CANDIDATES = 16  # the judge's likeliest values that an item keeps, beside those that annotators gave
@@ -23,7 +24,7 @@ LOG_ZERO = -1e4  # finite, so that gradients stay finite
 class Question(NamedTuple):
     """The judge's predictions and the annotators' answers for the label, or for one concept."""
 
-    logits: Tensor  # (images, values) from a judge that did not train on these answers
+    logits: RowTable  # (images, values) from a judge that did not train on these answers
     given: Tensor  # (rows,) the value that each annotation row gives, or −1 where it has no answer
 
 
@@ -81,11 +82,14 @@ def gather_answers(questions: Sequence[Question], annotators: Annotators) -> Cro
         row = (given >= 0).nonzero()[:, 0]
         value = given[row]
         images, item = annotators.image[row].unique(return_inverse=True)
-        log_p = (logits[images] * inverse_temperature).log_softmax(1)
-        plausibility = (log_p * FLATNESS).softmax(1)[item, value]
-        per_answer.append((item + first_item, row, value + first_value, plausibility))
-        candidates, log_p, log_count = _choose_candidates(log_p, item, value)
-        per_item.append((candidates.where(candidates == OTHER, candidates + first_value), log_p, log_count))
+        size = rows_at_once(len(images), logits.shape[1])
+        for start in range(0, max(1, len(images)), size):
+            part = slice(*torch.searchsorted(item, torch.tensor([start, start + size])).tolist())
+            log_p = (logits[images[start : start + size]] * inverse_temperature).log_softmax(1)
+            plausibility = (log_p * FLATNESS).softmax(1)[item[part] - start, value[part]]
+            per_answer.append((item[part] + first_item, row[part], value[part] + first_value, plausibility))
+            candidates, log_p, log_count = _choose_candidates(log_p, item[part] - start, value[part])
+            per_item.append((candidates.where(candidates == OTHER, candidates + first_value), log_p, log_count))
         first_item += len(images)
         first_value += logits.shape[1]
     item, row, value, plausibility = map(torch.cat, zip(*per_answer, strict=True))
@@ -140,8 +144,8 @@ def _choose_candidates(log_p: Tensor, item: Tensor, value: Tensor) -> tuple[Tens
     )
 
 
-def correct_for_label_shift(question: Question, image: Tensor) -> Question:
-    """Adjust the judge's logits to how frequent each value is among these answers.
+def fit_label_shift(question: Question, image: Tensor) -> Callable[[Question], Question]:
+    """Learn how to adjust the judge's logits to how frequent each value is among these answers.
 
     This is bias-corrected temperature scaling, for a judge that trained on another split. Without it, a value that is
     more frequent here than there would look like a guess.
@@ -151,7 +155,7 @@ def correct_for_label_shift(question: Question, image: Tensor) -> Question:
         image: (rows,) The image of each annotation row.
 
     Returns:
-        The question with the adjusted logits.
+        A function that adjusts the logits of this question, about these or any other images.
     """
     most_rows = max(1, MOST_LOGITS_TO_CALIBRATE // question.logits.shape[1])
     logits = question.logits[image[:most_rows]]
@@ -164,7 +168,13 @@ def correct_for_label_shift(question: Question, image: Tensor) -> Question:
         return loss + (scale - 1).square() + bias.square().sum() / 8
 
     minimise(objective, [scale, bias], 30)
-    return Question(question.logits * scale.detach().clamp(min=0) + bias.detach(), question.given)
+    factor, offset = scale.detach().clamp(min=0), bias.detach()
+
+    def adjust(asked: Question) -> Question:
+        adjusted = LazyRows(asked.logits.shape, lambda images: asked.logits[images] * factor + offset)
+        return asked._replace(logits=adjusted.whole_if_small())
+
+    return adjust
 
 
 def _fit_inverse_temperature(questions: Sequence[Question], image: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Scores each answer with the probability that it is wrong, and suggests the true value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,12 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cbm_core.events import Progress
 from cbm_core.label_noise.annotations import JUDGE_CANDIDATES, OTHER, Annotators, Question, gather_answers
 from cbm_core.label_noise.annotator_model import AnnotatorMixture
 from cbm_core.label_noise.noise_bounds import LeastNoiseModel, confidence_discount, contradiction_rates
 from cbm_core.label_noise.votes import voting_rows
+from cbm_core.models.row_blocks import LazyRows, RowTable, rows_at_once
+from cbm_core.ranks import Ranks
+from cbm_core.storage.saved_steps import UNSAVED, SavedSteps
+from cbm_core.storage.tensor_files import Tensors
 
 NUMBERS_AT_ONCE = 2**22  # answers times candidates. With many classes, a block has about 130,000 labels
+FEWEST_CANDIDATES = 8  # an answer costs at least as much as so many candidates, so a block has at most 524,288 answers
+NUMBERS_TO_FIT_ON = 2**20  # if there are several blocks, so many fit the few parameters that all annotators share
 TOP_VALUES = 8  # the size of an image's soft target
 
 
@@ -31,37 +39,119 @@ class AnnotationScores(NamedTuple):
     chances: Tensor  # (images, TOP_VALUES) their probabilities
 
 
-def score_annotations(questions: Sequence[Question], annotators: Annotators) -> AnnotationScores:
-    """Infer each item's true value from the annotators' answers and the judge's predictions, and score each answer.
+class Survey:
+    """Some questions about the same images and annotation rows, which are read a block of images at a time.
 
-    Large data are cut into equal blocks of images, which packing has put in a random order. The first block fits the
-    parameters that all annotators share.
+    Args:
+        read: Takes the positions of some images and of their rows. Returns the questions about only those.
+        value_counts: The number of values of each question.
+        annotators: Who gave each annotation row.
+        images: The ascending positions of the images to score.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[Tensor, Tensor], Sequence[Question]],
+        value_counts: Sequence[int],
+        annotators: Annotators,
+        images: Tensor,
+    ) -> None:
+        self.read = read
+        self.value_counts = value_counts
+        self.annotators = annotators
+        self.images = images
+        self.rows = torch.isin(annotators.image, images).nonzero()[:, 0]
+        self._image_of_row = torch.searchsorted(images, annotators.image[self.rows])
+
+    def block(self, start: int, stop: int) -> tuple[Tensor, Sequence[Question], Annotators]:
+        """Return the rows, the questions and the annotators of `images[start:stop]`, which are numbered from 0."""
+        span = slice(*torch.searchsorted(self._image_of_row, torch.tensor([start, stop])).tolist())
+        images, rows, everyone = self.images[start:stop], self.rows[span], self.annotators
+        annotators = everyone._replace(
+            image=self._image_of_row[span] - start,
+            name=everyone.name[rows],
+            circumstances=everyone.circumstances[rows],
+            group=None if everyone.group is None else everyone.group[images],
+        )
+        return rows, self.read(images, rows), annotators
+
+
+def score_annotations(
+    questions: Sequence[Question],
+    annotators: Annotators,
+    ranks: Ranks | None = None,
+    steps: SavedSteps = UNSAVED,
+    task: str = "scoring",
+) -> AnnotationScores:
+    """Infer each item's true value from the annotators' answers and the judge's predictions, and score each answer.
 
     Args:
         questions: The label, or several concepts, all about the same images and annotation rows.
         annotators: Who gave each annotation row.
+        ranks: The workers, if they all call this, and are to divide the work.
+        steps: Shows the progress, and keeps each block's result.
+        task: The name of the progress bar.
 
     Returns:
         The scores and suggestions, with a column for each question.
     """
-    image = annotators.image
-    image_count = len(questions[0].logits)
-    most_candidates = max(min(question.logits.shape[1], 2 * JUDGE_CANDIDATES) for question in questions)
-    block_count = min(image_count, math.ceil(len(image) * len(questions) * most_candidates / NUMBERS_AT_ONCE))
-    mixture = AnnotatorMixture()
-    least_noise = LeastNoiseModel()
-    blocks = []
-    for start, stop in pairwise(image_count * block // block_count for block in range(block_count + 1)):
-        rows = slice(*torch.searchsorted(image, torch.tensor([start, stop])).tolist())
-        block_questions = [Question(logits[start:stop].float(), given[rows]) for logits, given in questions]
-        block_annotators = annotators._replace(
-            image=image[rows] - start,
-            name=annotators.name[rows],
-            circumstances=annotators.circumstances[rows],
-            group=None if annotators.group is None else annotators.group[start:stop],
-        )
-        blocks.append(_score_block(block_questions, block_annotators, mixture, least_noise))
-    return AnnotationScores(*map(torch.cat, zip(*blocks, strict=True)))
+
+    def read(images: Tensor, rows: Tensor) -> list[Question]:
+        return [Question(_rows_of(logits, images), given[rows]) for logits, given in questions]
+
+    value_counts = [question.logits.shape[1] for question in questions]
+    survey = Survey(read, value_counts, annotators, torch.arange(len(questions[0].logits)))
+    columns = score_in_blocks(survey, lambda *block: block[-1]._asdict(), ranks or Ranks(), steps, task)
+    return AnnotationScores(**columns)
+
+
+def _rows_of(logits: RowTable, images: Tensor) -> RowTable:
+    """Return the rows `images` of `logits`, in float32."""
+    return LazyRows((len(images), logits.shape[1]), lambda some: logits[images[some]].float()).whole_if_small()
+
+
+def score_in_blocks(
+    survey: Survey,
+    keep: Callable[[Tensor, Sequence[Question], Tensor, AnnotationScores], Tensors],
+    ranks: Ranks,
+    steps: SavedSteps,
+    task: str,
+) -> Tensors:
+    """Score a survey in equal blocks of images, which packing has put in a random order. Every rank must call this.
+
+    Args:
+        survey: The questions.
+        keep: Takes a block's rows, its questions, each row's image within the block, and its scores. Returns what is
+            to be kept of them.
+        ranks: The workers, which divide the blocks.
+        steps: Shows the progress, and keeps each block's result.
+        task: The name of the progress bar.
+
+    Returns:
+        The results of `keep`, joined in the order of the blocks.
+    """
+    image_count = len(survey.images)
+    candidates = max(FEWEST_CANDIDATES, min(max(survey.value_counts), 2 * JUDGE_CANDIDATES))
+    numbers = len(survey.rows) * len(survey.value_counts) * candidates
+    block_count = min(image_count, math.ceil(numbers / NUMBERS_AT_ONCE))
+    models = AnnotatorMixture(), LeastNoiseModel()
+    if block_count > 1:
+        steps.emit(Progress(task, 0, block_count))
+        if ranks.is_leader:
+            _score_block(*survey.block(0, math.ceil(image_count * NUMBERS_TO_FIT_ON / numbers))[1:], *models)
+        models = ranks.from_leader(models)
+
+    def score(start: int, stop: int) -> Tensors:
+        rows, questions, annotators = survey.block(start, stop)
+        return keep(rows, questions, annotators.image, _score_block(questions, annotators, *models))
+
+    spans = list(pairwise(image_count * block // block_count for block in range(block_count + 1)))
+    scored_here = {
+        span: steps.result(f"{task.replace(' ', '-')}-{span[0]}-{span[1]}", partial(score, *span))
+        for span in steps.with_progress(task, spans[ranks.rank :: ranks.size])
+    }
+    blocks = {span: kept for of_rank in ranks.gather(scored_here) for span, kept in of_rank.items()}
+    return {name: torch.cat([blocks[span][name] for span in spans]) for name in blocks[spans[0]]}
 
 
 def _score_block(
@@ -111,7 +201,7 @@ def _score_block(
 
     score = probability_wrong(posterior)
     confidence = top_probabilities[item, 0]
-    has_judge = any(not torch.equal(logits, logits[:1].expand_as(logits)) for logits, _ in questions)
+    has_judge = any(_depends_on_image(logits) for logits, _ in questions)
     discount = confidence_discount(score, contradicted, other_people > 0, has_judge)
     return AnnotationScores(
         score=as_table(score),
@@ -120,9 +210,15 @@ def _score_block(
         cautious_confidence=as_table(confidence * discount),
         least_score=as_table(probability_wrong(least_noise_posterior)),
         contradicted=as_table(contradicted),
-        likeliest=top_values[:image_count],
+        likeliest=top_values[:image_count].clone(),
         chances=top_probabilities[:image_count].clone(),
     )
+
+
+def _depends_on_image(logits: RowTable) -> bool:
+    """Return whether the rows of `logits` differ. Of a large table, only the first are looked at."""
+    first = logits[torch.arange(rows_at_once(*logits.shape))]
+    return not torch.equal(first, first[:1].expand_as(first))
 
 
 def _scores_without_answers(given: Tensor, image_count: int) -> AnnotationScores:

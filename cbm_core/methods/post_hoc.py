@@ -10,9 +10,10 @@ from cbm_core.config import MethodConfig, RunConfig
 from cbm_core.models.bottleneck import Bottleneck
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import EncodedRows, Parents, SolvedMethod
-from cbm_core.models.solving import Examples, solve_concept_head, solve_sparse_head
+from cbm_core.models.solving import MOST_ROWS_TO_FIT, Examples, solve_concept_head, solve_sparse_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
+from cbm_core.storage.saved_steps import SavedSteps
 
 
 class PostHocConfig(MethodConfig):
@@ -41,11 +42,12 @@ class PostHoc(SolvedMethod[PostHocConfig]):
 
     A linear probe predicts each concept, and a sparse linear head predicts the label from the probes' logits. Both are
     fitted to convergence, with no training steps, so `label_smoothing` and `class_weights` do not apply. Each probe's
-    L2 penalty is chosen on val. The features of all rows are held in memory. Give `init_from` to use the backbone of a
-    finished run.
+    L2 penalty is chosen on val. Of a train split with over 131,072 rows, a stratified sample of that size is used.
+    Give `init_from` to use the backbone of a finished run.
     """
 
     Config = PostHocConfig
+    version = 2
     needs_concepts = True
     trains = False
     predictor: Bottleneck
@@ -64,18 +66,22 @@ class PostHoc(SolvedMethod[PostHocConfig]):
         """Hide constant concepts from the label head."""
         self.predictor.hide_constant_concepts(train)
 
-    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str:
+    def rows_to_solve_on(self) -> int:
+        """Return the size of the sample of a large train split."""
+        return MOST_ROWS_TO_FIT
+
+    def solve(self, train: EncodedRows, val: EncodedRows | None, steps: SavedSteps) -> str:
         """Fit the probes, and then the label head. Return a sentence that says how many concepts the head reads."""
         probes = self.predictor.concept_head
         head = self.predictor.head
         concept_val = Examples(val.features, val.concepts) if val and not val.concepts.isnan().all() else None
-        solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), concept_val)
+        solve_concept_head(probes, self.predictor.layout, Examples(train.features, train.concepts), concept_val, steps)
         with torch.no_grad():
             label_train = Examples(self.predictor.masked(probes(train.features)), train.label, train.weight)
             label_val = val and Examples(self.predictor.masked(probes(val.features)), val.label)
         if count := self.config.concepts_per_class:
-            return solve_rules(head, self.predictor.layout, label_train, label_val, count)
-        solve_sparse_head(head, label_train, label_val, self.config.l1)
+            return solve_rules(head, self.predictor.layout, label_train, label_val, count, steps)
+        solve_sparse_head(head, label_train, label_val, self.config.l1, steps)
         used = (head.get_parameter("layers.0.weight") != 0).sum(1).float().mean()
         return f"The label head reads {used:.1f} of the {probes.out_features:,} concept units for each output."
 

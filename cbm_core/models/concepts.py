@@ -75,6 +75,7 @@ class ConceptLayout(nn.Module):
         first_unit = torch.tensor(starts[:-1])
         self.width = starts[-1]
         self.units = [slice(start, start + concept.width) for start, concept in zip(starts, concepts, strict=False)]
+        self._is_all_binary = all(concept.kind == "binary" for concept in concepts)
         by_width = defaultdict(list)
         for position, concept in enumerate(concepts):
             if concept.kind == "categorical":
@@ -103,6 +104,8 @@ class ConceptLayout(nn.Module):
         Where the target is missing the loss is meaningless, but finite, so that a weight of 0 removes it.
         """
         target = target.nan_to_num(0.0)
+        if self._is_all_binary:  # only for speed
+            return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
         scalar = logits.index_select(1, self.first_unit)
         binary = F.binary_cross_entropy_with_logits(scalar, target, reduction="none")
         losses = torch.where(self.is_binary, binary, (scalar - target).square())

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbm_core.models.solving import Scaling, minimise
+from cbm_core.models.row_blocks import RowBlock, row_blocks
+from cbm_core.models.solving import Scaling, minimise_mean
 
 PENALTIES = (10, 3, 1, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)  # on standardised inputs, in turn
 PENALTY_WITHOUT_FOLDS = 0.01
@@ -45,6 +46,7 @@ class LinearProblem(NamedTuple):
     task_of_output: Tensor  # (outputs,) each task gets a separate penalty
     held_out_losses: TaskLosses | None = None  # judges the penalties, in place of `losses`
     final_losses: TaskLosses | None = None  # a flatter loss, which need not be convex, to go on with after `losses`
+    concepts: Tensor | None = None  # (rows, tasks) if each task's mean is only over the rows where this is not NaN
 
 
 class HeldOut(NamedTuple):
@@ -61,6 +63,9 @@ class _Fit:
         self.losses = problem.losses
         self.rows = rows
         self.inputs = problem.inputs if len(rows) == len(problem.inputs) else problem.inputs[rows]
+        self.blocks = row_blocks(
+            len(rows), len(problem.bias), None if problem.concepts is None else problem.concepts[rows]
+        )
         self.variances = variances
         self.weight = problem.inputs.new_zeros(len(problem.bias), len(variances))
         self.bias = problem.bias.to(problem.inputs)
@@ -74,12 +79,13 @@ class _Fit:
         bias_step = TYPICAL_CURVATURE**-0.5
         scaled, scaled_bias = (self.weight / step).requires_grad_(), (self.bias / bias_step).requires_grad_()
 
-        def objective() -> Tensor:
+        def objective(block: RowBlock) -> Tensor:
             weight = scaled * step
-            loss = self.losses(F.linear(self.inputs, weight, scaled_bias * bias_step), self.rows).sum()
+            outputs = F.linear(self.inputs[block.rows], weight, scaled_bias * bias_step)
+            loss = (self.losses(outputs, self.rows[block.rows]) * block.coverage).sum()
             return loss + weight.square().sum(1) @ penalty
 
-        minimise(objective, [scaled, scaled_bias], *effort)
+        minimise_mean(objective, self.blocks, [scaled, scaled_bias], *effort)
         self.weight, self.bias = scaled.detach() * step, scaled_bias.detach() * bias_step
 
 

@@ -78,5 +78,5 @@ def fit_concept_head(layer: nn.Linear, layout: ConceptLayout, train: EncodedRows
         return layout.mean_losses(outputs, concepts[rows])
 
     problem = LinearProblem(train.features[known], fold, losses, layout.prior_logits(concepts), layout.concept_of_unit)
-    held_out = fit_linear(layer, problem)
+    held_out = fit_linear(layer, problem._replace(concepts=concepts))
     return held_out and HeldOut(known[held_out.rows], held_out.outputs)

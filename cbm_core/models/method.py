@@ -12,6 +12,7 @@ from cbm_core.errors import UserError
 from cbm_core.models.encoder import Encoder
 from cbm_core.ranks import Ranks
 from cbm_core.schema import Schema
+from cbm_core.storage.saved_steps import SavedSteps
 
 Parents = Mapping[str, "Method[Any]"]  # the trained methods of the earlier stages, by their keys in `Method.parents`
 
@@ -314,12 +315,15 @@ class LinearHeadsMethod(nn.Module):
 class SolvedMethod(Method[ConfigT]):
     """Base class of the methods whose heads are fitted to convergence on fixed features, before any training step."""
 
-    def rows_to_solve_on(self) -> int | None:
-        """Return the most training rows that `solve` should get, or None for all of them."""
-        return None
+    def rows_to_solve_on(self) -> int:
+        """Return the size of the sample of training rows that `solve` gets, if there are more."""
+        raise NotImplementedError
 
-    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str | None:
-        """Fit the heads on `train`, choosing any penalties on `val`. Return a message for the user, or None."""
+    def solve(self, train: EncodedRows, val: EncodedRows | None, steps: SavedSteps) -> str | None:
+        """Fit the heads on `train`, choosing any penalties on `val`. Return a message for the user, or None.
+
+        `steps` shows the progress, and lets an interrupted fit go on.
+        """
         raise NotImplementedError
 
 

@@ -27,6 +27,7 @@ from cbm_core.models.method import (
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
 from cbm_core.models.sparse_rules import solve_rules
 from cbm_core.schema import Schema
+from cbm_core.storage.saved_steps import SavedSteps
 
 # Limits rows × weights in the label head's first fit. A split with more rows has enough steps to finish the fit.
 MOST_PRODUCTS_TO_SOLVE = 2**29
@@ -165,12 +166,12 @@ class TwoStage(SolvedMethod[TwoStageConfig], LinearHeadsMethod):
         """Fit the label head on `training_inputs`."""
         fit_label_head(self.predictor.head, train._replace(features=self.training_inputs(train)), fitting)
 
-    def solve(self, train: EncodedRows, val: EncodedRows | None) -> str | None:
+    def solve(self, train: EncodedRows, val: EncodedRows | None, steps: SavedSteps) -> str | None:
         """Fit the label head to convergence: as short rules with `concepts_per_class`, and otherwise densely."""
         with torch.no_grad():
             examples = Examples(self.training_inputs(train), train.label, train.weight)
             held_out = val and Examples(self._predicted_inputs(val), val.label)
         if count := self.config.concepts_per_class:
-            return solve_rules(self.predictor.head, self.predictor.layout, examples, held_out, count)
-        solve_label_head(self.predictor.head, examples, held_out)
+            return solve_rules(self.predictor.head, self.predictor.layout, examples, held_out, count, steps)
+        solve_label_head(self.predictor.head, examples, held_out, steps)
         return None

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbm_core.errors import UserError
+from cbm_core.label_noise.out_of_fold import FOLDS
 from cbm_shards.format.samples import Samples
 from cbm_shards.hashed_rng import Indices, uniform
 
@@ -39,9 +40,9 @@ def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
 
 
 def folds_if_possible(samples: Samples, seed: int) -> Indices | None:
-    """Return the `fold_numbers` of `samples` for five folds or as many as it has groups, or None for a single group."""
+    """Return the `fold_numbers` of `samples` for FOLDS folds or as many as it has groups, or None for one group."""
     groups = len(samples) if samples.groups is None else len(np.unique(samples.groups))
-    return fold_numbers(samples, min(5, groups), seed) if groups > 1 else None
+    return fold_numbers(samples, min(FOLDS, groups), seed) if groups > 1 else None
 
 
 class Fold(NamedTuple):

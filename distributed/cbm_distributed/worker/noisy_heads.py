@@ -11,6 +11,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.annotations import Annotators, Question
 from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
+from cbm_core.models.row_blocks import RowTable, likeliest
 from cbm_core.storage.tensor_files import Tensors, snapshot
 
 SURELY_WRONG = 0.03  # a share of the labels. From here on, the robust loss is used unless val speaks against it
@@ -45,7 +46,7 @@ def solve_after_audit(
     train: EncodedRows,
     val: EncodedRows | None,
     fitting: HeadFitting,
-    held_out_logits: Tensor,
+    held_out_logits: RowTable,
     annotators: Annotators,
     emit: Emit,
 ) -> bool:
@@ -96,7 +97,7 @@ def solve_after_audit(
 
     if len(annotators.name.unique()) > 1:
         shuffle = torch.randperm(len(annotators.name), generator=torch.Generator().manual_seed(0))
-        predicted = held_out_logits.argmax(1)[annotators.image]
+        predicted = likeliest(held_out_logits)[annotators.image]
         named = solve(_weighted(train, predicted, annotators.name), fitting)
         shuffled = solve(_weighted(train, predicted, annotators.name[shuffle]), fitting)
         helps = named.clearly_beats(shuffled) and named.is_right.sum() > best.is_right.sum()

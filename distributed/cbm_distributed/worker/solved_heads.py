@@ -6,9 +6,11 @@ import torch
 
 from cbm_core.config import FEWEST_VAL_IMAGES
 from cbm_core.events import Emit, Notice
-from cbm_core.label_noise.out_of_fold import FOLDS, MOST_ROWS
+from cbm_core.label_noise.out_of_fold import FOLDS
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
+from cbm_core.models.row_blocks import likeliest
+from cbm_core.models.solving import MOST_ROWS_TO_FIT
 from cbm_core.storage.tensor_files import snapshot
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
 from cbm_distributed.worker.noisy_heads import solve_after_audit
@@ -33,7 +35,7 @@ def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
         and not any(parameter.requires_grad for parameter in data.encoder.parameters())
         and config.augment == "none"
         and not (config.train_sizes or config.label_smoothing or config.class_weights or config.retrain)
-        and len(data.with_unlabelled(as_features=False).annotations.label) <= MOST_ROWS
+        and len(data.with_unlabelled(as_features=False).annotations.label) <= MOST_ROWS_TO_FIT
     )
 
 
@@ -75,7 +77,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
                     method, train, val, fitting, held_out_logits, annotators, worker.emit
                 )
                 if val and isinstance(method.predictor, Correctable):
-                    is_right = held_out_logits.argmax(1)[annotators.image] == train.label.cpu()
+                    is_right = likeliest(held_out_logits)[annotators.image] == train.label.cpu()
                     _warn_if_concepts_cost_accuracy(method.predictor, val, is_right.float().mean().item(), worker.emit)
     share_heads(method, data)
     return worker.ranks.from_leader(has_wrong_labels)

@@ -16,6 +16,7 @@ from cbm_core.ranks import Worker
 from cbm_core.storage.files import Location
 from cbm_core.training.optimization import train_size
 from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.sampling import sample_for_both, take_sample
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 from cbm_shards.format.samples import Features, Samples
@@ -190,9 +191,10 @@ class StageData:
             renderer = FfcvReader(ensure_beton(self.dataset, self.worker), samples, self.config.crop_fraction)
         return open_loader(samples, self.config, self.worker, training=True, renderer=renderer)
 
-    def unaugmented_training_loader(self) -> JobLoader:
-        """Return a loader over the training samples in order, without augmentation."""
-        return open_loader(self.with_unlabelled(self.encoder.is_frozen), self.config, self.worker)
+    def unaugmented_training_loader(self, most: int) -> JobLoader:
+        """Return a loader over the training samples in order, without augmentation, or over a sample of `most` rows."""
+        samples = self.with_unlabelled(self.encoder.is_frozen)
+        return open_loader(take_sample(samples, sample_for_both(samples.annotations, most)), self.config, self.worker)
 
     def validation_loader(self) -> JobLoader | None:
         """Return the loader of the val split, or None if there is none or the stage trains on it."""

@@ -20,9 +20,11 @@ from cbm_core.label_noise.scoring import score_annotations
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.image_targets import ConsensusMethod
 from cbm_core.models.method import EncodedRows, LinearHeadsMethod, Method, Parents, Predictor, SolvedMethod
+from cbm_core.models.solving import MOST_ROWS_TO_FIT, MOST_ROWS_TO_SOLVE
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import move_to_device
 from cbm_core.storage.files import Location
+from cbm_core.storage.saved_steps import SavedSteps
 from cbm_core.storage.stages import Stage
 from cbm_core.storage.tensor_files import Tensors, load_tensors, save_tensors
 from cbm_core.training.checkpoints import Checkpoints, Cursor
@@ -32,6 +34,7 @@ from cbm_distributed.worker.features import fit_feature_statistics
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import InitialMethod, initial_method
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
+from cbm_distributed.worker.sampling import sample_for_both, take_sample
 from cbm_distributed.worker.solved_heads import can_solve_heads, share_heads, solve_heads
 from cbm_distributed.worker.stage_data import StageData, encode_samples
 from cbm_distributed.worker.stage_plan import PlannedFeatures, PlannedTraining, plan_stages
@@ -124,7 +127,7 @@ class StageRunner:
             elif isinstance(method, SolvedMethod) and not (
                 method.trains and (config.head_start == "random" or initial.source)
             ):
-                _solve(method, stage_data)
+                _solve(method, stage_data, stage)
             if isinstance(method, ConsensusMethod):
                 _take_consensus(method, stage_data, self.train_without_fold)
             if method.trains and not is_solved:
@@ -214,26 +217,31 @@ def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) ->
         fit_feature_statistics(stage_data.encoder, features)
 
 
-def _solve(method: SolvedMethod[Any], stage_data: StageData) -> None:
+def _solve(method: SolvedMethod[Any], stage_data: StageData, stage: Stage) -> None:
     """Fit the method's heads directly on stored features, with its solver.
 
-    Only the leader solves, so that all ranks start from the same numbers.
+    Only the leader solves, so that all ranks start from the same numbers. `stage` keeps the slow steps.
     """
     worker = stage_data.worker
     row_limit = method.rows_to_solve_on()
     encoder = stage_data.encoder.eval()
 
-    def on_device(samples: Samples) -> EncodedRows:
-        rows = encode_samples(encoder, samples, stage_data.config, worker, row_limit)
-        return rows.to(worker.ranks.device)
+    def on_device(samples: Samples, most: int) -> EncodedRows:
+        sample = take_sample(samples, sample_for_both(samples.annotations, most))
+        return encode_samples(encoder, sample, stage_data.config, worker, None).to(worker.ranks.device)
 
-    train = on_device(stage_data.with_unlabelled(as_features=True))
+    samples = stage_data.with_unlabelled(as_features=True)
+    train = on_device(samples, row_limit)
+    if not method.trains and len(train.label) < (rows := len(samples.annotations.label)):
+        worker.emit(Notice(f"The fit uses a stratified sample of {len(train.label):,} of the {rows:,} training rows."))
     val = None
     if stage_data.validation_loader() and not why_val_is_too_small(stage_data.dataset, stage_data.config, "label"):
-        val = on_device(stage_data.samples("val", as_features=True))
+        val = on_device(stage_data.samples("val", as_features=True), min(row_limit, MOST_ROWS_TO_SOLVE))
         if why_val_is_too_small(stage_data.dataset, stage_data.config, "concepts"):
             val = val._replace(concepts=torch.full_like(val.concepts, torch.nan))
-    if worker.ranks.is_leader and (sentence := method.solve(train, val)):
+    if worker.ranks.is_leader and (
+        sentence := method.solve(train, val, SavedSteps(stage.scratch / "solved", worker.emit))
+    ):
         worker.emit(Notice(sentence))
     share_heads(method, stage_data)
 
@@ -295,7 +303,9 @@ def _finish(method: Method[Any], stage_data: StageData, stage: Stage) -> Metrics
             logits = batch.per_row(predictor(batch.image).concept_logits)
             return {"logits": logits, "concepts": batch.concepts, "sample": batch.per_row(batch.sample)}
 
-        rows = collect_rows(per_row, stage_data.unaugmented_training_loader(), ranks, emit, "intervention values")
+        rows = collect_rows(
+            per_row, stage_data.unaugmented_training_loader(MOST_ROWS_TO_FIT), ranks, emit, "intervention values"
+        )
         one_per_image = np.unique(rows["sample"].numpy(), return_index=True)[1]
         predictor.calibrate(rows["logits"][one_per_image], rows["concepts"][one_per_image])
     if ranks.is_leader:

@@ -52,7 +52,7 @@ def leakage(
     """Test whether a concept model's prediction rests on its concepts, or on information that leaks past them.
 
     The label head is given rounded concepts, the true concepts and another image's concepts. New heads on the true
-    concepts and on random ones are the controls.
+    concepts and on random ones are the controls. Of a split with over 32,768 rows, a stratified sample is used.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.

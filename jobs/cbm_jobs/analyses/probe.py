@@ -33,7 +33,8 @@ def probe(
 ) -> ProbeResult:
     """Measure how well a linear probe can read the data's concepts from each layer of a trained model.
 
-    The probes are fitted on train, and scored on val and test. The model itself need not predict concepts.
+    The probes are fitted on train, and scored on val and test. The model itself need not predict concepts. Of a
+    large split, a stratified sample is used: 16,384 rows of train, and 8,192 of val and of test.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -81,9 +82,14 @@ def probe_analysis(
         layer: The only layer to probe. By default, all are probed.
     """
     splits = dataset.manifest.splits
-    layers = launch(partial(fit_layer_probes, run, dataset.folder, layer), emit)
+    layers, counts = launch(partial(fit_layer_probes, run, dataset.folder, layer), emit)
     best = min(layers, key=lambda scores: concept_cost(scores["val"]))["layer"] if "val" in splits else None
-    result: ProbeResult = {"layers": layers, "best": best, "split": "test" if "test" in splits else "val"}
+    result: ProbeResult = {
+        "layers": layers,
+        "best": best,
+        "split": "test" if "test" in splits else "val",
+        "counts": counts,
+    }
     table = probe_table(result)
     title = f"{run.name}: linear probes, on {result['split']}"
     plot = partial(plots.bar_chart, table, "layer", ["concept_error", "concept_auc", "concept_rmse"], title)

@@ -45,6 +45,7 @@ class InterventionOptions:
     use: UseName = "override"  # the use of the main curve
     people: AnswerTable | None = None  # without people, the data's recorded concepts are the answers
     answer_model: AnswerModel | None = None  # without one, only overrides are scored
+    most_rows: int | None = None  # without people, score only about so many rows: the first, which are random
 
 
 def fit_on_worker(
@@ -176,10 +177,12 @@ def _encode_cases(
     model: SavedModel, dataset: Dataset, split: str, store: Location, options: InterventionOptions, worker: Worker
 ) -> AnsweredRows:
     """Return the rows of a split that have answers, each with the encoder's output for its image."""
-    encoded = encode_split(model, dataset, split, store, worker)
     paired = _pair_answers(dataset, [split], options)
-    rows = slice(None) if options.people is None else paired.rows
-    return AnsweredRows(encoded.features[rows], encoded.label[rows], paired.answers)
+    if options.people is None:
+        encoded = encode_split(model, dataset, split, store, worker, options.most_rows)
+        return AnsweredRows(encoded.features, encoded.label, paired.answers[: len(encoded.label)])
+    encoded = encode_split(model, dataset, split, store, worker)
+    return AnsweredRows(encoded.features[paired.rows], encoded.label[paired.rows], paired.answers)
 
 
 def _order_for_each_row(by_use: Mapping[UseName, Interventions], options: InterventionOptions) -> Tensor:

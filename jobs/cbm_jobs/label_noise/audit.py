@@ -28,6 +28,7 @@ from cbm_jobs.common.parameter_types import (
 )
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise import summaries
+from cbm_jobs.label_noise.concept_scores import FEWEST_LISTED, LISTED_SCORE, MOST_LISTED
 from cbm_jobs.label_noise.display import confusions_text
 from cbm_jobs.label_noise.judging import AuditTables, Hardware, compute_audit_tables, resolve_splits
 from cbm_jobs.label_noise.output_files import (
@@ -38,7 +39,7 @@ from cbm_jobs.label_noise.output_files import (
     replace_table,
 )
 from cbm_jobs.label_noise.results import AuditResult, Suspect
-from cbm_jobs.label_noise.spot_checks import read_review, sample_numbers, with_verdicts
+from cbm_jobs.label_noise.spot_checks import item_columns, read_review, sample_numbers, with_verdicts
 from cbm_jobs.label_noise.worker import AuditOptions
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
@@ -71,6 +72,7 @@ def audit(
 
     Each value is compared with the other annotators' answers and with a judge, which is a model that did not train on
     that image. If the run predicts concepts, their table is written beside `out`, with `-concepts` in its name.
+    Of over 500,000 concept values, it lists only the suspects. After an interruption, the same call goes on.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -126,7 +128,8 @@ def audit(
 
         # A person may have saved a review in the meantime, so the files are read again.
         in_outputs = {path: _read_review_in_output(path, whole_dataset, emit) for path in paths}
-        for path, rows in ((labels_path, tables.labels), (concepts_path, tables.concepts)):
+        listed = _concepts_to_list(tables, emit)
+        for path, rows in ((labels_path, tables.labels), (concepts_path, listed)):
             if rows is not None and in_outputs[path] is None:
                 replace_table(path, _table_to_review(rows, column), "an audit")
         for path, review in in_outputs.items():
@@ -138,7 +141,7 @@ def audit(
             labels=with_verdicts(tables.labels, reviews), concepts=with_verdicts(tables.concepts, reviews)
         )
 
-        result = _summarise(tables, column, str(concepts_path))
+        result = _summarise(tables, listed, column, str(concepts_path))
         _warn_of_incomplete_reviews(tables, result, emit)
         store_analyses(_analysis(f"audit-{split}{suffix}", tables, result), run, emit)
         if column and not annotator:
@@ -178,6 +181,21 @@ def _shown_columns(rows: pd.DataFrame, annotator: str | None) -> pd.DataFrame:
     return rows[first + last]
 
 
+def _concepts_to_list(tables: AuditTables, emit: Emit) -> pd.DataFrame | None:
+    """Return the rows for the table of concepts: all values or, if they are many, those that a person can act on."""
+    rows, sample = tables.scored_concepts, tables.concepts
+    if rows is None or sample is None or len(sample) == sum(tables.concept_counts.values()):
+        return rows
+    suspects = int((rows["score"] > LISTED_SCORE).sum())
+    if suspects > MOST_LISTED:
+        text = f"The table of concepts lists only the {MOST_LISTED:,} most suspect values, and there are more."
+        emit(Notice(f"{text} To find the next ones, clean these, and audit the cleaned layer.", warning=True))
+    items = [sample[key] for key in item_columns(sample)]
+    is_in_spot_check = sample_numbers(sample).notna().groupby(items, observed=True).transform("any")
+    is_suspect = np.arange(len(rows)) < min(max(suspects, FEWEST_LISTED), MOST_LISTED)
+    return rows[is_suspect | is_in_spot_check.reindex(rows.index, fill_value=False)]
+
+
 def _table_to_review(rows: pd.DataFrame, annotator: str | None) -> pd.DataFrame:
     """Return the table to write, with the random sample numbered and an empty column for a person's verdicts."""
     table = _shown_columns(rows, annotator)
@@ -192,8 +210,13 @@ def _top_suspects(rows: pd.DataFrame, annotator: str | None) -> list[Suspect]:
     return suspects
 
 
-def _summarise(tables: AuditTables, annotator: str | None, concepts_file: str) -> AuditResult:
-    """Build the audit's result from its tables. `annotator` is the data's column of annotators, if it has one."""
+def _summarise(
+    tables: AuditTables, listed: pd.DataFrame | None, annotator: str | None, concepts_file: str
+) -> AuditResult:
+    """Build the audit's result from its `tables`, and from the concept values that are `listed` in `concepts_file`.
+
+    `annotator` is the data's column of annotators, if it has one.
+    """
     labels, concepts = tables.labels, tables.concepts
     result: dict[str, Any] = {"count": 0, "wrong": None, "disputed": None, "suspects": [], "concepts": None}
     if labels is not None:
@@ -206,12 +229,13 @@ def _summarise(tables: AuditTables, annotator: str | None, concepts_file: str) -
                 for split, rows in labels.groupby("split", observed=True)
             }
             result["doubted_classes"] = summaries.doubted_classes(labels)
-    if concepts is not None:
+    if concepts is not None and listed is not None:
         result["concepts"] = {
-            **summaries.summarise_noise(concepts, "value"),
+            **summaries.summarise_concept_sample(concepts, sum(tables.concept_counts.values())),
             "file": concepts_file,
-            "suspects": _top_suspects(concepts, annotator),
-            "by_concept": summaries.noise_by_concept(concepts),
+            "listed": len(listed),
+            "suspects": _top_suspects(listed, annotator),
+            "by_concept": summaries.noise_by_concept(concepts, tables.concept_counts),
         }
     result["judge"] = tables.judge
     result["folds"] = tables.folds

@@ -38,6 +38,8 @@ def describe_noise(summary: Mapping[str, Any], noun: str) -> str:
         )
     else:
         sentences.append("The range allows for mistakes that the data cannot reveal.")
+    if "sampled" in summary:
+        sentences.append(f"All were scored, and these figures are from a random sample of {summary['sampled']:,}.")
     if summary["is_lower_bound"]:
         sentences.append(
             "With two values and one answer for each image, the scores rank the answers but may be far too low."
@@ -89,7 +91,10 @@ def print_audit(out: str, result: AuditResult) -> None:
         print(f"\nOf {len(annotators):,} annotators, those who are most surely unreliable.")
     if concepts:
         print_rows([_concept_row(concept) for concept in concepts["by_concept"][:MOST_ROWS]])
-        print(f"\nThe concepts with the most wrong values. All {concepts['count']:,} values are in {concepts['file']}.")
+        listed = f"All {concepts['count']:,} values"
+        if concepts["listed"] < concepts["count"]:
+            listed = f"The suspects and the spot check, {concepts['listed']:,} values,"
+        print(f"\nThe concepts with the most wrong values. {listed} are in {concepts['file']}.")
     if result["suspects"]:
         print_rows([{name: cell for name, cell in row.items() if name != "split"} for row in result["suspects"]])
         print(

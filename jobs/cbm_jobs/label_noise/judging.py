@@ -1,5 +1,6 @@
 """Runs the judge on a data set, and turns the workers' tensors into tables with the data's names."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from cbm_core.errors import CbmError, UserError
 from cbm_core.events import Emit, Event, Notice, Progress
-from cbm_core.label_noise.scoring import AnnotationScores
 from cbm_core.label_noise.votes import is_vote
 from cbm_core.models.image_targets import MOST_FOLDS
 from cbm_core.models.pretrained import store_pretrained_weights
@@ -26,6 +26,7 @@ from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, fold_config, judge_for
 from cbm_jobs.analyses.run_data import make_launch, open_feature_store, warn_if_trained_on
+from cbm_jobs.label_noise.concept_scores import ScoredValues, item_draws
 from cbm_jobs.label_noise.results import JudgeKind
 from cbm_jobs.label_noise.worker import AuditOptions, JudgedSplit, judge_splits, train_fold
 from cbm_shards.format.annotations import is_reviewed
@@ -33,7 +34,6 @@ from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
 from cbm_shards.format.source import concept_column
-from cbm_shards.hashed_rng import uniform
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,15 @@ class AuditTables(NamedTuple):
     - `is_vote` is false where the row only repeats a person's vote.
     - `is_settled` is true where a cleaning has applied a person's verdict.
     - `random` is a uniform number for the item, by which the random sample is drawn.
+    - `is_sampled` is false only in the rows of `scored_concepts` that `concepts` does not have.
     """
 
     labels: pd.DataFrame | None  # also has the column `label`
-    concepts: pd.DataFrame | None  # also has the columns `concept` and `value`
+    concepts: pd.DataFrame | None  # also has `concept` and `value`. Of over 500,000 values, it is a random sample
     judge: JudgeKind  # what judged train, or "model" if train is not among the splits
     folds: int | None  # the number of networks, if `judge` is "folds"
+    concept_counts: dict[str, int]  # the number of values that were scored, by the concept's name
+    scored_concepts: pd.DataFrame | None  # the rows of `concepts`, and the most suspect of the other values
 
 
 def resolve_splits(dataset: Dataset, split: str) -> tuple[str, ...]:
@@ -127,13 +130,17 @@ def compute_audit_tables(
         judged_splits = make_launch(run.path, dataset, resources)(job, emit_of_job)
 
     labels, concepts = [], []
+    counts = Counter[str]()
     for split, judged in zip(options.splits, judged_splits, strict=True):
         builder = _TableBuilder(dataset, split, options.annotator)
         if judged.predicted_label is not None:
             labels.append(builder.label_table(judged))
         if judged.concept_scores is not None:
-            concepts.extend(builder.scored_concept_rows(judged))
-    return AuditTables(_join_most_suspect_first(labels), _join_most_suspect_first(concepts), judge, folds)
+            concepts.append(builder.concept_table(judged))
+            counts.update(judged.concept_counts)
+    scored = _join_most_suspect_first(concepts)
+    sample = scored if scored is None or scored["is_sampled"].all() else scored[scored["is_sampled"]]
+    return AuditTables(_join_most_suspect_first(labels), sample, judge, folds, counts, scored)
 
 
 def _emit_unless_plain_notice(emit: Emit, event: Event) -> None:
@@ -192,8 +199,7 @@ class _TableBuilder:
     """Builds one split's part of `AuditTables`. `annotator` is the column that names the annotators."""
 
     def __init__(self, dataset: Dataset, split: str, annotator: str | None) -> None:
-        self._dataset = dataset
-        self._split = split
+        self._draws = item_draws(dataset, split)
         self._stored = dataset.rows(split)
         samples = dataset.samples(split)
         sample = samples.annotations.images
@@ -216,60 +222,54 @@ class _TableBuilder:
             score = np.abs(given.to_numpy() - predicted) / judged.schema.label.std
             return self._rows.assign(label=given, suggested=predicted, score=score, confidence=np.nan, agrees=False)
         given = given.cat.set_categories(judged.schema.label.classes)
-        rows = self._rows_with_scores(None, given, judged.label_scores, 0)
-        return rows.assign(label=given, agrees=given.cat.codes == predicted)
+        return self._rows_with_scores(None, given.array, judged.label_scores).assign(label=given.array)
 
-    def scored_concept_rows(self, judged: JudgedSplit) -> list[pd.DataFrame]:
-        """Return a table for each concept: the annotations that give it a value, with their scores."""
+    def concept_table(self, judged: JudgedSplit) -> pd.DataFrame:
+        """Return a row for each concept value that the workers have kept, concept by concept."""
         assert judged.concept_scores is not None
-        assert judged.concept_agrees is not None
+        concepts = judged.schema.concepts
+        names = pd.CategoricalDtype([concept.name for concept in concepts])
+        question = judged.concept_scores.question
+        by_concept = question.argsort(stable=True).split(question.bincount(minlength=len(concepts)).tolist())
         tables = []
-        for position, concept in enumerate(judged.schema.concepts):
-            given = self._stored[concept_column(concept.name)].to_pandas()
+        for position, (concept, answers) in enumerate(zip(concepts, by_concept, strict=True)):
+            scores = ScoredValues._make(field[answers] for field in judged.concept_scores)
+            stored = self._stored[concept_column(concept.name)].take(scores.row.numpy()).to_pandas()
             if concept.categories:
-                given = given.cat.set_categories(concept.categories)
+                given = stored.cat.set_categories(concept.categories).array
             else:
-                given = pd.Series(pd.Categorical.from_codes(given.fillna(-1).astype(int), ("0", "1")))
-            rows = self._rows_with_scores(concept.name, given, judged.concept_scores, position).assign(
-                concept=pd.Categorical.from_codes(np.zeros(len(given), np.int8), [concept.name]),
-                value=given,
-                agrees=judged.concept_agrees[:, position].numpy(),
-            )
-            tables.append(rows[given.notna()])
-        return tables
+                given = pd.Categorical.from_codes(stored.astype(int), ("0", "1"))
+            name = pd.Categorical.from_codes(np.full(len(given), position), dtype=names)
+            tables.append(self._rows_with_scores(concept.name, given, scores).assign(concept=name, value=given))
+        return pd.concat(_with_shared_categories(tables, ["value", "suggested"]), ignore_index=True)
 
-    def _rows_with_scores(
-        self, concept: str | None, given: pd.Series, scores: AnnotationScores, position: int
-    ) -> pd.DataFrame:
-        """Return the rows with one question's scores. A value that a person has reviewed counts as surely right.
+    def _rows_with_scores(self, concept: str | None, given: pd.Categorical, scores: ScoredValues) -> pd.DataFrame:
+        """Return the rows of some answers with their scores. A value that a person has reviewed counts as surely right.
 
         Args:
             concept: The concept's name, or None for the label.
-            given: Each row's value, as categories.
-            scores: The scores of all questions.
-            position: This question's column in `scores`.
+            given: Each answer's value.
+            scores: The answers, all to this one question.
         """
-        is_settled = is_reviewed(self._stored, concept)
-        codes = given.cat.codes.to_numpy()
-        sample = self._rows["sample"].to_numpy()
-        person = self._rows["annotator"].cat.codes.to_numpy(np.int64) + 1
+        rows = self._rows.iloc[scores.row.numpy()]
+        is_settled = is_reviewed(self._stored, concept)[scores.row.numpy()]
+        sample = rows["sample"].to_numpy()
+        person = rows["annotator"].cat.codes.to_numpy(np.int64) + 1
 
         def column(figures: Tensor, if_settled: Any) -> NDArray[Any]:
-            return np.where(is_settled, if_settled, figures[:, position].numpy())
+            return np.where(is_settled, if_settled, figures.numpy())
 
-        # With the fingerprint in the purpose, labels that were corrected after a review get a new sample.
-        manifest = self._dataset.manifest
-        purpose = f"spot check {manifest.part_of or manifest.fingerprint} {self._split} {concept or ''}"
-        kept = self._dataset.kept(self._split)
-        return self._rows.assign(
-            suggested=pd.Categorical.from_codes(column(scores.suggested, codes), given.cat.categories),
+        return rows.assign(
+            suggested=pd.Categorical.from_codes(column(scores.suggested, given.codes), given.categories),
             score=column(scores.score, np.float32(0)),
             confidence=column(scores.cautious_confidence, np.float32(1)),
             least_score=column(scores.least_score, np.float32(0)),
             contradicted=column(scores.contradicted, np.float32(0)),
-            is_vote=is_vote(sample, person, codes),
+            is_vote=is_vote(sample, person, given.codes),
             is_settled=is_settled,
-            random=uniform(purpose, sample if kept is None else kept[sample]),
+            random=self._draws(concept, sample),
+            agrees=scores.agrees.numpy(),
+            is_sampled=scores.is_sampled.numpy(),
         )
 
 
@@ -284,7 +284,7 @@ def _join_most_suspect_first(parts: list[pd.DataFrame]) -> pd.DataFrame | None:
     value_columns = [name for name in text_columns if name in ("label", "value", "suggested")]
     parts = _with_shared_categories(parts, value_columns)
     for name in text_columns:
-        if name not in value_columns:
+        if name not in value_columns and len(parts) > 1:
             parts = _with_shared_categories(parts, [name])
     return pd.concat(parts, ignore_index=True).sort_values(["score", "source_row"], ascending=[False, True])
 

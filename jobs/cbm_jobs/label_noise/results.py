@@ -21,6 +21,7 @@ class NoiseSummary(TypedDict):
     is_judged: bool  # false if neither the judge nor a second annotator can check the values
     model_disagrees: int  # the number of values that differ from the judge's prediction
     is_lower_bound: bool  # true if the scores rank the values, but may be far too low
+    sampled: NotRequired[int]  # if present, all but `count` is estimated from a random sample of so many values
 
 
 class Suspect(TypedDict):
@@ -46,7 +47,8 @@ class ConceptNoiseSummary(NoiseSummary):
 class ConceptAudit(NoiseSummary):
     """How many values of all concepts together are wrong, and which."""
 
-    file: str  # the CSV file that lists every value
+    file: str  # the CSV file that lists the values
+    listed: int  # the number of values in that table. Of over 500,000, it has only the suspects and the spot check
     suspects: list[Suspect]  # the ten most suspect values
     by_concept: list[ConceptNoiseSummary]  # the concept with the largest share of wrong values first
 
@@ -70,7 +72,7 @@ class AnnotatorSummary(TypedDict, total=False):
     low: float  # the lower end of its 95% interval
     high: float  # the upper end of its 95% interval
     confusions: list[UsualMistake]  # their three most frequent mistakes
-    concept_rows: int  # as `rows`, for concept values
+    concept_rows: int  # as `rows`, for concept values, or for those in the sample if the concepts were `sampled`
     concept_reliability: float  # as `reliability`, for concept values
     concept_low: float  # as `low`, for concept values
     concept_high: float  # as `high`, for concept values

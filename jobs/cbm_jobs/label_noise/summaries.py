@@ -4,6 +4,7 @@ A parameter `rows` is some rows of either table of `AuditTables`. A parameter `g
 which is "label" or "value".
 """
 
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 from cbm_core.errors import short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.agreement import Agreement, annotator_agreement
-from cbm_core.label_noise.ranges import annotator_reliabilities, wrong_count_range
+from cbm_core.label_noise.ranges import annotator_reliabilities, wilson_interval, wrong_count_range
 from cbm_core.label_noise.spot_check import WrongTotal, certain_bounds, estimate_wrong_total
 from cbm_jobs.label_noise.judging import AuditTables
 from cbm_jobs.label_noise.results import AnnotatorSummary, ConceptNoiseSummary, NoiseSummary, UsualMistake
@@ -49,6 +50,30 @@ def summarise_noise(rows: pd.DataFrame, given: str) -> NoiseSummary:
         "model_disagrees": int((~rows["agrees"]).sum()),
         # Between two values, a person's doubt looks just like the judge's, unless a second person reveals it.
         "is_lower_bound": not _has_second_opinions(rows) and bool(distinct_values <= 2),
+    }
+
+
+def summarise_concept_sample(rows: pd.DataFrame, count: int) -> NoiseSummary:
+    """Return `summarise_noise` for `count` concept values, of which `rows` are all or a random sample."""
+    summary = summarise_noise(rows, "value")
+    if count == len(rows):
+        return summary
+    factor = count / len(rows)
+    # The range widens by the sample's own error.
+    lows, highs = wilson_interval(np.array([summary["low"], summary["high"]]) / len(rows), np.array(len(rows)))
+    agreement = summary["agreement"]
+    if agreement:
+        agreement["items"] = round(factor * agreement["items"])
+    return {
+        **summary,
+        "count": count,
+        "sampled": len(rows),
+        "wrong": factor * summary["wrong"],
+        "low": float(np.floor(count * lows[0])),
+        "high": float(np.ceil(count * highs[1])),
+        "disputed": round(factor * summary["disputed"]),
+        "right_suggestions": factor * summary["right_suggestions"],
+        "model_disagrees": round(factor * summary["model_disagrees"]),
     }
 
 
@@ -101,14 +126,15 @@ def _agreement(votes: pd.DataFrame, given: str) -> Agreement | None:
     return agreement
 
 
-def noise_by_concept(concepts: pd.DataFrame) -> list[ConceptNoiseSummary]:
-    """Summarise the table `concepts` for each concept. The one with the largest share of wrong values comes first."""
+def noise_by_concept(concepts: pd.DataFrame, counts: Mapping[str, int]) -> list[ConceptNoiseSummary]:
+    """Summarise each concept in the table `concepts`, the most often wrong first. `counts` has its number of values."""
 
     def middle_of_range(summary: ConceptNoiseSummary) -> float:
         return (summary["low"] + summary["high"]) / 2 / summary["count"] if summary["is_judged"] else 0
 
     summaries: list[ConceptNoiseSummary] = [
-        {"concept": name, **summarise_noise(rows, "value")} for name, rows in concepts.groupby("concept", observed=True)
+        {"concept": name, **summarise_concept_sample(rows, counts[name])}
+        for name, rows in concepts.groupby("concept", observed=True)
     ]
     return sorted(summaries, key=middle_of_range, reverse=True)
 

@@ -1,27 +1,28 @@
 """What the workers run for an audit: they predict each image with a model that did not train on it, and score it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.config import RunConfig, SubsetConfig
-from cbm_core.label_noise.annotations import Question, correct_for_label_shift
-from cbm_core.label_noise.scoring import AnnotationScores, score_annotations
-from cbm_core.models.concepts import ConceptLayout
-from cbm_core.models.method import Prediction
+from cbm_core.label_noise.annotations import Question, fit_label_shift
+from cbm_core.label_noise.scoring import score_annotations
+from cbm_core.models.row_blocks import likeliest
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel, read_card
 from cbm_core.schema import Schema, schema_for_scoring
-from cbm_core.storage.files import Location
+from cbm_core.storage.files import Location, json_digest, remove_tree
+from cbm_core.storage.saved_steps import SavedSteps
+from cbm_core.storage.tensor_files import tensors_checksum
 from cbm_distributed.worker.evaluation import opened_model
-from cbm_distributed.worker.judges import fold_config, predict_out_of_fold, predict_samples
+from cbm_distributed.worker.judges import SplitPrediction, fold_config, predict_out_of_fold, predict_samples
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.torch_settings import torch_settings
+from cbm_jobs.label_noise.concept_scores import ScoredValues, count_concept_values, score_concept_values
 from cbm_shards.format.annotators import split_annotators
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
@@ -42,9 +43,9 @@ class JudgedSplit(NamedTuple):
 
     schema: Schema  # gives the meaning of the codes. Real concepts are left out of it
     predicted_label: Tensor | None  # (rows,) by the judge alone
-    label_scores: AnnotationScores | None  # also None for a real label
-    concept_scores: AnnotationScores | None
-    concept_agrees: Tensor | None  # (rows, concepts) true where the judge alone would give the row's value
+    label_scores: ScoredValues | None  # for every row, in order. Also None for a real label
+    concept_scores: ScoredValues | None
+    concept_counts: dict[str, int]  # the number of values that were scored, by the concept's name
 
 
 def config_for_whole_train_split(config: RunConfig) -> RunConfig:
@@ -72,6 +73,8 @@ def judge_splits(
 ) -> list[JudgedSplit]:
     """Score the answers of each split by itself, so that val and test do not affect train. Every rank must call this.
 
+    The slow steps are kept in `store` until all is done, so the same call goes on after an interruption.
+
     Args:
         run: The finished run.
         data: The packed data set.
@@ -83,17 +86,31 @@ def judge_splits(
         On the leading rank, a result for each split of `options`. On the others, an empty list.
     """
     judged = []
+    dataset = Dataset(data)
+    value_count = count_concept_values(dataset, options.splits) if options.concepts else 0
     with opened_model(run, worker) as model:
+        weights = tensors_checksum(model.predictor.state_dict())
+        inputs = [weights, model.config.stage_inputs(), dataset.manifest.fingerprint, asdict(options)]
+        folder = store / f".unfinished-audit-{json_digest(inputs)}"
+        steps = SavedSteps(folder, worker.emit)
         for split in options.splits:
-            dataset, prediction = _held_out_predictions(model, data, store, split, options, worker)
-            if worker.ranks.is_leader:
-                judged.append(_score_split(dataset, split, prediction, options.annotator))
+            dataset, prediction = _held_out_predictions(model, data, store, split, options, worker, steps)
+            judged.append(_score_split(dataset, split, prediction, options.annotator, value_count, worker, steps))
+    if not worker.ranks.is_leader:
+        return []
+    remove_tree(folder)
     return judged
 
 
 def _held_out_predictions(
-    model: SavedModel, data: Location, store: Location, split: str, options: AuditOptions, worker: Worker
-) -> tuple[Dataset, Prediction]:
+    model: SavedModel,
+    data: Location,
+    store: Location,
+    split: str,
+    options: AuditOptions,
+    worker: Worker,
+    steps: SavedSteps,
+) -> tuple[Dataset, SplitPrediction]:
     """Predict each image of `split`: out of fold for train, and with the run's model for val and test.
 
     Returns:
@@ -105,45 +122,50 @@ def _held_out_predictions(
     if split == "train":
         stage_data = StageData(predictor.encoder, config_for_whole_train_split(model.config), dataset, store, worker)
         runner = StageRunner(dataset, store, worker)
-        prediction = predict_out_of_fold(stage_data, runner.train_without_fold, options.folds, with_concepts)
+        prediction = predict_out_of_fold(stage_data, runner.train_without_fold, options.folds, with_concepts, steps)
     else:
         schema = schema_for_scoring(model.schema, dataset.schema, with_concepts)
         dataset = Dataset(data, schema.model_copy(update={"privileged": dataset.schema.privileged}))
         stage_data = StageData(predictor.encoder, model.config, dataset, store, worker)
         samples = stage_data.all_samples(split, as_features=predictor.encoder.is_frozen)
-        prediction = predict_samples(predictor, samples, model.config, worker, f"reading {split}")
+        prediction = predict_samples(predictor, samples, model.schema, model.config, worker, f"reading {split}")
     label = prediction.label if predictor.predicts_label else None
-    return dataset, Prediction(label, prediction.concept_logits if with_concepts else None)
+    return dataset, SplitPrediction(label, prediction.concept_logits if with_concepts else None)
 
 
-def _score_split(dataset: Dataset, split: str, prediction: Prediction, annotator: str | None) -> JudgedSplit:
-    """Score the labels and the concept values of `split`, with the `prediction` for each image as the prior."""
+def _score_split(
+    dataset: Dataset,
+    split: str,
+    prediction: SplitPrediction,
+    annotator: str | None,
+    value_count: int,
+    worker: Worker,
+    steps: SavedSteps,
+) -> JudgedSplit:
+    """Score the labels and the concept values of `split`, with the `prediction` for each image as the prior.
+
+    `value_count` and `steps` are as for `score_concept_values`. Every rank must call this.
+    """
     schema = dataset.schema
     rows = dataset.samples(split).annotations
     annotators = split_annotators(dataset, split, annotator)
-
-    def score(questions: list[Question]) -> AnnotationScores:
-        if split != "train":
-            questions = [correct_for_label_shift(question, annotators.image) for question in questions]
-        return score_annotations(questions, annotators)
-
-    predicted_label = label_scores = concept_scores = concept_agrees = None
+    predicted_label = label_scores = concept_scores = None
     if prediction.label is not None and schema.label.is_real:
         predicted_label = prediction.label[annotators.image]
     elif prediction.label is not None:
-        predicted_label = prediction.label.argmax(1)[annotators.image]
-        label_scores = score([Question(prediction.label, torch.from_numpy(rows.label).long())])
+        predicted_label = likeliest(prediction.label)[annotators.image]
+        question = Question(prediction.label, torch.from_numpy(rows.label).long())
+        if split != "train":
+            question = fit_label_shift(question, annotators.image)(question)
+        scores = score_annotations([question], annotators, worker.ranks, steps, f"scoring {split} labels")
+        agrees = (predicted_label == question.given)[:, None]
+        label_scores = ScoredValues.of(scores, torch.ones_like(agrees), agrees, torch.ones_like(agrees))
 
     audited = {position: concept for position, concept in enumerate(schema.concepts) if concept.kind != "real"}
-    if prediction.concept_logits is not None and audited:
-        units = ConceptLayout(schema.concepts).units
-        given = torch.from_numpy(np.nan_to_num(rows.concepts, nan=-1))
-        questions = []
-        for position, concept in audited.items():
-            logits = prediction.concept_logits[:, units[position]]
-            logits = F.pad(logits, (1 if concept.kind == "binary" else 0, 0))  # "no" gets a logit of 0
-            questions.append(Question(logits, given[:, position].long()))
-        concept_scores = score(questions)
-        concept_agrees = torch.stack([logits.argmax(1)[annotators.image] == values for logits, values in questions], 1)
+    counts = {}
+    if (logits := prediction.concept_logits) is not None:
+        concept_scores = score_concept_values(dataset, split, logits, annotators, value_count, worker.ranks, steps)
+        known = (~np.isnan(rows.concepts)).sum(0)
+        counts = {concept.name: int(known[position]) for position, concept in audited.items()}
     schema = schema.model_copy(update={"concepts": tuple(audited.values())})
-    return JudgedSplit(schema, predicted_label, label_scores, concept_scores, concept_agrees)
+    return JudgedSplit(schema, predicted_label, label_scores, concept_scores, counts)

@@ -15,6 +15,9 @@ from cbm_jobs.answers.intervene import DEFAULT_ORDERS, intervention_analysis
 from cbm_jobs.answers.worker import InterventionOptions
 from cbm_shards.format.dataset import Dataset
 
+MOST_OUTPUTS = 2**26  # rows × groups × classes in one curve. Beyond that, a random sample of the rows is scored
+FEWEST_ROWS = 1000
+
 
 def curves_section(
     run: RunFolder,
@@ -42,12 +45,15 @@ def curves_section(
     if all(concept.kind == "real" for concept in model.schema.concepts):
         del policies["least sure first"]
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
-    base_options = InterventionOptions("random", split, "zero", DEFAULT_ORDERS, seed=0)
+    groups = {concept.group for concept in schema.concepts}
+    most_rows = max(FEWEST_ROWS, MOST_OUTPUTS // (len(groups) * max(1, len(schema.label.classes))))
+    base_options = InterventionOptions("random", split, "zero", DEFAULT_ORDERS, seed=0, most_rows=most_rows)
     curves = {}
     for name, policy in policies.items():
         options = replace(base_options, policy=policy)
         result = intervention_analysis(run, model.config.method, dataset, schema, options, launch, emit).result
-        curves[f"recorded values as overrides, {name}"] = result["curve"]
+        of_sample = f", on {result['count']:,} random rows" if result["count"] < dataset.split(split).rows else ""
+        curves[f"recorded values as overrides, {name}{of_sample}"] = result["curve"]
     if result["warning"]:
         emit(Notice(f"With answers as overrides: {result['warning']}", warning=True))
     if answers.settings.is_of_people:
@@ -55,7 +61,7 @@ def curves_section(
     else:
         options = replace(base_options, policy="informative", use="evidence", answer_model=answers)
         result = intervention_analysis(run, model.config.method, dataset, schema, options, launch, emit).result
-        curves["recorded values as evidence, most informative first"] = result["curve"]
+        curves[f"recorded values as evidence, most informative first{of_sample}"] = result["curve"]
     return curves
 
 

@@ -32,6 +32,7 @@ from cbm_jobs.analyses.run_data import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.worker import MOST_IMAGES_FOR_EXTREMES
 from cbm_jobs.common.parameter_types import AnswerUse, Column, DataPath, OutputFile, RunPath, Share, SplitName
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
@@ -201,6 +202,7 @@ def _parts_without_images(model: SavedModel, run: RunFolder) -> dict[str, Any]:
         "quality": [],
         "curves": {},
         "extremes": [],
+        "most_searched": MOST_IMAGES_FOR_EXTREMES,
         "explorer": None,
         "audit": None,
         "weak_spots": None,

@@ -8,8 +8,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from cbm_core.label_noise.agreement import annotator_agreement
-from cbm_core.label_noise.annotations import Annotators, Question, correct_for_label_shift
-from cbm_core.label_noise.out_of_fold import cross_validate_linear_heads
+from cbm_core.label_noise.annotations import Annotators, Question, fit_label_shift
+from cbm_core.label_noise.out_of_fold import HeadProblem, cross_validate_linear_heads
 from cbm_core.label_noise.ranges import reliability_interval
 from cbm_core.label_noise.scoring import score_annotations
 from formulas import softmax
@@ -75,7 +75,7 @@ def test_an_annotators_personal_swap_is_undone_without_a_judge():
 def test_other_class_frequencies_are_not_taken_for_guessing():
     _, logits, image, truth, who = planted(6, 3000, 1, spread=0.5)
     shifted = Question(torch.tensor(logits + 3 * (np.arange(6) < 2)).float(), torch.tensor(truth))
-    recalibrated = correct_for_label_shift(shifted, torch.tensor(image)).logits.numpy()
+    recalibrated = fit_label_shift(shifted, torch.tensor(image))(shifted).logits.numpy()
     assert softmax(recalibrated).mean(0) == pytest.approx(np.bincount(truth) / 3000, abs=0.005)
     assert scores_of(recalibrated, image, truth, who).score.mean() < 0.05
 
@@ -137,10 +137,8 @@ def test_no_head_sees_the_label_that_it_judges():
     def loss(output, rows):
         return torch.nn.functional.cross_entropy(output, label[rows])
 
-    is_right = (
-        cross_validate_linear_heads(features, torch.arange(200), torch.arange(200) % 5, torch.zeros(2), loss).argmax(1)
-        == label
-    )
+    problem = HeadProblem("label", torch.arange(200), torch.zeros(2), loss)
+    is_right = cross_validate_linear_heads(features, torch.arange(200) % 5, problem).argmax(1) == label
     assert is_right[:100].all()
     assert is_right[100:].float().mean() < 0.65
 
