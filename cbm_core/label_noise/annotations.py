@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cbm_core.label_noise.narrow_tables import log_softmax, softmax
 from cbm_core.models.row_blocks import LazyRows, RowTable, rows_at_once
 from cbm_core.models.solving import minimise
 
@@ -60,7 +61,7 @@ class CrowdAnswers:
 
     def log_prior(self, log_sharpness: Tensor) -> Tensor:
         """Return the log prior (N, k): the judge's distribution at the inverse temperature exp(`log_sharpness`)."""
-        return (self.log_p * log_sharpness.clamp(-2, 2).exp() + self.log_count).log_softmax(1)
+        return log_softmax(self.log_p * log_sharpness.clamp(-2, 2).exp() + self.log_count)
 
     def judge_prediction(self) -> Tensor:
         """Return the value (N,) that the judge finds likeliest for each item."""
@@ -85,8 +86,8 @@ def gather_answers(questions: Sequence[Question], annotators: Annotators) -> Cro
         size = rows_at_once(len(images), logits.shape[1])
         for start in range(0, max(1, len(images)), size):
             part = slice(*torch.searchsorted(item, torch.tensor([start, start + size])).tolist())
-            log_p = (logits[images[start : start + size]] * inverse_temperature).log_softmax(1)
-            plausibility = (log_p * FLATNESS).softmax(1)[item[part] - start, value[part]]
+            log_p = log_softmax(logits[images[start : start + size]] * inverse_temperature)
+            plausibility = softmax(log_p * FLATNESS)[item[part] - start, value[part]]
             per_answer.append((item[part] + first_item, row[part], value[part] + first_value, plausibility))
             candidates, log_p, log_count = _choose_candidates(log_p, item[part] - start, value[part])
             per_item.append((candidates.where(candidates == OTHER, candidates + first_value), log_p, log_count))
@@ -164,7 +165,7 @@ def fit_label_shift(question: Question, image: Tensor) -> Callable[[Question], Q
     bias = torch.zeros(logits.shape[1], requires_grad=True)
 
     def objective() -> Tensor:
-        loss = F.cross_entropy(logits * scale + bias, given, ignore_index=-1, reduction="sum")
+        loss = F.nll_loss(log_softmax(logits * scale + bias), given, ignore_index=-1, reduction="sum")
         return loss + (scale - 1).square() + bias.square().sum() / 8
 
     minimise(objective, [scale, bias], 30)
@@ -189,7 +190,10 @@ def _fit_inverse_temperature(questions: Sequence[Question], image: Tensor) -> Te
 
     def objective() -> Tensor:
         scale = log_scale.clamp(-5, 3).exp()
-        losses = [F.cross_entropy(logits * scale, given, ignore_index=-1, reduction="sum") for logits, given in samples]
+        losses = [
+            F.nll_loss(log_softmax(logits * scale), given, ignore_index=-1, reduction="sum")
+            for logits, given in samples
+        ]
         return torch.stack(losses).sum() + log_scale.square()
 
     minimise(objective, [log_scale], 10)

@@ -20,10 +20,16 @@ import torch
 from torch import Tensor
 
 from cbm_core.label_noise.annotations import CrowdAnswers
+from cbm_core.label_noise.narrow_tables import log_softmax, softmax
 from cbm_core.models.solving import minimise
 
 KNEW, UNSURE, CONFUSED, GUESSED = range(4)
 EM_ROUNDS = 20
+# In a later block, EM starts from the weights that the annotators had in the first, and so needs fewer rounds. That is
+# only done if this share of the block's answers is from people who gave at least so many answers in the first.
+LATER_EM_ROUNDS = 4
+KNOWN_SHARE = 0.99
+ANSWERS_TO_BE_KNOWN = 500
 SOLVER_STEPS_PER_ROUND = 3
 FEWEST_PSEUDO_COUNTS = 2  # with fewer, two answers can explain each other
 COST_OF_MISTAKES = 5  # in nats, if nobody ever knew. This prior means: without evidence of mistakes, assume none
@@ -43,12 +49,13 @@ class _Grouping:
         combined = torch.zeros((), dtype=torch.int64)
         for key in keys:
             combined = combined * (int(key.max()) + 2) + key + 1  # a key can be −1, for the candidate OTHER
-        self.group = combined.unique(return_inverse=True)[1]
+        is_dense = int(combined.max()) < combined.numel()  # then the slow numbering of the groups saves nothing
+        self.group = combined if is_dense else combined.unique(return_inverse=True)[1]
 
     def leave_one_out_sum(self, weights: Tensor) -> Tensor:
         """Return, for each entry of `weights`, the sum of all the other entries in its group."""
         totals = torch.bincount(self.group.flatten(), weights.flatten().double())
-        return (totals[self.group] - weights).clamp(min=0).float()
+        return (totals.index_select(0, self.group.flatten()).view(self.group.shape) - weights).clamp_(min=0).float()
 
 
 class _Frequency(NamedTuple):
@@ -108,7 +115,7 @@ class _Observations:
         self._personal_confusion = _FrequencyCounter(y, (annotator, z))
 
     def pooled_terms(self, weights: Tensor) -> MixtureTerms:
-        """Return the terms of p(y | z) if all annotators were one, with the mixture `weights` (4,)."""
+        """Return the terms of p(y | z) if all annotators were one, with the mixture `weights` (4,) or (4, R, 1)."""
         components = self.is_given, self.plausibility, self.prior_confusion, self.base_rate
         return [weight * component for weight, component in zip(weights, components, strict=True)]
 
@@ -118,7 +125,7 @@ class _Observations:
 
     def e_step(self, log_sharpness: Tensor, terms: MixtureTerms) -> _ExpectedCounts:
         """Return the counts that are expected under the posterior of each item's z and of each answer's kind."""
-        posterior = self.log_joint(log_sharpness, terms).softmax(1)
+        posterior = softmax(self.log_joint(log_sharpness, terms))
         # Multiplied by a kind's term, this is the posterior of z together with that kind.
         normaliser = posterior[self.answers.item] / _likelihood(terms)
         responsibilities = torch.stack([(normaliser * term).sum(1) for term in terms], 1)  # (R, 4)
@@ -134,7 +141,7 @@ class _Observations:
 
     def noise_rate(self, log_sharpness: Tensor, terms: MixtureTerms) -> float:
         """Return the share of the answers that are wrong, as expected under the posterior."""
-        posterior = self.log_joint(log_sharpness, terms).softmax(1)
+        posterior = softmax(self.log_joint(log_sharpness, terms))
         return 1 - (posterior[self.answers.item] * self.is_given).sum(1).mean().item()
 
 
@@ -159,23 +166,40 @@ class AnnotatorMixture:
         self.log_sharpness = torch.zeros(())
         self.circumstance_effects = torch.empty(0, 4)  # (circumstances, 4) added to log π
         self.log_pseudo_counts = torch.full((4,), 2.0)  # for the four frequencies of `_ExpectedCounts`, in order
+        # What the first call has found about each annotator.
+        self.answer_counts = torch.empty(0)
+        self.annotator_weights = torch.empty(0, 4)
 
     def posterior(self, answers: CrowdAnswers) -> Tensor:
         """Run EM on `answers`, and return the probability (N, k) that each candidate is its item's true value."""
         observed = _Observations(answers)
         if not self.is_fitted:
             self._fit_pooled_model(observed)
-        terms = observed.pooled_terms(self._initial_weights())
-        for _ in range(EM_ROUNDS):
+        known_weights = self._known_weights(answers.annotator) if self.is_fitted else None
+        terms = observed.pooled_terms(self._initial_weights() if known_weights is None else known_weights.T[..., None])
+        for _ in range(EM_ROUNDS if known_weights is None else LATER_EM_ROUNDS):
             counts = observed.e_step(self.log_sharpness.detach(), terms)
             if not self.is_fitted:
                 self._fit_shared_parameters(observed, counts)
             with torch.no_grad():
                 terms = self._m_step(observed, counts)
+        if not self.is_fitted:
+            self.answer_counts = answers.annotator.bincount()
+            weights = counts.kinds.shrunk_towards(counts.mean_weights, self.log_pseudo_counts[0]).detach()
+            totals = torch.zeros(len(self.answer_counts), 4).index_add_(0, answers.annotator, weights)
+            self.annotator_weights = totals / self.answer_counts[:, None]
         self.is_fitted = True
         log_sharpness, terms = self._add_hidden_doubt(observed, terms)
         log_prior = answers.log_prior(log_sharpness)
-        return _log_joint_of_correlated_answers(answers.item, log_prior, _likelihood(terms).log()).softmax(1)
+        return softmax(_log_joint_of_correlated_answers(answers.item, log_prior, _likelihood(terms).log()))
+
+    def _known_weights(self, annotator: Tensor) -> Tensor | None:
+        """Return the mixture weights (R, 4) that each answer's `annotator` had, or None if too many of them are new."""
+        place = annotator.clamp(max=len(self.answer_counts) - 1)
+        is_known = (place == annotator) & (self.answer_counts[place] >= ANSWERS_TO_BE_KNOWN)
+        if is_known.float().mean() < KNOWN_SHARE:
+            return None
+        return self.annotator_weights[place].where(is_known[:, None], self._initial_weights())
 
     def _fit_pooled_model(self, observed: _Observations) -> None:
         """Fit the sharpness and the mixture weights as if all annotators were one, who is never confused.
@@ -212,7 +236,7 @@ class AnnotatorMixture:
         """Estimate each annotator's weights, confusion matrix and habit from `counts`. Return the terms of p(y | z)."""
         for_kinds, for_habit, for_crowd, for_person = self.log_pseudo_counts
         log_weights = counts.kinds.shrunk_towards(counts.mean_weights, for_kinds).log()
-        weights = (log_weights + self.circumstance_effects[observed.answers.circumstances].sum(1)).softmax(1)  # (R, 4)
+        weights = softmax(log_weights + self.circumstance_effects[observed.answers.circumstances].sum(1))  # (R, 4)
         crowd_confusion = counts.crowd_confusion.shrunk_towards(observed.prior_confusion, for_crowd)
         confusion = counts.personal_confusion.shrunk_towards(crowd_confusion, for_person)
         habit = counts.habit.shrunk_towards(observed.base_rate, for_habit)
@@ -285,7 +309,7 @@ def _log_joint_of_correlated_answers(item: Tensor, log_prior: Tensor, log_likeli
 
     def leave_one_out_log_likelihood(correlation: float) -> float:
         of_others = (evidence[item] - log_likelihood) / (1 + (n[item] - 2).clamp(min=0) * correlation)
-        return ((log_prior[item] + of_others).log_softmax(1) + log_likelihood).logsumexp(1).double().sum().item()
+        return (log_softmax(log_prior[item] + of_others) + log_likelihood).logsumexp(1).double().sum().item()
 
     correlation = max(CORRELATIONS, key=leave_one_out_log_likelihood) if n.max() > 2 else 0
     return log_prior + evidence / (1 + (n - 1) * correlation)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.label_noise.annotations import CrowdAnswers
+from cbm_core.label_noise.narrow_tables import softmax
 from cbm_core.models.solving import minimise
 
 TOLERANCE = 3.0  # in nats below the best fit: half of the 95% point of chi-squared with two degrees of freedom
@@ -47,7 +48,7 @@ class LeastNoiseModel:
         likelihood = _PooledLikelihood(answers)
         if self.parameters is None:
             self.parameters = _fit_least_noise(likelihood, group)
-        return likelihood.log_joint(self.parameters).softmax(1)
+        return softmax(likelihood.log_joint(self.parameters))
 
 
 class _PooledLikelihood:
@@ -65,7 +66,7 @@ class _PooledLikelihood:
         answers = self.answers
         given = answers.item, self.given_candidate
         knew, unsure, guessed = F.pad(parameters[LOG_ODDS], (1, 0)).softmax(0)
-        plausibility = (answers.log_p * parameters[FLATNESS_LOGIT].sigmoid() + answers.log_count).softmax(1)[given]
+        plausibility = softmax(answers.log_p * parameters[FLATNESS_LOGIT].sigmoid() + answers.log_count)[given]
         p_if_wrong = unsure * plausibility + guessed * self.base_rate + TINY
         # p(y | z) is the same for every z except y, so two logarithms for each answer are enough.
         log_p_if_wrong = p_if_wrong.log()
@@ -76,7 +77,7 @@ class _PooledLikelihood:
 
     def probability_wrong(self, log_joint: Tensor) -> Tensor:
         """Return each answer's posterior probability (R,) of being wrong, from the `log_joint` (N, k)."""
-        return 1 - log_joint.softmax(1)[self.answers.item, self.given_candidate]
+        return 1 - softmax(log_joint)[self.answers.item, self.given_candidate]
 
 
 def _fit_least_noise(likelihood: _PooledLikelihood, group: Tensor | None) -> Tensor:

@@ -28,7 +28,7 @@ def is_large(rows: int, width: int) -> bool:
 
 def rows_at_once(rows: int, width: int) -> int:
     """Return how many of the `rows` of a table with this `width` make a block."""
-    return max(1, NUMBERS_IN_A_BLOCK // width if is_large(rows, width) else rows)
+    return max(1, min(rows, NUMBERS_IN_A_BLOCK // width) if is_large(rows, width) else rows)
 
 
 def row_blocks(rows: int, width: int, concepts: Tensor | None = None) -> list[RowBlock]:

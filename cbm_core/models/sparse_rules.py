@@ -3,7 +3,8 @@
 1. A dense head is fitted first. Half of each target is the label, and half is that head's softened prediction.
 2. Against overfitting, each row gets up to two noisy copies.
 3. Each class adds concepts one at a time, taking the one on which a Newton step would gain most.
-4. In eight rounds, each class adds a few more concepts, and then drops as many of its least useful ones.
+4. In eight rounds, each class adds a few more concepts, and then drops as many of its least useful ones. A large
+   problem gets three rounds.
 5. A last factor, chosen on val, undoes the softening.
 
 On the birds' val split, this is more accurate than pruning a dense head or following an L1 path.
@@ -14,7 +15,7 @@ because it reads only the chosen ones.
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,11 +29,30 @@ from cbm_core.storage.saved_steps import UNSAVED, SavedSteps
 
 PENALTY = 1e-4  # on the squared weights, for standardised inputs
 EXCHANGES = (5, 4, 3, 2) * 2  # in each round, a class takes this many more concepts and gives up as many
+EXCHANGES_IF_LARGE = (4, 3, 2)
 STEPS = 10  # of L-BFGS, after each change of the concepts
 # Softens the dense head's prediction, which tells the search which classes are alike. The labels alone are soon
 # fitted perfectly, and then cannot tell good concepts from those that fit by chance.
 TEMPERATURE = 1.5
 MOST_COPIES = 2  # noisy copies of each row
+
+
+class _LogSumExp(torch.autograd.Function):
+    """`logsumexp` over the first dimension. It keeps the exponentials for its gradient, and so is twice as fast."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor) -> Tensor:
+        largest = logits.amax(0)
+        exponentials = (logits - largest).exp_()
+        total = exponentials.sum(0)
+        context.save_for_backward(exponentials, total)
+        return largest + total.log()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        exponentials, total = context.saved_tensors
+        slope: Tensor = exponentials.mul_(gradient / total)
+        return slope
 
 
 class _ChosenWeights(NamedTuple):
@@ -90,7 +110,7 @@ class _GreedySearch:
 
         def objective(block: RowBlock) -> Tensor:
             output = self._outputs(block, chosen, weight, bias)
-            normaliser = output[0].square() / 2 if self.is_real else output.logsumexp(0)
+            normaliser = output[0].square() / 2 if self.is_real else _LogSumExp.apply(output)  # type: ignore[no-untyped-call]
             fit_to_targets = weight @ target_by_weight + bias @ self.mean_target
             loss: Tensor = normaliser @ self.share[block.rows] / block.share - fit_to_targets
             return loss + penalty * weight.square().sum()
@@ -122,7 +142,7 @@ class _GreedySearch:
         """Return the (outputs, rows) outputs for one `block`, where `weight` has the values of the `chosen` weights."""
         inputs = self.inputs[block.rows.start]
         sums = F.embedding_bag(chosen.units, inputs, chosen.starts, mode="sum", per_sample_weights=weight)
-        return sums + bias[:, None]
+        return sums.add_(bias[:, None])
 
     def _derivatives(self) -> tuple[Tensor, Tensor]:
         """Return the loss's slope and curvature in each weight, both (outputs, units), if the bias adapts to it."""
@@ -192,7 +212,7 @@ def solve_rules(
 
     search = _GreedySearch(scaling.applied(train), targets, label.is_real, layout)
     moves = [search.add] * per_class
-    for exchanged in EXCHANGES:
+    for exchanged in EXCHANGES if len(search.blocks) == 1 else EXCHANGES_IF_LARGE:
         count = min(exchanged, concept_count - per_class)
         moves += [search.add] * count + [search.remove] * count
     for number, move in enumerate(steps.with_progress("choosing the concepts", moves)):

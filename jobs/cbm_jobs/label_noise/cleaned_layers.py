@@ -41,13 +41,18 @@ class EditedSplit:
         self.changes: list[pd.DataFrame] = []  # each has CHANGE_COLUMNS
         self._stored = dataset.rows(name)
         self._is_kept = np.ones(len(self.rows), np.bool_)
-        self._new_values: dict[str, pd.Series] = {}  # whole columns, by their stored names
-        self._new_review_marks: dict[str, NDArray[np.bool_]] = {}  # the same
+        self._image_of_row, self._images = pd.factorize(self.rows["image"])
+        self._new_values: dict[str, pd.Series] = {}  # of only the changed rows, by the columns' stored names
+        self._new_review_marks: dict[str, NDArray[np.bool_]] = {}  # whole columns, by their stored names
 
     @property
     def is_edited(self) -> bool:
         """True if the split has to be written again, which a verdict that only confirms a label also needs."""
         return bool(self.changes or self._new_review_marks)
+
+    def rows_about(self, images: pd.Series) -> pd.Series:
+        """Return the image's name for each row that is about one of the `images`, indexed by that row."""
+        return self.rows["image"][np.isin(self._image_of_row, self._images.get_indexer(images))]
 
     def is_reviewed(self, concept: str | None) -> NDArray[np.bool_]:
         """Return True for each row whose `concept` has a person's verdict, from this cleaning or an earlier one."""
@@ -60,29 +65,17 @@ class EditedSplit:
         marks[rows] = True
         self._new_review_marks[reviewed_column(concept)] = marks
 
-    def original_values(self, concept: str | None) -> pd.Series:
-        """Return each row's value of `concept` before any edit. Yes and no are the texts 1 and 0."""
-        column = self._stored[_stored_column(concept)]
-        return (column if pa.types.is_floating(column.type) else column.cast(pa.string())).to_pandas().astype(object)
+    def original_values(self, concept: str | None, rows: pd.Index) -> pd.Series:
+        """Return the value of `concept` in these `rows` before any edit. Yes and no are the texts 1 and 0."""
+        return self._stored_values(_stored_column(concept), rows)
 
     def set_values(self, concept: str | None, values: pd.Series, reason: str) -> None:
         """Give `concept` new `values`, which are indexed by row. A value of None makes a concept unknown."""
-        column = _stored_column(concept)
-        current = self._new_values[column].copy() if column in self._new_values else self.original_values(concept)
-        values = values[self._is_kept[values.index]]
-        before = current[values.index]
-        self._replace(column, current, values[(before != values) & (before.notna() | values.notna())], reason)
+        self._replace(_stored_column(concept), values, reason)
 
     def set_weights(self, weights: pd.Series, reason: str) -> None:
         """Give labels new `weights` in the loss. The weights are indexed by row."""
-        if WEIGHT in self._new_values:
-            current = self._new_values[WEIGHT]
-        elif WEIGHT in self._stored.column_names:
-            current = self._stored[WEIGHT].to_pandas().astype(float)
-        else:
-            current = pd.Series(1.0, self.rows.index)
-        is_changed = self._is_kept[weights.index] & (current[weights.index] != weights)
-        self._replace(WEIGHT, current, weights[is_changed], reason)
+        self._replace(WEIGHT, weights, reason)
 
     def drop(self, concept: str | None, rows: pd.Index, reason: str) -> None:
         """Make `concept` unknown in `rows`. For the label, leave the rows out altogether."""
@@ -90,13 +83,14 @@ class EditedSplit:
             self.set_values(concept, pd.Series([None] * len(rows), rows, object), reason)
             return
         rows = rows[self._is_kept[rows]]
-        self._record_change("label", self.original_values(None)[rows], None, reason)
+        self._record_change("label", self.original_values(None, rows), None, reason)
         self._is_kept[rows] = False
 
     def edited_table(self) -> pa.Table:
         """Return the stored table with all edits applied."""
         table = self._stored
-        for name, values in self._new_values.items():
+        for name in self._new_values:
+            values = self._current_values(name, self.rows.index)
             kind = pa.float32() if name == WEIGHT else table[name].type
             column = pa.array(values, pa.float64() if pa.types.is_floating(kind) else pa.string(), from_pandas=True)
             column = column.dictionary_encode() if pa.types.is_dictionary(kind) else column.cast(kind)
@@ -105,12 +99,31 @@ class EditedSplit:
             table = _with_column(table, name, pa.array(marks))
         return table.filter(self._is_kept)
 
-    def _replace(self, column: str, current: pd.Series, changed: pd.Series, reason: str) -> None:
-        """Write the `changed` values into the `current` values of a stored column, and record the change."""
-        if len(changed):
-            self._record_change(column, current[changed.index], changed, reason)
-            current[changed.index] = changed
-            self._new_values[column] = current
+    def _stored_values(self, column: str, rows: pd.Index) -> pd.Series:
+        """Return the `rows` of a stored `column`, as numbers or text. Without stored weights, each is 1."""
+        if column == WEIGHT and column not in self._stored.column_names:
+            return pd.Series(1.0, rows, object)
+        values = self._stored[column].take(rows.to_numpy(np.int64))
+        values = values if pa.types.is_floating(values.type) else values.cast(pa.string())
+        return values.to_pandas().astype(object).set_axis(rows)
+
+    def _current_values(self, column: str, rows: pd.Index) -> pd.Series:
+        """Return the `rows` of a stored `column`, with the edits so far."""
+        values = self._stored_values(column, rows)
+        if (edits := self._new_values.get(column)) is not None:
+            edited = rows.intersection(edits.index)
+            values.loc[edited] = edits.loc[edited]
+        return values
+
+    def _replace(self, column: str, values: pd.Series, reason: str) -> None:
+        """Give a stored `column` those `values` that differ from its current ones, and record the change."""
+        values = values[self._is_kept[values.index]]
+        before = self._current_values(column, values.index)
+        is_changed = (before != values) & (before.notna() | values.notna())
+        if is_changed.any():
+            self._record_change(column, before[is_changed], values[is_changed], reason)
+            edits = pd.concat([self._new_values.get(column), values[is_changed].astype(object)])
+            self._new_values[column] = edits[~edits.index.duplicated(keep="last")]
 
     def _record_change(self, column: str, before: pd.Series, after: pd.Series | None, reason: str) -> None:
         if len(before):

@@ -58,7 +58,7 @@ class Cleaner:
         check_reviews_agree(pd.concat(self._reviews, ignore_index=True))
         items = review.drop_duplicates(["image", "concept"])
         for split, concept, rows in self._by_split_and_concept(items, file, "verdicts"):
-            verdicts = split.rows["image"].map(rows.set_index("image")["verdict"]).dropna()
+            verdicts = split.rows_about(rows["image"]).map(rows.set_index("image")["verdict"]).dropna()
             is_dropped = verdicts == DROP_VERDICT
             split.mark_reviewed(concept, verdicts.index)
             split.set_values(concept, verdicts[~is_dropped], "reviewed")
@@ -188,5 +188,6 @@ def _match_stored_rows(audit: pd.DataFrame, split: EditedSplit, concept: str | N
     """
     audit = audit.sort_values("score").drop_duplicates(["image", "given"], keep="last")
     audit = audit.assign(given=rounded_for_matching(audit["given"]))
-    stored = split.rows[["image"]].assign(given=rounded_for_matching(split.original_values(concept)))
+    stored = split.rows_about(audit["image"]).to_frame()
+    stored["given"] = rounded_for_matching(split.original_values(concept, stored.index))
     return stored.reset_index().merge(audit, on=["image", "given"]).set_index("index")

@@ -46,10 +46,13 @@ def check_given_values(table: ReturnedTable, rows: pd.DataFrame, splits: Mapping
         return
     is_in_data = pd.Series(False, rows.index)
     for concept, part in rows.groupby("concept", dropna=False):
-        in_table = pd.MultiIndex.from_arrays([part["image"], rounded_for_matching(part["given"])])
+        in_data: set[tuple[str, object]] = set()
         for split in splits.values():
-            stored_values = rounded_for_matching(split.original_values(concept_or_none(concept)))
-            is_in_data[part.index] |= in_table.isin(pd.MultiIndex.from_arrays([split.rows["image"], stored_values]))
+            images = split.rows_about(part["image"])
+            stored_values = rounded_for_matching(split.original_values(concept_or_none(concept), images.index))
+            in_data.update(zip(images.tolist(), stored_values.tolist(), strict=True))
+        in_table = zip(part["image"].tolist(), rounded_for_matching(part["given"]).tolist(), strict=True)
+        is_in_data[part.index] = [pair in in_data for pair in in_table]
     remedy = f"A correction goes in the column {REVIEWED}. {table.other_data_hint}"
     if table.has_real_labels:
         remedy += " Or has a spreadsheet rounded it?"
