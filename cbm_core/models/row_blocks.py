@@ -87,4 +87,5 @@ def stratified_sample(label: Tensor, most: int) -> Tensor:
         return torch.arange(min(most, len(label)), device=label.device)
     _, classes, sizes = label.unique(return_inverse=True, return_counts=True)
     place_in_class = classes.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[classes]
-    return (place_in_class / sizes[classes]).argsort(stable=True)[:most].sort().values
+    progress: Tensor = place_in_class / sizes[classes]
+    return progress.argsort(stable=True)[:most].sort().values

@@ -49,7 +49,7 @@ class _LogSumExp(torch.autograd.Function):
         return largest + total.log()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         exponentials, total = context.saved_tensors
         slope: Tensor = exponentials.mul_(gradient / total)
         return slope
@@ -110,7 +110,7 @@ class _GreedySearch:
 
         def objective(block: RowBlock) -> Tensor:
             output = self._outputs(block, chosen, weight, bias)
-            normaliser = output[0].square() / 2 if self.is_real else _LogSumExp.apply(output)  # type: ignore[no-untyped-call]
+            normaliser = output[0].square() / 2 if self.is_real else _LogSumExp.apply(output)
             fit_to_targets = weight @ target_by_weight + bias @ self.mean_target
             loss: Tensor = normaliser @ self.share[block.rows] / block.share - fit_to_targets
             return loss + penalty * weight.square().sum()
