@@ -74,9 +74,8 @@ class CrowdAnswers:
         return torch.zeros_like(self.candidates).index_add_(0, self.item, is_given.long())
 
 
-def gather_answers(questions: Sequence[Question], annotators: Annotators) -> CrowdAnswers:
-    """Join the answers of `annotators` to all `questions`, with the judge's calibrated prior for each item."""
-    inverse_temperature = _fit_inverse_temperature(questions, annotators.image)
+def gather_answers(questions: Sequence[Question], annotators: Annotators, inverse_temperature: Tensor) -> CrowdAnswers:
+    """Join the answers of `annotators` to all `questions`, with the judge's prior at this `inverse_temperature`."""
     per_answer, per_item = [], []
     first_item = first_value = 0
     for logits, given in questions:
@@ -178,7 +177,7 @@ def fit_label_shift(question: Question, image: Tensor) -> Callable[[Question], Q
     return adjust
 
 
-def _fit_inverse_temperature(questions: Sequence[Question], image: Tensor) -> Tensor:
+def fit_inverse_temperature(questions: Sequence[Question], image: Tensor) -> Tensor:
     """Return the factor on the logits with which they best predict the given answers (temperature scaling)."""
     most_rows = max(1, MOST_LOGITS_TO_CALIBRATE // sum(question.logits.shape[1] for question in questions))
     samples = []  # questions with the same number of values are joined, which is faster

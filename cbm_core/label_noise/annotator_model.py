@@ -159,6 +159,7 @@ class AnnotatorMixture:
 
     def __init__(self) -> None:
         self.is_fitted = False
+        self.inverse_temperature = torch.ones(())  # calibrates the judge. The caller sets it before the first call
         # The pooled model, in which all annotators are one.
         self.pooled_log_sharpness = torch.zeros(())
         self.pooled_weights = torch.empty(4)
@@ -169,6 +170,7 @@ class AnnotatorMixture:
         # What the first call has found about each annotator.
         self.answer_counts = torch.empty(0)
         self.annotator_weights = torch.empty(0, 4)
+        self.doubt_step = 0.0  # how far `_add_hidden_doubt` went for them
 
     def posterior(self, answers: CrowdAnswers) -> Tensor:
         """Run EM on `answers`, and return the probability (N, k) that each candidate is its item's true value."""
@@ -188,8 +190,8 @@ class AnnotatorMixture:
             weights = counts.kinds.shrunk_towards(counts.mean_weights, self.log_pseudo_counts[0]).detach()
             totals = torch.zeros(len(self.answer_counts), 4).index_add_(0, answers.annotator, weights)
             self.annotator_weights = totals / self.answer_counts[:, None]
+        log_sharpness, terms = self._add_hidden_doubt(observed, terms, as_before=known_weights is not None)
         self.is_fitted = True
-        log_sharpness, terms = self._add_hidden_doubt(observed, terms)
         log_prior = answers.log_prior(log_sharpness)
         return softmax(_log_joint_of_correlated_answers(answers.item, log_prior, _likelihood(terms).log()))
 
@@ -261,11 +263,14 @@ class AnnotatorMixture:
         if self.pooled_weights[GUESSED] > max(self.pooled_weights[UNSURE].item(), CLEAR_GUESSING_WEIGHT):
             self.log_sharpness.data.clamp_(max=self.pooled_log_sharpness.item())
 
-    def _add_hidden_doubt(self, observed: _Observations, terms: MixtureTerms) -> tuple[Tensor, MixtureTerms]:
+    def _add_hidden_doubt(
+        self, observed: _Observations, terms: MixtureTerms, as_before: bool
+    ) -> tuple[Tensor, MixtureTerms]:
         """Make every annotator somewhat more unsure, until the noise that EM has missed is restored.
 
         EM takes the best annotators to be perfect, because their doubt looks just like the judge's. The pooled model
         finds more noise. Of the difference, the share that it puts down to being unsure is added back.
+        With `as_before`, as much is added as in the first call.
 
         Returns:
             The log sharpness and the terms of p(y | z), both moved towards the pooled model's.
@@ -280,6 +285,8 @@ class AnnotatorMixture:
             mixed[UNSURE] = mixed[UNSURE] + doubt * observed.plausibility
             return log_sharpness.lerp(sharper, min(1, 2 * step)), mixed
 
+        if as_before:
+            return moved_by(self.doubt_step)
         found = observed.noise_rate(log_sharpness, terms)
         missed = observed.noise_rate(self.pooled_log_sharpness, observed.pooled_terms(pooled)) - found
         target = found + missed * pooled[UNSURE].item() / (1 - pooled[KNEW].item())
@@ -290,6 +297,8 @@ class AnnotatorMixture:
                 low = middle
             else:
                 high = middle
+        if not self.is_fitted:
+            self.doubt_step = low
         return moved_by(low)
 
 

@@ -1,6 +1,6 @@
 """Cross-validated linear heads on fixed features: each image is predicted by a head that was not fitted on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +19,9 @@ from cbm_core.storage.tensor_files import Tensors, snapshot
 FOLDS = 5
 PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)  # on the squared weights, tried in this order
 ITERATIONS = 25
-SEARCH_ITERATIONS_IF_LARGE = 10  # for each penalty. Each fit of the search starts from the one before
+# A large problem has a shorter search. Each of its fits starts from the one before.
+PENALTIES_IF_LARGE = PENALTIES[2::2]
+SEARCH_ITERATIONS_IF_LARGE = 10
 
 # Takes a head's outputs (n, outputs) and the numbers (n,) of their annotation rows. Returns the mean loss.
 HeadLoss = Callable[[Tensor, Tensor], Tensor]
@@ -130,11 +132,14 @@ class _FoldFitter:
         """Return the penalty that gives the lowest loss on the first fold. `steps` keeps each fit."""
         name = self.problem.name
         head = self.untrained()
-        iterations = SEARCH_ITERATIONS_IF_LARGE if is_large(len(self.fold_of_row), len(head.bias)) else ITERATIONS
+        penalties: Sequence[float] = PENALTIES
+        iterations = ITERATIONS
+        if is_large(len(self.fold_of_row), len(head.bias)):
+            penalties, iterations = PENALTIES_IF_LARGE, SEARCH_ITERATIONS_IF_LARGE
         loss, blocks = self._loss_on(self.fold_of_row == 0, head)
-        best_penalty = PENALTIES[0]
+        best_penalty = penalties[0]
         best_loss = torch.inf
-        for penalty in steps.with_progress(f"choosing the penalty of the judge's {name}", PENALTIES if blocks else ()):
+        for penalty in steps.with_progress(f"choosing the penalty of the judge's {name}", penalties if blocks else ()):
             steps.fit(f"{name}-search-{penalty}", head, partial(self.fit_without, 0, penalty, head, iterations))
             held_out_loss = mean_over_blocks(loss, blocks).item()
             if not held_out_loss < best_loss:  # also if it is NaN

@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.events import Progress
-from cbm_core.label_noise.annotations import JUDGE_CANDIDATES, OTHER, Annotators, Question, gather_answers
+from cbm_core.label_noise.annotations import (
+    JUDGE_CANDIDATES,
+    OTHER,
+    Annotators,
+    Question,
+    fit_inverse_temperature,
+    gather_answers,
+)
 from cbm_core.label_noise.annotator_model import AnnotatorMixture
 from cbm_core.label_noise.noise_bounds import LeastNoiseModel, confidence_discount, contradiction_rates
 from cbm_core.label_noise.votes import voting_rows
@@ -167,7 +174,10 @@ def _score_block(
     # Only the votes are evidence.
     vote_row = _vote_rows(given, annotators)
     voted = given.where(vote_row == torch.arange(len(given))[:, None], -1)
-    votes = gather_answers([Question(logits, voted[:, n]) for n, (logits, _) in enumerate(questions)], annotators)
+    as_voted = [Question(logits, voted[:, n]) for n, (logits, _) in enumerate(questions)]
+    if not mixture.is_fitted:
+        mixture.inverse_temperature = fit_inverse_temperature(as_voted, annotators.image)
+    votes = gather_answers(as_voted, annotators, mixture.inverse_temperature)
     image_of_vote = annotators.image[votes.row]
     group = None
     if annotators.group is not None:
