@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cbm_core.errors import UserError
-from cbm_core.images.decoding import Pixels, decode
+from cbm_core.images.decoding import Pixels, apply_orientation
 from cbm_core.images.resizing import model_view
-from cbm_core.images.validation import validate_image
+from cbm_core.images.validation import decode_file
 from cbm_core.images.viewing import UnusableImage, as_rgb, is_measurement, viewed_pixels
 from cbm_core.schema import ImageReading
 from cbm_core.storage.files import to_location
@@ -91,8 +91,8 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
             content = to_location(image).read_bytes() if is_path(image) else bytes(image)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
-        stored = validate_image(content, image_reading=image_reading)
-        return decode(stored.content, stored.height_offset, stored.orientation)
+        file = decode_file(content, image_reading)
+        return apply_orientation(file.pixels, file.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
         return viewed_pixels(image, b"", image_reading).pixels  # its tags say what white is
     if isinstance(image, Image.Image):

@@ -77,6 +77,14 @@ class Query(NamedTuple):
     promise: Promise | None = None  # with one, the model abstains unless it is sure enough to keep it
 
 
+class BatchResult(NamedTuple):
+    """The results for many images, with the numbers of the classes and the concepts in arrays."""
+
+    results: list[ImageResult]  # with only those of `label`, `unfamiliar`, `unfamiliarity` and `abstains` that apply
+    probabilities: NDArray[np.float64] | None  # (images, classes), in the order of the schema
+    concepts: NDArray[np.float64] | None  # (images, units) probabilities, and real values in their own units
+
+
 def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel | None = None) -> Promise:
     """Return the rule by which a model meets an accuracy.
 
@@ -125,6 +133,11 @@ class InferenceEngine:
         # In float64, so that the score does not depend on the other images of a batch.
         self._familiarity = model.familiarity and copy.deepcopy(model.familiarity).double()
         self._promise = lru_cache(16)(partial(promise_for, model))
+
+    @property
+    def knows_familiarity(self) -> bool:
+        """Whether its results say if an image is unfamiliar."""
+        return self._familiarity is not None
 
     def create_query(
         self, values: Any, use: UseName | None, explain: bool = False, min_accuracy: float | None = None
@@ -203,21 +216,44 @@ class InferenceEngine:
         if query.explain:
             self._add_explanation(result, output, query)
         if query.promise:
-            self._keep_promise(result, query.promise, query.is_asked)
+            top_probability = max(result["probabilities"].values())
+            _keep_promise(result, query.promise, top_probability, self._count_questions(query.is_asked))
         return result
 
-    def _keep_promise(self, result: ImageResult, promise: Promise, is_asked: Tensor) -> None:
-        """Add `abstains` to `result`, and take its label away unless the `promise` covers it."""
+    @torch.no_grad()
+    def answer_batch(self, output: NetworkOutput, query: Query) -> BatchResult:
+        """Answer one `query` for all images of an `output` at once, with the same numbers as `answer_query`.
+
+        The query must want no explanation, and its values must not be evidence.
+        """
+        assert not query.explain
+        assert query.use != "evidence"
+        label, units = apply_concept_values(self.predictor, self._layout, output, query.answers, None)
+        columns: dict[str, list[Any]] = {}
+        probabilities = concepts = None
+        if label is not None and self.schema.label.is_real:
+            columns["label"] = label.tolist()
+        elif label is not None:
+            probabilities = label.double().softmax(1).numpy()
+            columns["label"] = [self.schema.label.classes[position] for position in probabilities.argmax(1)]
+        if units is not None:
+            of_unit = [concept for concept in self.schema.concepts for _ in range(concept.width)]
+            concepts = units.double().numpy() * [concept.std for concept in of_unit]
+            concepts += [concept.mean for concept in of_unit]
+        if output.unfamiliarity is not None:
+            columns["unfamiliar"] = (output.unfamiliarity > 0).tolist()
+            columns["unfamiliarity"] = output.unfamiliarity.tolist()
+        results = [cast(ImageResult, {key: columns[key][row] for key in columns}) for row in range(output.images)]
+        if query.promise and probabilities is not None:
+            questions = self._count_questions(query.is_asked)
+            for result, top_probability in zip(results, probabilities.max(1).tolist(), strict=True):
+                _keep_promise(result, query.promise, top_probability, questions)
+        return BatchResult(results, probabilities, concepts)
+
+    def _count_questions(self, is_asked: Tensor) -> int:
+        """Return how many groups of concepts were asked about."""
         asked = zip(self.schema.concepts, is_asked[0].tolist(), strict=True)
-        questions = len({concept.group for concept, was_asked in asked if was_asked})
-        is_sure = max(result["probabilities"].values()) >= promise.threshold and questions <= promise.most_questions
-        result["abstains"] = not is_sure or result.get("unfamiliar", False)
-        if "sure_enough" in result:
-            result["sure_enough"] = not result["abstains"]
-        if not promise.most_questions and "ask_next" in result:  # this promise covers no answer
-            result["ask_next"] = None
-        if result["abstains"]:
-            result["label"] = None
+        return len({concept.group for concept, was_asked in asked if was_asked})
 
     def _answer_model_for(self, query: Query) -> AnswerModel | None:
         """Return the answer model if the query's values are evidence, and otherwise None."""
@@ -283,6 +319,18 @@ class InferenceEngine:
         certainty = answer_model.probability_of(state.logits, likeliest)
         members = [position for position, concept in enumerate(self.schema.concepts) if concept.group == group]
         return self.schema.concepts[members[int(certainty[0, members].argmin())]].name
+
+
+def _keep_promise(result: ImageResult, promise: Promise, top_probability: float, questions: int) -> None:
+    """Add `abstains` to `result`, and take its label away unless the `promise` covers it after these `questions`."""
+    is_sure = top_probability >= promise.threshold and questions <= promise.most_questions
+    result["abstains"] = not is_sure or result.get("unfamiliar", False)
+    if "sure_enough" in result:
+        result["sure_enough"] = not result["abstains"]
+    if not promise.most_questions and "ask_next" in result:  # this promise covers no answer
+        result["ask_next"] = None
+    if result["abstains"]:
+        result["label"] = None
 
 
 def _with_precision_and_heads(predictor: Predictor, precision: Precision, heads_device: torch.device) -> Predictor:

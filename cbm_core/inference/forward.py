@@ -3,8 +3,10 @@
 `InferenceEngine` calls them, and the exports trace them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
@@ -23,6 +25,11 @@ class NetworkOutput(NamedTuple):
     unfamiliarity: Tensor | None = None  # (images,) above 0 for an image that is unlike the training images
 
     @property
+    def images(self) -> int:
+        """The number of images."""
+        return len(next(part for part in self if part is not None))
+
+    @property
     def state(self) -> ConceptState | None:
         """The predicted concepts, in the form that a label head takes."""
         return None if self.concept_logits is None else ConceptState(self.concept_logits, self.embeddings)
@@ -30,6 +37,11 @@ class NetworkOutput(NamedTuple):
     def for_image(self, position: int) -> "NetworkOutput":
         """Return the output for the image at `position`, as a batch of one."""
         return NetworkOutput(*(None if part is None else part[position, None] for part in self))
+
+    @staticmethod
+    def joined(outputs: Sequence["NetworkOutput"]) -> "NetworkOutput":
+        """Return the `outputs` of several batches as that of one."""
+        return NetworkOutput(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*outputs, strict=True)))
 
     def first_on_cpu(self, count: int) -> "NetworkOutput":
         """Return the output for the first `count` images, on the CPU."""

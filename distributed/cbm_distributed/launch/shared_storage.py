@@ -21,7 +21,7 @@ SECONDS_TO_APPEAR = 5  # a network file system caches what it has not seen
 
 
 @contextmanager
-def storage_markers(data: Location, *written: Location) -> Iterator[list[Path]]:
+def storage_markers(data: Location | None, *written: Location) -> Iterator[list[Path]]:
     """Put a locked marker file in each `written` folder, and yield the paths that every worker must be able to see.
 
     The paths include the manifest of `data`, since a worker's own copy of the data would do. A folder that is written

@@ -154,7 +154,7 @@ def _set_flags(remote: RemoteCommand, nodes: Nodes) -> bool:
     Raises UserError if the command already has such a flag with another value.
     """
     options = remote.options
-    if "workers" not in options:
+    if not remote.has_workers:
         return False
     flags = _flags_of_sweep(remote, nodes) if "parallel" in options else _flags_of_run(remote, nodes)
     for key, value in flags.items():

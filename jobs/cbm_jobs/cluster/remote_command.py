@@ -47,6 +47,11 @@ class RemoteCommand:
         """The shell command that the job runs."""
         return shlex.join(["python", "-m", "cbm_jobs", *self.words])
 
+    @property
+    def has_workers(self) -> bool:
+        """Whether the command's work goes to workers. That of `predict` does only if it writes a file."""
+        return "workers" in self.options and not (self.words[0] == "predict" and self.options["out"] is None)
+
     def check_counts(self) -> None:
         """Raise UserError if a number of workers, CPUs or restarts is out of range.
 

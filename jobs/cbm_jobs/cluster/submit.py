@@ -61,7 +61,7 @@ def submit(address: RayAddress, command: Sequence[str], *, detach: bool = False,
     """
     remote = remote_command(command, folder=".")
     is_simulation = remote.words[0] == "reproduce" and not remote.options["data"]
-    if remote.options.get("gpus_per_worker", 0) is None and not is_simulation:
+    if remote.has_workers and remote.options.get("gpus_per_worker", 0) is None and not is_simulation:
         raise UserError(GPUS_NOT_STATED)
     remote.check_counts()
     jobs = RayJobs(address)

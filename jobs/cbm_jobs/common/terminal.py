@@ -1,5 +1,6 @@
 """Shows a job's events on standard error: a live bar in a terminal, and occasional plain lines in a log."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,6 +82,7 @@ class _Display:
             "{task.fields[status]}",
             console=self.console,
             transient=True,
+            redirect_stdout=sys.stdout.isatty(),  # results that go to a file must not be shown above the bar
             refresh_per_second=4,
         )
         self._bar.add_task(progress.task, total=progress.total, status="")

@@ -1,36 +1,85 @@
 """Formats the results of `predict`: as text for people, and as the rows of a spreadsheet or a DataFrame."""
 
+import json
 import math
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from cbm_core.inference.results import concept_units
 from cbm_core.schema import Concept, unit_names
 from cbm_jobs.common.tables import print_rows, print_table
 
 CLASSES_SHOWN = 5
 CONCEPTS_SHOWN = 15
 CONCEPTS_IN_A_SUMMARY = 3
+ROWS_IN_A_TABLE = 1000
 PLAIN_COLUMNS = ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
 UNFAMILIAR = "This image is unlike the training images. Trust neither the prediction nor its concepts and reasons."
 Result = Mapping[str, Any]  # a `PredictResult`, or the prediction under its key `uncorrected`
 
 
-def print_predictions(results: Sequence[Result], corrected: Collection[str], binary: Collection[str]) -> None:
-    """Print a line for each of several results, or the details of a single or an explained one.
+class TextPrinter:
+    """Prints results as they come: a line for each of several, or the details of a single or an explained one.
 
     Args:
-        results: What `predict` returned.
         corrected: The concepts that were given values for all the images.
         binary: The names of the binary concepts.
     """
-    if len(results) > 1 and "contributions" not in results[0]:
-        print_rows([_summary_row(result, binary) for result in results])
-        print("\n--json and --csv give every probability and concept.")
-        return
-    for result in results:
-        _print_details(result, result.get("answers", corrected), binary)
+
+    def __init__(self, corrected: Collection[str], binary: Collection[str]) -> None:
+        self._corrected = corrected
+        self._binary = binary
+        self._first: Result | None = None
+        self._count = 0
+        self._rows: list[dict[str, Any]] = []
+
+    def add(self, result: Result) -> None:
+        """Print a `result`, or keep its line for the next table."""
+        if "contributions" in result:
+            _print_details(result, result.get("answers", self._corrected), self._binary)
+            return
+        self._first = self._first or result
+        self._count += 1
+        self._rows.append(_summary_row(result, self._binary))
+        if len(self._rows) == ROWS_IN_A_TABLE:
+            print_rows(self._rows)
+            self._rows = []
+
+    def finish(self) -> None:
+        """Print what has been kept."""
+        if self._count > 1:
+            print_rows(self._rows)
+            print("\n--json and --csv give every probability and concept.")
+        elif self._first:
+            _print_details(self._first, self._first.get("answers", self._corrected), self._binary)
+
+
+class JsonPrinter:
+    """Prints results as they come, as one JSON list."""
+
+    def __init__(self) -> None:
+        self._separator = "[\n"
+
+    def add(self, result: Result) -> None:
+        """Print a `result`."""
+        print(self._separator + textwrap.indent(json.dumps(result, indent=2), "  "), end="")
+        self._separator = ",\n"
+
+    def finish(self) -> None:
+        """End the list, which has at least one result."""
+        print("\n]")
+
+
+def concept_columns(concepts: Sequence[Concept]) -> list[str]:
+    """Return the name of a table's column for each unit of `concepts`."""
+    units = iter(unit_names(concepts))
+    kinds = ["model-labelled concept" if concept.labelled_by else "concept" for concept in concepts]
+    return [
+        f"{kind}: {next(units)}" for kind, concept in zip(kinds, concepts, strict=True) for _ in range(concept.width)
+    ]
 
 
 def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
@@ -42,12 +91,7 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
     if "answers" in result:
         row["uncorrected"] = result.get("uncorrected", result)["label"]
     if "concepts" in result:
-        columns = iter(unit_names(concepts))
-        for concept in concepts:
-            value = result["concepts"][concept.name]
-            kind = "model-labelled concept" if concept.labelled_by else "concept"
-            for unit in value.values() if concept.categories else [value]:
-                row[f"{kind}: {next(columns)}"] = unit
+        row |= dict(zip(concept_columns(concepts), concept_units({"concepts": result["concepts"]}), strict=True))
     if "check_next" in result:
         row["check_next"] = result["check_next"]
     if "contributions" in result:

@@ -1,7 +1,8 @@
 """Reads images in batches for a model, and moves the model to the GPU if there is one."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,10 +35,47 @@ def move_to_fastest_device(model: SavedModel, with_heads: bool) -> None:
     )
 
 
+class ReadBatch(NamedTuple):
+    """A batch of images that have been read and resized."""
+
+    sources: list[ImageSource]  # of the images that could be read
+    inputs: list[ModelInput]  # one for each of those
+    unreadable: list[str]  # for each of the others, its name and the reason
+
+    def pixels(self) -> Tensor:
+        """Return the inputs as (images, 3, size, size)."""
+        return torch.from_numpy(np.stack(self.inputs))
+
+
+def read_batches(
+    model: SavedModel, batches: Iterable[list[ImageSource]], threads: int
+) -> Generator[ReadBatch, None, None]:
+    """Read and resize the images of `batches` for `model`, on this many `threads`, ahead of the caller."""
+
+    def prepare(source: ImageSource) -> ModelInput | str:
+        """Return the model's input, or else the reason why the image cannot be read."""
+        try:
+            return model.resize_image(source.read())
+        except (UnusableImage, OSError, ValueError) as error:
+            name = source.name if isinstance(source.name, str) else f"image {source.name}"
+            return f"{name}: {error}"
+
+    work = ((batch, [partial(prepare, source) for source in batch]) for batch in batches)
+    for sources, outcomes in run_ahead(work, threads, 1 + threads // BATCH_SIZE):
+        batch = ReadBatch([], [], [])
+        for source, outcome in zip(sources, outcomes, strict=True):
+            if isinstance(outcome, str):
+                batch.unreadable.append(outcome)
+            else:
+                batch.sources.append(source)
+                batch.inputs.append(outcome)
+        yield batch
+
+
 def image_batches(
     model: SavedModel, sources: list[ImageSource], skip_bad_images: bool, emit: Emit
 ) -> Iterator[tuple[list[ImageSource], Tensor]]:
-    """Read and resize images on threads, one batch ahead of the caller.
+    """Read and resize images on threads, ahead of the caller.
 
     Args:
         model: The model that will take the images.
@@ -49,39 +87,27 @@ def image_batches(
         A batch's sources, and their pixels as (images, 3, size, size) on the model's device.
 
     Raises:
-        UserError: After all images were tried, if any cannot be read and is not to be skipped, or if none can be read.
+        UserError: After all images were tried, as `report_unreadable` does.
     """
-
-    def prepare(source: ImageSource) -> ModelInput | str:
-        """Return the model's input, or else the reason why the image cannot be read."""
-        try:
-            return model.resize_image(source.read())
-        except (UnusableImage, OSError, ValueError) as error:
-            name = source.name if isinstance(source.name, str) else f"image {source.name}"
-            return f"{name}: {error}"
-
-    errors = []
+    unreadable = []
     done = 0
     batches = (sources[start : start + BATCH_SIZE] for start in range(0, len(sources), BATCH_SIZE))
-    work = ((batch, [partial(prepare, source) for source in batch]) for batch in batches)
-    for batch, outcomes in run_ahead(work, usable_cores(), 1):
-        readable = []
-        inputs = []
-        for source, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, str):
-                errors.append(outcome)
-            else:
-                readable.append(source)
-                inputs.append(outcome)
-        if readable and (skip_bad_images or not errors):
-            yield readable, torch.from_numpy(np.stack(inputs)).to(model.device)
-        done += len(batch)
-        if len(sources) > BATCH_SIZE:
-            emit(Progress("predicting", done, len(sources)))
-    if errors:
-        text = bullet_list(f"{len(errors):,} of {len(sources):,} images cannot be read", errors, whole=skip_bad_images)
-        if len(errors) == len(sources):
-            raise UserError(text)
-        if not skip_bad_images:
-            raise UserError(f"{text}\nFix or remove them, or leave them out with --skip-bad-images.")
-        emit(Notice(text, warning=True))
+    for batch in read_batches(model, batches, usable_cores()):
+        unreadable += batch.unreadable
+        if batch.sources and (skip_bad_images or not unreadable):
+            yield batch.sources, batch.pixels().to(model.device)
+        done += len(batch.sources) + len(batch.unreadable)
+        emit(Progress("predicting", done, len(sources)))
+    report_unreadable(unreadable, len(sources), skip_bad_images, emit)
+
+
+def report_unreadable(unreadable: list[str], images: int, skip_bad_images: bool, emit: Emit) -> None:
+    """Warn of those of all `images` that are `unreadable`. Raise if they are not to be skipped, or are all there is."""
+    if not unreadable:
+        return
+    text = bullet_list(f"{len(unreadable):,} of {images:,} images cannot be read", unreadable, whole=skip_bad_images)
+    if len(unreadable) == images:
+        raise UserError(text)
+    if not skip_bad_images:
+        raise UserError(f"{text}\nFix or remove them, or leave them out with --skip-bad-images.")
+    emit(Notice(text, warning=True))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cbm_core.errors import UserError
-from cbm_core.images.folders import files_below, is_hidden, may_be_an_image
+from cbm_core.images.folders import files_below, has_image_extension, is_hidden, may_be_an_image
 from cbm_core.storage.files import Location, PathLike, to_location
 from cbm_shards.format.source import natural_sorted
 
@@ -23,7 +23,7 @@ def find_images(path: PathLike) -> tuple[list[str], list[str]]:
     others = []
     for relative_path in natural_sorted(_relative_paths_below(location)):
         name = f"{str(path).rstrip('/')}/{relative_path}"
-        if may_be_an_image(location / relative_path):
+        if has_image_extension(relative_path) or may_be_an_image(location / relative_path):
             images.append(name)
         else:
             others.append(name)
