@@ -9,6 +9,8 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
+from cbm_core.images.strips import converted_pixels
+
 Pixels = NDArray[Any]  # (height, width, 3) uint8 or uint16
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -34,7 +36,7 @@ def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
             raise ValueError("the PNG is damaged")
         pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
     else:
-        pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
+        pixels = converted_pixels(Image.open(io.BytesIO(content)), "RGB")
     return apply_orientation(pixels, orientation)
 
 

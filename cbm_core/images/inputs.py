@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
         image = image.read()
     if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            content = to_location(image).read_bytes() if is_path(image) else bytes(image)
+            content = _read_file(image) if is_path(image) else bytes(image)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
         file = decode_file(content, image_reading)
@@ -113,6 +114,11 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
     if isinstance(image, np.ndarray):
         return _from_array(image, image_reading)
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
+
+
+def _read_file(path: Any) -> bytes:
+    """Return the bytes of a file. An absolute path is not resolved first, which takes longer than a small image."""
+    return (Path(path) if str(path).startswith("/") else to_location(path)).read_bytes()
 
 
 def model_input(pixels: Pixels, image_size: int, crop_fraction: float | None) -> NDArray[Any]:

@@ -4,20 +4,37 @@ import numpy as np
 from PIL import Image
 
 from cbm_core.images.decoding import Pixels
+from cbm_core.images.strips import from_strips
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+MOST_FLOATS_AT_ONCE = 2**22
 
 
 def resize(pixels: Pixels, width: int, height: int, box: Box | None = None) -> Pixels:
     """Resize `pixels`, or only their `box`, to `width` × `height` with an antialiased bicubic filter."""
-
-    def bicubic(plane: Pixels) -> Pixels:
-        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BICUBIC, box))
-
     if pixels.dtype == np.uint8:
-        return bicubic(pixels)
-    planes = [bicubic(pixels[..., channel].astype(np.float32)) for channel in range(3)]  # no 16-bit RGB in Pillow
+        return _bicubic(pixels, width, height, box)
+    # Pillow has no 16-bit RGB.
+    planes = [_resize_plane(pixels[..., channel], width, height, box) for channel in range(3)]
     return np.stack(planes, axis=-1).round().clip(0, 65535).astype(np.uint16)
+
+
+def _bicubic(pixels: Pixels, width: int, height: int, box: Box | None) -> Pixels:
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))
+
+
+def _resize_plane(plane: Pixels, width: int, height: int, box: Box | None) -> Pixels:
+    """Resize one channel as floats. A large one is first narrowed strip by strip, to save two copies of it."""
+    if plane.size <= MOST_FLOATS_AT_ONCE:
+        return _bicubic(plane.astype(np.float32), width, height, box)
+    old_height, old_width = plane.shape
+    left, top, right, bottom = box or (0, 0, old_width, old_height)
+
+    def narrowed(rows: slice) -> Pixels:
+        count = rows.stop - rows.start
+        return _bicubic(plane[rows].astype(np.float32), width, count, (left, 0, right, count))
+
+    return _bicubic(from_strips(old_height, old_width, narrowed), width, height, (0, top, width, bottom))
 
 
 def model_view(pixels: Pixels, size: int, crop_fraction: float | None) -> Pixels:

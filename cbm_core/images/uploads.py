@@ -1,14 +1,34 @@
 """Check an image that was sent to a server, before it is decoded. A small file can hold a huge image."""
 
-from PIL import Image
+import math
+
+from PIL import ExifTags, Image
 
 from cbm_core.errors import UserError
 from cbm_core.images.validation import DECODING_ERRORS, open_image
-from cbm_core.images.viewing import UnusableImage
+from cbm_core.images.viewing import UnusableImage, has_deep_pixels, tiff_tag
 
 MOST_PIXELS = 64_000_000
-# Pillow knows dozens more, and would hand an EPS file to Ghostscript.
-FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+LONGEST_SIDE = 65_535  # the tables for resizing grow with a side, however thin the image is
+MOST_DECODING_BYTES = 800_000_000
+# The formats that are accepted. Pillow knows dozens more, and would hand an EPS file to Ghostscript.
+# With each, the most bytes of memory that a pixel needs until the image is resized: with 8 bits, and with more.
+# benchmarks/server_memory.py measures them.
+BYTES_PER_PIXEL = {
+    "JPEG": (12, 12),
+    "MPO": (12, 12),
+    "PNG": (12, 12),
+    "WEBP": (22, 22),
+    "TIFF": (12, 28),
+    "BMP": (12, 12),
+    "GIF": (12, 12),
+    "AVIF": (32, 32),
+    "HEIF": (15, 36),
+    "JPEG2000": (28, 36),
+    "PPM": (12, 28),
+}
+TRANSPARENT_16_BIT_PNG = {"colour": 16, "grey": 22}  # such a file needs more for a pixel
+BYTES_FOR_STRIPS = 30_000_000
 
 
 class RequestRefused(UserError):
@@ -19,19 +39,62 @@ class RequestRefused(UserError):
         self.status = status
 
 
-def checked_upload(name: str, content: bytes) -> bytes:
-    """Return the uploaded `content` unchanged, if its header shows an accepted format and size.
+def check_upload(name: str, content: bytes) -> int:
+    """Check the format and the size in the header of an uploaded image.
 
-    Otherwise raise an error with an HTTP status. Its message calls the image `name`.
+    Args:
+        name: What a message calls the image.
+        content: The file.
+
+    Returns:
+        The most bytes of memory that decoding and resizing it will take.
+
+    Raises:
+        RequestRefused: If the server does not take the image.
     """
+    _check_format(name, _formats_by_signature(content))  # Pillow decodes an icon as soon as it opens it
     try:
         image = open_image(content)
+        _check_format(name, [str(image.format)])
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
+        pixels, bytes_per_pixel = _decoded_pixels(image), _bytes_per_pixel(image, content)
     except Image.DecompressionBombError:
         raise RequestRefused(413, f"{name} has over {MOST_PIXELS:,} pixels. Send it smaller.") from None
     except (UnusableImage, *DECODING_ERRORS) as error:
         raise RequestRefused(422, f"{name} cannot be read: {error}.") from None
-    if image.format not in FORMATS:
-        raise RequestRefused(415, f"{name} is {image.format}, and the server takes {', '.join(FORMATS)}.")
-    return content
+    if max(image.size) > LONGEST_SIDE:
+        raise RequestRefused(413, f"{name} has a side of over {LONGEST_SIDE:,} pixels. Send it smaller.")
+    if pixels > (most := (MOST_DECODING_BYTES - BYTES_FOR_STRIPS) // bytes_per_pixel):
+        raise RequestRefused(
+            413, f"{name} has {pixels:,} pixels, and this kind of {image.format} may have {most:,}. Send it smaller."
+        )
+    return pixels * bytes_per_pixel + min(BYTES_FOR_STRIPS, 60 * pixels)
+
+
+def _formats_by_signature(content: bytes) -> list[str]:
+    """Return Pillow's formats whose files begin as `content` does."""
+    Image.init()
+    start = content[:16].ljust(16)
+    return [name for name, (_, accepts) in list(Image.OPEN.items()) if accepts and accepts(start)]
+
+
+def _check_format(name: str, formats: list[str]) -> None:
+    """Raise if the image `name` has one of these `formats`, and none of them is accepted."""
+    if formats and BYTES_PER_PIXEL.keys().isdisjoint(formats):
+        raise RequestRefused(415, f"{name} is {formats[0]}, and the server takes {', '.join(BYTES_PER_PIXEL)}.")
+
+
+def _decoded_pixels(image: Image.Image) -> int:
+    """Return how many pixels a decoder produces. A TIFF's tiles are decoded whole, also beyond its edges."""
+    tile_width = max(1, tiff_tag(image, ExifTags.Base.TileWidth))
+    tile_height = max(1, tiff_tag(image, ExifTags.Base.TileLength))
+    return math.ceil(image.width / tile_width) * tile_width * math.ceil(image.height / tile_height) * tile_height
+
+
+def _bytes_per_pixel(image: Image.Image, content: bytes) -> int:
+    """Return the most bytes of memory that one pixel of this kind of `image` needs."""
+    is_deep = has_deep_pixels(image, content)
+    if image.format == "PNG" and is_deep and image.has_transparency_data:
+        return TRANSPARENT_16_BIT_PNG["grey" if image.mode.startswith("I") else "colour"]
+    return BYTES_PER_PIXEL[str(image.format)][is_deep]

@@ -21,6 +21,7 @@ MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
 TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
 DICOM = "it is DICOM, which cbm does not read; convert it to a PNG, as with `dcmj2pnm --write-16-bit-png`"
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error)
+PNG_ORIENTATION_MARKS = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # the chunk, and the keys of texts, that may hold it
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -98,14 +99,18 @@ def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_si
         if image.width * image.height > MOST_PIXELS:
             raise UnusableImage(TOO_LARGE)
         is_jpeg = image.format in ("JPEG", "MPO")
-        if not (is_jpeg or (image.format == "PNG" and not image.has_transparency_data)):
+        if not is_jpeg and image.format != "PNG":
             viewed, change = viewed_pixels(image, content, image_reading)
-            if change or image.format != "PNG":
-                return DecodedFile(viewed, _orientation(image), change=change)
+            return DecodedFile(viewed, _orientation(image), change=change)
+        orientation = _orientation(image) if is_jpeg else _png_orientation(content)
+        if not is_jpeg and image.has_transparency_data:
+            viewed, change = viewed_pixels(open_image(content), content, image_reading)
+            if change:
+                return DecodedFile(viewed, orientation, change=change)
+            del viewed  # it may be large
         may_be_plain = is_jpeg and image.mode in ("RGB", "L") and find_height_offset(content) > 0
         strict = _decode_strictly(content, least_side) if may_be_plain else None
         pixels = decode(content, 0, 1) if strict is None else strict
-        orientation = _orientation(image)
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
     except DECODING_ERRORS as error:
@@ -153,6 +158,11 @@ def _orientation(image: Image.Image) -> int:
     """Return the EXIF orientation of `image`, or 1 if it has no valid one."""
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _png_orientation(content: bytes) -> int:
+    """Return the EXIF orientation of a PNG. Pillow decodes the image to find it, so first look for a mark."""
+    return _orientation(open_image(content)) if any(mark in content for mark in PNG_ORIENTATION_MARKS) else 1
 
 
 def _shrink_to_fit(pixels: Pixels, max_side: int | None) -> Pixels:

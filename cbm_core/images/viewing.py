@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from cbm_core.images.decoding import Pixels
+from cbm_core.images.strips import converted_pixels, from_strips, strips
 from cbm_core.schema import ImageReading
 
 Change = Literal["put on white", "put on black", "read by their tags", "without their fourth band"]
@@ -56,9 +57,10 @@ def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReadin
     pixels = raw
     full = np.iinfo(raw.dtype).max
     if largest != full:
-        pixels = np.rint(np.minimum(pixels, largest) * (full / largest)).astype(raw.dtype)
+        scale = full / largest
+        pixels = from_strips(*raw.shape[:2], lambda rows: np.rint(raw[rows].clip(0, largest) * scale).astype(raw.dtype))
     # Pillow applies WhiteIsZero only to 8-bit images.
-    if image.mode.startswith("I;16") and _tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
+    if image.mode.startswith("I;16") and tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
     if image.format == "TIFF" and image_reading == "viewed" and _has_extra_band(image, pixels):
         return ViewedImage(_grey_to_rgb(pixels[..., :3]), "without their fourth band")
@@ -70,7 +72,7 @@ def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReadin
 def _has_extra_band(image: Image.Image, pixels: NDArray[Any]) -> bool:
     """Return True if a TIFF has a band that is neither colour nor transparency, such as infrared."""
     if image.mode == "RGB":
-        return _tiff_tag(image, ExifTags.Base.SamplesPerPixel) > 3
+        return tiff_tag(image, ExifTags.Base.SamplesPerPixel) > 3
     return pixels.shape[2] == 4 and is_measurement(pixels[..., 3])
 
 
@@ -80,31 +82,43 @@ def is_measurement(band: NDArray[Any]) -> bool:
     Many programs tag any fourth band as alpha. Real transparency leaves much of a picture fully clear or fully opaque.
     In a measurement, under 1% of the pixels are opaque and most lie in between.
     """
-    is_opaque = band == np.iinfo(band.dtype).max
-    return bool(is_opaque.mean() < FEW_PIXELS and (~is_opaque & (band > 0)).mean() > 0.5)
+    full = np.iinfo(band.dtype).max
+    opaque = sum(np.count_nonzero(band[rows] == full) for rows in strips(*band.shape))
+    return bool(opaque < FEW_PIXELS * band.size and np.count_nonzero(band) - opaque > 0.5 * band.size)
 
 
 def as_rgb(pixels: NDArray[Any], image_reading: ImageReading) -> ViewedImage:
     """Convert `pixels` of 1, 3 or 4 channels to RGB. Transparent parts get a background, as `image_reading` says."""
     colour, alpha = pixels[..., :3], pixels[..., 3:]
     full = np.iinfo(pixels.dtype).max
+    height, width = pixels.shape[:2]
+    parts = strips(height, width)
     # An alpha that would hide a whole picture is some other channel, or was never filled in.
-    if (alpha == full).all() or (not alpha.any() and (colour != colour[0, 0]).any()):
+    is_opaque = alpha.min(initial=full) == full
+    if is_opaque or (not alpha.any() and any((colour[rows] != colour[0, 0]).any() for rows in parts)):
         return ViewedImage(_grey_to_rgb(colour), None)
-    opacity = alpha.astype(np.uint32)
-    background = 0 if _is_white_drawing(colour.min(2) / full, alpha[..., 0] / full) else full
-    blended = ((colour * opacity + background * (full - opacity) + full // 2) // full).astype(pixels.dtype)
-    rgb = _grey_to_rgb(_viewed_unless_raw(blended, colour, image_reading))
+    background = 0 if _is_white_drawing(colour, alpha[..., 0]) else full
+
+    def blended(rows: slice) -> Pixels:
+        opacity = alpha[rows].astype(np.uint32)
+        mixed: Pixels = (colour[rows] * opacity + background * (full - opacity) + full // 2) // full
+        return mixed.astype(pixels.dtype)
+
+    rgb = _grey_to_rgb(_viewed_unless_raw(from_strips(height, width, blended), colour, image_reading))
     return ViewedImage(rgb, "put on white" if background else "put on black")
 
 
-def _is_white_drawing(lightness: NDArray[Any], alpha: NDArray[Any]) -> bool:
+def _is_white_drawing(colour: Pixels, alpha: NDArray[Any]) -> bool:
     """Return True if everything visible is white, so that the image would be blank on a white background.
 
     Resizing may have darkened its soft edges, but by no more than they are transparent.
     """
-    is_white = lightness.flat[alpha.argmax()] > 1 - NEARLY_WHITE and (lightness >= alpha - NEARLY_WHITE).all()
-    return bool(alpha.any() and is_white)
+    full = np.iinfo(colour.dtype).max
+    row = alpha.max(1).argmax()
+    most_opaque = row, alpha[row].argmax()
+    if not alpha[most_opaque] or colour[most_opaque].min() / full <= 1 - NEARLY_WHITE:
+        return False
+    return all((colour[rows].min(2) / full >= alpha[rows] / full - NEARLY_WHITE).all() for rows in strips(*alpha.shape))
 
 
 def _viewed_unless_raw(viewed: Pixels, raw: Pixels, image_reading: ImageReading) -> Pixels:
@@ -127,9 +141,9 @@ def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:
         grey = np.asarray(image).astype(np.uint16)[..., None]
         if "transparency" in image.info:
             grey = np.dstack([grey, grey, grey, (grey != image.info["transparency"]) * np.uint16(65535)])
-        return grey, 2 ** _tiff_tag(image, ExifTags.Base.BitsPerSample, 16) - 1
+        return grey, 2 ** tiff_tag(image, ExifTags.Base.BitsPerSample, 16) - 1
     if image.mode in ("I", "F"):
-        kind = "signed" if _tiff_tag(image, ExifTags.Base.BitsPerSample) == 16 else "32-bit"
+        kind = "signed" if tiff_tag(image, ExifTags.Base.BitsPerSample) == 16 else "32-bit"
         raise UnusableImage(f"it has {kind} pixels, which do not say what white is; save it with 8 or 16 unsigned bits")
     if image.format == "HEIF" and image.info.get("bit_depth", 8) > 8:
         import pillow_heif
@@ -138,7 +152,15 @@ def _raw_values(content: bytes, image: Image.Image) -> tuple[NDArray[Any], int]:
         return deep.reshape(*deep.shape[:2], -1), 65535
     if (largest := _largest_colour_value(content, image)) > 255:  # Pillow would cut it to 8 bits
         return _read_by_opencv(content, image), largest
-    return np.asarray(image.convert("RGBA")), 255
+    return converted_pixels(image, "RGBA"), 255
+
+
+def has_deep_pixels(image: Image.Image, content: bytes) -> bool:
+    """Return True if the header of the file `content`, which was opened as `image`, states over 8 bits a channel."""
+    is_deep = image.mode.startswith(("I", "F")) or image.info.get("bit_depth", 8) > 8
+    return bool(
+        is_deep or _largest_colour_value(content, image) > 255 or tiff_tag(image, ExifTags.Base.BitsPerSample) > 8
+    )
 
 
 def _largest_colour_value(content: bytes, image: Image.Image) -> int:
@@ -149,7 +171,7 @@ def _largest_colour_value(content: bytes, image: Image.Image) -> int:
     if image.format == "JPEG2000":
         size_segment = content.index(b"\xff\x4f\xff\x51")
         return int(2 ** ((content[size_segment + 42] & 0x7F) + 1) - 1)
-    bits = content[24] if image.format == "PNG" else _tiff_tag(image, ExifTags.Base.BitsPerSample, 8)
+    bits = content[24] if image.format == "PNG" else tiff_tag(image, ExifTags.Base.BitsPerSample, 8)
     return 65535 if bits == 16 and image.mode != "CMYK" else 255
 
 
@@ -158,10 +180,11 @@ def _read_by_opencv(content: bytes, image: Image.Image) -> NDArray[Any]:
     flags = cv2.IMREAD_UNCHANGED if image.has_transparency_data else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     if (bgr := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is None or bgr.dtype != np.uint16:
         raise UnusableImage("its 16-bit pixels cannot be read; save it as a PNG")
-    image.load()  # OpenCV has turned a TIFF upright. Pillow does too, and then drops the orientation tag
+    if image.format == "TIFF":
+        image.load()  # OpenCV has turned it upright. Pillow does too, and then drops the orientation tag
     return cv2.cvtColor(bgr, cv2.COLOR_BGRA2RGBA if bgr.ndim == 3 and bgr.shape[2] == 4 else cv2.COLOR_BGR2RGB)
 
 
-def _tiff_tag(image: Image.Image, tag: int, default: int = -1) -> int:
+def tiff_tag(image: Image.Image, tag: int, default: int = -1) -> int:
     """Return the value of a TIFF's `tag` for its first channel, or `default` if the image has no such tag."""
     return int(np.atleast_1d(getattr(image, "tag_v2", {}).get(tag, default))[0])

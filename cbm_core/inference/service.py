@@ -5,7 +5,7 @@ from typing import Any, cast
 from cbm_core.answers.answer_file import check_use, has_answer_model
 from cbm_core.answers.evidence import USES, UseName
 from cbm_core.errors import UserError, check_choice
-from cbm_core.images.uploads import checked_upload
+from cbm_core.images.uploads import check_upload
 from cbm_core.inference.engine import InferenceEngine, LoadedModel, ModelInput, Query
 from cbm_core.models.bottleneck import Correctable
 
@@ -23,7 +23,8 @@ class PredictionService:
 
     def read_upload(self, name: str, content: bytes) -> ModelInput:
         """Check the format and size of the image file `content`, and prepare it. An error calls it `name`."""
-        return self.model.prepare_image(checked_upload(name, content), name)
+        check_upload(name, content)
+        return self.model.prepare_image(content, name)
 
     def create_query(
         self,

@@ -1,7 +1,9 @@
 """Reads images in batches for a model, and moves the model to the GPU if there is one."""
 
-from collections.abc import Generator, Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +62,18 @@ def read_batches(
             name = source.name if isinstance(source.name, str) else f"image {source.name}"
             return f"{name}: {error}"
 
-    work = ((batch, [partial(prepare, source) for source in batch]) for batch in batches)
+    def prepare_all(sources: list[ImageSource]) -> list[ModelInput | str]:
+        return list(map(prepare, sources))
+
+    def tasks_of(batch: list[ImageSource]) -> list[Callable[[], list[ModelInput | str]]]:
+        """Return at most one task for each thread, since handing over a task takes as long as a small image."""
+        size = math.ceil(len(batch) / threads)
+        return [partial(prepare_all, batch[start : start + size]) for start in range(0, len(batch), size)]
+
+    work = ((batch, tasks_of(batch)) for batch in batches)
     for sources, outcomes in run_ahead(work, threads, 1 + threads // BATCH_SIZE):
         batch = ReadBatch([], [], [])
-        for source, outcome in zip(sources, outcomes, strict=True):
+        for source, outcome in zip(sources, chain.from_iterable(outcomes), strict=True):
             if isinstance(outcome, str):
                 batch.unreadable.append(outcome)
             else:

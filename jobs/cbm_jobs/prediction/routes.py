@@ -1,9 +1,6 @@
 """The server's routes. A request holds its images' bytes, and nothing in it is ever taken for a path or a URL."""
 
-import asyncio
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -12,19 +9,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel, Field
-from starlette.datastructures import Headers
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cbm_core.errors import CbmError, UserError, short_list
 from cbm_core.images.uploads import MOST_PIXELS, RequestRefused
-from cbm_core.machine import compute_threads, usable_cores
-from cbm_jobs.prediction.batching import Batcher
-from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
+from cbm_jobs.prediction.answering import Answerer, Upload
+from cbm_jobs.prediction.request_limits import MOST_REQUESTS, RequestLimits, error_response
+from cbm_jobs.prediction.served_model import ServedModel
 
 MOST_IMAGES = 64  # in a request
-MOST_REQUESTS = 128  # at once. Further ones are told to try again, so that they cannot fill the memory
-MOST_DECODERS = 4  # each may hold an image of the largest size
+UPLOAD_SECONDS = 60
 FORM_OPTIONS = ("corrections", "use", "explain")
 ABOUT_CORRECTIONS = (
     'JSON: {"concept or group": value} for all the images, or a list with one for each. A value may be "can\'t tell".'
@@ -62,49 +55,24 @@ class ErrorResponse(BaseModel):
     detail: str
 
 
-def _error_response(status: int, detail: str) -> JSONResponse:
-    """Return an error with this HTTP status. A 503 also tells the client when to try again."""
-    return JSONResponse({"detail": detail}, status, {"Retry-After": "1"} if status == 503 else None)
-
-
-class _RequestLimits:
-    """Middleware that refuses a request before its body is read, if it is too large or too many are waiting.
-
-    Starlette's middleware stops a large body that does not state its length.
-    """
-
-    def __init__(self, app: ASGIApp, most_bytes: int) -> None:
-        self.app = RequestBodyLimitMiddleware(app, most_bytes)
-        self.most_bytes = most_bytes
-        self.requests = 0
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":  # a busy server is still healthy
-            await self.app(scope, receive, send)
-        elif (size := int(Headers(scope=scope).get("content-length", 0))) > self.most_bytes:
-            text = (
-                f"The request has {size:,} bytes, and the limit is {self.most_bytes:,}. Send fewer or smaller images."
-            )
-            await _error_response(413, text)(scope, receive, send)
-        elif self.requests >= MOST_REQUESTS:
-            await _error_response(503, f"{MOST_REQUESTS} requests are waiting. Try again.")(scope, receive, send)
-        else:
-            self.requests += 1
-            try:
-                await self.app(scope, receive, send)
-            finally:
-                self.requests -= 1
-
-
-def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI:
+def create_app(
+    served: ServedModel, batch_size: int, most_bytes: int, upload_seconds: float = UPLOAD_SECONDS
+) -> FastAPI:
     """Create the web application.
 
     Args:
         served: The model that answers.
         batch_size: The most images in one forward pass.
         most_bytes: The size of the largest request.
+        upload_seconds: The time in which a request must arrive, and again in which its response must be read.
     """
-    limits = {"bytes": most_bytes, "images": MOST_IMAGES, "pixels": MOST_PIXELS, "requests": MOST_REQUESTS}
+    limits = {
+        "bytes": most_bytes,
+        "images": MOST_IMAGES,
+        "pixels": MOST_PIXELS,
+        "requests": MOST_REQUESTS,
+        "upload_seconds": upload_seconds,
+    }
     about = f"A request may have {most_bytes:,} bytes and {MOST_IMAGES} images, and an image {MOST_PIXELS:,} pixels."
     app: FastAPI = FastAPIOffline(
         title=served.name,
@@ -112,25 +80,24 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         version=metadata.version("cbm-tram"),
         redoc_url=None,
     )
-    app.add_middleware(_RequestLimits, most_bytes=most_bytes)
-    batcher = Batcher(partial(served.predict, full_batch=batch_size), batch_size, compute_threads(usable_cores()))
-    decoders = ThreadPoolExecutor(min(MOST_DECODERS, usable_cores()), "decoder")
+    app.add_middleware(RequestLimits, most_bytes=most_bytes, seconds=upload_seconds)
+    answerer = Answerer(served, batch_size)
 
     @app.exception_handler(CbmError)
     async def refuse(_: Request, error: CbmError) -> JSONResponse:
         """Turn an error of ours into a response with its message."""
         if isinstance(error, RequestRefused):
-            return _error_response(error.status, str(error))
-        return _error_response(422 if isinstance(error, UserError) else 500, str(error))
+            return error_response(error.status, str(error))
+        return error_response(422 if isinstance(error, UserError) else 500, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def refuse_form(_: Request, error: RequestValidationError) -> JSONResponse:
         """Turn the first mistake in a request's form into a response that says how to fix it."""
         mistake = error.errors()[0]
         field = mistake["loc"][1] if len(mistake["loc"]) > 1 else "images"
-        return _error_response(422, HOW_TO_SEND if field == "images" else f"{field}: {mistake['msg']}.")
+        return error_response(422, HOW_TO_SEND if field == "images" else f"{field}: {mistake['msg']}.")
 
-    errors: dict[int | str, Any] = {status: {"model": ErrorResponse} for status in (413, 415, 422, 503)}
+    errors: dict[int | str, Any] = {status: {"model": ErrorResponse} for status in (408, 413, 415, 422, 503)}
 
     @app.post("/predict", response_model=list[PredictionResponse], responses=errors)
     async def predict(
@@ -146,18 +113,9 @@ def create_app(served: ServedModel, batch_size: int, most_bytes: int) -> FastAPI
         await _check_field_names(request)
         if len(images) > MOST_IMAGES:
             raise RequestRefused(413, f"The request has {len(images):,} images, and the limit is {MOST_IMAGES}.")
-        names = [image.filename or str(position) for position, image in enumerate(images)]
-
-        def decode() -> list[ImageRequest]:
-            """Parse the corrections and read the images. This runs on a decoder's thread."""
-            queries = served.parse_queries(corrections, len(images), use, explain)
-            return [
-                ImageRequest(served.read_upload(name, image.file.read()), query)
-                for name, image, query in zip(names, images, queries, strict=True)
-            ]
-
-        results = await batcher.run(await asyncio.get_running_loop().run_in_executor(decoders, decode))
-        return JSONResponse([{"image": name, **result} for name, result in zip(names, results, strict=True)])
+        uploads = [Upload(image.filename or str(position), image.file) for position, image in enumerate(images)]
+        results = await answerer.answer(uploads, corrections, use, explain)
+        return JSONResponse([{"image": upload.name, **result} for upload, result in zip(uploads, results, strict=True)])
 
     @app.get("/model")
     async def model() -> dict[str, Any]:

@@ -14,7 +14,7 @@ from cbm_core.events import Notice
 from cbm_core.saved.run_address import find_run
 from cbm_jobs.common.parameter_types import AnswerUse, Port, RunPath, Share, Shown
 from cbm_jobs.common.terminal import terminal
-from cbm_jobs.prediction.routes import create_app
+from cbm_jobs.prediction.routes import UPLOAD_SECONDS, create_app
 from cbm_jobs.prediction.served_model import ServedModel
 
 BATCH_SIZE = {"cpu": 4, "cuda": 64}  # a CPU is fastest on a batch that fits its cache
@@ -30,6 +30,7 @@ def serve(
     min_accuracy: Share | None = None,
     batch_size: int | None = None,
     max_mb: Annotated[float, Shown("MB")] = 32,
+    upload_seconds: Annotated[float, Shown("SECONDS")] = UPLOAD_SECONDS,
     quiet: bool = False,
 ) -> None:
     """Answer HTTP requests with a run's model, until the process is interrupted.
@@ -42,6 +43,8 @@ def serve(
         min_accuracy: Give a label only where the model is sure enough that at least this share of its labels is right.
         batch_size: The most images in one forward pass. By default 4, or 64 on a GPU.
         max_mb: The size of the largest request, in megabytes.
+        upload_seconds: The time in which a request must arrive, and again in which its response must be read. By
+            default 60.
         quiet: Print only warnings.
 
     Raises:
@@ -49,12 +52,12 @@ def serve(
     """
     run = find_run(run)
     check_choice("--use", use or "evidence", USES)
-    if (batch_size is not None and batch_size < 1) or not 0 < max_mb < 1e6:
-        raise UserError("--batch-size and --max-mb must be above 0.")
+    if (batch_size is not None and batch_size < 1) or not 0 < max_mb < 1e6 or not 0 < upload_seconds < 1e6:
+        raise UserError("--batch-size, --max-mb and --upload-seconds must be above 0.")
     with _bind_socket(host, port) as listener, terminal(quiet) as emit:
         served = ServedModel(run, use, min_accuracy)
         device = served.model.device.type
-        app = create_app(served, batch_size or BATCH_SIZE[device], round(max_mb * 1e6))
+        app = create_app(served, batch_size or BATCH_SIZE[device], round(max_mb * 1e6), upload_seconds)
         config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=SECONDS_TO_FINISH)
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:

@@ -32,7 +32,9 @@ from cbm_jobs.prediction.result_tables import as_table, table_columns
 from cbm_jobs.prediction.tally import Tally
 from cbm_shards.parallel import run_ahead
 
-BATCH_SIZE = {"cpu": 16, "cuda": 64}
+LARGEST_BATCH = 64
+CPU_BATCH = 16  # for all but tiny images
+TINY_SIDE = 32
 PART_IMAGES = 1024
 PART_NUMBERS = 2**21  # a model with very many classes or concepts gets smaller parts
 # On a CPU, batches run side by side, each on its own thread. That is faster than sharing one batch between threads,
@@ -77,8 +79,7 @@ class PredictedPart(NamedTuple):
 def cut_into_parts(images: int, model: SavedModel) -> list[range]:
     """Return the positions of each part's images. They do not depend on the workers, and so neither do the batches."""
     numbers = len(model.schema.label.classes) + sum(concept.width for concept in model.schema.concepts)
-    batch = max(BATCH_SIZE.values())
-    size = max(batch, min(PART_IMAGES, PART_NUMBERS // max(1, numbers)) // batch * batch)
+    size = LARGEST_BATCH * max(1, min(PART_IMAGES, PART_NUMBERS // max(1, numbers)) // LARGEST_BATCH)
     return [range(start, min(start + size, images)) for start in range(0, images, size)]
 
 
@@ -94,7 +95,8 @@ class PartPredictor:
         move_to_device(model.predictor.encoder, config, Ranks(device=worker.ranks.device))  # no layer may communicate
         self.engine = InferenceEngine(model, model.answer_model if task.use == "evidence" else None)
         self._maps = ConceptMaps(model.predictor, model.schema, model.config.image_size) if task.maps else None
-        self._batch_size = BATCH_SIZE[worker.ranks.device.type]
+        is_large_on_cpu = worker.ranks.device.type == "cpu" and model.config.image_size > TINY_SIDE
+        self._batch_size = CPU_BATCH if is_large_on_cpu else LARGEST_BATCH
         self._rows_of_answers = defaultdict(list)
         for row, image in enumerate(task.answers.images if task.answers else ()):
             self._rows_of_answers[image].append(row)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -26,7 +26,7 @@ from cbm_core import UserError, load_model
 from cbm_core.config import flatten
 from cbm_core.inference.results import ImageResult
 from cbm_jobs.prediction.batching import Batcher
-from cbm_jobs.prediction.routes import MOST_REQUESTS
+from cbm_jobs.prediction.request_limits import MOST_REQUESTS
 from cbm_jobs.prediction.served_model import ImageRequest, ServedModel
 
 CORRECTIONS = [{}, {"is_red": 1}, {"tone": "cold", "level": 12.5}]
@@ -57,7 +57,7 @@ def serving(*arguments):
 
 @pytest.fixture(scope="module")
 def url(run):
-    with serving(run, "--max-mb", 1) as address:
+    with serving(run, "--max-mb", 1, "--upload-seconds", 4) as address:
         yield address
 
 
@@ -70,8 +70,8 @@ def assert_same(found, expected):
     assert flatten(found) == pytest.approx(flatten(expected), abs=1e-4)
 
 
-def encoded(size, kind, mode="1"):
-    Image.new(mode, size).save(content := io.BytesIO(), kind)
+def encoded(size, kind, mode="1", **options):
+    Image.new(mode, size).save(content := io.BytesIO(), kind, **options)
     return content.getvalue()
 
 
@@ -101,6 +101,9 @@ def test_a_bad_request_gets_its_reason_and_the_server_goes_on(url, images):
         (post(url, ("empty.jpg", b"")), 422, "the file is empty"),
         (post(url, ("big.jpg", good + bytes(2 * 10**6))), 413, "the limit is 1,000,000"),
         (post(url, ("bomb.png", encoded((9000, 9000), "png"))), 413, "over 64,000,000 pixels"),
+        (post(url, ("thin.png", encoded((70_000, 1), "png"))), 413, "a side of over 65,535"),
+        (post(url, ("deep.tif", encoded((6000, 6000), "tiff", "I;16", compression="tiff_lzw"))), 413, "kind of TIFF"),
+        (post(url, ("a.ico", encoded((16, 16), "ico", "RGB"))), 415, "is ICO"),
         (post(url, ("a.eps", encoded((8, 8), "eps", "L"))), 415, "is EPS"),
         (post(url, *[images[0]] * 65), 413, "65 images"),
         (post(url, images[0], corrections='{"is_rde": 1}'), 422, "Did you mean 'is_red'"),
@@ -133,19 +136,21 @@ def test_it_opens_nothing_that_a_request_names(url, images):
             listener.accept()
 
 
-def test_when_full_it_says_so_and_stays_healthy(url, images):
-    held = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(MOST_REQUESTS)]
-    for connection in held:
-        connection.sendall(
-            b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
-            b"Content-Length: 9\r\n\r\n"
-        )
-    assert requests.get(f"{url}/health", timeout=60).json() == {"status": "ok"}
-    assert (response := post(url, images[0])).status_code == 503
-    assert response.headers["Retry-After"]
-    for connection in held:
-        connection.close()
-    assert any(post(url, images[0]).ok for _ in range(200))
+def test_stalled_uploads_shut_nobody_out_and_end_at_the_time_limit(url, images):
+    with ExitStack() as stack:
+        address = "127.0.0.1", int(url.rpartition(":")[2])
+        held = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(MOST_REQUESTS + 1)]
+        for connection in held:
+            connection.sendall(
+                b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+                b"Content-Length: 9\r\n\r\n"
+            )
+        assert requests.get(f"{url}/health", timeout=60).json() == {"status": "ok"}
+        assert post(url, images[0]).ok
+        for connection in held:
+            answer = connection.makefile("rb").read()  # to its end, so the server has closed it
+            assert answer.startswith(b"HTTP/1.1 408")
+            assert b"over 4 seconds" in answer
 
 
 def test_it_describes_itself_and_its_page_loads_nothing_from_elsewhere(url, images):
