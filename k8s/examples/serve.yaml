@@ -28,8 +28,8 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: "2", memory: 4Gi}
-            limits: {cpu: "2", memory: 6Gi}  # for a GPU, add nvidia.com/gpu: 1
+            requests: {cpu: "2", memory: 2Gi}
+            limits: {cpu: "2", memory: 3Gi}  # for a GPU, add nvidia.com/gpu: 1, and allow 6Gi
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5

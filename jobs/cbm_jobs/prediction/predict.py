@@ -1,6 +1,7 @@
 """`cbm predict`. On one worker it needs the run's model files, and neither Ray nor MLflow."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -219,9 +220,11 @@ def _predict_here(
     total = len(predictor.task.images)
     parts = cut_into_parts(total, predictor.model)
     tally = Tally()
-    for part in predictor.predict(parts, lambda done: emit(Progress("predicting", done, total)), not skip_bad_images):
-        is_wanted = skip_bad_images or not (tally.unreadable or part.unreadable)
-        tally += deliver(part) if is_wanted else Tally(unreadable=part.unreadable)
+    predicted = predictor.predict(parts, lambda done: emit(Progress("predicting", done, total)), not skip_bad_images)
+    with closing(predicted):
+        for part in predicted:
+            is_wanted = skip_bad_images or not (tally.unreadable or part.unreadable)
+            tally += deliver(part) if is_wanted else Tally(unreadable=part.unreadable)
     report_unreadable(tally.unreadable, total, skip_bad_images, emit)
     return tally
 

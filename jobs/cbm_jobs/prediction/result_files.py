@@ -6,7 +6,7 @@ A part's file has a line of JSON with its tally, and then its rows: lines of CSV
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -184,11 +184,12 @@ def store_parts(
 
     with explain_out_of_memory(INFERENCE_MEMORY_ADVICE):
         predictor = PartPredictor(task, model, worker)
-        for predicted in predictor.predict(missing, show_progress):
-            table, tally = predictor.table(predicted)
-            tallies[predicted.positions] = tally
-            with atomic_write(files[predicted.positions]) as scratch:
-                scratch.write_bytes(json.dumps(asdict(tally)).encode() + b"\n" + file.encode(table))
+        with closing(predictor.predict(missing, show_progress)) as predicted:
+            for part in predicted:
+                table, tallies[part.positions] = predictor.table(part)
+                first_line = json.dumps(asdict(tallies[part.positions])) + "\n"
+                with atomic_write(files[part.positions]) as scratch:
+                    scratch.write_bytes(first_line.encode() + file.encode(table))
     of_ranks = ranks.gather([(part.start, files[part], tallies[part]) for part in parts])
     stored = sorted((entry for of_rank in of_ranks for entry in of_rank), key=lambda entry: entry[0])
     return StoredParts(

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -116,8 +116,10 @@ class PartPredictor:
 
     def predict(
         self, parts: list[range], on_progress: Callable[[int], None], stops_at_bad_image: bool = False
-    ) -> Iterator[PredictedPart]:
+    ) -> Generator[PredictedPart, None, None]:
         """Run the network on the images of some parts. Reading and computing go on while the caller uses a part.
+
+        Close the generator, since PyTorch's number of threads is changed until it ends.
 
         Args:
             parts: The positions of each part's images.
