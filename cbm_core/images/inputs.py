@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cbm_core.errors import UserError
-from cbm_core.images.decoding import Pixels, decode
+from cbm_core.images.decoding import Pixels, apply_orientation
 from cbm_core.images.resizing import model_view
-from cbm_core.images.validation import validate_image
+from cbm_core.images.validation import decode_file
 from cbm_core.images.viewing import UnusableImage, as_rgb, is_measurement, viewed_pixels
 from cbm_core.schema import ImageReading
 from cbm_core.storage.files import to_location
@@ -88,11 +89,11 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
         image = image.read()
     if is_path(image) or isinstance(image, bytes | bytearray):
         try:
-            content = to_location(image).read_bytes() if is_path(image) else bytes(image)
+            content = _read_file(image) if is_path(image) else bytes(image)
         except FileNotFoundError:
             raise UnusableImage("there is no such file") from None
-        stored = validate_image(content, image_reading=image_reading)
-        return decode(stored.content, stored.height_offset, stored.orientation)
+        file = decode_file(content, image_reading)
+        return apply_orientation(file.pixels, file.orientation)
     if isinstance(image, Image.Image) and image.format in ("TIFF", "PPM") and image.mode.startswith("I"):
         return viewed_pixels(image, b"", image_reading).pixels  # its tags say what white is
     if isinstance(image, Image.Image):
@@ -113,6 +114,11 @@ def _read(image: Any, image_reading: ImageReading) -> Pixels:
     if isinstance(image, np.ndarray):
         return _from_array(image, image_reading)
     raise UnusableImage(f"it is {image!r:.40}, and not {KINDS}")
+
+
+def _read_file(path: Any) -> bytes:
+    """Return the bytes of a file. An absolute path is not resolved first, which takes longer than a small image."""
+    return (Path(path) if str(path).startswith("/") else to_location(path)).read_bytes()
 
 
 def model_input(pixels: Pixels, image_size: int, crop_fraction: float | None) -> NDArray[Any]:
