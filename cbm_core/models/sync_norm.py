@@ -72,7 +72,9 @@ class NormaliseOverRanks(torch.autograd.Function):
         dist.all_reduce(sums)
 
         if inputs.is_cuda and inputs.numel() and not torch.compiler.is_compiling():
-            of_inputs = torch.batch_norm_backward_elemt(gradient, inputs, mean, inverse_std, weight, *sums, count.int())
+            of_inputs = torch.batch_norm_backward_elemt(
+                gradient, inputs, mean, inverse_std, weight, sums[0], sums[1], count.int()
+            )
         else:
             shape = (-1, *[1] * (inputs.ndim - 2))
             shift, slope = sums[0] / count, sums[1] / count * inverse_std.square()
