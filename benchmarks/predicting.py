@@ -39,6 +39,7 @@ FOLDER_IMAGES = 1000
 
 def measure_speed(arguments: argparse.Namespace) -> None:
     keep_freed_memory()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     count = len(find_images(arguments.images)[0])
     model = load_model(arguments.run)
     move_to_fastest_device(model, with_heads=True)
@@ -51,11 +52,11 @@ def measure_speed(arguments: argparse.Namespace) -> None:
         torch.cat([model.predictor.encoder(batch) for batch in batches]).cpu()
 
     forward(len(pixels), len(pixels))
-    best = min(BATCH_SIZES * 2, key=lambda size: seconds_taken(partial(forward, size, len(pixels))))
+    best = min(BATCH_SIZES * 2, key=lambda size: seconds_taken(partial(forward, size, len(pixels)), clock))
     with tempfile.TemporaryDirectory() as folder:
         predict = partial(cbm_jobs.predict, arguments.run, arguments.images, out=f"{folder}/out.csv", quiet=True)
         measures = {"bare": partial(forward, best, count), "predict": predict}
-        timed = {name: partial(seconds_taken, work) for name, work in measures.items()}
+        timed = {name: partial(seconds_taken, work, clock) for name, work in measures.items()}
         times = take_turns(timed, arguments.repeats, warm_up=0)
     print(f"{count:,} images. The bare forward pass is fastest in batches of {best}.")
     for name, measured in times.items():
@@ -106,6 +107,7 @@ def main() -> None:
     speed.add_argument("run", help="a finished run")
     speed.add_argument("images", help="a folder")
     speed.add_argument("--repeats", type=int, default=3)
+    speed.add_argument("--cpu-time", action="store_true", help="count CPU-seconds, as on a busy machine")
     speed.set_defaults(measure=measure_speed)
     growth = commands.add_parser("growth")
     growth.add_argument("scratch", type=Path, help="a folder for the model and the images")

@@ -145,15 +145,16 @@ def measure_server(arguments: argparse.Namespace) -> None:
     encoded = base64.b64encode(bytes(MOST_BYTES * 3 // 4 - 100)).decode()
     loads = {kind: [form(image)] for kind, image in huge.items()}
     floods = {
-        "8 of the largest, padded to 32 MB": [form(huge[arguments.kinds[0]].ljust(MOST_BYTES - 500, b"\0"))] * 8,
-        "8 requests of 4 images of 8 million pixels": [form(*[photo] * 4)] * 8,
+        "3 of the largest, padded to 32 MB": [form(huge[arguments.kinds[0]].ljust(MOST_BYTES - 500, b"\0"))] * 3,
+        "4 requests of 2 images of 8 million pixels": [form(*[photo] * 2)] * 4,
         f"{arguments.requests} requests of 64 small images": [form(*[small] * 64)] * arguments.requests,
         "128 requests of 64 images and 32 MB": [form(*[padded] * 64)] * 128,
         "32 requests of 32 MB of JSON": [(json.dumps({"images": [encoded]}).encode(), "application/json")] * 32,
         "32 requests with 1 MB of corrections": [form(small, corrections=f"[{'{},' * 340_000}{{}}]")] * 32,
     }
-    everything = [*loads.values(), *(requests[:4] for requests in floods.values())]
+    everything = [*loads.values(), *(requests[:2] for requests in floods.values())]
     loads |= floods | {"all at once": [request for requests in everything for request in requests]}
+    loads = {name: requests for name, requests in loads.items() if re.search(arguments.only, name)}
     command = [sys.executable, "-m", "cbm_jobs", "serve", arguments.run, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ExitStack() as stalled:
         try:
@@ -185,6 +186,7 @@ def main() -> None:
     server.add_argument("run", help="a finished run")
     server.add_argument("scratch", type=Path, help="a folder for the images")
     server.add_argument("--requests", type=int, default=128, help="how many requests of 64 small images to send")
+    server.add_argument("--only", default="", help="a regular expression for the names of the loads to send")
     server.set_defaults(measure=measure_server)
     for command in (kinds, server):
         command.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))

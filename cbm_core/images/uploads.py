@@ -10,24 +10,25 @@ from cbm_core.images.viewing import UnusableImage, has_deep_pixels, tiff_tag
 
 MOST_PIXELS = 64_000_000
 LONGEST_SIDE = 65_535  # the tables for resizing grow with a side, however thin the image is
-MOST_DECODING_BYTES = 800_000_000
+MOST_DECODING_BYTES = 650_000_000
 # The formats that are accepted. Pillow knows dozens more, and would hand an EPS file to Ghostscript.
 # With each, the most bytes of memory that a pixel needs until the image is resized: with 8 bits, and with more.
 # benchmarks/server_memory.py measures them.
 BYTES_PER_PIXEL = {
-    "JPEG": (12, 12),
-    "MPO": (12, 12),
-    "PNG": (12, 12),
+    "JPEG": (9, 9),
+    "MPO": (9, 9),
+    "PNG": (9, 12),
     "WEBP": (22, 22),
-    "TIFF": (12, 28),
-    "BMP": (12, 12),
-    "GIF": (12, 12),
+    "TIFF": (16, 28),
+    "BMP": (9, 9),
+    "GIF": (9, 9),
     "AVIF": (32, 32),
     "HEIF": (15, 36),
     "JPEG2000": (28, 36),
     "PPM": (12, 28),
 }
 TRANSPARENT_16_BIT_PNG = {"colour": 16, "grey": 22}  # such a file needs more for a pixel
+WITH_FOUR_CHANNELS = 12  # at least, for a pixel with transparency or in CMYK
 BYTES_FOR_STRIPS = 30_000_000
 
 
@@ -97,4 +98,5 @@ def _bytes_per_pixel(image: Image.Image, content: bytes) -> int:
     is_deep = has_deep_pixels(image, content)
     if image.format == "PNG" and is_deep and image.has_transparency_data:
         return TRANSPARENT_16_BIT_PNG["grey" if image.mode.startswith("I") else "colour"]
-    return BYTES_PER_PIXEL[str(image.format)][is_deep]
+    least = WITH_FOUR_CHANNELS if image.has_transparency_data or image.mode == "CMYK" else 0
+    return max(least, BYTES_PER_PIXEL[str(image.format)][is_deep])
