@@ -57,8 +57,9 @@ def viewed_pixels(image: Image.Image, content: bytes, image_reading: ImageReadin
     pixels = raw
     full = np.iinfo(raw.dtype).max
     if largest != full:
+        height, width = raw.shape[:2]
         scale = full / largest
-        pixels = from_strips(*raw.shape[:2], lambda rows: np.rint(raw[rows].clip(0, largest) * scale).astype(raw.dtype))
+        pixels = from_strips(height, width, lambda rows: np.rint(raw[rows].clip(0, largest) * scale).astype(raw.dtype))
     # Pillow applies WhiteIsZero only to 8-bit images.
     if image.mode.startswith("I;16") and tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
         pixels = full - pixels
