@@ -57,14 +57,13 @@ TRAIN = "--data data --stages stages --cpus-per-worker 1 " + " ".join(f"{k}={v}"
 # Each command's name is also the name of its output, which later commands may read.
 COMMANDS = {
     "baseline": f"train baseline --out baseline {TRAIN} head_fit=steps",
-    "joint": f"train joint --out joint {TRAIN} head_fit=steps",
     "post-hoc": f"train post-hoc --out post-hoc {TRAIN}",
     "rules": f"train post-hoc --out rules {TRAIN} method.concepts_per_class=5",
-    "audit.csv": "audit joint --out audit.csv --cpus-per-worker 1",
+    "audit.csv": "audit rules --out audit.csv --cpus-per-worker 1",
     "cleaned": "clean data --out cleaned --audit audit.csv --audit audit-concepts.csv",
-    "probe": "probe joint --cpus-per-worker 1",
-    "leakage": "leakage joint --cpus-per-worker 1",
-    "report.html": "report joint --out report.html --cpus-per-worker 1",
+    "probe": "probe rules --cpus-per-worker 1",
+    "leakage": "leakage rules --cpus-per-worker 1",
+    "report.html": "report rules --out report.html --cpus-per-worker 1",
     "baseline.html": "report baseline --out baseline.html --cpus-per-worker 1",
     "solved": f"train baseline --out solved {TRAIN} head_fit=solved",
 }
