@@ -132,6 +132,7 @@ def run_together(parts: list[Part], environment: dict[str, str], report: CheckRe
             os.killpg(process.pid, signal.SIGKILL)
 
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in the background, the parts would inherit "ignore"
     started = time.monotonic()
     processes = []
     try:

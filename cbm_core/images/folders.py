@@ -21,16 +21,6 @@ def has_image_extension(name: str) -> bool:
     return extension in OTHER_IMAGES or (extension in Image.registered_extensions() and extension not in NOT_IMAGES)
 
 
-def may_be_an_image(path: Location) -> bool:
-    """Return True if `path` has an image's extension, or is a local file that begins like an image.
-
-    The extension is enough, so that a damaged image is reported later and not silently skipped.
-    """
-    if has_image_extension(path.name):
-        return True
-    return isinstance(path, Path) and path.is_file() and begins_like_an_image(path)
-
-
 def begins_like_an_image(path: Location) -> bool:
     """Return True if the file `path` has the header of an image, and not the extension of another kind of file."""
     if Path(path.name).suffix.lower() in NOT_IMAGES:

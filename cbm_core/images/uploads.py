@@ -68,7 +68,7 @@ def check_upload(name: str, content: bytes) -> int:
         raise RequestRefused(413, f"{name} has a side of over {LONGEST_SIDE:,} pixels. Send it smaller.")
     if pixels > (most := (MOST_DECODING_BYTES - BYTES_FOR_STRIPS) // bytes_per_pixel):
         raise RequestRefused(
-            413, f"{name} has {pixels:,} pixels, and this kind of {image.format} may have {most:,}. Send it smaller."
+            413, f"{name} has {pixels:,} pixels, and the limit for this kind of {image.format} is {most:,}. Shrink it."
         )
     return pixels * bytes_per_pixel + min(BYTES_FOR_STRIPS, 60 * pixels)
 

@@ -28,7 +28,8 @@ def test_it_resumes_in_a_bucket_and_writes_the_same_file_as_on_a_disk(data, remo
     assert (out / name).read_bytes() == (tmp_path / name).read_bytes()
     assert sorted(path.name for path in out.glob("**/*")) == [f".{name}.json", name]
 
-    (out / "photos/1.png").upload(data.parent / "source/test/1.png")
+    for image in ("no-ending", ".ipynb_checkpoints/1.png"):
+        (out / "photos" / image).upload(data.parent / "source/test/1.png")
     assert predict(run, str(out / "photos"), out=str(out / name)) == 1
     write_text(out / name, "mine")
     with pytest.raises(UserError, match="a person's work"):

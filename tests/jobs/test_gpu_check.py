@@ -27,7 +27,7 @@ def test_a_hung_part_is_ended_with_its_children_and_keeps_what_it_printed(tmp_pa
     parts = [GPU_CHECK["Part"]("hung", 2, ["-c", hung]), GPU_CHECK["Part"]("quick", 60, ["-c", "print(6 * 7)"])]
     report = GPU_CHECK["CheckReport"](tmp_path / "out.md")
     GPU_CHECK["run_together"](parts, dict(os.environ), report)
-    child, outcome = report.lines["hung"]
+    child, *_, outcome = report.lines["hung"]
     text = (tmp_path / "out.md").read_text()
     assert report.has_failure
     assert outcome.startswith("FAILED at its time limit")

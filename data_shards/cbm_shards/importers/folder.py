@@ -8,9 +8,8 @@ from fnmatch import fnmatchcase
 import pandas as pd
 
 from cbm_core.errors import UserError, short_list
-from cbm_core.images.folders import begins_like_an_image, has_image_extension, is_hidden
+from cbm_core.images.folders import is_hidden
 from cbm_core.storage.files import Location
-from cbm_core.storage.object_store import map_requests
 from cbm_shards.format.source import Source, natural_sorted
 from cbm_shards.importers.folder_groups import find_groups_in_paths
 from cbm_shards.importers.folder_layout import check_classes, locate_images, mark_masks
@@ -19,7 +18,7 @@ from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import DEFAULT_FRACTIONS
 from cbm_shards.packing.input_images import ImagesInFolder
 from cbm_shards.problems import Problems
-from cbm_shards.tables.file_trees import FileTree, file_tree
+from cbm_shards.tables.file_trees import FileTree, file_tree, images_and_other_files
 from cbm_shards.tables.table_files import TextTable
 
 
@@ -43,7 +42,7 @@ def import_folder(top: Location, options: TableOptions, exclude: Sequence[str] =
     tree = file_tree(top)
     files = sorted(tree.files())
     excluded = _excluded_files(top, files, exclude)
-    names, other_files = _images_and_other_files(tree, [name for name in files if name not in excluded])
+    names, other_files = images_and_other_files(tree, [name for name in files if name not in excluded])
     if not names:
         raise UserError(f"There are no images in {top}.")
     if garbled := [ascii(name) for name in names if name != name.encode(errors="replace").decode()]:
@@ -82,14 +81,6 @@ def import_folder(top: Location, options: TableOptions, exclude: Sequence[str] =
     except UserError as error:
         error.args = ("\n".join([str(error), *group_remarks]),)  # groups that the user did not ask for may be the cause
         raise
-
-
-def _images_and_other_files(tree: FileTree, files: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Divide `files` into those that have the extension or the header of an image, and the rest."""
-    doubtful = [name for name in files if not has_image_extension(name)]
-    is_image = map_requests(lambda name: tree.status(name) and begins_like_an_image(tree.top / name), doubtful)
-    others = {name: None for name, found in zip(doubtful, is_image, strict=True) if not found}
-    return [name for name in files if name not in others], list(others)
 
 
 def _excluded_files(top: Location, files: Sequence[str], patterns: Sequence[str]) -> set[str]:

@@ -21,7 +21,7 @@ from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.images.image_checks import BadImages
 from cbm_shards.packing.destination import SKIPPED
-from cbm_shards.packing.shard_writer import BIT_DEPTH, CHANGE, ShardWriter, finish_split, write_parquet
+from cbm_shards.packing.shard_writer import BIT_DEPTH, CHANGE, ShardWriter, finish_split, is_whole_shard, write_parquet
 from cbm_shards.packing.work import FAULT, PackingTask, PackingWork, reader_for
 from cbm_shards.problems import bullet_list
 
@@ -141,14 +141,16 @@ def _write_shards(
 
 
 def _remove_stale_shards(writers: list[ShardWriter], keys: list[str], work: PackingWork) -> None:
-    """Delete the shards and results that an earlier command wrote for other input, or of which one is missing.
+    """Delete the shards and results that an earlier command wrote for other input, or that are missing or cut short.
 
     The results go first. Otherwise a crash could leave one that describes a shard that has since been replaced.
     """
     found = set(sorted_glob(writers[0].folder / "shards", "*.tar"))
     paths = {key: writer.folder / writer.file_name for key, writer in zip(keys, writers, strict=True)}
     stored = work.stored_keys
-    reused = {key: path for key, path in paths.items() if key in stored and path in found}
+    candidates = [key for key, path in paths.items() if key in stored and path in found]
+    are_whole = map_requests(lambda key: is_whole_shard(paths[key], work.stored_result(key)), candidates)
+    reused = {key: paths[key] for key, is_whole in zip(candidates, are_whole, strict=True) if is_whole}
     work.forget(key for key in stored if key.startswith(SHARD_KEY) and key not in reused)
     map_requests(lambda path: path.unlink(), found.difference(reused.values()))
 

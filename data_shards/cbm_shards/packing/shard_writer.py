@@ -92,6 +92,13 @@ class ShardWriter(NamedTuple):
         return (*where, image.width, image.height, image.orientation, image.height_offset)
 
 
+def is_whole_shard(path: Location, result: pa.Table | None) -> bool:
+    """Return whether the shard at `path` has the size that its writer's `result` records."""
+    if result is None:
+        return False
+    return Shard.model_validate_json(result.schema.metadata[SHARD_RECORD]).bytes == path.stat().st_size
+
+
 def finish_split(
     folder: Location, split: str, names: list[str], groups: Indices, results: Sequence[pa.Table]
 ) -> tuple[tuple[Shard, ...], StoredFile]:

@@ -100,6 +100,8 @@ class PackingWork:
 
     def __exit__(self, *error: Any) -> None:
         self._exit_stack.__exit__(*error)
+        if error[0] and self._progress and self._is_locked:
+            self.emit(Notice(f"The finished work is kept in {self.out}. Repeat the command to continue, or delete it."))
 
     def prepare_for(self, read: Read, images: int, total_bytes: int) -> None:
         """Choose the size of tasks for an input. If it is worth resuming, lock the destination and keep results."""
@@ -158,7 +160,7 @@ class PackingWork:
             waiting.clear()
 
         for position, task in enumerate(tasks):
-            if (result := self._stored_result(task.key)) is not None:
+            if (result := self.stored_result(task.key)) is not None:
                 done += task.items
                 yield position, result
             else:
@@ -186,7 +188,7 @@ class PackingWork:
     def _result_path(self, key: str) -> Location | None:
         return self._progress and self._progress / f"{key}.parquet"
 
-    def _stored_result(self, key: str) -> pa.Table | None:
+    def stored_result(self, key: str) -> pa.Table | None:
         """Return the stored result of the task `key`, or None if it is missing or damaged."""
         if key not in self._stored or not (path := self._result_path(key)):
             return None

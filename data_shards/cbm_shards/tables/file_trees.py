@@ -10,12 +10,12 @@ file costs a request.
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from cbm_core.errors import UserError
-from cbm_core.images.folders import files_below, is_hidden
+from cbm_core.images.folders import begins_like_an_image, files_below, has_image_extension, is_hidden
 from cbm_core.storage.files import Location
 from cbm_core.storage.object_path import ObjectPath
 from cbm_core.storage.object_store import FileStatus, map_requests
@@ -50,6 +50,14 @@ class FileTree(Protocol):
 def file_tree(top: Location) -> FileTree:
     """Return the right kind of tree for the folder `top`."""
     return DiskTree(top) if isinstance(top, Path) else BucketTree(top)
+
+
+def images_and_other_files(tree: FileTree, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Divide `files` into those that have the extension or the header of an image, and the rest."""
+    doubtful = [name for name in files if not has_image_extension(name)]
+    is_image = map_requests(lambda name: tree.status(name) and begins_like_an_image(tree.top / name), doubtful)
+    others = {name: None for name, found in zip(doubtful, is_image, strict=True) if not found}
+    return [name for name in files if name not in others], list(others)
 
 
 class DiskTree:

@@ -41,7 +41,7 @@ class LeakageResult(TypedDict):
     sentence: str  # the verdict and its figures, in words
     metric: Literal["accuracy", "rmse"]  # what `figures` holds
     figures: dict[str, float]  # as_predicted, rounded, true, swapped, new_head_on_true, new_head_on_random, chance
-    count: int  # the number of rows that were scored. Of over 32,768, they are a stratified sample
+    count: int  # the number of rows that were scored. A larger split gives a stratified sample of 32,768
     units: int  # the width of the bottleneck
     follows: NotRequired[float]  # the skill with swapped concepts, as a share of the skill that the concepts allow
     kept: NotRequired[float]  # the skill with rounded concepts, as a share of the model's skill

@@ -95,7 +95,7 @@ def measure_run_leakage(
 ) -> dict[str, Any]:
     """Encode the data with a run's model, and return the result of `measure_leakage` for it.
 
-    In a split where few images have concepts, only those images are used. Of over 32,768 rows, a stratified
+    In a split where few images have concepts, only those images are used. Above 32,768 rows, a stratified
     sample of that size is used. The result also has the number of scored rows, as `count`.
 
     Args:
@@ -184,7 +184,7 @@ def find_extreme_images(
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Find the images on which each unit of a run's bottleneck is highest, and those on which it is lowest.
 
-    Of over 32,768 images, a stratified sample of that size is searched.
+    If there are over 32,768 images, a stratified sample of that size is searched.
 
     Args:
         run: The folder of a run that predicts concepts.

@@ -72,7 +72,7 @@ def audit(
 
     Each value is compared with the other annotators' answers and with a judge, which is a model that did not train on
     that image. If the run predicts concepts, their table is written beside `out`, with `-concepts` in its name.
-    Of over 500,000 concept values, it lists only the suspects. After an interruption, the same call goes on.
+    If there are over 500,000 concept values, it lists only the suspects. The same call resumes an audit.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.

@@ -8,6 +8,7 @@ import pandas as pd
 from cbm_core.errors import UserError, suggest
 from cbm_core.events import Emit, Notice
 from cbm_jobs.label_noise.cleaned_layers import EditedSplit
+from cbm_jobs.label_noise.concept_scores import LISTED_SCORE, count_concept_values
 from cbm_jobs.label_noise.output_files import REVIEWED
 from cbm_jobs.label_noise.returned_rows import (
     ACCEPT,
@@ -117,6 +118,10 @@ class Cleaner:
         if action == "reweight" and not has_class_labels:
             raise UserError(f"Only class labels can be reweighted. For {file.name}, use --suspects drop or relabel.")
         audit = self._read_audit(table)
+        is_below_listed = table.has("concept") and threshold < LISTED_SCORE
+        if is_below_listed and len(audit) < count_concept_values(self._dataset, sorted(self._changeable)):
+            text = f"{file.name} does not list every concept value. A large audit lists those above {LISTED_SCORE:g}"
+            self._emit(Notice(f"{text}. Values that it lacks stay as they are, whatever --threshold.", warning=True))
         reason = f"score above {threshold:g}"
         for split, concept, rows in self._by_split_and_concept(self._without_reviewed(audit), file, "rows"):
             if concept is None:

@@ -66,7 +66,7 @@ class AuditTables(NamedTuple):
     """
 
     labels: pd.DataFrame | None  # also has the column `label`
-    concepts: pd.DataFrame | None  # also has `concept` and `value`. Of over 500,000 values, it is a random sample
+    concepts: pd.DataFrame | None  # also has `concept` and `value`. In a large audit, it is a random sample
     judge: JudgeKind  # what judged train, or "model" if train is not among the splits
     folds: int | None  # the number of networks, if `judge` is "folds"
     concept_counts: dict[str, int]  # the number of values that were scored, by the concept's name

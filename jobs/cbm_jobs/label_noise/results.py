@@ -48,7 +48,7 @@ class ConceptAudit(NoiseSummary):
     """How many values of all concepts together are wrong, and which."""
 
     file: str  # the CSV file that lists the values
-    listed: int  # the number of values in that table. Of over 500,000, it has only the suspects and the spot check
+    listed: int  # the number of values in that table. A large audit lists only suspects and the spot check
     suspects: list[Suspect]  # the ten most suspect values
     by_concept: list[ConceptNoiseSummary]  # the concept with the largest share of wrong values first
 

@@ -56,6 +56,11 @@ class TextPrinter:
         elif self._first:
             _print_details(self._first, self._first.get("answers", self._corrected), self._binary)
 
+    def break_off(self) -> None:
+        """Print the lines that have been kept, although some results will not come."""
+        if self._rows:
+            print_rows(self._rows)
+
 
 class JsonPrinter:
     """Prints results as they come, as one JSON list."""
@@ -71,6 +76,11 @@ class JsonPrinter:
     def finish(self) -> None:
         """End the list, which has at least one result."""
         print("\n]")
+
+    def break_off(self) -> None:
+        """End the line and leave the list open, so that no program takes it for complete."""
+        if self._separator != "[\n":
+            print()
 
 
 def concept_columns(concepts: Sequence[Concept]) -> list[str]:

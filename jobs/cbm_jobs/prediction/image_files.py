@@ -1,12 +1,9 @@
 """Finds the image files that a user names, one by one or as whole folders."""
 
-from collections.abc import Iterator
-from pathlib import Path
-
 from cbm_core.errors import UserError
-from cbm_core.images.folders import files_below, has_image_extension, is_hidden, may_be_an_image
-from cbm_core.storage.files import Location, PathLike, to_location
+from cbm_core.storage.files import PathLike, to_location
 from cbm_shards.format.source import natural_sorted
+from cbm_shards.tables.file_trees import file_tree, images_and_other_files
 
 
 def find_images(path: PathLike) -> tuple[list[str], list[str]]:
@@ -19,19 +16,7 @@ def find_images(path: PathLike) -> tuple[list[str], list[str]]:
         return [str(path)], []
     if not (str(path) and location.is_dir()):
         raise UserError(f"{path or 'An empty path'} is neither a file nor a folder.")
-    images = []
-    others = []
-    for relative_path in natural_sorted(_relative_paths_below(location)):
-        name = f"{str(path).rstrip('/')}/{relative_path}"
-        if has_image_extension(relative_path) or may_be_an_image(location / relative_path):
-            images.append(name)
-        else:
-            others.append(name)
-    return images, others
-
-
-def _relative_paths_below(folder: Location) -> Iterator[str]:
-    """Return the files that are not hidden in a local folder or in a bucket's folder."""
-    if isinstance(folder, Path):
-        return files_below(folder)
-    return (str(path).removeprefix(f"{folder}/") for path in folder.glob("**/*") if not is_hidden(path.name))
+    tree = file_tree(location)
+    top = str(path).rstrip("/")
+    images, others = images_and_other_files(tree, natural_sorted(tree.files()))
+    return [f"{top}/{name}" for name in images], [f"{top}/{name}" for name in others]

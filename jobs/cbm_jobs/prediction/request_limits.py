@@ -23,7 +23,7 @@ CONNECTION_BYTES = 2**16  # what a request is taken to need before any of its bo
 # A client has stalled if it has not moved this many bytes in this time.
 STEP_BYTES = 2**16
 STEP_SECONDS = 1
-BUSY = "The server is full. Try again."
+BUSY = "The server is busy. Try again."
 
 
 def error_response(status: int, detail: str) -> JSONResponse:

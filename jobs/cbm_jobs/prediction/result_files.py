@@ -1,13 +1,16 @@
 """Writes the results of `predict` to a CSV or Parquet file, in a way that can be resumed.
 
 The workers store each finished part in the folder `OUT.parts`. When all parts are there, they are joined into `OUT`.
-A part's file has a line of JSON with its tally, and then its rows: lines of CSV, or an Arrow stream.
+A part's file has a line of JSON with its tally and a checksum, and then its rows: lines of CSV, or an Arrow stream.
 """
 
 import json
+import re
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +27,7 @@ from cbm_core.storage.files import (
     atomic_write,
     file_checksum,
     json_digest,
-    read_byte_range,
     read_versioned_json,
-    remove_tree,
     sorted_glob,
     write_json,
 )
@@ -42,7 +43,11 @@ FORMAT_VERSION = 1
 ENDINGS = (".csv", ".parquet")
 ROW_GROUP_BYTES = 2**27  # a Parquet writer keeps a record of each column of each row group, so they must be few
 PARTS_READ_AT_ONCE = 4
-RESUME_HINT = "The same command goes on from the images that are done."
+RESUME_HINT = "Repeat the command to continue. The finished images are kept."
+SETTINGS_FILE = "settings.json"
+SETTINGS_MARK = {"format_version": FORMAT_VERSION, "kind": "parts of predictions"}
+PART_NAME = re.compile(r"[0-9]{10}-[0-9a-f]{16}\.part")
+TEMPORARY_NAME = re.compile(rf"\.({PART_NAME.pattern}|{SETTINGS_FILE})\.[0-9a-f]{{8}}\.partial")
 
 
 class StoredParts(NamedTuple):
@@ -51,6 +56,13 @@ class StoredParts(NamedTuple):
     columns: pa.Schema
     files: list[Location]  # in the order of the images
     tally: Tally
+
+
+class _PartContent(NamedTuple):
+    """What the file of one part holds."""
+
+    tally: Tally
+    rows: bytes  # from `ResultFile.encode`
 
 
 @dataclass(frozen=True)
@@ -81,40 +93,47 @@ class ResultFile:
         check_replaceable(self.path, "a table of predictions", lambda path: has_checksum(path, self._checksums()))
 
     def _checksums(self) -> list[str]:
-        return read_versioned_json(self._record, FORMAT_VERSION).get("checksums", []) if self._record.is_file() else []
+        """Return the checksums of the files that were last written here. A damaged record has none."""
+        return list(_read_if_intact(self._record).get("checksums", []))
 
     @contextmanager
     def opened(self, settings: dict[str, Any], emit: Emit) -> Iterator[None]:
-        """Hold the folder of parts during the block, and remove it if the block ends without an error.
+        """Hold the folder of parts during the block, and remove the parts if the block ends without an error.
 
         Raises:
             UserError: If another command holds it, or its parts were made with other `settings`.
         """
         folder = self.parts_folder
-        settings_file = folder / "settings.json"
+        settings_file = folder / SETTINGS_FILE
         is_empty = not folder.is_dir() or all(path.name.startswith(".") for path in folder.iterdir())
-        if folder.is_file() or not (is_empty or settings_file.is_file()):
+        if folder.is_file() or not (is_empty or _read_if_intact(settings_file).get("kind") == SETTINGS_MARK["kind"]):
             raise UserError(f"{folder} exists, and does not hold parts of predictions. Choose another --out.")
         if isinstance(folder, Path):
             folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / ".lock", f"Another command is writing {self.path}."):
-            if any(folder.glob("*.part")):
-                stored = read_versioned_json(settings_file, FORMAT_VERSION)
-                if changed := [key for key, value in settings.items() if stored.get(key) != value]:
-                    raise UserError(
-                        f"The unfinished predictions in {folder} differ in: {short_list(changed)}. "
-                        "Repeat the command that began them, remove that folder, or choose another --out."
-                    )
-            else:
-                write_json(settings_file, {"format_version": FORMAT_VERSION, **settings})
+            stored = _read_if_intact(settings_file)
+            changed = [key for key, value in settings.items() if stored.get(key) != value]
+            if changed and any(part and part.tally.results for part in map(_read_part, self._files(PART_NAME))):
+                raise UserError(
+                    f"The unfinished predictions in {folder} differ in: {short_list(changed)}. "
+                    "Repeat the command that began them, remove that folder, or choose another --out."
+                )
+            write_json(settings_file, SETTINGS_MARK | settings)
             try:
                 yield
             except KeyboardInterrupt:
                 emit(Notice(RESUME_HINT))
                 raise
-            for part in sorted_glob(folder, "*.part"):  # before the settings, without which they would be of no use
-                part.unlink()
-        remove_tree(folder)
+            for path in [*self._files(PART_NAME), *self._files(TEMPORARY_NAME), settings_file]:
+                path.unlink(missing_ok=True)
+        if isinstance(folder, Path):
+            (folder / ".lock").unlink(missing_ok=True)
+            with suppress(OSError):  # it holds a file of the user's
+                folder.rmdir()
+
+    def _files(self, name: re.Pattern[str]) -> list[Location]:
+        """Return the files with such a `name` in the folder of parts."""
+        return [path for path in sorted_glob(self.parts_folder, "*") if name.fullmatch(path.name)]
 
     def encode(self, table: pa.Table) -> bytes:
         """Return the rows of `table` as a part stores them."""
@@ -171,7 +190,8 @@ def store_parts(
         for part in parts
     }
     existing = {path.name for path in file.parts_folder.glob("*.part")}
-    tallies = {part: _read_tally(path) for part, path in files.items() if path.name in existing}
+    found = ((part, _read_part(path)) for part, path in files.items() if path.name in existing)
+    tallies = {part: content.tally for part, content in found if content}
     missing = [part for part in parts if part not in tallies or (tallies[part].unreadable and not skip_bad_images)]
     images_here = sum(map(len, missing))
     images_left = sum(ranks.gather(images_here))
@@ -187,9 +207,7 @@ def store_parts(
         with closing(predictor.predict(missing, show_progress)) as predicted:
             for part in predicted:
                 table, tallies[part.positions] = predictor.table(part)
-                first_line = json.dumps(asdict(tallies[part.positions])) + "\n"
-                with atomic_write(files[part.positions]) as scratch:
-                    scratch.write_bytes(first_line.encode() + file.encode(table))
+                _write_part(files[part.positions], tallies[part.positions], file.encode(table))
     of_ranks = ranks.gather([(part.start, files[part], tallies[part]) for part in parts])
     stored = sorted((entry for of_rank in of_ranks for entry in of_rank), key=lambda entry: entry[0])
     return StoredParts(
@@ -197,22 +215,37 @@ def store_parts(
     )
 
 
-def _read_tally(part: Location) -> Tally:
-    """Return the tally in the first line of a `part`, without reading its rows."""
-    size = 2**12
-    while b"\n" not in (start := read_byte_range(part, 0, size)) and len(start) == size:
-        size *= 16
+def _read_if_intact(path: Location) -> dict[str, Any]:
+    """Return the JSON record at `path`, or an empty one if it is missing, damaged or not ours."""
+    with suppress(Damaged):
+        if path.is_file():
+            return read_versioned_json(path, FORMAT_VERSION)
+    return {}
+
+
+def _write_part(path: Location, tally: Tally, rows: bytes) -> None:
+    first_line = json.dumps({"tally": asdict(tally), "crc32": zlib.crc32(rows)})
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(f"{first_line}\n".encode() + rows)
+
+
+def _read_part(path: Location) -> _PartContent | None:
+    """Return the content of the part at `path`, or None if it is damaged."""
+    first_line, _, rows = path.read_bytes().partition(b"\n")
     try:
-        return Tally(**json.loads(start.partition(b"\n")[0]))
-    except (ValueError, TypeError):
-        raise Damaged(f"{part} is damaged. Remove it, and the same command makes it again.") from None
+        record = json.loads(first_line)
+        return _PartContent(Tally(**record["tally"]), rows) if record["crc32"] == zlib.crc32(rows) else None
+    except (ValueError, TypeError, KeyError):
+        return None
 
 
 def _read_rows(parts: list[Location], emit: Emit) -> Iterator[bytes]:
     """Yield the encoded rows of each of the `parts`."""
-    jobs = ((number, [part.read_bytes]) for number, part in enumerate(parts, 1))
-    for number, (content,) in run_ahead(jobs, PARTS_READ_AT_ONCE, PARTS_READ_AT_ONCE):
-        yield content.partition(b"\n")[2]
+    jobs = ((path, [partial(_read_part, path)]) for path in parts)
+    for number, (path, (content,)) in enumerate(run_ahead(jobs, PARTS_READ_AT_ONCE, PARTS_READ_AT_ONCE), 1):
+        if content is None:
+            raise Damaged(f"{path} is damaged. Repeat the command, which makes it again.")
+        yield content.rows
         emit(Progress("writing", number, len(parts)))
 
 

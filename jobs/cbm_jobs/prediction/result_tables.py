@@ -92,11 +92,18 @@ def csv_lines(table: pa.Table) -> str:
     Arrow formats the numbers, several times faster than Python. Its own writer would put all text in quotes.
     """
     cells = [
-        column.cast(TEXT) if column.type == NUMBER else pa.array(map(_csv_cell, column.to_pylist()), TEXT)
+        _numbers_as_text(column) if column.type == NUMBER else pa.array(map(_csv_cell, column.to_pylist()), TEXT)
         for column in table.columns
     ]
     lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
     return "".join(f"{line}\n" for line in lines.to_pylist())
+
+
+def _numbers_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a `column` of numbers as text. Whole ones end in ".0", so that no reader takes the column for integers."""
+    text = column.cast(TEXT)
+    has_whole_numbers = pc.any(pc.equal(column, pc.floor(column))).as_py()
+    return pc.replace_substring_regex(text, r"^(-?[0-9]+)$", r"\1.0") if has_whole_numbers else text
 
 
 def _csv_cell(value: object) -> str:

@@ -64,7 +64,7 @@ def create_app(
         served: The model that answers.
         batch_size: The most images in one forward pass.
         most_bytes: The size of the largest request.
-        upload_seconds: The time in which a request must arrive, and again in which its response must be read.
+        upload_seconds: The time in which a request's body must arrive, and again in which its response must be read.
     """
     limits = {
         "bytes": most_bytes,

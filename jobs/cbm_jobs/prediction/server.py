@@ -43,7 +43,7 @@ def serve(
         min_accuracy: Give a label only where the model is sure enough that at least this share of its labels is right.
         batch_size: The most images in one forward pass. By default 4, or 64 on a GPU.
         max_mb: The size of the largest request, in megabytes.
-        upload_seconds: The time in which a request must arrive, and again in which its response must be read. By
+        upload_seconds: The time in which a request's body must arrive, and again in which its response must be read. By
             default 60.
         quiet: Print only warnings.
 

@@ -64,7 +64,7 @@ def test_post_hoc_says_that_it_used_a_sample(trained):
 
 
 @pytest.mark.usefixtures("limits")
-def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrows_the_range(trained, tmp_path):
+def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrows_the_range(trained, tmp_path, capsys):
     data, run, _ = trained
     audit = partial(cbm_jobs.audit, run, tmp_path / "audit.csv", data=data, split="all", quiet=True)
     result = audit()["concepts"]
@@ -84,6 +84,10 @@ def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrow
     changes = pd.read_csv(tmp_path / "layer/changes.csv")
     assert cleaned["splits"]["train"]["concept_values"] == found
     assert set(changes["image"]) == set(table["image"][:found])
+
+    assert "does not list every" not in capsys.readouterr().err
+    cbm_jobs.clean(data, tmp_path / "lower", audit=result["file"], suspects="drop", threshold=0.1, quiet=True)
+    assert "does not list every concept value" in capsys.readouterr().err
 
     verdicts = np.where(is_flipped, "accept", "keep")
     table.assign(reviewed=np.where(table["spot_check"] > 0, verdicts, "")).to_csv(result["file"], index=False)

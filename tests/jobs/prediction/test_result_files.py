@@ -145,12 +145,36 @@ def test_a_bad_image_costs_no_finished_work(runs, photos, tmp_path, encoded, cap
     assert "70.png: the file is empty" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_a_damaged_part_is_made_again_and_a_persons_file_beside_it_stays(runs, photos, tmp_path, name, encoded):
+    interrupt_after_two_parts(runs / "classes", photos, out=(out := tmp_path / name))
+    first = min(tmp_path.glob("*.parts/*.part"))
+    os.truncate(first, first.stat().st_size - 300)
+    (first.parent / "notes.part").write_text("mine")
+    (tmp_path / f".{name}.json").write_text("{")
+    encoded.clear()
+    predict(runs / "classes", photos, out=out)
+    assert encoded == [f"{photos}/0.png", f"{photos}/128.png"]
+    assert len((pd.read_csv if name == "a.csv" else pd.read_parquet)(out)) == 150
+    assert [path.name for path in first.parent.iterdir()] == ["notes.part"]
+
+
+def test_an_attempt_without_any_result_does_not_block_the_corrected_command(runs, photos, tmp_path):
+    (tmp_path / "bad.png").write_bytes(b"")
+    with pytest.raises(UserError, match="empty"):
+        predict(runs / "classes", tmp_path / "bad.png", out=tmp_path / "a.csv")
+    assert predict(runs / "classes", photos, out=tmp_path / "a.csv", corrections={"is_red": 1}) == 150
+    assert pd.read_csv(tmp_path / "a.csv")["concept: is_red"].dtype == float  # although each is 1
+    assert not list(tmp_path.glob("*.parts"))
+
+
 def test_only_its_own_unchanged_file_is_replaced(runs, photos, tmp_path):
     for run in ("classes", "real"):
         predict(runs / run, photos / "0.png", out=(out := tmp_path / "a.csv"))
     out.write_text(mine := out.read_text() + "checked by me\n")
     (tmp_path / "b.csv.parts").mkdir()
     (tmp_path / "b.csv.parts/notes.txt").write_text("mine")
+    (tmp_path / "b.csv.parts/settings.json").write_text('{"format_version": 1}')
     for options, message in [
         ({"out": out}, "may hold a person's work"),
         ({"out": tmp_path / "b.csv"}, "does not hold parts"),
@@ -171,6 +195,7 @@ def test_what_is_printed_comes_part_by_part_and_ends_at_a_bad_image(runs, photos
     assert done.returncode == 2
     assert "2 of 150 images cannot be read" in done.stderr
     assert len(pd.read_csv(io.StringIO(done.stdout))) == 64
+    assert cbm("predict", runs / "classes", photos).stdout.count(".png") == 64
 
 
 def reader_of(path, command):

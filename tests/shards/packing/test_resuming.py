@@ -1,5 +1,6 @@
 """Packing in tasks: on several ranks, and again after an interruption. The data set must always be the same."""
 
+import os
 import shutil
 from functools import partial
 
@@ -59,7 +60,7 @@ def test_a_resume_repeats_only_the_task_that_was_interrupted(data, table, tmp_pa
     assert files_of(tmp_path / "out") == files_of(data)
 
 
-@pytest.mark.parametrize("change", ["image", "label", "seed", "max_side", "result", "shard"])
+@pytest.mark.parametrize("change", ["image", "label", "seed", "max_side", "result", "shard", "cut"])
 def test_a_resume_uses_nothing_that_has_changed(table, tmp_path, reads, change):
     out = tmp_path / "out"
     interrupt(table, out, reads, 2 * IMAGES - 1)
@@ -72,6 +73,8 @@ def test_a_resume_uses_nothing_that_has_changed(table, tmp_path, reads, change):
             path.write_bytes(path.read_bytes()[:-9])
     elif change == "shard":
         (out / "shards/train-000001.tar").unlink()
+    elif change == "cut":
+        os.truncate(out / "shards/train-000001.tar", 2000)
     options = {change: 12} if change in ("seed", "max_side") else {}
     pack_toy(table, out, **options)
     pack_toy(table, tmp_path / "at-once", **options)
