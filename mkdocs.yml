@@ -75,4 +75,5 @@ nav:
       - results/wrong-labels.md
       - results/privileged.md
       - results/speed.md
+      - results/scale.md
       - results/checks.md
