@@ -50,7 +50,8 @@ def job(config, data, run):
         slow("elr", 3, {"backbone.norm": "group", "micro_batch_size": 4}),
         slow("pi-dual", 2, {"backbone.norm": "group"}),
         ("joint", 2, {"backbone.frozen": True, "augment": "none"}),
-        slow("baseline", 3, {"backbone.norm": "sync", "batch_size": 47}),
+        # With this seed, no input of a ReLU is so near zero that rounding could switch its gradient on or off.
+        slow("baseline", 3, {"backbone.norm": "sync", "batch_size": 47, "seed": 4}),
     ],
 )
 def test_several_workers_reach_the_weights_of_one(data, tmp_path, name, ranks, settings):
