@@ -205,6 +205,7 @@ def test_every_unusable_model_is_named_before_any_work(data, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_all_16_default_architectures(tmp_path):
     data = toy.packed(tmp_path, toy.rich_rows(3, 0, 1), split="split")
     result = cbm_jobs.relabel(data, tmp_path / "new", all_annotators=True, random_weights=True, quiet=True)

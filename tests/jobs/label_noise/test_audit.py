@@ -183,6 +183,7 @@ def test_a_review_is_not_overwritten(data, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_folds_train_side_by_side_on_ray_and_are_reused(table, tmp_path):
     data, run = trained(table, "folded", {"epochs": 3, **toy.RANDOM_VIEWS}, privileged="annotator")
     arguments = ["audit", run, "--data", data, "--folds", 2, "--out", tmp_path / "audit.csv"]

@@ -210,6 +210,7 @@ def test_phrases_are_read_as_people_save_them(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_two_workers_on_ray_give_the_same_layer(model, tmp_path):
     rows = list({row["image"]: row for row in toy.rich_rows(train=300)}.values())
     data = toy.packed(tmp_path, rows, split="split")

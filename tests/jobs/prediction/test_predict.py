@@ -161,6 +161,7 @@ def test_images_of_the_same_name_get_a_sheet_of_maps_each(run, photos, tmp_path)
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_map_points_at_the_shape_that_has_the_concept(tmp_path):
     script = Path(__file__).parents[3] / "benchmarks/maps.py"
     settings = ["backbone.name=small-cnn", "image_size=64", "epochs=8", "precision=fp32"]
