@@ -17,7 +17,8 @@ class RowBlock(NamedTuple):
 
     rows: slice
     share: float  # of all rows
-    # (concepts,) its share of each concept's known values, over `share`. Times this, its mean losses have their weight.
+    # (concepts,) the factor for each concept's mean loss in this block.
+    # It is the block's share of that concept's known values, divided by `share`.
     coverage: Tensor | float = 1.0
 
 

@@ -42,7 +42,7 @@ class SavedSteps:
         return tensors
 
     def fit(self, name: str, parameters: Sequence[Tensor], change: Callable[[], None]) -> None:
-        """Call `change`, which changes the `parameters` in place, or give them the saved values of the step `name`."""
+        """Load the `parameters` from the saved step `name`. If there is none, call `change` to fit them in place."""
 
         def compute() -> Tensors:
             change()

@@ -19,7 +19,10 @@ def sample_for_label(rows: Annotations, most: int) -> Indices:
 
 
 def sample_for_concepts(rows: Annotations, most: int) -> Indices:
-    """Return the same of the images that have concepts. A concept that few images have adds at most `most` / k more."""
+    """Return the positions of images with concepts, with about `most` rows, stratified by class.
+
+    If few of those have a value for some concept, images that have one are added: up to `most` / concepts for each.
+    """
     images = _sample_among(rows, has_concepts(rows), most)
     if len(rows.label) <= most:
         return images

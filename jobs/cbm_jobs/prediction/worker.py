@@ -87,7 +87,7 @@ class PartPredictor:
     """Carries out a task on one worker. It moves the model's encoder to that worker's device."""
 
     def __init__(self, task: PredictionTask, model: SavedModel, worker: Worker) -> None:
-        """Every rank must call this, since the ranks agree on a precision."""
+        """Prepare the model on the worker's device. Every rank must call this, since they agree on a precision."""
         self.task = task
         self.model = model
         self.worker = worker
