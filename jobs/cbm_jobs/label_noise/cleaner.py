@@ -120,8 +120,10 @@ class Cleaner:
         audit = self._read_audit(table)
         is_below_listed = table.has("concept") and threshold < LISTED_SCORE
         if is_below_listed and len(audit) < count_concept_values(self._dataset, sorted(self._changeable)):
-            text = f"{file.name} does not list every concept value. A large audit lists those above {LISTED_SCORE:g}"
-            self._emit(Notice(f"{text}. Values that it lacks stay as they are, whatever --threshold.", warning=True))
+            raise UserError(
+                f"{file.name} does not list every concept value, so --threshold {threshold:g} would miss some. A large "
+                f"audit lists those that score above {LISTED_SCORE:g}. Use a threshold of at least that."
+            )
         reason = f"score above {threshold:g}"
         for split, concept, rows in self._by_split_and_concept(self._without_reviewed(audit), file, "rows"):
             if concept is None:

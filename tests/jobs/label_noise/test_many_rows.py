@@ -8,6 +8,7 @@ import pytest
 
 import cbm_jobs
 import toy
+from cbm_core.errors import UserError
 from cbm_core.events import Notice
 from cbm_core.label_noise import annotator_model, scoring
 from cbm_core.methods import post_hoc
@@ -64,7 +65,7 @@ def test_post_hoc_says_that_it_used_a_sample(trained):
 
 
 @pytest.mark.usefixtures("limits")
-def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrows_the_range(trained, tmp_path, capsys):
+def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrows_the_range(trained, tmp_path):
     data, run, _ = trained
     audit = partial(cbm_jobs.audit, run, tmp_path / "audit.csv", data=data, split="all", quiet=True)
     result = audit()["concepts"]
@@ -85,9 +86,9 @@ def test_a_large_table_of_concepts_has_the_suspects_and_a_spot_check_that_narrow
     assert cleaned["splits"]["train"]["concept_values"] == found
     assert set(changes["image"]) == set(table["image"][:found])
 
-    assert "does not list every" not in capsys.readouterr().err
-    cbm_jobs.clean(data, tmp_path / "lower", audit=result["file"], suspects="drop", threshold=0.1, quiet=True)
-    assert "does not list every concept value" in capsys.readouterr().err
+    with pytest.raises(UserError, match="does not list every concept value"):
+        cbm_jobs.clean(data, tmp_path / "lower", audit=result["file"], suspects="drop", threshold=0.1, quiet=True)
+    assert not (tmp_path / "lower").exists()
 
     verdicts = np.where(is_flipped, "accept", "keep")
     table.assign(reviewed=np.where(table["spot_check"] > 0, verdicts, "")).to_csv(result["file"], index=False)
