@@ -136,6 +136,12 @@ class BackboneConfig(Record):
         description="The mean and standard deviation that normalise the pixels. `weights` takes those that the "
         "pretrained weights expect. `data` measures them on the first 1,024 training images.",
     )
+    parts: bool = Field(
+        default=False,
+        description="Find the object and the parts that were clicked for `cbm pack --parts`. The model then sees only "
+        "the object, and reads each concept at its part. It needs a frozen vision transformer of timm. `cbm train` "
+        "without a recipe sets it if the data has parts.",
+    )
 
     @property
     def has_auxiliary_head(self) -> bool:
@@ -150,6 +156,8 @@ class BackboneConfig(Record):
             raise ValueError(f"{self.name} always starts from the weights that it was registered with")
         if self.frozen and self.train_from:
             raise ValueError("frozen=true trains none of the backbone, and train_from trains part of it; set only one")
+        if self.parts and not self.frozen:
+            raise ValueError("parts=true needs backbone.frozen=true, since training would move what the finder reads")
         if self.frozen and self.pretrained and self.norm == "group":
             raise ValueError("norm=group changes what pretrained weights compute, so they cannot stay frozen")
         return self

@@ -16,10 +16,10 @@ from typing import Any
 
 Document = dict[str, Any]
 
-DATA_VERSION = 5  # of a data set's or a layer's manifest.json
+DATA_VERSION = 6  # of a data set's or a layer's manifest.json
 RUN_VERSION = 2  # of run.json
 CONFIG_VERSION = 2  # of a training run's config.yaml
-MODEL_VERSION = 2  # of model.json
+MODEL_VERSION = 3  # of model.json
 SWEEP_VERSION = 2  # of sweep.json
 
 # For each key whose default has changed: its first default, which is also how runs behaved before the key existed.
@@ -67,8 +67,8 @@ def upgrade_manifest(manifest: Document) -> Document:
 
     The index is not upgraded. One from before version 5 has no groups or signatures.
     """
-    if (version := manifest["format_version"]) >= DATA_VERSION:
-        return manifest
+    if (version := manifest["format_version"]) >= 5:  # version 6 only added the parts
+        return {**manifest, "format_version": DATA_VERSION}
     is_raw = version == 1 or manifest.get("raw_pixels", False)  # the key marks a later layer over version 1
     return {
         **{key: value for key, value in manifest.items() if key != "raw_pixels"},
@@ -113,8 +113,8 @@ def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:
 
 def upgrade_model_card(card: Document) -> Document:
     """Return a saved model's model.json in the newest format."""
-    if card["format_version"] >= MODEL_VERSION:
-        return card
+    if card["format_version"] >= 2:  # version 3 only added the parts and the revisions
+        return {**card, "format_version": MODEL_VERSION}
     preprocessing = dict(card["preprocessing"])
     image_reading = "blended" if preprocessing.pop("as_viewed", False) else "raw"
     return {

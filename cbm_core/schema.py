@@ -1,6 +1,7 @@
 """What a data set's columns mean. The schema is stored with the data and with every model."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +15,7 @@ PrivilegedKind = Literal["categorical", "numeric"]
 #   blended: the same, but any band that is tagged as alpha counts as transparency
 #   raw:     transparency and a TIFF's tags are ignored
 ImageReading = Literal["viewed", "blended", "raw"]
+GROUP_SEPARATOR = "::"  # in a concept's name, what comes before this names its group
 SHARED_HINT = "`cbm evaluate --shared` scores what the two have in common."
 
 
@@ -48,6 +50,8 @@ class Concept(Record):
     std: float = 1.0
     # The name of the model that labelled this concept, or None if the labels came with the data.
     labelled_by: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    # The one of the schema's `parts` at which the concept is seen, or None if it is about the whole object.
+    part: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     @property
     def width(self) -> int:
@@ -70,11 +74,19 @@ class Privileged(Record):
 
 
 class Schema(Record):
-    """A data set's label, concepts and privileged columns."""
+    """A data set's label, concepts and privileged columns, and the parts that were clicked in its images."""
 
     label: Label
     concepts: tuple[Concept, ...] = ()
     privileged: tuple[Privileged, ...] = ()
+    parts: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+
+    def concepts_matching(self, pattern: str) -> list[str]:
+        """Return the names of the concepts that a user means by `pattern`: a concept's name, a group's, or a glob."""
+        if named := [concept.name for concept in self.concepts if concept.name == pattern]:
+            return named
+        in_group = [concept.name for concept in self.concepts if concept.group == pattern]
+        return in_group or [concept.name for concept in self.concepts if fnmatchcase(concept.name, pattern)]
 
     @property
     def model_labelled(self) -> list[str]:

@@ -48,6 +48,12 @@ def model_view(pixels: Pixels, size: int, crop_fraction: float | None) -> Pixels
     return whole_view(pixels, size) if crop_fraction is None else centre_view(pixels, size, crop_fraction)
 
 
+def view_in_image(width: int, height: int, crop_fraction: float | None) -> tuple[float, float, float, float]:
+    """Return the left, top, width and height of an image's `model_view`, as fractions of the image's own sides."""
+    side = max(width, height) if crop_fraction is None else crop_fraction * min(width, height)
+    return (1 - side / width) / 2, (1 - side / height) / 2, side / width, side / height
+
+
 def whole_view(pixels: Pixels, size: int) -> Pixels:
     """Scale the longer side of `pixels` to `size`, and pad the shorter one. Stretching would distort shapes."""
     height, width = pixels.shape[:2]

@@ -7,26 +7,54 @@ pass through the last block.
 A map is bright where the image speaks for the concept more than on average: for yes, for the likeliest category, or for
 a higher value. So an absent concept has a bright place too. A map is as coarse as its layer: 7 × 7 for a ResNet at 224
 pixels.
+
+A model with parts needs no gradients: its maps show where it reads each concept.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cbm_core.errors import UserError
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Predictor
+from cbm_core.parts.encoder import PartEncoder
+from cbm_core.parts.geometry import patch_centres
+from cbm_core.parts.readers import slots_of
 from cbm_core.schema import Schema
 
 MOST_EXTRA_TOKENS = 8  # class and register tokens, which come before the patches
 SKIPPED_LAYERS = (nn.Identity, nn.Dropout, nn.Softmax)  # these may hold attention weights, whose axes are not positions
 IMAGES_AT_ONCE = 4
+SIDE_WITH_PARTS = 24
+SPOT_RADIUS = 0.05
 LayerCall = tuple[nn.Module, int]  # a module and the number of its call, since one pass may call it several times
+
+
+def concept_maps(predictor: Predictor, schema: Schema, image_size: int) -> Callable[[Tensor], Tensor]:
+    """Return a function from a batch of images to their maps. `ConceptMaps` explains the arguments and the maps."""
+    if isinstance(predictor.encoder, PartEncoder):
+        return partial(_where_concepts_are_read, predictor.encoder, schema)
+    return ConceptMaps(predictor, schema, image_size)
+
+
+@torch.no_grad()
+def _where_concepts_are_read(encoder: PartEncoder, schema: Schema, pixels: Tensor) -> Tensor:
+    """Return maps that show the spot of a concept's part, nothing if that is hidden, and otherwise the whole object."""
+    region = encoder.look_for_object(encoder.normalised(pixels)).region.cpu()
+    position, visible = encoder.spots(encoder.backbone_output(pixels)).cpu().split([2, 1], 2)
+    distance = (position[:, :, None] - patch_centres(SIDE_WITH_PARTS)).norm(dim=3)
+    at_parts = (-0.5 * (distance / SPOT_RADIUS).square()).exp() * (visible > 0.5)
+    of_object = F.interpolate(region, SIDE_WITH_PARTS, mode="bilinear")
+    maps = torch.cat([of_object, torch.unflatten(at_parts, 2, of_object.shape[2:])], 1)
+    return maps[:, slots_of(schema)]
 
 
 class ConceptMaps:

@@ -24,7 +24,7 @@ from cbm_core.config import Precision
 from cbm_core.errors import UserError
 from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
 from cbm_core.inference.forward import NetworkOutput, apply_concept_values, run_network
-from cbm_core.inference.results import ImageResult, LabelAndConcepts
+from cbm_core.inference.results import ImageResult, LabelAndConcepts, Spot
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
@@ -33,7 +33,13 @@ from cbm_core.padding import pad_on_gpu
 from cbm_core.storage.files import Location
 
 NO_PROMISE_FOR_OVERRIDES = "--min-accuracy does not apply to overrides, which ask what if. Add --use evidence."
-ModelInput = NDArray[Any]  # one image as float32 (3, size, size), from 0 to 1
+
+
+class ModelInput(NamedTuple):
+    """One image, resized for a model."""
+
+    pixels: NDArray[Any]  # float32 (3, size, size), from 0 to 1
+    view: tuple[float, float, float, float]  # where that square lies in the image, as `view_in_image` gives it
 
 
 class LoadedModel(TrainedModel, Protocol):
@@ -80,9 +86,14 @@ class Query(NamedTuple):
 class BatchResult(NamedTuple):
     """The results for many images, with the numbers of the classes and the concepts in arrays."""
 
-    results: list[ImageResult]  # with only those of `label`, `unfamiliar`, `unfamiliarity` and `abstains` that apply
+    results: list[ImageResult]  # with at most `label`, `unfamiliar`, `unfamiliarity`, `parts` and `abstains`
     probabilities: NDArray[np.float64] | None  # (images, classes), in the order of the schema
     concepts: NDArray[np.float64] | None  # (images, units) probabilities, and real values in their own units
+
+
+def stacked_pixels(inputs: Sequence[ModelInput]) -> Tensor:
+    """Return the pixels of the `inputs` as (images, 3, size, size)."""
+    return torch.from_numpy(np.stack([image.pixels for image in inputs]))
 
 
 def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel | None = None) -> Promise:
@@ -139,6 +150,11 @@ class InferenceEngine:
         """Whether its results say if an image is unfamiliar."""
         return self._familiarity is not None
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The parts whose spots its results have."""
+        return self.schema.parts if self.predictor.encoder.config.parts else ()
+
     def create_query(
         self, values: Any, use: UseName | None, explain: bool = False, min_accuracy: float | None = None
     ) -> Query:
@@ -168,18 +184,23 @@ class InferenceEngine:
 
         `run_network` explains `full_batch`.
         """
-        output = self.run_network(torch.from_numpy(np.stack(inputs)).to(self.device), full_batch)
+        output = self.run_network(inputs, full_batch)
         return [self.answer_query(output.for_image(position), query) for position, query in enumerate(queries)]
 
     @torch.no_grad()
-    def run_network(self, pixels: Tensor, full_batch: int | None = None) -> NetworkOutput:
-        """Return on the CPU the network's output for `pixels`, which are (images, 3, size, size) on `self.device`.
+    def run_network(self, inputs: Sequence[ModelInput], full_batch: int | None = None) -> NetworkOutput:
+        """Return on the CPU the network's output for the `inputs`. Any spots are fractions of the whole images.
 
         This is the costly step. Any number of queries can then be answered from one output. On a GPU the batch is
         padded to one of a few sizes, but not beyond `full_batch`.
         """
-        output = run_network(self.predictor, pad_on_gpu(pixels, full_batch), self._familiarity, self._heads_on_cpu)
-        return output.first_on_cpu(len(pixels))
+        pixels = pad_on_gpu(stacked_pixels(inputs).to(self.device), full_batch)
+        output = run_network(self.predictor, pixels, self._familiarity, self._heads_on_cpu).first_on_cpu(len(inputs))
+        if output.spots is None:
+            return output
+        corner, size = torch.tensor([image.view for image in inputs])[:, None].chunk(2, 2)
+        position = (corner + size * output.spots[:, :, :2]).clamp(0, 1)
+        return output._replace(spots=torch.cat([position, output.spots[:, :, 2:]], 2))
 
     @torch.no_grad()
     def answer_query(self, output: NetworkOutput, query: Query, list_answers: bool = False) -> ImageResult:
@@ -197,6 +218,10 @@ class InferenceEngine:
         if output.unfamiliarity is not None:
             result["unfamiliar"] = output.unfamiliarity.item() > 0
             result["unfamiliarity"] = output.unfamiliarity.item()
+        if output.spots is not None:
+            result["parts"] = self._spots_by_part(output.spots[0])
+            if "concepts" in result:
+                result["read_at"] = {concept.name: concept.part for concept in self.schema.concepts if concept.part}
         if self._model_labelled and ("concepts" in result or evidence):
             result["model_labelled"] = self._model_labelled
         if not query.answers.codes.isnan().all():
@@ -243,12 +268,21 @@ class InferenceEngine:
         if output.unfamiliarity is not None:
             columns["unfamiliar"] = (output.unfamiliarity > 0).tolist()
             columns["unfamiliarity"] = output.unfamiliarity.tolist()
+        if output.spots is not None:
+            columns["parts"] = list(map(self._spots_by_part, output.spots))
         results = [cast(ImageResult, {key: columns[key][row] for key in columns}) for row in range(output.images)]
         if query.promise and probabilities is not None:
             questions = self._count_questions(query.is_asked)
             for result, top_probability in zip(results, probabilities.max(1).tolist(), strict=True):
                 _keep_promise(result, query.promise, top_probability, questions)
         return BatchResult(results, probabilities, concepts)
+
+    def _spots_by_part(self, spots: Tensor) -> dict[str, Spot]:
+        """Return the value of the key `parts` for one image's (parts, 3) `spots`."""
+        return {
+            part: Spot(visible=p > 0.5, probability=p, x=x if p > 0.5 else None, y=y if p > 0.5 else None)
+            for part, (x, y, p) in zip(self.schema.parts, spots.tolist(), strict=True)
+        }
 
     def _count_questions(self, is_asked: Tensor) -> int:
         """Return how many groups of concepts were asked about."""

@@ -14,6 +14,7 @@ from cbm_core.confidence.familiarity import Familiarity
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import Prediction, Predictor
+from cbm_core.parts.encoder import PartEncoder
 
 
 class NetworkOutput(NamedTuple):
@@ -23,6 +24,7 @@ class NetworkOutput(NamedTuple):
     concept_logits: Tensor | None  # (images, units)
     embeddings: Tensor | None = None  # of the concepts, in a concept embedding model
     unfamiliarity: Tensor | None = None  # (images,) above 0 for an image that is unlike the training images
+    spots: Tensor | None = None  # (images, parts, 3) x and y from 0 to 1, and the probability of being visible
 
     @property
     def images(self) -> int:
@@ -61,7 +63,7 @@ class FinalOutput(NamedTuple):
 
 
 def features_and_prediction(predictor: Predictor, image: Tensor) -> tuple[Tensor, Prediction]:
-    """Return the backbone's output for `image`, which is pixels or stored features, and the prediction."""
+    """Return the backbone's whole output for `image`, which is pixels or stored features, and the prediction."""
     features = image if image.ndim == 2 else predictor.encoder.backbone_output(image)
     reads_only_features = type(predictor).forward is Predictor.forward
     return features, predictor(features if reads_only_features else image)
@@ -79,7 +81,7 @@ def run_network(
         heads_on_cpu: Whether the layers after the encoder are on the CPU, wherever the encoder is.
 
     Returns:
-        The logits of the label and of the concepts, and how unfamiliar each image is.
+        The logits of the label and of the concepts, how unfamiliar each image is, and where any parts are in `pixels`.
     """
     if heads_on_cpu or isinstance(predictor, Correctable):
         backbone_output = predictor.encoder.backbone_output(pixels)
@@ -88,6 +90,9 @@ def run_network(
     else:
         backbone_output, prediction = features_and_prediction(predictor, pixels)
         output = NetworkOutput(*prediction)
+    if isinstance(encoder := predictor.encoder, PartEncoder):
+        output = output._replace(spots=encoder.spots(backbone_output))
+        backbone_output = backbone_output[:, : encoder.object_width]
     return output._replace(unfamiliarity=familiarity(backbone_output)) if familiarity else output
 
 

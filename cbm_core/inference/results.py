@@ -12,6 +12,15 @@ class LabelAndConcepts(TypedDict, total=False):
     concepts: dict[str, Any]
 
 
+class Spot(TypedDict):
+    """Where a part is in an image."""
+
+    visible: bool  # Whether the part can be seen. If not, its concepts stay near their usual values.
+    probability: float  # The probability behind `visible`.
+    x: float | None  # From 0 at the image's left edge to 1 at its right. None if the part is not visible.
+    y: float | None  # From 0 at the top to 1 at the bottom.
+
+
 class ImageResult(LabelAndConcepts, total=False):
     """A prediction for one image, with its answers and its explanation. A key that does not apply is left out."""
 
@@ -19,6 +28,8 @@ class ImageResult(LabelAndConcepts, total=False):
     unfamiliar: bool
     unfamiliarity: float  # The score behind `unfamiliar`, to rank images by. An image is unfamiliar above 0.
     abstains: bool  # With a promised accuracy: whether the model is too unsure to give a label.
+    parts: dict[str, Spot]  # For a model with parts: where each one is.
+    read_at: dict[str, str]  # For a model with parts: the part of each concept. Others are about the whole object.
     model_labelled: list[str]  # The concepts that were learnt from a model's labels, if there are any.
     uncorrected: LabelAndConcepts  # With any answer or correction: the prediction without them.
     answers: dict[str, Any]  # With evidence, a table of answers or a server: the answers used, by concept.

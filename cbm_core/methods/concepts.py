@@ -1,12 +1,11 @@
 """The method `concepts`."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
 from cbm_core.methods._shared.concept_methods import auxiliary_head
 from cbm_core.models.concepts import ConceptConfig, ConceptLoss
 from cbm_core.models.encoder import Encoder
-from cbm_core.models.linear_heads import fit_concept_head
 from cbm_core.models.method import (
     EncodedRows,
     HeadFitting,
@@ -17,6 +16,7 @@ from cbm_core.models.method import (
     Predictor,
     SupervisedMethod,
 )
+from cbm_core.parts.readers import concept_layer, fit_concept_layer
 from cbm_core.schema import Schema
 
 
@@ -26,9 +26,9 @@ class ConceptPredictor(Predictor):
     predicts_label = False
     predicts_concepts = True
 
-    def __init__(self, encoder: Encoder, width: int) -> None:
+    def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__(encoder)
-        self.concept_head = nn.Linear(encoder.width, width)
+        self.concept_head = concept_layer(encoder, schema)
 
     def from_features(self, features: Tensor) -> Prediction:
         """Return the concepts' logits."""
@@ -42,13 +42,13 @@ class ConceptsOnly(SupervisedMethod[ConceptConfig], LinearHeadsMethod):
     """
 
     Config = ConceptConfig
-    needs_concepts = True
+    needs_concepts = reads_parts = True
     predictor: ConceptPredictor
 
     def __init__(self, config: ConceptConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.concept_loss = ConceptLoss(schema.concepts, config.imbalance)
-        self.predictor = ConceptPredictor(encoder, self.concept_loss.layout.width)
+        self.predictor = ConceptPredictor(encoder, schema)
         self.auxiliary = auxiliary_head(encoder, self.concept_loss.layout.width)
 
     def prepare(self, train: Rows, parents: Parents) -> None:
@@ -65,7 +65,7 @@ class ConceptsOnly(SupervisedMethod[ConceptConfig], LinearHeadsMethod):
 
     def solve_heads(self, train: EncodedRows, fitting: HeadFitting) -> None:
         """Fit the concepts' head."""
-        fit_concept_head(self.predictor.concept_head, self.concept_loss.layout, train)
+        fit_concept_layer(self.predictor.concept_head, self.concept_loss.layout, train)
 
     def from_auxiliary(self, features: Tensor) -> Prediction:
         """Predict the concepts from the auxiliary tower's features, with a separate head."""

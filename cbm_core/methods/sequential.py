@@ -9,8 +9,9 @@ from cbm_core.methods._shared.concept_methods import TwoStage
 from cbm_core.models.bottleneck import ConceptState
 from cbm_core.models.concepts import group_positions
 from cbm_core.models.heads import label_loss
-from cbm_core.models.linear_heads import fit_concept_head, fit_label_head
+from cbm_core.models.linear_heads import fit_label_head
 from cbm_core.models.method import EncodedRows, HeadFitting, Loss
+from cbm_core.parts.readers import fit_concept_layer
 
 
 class Sequential(TwoStage):
@@ -28,7 +29,7 @@ class Sequential(TwoStage):
         logits = predictor.concepts(train.features).logits
         predictor.calibrate(logits.cpu(), train.concepts)
         if not fitting.is_calibrated_later:  # the concepts are predicted too well on their training images
-            held_out = fit_concept_head(copy.deepcopy(predictor.concept_head), predictor.layout, train)
+            held_out = fit_concept_layer(copy.deepcopy(predictor.concept_head), predictor.layout, train)
             if held_out is not None:
                 logits[held_out.rows] = held_out.outputs
 

@@ -209,17 +209,25 @@ class Bottleneck(Correctable):
         schema: The data's schema.
         connection: Whether the label head reads the units' logits or their probabilities.
         hidden: The widths of the label head's hidden layers.
+        concept_head: The layer that gives the concepts' logits. By default it reads all the features.
     """
 
     # (units,) the logits that replace a unit's logit when it is corrected to no or to yes. `calibrate` sets them.
     absent_logit: Tensor
     present_logit: Tensor
 
-    def __init__(self, encoder: Encoder, schema: Schema, connection: Connection, hidden: Hidden) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        schema: Schema,
+        connection: Connection,
+        hidden: Hidden,
+        concept_head: nn.Linear | None = None,
+    ) -> None:
         super().__init__(encoder, schema)
         self.reads_logits = connection == "logits"
         self.needs_calibration = self.reads_logits and not self.layout.is_real.all()
-        self.concept_head = nn.Linear(encoder.width, self.layout.width)
+        self.concept_head = concept_head or nn.Linear(encoder.width, self.layout.width)
         self.head = LabelHead(self.layout.width, schema.label, hidden)
         self.register_buffer("absent_logit", torch.zeros(self.layout.width))
         self.register_buffer("present_logit", torch.zeros(self.layout.width))

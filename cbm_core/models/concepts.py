@@ -115,10 +115,11 @@ class ConceptLayout(nn.Module):
             losses = losses.index_copy(1, block.concepts, categorical.view(codes.shape))
         return losses
 
-    def mean_losses(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return (k,) each concept's mean loss of `logits`, over the rows where its `target` is known."""
+    def mean_losses(self, logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Return (k,) each concept's mean loss of `logits` where its `target` is known, with any (R,) `weight`."""
         is_known = ~target.isnan()
-        return (self.loss(logits, target) * is_known).sum(0) / is_known.sum(0).clamp(min=1)
+        losses = self.loss(logits, target) * is_known
+        return (losses if weight is None else losses * weight[:, None]).sum(0) / is_known.sum(0).clamp(min=1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return (R, units) probabilities for `logits`: a sigmoid if binary, and a softmax if categorical.

@@ -108,6 +108,14 @@ def _is_plain_block(block: Any) -> bool:
     )
 
 
+def packed_blocks(network: Any, dtype: torch.dtype) -> list[_PackedBlock]:
+    """Return the blocks of a `network` with their weights packed as `dtype`. They are kept until the weights change."""
+    state = (dtype, [(weight.data_ptr(), weight._version) for weight in network.blocks.parameters()])
+    if network not in _packed or _packed[network].made_from != state:
+        _packed[network] = _PackedBlocks(state, [_PackedBlock(block, dtype) for block in network.blocks])
+    return _packed[network].blocks
+
+
 def fast_pass(network: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
     """Return what `network(pixels)` would, with the blocks' matrix products computed in `dtype`.
 
@@ -116,10 +124,7 @@ def fast_pass(network: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
         pixels: (images, 3, size, size) normalised pixels.
         dtype: float32 or bfloat16. The sums between the blocks stay in float32.
     """
-    state = (dtype, [(weight.data_ptr(), weight._version) for weight in network.blocks.parameters()])
-    if network not in _packed or _packed[network].made_from != state:
-        _packed[network] = _PackedBlocks(state, [_PackedBlock(block, dtype) for block in network.blocks])
-    blocks = _packed[network].blocks
+    blocks = packed_blocks(network, dtype)
     outputs = []
     for images in pixels.split(max(1, TOKENS_AT_ONCE // network.patch_embed.num_patches)):
         tokens = network.norm_pre(network._pos_embed(network.patch_embed(images))).contiguous()

@@ -39,6 +39,9 @@ class Encoder(nn.Module):
         network: The backbone.
         width: The length of φ.
         backbone_width: The length of the backbone's output. It differs from `width` if there is a dense layer.
+        object_width: How many of the first numbers of the backbone's output describe the object as a whole. That is
+            all of them, unless `backbone.parts` is set.
+        gives_parts: Whether φ also has features for each part.
         auxiliary_width: The length of the auxiliary tower's output, or 0 if there is no tower.
         feature_mean: With `feature_std`, standardises the output of a frozen backbone. For a backbone that is trained
             from the start, they stay 0 and 1.
@@ -48,6 +51,7 @@ class Encoder(nn.Module):
     pixel_std: Tensor
     feature_mean: Tensor
     feature_std: Tensor
+    gives_parts = False
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class Encoder(nn.Module):
         self.auxiliary_width = backbone.auxiliary_width
         if config.norm == "group":
             use_group_norm(self.network)
-        self.backbone_width = self.output_width_at(image_size)
+        self.backbone_width = self.object_width = self.output_width_at(image_size)
         self.width = config.dense or self.backbone_width
         self.dense = nn.Linear(self.backbone_width, self.width) if config.dense else None
         self.register_buffer("pixel_mean", torch.tensor(backbone.mean).view(3, 1, 1))
@@ -141,13 +145,17 @@ class Encoder(nn.Module):
         """Return the backbone's (B, D) output for (B, 3, H, W) pixels, before standardising and the dense layer."""
         return self._run_backbone(image, auxiliary=False)[0]
 
+    def normalised(self, image: Tensor) -> Tensor:
+        """Return (B, 3, H, W) pixels with the mean and the standard deviation that the backbone expects."""
+        scale = 1 / (_white_level(image) * self.pixel_std)
+        return torch.addcmul(-self.pixel_mean / self.pixel_std, image.float(), scale)
+
     def _run_backbone(self, image: Tensor, auxiliary: bool) -> list[Tensor]:
         """Normalise the pixels and run the backbone. Return its output, and the tower's too if `auxiliary`."""
         count = image.shape[0]
         if not count and not self._has_sync_norm:  # many networks refuse an empty batch
             image = image.new_zeros(1, *image.shape[1:])
-        scale = 1 / (_white_level(image) * self.pixel_std)
-        pixels = torch.addcmul(-self.pixel_mean / self.pixel_std, image.float(), scale)
+        pixels = self.normalised(image)
         if self.precision != "fp16" and has_fast_pass(self.network, pixels) and self.is_frozen:
             return [fast_pass(self.network, pixels, TYPES[self.precision])[:count]]
         if self.auxiliary_width:

@@ -62,21 +62,38 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
             parameter.mul_(chosen)
 
 
-def fit_concept_head(layer: nn.Linear, layout: ConceptLayout, train: EncodedRows) -> HeldOut | None:
-    """Fit the `layer` that gives the units of `layout` to the concepts of `train`, each with its own penalty.
+def fit_concept_head(
+    layer: nn.Linear,
+    layout: ConceptLayout,
+    train: EncodedRows,
+    row_weight: Tensor | None = None,
+    offset: Tensor | None = None,
+) -> HeldOut | None:
+    """Fit the layer that gives a bottleneck's units, in place, with a separate penalty for each concept.
+
+    Args:
+        layer: The layer to fit.
+        layout: Says which units belong to which concept.
+        train: The features and the concepts. Its `weight` is about the labels, and is not used.
+        row_weight: (rows,) if the rows do not count alike.
+        offset: (rows, units) logits to which the layer's output will be added.
 
     Returns:
-        The held-out logits of some rows, if `train` has folds.
+        The held-out logits of some rows, with any `offset`, if `train` has folds.
     """
     known = (~train.concepts.isnan()).any(1).nonzero()[:, 0]  # often only a few images have concepts
     if not len(known):
         return None
     concepts = train.concepts[known]
     fold = None if train.fold is None or len(train.fold[known].unique()) < 2 else train.fold[known]
+    weight = None if row_weight is None else row_weight[known] / row_weight[known].mean()
+
+    def with_offset(outputs: Tensor, rows: Tensor) -> Tensor:
+        return outputs if offset is None else outputs + offset[known[rows]]
 
     def losses(outputs: Tensor, rows: Tensor) -> Tensor:
-        return layout.mean_losses(outputs, concepts[rows])
+        return layout.mean_losses(with_offset(outputs, rows), concepts[rows], None if weight is None else weight[rows])
 
     problem = LinearProblem(train.features[known], fold, losses, layout.prior_logits(concepts), layout.concept_of_unit)
     held_out = fit_linear(layer, problem._replace(concepts=concepts))
-    return held_out and HeldOut(known[held_out.rows], held_out.outputs)
+    return held_out and HeldOut(known[held_out.rows], with_offset(held_out.outputs, held_out.rows))

@@ -168,6 +168,8 @@ class Method(nn.Module, Generic[ConfigT]):
         needs_privileged: If true, data without privileged information is refused.
         needs_classes: If true, data with a real label is refused.
         reads_privileged: Whether the method uses privileged information if there is any, without needing it.
+        reads_parts: Whether it reads each concept at its part, with `backbone.parts`. Other methods that need concepts
+            refuse that key.
         takes_auxiliary_tower: Whether the method works with `backbone.auxiliary_weight`.
         acts_through_features: Whether the method helps only by changing the features, as TRAM does. On a frozen
             backbone it then gets a trained dense layer by default.
@@ -185,6 +187,7 @@ class Method(nn.Module, Generic[ConfigT]):
     needs_privileged: ClassVar[bool] = False
     reads_privileged: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    reads_parts: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
     acts_through_features: ClassVar[bool] = False
     freezes_parent: ClassVar[bool] = False
@@ -285,6 +288,10 @@ class EncodedRows(NamedTuple):
     concepts: Tensor  # (rows, k), coded as in `Batch.concepts`
     weight: Tensor | None = None  # (rows,) of the labels. Only a cleaned layer has weights
     fold: Tensor | None = None  # (rows,) for cross-validation, if it is needed and there are enough images
+
+    def take(self, rows: Tensor) -> "EncodedRows":
+        """Return some of the `rows`, given by their positions or by a mask."""
+        return EncodedRows._make(None if tensor is None else tensor[rows] for tensor in self)
 
     def to(self, device: torch.device) -> "EncodedRows":
         """Return the rows with all tensors on `device`."""

@@ -22,7 +22,7 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 
 Format = Literal["onnx", "pt2"]
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class ExportDescription(TypedDict):
@@ -42,6 +42,7 @@ class ExportDescription(TypedDict):
     classes: list[str]  # The classes, in the order of the output `probabilities`.
     concepts: list[dict[str, Any]]  # Each concept's name, kind, group and categories, in the order of `corrections`.
     concept_units: list[str]  # The names of the columns of the output `concepts`.
+    parts: NotRequired[list[str]]  # For a model with parts: their names, in the order of the output `spots`.
     checksum: NotRequired[str]  # The SHA-256 of the model's file.
 
 
@@ -77,6 +78,8 @@ class PortableModel(nn.Module):
             concept_of_unit = [concept for concept in self.concepts for _ in range(concept.width)]
             self.register_buffer("unit_mean", torch.tensor([concept.mean for concept in concept_of_unit]))
             self.register_buffer("unit_std", torch.tensor([concept.std for concept in concept_of_unit]))
+        if model.config.backbone.parts:
+            self.outputs.append("spots")
         if self.familiarity:
             self.outputs.append("unfamiliar")
         if promise:
@@ -99,6 +102,8 @@ class PortableModel(nn.Module):
             outputs.append(label if self.is_real else label.softmax(1))
         if units is not None:
             outputs.append(units * self.unit_std + self.unit_mean)
+        if network_output.spots is not None:
+            outputs.append(network_output.spots)
         if network_output.unfamiliarity is not None:
             outputs.append(network_output.unfamiliarity > 0)
         if self.promise:
@@ -232,9 +237,15 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         "probabilities": "float32 (batch, classes), in the order of `classes`",
         "value": "float32 (batch,), in the label's own units",
         "concepts": "float32 (batch, units), in the order of `concept_units`: probabilities, and real values",
+        "spots": (
+            "float32 (batch, parts, 3), in the order of `parts`: x and y as fractions of the input's side, from the "
+            "top left, and the probability that the part is visible"
+        ),
         "unfamiliar": "bool (batch,): the image is unlike the training images, so trust no other output",
         "abstains": "bool (batch,): the model is too unsure for its promise, so use no label",
     }
+    has_parts = model.config.backbone.parts
+    fields = {"name", "kind", "group", "categories", "labelled_by"} | ({"part"} if has_parts else set())
     description: ExportDescription = {
         "format_version": FORMAT_VERSION,
         "format": file_format,
@@ -247,12 +258,11 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         "resizing": _resizing_rule(model),
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
-        "concepts": [
-            concept.model_dump(mode="json", include={"name", "kind", "group", "categories", "labelled_by"})
-            for concept in portable.concepts
-        ],
+        "concepts": [concept.model_dump(mode="json", include=fields) for concept in portable.concepts],
         "concept_units": unit_names(portable.concepts),
     }
+    if has_parts:
+        description["parts"] = list(model.schema.parts)
     if portable.answers:
         description["use"] = "evidence"
         description["sure"] = portable.promise.threshold if portable.promise else portable.answers.settings.sure

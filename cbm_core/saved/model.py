@@ -23,6 +23,7 @@ from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
 from cbm_core.models.pretrained import load_stored_pretrained_weights
 from cbm_core.models.transformers_backbone import Architecture
+from cbm_core.parts.encoder import PartEncoder
 from cbm_core.plugins.loading import load_installed_plugins
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Ranks
@@ -84,13 +85,25 @@ def create_method(
     Returns:
         The untrained method.
     """
+    method_class = method_type(config.method.name)
+    if config.backbone.parts and not schema.parts:
+        raise UserError("backbone.parts needs clicked parts, and the data has none. Pack it with --parts.")
+    if config.backbone.parts and method_class.needs_concepts and not method_class.reads_parts:
+        raise UserError(
+            f"{config.method.name} cannot read concepts at their parts. Use sequential or independent, or set "
+            "backbone.parts=false."
+        )
     weights = None
     if store:
         weights, architecture = load_stored_pretrained_weights(config, store)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        encoder = Encoder(config.backbone, config.image_size, fetch_weights, weights, architecture)
-        method = method_type(config.method.name)(config.method, schema, encoder)
+        arguments = config.backbone, config.image_size, fetch_weights, weights, architecture
+        if config.backbone.parts:
+            encoder: Encoder = PartEncoder(*arguments, parts=len(schema.parts), gives_parts=method_class.reads_parts)
+        else:
+            encoder = Encoder(*arguments)
+        method = method_class(config.method, schema, encoder)
     if not isinstance(getattr(method, "predictor", None), Predictor):
         raise UserError(f"The method {config.method.name} must set self.predictor to a cbm_core.Predictor.")
     return method
@@ -205,10 +218,14 @@ class SavedModel:
         return read_pixels(image, self.image_reading, self.bit_depth)
 
     def resize_image(self, pixels: "Pixels") -> "ModelInput":
-        """Fit a whole image's `pixels` to the model's square, as in evaluation. Return (3, size, size) from 0 to 1."""
+        """Fit a whole image's `pixels` to the model's square, as in evaluation."""
         from cbm_core.images.inputs import model_input
+        from cbm_core.images.resizing import view_in_image
+        from cbm_core.inference.engine import ModelInput
 
-        return model_input(pixels, self.config.image_size, self.config.crop_fraction)
+        height, width = pixels.shape[:2]
+        fraction = self.config.crop_fraction
+        return ModelInput(model_input(pixels, self.config.image_size, fraction), view_in_image(width, height, fraction))
 
     def prepare_image(self, image: Any, name: str) -> "ModelInput":
         """Read and resize `image`. If that fails, raise a `UserError` that calls the image `name`."""

@@ -26,6 +26,7 @@ from cbm_core.models.method import (
 )
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE, Examples, solve_label_head
 from cbm_core.models.sparse_rules import solve_rules
+from cbm_core.parts.readers import concept_layer
 from cbm_core.schema import Schema
 from cbm_core.storage.saved_steps import SavedSteps
 
@@ -115,14 +116,14 @@ class TwoStage(SolvedMethod[TwoStageConfig], LinearHeadsMethod):
 
     Config = TwoStageConfig
     needs_concepts = True
-    takes_auxiliary_tower = freezes_parent = True
+    takes_auxiliary_tower = freezes_parent = reads_parts = True
     connection: ClassVar[Connection]
     predictor: Bottleneck
 
     def __init__(self, config: TwoStageConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.label = schema.label
-        self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden)
+        self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden, concept_layer(encoder, schema))
         self.predictor.concept_head.requires_grad_(False)
         self.trains = not config.concepts_per_class
 

@@ -20,6 +20,8 @@ WRONG_CHECKSUM = "is damaged: its checksum differs from the manifest's."
 SPLITS = ("train", "val", "test")
 UNLABELLED = "unlabelled"  # images with concepts and no label. They are stored like a split
 FILES_TO_LOOK_AT = 1000  # to tell whether a folder without a manifest holds images
+# For each visible part of an image, its clicks as (x, y): fractions of the upright image, from the top left.
+Clicks = dict[str, tuple[tuple[float, float], ...]]
 
 
 class StoredFile(Record):
@@ -57,6 +59,13 @@ class Split(Record):
         return json_digest([shard.sha256 for shard in self.shards])
 
 
+class ClickedImage(Record):
+    """A training image in which a person has clicked the parts."""
+
+    sample: int  # its row in the index of train
+    clicks: Clicks
+
+
 class Manifest(Record):
     """The content of `manifest.json`."""
 
@@ -69,6 +78,7 @@ class Manifest(Record):
     unlabelled: Split | None = None
     cleaned: bool = False  # it is a layer that `cbm clean` wrote, or lies over one
     part_of: str | None = None  # the fingerprint of its base, if it only leaves out images that a model has trained on
+    clicked: tuple[ClickedImage, ...] = ()
 
     @property
     def stored_splits(self) -> dict[str, Split]:
@@ -84,7 +94,8 @@ class Manifest(Record):
     def fingerprint(self) -> str:
         """A hash of the data set's files and schema. It stays the same when the data set is moved or copied."""
         checksums = {name: [file.sha256 for file in split.files] for name, split in self.stored_splits.items()}
-        return json_digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True)])
+        clicked = [image.model_dump(mode="json") for image in self.clicked]
+        return json_digest([checksums, self.columns.model_dump(mode="json", exclude_defaults=True), *clicked])
 
     def write(self, folder: Location) -> None:
         """Write this manifest into `folder`, which completes the data set."""

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from cbm_core.errors import UserError
-from cbm_core.schema import Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
-from cbm_shards.format.manifest import UNLABELLED
+from cbm_core.schema import GROUP_SEPARATOR, Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
+from cbm_shards.format.manifest import UNLABELLED, Clicks
 
 WEIGHT = "weight"  # the column of a cleaned layer that scales each row's label loss
 QUANTILE_BINS = 10
-GROUP_SEPARATOR = "::"
 MOST_CATEGORIES = 10_000  # of a concept. Each takes a unit of the bottleneck, for every row
 IDENTIFIER = re.compile(
     r"(^|[\W_])(ids?|idx|(annotator|rater|worker|labell?er|reader|user|site|model)\W?_?(id|index|no|number)?)$",
@@ -64,6 +63,7 @@ class Source:
     skipped: Mapping[str, str] = field(default_factory=dict)  # the images that were left out, and why
     remarks: tuple[str, ...] = ()  # how the input was read, where that is no cause for a warning
     groups: pd.Series | None = None  # each row's group, such as a patient. Without it, each image is a group by itself
+    clicks: Mapping[str, Clicks] = field(default_factory=dict)  # by the name of a training image
 
 
 def fit_schema(

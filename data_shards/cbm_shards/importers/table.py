@@ -19,6 +19,7 @@ from cbm_shards.importers.concept_tables import (
     ImageConceptTable,
     without_patterns_of_other_tables,
 )
+from cbm_shards.importers.parts import PartClicks
 from cbm_shards.importers.repeated_rows import mark_repeated_rows
 from cbm_shards.importers.table_columns import TableOptions, parse_columns, prepare_columns, select_metadata
 from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, merge_one_hot_labels, read_labels
@@ -179,6 +180,7 @@ def _build_source(
 
     # Assign the splits.
     kept_images = list(images[~is_blank].unique())
+    clicks = None if options.parts is None else PartClicks(options, kept_images)
     draw = partial(assign_splits, options=options)
     options.work.prepare_for(files.read, len(image_names), total_bytes)
     grouping = group_and_split(images, labels, groups, given_splits, draw, kept_images, files.read, options.work)
@@ -190,9 +192,14 @@ def _build_source(
         text = f"Repeated rows left out, so that an annotator has one vote for an image: {count:,}"
         table = table.with_remarks(f"{text}, such as row {is_repeat.idxmax()}.")
 
-    rows = pd.DataFrame({**columns, "split": grouping.splits})[grouping.splits.notna() & ~is_blank & ~is_repeat]
+    splits = grouping.splits
+    if clicks:
+        is_drawn = labels.notna() if given_splits is None else given_splits == "train"
+        splits = clicks.with_enough_in_train(splits, images, grouping.groups, is_drawn)
+    rows = pd.DataFrame({**columns, "split": splits})[splits.notna() & ~is_blank & ~is_repeat]
     schema = fit_schema(rows, options.label, concepts.kinds, privileged_kinds, options.test_only)
-    return Source(rows, schema, files.read, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
+    source = Source(rows, schema, files.read, total_bytes, table.notes, skipped, table.remarks, groups=grouping.groups)
+    return clicks.add_to(source) if clicks else source
 
 
 def _parse_groups(column: pd.Series, images: pd.Series, problems: Problems) -> pd.Series:

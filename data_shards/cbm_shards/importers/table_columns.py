@@ -45,6 +45,8 @@ class TableOptions:
     skip_bad_images: bool = False
     class_concepts: Location | pd.DataFrame | None = None
     image_concepts: Sequence[Location | pd.DataFrame] = ()
+    parts: Location | pd.DataFrame | None = None
+    concept_parts: Mapping[str, str] = field(default_factory=dict)
     sheet_of_concepts: str | None = None  # the sheet to read from `class_concepts` and `image_concepts`
     skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
     labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"

@@ -102,6 +102,7 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
         label=base.schema.label,
         concepts=base.schema.concepts if layer_can_keep_concepts(base) else (),
         privileged=tuple(fit_privileged(name, kind, train[name]) for name, kind in privileged.items()),
+        parts=base.schema.parts,
     )
 
     splits = {}

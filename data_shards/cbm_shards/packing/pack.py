@@ -16,7 +16,7 @@ from cbm_core.events import Notice
 from cbm_core.storage.files import Location, sorted_glob, write_text
 from cbm_core.storage.object_store import map_requests
 from cbm_core.storage.spreadsheets import as_csv
-from cbm_shards.format.manifest import SPLITS, UNLABELLED, Manifest, Split, StoredFile
+from cbm_shards.format.manifest import SPLITS, UNLABELLED, ClickedImage, Manifest, Split, StoredFile
 from cbm_shards.format.source import Source
 from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.images.image_checks import BadImages
@@ -98,6 +98,11 @@ def pack(
             splits=splits,
             columns=source.schema,
             changed_images=changes.total(),
+            clicked=tuple(
+                ClickedImage(sample=sample, clicks=source.clicks[name])
+                for sample, name in enumerate(by_split["train"][0] if source.clicks else ())
+                if name in source.clicks
+            ),
         )
         manifest.write(out)
     if changes:

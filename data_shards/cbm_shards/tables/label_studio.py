@@ -14,8 +14,8 @@ import pandas as pd
 
 from cbm_core.answers.spellings import spelling_key
 from cbm_core.errors import short_list
-from cbm_core.schema import ConceptKind
-from cbm_shards.format.source import GROUP_SEPARATOR, MOST_CATEGORIES, natural_sorted
+from cbm_core.schema import GROUP_SEPARATOR, ConceptKind
+from cbm_shards.format.source import MOST_CATEGORIES, natural_sorted
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, listed_cells
 from cbm_shards.tables.table_files import TextTable

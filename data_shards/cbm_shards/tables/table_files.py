@@ -30,7 +30,8 @@ ZIP = b"PK\x03\x04"
 OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
-LABEL_STUDIO_ANSWER = re.compile(r'\{"choices": \["|\[\{"(rating|number)"')
+KEY_POINTS = r'^\[\{.*"keypointlabels"'
+LABEL_STUDIO_ANSWER = re.compile(rf'\{{"choices": \["|\[\{{"(rating|number)"|{KEY_POINTS}')
 
 
 @dataclass(frozen=True)

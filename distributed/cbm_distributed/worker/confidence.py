@@ -88,7 +88,7 @@ def _encode(predictor: Predictor, samples: Samples, data: StageData, task: str) 
 
     def per_row(batch: Batch) -> Columns:
         features, prediction = features_and_prediction(predictor, batch.image)
-        columns = {"features": batch.per_row(features), "label": batch.label}
+        columns = {"features": batch.per_row(features[:, : predictor.encoder.object_width]), "label": batch.label}
         return columns if prediction.label is None else columns | {"output": batch.per_row(prediction.label)}
 
     worker = data.worker

@@ -67,6 +67,8 @@ def evaluate_run(
     if scores.row_errors is not None and names:
         return scores._replace(slices=scores_by_metadata(scores.row_errors, metadata, samples, schema.label.is_real))
     if scores.row_errors is not None and with_clusters:
+        assert samples.features is not None
+        samples = replace(samples, features=samples.features[:, : model.predictor.encoder.object_width])
         return scores._replace(clusters=worst_clusters(scores.row_errors, samples, schema.label.is_real))
     return scores
 

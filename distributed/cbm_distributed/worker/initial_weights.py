@@ -13,6 +13,7 @@ from cbm_core.events import Emit, Notice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method
+from cbm_core.parts.encoder import PartEncoder
 from cbm_core.saved.model import ModelCard, create_method, read_card
 from cbm_core.saved.transfer import names_by_kind, transfer_weights
 from cbm_core.schema import Schema
@@ -124,6 +125,10 @@ def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initia
     source = SourceRun(path, read_card(path), split_tensors(load_tensors(path / "model.safetensors"))[0])
     if (name := source.card.config.backbone.name) != config.backbone.name:
         raise UserError(f"init_from: {path} has the backbone {name}, and this run has {config.backbone.name}.")
+    old_parts = source.card.schema.parts if source.card.config.backbone.parts else ()
+    if old_parts != (new_parts := schema.parts if config.backbone.parts else ()):
+        old, new = (f"the parts {short_list(parts)}" if parts else "no parts" for parts in (old_parts, new_parts))
+        raise UserError(f"init_from: {path} finds {old}, and this run would find {new}. Train without init_from.")
     method = create_method(config, schema, fetch_weights=False, architecture=source.card.architecture)
     _load_backbone(
         method, {key.removeprefix("encoder.network."): tensor for key, tensor in source.weights.items()}, path
@@ -131,6 +136,9 @@ def initial_method(config: RunConfig, schema: Schema, store: Location) -> Initia
     for encoder in _encoders(method):
         for statistic in ENCODER_STATISTICS:
             encoder.get_buffer(statistic).copy_(source.weights[f"encoder.{statistic}"])
+        if isinstance(encoder, PartEncoder):
+            finder = encoder.finder
+            finder.load_state_dict({name: source.weights[f"encoder.finder.{name}"] for name in finder.state_dict()})
         # Standardising magnifies small changes in the features, so batch norm must not switch to a batch's statistics.
         encoder.keeps_norm_statistics = bool((encoder.feature_std != 1).any())
         if encoder.dense and source.card.config.backbone.dense == config.backbone.dense:

@@ -5,6 +5,7 @@ backbone, or whole networks trained on "folds".
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -104,7 +105,10 @@ def predict_out_of_fold(
     worker = data.worker
     if judge == "folds":
         return _predict_with_networks(data, train_fold, folds or FOLDS_FROM_SCRATCH)
-    samples = (data if judge == "frozen" else _as_pretrained(data)).training_samples(as_features=True)
+    data = data if judge == "frozen" else _as_pretrained(data)
+    samples = data.training_samples(as_features=True)
+    assert samples.features is not None
+    samples = replace(samples, features=samples.features[:, : data.encoder.object_width])
     is_sampled = len(samples.annotations.label) > MOST_ROWS_TO_FIT
     of_sample = f", for a stratified sample of {MOST_ROWS_TO_FIT:,} rows" if is_sampled else ""
     worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {judge} backbone's features{of_sample}."))
@@ -183,6 +187,7 @@ def _as_pretrained(data: StageData) -> StageData:
     config = data.config
     is_a_file = _starts_from_a_file(data.config)
     unchanged = {"frozen": True, "train_from": None, "auxiliary_weight": 0.0, "pixel_statistics": "weights"}
+    unchanged["parts"] = False
     backbone = config.backbone.model_copy(update=unchanged | ({} if is_a_file else {"norm": "batch"}))
     changes = {"backbone": backbone, "method": MethodConfig(name="baseline")}
     config = config.model_copy(update=changes | ({} if is_a_file else {"init_from": None}))

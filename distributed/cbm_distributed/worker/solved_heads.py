@@ -22,6 +22,7 @@ from cbm_shards.format.annotators import annotators_of, likely_annotator_columns
 from cbm_shards.format.folds import folds_if_possible
 
 FEWEST_IMAGES_TO_AUDIT = 100
+MOST_NUMBERS_OF_PARTS = 2**28  # of all rows' features. That is 53,000 rows with 12 parts and DINOv2-small
 NOTABLE_COST = 0.02  # of accuracy
 
 
@@ -31,13 +32,15 @@ def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
     Larger data than the solver takes gives the optimizer enough steps to converge.
     """
     config = data.config
+    rows = len(data.with_unlabelled(as_features=False).annotations.label)
     return (
         config.head_fit == "solved"
         and method.has_linear_heads()
         and not any(parameter.requires_grad for parameter in data.encoder.parameters())
         and config.augment == "none"
         and not (config.train_sizes or config.label_smoothing or config.class_weights or config.retrain)
-        and len(data.with_unlabelled(as_features=False).annotations.label) <= MOST_ROWS_TO_FIT
+        and rows <= MOST_ROWS_TO_FIT
+        and not (data.encoder.gives_parts and rows * data.encoder.width > MOST_NUMBERS_OF_PARTS)
     )
 
 

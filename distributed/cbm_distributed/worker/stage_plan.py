@@ -88,7 +88,9 @@ def _frozen_key(config: RunConfig) -> str:
     backbone = config.backbone
     is_fitted = config.backbone.pixel_statistics == "data"
     is_seeded = not backbone.pretrained or (is_fitted and config.subset != SubsetConfig())
-    network = backbone.model_dump(include={"name", "pretrained", "norm", "pixel_statistics"})
+    network = backbone.model_dump(
+        include={"name", "pretrained", "norm", "pixel_statistics"} | ({"parts"} if backbone.parts else set())
+    )
     fitted_on = [config.subset.model_dump(), config.retrain] if is_fitted else None
     view = [config.image_size, config.crop_fraction, config.precision, config.init_from]
     return json_digest([network, view, fitted_on, config.seed if is_seeded else None])

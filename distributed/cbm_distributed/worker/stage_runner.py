@@ -21,6 +21,7 @@ from cbm_core.models.encoder import Encoder
 from cbm_core.models.image_targets import ConsensusMethod
 from cbm_core.models.method import EncodedRows, LinearHeadsMethod, Method, Parents, Predictor, SolvedMethod
 from cbm_core.models.solving import MOST_ROWS_TO_FIT, MOST_ROWS_TO_SOLVE
+from cbm_core.parts.encoder import PartEncoder
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import move_to_device
 from cbm_core.storage.files import Location
@@ -34,6 +35,7 @@ from cbm_distributed.worker.features import fit_feature_statistics
 from cbm_distributed.worker.halving import Halving
 from cbm_distributed.worker.initial_weights import InitialMethod, initial_method
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
+from cbm_distributed.worker.part_finder import set_part_finder
 from cbm_distributed.worker.sampling import sample_for_both, take_sample
 from cbm_distributed.worker.solved_heads import can_solve_heads, share_heads, solve_heads
 from cbm_distributed.worker.stage_data import StageData, encode_samples
@@ -171,7 +173,7 @@ class StageRunner:
             move_to_device(method, planned.config, self.worker.ranks)
             stage_data = StageData(method.predictor.encoder, planned.config, self.dataset, self.store, self.worker)
             if not initial.source:
-                _fit_pixel_statistics(method, stage_data)
+                _fit_encoders(method, stage_data)
         stages = [stage_data.feature_stage(split) for split in splits]
         blocks = [(stage, start) for stage in stages for start in stage.blocks]
         if share:
@@ -194,13 +196,17 @@ def _read_stage(stage: Stage, result: dict[str, Any]) -> tuple[Cursor, Metrics |
     return cursor, val, result.get("has_wrong_labels", False), load_tensors(stage.folder / "weights.safetensors")
 
 
-def _fit_pixel_statistics(method: Method[Any], stage_data: StageData) -> None:
-    """Give the encoders the mean and standard deviation of the training pixels, if the config asks."""
+def _fit_encoders(method: Method[Any], stage_data: StageData) -> None:
+    """Give the encoders the statistics of the training pixels and a part finder, as far as the config asks."""
+    encoders = [module for module in method.modules() if isinstance(module, Encoder)]
     if stage_data.config.backbone.pixel_statistics == "data":
         mean, std = stage_data.pixel_statistics()
-        for encoder in (module for module in method.modules() if isinstance(module, Encoder)):
+        for encoder in encoders:
             encoder.pixel_mean.fill_(mean)
             encoder.pixel_std.fill_(std)
+    for encoder in encoders:
+        if isinstance(encoder, PartEncoder):
+            set_part_finder(encoder, stage_data)
 
 
 def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) -> None:
@@ -210,7 +216,7 @@ def _prepare(initial: InitialMethod, stage_data: StageData, parents: Parents) ->
     """
     method = initial.method
     if not initial.source:
-        _fit_pixel_statistics(method, stage_data)
+        _fit_encoders(method, stage_data)
     method.prepare(stage_data.with_unlabelled(as_features=False, or_parent=True).annotations, parents)
     if initial.source and (method.trains or not isinstance(method, SolvedMethod)):
         initial.source.copy_heads(method, stage_data.dataset.schema, stage_data.worker.emit)

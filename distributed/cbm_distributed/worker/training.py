@@ -115,6 +115,8 @@ def why_fine_tuning_is_impossible(config: RunConfig, dataset: Dataset) -> str | 
     """Return why a run with this `config` on `dataset` cannot go on to fine-tune, or None if it can."""
     if not config.backbone.frozen:
         return "the backbone is not frozen, so `epochs` trains it already"
+    if config.backbone.parts:
+        return "the part finder needs the backbone as it is"
     if config.retrain or "val" not in dataset.manifest.splits:
         return "no val split is held out to say whether it helps"
     if why_val_is_too_small(dataset, config, "label"):

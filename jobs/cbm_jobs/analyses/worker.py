@@ -62,7 +62,7 @@ def _samples_with_features(model: SavedModel, dataset: Dataset, split: str, stor
     return replace(dataset.samples(split), features=features)
 
 
-def _some_images(
+def some_images(
     model: SavedModel, dataset: Dataset, split: str, images: Indices, store: Location, worker: Worker
 ) -> Samples:
     """Return these `images` of a split. Under half of a split is not worth computing the features of all for."""
@@ -116,7 +116,7 @@ def measure_run_leakage(
             images = (sample_for_concepts if has_few else sample_for_label)(annotations, MOST_ROWS_TO_SOLVE)
             if not len(images):
                 return None
-            samples = _some_images(model, dataset, name, images, store, worker)
+            samples = some_images(model, dataset, name, images, store, worker)
             rows = encode_samples(model.predictor.encoder, samples, model.config, worker, None)
             if not has_few:
                 _announce_sample(worker, "The test", name, len(rows.label), len(annotations.label))
@@ -200,7 +200,7 @@ def find_extreme_images(
     dataset = Dataset(data)
     images = sample_for_label(dataset.samples(split).with_one_row_each().annotations, MOST_IMAGES_FOR_EXTREMES)
     with opened_model(run, worker) as model:
-        logits = _concept_logits(model, _some_images(model, dataset, split, images, store, worker), split, worker)
+        logits = _concept_logits(model, some_images(model, dataset, split, images, store, worker), split, worker)
     values = ConceptLayout(model.schema.concepts).probabilities(logits.double()).T
     highest, lowest = (values.topk(count, largest=largest).indices.numpy() for largest in (True, False))
     return images[highest].tolist(), images[lowest].tolist()

@@ -14,9 +14,8 @@ from cbm_core.answers.concept_values import SUSPICIOUS_Z_SCORE
 from cbm_core.answers.spellings import normalise_text, parse_number, says_cannot_tell, spelling_key
 from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.events import Emit, Notice
-from cbm_core.schema import Concept
+from cbm_core.schema import GROUP_SEPARATOR, Concept
 from cbm_core.storage.spreadsheets import unescape_formula
-from cbm_shards.format.source import GROUP_SEPARATOR
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.decimal_marks import with_decimal_points

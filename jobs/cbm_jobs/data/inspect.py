@@ -44,6 +44,8 @@ class DatasetSummary(TypedDict):
     bytes: int  # the size of all files together
     classes: list[str]  # the classes' names, in order; empty for regression
     concepts: list[str]  # the concepts' names, in order
+    parts: dict[str, list[str]]  # for each clicked part, the concepts that are read at it
+    clicked_images: int  # the number of training images in which the parts are clicked
     model_labelled: list[str]  # the concepts whose values came from a model and not from people
     concept_coverage: dict[str, Any]  # for each split, its "images" and how many are "with_concepts"
     privileged: list[str]  # the names of the columns of privileged information
@@ -95,6 +97,8 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
         "bytes": sum(file.bytes for split in manifest.stored_splits.values() for file in split.files),
         "classes": list(schema.label.classes),
         "concepts": [concept.name for concept in schema.concepts],
+        "parts": {part: [concept.name for concept in schema.concepts if concept.part == part] for part in schema.parts},
+        "clicked_images": len(manifest.clicked),
         "model_labelled": schema.model_labelled,
         "concept_coverage": concept_coverage(dataset) if schema.concepts else {},
         "privileged": [feature.name for feature in schema.privileged],
@@ -145,6 +149,11 @@ def print_summary(data: PathLike, summary: DatasetSummary) -> None:
     print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
     for sentence in filter(None, [coverage_sentence(summary["concept_coverage"]), schema.labelling_note]):
         print(f"\n{sentence}")
+    if parts := summary["parts"]:
+        print(f"\nThe parts are clicked in {summary['clicked_images']:,} training images.")
+        whole = [concept.name for concept in schema.concepts if concept.part is None]
+        by_part = [*parts.items(), *([("(the whole object)", whole)] if whole else [])]
+        print_table(["part", "concepts that are read there"], [[part, short_list(names, 3)] for part, names in by_part])
     if summary["metadata"]:
         print(f"\nModels are also scored by: {short_list(summary['metadata'])}.")
     if checks := summary["privileged_checks"]:

@@ -42,6 +42,8 @@ def pack_folder(
     exclude: Glob | Sequence[Glob] = (),
     class_concepts: InputFile | pd.DataFrame | None = None,
     image_concepts: InputFile | pd.DataFrame | Sequence[InputFile | pd.DataFrame] = (),
+    parts: InputFile | pd.DataFrame | None = None,
+    concept_parts: Mapping[str, str] | None = None,
     concepts: Glob | Sequence[Glob] = (),
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
@@ -69,6 +71,10 @@ def pack_folder(
         exclude: A glob for files or folders to leave out. Its path starts inside `folder`.
         class_concepts: A table with a row for each class and a column for each concept.
         image_concepts: A table with a row for some or all of the images, and a column for each concept.
+        parts: A table of clicks on the object's parts, in three or more images: the columns image, part, x and y, or
+            Label Studio's key points. The model then looks only at the object, and reads each concept at its part.
+        concept_parts: The part of a concept, a group or a glob, if it is not the one in its name. With "none", it is
+            read from the whole object.
         concepts: A name or glob of the columns to use from those tables. By default, all columns except ids, names and
             notes.
         kinds: The kind of a column, if the guess is wrong: binary, categorical or real. With label=categorical,
@@ -103,7 +109,7 @@ def pack_folder(
     def read_source(work: PackingWork) -> Source:
         return import_folder(top, replace(options, work=work), patterns)
 
-    inputs = [top, options.class_concepts, *options.image_concepts]
+    inputs = [top, options.class_concepts, *options.image_concepts, options.parts]
     with _suggest_skipping_bad_images():
         PackingJob(read_source, to_location(out), max_side, seed, inputs).run(quiet, workers, cpus_per_worker)
     return inspect(out)
@@ -121,6 +127,8 @@ def pack_table(
     concepts: Glob | Sequence[Glob] = (),
     class_concepts: InputFile | pd.DataFrame | None = None,
     image_concepts: InputFile | pd.DataFrame | Sequence[InputFile | pd.DataFrame] = (),
+    parts: InputFile | pd.DataFrame | None = None,
+    concept_parts: Mapping[str, str] | None = None,
     privileged: Column | Sequence[Column] = (),
     metadata: Column | Sequence[Column] = (),
     kinds: Mapping[str, str] | None = None,
@@ -156,6 +164,10 @@ def pack_table(
         concepts: A name or glob of the columns of concepts.
         class_concepts: Another table, with a row for each class and a column for each concept.
         image_concepts: Another table, with a row for some or all of the images, and a column for each concept.
+        parts: A table of clicks on the object's parts, in three or more images: the columns image, part, x and y, or
+            Label Studio's key points. The model then looks only at the object, and reads each concept at its part.
+        concept_parts: The part of a concept, a group or a glob, if it is not the one in its name. With "none", it is
+            read from the whole object.
         privileged: A name or glob of the columns of privileged information, such as the annotator.
         metadata: A name or glob of columns to score a model by, such as the site or the camera. No model sees them.
         kinds: The kind of a column, if the guess is wrong: binary, categorical or real for a concept, and categorical
@@ -193,7 +205,7 @@ def pack_table(
     def read_source(work: PackingWork) -> Source:
         return import_table(given, replace(options, work=work))
 
-    inputs = [given, options.root, options.class_concepts, *options.image_concepts]
+    inputs = [given, options.root, options.class_concepts, *options.image_concepts, options.parts]
     with _suggest_skipping_bad_images():
         PackingJob(read_source, to_location(out), max_side, seed, inputs).run(quiet, workers, cpus_per_worker)
     return inspect(out)
@@ -307,7 +319,10 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
         "missing": as_name_list,
         "class_concepts": _input_table,
         "image_concepts": _input_tables,
+        "parts": _input_table,
     }
+    if arguments.get("concept_parts") and arguments.get("parts") is None:
+        raise UserError("--concept-part needs the table of --parts.")
     options = {}
     for field in fields(TableOptions):
         if (value := arguments.get(field.name)) is not None:

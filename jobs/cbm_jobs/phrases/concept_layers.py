@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cbm_core.schema import Concept
+from cbm_core.parts.names import part_in_name
+from cbm_core.schema import GROUP_SEPARATOR, Concept
 from cbm_core.storage.files import Location
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import UNLABELLED
-from cbm_shards.format.source import GROUP_SEPARATOR, concept_column
+from cbm_shards.format.source import concept_column
 from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
@@ -52,7 +53,9 @@ def write_concept_layer(
     concepts = {concept.name: concept for concept in base.schema.concepts}
     for name, is_marked in zip(names, is_model_labelled, strict=True):
         group = concepts[name].group if name in concepts else name.partition(GROUP_SEPARATOR)[0]
-        concepts[name] = Concept(name=name, kind="binary", group=group, labelled_by=model if is_marked else None)
+        seen_at = concepts[name].part if name in concepts else part_in_name(name, base.schema.parts)
+        labelled_by = model if is_marked else None
+        concepts[name] = Concept(name=name, kind="binary", group=group, labelled_by=labelled_by, part=seen_at)
     schema = base.schema.model_copy(update={"concepts": tuple(concepts.values())})
     unlabelled = splits.pop(UNLABELLED, None)
     layer_manifest(out, base, splits=splits, unlabelled=unlabelled, columns=schema).write(out)

@@ -10,12 +10,11 @@ import pandas as pd
 from cbm_core.errors import UserError, short_list
 from cbm_core.events import Emit, Notice
 from cbm_core.images.inputs import is_path
-from cbm_core.schema import Concept
+from cbm_core.schema import GROUP_SEPARATOR, Concept
 from cbm_core.storage.files import PathLike, to_location
 from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_jobs.answers.answer_tables import read_answers
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import GROUP_SEPARATOR
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TableFile

@@ -3,7 +3,7 @@
 import json
 import math
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -92,6 +92,17 @@ def concept_columns(concepts: Sequence[Concept]) -> list[str]:
     ]
 
 
+def spot_columns(parts: Iterable[str]) -> list[str]:
+    """Return the names of a table's columns for the spots of these `parts`."""
+    return [f"{axis}: {part}" for part in parts for axis in "xy"]
+
+
+def spot_cells(result: Result) -> dict[str, float | None]:
+    """Return the `spot_columns` of a `result`. Those of a hidden part are None."""
+    spots = result.get("parts", {})
+    return dict(zip(spot_columns(spots), (spot[axis] for spot in spots.values() for axis in "xy"), strict=True))
+
+
 def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
     """Return a `result` as the flat columns of `--csv`. `concepts` are those of the model."""
     row = {key: result[key] for key in PLAIN_COLUMNS if key in result}
@@ -102,6 +113,7 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
         row["uncorrected"] = result.get("uncorrected", result)["label"]
     if "concepts" in result:
         row |= dict(zip(concept_columns(concepts), concept_units({"concepts": result["concepts"]}), strict=True))
+    row |= spot_cells(result)
     if "check_next" in result:
         row["check_next"] = result["check_next"]
     if "contributions" in result:
@@ -158,6 +170,8 @@ def _print_details(result: Result, corrected: Collection[str], binary: Collectio
         _print_concepts(result, corrected, binary)
     elif contributions := result.get("contributions"):
         print_rows([{"answer": name, "contribution": f"{value:+.2f}"} for name, value in contributions.items()])
+    if "parts" in result and "read_at" not in result:
+        print_table(["part", "where"], [[part, _format_spot(spot)] for part, spot in result["parts"].items()])
     if "ask_next" not in result and (name := result.get("check_next")):
         print(f"\nCheck next: {name}, now {format_concept(result['concepts'][name], name in binary)}.")
     if result.get("sure_enough"):
@@ -192,6 +206,9 @@ def _print_concepts(result: Result, corrected: Collection[str], binary: Collecti
         elif name in corrected and "uncorrected" in result:
             before = result["uncorrected"]["concepts"][name]
             row["value"] += f", corrected from {format_concept(before, name in binary)}"
+        if "read_at" in result:
+            part = result["read_at"].get(name)
+            row["read at"] = f"{part}, {_format_spot(result['parts'][part])}" if part else "the whole object"
         if "counts_as" in result:
             row["counts as"] = _format_degree(result["counts_as"].get(name))
         if contributions:
@@ -214,6 +231,10 @@ def _score(result: Result) -> float:
         return float(result["label"])
     logits = {name: math.log(max(probability, math.ulp(0))) for name, probability in result["probabilities"].items()}
     return max(logits.values()) - fmean(logits.values())
+
+
+def _format_spot(spot: Mapping[str, Any]) -> str:
+    return f"{spot['x']:.0%} across and {spot['y']:.0%} down" if spot["visible"] else "not visible"
 
 
 def _format_degree(degree: Any) -> str:

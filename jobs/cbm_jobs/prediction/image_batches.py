@@ -6,9 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice, Progress
@@ -43,10 +41,6 @@ class ReadBatch(NamedTuple):
     sources: list[ImageSource]  # of the images that could be read
     inputs: list[ModelInput]  # one for each of those
     unreadable: list[str]  # for each of the others, its name and the reason
-
-    def pixels(self) -> Tensor:
-        """Return the inputs as (images, 3, size, size)."""
-        return torch.from_numpy(np.stack(self.inputs))
 
 
 def read_batches(
@@ -84,7 +78,7 @@ def read_batches(
 
 def image_batches(
     model: SavedModel, sources: list[ImageSource], skip_bad_images: bool, emit: Emit
-) -> Iterator[tuple[list[ImageSource], Tensor]]:
+) -> Iterator[tuple[list[ImageSource], list[ModelInput]]]:
     """Read and resize images on threads, ahead of the caller.
 
     Args:
@@ -94,7 +88,7 @@ def image_batches(
         emit: Gets the progress and the warning.
 
     Yields:
-        A batch's sources, and their pixels as (images, 3, size, size) on the model's device.
+        A batch's sources, and the model's input for each.
 
     Raises:
         UserError: After all images were tried, as `report_unreadable` does.
@@ -105,7 +99,7 @@ def image_batches(
     for batch in read_batches(model, batches, usable_cores()):
         unreadable += batch.unreadable
         if batch.sources and (skip_bad_images or not unreadable):
-            yield batch.sources, batch.pixels().to(model.device)
+            yield batch.sources, batch.inputs
         done += len(batch.sources) + len(batch.unreadable)
         emit(Progress("predicting", done, len(sources)))
     report_unreadable(unreadable, len(sources), skip_bad_images, emit)

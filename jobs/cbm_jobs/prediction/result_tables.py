@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cbm_core.inference.engine import InferenceEngine, Query
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.storage.spreadsheets import escape_formula
-from cbm_jobs.prediction.display import concept_columns
+from cbm_jobs.prediction.display import concept_columns, spot_columns
 
 NEEDS_QUOTES = re.compile(r'[",\r\n]')
 TEXT, NUMBER, FLAG = pa.string(), pa.float64(), pa.bool_()
@@ -50,6 +50,7 @@ def table_columns(
         (has_classes, ["probability", *(f"class: {name}" for name in sorted(schema.label.classes))], NUMBER),
         (asks or has_answers, ["uncorrected"], label_type),
         (predictor.predicts_concepts, concept_columns(schema.concepts), NUMBER),
+        (True, spot_columns(engine.parts), NUMBER),
         (query.explain and isinstance(predictor, Correctable), ["check_next"], TEXT),
         (query.explain, [f"contribution: {concept.name}" for concept in schema.concepts], NUMBER),
         (engine.knows_familiarity, ["unfamiliar"], FLAG),

@@ -22,7 +22,7 @@ DESCRIBED_FIELDS = {"name", "kind", "group", "categories", "labelled_by"}  # of 
 class ImageRequest(NamedTuple):
     """One image of a request, ready for a batch."""
 
-    pixels: ModelInput
+    image: ModelInput
     query: Query
 
 
@@ -38,7 +38,7 @@ class ServedModel(PredictionService):
         self.min_accuracy = min_accuracy
         first_query = self.create_query(None, min_accuracy=min_accuracy)
         self.promise = first_query.promise
-        blank = np.zeros((3, model.config.image_size, model.config.image_size), np.float32)
+        blank = model.resize_image(np.zeros((1, 1, 3), np.uint8))
         self.predict([ImageRequest(blank, first_query)])  # so that a server that has started can answer
 
     def parse_queries(self, corrections: str, count: int, use: str | None = None, explain: bool = True) -> list[Query]:
@@ -59,18 +59,20 @@ class ServedModel(PredictionService):
     @explain_out_of_memory("Lower --batch-size.")
     def predict(self, batch: Sequence[ImageRequest], full_batch: int | None = None) -> list[ImageResult]:
         """Return the result for each image of a `batch`, which may come from several requests."""
-        return self.engine.predict([image.pixels for image in batch], [image.query for image in batch], full_batch)
+        return self.engine.predict([one.image for one in batch], [one.query for one in batch], full_batch)
 
     def describe(self) -> dict[str, Any]:
         """Return the model's name, method, classes and concepts, and how corrections count by default."""
         schema = self.model.schema
         concepts = schema.concepts if self.takes_corrections or self.model.predictor.predicts_concepts else ()
+        fields = DESCRIBED_FIELDS | ({"part"} if self.engine.parts else set())
         return {
             "name": self.name,
             "method": self.model.config.method.name,
             "label": schema.label.name,
             "classes": list(schema.label.classes),
-            "concepts": [concept.model_dump(mode="json", include=DESCRIBED_FIELDS) for concept in concepts],
+            "concepts": [concept.model_dump(mode="json", include=fields) for concept in concepts],
             "use": (self.use or "evidence") if self.takes_corrections else None,
+            **({"parts": list(self.engine.parts)} if self.engine.parts else {}),
             **({"promise": self.promise.sentence} if self.promise else {}),
         }

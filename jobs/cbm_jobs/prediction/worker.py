@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from cbm_core.answers.evidence import UseName
-from cbm_core.inference.concept_maps import ConceptMaps
-from cbm_core.inference.engine import InferenceEngine, Query
+from cbm_core.inference.concept_maps import concept_maps
+from cbm_core.inference.engine import InferenceEngine, Query, stacked_pixels
 from cbm_core.inference.forward import NetworkOutput
 from cbm_core.inference.results import ImageResult, LabelAndConcepts
 from cbm_core.ranks import Ranks, Worker
@@ -24,7 +24,7 @@ from cbm_core.saved.model import SavedModel, move_to_device, with_inference_prec
 from cbm_core.storage.files import Location
 from cbm_distributed.worker.torch_settings import torch_threads
 from cbm_jobs.answers.answer_tables import AnswerTable
-from cbm_jobs.prediction.display import concept_columns, spreadsheet_row
+from cbm_jobs.prediction.display import concept_columns, spot_cells, spreadsheet_row
 from cbm_jobs.prediction.image_batches import ReadBatch, read_batches
 from cbm_jobs.prediction.image_sources import GivenImages, ImageSource, PackedImages
 from cbm_jobs.prediction.map_files import output_maps
@@ -94,7 +94,7 @@ class PartPredictor:
         config = with_inference_precision(model.config, worker.ranks)
         move_to_device(model.predictor.encoder, config, Ranks(device=worker.ranks.device))  # no layer may communicate
         self.engine = InferenceEngine(model, model.answer_model if task.use == "evidence" else None)
-        self._maps = ConceptMaps(model.predictor, model.schema, model.config.image_size) if task.maps else None
+        self._maps = concept_maps(model.predictor, model.schema, model.config.image_size) if task.maps else None
         is_large_on_cpu = worker.ranks.device.type == "cpu" and model.config.image_size > TINY_SIDE
         self._batch_size = CPU_BATCH if is_large_on_cpu else LARGEST_BATCH
         self._rows_of_answers = defaultdict(list)
@@ -172,8 +172,8 @@ class PartPredictor:
     def _run_batch(self, batch: ReadBatch) -> tuple[NetworkOutput, Tensor | None]:
         """Return the network's output for a batch, and its maps if they are wanted."""
         torch.get_num_threads()  # a new thread takes over PyTorch's number of threads only when it is asked for it
-        pixels = batch.pixels().to(self.model.device)
-        return self.engine.run_network(pixels, self._batch_size), self._maps(pixels) if self._maps else None
+        maps = self._maps(stacked_pixels(batch.inputs).to(self.model.device)) if self._maps else None
+        return self.engine.run_network(batch.inputs, self._batch_size), maps
 
     def results(self, part: PredictedPart) -> Iterator[tuple[ImageSource, PredictResult]]:
         """Yield a result for each image of a `part`, or for each person who has answered about it."""
@@ -235,7 +235,7 @@ class PartPredictor:
             if batch.probabilities is not None:  # the loss needs those of the true classes
                 known = class_numbers.keys() & source.labels
                 result["probabilities"] = {name: batch.probabilities[position, class_numbers[name]] for name in known}
-            rows.append(dict(_with_source(result, source, None)))
+            rows.append({**_with_source(result, source, None), **spot_cells(result)})
         return rows, arrays
 
 

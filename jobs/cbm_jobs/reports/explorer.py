@@ -13,9 +13,9 @@ from cbm_core.answers.evidence import ThroughClasses
 from cbm_core.errors import UserError
 from cbm_core.events import Emit, Notice
 from cbm_core.gpus import explain_out_of_memory
-from cbm_core.inference.concept_maps import ConceptMaps
+from cbm_core.inference.concept_maps import concept_maps
+from cbm_core.inference.engine import InferenceEngine, stacked_pixels
 from cbm_core.inference.explanations import REAL_CONCEPT_ERROR, unit_degrees
-from cbm_core.inference.forward import run_network
 from cbm_core.inference.rules import rules_are_centred
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
@@ -51,14 +51,15 @@ def explorer_data(
     checksum = tensors_checksum(predictor.state_dict())
     move_to_fastest_device(model, with_heads=False)
     try:
-        concept_maps = ConceptMaps(predictor, schema, model.config.image_size)
+        maps_of = concept_maps(predictor, schema, model.config.image_size)
     except UserError as refusal:
-        concept_maps = None
+        maps_of = None
         emit(Notice(str(refusal)))
     images = []
     unrecorded = [math.nan] * len(schema.concepts)
-    for batch, pixels in image_batches(model, sources, skip_bad_images, emit):
-        output = run_network(predictor, pixels, model.familiarity, heads_on_cpu=True)
+    engine = InferenceEngine(model)
+    for batch, inputs in image_batches(model, sources, skip_bad_images, emit):
+        output = engine.run_network(inputs)
         state = output.state
         assert state is not None
         unit_values = {"predicted": math.nan, "absent": 0.0, "present": 1.0}
@@ -69,7 +70,7 @@ def explorer_data(
         arrays["units"] = predictor.probabilities(state.logits, None)
         arrays["degrees"] = unit_degrees(predictor, state)
         arrays["beliefs"] = answers.beliefs(state.logits)
-        maps = (255 * concept_maps(pixels)).round().byte() if concept_maps else None
+        maps = (255 * maps_of(stacked_pixels(inputs).to(model.device))).round().byte() if maps_of else None
         for position, source in enumerate(batch):
             picture = data_url(source.read(), LONGEST_SIDE)
             images.append(
@@ -83,6 +84,9 @@ def explorer_data(
                     "label": _recorded_label(source.labels, schema.label.classes),
                     "recorded": [None if math.isnan(code) else code for code in source.concepts or unrecorded],
                     "maps": None if maps is None else base64.b64encode(maps[position].numpy().tobytes()).decode(),
+                    "spots": None
+                    if output.spots is None
+                    else output.spots[position].double().round(decimals=4).tolist(),
                     **{name: _encode_floats(values[position]) for name, values in arrays.items()},
                 }
             )
@@ -94,6 +98,7 @@ def explorer_data(
             for concept, varies in zip(schema.concepts, predictor.varies.tolist(), strict=True)
         ],
         "layers": [{"weight": _encode_floats(layer.weight), "bias": _encode_floats(layer.bias)} for layer in layers],
+        "parts": engine.parts,
         "evidence": _answer_model_data(answers, model),
         "use": use,
         "sure": answers.settings.sure,

@@ -1,6 +1,7 @@
 """Chooses the settings of a run that names no recipe, and says why."""
 
 import math
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from cbm_core.config import RunConfig, flatten
 from cbm_core.default_rules import DINOV2_SMALL, PATCH_SIDE
 from cbm_core.errors import UserError
 from cbm_core.events import ignore_event
+from cbm_core.methods import method_type
+from cbm_core.parts.fitting import FEWEST_PARTS_TO_OUTLINE
 from cbm_distributed.launch.launcher import launcher_for
 from cbm_distributed.launch.resources import Resources
 from cbm_distributed.run_folder import RunRecord
@@ -25,6 +28,7 @@ FEWEST_IMAGES_WITH_CONCEPTS = 20
 IMAGES_TO_FINE_TUNE = 2000  # on a GPU, without a time budget
 EPOCHS_ON_A_GPU = 10
 MOST_EPOCHS = 30
+PLAIN_TRANSFORMER = re.compile(r"(vit|deit3?)_(?!relpos|srelpos|.*(distilled|_r\d|resnet))|test_vit")  # timm's names
 SHARE_OF_BUDGET = 0.8  # the rest is left for reading images, fitting heads and saving
 
 
@@ -61,6 +65,9 @@ def choose_config(
     if dataset.schema.label.classes and config.head_fit == "solved":
         chosen["wrong_labels"] = "audit"
     config = load_config(recipe, chosen | given)
+    obstacle_to_parts = _why_parts_are_not_used(config, given) if dataset.schema.parts else None
+    if dataset.schema.parts and not obstacle_to_parts:
+        config = load_config(recipe, chosen | {"backbone.parts": True} | given)
 
     if "fine_tune_epochs" in given:
         epochs, reason = config.fine_tune_epochs, "as you have set"
@@ -70,6 +77,8 @@ def choose_config(
         epochs, reason = _choose_fine_tuning(config, dataset, resources, minutes)
     config = config.model_copy(update={"fine_tune_epochs": epochs})
     lines = {"Method": f"{recipe}, {purpose}", "Backbone": _describe_backbone(config, given)}
+    if dataset.schema.parts:
+        lines["Parts"] = f"not used, {obstacle_to_parts}" if obstacle_to_parts else _describe_parts(config, dataset)
     if config.backbone.frozen and dataset.schema.label.classes:
         lines["Labels"] = _describe_labels(config, dataset)
     if config.backbone.frozen:
@@ -124,6 +133,33 @@ def _describe_backbone(config: RunConfig, given: Mapping[str, Any]) -> str:
     if config.image_size % PATCH_SIDE:
         return f"{text}. DINOv2-small is better, but needs an image_size that is a multiple of {PATCH_SIDE}"
     return f"{text}. DINOv2-small is better, but your other settings suit only a ResNet"
+
+
+def _why_parts_are_not_used(config: RunConfig, given: Mapping[str, Any]) -> str | None:
+    """Return why a run with this `config` leaves the data's parts out, or None if it uses them."""
+    if "backbone.parts" in given or config.init_from:
+        reason = "as you have set" if "backbone.parts" in given else "as in the run that it starts from"
+        return None if config.backbone.parts else reason
+    method = method_type(config.method.name)
+    if method.needs_concepts and not method.reads_parts:
+        return f"since {config.method.name} cannot read concepts at them"
+    if not config.backbone.frozen or given.get("fine_tune_epochs") not in (None, 0, "0"):
+        return "since they need a backbone that stays frozen"
+    if not PLAIN_TRANSFORMER.match(config.backbone.name):
+        return "since they need one of timm's plain vision transformers"
+    return None
+
+
+def _describe_parts(config: RunConfig, dataset: Dataset) -> str:
+    """Say what a run with this `config` does with the parts of `dataset`."""
+    schema = dataset.schema
+    text = f"{len(schema.parts)}, learnt from {len(dataset.manifest.clicked)} clicked images"
+    if len(schema.parts) >= FEWEST_PARTS_TO_OUTLINE:
+        text += ". The model sees the object without its surroundings"
+    if method_type(config.method.name).reads_parts:
+        count = sum(concept.part is not None for concept in schema.concepts)
+        text += f". It reads {count:,} of the {len(schema.concepts):,} concepts at their parts"
+    return text
 
 
 def _describe_labels(config: RunConfig, dataset: Dataset) -> str:

@@ -112,7 +112,8 @@ def _inherited_settings(start: PathLike) -> dict[str, Any]:
     if not to_location(start).is_dir():
         raise UserError(f"init_from: there is no run or weights file {start}.")
     config = read_card(start).config
-    backbone = config.backbone.model_dump(include={"name", "pretrained", "norm", "dense", "frozen"}, exclude_none=True)
+    inherited = {"name", "pretrained", "norm", "dense", "frozen", "parts"}
+    backbone = config.backbone.model_dump(include=inherited, exclude_none=True)
     view = config.model_dump(include={"image_size", "augment", "crop_fraction"})
     if config.crop_fraction == centre_crop_fraction(config.augment):
         view["crop_fraction"] = "centre"  # so that it changes if `augment` does

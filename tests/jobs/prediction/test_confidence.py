@@ -60,7 +60,7 @@ def test_every_interface_flags_the_unfamiliar_image_and_abstains_on_it(run, imag
         assert (strange["unfamiliar"], strange["abstains"], strange["label"]) == (True, True, None)
 
     cbm_jobs.export(run, tmp_path / "model.onnx", min_accuracy=PROMISED)
-    pixels = np.stack([model.prepare_image(image, "") for image in images])
+    pixels = np.stack([model.prepare_image(image, "").pixels for image in images])
     exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["unfamiliar", "abstains"], {"image": pixels})
     assert np.array(exported).tolist() == [[False, True], [False, True]]
 
@@ -150,7 +150,7 @@ def test_an_export_abstains_after_more_questions_than_its_promise_covers(tmp_pat
     answers = [dict(zip(names, case, strict=False)) for case in cases]
     results = model([image] * 4, answers=answers, min_accuracy=PROMISED)
     codes = pd.DataFrame(answers, columns=names).map(lambda value: np.inf if value == "can't tell" else value)
-    inputs = {"image": np.stack([model.prepare_image(image, "")] * 4), "corrections": codes.to_numpy(np.float32)}
+    inputs = {"image": np.stack([model.prepare_image(image, "").pixels] * 4), "corrections": codes.to_numpy(np.float32)}
     from_onnx = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     from_pt2 = torch.export.load(tmp_path / "model.pt2").module()(*map(torch.tensor, inputs.values()))
     assert [result["abstains"] for result in results.results] == [False, True, True, False]

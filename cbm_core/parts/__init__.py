@@ -1,0 +1,1 @@
+"""Finds an object and its parts from a few clicked images, and reads each concept at its part."""
