@@ -45,7 +45,7 @@ class Bench:
 
     def __init__(self, folder: Path, out: Path) -> None:
         self.folder, self.out = folder, out
-        self.labels = pd.read_csv(folder / "labels.csv").set_index("image")
+        self.labels = pd.read_csv(folder / "labels.csv").set_index("image").copy()
         self.clicks = pd.read_csv(folder / "parts.csv")
         self.worker = Worker(Ranks(), torch.get_num_threads())
 

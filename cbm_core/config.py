@@ -330,6 +330,9 @@ class RunConfig(Record):
         description="A finished run whose weights to start from, or a `.safetensors`, `.pt` or `.pth` file with the "
         "backbone's weights.",
     )
+    revisions: tuple[str, ...] = Field(
+        default=(), description="What `cbm revise` has changed since the model was trained. You cannot set it."
+    )
     seed: Seed = Field(
         default=0, description="The seed of the initial weights, the order of images, augmentation and dropout."
     )
@@ -528,8 +531,8 @@ class RunConfig(Record):
 
     def stage_inputs(self) -> dict[str, Any]:
         """Return the settings and the plug-ins' checksums that a stage's key is made from, by dotted key."""
-        # `head_stage` copies `head_schedule` into `schedule`. The last two keys take effect after the last stage.
-        unused = {*OPERATIONAL_KEYS, "head_schedule", "calibrate", "fine_tune_epochs"}
+        # `head_stage` copies `head_schedule` into `schedule`. The last three take effect after the last stage.
+        unused = {*OPERATIONAL_KEYS, "head_schedule", "calibrate", "fine_tune_epochs", "revisions"}
         if not self.method.reads_head_start:
             unused.add("head_start")
         settings = flatten(self.model_dump(mode="json", exclude=unused))

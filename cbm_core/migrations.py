@@ -113,7 +113,7 @@ def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:
 
 def upgrade_model_card(card: Document) -> Document:
     """Return a saved model's model.json in the newest format."""
-    if card["format_version"] >= 2:  # version 3 only added the parts and the revisions
+    if card["format_version"] >= 2:  # version 3 only added the parts and `revisions`
         return {**card, "format_version": MODEL_VERSION}
     preprocessing = dict(card["preprocessing"])
     image_reading = "blended" if preprocessing.pop("as_viewed", False) else "raw"

@@ -119,7 +119,7 @@ def share_lost_when_covered(
     """Return for each of the `concepts` how much of its evidence goes when its part is `covered`, and not another.
 
     The evidence is how far the images that have the concept lie above those that lack it. A concept is left out if it
-    has none of the `parts`, if too few images have it, or if the model does not tell them from the others.
+    has none of the `parts`, if too few images have or lack it, or if the model does not tell them from the others.
     """
     truth = as_yes_or_no(layout, covered.concepts)
     shares = {}
@@ -131,11 +131,13 @@ def share_lost_when_covered(
         is_usable = others.any(1)
         elsewhere = (covered.units[:, :, units] * others).sum(1) / others.sum(1).clamp(min=1)
         is_yes, is_no = ((truth[:, units] == value) & is_usable for value in (1, 0))
-        is_yes &= is_no.any(0)
-        without = (elsewhere * is_no).sum(0) / is_no.sum(0).clamp(min=1)
-        evidence = (elsewhere - without)[is_yes].sum()
-        if is_yes.sum() >= FEWEST_COVERED and evidence > 0:
-            shares[concept.name] = ((elsewhere - covered.units[:, part, units])[is_yes].sum() / evidence).item()
+        has_both = is_yes.any(0) & is_no.any(0)
+        signs = is_yes.float() - is_no * is_yes.sum(0) / is_no.sum(0).clamp(
+            min=1
+        )  # each yes counts against the mean no
+        evidence, left = ((values * signs * has_both).sum() for values in (elsewhere, covered.units[:, part, units]))
+        if min(is_yes[:, has_both].sum(), is_no[:, has_both].sum()) >= FEWEST_COVERED and evidence > 0:
+            shares[concept.name] = 1 - (left / evidence).item()
     return {name: min(max(share, 0), 1) for name, share in shares.items()}
 
 

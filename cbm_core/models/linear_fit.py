@@ -47,6 +47,9 @@ class LinearProblem(NamedTuple):
     held_out_losses: TaskLosses | None = None  # judges the penalties, in place of `losses`
     final_losses: TaskLosses | None = None  # a flatter loss, which need not be convex, to go on with after `losses`
     concepts: Tensor | None = None  # (rows, tasks) if each task's mean is only over the rows where this is not NaN
+    # Projects the layer's weights linearly onto those that it may have, such as by setting some to 0. It must treat
+    # each input separately.
+    allowed_weights: Callable[[Tensor], Tensor] | None = None
 
 
 class HeldOut(NamedTuple):
@@ -61,6 +64,7 @@ class _Fit:
 
     def __init__(self, problem: LinearProblem, variances: Tensor, rows: Tensor) -> None:
         self.losses = problem.losses
+        self.allowed = problem.allowed_weights or (lambda weight: weight)
         self.rows = rows
         self.inputs = problem.inputs if len(rows) == len(problem.inputs) else problem.inputs[rows]
         self.blocks = row_blocks(
@@ -81,12 +85,12 @@ class _Fit:
 
         def objective(block: RowBlock) -> Tensor:
             weight = scaled * step
-            outputs = F.linear(self.inputs[block.rows], weight, scaled_bias * bias_step)
+            outputs = F.linear(self.inputs[block.rows], self.allowed(weight), scaled_bias * bias_step)
             loss = (self.losses(outputs, self.rows[block.rows]) * block.coverage).sum()
             return loss + weight.square().sum(1) @ penalty
 
         minimise_mean(objective, self.blocks, [scaled, scaled_bias], *effort)
-        self.weight, self.bias = scaled.detach() * step, scaled_bias.detach() * bias_step
+        self.weight, self.bias = self.allowed(scaled.detach() * step), scaled_bias.detach() * bias_step
 
 
 @torch.no_grad()
@@ -97,6 +101,8 @@ def fit_linear(layer: nn.Linear, problem: LinearProblem) -> HeldOut | None:
     variances, directions = torch.linalg.eigh((standardised.T @ standardised).double() / len(standardised))
     variances, directions = variances.clamp(min=0).to(standardised), directions.to(standardised)
     problem = problem._replace(inputs=standardised @ directions)  # a rotation, which leaves the penalty as it is
+    if allowed := problem.allowed_weights:
+        problem = problem._replace(allowed_weights=lambda weight: allowed(weight @ directions.T) @ directions)
 
     def fit_on(rows: Tensor, effort: _Effort) -> _Fit:
         fit = _Fit(problem, variances, rows)
@@ -113,7 +119,8 @@ def fit_linear(layer: nn.Linear, problem: LinearProblem) -> HeldOut | None:
             is_held_out = problem.fold[held_out.rows] == number
             held_out.outputs[is_held_out] = F.linear(problem.inputs[held_out.rows[is_held_out]], fit.weight, fit.bias)
     fit = fit_on(torch.arange(len(problem.inputs), device=variances.device), FINAL)
-    layer.weight.copy_(fit.weight @ directions.T)
+    weight = fit.weight @ directions.T
+    layer.weight.copy_(allowed(weight) if allowed else weight)  # without the rotation's rounding errors
     layer.bias.copy_(fit.bias)
     scaling.fold_into(layer)
     return held_out

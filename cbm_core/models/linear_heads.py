@@ -55,6 +55,7 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
         bias = (target.bincount(weight, len(bias)).to(bias) + 1).log()
     one_task = torch.zeros_like(bias, dtype=torch.int64)
     problem = LinearProblem(train.features, train.fold, losses, bias, one_task, scaled_losses)
+    problem = problem._replace(allowed_weights=fitting.allowed_weights)
     held_out = fit_linear(layer, problem._replace(final_losses=robust_losses if fitting.has_wrong_labels else None))
     if held_out is not None:
         chosen = factor(held_out.outputs, held_out.rows, fitting.has_wrong_labels)

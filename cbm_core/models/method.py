@@ -1,6 +1,6 @@
 """The base classes of methods and predictors, which are all that the training loop knows of a method."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import torch
@@ -303,6 +303,7 @@ class HeadFitting(NamedTuple):
 
     is_calibrated_later: bool  # whether a val split will calibrate the model. Otherwise the folds must do that
     has_wrong_labels: bool = False  # whether to use a loss that resists them
+    allowed_weights: Callable[[Tensor], Tensor] | None = None  # as in `LinearProblem`
 
 
 class LinearHeadsMethod(nn.Module):

@@ -15,7 +15,7 @@ def has_patch_tokens(network: object) -> bool:
     """Return whether `run_transformer` can run this `network`."""
     from timm.models.vision_transformer import VisionTransformer
 
-    return isinstance(network, VisionTransformer) and len(network.blocks) > 1 and not network.dynamic_img_size
+    return isinstance(network, VisionTransformer) and len(network.blocks) > 1
 
 
 def shrinking_matrix(size: int, smaller: int) -> Tensor:
@@ -66,12 +66,19 @@ def _embed(network: Any, pixels: Tensor, shrink_grid: Tensor | None) -> Tensor:
     """Return the tokens that the first block takes."""
     patches = network.patch_embed.norm(network.patch_embed.proj(pixels).flatten(2).mT)
     if shrink_grid is None:
-        tokens = network._pos_embed(patches)
+        tokens = _with_positions(network, patches)
     else:
         side = shrink_grid.shape[1]
-        without_image = network._pos_embed(patches.new_zeros(1, side * side, patches.shape[2]))
+        without_image = _with_positions(network, patches.new_zeros(1, side * side, patches.shape[2]))
         prefix, positions = without_image.split([network.num_prefix_tokens, side * side], 1)
         positions = (shrink_grid @ positions.mT.reshape(-1, side, side) @ shrink_grid.T).flatten(1).T
         tokens = torch.cat([prefix.expand(pixels.shape[0], -1, -1), patches + positions], 1)
     normalised: Tensor = network.norm_pre(tokens)
     return normalised.contiguous()
+
+
+def _with_positions(network: Any, patches: Tensor) -> Tensor:
+    """Return the class token and any other extra ones, followed by the `patches` with their positions added."""
+    grid = network.patch_embed.grid_size
+    tokens: Tensor = network._pos_embed(torch.unflatten(patches, 1, grid) if network.dynamic_img_size else patches)
+    return tokens

@@ -27,6 +27,7 @@ from .prediction.export import export as export
 from .prediction.predict import predict as predict
 from .prediction.server import serve as serve
 from .reports.report import report as report
+from .revisions.revise import revise as revise
 from .runs.deliver import deliver as deliver
 from .runs.train import train as train
 from .runs.ui import serve_ui as serve_ui

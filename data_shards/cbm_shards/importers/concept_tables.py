@@ -237,13 +237,13 @@ class ClassConceptTable(ConceptTable):
         table = self.table
         classes = [str(name) for name in labels.dropna().unique()]
         matches_by_header = {
-            header: _match_classes(map(unescape_formula, table.column(header).unique()), classes)
+            header: match_classes(map(unescape_formula, table.column(header).unique()), classes)
             for header in table.headers
             if header
         }
         key = max(matches_by_header, key=lambda header: len(set(matches_by_header[header].values())))
-        if not (matches := matches_by_header[key]) or len(_match_classes(table.headers, classes)) > len(matches):
-            is_transposed = _match_classes(table.headers, classes)
+        if not (matches := matches_by_header[key]) or len(match_classes(table.headers, classes)) > len(matches):
+            is_transposed = match_classes(table.headers, classes)
             fault = "has no column of the classes' names"
             if is_transposed:
                 fault = "has a column for each class. Transpose it"
@@ -303,10 +303,10 @@ def _holds_class_names(column: pd.Series, labels: pd.Series) -> bool:
     values = [text for text in column.unique() if text]
     if not isinstance(labels.dtype, pd.CategoricalDtype) or cells.guess_concept_kind(column) != "categorical":
         return False
-    return len(_match_classes(values, list(labels.cat.categories))) == len(values)
+    return len(match_classes(values, list(labels.cat.categories))) == len(values)
 
 
-def _match_classes(given: Iterable[str], classes: Sequence[str]) -> Mapping[str, str]:
+def match_classes(given: Iterable[str], classes: Sequence[str]) -> Mapping[str, str]:
     """Return the one of `classes` that each `given` name means, for the names that have one.
 
     An exact match comes first. Then case, underscores and hyphens are ignored, and then also a number in front, so that

@@ -17,6 +17,7 @@ from cbm_shards.packing.splits import draw_splits
 
 CONCEPT_CHOICES = ("published", "vote", "answers")
 FEWEST_CLASSES = 10  # the paper keeps the attributes that at least this many classes have
+TRAVELING_FOLDER = "CUB_fixed/"  # the folder of its images. Their names in a data set start with it
 # The attributes that the authors kept, counted from 0. Their split had no seed, so a new vote differs slightly.
 PUBLISHED = (
     *(1, 4, 6, 7, 10, 14, 15, 20, 21, 23, 25, 29, 30, 35, 36, 38, 40, 44, 45, 50, 51, 53, 54, 56, 57, 59, 63, 64),
@@ -37,6 +38,7 @@ class CubOptions:
     val_fraction: float | None = None
     allow_missing: bool = False
     seed: int = 0
+    traveling_birds: Path | None = None
 
     def __post_init__(self) -> None:
         check_choice("--concepts", self.concepts, CONCEPT_CHOICES)
@@ -79,7 +81,18 @@ def import_cub(root: Path, options: CubOptions) -> Source:
     present, certainty = cub_files.read_answers(answers, images.index, attributes.index)
     concepts = _concept_values(images, classes.index, list(attributes), present, certainty, options)
 
-    paths = [root / "images" / name for name in images["image"]]
+    folder = root / "images"
+    if options.traveling_birds:
+        folder = _find_fixed_backgrounds(options.traveling_birds)
+        subfolder = np.where(images["split"] == "test", "test", "train")
+        images["image"] = [
+            f"{TRAVELING_FOLDER}{split}/{name}" for split, name in zip(subfolder, images["image"], strict=True)
+        ]
+
+    def path_of(name: str) -> Path:
+        return folder / name.removeprefix(TRAVELING_FOLDER)
+
+    paths = list(map(path_of, images["image"]))
     sizes = np.array([path.stat().st_size if path.is_file() else -1 for path in paths])
     is_here = sizes >= 0
     warnings = []
@@ -88,7 +101,7 @@ def import_cub(root: Path, options: CubOptions) -> Source:
             f"{(~is_here).sum():,} of {len(images):,} images are absent, such as {images['image'][~is_here].iloc[0]}"
         )
         if not (options.allow_missing and is_here.any()):
-            raise UserError(f"In {root / 'images'}, {absent}. To pack the others, pass --allow-missing.")
+            raise UserError(f"In {folder}, {absent}. To pack the others, pass --allow-missing.")
         lost = sorted(set(classes) - set(images["label"][is_here]))
         warnings.append(f"{absent}." + (f" {len(lost)} classes have none: {short_list(lost, 3)}." if lost else ""))
     if unanswered := ((present == UNANSWERED).all(1) & is_here).sum():
@@ -101,9 +114,15 @@ def import_cub(root: Path, options: CubOptions) -> Source:
     schema = fit_schema(rows, "species", dict.fromkeys(concepts.columns, "binary"), {})
     in_cubs_order = tuple(name for name in classes if name in schema.label.classes)
     schema = schema.model_copy(update={"label": schema.label.model_copy(update={"classes": in_cubs_order})})
-    return Source(
-        rows, schema, lambda name: (root / "images" / name).read_bytes(), sizes[is_here].sum(), tuple(warnings)
-    )
+    return Source(rows, schema, lambda name: path_of(name).read_bytes(), sizes[is_here].sum(), tuple(warnings))
+
+
+def _find_fixed_backgrounds(given: Path) -> Path:
+    """Return the authors' folder CUB_fixed, which is `given` or lies up to two levels inside it."""
+    for folder in (given / TRAVELING_FOLDER, *sorted(given.glob(f"*/{TRAVELING_FOLDER}")), given):
+        if (folder / "train").is_dir() and (folder / "test").is_dir():
+            return folder
+    raise UserError(f"{given} does not hold TravelingBirds' folders CUB_fixed/train and CUB_fixed/test.")
 
 
 def _read_image_list(root: Path, options: CubOptions) -> tuple[pd.DataFrame, pd.Series]:

@@ -16,10 +16,9 @@ from cbm_core.schema import Schema
 from cbm_core.storage.tensor_files import snapshot
 from cbm_distributed.worker.judges import FoldTrainer, predict_out_of_fold
 from cbm_distributed.worker.noisy_heads import solve_after_audit
-from cbm_distributed.worker.stage_data import StageData, encode_samples
+from cbm_distributed.worker.stage_data import StageData, encode_samples, encode_with_folds
 from cbm_distributed.worker.torch_settings import solver_threads
 from cbm_shards.format.annotators import annotators_of, likely_annotator_columns
-from cbm_shards.format.folds import folds_if_possible
 
 FEWEST_IMAGES_TO_AUDIT = 100
 MOST_NUMBERS_OF_PARTS = 2**28  # of all rows' features. That is 53,000 rows with 12 parts and DINOv2-small
@@ -53,17 +52,14 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
     config, worker, schema = data.config, data.worker, data.dataset.schema
     encoder = data.encoder.eval()
     samples = data.with_unlabelled(as_features=True)
-    train = encode_samples(encoder, samples, config, worker, None)
-    folds = folds_if_possible(samples, config.seed)
-    if folds is not None:
-        train = train._replace(fold=torch.from_numpy(folds[samples.annotations.images]))
+    train = encode_with_folds(encoder, samples, config, worker)
     val: EncodedRows | None = None
     if data.validation_loader() and len(val_samples := data.samples("val", as_features=True)) >= FEWEST_VAL_IMAGES:
         val = encode_samples(encoder, val_samples, config, worker, None).to(worker.ranks.device)
 
     held_out_logits = None
     has_only_labelled = len(samples) == len(data.training_samples(as_features=False))
-    is_auditable = folds is not None and folds.max() + 1 == FOLDS and len(samples) >= FEWEST_IMAGES_TO_AUDIT
+    is_auditable = train.fold is not None and train.fold.max() + 1 == FOLDS and len(samples) >= FEWEST_IMAGES_TO_AUDIT
     is_wanted = config.wrong_labels == "audit" and method.predictor.predicts_label and not schema.label.is_real
     if is_wanted and is_auditable and has_only_labelled and config.backbone.frozen:
         held_out_logits = predict_out_of_fold(data, train_fold, None, concepts=False).label
@@ -72,7 +68,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
     if worker.ranks.is_leader:
         train = train.to(worker.ranks.device)
         fitting = HeadFitting(is_calibrated_later=val is not None)
-        worker.emit(Notice(f"Solving the heads of {config.method.name}."))
+        worker.emit(Notice(f"Solving the heads of {'the revision' if config.revisions else config.method.name}."))
         with solver_threads(worker, train.features.numel()), torch.no_grad():
             if held_out_logits is None:
                 method.solve_heads(train, fitting)

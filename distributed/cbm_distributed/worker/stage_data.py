@@ -18,7 +18,7 @@ from cbm_core.training.optimization import train_size
 from cbm_distributed.worker.features import FeatureStage
 from cbm_distributed.worker.sampling import sample_for_both, take_sample
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.folds import Fold
+from cbm_shards.format.folds import Fold, folds_if_possible
 from cbm_shards.format.samples import Features, Samples
 from cbm_shards.images.image_reader import Renderer
 from cbm_shards.loading.controls import apply_privileged_controls
@@ -86,6 +86,13 @@ def encode_samples(
         samples = samples.take(np.arange(samples.annotations.first_row.searchsorted(most)))
     weight = None if samples.annotations.weight is None else torch.from_numpy(samples.annotations.weight)
     return EncodedRows(**collect_rows(per_row, open_loader(samples, config, worker), worker.ranks), weight=weight)
+
+
+def encode_with_folds(encoder: Encoder, samples: Samples, config: RunConfig, worker: Worker) -> EncodedRows:
+    """Return the result of `encode_samples` for all `samples`, with each row's fold if there are enough images."""
+    rows = encode_samples(encoder, samples, config, worker, None)
+    folds = folds_if_possible(samples, config.seed)
+    return rows if folds is None else rows._replace(fold=torch.from_numpy(folds[samples.annotations.images]))
 
 
 def apply_subset(samples: Samples, split: str, config: RunConfig) -> Samples:

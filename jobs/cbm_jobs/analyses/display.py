@@ -10,6 +10,7 @@ from cbm_jobs.common.tables import print_metrics, print_rows, print_table
 
 MOST_RECALLS = 40
 MOST_SLICES = 20
+SIGHTS_IN_ORDER = ("seen", "partly", "cannot tell", "recited")
 LEAKAGE_FIGURES = {
     "as_predicted": "the model as it is",
     "rounded": "its concepts rounded to their likeliest values",
@@ -72,8 +73,22 @@ def leakage_table(result: LeakageResult) -> list[dict[str, Any]]:
 
 
 def print_leakage(result: LeakageResult) -> None:
-    """Print the figures of `result`, and then its verdict."""
+    """Print the figures of `result`, each concept's verdict, and then the model's."""
     print_rows(leakage_table(result))
+    if sights := sorted(result["concepts"], key=lambda sight: SIGHTS_IN_ORDER.index(sight["verdict"])):
+        figures = {"auc": "AUC", "unseen_auc": "unseen"}
+        if any(sight["part"] for sight in sights):
+            figures["lost_when_covered"] = "lost if covered"
+        rows = [
+            [
+                sight["concept"],
+                sight["verdict"],
+                *("" if sight.get(key) is None else f"{sight.get(key):.2f}" for key in figures),
+                sight["reason"],
+            ]
+            for sight in sights
+        ]
+        print_table(["concept", "verdict", *figures.values(), "why"], rows)
     print(f"\n{result['sentence']}")
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 from cbm_core.errors import UserError
+from cbm_core.evaluation.recitation import Sight, describe_sights, overall_sight
 from cbm_core.events import Notice
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import load_model
@@ -23,6 +24,7 @@ from cbm_jobs.analyses.run_data import (
     warn_if_model_labelled,
     warn_if_trained_on,
 )
+from cbm_jobs.analyses.sights import judge_run_concepts
 from cbm_jobs.analyses.worker import measure_run_leakage
 from cbm_jobs.common import plots
 from cbm_jobs.common.parameter_types import DataPath, RunPath, Seed, SplitName
@@ -35,6 +37,11 @@ VERDICT_TEXTS = {
     "yes": "Yes, the prediction rests on the concepts",
     "partly": "The prediction rests only partly on the concepts",
     "no": "No, the prediction does not rest on the concepts",
+}
+YES_BUT = {
+    "partly": "The label follows the concepts, but the concepts only partly follow the image",
+    "recited": "The label follows the concepts, but the concepts are recited from the class",
+    "cannot tell": "The label follows the concepts, but they may be recited from the class",
 }
 
 
@@ -49,10 +56,11 @@ def leakage(
     gpus_per_worker: float | None = None,
     quiet: bool = False,
 ) -> LeakageResult:
-    """Test whether a concept model's prediction rests on its concepts, or on information that leaks past them.
+    """Test whether a concept model's prediction rests on its concepts, and whether those are seen in the image.
 
     The label head is given rounded concepts, the true concepts and another image's concepts. New heads on the true
     concepts and on random ones are the controls. Of a split with over 32,768 rows, a stratified sample is used.
+    Each concept is then read on classes that its reader never saw, and with its part covered if the model has parts.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -65,7 +73,7 @@ def leakage(
         quiet: Show only warnings.
 
     Returns:
-        A verdict of yes, partly or no, a sentence that explains it, and the figures behind it.
+        A verdict of yes, partly or no, each concept's verdict, sentences that explain them, and the figures.
 
     Raises:
         UserError: If the model has no bottleneck, or too few images have concepts.
@@ -91,16 +99,27 @@ def leakage(
         if shortage:
             emit(Notice(f"{shortage}, so only those are scored.", warning=True))
         measured = launch(partial(measure_run_leakage, folder.path, dataset.folder, schema, store, split, seed), emit)
-        result = cast(LeakageResult, {**measured, "sentence": _explain_verdict(measured)})
+        sights = []
+        if not schema.label.is_real:  # without classes there is nothing to recite from
+            sights = launch(partial(judge_run_concepts, folder.path, dataset.folder, schema, store, split), emit)
+        sight = overall_sight(sights) if sights else "cannot tell"
+        heading = _heading(measured["verdict"], sight if sights else "seen")
+        sentences = [_explain_verdict(measured, heading), *([describe_sights(sights)] if sights else [])]
+        result = cast(LeakageResult, {**measured, "sight": sight, "concepts": sights, "sentence": " ".join(sentences)})
         table = leakage_table(result)
-        title = f"{folder.path.name}: {VERDICT_TEXTS[result['verdict']]}"
+        title = f"{folder.path.name}: {heading}"
         plot = partial(plots.bar_chart, table, "with", [result["metric"]], title)
         store_analyses(Analysis(f"leakage-{split}{suffix}", result, table, [result["figures"]], plot), run, emit)
     return result
 
 
-def _explain_verdict(measured: Mapping[str, Any]) -> str:
-    """Put the verdict of `measure_leakage`, and the figures behind it, into words."""
+def _heading(verdict: str, sight: Sight) -> str:
+    """Return the verdict of `measure_leakage` in words. It is a plain yes only if the concepts are also seen."""
+    return YES_BUT[sight] if verdict == "yes" and sight != "seen" else VERDICT_TEXTS[verdict]
+
+
+def _explain_verdict(measured: Mapping[str, Any], heading: str) -> str:
+    """Return the `heading`, followed by the figures of `measure_leakage` that lie behind it."""
     is_real = measured["metric"] == "rmse"
     shown = {name: f"{value:.3g}" if is_real else f"{value:.1%}" for name, value in measured["figures"].items()}
     metric = "RMSE" if is_real else "accuracy"
@@ -112,7 +131,7 @@ def _explain_verdict(measured: Mapping[str, Any]) -> str:
     else:
         control = f"only {shown['new_head_on_random']}"
     return (
-        f"{VERDICT_TEXTS[measured['verdict']]}: given another image's concepts it gives that image's label {swapped}, "
+        f"{heading}. Given another image's concepts it gives that image's label {swapped}, "
         f"where the concepts allow {shown['new_head_on_true']}; and its {metric} of {shown['as_predicted']} becomes "
         f"{shown['rounded']} once its concepts are rounded. {measured['units']:,} random concepts reach {control}."
     )

@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from cbm_core.evaluation.confusion import Confusion
+from cbm_core.evaluation.recitation import ConceptSight, Sight
 from cbm_core.evaluation.slices import SliceScore
 
 
@@ -38,7 +39,9 @@ class LeakageResult(TypedDict):
 
     verdict: Literal["yes", "partly", "no"]  # whether the prediction rests on the concepts
     reason: Literal["no_skill", "swap", "rounding"] | None  # the test that failed, unless the verdict is yes
-    sentence: str  # the verdict and its figures, in words
+    sight: Sight  # whether the concepts as a whole are seen. Trust the model's reasons only with "yes" and "seen"
+    concepts: list[ConceptSight]  # each concept's verdict. A model of a real label has none
+    sentence: str  # both verdicts and their figures, in words
     metric: Literal["accuracy", "rmse"]  # what `figures` holds
     figures: dict[str, float]  # as_predicted, rounded, true, swapped, new_head_on_true, new_head_on_random, chance
     count: int  # the number of rows that were scored. A larger split gives a stratified sample of 32,768

@@ -60,14 +60,14 @@ def make_launch(run: PathLike, dataset: Dataset, resources: Resources) -> Launch
 @contextmanager
 def open_feature_store(run: RunFolder) -> Iterator[Location]:
     """Yield a writable folder for the stored stages of `run`, which is a temporary one if the run is read-only."""
-    if store := _permanent_store(run):
+    if store := permanent_store(run):
         yield store
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
 
 
-def _permanent_store(run: RunFolder) -> Location | None:
+def permanent_store(run: RunFolder) -> Location | None:
     """Return the store that the run trained with, or else a folder inside the run, or None if neither is writable."""
     if run.store().is_dir() and is_writable(run.store()):
         return run.store()
@@ -138,7 +138,7 @@ def open_data_to_score(run: PathLike, data: PathLike | None, split: str | None, 
         else:
             seen = training_images_of(folder)
             refuse_untraced(seen)
-        unseen = without_training_images(dataset, seen, _permanent_store(folder) or cache_home(), emit)
+        unseen = without_training_images(dataset, seen, permanent_store(folder) or cache_home(), emit)
     if split and split not in unseen.manifest.splits:
         raise UserError(f"{run} has trained on every {split} image of {dataset.folder}, so a score would mean nothing.")
     return unseen, suffix

@@ -23,16 +23,16 @@ from cbm_core.storage.stages import Stage
 from cbm_core.storage.tensor_files import tensors_checksum
 from cbm_distributed.worker.evaluation import opened_model
 from cbm_distributed.worker.sampling import sample_for_concepts
-from cbm_distributed.worker.stage_data import encode_samples, open_loader
+from cbm_distributed.worker.stage_data import encode_with_folds, open_loader
 from cbm_distributed.worker.torch_settings import solver_threads
 from cbm_jobs.analyses.worker import some_images
 from cbm_shards.format.concept_coverage import has_concepts
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.folds import folds_if_possible
 
 VERSION = 1
 MOST_ROWS = 2**13  # of each split
 IMAGES_TO_COVER = 64
+# A cover is a disc. Where no other part is nearer, it reaches twice as far, since a wing is larger than an eye.
 COVER_RADIUS = 0.18  # as a share of the object's size
 
 
@@ -63,9 +63,7 @@ def judge_run_concepts(
 
         def encoded(name: str) -> EncodedRows:
             samples = some_images(model, dataset, name, images[name], store, worker)
-            rows = encode_samples(predictor.encoder, samples, model.config, worker, None)
-            folds = folds_if_possible(samples, model.config.seed)
-            return rows if folds is None else rows._replace(fold=torch.from_numpy(folds[samples.annotations.images]))
+            return encode_with_folds(predictor.encoder, samples, model.config, worker)
 
         def build() -> dict[str, Any]:
             train, scored = encoded("train"), encoded(split)
@@ -109,13 +107,16 @@ def _cover_parts(model: SavedModel, dataset: Dataset, split: str, worker: Worker
         position, visible = encoder.spots(encoder.backbone_output(image)).split([2, 1], 2)
         radius = COVER_RADIUS * encoder.look_for_object(encoder.normalised(image)).size[:, :1, None]
 
-        def covered(centre: Tensor) -> Tensor:
-            is_covered = (positions - centre[:, None, None]).norm(dim=3) < radius
-            return layout.probabilities(model.predictor(image.where(~is_covered[:, None], encoder.pixel_mean))[1])
-
         is_visible = visible > 0.5
+        distance = (positions - position[:, :, None, None]).norm(dim=4) / radius[..., None]  # (images, parts, y, x)
+        nearest = distance.masked_fill(~is_visible[..., None], torch.inf).amin(1, keepdim=True)
+        covers = (distance < 1) | ((distance < 2) & (distance <= nearest))
+
+        def covered(cover: Tensor) -> Tensor:
+            return layout.probabilities(model.predictor(image.where(~cover, encoder.pixel_mean))[1])
+
         is_apart = (torch.cdist(position, position) > 1.5 * radius) & is_visible & is_visible.mT
-        units = torch.stack(list(map(covered, position.unbind(1))), 1)
+        units = torch.stack(list(map(covered, covers.split(1, 1))), 1)
         return {"units": batch.per_row(units), "is_apart": batch.per_row(is_apart), "concepts": batch.concepts}
 
     loader = open_loader(samples, model.config.model_copy(update={"batch_size": 8 * worker.ranks.size}), worker)

@@ -75,16 +75,11 @@ def read_answers(
     problems = Problems(file.name, table.notes, "read")
     rows_in_file = len(table.cells)
     table = without_rejected(table, concept_names, problems)
-    table = _expand_group_columns(label_studio.simplify_json_cells(table), concepts, problems)
-    concept_headers = _concept_headers(table, concepts, problems)
+    table, codes, concept_headers = encode_concept_columns(table, concepts, file.decimal, problems)
     role_headers = _role_headers(table, set(concept_headers.values()), problems)
     used_headers = [*concept_headers.values(), *role_headers.values()]
-    table.require(used_headers, problems)
-
-    answered = [concept for concept in concepts if concept.name in concept_headers]
-    numeric = [concept_headers[concept.name] for concept in answered if concept.kind != "categorical"]
-    table = with_decimal_points(table, numeric, file.decimal, problems)
-    codes = _encode_table(table, concepts, concept_headers, problems)
+    if "image" not in role_headers or any(map(table.header_fault, role_headers.values())):
+        table.require(role_headers.values(), problems)
 
     columns = {
         role: cells.rename_values(table.column(header), unescape_formula) for role, header in role_headers.items()
@@ -203,6 +198,28 @@ def _expand_group_columns(table: TextTable, concepts: Sequence[Concept], problem
             table = replace(table, headers=[group if header == headers[0] else header for header in table.headers])
             table = label_studio.expand_known_choices(table, group, members, _is_no_answer, problems)
     return table
+
+
+def encode_concept_columns(
+    table: TextTable, concepts: Sequence[Concept], decimal: str | None, problems: Problems
+) -> tuple[TextTable, np.ndarray, dict[str, str]]:
+    """Read the columns of a table that are named after a model's concepts, or after groups of them.
+
+    Args:
+        table: The table.
+        concepts: The model's concepts.
+        decimal: The decimal mark that the user gave.
+        problems: Collects the cells that cannot be read.
+
+    Returns:
+        The table with a column for each concept of a group, the (rows, k) codes, and each found concept's header.
+    """
+    table = _expand_group_columns(label_studio.simplify_json_cells(table), concepts, problems)
+    headers = _concept_headers(table, concepts, problems)
+    table.require(headers.values(), problems)
+    numeric = [headers[concept.name] for concept in concepts if concept.name in headers and not concept.categories]
+    table = with_decimal_points(table, numeric, decimal, problems)
+    return table, _encode_table(table, concepts, headers, problems), headers
 
 
 def _concept_headers(table: TextTable, concepts: Sequence[Concept], problems: Problems) -> dict[str, str]:

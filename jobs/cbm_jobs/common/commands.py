@@ -24,7 +24,7 @@ PACKAGE_FOLDER = Path(__file__).parents[1]
 COMMANDS_BY_TASK = {
     "First steps": ["demo", "pack folder", "pack table", "train", "report", "predict"],
     "Prepare data": ["inspect", "pack webdataset", "concepts", "label-next", "relabel"],
-    "Examine a model": ["evaluate", "leakage", "probe", "intervene"],
+    "Examine and correct a model": ["evaluate", "leakage", "probe", "intervene", "revise"],
     "Find and fix wrong labels": ["audit", "consensus", "clean"],
     "Tune and compare": ["sweep", "compare", "ui", "deliver"],
     "Deploy a model": ["serve", "export"],

@@ -29,6 +29,7 @@ def pack_cub(
     out: OutputFolder,
     *,
     concepts: Literal["published", "vote", "answers"] = "published",
+    traveling_birds: InputFolder | None = None,
     class_concepts: InputFile | None = None,
     val_ids: InputFile | None = None,
     val_fraction: float | None = None,
@@ -45,6 +46,8 @@ def pack_cub(
         concepts: Which concepts to store. "published" is the paper's 112 attributes, by each class's majority vote.
             "vote" is the attributes that win that vote in at least 10 classes. "answers" is all 312 attributes, as the
             crowd workers answered them for each image.
+        traveling_birds: The paper's folder CUB_fixed, to take the images from. In them, each species has one kind of
+            background in training, and another in test.
         class_concepts: A table of each class's concepts, to use instead of a vote. It has the column class_id, and a
             0/1 column for each attribute.
         val_ids: A file with the image ids of the val split.
@@ -59,7 +62,13 @@ def pack_cub(
     """
     check_destination(to_location(out))
     options = CubOptions(
-        concepts, optional_path(class_concepts), optional_path(val_ids), val_fraction, allow_missing, seed
+        concepts,
+        optional_path(class_concepts),
+        optional_path(val_ids),
+        val_fraction,
+        allow_missing,
+        seed,
+        optional_path(traveling_birds),
     )
     with open_cub(local_path(source)) as root:
         return pack_source(import_cub(root, options), out, max_side=max_side, seed=seed, quiet=quiet)

@@ -96,9 +96,6 @@ function answerCell({ answers, skipped }, concept, j) {
 
 // Return everyone's answers as CSV. A text that a spreadsheet would run as a formula is escaped.
 function answersAsCsv() {
-  const formula = new RegExp(`^(?:${model.formula})`);
-  const cell = (value) =>
-    typeof value === "number" ? value : `"${(formula.test(value) ? `'${value}` : value).replaceAll('"', '""')}"`;
   const hasNames = allPeople().some(Boolean);
   const ifNamed = (text) => (hasNames ? [text] : []);
   const rows = model.images.flatMap((image) =>
@@ -109,14 +106,13 @@ function answersAsCsv() {
     ]),
   );
   const header = ["image", ...ifNamed("annotator"), ...model.concepts.map((concept) => concept.name)];
-  return [header, ...rows].map((row) => `${row.map(cell).join(",")}\r\n`).join("");
+  return csvText([header, ...rows], model.formula);
 }
 
 // Download the answers. Inside a frame such as MLflow's, also show them as text: a frame may block downloads silently.
 function saveAnswers() {
   const isFramed = window.top !== window;
-  const href = URL.createObjectURL(new Blob(["\ufeff", answersAsCsv()], { type: "text/csv" })); // with a BOM, for Excel
-  element("a", { href, download: "answers.csv" }).click();
+  download("answers.csv", answersAsCsv());
   byId("saved").hidden = false;
   byId("save-status").textContent = isFramed
     ? "Inside another page, such as cbm ui, downloads may be blocked. Copy this text into a file named answers.csv."

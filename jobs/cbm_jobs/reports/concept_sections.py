@@ -1,16 +1,18 @@
-"""The sections of the page that show what the model has learnt: each class's rule, and examples of each concept."""
+"""The sections of the page that show what the model has learnt: the rules, each concept's examples, and its verdict."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from cbm_core.evaluation.recitation import describe_sights, overall_sight
 from cbm_core.events import Emit
 from cbm_core.inference.rules import class_rules
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.saved.model import SavedModel
-from cbm_core.schema import unit_names
+from cbm_core.schema import Schema, unit_names
 from cbm_distributed.launch.tasks import Launch
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.run_data import open_feature_store
+from cbm_jobs.analyses.sights import judge_run_concepts
 from cbm_jobs.analyses.worker import find_extreme_images
 from cbm_jobs.prediction.image_sources import read_packed_image
 from cbm_jobs.reports.pictures import data_url
@@ -20,7 +22,7 @@ MAX_TERMS = 12  # of a dense rule that is shown whole
 TERMS_OF_A_LONG_RULE = 5
 MAX_PICTURES = 1000
 PICTURES_AT_EACH_END = 4
-PICTURE_SIDE = 112
+PICTURE_SIDE = 256  # enough to be enlarged
 
 
 def constant_concepts(model: SavedModel) -> list[str]:
@@ -53,8 +55,8 @@ def rules_section(model: SavedModel) -> list[dict[str, Any]]:
 
 def extremes_section(
     run: RunFolder, model: SavedModel, dataset: Dataset, split: str, launch: Launch, emit: Emit
-) -> list[dict[str, Any]]:
-    """Return, for each concept that was learnt, the images in which the model sees it most and least.
+) -> dict[str, Any]:
+    """Return the `concepts` that were learnt, with the images in which each is highest and lowest, and their `urls`.
 
     With over 125 units, each gets fewer than four images at each end. Only the first 500 units are shown.
 
@@ -77,14 +79,37 @@ def extremes_section(
     samples = dataset.samples(split)
     names = dataset.image_names(split)
 
-    @cache
-    def picture(sample: int) -> dict[str, str]:
-        return {
-            "name": names[sample].as_py(),
-            "url": data_url(read_packed_image(samples, sample), PICTURE_SIDE, quality=70),
-        }
+    def pictures(of_end: list[int]) -> list[dict[str, Any]]:
+        return [{"sample": sample, "name": names[sample].as_py()} for sample in of_end]
 
-    return [
-        {"name": name, "most": list(map(picture, most[unit])), "least": list(map(picture, least[unit]))}
-        for unit, name in units
-    ]
+    shown = {sample for unit, _ in units for sample in (*most[unit], *least[unit])}
+    return {
+        "concepts": [
+            {
+                "unit": unit,
+                "name": name,
+                "concept": concept_of_unit[unit],
+                "most": pictures(most[unit]),
+                "least": pictures(least[unit]),
+            }
+            for unit, name in units
+        ],
+        "urls": {sample: data_url(read_packed_image(samples, sample), PICTURE_SIDE, quality=65) for sample in shown},
+    }
+
+
+def sights_section(
+    run: RunFolder, dataset: Dataset, schema: Schema, split: str, launch: Launch, emit: Emit
+) -> dict[str, Any]:
+    """Return the template's variables on which concepts are seen, or none if the `dataset` cannot show that.
+
+    `schema` is the model's coding of the data. The other arguments are as for `extremes_section`.
+    """
+    if not (schema.concepts and schema.label.classes and "train" in dataset.manifest.splits):
+        return {}
+    with open_feature_store(run) as store:
+        sights = launch(partial(judge_run_concepts, run.path, dataset.folder, schema, store, split), emit)
+    if not sights:
+        return {}
+    by_concept = {sight["concept"]: sight for sight in sights}
+    return {"sights": by_concept, "sight": overall_sight(sights), "sight_sentence": describe_sights(sights)}

@@ -19,6 +19,26 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+// Return a dot with a name, to lay over a picture at this point. Its x and y are fractions of the picture.
+function markAt([x, y], name, className = "") {
+  const mark = element("span", { className: `mark ${className}`, title: name }, element("small", {}, name));
+  Object.assign(mark.style, { left: percent(x, 2), top: percent(y, 2) });
+  return mark;
+}
+
+// Return rows as CSV. Text that matches the pattern `formula` gets an apostrophe, so that no spreadsheet runs it.
+function csvText(rows, formula) {
+  const isFormula = new RegExp(`^(?:${formula})`);
+  const cell = (value) =>
+    typeof value === "number" ? value : `"${(isFormula.test(value) ? `'${value}` : value).replaceAll('"', '""')}"`;
+  return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
+}
+
+// Download CSV as a file with this name. It starts with a BOM, for Excel.
+function download(name, text) {
+  element("a", { href: URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv" })), download: name }).click();
+}
+
 // Return the answer `code`, or without one the model's likeliest value of the concept.
 function likeliestCode(image, concept, code = null) {
   const units = unitsOf(image, concept, code);
@@ -95,13 +115,15 @@ function buildChips() {
     }
     let heading = concept.name;
     if (concept.kind === "binary") heading = concept.group === concept.name ? "" : concept.group;
-    if (!rows.has(heading)) {
-      rows.set(heading, element("div"));
-      const title = element("span", {}, readableName(heading) || "yes or no");
-      byId("concepts").append(element("div", { className: "group" }, title, rows.get(heading)));
+    const part = model.parts.length ? concept.part : undefined;
+    const key = JSON.stringify([heading, part]);
+    if (!rows.has(key)) {
+      rows.set(key, element("div"));
+      const title = element("span", {}, readableName(heading) || part || "yes or no", part ? createCloseUp(part) : "");
+      byId("concepts").append(element("div", { className: "group" }, title, rows.get(key)));
     }
     if (concept.kind === "real") concept.belief = element("small", { className: "quiet" });
-    rows.get(heading).append(...concept.chips, ...(concept.belief ? [concept.belief] : []));
+    rows.get(key).append(...concept.chips, ...(concept.belief ? [concept.belief] : []));
   });
   enableArrowKeys(byId("concepts"));
 }
@@ -121,6 +143,7 @@ function showChips(image, concept, j, isAskedNext) {
     chip.className = `chip ${isAnswered ? verdict : ""} ${isAskedNext ? "suggested" : ""}`;
     chip.title = recorded === null ? concept.name : `${concept.name}, recorded as ${valueText(concept, recorded)}`;
     if (!concept.varies) chip.title += ". It never varied in training, so the model does not use it.";
+    if (concept.sight) chip.title += `. ${concept.sight}.`;
     chip.classList.toggle("constant", !concept.varies);
     chip.ariaLabel = `${name}. Model: ${belief}.${isAnswered ? ` Answered ${valueText(concept, code)}, ${verdict}.` : ""}`;
     if (concept.kind === "real") {

@@ -75,6 +75,7 @@ function showMap(j = mapped) {
   const picture = byId("picture");
   const isOn = Boolean(current.maps) && byId("show-maps").checked;
   mapped = j;
+  showSpots(j);
   canvas.hidden = !isOn;
   byId("mapped").textContent = isOn ? readableName(model.concepts[j].name) : "";
   if (!isOn) return;

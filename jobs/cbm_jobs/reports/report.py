@@ -38,7 +38,8 @@ from cbm_jobs.common.terminal import terminal
 from cbm_jobs.label_noise.judging import Hardware
 from cbm_jobs.prediction.image_sources import ImageSource, list_given_images, list_packed_images
 from cbm_jobs.reports.audit_section import audit_section
-from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section
+from cbm_jobs.reports.clicking_section import clicking_section
+from cbm_jobs.reports.concept_sections import constant_concepts, extremes_section, rules_section, sights_section
 from cbm_jobs.reports.curves_section import curves_section
 from cbm_jobs.reports.explorer import explorer_data
 from cbm_jobs.reports.page import render_page, score_decimals
@@ -72,8 +73,9 @@ def report(
     """Write one self-contained web page about a trained model. Nothing is trained.
 
     For a concept bottleneck, the page lets people correct concepts and see the label change. For another model, it
-    shows the labels that the model doubts. A split's page is also kept in the run's analyses/ folder, beside a summary
-    without images or names. Only that summary goes to MLflow.
+    shows the labels that the model doubts. People can also click the object's parts in it, for `cbm pack --parts`. A
+    split's page is also kept in the run's analyses/ folder, beside a summary without images or names. Only that summary
+    goes to MLflow.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -133,10 +135,12 @@ def report(
             column = annotator_column(dataset.schema, annotator) if has_audit else None
             parts |= _score_split(folder, model, dataset, schema, split, launch, emit)
             parts["data"] = full_dataset.folder.name
+            parts |= sights_section(folder, dataset, schema, split, launch, emit)
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
             # The summary ends here, because the later parts name images and people.
             summary: dict[str, Any] = {**parts, "weak_spots": None, "warnings": emit.warnings, "is_summary": True}
+            parts["clicking"] = clicking_section(full_dataset)
             if has_audit:
                 hardware = Hardware(None, workers, cpus_per_worker, gpus_per_worker)
                 audit = audit_section(folder, model, dataset, split, suffix, column, image_count, hardware, emit)
@@ -152,6 +156,9 @@ def report(
         if answers:
             parts["explorer"] = explorer_data(model, sources, answers, use or "evidence", skip_bad_images, emit)
             parts["explorer"]["promise"] = promise and promise._asdict()
+            for concept in parts["explorer"]["concepts"]:
+                if sight := parts["sights"].get(concept["name"]):
+                    concept["sight"] = f"{sight['verdict'].capitalize()}: {sight['reason']}"
         page = render_page(**parts, warnings=emit.warnings, is_summary=False)
         write_text(path, page)
         if files is None and is_writable(folder.path):
@@ -201,7 +208,9 @@ def _parts_without_images(model: SavedModel, run: RunFolder) -> dict[str, Any]:
         "count": 0,
         "quality": [],
         "curves": {},
-        "extremes": [],
+        "extremes": None,
+        "sights": {},
+        "clicking": None,
         "most_searched": MOST_IMAGES_FOR_EXTREMES,
         "explorer": None,
         "audit": None,

@@ -64,6 +64,11 @@ class Recipe:
         """Return the checked config of this recipe with `overrides`, and with the network of any `init_from` run."""
         given = flatten(overrides)
         stated = {key: value for layer in self.layers for key, value in layer.items()}
+        if (stated | given).get("revisions"):
+            raise UserError(
+                "Training does not repeat the key `revisions`, which `cbm revise` writes. Remove it, train, and then "
+                "revise the new run."
+            )
         is_scaled_down = given.get("backbone.name") == SMALL_CNN or str(given.get("backbone.frozen")).lower() == "true"
         if self.is_built_in and is_scaled_down:
             stated["backbone.train_from"] = None  # it names a layer of the paper's network, and asks for training

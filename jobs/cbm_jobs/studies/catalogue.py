@@ -44,6 +44,7 @@ class Study:
 
 
 CUB = Benchmark("CUB", "Koh et al. 2020", 3, ("error", "concept_error"), 11_788)
+TRAVELING_BIRDS = replace(CUB, name="TravelingBirds", source="third parties' notes on Koh et al. 2020")
 OAI = Benchmark("OAI", "Koh et al. 2020", 5, ("rmse", "concept_rmse"), 36_369)
 COLLIER = "Collier et al. 2022"
 CIFAR10H = Benchmark("CIFAR-10H", f"third parties' notes on {COLLIER}", 10, ("nll", "accuracy"), 50_000, ("test",))
@@ -73,6 +74,10 @@ CUB_MODELS = _models_with_figures(
     },
 )
 CUB_MODELS["standard"] = replace(CUB_MODELS["standard"], probe="concept_head")
+TRAVELING_BIRDS_MODELS = _models_with_figures(
+    TRAVELING_BIRDS, "cub", {"standard": (0.627,), "joint": (0.482,), "sequential": (0.496,), "independent": (0.482,)}
+)
+TRAVELING_BIRDS_MODELS["standard"] = replace(TRAVELING_BIRDS_MODELS["standard"], probe="concept_head")
 OAI_MODELS = _models_with_figures(
     OAI,
     "oai",
@@ -171,6 +176,11 @@ STUDIES = {
     ),
     "cub-probes": Study(
         "Koh et al.: concepts read off a standard model of CUB", CUB, _pick(CUB_MODELS, "joint", "standard")
+    ),
+    "traveling-birds": Study(
+        "Koh et al., Table 3: birds whose backgrounds change in test",
+        TRAVELING_BIRDS,
+        list(TRAVELING_BIRDS_MODELS.values()),
     ),
     "oai-table": Study("Koh et al.: label and concept errors on OAI", OAI, list(OAI_MODELS.values())),
     "oai-interventions": Study(

@@ -16,7 +16,7 @@ from cbm_jobs.answers.intervene import intervention_analysis
 from cbm_jobs.common.tables import as_markdown, merge_std_columns
 from cbm_jobs.comparisons.setting_names import format_setting
 from cbm_jobs.runs.recipe_files import Recipe
-from cbm_jobs.studies.catalogue import BEST_LAYER, STUDIES, PaperModel, Study
+from cbm_jobs.studies.catalogue import BEST_LAYER, CUB, STUDIES, TRAVELING_BIRDS, PaperModel, Study
 from cbm_jobs.studies.findings import analysis_name, intervention_options, save_study, summarise_study
 from cbm_jobs.studies.results import ExperimentResult
 from cbm_jobs.sweeps.checks import TrialChecks
@@ -28,6 +28,7 @@ from cbm_jobs.sweeps.results import TrainingPlan, TrialsFailed
 from cbm_jobs.sweeps.runner import TrialRunner
 from cbm_jobs.sweeps.trials import PointTrials, Trial, keys_of_other_methods, repeat_for_seeds, without_keys
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.importers.cub import TRAVELING_FOLDER
 
 
 class StudyRunner:
@@ -135,6 +136,10 @@ class StudyRunner:
         if images != benchmark.images:
             noun = "test images" if benchmark.counted_splits == ("test",) else "images"
             departures.append(f"{images:,} {noun} where {benchmark.name} has {benchmark.images:,}")
+        if benchmark in (CUB, TRAVELING_BIRDS):  # they have the same numbers of images
+            name = self.dataset.image_names(next(iter(splits)))[0].as_py()
+            if (is_traveling := name.startswith(TRAVELING_FOLDER)) != (benchmark == TRAVELING_BIRDS):
+                departures.append(f"images that are {'' if is_traveling else 'not '}those of TravelingBirds")
         return departures
 
     def _missing_analyses(self, folder: RunFolder) -> list[Task]:
