@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 import torch
 
+import cbm_jobs
+import drawn_birds
 import toy
 from cbm_core.plugins import registry
 from cbm_distributed.tracking.sharing import SHARE_VARIABLE
@@ -112,3 +114,15 @@ def empty_registry(monkeypatch):
     """So that a test's plug-ins end with it."""
     monkeypatch.setattr(registry, "_registered", registered := {})
     return registered
+
+
+@pytest.fixture(scope="session")
+def birds_with_parts(tmp_path_factory):
+    """A folder with the `source` of drawn birds, their `data` with ten clicked images, and a `run` on that."""
+    folder = tmp_path_factory.mktemp("drawn")
+    source = drawn_birds.write(folder / "source", counts=(12, 7, 9))
+    drawn_birds.pack(source, folder / "data", drawn_birds.clicks(source), metadata="place")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CBM_MLFLOW_SHARE", "nothing")
+        cbm_jobs.train(None, folder / "data", folder / "run", {**drawn_birds.SETTINGS, **toy.FP32}, quiet=True)
+    return folder

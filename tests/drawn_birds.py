@@ -63,18 +63,10 @@ def draw_bird(row, number, place, random, side=SIDE, hidden=()):
     return image.resize((side, side), Image.LANCZOS), points
 
 
-def add_badge(image, place, bird):
-    """Paint a pattern for the `place` into the corner that is farthest from the `bird`."""
-    size = image.width // 8
-    pattern = Image.fromarray(np.random.default_rng(place).integers(0, 256, (4, 4, 1), np.uint8).repeat(3, 2))
-    corner = np.where(bird < image.width / 2, image.width - size, 0)
-    image.paste(pattern.resize((size, size), Image.NEAREST), tuple(corner))
-
-
 def write(folder, classes=8, counts=(12, 7, 6), side=SIDE, misleading=False):
     """Write labels.csv, classes.csv and every image's points in all-parts.csv. Every fifth bird has no tail to see.
 
-    With `misleading`, each class has its own badge in a corner, but in test the next class's.
+    With `misleading`, each class has its own ground, but in test the next class's.
     """
     folder.mkdir(parents=True)
     random = np.random.default_rng(0)
@@ -83,12 +75,9 @@ def write(folder, classes=8, counts=(12, 7, 6), side=SIDE, misleading=False):
     for split, count in zip(("train", "val", "test"), counts, strict=True):
         for turn in range(count * classes):
             number, name = turn % classes, f"{split}-{turn}.png"
-            place = random.integers(8)
+            place = (number + (split == "test")) % classes if misleading else random.integers(8)
             hidden = ["tail"] if turn % 5 == 4 and not misleading else []
             image, points = draw_bird(table.iloc[number], number, place, random, side, hidden)
-            if misleading:
-                place = (number + (split == "test")) % classes
-                add_badge(image, place, np.mean(list(points.values()), 0))
             image.save(folder / name, compress_level=1)
             rows.append({"image": name, "class": table["class"][number], "split": split, "place": place})
             clicks += [{"image": name, "part": part, "x": x, "y": y} for part, (x, y) in points.items()]

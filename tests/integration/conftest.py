@@ -213,3 +213,18 @@ def browser():
     offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=offline)
+
+
+@pytest.fixture
+def page(browser):
+    """A new tab. The test fails if its script raises, if it makes a request, or if a script in the data is run."""
+    page = browser.new_page()
+    faults = []
+    page.on("pageerror", faults.append)
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
+    )
+    yield page
+    assert not faults
+    assert page.evaluate("window.ran") is None
+    page.close()

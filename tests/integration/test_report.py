@@ -29,21 +29,6 @@ CONTRAST = """node => {
 }"""
 
 
-@pytest.fixture
-def page(browser):
-    """A new tab. The test fails if its script raises, if it makes a request, or if the text SCRIPT is run."""
-    page = browser.new_page()
-    faults = []
-    page.on("pageerror", faults.append)
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
-    )
-    yield page
-    assert not faults
-    assert page.evaluate("window.ran") is None
-    page.close()
-
-
 def pack_relabelled(folder, relabel, **options):
     """Pack the toy data with other labels, and with annotators whose names are a script and a formula."""
     rows = toy.rich_rows()

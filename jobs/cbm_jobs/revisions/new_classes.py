@@ -18,6 +18,7 @@ from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_jobs.answers.answer_tables import encode_concept_columns
 from cbm_jobs.prediction.image_batches import image_batches
 from cbm_jobs.prediction.image_sources import list_given_images
+from cbm_jobs.revisions.changes import Changes
 from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures, signature
 from cbm_shards.importers.concept_tables import LABEL_HEADERS, match_classes
 from cbm_shards.problems import Problems
@@ -66,6 +67,23 @@ def read_new_classes(file: TableFile, schema: Schema, emit: Emit) -> tuple[list[
     for warning in warnings:
         emit(Notice(warning, warning=True))
     return list(names), torch.from_numpy(codes).float()
+
+
+def refuse_twins(changes: Changes, added: int, schema: Schema, label: Tensor, concepts: Tensor) -> None:
+    """Raise if one of the last `added` classes has no images, and nothing in its row that sets it apart from another.
+
+    The two would then take each other's images at random. `label` and `concepts` are those of the training rows.
+    """
+    first = len(schema.label.classes) - len(changes.added_concepts)
+    label = torch.cat([label, first + torch.arange(len(changes.added_concepts))])
+    concepts = torch.cat([concepts, changes.added_concepts])
+    for position in range(len(changes.added_concepts))[-added:]:
+        row = changes.added_concepts[position]
+        is_same = ((concepts == row) | row.isnan()).all(1) & (label != first + position)
+        share_same = label.bincount(is_same.float()) / label.bincount()
+        if (changes.added_label != position).all() and (twins := (share_same > 0.5).nonzero()[:, 0].tolist()):
+            name, twin = schema.label.classes[first + position], schema.label.classes[twins[0]]
+            raise UserError(f"{name} has the same concepts as {twin}. Fill in one that differs, or give it --images.")
 
 
 @torch.no_grad()

@@ -18,7 +18,10 @@ from cbm_core.schema import Schema
 from cbm_jobs.revisions.changes import Changes
 
 MOST_ROWS_OF_A_NEW_CLASS = 200
-ROW_COUNTS_AS = 1  # so many images of its class. Chosen on the birds' val split
+# These were chosen on the birds' training and val images.
+ROW_COUNTS_AS = 0.3  # so many images of its class
+SHARE_OF_ROOM = 0.85  # of the lead that the known classes have over a new one without images
+CLOSEST_SHARE = 0.001  # of the known classes' images, by which that lead is measured
 
 
 class Revision(Method[MethodConfig], LinearHeadsMethod):
@@ -69,6 +72,22 @@ class Revision(Method[MethodConfig], LinearHeadsMethod):
             fit_label_head(predictor.head, rows._replace(features=inputs), fitting)
         else:
             fit_head_for_corrections(predictor, self.schema, rows, fitting)
+
+    @torch.no_grad()
+    def favour_added_classes(self, known: EncodedRows) -> None:
+        """Raise each added class's bias until it nearly takes one of the `known` rows that the model gets right.
+
+        Concepts are read much less clearly in a class that was never trained on. So its real images would otherwise
+        nearly all go to the most similar known class. The more images it has, the less it is raised.
+        """
+        logits = self.predictor.from_features(known.features).label
+        assert logits is not None
+        added = len(self.changes.added_concepts)
+        logits = logits[logits.argmax(1) == known.label]
+        if added and len(logits):
+            lead = (logits.amax(1, keepdim=True) - logits[:, -added:]).quantile(CLOSEST_SHARE, 0)
+            images = self.changes.added_label.bincount(minlength=added).to(lead)
+            self.predictor.get_parameter("head.layers.0.bias")[-added:] += SHARE_OF_ROOM * lead / (1 + images).sqrt()
 
     def _allowed_weights(self, weight: Tensor) -> Tensor:
         """Return the nearest (outputs, units) weights by which no class reads a concept that is struck out for it.
@@ -137,7 +156,7 @@ class Revision(Method[MethodConfig], LinearHeadsMethod):
 
 
 def with_short_rules(changes: Changes, predictor: Bottleneck, concepts: Tensor, added: int) -> Changes:
-    """Give the last `added` classes of a sparse model rules of the usual length, of their rarest values.
+    """Give each of the last `added` classes of a sparse model a rule of its rarest values.
 
     `concepts` has the training rows' values.
     """
@@ -149,7 +168,7 @@ def with_short_rules(changes: Changes, predictor: Bottleneck, concepts: Tensor, 
     surprise = ((layout.as_units(changes.added_concepts[-added:]) - units.nanmean(0)) / spread).abs()
     by_concept = surprise.nan_to_num(0, 0) @ F.one_hot(layout.concept_of_unit).float()
     is_struck = changes.is_struck.clone()
-    by_concept[is_struck[-added:]] = 0
-    length = max(1, int((~is_struck[:-added]).sum(1).median()))
+    by_concept[is_struck[-added:]] = -1
+    length = max(1, int((~is_struck[:-added]).sum(1).max()))
     is_struck[-added:] |= by_concept.argsort(dim=1, descending=True, stable=True).argsort(1) >= length
     return replace(changes, is_struck=is_struck)

@@ -36,7 +36,7 @@ from cbm_jobs.common.parameter_types import (
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.image_batches import move_to_fastest_device
 from cbm_jobs.revisions.changes import FILE_NAME, Changes
-from cbm_jobs.revisions.new_classes import read_class_images, read_new_classes
+from cbm_jobs.revisions.new_classes import read_class_images, read_new_classes, refuse_twins
 from cbm_jobs.revisions.refitting import with_short_rules
 from cbm_jobs.revisions.requests import balancing_weights, struck_cells
 from cbm_jobs.revisions.worker import RevisionJob
@@ -105,7 +105,7 @@ def revise(
     start = tensors_checksum(model.predictor.state_dict())
     schema = model.schema
     dataset, is_other_data = open_run_data(source.path, data)
-    _check_data(dataset, schema, len(changes.added_concepts), model.predictor.predicts_concepts)
+    _check_data(dataset, schema, len(changes.added_concepts))
     seen = training_images_of(source, dataset) if is_other_data else training_images_before(source)
     steps = [f"without {request}" for request in strikes] + ([f"balanced by {balance}"] if balance else [])
 
@@ -123,11 +123,14 @@ def revise(
             steps += [f"with the class {name}" for name in added]
         is_struck = changes.is_struck | struck_cells(strikes, schema)
         changes = replace(changes, is_struck=is_struck, balance=balance or changes.balance)
-        coding = schema_for_scoring(schema, dataset.schema, model.predictor.predicts_concepts)
+        coding = schema_for_scoring(schema, dataset.schema, with_concepts=bool(schema.concepts))
         if isinstance(model.predictor, Bottleneck):
             if (changes.is_struck | ~model.predictor.varies).all():
                 raise UserError("That strikes out every concept, so nothing would be left to predict from.")
-            concepts = torch.from_numpy(Dataset(dataset.folder, coding).samples("train").annotations.concepts)
+            train = Dataset(dataset.folder, coding).samples("train").annotations
+            concepts = torch.from_numpy(train.concepts)
+            if added:
+                refuse_twins(changes, len(added), schema, torch.from_numpy(train.label), concepts)
             changes = with_short_rules(changes, model.predictor, concepts, len(added))
         if changes.balance:
             balancing_weights(dataset, changes.balance, model.config, emit)
@@ -172,14 +175,14 @@ def _check_model(model: SavedModel, changes_concepts: bool, adds: bool) -> None:
         raise UserError(f"--add-classes needs a model of classes, and {model.schema.label.name} is real.")
 
 
-def _check_data(dataset: Dataset, schema: Schema, added: int, needs_concepts: bool) -> None:
+def _check_data(dataset: Dataset, schema: Schema, added: int) -> None:
     """Raise a UserError unless `dataset` can teach all that a model with this `schema` was trained on."""
     dataset.split("train")
     trained = schema.label.classes[: len(schema.label.classes) - added]
     if lacking := [name for name in trained if name not in dataset.schema.label.classes]:
         raise UserError(f"{dataset.folder} lacks classes of the model, which it would forget: {short_list(lacking)}.")
-    if needs_concepts and not dataset.schema.concepts:
-        raise UserError(f"{dataset.folder} has no concepts, and the model needs them.")
+    if schema.concepts and not dataset.schema.concepts:
+        raise UserError(f"{dataset.folder} has no concepts, and the model was trained with them.")
 
 
 def _changes_so_far(model: SavedModel, run: RunFolder) -> Changes:

@@ -22,6 +22,7 @@ from cbm_distributed.worker.split_scores import score_run
 from cbm_distributed.worker.stage_data import StageData, encode_samples, encode_with_folds
 from cbm_distributed.worker.stage_runner import StageRunner, TrainedStage
 from cbm_distributed.worker.torch_settings import solver_threads
+from cbm_distributed.worker.val_size import why_val_is_too_small
 from cbm_jobs.revisions.changes import Changes
 from cbm_jobs.revisions.refitting import Revision
 from cbm_jobs.revisions.requests import balancing_weights
@@ -85,6 +86,14 @@ class RevisionJob:
             with solver_threads(worker, train.features.numel()), torch.no_grad():
                 method.balance_concepts(train)
         has_wrong_labels = solve_heads(method, sample, StageRunner(data.dataset, self.store, worker).train_without_fold)
+        if len(self.changes.added_concepts):
+            split = (
+                "train"
+                if why_val_is_too_small(data.dataset, config, "label") or not data.validation_loader()
+                else "val"
+            )
+            known = encode_samples(data.encoder, data.samples(split, True), config, worker, MOST_ROWS_TO_SOLVE)
+            method.favour_added_classes(known.to(worker.ranks.device))
         return TrainedStage(method, data, "", model.epoch, None, has_wrong_labels)
 
     def _write_answer_model(self, model: SavedModel, data: StageData) -> None:

@@ -11,6 +11,8 @@ from PIL import Image
 
 import cbm_jobs
 from cbm_core import UserError
+from cbm_jobs.studies.study_runner import StudyRunner
+from cbm_shards import Loader
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.cub import PUBLISHED, CubOptions, common_attributes, import_cub, majority_vote
 from cbm_shards.importers.cub_files import read_answers, read_pairs
@@ -95,6 +97,27 @@ def test_class_concepts_and_val_ids_can_come_from_files(cub, tmp_path):
     (tmp_path / "val.txt").write_text("1\n7\n")
     with pytest.raises(UserError, match="these are not: 7"):
         import_cub(cub, CubOptions(val_ids=tmp_path / "val.txt"))
+
+
+def test_traveling_birds_take_each_split_from_its_own_folder_and_are_told_from_cub(cub, tmp_path):
+    fixed = tmp_path / "TravelingBirds/CUB_fixed"
+    for split, colour in {"train": "red", "test": "blue"}.items():  # as published, each folder has every image
+        for path in shutil.copytree(cub / "images", fixed / split).glob("*/*.jpg"):
+            Image.new("RGB", (16, 16), colour).save(path)
+    summary = cbm_jobs.pack_cub(cub, tmp_path / "traveling", traveling_birds=tmp_path, quiet=True)
+    assert summary["splits"] == cbm_jobs.pack_cub(cub, tmp_path / "plain", quiet=True)["splits"]
+    for split, channel in {"train": 0, "val": 0, "test": 2}.items():
+        (batch,) = Loader(tmp_path / "traveling", split, image_size=8)
+        assert (batch.image.sum((2, 3)).argmax(1) == channel).all()
+    for data, study, is_other in [
+        ("traveling", "traveling-birds", 0),
+        ("plain", "traveling-birds", 1),
+        ("traveling", "cub-table", 1),
+    ]:
+        runner = StudyRunner(study, Dataset(tmp_path / data), {}, {})
+        assert sum("those of TravelingBirds" in text for text in runner._departures_from_paper()) == is_other
+    with pytest.raises(UserError, match="does not hold TravelingBirds' folders"):
+        cbm_jobs.pack_cub(cub, tmp_path / "wrong", traveling_birds=cub)
 
 
 def test_missing_images_are_left_out_only_when_asked(cub, tmp_path):
