@@ -36,12 +36,14 @@ nav:
       - Wrong labels: guides/wrong-labels.md
       - Choosing a method: guides/choose-a-method.md
       - Training: guides/train.md
+      - Clicking the parts: guides/parts.md
       - Unreliable annotators: guides/annotators.md
       - Tuning and comparing: guides/compare.md
       - MLflow: guides/mlflow.md
       - Predicting: guides/predict.md
       - Trusting a prediction: guides/confidence.md
       - Checking the concepts: guides/check-concepts.md
+      - Revising a model: guides/revise.md
       - People's answers: guides/answers.md
       - Serving: guides/serve.md
       - Exporting: guides/export.md
@@ -64,6 +66,7 @@ nav:
       - reference/storage.md
   - How it works:
       - Explanations and answers: background/answers.md
+      - background/parts.md
       - The audit: background/audit.md
       - Confidence: background/confidence.md
       - architecture.md
@@ -71,6 +74,7 @@ nav:
       - Overview and data: results/index.md
       - results/no-settings.md
       - results/concepts.md
+      - results/parts.md
       - results/answers.md
       - results/wrong-labels.md
       - results/privileged.md

@@ -8,7 +8,7 @@ docs/results/parts.md says how it is made. The data and the runs stay in OUT, an
 
 Run: python benchmarks/parts.py birds DATA/birds OUT [--seeds 0 1 2]
      python benchmarks/parts.py backgrounds FOLDER OUT
-     python benchmarks/parts.py speed DATA/birds OUT
+     python benchmarks/parts.py hidden_crowns|added_classes|speed DATA/birds OUT
 """
 
 import argparse
@@ -28,11 +28,17 @@ import cbm_jobs
 from cbm_core import load_model
 from cbm_core.allocator import keep_freed_memory
 from cbm_core.evaluation.recitation import describe_sights
+from cbm_core.models.method import HeadFitting
 from cbm_core.parts.names import part_in_name
+from cbm_core.parts.readers import fit_concept_layer
 from cbm_core.ranks import Ranks, Worker
 from cbm_distributed.worker.features import FeatureStage
+from cbm_distributed.worker.stage_data import StageData, encode_with_folds
 from cbm_jobs.analyses.sights import judge_run_concepts
+from cbm_jobs.revisions.changes import Changes
+from cbm_jobs.revisions.refitting import Revision
 from cbm_shards.format.dataset import Dataset
+from cbm_shards.format.manifest import SPLITS
 
 CLICKED_IMAGES = 10
 NEAR = 0.1  # of the image's side
@@ -151,6 +157,65 @@ def backgrounds(bench: Bench, seeds: list[int]) -> dict[str, dict[str, float]]:
     return {run.name: bench.test_outputs(run, data)[0].groupby("place")["is_right"].mean() for run, data in runs}
 
 
+def hidden_crowns(bench: Bench, seeds: list[int]) -> dict[str, dict[str, float]]:
+    """Paint the top half of black-crowned birds grey, where the crown lies in its upper quarter."""
+    concept = "has_crown_color::black"
+    crowns = bench.clicks[bench.clicks["part"] == "crown"].groupby("image")["y"].max()
+    rows = bench.labels.join(crowns).query("split == 'test' and y < @PATCH")
+    whole = [Image.open(bench.folder / name).convert("RGB") for name in rows.index[rows[concept] == 1][::4]]
+    halves = [image.copy() for image in whole]
+    for image in halves:
+        image.paste((128, 128, 128), (0, 0, image.width, image.height // 2))
+    results = {}
+    for seed in [None, *seeds]:
+        run, _ = bench.run(seed)
+        before, after = map(load_model(run), (whole, halves))
+        results[run.name] = {
+            "images": len(whole),
+            "yes, when shown": (before.concepts[concept] > 0.5).mean(),
+            "yes, when hidden": (after.concepts[concept] > 0.5).mean(),
+        }
+        if seed is not None:
+            results[run.name]["called not visible"] = np.mean(
+                [not one["parts"]["crown"]["visible"] for one in after.results]
+            )
+    return results
+
+
+def added_classes(bench: Bench, seeds: list[int]) -> dict[str, dict[str, float]]:
+    """Train without ten species, add them as `cbm revise` does, and score the test images of both kinds."""
+    results = {}
+    for seed in seeds:
+        run, dataset = bench.run(None)
+        model = load_model(run)
+        predictor = model.predictor
+        predictor.encoder.precision = model.inference_precision
+        data = StageData(predictor.encoder, model.config, dataset, bench.out / "stages", bench.worker)
+        order = torch.randperm(100, generator=torch.Generator().manual_seed(1 + seed))  # 0 chose the settings
+        splits = [
+            encode_with_folds(data.encoder, data.samples(name, True), model.config, bench.worker) for name in SPLITS
+        ]
+        train, val, test = (rows._replace(label=order[rows.label]) for rows in splits)
+        of_added = [(train.label == label).nonzero()[:, 0] for label in range(90, 100)]
+        known = train.take(train.label < 90)
+        fit_concept_layer(predictor.concept_head, predictor.layout, known)
+        predictor.calibrate(predictor.concepts(known.features).logits.detach(), known.concepts)
+        for count in (0, 1, 5):
+            images = train.take(torch.cat([rows[:count] for rows in of_added]))
+            table = torch.stack([train.concepts[rows[0]] for rows in of_added])
+            changes = Changes(
+                torch.zeros(100, table.shape[1], dtype=torch.bool), table, images.features, images.label - 90
+            )
+            revision = Revision(predictor, model.schema, changes, None, on_true_concepts=False)
+            with torch.no_grad():
+                revision.solve_heads(known, HeadFitting(is_calibrated_later=True))
+            revision.favour_added_classes(val.take(val.label < 90))
+            is_right = (predictor.from_features(test.features).label.argmax(1) == test.label).float()
+            for kind, rows in {"added": test.label >= 90, "known": test.label < 90}.items():
+                results.setdefault(f"seed-{seed}", {})[f"{count} images: {kind} species"] = is_right[rows].mean().item()
+    return results
+
+
 def speed(bench: Bench, seeds: list[int]) -> dict[str, dict[str, float]]:
     """Time the calls of a loaded model with and without parts, in turn, on files."""
     models = [load_model(bench.run(seed)[0]) for seed in (None, seeds[0])]
@@ -166,7 +231,7 @@ def speed(bench: Bench, seeds: list[int]) -> dict[str, dict[str, float]]:
 
 def main() -> None:
     measures: dict[str, Callable[..., dict[str, dict[str, float]]]] = {
-        f.__name__: f for f in (birds, backgrounds, speed)
+        f.__name__: f for f in (birds, backgrounds, hidden_crowns, added_classes, speed)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
@@ -177,8 +242,8 @@ def main() -> None:
     os.environ["CBM_MLFLOW_SHARE"] = "nothing"
     keep_freed_memory()
     table = pd.DataFrame(measures[arguments.measure](Bench(arguments.folder, arguments.out), arguments.seeds))
-    if len(with_parts := table.filter(like="parts-").columns):
-        table["mean with parts"] = table[with_parts].mean(axis=1)
+    if len(of_seeds := table.filter(regex="-[0-9]+$").columns):
+        table["mean of seeds"] = table[of_seeds].mean(axis=1)
     print(table.round(3).to_string())
 
 

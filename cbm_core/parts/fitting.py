@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from scipy.sparse.csgraph import minimum_spanning_tree
 from torch import Tensor
 
 from cbm_core.events import Emit, Progress
@@ -23,6 +24,8 @@ OBJECT_PENALTY = 0.1
 PART_PENALTY = 0.5
 CLICK_SPREAD = 0.04  # the standard deviation of the target around a click
 FEWEST_PARTS_TO_OUTLINE = 3
+SHARE_TO_KEEP = 0.8  # of each part's clicks, which must lie in the object that is found
+MOST_LENIENCE = 1  # added to the object's logits, to keep them
 FOLDS = 3
 NEAR = 0.1  # a part counts as found if it is this near a click
 # Without any evidence, a part is called hidden once its score is 2 below that of the clicked parts.
@@ -76,16 +79,16 @@ def fit_finder(encoder: PartEncoder, pixels: Tensor, clicks: Tensor, may_mirror:
     encoder.finder.load_state_dict(finder.state_dict())
 
     looks = [encoder.look_for_object(batch.to(device)) for batch in images.pixels.split(IMAGES_AT_ONCE)]
-    enlarged, centre, size, _ = (torch.cat(column).cpu() for column in zip(*looks, strict=True))
-    objects = ClickedImages(enlarged, _seen_through(clicks, centre, size), images.origin)
+    enlarged, centre, size, region = (torch.cat(column).cpu() for column in zip(*looks, strict=True))
+    kept = clicks.where(_is_in_object(region, clicks)[..., None], torch.nan)  # the others are painted over
+    objects = ClickedImages(enlarged, _seen_through(kept, centre, size), images.origin)
     plain = _random_views(objects, (-0.5, 0.3), 0.25, may_mirror, generator)
     pasted = _with_foreign_parts(_random_views(objects, (-0.3, 0.2), 0.15, may_mirror, generator), generator)
     views = ClickedImages._make(torch.cat(pair) for pair in zip(plain, pasted, strict=True))
-    is_outside = ((views.clicks < 0) | (views.clicks > 1)).any(3, keepdim=True)
-    views = views._replace(clicks=views.clicks.masked_fill(is_outside, torch.nan))
-    share_found = _fit_parts(finder, tokens_of(views, "learning the parts", is_coarse=False), views, count)
+    views = views._replace(clicks=views.clicks.where(_is_in_view(views.clicks)[..., None], torch.nan))
+    found = _fit_parts(finder, tokens_of(views, "learning the parts", is_coarse=False), views, count)
     encoder.finder.load_state_dict(finder.state_dict())
-    return share_found
+    return found / max(1, int(_is_in_view(clicks).any(2).sum()))
 
 
 def _seen_through(clicks: Tensor, centre: Tensor, size: Tensor) -> Tensor:
@@ -136,7 +139,10 @@ def _with_foreign_parts(views: ClickedImages, generator: torch.Generator) -> Cli
 
 
 def _fit_object(finder: PartFinder, tokens: Tensor, clicks: Tensor) -> None:
-    """Learn to tell the patches at the `clicks` from those that lie well outside all lines between two clicks."""
+    """Learn to tell the object's patches from those that lie well outside all lines between two `clicks`.
+
+    The object's are at the clicks, and on the shortest lines that join them all, so that a neck holds on to a head.
+    """
     side = math.isqrt(tokens.shape[1])
     centres = patch_centres(side)
     inside, outside = [], []
@@ -146,7 +152,8 @@ def _fit_object(finder: PartFinder, tokens: Tensor, clicks: Tensor) -> None:
             continue
         extent = (points.amax(0) - points.amin(0)).max()
         on_lines = torch.lerp(points[:, None, None], points[None, :, None], torch.linspace(0, 1, 5)[:, None])
-        inside.append(of_view[torch.cdist(centres, points).amin(1) < 0.5 / side + 0.02 * extent])
+        on_tree = on_lines[minimum_spanning_tree(torch.cdist(points, points).double() + 1).nonzero()]
+        inside.append(of_view[torch.cdist(centres, on_tree.flatten(0, 1)).amin(1) < 0.5 / side + 0.02 * extent])
         outside.append(of_view[torch.cdist(centres, on_lines.reshape(-1, 2)).amin(1) > 0.5 / side + 0.12 * extent])
     if not (sum(map(len, inside)) and sum(map(len, outside))):
         return
@@ -161,11 +168,25 @@ def _fit_object(finder: PartFinder, tokens: Tensor, clicks: Tensor) -> None:
 
     minimise(objective, [weight, bias], ITERATIONS)
     finder.object_weight.copy_(SHARPNESS * weight)
-    finder.object_bias.copy_(SHARPNESS * bias / 4)
+    for lenience in torch.linspace(0, MOST_LENIENCE, 3):  # until the object has every part in nearly every view
+        finder.object_bias.copy_(SHARPNESS * bias / 4 + lenience)
+        is_kept = _is_in_object(finder.find_object(tokens), clicks)
+        if (is_kept.sum((0, 2)) >= SHARE_TO_KEEP * _is_in_view(clicks).sum((0, 2))).all():
+            break
 
 
-def _fit_parts(finder: PartFinder, tokens: Tensor, views: ClickedImages, images: int) -> float:
-    """Fit the parts' maps and their visibility. Return the share of parts that are found in held-out images.
+def _is_in_view(clicks: Tensor) -> Tensor:
+    return ((clicks >= 0) & (clicks <= 1)).all(3)
+
+
+def _is_in_object(region: Tensor, clicks: Tensor) -> Tensor:
+    """Return (images, parts, clicks) whether each click is in a patch of the object's `region`, or at its edge."""
+    opacity = F.grid_sample(region, 2 * clicks.nan_to_num() - 1, padding_mode="border", align_corners=False)[:, 0]
+    return (opacity > 0.25) & _is_in_view(clicks)
+
+
+def _fit_parts(finder: PartFinder, tokens: Tensor, views: ClickedImages, images: int) -> int:
+    """Fit the parts' maps and their visibility. Return how many parts are found in held-out images.
 
     A part's score is the logsumexp of its map, less its mean in the clicked images. Held-out folds show how low the
     score of a visible part falls in a new image. The first `images` of the `views` are the clicked images themselves.
@@ -201,7 +222,7 @@ def _fit_parts(finder: PartFinder, tokens: Tensor, views: ClickedImages, images:
     usual = fit_on(torch.ones_like(is_unchanged))
     finder.visible_slope.copy_(line[0])
     finder.visible_bias.copy_((line[1] - line[0] * usual).nan_to_num(-100))
-    return (distance[:images] <= NEAR)[is_visible[:images]].float().mean().nan_to_num().item()
+    return int((distance[:images] <= NEAR).sum())
 
 
 def _solve_maps(tokens: Tensor, clicks: Tensor, centres: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def strongest_region(logits: Tensor) -> Tensor:
     start = (smooth == smooth.amax((2, 3), keepdim=True)).to(logits.dtype)
     allowed = torch.maximum((logits > 0).to(logits.dtype), start)
     region = F.max_pool2d(start, 3, 1, 1) * allowed
-    for _ in range(logits.shape[2]):  # a fixed number of steps, so that it can be exported
+    for _ in range(2 * logits.shape[2]):  # from corner to corner. It is a fixed number, so that it can be exported
         region = torch.maximum(F.max_pool2d(region, (3, 1), 1, (1, 0)), F.max_pool2d(region, (1, 3), 1, (0, 1)))
         region = region * allowed
     return region

@@ -11,8 +11,10 @@ import cbm_jobs
 import toy
 from cbm_core import Diverged
 from cbm_core.plugins.registry import method_names
+from cbm_core.saved.model import read_card
 from cbm_core.training.stepper import Stepper
 from cbm_distributed.worker.evaluation import evaluate_run
+from cbm_jobs.analyses.sights import judge_run_concepts
 from cbm_jobs.analyses.worker import fit_layer_probes
 from cbm_jobs.answers.worker import InterventionOptions, intervene_on_worker
 from cbm_shards.format.dataset import Dataset
@@ -176,3 +178,11 @@ def test_relabelling_gives_the_labels_of_a_cpu_from_batches_of_few_sizes(data, d
     on_gpu = Labeller(data, draws, names, "cuda", 2).label(task)[1]
     pd.testing.assert_frame_equal(on_gpu.drop(columns="top1"), on_cpu.drop(columns="top1"), rtol=1e-3)
     assert sizes <= {16, 32, 64}
+
+
+@pytest.mark.full
+def test_a_model_with_parts_is_trained_and_judged_without_mixing_devices(birds_with_parts, tmp_path):
+    config, data = read_card(birds_with_parts / "run").config, birds_with_parts / "data"
+    assert train(config, data, tmp_path)["test"]["accuracy"] > 0.8
+    sights = judge_run_concepts(tmp_path, data, Dataset(data).schema, tmp_path / "stages", "test", GPU)
+    assert [sight["verdict"] for sight in sights[:3]] == ["seen"] * 3

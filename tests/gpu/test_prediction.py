@@ -72,7 +72,7 @@ def test_batches_are_padded_to_a_few_sizes_and_give_the_results_of_the_cpu(runs,
     engine = InferenceEngine(model)
     sizes = []
     engine.predictor.encoder.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    images = list(np.random.default_rng(0).random((12, 3, *[model.config.image_size] * 2), np.float32))
+    images = list(map(model.resize_image, np.random.default_rng(0).integers(0, 256, (12, 20, 20, 3), np.uint8)))
     queries = [engine.create_query(None, None)] * 12
     expected = on_cpu.predict(images, queries)
     for count in range(1, 13):

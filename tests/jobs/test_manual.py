@@ -28,6 +28,8 @@ BIRDS = ["tern", "albatross", "puffin"]
 SHOWN_FILES = {
     "classes.csv": ("README.md", "csv"),
     "phrases.txt": ("docs/guides/few-concept-labels.md", "text"),
+    "parts.csv": ("docs/guides/parts.md", "csv"),
+    "new-classes.csv": ("docs/guides/revise.md", "csv"),
     "grid.yaml": ("docs/guides/compare.md", "yaml"),
     "mine.py": ("docs/guides/plugins.md", "python"),
 }

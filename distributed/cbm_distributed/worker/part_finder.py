@@ -19,7 +19,7 @@ from cbm_distributed.worker.stage_data import StageData
 from cbm_shards.loading.loader import JobLoader
 
 VERSION = 1
-FEW_FOUND = 0.6  # a share of the clicked parts
+FEW_FOUND = 0.7  # a share of the clicked parts
 
 
 def set_part_finder(encoder: PartEncoder, data: StageData) -> None:

@@ -70,6 +70,13 @@ def test_only_the_strongest_connected_region_is_the_object():
     assert centre[0].tolist() == pytest.approx([0.4, 0.33])  # moved down, so that it stays inside
 
 
+def test_an_object_may_reach_from_corner_to_corner():
+    logits = -torch.ones(1, 1, 12, 12)
+    logits[..., 0, :] = logits[..., :, -1] = 1
+    logits[..., :2, :2] = 9
+    assert strongest_region(logits).equal((logits > 0).float())
+
+
 def test_a_box_is_enlarged_and_mirrored():
     pixels = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(cut_out(pixels, torch.tensor([[0.5, 0.5]]), torch.tensor([[-1.0, 1]])), pixels.flip(3))

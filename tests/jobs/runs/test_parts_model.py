@@ -156,3 +156,16 @@ def test_without_a_recipe_another_backbone_leaves_the_parts_out_and_says_so(bird
     cbm_jobs.train(None, birds_with_parts / "data", tmp_path, toy.FROZEN)
     assert "Parts: not used, since they need one of timm's plain vision transformers" in capsys.readouterr().err
     assert "parts" not in load_model(tmp_path)(bird(0)[0]).results[0]
+
+
+@pytest.mark.full
+@pytest.mark.long
+def test_with_the_default_backbone_parts_take_away_a_misleading_ground(tmp_path):
+    """With only four clicked parts, the head must stay joined to the body."""
+    source = drawn_birds.write(tmp_path / "source", side=224, misleading=True)
+    accuracy = {}
+    for name, clicks in {"parts": drawn_birds.clicks(source), "plain": None}.items():
+        data = drawn_birds.pack(source, tmp_path / f"data-{name}", clicks)
+        accuracy[name] = cbm_jobs.train(None, data, tmp_path / name, quiet=True)["test"]["accuracy"]
+    assert accuracy["parts"] > 0.9
+    assert accuracy["plain"] < 0.8
