@@ -85,11 +85,17 @@ class Familiarity(nn.Module):
 
     slope: Tensor
     offset: Tensor
+    centres: Tensor
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         for name in (*ClassGaussians._fields, "slope", "offset"):
             self.register_buffer(name, tensors[name])
+
+    def add_class(self, features: Tensor) -> None:
+        """Count images as familiar if they are like those with these (images, width) `features`."""
+        centre = (features.mean(0, keepdim=True) - self.get_buffer("mean")) @ self.get_buffer("projection")
+        self.centres = torch.cat([self.centres, centre])
 
     def forward(self, features: Tensor) -> Tensor:
         """Return (images,) the unfamiliarity of each row of `features`."""

@@ -18,14 +18,17 @@ from cbm_core.parts.readers import fit_concept_layer
 from cbm_core.schema import Concept
 
 Sight = Literal["seen", "partly", "recited", "cannot tell"]
+WORST_FIRST = ("recited", "partly", "seen", "cannot tell")
 CLASS_FOLDS = 5
 FEWEST_CLASSES = 4  # with a concept, and without it
+FEWEST_PAIRS = 16  # of such classes that are held out together. With fewer, the luck of the folds would decide
 FEWEST_ROWS_INSIDE_CLASSES = 20  # that differ from most of their class. They can stand in for those classes
 LEAST_AUC = 0.65
 # Shares of the AUC above 0.5 that remain on unseen classes, and of the evidence that goes when the part is covered.
 SEEN_FROM = 0.8
 RECITED_BELOW = 0.4
 LOST_WHEN_COVERED = 0.5
+UNMOVED_BELOW = 0.1
 FEWEST_COVERED = 4
 
 
@@ -79,15 +82,18 @@ def grouped_auc(layout: ConceptLayout, scores: Tensor, truth: Tensor, group: Ten
     return unit.bincount(wins) / unit.bincount(pairs)
 
 
+def fold_of_classes(classes: int) -> Tensor:
+    """Return a fold for each of so many `classes`. It is random, but always the same."""
+    return torch.randperm(classes, generator=torch.Generator().manual_seed(0)) % CLASS_FOLDS
+
+
 def read_without_their_class(
-    reader: nn.Linear, layout: ConceptLayout, train: EncodedRows, scored: EncodedRows, emit: Emit
-) -> tuple[Tensor, Tensor]:
-    """Return the logits for `scored`, each from a copy of `reader` that is fitted on other classes, and their folds.
+    reader: nn.Linear, train: EncodedRows, scored: EncodedRows, fold_of_class: Tensor, layout: ConceptLayout, emit: Emit
+) -> Tensor:
+    """Return the logits for `scored`, each from a copy of `reader` that is fitted on the other folds' classes.
 
     `layout` has the reader's units, and `emit` gets the progress. Rows that no reader can be fitted for get 0.
     """
-    classes = int(max(train.label.max(), scored.label.max())) + 1
-    fold_of_class = torch.randperm(classes, generator=torch.Generator().manual_seed(0)) % CLASS_FOLDS
     fold = fold_of_class[scored.label]
     logits = torch.zeros(len(fold), layout.width)
     for done, number in enumerate(numbers := fold.unique(), start=1):
@@ -96,20 +102,24 @@ def read_without_their_class(
             fit_concept_layer(refitted := copy.deepcopy(reader), layout, others)
             logits[fold == number] = refitted(scored.features[fold == number]).detach()
         emit(Progress("reading unseen classes", done, len(numbers)))
-    return logits, fold
+    return logits
 
 
-def has_enough_cases(layout: ConceptLayout, truth: Tensor, label: Tensor, across_classes: bool) -> Tensor:
-    """Return (k,) whether each concept varies enough inside the classes or, if allowed, `across_classes`.
+def has_enough_cases(layout: ConceptLayout, truth: Tensor, label: Tensor, fold_of_class: Tensor | None) -> Tensor:
+    """Return (k,) whether each concept varies enough inside the classes or, given `fold_of_class`, inside the folds.
 
     `truth` is from `as_yes_or_no`, and `label` has its rows' classes.
     """
-    yes, no = (
-        torch.zeros(int(label.max()) + 1, layout.width).index_add_(0, label, (truth == v).float()) for v in (1, 0)
-    )
+
+    def sum_by(group: Tensor, flags: Tensor) -> Tensor:
+        return torch.zeros(int(group.max()) + 1, layout.width).index_add_(0, group, flags.float())
+
+    yes, no = sum_by(label, truth == 1), sum_by(label, truth == 0)
     is_enough = yes.minimum(no).sum(0) >= FEWEST_ROWS_INSIDE_CLASSES
-    if across_classes:
-        is_enough |= (yes > no).sum(0).minimum((no > yes).sum(0)) >= FEWEST_CLASSES
+    if fold_of_class is not None:
+        having, lacking = (sum_by(fold_of_class[: len(yes)], flags) for flags in (yes > no, no > yes))
+        has_classes = having.sum(0).minimum(lacking.sum(0)) >= FEWEST_CLASSES
+        is_enough |= has_classes & ((having * lacking).sum(0) >= FEWEST_PAIRS)
     return layout.concept_of_unit.bincount(is_enough.float()) > 0
 
 
@@ -168,15 +178,17 @@ def judge_concepts(
     def aucs(logits: Tensor, group: Tensor) -> Tensor:
         return grouped_auc(layout, layout.probabilities(logits.double()), truth, group)
 
-    own = aucs(logits, torch.zeros_like(scored.label))
-    is_testable = has_enough_cases(layout, truth, scored.label, across_classes=reader is not None)
+    overall = aucs(logits, torch.zeros_like(scored.label))
+    fold_of_class = fold_of_classes(int(max(train.label.max(), scored.label.max())) + 1)
+    is_testable = has_enough_cases(layout, truth, scored.label, None if reader is None else fold_of_class)
     if reader is not None and is_testable.any():
-        unseen = aucs(*read_without_their_class(reader, layout, train, scored, emit))
+        refitted = read_without_their_class(reader, train, scored, fold_of_class, layout, emit)
+        unseen = aucs(refitted, fold_of_class[scored.label])
     else:
         unseen = aucs(logits, scored.label)
     unseen = unseen.where(is_testable, torch.nan)
     sights = []
-    for concept, *figures in zip(concepts, own, unseen, strict=True):
+    for concept, *figures in zip(concepts, overall, unseen, strict=True):
         auc, unseen_auc = (None if figure.isnan() else figure.item() for figure in figures)
         verdict, reason = _verdict(auc, unseen_auc, lost.get(concept.name), is_trained=reader is None)
         sights.append(
@@ -199,6 +211,8 @@ def _verdict(auc: float | None, unseen_auc: float | None, lost: float | None, is
         return "cannot tell", "it does not vary in these images"
     if auc < LEAST_AUC:
         return "cannot tell", "the model hardly predicts it"
+    if unseen_auc is None and lost is not None and lost < UNMOVED_BELOW:
+        return "recited", "it stays when its part is covered"
     if unseen_auc is None and is_trained:
         return "cannot tell", "it follows the class, and the backbone has learnt every class"
     if unseen_auc is None:
@@ -211,7 +225,7 @@ def _verdict(auc: float | None, unseen_auc: float | None, lost: float | None, is
         return "partly", f"it is much weaker {where}"
     if lost is not None and lost < LOST_WHEN_COVERED:
         return "partly", "it stays when its part is covered"
-    return "seen", f"it holds {where}" + ("" if lost is None else ", and goes when its part is covered")
+    return "seen", f"it holds {where}" + ("" if lost is None else ", and disappears when its part is covered")
 
 
 def overall_sight(sights: Sequence[ConceptSight]) -> Sight:
@@ -220,10 +234,10 @@ def overall_sight(sights: Sequence[ConceptSight]) -> Sight:
         sum(sight["verdict"] == name for sight in sights) for name in ("seen", "partly", "recited")
     )
     judged = seen + partly + recited
-    if recited and 2 * recited >= judged:
+    if 2 * recited >= len(sights):
         return "recited"
     if 2 * judged < len(sights):
-        return "cannot tell"
+        return "partly" if recited else "cannot tell"
     return "seen" if 4 * seen >= 3 * len(sights) and not recited else "partly"
 
 
@@ -231,9 +245,9 @@ def describe_sights(sights: Sequence[ConceptSight]) -> str:
     """Return a sentence that says whether the concepts are seen, with the number of each verdict."""
     opening = {
         "seen": "The concepts are seen in the image",
-        "partly": "Not every concept is seen in the image, so some of its reasons may be untrue",
-        "recited": "The concepts are largely recited from the class, so they are not its reasons",
-        "cannot tell": "It cannot be told whether the concepts are seen in the image, or recited from the class",
+        "partly": "Not every concept is seen in the image, so some of the model's reasons may be untrue",
+        "recited": "The concepts are largely recited from the class, so they are not the model's reasons",
+        "cannot tell": "There is too little evidence to say whether the concepts are seen, or recited from the class",
     }[overall_sight(sights)]
     words = {"seen": "seen", "partly": "partly seen", "recited": "recited", "cannot tell": "that cannot be judged"}
     counts = {word: sum(sight["verdict"] == name for sight in sights) for name, word in words.items()}

@@ -116,6 +116,11 @@ def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel |
                 "`cbm intervene RUN --answers TABLE` first."
             )
         return find_promise(answer_model.track_record, accuracy)
+    if model.track_record is None and model.config.revisions:
+        raise UserError(
+            "The revised model cannot promise an accuracy, since val must have images of every class, and has none "
+            "of one that was added. Pack images of all classes, with a val split, and train again."
+        )
     if model.track_record is None:
         raise UserError(
             "The model has no record on val, so it cannot promise an accuracy. Train it again without retrain=true, "

@@ -16,7 +16,7 @@ class Spot(TypedDict):
     """Where a part is in an image."""
 
     visible: bool  # Whether the part can be seen. If not, its concepts stay near their usual values.
-    probability: float  # The probability behind `visible`.
+    probability: float  # How sure the model is that the part can be seen. It is `visible` above 0.5.
     x: float | None  # From 0 at the image's left edge to 1 at its right. None if the part is not visible.
     y: float | None  # From 0 at the top to 1 at the bottom.
 

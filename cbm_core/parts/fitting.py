@@ -28,8 +28,8 @@ SHARE_TO_KEEP = 0.8  # of each part's clicks, which must lie in the object that 
 MOST_LENIENCE = 1  # added to the object's logits, to keep them
 FOLDS = 3
 NEAR = 0.1  # a part counts as found if it is this near a click
-# Without any evidence, a part is called hidden once its score is 2 below that of the clicked parts.
-VISIBILITY_PRIOR = (1.5, 3.0)
+SHARE_CALLED_HIDDEN = 0.1  # at most, of the visible parts in held-out views. Real images are easier than those
+LOGIT_OF_A_USUAL_PART = 4.0
 
 
 class ClickedImages(NamedTuple):
@@ -209,20 +209,25 @@ def _fit_parts(finder: PartFinder, tokens: Tensor, views: ClickedImages, images:
         offsets = finder.find_parts(tokens[held_out]).position[:, :, None] - views.clicks[held_out]
         distance[held_out] = offsets.norm(dim=3).nan_to_num(torch.inf).amin(2)
 
-    is_scored = ~score.isnan()
-    prior = torch.tensor(VISIBILITY_PRIOR)
-    line = prior.clone().requires_grad_()
-
-    def objective() -> Tensor:
-        logits = line[0] * score[is_scored] + line[1]
-        loss = F.binary_cross_entropy_with_logits(logits, is_visible[is_scored].float(), reduction="sum")
-        return loss + (line - prior).square().sum()
-
-    minimise(objective, [line], ITERATIONS)
+    limit, slope = _visibility_limit(score[is_visible], score[~is_visible])
     usual = fit_on(torch.ones_like(is_unchanged))
-    finder.visible_slope.copy_(line[0])
-    finder.visible_bias.copy_((line[1] - line[0] * usual).nan_to_num(-100))
+    finder.visible_slope.copy_(slope)
+    finder.visible_bias.copy_((-slope * (usual + limit)).nan_to_num(-100))
     return int((distance[:images] <= NEAR).sum())
+
+
+def _visibility_limit(visible: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the score below which a part counts as hidden, and the slope from a score to a logit.
+
+    The limit lies midway between the held-out scores of `visible` and `hidden` parts, unless that would hide too many
+    visible ones. A logistic regression would not do: hidden parts are rare, so it would call nearly everything visible.
+    """
+    visible = torch.cat(
+        [visible, visible.new_zeros(1)]
+    )  # the clicked images' own usual score, in case there is no other
+    typical = visible.nanmedian()
+    limit = visible.nanquantile(SHARE_CALLED_HIDDEN).fmin((typical + hidden.nanmedian()) / 2)
+    return limit, LOGIT_OF_A_USUAL_PART / (typical - limit).clamp(min=0.1)
 
 
 def _solve_maps(tokens: Tensor, clicks: Tensor, centres: Tensor) -> Tensor:

@@ -70,9 +70,9 @@ def fit_concept_layer(
         units = (layer.slot_of_unit == slot).nonzero()[:, 0]
         rows = train._replace(features=features[:, slot], concepts=train.concepts[:, positions])
         concepts = [layer.concepts[position] for position in positions]
-        own, of_slot = _fit_reader(concepts, rows, row_weight, offset=rows.features @ shared[units].T)
-        layer.weight[units] = shared[units] + own.weight
-        layer.bias[units] = own.bias
+        reader, of_slot = _fit_reader(concepts, rows, row_weight, offset=rows.features @ shared[units].T)
+        layer.weight[units] = shared[units] + reader.weight
+        layer.bias[units] = reader.bias
         if of_slot:
             held_out[of_slot.rows[:, None], units] = of_slot.outputs
     is_held_out = ~held_out.isnan()

@@ -23,7 +23,7 @@ FIRST_RELEASE = {
 def test_no_default_changes_without_a_migration():
     """If this fails, follow the steps at the top of migrations.py. A new key needs only the new digest here."""
     defaults = [flatten(build_config({"method.name": name}).model_dump(mode="json")) for name in built_in_methods()]
-    assert json_digest(defaults) == "ce35bee6a118a1cf"
+    assert json_digest(defaults) == "d9d95c5bda9a9253"
 
 
 def test_a_stage_keeps_the_name_that_earlier_releases_gave_it():

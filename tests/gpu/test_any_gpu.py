@@ -185,4 +185,4 @@ def test_a_model_with_parts_is_trained_and_judged_without_mixing_devices(birds_w
     config, data = read_card(birds_with_parts / "run").config, birds_with_parts / "data"
     assert train(config, data, tmp_path)["test"]["accuracy"] > 0.8
     sights = judge_run_concepts(tmp_path, data, Dataset(data).schema, tmp_path / "stages", "test", GPU)
-    assert [sight["verdict"] for sight in sights[:3]] == ["seen"] * 3
+    assert min(sight["lost_when_covered"] for sight in sights[:3]) > 0.7

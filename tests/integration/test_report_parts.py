@@ -36,7 +36,11 @@ def test_clicks_in_one_report_train_the_model_whose_spots_the_next_shows(page, b
         click_parts(page, truth)
         if done == 4:
             page.reload()
-    page.click("#click-frame")  # a ninth image is left unfinished, so its other parts must not count as hidden
+    for names in ("crown, wing, tail, ", "crown, wing, tail, b", "crown, wing, tail, belly"):  # a name is retyped
+        page.fill("#click-names", names)
+    assert page.inner_text("#click-tally").startswith("8 of 10")
+    page.dblclick("#click-frame")
+    assert page.inner_text("#click-prompt") == "Click the wing."  # it stays unfinished, and so must not be saved
     with page.expect_download() as download:
         page.click("#click-save")
     download.value.save_as(tmp_path / "parts.csv")
@@ -60,8 +64,8 @@ def test_clicks_in_one_report_train_the_model_whose_spots_the_next_shows(page, b
     assert shown == pytest.approx([spot["x"], spot["y"]], abs=0.01)
     assert shown == pytest.approx(truth.loc[name, "crown"] / drawn_birds.SIDE, abs=0.1)
     assert page.locator(".group", has_text="red crown").locator("canvas").is_visible()
-    assert page.locator("#quality tr", has_text="red crown").locator(".verdict").inner_text() == "seen"
-    assert "3 seen" in page.inner_text("#sight")
+    assert page.locator("#quality tr", has_text="red crown").locator(".verdict").inner_text() == "cannot tell"
+    assert "too little evidence" in page.inner_text("#sight")  # eight classes are too few
 
     page.fill("#search", "WING")
     assert [title.split("\n")[0] for title in page.locator(".extremes:visible h4").all_inner_texts()] == ["blue wing"]

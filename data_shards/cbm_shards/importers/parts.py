@@ -1,6 +1,7 @@
 """Adds the clicks of `--parts` to what an importer has read, and says which part each concept belongs to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -97,11 +98,7 @@ class PartClicks:
         used = f"{len(clicks):,} of the {self._rows['image'].nunique():,} images of {origin}"
         remark = f"The parts will be learnt from {used}: those in train, and at most {MOST_IMAGES}."
         remarks = (*source.remarks, remark) if len(clicks) < self._rows["image"].nunique() else source.remarks
-        notes = (*source.notes, *self._warnings)
-        if schema.concepts and not any(concept.part for concept in schema.concepts):
-            notes += (
-                f"No concept has a part in its name: {short_list(parts)}. --concept-part says which belong where.",
-            )
+        notes = (*source.notes, *self._warnings, *_warnings_on_names(schema, clicks))
         return replace(source, schema=schema, clicks=clicks, remarks=remarks, notes=notes)
 
     def _as_fractions(self, rows: pd.DataFrame, read_image: Callable[[str], bytes]) -> dict[str, Clicks]:
@@ -130,6 +127,19 @@ class PartClicks:
             image: {part: tuple(sorted(points)) for part, points in sorted(by_part.items())}
             for image, by_part in clicks.items()
         }
+
+
+def _warnings_on_names(schema: Schema, clicks: Mapping[str, Clicks]) -> Iterator[str]:
+    """Yield warnings on the parts whose names may be mistyped, or may differ from the concepts' words."""
+    counts = Counter(part for of_image in clicks.values() for part in of_image)
+    if rare := [part for part in schema.parts if counts[part] == 1]:
+        yield f"These parts are clicked in only one training image: {short_list(rare)}. Check their spelling."
+    unused = [part for part in schema.parts if all(concept.part != part for concept in schema.concepts)]
+    if unused and (whole := [concept.name for concept in schema.concepts if concept.part is None]):
+        yield (
+            f"No concept has these parts in its name: {short_list(unused)}. If one of {short_list(whole, 3)} belongs "
+            "there, say so with --concept-part."
+        )
 
 
 def _upright_size(name: str, read_image: Callable[[str], bytes]) -> tuple[int, int]:

@@ -1,16 +1,17 @@
 """Shows the results of `evaluate`, `leakage` and `probe` as tables."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from cbm_core.errors import short_list
+from cbm_core.evaluation.recitation import WORST_FIRST, ConceptSight
 from cbm_core.evaluation.slices import SliceScore
 from cbm_jobs.analyses.results import ConfusionMatrices, EvaluationResult, LeakageResult, ProbeResult
 from cbm_jobs.common.tables import print_metrics, print_rows, print_table
 
 MOST_RECALLS = 40
 MOST_SLICES = 20
-SIGHTS_IN_ORDER = ("seen", "partly", "cannot tell", "recited")
 LEAKAGE_FIGURES = {
     "as_predicted": "the model as it is",
     "rounded": "its concepts rounded to their likeliest values",
@@ -75,21 +76,27 @@ def leakage_table(result: LeakageResult) -> list[dict[str, Any]]:
 def print_leakage(result: LeakageResult) -> None:
     """Print the figures of `result`, each concept's verdict, and then the model's."""
     print_rows(leakage_table(result))
-    if sights := sorted(result["concepts"], key=lambda sight: SIGHTS_IN_ORDER.index(sight["verdict"])):
-        figures = {"auc": "AUC", "unseen_auc": "unseen"}
-        if any(sight["part"] for sight in sights):
-            figures["lost_when_covered"] = "lost if covered"
-        rows = [
-            [
-                sight["concept"],
-                sight["verdict"],
-                *("" if sight.get(key) is None else f"{sight.get(key):.2f}" for key in figures),
-                sight["reason"],
-            ]
-            for sight in sights
-        ]
-        print_table(["concept", "verdict", *figures.values(), "why"], rows)
+    _print_sights(result["concepts"])
     print(f"\n{result['sentence']}")
+
+
+def _print_sights(sights: list[ConceptSight]) -> None:
+    """Print a row for each concept that has a verdict, the worst first, and a line for each reason to have none."""
+    columns = {"auc": "AUC", "unseen_auc": "AUC on unseen classes"}
+    if any(sight["part"] for sight in sights):
+        columns["lost_when_covered"] = "share lost if covered"
+    rows = []
+    unjudged = defaultdict(list)
+    for sight in sorted(sights, key=lambda sight: WORST_FIRST.index(sight["verdict"])):
+        if sight["verdict"] == "cannot tell":
+            unjudged[sight["reason"]].append(sight["concept"])
+        else:
+            figures = ["" if (figure := sight.get(key)) is None else f"{figure:.2f}" for key in columns]
+            rows.append([sight["concept"], sight["verdict"], *figures, sight["reason"]])
+    if rows:
+        print_table(["concept", "verdict", *columns.values(), "why"], rows)
+    for reason, names in unjudged.items():
+        print(f"\nCannot tell, since {reason}: {short_list(names, 5)}.")
 
 
 def probe_table(result: ProbeResult) -> list[dict[str, Any]]:

@@ -19,6 +19,8 @@ from cbm_shards.importers.cub_files import open_cub
 from cbm_shards.importers.imagenet import import_imagenet
 from cbm_shards.importers.imagenet_pi import import_imagenet_pi
 from cbm_shards.importers.oai import OaiOptions, import_oai
+from cbm_shards.importers.parts import PartClicks
+from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.packing.destination import check_destination, lock_destination
 from cbm_shards.packing.layers import MODEL_PRIVILEGED, write_layer
 from cbm_shards.packing.work import PackingWork
@@ -30,6 +32,7 @@ def pack_cub(
     *,
     concepts: Literal["published", "vote", "answers"] = "published",
     traveling_birds: InputFolder | None = None,
+    parts: InputFile | None = None,
     class_concepts: InputFile | None = None,
     val_ids: InputFile | None = None,
     val_fraction: float | None = None,
@@ -48,6 +51,7 @@ def pack_cub(
             crowd workers answered them for each image.
         traveling_birds: The paper's folder CUB_fixed, to take the images from. In them, each species has one kind of
             background in training, and another in test.
+        parts: A table of clicks on the birds' parts, as for `cbm pack table`.
         class_concepts: A table of each class's concepts, to use instead of a vote. It has the column class_id, and a
             0/1 column for each attribute.
         val_ids: A file with the image ids of the val split.
@@ -71,7 +75,11 @@ def pack_cub(
         optional_path(traveling_birds),
     )
     with open_cub(local_path(source)) as root:
-        return pack_source(import_cub(root, options), out, max_side=max_side, seed=seed, quiet=quiet)
+        birds = import_cub(root, options)
+        if parts is not None:
+            of_clicks = TableOptions("image", "", parts=input_location(parts))
+            birds = PartClicks(of_clicks, list(birds.rows["image"])).add_to(birds)
+        return pack_source(birds, out, max_side=max_side, seed=seed, quiet=quiet)
 
 
 def pack_oai(

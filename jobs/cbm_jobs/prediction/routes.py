@@ -37,6 +37,10 @@ class PredictionResponse(BaseModel):
     abstains: bool | None = Field(None, description="With --min-accuracy: the model is too unsure to give a label.")
     probabilities: dict[str, float] | None = Field(None, description="Each class's probability, likeliest first.")
     concepts: dict[str, float | dict[str, float]] | None = Field(None, description="Probabilities, or real values.")
+    parts: dict[str, dict[str, bool | float | None]] | None = Field(
+        None, description="For each part: `visible`, its `probability`, and `x` and `y` as fractions of the image."
+    )
+    read_at: dict[str, str] | None = Field(None, description="The part at which each concept is read.")
     model_labelled: list[str] | None = Field(None, description="The concepts that were learnt from a model's labels.")
     uncorrected: dict[str, Any] | None = Field(None, description="The prediction without the corrections.")
     contributions: dict[str, float] | None = Field(None, description="How far each concept moves the score.")

@@ -9,6 +9,7 @@
   let image = task.images[0];
   let part; // the part that the next click places
   let cursor = [0.5, 0.5]; // for the keyboard
+  let lastGone; // a name that was just deleted. The next new name takes over its clicks
   let areClicksKept = true;
 
   const isFinished = (one) => parts.length > 0 && parts.every((name) => one.clicks.has(name));
@@ -33,6 +34,13 @@
     }
   }
 
+  function renamePart(before, after) {
+    for (const one of task.images.filter(({ clicks }) => clicks.has(before) && !clicks.has(after))) {
+      one.clicks.set(after, one.clicks.get(before));
+      one.clicks.delete(before);
+    }
+  }
+
   // Choose an image and one of its parts. By default that is its first part that has no answer yet.
   function choose(chosenImage, chosenPart = parts.find((name) => !chosenImage.clicks.has(name))) {
     image = chosenImage;
@@ -43,6 +51,7 @@
   // Give the current part these points, and go on to the next part, or else to the next unfinished image.
   function answer(points) {
     if (part === undefined) return;
+    lastGone = undefined;
     const wasFinished = isFinished(image);
     image.clicks.set(part, points);
     store();
@@ -54,7 +63,7 @@
     const finished = task.images.filter((one) => isFinished(one) && hasPoints(one)).length;
     Object.assign(byId("click-picture"), { src: image.picture, alt: image.name });
     byId("click-marks").replaceChildren(
-      ...parts.flatMap((name) => (image.clicks.get(name) ?? []).map((point) => markAt(point, name))),
+      ...parts.flatMap((name) => (image.clicks.get(name) ?? []).map((point) => markAt(point, name, name === part ? "" : "unnamed"))),
       markAt(cursor, "", "cursor"),
     );
     for (const button of byId("click-parts").children) {
@@ -72,7 +81,7 @@
     byId("click-hidden").disabled = part === undefined;
     byId("click-save").disabled = finished < task.fewest;
     byId("click-tally").textContent =
-      `${finished} of ${task.images.length} images are done. Only those are saved, and it takes ${task.fewest}.` +
+      `${finished} of ${task.images.length} images are done. Only finished images are saved. You need at least ${task.fewest}.` +
       (areClicksKept ? "" : " Here the browser cannot keep them through a reload.");
   }
 
@@ -104,12 +113,19 @@
   byId("click-names").value = parts.join(", ");
   byId("click-names").oninput = ({ target }) => {
     const names = target.value.split(",").map((name) => name.trim());
-    parts = [...new Set(names.filter(Boolean))].slice(0, task.mostParts);
+    const typed = [...new Set(names.filter(Boolean))].slice(0, task.mostParts);
+    const [gone, added] = [parts.filter((name) => !typed.includes(name)), typed.filter((name) => !parts.includes(name))];
+    if (gone.length === 1) lastGone = gone[0];
+    if (added.length === 1 && lastGone !== undefined) renamePart(lastGone, added[0]);
+    if (added.length) lastGone = undefined;
+    parts = typed;
     store();
     showParts();
   };
+  byId("click-names").onblur = () => (lastGone = undefined);
   const inside = (fraction) => Number(Math.min(Math.max(fraction, 0), 1).toFixed(4));
-  byId("click-frame").onclick = ({ clientX, clientY }) => {
+  byId("click-frame").onclick = ({ clientX, clientY, detail }) => {
+    if (detail > 1) return; // a double click must not place the next part too
     const box = byId("click-picture").getBoundingClientRect();
     answer([[(clientX - box.left) / box.width, (clientY - box.top) / box.height].map(inside)]);
   };

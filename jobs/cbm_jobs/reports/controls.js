@@ -143,7 +143,7 @@ function showChips(image, concept, j, isAskedNext) {
     chip.className = `chip ${isAnswered ? verdict : ""} ${isAskedNext ? "suggested" : ""}`;
     chip.title = recorded === null ? concept.name : `${concept.name}, recorded as ${valueText(concept, recorded)}`;
     if (!concept.varies) chip.title += ". It never varied in training, so the model does not use it.";
-    if (concept.sight) chip.title += `. ${concept.sight}.`;
+    if (concept.sight) chip.title += `. Verdict: ${concept.sight.verdict}, since ${concept.sight.reason}.`;
     chip.classList.toggle("constant", !concept.varies);
     chip.ariaLabel = `${name}. Model: ${belief}.${isAnswered ? ` Answered ${valueText(concept, code)}, ${verdict}.` : ""}`;
     if (concept.kind === "real") {

@@ -40,11 +40,13 @@ function showReasons(image, { actual, contributions, ofAnswers }) {
   ranked.sort((a, b) => Math.abs(b[0]) - Math.abs(a[0]));
   const longest = Math.max(Math.abs(ranked[0][0]), 0.5 * model.label.std); // small reasons look small
   const rows = ranked.slice(0, REASONS_SHOWN).map(([value, j]) => {
-    const { name } = model.concepts[j];
+    const { name, sight } = model.concepts[j];
+    const doubt = { recited: " (recited)", partly: " (partly seen)" }[sight?.verdict];
     const text = element(
       "span",
       {},
       readableName(name),
+      doubt ? element("em", { className: sight.verdict === "recited" ? "bad" : "", title: sight.reason }, doubt) : "",
       element("small", { className: "quiet" }, reasonText(image, j, ofAnswers)),
     );
     return Object.assign(barRow(text, signed(value), value / longest, { name, value }), {

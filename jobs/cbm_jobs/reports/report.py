@@ -9,6 +9,7 @@ from cbm_core.answers.answer_file import load_answer_model, weak_answer_model_wa
 from cbm_core.answers.evidence import USES
 from cbm_core.errors import UserError, check_choice, short_list
 from cbm_core.evaluation.confusion import describe_missed_classes, missed_classes
+from cbm_core.evaluation.recitation import WORST_FIRST
 from cbm_core.events import Emit, Event, Notice
 from cbm_core.images.inputs import Images
 from cbm_core.inference.engine import NO_PROMISE_FOR_OVERRIDES
@@ -79,7 +80,7 @@ def report(
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
-        out: The HTML file to write. It holds its images, and needs no server.
+        out: The HTML file to write. It holds its images, with about ten from train, and needs no server.
         files: New images or folders to show, in place of a split's images.
         use: How answers about concepts count when the page opens. By default as evidence.
         min_accuracy: Show where the model abstains, so that at least this share of its other labels is right. With
@@ -136,6 +137,8 @@ def report(
             parts |= _score_split(folder, model, dataset, schema, split, launch, emit)
             parts["data"] = full_dataset.folder.name
             parts |= sights_section(folder, dataset, schema, split, launch, emit)
+            if sights := parts["sights"]:
+                parts["quality"].sort(key=lambda item: WORST_FIRST.index(sights[item[0]]["verdict"]))
             if answers and schema.concepts:
                 parts["curves"] = curves_section(folder, model, dataset, split, suffix, answers, launch, emit)
             # The summary ends here, because the later parts name images and people.
@@ -158,7 +161,7 @@ def report(
             parts["explorer"]["promise"] = promise and promise._asdict()
             for concept in parts["explorer"]["concepts"]:
                 if sight := parts["sights"].get(concept["name"]):
-                    concept["sight"] = f"{sight['verdict'].capitalize()}: {sight['reason']}"
+                    concept["sight"] = sight
         page = render_page(**parts, warnings=emit.warnings, is_summary=False)
         write_text(path, page)
         if files is None and is_writable(folder.path):

@@ -53,7 +53,10 @@ def read_new_classes(file: TableFile, schema: Schema, emit: Emit) -> tuple[list[
     cells.report_rows(names, names == "", f"{names.name} is blank", "", problems)
     is_known = names.isin(list(match_classes(names.unique(), schema.label.classes)))
     if is_known.all():
-        raise UserError(f"{file.name} adds no class. The model knows {short_list(names.unique(), 3)} already.")
+        raise UserError(
+            f"{file.name} adds no class. The model knows {short_list(names.unique(), 3)} already. To change "
+            "a class that you have added, revise the earlier run again."
+        )
     table, names = table.without_rows(is_known), names[~is_known]
     cells.report_rows(names, names.duplicated(), "A class has a second row", "Keep one.", problems)
     table, codes, used = encode_concept_columns(table, schema.concepts, file.decimal, problems)
@@ -72,18 +75,25 @@ def read_new_classes(file: TableFile, schema: Schema, emit: Emit) -> tuple[list[
 def refuse_twins(changes: Changes, added: int, schema: Schema, label: Tensor, concepts: Tensor) -> None:
     """Raise if one of the last `added` classes has no images, and nothing in its row that sets it apart from another.
 
-    The two would then take each other's images at random. `label` and `concepts` are those of the training rows.
+    The two would then take each other's images at random. `label` and `concepts` are those of the training rows. A
+    concept does not count if it is struck out, or if it never varied in them.
     """
     first = len(schema.label.classes) - len(changes.added_concepts)
+    is_ignored = changes.is_struck.all(0) | (
+        concepts.nan_to_num(torch.inf).amin(0) >= concepts.nan_to_num(-torch.inf).amax(0)
+    )
     label = torch.cat([label, first + torch.arange(len(changes.added_concepts))])
     concepts = torch.cat([concepts, changes.added_concepts])
     for position in range(len(changes.added_concepts))[-added:]:
         row = changes.added_concepts[position]
-        is_same = ((concepts == row) | row.isnan()).all(1) & (label != first + position)
+        is_same = ((concepts == row) | row.isnan() | is_ignored).all(1) & (label != first + position)
         share_same = label.bincount(is_same.float()) / label.bincount()
         if (changes.added_label != position).all() and (twins := (share_same > 0.5).nonzero()[:, 0].tolist()):
             name, twin = schema.label.classes[first + position], schema.label.classes[twins[0]]
-            raise UserError(f"{name} has the same concepts as {twin}. Fill in one that differs, or give it --images.")
+            raise UserError(
+                f"{name} has the same concepts as {twin}, among those that the model reads. Fill in one that differs, "
+                "or give it --images."
+            )
 
 
 @torch.no_grad()

@@ -39,6 +39,23 @@ def struck_cells(requests: Sequence[str], schema: Schema) -> Tensor:
     return is_struck
 
 
+def check_strikes(requests: Sequence[str], is_struck: Tensor, varies: Tensor, schema: Schema) -> None:
+    """Raise if one of the `requests` changes nothing, or if they leave a class without a rule.
+
+    `is_struck` has all that is struck out, and `varies` marks the concepts of `schema` that the model can read.
+    """
+    for request in requests:
+        if not (struck_cells([request], schema) & varies).any():
+            raise UserError(
+                f"--strike {request} changes nothing: it never varied in training, so the model ignores it."
+            )
+    is_empty = (is_struck | ~varies).all(1)
+    if is_empty.all():
+        raise UserError("That strikes out every concept, so nothing would be left to predict from.")
+    if emptied := (is_empty & struck_cells(requests, schema).any(1)).nonzero()[:, 0].tolist():
+        raise UserError(f"That leaves no concept in the rule of {schema.label.classes[emptied[0]]}. Strike out fewer.")
+
+
 def balancing_weights(dataset: Dataset, column: str, config: RunConfig, emit: Emit) -> Tensor:
     """Return a weight for each training row, by which the groups of a `column` count alike inside each class.
 

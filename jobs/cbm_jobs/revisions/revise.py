@@ -38,7 +38,7 @@ from cbm_jobs.prediction.image_batches import move_to_fastest_device
 from cbm_jobs.revisions.changes import FILE_NAME, Changes
 from cbm_jobs.revisions.new_classes import read_class_images, read_new_classes, refuse_twins
 from cbm_jobs.revisions.refitting import with_short_rules
-from cbm_jobs.revisions.requests import balancing_weights, struck_cells
+from cbm_jobs.revisions.requests import balancing_weights, check_strikes, struck_cells
 from cbm_jobs.revisions.worker import RevisionJob
 from cbm_jobs.runs.attempts import begin_attempt, damage_to_results, is_finished, record_to_resume, run_settings
 from cbm_jobs.runs.run_records import opened_run
@@ -51,6 +51,8 @@ from cbm_jobs.runs.seen_images import (
 )
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.table_files import TableFile
+
+NOTABLE_LOSS = 0.03  # of accuracy
 
 
 def revise(
@@ -125,8 +127,7 @@ def revise(
         changes = replace(changes, is_struck=is_struck, balance=balance or changes.balance)
         coding = schema_for_scoring(schema, dataset.schema, with_concepts=bool(schema.concepts))
         if isinstance(model.predictor, Bottleneck):
-            if (changes.is_struck | ~model.predictor.varies).all():
-                raise UserError("That strikes out every concept, so nothing would be left to predict from.")
+            check_strikes(strikes, changes.is_struck, model.predictor.varies, schema)
             train = Dataset(dataset.folder, coding).samples("train").annotations
             concepts = torch.from_numpy(train.concepts)
             if added:
@@ -140,6 +141,9 @@ def revise(
         resources = resolve_resources(1, None, None)
 
         def begin() -> None:
+            record = target.record()
+            if record and record.settings.get("backbone.checksum") != checksum and record.status != "FAILED":
+                raise UserError(f"{out} holds a run with other settings. Choose another --out.")
             record_to_resume(target, run_settings(config, dataset, checksum))
             if damage_to_results(target):
                 (target.path / "metrics.json").unlink()
@@ -217,7 +221,11 @@ def _say_what_changed(
     """Compare the revised model's `metric` on val with that of its `source`, and say what no score covers."""
     before = (source.metrics() or {}).get("val", {}).get(metric)
     if before is not None and "val" in metrics:
-        emit(Notice(f"On val, the revision takes {metric} from {before:.4f} to {metrics['val'][metric]:.4f}."))
+        after = metrics["val"][metric]
+        text = f"On val, {metric} is {after:.3f}. " + (
+            "That is unchanged." if after == before else f"It was {before:.3f}."
+        )
+        emit(Notice(text, warning=metric == "accuracy" and before - after > NOTABLE_LOSS))
     if added:
         emit(
             Notice(f"No score covers {short_list(added, 3)}, so the model promises no accuracy. Try it on new images.")

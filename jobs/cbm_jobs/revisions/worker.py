@@ -7,9 +7,11 @@ import torch
 from cbm_core.answers.answer_file import save_answer_model, takes_evidence
 from cbm_core.answers.assumed_people import assume_answer_model, val_rows_to_simulate
 from cbm_core.answers.fitting import RecordedRows
+from cbm_core.confidence.familiarity import Familiarity
 from cbm_core.config import MethodConfig, PrivilegedConfig, RunConfig, SubsetConfig
 from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import ignore_event
+from cbm_core.models.encoder import Encoder
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
@@ -54,6 +56,8 @@ class RevisionJob:
             confidence = measure_confidence(trained, self.config.calibrate)
             metrics = score_run(trained, self.out, worker)
             has_new_classes = len(self.changes.added_concepts) > 0
+            if confidence.familiarity:
+                self._make_added_classes_familiar(confidence.familiarity, data.encoder)
             revised = replace(
                 model,
                 schema=self.schema,
@@ -95,6 +99,18 @@ class RevisionJob:
             known = encode_samples(data.encoder, data.samples(split, True), config, worker, MOST_ROWS_TO_SOLVE)
             method.favour_added_classes(known.to(worker.ranks.device))
         return TrainedStage(method, data, "", model.epoch, None, has_wrong_labels)
+
+    def _make_added_classes_familiar(self, familiarity: Familiarity, encoder: Encoder) -> None:
+        """Give `familiarity` each added class that has several images. The centre of one would give its image away."""
+        if encoder.dense is not None:  # the backbone's output cannot be worked out from what is stored
+            return
+        width = encoder.object_width
+        features = (
+            self.changes.added_features[:, :width] * encoder.feature_std[:width].cpu()
+            + encoder.feature_mean[:width].cpu()
+        )
+        for label in (self.changes.added_label.bincount() > 1).nonzero()[:, 0]:
+            familiarity.add_class(features[self.changes.added_label == label])
 
     def _write_answer_model(self, model: SavedModel, data: StageData) -> None:
         """Store an answer model of ordinary people, which knows the added classes by their rows."""

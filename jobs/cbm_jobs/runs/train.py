@@ -133,6 +133,8 @@ def train(
             return run.metrics() or {}
         for reason in reasons:
             emit(Notice(reason))
+        if recipe is not None and dataset.schema.parts and not config.backbone.parts:
+            emit(Notice("The data has clicked parts, which this recipe does not use. backbone.parts=true uses them."))
         images = len(apply_subset(dataset.samples("train"), "train", config))
         emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
         if config.patience and "val" not in dataset.manifest.splits:

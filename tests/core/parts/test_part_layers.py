@@ -10,6 +10,7 @@ from PIL import Image
 from cbm_core.images.resizing import model_view, view_in_image
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.method import EncodedRows
+from cbm_core.parts.fitting import _visibility_limit
 from cbm_core.parts.geometry import cut_out, square_around, strongest_region
 from cbm_core.parts.names import meaning_without_part, names_a_side, part_in_name
 from cbm_core.parts.readers import PartReaders, fit_concept_layer
@@ -75,6 +76,14 @@ def test_an_object_may_reach_from_corner_to_corner():
     logits[..., 0, :] = logits[..., :, -1] = 1
     logits[..., :2, :2] = 9
     assert strongest_region(logits).equal((logits > 0).float())
+
+
+def test_the_limit_of_visibility_spares_visible_parts_and_does_not_depend_on_how_rare_hidden_ones_are():
+    visible = torch.linspace(-2, 0, 1001)
+    for count in (3, 3000):
+        assert _visibility_limit(visible, torch.full((count,), -2.0))[0] == pytest.approx(-1.8, abs=0.01)
+        assert _visibility_limit(visible, torch.full((count,), -7.0)) == pytest.approx((-4, 4 / 3), abs=0.01)
+    assert _visibility_limit(visible, torch.empty(0))[0] == pytest.approx(-1.8, abs=0.01)
 
 
 def test_a_box_is_enlarged_and_mirrored():

@@ -41,8 +41,9 @@ def test_what_a_cover_takes_is_measured_against_covering_another_part():
     [
         (["seen"] * 3 + ["partly"], "The concepts are seen in the image: 3 seen, 1 partly seen."),
         (["seen"] * 9 + ["recited"], "Not every concept is seen"),
-        (["seen", "recited", "cannot tell"], "The concepts are largely recited"),
-        (["seen", "cannot tell", "cannot tell"], "It cannot be told"),
+        (["seen", "recited"], "The concepts are largely recited"),
+        (["recited", "cannot tell", "cannot tell"], "Not every concept is seen"),
+        (["seen", "cannot tell", "cannot tell"], "There is too little evidence"),
     ],
 )
 def test_one_recited_concept_denies_a_clean_bill(verdicts, start):

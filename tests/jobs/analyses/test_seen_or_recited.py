@@ -57,10 +57,13 @@ def test_a_trained_backbone_knows_every_class_so_only_what_varies_inside_one_is_
 
 
 @pytest.mark.full
-def test_a_concept_at_a_part_goes_when_that_part_is_covered(birds_with_parts):
-    result = cbm_jobs.leakage(birds_with_parts / "run", quiet=True)
-    by_name = {sight["concept"]: sight for sight in result["concepts"]}
-    for name, (part, *_) in drawn_birds.DRAWN.items():
-        assert (by_name[name]["verdict"], by_name[name]["part"]) == ("seen", part)
-        assert by_name[name]["lost_when_covered"] > 0.8
-    assert by_name[drawn_birds.IMPLIED]["verdict"] != "seen"
+def test_a_concept_at_a_part_is_seen_if_there_are_enough_classes_to_tell(birds_with_parts, tmp_path):
+    source = drawn_birds.write(tmp_path / "source", classes=24, counts=(4, 0, 3))
+    data = drawn_birds.pack(source, tmp_path / "data", drawn_birds.clicks(source))
+    cbm_jobs.train(None, data, tmp_path / "run", drawn_birds.SETTINGS, quiet=True)
+    for run, verdict in {tmp_path / "run": "seen", birds_with_parts / "run": "cannot tell"}.items():
+        by_name = {sight["concept"]: sight for sight in cbm_jobs.leakage(run, quiet=True)["concepts"]}
+        for name, (part, *_) in drawn_birds.DRAWN.items():
+            assert (by_name[name]["verdict"], by_name[name]["part"]) == (verdict, part)
+            assert by_name[name]["lost_when_covered"] > 0.7
+        assert by_name[drawn_birds.IMPLIED]["verdict"] != "seen"

@@ -98,6 +98,10 @@ def test_a_few_images_make_up_for_a_wrong_row_and_are_never_scored(folder, tmp_p
     cbm_jobs.revise(folder / "run", tmp_path / "without", add_classes=wrong, quiet=True)
     cbm_jobs.revise(folder / "run", tmp_path / "with", add_classes=wrong, images=tmp_path / "more", quiet=True)
     assert share_called(tmp_path / "with", "0111", "new") >= 0.9 > share_called(tmp_path / "without", "0111", "new")
+    example = square("0111", np.random.default_rng(9))
+    without, with_images = (load_model(tmp_path / run)(example).results[0] for run in ("without", "with"))
+    assert without["unfamiliar"]
+    assert with_images["unfamiliarity"] < without["unfamiliarity"] / 4
     rows = pd.DataFrame({"image": sorted((tmp_path / "more/New").iterdir()), "label": "new"})
     cbm_jobs.pack_table(rows, tmp_path / "test", image="image", label="label", test_only=True, quiet=True)
     with pytest.raises(UserError, match="has trained on every test image"):
@@ -139,6 +143,8 @@ def test_balancing_the_groups_takes_away_a_shortcut(tmp_path, recipe):
         ({"strike": "top::lfet"}, "no concept 'top::lfet'. Did you mean 'top::left'"),
         ({"strike": "top@z"}, "no class 'z'"),
         ({"strike": "*"}, "strikes out every concept"),
+        ({"strike": "*@b"}, "no concept in the rule of b"),
+        ({"add_classes": NEW, "strike": "top::right"}, "same concepts as e"),
         ({"balance": "camera"}, "no metadata 'camera'"),
         ({"balance": "site"}, "nothing to balance"),
         ({"add_classes": NEW[:1]}, "adds no class"),

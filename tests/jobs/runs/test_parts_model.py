@@ -169,3 +169,14 @@ def test_with_the_default_backbone_parts_take_away_a_misleading_ground(tmp_path)
         accuracy[name] = cbm_jobs.train(None, data, tmp_path / name, quiet=True)["test"]["accuracy"]
     assert accuracy["parts"] > 0.9
     assert accuracy["plain"] < 0.8
+
+
+def test_pack_prints_which_concepts_it_puts_at_which_part(birds_with_parts, cbm, tmp_path):
+    source = birds_with_parts / "source"
+    drawn_birds.clicks(source).to_csv(tmp_path / "parts.csv", index=False)
+    columns = ["--image", "image", "--label", "class", "--class-concepts", source / "classes.csv"]
+    parts = ["--parts", tmp_path / "parts.csv", "--concept-part", "migrates=belly", "--concept-part", "blue*=none"]
+    shown = " ".join(
+        cbm("pack", "table", source / "labels.csv", *columns, *parts, "--out", tmp_path / "data").stdout.split()
+    )
+    assert "belly migrates crown red crown tail purple tail wing (the whole object) blue wing" in shown

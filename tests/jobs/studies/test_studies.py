@@ -17,6 +17,7 @@ ROW_COUNTS = {
     "cub-interventions": 4,
     "cub-data-efficiency": 24,
     "cub-probes": 2,
+    "traveling-birds": 4,
     "oai-table": 6,
     "oai-interventions": 4,
     "oai-data-efficiency": 16,

@@ -116,6 +116,10 @@ def test_traveling_birds_take_each_split_from_its_own_folder_and_are_told_from_c
     ]:
         runner = StudyRunner(study, Dataset(tmp_path / data), {}, {})
         assert sum("those of TravelingBirds" in text for text in runner._departures_from_paper()) == is_other
+    clicked = Dataset(tmp_path / "plain").image_names("train").to_pylist()[:3]
+    (tmp_path / "parts.csv").write_text("image,part,x,y\n" + "".join(f"{name},part0,4,8\n" for name in clicked))
+    cbm_jobs.pack_cub(cub, tmp_path / "clicked", traveling_birds=fixed, parts=tmp_path / "parts.csv", quiet=True)
+    assert [image.clicks for image in Dataset(tmp_path / "clicked").manifest.clicked] == [{"part0": ((0.25, 0.5),)}] * 3
     with pytest.raises(UserError, match="does not hold TravelingBirds' folders"):
         cbm_jobs.pack_cub(cub, tmp_path / "wrong", traveling_birds=cub)
 

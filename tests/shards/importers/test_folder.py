@@ -270,7 +270,7 @@ def test_it_says_how_much_is_known_and_more_answers_move_no_image(folders, table
     counts = {name: tuple(coverage.values()) for name, coverage in summary["concept_coverage"].items()}
     assert counts == {"train": (14, 1), "val": (2, 0), "test": (4, 0), "unlabelled": (1, 1)}
     assert summary["concepts"] == ["striped"]
-    assert summary["format_version"] == 5
+    assert summary["format_version"] == 6
     assert any("1 of 2 classes" in warning and "ostrich" in warning for warning in summary["warnings"])
     rows = rows_of()
     assert rows.loc["unlabelled/4.png"].tolist() == ["", "unlabelled", "0"]
