@@ -152,7 +152,7 @@ def _fit_object(finder: PartFinder, tokens: Tensor, clicks: Tensor) -> None:
             continue
         extent = (points.amax(0) - points.amin(0)).max()
         on_lines = torch.lerp(points[:, None, None], points[None, :, None], torch.linspace(0, 1, 5)[:, None])
-        on_tree = on_lines[minimum_spanning_tree(torch.cdist(points, points).double() + 1).nonzero()]
+        on_tree = on_lines[minimum_spanning_tree(torch.cdist(points, points).numpy() + 1).nonzero()]
         inside.append(of_view[torch.cdist(centres, on_tree.flatten(0, 1)).amin(1) < 0.5 / side + 0.02 * extent])
         outside.append(of_view[torch.cdist(centres, on_lines.reshape(-1, 2)).amin(1) > 0.5 / side + 0.12 * extent])
     if not (sum(map(len, inside)) and sum(map(len, outside))):

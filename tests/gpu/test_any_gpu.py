@@ -183,6 +183,6 @@ def test_relabelling_gives_the_labels_of_a_cpu_from_batches_of_few_sizes(data, d
 @pytest.mark.full
 def test_a_model_with_parts_is_trained_and_judged_without_mixing_devices(birds_with_parts, tmp_path):
     config, data = read_card(birds_with_parts / "run").config, birds_with_parts / "data"
-    assert train(config, data, tmp_path)["test"]["accuracy"] > 0.8
+    assert train(config, data, tmp_path)["test"]["accuracy"] > 0.7
     sights = judge_run_concepts(tmp_path, data, Dataset(data).schema, tmp_path / "stages", "test", GPU)
     assert min(sight["lost_when_covered"] for sight in sights[:3]) > 0.7

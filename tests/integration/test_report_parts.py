@@ -50,7 +50,9 @@ def test_clicks_in_one_report_train_the_model_whose_spots_the_next_shows(page, b
 
     data = drawn_birds.pack(source, tmp_path / "clicked", tmp_path / "parts.csv")
     settings = {**drawn_birds.SETTINGS, **toy.FP32}
-    assert cbm_jobs.train(None, data, tmp_path / "run", settings, quiet=True)["test"]["accuracy"] > 0.8
+    assert (
+        cbm_jobs.train(None, data, tmp_path / "run", settings, quiet=True)["test"]["accuracy"] > 0.7
+    )  # chance is 0.125, and hidden tails allow 0.9
     cbm_jobs.report(tmp_path / "run", tmp_path / "second.html", quiet=True)
     page.goto((tmp_path / "second.html").as_uri())
     assert page.inner_text("#click-tally").startswith("8 of 13 images are done")

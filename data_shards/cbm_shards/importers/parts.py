@@ -137,8 +137,8 @@ def _warnings_on_names(schema: Schema, clicks: Mapping[str, Clicks]) -> Iterator
     unused = [part for part in schema.parts if all(concept.part != part for concept in schema.concepts)]
     if unused and (whole := [concept.name for concept in schema.concepts if concept.part is None]):
         yield (
-            f"No concept has these parts in its name: {short_list(unused)}. If one of {short_list(whole, 3)} belongs "
-            "there, say so with --concept-part."
+            f"No concept has these parts in its name: {short_list(unused)}. That is fine if they only outline the "
+            f"object. Otherwise give them concepts with --concept-part. These have no part: {short_list(whole, 3)}."
         )
 
 

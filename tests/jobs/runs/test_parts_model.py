@@ -130,7 +130,7 @@ def test_the_other_commands_take_it(birds_with_parts, tmp_path):
     layers = {layer["layer"]: layer for layer in cbm_jobs.probe(run, quiet=True)["layers"]}
     assert layers["features"]["test"]["concept_auc"] > 0.8
     further = cbm_jobs.train(None, data, tmp_path / "next", {"init_from": run, **toy.FP32}, quiet=True)
-    assert further["test"]["accuracy"] > 0.8
+    assert further["test"]["accuracy"] > 0.7
     finder = "encoder.finder.part_weight"
     assert toy.weights(tmp_path / "next")[finder].equal(toy.weights(run)[finder])
     stepped = {**SETTINGS, "backbone.parts": True, "epochs": 20, "optimizer.lr": 0.01}

@@ -94,7 +94,7 @@ def test_a_mistake_is_named(table, clicks, message):
 def test_a_part_that_may_be_mistyped_is_pointed_out(table):
     rare, unused = read(table, CLICKS.assign(part=["bill", "wing"] * 2 + ["blil", "wing"])).notes[-2:]
     assert "only one training image: blil" in rare
-    assert "No concept has these parts in its name: blil and wing" in unused
+    assert "No concept has these parts in its name: blil, wing" in unused
 
 
 def test_the_user_can_say_where_a_concept_belongs(table):
