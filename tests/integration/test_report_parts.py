@@ -6,7 +6,6 @@ import pytest
 import cbm_jobs
 import drawn_birds
 import toy
-from cbm_core import load_model
 
 pytestmark = pytest.mark.integration
 
@@ -57,13 +56,15 @@ def test_clicks_in_one_report_train_the_model_whose_spots_the_next_shows(page, b
     page.goto((tmp_path / "second.html").as_uri())
     assert page.inner_text("#click-tally").startswith("8 of 13 images are done")
 
-    page.click("#gallery button[title='test-1.png'], #gallery button[title='test-2.png'] >> nth=0")
+    results = cbm_jobs.predict(tmp_path / "run", data=data, split="test", quiet=True)
+    spots = {result["image"]: result["parts"]["crown"] for result in results}
+    names = [button.get_attribute("title") for button in page.locator("#gallery button").all()]
+    name = max(names, key=lambda name: spots[name]["probability"])
+    page.click(f"#gallery button[title='{name}']")
     page.hover(".chip[data-concept='red crown']")
     mark, frame = (page.locator(selector).bounding_box() for selector in ("#spots .mark:not(.unnamed)", "#spots"))
     shown = [(mark[at] + mark[size] / 2 - frame[at]) / frame[size] for at, size in (("x", "width"), ("y", "height"))]
-    name = page.inner_text("#file")
-    spot = load_model(tmp_path / "run")(source / name).results[0]["parts"]["crown"]
-    assert shown == pytest.approx([spot["x"], spot["y"]], abs=0.01)
+    assert shown == pytest.approx([spots[name]["x"], spots[name]["y"]], abs=0.01)
     assert shown == pytest.approx(truth.loc[name, "crown"] / drawn_birds.SIDE, abs=0.1)
     assert page.locator(".group", has_text="red crown").locator("canvas").is_visible()
     assert page.locator("#quality tr", has_text="red crown").locator(".verdict").inner_text() == "cannot tell"
