@@ -50,7 +50,7 @@ class Concept(Record):
     std: float = 1.0
     # The name of the model that labelled this concept, or None if the labels came with the data.
     labelled_by: str | None = Field(default=None, exclude_if=lambda name: name is None)
-    # The one of the schema's `parts` at which the concept is seen, or None if it is about the whole object.
+    # The name of the part at which the concept is seen, or None if the concept is about the whole object.
     part: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     @property

@@ -47,7 +47,7 @@ def concept_maps(predictor: Predictor, schema: Schema, image_size: int) -> Calla
 
 @torch.no_grad()
 def _where_concepts_are_read(encoder: PartEncoder, schema: Schema, pixels: Tensor) -> Tensor:
-    """Return maps that show the spot of a concept's part, nothing if that is hidden, and otherwise the whole object."""
+    """Return a map for each concept: its part's spot (empty if hidden), or the whole object if it has no part."""
     region = encoder.look_for_object(encoder.normalised(pixels)).region.cpu()
     position, visible = encoder.spots(encoder.backbone_output(pixels)).cpu().split([2, 1], 2)
     distance = (position[:, :, None] - patch_centres(SIDE_WITH_PARTS)).norm(dim=3)

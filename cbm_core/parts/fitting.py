@@ -141,7 +141,7 @@ def _with_foreign_parts(views: ClickedImages, generator: torch.Generator) -> Cli
 def _fit_object(finder: PartFinder, tokens: Tensor, clicks: Tensor) -> None:
     """Learn to tell the object's patches from those that lie well outside all lines between two `clicks`.
 
-    The object's are at the clicks, and on the shortest lines that join them all, so that a neck holds on to a head.
+    The object's patches lie at the clicks and on the shortest lines that join them, so thin links like a neck count.
     """
     side = math.isqrt(tokens.shape[1])
     centres = patch_centres(side)
@@ -222,9 +222,8 @@ def _visibility_limit(visible: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     The limit lies midway between the held-out scores of `visible` and `hidden` parts, unless that would hide too many
     visible ones. A logistic regression would not do: hidden parts are rare, so it would call nearly everything visible.
     """
-    visible = torch.cat(
-        [visible, visible.new_zeros(1)]
-    )  # the clicked images' own usual score, in case there is no other
+    # Add 0, the usual score in the clicked images, so that there is always at least one score.
+    visible = torch.cat([visible, visible.new_zeros(1)])
     typical = visible.nanmedian()
     limit = visible.nanquantile(SHARE_CALLED_HIDDEN).fmin((typical + hidden.nanmedian()) / 2)
     return limit, LOGIT_OF_A_USUAL_PART / (typical - limit).clamp(min=0.1)

@@ -21,7 +21,7 @@ from cbm_shards.tables.name_matching import match_image_names
 
 FEWEST_IMAGES = 3
 ENOUGH_IMAGES = 10  # drawn splits put so many clicked images in train, if there are that many
-MOST_IMAGES = 100  # more hardly help
+MOST_IMAGES = 100
 MOST_PARTS = 50
 MOST_CLICKS_OF_A_PART = 20  # in one image
 TOLERANCE = 0.02  # a click may lie outside its image by this share of the side

@@ -80,7 +80,7 @@ def report(
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
-        out: The HTML file to write. It holds its images, with about ten from train, and needs no server.
+        out: The HTML file to write. It holds its images, with some from train, and needs no server.
         files: New images or folders to show, in place of a split's images.
         use: How answers about concepts count when the page opens. By default as evidence.
         min_accuracy: Show where the model abstains, so that at least this share of its other labels is right. With

@@ -19,13 +19,13 @@ from cbm_jobs.revisions.changes import Changes
 
 MOST_ROWS_OF_A_NEW_CLASS = 200
 # These were chosen on the birds' training and val images.
-ROW_COUNTS_AS = 0.3  # so many images of its class
-SHARE_OF_ROOM = 0.85  # of the lead that the known classes have over a new one without images
-CLOSEST_SHARE = 0.001  # of the known classes' images, by which that lead is measured
+ROW_COUNTS_AS = 0.3  # an added class's row of concepts weighs as much as this many of its images
+SHARE_OF_ROOM = 0.85  # a class added without images gains this share of the known classes' lead in logits
+CLOSEST_SHARE = 0.001  # that lead is this quantile of the leads in the known classes' images
 
 
 class Revision(Method[MethodConfig], LinearHeadsMethod):
-    """Holds a trained predictor, so that the code that solves a run's heads can solve this one's again.
+    """A method that fits a new label head for a trained predictor, with people's changes.
 
     Args:
         predictor: A `Bottleneck` or a `DirectPredictor` with a linear head. It gets a new head.
@@ -139,7 +139,7 @@ class Revision(Method[MethodConfig], LinearHeadsMethod):
     def _logits_of_similar_images(
         self, predictor: Bottleneck, train: EncodedRows, values: Tensor, count: int, generator: torch.Generator
     ) -> Tensor:
-        """Return (count, units) logits, each group's from random training rows whose `values` there are nearest."""
+        """Return (count, units) logits, copied group by group from training rows with concepts close to `values`."""
         layout = predictor.layout
         groups, group_of_concept = group_positions(self.schema.concepts)
         group_of_unit = group_of_concept.to(values.device)[layout.concept_of_unit]
@@ -156,7 +156,7 @@ class Revision(Method[MethodConfig], LinearHeadsMethod):
 
 
 def with_short_rules(changes: Changes, predictor: Bottleneck, concepts: Tensor, added: int) -> Changes:
-    """Give each of the last `added` classes of a sparse model a rule of its rarest values.
+    """Strike out all but the most unusual concepts for each of the last `added` classes of a sparse model.
 
     `concepts` has the training rows' values.
     """

@@ -101,7 +101,10 @@ class RevisionJob:
         return TrainedStage(method, data, "", model.epoch, None, has_wrong_labels)
 
     def _make_added_classes_familiar(self, familiarity: Familiarity, encoder: Encoder) -> None:
-        """Give `familiarity` each added class that has several images. The centre of one would give its image away."""
+        """Add the mean features of each added class to `familiarity`.
+
+        A class with only one image is left out, because the model would then store that image's own features.
+        """
         if encoder.dense is not None:  # the backbone's output cannot be worked out from what is stored
             return
         width = encoder.object_width
