@@ -32,7 +32,7 @@ class Batch:
         sample: (B,) each image's position in its split.
         owner: (R,) for each row, the position of its image in this batch.
         row: (R,) each row's position in its split.
-        label: (R,) class indices, or real values.
+        label: (R,) class indices, or real values. For findings it is (R, findings), with 0, 1, and NaN for unknown.
         concepts: (R, k) the values of the k concepts: 0 or 1, a category's index, or a z-score. A missing value is NaN.
         privileged: (R, p) for each privileged column, the index of a category or of a bin. It is −1 if the value is
             missing, or did not occur in training.

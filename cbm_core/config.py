@@ -22,6 +22,7 @@ from cbm_core.plugins.registry import Registration, find_method, find_plugin
 from cbm_core.schema import Record
 
 SMALL_CNN = "small-cnn"
+EMBEDDINGS = "embeddings"  # the backbone of data that has vectors in place of images
 PLUGIN_PREFIX = "plugin."  # among a run's settings, the keys of the plug-ins' checksums start with this
 LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in the grey that colour jitter moves towards
 FEWEST_VAL_IMAGES = 50
@@ -32,7 +33,9 @@ Precision = Literal["fastest", "auto", "bf16", "fp16", "fp32"]
 ImageSize = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
-LABEL_METRICS = ("accuracy", "top5_accuracy", "nll", "calibration_error", "rmse", "mae")
+# These are measured only for some kinds of label. A plug-in may take one of these names, and then replaces the metric.
+REPLACEABLE_METRICS = ("auc", "balanced_accuracy", "average_precision", "f1", "quadratic_kappa")
+LABEL_METRICS = ("accuracy", "top5_accuracy", "nll", "calibration_error", "rmse", "mae", *REPLACEABLE_METRICS)
 BUILT_IN_METRICS = (*LABEL_METRICS, "concept_error", "concept_f1", "concept_macro_f1", "concept_auc", "concept_rmse")
 
 # These keys do not change what a run learns, so a run may be resumed with other values for them.
@@ -86,7 +89,7 @@ class MethodConfig(Record):
 
 def _has_pretrained_weights(backbone: str) -> bool:
     plugin = find_plugin("backbone", backbone)
-    return bool(plugin.options["is_pretrained"]) if plugin else backbone != SMALL_CNN
+    return bool(plugin.options["is_pretrained"]) if plugin else backbone not in (SMALL_CNN, EMBEDDINGS)
 
 
 class BackboneConfig(Record):
@@ -99,7 +102,7 @@ class BackboneConfig(Record):
         "Hugging Face hub), `transformers:REPOSITORY_OR_FOLDER`, `small-cnn`, or a plug-in's name. By default it is "
         "DINOv2-small, `vit_small_patch14_dinov2.lvd142m`. The default is `resnet18.a1_in1k` if you set "
         "`backbone.train_from`, `backbone.norm`, `backbone.pretrained=false`, `train_sizes`, a weights file, or an "
-        "`image_size` that is no multiple of 14.",
+        "`image_size` that is no multiple of 14. Data that is packed with `--features` has the backbone `embeddings`.",
     )
     pretrained: bool = Field(
         default_factory=lambda fields: _has_pretrained_weights(fields["name"]),
@@ -343,8 +346,8 @@ class RunConfig(Record):
     select: str = Field(
         default="auto",
         description="The val metric that chooses the epoch to keep: any built-in metric except `count`, or a "
-        "plug-in's. In a tie the later epoch is kept. `auto` is accuracy, or RMSE for a real label. `last` keeps the "
-        "last epoch.",
+        "plug-in's. In a tie the later epoch is kept. `auto` is `accuracy` for classes, `quadratic_kappa` for grades, "
+        "`auc` for findings and `rmse` for a real label. `last` keeps the last epoch.",
     )
     fewest_val_images: NonNegativeInt = Field(
         default_factory=_default_fewest_val_images,
@@ -489,8 +492,9 @@ class RunConfig(Record):
         names = [value] if isinstance(value, str) else (value or [])
         if not isinstance(names, list | tuple):
             return value
+        built_in = [name for name in BUILT_IN_METRICS if not find_plugin("metric", name)]
         names = [*names, info.data.get("select", "auto")]
-        return list(dict.fromkeys(name for name in names if name not in (*BUILT_IN_METRICS, "auto", "last")))
+        return list(dict.fromkeys(name for name in names if name not in (*built_in, "auto", "last")))
 
     @field_validator("augment", mode="before")
     @classmethod

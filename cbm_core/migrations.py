@@ -16,10 +16,10 @@ from typing import Any
 
 Document = dict[str, Any]
 
-DATA_VERSION = 6  # of a data set's or a layer's manifest.json
+DATA_VERSION = 7  # of a data set's or a layer's manifest.json
 RUN_VERSION = 2  # of run.json
 CONFIG_VERSION = 2  # of a training run's config.yaml
-MODEL_VERSION = 3  # of model.json
+MODEL_VERSION = 4  # of model.json
 SWEEP_VERSION = 2  # of sweep.json
 
 # For each key whose default has changed: its first default, which is also how runs behaved before the key existed.
@@ -67,7 +67,7 @@ def upgrade_manifest(manifest: Document) -> Document:
 
     The index is not upgraded. One from before version 5 has no groups or signatures.
     """
-    if (version := manifest["format_version"]) >= 5:  # version 6 only added the parts
+    if (version := manifest["format_version"]) >= 5:  # later versions only added parts and kinds of data
         return {**manifest, "format_version": DATA_VERSION}
     is_raw = version == 1 or manifest.get("raw_pixels", False)  # the key marks a later layer over version 1
     return {
@@ -113,7 +113,7 @@ def upgrade_recipe(recipe: Mapping[str, Any]) -> Document:
 
 def upgrade_model_card(card: Document) -> Document:
     """Return a saved model's model.json in the newest format."""
-    if card["format_version"] >= 2:  # version 3 only added the parts and `revisions`
+    if card["format_version"] >= 2:  # later versions only added parts, `revisions` and kinds of data
         return {**card, "format_version": MODEL_VERSION}
     preprocessing = dict(card["preprocessing"])
     image_reading = "blended" if preprocessing.pop("as_viewed", False) else "raw"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from cbm_core.augmentations import BUILT_IN_STEPS
-from cbm_core.config import BUILT_IN_METRICS, SMALL_CNN
+from cbm_core.config import BUILT_IN_METRICS, EMBEDDINGS, REPLACEABLE_METRICS, SMALL_CNN
 from cbm_core.errors import UserError
 from cbm_core.plugins.registry import Kind, built_in_methods, register
 
@@ -68,7 +68,7 @@ def register_backbone(
         options = {"mean": tuple(mean), "std": tuple(std), "is_built": is_built, "is_pretrained": is_pretrained}
         return _check_and_register("backbone", name, module, options, value)
 
-    _check_name("backbone", name, [SMALL_CNN])
+    _check_name("backbone", name, [SMALL_CNN, EMBEDDINGS])
     if network is not None:
         decorator(network)
     return decorator
@@ -104,6 +104,8 @@ def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[T]
     A metric whose name starts with `concept` should read `prediction.concept_logits` and `truth.concepts` instead. It
     is measured only for models that predict concepts.
 
+    A metric named `auc`, `balanced_accuracy`, `average_precision`, `f1` or `quadratic_kappa` replaces the built-in one.
+
     Args:
         name: Lower-case letters, digits, `_` and `-`, starting with a letter.
         higher_is_better: Set this to false for an error or a loss.
@@ -114,9 +116,8 @@ def register_metric(name: str, *, higher_is_better: bool = True) -> Callable[[T]
     Raises:
         UserError: The name is malformed, or a built-in metric or another plug-in has it.
     """
-    return _make_decorator(
-        "metric", name, [*BUILT_IN_METRICS, "count", "auto", "last"], higher_is_better=higher_is_better
-    )
+    taken = {*BUILT_IN_METRICS, "count", "auto", "last"} - {*REPLACEABLE_METRICS}
+    return _make_decorator("metric", name, taken, higher_is_better=higher_is_better)
 
 
 def _make_decorator(kind: Kind, name: str, taken: Collection[str], **options: Any) -> Callable[[T], T]:

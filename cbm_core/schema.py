@@ -26,17 +26,54 @@ class Record(BaseModel):
 
 
 class Label(Record):
-    """The label: one of `classes`, or a real number if there are no classes."""
+    """The label: one of `classes`, a yes or no for each of `findings`, or a real number if there are neither."""
 
     name: str
     classes: tuple[str, ...] = ()
     mean: float = 0.0  # of a real label in the train split, as is `std`
     std: float = 1.0
+    # Whether the classes are grades, which are in order from the lowest to the highest.
+    is_ordinal: bool = Field(default=False, exclude_if=lambda is_ordinal: not is_ordinal)
+    findings: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
 
     @property
     def is_real(self) -> bool:
         """Whether the label is a real number, so that the task is regression."""
-        return not self.classes
+        return not self.names
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The classes or the findings. A model gives a logit for each."""
+        return self.classes or self.findings
+
+    @property
+    def width(self) -> int:
+        """The number of a model's outputs for the label."""
+        return len(self.names) or 1
+
+    @property
+    def kind_in_words(self) -> str:
+        """What the label holds, for a message: "classes", "findings" or "real values"."""
+        return "classes" if self.classes else "findings" if self.findings else "real values"
+
+    @property
+    def main_score(self) -> str:
+        """The metric in which intervention curves and leakage are measured."""
+        return "accuracy" if self.classes else "auc" if self.findings else "rmse"
+
+    def require_classes(self, subject: str) -> None:
+        """Raise a `UserError` unless the label has classes or grades. The message begins with `subject`."""
+        if not self.classes:
+            what = "is real" if self.is_real else "has several findings for an image"
+            raise UserError(f"{subject} needs class labels, and {self.name} {what}.")
+
+
+class Embedding(Record):
+    """The vectors that a data set holds in place of images."""
+
+    width: int
+    columns: tuple[str, ...] = ()  # the table's column of each number, or its one column of vectors, if they had any
+    id_column: str | None = None  # the table's column that named the rows
 
 
 class Concept(Record):
@@ -80,6 +117,17 @@ class Schema(Record):
     concepts: tuple[Concept, ...] = ()
     privileged: tuple[Privileged, ...] = ()
     parts: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+    embedding: Embedding | None = Field(default=None, exclude_if=lambda embedding: embedding is None)
+
+    def with_findings_as_concepts(self) -> "Schema":
+        """Return this schema with a binary concept for each finding in place of its concepts, to audit them alike."""
+        concepts = tuple(Concept(name=name, kind="binary", group=name) for name in self.label.findings)
+        return self.model_copy(update={"concepts": concepts})
+
+    def require_images(self, subject: str) -> None:
+        """Raise a `UserError` if there are embeddings in place of images. The message begins with `subject`."""
+        if self.embedding:
+            raise UserError(f"{subject} needs images, and the data has only embeddings.")
 
     def concepts_matching(self, pattern: str) -> list[str]:
         """Return the names of the concepts that a user means by `pattern`: a concept's name, a group's, or a glob."""
@@ -123,17 +171,35 @@ def schema_for_scoring(model: Schema, data: Schema, with_concepts: bool, shared:
     Raises:
         UserError: The two schemas do not match. The message lists the names that differ.
     """
-    if model.label.is_real != data.label.is_real:
-        raise UserError("The model and the data differ in their label: one has classes, the other real values.")
-    if not shared and (unknown := [name for name in data.label.classes if name not in model.label.classes]):
-        raise UserError(f"The data has classes that the model does not know: {short_list(unknown)}. {SHARED_HINT}")
+    check_same_kinds(model, data)
+    unknown = [name for name in data.label.names if name not in model.label.names]
+    if unknown and (not shared or len(unknown) == len(data.label.findings)):
+        kind = data.label.kind_in_words
+        raise UserError(f"The data has {kind} that the model does not know: {short_list(unknown)}. {SHARED_HINT}")
     if not (with_concepts and data.concepts):
-        return Schema(label=model.label)
+        return Schema(label=model.label, embedding=model.embedding)
     differences = _concept_differences(model, data, shared)
     if found := [f"{how}: {short_list(names)}" for how, names in differences.items() if names]:
         message = f"The data's concepts differ from the model's; {'; '.join(found)}."
         raise UserError(message if shared else f"{message} {SHARED_HINT}")
-    return Schema(label=model.label, concepts=model.concepts)
+    return Schema(label=model.label, concepts=model.concepts, embedding=model.embedding)
+
+
+def check_same_kinds(model: Schema, data: Schema) -> None:
+    """Raise a `UserError` unless a `model` and some `data` have the same kind of label and the same kind of input."""
+    if (ours := model.label.kind_in_words) != (theirs := data.label.kind_in_words):
+        raise UserError(f"The model and the data differ in their label: one has {ours}, the other {theirs}.")
+    ours, theirs = (
+        f"embeddings of {side.embedding.width:,} numbers" if side.embedding else "images" for side in (model, data)
+    )
+    if ours != theirs:
+        raise UserError(f"The model reads {ours}, and the data has {theirs}.")
+    trained, given = (side.embedding.columns if side.embedding else () for side in (model, data))
+    if len(trained) == len(given) > 1 and (
+        differing := [(a, b) for a, b in zip(trained, given, strict=True) if a != b]
+    ):
+        first, other = differing[0]
+        raise UserError(f"The model reads the column {first} where the data has {other}. Pack the same --features.")
 
 
 def _concept_differences(model: Schema, data: Schema, shared: bool) -> dict[str, list[str]]:

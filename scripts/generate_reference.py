@@ -37,7 +37,7 @@ PUBLIC_MEMBERS = {
     "LabelHead": ["forward"],
     "Loader": ["batches"],
     "Method": [
-        *["Config", "version", "needs_classes", "needs_concepts", "needs_privileged", "can_compile"],
+        *["Config", "version", "needs_classes", "takes_findings", "needs_concepts", "needs_privileged", "can_compile"],
         *["predictor", "config", "schema", "forward"],
     ],
     "MethodConfig": ["name"],

@@ -44,7 +44,7 @@ def takes_evidence(model: TrainedModel) -> bool:
     That is so for a bottleneck, and for any other classifier with one encoder whose data had concepts.
     """
     has_one_encoder = type(model.predictor).forward is Predictor.forward
-    has_classes = model.predictor.predicts_label and not model.schema.label.is_real
+    has_classes = model.predictor.predicts_label and bool(model.schema.label.classes)
     return isinstance(model.predictor, Correctable) or (has_one_encoder and has_classes and bool(model.schema.concepts))
 
 

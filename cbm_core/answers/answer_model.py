@@ -92,7 +92,8 @@ class AnswerModel(nn.Module):
 
     On the route through the concepts, a person either knows a concept or guesses. The label head's input moves from
     the model's value towards the answer, by the probability that the person knew. `weight` multiplies the odds of
-    that. A real concept moves by the model's share of the two squared errors. A real label has only this route.
+    that. A real concept moves by the model's share of the two squared errors. Findings and a real label have only
+    this route.
     """
 
     log_likelihood: Tensor  # (values, classes) log p(answer | class)

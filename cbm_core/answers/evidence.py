@@ -19,6 +19,7 @@ from torch.special import entr
 from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPrediction
 from cbm_core.answers.overrides import AdditiveAnswers, HeadUpdates, Override
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.label_kinds import outcome_probabilities
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
@@ -194,7 +195,7 @@ class ThroughConcepts(Override, Evidence):
             chances = (chances.where(~layout.is_real, 1) * is_tried).double()[..., None]
             terms = self._head_terms(self._head_by_concept, prior, answers, model.shifts(logits, answers))
             outputs = self.label_from_sum(total[:, None] + terms).double()
-            outcome = outputs[..., None] if is_real_label else outputs.softmax(2)
+            outcome = outputs[..., None] if is_real_label else outcome_probabilities(self.predictor.head.label, outputs)
             outcome_sum = outcome_sum + chances * outcome
             uncertainty_sum = uncertainty_sum + chances * uncertainty(outcome)
             chance_sum = chance_sum + chances

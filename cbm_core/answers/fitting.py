@@ -23,6 +23,7 @@ from cbm_core.answers.answer_model import (
     predict_prior,
 )
 from cbm_core.models.concepts import group_positions
+from cbm_core.models.label_kinds import as_classes
 from cbm_core.models.method import Predictor
 from cbm_core.schema import Schema
 
@@ -118,7 +119,7 @@ def fit_answer_model(
 def val_rows_needed(schema: Schema) -> int:
     """Return how many val rows are enough to choose the settings of an answer model for `schema`."""
     units = sum(concept.width for concept in schema.concepts)
-    return max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(len(schema.label.classes), units))
+    return max(FEWEST_VAL_ROWS, VAL_NUMBERS // max(schema.label.width, units))
 
 
 def cautious_weight(schema: Schema) -> float:
@@ -231,7 +232,8 @@ def _best_temperature(loss: Callable[[float], float], temperatures: Iterable[flo
 
 
 def _label_loss(output: Tensor, label: Tensor) -> float:
-    """Return the mean squared error of a real label, or the cross-entropy of a class label."""
+    """Return the mean squared error of a real label, or the cross-entropy of a class label or of the findings."""
+    output, label = as_classes(output, label)
     loss = F.mse_loss if label.is_floating_point() else F.cross_entropy
     return loss(output, label).item()
 

@@ -87,7 +87,7 @@ class Interventions:
         self.cases = cases
         self.use = use
         self.groups = use.groups
-        self.metric = "rmse" if schema.label.is_real else "accuracy"
+        self.metric = schema.label.main_score
 
     def curve(self, orders: Iterator[Tensor]) -> Curve:
         """Return the mean curve over the `orders` of questions. With several, each point has its standard deviation."""
@@ -109,7 +109,7 @@ class Interventions:
     def most_helpful_first(self) -> Tensor:
         """Return one order for all rows, by how much each group helps when it alone is answered."""
         alone = self._metrics_by_point(None)[1:]
-        costs = [(score["rmse"],) if "rmse" in score else (-score["accuracy"], score["nll"]) for score in alone]
+        costs = [(score["rmse"],) if "rmse" in score else (-score[self.metric], score["nll"]) for score in alone]
         return torch.tensor(sorted(range(len(costs)), key=costs.__getitem__)).argsort()
 
     @torch.no_grad()
@@ -194,10 +194,10 @@ class Interventions:
             if orders is not None:
                 terms = terms[torch.arange(len(label))[:, None], orders[rows].argsort(1)].cumsum(1)
             outputs = self.use.label_from_sum(self.use.initial_sum(prior)[:, None] + F.pad(terms, (0, 0, 1, 0)))
-            for name, values in score(outputs.flatten(0, 1), label.repeat_interleave(points)).items():
+            for name, values in score(outputs.flatten(0, 1), label.repeat_interleave(points, 0)).items():
                 if name not in scores:  # allocated once: small pieces kept between large ones would fragment the heap
-                    scores[name] = values.new_empty(points, len(self.cases.label))
-                scores[name][:, rows] = values.view(-1, points).T
+                    scores[name] = values.new_empty(points, len(self.cases.label), *values.shape[1:])
+                scores[name][:, rows] = values.unflatten(0, (-1, points)).transpose(0, 1)
         return scores
 
     def _metrics_by_point(self, turns: Tensor | None) -> list[Metrics]:
@@ -234,12 +234,17 @@ def _reduce_columns(values: Tensor, set_of_column: Tensor, reduction: str) -> Te
     return result.scatter_reduce_(1, set_of_column.expand_as(values), values, reduction, include_self=False)
 
 
+def curve_metric(curve: Curve) -> str:
+    """Return the name of the metric by which a `curve` is judged."""
+    return next(name for name in ("rmse", "accuracy", "auc") if name in curve[0])
+
+
 def warning_if_answers_harm(curve: Curve, rows: int) -> str | None:
     """Return a warning if answers make the model worse along a `curve` over this many `rows`, and otherwise None.
 
     Worse means that the curve ends noticeably worse than it starts, or that a point is two standard errors worse.
     """
-    metric = "rmse" if "rmse" in curve[0] else "accuracy"
+    metric = curve_metric(curve)
     start = curve[0][metric]
     if metric == "rmse":
         worsening = [point[metric] - start for point in curve]

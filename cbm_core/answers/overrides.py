@@ -83,7 +83,7 @@ class Override(AdditiveAnswers):
         self.predictor = predictor
         self.head = HeadUpdates(predictor, self.group_of_concept[predictor.layout.concept_of_unit])
         self.width = self.head.first_layer.out_features
-        widest = max(self.width, len(schema.label.classes))
+        widest = max(self.width, schema.label.width)
         self.numbers_per_row = max((len(self.groups) + 1) * widest, self.head.first_layer.in_features)
 
     def initial_sum(self, prior: PriorPrediction) -> Tensor:

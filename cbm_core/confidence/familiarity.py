@@ -103,7 +103,9 @@ class Familiarity(nn.Module):
         return (gaussians.measures(features) * self.slope + self.offset).amax(1)
 
 
-def fit_familiarity(features: Tensor, classes: Tensor, fold: Tensor | None, val: Tensor) -> Familiarity | None:
+def fit_familiarity(
+    features: Tensor, classes: Tensor, fold: Tensor | None, val: Tensor, unit: Tensor | None = None
+) -> Familiarity | None:
     """Learn what the training images look like. Return None if no image can be held out to set the limit.
 
     Args:
@@ -111,7 +113,10 @@ def fit_familiarity(features: Tensor, classes: Tensor, fold: Tensor | None, val:
         classes: (images,) their classes. For a real label, all are 0.
         fold: (images,) their folds, which are held out in turn if `val` has too few images.
         val: (images, width) the backbone's output for the val images, of which there may be none.
+        unit: (width,) if given, each feature is measured in its own unit.
     """
+    if unit is not None:
+        features, val = features / unit, val / unit
     gaussians = fit_gaussians(features, classes)
     parts = [gaussians.measures(val)]
     if len(val) < 3 * FEWEST_HELD_OUT and fold is not None:
@@ -132,4 +137,6 @@ def fit_familiarity(features: Tensor, classes: Tensor, fold: Tensor | None, val:
         slope[0], offset[0] = 0, -NEVER_THE_LARGER
     scores = (held_out * slope + offset).amax(1).sort().values
     rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - SHARE_FLAGGED)))  # a conformal quantile
+    if unit is not None:
+        gaussians = gaussians._replace(mean=gaussians.mean * unit, projection=gaussians.projection / unit[:, None])
     return Familiarity({**gaussians._asdict(), "slope": slope, "offset": offset - scores[rank - 1]})

@@ -10,6 +10,7 @@ from cbm_core.evaluation.metrics import label_metrics, label_scores_per_row
 from cbm_core.events import Emit, ignore_event
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.heads import LabelHead
+from cbm_core.models.label_kinds import prior_logits
 from cbm_core.models.method import EncodedRows
 from cbm_core.models.solving import Examples, solve_label_head
 from cbm_core.schema import Label
@@ -41,7 +42,7 @@ def measure_leakage(
         emit: Receives the progress of the new heads.
 
     Returns:
-        The keys of `cbm_jobs.leakage`'s result, except for `sentence`. Each figure is an accuracy or an RMSE.
+        The keys of `cbm_jobs.leakage`'s result, except for `sentence`. Each figure is an accuracy, an AUC or an RMSE.
     """
     label = predictor.head.label
     layout = predictor.layout
@@ -71,12 +72,12 @@ def measure_leakage(
     figures["new_head_on_random"] = _score_new_head(
         label, [rows.features @ projection for rows in splits], splits, emit
     )
-    guess = train.label.mean() if label.is_real else train.label.bincount(minlength=len(label.classes)).float()
+    guess = train.label.mean() if label.is_real else prior_logits(label, train.label)
     figures["chance"] = _main_score(
         label, guess.expand(len(scored.label), *guess.shape).split(ROWS_AT_ONCE), scored.label
     )
     return {
-        "metric": "rmse" if label.is_real else "accuracy",
+        "metric": label.main_score,
         "units": layout.width,
         "figures": figures,
         **leakage_verdict(figures, label.is_real),
@@ -89,10 +90,10 @@ def _fill_unknown(values: Tensor, fallback: Tensor) -> Tensor:
 
 
 def _main_score(label: Label, outputs: Iterable[Tensor], target: Tensor) -> float:
-    """Return the RMSE for a real label, and otherwise the accuracy. Each of `outputs` is for ROWS_AT_ONCE rows."""
+    """Return the RMSE, the accuracy or the findings' mean AUC. Each of `outputs` is for ROWS_AT_ONCE rows."""
     parts = [label_scores_per_row(*pair) for pair in zip(outputs, target.split(ROWS_AT_ONCE), strict=True)]
     rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return label_metrics(rows)["rmse" if label.is_real else "accuracy"]
+    return label_metrics(rows)[label.main_score]
 
 
 def _score_new_head(label: Label, inputs: list[Tensor], splits: list[EncodedRows], emit: Emit) -> float:
@@ -115,7 +116,7 @@ def leakage_verdict(figures: dict[str, float], is_real: bool) -> dict[str, Any]:
 
     Args:
         figures: The figures that `measure_leakage` computes.
-        is_real: True if they are RMSEs, and False if they are accuracies.
+        is_real: True if they are RMSEs, and False if they are accuracies or AUCs.
 
     Returns:
         The `verdict` and the `reason` against a yes. Unless the model has no skill, also `follows`, `kept`, and

@@ -14,6 +14,7 @@ from cbm_core.images.strips import converted_pixels
 Pixels = NDArray[Any]  # (height, width, 3) uint8 or uint16
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # the markers of baseline, extended and progressive JPEG
 
 cv2.setNumThreads(0)  # the parallelism is across images
 
@@ -40,15 +41,16 @@ def decode(content: bytes, height_offset: int, orientation: int) -> Pixels:
     return apply_orientation(pixels, orientation)
 
 
-def find_height_offset(jpeg: bytes) -> int:
+def find_height_offset(jpeg: bytes, frame_markers: tuple[int, ...] = PLAIN_FRAMES) -> int:
     """Return the position in `jpeg` where its frame header states the image's height, or 0 if it has none.
 
-    Whole segments are skipped, so the header of an embedded thumbnail is not found by mistake.
+    Whole segments are skipped, so the header of an embedded thumbnail is not found by mistake. Only a header with one
+    of the `frame_markers` counts.
     """
     position = 2
     while position + 9 <= len(jpeg) and jpeg[position] == 0xFF:
         marker = jpeg[position + 1]
-        if marker in (0xC0, 0xC1, 0xC2):  # baseline, extended and progressive
+        if marker in frame_markers:
             return position + 5
         position += 1 if marker == 0xFF else 2 + int.from_bytes(jpeg[position + 2 : position + 4], "big")
     return 0

@@ -11,7 +11,7 @@ from cbm_core.storage.files import Location
 # Pillow knows these extensions, but such files are not pictures.
 NOT_IMAGES = {".pdf", ".ps", ".eps", ".h5", ".hdf", ".mpg", ".mpeg", ".bufr", ".grib"}
 # Pictures from phones, cameras and scanners, whose extensions Pillow does not know.
-OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
+OTHER_IMAGES = {".heic", ".heif", ".dcm", ".dicom", ".dng", ".cr2", ".nef", ".arw", ".jxl"}
 DICOM_MARK = slice(128, 132)
 
 
@@ -23,7 +23,7 @@ def has_image_extension(name: str) -> bool:
 
 def begins_like_an_image(path: Location) -> bool:
     """Return True if the file `path` has the header of an image, and not the extension of another kind of file."""
-    if Path(path.name).suffix.lower() in NOT_IMAGES:
+    if Path(path.name).suffix.lower() in NOT_IMAGES or path.name == "DICOMDIR":  # the index of a disc
         return False
     try:
         with path.open("rb") as file:

@@ -1,10 +1,13 @@
 """Check an image that was sent to a server, before it is decoded. A small file can hold a huge image."""
 
 import math
+from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
 from cbm_core.errors import UserError
+from cbm_core.images.dicom import dicom_size, open_dicom
+from cbm_core.images.folders import is_dicom
 from cbm_core.images.validation import DECODING_ERRORS, open_image
 from cbm_core.images.viewing import UnusableImage, has_deep_pixels, tiff_tag
 
@@ -26,6 +29,7 @@ BYTES_PER_PIXEL = {
     "HEIF": (15, 36),
     "JPEG2000": (28, 36),
     "PPM": (12, 28),
+    "DICOM": (28, 60),  # grey, and in colour
 }
 TRANSPARENT_16_BIT_PNG = {"colour": 16, "grey": 22}  # such a file needs more for a pixel
 WITH_FOUR_CHANNELS = 12  # at least, for a pixel with transparency or in CMYK
@@ -38,6 +42,15 @@ class RequestRefused(UserError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Header(NamedTuple):
+    """What an upload's header says."""
+
+    format: str
+    size: tuple[int, int]
+    decoded_pixels: int
+    bytes_per_pixel: int
 
 
 def check_upload(name: str, content: bytes) -> int:
@@ -53,24 +66,37 @@ def check_upload(name: str, content: bytes) -> int:
     Raises:
         RequestRefused: If the server does not take the image.
     """
-    _check_format(name, _formats_by_signature(content))  # Pillow decodes an icon as soon as it opens it
     try:
-        image = open_image(content)
-        _check_format(name, [str(image.format)])
-        if image.width * image.height > MOST_PIXELS:
+        header = _dicom_header(content) if is_dicom(content) else _image_header(name, content)
+        if math.prod(header.size) > MOST_PIXELS:
             raise Image.DecompressionBombError
-        pixels, bytes_per_pixel = _decoded_pixels(image), _bytes_per_pixel(image, content)
     except Image.DecompressionBombError:
         raise RequestRefused(413, f"{name} has over {MOST_PIXELS:,} pixels. Send it smaller.") from None
     except (UnusableImage, *DECODING_ERRORS) as error:
         raise RequestRefused(422, f"{name} cannot be read: {error}.") from None
-    if max(image.size) > LONGEST_SIDE:
+    if max(header.size) > LONGEST_SIDE:
         raise RequestRefused(413, f"{name} has a side of over {LONGEST_SIDE:,} pixels. Send it smaller.")
-    if pixels > (most := (MOST_DECODING_BYTES - BYTES_FOR_STRIPS) // bytes_per_pixel):
+    pixels = header.decoded_pixels
+    if pixels > (most := (MOST_DECODING_BYTES - BYTES_FOR_STRIPS) // header.bytes_per_pixel):
         raise RequestRefused(
-            413, f"{name} has {pixels:,} pixels, and the limit for this kind of {image.format} is {most:,}. Shrink it."
+            413, f"{name} has {pixels:,} pixels, and the limit for this kind of {header.format} is {most:,}. Shrink it."
         )
-    return pixels * bytes_per_pixel + min(BYTES_FOR_STRIPS, 60 * pixels)
+    return pixels * header.bytes_per_pixel + min(BYTES_FOR_STRIPS, 60 * pixels)
+
+
+def _image_header(name: str, content: bytes) -> _Header:
+    """Read the header of the upload `name` with Pillow, if its format is accepted."""
+    _check_format(name, _formats_by_signature(content))  # Pillow decodes an icon as soon as it opens it
+    image = open_image(content)
+    _check_format(name, [str(image.format)])
+    return _Header(str(image.format), image.size, _decoded_pixels(image), _bytes_per_pixel(image, content))
+
+
+def _dicom_header(content: bytes) -> _Header:
+    dicom = open_dicom(content, may_be_deflated=False)
+    size = dicom_size(dicom)
+    is_colour = dicom.get("PhotometricInterpretation") not in ("MONOCHROME1", "MONOCHROME2")
+    return _Header("DICOM", size, math.prod(size), BYTES_PER_PIXEL["DICOM"][is_colour])
 
 
 def _formats_by_signature(content: bytes) -> list[str]:

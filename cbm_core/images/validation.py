@@ -1,6 +1,7 @@
 """Check an image file when it is packed, and convert it to the form that a shard stores."""
 
 import io
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,6 +11,7 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cbm_core.images.decoding import Pixels, apply_orientation, decode, find_height_offset
+from cbm_core.images.dicom import dicom_pixels, dicom_size, open_dicom
 from cbm_core.images.folders import is_dicom
 from cbm_core.images.metadata import strip_metadata
 from cbm_core.images.resizing import resize
@@ -19,7 +21,6 @@ from cbm_core.schema import ImageReading
 JPEG_QUALITY = 90
 MOST_PIXELS = 178_956_970  # Pillow's own limit: half a gigabyte of RGB
 TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; save it smaller"
-DICOM = "it is DICOM, which cbm does not read; convert it to a PNG, as with `dcmj2pnm --write-16-bit-png`"
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, cv2.error)
 PNG_ORIENTATION_MARKS = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # the chunk, and the keys of texts, that may hold it
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -62,8 +63,6 @@ def open_image(content: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content))
     except UnidentifiedImageError:
-        if is_dicom(content):
-            raise UnusableImage(DICOM) from None
         if content[:4] in (b"II*\0", b"MM\0*"):
             raise UnusableImage("it is a kind of TIFF that cannot be read; save it as a PNG") from None
         raise UnusableImage("it is not an image in a known format") from None
@@ -73,7 +72,7 @@ def validate_image(content: bytes, max_side: int | None = None, image_reading: I
     """Check an image file by decoding it, and return it in the form that a shard stores.
 
     Args:
-        content: The file's bytes, in any format that Pillow reads.
+        content: The file's bytes, in any format that `decode_file` reads.
         max_side: A larger image is shrunk so that its longer side has this many pixels.
         image_reading: How to treat transparency and a TIFF's tags. New data sets always use the default.
 
@@ -84,7 +83,7 @@ def validate_image(content: bytes, max_side: int | None = None, image_reading: I
 
 
 def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_side: int = 0) -> DecodedFile:
-    """Decode an image file of any format that Pillow reads.
+    """Decode a DICOM file, or an image file of any format that Pillow reads.
 
     Args:
         content: The file's bytes.
@@ -94,6 +93,11 @@ def decode_file(content: bytes, image_reading: ImageReading = "viewed", least_si
     Raises:
         UnusableImage: The file cannot be used. The message says why.
     """
+    if is_dicom(content):
+        dicom = open_dicom(content)
+        if math.prod(dicom_size(dicom)) > MOST_PIXELS:
+            raise UnusableImage(TOO_LARGE)
+        return DecodedFile(dicom_pixels(dicom), orientation=1)
     try:
         image = open_image(content)
         if image.width * image.height > MOST_PIXELS:

@@ -22,12 +22,13 @@ from cbm_core.confidence.familiarity import Familiarity
 from cbm_core.confidence.promise import Promise, TrackRecord, find_promise
 from cbm_core.config import Precision
 from cbm_core.errors import UserError
-from cbm_core.inference.explanations import concept_degrees, evidence_contributions, explain
+from cbm_core.inference.explanations import Contributions, concept_degrees, evidence_contributions, explain
 from cbm_core.inference.forward import NetworkOutput, apply_concept_values, run_network
 from cbm_core.inference.results import ImageResult, LabelAndConcepts, Spot
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.encoder import Encoder
+from cbm_core.models.label_kinds import label_probabilities
 from cbm_core.models.method import Predictor
 from cbm_core.padding import pad_on_gpu
 from cbm_core.storage.files import Location
@@ -38,7 +39,7 @@ NO_PROMISE_FOR_OVERRIDES = "--min-accuracy does not apply to overrides, which as
 class ModelInput(NamedTuple):
     """One image, resized for a model."""
 
-    pixels: NDArray[Any]  # float32 (3, size, size), from 0 to 1
+    pixels: NDArray[Any]  # float32 (3, size, size), from 0 to 1, or the vector that a model of embeddings takes
     view: tuple[float, float, float, float]  # where that square lies in the image, as `view_in_image` gives it
 
 
@@ -68,6 +69,10 @@ class LoadedModel(TrainedModel, Protocol):
     @property
     def track_record(self) -> TrackRecord | None:
         """How sure it was of the val images, and whether it was right."""
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """For each finding, the probability from which it is called present."""
 
     def prepare_image(self, image: Any, name: str) -> ModelInput:
         """Read and resize `image`. An error calls it `name`."""
@@ -107,8 +112,8 @@ def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel |
     Raises:
         UserError: If the model cannot promise that.
     """
-    if model.schema.label.is_real or not model.predictor.predicts_label:
-        raise UserError("--min-accuracy needs a model that predicts classes.")
+    if not (model.schema.label.classes and model.predictor.predicts_label):
+        raise UserError("--min-accuracy needs a model that predicts one class for an image.")
     if answer_model is not None:
         if answer_model.track_record is None:
             raise UserError(
@@ -146,6 +151,7 @@ class InferenceEngine:
         self.evidence = None if answer_model is None else create_evidence(answer_model, self.predictor, self.schema)
         self._layout = ConceptLayout(self.schema.concepts) if self.predictor.predicts_concepts else None
         self._model_labelled = self.schema.model_labelled
+        self._thresholds = list(model.thresholds.values())
         # In float64, so that the score does not depend on the other images of a batch.
         self._familiarity = model.familiarity and copy.deepcopy(model.familiarity).double()
         self._promise = lru_cache(16)(partial(promise_for, model))
@@ -237,7 +243,7 @@ class InferenceEngine:
         if evidence:
             prior = output.as_prior(self.predictor)
             result["ask_next"] = evidence.next_question(prior, query.answers, query.is_asked)
-            if "probabilities" in result:
+            if self.schema.label.classes:
                 # This is always judged by the calibrated probability, as `cbm intervene` judges it.
                 logits = evidence.model.posterior_label(self.predictor, prior, query.answers)
                 top_probability = logits.double().softmax(1).max().item()
@@ -264,8 +270,8 @@ class InferenceEngine:
         if label is not None and self.schema.label.is_real:
             columns["label"] = label.tolist()
         elif label is not None:
-            probabilities = label.double().softmax(1).numpy()
-            columns["label"] = [self.schema.label.classes[position] for position in probabilities.argmax(1)]
+            probabilities = label_probabilities(self.schema.label, label.double()).numpy()
+            columns["label"] = list(map(self._label_for, probabilities))
         if units is not None:
             of_unit = [concept for concept in self.schema.concepts for _ in range(concept.width)]
             concepts = units.double().numpy() * [concept.std for concept in of_unit]
@@ -310,13 +316,20 @@ class InferenceEngine:
         if label is not None and self.schema.label.is_real:
             prediction["label"] = label.item()
         elif label is not None:
-            probabilities, order = label[0].double().softmax(0).sort(stable=True, descending=True)
-            classes = [self.schema.label.classes[position] for position in order.tolist()]
-            prediction["label"] = classes[0]
-            prediction["probabilities"] = dict(zip(classes, probabilities.tolist(), strict=True))
+            probabilities = label_probabilities(self.schema.label, label[0].double())
+            prediction["label"] = self._label_for(probabilities.numpy())
+            by_name = zip(self.schema.label.names, probabilities.tolist(), strict=True)
+            prediction["probabilities"] = dict(sorted(by_name, key=lambda pair: -pair[1]))
         if units is not None and self._layout:
             prediction["concepts"] = self._concepts_by_name(units[0].tolist(), self._layout)
         return prediction
+
+    def _label_for(self, probabilities: NDArray[np.float64]) -> str | list[str]:
+        """Return the likeliest class, or the findings whose `probabilities` reach their thresholds."""
+        label = self.schema.label
+        if label.findings:
+            return [label.findings[position] for position in np.flatnonzero(probabilities >= self._thresholds)]
+        return label.classes[probabilities.argmax()]
 
     def _concepts_by_name(self, units: list[float], layout: ConceptLayout) -> dict[str, Any]:
         """Return the value of the key `concepts` for one image's bottleneck `units`."""
@@ -332,9 +345,16 @@ class InferenceEngine:
         """Add to `result` those of `contributions`, `check_next` and `counts_as` that the model can give."""
         predictor = self.predictor
         answer_model = self._answer_model_for(query)
+
+        def add_contributions(contributions: Contributions) -> None:
+            if self.schema.label.findings:
+                result["finding_contributions"] = dict(zip(self.schema.label.findings, contributions, strict=True))
+            else:
+                (result["contributions"],) = contributions
+
         if answer_model is not None:
             prior = output.as_prior(predictor)
-            result["contributions"] = evidence_contributions(answer_model, predictor, self.schema, prior, query.answers)
+            add_contributions(evidence_contributions(answer_model, predictor, self.schema, prior, query.answers))
         elif "ask_next" in result:
             result["contributions"] = {}  # without a bottleneck, only answers contribute
         if not isinstance(predictor, Correctable) or (state := output.state) is None:
@@ -342,7 +362,7 @@ class InferenceEngine:
         overrides = query.answers.codes if answer_model is None else None
         if overrides is not None:
             explanation = explain(predictor, self.schema, state, overrides, skipped=query.is_asked)
-            result["contributions"] = explanation.contributions
+            add_contributions(explanation.by_score)
             result["check_next"] = explanation.check_next
         if "ask_next" in result:
             result["check_next"] = self._least_certain_concept(state, result["ask_next"])

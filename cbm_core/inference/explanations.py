@@ -1,6 +1,7 @@
 """Explains a bottleneck's prediction for one image, by trying each value of each concept.
 
-The score of a prediction is the predicted class's logit minus the mean logit of all classes, or the real label.
+The score of a prediction is the predicted class's logit minus the mean logit of all classes, or the real label. Each
+finding has a score of its own, which is its logit.
 
 A concept's contribution is the score, minus the mean of the scores with that concept set to each of its values. A real
 concept is set to its training mean. So a concept that is absent can count for a class too. With a linear head, the
@@ -10,10 +11,12 @@ world.
 
 The concept to check next has the largest mutual information with the label, under the model's probabilities. For a real
 label, it is the one that gives the label the largest variance. Real concepts have no probabilities, so they come last.
+For findings, the information is added up over them.
 
 The report's script does the same sums.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,17 +26,28 @@ from cbm_core.answers.answer_model import AnswerModel, ConceptAnswers, PriorPred
 from cbm_core.answers.overrides import HeadUpdates
 from cbm_core.models.bottleneck import ConceptState, Correctable
 from cbm_core.models.concepts import ConceptLayout
+from cbm_core.models.label_kinds import outcome_probabilities
 from cbm_core.models.method import Predictor
-from cbm_core.schema import Schema
+from cbm_core.schema import Label, Schema
 
 REAL_CONCEPT_ERROR = 0.5  # a real concept is assumed to be wrong by this many standard deviations, in either direction
+
+Contributions = list[
+    dict[str, float]
+]  # for the one score, or for each finding's: by concept, the largest in size first
 
 
 class Explanation(NamedTuple):
     """Why a bottleneck gave its prediction for one image."""
 
-    contributions: dict[str, float]  # by concept, the largest in size first
+    by_score: Contributions
     check_next: str | None  # the concept that is most worth checking, or None if all have been answered
+
+    @property
+    def contributions(self) -> dict[str, float]:
+        """The contributions to the one score of a class or of a real label."""
+        (contributions,) = self.by_score
+        return contributions
 
 
 @torch.no_grad()
@@ -79,10 +93,11 @@ def explain(
     if_no = outputs_with(no_terms)
     if_yes = outputs_with(_sum_by_concept(no_terms, layout)[concept_of_unit] - no_terms + yes_terms)
 
-    neutral = _score(if_yes, winner).lerp(_score(if_no, winner), is_binary.double() / 2)
+    scores = partial(_scores, schema.label, winner=winner)
+    neutral = scores(if_yes).lerp(scores(if_no), is_binary[:, None].double() / 2)
     if is_real.any():
-        neutral = _score(outputs_with(terms_for(torch.zeros_like(units))), winner).where(is_real, neutral)
-    contributions = _score(actual, winner) - _sum_by_concept(neutral, layout) / concept_of_unit.bincount()
+        neutral = scores(outputs_with(terms_for(torch.zeros_like(units)))).where(is_real[:, None], neutral)
+    contributions = scores(actual) - _sum_by_concept(neutral, layout) / concept_of_unit.bincount()[:, None]
 
     is_open = corrections[0].isnan()
     if skipped is not None:
@@ -92,15 +107,17 @@ def explain(
     names = [concept.name for concept in schema.concepts]
     check_next = None
     if is_open.any():
-        gain = _information_gain(layout, units[0].double(), actual, if_no, if_yes)
+        gain = _information_gain(schema.label, layout, units[0].double(), actual, if_no, if_yes)
         check_next = names[int(gain.masked_fill(~is_open, -torch.inf).argmax())]
-    return Explanation(_largest_first(dict(zip(names, contributions.tolist(), strict=True))), check_next)
+    return Explanation(
+        [_largest_first(dict(zip(names, row, strict=True))) for row in contributions.T.tolist()], check_next
+    )
 
 
 @torch.no_grad()
 def evidence_contributions(
     model: AnswerModel, predictor: Predictor, schema: Schema, prior: PriorPrediction, answers: ConceptAnswers
-) -> dict[str, float]:
+) -> Contributions:
     """Return each concept's contribution to one image's score when answers are evidence, the largest in size first.
 
     It is the contribution of the concept as the model predicted it, plus what the score would lose without its answer.
@@ -114,16 +131,19 @@ def evidence_contributions(
     """
     actual = model.posterior_label(predictor, prior, answers).double()
     winner = int(actual.argmax())
-    contributions: dict[str, float] = {}
+    by_score: Contributions = [{}]
     if isinstance(predictor, Correctable) and prior.state:
         predicted = explain(predictor, schema, prior.state, torch.full_like(answers.codes, torch.nan), winner)
-        contributions = {name: value / model.settings.temperature for name, value in predicted.contributions.items()}
+        temperature = model.settings.temperature
+        by_score = [{name: value / temperature for name, value in row.items()} for row in predicted.by_score]
     for position in (~answers.codes[0].isnan()).nonzero()[:, 0].tolist():
         other_answers = answers.only(torch.arange(len(schema.concepts)) != position)
         without = model.posterior_label(predictor, prior, other_answers).double()
         name = schema.concepts[position].name
-        contributions[name] = contributions.get(name, 0) + (_score(actual, winner) - _score(without, winner)).item()
-    return _largest_first(contributions)
+        gains = _scores(schema.label, actual, winner) - _scores(schema.label, without, winner)
+        for contributions, gain in zip(by_score, gains[0].tolist(), strict=True):
+            contributions[name] = contributions.get(name, 0) + gain
+    return list(map(_largest_first, by_score))
 
 
 @torch.no_grad()
@@ -174,7 +194,9 @@ def unit_degrees(predictor: Correctable, state: ConceptState, corrections: Tenso
     return torch.where(squared_distance > 0, ((actual - no) * (yes - no)).sum(2) / squared_distance, 0)
 
 
-def _information_gain(layout: ConceptLayout, units: Tensor, actual: Tensor, if_no: Tensor, if_yes: Tensor) -> Tensor:
+def _information_gain(
+    label: Label, layout: ConceptLayout, units: Tensor, actual: Tensor, if_no: Tensor, if_yes: Tensor
+) -> Tensor:
     """Return each concept's mutual information with the class, or the variance that it gives to a real label.
 
     `units` are the present probabilities. `if_no` and `if_yes` have the head's output after each answer for each unit.
@@ -191,8 +213,8 @@ def _information_gain(layout: ConceptLayout, units: Tensor, actual: Tensor, if_n
         no = (if_no - actual)[:, None]
         yes = (if_yes - actual)[:, None]
         return (expected(no.square(), yes.square()) - expected(no, yes).square())[:, 0]
-    no = if_no.softmax(1)
-    yes = if_yes.softmax(1)
+    no = outcome_probabilities(label, if_no)
+    yes = outcome_probabilities(label, if_yes)
     return (_entropy(expected(no, yes)) - expected(_entropy(no), _entropy(yes)))[:, 0]
 
 
@@ -201,9 +223,11 @@ def _sum_by_concept(by_unit: Tensor, layout: ConceptLayout) -> Tensor:
     return by_unit.new_zeros(len(layout.units), *by_unit.shape[1:]).index_add_(0, layout.concept_of_unit, by_unit)
 
 
-def _score(outputs: Tensor, winner: int) -> Tensor:
-    """Return the logit of the class `winner` minus the mean logit of all classes, or the real label."""
-    return outputs if outputs.ndim == 1 else outputs[:, winner] - outputs.mean(1)
+def _scores(label: Label, outputs: Tensor, winner: int) -> Tensor:
+    """Return (n, scores): the class `winner`'s logit minus the mean logit, the real label, or each finding's logit."""
+    if label.findings:
+        return outputs
+    return (outputs if label.is_real else outputs[:, winner] - outputs.mean(1))[:, None]
 
 
 def _entropy(probabilities: Tensor) -> Tensor:

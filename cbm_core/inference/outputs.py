@@ -10,6 +10,7 @@ from cbm_core.answers.concept_values import values_as_dict
 from cbm_core.answers.evidence import UseName
 from cbm_core.errors import UserError
 from cbm_core.images.inputs import Images, image_list, is_path
+from cbm_core.images.vectors import vector_list
 from cbm_core.inference.engine import InferenceEngine, LoadedModel
 from cbm_core.inference.results import ImageResult, concept_units
 from cbm_core.schema import Schema, unit_names
@@ -29,8 +30,8 @@ class Outputs(_OutputTables):
     Each attribute has a row for each image. Each of the first three is None if the model has no such output.
 
     Attributes:
-        labels: A list of class names, or of real values. An entry is None where the model abstains.
-        probabilities: A DataFrame with a column for each class.
+        labels: A list of class names, of lists of findings, or of real values. It has None where the model abstains.
+        probabilities: A DataFrame with a column for each class or finding.
         concepts: A DataFrame of probabilities, with a column `NAME=CATEGORY` for each category. Real concepts are in
             their own units.
         results: A list of the dicts that `cbm serve` gives. They also hold `unfamiliar`, the next question and any
@@ -46,8 +47,11 @@ def call_model(
     """Predict for `images`. `SavedModel.__call__` explains the parameters and the result."""
     if corrections is not None and answers is not None:
         raise UserError("Give either corrections, which replace the concepts, or people's answers.")
-    index = images.index if isinstance(images, pd.Series) else None
-    if not (images := image_list(images)):
+    embedding = model.schema.embedding
+    index = images.index if isinstance(images, pd.Series | pd.DataFrame) else None
+    images = vector_list(images, embedding) if embedding else image_list(images)
+    index = index if index is not None and len(index) == len(images) else None  # a Series of numbers is one vector
+    if not images:
         raise UserError("There are no images in an empty list.")
     rows = _rows_of_values(corrections if answers is None else answers, len(images), index)
     if answers is None:
@@ -64,10 +68,11 @@ def call_model(
         queries *= len(images)
 
     results = []
+    noun = "Row" if embedding else "Image"
     for start in range(0, len(images), BATCH_SIZE):
         batch = slice(start, start + BATCH_SIZE)
         inputs = [
-            model.prepare_image(image, str(image) if is_path(image) else f"Image {position}")
+            model.prepare_image(image, str(image) if is_path(image) else f"{noun} {position}")
             for position, image in enumerate(images[batch], start)
         ]
         results += engine.predict(inputs, queries[batch])
@@ -93,7 +98,7 @@ def _as_outputs(results: list[ImageResult], schema: Schema, index: Any) -> Outpu
     if "label" in results[0]:
         labels = [result["label"] for result in results]
     if "probabilities" in results[0]:
-        probabilities = pd.DataFrame([result["probabilities"] for result in results], index, list(schema.label.classes))
+        probabilities = pd.DataFrame([result["probabilities"] for result in results], index, list(schema.label.names))
     if "concepts" in results[0]:
         concepts = pd.DataFrame([concept_units(result) for result in results], index, unit_names(schema.concepts))
     outputs = Outputs(labels, probabilities, concepts)

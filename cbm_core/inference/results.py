@@ -6,8 +6,9 @@ from typing import Any, TypedDict
 class LabelAndConcepts(TypedDict, total=False):
     """A prediction for one image. A key is left out if the model has no such output."""
 
-    label: Any  # The likeliest class, or the real value. It is None where the model abstains.
-    probabilities: dict[str, float]  # Each class's probability, the likeliest first.
+    # The likeliest class, the list of the findings that are present, or the real value. None where the model abstains.
+    label: Any
+    probabilities: dict[str, float]  # Each class's or finding's probability, the likeliest first.
     # By name: a binary concept's probability, a dict with the probability of each category, or a real concept's value.
     concepts: dict[str, Any]
 
@@ -38,6 +39,8 @@ class ImageResult(LabelAndConcepts, total=False):
     # With an explanation: how far each concept moves the score, the largest first. The score is the predicted class's
     # logit minus the mean logit of all classes, or the real label.
     contributions: dict[str, float]
+    # For findings, in place of `contributions`: by finding, how far each concept moves its log odds.
+    finding_contributions: dict[str, dict[str, float]]
     # With an explanation: the concept whose answer should tell most about the label. With evidence, it is the least
     # certain concept of the group `ask_next`.
     check_next: str | None

@@ -36,16 +36,16 @@ class Rule(NamedTuple):
 def rules_are_centred(predictor: Correctable) -> bool:
     """Return whether the rules of `predictor` have the mean over all classes subtracted.
 
-    They have, except for a real label, and for a sparse head, whose zeros the subtraction would fill in.
+    They have, except for findings and a real label, and for a sparse head, whose zeros the subtraction would fill in.
     """
     weight = predictor.head.get_parameter("layers.0.weight").unflatten(1, (predictor.layout.width, -1))
     is_dense = bool(weight[:, predictor.varies[predictor.layout.concept_of_unit]].all())
-    return is_dense and not predictor.head.label.is_real
+    return is_dense and bool(predictor.head.label.classes)
 
 
 @torch.no_grad()
 def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
-    """Return the rule of each class in `schema`, or one rule under the name of a real label.
+    """Return the rule of each class or finding in `schema`, or one rule under the name of a real label.
 
     The result is empty unless `predictor` is a bottleneck whose label head is a single linear layer.
     """
@@ -67,7 +67,7 @@ def class_rules(predictor: Predictor, schema: Schema) -> dict[str, Rule]:
     if rules_are_centred(predictor):
         starts = starts - starts.mean()
         points = points - points.mean(0)
-    names = schema.label.classes or [schema.label.name]
+    names = schema.label.names or [schema.label.name]
     return {
         name: Rule(start, _nonzero_terms(row, schema, predictor.layout))
         for name, start, row in zip(names, starts.tolist(), points.tolist(), strict=True)

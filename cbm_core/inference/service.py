@@ -23,7 +23,8 @@ class PredictionService:
 
     def read_upload(self, name: str, content: bytes) -> ModelInput:
         """Check the format and size of the image file `content`, and prepare it. An error calls it `name`."""
-        check_upload(name, content)
+        if not self.model.schema.embedding:
+            check_upload(name, content)
         return self.model.prepare_image(content, name)
 
     def create_query(

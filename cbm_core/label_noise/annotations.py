@@ -27,6 +27,7 @@ class Question(NamedTuple):
 
     logits: RowTable  # (images, values) from a judge that did not train on these answers
     given: Tensor  # (rows,) the value that each annotation row gives, or −1 where it has no answer
+    is_ordinal: bool = False  # whether the values are grades in order, so that neighbours are confused most
 
 
 class Annotators(NamedTuple):
@@ -58,6 +59,7 @@ class CrowdAnswers:
     log_p: Tensor  # (N, k) the judge's log-probability of each single value that the candidate stands for
     log_count: Tensor  # (N, k) the logarithm of the number of those values: 0 except for OTHER
     question_of_value: Tensor  # (values,)
+    are_grades: bool = False  # if so, there is one question, and its values are in order
 
     def log_prior(self, log_sharpness: Tensor) -> Tensor:
         """Return the log prior (N, k): the judge's distribution at the inverse temperature exp(`log_sharpness`)."""
@@ -78,7 +80,7 @@ def gather_answers(questions: Sequence[Question], annotators: Annotators, invers
     """Join the answers of `annotators` to all `questions`, with the judge's prior at this `inverse_temperature`."""
     per_answer, per_item = [], []
     first_item = first_value = 0
-    for logits, given in questions:
+    for logits, given, _ in questions:
         row = (given >= 0).nonzero()[:, 0]
         value = given[row]
         images, item = annotators.image[row].unique(return_inverse=True)
@@ -107,6 +109,7 @@ def gather_answers(questions: Sequence[Question], annotators: Annotators, invers
         log_p=_pad_and_join(all_log_p, 0),
         log_count=_pad_and_join(all_log_counts, LOG_ZERO),
         question_of_value=torch.repeat_interleave(value_counts),
+        are_grades=len(questions) == 1 and questions[0].is_ordinal,
     )
 
 

@@ -7,6 +7,8 @@ An item's true value z has the judge's distribution as its prior. An answer y is
              + π_confused · confusion(z, y)      followed their personal confusion matrix
              + π_guessed  · habit(y)             guessed, by their personal habit
 
+With ordered grades, an unsure annotator gives a neighbour of z instead, and confusion starts from that too.
+
 The mixture weights π depend on the annotator, and on the circumstances of the answer, such as the time taken. Each
 personal estimate is shrunk towards the crowd's. It also leaves out the answer that it is used for, so that no answer
 is evidence for itself.
@@ -19,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cbm_core.label_noise.annotations import CrowdAnswers
+from cbm_core.label_noise.annotations import OTHER, CrowdAnswers
 from cbm_core.label_noise.narrow_tables import log_softmax, softmax
 from cbm_core.models.solving import minimise
 
@@ -36,6 +38,7 @@ COST_OF_MISTAKES = 5  # in nats, if nobody ever knew. This prior means: without 
 LEAST_INITIAL_WEIGHT = 0.003  # EM cannot move a mixture weight away from zero
 CLEAR_GUESSING_WEIGHT = 0.05  # above this π_guessed, the crowd clearly guesses
 CORRELATIONS = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)  # those that are tried, between the answers about one item
+FURTHER_STEP = 0.2  # missing a grade by one more step is this many times as likely. Chosen on simulated annotators
 TINY = 1e-12
 
 # The four terms of p(y | z), indexed by kind. Each is (R, k), or (R, 1) if it does not depend on z.
@@ -105,10 +108,12 @@ class _Observations:
         self.answers = answers
         self.is_given = (z == y).float()
         self.plausibility = answers.plausibility[:, None]
+        if answers.are_grades:
+            self.plausibility = _nearness(len(answers.question_of_value))[y, z].where(z != OTHER, 0)
         self.base_rate = (value_counts.hits + 1) / (
             value_counts.trials + answers.question_of_value.bincount()[question]
         )
-        self.prior_confusion = (self.is_given + self.base_rate) / 2
+        self.prior_confusion = (self.is_given + (self.plausibility if answers.are_grades else self.base_rate)) / 2
         self._kinds = _Grouping(annotator, torch.arange(4))
         self._habit = _FrequencyCounter(y, (annotator, question))
         self._crowd_confusion = _FrequencyCounter(y, (z,))
@@ -143,6 +148,13 @@ class _Observations:
         """Return the share of the answers that are wrong, as expected under the posterior."""
         posterior = softmax(self.log_joint(log_sharpness, terms))
         return 1 - (posterior[self.answers.item] * self.is_given).sum(1).mean().item()
+
+
+def _nearness(count: int) -> Tensor:
+    """Return p(y | z) as (y, z), for an annotator who misses the true one of `count` grades by a little."""
+    steps = (torch.arange(count)[:, None] - torch.arange(count)).abs()
+    weights = FURTHER_STEP**steps * (steps > 0)
+    return weights / weights.sum(0).clamp(min=TINY)
 
 
 def _likelihood(terms: MixtureTerms) -> Tensor:

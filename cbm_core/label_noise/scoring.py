@@ -104,7 +104,7 @@ def score_annotations(
     """
 
     def read(images: Tensor, rows: Tensor) -> list[Question]:
-        return [Question(_rows_of(logits, images), given[rows]) for logits, given in questions]
+        return [Question(_rows_of(logits, images), given[rows], is_ordinal) for logits, given, is_ordinal in questions]
 
     value_counts = [question.logits.shape[1] for question in questions]
     survey = Survey(read, value_counts, annotators, torch.arange(len(questions[0].logits)))
@@ -174,7 +174,7 @@ def _score_block(
     # Only the votes are evidence.
     vote_row = _vote_rows(given, annotators)
     voted = given.where(vote_row == torch.arange(len(given))[:, None], -1)
-    as_voted = [Question(logits, voted[:, n]) for n, (logits, _) in enumerate(questions)]
+    as_voted = [question._replace(given=voted[:, n]) for n, question in enumerate(questions)]
     if not mixture.is_fitted:
         mixture.inverse_temperature = fit_inverse_temperature(as_voted, annotators.image)
     votes = gather_answers(as_voted, annotators, mixture.inverse_temperature)
@@ -211,7 +211,7 @@ def _score_block(
 
     score = probability_wrong(posterior)
     confidence = top_probabilities[item, 0]
-    has_judge = any(_depends_on_image(logits) for logits, _ in questions)
+    has_judge = any(_depends_on_image(question.logits) for question in questions)
     discount = confidence_discount(score, contradicted, other_people > 0, has_judge)
     return AnnotationScores(
         score=as_table(score),

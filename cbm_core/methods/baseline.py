@@ -17,6 +17,8 @@ class Baseline(SupervisedMethod[MethodConfig], LinearHeadsMethod):
     The papers call it "no bottleneck" or "no PI". Its loss is L(head(φ)).
     """
 
+    takes_findings = True
+
     def __init__(self, config: MethodConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
         self.label = schema.label

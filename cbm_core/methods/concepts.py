@@ -43,6 +43,7 @@ class ConceptsOnly(SupervisedMethod[ConceptConfig], LinearHeadsMethod):
 
     Config = ConceptConfig
     needs_concepts = reads_parts = True
+    takes_findings = True
     predictor: ConceptPredictor
 
     def __init__(self, config: ConceptConfig, schema: Schema, encoder: Encoder) -> None:

@@ -33,6 +33,7 @@ class HetDropout(Method[HetDropoutConfig]):
 
     Config = HetDropoutConfig
     needs_privileged = True
+    takes_findings = True
     predictor: DirectPredictor
 
     def __init__(self, config: HetDropoutConfig, schema: Schema, encoder: Encoder) -> None:

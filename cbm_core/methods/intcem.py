@@ -12,6 +12,7 @@ from cbm_core.models.bottleneck import CorrectableWithPolicy
 from cbm_core.models.concepts import group_positions
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.heads import row_losses
+from cbm_core.models.label_kinds import finding_losses
 from cbm_core.models.method import Loss
 from cbm_core.schema import Schema
 
@@ -131,6 +132,8 @@ class IntCem(JointLossMethod[IntCemConfig]):
         outputs = head.after_first_layer(head.layers[0](inputs)[:, None] + layer_changes)
         if self.label.is_real:
             return (outputs - label[:, None]).abs()
+        if self.label.findings:
+            return finding_losses(outputs, label[:, None].expand_as(outputs)).sum(2)
         # The log odds against the true class. Unlike cross-entropy, they still differ when its probability rounds to 1.
         true_class = label[:, None, None].expand(-1, layer_changes.shape[1], 1)
         return outputs.scatter(2, true_class, -torch.inf).logsumexp(2) - outputs.gather(2, true_class)[..., 0]

@@ -31,6 +31,7 @@ class MimlFcn(Method[MimlFcnConfig]):
 
     Config = MimlFcnConfig
     needs_privileged = True
+    takes_findings = True
 
     def __init__(self, config: MimlFcnConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)

@@ -34,6 +34,7 @@ class PiDual(Method[PiDualConfig]):
 
     Config = PiDualConfig
     needs_privileged = True
+    takes_findings = True
 
     def __init__(self, config: PiDualConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)

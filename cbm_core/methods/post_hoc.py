@@ -50,10 +50,13 @@ class PostHoc(SolvedMethod[PostHocConfig]):
     version = 2
     needs_concepts = True
     trains = False
+    takes_findings = True
     predictor: Bottleneck
 
     def __init__(self, config: PostHocConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
+        if config.concepts_per_class and schema.label.findings:
+            schema.label.require_classes("method.concepts_per_class")
         encoder.freeze()
         self.predictor = Bottleneck(encoder, schema, "logits", ())
 

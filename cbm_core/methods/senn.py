@@ -50,7 +50,7 @@ class SelfExplaining(Predictor):
         super().__init__(encoder)
         self.label = label
         self.grades = config.grades
-        self.outputs = config.grades or len(label.classes) or 1
+        self.outputs = config.grades or label.width
         self.relevance_encoder = None if encoder.is_frozen else copy.deepcopy(encoder)
         self.concept_layer = nn.Linear(encoder.width, config.concepts)
         self.relevance_layer = nn.Linear(encoder.width, config.concepts * self.outputs)
@@ -108,6 +108,7 @@ class Senn(Method[SennConfig]):
 
     Config = SennConfig
     can_compile = False  # the robustness term needs second derivatives
+    takes_findings = True
     predictor: SelfExplaining
 
     def __init__(self, config: SennConfig, schema: Schema, encoder: Encoder) -> None:

@@ -21,6 +21,7 @@ class TowerAlone(Method[TowerConfig]):
 
     Config = TowerConfig
     needs_privileged = True
+    takes_findings = True
     predictor: AveragedTower
 
     def __init__(self, config: TowerConfig, schema: Schema, encoder: Encoder) -> None:

@@ -36,6 +36,7 @@ class Tram(Method[TramT]):
 
     Config = TramConfig
     needs_privileged = acts_through_features = True
+    takes_findings = True
     predictor: DirectPredictor
 
     def __init__(self, config: TramT, schema: Schema, encoder: Encoder) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from cbm_core.config import SMALL_CNN, BackboneConfig
+from cbm_core.config import EMBEDDINGS, SMALL_CNN, BackboneConfig
 from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.models import transformers_backbone
 from cbm_core.models.transformers_backbone import Architecture
@@ -62,6 +62,8 @@ def create_backbone(
     download_weights = pretrained and weights is None
     if name == SMALL_CNN:
         backbone = Backbone(_small_cnn(), (0.5,) * 3, (0.25,) * 3)
+    elif name == EMBEDDINGS:
+        backbone = Backbone(nn.Identity(), (0.0,) * 3, (1.0,) * 3)
     elif plugin := find_plugin("backbone", name):
         backbone = _from_plugin(plugin, download_weights)
     elif name.startswith(TRANSFORMERS_PREFIX):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cbm_core.batch import Batch
 from cbm_core.models.encoder import Encoder
+from cbm_core.models.label_kinds import losses_by_row
 from cbm_core.models.method import Prediction, Predictor
 from cbm_core.schema import Label
 
@@ -29,7 +29,7 @@ class LabelHead(nn.Module):
         self.label = label
         widths = [width, *hidden]
         layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU())]
-        self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], len(label.classes) or 1))
+        self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], label.width))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Predict the label.
@@ -57,7 +57,8 @@ def row_losses(label: Label, output: Tensor, batch: Batch) -> Tensor:
     """Return the label's loss for each annotation row.
 
     The loss is cross-entropy with the run's label smoothing. For a real label it is the squared error in standard
-    deviations, so that the label's units do not matter.
+    deviations, so that the label's units do not matter. Findings have the sum of their binary cross-entropies, and
+    grades a further term that grows with the distance from the true grade.
 
     Args:
         label: The data's label, `schema.label`.
@@ -67,16 +68,13 @@ def row_losses(label: Label, output: Tensor, batch: Batch) -> Tensor:
     Returns:
         An (R,) tensor.
     """
-    if label.is_real:
-        return ((output - batch.label) / label.std).square()
-    return F.cross_entropy(output, batch.label, reduction="none", label_smoothing=batch.label_smoothing)
+    return losses_by_row(label, output, batch.label, batch.label_smoothing)
 
 
 def label_loss(label: Label, row_output: Tensor | None, batch: Batch) -> Tensor:
     """Return this worker's share of the label's mean loss.
 
-    The loss is cross-entropy with the run's `label_smoothing` and `class_weights`. For a real label it is the squared
-    error in standard deviations.
+    It is the mean of `row_losses`, with the run's `class_weights`.
 
     Args:
         label: The data's label, `schema.label`.

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.heads import LabelHead
+from cbm_core.models.label_kinds import finding_losses, grade_smoother, losses_by_row, prior_logits
 from cbm_core.models.linear_fit import HeldOut, LinearProblem, fit_linear
 from cbm_core.models.method import EncodedRows, HeadFitting
 from cbm_core.models.temperature import calibrating_factor
@@ -23,6 +24,8 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
 
     With wrong labels, the fit goes on with the generalised cross-entropy (1 − p^q) / q of Zhang and Sabuncu (2018).
     That loss is bounded, so a label that the other rows contradict loses its pull.
+
+    Grades are fitted through `grade_smoother`. Each finding is a classifier by itself, with its own penalty.
     """
     assert isinstance(head, LabelHead)
     (layer,) = head.layers
@@ -30,37 +33,52 @@ def fit_label_head(head: nn.Module, train: EncodedRows, fitting: HeadFitting) ->
     label = head.label
     weight = train.features.new_ones(len(train.label)) if train.weight is None else train.weight / train.weight.mean()
     target = train.label
+    if label.findings:
+        _fit_findings(layer, train._replace(weight=weight), prior_logits(label, target), fitting)
+        return
+    smoother = grade_smoother(label.width).to(weight) if label.is_ordinal and not fitting.allowed_weights else None
+
+    def in_label_units(outputs: Tensor) -> Tensor:
+        return head.in_label_units(outputs) if smoother is None else outputs @ smoother
 
     def losses(outputs: Tensor, rows: Tensor) -> Tensor:
-        if label.is_real:
-            by_row = (outputs[:, 0] - (target[rows] - label.mean) / label.std).square()
-        else:
-            by_row = F.cross_entropy(outputs, target[rows], reduction="none")
-        return (by_row * weight[rows]).mean()[None]
+        return (losses_by_row(label, in_label_units(outputs), target[rows]) * weight[rows]).mean()[None]
 
     def robust_losses(outputs: Tensor, rows: Tensor) -> Tensor:
-        p_to_the_q = (-ROBUSTNESS * F.cross_entropy(outputs, target[rows], reduction="none")).exp()
+        p_to_the_q = (-ROBUSTNESS * F.cross_entropy(in_label_units(outputs), target[rows], reduction="none")).exp()
         return ((1 - p_to_the_q) / ROBUSTNESS * weight[rows]).mean()[None]
 
     def factor(outputs: Tensor, rows: Tensor, has_wrong_labels: bool = False) -> float:
         if label.is_real or len(rows) < FEWEST_ROWS_TO_CALIBRATE:
             return 1.0
-        return calibrating_factor(outputs, target[rows], weight[rows], has_wrong_labels)
+        return calibrating_factor(in_label_units(outputs), target[rows], weight[rows], has_wrong_labels)
 
     def scaled_losses(outputs: Tensor, rows: Tensor) -> Tensor:
         return losses(outputs * factor(outputs, rows), rows)
 
-    bias = torch.zeros_like(layer.bias)
-    if not label.is_real:
-        bias = (target.bincount(weight, len(bias)).to(bias) + 1).log()
+    bias = prior_logits(label, target, weight).to(layer.bias)
+    if smoother is not None:
+        bias = torch.linalg.solve(smoother, bias)
     one_task = torch.zeros_like(bias, dtype=torch.int64)
     problem = LinearProblem(train.features, train.fold, losses, bias, one_task, scaled_losses)
     problem = problem._replace(allowed_weights=fitting.allowed_weights)
     held_out = fit_linear(layer, problem._replace(final_losses=robust_losses if fitting.has_wrong_labels else None))
-    if held_out is not None:
-        chosen = factor(held_out.outputs, held_out.rows, fitting.has_wrong_labels)
-        for parameter in layer.parameters():
-            parameter.mul_(chosen)
+    chosen = 1.0 if held_out is None else factor(held_out.outputs, held_out.rows, fitting.has_wrong_labels)
+    for parameter in layer.parameters():
+        parameter.copy_(chosen * (parameter if smoother is None else smoother @ parameter))
+
+
+def _fit_findings(layer: nn.Linear, train: EncodedRows, bias: Tensor, fitting: HeadFitting) -> None:
+    """Fit a logistic regression for each finding, over the rows where it is known. `bias` is where each starts."""
+
+    def losses(outputs: Tensor, rows: Tensor) -> Tensor:
+        assert train.weight is not None
+        known_counts = (~train.label[rows].isnan()).sum(0).clamp(min=1)
+        return train.weight[rows] @ finding_losses(outputs, train.label[rows]) / known_counts
+
+    tasks = torch.arange(len(bias), device=bias.device)
+    problem = LinearProblem(train.features, train.fold, losses, bias, tasks, concepts=train.label)
+    fit_linear(layer, problem._replace(allowed_weights=fitting.allowed_weights))
 
 
 def fit_concept_head(

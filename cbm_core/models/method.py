@@ -11,7 +11,7 @@ from cbm_core.config import ConfigT, MethodConfig, RunConfig
 from cbm_core.errors import UserError
 from cbm_core.models.encoder import Encoder
 from cbm_core.ranks import Ranks
-from cbm_core.schema import Schema
+from cbm_core.schema import Label, Schema
 from cbm_core.storage.saved_steps import SavedSteps
 
 Parents = Mapping[str, "Method[Any]"]  # the trained methods of the earlier stages, by their keys in `Method.parents`
@@ -34,8 +34,8 @@ class Prediction(NamedTuple):
     """A predictor's output for B images.
 
     Attributes:
-        label: (B, classes) logits, or (B,) real values in the label's own units. It is None if the predictor predicts
-            no label.
+        label: (B, classes) or (B, findings) logits, or (B,) real values in the label's own units. It is None if the
+            predictor predicts no label.
         concept_logits: (B, units) the concepts' logits, or None if the predictor predicts no concepts. A binary concept
             has one unit, and a categorical concept has one for each category. A real concept's one unit is its z-score.
     """
@@ -63,12 +63,14 @@ class Predictor(nn.Module):
     predicts_concepts: ClassVar[bool] = False
     needs_calibration = False
     logit_factor: Tensor | None  # calibrates the classes' logits. It is None, and is not saved, until it is set
+    thresholds: Tensor | None  # (findings,) the probability from which each is called present. Likewise None at first
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
         self.register_buffer("logit_factor", None)
-        self.register_load_state_dict_pre_hook(_match_stored_factor)  # type: ignore[no-untyped-call]
+        self.register_buffer("thresholds", None)
+        self.register_load_state_dict_pre_hook(_match_stored_calibration)  # type: ignore[no-untyped-call]
 
     def from_features(self, features: Tensor) -> Prediction:
         """Predict from the encoder's output. A subclass must define this.
@@ -113,6 +115,17 @@ class Predictor(nn.Module):
         """
         self.logit_factor = torch.tensor(factor, device=self.encoder.pixel_mean.device)
 
+    def finding_thresholds(self, count: int) -> list[float]:
+        """Return the probability from which each finding is called present. Until val has chosen them, all are 0.5.
+
+        Args:
+            count: The number of findings.
+
+        Returns:
+            A threshold for each.
+        """
+        return [0.5] * count if self.thresholds is None else self.thresholds.tolist()
+
     def copy_parts_from(self, trained: "Predictor", *parts: str) -> None:
         """Copy the weights of some submodules from another predictor, such as a parent stage's.
 
@@ -136,10 +149,11 @@ class Predictor(nn.Module):
         return {}
 
 
-def _match_stored_factor(model: Predictor, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    """Before `weights` are loaded, give `model` a `logit_factor` if they have one, and otherwise none."""
-    factor = weights.get(f"{prefix}logit_factor")
-    model.logit_factor = None if factor is None else factor.to(model.encoder.pixel_mean.device, copy=True)
+def _match_stored_calibration(model: Predictor, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before `weights` are loaded, give `model` a `logit_factor` and `thresholds` only if they have them."""
+    for name in ("logit_factor", "thresholds"):
+        stored = weights.get(prefix + name)
+        setattr(model, name, None if stored is None else stored.to(model.encoder.pixel_mean.device, copy=True))
 
 
 class Method(nn.Module, Generic[ConfigT]):
@@ -166,7 +180,9 @@ class Method(nn.Module, Generic[ConfigT]):
         version: Raise this when a change alters the method's results, so that stored stages are not reused.
         needs_concepts: If true, data without concepts is refused.
         needs_privileged: If true, data without privileged information is refused.
-        needs_classes: If true, data with a real label is refused.
+        needs_classes: If true, data with a real label or with findings is refused.
+        takes_findings: Set this to True if the method works with several findings for an image, as it does if its
+            label's output comes from a `LabelHead` and its loss from `label_loss`.
         reads_privileged: Whether the method uses privileged information if there is any, without needing it.
         reads_parts: Whether it reads each concept at its part, with `backbone.parts`. Other methods that need concepts
             refuse that key.
@@ -187,6 +203,7 @@ class Method(nn.Module, Generic[ConfigT]):
     needs_privileged: ClassVar[bool] = False
     reads_privileged: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    takes_findings: ClassVar[bool] = False
     reads_parts: ClassVar[bool] = False
     takes_auxiliary_tower: ClassVar[bool] = False
     acts_through_features: ClassVar[bool] = False
@@ -207,14 +224,20 @@ class Method(nn.Module, Generic[ConfigT]):
             raise UserError(
                 f"{config.name} needs privileged information, and the data has none. Pack it with --privileged."
             )
-        if self.needs_classes and schema.label.is_real:
-            raise UserError(f"{config.name} needs class labels, and {schema.label.name} is real. Try tram or baseline.")
+        if not self.takes_label(schema.label):
+            what = "is real" if schema.label.is_real else "has several findings for an image"
+            raise UserError(f"{config.name} needs class labels, and {schema.label.name} {what}. Try tram or baseline.")
         if encoder.auxiliary_width and not self.takes_auxiliary_tower:
             raise UserError(f"{config.name} does not train an auxiliary tower. Set backbone.auxiliary_weight=0.")
         self.config = config
         self.schema = schema
         if self.freezes_parent:
             encoder.freeze()
+
+    @classmethod
+    def takes_label(cls, label: Label) -> bool:
+        """Return whether the method can learn this kind of `label`."""
+        return bool(label.classes) or not (cls.needs_classes or (label.findings and not cls.takes_findings))
 
     @classmethod
     def parents(cls, run: RunConfig) -> dict[str, RunConfig]:
@@ -284,7 +307,7 @@ class EncodedRows(NamedTuple):
     """Annotation rows with their images' features, for fitting a head on all of them at once."""
 
     features: Tensor  # (rows, encoder.width)
-    label: Tensor  # (rows,)
+    label: Tensor  # (rows,), or (rows, findings)
     concepts: Tensor  # (rows, k), coded as in `Batch.concepts`
     weight: Tensor | None = None  # (rows,) of the labels. Only a cleaned layer has weights
     fold: Tensor | None = None  # (rows,) for cross-validation, if it is needed and there are enough images

@@ -82,7 +82,7 @@ def stratified_sample(label: Tensor, most: int) -> Tensor:
     """Return the ascending positions of at most `most` rows, in which each class of `label` keeps its share.
 
     Every class gets a row, and gives its first ones. Packing has put the rows in a seeded random order, so the sample
-    is random. A real label has no classes, and gives the first rows.
+    is random. Findings and real labels have no classes, and give the first rows.
     """
     if len(label) <= most or label.is_floating_point():
         return torch.arange(min(most, len(label)), device=label.device)

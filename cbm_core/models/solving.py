@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.heads import LabelHead
+from cbm_core.models.label_kinds import losses_by_row
 from cbm_core.models.row_blocks import RowBlock, is_large, mean_over_blocks, row_blocks
 from cbm_core.storage.saved_steps import UNSAVED, SavedSteps
 
@@ -112,13 +113,9 @@ def _iterations(blocks: list[RowBlock]) -> int:
 
 
 def _label_loss(head: LabelHead, output: Tensor, examples: Examples) -> Tensor:
-    """Return the weighted mean loss of `output`: cross-entropy, or squared error in standard deviations."""
-    _, label, weight = examples
-    if head.label.is_real:
-        return (((output - label) / head.label.std).square() * (1 if weight is None else weight)).mean()
-    if weight is None:
-        return F.cross_entropy(output, label)
-    return (F.cross_entropy(output, label, reduction="none") * weight).mean()
+    """Return the weighted mean loss of `output`."""
+    losses = losses_by_row(head.label, output, examples.target)
+    return (losses if examples.weight is None else losses * examples.weight).mean()
 
 
 def _first_layer(head: LabelHead) -> nn.Linear:
@@ -138,7 +135,7 @@ def solve_label_head(head: LabelHead, train: Examples, val: Examples | None, ste
         val: The same for the val split. Without it, the penalty is PENALTY_WITHOUT_VAL.
         steps: Shows the progress, and keeps the fit for each penalty.
     """
-    outputs = len(head.label.classes) or 1
+    outputs = head.label.width
     precision = torch.float32 if is_large(len(train.inputs), outputs) else torch.float64
     scaling = Scaling.of(train.inputs.to(precision))
     train = scaling.applied(train)

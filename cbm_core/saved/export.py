@@ -18,11 +18,12 @@ from cbm_core.confidence.promise import Promise
 from cbm_core.inference.forward import apply_concept_values, run_network
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.models.concepts import ConceptLayout, group_positions
+from cbm_core.models.label_kinds import label_probabilities
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import unit_names
 
 Format = Literal["onnx", "pt2"]
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class ExportDescription(TypedDict):
@@ -36,10 +37,12 @@ class ExportDescription(TypedDict):
     most_questions: NotRequired[int]  # With evidence and a promise: it abstains if more groups were asked about.
     inputs: dict[str, str]  # The shape and meaning of each input.
     outputs: dict[str, str]  # The shape and meaning of each output.
-    pixels: dict[str, Any]  # How to scale 8-bit and 16-bit pixels, and the bits of the training images.
-    resizing: dict[str, Any]  # How to fit an image to the model's square.
+    pixels: NotRequired[dict[str, Any]]  # How to scale 8-bit and 16-bit pixels, and the bits of the training images.
+    resizing: NotRequired[dict[str, Any]]  # How to fit an image to the model's square.
+    features: NotRequired[list[str]]  # For a model of embeddings, in place of those two: their columns in the table.
     label: str  # The label's name.
     classes: list[str]  # The classes, in the order of the output `probabilities`.
+    findings: NotRequired[dict[str, float]]  # Each finding's threshold, in the order of the output `probabilities`.
     concepts: list[dict[str, Any]]  # Each concept's name, kind, group and categories, in the order of `corrections`.
     concept_units: list[str]  # The names of the columns of the output `concepts`.
     parts: NotRequired[list[str]]  # For a model with parts: their names, in the order of the output `spots`.
@@ -51,6 +54,7 @@ class PortableModel(nn.Module):
 
     unit_mean: Tensor
     unit_std: Tensor
+    thresholds: Tensor
     is_in_group: Tensor  # (k, groups) 1 where the concept belongs to the group, and otherwise 0
 
     def __init__(
@@ -63,14 +67,17 @@ class PortableModel(nn.Module):
         self.answers = answer_model
         self.familiarity = model.familiarity
         self.promise = promise
-        self.is_real = model.schema.label.is_real
+        self.label = model.schema.label
         self.concepts = model.schema.concepts if predictor.predicts_concepts or answer_model else ()
-        self.inputs = ["image"]
+        self.inputs = ["features" if model.schema.embedding else "image"]
         if answer_model or (isinstance(predictor, Correctable) and not promise):  # no promise covers an override
             self.inputs.append("corrections")
         self.outputs = []
         if predictor.predicts_label:
-            self.outputs.append("value" if self.is_real else "probabilities")
+            self.outputs.append("value" if self.label.is_real else "probabilities")
+        if predictor.predicts_label and self.label.findings:
+            self.outputs.append("present")
+            self.register_buffer("thresholds", torch.tensor(list(model.thresholds.values())))
         if self.concepts:
             if predictor.predicts_concepts:
                 self.outputs.append("concepts")
@@ -99,7 +106,9 @@ class PortableModel(nn.Module):
         label, units = apply_concept_values(self.predictor, layout, network_output, ConceptAnswers(codes), self.answers)
         outputs = []
         if label is not None:
-            outputs.append(label if self.is_real else label.softmax(1))
+            outputs.append(label if self.label.is_real else label_probabilities(self.label, label))
+        if "present" in self.outputs:
+            outputs.append(outputs[0] >= self.thresholds)
         if units is not None:
             outputs.append(units * self.unit_std + self.unit_mean)
         if network_output.spots is not None:
@@ -136,7 +145,8 @@ def export_model(
     """
     portable = PortableModel(model, answer_model, promise).eval().requires_grad_(False)
     size = model.config.image_size
-    examples = [torch.rand(3, 3, size, size)]
+    embedding = model.schema.embedding
+    examples = [torch.rand(3, embedding.width) if embedding else torch.rand(3, 3, size, size)]
     if "corrections" in portable.inputs:
         examples.append(torch.full((3, len(portable.concepts)), torch.nan))
     with _without_warnings():
@@ -211,7 +221,7 @@ def _make_corrections_optional(graph: Any, count: int) -> None:
     constants = {"corrections": np.full((1, count), np.nan, np.float32), "concept_count": np.array([count], np.int64)}
     graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items())
     expanding_nodes = [
-        helper.make_node("Shape", ["image"], ["image_count"], end=1),
+        helper.make_node("Shape", [graph.input[0].name], ["image_count"], end=1),
         helper.make_node("Concat", ["image_count", "concept_count"], ["corrections_shape"], axis=0),
         helper.make_node("Expand", ["corrections", "corrections_shape"], ["corrections_by_image"]),
     ]
@@ -228,13 +238,16 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         effect = "Each replaces its concept."
     if file_format == "onnx":
         effect += " Optional."
+    kind = model.schema.label.kind_in_words
     meanings = {
         "image": f"float32 (batch, 3, {size}, {size}): RGB from 0 to 1. The model normalises it.",
+        "features": f"float32 (batch, {model.predictor.encoder.backbone_width}): as they were packed",
         "corrections": (
             f"float32 (batch, {len(portable.concepts)}), in the order of `concepts`: 0 or 1, a category's position, or "
             f'a real value in its own units. NaN is no answer, and infinity is "can\'t tell". {effect}'
         ),
-        "probabilities": "float32 (batch, classes), in the order of `classes`",
+        "probabilities": f"float32 (batch, {kind}), in the order of `{kind}`",
+        "present": "bool (batch, findings): the probability reaches the finding's threshold",
         "value": "float32 (batch,), in the label's own units",
         "concepts": "float32 (batch, units), in the order of `concept_units`: probabilities, and real values",
         "spots": (
@@ -251,16 +264,21 @@ def _describe(model: SavedModel, portable: PortableModel, file_format: Format) -
         "format": file_format,
         "inputs": {name: meanings[name] for name in portable.inputs},
         "outputs": {name: meanings[name] for name in portable.outputs},
-        "pixels": {
-            "scale": "Divide 8-bit pixels by 255, and 16-bit pixels by 65,535. Repeat a grey channel three times.",
-            "trained_on_bits": model.bit_depth,
-        },
-        "resizing": _resizing_rule(model),
         "label": model.schema.label.name,
         "classes": list(model.schema.label.classes),
         "concepts": [concept.model_dump(mode="json", include=fields) for concept in portable.concepts],
         "concept_units": unit_names(portable.concepts),
     }
+    if embedding := model.schema.embedding:
+        description["features"] = list(embedding.columns)
+    else:
+        description["pixels"] = {
+            "scale": "Divide 8-bit pixels by 255, and 16-bit pixels by 65,535. Repeat a grey channel three times.",
+            "trained_on_bits": model.bit_depth,
+        }
+        description["resizing"] = _resizing_rule(model)
+    if model.thresholds:
+        description["findings"] = model.thresholds
     if has_parts:
         description["parts"] = list(model.schema.parts)
     if portable.answers:

@@ -18,6 +18,7 @@ from cbm_core.config import Precision, RunConfig
 from cbm_core.errors import Damaged, UserError
 from cbm_core.methods import method_type
 from cbm_core.migrations import MODEL_VERSION, upgrade_model_card
+from cbm_core.models.embedding_encoder import EmbeddingEncoder, check_input_settings
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.method import Method, Predictor
 from cbm_core.models.precision import agreed_precision
@@ -86,6 +87,7 @@ def create_method(
         The untrained method.
     """
     method_class = method_type(config.method.name)
+    check_input_settings(config, schema)
     if config.backbone.parts and not schema.parts:
         raise UserError("backbone.parts needs clicked parts, and the data has none. Pack it with --parts.")
     if config.backbone.parts and method_class.needs_concepts and not method_class.reads_parts:
@@ -101,6 +103,8 @@ def create_method(
         arguments = config.backbone, config.image_size, fetch_weights, weights, architecture
         if config.backbone.parts:
             encoder: Encoder = PartEncoder(*arguments, parts=len(schema.parts), gives_parts=method_class.reads_parts)
+        elif schema.embedding:
+            encoder = EmbeddingEncoder(config.backbone, schema.embedding.width)
         else:
             encoder = Encoder(*arguments)
         method = method_class(config.method, schema, encoder)
@@ -153,7 +157,7 @@ class SavedModel:
         Args:
             images: One image, a list or a Series of images, or a batch with four dimensions. An image is a path, a
                 file or its bytes, a PIL image, an array (height, width, channels) or a tensor (channels, height,
-                width), of any size.
+                width), of any size. A model of embeddings takes vectors: an array (rows, numbers), or a DataFrame.
             corrections: Values that replace the predicted concepts, to ask "what if". Give a dict or a Series for all
                 the images, or a list of those or a DataFrame with a row for each image.
             answers: What a person says about the concepts, in the same forms. Answers are weighed against the image,
@@ -192,6 +196,12 @@ class SavedModel:
     def __repr__(self) -> str:
         return f"<{self.config.method.name} model of {self.schema.label.name}, on {self.config.backbone.name}>"
 
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """For each finding, the probability from which the model calls it present. Other labels have none."""
+        findings = self.schema.label.findings
+        return dict(zip(findings, self.predictor.finding_thresholds(len(findings)), strict=True))
+
     @cached_property
     def answer_model(self) -> AnswerModel:
         """The model of how far to believe people's answers about the concepts."""
@@ -210,19 +220,26 @@ class SavedModel:
     def read_image(self, image: Any) -> "Pixels":
         """Return the whole `image` as upright RGB pixels, read in the same way as the training images.
 
+        For a model of embeddings, `image` is one vector, and so is the result.
+
         Raises:
             UnusableImage: If it is not an image, or its pixels are on another scale than those of the training images.
         """
         from cbm_core.images.inputs import read_pixels  # the image libraries are slow to import
+        from cbm_core.images.vectors import read_vector
 
+        if self.schema.embedding:
+            return read_vector(image, self.schema.embedding)
         return read_pixels(image, self.image_reading, self.bit_depth)
 
     def resize_image(self, pixels: "Pixels") -> "ModelInput":
-        """Fit a whole image's `pixels` to the model's square, as in evaluation."""
+        """Fit a whole image's `pixels` to the model's square, as in evaluation. A vector stays as it is."""
         from cbm_core.images.inputs import model_input
         from cbm_core.images.resizing import view_in_image
         from cbm_core.inference.engine import ModelInput
 
+        if self.schema.embedding:
+            return ModelInput(pixels, (0, 0, 1, 1))
         height, width = pixels.shape[:2]
         fraction = self.config.crop_fraction
         return ModelInput(model_input(pixels, self.config.image_size, fraction), view_in_image(width, height, fraction))

@@ -20,7 +20,7 @@ class NamedAxis(NamedTuple):
 def names_by_kind(schema: Schema) -> dict[str, list[Hashable]]:
     """Return a key for each class, each concept unit and each privileged value of `schema`, by their kind."""
     return {
-        "classes": list(schema.label.classes),
+        "classes": list(schema.label.names),
         "concepts": [
             (concept.name, concept.kind, category)
             for concept in schema.concepts
@@ -109,8 +109,9 @@ def _find_named_axes(method: Method[Any], schema: Schema) -> dict[str, list[Name
     """
     shapes = {name: parameter.shape for name, parameter in method.named_parameters()}
     axes: dict[str, list[NamedAxis | None]] = {name: [None] * len(shape) for name, shape in shapes.items()}
+    field = "findings" if schema.label.findings else "classes"
     larger: dict[str, dict[str, Any]] = {
-        "classes": {"label": schema.label.model_copy(update={"classes": (*schema.label.classes, "")})},
+        "classes": {"label": schema.label.model_copy(update={field: (*schema.label.names, "")})},
         "concepts": {"concepts": (*schema.concepts, Concept(name="", kind="binary", group=""))},
         "privileged": {"privileged": (*schema.privileged, Privileged(name="", kind="numeric"))},
     }

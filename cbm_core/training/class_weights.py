@@ -28,6 +28,7 @@ def class_weights(config: RunConfig, label: Label, train: Rows) -> Tensor | None
     """
     if config.class_weights is None:
         return None
+    label.require_classes("class_weights")
     counts = np.bincount(train.label, minlength=len(label.classes))
     if config.class_weights == "balanced":
         weights = 1 / np.maximum(counts, 1)

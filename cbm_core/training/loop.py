@@ -219,7 +219,8 @@ class Loop:
     def _keep_if_best(self, epoch: int, metric: str, metrics: Metrics) -> None:
         """Copy the weights of `epoch` if its value of `metric` is the best so far."""
         if metric not in metrics:
-            raise UserError(f"select={metric}, but the validation split has no known value of those concepts.")
+            lack = "no known value of those concepts" if metric.startswith("concept") else "too few different labels"
+            raise UserError(f"select={metric}, but the validation split has {lack}.")
         score = -metric_as_cost(metric, metrics[metric])
         if self.cursor.best_score is None or score > self.cursor.best_score:
             self.cursor.best_score = score

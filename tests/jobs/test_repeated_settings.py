@@ -23,7 +23,7 @@ def test_every_command_refuses_two_values_for_an_option():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("pack table t.csv --image i --label GRD --label MLN --out o", "--label takes one value"),
+        ("pack table t.csv --image a --image b --label l --out o", "--image takes one value"),
         ("pack table t.csv --image i --label l --out o --kind a=b=real --kind a=b=binary", "a=b is set twice"),
         ("train joint --data d epochs=1 --out o epochs=2", "epochs is set twice, to '1' and to '2'"),
         ("sweep grid.yaml --data d --out o seeds=1 seeds=2", "seeds is set twice"),

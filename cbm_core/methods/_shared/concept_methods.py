@@ -49,6 +49,7 @@ class JointLossMethod(SupervisedMethod[WeightedT]):
     """Base class of the methods that minimise the joint loss (L + λ Σ_j L_j) / (1 + λk)."""
 
     needs_concepts = True
+    takes_findings = True
 
     def __init__(self, config: WeightedT, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
@@ -117,11 +118,14 @@ class TwoStage(SolvedMethod[TwoStageConfig], LinearHeadsMethod):
     Config = TwoStageConfig
     needs_concepts = True
     takes_auxiliary_tower = freezes_parent = reads_parts = True
+    takes_findings = True
     connection: ClassVar[Connection]
     predictor: Bottleneck
 
     def __init__(self, config: TwoStageConfig, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)
+        if config.concepts_per_class and schema.label.findings:
+            schema.label.require_classes("method.concepts_per_class")
         self.label = schema.label
         self.predictor = Bottleneck(encoder, schema, self.connection, config.hidden, concept_layer(encoder, schema))
         self.predictor.concept_head.requires_grad_(False)

@@ -4,6 +4,7 @@ import math
 from typing import ClassVar, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.batch import Batch, Rows
@@ -68,14 +69,16 @@ class AveragedTower(Predictor):
         """Return the tower's average prediction, computed for a few images at a time to save memory."""
         if torch.compiler.is_exporting():  # an exported graph cannot split a batch of unknown size
             return Prediction(self._average(self.tower.for_all_pairs(features, self.vectors)))
-        widest = max(len(self.label.classes), self.tower.second.out_features)
+        widest = max(self.label.width, self.tower.second.out_features)
         parts = features.split(max(1, NUMBERS_AT_ONCE // (len(self.vectors) * widest)))
         return Prediction(torch.cat([self._average(self.tower.for_all_pairs(part, self.vectors)) for part in parts]))
 
     def _average(self, outputs: Tensor) -> Tensor:
-        """Average (B, vectors, ...) outputs over the vectors. For classes, return the log of the mean probability."""
+        """Average (B, vectors, ...) outputs over the vectors. Logits become those of the mean probability."""
         if self.label.is_real:
             return outputs.mean(1)
+        if self.label.findings:
+            return F.logsigmoid(outputs).logsumexp(1) - F.logsigmoid(-outputs).logsumexp(1)
         return outputs.log_softmax(2).logsumexp(1) - math.log(len(self.vectors))
 
 
@@ -85,6 +88,7 @@ class FromTower(Method[TowerT]):
     Config: ClassVar[type[MethodConfig]] = TowerConfig
     needs_privileged = freezes_parent = True
     trains = False
+    takes_findings = True
     predictor: AveragedTower
 
     def __init__(self, config: TowerT, schema: Schema, encoder: Encoder, vectors: int = 1) -> None:
@@ -106,6 +110,7 @@ class TwoStep(Method[HeadT], LinearHeadsMethod):
     """Base class of the methods that freeze their one parent's encoder, and train a new linear head on it."""
 
     freezes_parent = True
+    takes_findings = True
 
     def __init__(self, config: HeadT, schema: Schema, encoder: Encoder) -> None:
         super().__init__(config, schema, encoder)

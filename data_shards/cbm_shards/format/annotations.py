@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from cbm_core.batch import Batch
 from cbm_core.schema import Concept, Privileged, Schema
-from cbm_shards.format.source import WEIGHT, concept_column, privileged_column
+from cbm_shards.format.source import WEIGHT, finding_column, privileged_column, value_column
 from cbm_shards.hashed_rng import Indices, Reals
 
 UNKNOWN = -1  # the code of a missing value, or of a category that the schema does not have
@@ -43,7 +43,7 @@ class Annotations:
     """The encoded annotation rows of some images, grouped by image."""
 
     first_row: Indices  # (images + 1,) image i has the rows from first_row[i] up to first_row[i + 1]
-    label: NDArray[Any]  # (rows,) a class index or a real value
+    label: NDArray[Any]  # (rows,) a class index or a real value, or (rows, findings) with 0, 1 and NaN
     concepts: NDArray[np.float32]  # (rows, concepts) 0 or 1, a category's index or a z-score; NaN where missing
     privileged: NDArray[np.signedinteger[Any]]  # (rows, privileged columns) a category's or a bin's index, or UNKNOWN
     weight: NDArray[np.float32] | None = None  # (rows,) the weight of each label, with a mean of 1 over the split
@@ -58,21 +58,28 @@ class Annotations:
         stored_names = set(file.schema_arrow.names)
         rows = file.metadata.num_rows
         widest = max((feature.width for feature in schema.privileged), default=1)
-        label = np.empty(rows, np.float32 if schema.label.is_real else np.min_scalar_type(-len(schema.label.classes)))
+        findings = list(map(finding_column, schema.label.findings))
+        label_type = np.min_scalar_type(-len(schema.label.classes)) if schema.label.classes else np.float32
+        label = np.empty((rows, len(findings)) if findings else rows, label_type)
         concepts = np.empty((rows, len(schema.concepts)), np.float32)
         privileged = np.empty((rows, len(schema.privileged)), np.min_scalar_type(-widest))
         counts = np.zeros(images + 1, np.int64)
         start = 0
-        names = [concept_column(concept.name) for concept in schema.concepts]
+        names = [value_column(schema.label, concept.name) for concept in schema.concepts]
+        names += findings or ["label"]
         names += [privileged_column(feature.name) for feature in schema.privileged]
-        names = [name for name in names if name in stored_names]  # other data may lack a model's concept
-        for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", "label", *names], use_threads=False):
+        names = [name for name in dict.fromkeys(names) if name in stored_names]  # other data may lack some
+        for part in file.iter_batches(ROWS_AT_ONCE, columns=["sample", *names], use_threads=False):
             span = slice(start, start + len(part))
             start = span.stop
             np.add.at(counts, part["sample"].to_numpy() + 1, 1)
-            label[span] = _reals(part["label"]) if schema.label.is_real else _codes(part["label"], schema.label.classes)
+            for position, name in enumerate(findings):
+                label[span, position] = _reals(part[name]) if name in stored_names else np.nan
+            if not findings:
+                classes = schema.label.classes
+                label[span] = _codes(part["label"], classes) if classes else _reals(part["label"])
             for position, concept in enumerate(schema.concepts):
-                name = concept_column(concept.name)
+                name = value_column(schema.label, concept.name)
                 concepts[span, position] = _concept_codes(part[name], concept) if name in stored_names else np.nan
             for position, feature in enumerate(schema.privileged):
                 privileged[span, position] = _privileged_codes(part[privileged_column(feature.name)], feature)
@@ -90,8 +97,19 @@ class Annotations:
         """The weight of each row's label, of shape (rows,). All are 1 if the data stores no weights."""
         return np.ones(len(self.label), np.float32) if self.weight is None else self.weight
 
+    @property
+    def strata(self) -> NDArray[Any]:
+        """The (rows,) values to stratify by: the label, or a row's rarest finding, counted from 1, and 0 for none."""
+        if self.label.ndim == 1:
+            return self.label
+        is_present = self.label == 1
+        rarest_first = is_present.sum(0).argsort(kind="stable")
+        return np.where(is_present.any(1), rarest_first[is_present[:, rarest_first].argmax(1)] + 1, 0)
+
     def has_known_labels(self) -> NDArray[np.bool_]:
-        """Return for each image whether the schema has the classes of all its rows."""
+        """Return for each image whether the schema has the classes of all its rows, or any of their findings."""
+        if self.label.ndim == 2:
+            return np.logical_or.reduceat(~np.isnan(self.label).all(1), self.first_row[:-1])
         is_known: NDArray[np.bool_] = np.logical_and.reduceat(
             (self.label != UNKNOWN) | (self.label.dtype.kind == "f"), self.first_row[:-1]
         )
@@ -119,7 +137,8 @@ class Annotations:
 
         The new rows get a placeholder label and a weight of 0. The other weights are scaled so that the mean stays 1.
         """
-        unlabelled = replace(other, label=np.full_like(other.label, self.label[0]), weight=other.weights * 0)
+        placeholder = np.nan if self.label.ndim == 2 else self.label[0]
+        unlabelled = replace(other, label=np.full_like(other.label, placeholder), weight=other.weights * 0)
         both = self.followed_by(unlabelled)
         return replace(both, weight=both.weights * np.float32(len(both.label) / len(self.label)))
 

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from cbm_core.errors import short_list
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.image_identity import content_keys, keys_in_several_sets
-from cbm_shards.format.source import concept_column, is_identifier, privileged_column
+from cbm_shards.format.image_identity import DIGEST_BYTES, content_keys, keys_in_several_sets
+from cbm_shards.format.source import concept_column, finding_column, is_identifier, privileged_column
 
 MOSTLY_UNIQUE = 0.5
 MANY_CATEGORIES = 50
@@ -22,7 +22,7 @@ EXAMPLES = 5
 class ColumnChecks(NamedTuple):
     """The result of `check_columns`."""
 
-    missing: dict[str, dict[str, int]]  # counts of empty cells, under "concepts" or "privileged" and then by column
+    missing: dict[str, dict[str, int]]  # counts of empty cells, under "findings", "concepts" or "privileged", by column
     warnings: list[str]
 
 
@@ -35,6 +35,7 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
     missing = Counter[str]()
     columns = {concept_column(c.name): ("concepts", c.name, c.categories) for c in schema.concepts}
     columns |= {privileged_column(p.name): ("privileged", p.name, p.categories) for p in schema.privileged}
+    columns |= {finding_column(name): ("findings", name, ()) for name in schema.label.findings}
     values: dict[str, set[object]] = defaultdict(set)  # only enough to tell whether a column varies
     for holder, split in dataset.parts().values() if columns else ():
         for part in holder.row_batches(split, list(columns)):
@@ -60,7 +61,7 @@ def check_columns(dataset: Dataset) -> ColumnChecks:
         )
     counts: dict[str, dict[str, int]] = {"concepts": {}, "privileged": {}}
     for stored, (role, name, _) in columns.items():
-        counts[role][name] = missing[stored]
+        counts.setdefault(role, {})[name] = missing[stored]
     return ColumnChecks(counts, warnings)
 
 
@@ -75,7 +76,10 @@ def _is_free_text(name: str, categories: tuple[str, ...], rows: int) -> bool:
 def warn_of_copies_across_splits(dataset: Dataset) -> Iterator[str]:
     """Yield a warning, with examples, if identical images occur in different splits of `dataset`."""
     parts = dataset.parts()
-    keys = content_keys([part.samples(split) for part, split in parts.values()])
+    if dataset.schema.embedding:
+        keys = [part.signatures(split)[:, :DIGEST_BYTES].copy().view(np.int64)[:, 0] for part, split in parts.values()]
+    else:
+        keys = content_keys([part.samples(split) for part, split in parts.values()])
     if not len(shared := keys_in_several_sets(keys)):
         return
     copies = defaultdict(list)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from cbm_shards.format.annotations import ROWS_AT_ONCE, Annotations
 from cbm_shards.format.arrow_buffers import read_buffer
 from cbm_shards.format.image_identity import SIGNATURE_BYTES, Signatures, signature
 from cbm_shards.format.manifest import UNLABELLED, WRONG_CHECKSUM, Split, StoredFile, read_manifest
-from cbm_shards.format.samples import Samples
+from cbm_shards.format.samples import Features, Samples
 from cbm_shards.format.shard_files import shard_file
 from cbm_shards.format.source import metadata_column, visibility_column
 from cbm_shards.format.stored_images import GROUP, INDEX_FIELDS, SIGNATURE
@@ -117,8 +118,17 @@ class Dataset:
             annotations = Annotations.read(self._read_verified(split.annotations), self.schema, len(index))
             pa.default_memory_pool().release_unused()
             shards = [shard_file(self.location(shard), shard) for shard in split.shards]
-            self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations, groups=groups)
+            vectors = self._read_vectors(split.shards[0]) if self.manifest.columns.embedding else None
+            self._stored[name] = Samples(index, shards, self.manifest.bit_depth, annotations, vectors, groups)
         return self._stored[name]
+
+    def _read_vectors(self, shard: StoredFile) -> Features:
+        """Return the embeddings in `shard`, after checking it. A local file is mapped, and not read into memory."""
+        if not isinstance(path := self.location(shard), Path):
+            return np.asarray(np.load(self._read_verified(shard)))
+        if fault := self._find_fault(shard, checksums=True):
+            raise UserError(fault)
+        return np.asarray(np.load(path, mmap_mode="c"))
 
     def _index(self, name: str, columns: list[str]) -> pa.Table:
         """Read some `columns` of a split's index file."""

@@ -28,7 +28,7 @@ def fold_numbers(samples: Samples, count: int, seed: int) -> Indices:
             f"{count} folds need at least {count} groups of training images, and there are {len(sizes)}. "
             "The images of one patient or other group stay in one fold, and so do copies of one image."
         )
-    labels = samples.annotations.label[samples.annotations.first_row[first_image]]
+    labels = samples.annotations.strata[samples.annotations.first_row[first_image]]
     order = np.lexsort((uniform("folds", seed, first_image), labels))
     numbers = np.empty(len(sizes), np.int64)
     folds = [(0, number) for number in range(count)]  # a heap of (images so far, fold number)

@@ -20,6 +20,7 @@ COPY_BITS = 20  # the hashes of two copies differ in at most this many of their 
 ALIKE_BITS = 64  # the same limit for images that only resemble each other
 MOST_ALIKE = 8  # an image that resembles more images than this shows a fixed scene, so its hash proves nothing
 BAND_BYTES = 3  # only hashes that are equal in a band of this many bytes are compared
+FEWEST_TELLING_NUMBERS = 16  # equal vectors with so many different numbers are copies
 
 Signatures = NDArray[np.uint8]  # (images, SIGNATURE_BYTES)
 
@@ -43,6 +44,25 @@ def signature(file: DecodedFile) -> bytes:
     if amount_of_detail(texture) < RICH_DETAIL:
         return content_digest(file) + bytes(HASH_BYTES)
     return content_digest(file) + np.packbits(dctn(texture)[HASHED_FREQUENCIES] > 0).tobytes()
+
+
+def vector_digests(vectors: NDArray[np.float32], names: Sequence[str]) -> list[bytes]:
+    """Return an 8-byte hash of each of the `vectors`, by which its copies are recognised.
+
+    Two rows of a plain table can be equal by chance. So a vector with few different numbers is hashed with its name.
+    """
+    distinct = (np.diff(np.sort(vectors, axis=1), axis=1) != 0).sum(1) + 1
+    return [
+        hashlib.sha256(vector.tobytes() + (b"" if count >= FEWEST_TELLING_NUMBERS else name.encode())).digest()[
+            :DIGEST_BYTES
+        ]
+        for vector, name, count in zip(vectors, names, distinct, strict=True)
+    ]
+
+
+def vector_signature(digest: bytes) -> bytes:
+    """Return the signature of the vector with this `digest`. It has no perceptual hash."""
+    return digest + bytes(HASH_BYTES)
 
 
 def match_known_images(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:

@@ -33,7 +33,7 @@ class StoredFile(Record):
 
 
 class Shard(StoredFile):
-    """A tar file of images."""
+    """A tar file of images, or a .npy file of embeddings."""
 
     images: int
 
@@ -70,7 +70,7 @@ class Manifest(Record):
     """The content of `manifest.json`."""
 
     format_version: int = DATA_VERSION
-    bit_depth: Literal[8, 16]
+    bit_depth: Literal[8, 16, 32]  # 32 for embeddings
     splits: dict[str, Split]
     columns: Schema
     changed_images: int = 0  # how many images format 1 would have stored with other pixels

@@ -6,7 +6,7 @@ from functools import lru_cache
 import pandas as pd
 
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import concept_column
+from cbm_shards.format.source import concept_column, finding_column
 
 
 @lru_cache(maxsize=1)  # a sweep asks for each trial
@@ -17,13 +17,14 @@ def row_checksums(dataset: Dataset) -> dict[str, str]:
     """
     checksums: dict[str, str] = {}
     concepts = sorted(concept_column(concept.name) for concept in dataset.schema.concepts)
+    label = sorted(map(finding_column, dataset.schema.label.findings)) or ["label"]
     for split in ("val", "test"):
         if split in dataset.manifest.splits:
             samples = dataset.samples(split)
-            rows = dataset.rows(split, ["label", *concepts]).to_pandas()
+            rows = dataset.rows(split, [*label, *concepts]).to_pandas()
             index = samples.index[samples.annotations.images]
             rows.insert(0, "image", index["size"].astype("int64") << 32 | index["crc32"])
-            checksums[split] = _checksum(rows[["image", "label"]])
+            checksums[split] = _checksum(rows[["image", *label]])
             checksums[f"{split}/concepts"] = _checksum(rows)
     return checksums
 

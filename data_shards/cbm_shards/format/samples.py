@@ -75,5 +75,5 @@ class Samples(StoredImages):
             return np.sort(order[: max(1, round(config.fraction * len(self)))])
         labels = self.annotations.label[self.annotations.first_row[order]]
         if labels.dtype.kind == "f":
-            raise UserError("subset.per_class needs class labels. Use subset.fraction for a real label.")
+            raise UserError("subset.per_class needs class labels. Use subset.fraction for findings or a real label.")
         return np.sort(np.concatenate([order[labels == c][: config.per_class] for c in np.unique(labels)]))

@@ -1,14 +1,16 @@
 """`Source`, which an importer gives to `pack`, the names of its columns, and the fitting of a schema to its rows."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from cbm_core.errors import UserError
-from cbm_core.schema import GROUP_SEPARATOR, Concept, ConceptKind, Label, Privileged, PrivilegedKind, Schema
+from cbm_core.schema import GROUP_SEPARATOR, Concept, ConceptKind, Embedding, Label, Privileged, PrivilegedKind, Schema
 from cbm_shards.format.manifest import UNLABELLED, Clicks
 
 WEIGHT = "weight"  # the column of a cleaned layer that scales each row's label loss
@@ -33,6 +35,16 @@ def concept_column(name: str) -> str:
     return f"concept/{name}"
 
 
+def finding_column(name: str) -> str:
+    """Return the name of the stored column for the finding `name`. Data with findings has no column `label`."""
+    return f"finding/{name}"
+
+
+def value_column(label: Label, name: str) -> str:
+    """Return the name of the stored column for `name`, which is one of the findings of `label`, or else a concept."""
+    return finding_column(name) if name in label.findings else concept_column(name)
+
+
 def privileged_column(name: str) -> str:
     """Return the name of the stored column for the privileged feature `name`."""
     return f"privileged/{name}"
@@ -48,11 +60,24 @@ def visibility_column(name: str) -> str:
     return f"visible/{name}"
 
 
+class NamedVectors(NamedTuple):
+    """The embeddings that stand in for images, with one vector for each name."""
+
+    names: pd.Index
+    values: NDArray[np.float32]  # (names, embedding.width)
+    embedding: Embedding
+
+    def of(self, names: Sequence[str]) -> NDArray[np.float32]:
+        """Return the vectors with these `names`."""
+        return np.asarray(self.values[self.names.get_indexer(names)])
+
+
 @dataclass(frozen=True)
 class Source:
     """A data set that an importer has read, and that is ready to be packed.
 
     `rows` has the columns image, split and label, and those of the schema. Text is categorical, and missing is NaN.
+    With findings, `label` only says how the splits were stratified, and is not stored.
     """
 
     rows: pd.DataFrame
@@ -64,6 +89,7 @@ class Source:
     remarks: tuple[str, ...] = ()  # how the input was read, where that is no cause for a warning
     groups: pd.Series | None = None  # each row's group, such as a patient. Without it, each image is a group by itself
     clicks: Mapping[str, Clicks] = field(default_factory=dict)  # by the name of a training image
+    vectors: NamedVectors | None = None  # with these, `read_image` is not used
 
 
 def fit_schema(
@@ -72,6 +98,7 @@ def fit_schema(
     concepts: Mapping[str, ConceptKind],
     privileged: Mapping[str, PrivilegedKind],
     test_only: bool = False,
+    label: Label | None = None,
 ) -> Schema:
     """Build the schema of a table: its classes, categories, means, standard deviations and bins.
 
@@ -83,6 +110,7 @@ def fit_schema(
         concepts: The kind of each concept, by name.
         privileged: The kind of each privileged column, by name.
         test_only: The data has only a test split, which then stands in for the train split.
+        label: The label, if it is already known, as grades and findings are.
 
     Raises:
         UserError: There are no training rows, there is only one class, or a column cannot be encoded.
@@ -91,13 +119,13 @@ def fit_schema(
     if not is_train.any():
         counts = ", ".join(f"{count:,} {name}" for name, count in rows["split"].value_counts().items() if count)
         raise UserError(f"The train split is empty: the rows are {counts}. For a test set alone, use --test-only.")
-    if isinstance(rows["label"].dtype, pd.CategoricalDtype):
+    if label is None and isinstance(rows["label"].dtype, pd.CategoricalDtype):
         label = Label(name=label_name, classes=_distinct_names(rows["label"]))
-        if len(label.classes) < 2 and not test_only:
-            raise UserError(f"{label_name} has the one class {label.classes[0]!r}. At least two are needed.")
-    else:
+    elif label is None:
         mean, std = _mean_and_std(rows["label"][is_train])
         label = Label(name=label_name, mean=mean, std=std)
+    if len(label.classes) == 1 and not test_only:
+        raise UserError(f"{label_name} has the one class {label.classes[0]!r}. At least two are needed.")
     trains_concepts = is_train | (rows["split"] == UNLABELLED)
     return Schema(
         label=label,

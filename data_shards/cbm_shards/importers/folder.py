@@ -11,7 +11,7 @@ from cbm_core.errors import UserError, short_list
 from cbm_core.images.folders import is_hidden
 from cbm_core.storage.files import Location
 from cbm_shards.format.source import Source, natural_sorted
-from cbm_shards.importers.folder_groups import find_groups_in_paths
+from cbm_shards.importers.folder_groups import NO_GROUPS, find_groups_in_paths
 from cbm_shards.importers.folder_layout import check_classes, locate_images, mark_masks
 from cbm_shards.importers.table import ImageFiles, source_from_table
 from cbm_shards.importers.table_columns import TableOptions
@@ -60,7 +60,7 @@ def import_folder(top: Location, options: TableOptions, exclude: Sequence[str] =
     rows = places[["label", "split", "image"]]
     if groups is not None:
         rows = rows.assign(group=groups)
-    options = replace(options, group=None if groups is None else "group")
+    options = replace(options, group=None if groups is None else "group", groups_patients=options.group != NO_GROUPS)
     options = _with_split_options(top, set(rows["split"][rows["label"] != ""]) - {""}, options)
     table = TextTable(rows.astype("category").set_axis(range(rows.shape[1]), axis=1), list(rows.columns))
     table = table.with_warnings(*warnings).with_remarks(*group_remarks)

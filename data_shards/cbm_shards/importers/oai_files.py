@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, short_list
 from cbm_core.images.decoding import decode
+from cbm_core.images.folders import is_dicom
 from cbm_core.images.validation import validate_image
 from cbm_core.images.viewing import UnusableImage
 from cbm_shards.problems import Problems
@@ -136,7 +137,7 @@ def knee_png(path: Path, side: str | None) -> bytes:
     `side` is "left" or "right", or empty for an image that is already cropped to one knee.
     """
     content = path.read_bytes()
-    if content[128:132] == b"DICM" or _is_dicom(path):
+    if is_dicom(content) or _is_dicom(path):
         pixels = _dicom_pixels(content)
     else:
         stored = validate_image(content)
@@ -152,10 +153,8 @@ def knee_png(path: Path, side: str | None) -> bytes:
 
 def _dicom_pixels(content: bytes) -> NDArray[np.float32]:
     """Return a DICOM file's pixels as (height, width), with higher values for brighter pixels."""
-    try:
-        import pydicom
-    except ImportError:
-        raise UserError("Reading DICOM files needs pydicom. Install it with: pip install pydicom") from None
+    import pydicom  # slow to import
+
     try:
         dicom = pydicom.dcmread(io.BytesIO(content))
         pixels = dicom.pixel_array.astype(np.float32)

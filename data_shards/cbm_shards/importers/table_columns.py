@@ -34,6 +34,15 @@ class TableOptions:
     metadata: Sequence[str] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)
     regression: bool = False
+    more_labels: Sequence[str] = ()  # further names or globs of --label, until `join_label_columns` has found them
+    label_columns: str | None = None
+    multi_label: bool = False
+    findings: Sequence[str] = ()  # the header of each finding, if they have a column each
+    ordinal: bool = False
+    grades: Sequence[str] = ()
+    features: Sequence[str] = ()
+    feature_array: Any = None  # an array or a .npy file, in place of `features`
+    groups_patients: bool = True  # keep the DICOM files of one patient in one split
     val_fraction: float | None = None
     test_fraction: float | None = None
     seed: int = 0
@@ -51,6 +60,23 @@ class TableOptions:
     skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
     labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"
     work: PackingWork = field(default_factory=PackingWork)  # runs the tasks that read every image
+
+    @property
+    def has_features(self) -> bool:
+        """True if the rows have embeddings in place of images."""
+        return bool(self.features) or self.feature_array is not None
+
+    @property
+    def side_columns(self) -> list[str]:
+        """The names and globs of the concepts, the privileged information and the metadata."""
+        return [*self.privileged, *self.concepts, *self.metadata]
+
+    @property
+    def named_columns(self) -> list[str]:
+        """All names and globs of columns, except those of the features."""
+        return list(
+            filter(None, [self.image, self.label, *self.more_labels, self.split, self.group, *self.side_columns])
+        )
 
     @property
     def has_concept_tables(self) -> bool:
@@ -100,7 +126,7 @@ def prepare_columns(
         categorical = [name for name, kind in (*concepts.items(), *privileged.items()) if kind == "categorical"]
         table = _blank_missing_words(table, categorical)
     if options.label:
-        label_studio.check_json_cells(table.column(options.label), problems)
+        label_studio.check_json_cells(table.column(options.label), problems, may_be_several=options.multi_label)
     stated = stated_kinds(table, options, problems)
     table = _check_missing_codes(table, concepts, stated, problems)
     table, concepts = label_studio.expand_choice_lists(table, concepts, stated, problems)
@@ -233,6 +259,7 @@ def _select_columns(
         problems.add(f"--image and --label both name {options.image!r}.")
 
     stated = stated_kinds(table, options, problems)
+    roles.update({header: header for header in options.findings})
 
     def kinds_of(flag: str, patterns: Sequence[str], allowed: tuple[str, ...], guess: Any) -> dict[str, Any]:
         """Return the kind of each column that one flag selects."""
@@ -243,7 +270,7 @@ def _select_columns(
             for header in free or [pattern]:
                 if fault := table.header_fault(header):
                     problems.add(f"{flag}: {fault}")
-                elif header in (options.image, options.label, options.split):
+                elif header in (options.image, options.label, options.split, *options.findings):
                     problems.add(f"{flag}: {header!r} is already the image, label or split column.")
                 else:
                     cells.check_cells(table.column(header), problems)

@@ -13,13 +13,14 @@ import pandas as pd
 from cbm_core.answers.spellings import normalise_text, parse_number
 from cbm_core.errors import UserError, short_list
 from cbm_shards.importers.table_columns import TableOptions
+from cbm_shards.importers.table_grades import parse_grades
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, listed_cells
 from cbm_shards.tables.table_files import TextTable
 from cbm_shards.tables.table_headers import fold_header
 
-ONE_LABEL_ONLY = "An image has one label, and multi-label data is not supported."
+MULTI_LABEL_HINT = "For several findings for an image, add --multi-label."
 PLACEHOLDERS = cells.MISSING | cells.MAYBE_MISSING | {"test", "hidden", "tbd"}
 # A split whose images all have one label is refused if it has this many, and if that is this unlikely by chance.
 FEWEST_TO_DOUBT = 10
@@ -33,6 +34,8 @@ class ParsedLabels(NamedTuple):
     is_missing: pd.Series  # true if the row has no label; false if it has one that cannot be read
     is_missing_on_purpose: pd.Series  # true if the label was not just forgotten, so the row may be left out
     warnings: list[str]  # on the rows that have no label on purpose
+    findings: pd.DataFrame | None = None  # with --multi-label: a column of 0, 1 and NaN for each finding
+    has_merged_rows: bool = False  # whether the rows of one image and annotator now say the same, and count once
 
 
 def apply_label_kind(options: TableOptions) -> TableOptions:
@@ -43,45 +46,6 @@ def apply_label_kind(options: TableOptions) -> TableOptions:
             raise UserError(f"--kind: this label can only be {kind}. --regression makes a label real.")
         options = replace(options, kinds=kinds, labels_as_written=True)
     return options
-
-
-def merge_one_hot_labels(table: TextTable, options: TableOptions, problems: Problems) -> tuple[TextTable, TableOptions]:
-    """If --label is a glob of 0/1 columns, one for each class, replace those with one column of class names.
-
-    Args:
-        table: The table.
-        options: Its options.
-        problems: Collects the rows in which several classes are marked.
-
-    Returns:
-        The new table, and options whose `label` names the new column. Both are unchanged for any other --label.
-    """
-    if options.label in table.headers or options.regression:
-        return table, options
-    taken = {options.image, options.split, options.group, *options.concepts, *options.privileged}
-    free = [header for header in table.headers if header and header not in taken]
-    binary = [header for header in free if cells.guess_concept_kind(table.column(header)) == "binary"]
-    headers = [header for header in table.find_headers(options.label) if header in binary]
-    if len(headers) < 2:
-        if len(binary) > 1 and (_parse_one_hot(table, binary, Problems("")).sum(axis=1) == 1).all():
-            problems.add(
-                f"Its classes seem to have a column each: {short_list(binary, 4)}. Name them all with --label '*'."
-            )
-        return table, options
-    table.require(headers, problems)
-    one_hot = _parse_one_hot(table, headers, problems)
-    several = one_hot[one_hot.sum(axis=1) > 1]
-    cases = [f"row {row} ({short_list(one_hot.columns[is_marked], 4)})" for row, is_marked in several.head().iterrows()]
-    remedy = f"{ONE_LABEL_ONLY} Name one column with --label, and the others with --concepts."
-    problems.add_cases("Several classes are marked", cases, len(several), remedy)
-    problems.raise_if_any()
-    name = "label"
-    while name in table.headers:
-        name += "_"
-    labels = one_hot.idxmax(axis=1).where(one_hot.any(axis=1), "").astype("category")
-    table = table.without_columns(headers).with_new_columns({name: labels})
-    table = table.with_remarks(f"Each of these columns is a class: {short_list(headers)}.")
-    return table, replace(options, label=name, labels_as_written=True)
 
 
 def read_labels(table: TextTable, options: TableOptions, problems: Problems) -> ParsedLabels:
@@ -109,14 +73,11 @@ def read_labels(table: TextTable, options: TableOptions, problems: Problems) -> 
         _report_constant_splits(known, table, options, problems)
     if options.regression:
         values = cells.parse_numbers(known, "Drop --regression for classes.", problems, expected="a number")
+    elif options.ordinal:
+        values = parse_grades(known, options, problems)
     else:
         values = _parse_classes(known, options, problems)
     return ParsedLabels(values.reindex(column.index), is_missing, is_on_purpose, warnings)
-
-
-def _parse_one_hot(table: TextTable, headers: list[str], problems: Problems) -> pd.DataFrame:
-    """Return the given 0/1 columns as booleans."""
-    return pd.DataFrame({header: cells.parse_binary(table.column(header), "", problems) == 1 for header in headers})
 
 
 def _label_kind(options: TableOptions) -> str:
@@ -189,7 +150,7 @@ def _report_possible_codes(known: pd.Series, options: TableOptions, problems: Pr
     codes = cells.possible_missing_codes(known)
     if "" not in (options.missing or ()):
         codes += [text for text in texts if text.lower() in cells.MISSING]  # only possibly: NA may be North America
-    if codes:
+    if codes := [code for code in codes if code not in options.grades]:
         remedy = f"If so, add --missing {codes[0]!r}. {_as_written_advice(options)}"
         cells.report_rows(known, known.isin(codes), f"{known.name} may be a code for 'no label'", remedy, problems)
 
@@ -213,9 +174,7 @@ def _parse_classes(known: pd.Series, options: TableOptions, problems: Problems) 
     if options.labels_as_written:
         return cells.with_one_spelling(known, problems, normalise_text)
     if several := listed_cells.cells_with_several_names(known):
-        remedy = (
-            f"{ONE_LABEL_ONLY} Keep one in each row, or name the column with --concepts. {_as_written_advice(options)}"
-        )
+        remedy = f"{MULTI_LABEL_HINT} Otherwise keep one in each row. {_as_written_advice(options)}"
         cells.report_rows(known, known.isin(several), f"{known.name} holds several labels", remedy, problems)
         return known
     if items := listed_cells.parse_lists(known):  # lists of one label, such as ['rust']

@@ -44,7 +44,7 @@ def find_split_and_group_columns(
     Returns:
         Options whose `split` and `group` are headers or None, and a remark on each column that was found.
     """
-    taken = {options.image, options.label, options.split, options.group, *options.concepts}
+    taken = {options.image, options.label, options.split, options.group, *options.concepts, *options.findings}
     free = [header for header in dict.fromkeys(table.headers) if header and header not in taken]
     split, group = (None if _means_no_column(name, table) else name for name in (options.split, options.group))
     remarks = []
@@ -53,7 +53,8 @@ def find_split_and_group_columns(
         remarks.append(f"The column {split} gives the splits. To draw them instead, add --split {NO_COLUMN}.")
     if can_search and options.group is None and (group := _find_group_column(table, free, options, problems)):
         remarks.append(f"Rows with the same {group} stay in one split. To ignore that column, add --group {NO_COLUMN}.")
-    return replace(options, split=split, group=group), remarks
+    groups_patients = options.groups_patients and not _means_no_column(options.group, table)
+    return replace(options, split=split, group=group, groups_patients=groups_patients), remarks
 
 
 def _means_no_column(name: str | None, table: TextTable) -> bool:

@@ -32,7 +32,7 @@ from cbm_shards.tables.text_files import decode_text
 # The headers of the two columns that do not come from the samples' JSON.
 IMAGE = "__image__"
 SPLIT = "__split__"
-IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm", "gif")
+IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm", "gif", "dcm")
 LABEL_SUFFIXES = ("cls", "json")
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 
@@ -89,8 +89,10 @@ def import_webdataset(patterns: Sequence[str], classes: str | None, options: Tab
             text.column(IMAGE), {name: span.size for name, span in spans.items()}, lambda name: spans[name].read()
         )
         roles = replace(options, image=IMAGE, split=SPLIT if any(splits) else options.split)
+        if names and options.ordinal and not options.grades:
+            roles = replace(roles, grades=names)
         source = source_from_table(text, roles, problems, lambda: found)
-        label = Label(name=options.label, classes=names) if names else source.schema.label
+        label = Label(name=options.label, classes=names) if names and not options.ordinal else source.schema.label
         yield replace(
             source, schema=source.schema.model_copy(update={"label": label}), notes=(*warnings, *source.notes)
         )

@@ -38,7 +38,8 @@ class Loader:
     """Iterates over batches of one split of a packed data set. Each `for` loop over it is the next epoch.
 
     A batch has `image`, of shape (B, 3, image_size, image_size), as uint8 or, for 16-bit data, uint16. Its `label`,
-    `concepts` and `privileged` have one entry for each annotation row, and `owner` gives each row's image.
+    `concepts` and `privileged` have one entry for each annotation row, and `owner` gives each row's image. For a
+    data set of embeddings, `image` has the (B, width) vectors.
 
     On Linux the decoders are processes, at most 64, so they do not compete for your program's GIL. They need no `if
     __name__ == "__main__"` and no space in /dev/shm. They take about a second to start, keep running between epochs,

@@ -48,7 +48,7 @@ def check_privileged(train: Annotations, schema: Schema) -> list[PrivilegedCheck
         {
             "column": column.name,
             "disagreement": relation,
-            "warning": _leak_warning(column, codes, rows.label, owner % 2 == 0, relation),
+            "warning": _leak_warning(column, codes, rows.strata, owner % 2 == 0, relation),
         }
         for column, codes, relation in zip(schema.privileged, values, relations, strict=True)
     ]
@@ -56,6 +56,9 @@ def check_privileged(train: Annotations, schema: Schema) -> list[PrivilegedCheck
 
 def _row_disagreement(label: NDArray[Any], owner: Indices, sizes: Indices) -> Reals:
     """Return for each row the share of its image's other labels that differ, or its distance from their mean."""
+    if label.ndim == 2:  # the mean over the findings, in which unknown is a value like any other
+        values = np.nan_to_num(label.T, nan=2).astype(np.int64)
+        return np.asarray(np.mean([_row_disagreement(finding, owner, sizes) for finding in values], axis=0))
     others = np.maximum(sizes[owner] - 1, 1)
     if label.dtype.kind == "f":
         return np.asarray(np.abs(label - (np.bincount(owner, label)[owner] - label) / others))

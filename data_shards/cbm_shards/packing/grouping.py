@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from cbm_core.errors import UserError, short_list
 from cbm_shards.format.manifest import SPLITS
 from cbm_shards.hashed_rng import Indices
-from cbm_shards.packing.copies import Copies, find_copies, merge_sets
+from cbm_shards.packing.copies import Copies, merge_sets
 from cbm_shards.packing.splits import TooFewToSplit
-from cbm_shards.packing.work import PackingWork
 
 EXAMPLES = 3
 
@@ -37,8 +36,7 @@ def group_and_split(
     given: pd.Series | None,
     draw: DrawSplits,
     packed: Iterable[str],
-    read_image: Callable[[str], bytes],
-    work: PackingWork,
+    find_copies: Callable[[list[str], Indices], Copies],
 ) -> Grouping:
     """Merge the groups that hold copies of one image, and draw the splits.
 
@@ -51,8 +49,7 @@ def group_and_split(
         given: Each row's split, if the input gives splits.
         draw: Draws the splits.
         packed: The names of the images to compare.
-        read_image: Returns the file with a given name.
-        work: Runs the tasks of the search for copies.
+        find_copies: Takes the images' names and class numbers, and returns their sets of copies.
 
     Returns:
         The rows' splits and groups, with messages on the copies.
@@ -69,7 +66,7 @@ def group_and_split(
     if isinstance(labels.dtype, pd.CategoricalDtype):
         first = answers.sort_values("label").drop_duplicates("image")
         classes[first["image"]] = first["label"].cat.codes.astype(np.int64) + 1
-    copies = find_copies(names.tolist(), classes, read_image, work)
+    copies = find_copies(names.tolist(), classes)
     remarks = list(_remarks_on_crowds(names, copies))
     warnings = list(_warnings_on_conflicting_labels(names, copies, answers))
     is_copy = np.zeros(len(images), np.bool_)

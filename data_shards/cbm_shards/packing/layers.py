@@ -103,6 +103,7 @@ def write_layer(base: Dataset, out: Location, train: pd.DataFrame, privileged: M
         concepts=base.schema.concepts if layer_can_keep_concepts(base) else (),
         privileged=tuple(fit_privileged(name, kind, train[name]) for name, kind in privileged.items()),
         parts=base.schema.parts,
+        embedding=base.schema.embedding,
     )
 
     splits = {}

@@ -22,6 +22,7 @@ from cbm_shards.hashed_rng import Indices, permutation
 from cbm_shards.images.image_checks import BadImages
 from cbm_shards.packing.destination import SKIPPED
 from cbm_shards.packing.shard_writer import BIT_DEPTH, CHANGE, ShardWriter, finish_split, is_whole_shard, write_parquet
+from cbm_shards.packing.vector_shards import write_vector_shard
 from cbm_shards.packing.work import FAULT, PackingTask, PackingWork, reader_for
 from cbm_shards.problems import bullet_list
 
@@ -59,6 +60,8 @@ def pack(
     if max_side is not None and max_side < 1:
         raise UserError(f"--max-side must be at least 1, not {max_side}.")
     rows = source.rows.assign(source_row=np.arange(len(source.rows)))
+    if source.schema.label.findings:
+        rows = rows.drop(columns="label")
     parts = {split: rows[rows["split"] == split] for split in (*SPLITS, UNLABELLED)}
     by_split = {split: _shuffle_split(part, seed) for split, part in parts.items() if len(part)}
     all_names = [name for names, _ in by_split.values() for name in names]
@@ -72,17 +75,27 @@ def pack(
         annotations = {
             split: write_parquet(out, f"annotations/{split}.parquet", table) for split, (_, table) in by_split.items()
         }
-        writers = [
-            ShardWriter(out, split, number, samples, names[samples.start : samples.stop], source.read_image, max_side)
-            for split, (names, _) in by_split.items()
-            for number, samples in enumerate(_divide_evenly(len(names), images_per_shard))
-        ]
-        results = _write_shards(writers, {split: table for split, (_, table) in by_split.items()}, annotations, work)
+        if source.vectors:
+            of_splits = {
+                split: [write_vector_shard(out, split, names, source.vectors)] for split, (names, _) in by_split.items()
+            }
+        else:
+            writers = [
+                ShardWriter(out, split, number, span, names[span.start : span.stop], source.read_image, max_side)
+                for split, (names, _) in by_split.items()
+                for number, span in enumerate(_divide_evenly(len(names), images_per_shard))
+            ]
+            of_splits = {split: [] for split in by_split}
+            written = _write_shards(
+                writers, {split: table for split, (_, table) in by_split.items()}, annotations, work
+            )
+            for writer, result in zip(writers, written, strict=True):
+                of_splits[writer.split].append(result)
+        results = [result for of_split in of_splits.values() for result in of_split]
         splits = {}
         start = 0
         for split, (names, table) in by_split.items():
-            of_split = [result for writer, result in zip(writers, results, strict=True) if writer.split == split]
-            shards, index = finish_split(out, split, names, groups[start : start + len(names)], of_split)
+            shards, index = finish_split(out, split, names, groups[start : start + len(names)], of_splits[split])
             splits[split] = Split(
                 images=len(names), rows=len(table), shards=shards, index=index, annotations=annotations[split]
             )
@@ -94,7 +107,7 @@ def pack(
         unlabelled = splits.pop(UNLABELLED, None)
         manifest = Manifest(
             unlabelled=unlabelled,
-            bit_depth=16 if any(16 in result[BIT_DEPTH].to_numpy() for result in results) else 8,
+            bit_depth=max(result[BIT_DEPTH].to_numpy().max().item() for result in results),
             splits=splits,
             columns=source.schema,
             changed_images=changes.total(),

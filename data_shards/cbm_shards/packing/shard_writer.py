@@ -72,7 +72,7 @@ class ShardWriter(NamedTuple):
                         columns[CHANGE].append(image.change or "")
             if faults:
                 raise BadImages  # discards the file
-            shard = Shard(images=len(self.names), **_file_record(self.file_name, scratch))
+            shard = Shard(images=len(self.names), **file_record(self.file_name, scratch))
         if faults:
             return pa.table({FAULT: faults})
         fields = {field: index[field].copy() for field in INDEX_FIELDS.names or ()}
@@ -143,11 +143,13 @@ def _decode_dictionaries(chunk: pa.RecordBatch) -> pa.RecordBatch:
 
 def _nest_columns(row: dict[str, Any]) -> dict[str, Any]:
     """Turn a row's keys such as "concept/wing" into nested dicts, with None for NaN."""
-    annotation = {"label": row.pop("label"), "concepts": {}, "privileged": {}}
+    annotation = {"label": row.pop("label", None), "concepts": {}, "privileged": {}}
     for column, value in row.items():
         role, name = column.split("/", 1)
         is_missing = isinstance(value, float) and math.isnan(value)
-        annotation.setdefault("concepts" if role == "concept" else role, {})[name] = None if is_missing else value
+        annotation.setdefault(f"{role}s" if role in ("concept", "finding") else role, {})[name] = (
+            None if is_missing else value
+        )
     return annotation
 
 
@@ -164,9 +166,9 @@ def write_parquet(folder: Location, name: str, table: pa.Table) -> StoredFile:
     """
     with atomic_write(folder / name) as scratch:
         pq.write_table(table, os.fspath(scratch), compression="zstd")
-        return StoredFile(**_file_record(name, scratch))
+        return StoredFile(**file_record(name, scratch))
 
 
-def _file_record(name: str, written: Path) -> dict[str, Any]:
+def file_record(name: str, written: Path) -> dict[str, Any]:
     """Return the manifest's fields for the file `written`, which is stored as `name`."""
     return {"path": name, "bytes": written.stat().st_size, "sha256": file_checksum(written)}

@@ -49,7 +49,7 @@ def check_json_cells(column: pd.Series, problems: Problems, may_be_several: bool
     answers = {text: answer for text in column.cat.categories if (answer := _parse_answer(text))}
     several = [text for text, answer in answers.items() if _choices_in(answer)]
     if not may_be_several:
-        remedy = "An image has one label. Keep one in chosen row, or name the column with --concepts."
+        remedy = "For several findings for an image, add --multi-label. Otherwise keep one in each row."
         cells.report_rows(column, column.isin(several), f"{column.name} holds several choices", remedy, problems)
     remedy = "A cell must hold a text, a number or choices, and no box or other object."
     objects = [text for text in answers if text.startswith("[")]
@@ -131,6 +131,11 @@ def expand_known_choices(
         text = f"In {header}, the model has no concept for {short_list(map(repr, others), 5)}."
         table = table.with_warnings(f"{text} A cell that names none of {short_list(choices)} says no to them all.")
     return table.with_new_columns(added).without_columns([header])
+
+
+def listed_choices(text: str) -> list[str]:
+    """Return the choices in a cell of Label Studio's that has several, and none for any other `text`."""
+    return _choices_in(_parse_answer(text))
 
 
 def _choices_by_text(column: pd.Series, may_be_typed: bool) -> dict[str, list[str]]:

@@ -3,11 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,6 +22,7 @@ from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
 from cbm_shards.tables.delimited_text import read_delimited
 from cbm_shards.tables.embedded_images import HUGGING_FACE_IMAGE, EmbeddedImages, extract_images, holds_images
+from cbm_shards.tables.label_studio_tasks import is_full_export, rows_of_annotations
 from cbm_shards.tables.parquet_files import read_parquet
 from cbm_shards.tables.text_files import text_and_encoding
 from cbm_shards.tables.workbooks import read_workbook
@@ -42,6 +45,15 @@ class ReadOptions:
     sheet: str | None = None  # of a workbook; by default the one that has the wanted columns
     encoding: str | None = None  # by default it is detected
     label_column: str | None = None  # its numbers become class names, if a Hugging Face Parquet file has those
+    raw_headers: Callable[[Sequence[str]], Sequence[str]] | None = None  # chooses the columns that stay as they are
+    takes_lists: bool = False  # whether a cell that holds a list becomes its JSON
+
+
+class RawColumns(NamedTuple):
+    """The columns of a table that are not turned into text, since that would be slow for thousands of numbers."""
+
+    columns: pa.Table
+    first_row: int  # the number of its first row. It also has the empty rows
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class TextTable:
     original_headers: tuple[str, ...] = ()  # set by `with_headers_matching`
     remarks: tuple[str, ...] = ()  # information on how the table was read, which needs no warning
     embedded: Mapping[int, EmbeddedImages] = field(default_factory=dict)  # by the position of a column of images
+    raw: RawColumns = field(default_factory=lambda: RawColumns(pa.table({}), 0))
 
     def column(self, header: str) -> pd.Series:
         """Return the first column with this header."""
@@ -68,15 +81,17 @@ class TextTable:
         exact = table_headers.match_headers(self.headers, pattern)
         return exact or table_headers.match_headers_loosely(self.headers, pattern)
 
+    def unused_header(self, wish: str) -> str:
+        """Return `wish`, with underscores added until no column has that header."""
+        return self.unused_header(f"{wish}_") if wish in self.headers else wish
+
     def header_spellings(self, header: str) -> list[str]:
         """Return `header`, and the spelling that it had in the file."""
-        return [header, (self.original_headers or self.headers)[self.headers.index(header)]]
+        return [header, *self.original_headers[self.headers.index(header) :][:1]]
 
     def header_fault(self, header: str) -> str | None:
         """Return a message if no column or several columns have this header, and None if exactly one has."""
         count = self.headers.count(header)
-        if count == 0 and {"annotations", "data", "total_annotations"} <= set(self.headers):
-            return f"there is no column {header!r} in Label Studio's full JSON. Export CSV or JSON-MIN from it instead."
         if count == 0 and len(self.headers) == 1 and header in self.headers[0].split():
             return f"there is no column {header!r}, since spaces do not separate columns. Use commas or tabs."
         if count == 0:
@@ -144,13 +159,14 @@ class TableFile:
         """How messages refer to the table."""
         return "the DataFrame" if isinstance(self.source, pd.DataFrame) else str(self.source)
 
-    def read(self, wanted: Sequence[str] = ()) -> TextTable:
-        """Read the table as text. The `wanted` column names help to find its header row and its sheet."""
+    def read(self, wanted: Sequence[str] = (), **options: Any) -> TextTable:
+        """Read the table as text. `wanted` and any further `options` are fields of `ReadOptions`."""
+        reading = ReadOptions(wanted, self.sheet, self.encoding, **options)
         if isinstance(self.source, pd.DataFrame):
-            return table_from_frame(self.source)
+            return table_from_frame(self.source, reading)
         if not (path := to_location(self.source)).is_file():
             raise UserError(f"{self.source} is not a file.")
-        return parse_table(path.read_bytes(), path, ReadOptions(wanted, self.sheet, self.encoding))
+        return parse_table(path.read_bytes(), path, reading)
 
 
 def is_workbook(table: PathLike | pd.DataFrame) -> bool:
@@ -188,11 +204,11 @@ def parse_table(content: bytes, path: Location, reading: ReadOptions | None = No
         raise UserError(f"--sheet is only for workbooks, and {path} is not one.")
     try:
         if content.startswith(PARQUET):
-            return _to_text_table(read_parquet(path, content, reading.label_column), 1, path)
+            return _to_text_table(read_parquet(path, content, reading.label_column), 1, path, reading)
         if content.startswith(ZIP):
             table, first_row = read_workbook(path, content, reading.wanted, reading.sheet)
             _refuse_data_as_header(path, table, first_row)
-            return _to_text_table(table, first_row, path)
+            return _to_text_table(table, first_row, path, reading)
         return _parse_text_file(content, path, reading)
     except MemoryError:
         raise UserError(f"{path} does not fit in memory. Leave out columns, or pack it on a larger machine.") from None
@@ -204,11 +220,11 @@ def _parse_text_file(content: bytes, path: Location, reading: ReadOptions) -> Te
     """Parse delimited text or JSON, and say in which encoding it was read."""
     text, encoding = text_and_encoding(content, path, reading.encoding)
     if JSON.match(text):
-        table = _to_text_table(_read_json(path, text), 1, path)
+        table = _to_text_table(_read_json(path, text), 1, path, reading)
     else:
         rows, first_row, delimiter = read_delimited(path, text, reading.wanted)
         _refuse_data_as_header(path, rows, first_row)
-        table = replace(_to_text_table(rows, first_row, path), delimiter=delimiter)
+        table = replace(_to_text_table(rows, first_row, path, reading), delimiter=delimiter)
     if reading.encoding or encoding.startswith("utf"):
         return table.with_remarks(f"{path} is read as {encoding}.")
     # Any other encoding is a guess, and a poor one if the text has few letters outside ASCII.
@@ -248,12 +264,12 @@ def _quote_non_ascii_words(text: str) -> str:
     return " or ".join(list(dict.fromkeys(repr(word[0]) for word in words))[:3]) or "any text"
 
 
-def table_from_frame(frame: pd.DataFrame) -> TextTable:
-    """Convert a DataFrame to a table of text. Rows are numbered from 0, and a named index becomes a column."""
+def table_from_frame(frame: pd.DataFrame, reading: ReadOptions | None = None) -> TextTable:
+    """Convert a DataFrame as `reading` says. Rows are numbered from 0, and a named index becomes a column."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     columns = [_to_arrow_column(column) for _, column in frame.items()]
-    return _to_text_table(pa.table(columns, [str(name) for name in frame.columns]), 0, path=None)
+    return _to_text_table(pa.table(columns, [str(name) for name in frame.columns]), 0, None, reading or ReadOptions())
 
 
 def _to_arrow_column(column: pd.Series) -> pa.Array:
@@ -265,6 +281,9 @@ def _to_arrow_column(column: pd.Series) -> pa.Array:
         return pa.array(column, pa.large_binary(), from_pandas=True)
     if isinstance(first, dict) and "bytes" in first:
         return pa.array(column, HUGGING_FACE_IMAGE, from_pandas=True)
+    if isinstance(first, list | tuple | set | np.ndarray):
+        with suppress(pa.ArrowException):
+            return pa.array([cell if pd.api.types.is_list_like(cell) else _as_list(cell) for cell in column])
 
     def to_text(value: Any) -> str | None:
         if not (pd.api.types.is_scalar(value) or isinstance(value, os.PathLike)):
@@ -278,21 +297,44 @@ def _to_arrow_column(column: pd.Series) -> pa.Array:
     return pa.array(map(to_text, column), pa.string())
 
 
-def _to_text_table(table: pa.Table, first_row: int, path: Location | None) -> TextTable:
+def _as_list(cell: Any) -> list[Any] | None:
+    """Return a single value in a column of lists as a list of one, and a missing value as None."""
+    return None if pd.isna(cell) or cell == "" else [cell]
+
+
+def _to_text_table(table: pa.Table, first_row: int, path: Location | None, reading: ReadOptions) -> TextTable:
     """Convert an Arrow table to text, number its rows from `first_row`, and drop the empty ones.
 
     `path` is None for a DataFrame.
     """
-    columns = dict(enumerate(table.columns))
+    headers = [header.strip() for header in table.column_names]
+    wanted_raw = reading.raw_headers(headers) if reading.raw_headers else []
+    raw_positions = [position for header in wanted_raw for position in _positions_of(header, headers)]
+    raw = table.rename_columns(headers).select(raw_positions)
+    other_positions = sorted(set(range(len(headers))).difference(raw_positions))
+    columns = dict(enumerate(table.select(other_positions).columns))
     embedded = {}
     for position in [position for position, column in columns.items() if holds_images(column)]:
         columns[position], embedded[position] = extract_images(columns[position], first_row)
-    cells = pd.DataFrame({position: _to_text_column(column) for position, column in columns.items()})
-    cells.index += first_row
-    cells = cells[(cells != "").any(axis=1)]
-    if cells.empty:
+    texts = {position: to_text_column(column, reading.takes_lists) for position, column in columns.items()}
+    cells = pd.DataFrame(texts, pd.RangeIndex(len(table)))
+    is_filled = (cells != "").any(axis=1)
+    for column in raw.columns if not is_filled.all() else ():
+        is_filled |= (
+            (pc.not_equal(column, "") if pa.types.is_string(column.type) else column.is_valid())
+            .fill_null(False)
+            .to_numpy()
+        )
+    cells = cells[is_filled].set_axis(cells.index[is_filled] + first_row)
+    if not len(cells):
         raise UserError(f"{path} has no rows below its header." if path else "The DataFrame has no rows.")
-    return TextTable(cells, [header.strip() for header in table.column_names], embedded=embedded)
+    return TextTable(
+        cells, [headers[position] for position in other_positions], embedded=embedded, raw=RawColumns(raw, first_row)
+    )
+
+
+def _positions_of(header: str, headers: Sequence[str]) -> list[int]:
+    return [position for position, other in enumerate(headers) if other == header]
 
 
 def _read_json(path: Location, text: str) -> pa.Table:
@@ -311,20 +353,38 @@ def _read_json(path: Location, text: str) -> pa.Table:
     if not_objects := [str(number) for number, row in enumerate(rows, start=1) if not isinstance(row, dict)]:
         raise UserError(f"Each row of {path} must be a JSON object, and these are not: {short_list(not_objects)}.")
 
+    if is_full_export(rows):
+        rows = rows_of_annotations(rows, path)
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return pa.table({key: _json_column([row.get(key) for row in rows]) for key in keys})
+
+
+def _json_column(values: list[Any]) -> pa.Array:
+    """Return the `values` of one JSON key as text, or as lists of text if some are plain lists."""
+    if any(isinstance(value, list) for value in values):
+        with suppress(pa.ArrowException):
+            lists = [value if isinstance(value, list) else _as_list(value) for value in values]
+            return pa.array(lists, pa.list_(pa.string()))
+
     def to_text(value: Any) -> str | None:
         if isinstance(value, list | dict):  # label_studio.py parses these answers later
             return json.dumps(value) if LABEL_STUDIO_ANSWER.match(json.dumps(value)) else NESTED
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return pa.table({key: pa.array([to_text(row.get(key)) for row in rows], pa.string()) for key in keys})
+    return pa.array(map(to_text, values), pa.string())
 
 
-def _to_text_column(column: pa.ChunkedArray) -> pd.Series:
-    """Convert an Arrow column of any type to a categorical Series of trimmed text, with "" for null."""
+def to_text_column(column: pa.ChunkedArray, takes_lists: bool = False) -> pd.Series:
+    """Convert an Arrow column of any type to a categorical Series of trimmed text, with "" for null.
+
+    With `takes_lists`, a list of names or numbers becomes its JSON.
+    """
+    if takes_lists and hasattr(column.type, "value_field") and not pa.types.is_nested(column.type.value_type):
+        lists = column.cast(pa.list_(pa.string())).to_pylist()
+        column = pa.chunked_array([["" if items is None else json.dumps(items, ensure_ascii=False) for items in lists]])
     if pa.types.is_dictionary(column.type) and len(column):  # each text is handled once, however often it occurs
         whole = column.combine_chunks()
-        names = _to_text_column(pa.chunked_array([whole.dictionary, pa.nulls(1, whole.dictionary.type)]))
+        names = to_text_column(pa.chunked_array([whole.dictionary, pa.nulls(1, whole.dictionary.type)]))
         codes, used = pd.factorize(names.cat.codes.to_numpy()[whole.indices.cast(pa.int32()).fill_null(-1)])
         return pd.Series(pd.Categorical.from_codes(codes, names.cat.categories[used]))
     try:

@@ -13,7 +13,7 @@ import pandas as pd
 from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types.schema import AnyType, ColSpec, DataType, Map, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Map, ParamSchema, ParamSpec, Schema
 
 from cbm_core.errors import UserError
 from cbm_distributed.tracking.model_environment import CONDA_ENV, PYTHON_ENV, write_environment
@@ -48,8 +48,9 @@ def write_mlflow_files(card: dict[str, Any], run_id: str, folder: Path) -> Model
         ColSpec(AnyType(), "corrections", required=False),  # an object, or its JSON
         ColSpec(DataType.string, "use", required=False),
     ]
+    label_type = DataType.string if schema["label"]["classes"] else DataType.double
     outputs = [
-        ColSpec(DataType.string if schema["label"]["classes"] else DataType.double, "label"),
+        ColSpec(Array(DataType.string) if schema["label"].get("findings") else label_type, "label"),
         ColSpec(Map(DataType.double), "probabilities"),
         ColSpec(Map(DataType.double), "concepts"),
         ColSpec(AnyType(), "result"),
@@ -137,7 +138,7 @@ class _load_pyfunc:
         from cbm_core.inference.results import concept_units
 
         concepts = dict(zip(self.unit_names, concept_units(result), strict=True)) if "concepts" in result else {}
-        classes = self.service.model.schema.label.classes if "probabilities" in result else ()
+        classes = self.service.model.schema.label.names if "probabilities" in result else ()
         probabilities = {name: result["probabilities"][name] for name in classes}
         return {
             "label": result.get("label"),

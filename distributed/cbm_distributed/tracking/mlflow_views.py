@@ -14,7 +14,7 @@ COLUMNS = [
     "params.`method.name`",
     "params.`backbone.name`",
     *(f"metrics.`{split}/{name}`" for split in ("val", "test") for name in ("accuracy", "rmse")),
-    *(f"metrics.`test/{name}`" for name in ("nll", "concept_error", "concept_rmse")),
+    *(f"metrics.`test/{name}`" for name in ("auc", "quadratic_kappa", "nll", "concept_error", "concept_rmse")),
 ]
 
 

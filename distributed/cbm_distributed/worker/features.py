@@ -13,6 +13,7 @@ import torch
 from cbm_core.config import RunConfig
 from cbm_core.errors import Damaged
 from cbm_core.events import Notice, Progress
+from cbm_core.models.embedding_encoder import EmbeddingEncoder
 from cbm_core.models.encoder import Encoder
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Worker
@@ -80,14 +81,18 @@ class FeatureStage:
         self.stage = Stage(store, f"features-{split}", inputs)
         self.count = dataset.split(split).images + dataset.split(split).dropped
         self.shape = self.count, encoder.backbone_width
-        self.blocks = range(0, self.count, BLOCK_SIZE)  # the first image of each
+        self.blocks = range(
+            0, 0 if dataset.manifest.columns.embedding else self.count, BLOCK_SIZE
+        )  # their first images
         self._parts_folder = self.stage.scratch if isinstance(store, Path) else self.stage.folder / PARTS
 
     def features(self) -> Features:
         """Return the features, of shape (images, backbone width), after computing any that are not stored.
 
-        The array is mapped from a local file.
+        The array is mapped from a local file. A data set of embeddings holds its features itself.
         """
+        if (vectors := self.dataset.samples(self.split).features) is not None:
+            return vectors
         return select_rows(self.ensure()[1], self.dataset.kept(self.split))
 
     def ensure(self) -> tuple[FinishedFeatures, Features]:
@@ -219,5 +224,7 @@ def fit_feature_statistics(encoder: Encoder, train: Features) -> None:
     std = np.sqrt(np.sum([np.square(block - mean).sum(0) for block in blocks], axis=0) / len(train))
     # A feature that hardly varies in training must not be magnified when a new image activates it.
     floor = 1e-2 * std.mean() or 1.0
+    if isinstance(encoder, EmbeddingEncoder):  # a table's columns have units of their own, such as years and dollars
+        floor = np.where(std > 1e-6 * np.abs(mean), 0, np.maximum(np.abs(mean), 1))
     encoder.feature_mean.copy_(torch.from_numpy(mean))
     encoder.feature_std.copy_(torch.from_numpy(np.maximum(std, floor)))

@@ -24,8 +24,8 @@ def required_bit_depth(train: Samples) -> int | None:
     Return None if either depth will do. That is so if the training images mix both depths, or if their 16-bit values
     reach the upper half of the range.
     """
-    if train.bit_depth == 8:
-        return 8
+    if train.bit_depth != 16:
+        return 8 if train.bit_depth == 8 else None  # None for embeddings
     for sample in range(min(len(train), IMAGES_FOR_BIT_DEPTH)):
         *_, orientation, height_offset = train.index.item(sample)
         pixels = decode(train.content(sample), height_offset, orientation)

@@ -23,7 +23,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_distributed.worker.stage_plan import plan_stages
 
 ENCODER_STATISTICS = ("pixel_mean", "pixel_std", "feature_mean", "feature_std")
-CHANGED_BY_CALIBRATION = ("head.", "logit_factor")
+CHANGED_BY_CALIBRATION = ("head.", "logit_factor", "thresholds")
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class SourceRun:
         """Say how many of the new classes and concepts this run knows, and which layers were not copied."""
         known = []
         if old_classes := set(names_by_kind(self.card.schema)["classes"]):
-            classes = schema.label.classes
-            known.append(f"{len(old_classes & set(classes)):,} of {len(classes):,} classes")
+            classes = schema.label.names
+            known.append(f"{len(old_classes & set(classes)):,} of {len(classes):,} {schema.label.kind_in_words}")
         if has_concepts:
             old_concepts = {concept.name for concept in self.card.schema.concepts}
             count = sum(concept.name in old_concepts for concept in schema.concepts)

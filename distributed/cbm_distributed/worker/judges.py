@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbm_core.batch import Batch
-from cbm_core.config import MethodConfig, RunConfig
+from cbm_core.config import EMBEDDINGS, MethodConfig, RunConfig
 from cbm_core.evaluation.collecting import Columns, collect_rows
 from cbm_core.events import Notice
 from cbm_core.label_noise.out_of_fold import FOLDS, HeadProblem, cross_validate_linear_heads
@@ -22,6 +22,7 @@ from cbm_core.methods import method_type
 from cbm_core.methods._shared.privileged_methods import baseline_stage
 from cbm_core.models.concepts import ConceptLayout
 from cbm_core.models.image_targets import ConsensusConfig, ConsensusMethod
+from cbm_core.models.label_kinds import grade_smoother, losses_by_row, prior_logits
 from cbm_core.models.method import Predictor
 from cbm_core.models.row_blocks import LazyRows, RowTable, is_large
 from cbm_core.models.solving import MOST_ROWS_TO_FIT
@@ -59,7 +60,8 @@ def judge_for(config: RunConfig, folds: int | None = None) -> Judge:
     on these very labels.
     """
     starts_from_a_file = _starts_from_a_file(config)
-    if folds is None and config.backbone.frozen and (starts_from_a_file or not config.init_from):
+    is_untrained = starts_from_a_file or not config.init_from or config.backbone.name == EMBEDDINGS
+    if folds is None and config.backbone.frozen and is_untrained:
         return "frozen"
     return "pretrained" if folds is None and (config.backbone.pretrained or starts_from_a_file) else "folds"
 
@@ -74,7 +76,7 @@ def fold_config(config: RunConfig) -> RunConfig:
     if not config.init_from or _starts_from_a_file(config):
         return config
     backbone = config.backbone
-    if not backbone.pretrained:  # it is now random, so all of it has to learn
+    if not backbone.pretrained and backbone.name != EMBEDDINGS:  # it is now random, so all of it has to learn
         backbone = backbone.model_copy(update={"frozen": False, "train_from": None})
     return config.model_copy(update={"init_from": None, "backbone": backbone})
 
@@ -109,9 +111,12 @@ def predict_out_of_fold(
     samples = data.training_samples(as_features=True)
     assert samples.features is not None
     samples = replace(samples, features=samples.features[:, : data.encoder.object_width])
+    if data.dataset.schema.embedding:  # a table's columns have units of their own
+        samples = replace(samples, features=samples.features / data.encoder.feature_std.numpy(force=True))
     is_sampled = len(samples.annotations.label) > MOST_ROWS_TO_FIT
     of_sample = f", for a stratified sample of {MOST_ROWS_TO_FIT:,} rows" if is_sampled else ""
-    worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {judge} backbone's features{of_sample}."))
+    inputs = "embeddings" if data.dataset.schema.embedding else f"{judge} backbone's features"
+    worker.emit(Notice(f"Fitting {FOLDS} linear heads on the {inputs}{of_sample}."))
     schema = data.dataset.schema if concepts else Schema(label=data.dataset.schema.label)
     return _predict_with_heads(samples, schema, data.config.seed, worker, steps or SavedSteps(emit=worker.emit))
 
@@ -141,7 +146,7 @@ class _NetworkOutputs:
     """Gathers the outputs of networks for the images of a split. A large table goes to a temporary file."""
 
     def __init__(self, schema: Schema, config: RunConfig, worker: Worker) -> None:
-        width = 1 + len(schema.label.classes) + sum(concept.width for concept in schema.concepts)
+        width = schema.label.width + sum(concept.width for concept in schema.concepts)
         self._images_at_once = max(1, OUTPUTS_AT_ONCE // width)
         self._config = config
         self._worker = worker
@@ -216,9 +221,25 @@ def _predict_with_heads(
         bias = torch.zeros(1, device=device)
         outputs = fit_heads(HeadProblem("label", image_of_row, bias, lambda out, n: F.mse_loss(out[:, 0], scores[n])))
         outputs = outputs[torch.arange(len(samples))][:, 0] * schema.label.std + schema.label.mean
+    elif schema.label.findings:
+        findings = ConceptLayout(schema.with_findings_as_concepts().concepts).to(device)
+        bias = findings.prior_logits(label)
+        outputs = fit_heads(
+            HeadProblem("findings", image_of_row, bias, lambda out, n: findings.mean_losses(out, label[n]), label)
+        )
+    elif schema.label.is_ordinal:
+        label = label.long()
+        smoother = grade_smoother(schema.label.width).to(device)
+        bias = torch.linalg.solve(smoother, prior_logits(schema.label, label))
+
+        def grade_loss(output: Tensor, indices: Tensor) -> Tensor:
+            return losses_by_row(schema.label, output @ smoother, label[indices]).mean()
+
+        outputs = fit_heads(HeadProblem("label", image_of_row, bias, grade_loss))
+        outputs = outputs[torch.arange(len(samples))] @ smoother.cpu()
     else:
         label = label.long()
-        bias = (label.bincount(minlength=len(schema.label.classes)) + 1.0).log()
+        bias = prior_logits(schema.label, label)
         outputs = fit_heads(HeadProblem("label", image_of_row, bias, lambda out, n: F.cross_entropy(out, label[n])))
     if not schema.concepts or not len(images := sample_for_concepts(samples.annotations, MOST_ROWS_TO_FIT)):
         return SplitPrediction(outputs)

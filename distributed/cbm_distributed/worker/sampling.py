@@ -55,5 +55,5 @@ def _sample_among(rows: Annotations, is_usable: NDArray[np.bool_], most: int) ->
         return np.arange(len(is_usable))
     usable = np.flatnonzero(is_usable)
     count = max(1, most * len(usable) // max(1, int(np.diff(rows.first_row)[usable].sum())))
-    chosen: Indices = stratified_sample(torch.from_numpy(rows.label[rows.first_row[usable]]), count).numpy()
+    chosen: Indices = stratified_sample(torch.from_numpy(rows.strata[rows.first_row[usable]]), count).numpy()
     return usable[chosen]

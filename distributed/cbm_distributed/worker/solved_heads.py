@@ -60,7 +60,7 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
     held_out_logits = None
     has_only_labelled = len(samples) == len(data.training_samples(as_features=False))
     is_auditable = train.fold is not None and train.fold.max() + 1 == FOLDS and len(samples) >= FEWEST_IMAGES_TO_AUDIT
-    is_wanted = config.wrong_labels == "audit" and method.predictor.predicts_label and not schema.label.is_real
+    is_wanted = config.wrong_labels == "audit" and method.predictor.predicts_label and schema.label.classes
     if is_wanted and is_auditable and has_only_labelled and config.backbone.frozen:
         held_out_logits = predict_out_of_fold(data, train_fold, None, concepts=False).label
 

@@ -263,7 +263,8 @@ def _take_consensus(method: ConsensusMethod[Any], stage_data: StageData, train_f
     targets = torch.empty(0), torch.empty(0)
     if ranks.is_leader and logits is not None:
         annotators = annotators_of(rows, stage_data.dataset.schema, method.config.annotator)
-        consensus = score_annotations([Question(logits, torch.from_numpy(rows.label).long())], annotators)
+        is_ordinal = stage_data.dataset.schema.label.is_ordinal
+        consensus = score_annotations([Question(logits, torch.from_numpy(rows.label).long(), is_ordinal)], annotators)
         targets = consensus.likeliest, consensus.chances
     method.take_consensus(*ranks.from_leader(targets))
 

@@ -13,6 +13,7 @@ from cbm_core.evaluation.metrics import (
 )
 from cbm_core.events import Emit, Notice
 from cbm_core.models.contract import check_predictor
+from cbm_core.models.embedding_encoder import check_input_settings
 from cbm_core.models.image_targets import ConsensusMethod
 from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Ranks, Worker
@@ -62,6 +63,7 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
         UserError: If the run could not train.
     """
     dataset.verify(checksums=False)
+    check_input_settings(config, dataset.schema)
     if config.loader == "ffcv":
         check_ffcv(dataset)
     train = apply_subset(dataset.samples("train"), "train", config)
@@ -113,6 +115,8 @@ def preflight(config: RunConfig, dataset: Dataset, store: Location, emit: Emit) 
 
 def why_fine_tuning_is_impossible(config: RunConfig, dataset: Dataset) -> str | None:
     """Return why a run with this `config` on `dataset` cannot go on to fine-tune, or None if it can."""
+    if dataset.schema.embedding:
+        return "the data has embeddings, and no backbone to train"
     if not config.backbone.frozen:
         return "the backbone is not frozen, so `epochs` trains it already"
     if config.backbone.parts:
@@ -149,7 +153,7 @@ def train_run(
         if config.fine_tune_epochs:
             trained, config = fine_tune(runner, trained, config)
         confidence = measure_confidence(trained, config.calibrate)
-        metrics = score_run(replace(trained, val=None) if confidence.is_rescaled else trained, run, worker)
+        metrics = score_run(replace(trained, val=None) if confidence.has_changed else trained, run, worker)
         bit_depth = required_bit_depth(dataset.samples("train")) if worker.ranks.is_leader else None
         model = SavedModel(
             trained.method.predictor,

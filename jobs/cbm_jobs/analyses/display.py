@@ -26,11 +26,12 @@ LEAKAGE_FIGURES = {
 def print_evaluation(result: EvaluationResult, split: str) -> None:
     """Print the metrics of `result` on `split`, after any recalls and scores of single concepts that it has."""
     metrics: dict[str, Any] = {
-        name: value for name, value in result.items() if name not in ("per_class", "concepts", "by")
+        name: value for name, value in result.items() if name not in ("per_class", "findings", "concepts", "by")
     }
     if "per_class" in result:
         _print_recalls(result["per_class"])
     print_metrics("concept", result.get("concepts", {}))
+    print_rows([{"finding": name, **scores} for name, scores in result.get("findings", {}).items()])
     for column, entries in result.get("by", {}).items():
         _print_slices(column, entries, "rmse" if "rmse" in result else "accuracy")
     print_metrics("split", {split: metrics})

@@ -108,13 +108,15 @@ def evaluate(
         analyses = [_metrics_analysis(f"evaluate-{split}{suffix}", evaluation)]
         if per_class and any(matrices.values()):
             analyses.append(_confusion_analysis(f"confusion-{split}{suffix}", matrices, schema.label.name))
-        elif per_class:
+        elif per_class and not evaluation.per_finding:
             emit(Notice("There are no classes to score: the label and any concepts are real.", warning=True))
         if evaluation.slices:
             analyses.append(_slices_analysis(f"slices-{split}{suffix}", evaluation.slices))
         store_analyses(analyses, run, emit)
 
     result: dict[str, Any] = dict(evaluation.metrics)
+    if evaluation.per_finding:
+        result["findings"] = evaluation.per_finding
     if per_concept:
         result["concepts"] = evaluation.per_concept
     if per_class:
@@ -156,7 +158,10 @@ def _metrics_analysis(name: str, evaluation: Evaluation) -> Analysis:
     else:
         table = [{"metric": metric, "value": value} for metric, value in evaluation.metrics.items()]
         plot = partial(plots.bar_chart, [row for row in table if row["metric"] != "count"], "metric", ["value"], name)
-    return Analysis(name, {**evaluation.metrics, "concepts": evaluation.per_concept}, table, [evaluation.metrics], plot)
+    findings = {"findings": evaluation.per_finding} if evaluation.per_finding else {}
+    return Analysis(
+        name, {**evaluation.metrics, **findings, "concepts": evaluation.per_concept}, table, [evaluation.metrics], plot
+    )
 
 
 def _slices_analysis(name: str, slices: dict[str, list[SliceScore]]) -> Analysis:

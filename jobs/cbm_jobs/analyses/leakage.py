@@ -100,10 +100,10 @@ def leakage(
             emit(Notice(f"{shortage}, so only those are scored.", warning=True))
         measured = launch(partial(measure_run_leakage, folder.path, dataset.folder, schema, store, split, seed), emit)
         sights = []
-        if not schema.label.is_real:  # without classes there is nothing to recite from
+        if schema.label.classes:  # without classes there is nothing to recite from
             sights = launch(partial(judge_run_concepts, folder.path, dataset.folder, schema, store, split), emit)
         sight = overall_sight(sights) if sights else "cannot tell"
-        heading = _heading(measured["verdict"], sight if sights else "seen")
+        heading = _heading(measured["verdict"], sight if sights or schema.label.findings else "seen")
         sentences = [_explain_verdict(measured, heading), *([describe_sights(sights)] if sights else [])]
         result = cast(LeakageResult, {**measured, "sight": sight, "concepts": sights, "sentence": " ".join(sentences)})
         table = leakage_table(result)
@@ -120,12 +120,12 @@ def _heading(verdict: str, sight: Sight) -> str:
 
 def _explain_verdict(measured: Mapping[str, Any], heading: str) -> str:
     """Return the `heading`, followed by the figures of `measure_leakage` that lie behind it."""
-    is_real = measured["metric"] == "rmse"
-    shown = {name: f"{value:.3g}" if is_real else f"{value:.1%}" for name, value in measured["figures"].items()}
-    metric = "RMSE" if is_real else "accuracy"
+    metric = {"rmse": "RMSE", "auc": "AUC"}.get(measured["metric"], "accuracy")
+    is_share = metric == "accuracy"
+    shown = {name: f"{value:.1%}" if is_share else f"{value:.3g}" for name, value in measured["figures"].items()}
     if measured["reason"] == "no_skill":
         return f"No: its {metric} of {shown['as_predicted']} is hardly better than a fixed guess's {shown['chance']}."
-    swapped = f"with an RMSE of {shown['swapped']}" if is_real else f"{shown['swapped']} of the time"
+    swapped = f"{shown['swapped']} of the time" if is_share else f"with an {metric} of {shown['swapped']}"
     if measured["random"] >= STRONG_RANDOM_CONCEPTS:
         control = f"{shown['new_head_on_random']} too, so its {metric} alone proves nothing"
     else:

@@ -54,6 +54,7 @@ def probe(
     config = load_model(run).config
     dataset, suffix = open_data_to_score(run, data, None, quiet)
     splits = dataset.manifest.splits
+    dataset.schema.require_images("Probing a backbone's layers")
     if not dataset.schema.concepts:
         raise UserError(f"{dataset.folder} has no concepts to probe for. Name data that has some with --data.")
     if "train" not in splits or len(splits) < 2:

@@ -208,10 +208,11 @@ def find_extreme_images(
 
 def measure_concept_uncertainty(
     run: Location, data: Location, schema: Schema, store: Location, worker: Worker
-) -> Tensor:
-    """Return how uncertain a run's model is about each concept of each training image (images, concepts).
+) -> tuple[Tensor, Tensor]:
+    """Return how uncertain a run's model is about each concept of each training image, and its likeliest value.
 
-    The measure is the entropy in bits. A real concept has none, so it gets the tanh of its distance from the mean.
+    Both are (images, concepts). The measure is the entropy in bits. A real concept has none, so it gets the tanh of its
+    distance from the mean.
 
     Args:
         run: The folder of a run that predicts concepts.
@@ -229,4 +230,6 @@ def measure_concept_uncertainty(
     entropy_of_no = torch.special.entr(1 - p).where(layout.is_binary[concept], 0)  # "no" has no unit
     bits = (torch.special.entr(p) + entropy_of_no) / math.log(2)
     by_unit: Tensor = bits.where(~layout.is_real[concept], p.abs().tanh())
-    return by_unit.new_zeros(len(logits), len(schema.concepts)).index_add_(1, concept, by_unit)
+    return by_unit.new_zeros(len(logits), len(schema.concepts)).index_add_(1, concept, by_unit), layout.likeliest(
+        logits
+    )

@@ -11,7 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cbm_core.answers.answer_file import check_use
-from cbm_core.answers.intervention_curves import Curve, Invisible, Policy, Stopping, warning_if_answers_harm
+from cbm_core.answers.intervention_curves import (
+    Curve,
+    Invisible,
+    Policy,
+    Stopping,
+    curve_metric,
+    warning_if_answers_harm,
+)
 from cbm_core.config import MethodConfig
 from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice
@@ -257,10 +264,10 @@ def intervention_analysis(
 
 
 def _plot_curves(curves: Mapping[str, Curve], title: str) -> Figure:
-    """Draw accuracy or RMSE against the number of answered groups, with a line for each use."""
+    """Draw accuracy, AUC or RMSE against the number of answered groups, with a line for each use."""
     figure, (axes,) = new_figure(1, 6.5, 4, title)
     for use, curve in curves.items():
-        metric = "rmse" if "rmse" in curve[0] else "accuracy"
+        metric = curve_metric(curve)
         values = [point[metric] for point in curve]
         spreads = [point.get(f"{metric}_std", 0) for point in curve]
         axes.errorbar(range(len(curve)), values, spreads, marker="o", ms=4, label=f"answers as {use}")

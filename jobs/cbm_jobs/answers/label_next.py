@@ -1,5 +1,6 @@
 """`cbm label-next`."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import NotRequired, TypedDict
 
@@ -9,25 +10,29 @@ from numpy.typing import NDArray
 
 from cbm_core.answers.concept_values import decode_values
 from cbm_core.errors import UserError
+from cbm_core.events import Notice
 from cbm_core.saved.model import load_model
 from cbm_core.saved.run_address import find_run
 from cbm_core.schema import schema_for_scoring
-from cbm_core.storage.files import to_location, write_text
+from cbm_core.storage.files import Location, to_location, write_text
 from cbm_core.storage.spreadsheets import as_csv
 from cbm_distributed.launch.resources import resolve_resources
 from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.run_data import make_launch, open_feature_store, open_run_data
 from cbm_jobs.analyses.worker import measure_concept_uncertainty
-from cbm_jobs.common.parameter_types import DataPath, OutputFile, RunPath
+from cbm_jobs.common.label_studio import Control, ReviewTask, check_project_folder, write_project
+from cbm_jobs.common.parameter_types import DataPath, OutputFile, OutputFolder, RunPath
 from cbm_jobs.common.terminal import terminal
 from cbm_shards.format.dataset import Dataset
+
+CANNOT_TELL = "cannot tell"
 
 ImageToLabel = TypedDict(
     "ImageToLabel",
     {
         "image": str,  # The image's name in the data set.
         "doubt": float,  # How unsure the model is of the image's unknown concepts, averaged over all its concepts.
-        "class": NotRequired[str],  # The image's class, unless the label is real.
+        "class": NotRequired[str],  # The image's class, if the label has classes.
         "labelled_in_class": NotRequired[int],  # How many images' worth of concepts are known in that class.
     },
 )
@@ -39,6 +44,7 @@ def label_next(
     *,
     images: int = 50,
     data: DataPath | None = None,
+    label_studio: OutputFolder | None = None,
     workers: int = 1,
     cpus_per_worker: int | None = None,
     gpus_per_worker: float | None = None,
@@ -53,6 +59,8 @@ def label_next(
         out: The CSV file to write, which must not exist. Fill it in, and give it to cbm pack as --image-concepts.
         images: How many images to list.
         data: The packed data set whose training images are listed. By default, the run's own data.
+        label_studio: A folder that gets the same images as tasks for Label Studio, with the model's values filled in,
+            and their labelling config. Give its JSON export to cbm pack as --image-concepts.
         workers: The number of data-parallel workers. More than one runs on Ray Train.
         cpus_per_worker: The CPU cores of each worker. By default, an equal share of the machine's cores.
         gpus_per_worker: The GPUs of each worker. By default 1 if this machine has a GPU, and otherwise 0.
@@ -71,6 +79,8 @@ def label_next(
         raise UserError(f"--images must be at least 1, not {images}.")
     if path.exists():
         raise UserError(f"{out} exists, and may hold someone's answers. Choose another --out.")
+    if label_studio is not None:
+        check_project_folder(to_location(label_studio))
     if not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts. Train sequential on those you have.")
     packed = open_run_data(run, data)[0]
@@ -89,13 +99,13 @@ def label_next(
         )
     resources = resolve_resources(workers, cpus_per_worker, gpus_per_worker)
     with terminal(quiet) as emit, open_feature_store(RunFolder(to_location(run))) as store:
-        doubts = make_launch(run, dataset, resources)(
+        doubts, likeliest = make_launch(run, dataset, resources)(
             partial(measure_concept_uncertainty, to_location(run), folder, schema, store), emit
         )
 
     classes = schema.label.classes
-    label = rows.label[rows.first_row[:-1]]
-    chosen = _rank_images(label if classes else np.zeros_like(label), is_unknown, doubts.numpy())[:images]
+    label = rows.strata[rows.first_row[:-1]]
+    chosen = _rank_images(np.zeros_like(label) if schema.label.is_real else label, is_unknown, doubts.numpy())[:images]
     names = dataset.image_names("train").take(chosen.index.to_numpy()).to_pylist()
     empty_cells = dict.fromkeys(concept.name for concept in schema.concepts)
     table = []
@@ -108,7 +118,29 @@ def label_next(
             image["labelled_in_class"] = round(row["known_in_class"])
         listed.append(image)
     write_text(path, as_csv(table))
+    if label_studio is not None:
+        samples = chosen.index.to_numpy()
+        values = np.where(is_unknown[samples], likeliest.numpy()[samples], known[samples])
+        with terminal(quiet) as emit:
+            emit(
+                Notice(_write_tasks(to_location(label_studio), dataset, dict(zip(samples, names, strict=True)), values))
+            )
     return listed
+
+
+def _write_tasks(folder: Location, dataset: Dataset, names: Mapping[int, str], values: NDArray[np.float32]) -> str:
+    """Write a task for each of the training images that `names` has by position, with these (images, k) `values`."""
+    concepts = dataset.schema.concepts
+    controls = []
+    for concept in concepts:
+        choices = list(dict.fromkeys([*(concept.categories or ("yes", "no")), CANNOT_TELL]))
+        controls.append(Control(concept.name, concept.name, None if concept.kind == "real" else choices))
+    tasks = []
+    for (sample, name), codes in zip(names.items(), values, strict=True):
+        suggestions = decode_values(codes.tolist(), concepts)
+        suggestions |= {c.name: "yes" if suggestions[c.name] else "no" for c in concepts if c.kind == "binary"}
+        tasks.append(ReviewTask("train", sample, name, {"image": name}, suggestions))
+    return write_project(folder, "next", dataset, controls, tasks)
 
 
 def _rank_images(label: NDArray[np.int64], is_unknown: NDArray[np.bool_], doubts: NDArray[np.float32]) -> pd.DataFrame:

@@ -3,19 +3,30 @@
 from typing import Any
 
 from cbm_core.config import BUILT_IN_METRICS
+from cbm_core.plugins.registry import find_plugin
 from cbm_jobs.common.tables import as_markdown, as_text_table, merge_std_columns, print_rows
 from cbm_jobs.comparisons.intervals import judge_difference
 from cbm_jobs.comparisons.results import Comparison, Difference
 
-MAIN_METRICS = ("accuracy", "rmse", "nll", "concept_error", "concept_rmse")
+MAIN_METRICS = (
+    "quadratic_kappa",
+    "accuracy",
+    "rmse",
+    "auc",
+    "average_precision",
+    "nll",
+    "concept_error",
+    "concept_rmse",
+)
 MAX_DIFFERENCE_COLUMNS = 2
 
 
 def shown_metrics(comparison: Comparison) -> list[str]:
     """Return the metrics that tables for people show: the main built-in ones, and then those of plug-ins."""
     measured = dict.fromkeys(name for row in comparison["rows"] for name in row["metrics"])
-    of_plugins = [name for name in measured if name not in BUILT_IN_METRICS]
-    return [name for name in MAIN_METRICS if name in measured] + of_plugins
+    of_plugins = [name for name in measured if name not in BUILT_IN_METRICS or find_plugin("metric", name)]
+    minor = ["auc"] if "accuracy" in measured else []  # it is a main metric only of findings
+    return list(dict.fromkeys([name for name in MAIN_METRICS if name in measured and name not in minor] + of_plugins))
 
 
 def spreadsheet_rows(comparison: Comparison) -> list[dict[str, Any]]:

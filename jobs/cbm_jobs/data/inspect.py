@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cbm_core.errors import short_list
 from cbm_core.events import Notice
-from cbm_core.schema import Concept, Schema
+from cbm_core.schema import Concept, Label, Schema
 from cbm_core.storage.files import PathLike
 from cbm_core.storage.spreadsheets import LineFeedWriter
 from cbm_jobs.common.parameter_types import DataPath
@@ -20,7 +20,7 @@ from cbm_shards.format.concept_coverage import concept_coverage, coverage_senten
 from cbm_shards.format.data_checks import check_columns, warn_of_copies_across_splits
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import stored_version
-from cbm_shards.format.source import WEIGHT, concept_column, metadata_column, privileged_column
+from cbm_shards.format.source import WEIGHT, concept_column, finding_column, metadata_column, privileged_column
 from cbm_shards.loading.privileged_checks import check_privileged
 
 
@@ -37,12 +37,13 @@ class DatasetSummary(TypedDict):
     format_version: int  # the version of the stored format
     fingerprint: str  # a hash of the content, by which runs identify their data
     layer_of: str | None  # for a layer of labels, the data set that holds its images
-    bit_depth: int  # 16 if any image has 16 bits for each channel, and otherwise 8
+    bit_depth: int  # 16 if any image has 16 bits for each channel, 32 for embeddings, and otherwise 8
     splits: dict[str, SplitSize]  # the sizes of train, val and test, where they exist
     unlabelled_images: int  # the number of images that have concepts but no label
     shards: int  # the number of tar files
     bytes: int  # the size of all files together
-    classes: list[str]  # the classes' names, in order; empty for regression
+    classes: list[str]  # the classes' names, in order; empty for findings and for regression
+    findings: list[str]  # the findings' names, if an image can have several
     concepts: list[str]  # the concepts' names, in order
     parts: dict[str, list[str]]  # for each clicked part, the concepts that are read at it
     clicked_images: int  # the number of training images in which the parts are clicked
@@ -51,7 +52,7 @@ class DatasetSummary(TypedDict):
     privileged: list[str]  # the names of the columns of privileged information
     metadata: list[str]  # the names of the columns to score a model by
     privileged_checks: list[Any]  # for each such "column", how it relates to "disagreement", and any "warning"
-    missing: dict[str, dict[str, int]]  # under "concepts" and "privileged", each column's number of missing values
+    missing: dict[str, dict[str, int]]  # each column's missing values, under "findings", "concepts", "privileged"
     warnings: list[str]  # possible problems, such as identical images in two splits
     schema: dict[str, Any]  # the kind, categories and statistics of the label and of every column
 
@@ -96,6 +97,7 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
         "shards": sum(len(split.shards) for split in manifest.stored_splits.values()),
         "bytes": sum(file.bytes for split in manifest.stored_splits.values() for file in split.files),
         "classes": list(schema.label.classes),
+        "findings": list(schema.label.findings),
         "concepts": [concept.name for concept in schema.concepts],
         "parts": {part: [concept.name for concept in schema.concepts if concept.part == part] for part in schema.parts},
         "clicked_images": len(manifest.clicked),
@@ -113,26 +115,26 @@ def inspect(data: DataPath, *, verify: bool = False, quiet: bool = False) -> Dat
 def write_rows(data: PathLike, out: TextIO) -> None:
     """Write the annotations of the data set `data` to `out` as CSV, in the order of the table that was packed."""
     dataset = Dataset(data)
-    headers = {concept_column(concept.name): concept.name for concept in dataset.schema.concepts}
+    findings = {finding_column(name): name for name in dataset.schema.label.findings}
+    first_headers = ["image", "split"] if findings else ["image", "label", "split"]
+    headers = findings | {concept_column(concept.name): concept.name for concept in dataset.schema.concepts}
     headers |= {privileged_column(feature.name): feature.name for feature in dataset.schema.privileged}
     headers |= {metadata_column(name): name for name in dataset.metadata_names(next(iter(dataset.manifest.splits)))}
     is_weighted = "train" in dataset.manifest.splits and dataset.samples("train").annotations.weight is not None
     if is_weighted:
         headers[WEIGHT] = WEIGHT
     # A name that would occur twice keeps its prefix, as in concept/weight.
-    name_counts = Counter(["image", "label", "split", *headers.values()])
+    name_counts = Counter([*first_headers, *headers.values()])
     headers = {stored: name if name_counts[name] == 1 else stored for stored, name in headers.items()}
     parts = []
     for name, (part, split) in dataset.parts().items():
         rows = part.rows(split).append_column("image", part.row_images(split))
         parts.append(rows.append_column("split", pa.repeat(name, len(rows))))
     table = (
-        pa.concat_tables(parts, promote_options="permissive")
-        .sort_by("source_row")
-        .select(["image", "label", "split", *headers])
+        pa.concat_tables(parts, promote_options="permissive").sort_by("source_row").select([*first_headers, *headers])
     )
     writer = csv.writer(LineFeedWriter(out))
-    writer.writerow(["image", "label", "split", *headers.values()])
+    writer.writerow([*first_headers, *headers.values()])
     for chunk in table.to_batches(10_000):
         writer.writerows(zip(*(column.to_pylist() for column in chunk.columns), strict=True))
 
@@ -140,12 +142,13 @@ def write_rows(data: PathLike, out: TextIO) -> None:
 def print_summary(data: PathLike, summary: DatasetSummary) -> None:
     """Print the `summary` of the data set `data` as tables."""
     size = f"{summary['bytes'] / 1e6:,.1f} MB in {summary['shards']:,} shards"
-    print(f"{data}: {size}, {summary['bit_depth']}-bit, fingerprint {summary['fingerprint']}")
+    schema = Schema.model_validate(summary["schema"])
+    content = f"embeddings of {schema.embedding.width:,} numbers" if schema.embedding else f"{summary['bit_depth']}-bit"
+    print(f"{data}: {size}, {content}, fingerprint {summary['fingerprint']}")
     if summary["layer_of"]:
         print(f"It is a layer of labels for the images in {summary['layer_of']}.")
     sizes = [[name, split["images"], split["rows"]] for name, split in summary["splits"].items()]
     print_table(["split", "images", "rows"], sizes)
-    schema = Schema.model_validate(summary["schema"])
     print_table(["role", "column", "read as", "missing"], _column_rows(schema, summary["missing"]))
     for sentence in filter(None, [coverage_sentence(summary["concept_coverage"]), schema.labelling_note]):
         print(f"\n{sentence}")
@@ -175,8 +178,8 @@ def _privileged_check_row(check: Mapping[str, Any]) -> list[str]:
 def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[list[str]]:
     """Return table rows of role, column, how it is read and missing values. Similar concepts share a row."""
     label = schema.label
-    classes = f"{len(label.classes):,} classes: {short_list(label.classes, 3)}"
-    rows = [["label", label.name, _describe_real(label.mean, label.std) if label.is_real else classes, "0"]]
+    unknown = sum(missing.get("findings", {}).values())
+    rows = [["label", label.name, _describe_label(label), f"{unknown:,}"]]
     for description, similar in groupby(schema.concepts, _describe_concept):
         concepts = list(similar)
         groups = len({concept.group for concept in concepts})
@@ -193,6 +196,14 @@ def _column_rows(schema: Schema, missing: dict[str, dict[str, int]]) -> list[lis
         description = _describe_categorical(feature.categories) if feature.categories else numeric
         rows.append(["privileged", feature.name, description, f"{missing['privileged'][feature.name]:,}"])
     return rows
+
+
+def _describe_label(label: Label) -> str:
+    if label.is_real:
+        return _describe_real(label.mean, label.std)
+    if label.is_ordinal:
+        return f"{label.width:,} grades, the lowest first: {short_list(label.classes, 8)}"
+    return f"{label.width:,} {label.kind_in_words}: {short_list(label.names, 8 if label.findings else 3)}"
 
 
 def _describe_concept(concept: Concept) -> str:

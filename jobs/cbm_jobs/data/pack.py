@@ -4,16 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 
-from cbm_core.errors import UserError
+from cbm_core.errors import UserError, check_choice
+from cbm_core.images.inputs import is_path
 from cbm_core.storage.files import Location, PathLike, as_name_list, input_location, local_path, to_location
 from cbm_jobs.common.parameter_types import (
     Column,
     DecimalMark,
     Glob,
+    Grades,
     InputFile,
     InputFolder,
     InputPath,
@@ -29,6 +31,7 @@ from cbm_shards.images.image_checks import BadImages
 from cbm_shards.importers.folder import import_folder
 from cbm_shards.importers.table import import_table
 from cbm_shards.importers.table_columns import TableOptions
+from cbm_shards.importers.table_grades import split_grades
 from cbm_shards.importers.webdataset import import_webdataset
 from cbm_shards.packing.destination import check_destination
 from cbm_shards.packing.work import PackingWork
@@ -47,6 +50,8 @@ def pack_folder(
     concepts: Glob | Sequence[Glob] = (),
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
+    ordinal: bool = False,
+    grades: Grades | Sequence[str] = (),
     max_side: int | None = None,
     val_fraction: float | None = None,
     test_fraction: float | None = None,
@@ -67,7 +72,8 @@ def pack_folder(
             may be in a bucket.
         out: A new folder for the data set. If packing it was interrupted, the same command resumes.
         group: How to find the images that must stay in one split: "subfolder", "none", or a regular expression that
-            finds the group in the path inside a class's folder. By default, names such as patient_12 make groups.
+            finds the group in the path inside a class's folder. By default, names such as patient_12 make groups, and
+            so do the patients of DICOM files.
         exclude: A glob for files or folders to leave out. Its path starts inside `folder`.
         class_concepts: A table with a row for each class and a column for each concept.
         image_concepts: A table with a row for some or all of the images, and a column for each concept.
@@ -80,6 +86,8 @@ def pack_folder(
         kinds: The kind of a column, if the guess is wrong: binary, categorical or real. With label=categorical,
             every folder is a class, even one that is named like "unlabelled".
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
+        ordinal: The classes are ordered grades. Numbers are put in order, and words need `grades`.
+        grades: The grades from the lowest to the highest, such as none,mild,severe. It implies `ordinal`.
         max_side: Shrink larger images until their longer side has this many pixels.
         val_fraction: The share of the training images to draw for val. By default 0.1, unless there is a val folder.
         test_fraction: The share to draw for test. By default 0.2, unless there is a val or a test folder.
@@ -119,8 +127,11 @@ def pack_table(
     table: InputFile | pd.DataFrame,
     out: OutputFolder,
     *,
-    image: Column,
-    label: Column,
+    image: Column | None = None,
+    label: Column | Sequence[Column],
+    label_columns: Literal["raters", "classes"] | None = None,
+    multi_label: bool = False,
+    features: Glob | Sequence[Glob] | Any = (),
     root: InputFolder | None = None,
     split: Column | None = None,
     group: Column | None = None,
@@ -134,6 +145,8 @@ def pack_table(
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
     regression: bool = False,
+    ordinal: bool = False,
+    grades: Grades | Sequence[str] = (),
     max_side: int | None = None,
     val_fraction: float | None = None,
     test_fraction: float | None = None,
@@ -153,14 +166,19 @@ def pack_table(
         table: A CSV, TSV, xlsx, Parquet or JSON Lines file. An image may have several rows, one for each annotator.
             It may be in a bucket. In Python, also a DataFrame.
         out: A new folder for the data set. If packing it was interrupted, the same command resumes.
-        image: The column of the images' paths.
-        label: The column to predict. If each class has a 0/1 column, a glob of those columns, such as '*'.
+        image: The column of the images' paths. With `features`, the column of ids, and by default the row's number.
+        label: The column to predict. For several columns, repeat it or give a glob, such as 'rater_*'.
+        label_columns: What several columns of `label` are: each rater's answers, or a 0/1 column for each class.
+        multi_label: An image has any number of findings: a 0/1 column for each, or a list in a cell, such as a|b or
+            none. A blank means unknown.
+        features: Embeddings to pack in place of images: a name or glob of columns of numbers, one column of vectors,
+            or a .npy file with a row for each row of the table. In Python, also an array.
         root: The folder where the images' paths start, which may be in a bucket. By default the table's folder. In
             Python, a DataFrame's paths start in the working directory.
         split: The column that says train, val or test. By default it is found by its values. With "none", the splits
             are drawn.
         group: The column whose rows must stay in one split if they have the same value. By default a column such as
-            patient_id. With "none", there are no groups.
+            patient_id. The patients of DICOM files are groups too. With "none", there are no groups.
         concepts: A name or glob of the columns of concepts.
         class_concepts: Another table, with a row for each class and a column for each concept.
         image_concepts: Another table, with a row for some or all of the images, and a column for each concept.
@@ -174,6 +192,8 @@ def pack_table(
             or numeric for privileged information. If the label's column is categorical, labels are taken as written.
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
         regression: The label is a real number, not a class.
+        ordinal: The classes are ordered grades. Numbers are put in order, and words need `grades`.
+        grades: The grades from the lowest to the highest, such as none,mild,severe. It implies `ordinal`.
         max_side: Shrink larger images until their longer side has this many pixels.
         val_fraction: The share to draw for val. By default 0.1, or 0 if the table gives the splits.
         test_fraction: The share to draw for test. By default 0.2, or 0 if the table gives the splits.
@@ -197,7 +217,15 @@ def pack_table(
         if isinstance(column, pd.Series):
             raise UserError(f"{parameter} takes a column's name, such as {parameter}={column.name!r}.")
     check_destination(to_location(out))
-    options = _table_options(locals())
+    array = _feature_array(features)
+    features = () if array is not None else features
+    if not (image or array is not None or features):
+        raise UserError("Name the column of the images' paths with --image, or give embeddings with --features.")
+    if max_side is not None and (array is not None or features):
+        raise UserError("--max-side needs images, and --features packs none.")
+    check_choice("--label-columns", label_columns or "raters", ("raters", "classes"))
+    first, *more = as_name_list(label) or [""]
+    options = _table_options(locals(), image=image or "", label=first, more_labels=more, feature_array=array)
     given = _input_table(table)
     if options.root is None:  # a worker may have another working directory
         options = replace(options, root=Path.cwd() if isinstance(given, pd.DataFrame) else given.parent)
@@ -205,7 +233,7 @@ def pack_table(
     def read_source(work: PackingWork) -> Source:
         return import_table(given, replace(options, work=work))
 
-    inputs = [given, options.root, options.class_concepts, *options.image_concepts, options.parts]
+    inputs = [given, array, options.root, options.class_concepts, *options.image_concepts, options.parts]
     with _suggest_skipping_bad_images():
         PackingJob(read_source, to_location(out), max_side, seed, inputs).run(quiet, workers, cpus_per_worker)
     return inspect(out)
@@ -225,6 +253,8 @@ def pack_webdataset(
     kinds: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = None,
     regression: bool = False,
+    ordinal: bool = False,
+    grades: Grades | Sequence[str] = (),
     max_side: int | None = None,
     val_fraction: float | None = None,
     test_fraction: float | None = None,
@@ -251,6 +281,8 @@ def pack_webdataset(
             numeric for privileged information. If the label's key is categorical, labels are taken as written.
         missing: Another text that means a missing value, such as -1. An empty text keeps NA as a category.
         regression: The label is a real number, not a class.
+        ordinal: The classes are ordered grades. Numbers are put in order, and words need `grades`.
+        grades: The grades from the lowest to the highest, such as none,mild,severe. It implies `ordinal`.
         max_side: Shrink larger images until their longer side has this many pixels.
         val_fraction: The share to draw for val. By default 0.1, or 0 if the splits are given.
         test_fraction: The share to draw for test. By default 0.2, or 0 if the splits are given.
@@ -317,6 +349,8 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
         "privileged": as_name_list,
         "metadata": as_name_list,
         "missing": as_name_list,
+        "features": as_name_list,
+        "grades": split_grades,
         "class_concepts": _input_table,
         "image_concepts": _input_tables,
         "parts": _input_table,
@@ -327,7 +361,16 @@ def _table_options(arguments: Mapping[str, Any], **extra: Any) -> TableOptions:
     for field in fields(TableOptions):
         if (value := arguments.get(field.name)) is not None:
             options[field.name] = converters[field.name](value) if field.name in converters else value
+    options["ordinal"] = options.get("ordinal") or bool(options.get("grades"))
     return TableOptions(**options | extra)
+
+
+def _feature_array(features: Any) -> Any:
+    """Return the array or the .npy file that `features` gives, or None if it names columns."""
+    given = features if isinstance(features, list | tuple) else [features]
+    if len(given) == 1 and is_path(given[0]) and str(given[0]).lower().endswith(".npy"):
+        return input_location(given[0])
+    return None if all(isinstance(name, str) for name in given) else features
 
 
 def _input_table(table: PathLike | pd.DataFrame) -> Location | pd.DataFrame:

@@ -106,8 +106,8 @@ def relabel(
     draws = _draws(all_annotators, beta, random_share, seed)
     path_from_layer(dataset.location(dataset.split("train").index), folder)  # raises now if `out` cannot refer to them
     dataset.verify(checksums=False)
-    if dataset.schema.label.is_real:
-        raise UserError(f"Models label with classes, and the label of {data} is real.")
+    dataset.schema.require_images("Relabelling")
+    dataset.schema.label.require_classes("Relabelling")
     if not (sources := model_sources(as_name_list(DEFAULT_MODELS if models is None else models), random_weights)):
         raise UserError("Name at least one model.")
     if weights_gb is not None and not weights_gb > 0:

@@ -25,7 +25,7 @@ from cbm_jobs.label_noise.output_files import REVIEWED, write_table
 from cbm_jobs.label_noise.results import CleaningResult, SplitChanges
 from cbm_shards.format.annotators import annotator_column
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import WEIGHT
+from cbm_shards.format.source import WEIGHT, finding_column
 from cbm_shards.packing.destination import check_destination, lock_destination
 from cbm_shards.tables.table_files import TableFile
 
@@ -59,7 +59,7 @@ def clean(
         out: A new folder for the layer.
         audit: A table that an audit wrote. Its scores decide which rows are suspect.
         suspects: What to do with the suspect rows of `audit`. By default, class labels are reweighted by one minus
-            their score, and suspect real labels and concept values are dropped.
+            their score, and suspect real labels, findings and concept values are dropped.
         threshold: Drop or relabel the rows whose score is above this. By default 0.5, or 3 standard deviations for a
             real label.
         consensus: A table that a consensus wrote. Its labels replace those of the data.
@@ -118,7 +118,10 @@ def clean(
         _warn_of_side_effects(dataset, layer, splits, emit)
     return {
         "splits": {
-            name: _count_changes(changes[changes["split"] == name], layer.split(name).images) for name in splits
+            name: _count_changes(
+                changes[changes["split"] == name], layer.split(name).images, bool(layer.schema.label.findings)
+            )
+            for name in splits
         },
         "second_labels": second_labels[:MOST_SECOND_LABELS].astype(object).to_dict("records"),
     }
@@ -148,17 +151,19 @@ def _rank_for_second_labels(suggestions: Sequence[pd.DataFrame]) -> pd.DataFrame
     return rows[["image", "suggested"]].astype("category").assign(worth=worth)
 
 
-def _count_changes(changes: pd.DataFrame, images_left: int) -> SplitChanges:
+def _count_changes(changes: pd.DataFrame, images_left: int, has_findings: bool) -> SplitChanges:
     """Count one split's rows of changes.csv by their kind."""
     column = changes["column"]
     is_removed = changes["after"].isna()
-    return {
+    is_finding = column.astype(str).str.startswith(finding_column(""))
+    counts: SplitChanges = {
         "images": images_left,
         "dropped": int(((column == "label") & is_removed).sum()),
         "relabelled": int(((column == "label") & ~is_removed).sum()),
         "reweighted": int((column == WEIGHT).sum()),
-        "concept_values": int((~column.isin(["label", WEIGHT])).sum()),
+        "concept_values": int((~column.isin(["label", WEIGHT]) & ~is_finding).sum()),
     }
+    return {**counts, "finding_values": int(is_finding.sum())} if has_findings else counts
 
 
 def _warn_of_side_effects(before: Dataset, after: Dataset, splits: Mapping[str, EditedSplit], emit: Emit) -> None:

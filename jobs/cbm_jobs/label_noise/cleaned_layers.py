@@ -1,6 +1,6 @@
 """Edits a data set's annotations, and writes the result as a cleaned layer.
 
-Throughout, a parameter `concept` names a concept, or is None for the label.
+Throughout, a parameter `concept` names a concept or a finding, or is None for the label.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from cbm_core.storage.files import Location
 from cbm_shards.format.annotations import is_reviewed, reviewed_column
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import WEIGHT, concept_column
+from cbm_shards.format.source import WEIGHT, value_column
 from cbm_shards.packing.layers import layer_manifest, split_for_layer
 from cbm_shards.packing.shard_writer import write_parquet
 
@@ -40,6 +40,7 @@ class EditedSplit:
         self.rows["annotator"] = annotator_names(dataset, name, annotator).astype(object)
         self.changes: list[pd.DataFrame] = []  # each has CHANGE_COLUMNS
         self._stored = dataset.rows(name)
+        self._label = dataset.schema.label
         self._is_kept = np.ones(len(self.rows), np.bool_)
         self._image_of_row, self._images = pd.factorize(self.rows["image"])
         self._new_values: dict[str, pd.Series] = {}  # of only the changed rows, by the columns' stored names
@@ -67,11 +68,11 @@ class EditedSplit:
 
     def original_values(self, concept: str | None, rows: pd.Index) -> pd.Series:
         """Return the value of `concept` in these `rows` before any edit. Yes and no are the texts 1 and 0."""
-        return self._stored_values(_stored_column(concept), rows)
+        return self._stored_values(self._stored_column(concept), rows)
 
     def set_values(self, concept: str | None, values: pd.Series, reason: str) -> None:
         """Give `concept` new `values`, which are indexed by row. A value of None makes a concept unknown."""
-        self._replace(_stored_column(concept), values, reason)
+        self._replace(self._stored_column(concept), values, reason)
 
     def set_weights(self, weights: pd.Series, reason: str) -> None:
         """Give labels new `weights` in the loss. The weights are indexed by row."""
@@ -83,7 +84,8 @@ class EditedSplit:
             self.set_values(concept, pd.Series([None] * len(rows), rows, object), reason)
             return
         rows = rows[self._is_kept[rows]]
-        self._record_change("label", self.original_values(None, rows), None, reason)
+        before = pd.Series("findings", rows, object) if self._label.findings else self.original_values(None, rows)
+        self._record_change("label", before, None, reason)
         self._is_kept[rows] = False
 
     def edited_table(self) -> pa.Table:
@@ -98,6 +100,10 @@ class EditedSplit:
         for name, marks in self._new_review_marks.items():
             table = _with_column(table, name, pa.array(marks))
         return table.filter(self._is_kept)
+
+    def _stored_column(self, concept: str | None) -> str:
+        """Return the name of the stored column that holds `concept`, or the label."""
+        return "label" if concept is None else value_column(self._label, concept)
 
     def _stored_values(self, column: str, rows: pd.Index) -> pd.Series:
         """Return the `rows` of a stored `column`, as numbers or text. Without stored weights, each is 1."""
@@ -137,11 +143,6 @@ def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
     if name in table.column_names:
         return table.set_column(table.column_names.index(name), name, column)
     return table.append_column(name, column)
-
-
-def _stored_column(concept: str | None) -> str:
-    """Return the name of the stored column that holds `concept`, or the label."""
-    return "label" if concept is None else concept_column(concept)
 
 
 def write_cleaned_layer(base: Dataset, out: Location, edited: Mapping[str, EditedSplit]) -> None:

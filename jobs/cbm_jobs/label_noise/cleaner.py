@@ -89,6 +89,8 @@ class Cleaner:
 
     def apply_consensus(self, file: TableFile) -> None:
         """Give every row of an image the label that the consensus in `file` has for that image."""
+        if self._dataset.schema.label.findings:
+            self._dataset.schema.label.require_classes("--consensus")
         table = ReturnedTable(file, ["label", "confidence"], self._dataset, self._emit)
         if table.has("suggested"):
             raise UserError(f"{file.name} is an audit. Pass it as --audit.")
@@ -119,7 +121,8 @@ class Cleaner:
             raise UserError(f"Only class labels can be reweighted. For {file.name}, use --suspects drop or relabel.")
         audit = self._read_audit(table)
         is_below_listed = table.has("concept") and threshold < LISTED_SCORE
-        if is_below_listed and len(audit) < count_concept_values(self._dataset, sorted(self._changeable)):
+        listed_data = Dataset(self._dataset.folder, table.schema)
+        if is_below_listed and len(audit) < count_concept_values(listed_data, sorted(self._changeable)):
             raise UserError(
                 f"{file.name} does not list every concept value, so --threshold {threshold:g} would miss some. A large "
                 f"audit lists those that score above {LISTED_SCORE:g}. Use a threshold of at least that."

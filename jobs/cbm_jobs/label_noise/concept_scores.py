@@ -22,7 +22,7 @@ from cbm_core.storage.saved_steps import SavedSteps
 from cbm_core.storage.tensor_files import Tensors
 from cbm_shards.format.concept_coverage import has_concepts
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.source import concept_column
+from cbm_shards.format.source import value_column
 from cbm_shards.hashed_rng import Indices, Reals, uniform
 
 MOST_VALUES_WHOLE = 500_000
@@ -55,9 +55,15 @@ class ScoredValues(NamedTuple):
         return cls(row, question, *(table[row, question] for table in tables))
 
 
+def with_findings_as_concepts(dataset: Dataset) -> Dataset:
+    """Return `dataset` opened with a binary concept for each finding, in place of its concepts."""
+    return Dataset(dataset.folder, dataset.schema.with_findings_as_concepts())
+
+
 def count_concept_values(dataset: Dataset, splits: Sequence[str]) -> int:
     """Return the number of known binary and categorical concept values in the `splits` of `dataset`."""
-    columns = [concept_column(concept.name) for concept in dataset.schema.concepts if concept.kind != "real"]
+    schema = dataset.schema
+    columns = [value_column(schema.label, concept.name) for concept in schema.concepts if concept.kind != "real"]
     parts = (part for split in splits for part in dataset.row_batches(split, columns))
     return sum(len(column) - column.null_count for part in parts for column in part.columns)
 
@@ -117,7 +123,7 @@ def score_concept_values(
 
     def keep(rows: Tensor, questions: Sequence[Question], image_of_row: Tensor, scores: AnnotationScores) -> Tensors:
         is_known = ~scores.score.isnan()
-        agrees = torch.stack([likeliest(judged)[image_of_row] == given for judged, given in questions], 1)
+        agrees = torch.stack([likeliest(asked.logits)[image_of_row] == asked.given for asked in questions], 1)
         is_kept = is_sampled = is_known
         if value_count > MOST_VALUES_WHOLE:
             image = annotators.image[rows].numpy()
@@ -127,7 +133,8 @@ def score_concept_values(
         values = ScoredValues.of(scores, is_kept, agrees, is_sampled)
         return values._replace(row=rows[values.row])._asdict()
 
-    return ScoredValues(**score_in_blocks(survey, keep, ranks, steps, f"scoring {split} concepts"))
+    noun = "findings" if concepts[0].name in dataset.schema.label.findings else "concepts"
+    return ScoredValues(**score_in_blocks(survey, keep, ranks, steps, f"scoring {split} {noun}"))
 
 
 def _corrected_for_label_shift(survey: Survey) -> Survey:

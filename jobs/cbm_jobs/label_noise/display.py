@@ -16,8 +16,14 @@ JUDGE_DESCRIPTIONS = {
     "pretrained": f"linear heads on the backbone's pretrained weights, {HELD_OUT}",
     "folds": f"networks like the run's, {HELD_OUT}",
     "model": "the run's own model",
+    "probabilities": "the given probabilities, which must be from a model that did not train on these images",
 }
-CLEANING_HEADINGS = {"images": "images left", "dropped": "labels dropped", "concept_values": "concept values changed"}
+CLEANING_HEADINGS = {
+    "images": "images left",
+    "dropped": "labels dropped",
+    "concept_values": "concept values changed",
+    "finding_values": "findings changed",
+}
 
 
 def describe_noise(summary: Mapping[str, Any], noun: str) -> str:
@@ -77,20 +83,26 @@ def print_audit(out: str, result: AuditResult) -> None:
     concepts = result["concepts"]
     if result["wrong"] is not None:
         _print_noise(result, "labels", out)
+    if findings := result.get("findings"):
+        _print_noise(findings, "values of findings", out)
     if concepts:
         _print_noise(concepts, "concept values", concepts["file"])
     judge = f"The judge: {JUDGE_DESCRIPTIONS[result['judge']]}."
     splits = result.get("splits", {})
     if len(splits) > 1:
         print("By split: " + ", ".join(f"{name} {_range_in_percent(noise)}" for name, noise in splits.items()) + ".")
-        if result["judge"] != "model":
+        if result["judge"] not in ("model", "probabilities"):
             judge += " The run's own model judges val and test."
     print(judge)
     if annotators := result["annotators"]:
         print_rows([_annotator_row(annotator) for annotator in least_reliable_first(annotators)[:MOST_ROWS]])
         print(f"\nOf {len(annotators):,} annotators, those who are most surely unreliable.")
+    if findings:
+        print_rows([_concept_row(finding, "finding") for finding in findings["by_concept"][:MOST_ROWS]])
+        print_rows([{name: cell for name, cell in row.items() if name != "split"} for row in findings["suspects"]])
+        print(f"\nThese are the most suspect of the {findings['listed']:,} values in {out}. `cbm clean` acts on that.")
     if concepts:
-        print_rows([_concept_row(concept) for concept in concepts["by_concept"][:MOST_ROWS]])
+        print_rows([_concept_row(concept, "concept") for concept in concepts["by_concept"][:MOST_ROWS]])
         listed = f"All {concepts['count']:,} values"
         if concepts["listed"] < concepts["count"]:
             listed = f"The suspects and the spot check, {concepts['listed']:,} values,"
@@ -153,7 +165,8 @@ def _annotator_row(annotator: Mapping[str, Any]) -> dict[str, Any]:
     row = {"annotator": annotator["annotator"], "labels": annotator.get("rows")}
     if "reliability" in annotator:
         row["right (95% interval)"] = with_interval("")
-        row["usual confusions"] = confusions_text(annotator["confusions"])
+        if "confusions" in annotator:
+            row["usual confusions"] = confusions_text(annotator["confusions"])
     elif "mean_score" in annotator:
         row["mean distance, in standard deviations"] = annotator["mean_score"]
     if "concept_reliability" in annotator:
@@ -161,10 +174,10 @@ def _annotator_row(annotator: Mapping[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _concept_row(summary: ConceptNoiseSummary) -> dict[str, Any]:
-    """Return the cells of the printed table for one concept."""
+def _concept_row(summary: ConceptNoiseSummary, noun: str) -> dict[str, Any]:
+    """Return the cells of the printed table for one concept or finding, as `noun` says."""
     row: dict[str, Any] = {
-        "concept": summary["concept"],
+        noun: summary["concept"],
         "values": summary["count"],
         "wrong": _range_in_percent(summary),
         "the judge disagrees": f"{summary['model_disagrees'] / summary['count']:.1%}",

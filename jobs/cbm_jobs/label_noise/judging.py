@@ -1,13 +1,14 @@
 """Runs the judge on a data set, and turns the workers' tensors into tables with the data's names."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,24 +17,25 @@ from cbm_core.events import Emit, Event, Notice, Progress
 from cbm_core.label_noise.votes import is_vote
 from cbm_core.models.image_targets import MOST_FOLDS
 from cbm_core.models.pretrained import store_pretrained_weights
-from cbm_core.ranks import Worker
+from cbm_core.ranks import Ranks, Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import schema_for_scoring
 from cbm_core.storage.files import Location
+from cbm_core.storage.saved_steps import SavedSteps
 from cbm_distributed.launch.launcher import run_tasks
 from cbm_distributed.launch.resources import is_on_cluster, resolve_resources, resolve_slots
 from cbm_distributed.launch.tasks import Launch, Task, TaskResult
 from cbm_distributed.run_folder import RunFolder
-from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, fold_config, judge_for
+from cbm_distributed.worker.judges import FOLDS_FROM_SCRATCH, SplitPrediction, fold_config, judge_for
 from cbm_jobs.analyses.run_data import make_launch, open_feature_store, warn_if_trained_on
 from cbm_jobs.label_noise.concept_scores import ScoredValues, item_draws
 from cbm_jobs.label_noise.results import JudgeKind
-from cbm_jobs.label_noise.worker import AuditOptions, JudgedSplit, judge_splits, train_fold
+from cbm_jobs.label_noise.worker import AuditOptions, JudgedSplit, judge_splits, score_split, train_fold
 from cbm_shards.format.annotations import is_reviewed
 from cbm_shards.format.annotators import annotator_names
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
-from cbm_shards.format.source import concept_column
+from cbm_shards.format.source import value_column
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class AuditTables(NamedTuple):
     folds: int | None  # the number of networks, if `judge` is "folds"
     concept_counts: dict[str, int]  # the number of values that were scored, by the concept's name
     scored_concepts: pd.DataFrame | None  # the rows of `concepts`, and the most suspect of the other values
+    findings: "AuditTables | None" = None  # the audit of the label's findings, which has them as its concepts
 
 
 def resolve_splits(dataset: Dataset, split: str) -> tuple[str, ...]:
@@ -129,6 +132,29 @@ def compute_audit_tables(
         emit_of_job = partial(_emit_unless_plain_notice, emit) if folds else emit
         judged_splits = make_launch(run.path, dataset, resources)(job, emit_of_job)
 
+    return _tables_of(dataset, options, judged_splits, judge, folds)
+
+
+def tables_from_probabilities(
+    dataset: Dataset, logits: Mapping[str, Tensor], annotator: str | None, emit: Emit
+) -> AuditTables:
+    """Score the labels of `dataset` with another model's `logits`, by split, as the judge.
+
+    `annotator` is the column that names the annotators, and `emit` receives the progress.
+    """
+    options = AuditOptions(tuple(logits), annotator, folds=None, concepts=False)
+    worker = Worker(Ranks(), torch.get_num_threads(), emit)
+    judged = [
+        score_split(dataset, split, SplitPrediction(of_split), options, worker, SavedSteps(emit=emit))
+        for split, of_split in logits.items()
+    ]
+    return _tables_of(dataset, options, judged, "probabilities", None)
+
+
+def _tables_of(
+    dataset: Dataset, options: AuditOptions, judged_splits: Sequence[JudgedSplit], judge: JudgeKind, folds: int | None
+) -> AuditTables:
+    """Join the results for the splits of `options` into tables."""
     labels, concepts = [], []
     counts = Counter[str]()
     for split, judged in zip(options.splits, judged_splits, strict=True):
@@ -140,7 +166,9 @@ def compute_audit_tables(
             counts.update(judged.concept_counts)
     scored = _join_most_suspect_first(concepts)
     sample = scored if scored is None or scored["is_sampled"].all() else scored[scored["is_sampled"]]
-    return AuditTables(_join_most_suspect_first(labels), sample, judge, folds, counts, scored)
+    of_findings = [judged.findings for judged in judged_splits if judged.findings]
+    findings = _tables_of(dataset, options, of_findings, judge, folds) if of_findings else None
+    return AuditTables(_join_most_suspect_first(labels), sample, judge, folds, counts, scored, findings)
 
 
 def _emit_unless_plain_notice(emit: Emit, event: Event) -> None:
@@ -234,7 +262,9 @@ class _TableBuilder:
         tables = []
         for position, (concept, answers) in enumerate(zip(concepts, by_concept, strict=True)):
             scores = ScoredValues._make(field[answers] for field in judged.concept_scores)
-            stored = self._stored[concept_column(concept.name)].take(scores.row.numpy()).to_pandas()
+            if (column := value_column(judged.schema.label, concept.name)) not in self._stored.column_names:
+                continue  # the model has a finding that the data lacks
+            stored = self._stored[column].take(scores.row.numpy()).to_pandas()
             if concept.categories:
                 given = stored.cat.set_categories(concept.categories).array
             else:

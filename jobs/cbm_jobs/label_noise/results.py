@@ -1,10 +1,12 @@
-"""The results of `audit`, `consensus` and `clean`. Each is a plain dict, which can be written as JSON."""
+"""The results of `audit`, `consensus` and `clean`. Each is a plain dict, and all but `rows` is JSON."""
 
 from typing import Literal, NotRequired, TypedDict
 
+import pandas as pd
+
 from cbm_core.label_noise.agreement import Agreement
 
-JudgeKind = Literal["frozen", "pretrained", "folds", "model"]
+JudgeKind = Literal["frozen", "pretrained", "folds", "model", "probabilities"]
 
 
 class NoiseSummary(TypedDict):
@@ -29,13 +31,14 @@ class Suspect(TypedDict):
 
     image: str  # the image's name
     label: NotRequired[str | float]  # in the table of labels: the label that was given
+    finding: NotRequired[str]  # in the table of findings: the finding's name
     concept: NotRequired[str]  # in the table of concepts: the concept's name
-    value: NotRequired[str]  # in the table of concepts: the value that was given
+    value: NotRequired[str]  # in the table of findings or of concepts: the value that was given
     suggested: str | float  # the likeliest value
     score: float  # the probability that the row is wrong. For a real label, its error in standard deviations
     annotator: NotRequired[str | None]  # who gave the value, if the data has a column of annotators
     confidence: float | None  # a cautious probability that `suggested` is right. None for a real label
-    split: str  # train, val or test
+    split: str  # train, val or test, or all for a table of labels
 
 
 class ConceptNoiseSummary(NoiseSummary):
@@ -95,11 +98,13 @@ class AuditResult(TypedDict):
     splits: NotRequired[dict[str, NoiseSummary]]  # the same figures for each split
     doubted_classes: NotRequired[list[str]]  # the classes in which over three quarters of the labels are disputed
     suspects: list[Suspect]  # the ten most suspect labels
+    findings: NotRequired[ConceptAudit]  # the audit of findings, each of which counts as a concept here
     concepts: ConceptAudit | None  # None if no concept was audited
     judge: JudgeKind  # the kind of model that judged train, or "model" if train was not audited
     folds: int | None  # the number of networks that judged train, if `judge` is "folds"
     annotator_column: str | None  # the privileged column that names the annotators
     annotators: list[AnnotatorSummary]  # the most reliable first
+    rows: NotRequired[pd.DataFrame]  # without `out`: the table of labels or findings, in the order of the input
 
 
 class ConsensusRow(TypedDict):
@@ -116,12 +121,13 @@ class ConsensusRow(TypedDict):
 class ConsensusResult(TypedDict):
     """The result of `consensus`."""
 
-    method: str  # dawid-skene or majority, or model if a run took part
+    method: str  # dawid-skene or majority, or model if a run or probabilities took part
     images: int  # the number of images, each of which got one label
     wrong: float | None  # a cautious estimate of how many of these labels are wrong. None for a majority
     overruled: int  # the number of images whose label is not the majority's
     agreement: Agreement | None  # between annotators. None if no image has two labels
     least_sure: list[ConsensusRow]  # the ten images with the lowest confidence
+    rows: NotRequired[pd.DataFrame]  # without `out`: the whole table, in the order of the input
 
 
 class SplitChanges(TypedDict):
@@ -132,6 +138,7 @@ class SplitChanges(TypedDict):
     relabelled: int  # the number of labels that got another value
     reweighted: int  # the number of labels that got another weight
     concept_values: int  # the number of concept values that were changed or made unknown
+    finding_values: NotRequired[int]  # the same for findings, if the data has those
 
 
 class SecondLabel(TypedDict):

@@ -21,7 +21,7 @@ KNOWN_COLUMNS = ("image", "label", "concept", "value", "suggested", "annotator",
 
 
 class ReturnedTable:
-    """A table of labels or of concept values, whose cells are read as the images, values and numbers of a data set.
+    """A table of labels, findings or concept values, whose cells are read as a data set's images and values.
 
     Each column comes as a Series, indexed by the row number that a spreadsheet shows. A cell that cannot be read does
     not raise at once. It is added to `problems`, and `check` reports all of them together.
@@ -37,10 +37,17 @@ class ReturnedTable:
         required = ["image", *required]
         self._table = file.read(required).with_headers_matching(KNOWN_COLUMNS)
         self.problems = Problems(file.name, self._table.notes, "apply")
+        self.schema = dataset.schema
+        self._noun = "concept"
+        if dataset.schema.label.findings and not self.has("concept"):  # each finding is read as a binary concept
+            self._table = self._table.with_headers_matching(["finding"])
+            self._table.require(["finding"], self.problems)
+            self._table = self._table.with_new_columns({"concept": self._table.column("finding")})
+            self.schema = dataset.schema.with_findings_as_concepts()
+            self._noun = "finding"
         optional = [name for name in KNOWN_COLUMNS if self.has(name) and name not in required]
         self._table.require([*required, *optional], self.problems)
         self._decimal = file.decimal
-        self._schema = dataset.schema
         self._image_names = dataset.all_image_names()
         self._emit = emit
         self.other_data_hint = "Is it a table of other data?"
@@ -55,7 +62,7 @@ class ReturnedTable:
     @property
     def has_real_labels(self) -> bool:
         """True if the table is about the label, and that is a real number."""
-        return self._schema.label.is_real and not self.has("concept")
+        return self.schema.label.is_real and not self.has("concept")
 
     def has(self, name: str) -> bool:
         """Return True if the table has the column `name`."""
@@ -88,9 +95,11 @@ class ReturnedTable:
         return names.map(matches).astype(object)
 
     def concepts(self) -> pd.Series:
-        """Return each row's concept, by the name that it has in the data set."""
-        names = [concept.name for concept in self._schema.concepts]
-        return self._match(self.text("concept"), names, "a concept of the data", f"It can be {short_list(names, 5)}.")
+        """Return each row's concept or finding, by the name that it has in the data set."""
+        names = [concept.name for concept in self.schema.concepts]
+        return self._match(
+            self.text(self._noun), names, f"a {self._noun} of the data", f"It can be {short_list(names, 5)}."
+        )
 
     def numbers(self, name: str, skip: pd.Series | None = None) -> pd.Series:
         """Return the column `name` as numbers. Every row needs one, except where `skip` is true, which gives NaN."""
@@ -125,8 +134,8 @@ class ReturnedTable:
         """
         column = self.text(name)
         if not self.has("concept"):
-            return self._match_with_keywords(column, self._schema.label.classes, "a class", keywords)
-        concept_named = {concept.name: concept for concept in self._schema.concepts}
+            return self._match_with_keywords(column, self.schema.label.classes, "a class", keywords)
+        concept_named = {concept.name: concept for concept in self.schema.concepts}
         values = pd.Series(None, column.index, object)
         for concept, part in column.groupby(concepts):
             values[part.index] = self._match_concept_values(part, concept_named[concept], keywords)
@@ -134,8 +143,8 @@ class ReturnedTable:
 
     def is_category(self, values: pd.Series, concepts: pd.Series) -> pd.Series:
         """Return True for each of `values` that is the name of a class, or of a category of its row's concept."""
-        names: dict[str | None, Sequence[str]] = {concept.name: concept.categories for concept in self._schema.concepts}
-        names[None] = self._schema.label.classes
+        names: dict[str | None, Sequence[str]] = {concept.name: concept.categories for concept in self.schema.concepts}
+        names[None] = self.schema.label.classes
         found = [value in names[concept] for value, concept in zip(values, concepts, strict=True)]
         return pd.Series(found, concepts.index, bool)
 

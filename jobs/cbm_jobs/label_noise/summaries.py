@@ -158,12 +158,15 @@ def ranked_annotators(tables: AuditTables) -> list[AnnotatorSummary]:
             mistakes = _usual_mistakes(labels)
             table["confusions"] = [mistakes.get(name, []) for name in table.index]
         parts.append(table)
+    has_findings = bool(tables.findings and tables.findings.concepts is not None)
+    if tables.findings and has_findings:
+        parts.append(_reliability_table(tables.findings.concepts, "value"))
     if tables.concepts is not None:
         parts.append(_reliability_table(tables.concepts, "value").add_prefix("concept_"))
     table = pd.concat(parts, axis=1)
     if table.empty:
         return []
-    if labels is None:
+    if labels is None and not has_findings:
         badness = -table["concept_reliability"]
     elif "reliability" in table:
         badness = -table["reliability"]
@@ -210,6 +213,13 @@ def _usual_mistakes(labels: pd.DataFrame) -> dict[str, list[UsualMistake]]:
 
 def warn_of_weak_judge(tables: AuditTables, emit: Emit) -> None:
     """Warn through `emit` if the judge of `tables` is not better than chance, or disputes most labels of a class."""
+    if tables.findings and (values := tables.findings.concepts) is not None:
+        by_finding = values.groupby("concept", observed=True)
+        if names := [name for name, rows in by_finding if not _can_judge(rows, "value")]:
+            text = (
+                f"The judge hardly ever calls these findings present, or is no better than chance: {short_list(names)}."
+            )
+            emit(Notice(f"{text} Their values are ranked, but how many are wrong is unknown.", warning=True))
     labels = tables.labels
     if labels is None or not has_classes(labels):
         return

@@ -22,7 +22,12 @@ from cbm_distributed.worker.judges import SplitPrediction, fold_config, predict_
 from cbm_distributed.worker.stage_data import StageData
 from cbm_distributed.worker.stage_runner import StageRunner
 from cbm_distributed.worker.torch_settings import torch_settings
-from cbm_jobs.label_noise.concept_scores import ScoredValues, count_concept_values, score_concept_values
+from cbm_jobs.label_noise.concept_scores import (
+    ScoredValues,
+    count_concept_values,
+    score_concept_values,
+    with_findings_as_concepts,
+)
 from cbm_shards.format.annotators import split_annotators
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
@@ -46,6 +51,7 @@ class JudgedSplit(NamedTuple):
     label_scores: ScoredValues | None  # for every row, in order. Also None for a real label
     concept_scores: ScoredValues | None
     concept_counts: dict[str, int]  # the number of values that were scored, by the concept's name
+    findings: "JudgedSplit | None" = None  # the label's findings, each of which is scored as a binary concept
 
 
 def config_for_whole_train_split(config: RunConfig) -> RunConfig:
@@ -87,7 +93,6 @@ def judge_splits(
     """
     judged = []
     dataset = Dataset(data)
-    value_count = count_concept_values(dataset, options.splits) if options.concepts else 0
     with opened_model(run, worker) as model:
         weights = tensors_checksum(model.predictor.state_dict())
         inputs = [weights, model.config.stage_inputs(), dataset.manifest.fingerprint, asdict(options)]
@@ -95,7 +100,7 @@ def judge_splits(
         steps = SavedSteps(folder, worker.emit)
         for split in options.splits:
             dataset, prediction = _held_out_predictions(model, data, store, split, options, worker, steps)
-            judged.append(_score_split(dataset, split, prediction, options.annotator, value_count, worker, steps))
+            judged.append(score_split(dataset, split, prediction, options, worker, steps))
     if not worker.ranks.is_leader:
         return []
     remove_tree(folder)
@@ -133,28 +138,33 @@ def _held_out_predictions(
     return dataset, SplitPrediction(label, prediction.concept_logits if with_concepts else None)
 
 
-def _score_split(
-    dataset: Dataset,
-    split: str,
-    prediction: SplitPrediction,
-    annotator: str | None,
-    value_count: int,
-    worker: Worker,
-    steps: SavedSteps,
+def score_split(
+    dataset: Dataset, split: str, prediction: SplitPrediction, options: AuditOptions, worker: Worker, steps: SavedSteps
 ) -> JudgedSplit:
-    """Score the labels and the concept values of `split`, with the `prediction` for each image as the prior.
+    """Score the labels and the concept values of a split. Every rank must call this.
 
-    `value_count` and `steps` are as for `score_concept_values`. Every rank must call this.
+    Args:
+        dataset: The data, coded as in the predictions.
+        split: The split to score.
+        prediction: The judge's output for each image, which is the prior.
+        options: Has the annotators' column, and all splits that are audited.
+        worker: This rank.
+        steps: Shows the progress, and keeps each block's result.
     """
+    if dataset.schema.label.findings and prediction.label is not None:
+        as_concepts = with_findings_as_concepts(dataset)
+        findings = score_split(as_concepts, split, SplitPrediction(None, prediction.label), options, worker, steps)
+        concepts = score_split(dataset, split, prediction._replace(label=None), options, worker, steps)
+        return concepts._replace(findings=findings)
     schema = dataset.schema
     rows = dataset.samples(split).annotations
-    annotators = split_annotators(dataset, split, annotator)
+    annotators = split_annotators(dataset, split, options.annotator)
     predicted_label = label_scores = concept_scores = None
     if prediction.label is not None and schema.label.is_real:
         predicted_label = prediction.label[annotators.image]
     elif prediction.label is not None:
         predicted_label = likeliest(prediction.label)[annotators.image]
-        question = Question(prediction.label, torch.from_numpy(rows.label).long())
+        question = Question(prediction.label, torch.from_numpy(rows.label).long(), schema.label.is_ordinal)
         if split != "train":
             question = fit_label_shift(question, annotators.image)(question)
         scores = score_annotations([question], annotators, worker.ranks, steps, f"scoring {split} labels")
@@ -164,6 +174,7 @@ def _score_split(
     audited = {position: concept for position, concept in enumerate(schema.concepts) if concept.kind != "real"}
     counts = {}
     if (logits := prediction.concept_logits) is not None:
+        value_count = count_concept_values(dataset, options.splits)
         concept_scores = score_concept_values(dataset, split, logits, annotators, value_count, worker.ranks, steps)
         known = (~np.isnan(rows.concepts)).sum(0)
         counts = {concept.name: int(known[position]) for position, concept in audited.items()}

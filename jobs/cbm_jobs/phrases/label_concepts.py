@@ -99,6 +99,7 @@ def label_concepts(
         UserError: If every phrase is dropped, the model cannot be loaded, or `out` was made with other settings.
     """
     dataset = Dataset(data)
+    dataset.schema.require_images("Labelling by phrases")
     folder = to_location(out)
     model_name = str(model)
     path_from_layer(dataset.location(dataset.split("train").index), folder)  # raises now if a layer there is impossible

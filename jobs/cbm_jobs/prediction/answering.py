@@ -40,9 +40,10 @@ class Answerer:
         )
         self._decoders = ThreadPoolExecutor(min(MOST_DECODERS, usable_cores()), "decoder")
         schema = served.model.schema
-        self._input_bytes = 3 * 4 * served.model.config.image_size**2
+        self._input_bytes = 4 * (schema.embedding.width if schema.embedding else 3 * served.model.config.image_size**2)
         # A result may give a class before and after the corrections, and a concept also in its explanation.
-        numbers = 2 * len(schema.label.classes) + 5 * sum(concept.width for concept in schema.concepts)
+        numbers = 2 * schema.label.width + 5 * sum(concept.width for concept in schema.concepts)
+        numbers += len(schema.label.findings) * len(schema.concepts)
         self._result_bytes = BYTES_PER_NUMBER * numbers
         self._images_at_once = max(batch_size, PREPARED_BYTES // 2 // self._input_bytes)  # of one request
         to_fill_the_lanes = (LANES + 1) * batch_size * (self._input_bytes + self._result_bytes)
@@ -66,7 +67,7 @@ class Answerer:
         def check() -> tuple[bytes, int]:
             with upload.file:
                 content = upload.file.read()
-            return content, check_upload(upload.name, content)
+            return content, 0 if self._served.model.schema.embedding else check_upload(upload.name, content)
 
         content, needed = await self._on_decoder(check)
 

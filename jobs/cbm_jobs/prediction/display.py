@@ -14,6 +14,7 @@ from cbm_jobs.common.tables import print_rows, print_table
 
 CLASSES_SHOWN = 5
 CONCEPTS_SHOWN = 15
+FINDINGS_EXPLAINED = 3
 CONCEPTS_IN_A_SUMMARY = 3
 ROWS_IN_A_TABLE = 1000
 PLAIN_COLUMNS = ("image", "annotator", "truth", "label", "loss", "sure_enough", "ask_next", "maps")
@@ -38,7 +39,7 @@ class TextPrinter:
 
     def add(self, result: Result) -> None:
         """Print a `result`, or keep its line for the next table."""
-        if "contributions" in result:
+        if "contributions" in result or "finding_contributions" in result:
             _print_details(result, result.get("answers", self._corrected), self._binary)
             return
         self._first = self._first or result
@@ -106,7 +107,9 @@ def spot_cells(result: Result) -> dict[str, float | None]:
 def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
     """Return a `result` as the flat columns of `--csv`. `concepts` are those of the model."""
     row = {key: result[key] for key in PLAIN_COLUMNS if key in result}
-    if "probabilities" in result:
+    if _has_findings(result):
+        row |= {f"finding: {name}": probability for name, probability in sorted(result["probabilities"].items())}
+    elif "probabilities" in result:
         row["probability"] = max(result["probabilities"].values())
         row |= {f"class: {name}": probability for name, probability in sorted(result["probabilities"].items())}
     if "answers" in result:
@@ -119,6 +122,8 @@ def spreadsheet_row(result: Result, concepts: Sequence[Concept]) -> dict[str, An
     if "contributions" in result:
         names = result.get("concepts", result["contributions"])
         row |= {f"contribution: {name}": result["contributions"].get(name, 0.0) for name in names}
+    for finding, contributions in sorted(result.get("finding_contributions", {}).items()):
+        row |= {f"contribution to {finding}: {name}": contributions[name] for name in result["concepts"]}
     return row | {key: result[key] for key in ("unfamiliar", "unfamiliarity", "abstains") if key in result}
 
 
@@ -128,6 +133,15 @@ def frame_row(result: Result, concepts: Sequence[Concept]) -> dict[str, Any]:
     if "uncorrected" in result:
         row["uncorrected"] = result["uncorrected"]["label"]
     return row
+
+
+def format_findings(present: Sequence[str]) -> str:
+    """Return the findings that are `present` as one cell, which `cbm pack table --multi-label` can read."""
+    return "|".join(present) or "none"
+
+
+def _has_findings(result: Result) -> bool:
+    return isinstance(result.get("label"), list)
 
 
 def format_concept(value: Any, is_binary: bool) -> str:
@@ -141,6 +155,8 @@ def format_concept(value: Any, is_binary: bool) -> str:
 def _summary_row(result: Result, binary: Collection[str]) -> dict[str, Any]:
     """Return the few columns that are printed for each of many results."""
     row = {key: result[key] for key in ("image", "annotator", "truth") if key in result}
+    if isinstance(row.get("truth"), list):
+        row["truth"] = ", ".join(row["truth"]) or "none"
     if "label" in result:
         row["prediction"] = _format_label(result)
     if "unfamiliar" in result:
@@ -185,16 +201,22 @@ def _print_classes(result: Result) -> None:
     columns = {"probability": result["probabilities"]}
     if "uncorrected" in result:
         columns["before"] = result["uncorrected"]["probabilities"]
-    likeliest = islice(result["probabilities"], CLASSES_SHOWN)
+    has_findings = _has_findings(result)
+    likeliest = islice(result["probabilities"], CONCEPTS_SHOWN if has_findings else CLASSES_SHOWN)
     rows = [[name, *(f"{column[name]:.1%}" for column in columns.values())] for name in likeliest]
-    print_table(["class", *columns], rows)
+    print_table(["finding" if has_findings else "class", *columns], rows)
 
 
 def _print_concepts(result: Result, corrected: Collection[str], binary: Collection[str]) -> None:
     """Print the corrected concepts, and then those that contribute most or are most likely present."""
     concepts = result["concepts"]
     contributions = result.get("contributions")
+    by_finding = result.get("finding_contributions", {})
+    explained = [name for name in result.get("probabilities", ()) if by_finding]  # the likeliest first
+    explained = ([name for name in explained if name in result["label"]] or explained[:1])[:FINDINGS_EXPLAINED]
     order = list(contributions) if contributions else _present_concepts_first(concepts, binary)
+    if explained:
+        order.sort(key=lambda name: -max(abs(by_finding[finding][name]) for finding in explained))
     shown = list(dict.fromkeys([*corrected, *order]))[: max(CONCEPTS_SHOWN, len(corrected))]
     are_model_labelled = len(result.get("model_labelled", ())) == len(concepts)
     heading = "concept (model-labelled)" if are_model_labelled else "concept"
@@ -213,10 +235,12 @@ def _print_concepts(result: Result, corrected: Collection[str], binary: Collecti
             row["counts as"] = _format_degree(result["counts_as"].get(name))
         if contributions:
             row["contribution"] = f"{contributions.get(name, 0):+.2f}"
-        rows.append(row)
+        rows.append(row | {f"for {finding}": f"{by_finding[finding][name]:+.2f}" for finding in explained})
     print_rows(rows)
     if len(shown) < len(concepts):
         print(f"and {len(concepts) - len(shown):,} more concepts, which --json and --csv give")
+    if explained:
+        print("Each figure is how far the concept moves that finding's log odds. --json and --csv give every finding.")
     if contributions:
         rest = _score(result) - sum(contributions.get(name, 0) for name in shown)
         print(
@@ -253,8 +277,10 @@ def _present_concepts_first(concepts: Mapping[str, Any], binary: Collection[str]
 
 
 def _format_label(result: Result) -> str:
-    """Return the predicted class with its probability, or the real value, as text."""
+    """Return the predicted class or findings with their probabilities, or the real value, as text."""
     label = result["label"]
     if result.get("abstains"):
         return "abstains"
+    if _has_findings(result):
+        return ", ".join(f"{name} ({result['probabilities'][name]:.1%})" for name in label) or "no finding"
     return f"{label} ({result['probabilities'][label]:.1%})" if "probabilities" in result else f"{label:.4g}"

@@ -12,14 +12,15 @@ import numpy as np
 import pandas as pd
 
 from cbm_core.errors import UserError
-from cbm_core.images.decoding import Pixels, decode
+from cbm_core.images.decoding import Pixels
 from cbm_core.images.inputs import Images, image_list, is_path
 from cbm_core.saved.model import SavedModel
-from cbm_core.schema import Label, Schema
+from cbm_core.schema import Schema, check_same_kinds
 from cbm_core.storage.files import json_digest
+from cbm_jobs.common.pictures import read_packed_image
 from cbm_jobs.prediction.image_files import find_images
 from cbm_shards.format.dataset import Dataset
-from cbm_shards.format.stored_images import StoredImages
+from cbm_shards.format.source import finding_column
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,15 @@ class ImageSource:
     name: Any  # its path, its name in the data set, or else its position among the given images
     read: Callable[[], Pixels]
     index: Any = None  # its index in the Series or the table that it came from
-    labels: list[Any] = field(default_factory=list)  # one for each of its annotation rows
+    labels: list[Any] = field(default_factory=list)  # for each annotation row: its label, or a dict of findings
     concepts: list[float] = field(default_factory=list)  # the codes in its first annotation row, if they were wanted
 
     @property
     def truth(self) -> Any:
-        """The commonest of its classes, or the mean of its real labels."""
+        """The commonest of its classes, the findings that at least half of its rows have, or its mean real label."""
+        if isinstance(self.labels[0], dict):
+            known = {name: [row[name] for row in self.labels if row[name] is not None] for name in self.labels[0]}
+            return [name for name, values in known.items() if values and statistics.fmean(values) >= 0.5]
         return statistics.mode(self.labels) if isinstance(self.labels[0], str) else statistics.fmean(self.labels)
 
 
@@ -110,19 +114,20 @@ class PackedImages:
     Args:
         dataset: The packed data set.
         split: The split.
-        label: The model's label, which must be of the same kind as the data's.
+        schema: The model's schema, whose kinds of label and input must be the data's.
         in_table_order: Whether they have the order of the table that they were packed from. Otherwise they have the
             order in which they are stored, which packing drew at random, and which is faster to read.
     """
 
-    def __init__(self, dataset: Dataset, split: str, label: Label, in_table_order: bool = False) -> None:
-        if label.is_real != dataset.schema.label.is_real:
-            raise UserError("The model and the data differ in their label: one has classes, the other real values.")
+    def __init__(self, dataset: Dataset, split: str, schema: Schema, in_table_order: bool = False) -> None:
+        check_same_kinds(schema, dataset.schema)
         samples = Dataset(dataset.folder, Schema(label=dataset.schema.label)).samples(split)  # concepts can be large
-        rows = dataset.rows(split, ["label", "source_row"])
+        findings = dataset.schema.label.findings
+        rows = dataset.rows(split, [*(map(finding_column, findings) if findings else ["label"]), "source_row"])
         self._stored = samples.without_annotations()
         self._names = dataset.image_names(split).combine_chunks()
-        self._labels = rows["label"].combine_chunks()
+        labels = rows.drop_columns("source_row").combine_chunks()
+        self._labels = labels.rename_columns(findings) if findings else labels["label"]
         self._first_rows = samples.annotations.first_row
         self._table_rows = rows["source_row"].to_numpy()[self._first_rows[:-1]]
         self._order = np.argsort(self._table_rows, kind="stable") if in_table_order else np.arange(len(samples))
@@ -158,17 +163,11 @@ def list_given_images(images: Images, model: SavedModel) -> tuple[list[ImageSour
     return [given.source(position, model) for position in range(len(given))], given.other_files
 
 
-def list_packed_images(dataset: Dataset, split: str, label: Label, first: int) -> list[ImageSource]:
+def list_packed_images(dataset: Dataset, split: str, schema: Schema, first: int) -> list[ImageSource]:
     """Return the `first` stored images of a split, with their recorded concepts. See `PackedImages`."""
-    packed = PackedImages(dataset, split, label)
+    packed = PackedImages(dataset, split, schema)
     annotations = dataset.samples(split).annotations
     return [
         replace(packed.source(sample), concepts=annotations.concepts[annotations.first_row[sample]].tolist())
         for sample in range(min(first, len(packed)))
     ]
-
-
-def read_packed_image(samples: StoredImages, sample: int) -> Pixels:
-    """Decode the whole image that has the position `sample` among the `samples` of a split."""
-    *_, orientation, height_offset = samples.index.item(sample)
-    return decode(samples.content(sample), height_offset, orientation)

@@ -11,20 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from cbm_core.images.decoding import Pixels
+from cbm_jobs.common.pictures import stretch_to_8_bits
 
 TILE_SIDE = 160  # in pixels, like the next two
 GAP = 6
 LINE_HEIGHT = 14
 LETTERS_PER_LINE = 26
 DARKEST = 0.25  # the brightness where a map is 0. A tint would hide the colours that concepts are about
-
-
-def stretch_to_8_bits(pixels: Pixels) -> Pixels:
-    """Return 8-bit `pixels` as they are, and stretch 16-bit ones to 8 bits, since X-rays seldom use the whole range."""
-    if pixels.dtype != np.uint16:
-        return pixels
-    low, high = np.percentile(pixels, [0.5, 99.5])
-    return np.interp(pixels, (low, max(high, low + 1)), (0, 255)).astype(np.uint8)
 
 
 def draw_map_sheet(view: Pixels, maps: NDArray[np.float32], captions: Sequence[tuple[str, str]]) -> bytes:

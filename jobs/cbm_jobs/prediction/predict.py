@@ -48,12 +48,20 @@ from cbm_jobs.common.parameter_types import (
 )
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.prediction.display import frame_row
+from cbm_jobs.prediction.given_vectors import GivenVectors
 from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, report_unreadable
 from cbm_jobs.prediction.image_sources import GivenImages, PackedImages
 from cbm_jobs.prediction.result_files import ResultFile, store_parts
 from cbm_jobs.prediction.result_tables import csv_header, csv_lines
 from cbm_jobs.prediction.tally import Tally
-from cbm_jobs.prediction.worker import PartPredictor, PredictedPart, PredictionTask, PredictResult, cut_into_parts
+from cbm_jobs.prediction.worker import (
+    ImageList,
+    PartPredictor,
+    PredictedPart,
+    PredictionTask,
+    PredictResult,
+    cut_into_parts,
+)
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.tables.table_files import TableFile
 
@@ -94,7 +102,8 @@ def predict(
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
         images: One image, a list or a Series of images, or a batch with four dimensions. An image is a path, a file
             or its bytes, a PIL image, an RGB array (height, width, channels) or a tensor (channels, height, width). Its
-            pixels are uint8, uint16, or floats from 0 to 1. A folder is searched to any depth.
+            pixels are uint8, uint16, or floats from 0 to 1. A folder is searched to any depth. A model of embeddings
+            takes tables with its columns, .npy files, a DataFrame or an array.
         corrections: Values for all the images, by concept or group. They replace the predicted concepts, to ask "what
             if".
         answers: A table of images, and people's answers about their concepts. The answers are weighed against the
@@ -128,8 +137,9 @@ def predict(
         images, or for a split each image's first row in the packed table. Its columns are `image`, `prediction`,
         `probability`, `class: NAME` and `concept: NAME` (or `model-labelled concept: NAME`). Where they apply, it also
         has `unfamiliar`, `unfamiliarity`, `abstains`, `annotator`, `truth`, `loss`, `uncorrected`, `ask_next`,
-        `sure_enough`, `check_next`, `contribution: NAME` and `maps`. With `out` or `on_result`, only the number of
-        results is returned.
+        `sure_enough`, `check_next`, `contribution: NAME` and `maps`. Findings have `finding: NAME` in place of
+        `probability` and `class: NAME`, and `contribution to FINDING: NAME`. With `out` or `on_result`, only the number
+        of results is returned.
 
     Raises:
         UserError: If an image cannot be read, or the model cannot take the values or give what is asked for.
@@ -169,10 +179,12 @@ def predict(
     engine = InferenceEngine(model, model.answer_model if use == "evidence" else None)
     query = engine.create_query(values, use, explain, min_accuracy)
     dataset = None
-    listed: GivenImages | PackedImages
+    listed: ImageList
     if images is None:
         dataset = open_run_data(run, data)[0]
-        listed = PackedImages(dataset, split or "test", model.schema.label, in_table_order=file is None)
+        listed = PackedImages(dataset, split or "test", model.schema, in_table_order=file is None)
+    elif model.schema.embedding:
+        listed = GivenVectors(images, model.schema.embedding, TableFile("", sheet, encoding, decimal))
     else:
         listed = GivenImages(images)
         if file and listed.in_memory:
@@ -294,6 +306,8 @@ def _settings_of(task: PredictionTask, run: Location) -> dict[str, Any]:
 
 def _check_maps(model: SavedModel, maps: bool | PathLike) -> None:
     """Raise if maps are wanted, and the model has none or they cannot be written."""
+    if maps:
+        model.schema.require_images("--maps")
     if maps and not model.predictor.predicts_concepts:
         raise UserError(f"A {model.config.method.name} model predicts no concepts, so it has no maps of them.")
     if not isinstance(maps, bool) and to_location(maps).is_file():
@@ -317,12 +331,16 @@ def _emit_notices(run: PathLike, engine: InferenceEngine, query: Query, other_fi
 
 
 def _read_answers(
-    file: TableFile, model: SavedModel, dataset: Dataset | None, images: GivenImages | PackedImages, emit: Emit
+    file: TableFile, model: SavedModel, dataset: Dataset | None, images: ImageList, emit: Emit
 ) -> AnswerTable:
     """Read a table of answers, and say for how many of the `images` it has any."""
     names = list(map(str, images.names))
     table = read_answers(
-        file, model.schema.concepts, dataset.all_image_names() if dataset else names, emit, not dataset
+        file,
+        model.schema.concepts,
+        dataset.all_image_names() if dataset else names,
+        emit,
+        isinstance(images, GivenImages),
     )
     answered = set(table.images)
     count = sum(name in answered for name in names)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cbm_core.inference.engine import InferenceEngine, Query
 from cbm_core.models.bottleneck import Correctable
 from cbm_core.storage.spreadsheets import escape_formula
-from cbm_jobs.prediction.display import concept_columns, spot_columns
+from cbm_jobs.prediction.display import concept_columns, format_findings, spot_columns
 
 NEEDS_QUOTES = re.compile(r'[",\r\n]')
 TEXT, NUMBER, FLAG = pa.string(), pa.float64(), pa.bool_()
@@ -36,7 +36,9 @@ def table_columns(
     schema, predictor = engine.schema, engine.predictor
     label_type = NUMBER if schema.label.is_real else TEXT
     has_label = predictor.predicts_label
-    has_classes = has_label and not schema.label.is_real
+    has_classes = has_label and bool(schema.label.classes)
+    findings = sorted(schema.label.findings) if has_label else []
+    explained = [f"contribution to {name}" for name in findings] or ["contribution"]
     asks = engine.evidence is not None
     groups = [
         (True, ["image"], TEXT),
@@ -48,11 +50,12 @@ def table_columns(
         (asks, ["ask_next"], TEXT),
         (has_maps, ["maps"], TEXT),
         (has_classes, ["probability", *(f"class: {name}" for name in sorted(schema.label.classes))], NUMBER),
+        (True, [f"finding: {name}" for name in findings], NUMBER),
         (asks or has_answers, ["uncorrected"], label_type),
         (predictor.predicts_concepts, concept_columns(schema.concepts), NUMBER),
         (True, spot_columns(engine.parts), NUMBER),
         (query.explain and isinstance(predictor, Correctable), ["check_next"], TEXT),
-        (query.explain, [f"contribution: {concept.name}" for concept in schema.concepts], NUMBER),
+        (query.explain, [f"{of}: {concept.name}" for of in explained for concept in schema.concepts], NUMBER),
         (engine.knows_familiarity, ["unfamiliar"], FLAG),
         (engine.knows_familiarity, ["unfamiliarity"], NUMBER),
         (query.promise is not None, ["abstains"], FLAG),
@@ -74,6 +77,7 @@ def as_table(columns: pa.Schema, rows: Sequence[Mapping[str, Any]], arrays: Mapp
 
 def _valid_text(value: object) -> str | None:
     """Return `value` as text. A file's name may have bytes that are not UTF-8, which are then spelt out."""
+    value = format_findings(value) if isinstance(value, list) else value
     return None if value is None else str(value).encode(errors="backslashreplace").decode()
 
 

@@ -29,13 +29,13 @@ class PredictionResponse(BaseModel):
     """The result for one image, as `cbm predict --json` gives it. A key that does not apply is left out."""
 
     image: str = Field(description="The upload's file name.")
-    label: str | float | None = Field(
-        None, description="The likeliest class or the real value, or null if it abstains."
+    label: str | list[str] | float | None = Field(
+        None, description="The likeliest class, the present findings or the real value, or null if it abstains."
     )
     unfamiliar: bool | None = Field(None, description="The image is unlike the training images, so trust nothing here.")
     unfamiliarity: float | None = Field(None, description="The score behind `unfamiliar`, which is true above 0.")
     abstains: bool | None = Field(None, description="With --min-accuracy: the model is too unsure to give a label.")
-    probabilities: dict[str, float] | None = Field(None, description="Each class's probability, likeliest first.")
+    probabilities: dict[str, float] | None = Field(None, description="By class or finding, the likeliest first.")
     concepts: dict[str, float | dict[str, float]] | None = Field(None, description="Probabilities, or real values.")
     parts: dict[str, dict[str, bool | float | None]] | None = Field(
         None, description="For each part: `visible`, its `probability`, and `x` and `y` as fractions of the image."
@@ -44,6 +44,9 @@ class PredictionResponse(BaseModel):
     model_labelled: list[str] | None = Field(None, description="The concepts that were learnt from a model's labels.")
     uncorrected: dict[str, Any] | None = Field(None, description="The prediction without the corrections.")
     contributions: dict[str, float] | None = Field(None, description="How far each concept moves the score.")
+    finding_contributions: dict[str, dict[str, float]] | None = Field(
+        None, description="For each finding, how far each concept moves its log odds."
+    )
     counts_as: dict[str, float | dict[str, float]] | None = Field(
         None, description="How the label head reads each concept, from 0 for a typical no to 1 for a typical yes."
     )

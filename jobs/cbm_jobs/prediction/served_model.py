@@ -38,7 +38,10 @@ class ServedModel(PredictionService):
         self.min_accuracy = min_accuracy
         first_query = self.create_query(None, min_accuracy=min_accuracy)
         self.promise = first_query.promise
-        blank = model.resize_image(np.zeros((1, 1, 3), np.uint8))
+        embedding = model.schema.embedding
+        blank = model.resize_image(
+            np.zeros(embedding.width, np.float32) if embedding else np.zeros((1, 1, 3), np.uint8)
+        )
         self.predict([ImageRequest(blank, first_query)])  # so that a server that has started can answer
 
     def parse_queries(self, corrections: str, count: int, use: str | None = None, explain: bool = True) -> list[Query]:
@@ -73,6 +76,8 @@ class ServedModel(PredictionService):
             "classes": list(schema.label.classes),
             "concepts": [concept.model_dump(mode="json", include=fields) for concept in concepts],
             "use": (self.use or "evidence") if self.takes_corrections else None,
+            **({"findings": self.model.thresholds} if schema.label.findings else {}),
+            **({"features": schema.embedding.model_dump(include={"width", "columns"})} if schema.embedding else {}),
             **({"parts": list(self.engine.parts)} if self.engine.parts else {}),
             **({"promise": self.promise.sentence} if self.promise else {}),
         }

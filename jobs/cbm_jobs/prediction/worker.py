@@ -25,6 +25,7 @@ from cbm_core.storage.files import Location
 from cbm_distributed.worker.torch_settings import torch_threads
 from cbm_jobs.answers.answer_tables import AnswerTable
 from cbm_jobs.prediction.display import concept_columns, spot_cells, spreadsheet_row
+from cbm_jobs.prediction.given_vectors import GivenVectors
 from cbm_jobs.prediction.image_batches import ReadBatch, read_batches
 from cbm_jobs.prediction.image_sources import GivenImages, ImageSource, PackedImages
 from cbm_jobs.prediction.map_files import output_maps
@@ -41,6 +42,7 @@ PART_NUMBERS = 2**21  # a model with very many classes or concepts gets smaller 
 # and a result does not depend on the number of cores. More than this many would take too much memory.
 MOST_LANES = 8
 READERS_OF_A_BUCKET = 16
+ImageList = GivenImages | GivenVectors | PackedImages
 
 
 class PredictResult(ImageResult, total=False):
@@ -48,7 +50,7 @@ class PredictResult(ImageResult, total=False):
 
     image: Any  # The path, the name in the data set, or the position of an image that was given in memory.
     annotator: str  # With a table of answers: who gave them, if the table says.
-    truth: Any  # For a split: the commonest class among the image's annotations, or their mean value.
+    truth: Any  # For a split: the commonest class or findings among the image's annotations, or their mean value.
     # For a split: the mean cross-entropy or squared error over the image's annotations. It is None if the model does
     # not know the class.
     loss: float | None
@@ -59,7 +61,7 @@ class PredictResult(ImageResult, total=False):
 class PredictionTask:
     """What to predict. The arguments of `predict` have been checked and encoded."""
 
-    images: GivenImages | PackedImages
+    images: ImageList
     use: UseName
     query: Query  # for an image without a row in `answers`
     answers: AnswerTable | None
@@ -78,7 +80,7 @@ class PredictedPart(NamedTuple):
 
 def cut_into_parts(images: int, model: SavedModel) -> list[range]:
     """Return the positions of each part's images. They do not depend on the workers, and so neither do the batches."""
-    numbers = len(model.schema.label.classes) + sum(concept.width for concept in model.schema.concepts)
+    numbers = len(model.schema.label.names) + sum(concept.width for concept in model.schema.concepts)
     size = LARGEST_BATCH * max(1, min(PART_IMAGES, PART_NUMBERS // max(1, numbers)) // LARGEST_BATCH)
     return [range(start, min(start + size, images)) for start in range(0, images, size)]
 
@@ -96,6 +98,7 @@ class PartPredictor:
         self.engine = InferenceEngine(model, model.answer_model if task.use == "evidence" else None)
         self._maps = concept_maps(model.predictor, model.schema, model.config.image_size) if task.maps else None
         is_large_on_cpu = worker.ranks.device.type == "cpu" and model.config.image_size > TINY_SIDE
+        is_large_on_cpu &= not model.schema.embedding
         self._batch_size = CPU_BATCH if is_large_on_cpu else LARGEST_BATCH
         self._rows_of_answers = defaultdict(list)
         for row, image in enumerate(task.answers.images if task.answers else ()):
@@ -205,7 +208,8 @@ class PartPredictor:
     def table(self, part: PredictedPart) -> tuple[pa.Table, Tally]:
         """Return the `spreadsheet_row` of each of a part's results as a table, and their tally."""
         task = self.task
-        if task.query.explain or task.use == "evidence" or task.answers or task.maps or part.output is None:
+        needs_whole_results = task.query.explain or task.use == "evidence" or task.answers or task.maps
+        if needs_whole_results or self.model.schema.label.findings or part.output is None:
             rows = [spreadsheet_row(result, self.model.schema.concepts) for _, result in self.results(part)]
             arrays: dict[str, Any] = {}
         else:
@@ -256,6 +260,10 @@ def _mean_loss(prediction: LabelAndConcepts, labels: list[Any]) -> float | None:
     if "probabilities" not in prediction:
         return fmean((prediction["label"] - label) ** 2 for label in labels)
     probabilities = prediction["probabilities"]
+    if isinstance(labels[0], dict):  # the mean over the findings that the model and the row both have
+        pairs = [(p, row.get(name)) for row in labels for name, p in probabilities.items()]
+        of_truth = [p if value else 1 - p for p, value in pairs if value is not None]
+        return fmean(-math.log(max(p, sys.float_info.min)) for p in of_truth) if of_truth else None
     if any(label not in probabilities for label in labels):
         return None
     return fmean(-math.log(max(probabilities[label], sys.float_info.min)) for label in labels)

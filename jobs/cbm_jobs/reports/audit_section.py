@@ -15,14 +15,13 @@ from cbm_distributed.worker.stage_plan import plan_stages
 from cbm_distributed.worker.stage_runner import StageNotStored, StageRunner
 from cbm_distributed.worker.torch_settings import torch_settings
 from cbm_jobs.analyses.run_data import make_launch, open_feature_store
+from cbm_jobs.common.pictures import data_url, read_packed_image
 from cbm_jobs.label_noise import summaries
 from cbm_jobs.label_noise.display import JUDGE_DESCRIPTIONS, confusions_text, describe_noise, least_reliable_first
 from cbm_jobs.label_noise.judging import Hardware, compute_audit_tables
 from cbm_jobs.label_noise.worker import AuditOptions, config_for_whole_train_split
-from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.folds import Fold
-from cbm_shards.images.image_reader import ImageReader
 
 SUSPECTS_SIDE = 256
 
@@ -73,9 +72,10 @@ def audit_section(
     rows = tables.labels
     assert rows is not None
     is_real = model.schema.label.is_real
-    reader = ImageReader(dataset.samples(split), 1)
     suspects = rows[rows["suggested"] != rows["label"]][:suspect_count]
-    pictures = [data_url(reader.whole(sample), SUSPECTS_SIDE) for sample in suspects["sample"]]
+    pictures = [
+        data_url(read_packed_image(dataset.samples(split), sample), SUSPECTS_SIDE) for sample in suspects["sample"]
+    ]
     annotators = least_reliable_first(summaries.ranked_annotators(tables))
     size = None if is_real else _reviewed_size(run, split, suffix) or summaries.summarise_noise(rows, "label")
     return {

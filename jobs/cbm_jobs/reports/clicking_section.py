@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from cbm_core.storage.spreadsheets import FORMULA
-from cbm_jobs.prediction.image_sources import read_packed_image
-from cbm_jobs.reports.pictures import data_url
+from cbm_jobs.common.pictures import data_url, read_packed_image
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.importers.parts import ENOUGH_IMAGES, FEWEST_IMAGES, MOST_PARTS
 
@@ -19,7 +18,11 @@ def clicking_section(dataset: Dataset) -> dict[str, Any] | None:
 
     Images that are clicked already come first, with their clicks, so that a saved table keeps those.
     """
-    if "train" not in dataset.manifest.splits or dataset.split("train").images < FEWEST_IMAGES:
+    if (
+        dataset.schema.embedding
+        or "train" not in dataset.manifest.splits
+        or dataset.split("train").images < FEWEST_IMAGES
+    ):
         return None
     samples = dataset.stored_samples("train")
     kept = dataset.kept("train")

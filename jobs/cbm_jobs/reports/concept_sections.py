@@ -14,8 +14,7 @@ from cbm_distributed.run_folder import RunFolder
 from cbm_jobs.analyses.run_data import open_feature_store
 from cbm_jobs.analyses.sights import judge_run_concepts
 from cbm_jobs.analyses.worker import find_extreme_images
-from cbm_jobs.prediction.image_sources import read_packed_image
-from cbm_jobs.reports.pictures import data_url
+from cbm_jobs.common.pictures import data_url, read_packed_image
 from cbm_shards.format.dataset import Dataset
 
 MAX_TERMS = 12  # of a dense rule that is shown whole

@@ -46,7 +46,7 @@ def curves_section(
         del policies["least sure first"]
     schema = schema_for_scoring(model.schema, dataset.schema, with_concepts=True)
     groups = {concept.group for concept in schema.concepts}
-    most_rows = max(FEWEST_ROWS, MOST_OUTPUTS // (len(groups) * max(1, len(schema.label.classes))))
+    most_rows = max(FEWEST_ROWS, MOST_OUTPUTS // (len(groups) * schema.label.width))
     base_options = InterventionOptions("random", split, "zero", DEFAULT_ORDERS, seed=0, most_rows=most_rows)
     curves = {}
     for name, policy in policies.items():

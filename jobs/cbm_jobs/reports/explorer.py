@@ -22,10 +22,10 @@ from cbm_core.saved.model import SavedModel
 from cbm_core.storage.files import json_digest
 from cbm_core.storage.spreadsheets import FORMULA
 from cbm_core.storage.tensor_files import tensors_checksum
+from cbm_jobs.common.pictures import data_url
 from cbm_jobs.prediction.image_batches import OUT_OF_MEMORY_ADVICE, image_batches, move_to_fastest_device
 from cbm_jobs.prediction.image_sources import ImageSource
 from cbm_jobs.reports.page import score_decimals
-from cbm_jobs.reports.pictures import data_url
 
 LONGEST_SIDE = 512
 
@@ -51,7 +51,7 @@ def explorer_data(
     checksum = tensors_checksum(predictor.state_dict())
     move_to_fastest_device(model, with_heads=False)
     try:
-        maps_of = concept_maps(predictor, schema, model.config.image_size)
+        maps_of = None if schema.embedding else concept_maps(predictor, schema, model.config.image_size)
     except UserError as refusal:
         maps_of = None
         emit(Notice(str(refusal)))

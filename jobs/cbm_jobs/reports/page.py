@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cbm_core.answers.intervention_curves import NOTICEABLE_CHANGE, Curve
+from cbm_core.answers.intervention_curves import NOTICEABLE_CHANGE, Curve, curve_metric
 from cbm_core.schema import Label
 
 FOLDER = Path(__file__).parent
@@ -17,6 +17,9 @@ METRIC_NAMES = {
     "accuracy": "accuracy",
     "top5_accuracy": "top-5 accuracy",
     "rmse": "root mean squared error",
+    "quadratic_kappa": "quadratic kappa",
+    "auc": "mean AUC",
+    "average_precision": "average precision",
     "mae": "mean absolute error",
     "concept_error": "concept error",
     "concept_auc": "mean concept AUC",
@@ -41,6 +44,8 @@ def render_page(metrics: Mapping[str, float], curves: Mapping[str, Curve], **par
     environment.globals["file_text"] = lambda name: Markup((FOLDER / name).read_text("utf-8"))
     environment.filters["shown"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
     tiles = {text: _format_metric(name, metrics[name]) for name, text in METRIC_NAMES.items() if name in metrics}
+    if "accuracy" in metrics:  # then the AUC is a minor metric
+        tiles.pop(METRIC_NAMES["auc"], None)
     return environment.get_template("page.html").render(
         tiles=tiles, chart=_lay_out_chart(curves) if curves else None, **parts
     )
@@ -58,14 +63,14 @@ def _format_metric(metric: str, value: float, digits: int = 1) -> str:
 def _describe_curve(name: str, curve: Curve, metric: str) -> str:
     """Return a caption with the curve's first and last value, and its largest fall if those two values hide it."""
     values = [point[metric] for point in curve]
-    sign = 1 if metric == "accuracy" else -1  # so that higher is better
+    sign = -1 if metric == "rmse" else 1  # so that higher is better
     start, end = _format_metric(metric, values[0]), _format_metric(metric, values[-1])
     text = f"{name.capitalize()}: {METRIC_NAMES[metric]} goes from {start} to {end}"
     best_so_far = list(accumulate((sign * value for value in values), max))
     falls = [best - sign * value for best, value in zip(best_so_far, values, strict=True)]
     groups = falls.index(max(falls))
     fall_between_ends = max(0, sign * (values[0] - values[-1]))
-    if falls[groups] - fall_between_ends <= NOTICEABLE_CHANGE * (1 if metric == "accuracy" else values[0]):
+    if falls[groups] - fall_between_ends <= NOTICEABLE_CHANGE * (values[0] if metric == "rmse" else 1):
         return f"{text}."
     peak, worst = _format_metric(metric, sign * best_so_far[groups]), _format_metric(metric, values[groups])
     return f"{text}, and on the way it worsens from {peak} to {worst}, at {groups} of {len(values) - 1} groups."
@@ -76,11 +81,11 @@ def _lay_out_chart(curves: Mapping[str, Curve]) -> dict[str, Any]:
     from matplotlib.ticker import MaxNLocator
 
     first = next(iter(curves.values()))
-    metric = "rmse" if "rmse" in first[0] else "accuracy"
+    metric = curve_metric(first)
     groups = len(first) - 1
     values = [point[metric] for curve in curves.values() for point in curve]
     low, high = min(values), max(values)
-    if metric == "accuracy":  # show a range of at least 10 points, so that noise does not look like a trend
+    if metric != "rmse":  # show a range of at least 10 points, so that noise does not look like a trend
         low = max(0, min(low, high - 0.1))
         high = max(high, low + 0.1)
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)

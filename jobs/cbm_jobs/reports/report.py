@@ -74,9 +74,9 @@ def report(
     """Write one self-contained web page about a trained model. Nothing is trained.
 
     For a concept bottleneck, the page lets people correct concepts and see the label change. For another model, it
-    shows the labels that the model doubts. People can also click the object's parts in it, for `cbm pack --parts`. A
-    split's page is also kept in the run's analyses/ folder, beside a summary without images or names. Only that summary
-    goes to MLflow.
+    shows the labels that the model doubts. For findings it has neither, and scores each finding. People can also click
+    the object's parts in it, for `cbm pack --parts`. A split's page is also kept in the run's analyses/ folder, beside
+    a summary without images or names. Only that summary goes to MLflow.
 
     Args:
         run: A finished run's folder, a sweep's folder for its winner, or an MLflow address such as models:/birds/1.
@@ -114,6 +114,9 @@ def report(
             f"A {model.config.method.name} model has no bottleneck to correct in a page. Use `cbm predict`, or give it "
             f"one with `cbm train post-hoc init_from={run}`."
         )
+    has_findings = bool(model.schema.label.findings)
+    if files is not None and (has_findings or model.schema.embedding):
+        raise UserError("A page of new images needs a model of images with one label. Use `cbm predict --explain`.")
     answers = load_answer_model(model, run) if is_correctable else None
     if min_accuracy is not None and use == "override":
         raise UserError(NO_PROMISE_FOR_OVERRIDES)
@@ -132,7 +135,7 @@ def report(
             launch = make_launch(run, dataset, resources)
             image_count = images or DEFAULT_SPLIT_IMAGES
             schema = schema_for_scoring(model.schema, dataset.schema, model.predictor.predicts_concepts)
-            has_audit = model.predictor.predicts_label and not is_correctable
+            has_audit = model.predictor.predicts_label and not (is_correctable or has_findings)
             column = annotator_column(dataset.schema, annotator) if has_audit else None
             parts |= _score_split(folder, model, dataset, schema, split, launch, emit)
             parts["data"] = full_dataset.folder.name
@@ -152,11 +155,11 @@ def report(
                 summary["audit"] = {**audit, "suspects": [], "annotators": []}
             elif is_correctable:
                 parts["extremes"] = extremes_section(folder, model, dataset, split, launch, emit)
-                sources = list_packed_images(Dataset(dataset.folder, schema), split, schema.label, image_count)
+                sources = list_packed_images(Dataset(dataset.folder, schema), split, schema, image_count)
         else:
             sources = _list_new_images(files, model, images, emit)
             warn_if_model_labelled(model.schema, None, emit)
-        if answers:
+        if answers and not has_findings:
             parts["explorer"] = explorer_data(model, sources, answers, use or "evidence", skip_bad_images, emit)
             parts["explorer"]["promise"] = promise and promise._asdict()
             for concept in parts["explorer"]["concepts"]:
@@ -201,6 +204,9 @@ def _parts_without_images(model: SavedModel, run: RunFolder) -> dict[str, Any]:
         "target": label.name if model.predictor.predicts_label else "concepts",
         "config": model.config,
         "is_real": label.is_real,
+        "has_findings": bool(label.findings),
+        "findings": None,
+        "embedding": model.schema.embedding,
         "decimals": score_decimals(label),
         "marked": model.schema.model_labelled,
         "constant": constant_concepts(model),
@@ -270,4 +276,5 @@ def _score_split(
     learnt = [(name, entry) for name, entry in scores.per_concept.items() if name not in constant]
     quality = sorted(learnt, key=lambda item: (item[1].get("auc", 2), -item[1].get("rmse", 0)))
     weak_spots = weak_spots_section(scores, dataset, split)
-    return {"metrics": scores.metrics, "weak_spots": weak_spots, "quality": quality, "split": split, "count": count}
+    scored = {"metrics": scores.metrics, "findings": scores.per_finding, "weak_spots": weak_spots, "quality": quality}
+    return {**scored, "split": split, "count": count}

@@ -3,9 +3,8 @@
 from typing import Any
 
 from cbm_core.evaluation.metrics import Evaluation
-from cbm_jobs.prediction.image_sources import read_packed_image
+from cbm_jobs.common.pictures import data_url, read_packed_image
 from cbm_jobs.reports.concept_sections import PICTURE_SIDE
-from cbm_jobs.reports.pictures import data_url
 from cbm_shards.format.dataset import Dataset
 
 

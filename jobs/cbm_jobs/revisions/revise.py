@@ -103,6 +103,8 @@ def revise(
     source, target = RunFolder(to_location(find_run(run))), RunFolder(to_location(out))
     model = load_model(source.path)
     _check_model(model, changes_concepts=bool(strikes) or add_classes is not None, adds=add_classes is not None)
+    if images is not None:
+        model.schema.require_images("--images")
     changes = _changes_so_far(model, source)
     start = tensors_checksum(model.predictor.state_dict())
     schema = model.schema
@@ -168,6 +170,10 @@ def _check_model(model: SavedModel, changes_concepts: bool, adds: bool) -> None:
     """Raise a UserError unless `model` can be revised in these ways."""
     predictor, config = model.predictor, model.config
     name = config.method.name
+    if model.schema.label.findings:
+        model.schema.label.require_classes("A revision")
+    if adds and model.schema.label.is_ordinal:
+        raise UserError("--add-classes cannot say where a new grade lies. Pack all grades, and train again.")
     if changes_concepts and type(predictor) is not Bottleneck:
         raise UserError(f"--strike and --add-classes need a plain bottleneck, such as sequential, and this is {name}.")
     head = getattr(predictor, "head", None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from cbm_core.config import RunConfig, flatten
+from cbm_core.config import EMBEDDINGS, RunConfig, flatten
 from cbm_core.default_rules import DINOV2_SMALL, PATCH_SIDE
 from cbm_core.errors import UserError
 from cbm_core.events import ignore_event
@@ -19,7 +19,7 @@ from cbm_distributed.worker.solved_heads import FEWEST_IMAGES_TO_AUDIT
 from cbm_distributed.worker.stage_data import apply_subset
 from cbm_distributed.worker.timing import describe_duration, measure_speed
 from cbm_distributed.worker.training import why_fine_tuning_is_impossible
-from cbm_jobs.runs.recipe_files import load_config
+from cbm_jobs.runs.recipe_files import defaults_for, load_config
 from cbm_shards.format.concept_coverage import has_concepts
 from cbm_shards.format.dataset import Dataset
 
@@ -55,7 +55,7 @@ def choose_config(
         minutes: The time that the user allows, if they have said.
         earlier: The record of the run that is being resumed. It keeps its number of epochs, whatever the hardware.
     """
-    given = flatten(overrides)
+    given = defaults_for(dataset.schema) | flatten(overrides)
     recipe, purpose = (given["method.name"], "as you have set") if "method.name" in given else _choose_method(dataset)
     config = load_config(recipe, given)
     chosen: dict[str, Any] = {}
@@ -81,7 +81,7 @@ def choose_config(
         lines["Parts"] = f"not used, {obstacle_to_parts}" if obstacle_to_parts else _describe_parts(config, dataset)
     if config.backbone.frozen and dataset.schema.label.classes:
         lines["Labels"] = _describe_labels(config, dataset)
-    if config.backbone.frozen:
+    if config.backbone.frozen and not dataset.schema.embedding:
         lines["Fine-tuning"] = f"{ {0: 'none', 1: '1 epoch'}.get(epochs, f'{epochs} epochs') }, {reason}"
     return Choice(config, [HEADING, *(f"  {part}: {text}." for part, text in lines.items())])
 
@@ -126,6 +126,8 @@ def _choose_method(dataset: Dataset) -> tuple[str, str]:
 
 def _describe_backbone(config: RunConfig, given: Mapping[str, Any]) -> str:
     """Say which backbone `config` has, and why if the `given` keys have ruled out the usual one."""
+    if config.backbone.name == EMBEDDINGS:
+        return "none, since the data has embeddings"
     name = "DINOv2-small" if config.backbone.name == DINOV2_SMALL else config.backbone.name
     text = f"{name}, {'frozen, so each image passes through it once' if config.backbone.frozen else 'trained'}"
     if config.backbone.name == DINOV2_SMALL or config.init_from or "backbone.name" in given:

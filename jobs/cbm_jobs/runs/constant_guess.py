@@ -11,6 +11,14 @@ from cbm_shards.format.dataset import Dataset
 def warn_if_no_better_than_constant(dataset: Dataset, split: str, metrics: Mapping[str, float], emit: Emit) -> None:
     """Compare a model's `metrics` on a `split` of `dataset` with that split's commonest class, or its mean label."""
     labels = dataset.samples(split).annotations.label
+    if labels.ndim == 2:
+        if metrics.get("auc", 1) <= 0.5:
+            emit(
+                Notice(
+                    f"The model is no better than chance. On {split}, its AUC is {metrics['auc']:.3f}.", warning=True
+                )
+            )
+        return
     if len(labels) != metrics.get("count") or labels.min() == labels.max():  # some rows were left out, or all are alike
         return
     start = f"The model is no better than a constant. On {split},"

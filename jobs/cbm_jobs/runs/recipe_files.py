@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cbm_core.config import FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop_fraction, flatten
+from cbm_core.config import EMBEDDINGS, FEWEST_VAL_IMAGES, SMALL_CNN, RunConfig, centre_crop_fraction, flatten
 from cbm_core.config_parsing import build_config, parse_yaml
 from cbm_core.default_rules import GENTLE_FINE_TUNING, LR_OF_SOLVED_HEADS, asks_for_steps, is_true
 from cbm_core.errors import UserError
@@ -12,6 +12,7 @@ from cbm_core.migrations import CONFIG_VERSION, upgrade_recipe
 from cbm_core.plugins.registry import plugin_names, unknown_name_error
 from cbm_core.saved.model import read_card
 from cbm_core.saved.run_address import find_run
+from cbm_core.schema import Schema
 from cbm_core.storage.files import PathLike, check_format_version, local_path, to_location
 
 RecipeLike = PathLike | Mapping[str, Any]  # a built-in recipe, a plug-in's method, a YAML file, or such a file's keys
@@ -49,6 +50,11 @@ def load_config(
         defaults: Values that replace the config's defaults, so that a stored run resumes as it began.
     """
     return Recipe(recipe, defaults).config(overrides or {})
+
+
+def defaults_for(schema: Schema) -> dict[str, Any]:
+    """Return the config's defaults that data with this `schema` replaces. Embeddings are their own backbone."""
+    return {"backbone.name": EMBEDDINGS, "backbone.frozen": True} if schema.embedding else {}
 
 
 class Recipe:

@@ -34,7 +34,7 @@ from cbm_jobs.runs.attempts import (
 )
 from cbm_jobs.runs.automatic import check_budget, choose_config
 from cbm_jobs.runs.constant_guess import warn_if_no_better_than_constant
-from cbm_jobs.runs.recipe_files import RecipeLike, load_config, recipe_name
+from cbm_jobs.runs.recipe_files import RecipeLike, defaults_for, load_config, recipe_name
 from cbm_jobs.runs.run_records import opened_run
 from cbm_jobs.runs.seen_images import (
     inherited_training_images,
@@ -94,6 +94,9 @@ def train(
     if recipe is not None:
         config = load_config(recipe, overrides, run.defaults())
     dataset = Dataset(data)
+    data_defaults = defaults_for(dataset.schema)
+    if recipe is not None and data_defaults:
+        config = load_config(recipe, overrides, data_defaults | run.defaults())
     resources = with_fault_tolerance(
         resolve_resources(workers, cpus_per_worker, gpus_per_worker), min_workers, max_restarts
     )
@@ -103,7 +106,7 @@ def train(
         config, reasons = choose_config(dataset, overrides or {}, resources, minutes, run.record())
     # Changed settings are refused here, before the slower checks, and again in `begin`, under the lock.
     if record_to_resume(run, run_settings(config, dataset)) is None and recipe is not None:
-        config = load_config(recipe, overrides)  # a failed run that is being replaced passes on no defaults
+        config = load_config(recipe, overrides, data_defaults)  # a failed run that is replaced passes on no defaults
     with terminal(quiet) as emit:
         weights = preflight(config, dataset, store or run.store(), emit).weights
     inherited = inherited_training_images(config, dataset)
@@ -136,7 +139,10 @@ def train(
         if recipe is not None and dataset.schema.parts and not config.backbone.parts:
             emit(Notice("The data has clicked parts, which this recipe does not use. backbone.parts=true uses them."))
         images = len(apply_subset(dataset.samples("train"), "train", config))
-        emit(Notice(f"Training {config.method.name} with {config.backbone.name} on {images:,} images: {resources}."))
+        inputs = f"with {config.backbone.name} on {images:,} images"
+        if dataset.schema.embedding:
+            inputs = f"on {images:,} embeddings"
+        emit(Notice(f"Training {config.method.name} {inputs}: {resources}."))
         if config.patience and "val" not in dataset.manifest.splits:
             emit(Notice("patience has no effect: the data has no val split.", warning=True))
         if is_on_cluster():

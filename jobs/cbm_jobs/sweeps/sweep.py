@@ -14,6 +14,7 @@ from cbm_jobs.common.parameter_types import DataPath, OutputFolder
 from cbm_jobs.common.terminal import terminal
 from cbm_jobs.comparisons.display import mlflow_description
 from cbm_jobs.comparisons.results import Comparison
+from cbm_jobs.runs.recipe_files import defaults_for
 from cbm_jobs.sweeps.checks import TrialChecks
 from cbm_jobs.sweeps.folder import open_sweep, record_choices, refuse_other_sweep, sweep_settings
 from cbm_jobs.sweeps.grid import Grid, GridLike, grid_document, load_grid
@@ -84,7 +85,7 @@ def sweep(
     unsuitable: list[str] = []
     if loaded_grid.verdict:
         loaded_grid, unsuitable = drop_unsuitable_recipes(loaded_grid, dataset.schema)
-    expanded = expand_grid(loaded_grid, folder.defaults())
+    expanded = expand_grid(loaded_grid, defaults_for(dataset.schema) | folder.defaults())
     trials = expanded.trials
     slots = resolve_slots(len(trials), parallel, workers, cpus_per_worker, gpus_per_worker)
     has_val = "val" in dataset.manifest.splits

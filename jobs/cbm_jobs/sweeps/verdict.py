@@ -35,7 +35,7 @@ def drop_unsuitable_recipes(grid: Grid, schema: Schema) -> tuple[Grid, list[str]
         raise UserError(f"A verdict needs the recipe {BASELINE}, and another to compare with it.")
 
     def suits_the_data(config: RunConfig) -> bool:
-        lacks_classes = method_type(config.method.name).needs_classes and schema.label.is_real
+        lacks_classes = not method_type(config.method.name).takes_label(schema.label)
         lacks_privileged = _uses_privileged(config) and not schema.privileged
         return not (lacks_classes or lacks_privileged)
 

@@ -15,9 +15,8 @@ import toy
 from cbm_core import UserError
 from cbm_core.config_parsing import build_config
 from cbm_distributed.worker.judges import fold_config
-from cbm_jobs.label_noise import audit as audit_module
 from cbm_jobs.label_noise import clean as clean_module
-from cbm_jobs.label_noise import judging
+from cbm_jobs.label_noise import judging, subjects
 from cbm_jobs.label_noise.display import print_audit
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.packing.pack import pack
@@ -102,7 +101,7 @@ def test_a_review_that_is_saved_while_the_audit_runs_is_kept_and_read(patients, 
         review(out, patients[1], "spot_check > 0")
         return judge(*arguments)
 
-    monkeypatch.setattr(audit_module, judge.__name__, while_a_person_saves)
+    monkeypatch.setattr(subjects, judge.__name__, while_a_person_saves)
     assert audited(patients, out)["reviewed"] == 100
     assert pd.read_csv(out)["reviewed"].count() == 100
 

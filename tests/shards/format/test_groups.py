@@ -77,7 +77,7 @@ def test_an_old_manifest_keeps_its_meaning_when_written_in_the_newest_version(
     old = Dataset(FORMATS / name).manifest
     old.write(tmp_path)
     document = json.loads((tmp_path / "manifest.json").read_text())
-    assert document["format_version"] == 6
+    assert document["format_version"] == 7
     assert upgrade_manifest(document) == document
     for manifest in (old, Dataset(tmp_path).manifest):
         assert manifest.image_reading == image_reading

@@ -175,15 +175,6 @@ def test_every_image_needs_the_group_that_is_asked_for(folders):
         packed(group="(")
 
 
-@pytest.mark.parametrize("ending", [".dcm", ""])
-def test_dicom_is_refused_by_name(tmp_path, ending):
-    for number in range(12):
-        (folder := tmp_path / "top" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
-        (folder / f"{number}{ending}").write_bytes(bytes(128) + b"DICM" + bytes([number] * 20))
-    with pytest.raises(UserError, match=r"it is DICOM.*convert it to a PNG"):
-        packed()
-
-
 def test_bad_files_are_refused_by_name(folders, tmp_path):
     folders("cat", "ostrich", per_folder=10)
     (tmp_path / "top/cat/3.png").write_bytes(b"")
@@ -270,7 +261,7 @@ def test_it_says_how_much_is_known_and_more_answers_move_no_image(folders, table
     counts = {name: tuple(coverage.values()) for name, coverage in summary["concept_coverage"].items()}
     assert counts == {"train": (14, 1), "val": (2, 0), "test": (4, 0), "unlabelled": (1, 1)}
     assert summary["concepts"] == ["striped"]
-    assert summary["format_version"] == 6
+    assert summary["format_version"] == 7
     assert any("1 of 2 classes" in warning and "ostrich" in warning for warning in summary["warnings"])
     rows = rows_of()
     assert rows.loc["unlabelled/4.png"].tolist() == ["", "unlabelled", "0"]

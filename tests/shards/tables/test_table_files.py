@@ -144,7 +144,7 @@ def test_a_decimal_mark_is_certain_or_asked_for(tmp_path, images, times, decimal
         (workbook(one=[*ROWS, ["2/e.png", "=B2", "test"]]), {}, "no stored result, in B7"),
         (workbook(one=[["title"], *ROWS[:2], [], ["2/c.png", "x", "spare"]]), {}, r"row 5 \('spare'\)"),
         (text([["title"], [], *ROWS[:2], ["2/c.png", "x", "spare", *ROWS[1][3:]]]), {}, r"row 5 \('spare'\)"),
-        (text([["title"], *ROWS]), {"image": "imgae", "label": "lable"}, "(?s)mean 'image'.*mean 'label'"),
+        (text([["title"], *ROWS]), {"image": "imgae", "label": "lable"}, "(?s)mean 'label'.*mean 'image'"),
         (text([ROWS[0], [*ROWS[1][:6], "1,2"]]), SIDE, "two readings: row 2"),
         (workbook(one=[*ROWS, ["2/e.png", "#REF!", "test"]]), {}, "a formula's error: row 7"),
         ('{"image": "2/c.png", "label": ["a"], "split": "train"}', {}, "a list or an object: row 1"),
