@@ -1,0 +1,73 @@
+format_version: 2
+method:
+  name: joint
+  imbalance: none
+  concept_weight: 0.1
+  connection: logits
+  hidden: []
+backbone:
+  name: small-cnn
+  pretrained: false
+  frozen: true
+  train_from: null
+  norm: batch
+  dense: null
+  auxiliary_weight: 0.0
+  pixel_statistics: weights
+  parts: false
+optimizer:
+  name: adamw
+  lr: 0.001
+  weight_decay: 0.01
+  momentum: 0.9
+  nesterov: false
+  eps: 1.0e-08
+  backbone_lr: null
+  decay_norms_and_biases: true
+  clip_norm: null
+schedule:
+  name: cosine
+  warmup_epochs: 0.0
+  every: null
+  milestones: []
+  factor: 0.1
+  min_lr: 0.0
+head_schedule: cosine
+head_start: fitted
+head_fit: steps
+wrong_labels: trust
+fine_tune_epochs: 0
+calibrate: true
+subset:
+  fraction: 1.0
+  per_class: null
+privileged:
+  columns: null
+  control: none
+init_from: null
+revisions: []
+seed: 0
+epochs: 2
+patience: null
+select: last
+fewest_val_images: 50
+metrics: []
+retrain: false
+ema_decay: null
+label_smoothing: 0.0
+class_weights: null
+batch_size: 4
+micro_batch_size: null
+drop_last: false
+streams: 64
+image_size: 16
+train_sizes: []
+augment: none
+crop_fraction: null
+antialias: fast
+loader: webdataset
+precision: fp32
+deterministic: false
+compile: false
+checkpoint_seconds: 0.0
+log_every: 50
