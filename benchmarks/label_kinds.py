@@ -30,7 +30,8 @@ from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.manifest import SPLITS
 
 STRENGTHS = np.logspace(-4, 0, 9)
-FLIPPED_SHARES = (0.1, 0.01)
+# The shares of the absent findings that are labelled present, and of the present ones that are labelled absent.
+MISTAKES = {"tenth-flipped": (0.1, 0.1), "hundredth-flipped": (0.01, 0.01), "fifth-missed": (0, 0.2)}
 NUCLEUS_GRADES = [
     *("unsegmented-round", "unsegmented-indented", "unsegmented-band", "segmented-bilobed", "segmented-multilobed")
 ]
@@ -108,8 +109,6 @@ def cell_findings(source: Path, out: Path) -> tuple[pd.DataFrame, pd.DataFrame, 
 
 
 def findings(source: Path, out: Path) -> None:
-    from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
-
     rows, present, data = cell_findings(source, out)
     runs, scores = zip(*(train(data, seed) for seed in SEEDS), strict=True)
     features = stored_features(runs[0], data)
@@ -117,32 +116,33 @@ def findings(source: Path, out: Path) -> None:
     peer = np.column_stack([Peer(features, present[name], split).test_probabilities()[:, 1] for name in present])
     print(f"{present.shape[1]} findings, of which an image has {present.sum(axis=1).mean():.1f}")
     for name, metric in (("auc", metrics.roc_auc_score), ("average_precision", metrics.average_precision_score)):
-        report(f"{name}, cbm train", [score[name] for score in scores])
-        report(f"{name}, logistic regression", [metric(present[split == "test"], peer)])
+        print(f"{name}, cbm train: {np.mean([score[name] for score in scores]):.5f}")
+        print(f"{name}, logistic regression: {metric(present[split == 'test'], peer):.5f}")
 
-    for share in FLIPPED_SHARES:
-        results = defaultdict(list)
-        for seed in SEEDS:
-            is_flipped = pd.DataFrame(np.random.default_rng(seed).random(present.shape) < share, *present.axes)
-            given, is_flipped = present ^ is_flipped, is_flipped[split == "train"]
-            labels = [part for name in present for part in ("--label", name)]
-            noisy = pack_embeddings(
-                given.join(split), features, out / f"flipped-{100 * share:.0f}-{seed}", "--multi-label", *labels
-            )
-            cbm("audit", train(noisy, seed)[0], "--out", audit := out / f"{noisy.name}-audit.csv")
-            ours = pd.read_csv(audit).pivot_table("score", "image", "finding").reindex_like(is_flipped).fillna(0)
-            p = np.column_stack(
-                [Peer(features, given[name], split).held_out_probabilities(seed)[:, 1] for name in given]
-            )
-            lists = [np.flatnonzero(row).tolist() for row in given[split == "train"].to_numpy()]
-            for tool, score in (
-                ("cbm audit", ours.to_numpy()),
-                ("cleanlab", -get_label_quality_scores_per_class(lists, p)),
-            ):
-                for name, value in ranking(is_flipped.to_numpy().ravel(), score.ravel()).items():
-                    results[f"{share:.0%} flipped, {name}, {tool}"].append(value)
-        for name, values in results.items():
-            report(name, values)
+    for name in MISTAKES:
+        audit_findings(name, present, features, split, out)
+
+
+def audit_findings(mistakes: str, present: pd.DataFrame, features: pd.DataFrame, split: pd.Series, out: Path) -> None:
+    """Simulate one kind of MISTAKES in the findings `present`, and print how well each tool ranks them."""
+    from cleanlab.multilabel_classification.rank import get_label_quality_scores_per_class
+
+    invented, missed = MISTAKES[mistakes]
+    options = ["--multi-label", *(part for name in present for part in ("--label", name))]
+    results = defaultdict(list)
+    for seed in SEEDS:
+        is_wrong = np.random.default_rng(seed).random(present.shape) < present * missed + (1 - present) * invented
+        given, is_wrong = present ^ is_wrong, is_wrong[split == "train"]
+        data = pack_embeddings(given.join(split), features, out / f"{mistakes}-{seed}", *options)
+        cbm("audit", train(data, seed)[0], "--out", audit := out / f"{data.name}-audit.csv")
+        ours = pd.read_csv(audit).pivot_table("score", "image", "finding").reindex_like(is_wrong).to_numpy()
+        p = np.column_stack([Peer(features, given[name], split).held_out_probabilities(seed)[:, 1] for name in given])
+        lists = [np.flatnonzero(row).tolist() for row in given[split == "train"].to_numpy()]
+        for tool, score in (("cbm audit", ours), ("cleanlab", -get_label_quality_scores_per_class(lists, p))):
+            for name, value in ranking(is_wrong.to_numpy().ravel(), score.ravel()).items():
+                results[f"{mistakes}, {name}, {tool}"].append(value)
+    for name, values in results.items():
+        report(name, values)
 
 
 def ranking(is_wrong: np.ndarray, score: np.ndarray) -> dict[str, float]:

@@ -17,6 +17,7 @@ from cbm_core.batch import Batch
 from cbm_core.config import EMBEDDINGS, MethodConfig, RunConfig
 from cbm_core.evaluation.collecting import Columns, collect_rows
 from cbm_core.events import Notice
+from cbm_core.label_noise.flipped_findings import losses_with_mistakes
 from cbm_core.label_noise.out_of_fold import FOLDS, HeadProblem, cross_validate_linear_heads
 from cbm_core.methods import method_type
 from cbm_core.methods._shared.privileged_methods import baseline_stage
@@ -222,10 +223,9 @@ def _predict_with_heads(
         outputs = fit_heads(HeadProblem("label", image_of_row, bias, lambda out, n: F.mse_loss(out[:, 0], scores[n])))
         outputs = outputs[torch.arange(len(samples))][:, 0] * schema.label.std + schema.label.mean
     elif schema.label.findings:
-        findings = ConceptLayout(schema.with_findings_as_concepts().concepts).to(device)
-        bias = findings.prior_logits(label)
+        bias = prior_logits(schema.label, label)
         outputs = fit_heads(
-            HeadProblem("findings", image_of_row, bias, lambda out, n: findings.mean_losses(out, label[n]), label)
+            HeadProblem("findings", image_of_row, bias, lambda out, n: losses_with_mistakes(out, label[n]), label)
         )
     elif schema.label.is_ordinal:
         label = label.long()

@@ -161,6 +161,18 @@ def test_the_audit_finds_flipped_findings_and_clean_applies_a_review(rows, tmp_p
     assert Dataset(tmp_path / "clean").samples("train").annotations.label[:, 0].sum() == rows["mould"][:300].sum()
 
 
+def test_the_audit_counts_findings_that_were_missed(tmp_path):
+    rows = kinds.leaves(1500, 0, 0)
+    is_missed = rows[CONCEPTS].eq(1) & (np.random.default_rng(0).random((1500, 3)) < 0.2)
+    rows[CONCEPTS] -= is_missed
+    data = kinds.pack(rows, tmp_path / "data", label=CONCEPTS, multi_label=True)
+    cbm_jobs.train(None, data, tmp_path / "run", quiet=True)
+    cbm_jobs.audit(tmp_path / "run", out := tmp_path / "audit.csv", quiet=True)
+    scores = pd.read_csv(out).pivot_table("score", "image", "finding").loc[rows["id"], CONCEPTS].to_numpy()
+    assert scores.sum() == pytest.approx(is_missed.to_numpy().sum(), rel=0.2)
+    assert metrics.average_precision_score(is_missed.to_numpy().ravel(), scores.ravel()) > 0.9
+
+
 @pytest.mark.parametrize("name", built_in_methods())
 def test_every_method_learns_findings_or_refuses_before_it_starts(name, rows, tmp_path):
     data = kinds.pack(rows.iloc[::3], tmp_path / "data", **ROLES)
