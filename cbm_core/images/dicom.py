@@ -1,7 +1,7 @@
 """Read a DICOM file as a viewer shows it, in 8 bits. Only its pixels and a hash of its patient's id leave this module.
 
 Grey values take the steps of the DICOM standard (part 3, C.11): the rescale or modality table, then the first VOI table
-or window, and then any inversion. Without a window, the darkest value becomes black and the brightest white.
+or window, and then any inversion. `_range_without_window` says what is shown if the file has no window.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 ANY_JPEG_FRAME = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)  # the markers of lossy JPEG, lossless JPEG and JPEG-LS
 INSTALLING_DECODERS = "pip install 'pylibjpeg[libjpeg,openjpeg]'"
+MOST_BITS_SHOWN_WHOLE = 12
 NO_PATIENT = frozenset({"", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed"})
 
 warnings.filterwarnings("ignore", module="pydicom")  # they are about tags that break the standard, and may quote them
@@ -105,7 +106,7 @@ def _grey_brightness(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
     """Return the brightness, from 0 for black to 1 for white, of the `stored` values of a grey image."""
     from pydicom import pixels
 
-    values = pixels.apply_modality_lut(stored, _holder_of("PixelValueTransformationSequence", dicom))
+    values = _rescaled(stored, dicom)
     display = _holder_of("FrameVOILUTSequence", dicom)
     centre, width = (_first_number(display.get(tag)) for tag in ("WindowCenter", "WindowWidth"))
     function = str(display.get("VOILUTFunction") or "LINEAR").upper()
@@ -114,9 +115,7 @@ def _grey_brightness(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
         white = 2 ** display.VOILUTSequence[0].LUTDescriptor[2] - 1
         brightness = pixels.apply_voi(np.rint(values).astype(np.int32), display) / np.float32(white)
     elif centre is None or width is None or width <= 0:
-        is_padding = stored == dicom.get("PixelPaddingValue")
-        shown = values if is_padding.all() else values[~is_padding]
-        darkest, brightest = float(shown.min()), float(shown.max())
+        darkest, brightest = _range_without_window(stored, dicom)
         brightness = (values.astype(np.float32) - darkest) / (brightest - darkest or 1)
     elif function == "SIGMOID":
         brightness = 0.5 + np.tanh(2 * (values.astype(np.float32) - centre) / width) / 2
@@ -126,6 +125,28 @@ def _grey_brightness(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
         brightness = (values.astype(np.float32) - (centre - 0.5)) / (width - 1) + 0.5
     is_inverted = dicom.PhotometricInterpretation == "MONOCHROME1" or dicom.get("PresentationLUTShape") == "INVERSE"
     return 1 - brightness if is_inverted else brightness
+
+
+def _rescaled(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
+    """Return the `stored` values in the modality's units, such as Hounsfield units."""
+    from pydicom import pixels
+
+    return pixels.apply_modality_lut(stored, _holder_of("PixelValueTransformationSequence", dicom))
+
+
+def _range_without_window(stored: NDArray[Any], dicom: "Dataset") -> tuple[float, float]:
+    """Return the rescaled values that become black and white.
+
+    With up to 12 bits, they are the ends of what the file can store, so that a value is equally bright in every image.
+    Deeper files seldom use much of their range, so there they are the image's own darkest and brightest.
+    """
+    if (bits := dicom.get("BitsStored", 32)) <= MOST_BITS_SHOWN_WHOLE:
+        shown = np.arange(2**bits) - (2 ** (bits - 1) if dicom.PixelRepresentation else 0)
+    else:
+        is_padding = stored == dicom.get("PixelPaddingValue")
+        shown = stored if is_padding.all() else stored[~is_padding]
+    values = _rescaled(shown, dicom)
+    return float(values.min()), float(values.max())
 
 
 def _holder_of(sequence: str, dicom: "Dataset") -> Any:

@@ -50,6 +50,7 @@ class LinearProblem(NamedTuple):
     # Projects the layer's weights linearly onto those that it may have, such as by setting some to 0. It must treat
     # each input separately.
     allowed_weights: Callable[[Tensor], Tensor] | None = None
+    rows_to_hold_out: int = ROWS_TO_HOLD_OUT
 
 
 class HeldOut(NamedTuple):
@@ -135,7 +136,7 @@ def _choose_penalties(problem: LinearProblem, variances: Tensor) -> tuple[Tensor
     for number in problem.fold.unique():
         fits.append(_Fit(problem, variances, (problem.fold != number).nonzero()[:, 0]))
         parts.append((problem.fold == number).nonzero()[:, 0])
-        if sum(map(len, parts)) >= ROWS_TO_HOLD_OUT:
+        if sum(map(len, parts)) >= problem.rows_to_hold_out:
             break
     rows = torch.cat(parts)
     best_outputs = variances.new_zeros(len(rows), len(problem.bias))

@@ -12,6 +12,7 @@ from cbm_core.models.method import EncodedRows, HeadFitting
 from cbm_core.models.temperature import calibrating_factor
 
 FEWEST_ROWS_TO_CALIBRATE = 20
+ROWS_TO_JUDGE_FINDINGS = 10_000  # are held out to choose the penalties, since few rows have a rare finding
 ROBUSTNESS = 0.8  # q of the generalised cross-entropy. Chosen on the val splits of CIFAR-100N and LabelMe
 
 
@@ -77,7 +78,9 @@ def _fit_findings(layer: nn.Linear, train: EncodedRows, bias: Tensor, fitting: H
         return train.weight[rows] @ finding_losses(outputs, train.label[rows]) / known_counts
 
     tasks = torch.arange(len(bias), device=bias.device)
-    problem = LinearProblem(train.features, train.fold, losses, bias, tasks, concepts=train.label)
+    problem = LinearProblem(
+        train.features, train.fold, losses, bias, tasks, concepts=train.label, rows_to_hold_out=ROWS_TO_JUDGE_FINDINGS
+    )
     fit_linear(layer, problem._replace(allowed_weights=fitting.allowed_weights))
 
 

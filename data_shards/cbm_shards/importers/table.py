@@ -300,7 +300,7 @@ def _check_unlabelled(
     cells.report_rows(
         column, is_mixed, fault, "Other rows of the same image have a label, so these need one too.", problems
     )
-    if is_missing.all() and (labels.is_missing_on_purpose.any() or not is_blank.all()):
+    if is_missing.all() and (options.skip_unlabelled or labels.is_missing_on_purpose.any() or not is_blank.all()):
         problems.add(f"{fault} in every row.")
 
 

@@ -116,7 +116,7 @@ def prepare_columns(
     numeric = [name for name, kind in (*concepts.items(), *privileged.items()) if kind != "categorical"]
     metadata = select_metadata(table, options.metadata, problems)
     numeric += [name for name in metadata if cells.guess_concept_kind(table.column(name)) == "real"]
-    if options.regression:
+    if options.regression or (options.ordinal and not options.grades):
         numeric.append(options.label)
     if (rewritten := with_decimal_points(table, numeric, options.decimal, problems)) is not table:
         table = _with_blanks(rewritten, [*concepts, *privileged], is_code)

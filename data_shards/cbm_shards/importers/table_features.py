@@ -78,6 +78,7 @@ def read_features(
 
     ids = table.column(options.image)
     cells.report_rows(ids, ids == "", f"{options.image} is blank", "Every row needs an id.", problems)
+    problems.raise_if_any()
     number, names = pd.factorize(ids.astype(object))
     first = np.unique(number, return_index=True)[1]
     if len(first) < len(ids):

@@ -26,7 +26,9 @@ BETWEEN_NUMBERS = re.compile(r"[\s,]+")
 UNREADABLE_REMEDY = "Leave out a column that is no feature, and turn one of categories into a 0/1 column for each."
 
 
-def read_vectors(table: TextTable, headers: Sequence[str], decimal: str | None, problems: Problems) -> Vectors:
+def read_vectors(
+    table: TextTable, headers: Sequence[str], decimal: str | None, problems: Problems, remedy: str = UNREADABLE_REMEDY
+) -> Vectors:
     """Return a vector for each row of `table`.
 
     Args:
@@ -34,12 +36,13 @@ def read_vectors(table: TextTable, headers: Sequence[str], decimal: str | None, 
         headers: A column for each number, or the one column of vectors.
         decimal: The decimal mark that the user gave, if any.
         problems: Collects the cells that are not finite numbers, and the vectors of another length.
+        remedy: What to do about a cell that is no number.
     """
     raw = table.raw.columns.take(np.asarray(table.cells.index) - table.raw.first_row)
     if len(headers) == 1 and _holds_lists(column := raw[headers[0]]):
         vectors = _from_lists(column, headers[0], table.cells.index, problems)
     else:
-        vectors = _from_columns(raw.select(list(headers)), table, decimal, problems)
+        vectors = _from_columns(raw.select(list(headers)), table, decimal, problems, remedy)
     if not problems:
         check_finite(vectors, table.cells.index, headers, problems)
     return vectors
@@ -85,6 +88,8 @@ def _holds_lists(column: pa.ChunkedArray) -> bool:
 def _from_lists(column: pa.ChunkedArray, header: str, rows: pd.Index, problems: Problems) -> Vectors:
     """Return the vectors in one column. Report those whose length is not the usual one."""
     try:
+        if pa.types.is_list(column.type) and pa.types.is_string(column.type.value_type):  # JSON with text in a list
+            column = pa.chunked_array([[json.dumps(items) for items in column.to_pylist()]])
         if not pa.types.is_nested(column.type):
             column = pa.chunked_array([list(map(_parse_list, column.to_pylist()))], pa.list_(pa.float64()))
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -106,7 +111,7 @@ def _parse_list(text: object) -> list[float | None]:
         return [parse_number(item) for item in BETWEEN_NUMBERS.split(str(text or "").strip("[] \n")) if item]
 
 
-def _from_columns(raw: pa.Table, table: TextTable, decimal: str | None, problems: Problems) -> Vectors:
+def _from_columns(raw: pa.Table, table: TextTable, decimal: str | None, problems: Problems, remedy: str) -> Vectors:
     """Return the numbers in all columns of `raw`. Arrow parses plain ones, and the others are read as text."""
     vectors = np.empty((len(raw), raw.num_columns), np.float32, order="F")
     others = {}
@@ -123,7 +128,7 @@ def _from_columns(raw: pa.Table, table: TextTable, decimal: str | None, problems
         text = with_decimal_points(text, headers, decimal, problems)
         for position, header in zip(others, headers, strict=True):
             column = cells.rename_values(text.column(header), _yes_or_no_as_number)
-            vectors[:, position] = cells.parse_numbers(column, UNREADABLE_REMEDY, problems, expected="a number")
+            vectors[:, position] = cells.parse_numbers(column, remedy, problems, expected="a number")
     return np.ascontiguousarray(vectors)
 
 

@@ -4,11 +4,13 @@ A table is packed into a temporary data set without images. So it is read as `cb
 the audit is the same as for a run.
 """
 
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,8 @@ from cbm_shards.importers.table_grades import split_grades
 from cbm_shards.packing.pack import pack
 from cbm_shards.tables.table_files import TableFile
 from cbm_shards.tables.table_headers import ROLE_HEADERS, fold_header
+
+ADVICE_FOR_PACKING = re.compile(r" To take the labels as written, add --kind .*")
 
 
 class LabelOptions(NamedTuple):
@@ -53,6 +57,7 @@ class OutsideLabels(NamedTuple):
     dataset: Dataset
     id_header: str | None = None  # the table's column that names the images
     image_of_row: list[str] | None = None  # for each row of the table. None for a packed data set
+    first_rows: Mapping[str, int] = MappingProxyType({})  # of each text in the table's one column of labels
 
 
 @contextmanager
@@ -102,13 +107,17 @@ def opened_labels(
     try:
         source = import_table(to_location(given) if is_path(given) else given, table_options)
     except UserError as error:
-        raise UserError(str(error).replace("Cannot pack", "Cannot read", 1)) from None
+        message = str(error).replace("Cannot pack", "Cannot read", 1)
+        raise UserError(ADVICE_FOR_PACKING.sub("", message)) from None
     for note in source.notes:
         emit(Notice(note, warning=True))
     ids = table.with_headers_matching([image]).column(image) if image else table.cells.index.astype(str)
+    firsts = table.column(labels[0]).drop_duplicates() if labels[0] in table.headers else pd.Series()
     with tempfile.TemporaryDirectory(prefix="cbm-labels-") as scratch:
         pack(source, Path(scratch) / "labels")
-        yield OutsideLabels(Dataset(Path(scratch) / "labels"), image, list(ids))
+        yield OutsideLabels(
+            Dataset(Path(scratch) / "labels"), image, list(ids), dict(zip(firsts, firsts.index, strict=True))
+        )
 
 
 def id_header_among(headers: Sequence[str]) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -127,22 +128,31 @@ def _from_table(file: TableFile, labels: OutsideLabels, problems: Problems) -> _
     by_header: dict[str, str] = {}
 
     def choose_columns(headers: Sequence[str]) -> list[str]:
-        by_header.update(_classes_by_header(headers, label, labels.id_header))
+        by_header.update(_classes_by_header(headers, labels))
         return list(by_header)
 
     table = file.read(wanted, raw_headers=choose_columns).with_headers_matching(wanted)
     if len(set(by_header.values())) < table.raw.columns.num_columns:
         raise UserError(f"{file.name} has two columns for one class. Keep one.")
-    values = read_vectors(table, list(by_header), file.decimal, problems)
+    for header, name in list(by_header.items()):
+        if name not in label.names and not _has_numbers(table.raw.columns[header]):  # such as remarks
+            del by_header[header]
+    values = read_vectors(table, list(by_header), file.decimal, problems, "Give a probability from 0 to 1.")
     key = labels.id_header if labels.id_header in table.headers else id_header_among(table.headers)
     images = None if key is None else list(map(unescape_formula, table.column(key)))
     return _Probabilities(values, list(by_header.values()), table.cells.index, images)
 
 
-def _classes_by_header(headers: Sequence[str], label: Label, id_header: str | None) -> dict[str, str]:
+def _has_numbers(column: pa.ChunkedArray) -> bool:
+    """Return True if one of the first cells of `column` is a number, with either decimal mark."""
+    return any(parse_number(str(cell).replace(",", ".")) is not None for cell in column[:EXAMPLES].to_pylist())
+
+
+def _classes_by_header(headers: Sequence[str], labels: OutsideLabels) -> dict[str, str]:
     """Return the class or finding of each column of probabilities. It may be one that no label has."""
+    label = labels.dataset.schema.label
     known = {spelling_key(name): name for name in label.names}
-    ids = {id_header, id_header_among(headers)}
+    ids = {labels.id_header, id_header_among(headers)}
     by_prefix: dict[str, dict[str, str]] = {"": {}}
     for header in headers:
         if parts := WITH_PREFIX.fullmatch(header):
@@ -155,8 +165,11 @@ def _classes_by_header(headers: Sequence[str], label: Label, id_header: str | No
     # A prefix wins a tie, since a table of findings has their labels under the plain names.
     columns = max(reversed(by_prefix.values()), key=lambda found: len({*found.values()} & {*label.names}))
     if lacking := [name for name in label.names if name not in columns.values()]:
+        place = (
+            f" (first in row {labels.first_rows[lacking[0]]} of the labels)" if lacking[0] in labels.first_rows else ""
+        )
         raise UserError(
-            f"The probabilities have no column for {short_list(lacking, 5)}. Their headers are "
+            f"The probabilities have no column for {short_list(lacking, 5)}{place}. Their headers are "
             f"{short_list(filter(None, headers), 8)}. Name each after its class, as in {lacking[0]} or p_{lacking[0]}."
         )
     return {header: name for header, name in columns.items() if label.classes or name in label.findings}

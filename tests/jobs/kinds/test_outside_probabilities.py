@@ -109,7 +109,7 @@ def with_row_7(rows, values):
         (lambda rows: with_row_7(rows, [0.5, 0.2, 0.1]), "do not add up to 1: row 7 (0.8)"),
         (lambda rows: with_row_7(rows, [2.5, -1, -0.5]), "not from 0 to 1: row 7 (2.5)"),
         (lambda rows: with_row_7(rows, [0.5, np.nan, 0.5]), "row 7 (melon)"),
-        (lambda rows: rows[["id", *CROPS]].rename(columns={"melon": "mellon"}), "no column for melon"),
+        (lambda rows: rows[["id", *CROPS]].rename(columns={"melon": "mellon"}), "no column for melon (first in row "),
         (lambda rows: rows[CROPS[:2]].to_numpy(), "have 2 columns, and the labels 3 classes"),
         (lambda rows: rows[CROPS].to_numpy()[1:], "299 rows of probabilities, and labels for 300"),
         (lambda rows: rows[["id", *CROPS]].drop(index=7), "have no probabilities: leaf7"),
@@ -119,3 +119,14 @@ def with_row_7(rows, values):
 def test_bad_probabilities_are_named_with_their_row(rows, change, message):
     with pytest.raises(UserError, match=re.escape(message)):
         cbm_jobs.audit(rows[["id", "label"]], probabilities=change(rows), quiet=True)
+
+
+def test_a_column_of_remarks_is_no_class(rows, scores):
+    table = rows[["id", "label", *CROPS]].assign(remarks="checked")
+    found = cbm_jobs.audit(table, probabilities=table, quiet=True)["rows"]
+    assert found["score"].tolist() == pytest.approx(scores.tolist(), abs=0.01)
+
+
+def test_labels_that_are_all_blank_are_refused(rows):
+    with pytest.raises(UserError, match="label is missing in every row"):
+        cbm_jobs.audit(rows[["id"]].assign(label=""), probabilities=rows[["id", *CROPS]])

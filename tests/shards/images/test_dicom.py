@@ -36,15 +36,16 @@ def item(**tags):
 @pytest.mark.parametrize(
     ("tags", "expected"),
     [
-        ({}, [0, 128, 136, 148, 255]),
+        ({}, [0, 62, 66, 72, 125]),
+        ({"bits": 16}, [0, 128, 136, 148, 255]),
         (CT, [0, 87, 128, 192, 255]),
         ({**CT, "WindowCenter": [40, 500], "WindowWidth": [400, 10]}, [0, 87, 128, 192, 255]),
         ({**CT, "photometric": "MONOCHROME1"}, [255, 168, 127, 63, 0]),
         ({**CT, "photometric": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}, [255, 168, 127, 63, 0]),
         ({**CT, "VOILUTFunction": "SIGMOID"}, [0, 88, 128, 186, 255]),
         ({**CT, "RescaleSlope": 0.5, "RescaleIntercept": -500}, [0, 102, 123, 155, 255]),
-        ({**CT, "WindowWidth": 0}, [0, 128, 136, 148, 255]),
-        ({"PixelPaddingValue": 0}, [0, 0, 16, 42, 255]),
+        ({**CT, "WindowWidth": 0}, [0, 62, 66, 72, 125]),
+        ({"PixelPaddingValue": 0, "bits": 16}, [0, 0, 16, 42, 255]),
         (
             {"VOILUTSequence": item(LUTDescriptor=[3, 1063, 16], LUTData=np.array([0, 13107, 65535], "<u2").tobytes())},
             [0, 0, 51, 255, 255],
@@ -64,8 +65,12 @@ def test_grey_values_are_rescaled_windowed_and_inverted(tags, expected):
     assert grey(kinds.dicom(STORED, **tags))[0].tolist() == expected
 
 
+def test_an_8_bit_file_without_a_window_keeps_its_values():
+    assert grey(kinds.dicom(np.array([[20, 90, 200]], np.uint8), bits=8))[0].tolist() == [20, 90, 200]
+
+
 def test_signed_values_keep_their_order():
-    assert grey(kinds.dicom(np.array([[-1000, -500, 1000]], np.int16)))[0].tolist() == [0, 64, 255]
+    assert grey(kinds.dicom(np.array([[-1000, -500, 1000]], np.int16)))[0].tolist() == [65, 96, 190]
 
 
 @pytest.mark.parametrize("form", ["RLE", "jp2klossless", "jpeg_ls_lossless", "bigendian", "implicit"])

@@ -206,3 +206,11 @@ def test_damaged_embeddings_are_noticed(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
     with pytest.raises(UserError, match="is damaged"):
         stored_vectors()
+
+
+def test_half_grades_with_a_decimal_comma(tmp_path):
+    rows = kinds.leaves(24, 8, 8)
+    rows["grade"] = rows["grade"].map(dict(zip(kinds.GRADES, [0, 1, 2.5, 10], strict=True)))
+    rows.to_csv(table := tmp_path / "rows.csv", sep=";", decimal=",", index=False)
+    kinds.pack(table, tmp_path / "data", label="grade", ordinal=True)
+    assert Dataset(tmp_path / "data").schema.label.classes == ("0", "1", "2.5", "10")
