@@ -32,6 +32,7 @@ nav:
   - glossary.md
   - Guides:
       - Your own table: guides/own-table.md
+      - Findings, grades, embeddings, DICOM: guides/other-labels.md
       - Few concept labels: guides/few-concept-labels.md
       - Wrong labels: guides/wrong-labels.md
       - Choosing a method: guides/choose-a-method.md
@@ -77,6 +78,7 @@ nav:
       - results/parts.md
       - results/answers.md
       - results/wrong-labels.md
+      - results/label-kinds.md
       - results/privileged.md
       - results/speed.md
       - results/scale.md

@@ -29,6 +29,7 @@ from typing import Any
 import cv2
 import numpy as np
 import pillow_heif
+import pydicom
 from numpy.typing import NDArray
 from PIL import Image
 from urllib3 import encode_multipart_formdata
@@ -66,6 +67,17 @@ def deep_heic(side: int) -> bytes:
     return content.getvalue()
 
 
+def dicom(channels: int, syntax: pydicom.uid.UID, side: int, **tags: Any) -> bytes:
+    file = pydicom.Dataset()
+    file.file_meta = pydicom.FileMetaDataset()
+    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    file.set_pixel_data(pattern(side, channels, np.uint16).squeeze(), "RGB" if channels > 1 else "MONOCHROME1", 16)
+    file.update({"RescaleSlope": 0.5, "RescaleIntercept": -1024, **tags})
+    file.compress(syntax)
+    file.save_as(content := io.BytesIO(), enforce_file_format=True)
+    return content.getvalue()
+
+
 KINDS: dict[str, Callable[[int], bytes]] = {
     "jpeg": partial(by_pillow, "JPEG", "RGB", progressive=True, subsampling=0),
     "jpeg-cmyk": partial(by_pillow, "JPEG", "CMYK", progressive=True, subsampling=0),
@@ -86,6 +98,11 @@ KINDS: dict[str, Callable[[int], bytes]] = {
     "heic-16-rgba": deep_heic,
     "jpeg2000-rgba": partial(by_pillow, "JPEG2000", "RGBA"),
     "jpeg2000-16-rgba": partial(by_opencv, ".jp2", 4),
+    "dicom-grey": partial(dicom, 1, pydicom.uid.JPEG2000Lossless),
+    "dicom-sigmoid": partial(
+        dicom, 1, pydicom.uid.RLELossless, WindowCenter=9, WindowWidth=99, VOILUTFunction="SIGMOID"
+    ),
+    "dicom-colour": partial(dicom, 3, pydicom.uid.JPEG2000Lossless),
 }
 
 

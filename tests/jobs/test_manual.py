@@ -12,8 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import kinds
 import toy
 from cbm_core.config_parsing import parse_overrides
 from cbm_core.plugins.registry import built_in_methods
@@ -41,7 +43,7 @@ ADDED_FLAGS = {
 }
 # These guides need a cluster or the papers' data, so their commands are only parsed.
 GUIDES_NOT_RUN = ["cluster", "kubernetes", "papers"]
-GUIDES_WITH_THEIR_TEST = ["own-table", "mlflow"]
+GUIDES_WITH_THEIR_TEST = ["own-table", "mlflow", "other-labels"]
 GUIDES = sorted({page.stem for page in ROOT.glob("docs/guides/*.md")} - {*GUIDES_NOT_RUN, *GUIDES_WITH_THEIR_TEST})
 SLOW_COMMANDS = {  # only `make test-long` runs these
     "few-concept-labels": ("cbm concepts", "cbm train sequential --data phrased"),  # downloads 1.5 GB
@@ -175,6 +177,22 @@ def test_the_guide_runs(folder, guide):
 @pytest.mark.parametrize("guide", SLOW_COMMANDS)
 def test_the_guide_runs_with_its_slow_commands(folder, guide):
     run_page(f"docs/guides/{guide}.md", folder)
+
+
+@pytest.mark.full
+def test_the_guide_to_other_labels_runs(tmp_path):
+    page = "docs/guides/other-labels.md"
+    rows = kinds.leaves(60, 0, 0)
+    rows["image"] = [f"photos/{n:04d}.jpg" for n in range(1, 61)]
+    rows["findings"] = ["|".join(row.index[row == 1]) or "none" for _, row in rows[kinds.FINDINGS].iterrows()]
+    rows = rows.assign(rater_a=rows["crop"], rater_b=rows["crop"].where(rows.index % 3 > 0, ""))
+    shown = pd.read_csv(io.StringIO(dict(code_blocks(page))["csv"]))
+    write_inputs(tmp_path)
+    toy.write_table(tmp_path, rows[shown.columns].to_dict("records"), "leaves.csv")
+    kinds.write_films(tmp_path / "films")
+    run_page(page, tmp_path)
+    assert len(pd.read_csv(tmp_path / "consensus.csv")) == 60
+    assert {path.name for path in (tmp_path / "studio").iterdir()} == {"findings-config.xml", "findings-tasks.json"}
 
 
 @pytest.mark.full

@@ -22,7 +22,7 @@ from cbm_shards.tables import table_headers
 from cbm_shards.tables.cells import NESTED
 from cbm_shards.tables.delimited_text import read_delimited
 from cbm_shards.tables.embedded_images import HUGGING_FACE_IMAGE, EmbeddedImages, extract_images, holds_images
-from cbm_shards.tables.label_studio_tasks import is_full_export, rows_of_annotations
+from cbm_shards.tables.label_studio_tasks import COLUMN_NAMES, is_full_export, rows_of_annotations
 from cbm_shards.tables.parquet_files import read_parquet
 from cbm_shards.tables.text_files import text_and_encoding
 from cbm_shards.tables.workbooks import read_workbook
@@ -308,6 +308,8 @@ def _to_text_table(table: pa.Table, first_row: int, path: Location | None, readi
     `path` is None for a DataFrame.
     """
     headers = [header.strip() for header in table.column_names]
+    if COLUMN_NAMES in headers:
+        raise UserError(f"{path} is Label Studio's CSV or JSON-MIN export of cbm's tasks. Export them as JSON.")
     wanted_raw = reading.raw_headers(headers) if reading.raw_headers else []
     raw_positions = [position for header in wanted_raw for position in _positions_of(header, headers)]
     raw = table.rename_columns(headers).select(raw_positions)

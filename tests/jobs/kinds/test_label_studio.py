@@ -77,6 +77,9 @@ def test_a_review_of_labels_comes_back():
 
     with pytest.raises(UserError, match="no submitted annotation"):
         cbm_jobs.audit("run", "audit.csv", reviewed="studio/labels-tasks.json")
+    pd.DataFrame([{**first, "answer_1": "red"}]).to_csv("export.csv")
+    with pytest.raises(UserError, match="Export them as JSON"):
+        cbm_jobs.audit("run", "audit.csv", reviewed="export.csv")
     Path(file).replace("studio/labels-tasks.json")
     with pytest.raises(UserError, match=r"labels-tasks\.json"):
         cbm_jobs.audit("run", "audit.csv", label_studio="studio")
