@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import kinds
 import toy
 from cbm_core import UserError
-from cbm_jobs import audit, predict, report, train
+from cbm_jobs import audit, pack_table, predict, report, train
 
 pytestmark = pytest.mark.integration
 SCRIPT = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1>"
@@ -535,3 +536,22 @@ def test_an_unfamiliar_image_is_marked_and_the_promise_is_kept(page, colours, tm
     for position, is_strange in enumerate([False, True]):
         page.locator("#gallery button").nth(position).click()
         assert (page.is_visible("#unfamiliar"), page.is_visible("#abstains")) == (is_strange, is_strange)
+
+
+def test_a_report_on_findings_shows_the_concepts_pictures(page, tmp_path):
+    rows = [{**row, "findings": row["label"].replace("green", "none")} for row in toy.rich_rows()]
+    table = toy.write_table(tmp_path / "source", rows)
+    pack_table(table, tmp_path / "data", image="image", label="findings", multi_label=True, **toy.ROLES, quiet=True)
+    train("sequential", tmp_path / "data", tmp_path / "run", toy.FROZEN, quiet=True)
+    report(tmp_path / "run", out=tmp_path / "page.html", quiet=True)
+    page.goto((tmp_path / "page.html").as_uri())
+    widths = page.eval_on_selector_all(".extremes img", "pictures => pictures.map(one => one.naturalWidth)")
+    assert min(widths) > 0
+
+
+def test_a_report_on_embeddings_names_the_rows(page, tmp_path):
+    data = kinds.pack(kinds.leaves(90, 30, 30), tmp_path / "data", label="crop", concepts=["fuzzy", "orange"])
+    train(None, data, tmp_path / "run", quiet=True)
+    report(tmp_path / "run", out=tmp_path / "page.html", quiet=True)
+    page.goto((tmp_path / "page.html").as_uri())
+    assert page.locator(".extremes .most small").first.inner_text().startswith("leaf")
