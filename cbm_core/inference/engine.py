@@ -123,8 +123,8 @@ def promise_for(model: LoadedModel, accuracy: float, answer_model: AnswerModel |
         return find_promise(answer_model.track_record, accuracy)
     if model.track_record is None and model.config.revisions:
         raise UserError(
-            "The revised model cannot promise an accuracy, since val must have images of every class, and has none "
-            "of one that was added. Pack images of all classes, with a val split, and train again."
+            "The revised model cannot promise an accuracy. That needs a val split with images of every class, also "
+            "of any that was added. Pack such data, and train again."
         )
     if model.track_record is None:
         raise UserError(

@@ -41,7 +41,7 @@ VERDICT_TEXTS = {
 YES_BUT = {
     "partly": "The label follows the concepts, but the concepts only partly follow the image",
     "recited": "The label follows the concepts, but the concepts are recited from the class",
-    "cannot tell": "The label follows the concepts, but they may be recited from the class",
+    "cannot tell": "The label follows the concepts, but it is unclear whether the concepts follow the image",
 }
 
 
@@ -103,7 +103,7 @@ def leakage(
         if schema.label.classes:  # without classes there is nothing to recite from
             sights = launch(partial(judge_run_concepts, folder.path, dataset.folder, schema, store, split), emit)
         sight = overall_sight(sights) if sights else "cannot tell"
-        heading = _heading(measured["verdict"], sight if sights or schema.label.findings else "seen")
+        heading = _heading(measured["verdict"], sight)
         sentences = [_explain_verdict(measured, heading), *([describe_sights(sights)] if sights else [])]
         result = cast(LeakageResult, {**measured, "sight": sight, "concepts": sights, "sentence": " ".join(sentences)})
         table = leakage_table(result)

@@ -231,6 +231,7 @@ def _say_what_changed(
         text = f"On val, {metric} is {after:.3f}. " + (
             "That is unchanged." if after == before else f"It was {before:.3f}."
         )
+        text += " Val has also set how readily an added class is predicted, so judge by test." if added else ""
         emit(Notice(text, warning=metric == "accuracy" and before - after > NOTABLE_LOSS))
     if added:
         emit(

@@ -13,6 +13,7 @@ from cbm_core.evaluation.metrics import Metrics
 from cbm_core.events import ignore_event
 from cbm_core.models.encoder import Encoder
 from cbm_core.models.solving import MOST_ROWS_TO_SOLVE
+from cbm_core.plugins.registry import find_plugin
 from cbm_core.ranks import Worker
 from cbm_core.saved.model import SavedModel
 from cbm_core.schema import Schema
@@ -47,7 +48,8 @@ class RevisionJob:
     def run(self, worker: Worker) -> dict[str, Metrics]:
         """Revise the model, write the new run's files, and return its metrics."""
         dataset = Dataset(self.data, self.coding)
-        plain = {"method": MethodConfig(name="baseline"), "privileged": PrivilegedConfig(), "metrics": ()}
+        metrics_at_hand = tuple(name for name in self.config.metrics if find_plugin("metric", name))
+        plain = {"method": MethodConfig(name="baseline"), "privileged": PrivilegedConfig(), "metrics": metrics_at_hand}
         config = self.config.model_copy(update=plain)  # so that only labelled images are used
         with opened_model(self.source, worker) as model:
             model.predictor.encoder.freeze()

@@ -8,7 +8,7 @@ from PIL import Image
 
 import cbm_jobs
 import toy
-from cbm_core import UserError, load_model
+from cbm_core import UserError, load_model, register_metric
 
 CONCEPTS = ["top::left", "top::right", "bottom::left", "bottom::right"]
 ROWS = {"a": "1000", "b": "0100", "c": "0010", "d": "1101", "e": "0011", "f": "1110"}
@@ -158,3 +158,9 @@ def test_a_mistake_is_named_and_leaves_no_run(folder, tmp_path, options, message
     with pytest.raises(UserError, match=message):
         cbm_jobs.revise(folder / "run", tmp_path / "new", **options)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_revision_keeps_the_metrics_of_plug_ins(folder, tmp_path, empty_registry):
+    register_metric("rows")(lambda prediction, truth: len(truth.label))
+    cbm_jobs.train("sequential", folder / "data", tmp_path / "run", {**toy.FROZEN, "metrics": ["rows"]}, quiet=True)
+    assert cbm_jobs.revise(tmp_path / "run", tmp_path / "less", strike="top::left", quiet=True)["test"]["rows"] == 30
