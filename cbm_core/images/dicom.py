@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 ANY_JPEG_FRAME = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)  # the markers of lossy JPEG, lossless JPEG and JPEG-LS
 INSTALLING_DECODERS = "pip install 'pylibjpeg[libjpeg,openjpeg]'"
-MOST_BITS_SHOWN_WHOLE = 12
+LEAST_SHARE_OF_RANGE = 0.25  # that an image without a window must use to be shown in the whole range
 NO_PATIENT = frozenset({"", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed"})
 
 warnings.filterwarnings("ignore", module="pydicom")  # they are about tags that break the standard, and may quote them
@@ -55,7 +55,7 @@ def open_dicom(content: bytes, may_be_deflated: bool = True) -> "Dataset":
         if not any(tag in dicom for tag in PIXEL_TAGS):
             raise UnusableImage("it is a DICOM file without an image, or is cut short")
         if (frames := int(dicom.get("NumberOfFrames") or 1)) > 1:
-            raise UnusableImage(f"it is a DICOM with {frames:,} frames; save the one that is meant")
+            raise UnusableImage(f"it is a DICOM with {frames:,} frames; save the frame that you want as its own file")
         return dicom
 
 
@@ -90,7 +90,7 @@ def dicom_pixels(dicom: "Dataset") -> Pixels:
                 raise UnusableImage(f"it is a DICOM in {syntax.name}; run `{INSTALLING_DECODERS}`") from None
             raise
         if stored.shape[:2] != (dicom.Rows, dicom.Columns) or stored.ndim != 2 + (dicom.SamplesPerPixel > 1):
-            raise UnusableImage("it is a DICOM with several frames; save the one that is meant")
+            raise UnusableImage("it is a DICOM with several frames; save the frame that you want as its own file")
         if dicom.PhotometricInterpretation == "PALETTE COLOR":
             colours = pixels.apply_color_lut(stored, dicom)[..., :3]
             brightness = colours / np.float32(np.iinfo(colours.dtype).max if colours.max() > 255 else 255)
@@ -107,7 +107,7 @@ def _grey_brightness(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
     from pydicom import pixels
 
     values = _rescaled(stored, dicom)
-    display = _holder_of("FrameVOILUTSequence", dicom)
+    display = _functional_group("FrameVOILUTSequence", dicom)
     centre, width = (_first_number(display.get(tag)) for tag in ("WindowCenter", "WindowWidth"))
     function = str(display.get("VOILUTFunction") or "LINEAR").upper()
     brightness: NDArray[Any]
@@ -131,25 +131,25 @@ def _rescaled(stored: NDArray[Any], dicom: "Dataset") -> NDArray[Any]:
     """Return the `stored` values in the modality's units, such as Hounsfield units."""
     from pydicom import pixels
 
-    return pixels.apply_modality_lut(stored, _holder_of("PixelValueTransformationSequence", dicom))
+    return pixels.apply_modality_lut(stored, _functional_group("PixelValueTransformationSequence", dicom))
 
 
 def _range_without_window(stored: NDArray[Any], dicom: "Dataset") -> tuple[float, float]:
     """Return the rescaled values that become black and white.
 
-    With up to 12 bits, they are the ends of what the file can store, so that a value is equally bright in every image.
-    Deeper files seldom use much of their range, so there they are the image's own darkest and brightest.
+    They are the ends of what the file can store, so that a value is equally bright in every image. If that would leave
+    little contrast, as it nearly always does with over 12 bits, they are the image's own darkest and brightest.
     """
-    if (bits := dicom.get("BitsStored", 32)) <= MOST_BITS_SHOWN_WHOLE:
+    is_padding = stored == dicom.get("PixelPaddingValue")
+    shown = stored if is_padding.all() else stored[~is_padding]
+    bits = dicom.get("BitsStored", 32)
+    if bits <= 8 or (bits <= 12 and int(shown.max()) - int(shown.min()) >= LEAST_SHARE_OF_RANGE * 2**bits):
         shown = np.arange(2**bits) - (2 ** (bits - 1) if dicom.PixelRepresentation else 0)
-    else:
-        is_padding = stored == dicom.get("PixelPaddingValue")
-        shown = stored if is_padding.all() else stored[~is_padding]
     values = _rescaled(shown, dicom)
     return float(values.min()), float(values.max())
 
 
-def _holder_of(sequence: str, dicom: "Dataset") -> Any:
+def _functional_group(sequence: str, dicom: "Dataset") -> Any:
     """Return the item of `sequence` in an enhanced file's functional groups. An ordinary file holds its tags itself."""
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         if dicom.get(groups) and dicom[groups][0].get(sequence):

@@ -55,7 +55,7 @@ def grade_smoother(count: int) -> Tensor:
     """Return the (count, count) matrix that makes the logits of neighbouring grades alike.
 
     It keeps a steady rise or fall along the grades, and divides a pattern with n turns by n + 1. Under an L2 penalty,
-    a head that is fitted through it bends only where the data insists.
+    a head that is fitted through it needs more evidence to treat neighbouring grades differently.
     """
     turns = torch.arange(count)
     waves = F.normalize(torch.cos(torch.pi * turns[:, None] * (turns + 0.5) / count))  # the cosine transform

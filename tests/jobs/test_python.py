@@ -56,7 +56,7 @@ def test_a_data_frame_packs_as_its_file_does(data, tmp_path, monkeypatch, form):
 def test_a_data_frames_mistakes_name_its_rows(data, tmp_path):
     frame = pd.read_csv(data.parent / "source/labels.csv").astype(object)
     frame.loc[4, "label"] = None
-    with pytest.raises(UserError, match=r"(?s)The DataFrame.*label is missing.*row 4"):
+    with pytest.raises(UserError, match=r"(?s)the DataFrame.*label is missing.*row 4"):
         cbm_jobs.pack_table(frame, tmp_path, image="image", label="label", root=data.parent / "source")
     with pytest.raises(UserError, match="Expected a path, not a list"):
         cbm_jobs.pack_table([{"image": "a.png"}], tmp_path, image="image", label="label")

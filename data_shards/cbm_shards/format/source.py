@@ -21,7 +21,9 @@ IDENTIFIER = re.compile(
     re.IGNORECASE,
 )
 ANNOTATOR_COLUMN_NAME = re.compile(
-    r"((.*[\W_])?(annotator|rater|worker|labell?er|reader)|user|model)[\W_]?(id|name|index|no|number)?", re.IGNORECASE
+    r"((.*[\W_])?(annotator|rater|worker|labell?er|reader|grader|observer|radiologist|pathologist)|user|model)"
+    r"[\W_]?(id|name|index|no|number)?|rad[\W_]?id",
+    re.IGNORECASE,
 )
 
 

@@ -7,10 +7,11 @@ import pandas as pd
 
 from cbm_core.errors import UserError, short_list
 from cbm_shards.importers.table_columns import TableOptions
+from cbm_shards.importers.table_roles import SPLIT_FLAG_HEADER
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, label_studio
 from cbm_shards.tables.table_files import TextTable
-from cbm_shards.tables.table_headers import ROLE_HEADERS
+from cbm_shards.tables.table_headers import ROLE_HEADERS, snake_case
 
 ANNOTATOR = "annotator"
 WHICH_IT_IS = (
@@ -42,7 +43,11 @@ def join_label_columns(table: TextTable, options: TableOptions, problems: Proble
     taken.update(header for glob in options.side_columns for header in table.find_headers(glob) if glob != "*")
     free = [header for header in table.headers if header and header not in taken]
     binary = [header for header in free if cells.guess_concept_kind(table.column(header)) == "binary"]
+    flags = [header for header in binary if SPLIT_FLAG_HEADER.fullmatch(snake_case(header))]
+    binary = [header for header in binary if header not in flags or header in patterns]
     candidates = free if options.label_columns == "raters" or patterns != ["*"] else binary
+    if options.multi_label and (others := [header for header in free if header not in candidates]):
+        table = table.with_warnings(f"--label '*' takes only 0/1 columns, and leaves out {short_list(others, 8)}.")
     headers = []
     for pattern in patterns:
         found = [header for header in table.find_headers(pattern) if header in candidates or header == pattern]
@@ -92,7 +97,7 @@ def _merge_one_hot(
     name = table.unused_header("label")
     labels = one_hot.idxmax(axis=1).where(one_hot.any(axis=1), "").astype("category")
     table = table.without_columns(headers).with_new_columns({name: labels})
-    table = table.with_remarks(f"Each of these columns is a class: {short_list(headers)}.")
+    table = table.with_remarks(f"Each of these columns is a class: {short_list(one_hot.columns[one_hot.any()])}.")
     return table, replace(options, label=name, labels_as_written=True)
 
 
@@ -114,13 +119,15 @@ def _a_row_for_each_rater(table: TextTable, raters: list[str], options: TableOpt
         [cells.rename_values(table.column(name), lambda text: "" if is_code(text) else text) for name in raters], 1
     )
     is_answer = answers != ""
-    is_answer[:, 0] |= ~is_answer.any(1)
-    row, rater = np.nonzero(is_answer)
-    names = np.array(raters, object)[rater]
-    index = pd.Index(table.cells.index.astype(str).to_numpy(object)[row] + ", " + names)
+    nobody = ~is_answer.any(1)  # such a row is given to a further rater, who has no name and no answer
+    answers = np.column_stack([answers, np.full(len(answers), "")])
+    row, rater = np.nonzero(np.column_stack([is_answer, nobody]))
+    names = np.array([*raters, ""], object)[rater]
+    index = pd.Index(table.cells.index.astype(str).to_numpy(object)[row] + ", " + names).str.removesuffix(", ")
     table = table.without_columns([*raters, ANNOTATOR])
     label = table.unused_header("label")
     added = {label: pd.Series(answers[row, rater], index, "category"), ANNOTATOR: pd.Series(names, index, "category")}
     table = replace(table, cells=table.cells.iloc[row].set_axis(index)).with_new_columns(added)
     remark = f"Each of these columns is a rater, and a blank cell in it is no answer: {short_list(raters)}."
-    return table.with_remarks(remark), replace(options, label=label, privileged=[*options.privileged, ANNOTATOR])
+    privileged = [*options.privileged, ANNOTATOR]
+    return table.with_remarks(remark), replace(options, label=label, privileged=privileged, skip_unlabelled=True)

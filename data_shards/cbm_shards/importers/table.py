@@ -35,7 +35,7 @@ from cbm_shards.importers.table_columns import TableOptions, parse_columns, prep
 from cbm_shards.importers.table_features import feature_headers, read_features
 from cbm_shards.importers.table_findings import read_findings, warnings_on_rare_findings
 from cbm_shards.importers.table_labels import ParsedLabels, apply_label_kind, read_labels
-from cbm_shards.importers.table_roles import find_split_and_group_columns
+from cbm_shards.importers.table_roles import find_split_and_group_columns, with_groups_from_paths
 from cbm_shards.importers.table_splits import assign_splits, check_one_value_per_key, parse_splits
 from cbm_shards.packing.copies import find_copies
 from cbm_shards.packing.grouping import group_and_split
@@ -82,11 +82,11 @@ def import_table(given: Location | pd.DataFrame, options: TableOptions) -> Sourc
         if not given.is_file() and given.is_dir():
             raise UserError(f"{given} is a folder. Pack a folder of classes with `cbm pack folder`.")
         table = read_table(given, reading)
-        problems = Problems(str(given), table.notes)
+        problems = Problems(str(given), table.notes, verb=options.verb)
         root = options.root or given.parent
     else:
         table = table_from_frame(given, reading)
-        problems = Problems("The DataFrame")
+        problems = Problems("the DataFrame", verb=options.verb)
         root = options.root or Path.cwd()
     named = options.named_columns
     table = table.with_headers_matching(named)
@@ -118,6 +118,8 @@ def _check_label_options(options: TableOptions) -> None:
         raise UserError(f"Choose one of {' and '.join(chosen)}.")
     if options.label_columns == "classes" and (options.regression or options.multi_label):
         raise UserError(f"Choose one of --label-columns classes and {chosen[0]}.")
+    if options.blank and (options.label_columns or not options.multi_label):
+        raise UserError("--blank needs --multi-label, and no --label-columns.")
     if options.multi_label and options.class_concepts is not None:
         raise UserError("--class-concepts needs one class for each image. With findings, use --image-concepts.")
     if options.has_features and (options.parts is not None or options.skip_bad_images):
@@ -142,6 +144,8 @@ def source_from_table(
         raise UserError("--label names no column.")
     _check_label_options(options)
     options, remarks = find_split_and_group_columns(table, apply_label_kind(options), problems)
+    table, options, path_remarks = with_groups_from_paths(table, options)
+    remarks += path_remarks
     try:
         return _build_source(table.with_remarks(*remarks), options, problems, find_images)
     except UserError as error:
@@ -308,7 +312,7 @@ def _warnings_on_unlabelled(blank: pd.Series, held_out: pd.Series) -> Iterator[s
     """Yield warnings on the unlabelled images that are left out: `blank` ones have no concept either."""
     if len(names := blank.unique()):
         examples = short_list(names, 3)
-        yield f"Images left out, since they are in no class and have no concept: {len(names):,}. {examples}."
+        yield f"Images left out, since they have no label and no concept: {len(names):,}. {examples}."
     if len(names := held_out.unique()):
         yield (
             f"Images without a label left out, since they belong with val or test and cannot be scored: "

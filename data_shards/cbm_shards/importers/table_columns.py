@@ -37,6 +37,7 @@ class TableOptions:
     more_labels: Sequence[str] = ()  # further names or globs of --label, until `join_label_columns` has found them
     label_columns: str | None = None
     multi_label: bool = False
+    blank: str | None = None
     findings: Sequence[str] = ()  # the header of each finding, if they have a column each
     ordinal: bool = False
     grades: Sequence[str] = ()
@@ -59,6 +60,7 @@ class TableOptions:
     sheet_of_concepts: str | None = None  # the sheet to read from `class_concepts` and `image_concepts`
     skip_unlabelled: bool = False  # leave out the rows with neither a label nor a concept, instead of refusing them
     labels_as_written: bool = False  # never read a label as a list, or as a code for "no label"
+    verb: str = "pack"  # what a message says cannot be done with the table
     work: PackingWork = field(default_factory=PackingWork)  # runs the tasks that read every image
 
     @property

@@ -1,7 +1,7 @@
 """Reads the embeddings of `--features`, which stand in for a table's images."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,11 @@ from cbm_shards.problems import EXAMPLES, Problems
 from cbm_shards.tables import cells
 from cbm_shards.tables.table_files import TextTable
 from cbm_shards.tables.table_headers import fold_header, match_headers, match_headers_loosely, snake_case
-from cbm_shards.tables.vector_columns import as_vectors, check_finite, read_vectors
+from cbm_shards.tables.vector_columns import Vectors, as_vectors, check_finite, read_vectors
 
 ROW_NUMBER = "row"  # the id of a table without --image
-ID_HEADER = re.compile(r"(.*_)?(id|index|idx)|unnamed_[0-9]+")
+ROWS_TO_COMPARE = 2000  # with the label
+ID_HEADER = re.compile(r"(.*_)?(id|idx)|((row|image|sample)_)?index|unnamed_[0-9]+")
 
 
 def feature_headers(options: TableOptions, headers: Sequence[str]) -> list[str]:
@@ -61,13 +62,15 @@ def read_features(
     headers = table.raw.columns.column_names
     if options.feature_array is not None:
         vectors = as_vectors(options.feature_array, "The array of features")
-        if len(vectors) != len(table.cells):
+        if (positions := table.positions_among(len(vectors))) is None:
             raise UserError(f"The array of features has {len(vectors):,} rows, and the table {len(table.cells):,}.")
+        vectors = vectors if len(positions) == len(vectors) else vectors[positions]
         check_finite(vectors, table.cells.index, (), problems)
     else:
         _check_headers(table, options, problems)
         vectors = read_vectors(table, headers, options.decimal, problems)
-        table = table.with_remarks(f"The features are {vectors.shape[1]:,} numbers, from {short_list(headers, 6)}.")
+        table = table.with_remarks(f"Features in each row: {vectors.shape[1]:,}, from {short_list(headers, 6)}.")
+        table = table.with_warnings(*_warnings_on_columns(table, options, vectors))
     embedding = Embedding(width=vectors.shape[1], columns=tuple(headers), id_column=options.image or None)
     if not options.image:
         options = replace(options, image=table.unused_header(ROW_NUMBER))
@@ -91,6 +94,23 @@ def read_features(
         vectors = vectors[first]
     problems.raise_if_any()
     return table, options, NamedVectors(pd.Index(names), vectors, embedding)
+
+
+def _warnings_on_columns(table: TextTable, options: TableOptions, vectors: Vectors) -> Iterator[str]:
+    """Yield warnings on the columns that a glob has left out for their names, and on features that equal the label."""
+    with_role = {header for glob in options.named_columns for header in table.find_headers(glob)}
+    matching = {header: None for glob in options.features for header in match_headers(table.headers, glob)}
+    if left_out := [header for header in matching if header and header not in with_role]:
+        yield f"Columns left out of the features, as they are named like an id, split or group: {short_list(left_out)}."
+    headers = table.raw.columns.column_names
+    if len(headers) == vectors.shape[1] and not table.header_fault(options.label):
+        label = pd.factorize(table.column(options.label))[0]
+        rows = np.arange(len(label))[:: 1 + len(label) // ROWS_TO_COMPARE]
+        label = pd.factorize(label[rows])[0]
+        if 0 < label.max() < len(rows) / 5:  # with nearly as many labels as rows, any column would pair up with them
+            pairs = zip(headers, vectors[rows].T, strict=True)
+            if copies := [header for header, values in pairs if (pd.factorize(values)[0] == label).all()]:
+                yield f"These features are a copy of the label, so scores will mean nothing: {short_list(copies)}."
 
 
 def _check_headers(table: TextTable, options: TableOptions, problems: Problems) -> None:

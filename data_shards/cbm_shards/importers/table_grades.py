@@ -47,3 +47,14 @@ def parse_grades(known: pd.Series, options: TableOptions, problems: Problems) ->
     what = "one of the grades" if options.grades else "a number"
     cells.report_rows(known, pd.Series(values.isna(), known.index), f"{known.name} is not {what}", remedy, problems)
     return pd.Series(values, known.index)
+
+
+def warnings_on_gaps(values: pd.Series) -> list[str]:
+    """Return a warning if the numbers that are the grades of `values` are not evenly spaced."""
+    grades = list(values.cat.categories)
+    if pd.Series(grades, dtype=float).diff().round(9).nunique() < 2:
+        return []
+    return [
+        f"The grades {short_list(grades, 8)} are not evenly spaced, and neighbours still count as one step apart. "
+        "If there are grades that no row has, name all with --grades."
+    ]

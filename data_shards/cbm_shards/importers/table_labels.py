@@ -13,7 +13,7 @@ import pandas as pd
 from cbm_core.answers.spellings import normalise_text, parse_number
 from cbm_core.errors import UserError, short_list
 from cbm_shards.importers.table_columns import TableOptions
-from cbm_shards.importers.table_grades import parse_grades
+from cbm_shards.importers.table_grades import parse_grades, warnings_on_gaps
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
 from cbm_shards.problems import Problems
 from cbm_shards.tables import cells, listed_cells
@@ -75,6 +75,7 @@ def read_labels(table: TextTable, options: TableOptions, problems: Problems) -> 
         values = cells.parse_numbers(known, "Drop --regression for classes.", problems, expected="a number")
     elif options.ordinal:
         values = parse_grades(known, options, problems)
+        warnings += [] if options.grades else warnings_on_gaps(values)
     else:
         values = _parse_classes(known, options, problems)
     return ParsedLabels(values.reindex(column.index), is_missing, is_on_purpose, warnings)
@@ -86,10 +87,11 @@ def _label_kind(options: TableOptions) -> str:
 
 def _as_written_advice(options: TableOptions) -> str:
     """Return the sentence that tells the user how to have the labels taken as written."""
-    return f"To take the labels as written, add --kind '{options.label}={_label_kind(options)}'."
+    advice = f"To take the labels as written, add --kind '{options.label}={_label_kind(options)}'."
+    return advice if options.verb == "pack" else ""  # only `cbm pack` has that flag
 
 
-def _is_placeholder(text: str) -> bool:
+def is_placeholder(text: str) -> bool:
     """Return True if `text` is often written where a label is not known, such as `?`, `hidden` or -1."""
     return text.lower() in PLACEHOLDERS or cells.is_usual_missing_code(parse_number(text))
 
@@ -126,7 +128,7 @@ def _rows_without_label(table: TextTable, options: TableOptions, problems: Probl
     column = table.column(options.label)
     for name, is_held_out, is_train in _held_out_splits(table, options):
         text, *others = column[is_held_out].unique()
-        is_code = _is_placeholder(text) and not options.labels_as_written and not (column[is_train] == text).any()
+        is_code = is_placeholder(text) and not options.labels_as_written and not (column[is_train] == text).any()
         if not others and (is_code or not text):
             reason = f"{column.name} is {text or 'blank'} in all {is_held_out.sum():,} of them"
             yield is_held_out, f"The {name} rows have no label, since {reason}. --{name}-fraction draws a {name} split."
@@ -135,7 +137,7 @@ def _rows_without_label(table: TextTable, options: TableOptions, problems: Probl
     is_stated = cells.missing_code_matcher(options.missing or ())
     stated = [text for text in column.unique() if text and is_stated(text)]
     if options.concepts or options.privileged or options.has_concept_tables:
-        unclear = [text for text in stated if not _is_placeholder(text) or text.lower() == "none"]
+        unclear = [text for text in stated if not is_placeholder(text) or text.lower() == "none"]
         remedy = f"If these rows have no label, write {NO_LABEL[0]} in them. {_as_written_advice(options)}"
         fault = f"{column.name} has a code of --missing, which may be meant only for the concepts"
         cells.report_rows(column, column.isin(unclear), fault, remedy, problems)

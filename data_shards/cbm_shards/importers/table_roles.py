@@ -8,6 +8,7 @@ import pandas as pd
 from cbm_core.answers.spellings import parse_yes_or_no
 from cbm_core.errors import short_list
 from cbm_shards.format.manifest import SPLITS
+from cbm_shards.importers.folder_groups import NUMBERED_PERSON, find_groups_in_paths
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_splits import NO_LABEL, standard_split_name
 from cbm_shards.problems import Problems
@@ -26,6 +27,7 @@ GROUP_HEADER = re.compile(
 )
 FEWEST_GROUPS = 5  # with fewer values, `subject` may well be a topic, and `patient` may be yes or no
 MOST_SPLIT_VALUES = 20
+PATHS_TO_TRY = 1000
 
 
 def find_split_and_group_columns(
@@ -55,6 +57,26 @@ def find_split_and_group_columns(
         remarks.append(f"Rows with the same {group} stay in one split. To ignore that column, add --group {NO_COLUMN}.")
     groups_patients = options.groups_patients and not _means_no_column(options.group, table)
     return replace(options, split=split, group=group, groups_patients=groups_patients), remarks
+
+
+def with_groups_from_paths(table: TextTable, options: TableOptions) -> tuple[TextTable, TableOptions, list[str]]:
+    """Add a column of groups if there is none, and the images' paths number patients, as `patient00042/1.jpg` does.
+
+    Returns:
+        The table, the `options` that name its new column, and a remark if there is one.
+    """
+    if options.group or options.test_only or not options.groups_patients or table.header_fault(options.image):
+        return table, options, []
+    if not any(map(NUMBERED_PERSON.search, table.column(options.image)[:PATHS_TO_TRY])):
+        return table, options, []
+    paths = table.column(options.image).astype(str)
+    has_classes = not (options.regression or options.multi_label or table.header_fault(options.label))
+    label = table.column(options.label).astype(str) if has_classes else options.label
+    groups, remarks = find_groups_in_paths(pd.DataFrame({"image": paths, "inside": paths, "label": label}), None)
+    if groups is None:
+        return table, options, []
+    header = table.unused_header("the patient in the path")
+    return table.with_new_columns({header: groups.astype("category")}), replace(options, group=header), remarks
 
 
 def _means_no_column(name: str | None, table: TextTable) -> bool:

@@ -60,9 +60,9 @@ def group_by_patient(
     elif count < FEWEST_PATIENTS and patients.notna().all():
         problems.add(f"The DICOM files are of only {count} patients, which are too few to draw splits. {IGNORING}")
     # A patient's hash names the merged group, so that its split stays the same when it gets more images.
-    own_names = patients.fillna(groups.astype(str))
-    merged = merge_sets(pd.factorize(own_names)[0], pd.factorize(groups)[0])
-    codes, sorted_names = pd.factorize(own_names, sort=True)
+    group_names = patients.fillna(groups.astype(str))
+    merged = merge_sets(pd.factorize(group_names)[0], pd.factorize(groups)[0])
+    codes, sorted_names = pd.factorize(group_names, sort=True)
     first = pd.Series(codes).groupby(merged).transform("min").to_numpy(np.int64)
     remark = f"The DICOM files are of {count:,} patients, each of whom stays in one split. {IGNORING}"
     without_id = hashes.count("")
@@ -78,7 +78,7 @@ def _report_divided_patients(images: pd.Series, patients: pd.Series, splits: pd.
         " and ".join(f"{image} ({split})" for image, split in zip(found["image"], found["split"], strict=True))
         for _, found in rows[rows[PATIENT].duplicated(keep=False)].groupby(PATIENT, sort=False)
     ]
-    remedy = f"That flatters the scores, so put each patient in one. {IGNORING}"
+    remedy = f"That makes the scores too good, so put each patient in one. {IGNORING}"
     problems.add_cases("DICOM files of one patient are in two splits", cases, remedy=remedy)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from cbm_core.errors import UserError, short_list, suggest
 from cbm_core.images.folders import has_image_extension
@@ -80,6 +81,15 @@ class TextTable:
         """Return the headers that match a name or glob. If none does, case and spacing are ignored."""
         exact = table_headers.match_headers(self.headers, pattern)
         return exact or table_headers.match_headers_loosely(self.headers, pattern)
+
+    def positions_among(self, count: int) -> NDArray[np.int64] | None:
+        """Return where each row lies in an array of `count` rows, or None if the array does not fit the table.
+
+        The array may or may not have a row for each of the table's empty rows.
+        """
+        if count == len(self.cells):
+            return np.arange(count)
+        return np.asarray(self.cells.index) - self.raw.first_row if count == len(self.raw.columns) else None
 
     def unused_header(self, wish: str) -> str:
         """Return `wish`, with underscores added until no column has that header."""

@@ -6,9 +6,12 @@ import torch
 
 from cbm_core.config import FEWEST_VAL_IMAGES
 from cbm_core.errors import short_list
+from cbm_core.evaluation.label_metrics import mean_finding_scores, score_findings
 from cbm_core.events import Emit, Notice
 from cbm_core.label_noise.out_of_fold import FOLDS
 from cbm_core.models.bottleneck import Correctable
+from cbm_core.models.heads import LabelHead
+from cbm_core.models.linear_heads import fit_label_head
 from cbm_core.models.method import EncodedRows, HeadFitting, LinearHeadsMethod
 from cbm_core.models.row_blocks import likeliest
 from cbm_core.models.solving import MOST_ROWS_TO_FIT
@@ -22,7 +25,7 @@ from cbm_shards.format.annotators import annotators_of, likely_annotator_columns
 
 FEWEST_IMAGES_TO_AUDIT = 100
 MOST_NUMBERS_OF_PARTS = 2**28  # of all rows' features. That is 53,000 rows with 12 parts and DINOv2-small
-NOTABLE_COST = 0.02  # of accuracy
+NOTABLE_COST = 0.02  # of accuracy or AUC
 
 
 def can_solve_heads(method: LinearHeadsMethod, data: StageData) -> bool:
@@ -72,6 +75,9 @@ def solve_heads(method: LinearHeadsMethod, data: StageData, train_fold: FoldTrai
         with solver_threads(worker, train.features.numel()), torch.no_grad():
             if held_out_logits is None:
                 method.solve_heads(train, fitting)
+                is_checked = schema.label.findings and method.predictor.predicts_label
+                if is_checked and val and isinstance(method.predictor, Correctable):
+                    _warn_if_concepts_cost_auc(method.predictor, train, val, worker.emit)
             else:
                 annotators = annotators_of(samples.annotations, schema, _first_annotator_column(schema, worker.emit))
                 has_wrong_labels = solve_after_audit(
@@ -98,6 +104,20 @@ def _warn_if_concepts_cost_accuracy(predictor: Correctable, val: EncodedRows, wi
     if without - accuracy > NOTABLE_COST + 2 * math.sqrt(accuracy * (1 - accuracy) / len(val.label)):
         figures = f"Through the concepts the model is {accuracy:.0%} accurate, and without them about {without:.0%}."
         advice = "Add concepts that tell the classes apart, or train the recipe baseline, which gives no reasons."
+        emit(Notice(f"{figures} {advice}", warning=True))
+
+
+def _warn_if_concepts_cost_auc(predictor: Correctable, train: EncodedRows, val: EncodedRows, emit: Emit) -> None:
+    """Warn if a bottleneck predicts the findings of `val` much worse than a linear head that is fitted on `train`."""
+    direct = LabelHead(train.features.shape[1], predictor.head.label).to(train.features.device)
+    fit_label_head(direct, train, HeadFitting(is_calibrated_later=True))
+    through, without = (
+        mean_finding_scores(score_findings(logits.cpu(), val.label.cpu())).get("auc", 0)
+        for logits in (predictor.label(predictor.concepts(val.features)), direct(val.features))
+    )
+    if without - through > NOTABLE_COST + 0.5 / math.sqrt(len(val.label)):
+        figures = f"Through the concepts the mean AUC on val is {through:.2f}, and without them {without:.2f}."
+        advice = "Add concepts that show the findings, or train the recipe baseline, which gives no reasons."
         emit(Notice(f"{figures} {advice}", warning=True))
 
 

@@ -102,6 +102,12 @@ def evaluate(
         assert matrices is not None
         if missed := missed_classes(matrices["label"]):
             emit(Notice(describe_missed_classes(missed, split), warning=True))
+        if unscored := [name for name, scores in (evaluation.per_finding or {}).items() if scores.get("auc") is None]:
+            emit(
+                Notice(
+                    f"The means leave out findings that never vary in {split}: {short_list(unscored)}.", warning=True
+                )
+            )
         if shared:
             scored_concepts = {name: scores for name, scores in evaluation.per_concept.items() if scores["count"]}
             evaluation = evaluation._replace(per_concept=scored_concepts)

@@ -131,6 +131,7 @@ def pack_table(
     label: Column | Sequence[Column],
     label_columns: Literal["raters", "classes"] | None = None,
     multi_label: bool = False,
+    blank: Literal["unknown", "no"] | None = None,
     features: Glob | Sequence[Glob] | Any = (),
     root: InputFolder | None = None,
     split: Column | None = None,
@@ -170,7 +171,9 @@ def pack_table(
         label: The column to predict. For several columns, repeat it or give a glob, such as 'rater_*'.
         label_columns: What several columns of `label` are: each rater's answers, or a 0/1 column for each class.
         multi_label: An image has any number of findings: a 0/1 column for each, or a list in a cell, such as a|b or
-            none. A blank means unknown.
+            none.
+        blank: What an empty cell of findings means. By default unknown, unless a finding has more blanks than zeros,
+            in which case you must say.
         features: Embeddings to pack in place of images: a name or glob of columns of numbers, one column of vectors,
             or a .npy file with a row for each row of the table. In Python, also an array.
         root: The folder where the images' paths start, which may be in a bucket. By default the table's folder. In
@@ -178,7 +181,8 @@ def pack_table(
         split: The column that says train, val or test. By default it is found by its values. With "none", the splits
             are drawn.
         group: The column whose rows must stay in one split if they have the same value. By default a column such as
-            patient_id. The patients of DICOM files are groups too. With "none", there are no groups.
+            patient_id, or a name such as patient12 in the paths. The patients of DICOM files are groups too. With
+            "none", there are no groups.
         concepts: A name or glob of the columns of concepts.
         class_concepts: Another table, with a row for each class and a column for each concept.
         image_concepts: Another table, with a row for some or all of the images, and a column for each concept.
@@ -224,6 +228,7 @@ def pack_table(
     if max_side is not None and (array is not None or features):
         raise UserError("--max-side needs images, and --features packs none.")
     check_choice("--label-columns", label_columns or "raters", ("raters", "classes"))
+    check_choice("--blank", blank or "no", ("unknown", "no"))
     first, *more = as_name_list(label) or [""]
     options = _table_options(locals(), image=image or "", label=first, more_labels=more, feature_array=array)
     given = _input_table(table)

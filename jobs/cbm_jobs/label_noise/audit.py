@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from cbm_core.errors import UserError
+from cbm_core.errors import UserError, check_choice
 from cbm_core.events import Emit, Notice, ignore_event
 from cbm_core.storage.files import Location, as_name_list, to_location
 from cbm_jobs.analyses.analysis import Analysis, store_analyses
@@ -63,6 +63,7 @@ def audit(
     label: Column | Sequence[Column] = (),
     label_columns: Literal["raters", "classes"] | None = None,
     multi_label: bool = False,
+    blank: Literal["unknown", "no"] | None = None,
     ordinal: bool = False,
     grades: Grades | Sequence[str] = (),
     missing: str | Sequence[str] | None = None,
@@ -101,6 +102,7 @@ def audit(
         label: In a table of labels, the column of the labels, by default `label`. Repeat it or give a glob for several.
         label_columns: What several columns of `label` are: each rater's answers, or a 0/1 column for each class.
         multi_label: The table has findings: a 0/1 column for each, or a list in a cell, such as a|b or none.
+        blank: What an empty cell of findings means, by default unknown.
         ordinal: The table's classes are ordered grades. Numbers are put in order, and words need `grades`.
         grades: The grades from the lowest to the highest, such as none,mild,severe. It implies `ordinal`.
         missing: Another text that means no label in that table, such as -1.
@@ -128,7 +130,8 @@ def audit(
         UserError: If the data does not fit the model, a review cannot be read, or `out` holds some other file.
     """
     reading = TableFile("", sheet, encoding, decimal)
-    label_options = LabelOptions(image, label, label_columns, multi_label, ordinal, grades, missing)
+    label_options = LabelOptions(image, label, label_columns, multi_label, ordinal, grades, missing, blank)
+    check_choice("--blank", blank or "no", ("unknown", "no"))
     path = None if out is None else to_location(out)
     if label_studio is not None:
         check_project_folder(to_location(label_studio))

@@ -54,7 +54,7 @@ def describe_noise(summary: Mapping[str, Any], noun: str) -> str:
         sentences.append(f"By the scores alone, it would be about {summary['wrong']:,.0f}.")
     if summary["disputed"] and summary["is_judged"]:
         share = summary["right_suggestions"] / summary["disputed"]
-        sentences.append(f"Another is suggested for {summary['disputed']:,}.")
+        sentences.append(f"A different one is suggested for {summary['disputed']:,}.")
         sentences.append(f"At a cautious estimate, {share:.0%} of those are right.")
     return " ".join(sentences)
 

@@ -4,13 +4,11 @@ A table is packed into a temporary data set without images. So it is read as `cb
 the audit is the same as for a run.
 """
 
-import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +24,10 @@ from cbm_shards.importers.table import import_table
 from cbm_shards.importers.table_columns import TableOptions
 from cbm_shards.importers.table_grades import split_grades
 from cbm_shards.packing.pack import pack
-from cbm_shards.tables.table_files import TableFile
+from cbm_shards.tables.table_files import TableFile, TextTable
 from cbm_shards.tables.table_headers import ROLE_HEADERS, fold_header
 
-ADVICE_FOR_PACKING = re.compile(r" To take the labels as written, add --kind .*")
+PLACE = "place in the array"  # a column that keeps a row without a label from being dropped as empty
 
 
 class LabelOptions(NamedTuple):
@@ -42,6 +40,7 @@ class LabelOptions(NamedTuple):
     ordinal: bool = False
     grades: str | Sequence[str] = ()
     missing: str | Sequence[str] | None = None
+    blank: str | None = None
 
     def refuse_unless_unset(self) -> None:
         """Raise a `UserError` if any option is set, for labels that are packed already."""
@@ -57,7 +56,8 @@ class OutsideLabels(NamedTuple):
     dataset: Dataset
     id_header: str | None = None  # the table's column that names the images
     image_of_row: list[str] | None = None  # for each row of the table. None for a packed data set
-    first_rows: Mapping[str, int] = MappingProxyType({})  # of each text in the table's one column of labels
+    table: TextTable | None = None  # as it was read
+    pandas_index: pd.Index | None = None  # of a DataFrame or a Series
 
 
 @contextmanager
@@ -77,10 +77,13 @@ def opened_labels(
         options.refuse_unless_unset()
         yield OutsideLabels(Dataset(given))
         return
+    index = given.index if isinstance(given, pd.DataFrame | pd.Series) else None
     if not (is_path(given) or isinstance(given, pd.DataFrame)):
         given, options = _as_frame(given, options)
     labels = as_name_list(options.label) or ["label"]
     table = replace(reading, source=given).read(list(filter(None, [options.image, labels[0]])))
+    if not options.label and options.multi_label and not table.find_headers("label"):
+        labels = ["*"]
     image = options.image or id_header_among(table.headers)
     annotators = [annotator] if annotator else list(filter(ANNOTATOR_COLUMN_NAME.fullmatch, table.headers))
     has_rater_columns = options.label_columns == "raters"
@@ -90,6 +93,8 @@ def opened_labels(
         more_labels=labels[1:],
         label_columns=options.label_columns,
         multi_label=options.multi_label,
+        blank=options.blank,
+        verb="read",
         ordinal=options.ordinal or bool(options.grades),
         grades=split_grades(options.grades),
         missing=None if options.missing is None else as_name_list(options.missing),
@@ -104,20 +109,13 @@ def opened_labels(
         sheet=reading.sheet,
         encoding=reading.encoding,
     )
-    try:
-        source = import_table(to_location(given) if is_path(given) else given, table_options)
-    except UserError as error:
-        message = str(error).replace("Cannot pack", "Cannot read", 1)
-        raise UserError(ADVICE_FOR_PACKING.sub("", message)) from None
+    source = import_table(to_location(given) if is_path(given) else given, table_options)
     for note in source.notes:
         emit(Notice(note, warning=True))
     ids = table.with_headers_matching([image]).column(image) if image else table.cells.index.astype(str)
-    firsts = table.column(labels[0]).drop_duplicates() if labels[0] in table.headers else pd.Series()
     with tempfile.TemporaryDirectory(prefix="cbm-labels-") as scratch:
         pack(source, Path(scratch) / "labels")
-        yield OutsideLabels(
-            Dataset(Path(scratch) / "labels"), image, list(ids), dict(zip(firsts, firsts.index, strict=True))
-        )
+        yield OutsideLabels(Dataset(Path(scratch) / "labels"), image, list(ids), table, index)
 
 
 def id_header_among(headers: Sequence[str]) -> str | None:
@@ -131,10 +129,21 @@ def id_header_among(headers: Sequence[str]) -> str | None:
 def _as_frame(labels: Any, options: LabelOptions) -> tuple[pd.DataFrame, LabelOptions]:
     """Return an array or a list of `labels` as a table, and `options` that name its columns."""
     labels = labels.numpy(force=True) if hasattr(labels, "permute") else labels
+    if isinstance(labels, list) and _is_matrix(labels, options):
+        labels = np.array(labels, object)
+    places = {PLACE: range(len(labels))}
     if getattr(labels, "ndim", 1) == 1:
-        return pd.DataFrame({"label": list(labels)}), options._replace(label="label")
+        return pd.DataFrame({"label": list(labels), **places}), options._replace(label="label")
     if not (options.multi_label or options.label_columns):
         raise UserError(
             'The labels have several columns. Add multi_label=True, or label_columns="raters" or "classes".'
         )
-    return pd.DataFrame(labels).rename(columns=str), options._replace(label=list(map(str, range(labels.shape[1]))))
+    frame = pd.DataFrame(labels).rename(columns=str)
+    return frame.assign(**places), options._replace(label=list(frame.columns))
+
+
+def _is_matrix(rows: list[Any], options: LabelOptions) -> bool:
+    """Return True if the lists `rows` are a table's rows, and not each image's list of findings."""
+    if not all(map(pd.api.types.is_list_like, rows)) or len(set(map(len, rows))) != 1 or len(rows[0]) < 2:
+        return False
+    return bool(options.label_columns) or all(pd.isna(cell) or cell in (0, 1) for row in rows for cell in row)

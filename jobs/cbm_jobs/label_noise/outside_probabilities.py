@@ -13,16 +13,18 @@ from torch import Tensor
 
 from cbm_core.answers.spellings import parse_number, spelling_key
 from cbm_core.errors import UserError, short_list
+from cbm_core.events import Emit, Notice
 from cbm_core.images.inputs import is_path
 from cbm_core.schema import Label
 from cbm_core.storage.files import to_location
 from cbm_core.storage.spreadsheets import unescape_formula
 from cbm_jobs.label_noise.outside_labels import OutsideLabels, id_header_among
+from cbm_jobs.label_noise.probability_order import check_column_order, check_same_row_order
 from cbm_shards.format.dataset import Dataset
 from cbm_shards.format.source import ANNOTATOR_COLUMN_NAME
 from cbm_shards.problems import EXAMPLES, Problems
 from cbm_shards.tables.name_matching import match_image_names
-from cbm_shards.tables.table_files import TableFile
+from cbm_shards.tables.table_files import TableFile, TextTable, to_text_column
 from cbm_shards.tables.table_headers import fold_header
 from cbm_shards.tables.vector_columns import Vectors, as_vectors, check_finite, read_vectors
 
@@ -44,10 +46,11 @@ class _Probabilities(NamedTuple):
     names: Sequence[str]  # each column's class or finding
     rows: Sequence[Any]  # each row's number, for messages
     images: Sequence[str] | None = None
+    others: TextTable | None = None  # a table's other columns
 
 
 def read_probabilities(
-    given: Any, labels: OutsideLabels, splits: Sequence[str], reading: TableFile
+    given: Any, labels: OutsideLabels, splits: Sequence[str], reading: TableFile, emit: Emit
 ) -> tuple[Dataset, dict[str, Tensor]]:
     """Read the probabilities, and turn them into logits.
 
@@ -56,6 +59,7 @@ def read_probabilities(
         labels: The labels that they are about.
         splits: The splits whose images need probabilities.
         reading: Has the sheet, the encoding and the decimal mark.
+        emit: Is told what is assumed about the order of the rows and the columns.
 
     Returns:
         The labels' data set, which now also has the classes that only the probabilities have. Then for each split the
@@ -84,7 +88,9 @@ def read_probabilities(
     values = torch.from_numpy(table.values[:, pd.Index(table.names).get_indexer(label.names)]).double()
     least = max(LEAST_PROBABILITY, values[values > 0].min().item() / 2) if values.any() else 0.5  # stands in for a 0
     logits = (values.logit(min(least, 0.25)) if label.findings else values.clamp(min=least).log()).float()
-    row_of_image = _rows_by_image(table, labels, problems)
+    if is_matched_in_order := table.images is None or (labels.table is not None and labels.id_header is None):
+        check_same_row_order(labels, table.others, given)
+    row_of_image = _rows_by_image(table, labels, is_matched_in_order, problems)
     by_split = {}
     for split in splits:
         names = dataset.image_names(split).to_pylist()
@@ -92,6 +98,11 @@ def read_probabilities(
         problems.add_cases(f"These {split} images have no probabilities", list(rows.index[rows.isna()]))
         problems.raise_if_any()
         by_split[split] = logits[rows.to_numpy(np.int64, copy=True)]
+    if is_matched_in_order:
+        emit(Notice("The rows of the probabilities are taken to be in the order of the labels."))
+    if table.others is None:
+        emit(Notice(f"Their columns are taken to be {short_list(table.names, 8)}."))
+        check_column_order(dataset, splits[0], by_split[splits[0]])
     return dataset, by_split
 
 
@@ -135,17 +146,20 @@ def _from_table(file: TableFile, labels: OutsideLabels, problems: Problems) -> _
     if len(set(by_header.values())) < table.raw.columns.num_columns:
         raise UserError(f"{file.name} has two columns for one class. Keep one.")
     for header, name in list(by_header.items()):
-        if name not in label.names and not _has_numbers(table.raw.columns[header]):  # such as remarks
-            del by_header[header]
+        if name not in label.names and not _may_be_probabilities(column := table.raw.columns[header]):
+            del by_header[header]  # it holds ids or remarks
+            text = to_text_column(column).iloc[table.cells.index - table.raw.first_row]
+            table = table.with_new_columns({header: text.set_axis(table.cells.index)})
     values = read_vectors(table, list(by_header), file.decimal, problems, "Give a probability from 0 to 1.")
     key = labels.id_header if labels.id_header in table.headers else id_header_among(table.headers)
     images = None if key is None else list(map(unescape_formula, table.column(key)))
-    return _Probabilities(values, list(by_header.values()), table.cells.index, images)
+    return _Probabilities(values, list(by_header.values()), table.cells.index, images, table)
 
 
-def _has_numbers(column: pa.ChunkedArray) -> bool:
-    """Return True if one of the first cells of `column` is a number, with either decimal mark."""
-    return any(parse_number(str(cell).replace(",", ".")) is not None for cell in column[:EXAMPLES].to_pylist())
+def _may_be_probabilities(column: pa.ChunkedArray) -> bool:
+    """Return True if the first cells of `column` have numbers, with either decimal mark, and none is above 1."""
+    numbers = (parse_number(str(cell).replace(",", ".")) for cell in column[:EXAMPLES].to_pylist())
+    return max((number for number in numbers if number is not None), default=np.inf) <= 1
 
 
 def _classes_by_header(headers: Sequence[str], labels: OutsideLabels) -> dict[str, str]:
@@ -165,14 +179,18 @@ def _classes_by_header(headers: Sequence[str], labels: OutsideLabels) -> dict[st
     # A prefix wins a tie, since a table of findings has their labels under the plain names.
     columns = max(reversed(by_prefix.values()), key=lambda found: len({*found.values()} & {*label.names}))
     if lacking := [name for name in label.names if name not in columns.values()]:
-        place = (
-            f" (first in row {labels.first_rows[lacking[0]]} of the labels)" if lacking[0] in labels.first_rows else ""
-        )
+        place = _first_row_with(lacking[0], labels)
         raise UserError(
             f"The probabilities have no column for {short_list(lacking, 5)}{place}. Their headers are "
             f"{short_list(filter(None, headers), 8)}. Name each after its class, as in {lacking[0]} or p_{lacking[0]}."
         )
     return {header: name for header, name in columns.items() if label.classes or name in label.findings}
+
+
+def _first_row_with(name: str, labels: OutsideLabels) -> str:
+    """Return words that say where the class `name` first occurs in the table of `labels`, or none if it is no cell."""
+    rows = [] if labels.table is None else labels.table.cells.index[(labels.table.cells == name).any(axis=1)]
+    return f" (first in row {rows[0]} of the labels)" if len(rows) else ""
 
 
 def _check_values(table: _Probabilities, label: Label, problems: Problems) -> None:
@@ -196,24 +214,27 @@ def _check_values(table: _Probabilities, label: Label, problems: Problems) -> No
     problems.raise_if_any()
 
 
-def _rows_by_image(table: _Probabilities, labels: OutsideLabels, problems: Problems) -> pd.Series:
-    """Return the position of each image's probabilities, by its name. Without names, the rows match in order."""
+def _rows_by_image(table: _Probabilities, labels: OutsideLabels, in_order: bool, problems: Problems) -> pd.Series:
+    """Return the position of each image's probabilities, by its name. With `in_order`, the rows match so."""
     images = table.images
-    if images is None or (labels.image_of_row is not None and labels.id_header is None):
-        if labels.image_of_row is None:
+    if in_order or images is None:
+        if labels.image_of_row is None or labels.table is None:
             raise UserError("For a packed data set, the probabilities must be a table with a column `image`.")
         images = labels.image_of_row
-        if len(images) != len(table.values):
+        if (positions := labels.table.positions_among(len(table.values))) is None:
             images = list(dict.fromkeys(images))
-        if len(images) != len(table.values):
+            positions = np.arange(len(images))
+        if len(table.values) not in (len(images), len(labels.table.raw.columns)):
             raise UserError(
                 f"There are {len(table.values):,} rows of probabilities, and labels for {len(images):,} images. "
                 "Give a row for each in the same order, or give both tables a column `image`."
             )
-    elif not set(images) >= set(known := labels.dataset.all_image_names()):
-        matches = match_image_names(filter(None, dict.fromkeys(images)), known, problems, are_files=False)
-        images = [matches.get(name, name) for name in images]
-    rows = pd.Series(np.arange(len(images)), images)
+    else:
+        positions = np.arange(len(images))
+        if not set(images) >= set(known := labels.dataset.all_image_names()):
+            matches = match_image_names(filter(None, dict.fromkeys(images)), known, problems, are_files=False)
+            images = [matches.get(name, name) for name in images]
+    rows = pd.Series(positions, images)
     first = rows[~rows.index.duplicated()]
     repeats = rows[rows.index.duplicated()]
     is_different = (np.abs(table.values[repeats] - table.values[first[repeats.index]]) > ROUNDING).any(1)

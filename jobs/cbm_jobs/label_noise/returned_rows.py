@@ -77,7 +77,9 @@ def read_verdicts(table: ReturnedTable, splits: Mapping[str, EditedSplit]) -> pd
     if rows.empty:
         return rows.assign(verdict=None)
     rows = rows.assign(verdict=_parse_verdicts(table, rows))
-    table.report(table.text(REVIEWED), _has_conflict(rows), "One image has different verdicts", "Keep only one.")
+    has_conflict = _has_conflict(rows)
+    remedy = f"Keep only one for {short_list(rows['image'][has_conflict].unique(), 3)}."
+    table.report(table.text(REVIEWED), has_conflict, "One image has different verdicts", remedy)
     table.check()
     return rows
 

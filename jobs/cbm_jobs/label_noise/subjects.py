@@ -74,7 +74,7 @@ def subject_of_probabilities(
     if is_table and split not in ("train", "all"):
         raise UserError("A table of labels is audited whole. Leave out --split.")
     splits = resolve_splits(labels.dataset, split)
-    dataset, logits = read_probabilities(probabilities, labels, splits, reading)
+    dataset, logits = read_probabilities(probabilities, labels, splits, reading, emit)
     column = annotator_column(dataset.schema, annotator)
     compute = partial(tables_from_probabilities, dataset, logits, column, emit)
     return AuditSubject(dataset, dataset, column, compute, is_table=is_table)

@@ -77,6 +77,13 @@ def test_each_threshold_has_the_best_f1_on_val(run, rows):
         assert scores["f1"] == pytest.approx((2 * precision * recall / (precision + recall + 1e-12)).max())
 
 
+@pytest.mark.parametrize(("concepts", "is_costly"), [(CONCEPTS, False), (CONCEPTS[:1], True)])
+def test_training_warns_if_the_concepts_miss_some_findings(rows, tmp_path, capsys, concepts, is_costly):
+    data = kinds.pack(rows, tmp_path / "data", **ROLES | {"concepts": concepts})
+    cbm_jobs.train(None, data, tmp_path / "run", quiet=True)
+    assert ("Through the concepts the mean AUC" in capsys.readouterr().err) == is_costly
+
+
 def test_a_finding_too_rare_for_val_can_still_be_called():
     logits = torch.tensor([0.3] * 3 + [0.001] * 97).logit()[:, None]
     assert 0.001 < choose_thresholds(logits, torch.zeros(100, 1)) < 0.3

@@ -83,7 +83,12 @@ def test_findings_as_a_matrix_or_as_lists(rows):
     truth = rows[["fuzzy", "orange", "pitted"]].to_numpy()
     given = truth ^ (np.random.default_rng(0).random(truth.shape) < 0.1)
     probabilities = 1 / (1 + np.exp(-3 * (rows[kinds.FEATURES[:3]].to_numpy() - [0, 0.4, 0.9])))
-    for labels in (given, [np.flatnonzero(row).tolist() for row in given]):
+    for labels in (
+        given,
+        given.tolist(),
+        pd.DataFrame(given, columns=list("zyx")),
+        [np.flatnonzero(row).tolist() for row in given],
+    ):
         found = cbm_jobs.audit(labels, probabilities=probabilities, multi_label=True, quiet=True)["rows"]
         assert metrics.roc_auc_score((given != truth).ravel(), found["score"]) > 0.98
 
@@ -130,3 +135,24 @@ def test_a_column_of_remarks_is_no_class(rows, scores):
 def test_labels_that_are_all_blank_are_refused(rows):
     with pytest.raises(UserError, match="label is missing in every row"):
         cbm_jobs.audit(rows[["id"]].assign(label=""), probabilities=rows[["id", *CROPS]])
+
+
+def test_rows_in_another_order_are_refused_unless_their_column_is_named(rows, scores):
+    table = rows.rename(columns={"id": "id_code"})
+    labels, shuffled = table[["id_code", "label"]], table[["id_code", *CROPS]][::-1]
+    with pytest.raises(UserError, match="same index in another order"):
+        cbm_jobs.audit(labels["label"], probabilities=shuffled[CROPS])
+    with pytest.raises(UserError, match="add --image 'id_code'"):
+        cbm_jobs.audit(labels, probabilities=shuffled.reset_index(drop=True))
+    found = cbm_jobs.audit(labels, probabilities=shuffled, image="id_code", quiet=True)["rows"]
+    assert found["score"].tolist() == pytest.approx(scores.tolist(), abs=0.01)
+
+
+def test_an_array_whose_columns_are_in_another_order_is_refused(rows):
+    with pytest.raises(UserError, match="the one that was taken for squash predicts gourd"):
+        cbm_jobs.audit(rows["label"], probabilities=rows[CROPS[::-1]].to_numpy())
+
+
+def test_a_missing_label_keeps_the_other_rows_in_place(rows, scores):
+    found = cbm_jobs.audit(rows["label"].mask(rows.index == 5), probabilities=rows[CROPS].to_numpy(), quiet=True)
+    assert found["rows"]["score"].tolist() == pytest.approx(scores.drop(5).tolist(), abs=0.05)

@@ -69,6 +69,10 @@ def test_an_8_bit_file_without_a_window_keeps_its_values():
     assert grey(kinds.dicom(np.array([[20, 90, 200]], np.uint8), bits=8))[0].tolist() == [20, 90, 200]
 
 
+def test_an_image_that_uses_little_of_its_range_keeps_its_contrast():
+    assert grey(kinds.dicom(np.array([[10, 60, 260]], np.uint16)))[0].tolist() == [0, 51, 255]
+
+
 def test_signed_values_keep_their_order():
     assert grey(kinds.dicom(np.array([[-1000, -500, 1000]], np.int16)))[0].tolist() == [65, 96, 190]
 

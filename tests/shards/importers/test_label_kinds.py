@@ -138,7 +138,7 @@ def test_a_column_for_each_class_gives_one_label():
         ({"g": ["a|b", "A", "b", "a", "a", "b"]}, {"multi_label": True}, "has both 'a' (row 2) and 'A' (row 3)"),
         ({"g": ["a|b", "a", "b"] * 2}, {}, "add --multi-label"),
         ({"g1": [1, 0, -1, 1, 0, 1], "g2": [0, 1] * 3}, {"multi_label": True}, "add --missing -1"),
-        ({"g1": [1, "", 1, "", "", 1], "g2": [0, 1] * 3}, {"multi_label": True}, "never absent"),
+        ({"g1": [1, "", 1, "", "", 1], "g2": [0, 1] * 3}, {"multi_label": True}, "more blanks than zeros: g1"),
         (
             {"g1": [1, 0, 2, 1, 0, 1], "g2": [0, 1] * 3},
             {"multi_label": True},
@@ -214,3 +214,81 @@ def test_half_grades_with_a_decimal_comma(tmp_path):
     rows.to_csv(table := tmp_path / "rows.csv", sep=";", decimal=",", index=False)
     kinds.pack(table, tmp_path / "data", label="grade", ordinal=True)
     assert Dataset(tmp_path / "data").schema.label.classes == ("0", "1", "2.5", "10")
+
+
+def findings_by_id(data):
+    rows = Dataset(data).rows("train").to_pandas()
+    names = np.array(Dataset(data).image_names("train").to_pylist())[rows["sample"]]
+    return rows.filter(like="finding/").set_axis(names).sort_index(kind="stable")
+
+
+def pack_findings(columns, out, **options):
+    rows = pd.DataFrame(columns)
+    rows["e0"] = pd.factorize(rows["id"])[0]
+    return kinds.pack(rows, out, multi_label=True, val_fraction=0, test_fraction=0, **options)
+
+
+READINGS = {"id": list("aaabb"), "y": ["mass", "scar", "No finding", "scar", "mass"]}
+
+
+def test_each_radiologist_keeps_a_reading(tmp_path):
+    data = pack_findings({**READINGS, "rad_id": ["R1", "R1", "R2", "R1", "R2"]}, tmp_path / "data", label="y")
+    assert findings_by_id(data).to_numpy().tolist() == [[1, 1], [0, 0], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        (READINGS, {}, "differ in whether it has a finding"),
+        (
+            {"id": list("aab"), "y": ["mass", "scar", "none"], "who": list("xyx")},
+            {"privileged": "who"},
+            "differ in who",
+        ),
+        ({"id": list("abcd"), "y": ["a|b", "c, a", "c", "none"]}, {}, "two ways: row 1"),
+        ({"id": list("abc"), "y": ["a|b", "a|unknown", "none"]}, {}, "an unknown as a finding: row 1"),
+    ],
+)
+def test_lists_that_may_be_misread_are_refused(tmp_path, columns, options, message):
+    with pytest.raises(UserError, match=message):
+        pack_findings(columns, tmp_path / "data", label="y", **options)
+
+
+def test_numbers_in_a_cell_are_separated_by_spaces(tmp_path):
+    data = pack_findings({"id": list("abc"), "y": ["16 0", "5", "0"]}, tmp_path / "data", label="y")
+    assert findings_by_id(data).to_numpy().tolist() == [[1, 0, 1], [0, 1, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(("blank", "value"), [("no", 0), ("unknown", np.nan)])
+def test_the_user_says_what_many_blanks_mean(tmp_path, blank, value):
+    columns = {"id": list("abcde"), "f1": [1, "", "", -1, 0], "f2": [0, 1, 0, 1, 0]}
+    data = pack_findings(columns, tmp_path / "data", label="f?", missing="-1", blank=blank)
+    np.testing.assert_array_equal(findings_by_id(data)["finding/f1"], [1, value, value, np.nan, 0])
+
+
+def test_patients_in_a_tables_paths_stay_in_one_split(tmp_path):
+    rows = kinds.leaves(200, 0, 0).drop(columns="split")
+    rows["id"] = [f"train/patient{number // 4:05d}/study{number}/view1.jpg" for number in range(200)]
+    dataset = Dataset(kinds.pack(rows, tmp_path / "data", label=kinds.FINDINGS, multi_label=True))
+    patients = [
+        {name.split("/")[1] for name in dataset.image_names(split).to_pylist()} for split in ("train", "val", "test")
+    ]
+    assert sum(map(len, patients)) == 50
+
+
+def test_a_glob_of_features_keeps_an_index_and_names_what_is_odd(tmp_path, capsys):
+    rows = kinds.leaves(60, 0, 0)[["id", "crop", "e0", "e1"]].rename(columns={"e1": "body mass index"})
+    rows = rows.assign(scanner_id=range(60), code=pd.factorize(rows["crop"])[0])
+    data = kinds.pack(rows, tmp_path / "data", label="crop", features="*")
+    assert Dataset(data).schema.embedding.columns == ("e0", "body mass index", "code")
+    warnings = capsys.readouterr().err
+    assert "split or group: scanner_id." in warnings
+    assert "mean nothing: code." in warnings
+
+
+def test_a_row_that_no_rater_answered_is_left_out_with_its_vector(tmp_path):
+    raters = pd.DataFrame({"r1": ["a", None, "b", "a"], "r2": ["a", None, None, "b"]})
+    options = {"label": "r*", "label_columns": "raters", "val_fraction": 0, "test_fraction": 0}
+    for name, table in {"empty": raters, "named": raters.assign(note="x")}.items():
+        dataset = Dataset(kinds.pack(table, tmp_path / name, image=None, features=np.arange(4)[:, None], **options))
+        assert sorted(dataset.samples("train").features[:, 0]) == [0, 2, 3]
