@@ -31,7 +31,7 @@ from tiny_models import save_vision_language_model
 from tracked import current_client, mlflow_run
 
 PERSON = "Zebulon"
-IMAGE = "xq-patient"
+IMAGE = "xq-private"
 PICTURE = "a picture"
 MARK_COLOUR = (250, 10, 240)
 RELEASED = Path(__file__).parents[2] / "formats/v4"
